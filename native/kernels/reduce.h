@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "kernels/dtype.h"
+
+namespace hvd {
+
+// The values are Horovod's.
+enum class ReduceOp : uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+
+std::string_view name_of(ReduceOp op);
+
+// result = postscale * op(prescale * input), divided by `ranks` for kAverage.
+struct Reduction {
+  DType dtype = DType::kFloat32;
+  ReduceOp op = ReduceOp::kSum;
+  double prescale = 1.0;
+  double postscale = 1.0;
+  int ranks = 1;
+
+  bool operator==(const Reduction&) const = default;
+};
+
+// Why the reduction has no meaning, or an empty string if it has one.
+std::string_view why_undefined(const Reduction& reduction);
+
+// The kernels of one instruction set. All sets give the same bits, whatever the calling thread's
+// rounding and flush-to-zero modes. Pointers need no alignment.
+struct Kernels {
+  std::string_view name;
+
+  // Combines `count` elements of one or more sources, in order, into `out` and, unless it is null,
+  // into `copy`. Either may be one of the sources; no other overlap is allowed. Not for kAdasum.
+  void (*reduce)(const Reduction& reduction, std::span<const std::byte* const> sources,
+                 std::byte* out, std::byte* copy, size_t count);
+
+  // The rest serve real floating dtypes.
+  bool (*all_finite)(DType dtype, const std::byte* data, size_t count);
+  void (*widen)(DType dtype, const std::byte* data, double* out, size_t count);
+  void (*narrow)(DType dtype, const double* data, std::byte* out, size_t count);
+};
+
+// The sets that this processor can run, fastest first. The last is "portable".
+std::vector<const Kernels*> usable_kernels();
+
+}  // namespace hvd
