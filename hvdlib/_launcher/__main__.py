@@ -1,0 +1,5 @@
+import sys
+
+from hvdlib._launcher.cli import main
+
+sys.exit(main())

@@ -1,0 +1,105 @@
+"""Finds a job's processes, and kills them if the launcher cannot.
+
+The guardian is this file run as a script, so it imports only the standard library. It leads the
+process group that the ranks start in, and reads their pids from a pipe that only the launcher
+holds. The kernel closes that pipe however the launcher ends, and the guardian then kills the job.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Collection, Iterator
+
+
+def _processes() -> Iterator[tuple[int, int, int]]:
+    """The pid, parent and process group of every visible process."""
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as stat:
+                _, parent, group = stat.read().rpartition(b")")[2].split()[:3]
+        except (OSError, ValueError):
+            continue
+        yield int(name), int(parent), int(group)
+
+
+def _members(group: int, ranks: Collection[int]) -> set[int]:
+    """The ranks, their groups, and the descendants of those.
+
+    The group alone is not enough: wrappers such as timeout(1) move to one of their own.
+    """
+    table = list(_processes())
+    members = {group, *ranks}
+    while found := {
+        pid
+        for pid, parent, leader in table
+        if pid not in members and (parent in members or leader in members)
+    }:
+        members |= found
+    return members
+
+
+def _send(target: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(target, number)
+
+
+def _kill_job(group: int, ranks: Collection[int]) -> None:
+    # Stop everything first: a killed parent's children can no longer be traced to the job.
+    stopped = {group}
+    while running := _members(group, ranks) - stopped:
+        for pid in running:
+            _send(pid, signal.SIGSTOP)
+        stopped |= running
+    for pid in stopped - {group}:
+        _send(pid, signal.SIGKILL)
+    _send(-group, signal.SIGKILL)
+
+
+class Guardian:
+    """The launcher's handle on a job's processes.
+
+    Ranks must stay unreaped until `kill_job` returns, so that their pids are not given to others.
+    """
+
+    def __init__(self) -> None:
+        self._ranks: list[int] = []
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            preexec_fn=self._detach,
+        )
+
+    @staticmethod
+    def _detach() -> None:
+        os.setpgid(0, 0)
+        # Signals passed on to the job reach the guardian too. The mask survives exec.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+
+    def enlist(self) -> None:
+        """Join the job. A new rank calls this between fork and exec, so none is ever unguarded."""
+        assert self._process.stdin is not None
+        os.setpgid(0, self._process.pid)
+        self._process.stdin.write(b"%d\n" % os.getpid())
+
+    def add(self, pid: int) -> None:
+        self._ranks.append(pid)
+
+    def signal_job(self, number: int) -> None:
+        """Signal the ranks and their children, as a terminal signals its foreground job."""
+        if self._process.returncode is None:
+            # A group named after a rank exists only if that rank has left ours.
+            for group in (self._process.pid, *self._ranks):
+                _send(-group, number)
+
+    def kill_job(self) -> None:
+        if self._process.returncode is None:
+            _kill_job(self._process.pid, self._ranks)
+            self._process.communicate()
+
+
+if __name__ == "__main__":
+    _kill_job(os.getpid(), [int(line) for line in sys.stdin])

@@ -1,0 +1,71 @@
+"""How a job ended, and whom to blame."""
+
+import signal
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Exit:
+    rank: int
+    code: int  # Negative for a signal, as in subprocess.
+    forced: bool  # The launcher had begun to end the ranks.
+    last_words: bytes = b""
+
+    @property
+    def status(self) -> int:
+        return self.code if self.code >= 0 else 128 - self.code
+
+    @property
+    def lost_a_peer(self) -> bool:
+        return b"PeerLostError" in self.last_words
+
+    def __str__(self) -> str:
+        if self.code < 0:
+            return f"was killed by {_signal_name(-self.code)}"
+        cause = " after losing a peer" if self.lost_a_peer else ""
+        return f"exited with status {self.code}{cause}"
+
+
+@dataclass
+class History:
+    exits: list[Exit] = field(default_factory=list)  # In the order seen.
+    interrupted_by: int | None = None  # Set only if the signal came before any failure.
+    write_error: OSError | None = None
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _name_ranks(exits: list[Exit]) -> str:
+    ranks = sorted(each.rank for each in exits)
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+
+
+def judge(history: History) -> tuple[int, list[str]]:
+    """The launcher's exit status and closing messages."""
+    failed = [each for each in history.exits if each.code != 0 and not each.forced]
+    forced = [each for each in history.exits if each.forced]
+    status, messages = 0, []
+    if history.write_error is not None:
+        status = 1
+        messages.append(f"cannot write the ranks' output: {history.write_error.strerror}")
+    if forced:
+        messages.append(f"ended {_name_ranks(forced)}, which did not exit in time")
+    if history.interrupted_by is not None:
+        if failed or forced:
+            status = 128 + history.interrupted_by
+            messages.append(f"the job was interrupted by {_signal_name(history.interrupted_by)}")
+    elif failed:
+        # A rank that raises leaves the job well before its process ends, so the peers that lose
+        # it can exit sooner than it does.
+        first = next((each for each in failed if not each.lost_a_peer), failed[0])
+        finished = [each for each in history.exits if each.code == 0 and not each.forced]
+        if first.lost_a_peer and finished:
+            messages.append(f"{_name_ranks(finished)} exited with status 0")
+        status = first.status
+        messages.append(f"rank {first.rank} failed first: it {first}")
+    return status, messages
