@@ -1,0 +1,128 @@
+#include "kernels/reduce.h"
+
+#include <cmath>
+
+#include "kernels/float_mode.h"
+#include "kernels/scalar.h"
+#include "kernels/simd.h"
+
+#if defined(HVD_HAS_AVX2)
+#include <cpuid.h>
+#endif
+
+namespace hvd {
+namespace {
+
+bool is_scaled(const Reduction& reduction) {
+  return reduction.prescale != 1.0 || reduction.postscale != 1.0;
+}
+
+bool needs_scalar_integers(const ReduceJob& job) {
+  const Reduction& reduction = job.reduction;
+  if (!is_integer(reduction.dtype)) return false;
+  if (is_scaled(reduction)) return true;
+  return reduction.op == ReduceOp::kAverage &&
+         (size_of(reduction.dtype) == 8 || job.source_count > kMaxSimdAverageSources ||
+          job.source_count > static_cast<size_t>(reduction.ranks));
+}
+
+template <const SimdKernels& Simd>
+void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, std::byte* out,
+            std::byte* copy, size_t count) {
+  const DefaultFloatMode mode;
+  ReduceJob job{reduction, sources.data(), sources.size(), out, copy, count};
+  if (needs_scalar_integers(job)) {
+    scalar::reduce_integers(job);
+  } else if (!is_complex(reduction.dtype)) {
+    Simd.reduce(job);
+  } else if (reduction.op == ReduceOp::kProduct) {
+    scalar::multiply_complex(job);
+  } else {
+    job.reduction.dtype = reduction.dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
+    job.count *= 2;
+    Simd.reduce(job);
+  }
+}
+
+template <const SimdKernels& Simd>
+constexpr Kernels kernels_of(std::string_view name) {
+  return {
+      name,
+      reduce<Simd>,
+      [](DType dtype, const std::byte* data, size_t count) {
+        const DefaultFloatMode mode;
+        return Simd.all_finite(dtype, data, count);
+      },
+      [](DType dtype, const std::byte* data, double* out, size_t count) {
+        const DefaultFloatMode mode;
+        Simd.widen(dtype, data, out, count);
+      },
+      [](DType dtype, const double* data, std::byte* out, size_t count) {
+        const DefaultFloatMode mode;
+        Simd.narrow(dtype, data, out, count);
+      },
+  };
+}
+
+#if defined(HVD_HAS_AVX2)
+bool has_avx2() {
+  // Older compilers' __builtin_cpu_supports does not know F16C.
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 &&
+         (ecx & bit_F16C) != 0;
+}
+
+bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+}  // namespace
+
+std::string_view name_of(ReduceOp op) {
+  constexpr std::array<std::string_view, 6> kNames{"Average", "Sum", "Adasum",
+                                                   "Min",     "Max", "Product"};
+  return kNames[static_cast<size_t>(op)];
+}
+
+std::string_view why_undefined(const Reduction& reduction) {
+  const ReduceOp op = reduction.op;
+  if (!std::isfinite(reduction.prescale) || !std::isfinite(reduction.postscale)) {
+    return "scale factors must be finite";
+  }
+  if (op == ReduceOp::kAdasum && !is_real_float(reduction.dtype)) {
+    return "Adasum needs real floating-point numbers";
+  }
+  if (reduction.dtype == DType::kBool) {
+    if (op == ReduceOp::kAverage) return "booleans have no average";
+    if (is_scaled(reduction)) return "booleans cannot be scaled";
+  }
+  if (is_complex(reduction.dtype) && (op == ReduceOp::kMin || op == ReduceOp::kMax)) {
+    return "complex numbers have no order";
+  }
+  if (op == ReduceOp::kAverage && reduction.ranks < 1) return "an average needs at least one rank";
+  return {};
+}
+
+std::vector<const Kernels*> usable_kernels() {
+  std::vector<const Kernels*> usable;
+#if defined(HVD_HAS_AVX2)
+  static constexpr Kernels kAvx512 = kernels_of<avx512::kSimd>("avx512");
+  static constexpr Kernels kAvx2 = kernels_of<avx2::kSimd>("avx2");
+  __builtin_cpu_init();
+  if (has_avx512()) usable.push_back(&kAvx512);
+  if (has_avx2()) usable.push_back(&kAvx2);
+#elif defined(HVD_HAS_NEON)
+  static constexpr Kernels kNeon = kernels_of<neon::kSimd>("neon");
+  usable.push_back(&kNeon);
+#endif
+  static constexpr Kernels kPortable = kernels_of<portable::kSimd>("portable");
+  usable.push_back(&kPortable);
+  return usable;
+}
+
+}  // namespace hvd

@@ -1,0 +1,243 @@
+// Compiled once for each instruction set; simd.h says what it may call.
+//
+// A reduction makes one pass. A step reads the same few vectors of every source into registers,
+// and stores only after the last read, so an output may be a source. Steps cover a block of
+// vectors while they can, then one vector, then one element.
+
+#include "kernels/simd.h"
+
+#include "kernels/rules.h"
+
+namespace hvd::HVD_ISA {
+namespace {
+
+// Whether the step was done: one of several vectors leaves non-finite totals to smaller steps.
+// `job` is a copy of `original` whose address is never taken, so that it can live in registers.
+template <size_t Vectors, Extent E, class Rule>
+HVD_INLINE bool step(const Rule& rule, const ReduceJob& job, const ReduceJob& original,
+                     size_t offset) {
+  using Format = typename Rule::Format;
+  using Lanes = typename Format::Lanes;
+  constexpr size_t kParts = Format::kParts;
+  constexpr size_t kTotals = Vectors * kParts;
+  constexpr size_t kStride = sizeof(typename Format::Packed);
+
+  Lanes totals[kTotals];
+  const std::byte* data = job.sources[0] + offset;
+  HVD_UNROLL
+  for (size_t t = 0; t < kTotals; ++t) {
+    totals[t] =
+        rule.prepare(Format::unpack(load<Format, E>(data + t / kParts * kStride), t % kParts));
+  }
+  for (size_t s = 1; s < job.source_count; ++s) {
+    data = job.sources[s] + offset;
+    HVD_UNROLL
+    for (size_t t = 0; t < kTotals; ++t) {
+      const Lanes values = Format::unpack(load<Format, E>(data + t / kParts * kStride), t % kParts);
+      totals[t] = rule.combine(totals[t], rule.prepare(values));
+    }
+  }
+
+  Lanes results[kTotals];
+  HVD_UNROLL
+  for (size_t t = 0; t < kTotals; ++t) results[t] = rule.finish(totals[t]);
+  if constexpr (Rule::kRedoesOverflow) {
+    // This sum can raise a false alarm, which costs time and changes no result.
+    Lanes all = totals[0];
+    HVD_UNROLL
+    for (size_t t = 1; t < kTotals; ++t) all += totals[t];
+    if (any_bit(nan_unless_finite(all))) [[unlikely]] {
+      if constexpr (Vectors > 1) return false;
+      HVD_UNROLL
+      for (size_t t = 0; t < kParts; ++t) {
+        results[t] =
+            is_finite(totals[t]) ? results[t] : roomy_average<Format, E>(original, offset, t);
+      }
+    }
+  }
+
+  typename Format::Packed packed[Vectors];
+  HVD_UNROLL
+  for (size_t v = 0; v < Vectors; ++v) {
+    packed[v] = Format::pack(results + v * kParts);
+    store<Format, E>(job.out + offset + v * kStride, packed[v]);
+  }
+  if (job.copy != nullptr) {
+    HVD_UNROLL
+    for (size_t v = 0; v < Vectors; ++v)
+      store<Format, E>(job.copy + offset + v * kStride, packed[v]);
+  }
+  return true;
+}
+
+template <class Rule>
+[[gnu::noinline]] void run(const ReduceJob& original) {
+  using Format = typename Rule::Format;
+  constexpr size_t kElement = sizeof(typename Format::Element);
+  constexpr size_t kVector = sizeof(typename Format::Packed);
+  constexpr size_t kBlockVectors = Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector;
+  constexpr size_t kBlock = kBlockVectors * kVector;
+
+  const ReduceJob job = original;
+  const Rule rule(job.reduction);
+  const size_t bytes = job.count * kElement;
+  size_t offset = 0;
+  while (bytes - offset >= kVector) {
+    while (bytes - offset >= kBlock &&
+           step<kBlockVectors, Extent::kVector>(rule, job, original, offset)) {
+      offset += kBlock;
+    }
+    for (size_t v = 0; v < kBlockVectors && bytes - offset >= kVector; ++v, offset += kVector) {
+      step<1, Extent::kVector>(rule, job, original, offset);
+    }
+  }
+  for (; offset < bytes; offset += kElement) step<1, Extent::kElement>(rule, job, original, offset);
+}
+
+void reduce_bools(const ReduceJob& job) {
+  if (job.reduction.op == ReduceOp::kSum || job.reduction.op == ReduceOp::kMax) {
+    run<Logical<ReduceOp::kMax>>(job);
+  } else {
+    run<Logical<ReduceOp::kMin>>(job);
+  }
+}
+
+template <class T>
+void reduce_integers(const ReduceJob& job) {
+  using Wrapping = Plain<std::make_unsigned_t<T>>;
+  switch (job.reduction.op) {
+    case ReduceOp::kAverage:
+      if constexpr (sizeof(T) < 8) run<IntegerAverage<T>>(job);
+      return;
+    case ReduceOp::kMin:
+      return run<Unscaled<Plain<T>, ReduceOp::kMin>>(job);
+    case ReduceOp::kMax:
+      return run<Unscaled<Plain<T>, ReduceOp::kMax>>(job);
+    case ReduceOp::kProduct:
+      return run<Unscaled<Wrapping, ReduceOp::kProduct>>(job);
+    default:
+      return run<Unscaled<Wrapping, ReduceOp::kSum>>(job);
+  }
+}
+
+template <class Rule>
+void run_scaled(const ReduceJob& job) {
+  if (job.reduction.prescale == 1.0 && job.reduction.postscale == 1.0) {
+    run<Rule>(job);
+  } else {
+    run<Scaled<Rule>>(job);
+  }
+}
+
+template <class Format>
+void reduce_floats(const ReduceJob& job) {
+  const Reduction& reduction = job.reduction;
+  switch (reduction.op) {
+    case ReduceOp::kAverage:
+      if (reduction.prescale == 1.0 && reduction.postscale == 1.0 &&
+          (reduction.ranks & (reduction.ranks - 1)) == 0) {
+        return run<FloatAverage<Format, Division::kByReciprocal>>(job);
+      }
+      return run_scaled<FloatAverage<Format, Division::kTrue>>(job);
+    case ReduceOp::kMin:
+      return run_scaled<Unscaled<Format, ReduceOp::kMin>>(job);
+    case ReduceOp::kMax:
+      return run_scaled<Unscaled<Format, ReduceOp::kMax>>(job);
+    case ReduceOp::kProduct:
+      return run_scaled<Unscaled<Format, ReduceOp::kProduct>>(job);
+    default:
+      return run_scaled<Unscaled<Format, ReduceOp::kSum>>(job);
+  }
+}
+
+void reduce(const ReduceJob& job) {
+  switch (job.reduction.dtype) {
+    case DType::kBool:
+      return reduce_bools(job);
+    case DType::kInt8:
+      return reduce_integers<int8_t>(job);
+    case DType::kUInt8:
+      return reduce_integers<uint8_t>(job);
+    case DType::kInt16:
+      return reduce_integers<int16_t>(job);
+    case DType::kUInt16:
+      return reduce_integers<uint16_t>(job);
+    case DType::kInt32:
+      return reduce_integers<int32_t>(job);
+    case DType::kUInt32:
+      return reduce_integers<uint32_t>(job);
+    case DType::kInt64:
+      return reduce_integers<int64_t>(job);
+    case DType::kUInt64:
+      return reduce_integers<uint64_t>(job);
+    case DType::kFloat16:
+      return reduce_floats<Float16>(job);
+    case DType::kBFloat16:
+      return reduce_floats<BFloat16>(job);
+    case DType::kFloat32:
+      return reduce_floats<Plain<float>>(job);
+    default:
+      return reduce_floats<Plain<double>>(job);
+  }
+}
+
+// Calls visit.operator()<Format, Extent>(index) for each vector, then for each element left.
+template <class Format, class Visit>
+HVD_INLINE void walk_as(size_t count, Visit visit) {
+  constexpr size_t kLanes = sizeof(typename Format::Packed) / sizeof(typename Format::Element);
+  size_t i = 0;
+  for (; count - i >= kLanes; i += kLanes) visit.template operator()<Format, Extent::kVector>(i);
+  for (; i < count; ++i) visit.template operator()<Format, Extent::kElement>(i);
+}
+
+template <class Visit>
+HVD_INLINE void walk(DType dtype, size_t count, Visit visit) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return walk_as<Float16>(count, visit);
+    case DType::kBFloat16:
+      return walk_as<OrderedBFloat16>(count, visit);
+    case DType::kFloat32:
+      return walk_as<Plain<float>>(count, visit);
+    default:
+      return walk_as<Plain<double>>(count, visit);
+  }
+}
+
+// Float64 elements, as many to a vector as Format has.
+template <class Format>
+struct Widened {
+  using Element = double;
+  using Packed = std::conditional_t<sizeof(typename Format::Element) == 8, Doubles, WideFloats>;
+};
+
+bool all_finite(DType dtype, const std::byte* data, size_t count) {
+  Words seen{};
+  walk(dtype, count, [&]<class Format, Extent E>(size_t i) {
+    const auto packed = load<Format, E>(data + i * sizeof(typename Format::Element));
+    seen |= bits_as<Words>(nan_unless_finite(Format::unpack(packed, 0)));
+  });
+  return !any_bit(seen);
+}
+
+void widen(DType dtype, const std::byte* data, double* out, size_t count) {
+  walk(dtype, count, [=]<class Format, Extent E>(size_t i) {
+    const auto packed = load<Format, E>(data + i * sizeof(typename Format::Element));
+    const auto wide = convert<typename Widened<Format>::Packed>(Format::unpack(packed, 0));
+    store<Widened<Format>, E>(reinterpret_cast<std::byte*>(out + i), wide);
+  });
+}
+
+void narrow(DType dtype, const double* data, std::byte* out, size_t count) {
+  walk(dtype, count, [=]<class Format, Extent E>(size_t i) {
+    const auto wide = load<Widened<Format>, E>(reinterpret_cast<const std::byte*>(data + i));
+    const auto lanes = narrow_lanes<Format>(wide);
+    store<Format, E>(out + i * sizeof(typename Format::Element), Format::pack(&lanes));
+  });
+}
+
+}  // namespace
+
+constinit const SimdKernels kSimd{reduce, all_finite, widen, narrow};
+
+}  // namespace hvd::HVD_ISA

@@ -1,0 +1,124 @@
+#pragma once
+
+// Vector types, and the few operations that differ between instruction sets.
+
+#include <cstddef>
+#include <cstdint>
+
+#if defined(HVD_ISA_AVX512) || defined(HVD_ISA_AVX2)
+#include <immintrin.h>
+#elif defined(HVD_ISA_NEON)
+#include <arm_neon.h>
+#endif
+
+// Accumulators stay in registers only if their loops unroll and their functions inline.
+#define HVD_INLINE [[gnu::always_inline]] inline
+#define HVD_UNROLL _Pragma("GCC unroll 8")
+
+namespace hvd::HVD_ISA {
+
+#if defined(HVD_ISA_AVX512)
+inline constexpr size_t kVectorBytes = 64;
+#elif defined(HVD_ISA_AVX2)
+inline constexpr size_t kVectorBytes = 32;
+#else
+inline constexpr size_t kVectorBytes = 16;
+#endif
+
+template <class T, size_t Bytes>
+struct VectorOf {
+  // GCC can drop this attribute from a `using` of a dependent type.
+  typedef T Type __attribute__((vector_size(Bytes)));  // NOLINT(modernize-use-using)
+};
+
+template <class T, size_t Bytes = kVectorBytes>
+using Vec = typename VectorOf<T, Bytes>::Type;
+
+using Floats = Vec<float>;
+using Doubles = Vec<double>;
+using Words = Vec<uint32_t>;
+
+// These have as many lanes as Floats.
+using Halves = Vec<uint16_t, kVectorBytes / 2>;
+using WideFloats = Vec<double, kVectorBytes * 2>;
+
+template <class To, class From>
+HVD_INLINE To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class To, class From>
+HVD_INLINE To convert(From from) {
+  return __builtin_convertvector(from, To);
+}
+
+// Zero in the finite lanes, NaN in the others.
+template <class V>
+HVD_INLINE V nan_unless_finite(V values) {
+  return values - values;  // NOLINT(misc-redundant-expression)
+}
+
+template <class V>
+HVD_INLINE auto is_nan(V values) {
+  return values != values;  // NOLINT(misc-redundant-expression)
+}
+
+template <class V>
+HVD_INLINE auto is_finite(V values) {
+  return nan_unless_finite(values) == 0;
+}
+
+template <class V>
+HVD_INLINE bool any_bit(V vector) {
+#if defined(HVD_ISA_AVX512)
+  return _mm512_test_epi32_mask(bits_as<__m512i>(vector), bits_as<__m512i>(vector)) != 0;
+#elif defined(HVD_ISA_AVX2)
+  return _mm256_testz_si256(bits_as<__m256i>(vector), bits_as<__m256i>(vector)) == 0;
+#else
+  const auto words = bits_as<Vec<uint64_t>>(vector);
+  return (words[0] | words[1]) != 0;
+#endif
+}
+
+HVD_INLINE Floats from_float16(Halves halves) {
+#if defined(HVD_ISA_AVX512)
+  // The unmasked intrinsics trip GCC 12's warning about uninitialised values.
+  return _mm512_maskz_cvtph_ps(0xffff, bits_as<__m256i>(halves));
+#elif defined(HVD_ISA_AVX2)
+  return _mm256_cvtph_ps(bits_as<__m128i>(halves));
+#elif defined(HVD_ISA_NEON)
+  return vcvt_f32_f16(bits_as<float16x4_t>(halves));
+#else
+  const auto words = convert<Words>(halves);
+  const Words shifted = (words & 0x7fff) << 13;
+  const Words normal = shifted + ((127 - 15) << 23);
+  // Lends a denormal the leading one of the smallest normal, then subtracts it.
+  const auto denormal = bits_as<Words>(bits_as<Floats>(normal + (1 << 23)) - 0x1p-14F);
+  const auto exponent = bits_as<Vec<int32_t>>(shifted >> 23);
+  const Words finite = exponent == 0 ? denormal : normal;
+  return bits_as<Floats>((exponent == 31 ? shifted | 0x7f800000 : finite) | (words & 0x8000) << 16);
+#endif
+}
+
+// Rounds to nearest even.
+HVD_INLINE Halves to_float16(Floats values) {
+#if defined(HVD_ISA_AVX512)
+  return bits_as<Halves>(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(HVD_ISA_AVX2)
+  return bits_as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(HVD_ISA_NEON)
+  return bits_as<Halves>(vcvt_f16_f32(values));
+#else
+  const Words sign = bits_as<Words>(values) & 0x80000000;
+  const Words bits = bits_as<Words>(values) ^ sign;
+  const auto size = bits_as<Floats>(bits);
+  const Words normal = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  // Floats just above 0.5 are spaced like float16's denormals, so the addition does the rounding.
+  const Words denormal = bits_as<Words>(size + 0.5F) & 0x7ff;
+  const Words finite = size < 0x1p-14F ? denormal : normal;
+  const Words beyond = is_nan(size) ? (bits >> 13 & 0x3ff) | 0x7e00 : Words{} + 0x7c00;
+  return convert<Halves>((size < 0x1p16F ? finite : beyond) | sign >> 16);
+#endif
+}
+
+}  // namespace hvd::HVD_ISA
