@@ -35,14 +35,8 @@ struct Float16 {
   HVD_INLINE static Packed pack(const Lanes* parts) { return to_float16(parts[0]); }
 };
 
-// Leaves the nearest bfloat16, ties to even, in the upper half of each word. A NaN survives only
-// if its lower half is zero, which holds for every NaN that arithmetic on bfloat16 values makes.
-HVD_INLINE Words round_to_bfloat16(Floats values) {
-  const auto bits = bits_as<Words>(values);
-  return bits + 0x7fff + (bits >> 16 & 1);
-}
-
-// Splitting into even and odd elements needs no shuffle.
+// Splitting into even and odd elements needs no shuffle. Packing rounds to nearest even. It keeps a
+// NaN whose lower half is zero, as in every NaN that arithmetic on bfloat16 values makes.
 struct BFloat16 {
   using Element = uint16_t;
   using Packed = Words;
@@ -53,7 +47,13 @@ struct BFloat16 {
     return bits_as<Floats>(part == 0 ? packed << 16 : packed & 0xffff0000);
   }
   HVD_INLINE static Packed pack(const Lanes* parts) {
-    return round_to_bfloat16(parts[0]) >> 16 | (round_to_bfloat16(parts[1]) & 0xffff0000);
+    const auto even = bits_as<Words>(parts[0]);
+    const auto odd = bits_as<Words>(parts[1]);
+    const auto kept = bits_as<Vec<uint16_t>>(join_halves(even >> 16, odd));
+    const auto dropped = bits_as<Vec<uint16_t>>(join_halves(even, odd << 16));
+    // A true comparison is -1.
+    const auto round_up = bits_as<Vec<int16_t>>((dropped | (kept & 1)) ^ 0x8000) > 0;
+    return bits_as<Words>(kept - bits_as<Vec<uint16_t>>(round_up));
   }
 };
 
@@ -68,9 +68,9 @@ struct OrderedBFloat16 {
     return bits_as<Floats>(convert<Words>(packed) << 16);
   }
   HVD_INLINE static Packed pack(const Lanes* parts) {
-    const Floats values = parts[0];
-    return convert<Halves>((is_nan(values) ? bits_as<Words>(values) : round_to_bfloat16(values)) >>
-                           16);
+    const auto bits = bits_as<Words>(parts[0]);
+    const Words rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return convert<Halves>((is_nan(parts[0]) ? bits : rounded) >> 16);
   }
 };
 
@@ -103,33 +103,29 @@ struct SmallInteger {
 template <class T>
 struct IntegerAsDouble {
   using Element = T;
-  using Packed = Vec<T>;
+  using Packed = Vec<T, kVectorBytes / 2>;
   using Lanes = Doubles;
-  static constexpr size_t kParts = 2;
+  static constexpr size_t kParts = 1;
 
-  struct Parts {
-    Lanes part[kParts];
-  };
-
-  HVD_INLINE static Lanes unpack(Packed packed, size_t part) {
-    return bits_as<Parts>(convert<WideFloats>(packed)).part[part];
-  }
-  HVD_INLINE static Packed pack(const Lanes* parts) {
-    return convert<Packed>(bits_as<WideFloats>(Parts{{parts[0], parts[1]}}));
-  }
+  HVD_INLINE static Lanes unpack(Packed packed, size_t /*part*/) { return convert<Lanes>(packed); }
+  HVD_INLINE static Packed pack(const Lanes* parts) { return convert<Packed>(parts[0]); }
 };
 
-// Rounds float64 to a floating format's lanes, such that packing them is the only real rounding.
-template <class Format, class Wide>
-HVD_INLINE typename Format::Lanes narrow_lanes(Wide values) {
+// Keeps 13 bits and sets the last if any was dropped. That is two more than float16 has, and few
+// enough to be exact in float32 even among bfloat16's denormals.
+HVD_INLINE Doubles round_to_odd(Doubles values) {
+  constexpr uint64_t kDropped = (uint64_t{1} << 40) - 1;
+  const auto bits = bits_as<Vec<uint64_t>>(values);
+  return bits_as<Doubles>((bits | ((bits & kDropped) + kDropped)) & ~kDropped);
+}
+
+// Lanes that, once packed, hold `wide` rounded only once.
+template <class Format>
+HVD_INLINE Floats narrow_lanes(WideFloats wide) {
   if constexpr (sizeof(typename Format::Element) == 2) {
-    // Keeps 13 bits and sets the last if any was dropped ("round to odd"). That is two more than
-    // float16 has, and few enough to be exact in float32 even among bfloat16's denormals.
-    constexpr uint64_t kDropped = (uint64_t{1} << 40) - 1;
-    const auto bits = bits_as<Vec<uint64_t, sizeof(Wide)>>(values);
-    values = bits_as<Wide>((bits | ((bits & kDropped) + kDropped)) & ~kDropped);
+    wide = {round_to_odd(wide.low), round_to_odd(wide.high)};
   }
-  return convert<typename Format::Lanes>(values);
+  return from_float64(wide);
 }
 
 // How much one load or store moves: a whole Packed, or one element in an otherwise zero Packed.

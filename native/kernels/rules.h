@@ -1,8 +1,8 @@
 #pragma once
 
 // A rule is the arithmetic of one reduction on one format's lanes. Each source goes through
-// `prepare` and is folded in with `combine`; the total goes through `finish`. A rule that sets
-// kRedoesOverflow also has `redo`, which replaces the results whose totals were not finite.
+// `prepare` and is folded in with `combine`; the total goes through `finish`. If a rule sets
+// kRedoesOverflow, the results whose totals are not finite come from `roomy_average` instead.
 
 #include <type_traits>
 
@@ -15,6 +15,7 @@ template <class F, ReduceOp Op>
 struct Unscaled {
   using Format = F;
   using Lanes = typename F::Lanes;
+  static constexpr ReduceOp kOp = Op;
   static constexpr bool kRedoesOverflow = false;
 
   explicit Unscaled(const Reduction& /*reduction*/) {}
@@ -71,13 +72,14 @@ struct IntegerAverage
 enum class Division : uint8_t { kTrue, kByReciprocal };
 
 template <class F, Division D>
-struct FloatAverage : Unscaled<F, ReduceOp::kSum> {
+struct FloatAverage : Unscaled<F, ReduceOp::kAverage> {
   using Lanes = typename F::Lanes;
   using Real = std::conditional_t<sizeof(typename F::Element) == 8, double, float>;
+  // No sum of unscaled float16 values overflows float32.
   static constexpr bool kRedoesOverflow = !std::is_same_v<F, Float16>;
 
   explicit FloatAverage(const Reduction& reduction)
-      : Unscaled<F, ReduceOp::kSum>(reduction),
+      : Unscaled<F, ReduceOp::kAverage>(reduction),
         operand(static_cast<Real>(D == Division::kTrue ? reduction.ranks : 1.0 / reduction.ranks)) {
   }
 
@@ -93,7 +95,7 @@ struct FloatAverage : Unscaled<F, ReduceOp::kSum> {
 template <class Rule>
 struct Scaled : Rule {
   using Lanes = typename Rule::Lanes;
-  static constexpr bool kRedoesOverflow = requires(Rule rule) { rule.operand; };
+  static constexpr bool kRedoesOverflow = Rule::kOp == ReduceOp::kAverage;
 
   explicit Scaled(const Reduction& reduction)
       : Rule(reduction), prescale(reduction.prescale), postscale(reduction.postscale) {}
@@ -105,7 +107,9 @@ struct Scaled : Rule {
     if constexpr (std::is_same_v<Lanes, Doubles>) {
       return values * factor;
     } else {
-      return convert<Floats>(convert<WideFloats>(values) * factor);
+      if (factor == 1.0) return values;
+      const WideFloats wide = to_float64(values);
+      return from_float64({wide.low * factor, wide.high * factor});
     }
   }
 
@@ -114,6 +118,7 @@ struct Scaled : Rule {
 };
 
 // One part of the average at `offset`, computed with room to spare. Equal inputs give themselves.
+// The room suffices for any prescale below 2^96.
 template <class Format, Extent E>
 [[gnu::noinline]] typename Format::Lanes roomy_average(const ReduceJob& job, size_t offset,
                                                        size_t part) {
@@ -122,10 +127,13 @@ template <class Format, Extent E>
   if constexpr (sizeof(typename Format::Element) < 8) {
     WideFloats sum{};
     for (size_t s = 0; s < job.source_count; ++s) {
-      const Floats values = Format::unpack(load<Format, E>(job.sources[s] + offset), part);
-      sum += convert<WideFloats>(values) * reduction.prescale;
+      const WideFloats wide =
+          to_float64(Format::unpack(load<Format, E>(job.sources[s] + offset), part));
+      sum.low += wide.low * reduction.prescale;
+      sum.high += wide.high * reduction.prescale;
     }
-    return narrow_lanes<Format>(sum / ranks * reduction.postscale);
+    return narrow_lanes<Format>(
+        {sum.low / ranks * reduction.postscale, sum.high / ranks * reduction.postscale});
   } else {
     // Nothing is wider than float64, so this shrinks the terms by a power of two and carries the
     // sum's rounding errors along (Knuth's two-sum).

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 namespace hvd::scalar {
 namespace {
@@ -24,10 +25,10 @@ void store(const ReduceJob& job, size_t index, T value) {
   if (job.copy != nullptr) std::memcpy(job.copy + index * sizeof(T), &value, sizeof(T));
 }
 
-template <class T>
-T saturate(Int128 value) {
-  return static_cast<T>(
-      std::clamp<Int128>(value, std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+template <class T, class Wide>
+T saturate(Wide value) {
+  using Limits = std::numeric_limits<T>;
+  return static_cast<T>(std::clamp<Wide>(value, Limits::min(), Limits::max()));
 }
 
 UInt128 magnitude(Int128 value) { return static_cast<UInt128>(value < 0 ? -value : value); }
@@ -74,7 +75,7 @@ UInt128 multiply_exactly(UInt128 value, double factor) {
 }
 
 // Returns something beyond 64 bits where the true result is.
-Int128 scale_exactly(Int128 value, double factor, int divisor) {
+[[gnu::noinline]] Int128 scale_exactly(Int128 value, double factor, int divisor) {
   const double estimate = std::abs(static_cast<double>(value) * factor) / divisor;
   const Int128 result =
       estimate >= 0x1p65
@@ -86,12 +87,13 @@ Int128 scale_exactly(Int128 value, double factor, int divisor) {
 // value * factor / divisor, truncated and saturated. Float64 serves as far as it holds every
 // integer, so that 10 * 0.3 is 3 for all dtypes; beyond that the arithmetic is exact.
 template <class T>
-T scale(Int128 value, double factor, int divisor) {
+[[gnu::always_inline]] inline T scale(Int128 value, double factor, int divisor) {
   constexpr int64_t kLimit = int64_t{1} << 53;
   if (value > -kLimit && value < kLimit) {
     const double product = static_cast<double>(static_cast<int64_t>(value)) * factor;
     if (std::abs(product) < 0x1p53) {
-      return saturate<T>(static_cast<int64_t>(divisor == 1 ? product : product / divisor));
+      using Wide = std::conditional_t<std::is_same_v<T, uint64_t>, Int128, int64_t>;
+      return saturate<T, Wide>(static_cast<int64_t>(divisor == 1 ? product : product / divisor));
     }
   }
   return saturate<T>(scale_exactly(value, factor, divisor));
@@ -136,9 +138,11 @@ void reduce_scaled(const ReduceJob job) {
       if (reduction.prescale != 1.0) value = scale<T>(value, reduction.prescale, 1);
       total = s == 0 ? value : combine(reduction.op, total, value);
     }
-    store(job, i,
-          reduction.postscale == 1.0 ? saturate<T>(exact.divide(total))
-                                     : scale<T>(total, reduction.postscale, divisor));
+    if (reduction.postscale != 1.0) {
+      store(job, i, scale<T>(total, reduction.postscale, divisor));
+    } else {
+      store(job, i, saturate<T>(divisor == 1 ? total : exact.divide(total)));
+    }
   }
 }
 

@@ -204,13 +204,6 @@ HVD_INLINE void walk(DType dtype, size_t count, Visit visit) {
   }
 }
 
-// Float64 elements, as many to a vector as Format has.
-template <class Format>
-struct Widened {
-  using Element = double;
-  using Packed = std::conditional_t<sizeof(typename Format::Element) == 8, Doubles, WideFloats>;
-};
-
 bool all_finite(DType dtype, const std::byte* data, size_t count) {
   Words seen{};
   walk(dtype, count, [&]<class Format, Extent E>(size_t i) {
@@ -220,19 +213,33 @@ bool all_finite(DType dtype, const std::byte* data, size_t count) {
   return !any_bit(seen);
 }
 
+void copy_doubles(void* out, const void* data, size_t count) {
+  if (count != 0) __builtin_memmove(out, data, count * sizeof(double));
+}
+
 void widen(DType dtype, const std::byte* data, double* out, size_t count) {
+  if (dtype == DType::kFloat64) return copy_doubles(out, data, count);
   walk(dtype, count, [=]<class Format, Extent E>(size_t i) {
-    const auto packed = load<Format, E>(data + i * sizeof(typename Format::Element));
-    const auto wide = convert<typename Widened<Format>::Packed>(Format::unpack(packed, 0));
-    store<Widened<Format>, E>(reinterpret_cast<std::byte*>(out + i), wide);
+    if constexpr (std::is_same_v<typename Format::Lanes, Floats>) {
+      const auto packed = load<Format, E>(data + i * sizeof(typename Format::Element));
+      const WideFloats wide = to_float64(Format::unpack(packed, 0));
+      auto* target = reinterpret_cast<std::byte*>(out + i);
+      store<Plain<double>, E>(target, wide.low);
+      if constexpr (E == Extent::kVector) store<Plain<double>>(target + kVectorBytes, wide.high);
+    }
   });
 }
 
 void narrow(DType dtype, const double* data, std::byte* out, size_t count) {
+  if (dtype == DType::kFloat64) return copy_doubles(out, data, count);
   walk(dtype, count, [=]<class Format, Extent E>(size_t i) {
-    const auto wide = load<Widened<Format>, E>(reinterpret_cast<const std::byte*>(data + i));
-    const auto lanes = narrow_lanes<Format>(wide);
-    store<Format, E>(out + i * sizeof(typename Format::Element), Format::pack(&lanes));
+    if constexpr (std::is_same_v<typename Format::Lanes, Floats>) {
+      const auto* source = reinterpret_cast<const std::byte*>(data + i);
+      WideFloats wide{load<Plain<double>, E>(source), {}};
+      if constexpr (E == Extent::kVector) wide.high = load<Plain<double>>(source + kVectorBytes);
+      const Floats lanes = narrow_lanes<Format>(wide);
+      store<Format, E>(out + i * sizeof(typename Format::Element), Format::pack(&lanes));
+    }
   });
 }
 

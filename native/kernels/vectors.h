@@ -38,9 +38,13 @@ using Floats = Vec<float>;
 using Doubles = Vec<double>;
 using Words = Vec<uint32_t>;
 
-// These have as many lanes as Floats.
 using Halves = Vec<uint16_t, kVectorBytes / 2>;
-using WideFloats = Vec<double, kVectorBytes * 2>;
+
+// The lanes of Floats in float64. GCC would keep a single vector this wide in memory.
+struct WideFloats {
+  Doubles low;
+  Doubles high;
+};
 
 template <class To, class From>
 HVD_INLINE To bits_as(From from) {
@@ -80,9 +84,43 @@ HVD_INLINE bool any_bit(V vector) {
 #endif
 }
 
+// The AVX-512 intrinsics below are the masked forms, with every lane on, because the plain ones
+// trip GCC 12's warning about uninitialised values.
+
+HVD_INLINE WideFloats to_float64(Floats values) {
+#if defined(HVD_ISA_AVX512)
+  return {_mm512_maskz_cvtps_pd(0xff, _mm512_extractf32x8_ps(values, 0)),
+          _mm512_maskz_cvtps_pd(0xff, _mm512_extractf32x8_ps(values, 1))};
+#elif defined(HVD_ISA_AVX2)
+  return {_mm256_cvtps_pd(_mm256_castps256_ps128(values)),
+          _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1))};
+#else
+  return {Doubles{values[0], values[1]}, Doubles{values[2], values[3]}};
+#endif
+}
+
+HVD_INLINE Floats from_float64(WideFloats wide) {
+#if defined(HVD_ISA_AVX512)
+  return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_maskz_cvtpd_ps(0xff, wide.low)),
+                            _mm512_maskz_cvtpd_ps(0xff, wide.high), 1);
+#elif defined(HVD_ISA_AVX2)
+  return _mm256_set_m128(_mm256_cvtpd_ps(wide.high), _mm256_cvtpd_ps(wide.low));
+#else
+  return convert<Floats>(Vec<double, 32>{wide.low[0], wide.low[1], wide.high[0], wide.high[1]});
+#endif
+}
+
+// Each word takes its lower half from `low` and its upper half from `high`.
+HVD_INLINE Words join_halves(Words low, Words high) {
+#if defined(HVD_ISA_AVX2)
+  return bits_as<Words>(_mm256_blend_epi16(bits_as<__m256i>(low), bits_as<__m256i>(high), 0xaa));
+#else
+  return (low & 0xffff) | (high & 0xffff0000);
+#endif
+}
+
 HVD_INLINE Floats from_float16(Halves halves) {
 #if defined(HVD_ISA_AVX512)
-  // The unmasked intrinsics trip GCC 12's warning about uninitialised values.
   return _mm512_maskz_cvtph_ps(0xffff, bits_as<__m256i>(halves));
 #elif defined(HVD_ISA_AVX2)
   return _mm256_cvtph_ps(bits_as<__m128i>(halves));
