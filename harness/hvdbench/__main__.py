@@ -1,0 +1,5 @@
+import sys
+
+from hvdbench._cli import main
+
+sys.exit(main())

@@ -1,0 +1,115 @@
+"""Sizes, counts and names as people type them. Each parser raises ValueError with the cause."""
+
+import math
+import re
+from collections.abc import Collection
+from fractions import Fraction
+
+ITEM_BYTES = {
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
+    "int8": 1,
+    "uint8": 1,
+    "int16": 2,
+    "uint16": 2,
+    "int32": 4,
+    "uint32": 4,
+    "int64": 8,
+    "uint64": 8,
+    "complex64": 8,
+    "complex128": 16,
+}
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "double": "float64",
+    "fp64": "float64",
+}
+_PREFIXES = ("", "k", "m", "g", "t")
+_SIZE = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:([kmgt])i?)?(?:b|bytes?)?")
+
+
+def _items(text: str) -> list[str]:
+    items = re.findall(r"[^\s,]+", text.lower())
+    if not items:
+        raise ValueError("expected at least one value")
+    return items
+
+
+def _size(text: str) -> int:
+    match = _SIZE.fullmatch(text.replace("_", ""))
+    if match is None:
+        raise ValueError(f"{text!r} is not a size; write one as 512, 64k or 1.5MiB")
+    size = Fraction(match[1]) * (1 << 10 * _PREFIXES.index(match[2] or ""))
+    if size < 1:
+        raise ValueError(f"size {text!r} is less than one byte")
+    return math.ceil(size)
+
+
+def _size_range(text: str) -> list[int]:
+    parts = text.split(":")
+    if len(parts) == 1:
+        return [_size(text)]
+    if len(parts) > 3 or not all(parts):
+        raise ValueError(f"{text!r} is not a range; write one as 8:128M or 8:128M:x4")
+    size, last = _size(parts[0]), _size(parts[1])
+    factor = parts[2].removeprefix("x") if len(parts) == 3 else "2"
+    if not factor.isdecimal() or int(factor) < 2:
+        raise ValueError(f"the factor in {text!r} must be a whole number, 2 or more")
+    if size > last:
+        raise ValueError(f"range {text!r} ends before it starts")
+    sizes = []
+    while size < last:
+        sizes.append(size)
+        size *= int(factor)
+    return [*sizes, last]
+
+
+def parse_sizes(text: str) -> list[int]:
+    """Byte counts in rising order. Every prefix is binary, so 1M, 1MB and 1MiB are the same."""
+    if match := re.search(r"\d+,0\d\d\b", text):
+        raise ValueError(f"commas separate sizes; write {match[0]!r} without one")
+    text = re.sub(r"\s*:\s*", ":", text)
+    text = re.sub(r"(?<=[\d.])\s+(?=[a-zA-Z])", "", text)
+    return sorted({size for item in _items(text) for size in _size_range(item)})
+
+
+def parse_count(text: str) -> int:
+    if not re.fullmatch(r"\s*\+?\d+\s*", text) or int(text) < 1:
+        raise ValueError(f"expected a whole number, 1 or more, got {text!r}")
+    return int(text)
+
+
+def parse_counts(text: str) -> list[int]:
+    return sorted({parse_count(item) for item in _items(text)})
+
+
+def parse_seconds(text: str) -> float:
+    match = re.fullmatch(r"\s*\+?(\d+\.?\d*|\.\d+)\s*s?\s*", text.lower())
+    if match is None or not 0 < float(match[1]) <= 1e6:
+        raise ValueError(f"expected seconds, above 0 and at most 1000000, got {text!r}")
+    return float(match[1])
+
+
+def parse_names(text: str, known: Collection[str]) -> list[str]:
+    names = list(dict.fromkeys(_items(text)))
+    for name in names:
+        if name not in known:
+            raise ValueError(f"unknown name {name!r}; choose from {', '.join(known)}")
+    return names
+
+
+def parse_dtypes(text: str) -> list[str]:
+    return parse_names(" ".join(_DTYPE_ALIASES.get(x, x) for x in _items(text)), ITEM_BYTES)
+
+
+def format_size(size: int) -> str:
+    """An exact form, which `parse_sizes` reads back."""
+    for power in range(len(_PREFIXES) - 1, 0, -1):
+        if size % 1024**power == 0:
+            return f"{size // 1024**power} {_PREFIXES[power].upper()}iB"
+    return f"{size} B"

@@ -1,0 +1,64 @@
+"""How hvdbench reads what people type."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hvdbench._options import parse_options
+from hvdbench._values import format_size, parse_sizes
+
+pytestmark = pytest.mark.ranks(1)
+
+
+@pytest.mark.parametrize(
+    ("typed", "sizes"),
+    [
+        ("64k 64K 64kB 64KiB 64ki 65536 65_536 65536B", [65536]),
+        (" 1 MiB, ", [1 << 20]),
+        ("1.5M,.5k", [512, 3 << 19]),
+        ("2 G 8 bytes", [8, 2 << 30]),
+        ("8:64", [8, 16, 32, 64]),
+        ("1 k : 3 k", [1024, 2048, 3072]),
+        ("8:512:x8 8:512:8", [8, 64, 512]),
+    ],
+)
+def test_sizes(typed, sizes):
+    assert parse_sizes(typed) == sizes
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.integers(1, 5000), st.integers(0, 44))
+def test_a_printed_size_reads_back(number, shift):
+    assert parse_sizes(format_size(number << shift)) == [number << shift]
+
+
+def test_lists_may_be_split_repeated_or_in_capitals():
+    clean = "--ranks 2,4 --sizes 8,64k --dtypes float32,bfloat16 --backends shm --timeout 5"
+    loose = "-np 4 2, -np 02 --sizes 64 KiB --sizes 8 --dtypes FP32, bf16 --backends SHM shm"
+    assert parse_options([*loose.split(), "--timeout", " 5.0s"]) == parse_options(clean.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--sizes", "64q"], "--sizes: '64q' is not a size"),
+        (["--sizes", "-8"], "'-8' is not a size"),
+        (["--sizes", "0"], "less than one byte"),
+        (["--sizes", ""], "expected at least one value"),
+        (["--sizes", "1,024"], "commas separate sizes"),
+        (["--sizes", "1M:8"], "ends before it starts"),
+        (["--sizes", "8:"], "not a range"),
+        (["--sizes", "8:64:x1"], "factor in '8:64:x1' must be"),
+        (["--ranks", "0"], "--ranks: expected a whole number, 1 or more, got '0'"),
+        (["--repeats", "2.5"], "--repeats: expected a whole number"),
+        (["--timeout", "nan"], "--timeout: expected seconds"),
+        (["--dtypes", "float128"], "unknown name 'float128'; choose from float16"),
+        (["--backends", "gloo"], "unknown name 'gloo'; choose from shm, mpi"),
+        (["--peers", "none,mpi4py"], "none cannot be combined"),
+        (["--peers", "none", "--mpi-env", "x"], "--mpi-env adds an mpi4py peer"),
+    ],
+)
+def test_bad_values_are_explained(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse_options(arguments)
+    assert message in capsys.readouterr().err
