@@ -1,0 +1,31 @@
+# Sourced by every script here: moves to the checkout and puts its environment first on PATH.
+set -euo pipefail
+CDPATH='' cd -P -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
+venv=$PWD/.venv
+outer_path=$PATH
+export PATH=$venv/bin:$PATH
+
+step() { printf '\n== %s\n' "$*"; }
+
+fail() {
+  printf 'ci/%s: %s\n' "${0##*/}" "$*" >&2
+  exit 1
+}
+
+# For scripts that need only the tools, not a current build of the library.
+require_tools() { [[ -x $venv/bin/cmake ]] || ci/setup; }
+
+# within SECONDS COMMAND...: --foreground leaves the command where Ctrl-C reaches it.
+within() {
+  local status=0
+  timeout --foreground --kill-after=15 "$@" || status=$?
+  ((status != 124)) || fail "not finished after $1 s: ${*:2}"
+  return "$status"
+}
+
+# The editable install and the wheel share one build directory, so the library compiles once.
+build_options=(
+  --no-build-isolation --no-deps
+  --config-settings=build-dir=build/python
+  --config-settings=cmake.define.HVDLIB_WERROR=ON
+)
