@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -43,11 +42,19 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _say(message: str) -> None:
     # The exit status must survive a closed stderr.
     with contextlib.suppress(OSError):
-        os.write(sys.stderr.fileno(), os.fsencode(f"hvdrun: {message}\n"))
+        os.write(2, os.fsencode(f"hvdrun: {message}\n"))
+
+
+def _fill_standard_descriptors() -> None:
+    """One that was closed would otherwise be taken by a pipe of ours, and get the ranks' output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
+    _fill_standard_descriptors()
     try:
         history = run_job(options.command, rank_environments(options.num_proc, os.environ))
     except StartError as error:

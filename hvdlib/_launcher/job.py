@@ -8,6 +8,7 @@ import contextlib
 import errno
 import os
 import select
+import shlex
 import signal
 import subprocess
 import time
@@ -27,6 +28,12 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
 
 
+def _hint(program: str) -> str:
+    if " " in program and not os.path.exists(program):
+        return "; give the command and its arguments without quotes around them"
+    return f"; try: python {shlex.quote(program)}" if program.endswith(".py") else ""
+
+
 class StartError(Exception):
     """A rank could not be started. `status` follows the shell's convention."""
 
@@ -35,8 +42,7 @@ class StartError(Exception):
             missing = error.errno == errno.ENOENT
             self.status = 127 if missing else 126
             reason = "command not found" if missing else error.strerror
-            hint = f"; try: python {program}" if program.endswith(".py") else ""
-            super().__init__(f"cannot run {program!r}: {reason}{hint}")
+            super().__init__(f"cannot run {program!r}: {reason}{_hint(program)}")
         else:
             self.status = 1
             super().__init__(f"cannot start rank {rank}: {error.strerror}")

@@ -14,7 +14,7 @@ _HOLD_BYTES = 1 << 20
 _READ_BYTES = 1 << 16
 _TAIL_BYTES = 4096
 # A progress bar redraws its line after a bare carriage return, which would erase the prefix.
-_LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
+_REDRAW = re.compile(rb"\r(?=[^\r\n])")
 
 
 class _Screen:
@@ -57,6 +57,10 @@ class Stream:
         if self._screen.unfinished is self:
             self._show(b"\n")
 
+    def _prefix_later_lines(self, text: bytes) -> bytes:
+        text = text[:-1].replace(b"\n", b"\n" + self._prefix) + text[-1:]
+        return _REDRAW.sub(b"\r" + self._prefix, text)
+
     def _show(self, text: bytes) -> None:
         unfinished = self._screen.unfinished
         if unfinished is not self and self._last_shown != b"\n" and text.startswith(b"\n"):
@@ -64,9 +68,9 @@ class Stream:
         if not text:
             return
         if unfinished is self:
-            shown = _LINE_START.sub(self._prefix, self._last_shown + text)[1:]
+            shown = self._prefix_later_lines(self._last_shown + text)[1:]
         else:
-            shown = self._prefix + _LINE_START.sub(self._prefix, text)
+            shown = self._prefix + self._prefix_later_lines(text)
             if unfinished is not None:
                 shown = b"\n" + shown
         self._last_shown = text[-1:]

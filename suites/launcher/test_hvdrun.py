@@ -128,6 +128,7 @@ def test_arguments_reach_the_command_intact(flags):
         (["-np", "2"], 2, "no command to run"),
         (["-np", "2", "no-such-program"], 127, "'no-such-program': command not found"),
         (["-np", "2", "train.py"], 127, "try: python train.py"),
+        (["-np", "2", "python train.py"], 127, "without quotes"),
         (["-np", "2", os.devnull], 126, "Permission denied"),
     ],
 )
@@ -200,6 +201,29 @@ def test_a_closed_output_ends_the_job(start):
     job.read_until()
     job.process.stdout.close()
     assert job.process.wait(PATIENCE) == 128 + signal.SIGPIPE
+
+
+def test_closed_standard_descriptors_do_not_change_the_status():
+    script = """ "$0" -np 2 sh -c 'cat && echo out && echo err >&2 && exit 5' <&- >&- 2>&- """
+    assert subprocess.run(["sh", "-c", script, HVDRUN], timeout=PATIENCE).returncode == 5
+
+
+def test_an_interrupted_line_gets_its_prefix_again(start):
+    source = """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        print(os.getpid())
+        for _ in range(2):
+            signal.sigwait([signal.SIGUSR1])
+            print("ab"[rank], end="")
+    """
+    job = start(2, python(source))
+    first, second = job.watch()
+    shown = ""
+    for pid, letter in [(first, b"a"), (second, b"b"), (first, b"a\n"), (second, b"b\n")]:
+        os.kill(pid, signal.SIGUSR1)
+        shown += job.read_until(letter)
+    assert shown.splitlines() == ["[0]<stdout>:a", "[1]<stdout>:b"] * 2
+    assert job.finish() == (0, "", "")
 
 
 def test_a_full_disk_is_a_failure():
