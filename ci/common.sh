@@ -2,7 +2,6 @@
 set -euo pipefail
 CDPATH='' cd -P -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 venv=$PWD/.venv
-outer_path=$PATH
 export PATH=$venv/bin:$PATH
 
 step() { printf '\n== %s\n' "$*"; }
