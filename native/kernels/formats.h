@@ -114,7 +114,7 @@ struct IntegerAsDouble {
 // Keeps 13 bits and sets the last if any was dropped. That is two more than float16 has, and few
 // enough to be exact in float32 even among bfloat16's denormals.
 HVD_INLINE Doubles round_to_odd(Doubles values) {
-  constexpr uint64_t kDropped = (uint64_t{1} << 40) - 1;
+  constexpr uint64_t kDropped = (uint64_t{1} << 40U) - 1;
   const auto bits = bits_as<Vec<uint64_t>>(values);
   return bits_as<Doubles>((bits | ((bits & kDropped) + kDropped)) & ~kDropped);
 }

@@ -33,6 +33,8 @@ T saturate(Wide value) {
 
 UInt128 magnitude(Int128 value) { return static_cast<UInt128>(value < 0 ? -value : value); }
 
+// NOLINTBEGIN(bugprone-signed-bitwise): C++20 defines these as two's complement.
+
 // Divides by multiplying with a reciprocal, and truncates toward zero.
 class Divisor {
  public:
@@ -63,6 +65,7 @@ class Divisor {
 };
 
 // floor(value * factor) without rounding, for a factor >= 0 and a product below 2^127.
+// NOLINTNEXTLINE(bugprone-easily-swappable-parameters)
 UInt128 multiply_exactly(UInt128 value, double factor) {
   int exponent = 0;
   const auto mantissa = static_cast<uint64_t>(std::frexp(factor, &exponent) * 0x1p53);
@@ -84,11 +87,13 @@ UInt128 multiply_exactly(UInt128 value, double factor) {
   return (value < 0) == (factor < 0) ? result : -result;
 }
 
+// NOLINTEND(bugprone-signed-bitwise)
+
 // value * factor / divisor, truncated and saturated. Float64 serves as far as it holds every
 // integer, so that 10 * 0.3 is 3 for all dtypes; beyond that the arithmetic is exact.
 template <class T>
 [[gnu::always_inline]] inline T scale(Int128 value, double factor, int divisor) {
-  constexpr int64_t kLimit = int64_t{1} << 53;
+  constexpr int64_t kLimit = uint64_t{1} << 53U;
   if (value > -kLimit && value < kLimit) {
     const double product = static_cast<double>(static_cast<int64_t>(value)) * factor;
     if (std::abs(product) < 0x1p53) {

@@ -11,9 +11,20 @@
 namespace hvd::HVD_ISA {
 namespace {
 
+// Adds pairwise, because a long chain of dependent additions would hold up the step.
+template <size_t Count, class Lanes>
+HVD_INLINE Lanes sum_of(const Lanes* values) {
+  if constexpr (Count == 1) {
+    return values[0];
+  } else {
+    return sum_of<Count / 2>(values) + sum_of<Count - Count / 2>(values + Count / 2);
+  }
+}
+
 // Whether the step was done: one of several vectors leaves non-finite totals to smaller steps.
 // `job` is a copy of `original` whose address is never taken, so that it can live in registers.
 template <size_t Vectors, Extent E, class Rule>
+// NOLINTNEXTLINE(bugprone-easily-swappable-parameters)
 HVD_INLINE bool step(const Rule& rule, const ReduceJob& job, const ReduceJob& original,
                      size_t offset) {
   using Format = typename Rule::Format;
@@ -38,28 +49,25 @@ HVD_INLINE bool step(const Rule& rule, const ReduceJob& job, const ReduceJob& or
     }
   }
 
-  Lanes results[kTotals];
-  HVD_UNROLL
-  for (size_t t = 0; t < kTotals; ++t) results[t] = rule.finish(totals[t]);
-  if constexpr (Rule::kRedoesOverflow) {
-    // This sum can raise a false alarm, which costs time and changes no result.
-    Lanes all = totals[0];
-    HVD_UNROLL
-    for (size_t t = 1; t < kTotals; ++t) all += totals[t];
-    if (any_bit(nan_unless_finite(all))) [[unlikely]] {
-      if constexpr (Vectors > 1) return false;
-      HVD_UNROLL
-      for (size_t t = 0; t < kParts; ++t) {
-        results[t] =
-            is_finite(totals[t]) ? results[t] : roomy_average<Format, E>(original, offset, t);
-      }
-    }
-  }
+  // This sum can raise a false alarm, which costs time and changes no result.
+  const bool redo = Rule::kRedoesOverflow && any_bit(nan_unless_finite(sum_of<kTotals>(totals)));
+  if (Vectors > 1 && redo) return false;
 
   typename Format::Packed packed[Vectors];
   HVD_UNROLL
   for (size_t v = 0; v < Vectors; ++v) {
-    packed[v] = Format::pack(results + v * kParts);
+    Lanes results[kParts];
+    HVD_UNROLL
+    for (size_t p = 0; p < kParts; ++p) {
+      results[p] = rule.finish(totals[v * kParts + p]);
+      if constexpr (Rule::kRedoesOverflow && Vectors == 1) {
+        if (redo) [[unlikely]] {
+          const Lanes roomy = roomy_average<Format, E>(original, offset, p);
+          results[p] = is_finite(totals[p]) ? results[p] : roomy;
+        }
+      }
+    }
+    packed[v] = Format::pack(results);
     store<Format, E>(job.out + offset + v * kStride, packed[v]);
   }
   if (job.copy != nullptr) {
@@ -132,10 +140,10 @@ void run_scaled(const ReduceJob& job) {
 template <class Format>
 void reduce_floats(const ReduceJob& job) {
   const Reduction& reduction = job.reduction;
+  const auto ranks = static_cast<unsigned>(reduction.ranks);
   switch (reduction.op) {
     case ReduceOp::kAverage:
-      if (reduction.prescale == 1.0 && reduction.postscale == 1.0 &&
-          (reduction.ranks & (reduction.ranks - 1)) == 0) {
+      if (reduction.prescale == 1.0 && reduction.postscale == 1.0 && (ranks & (ranks - 1)) == 0) {
         return run<FloatAverage<Format, Division::kByReciprocal>>(job);
       }
       return run_scaled<FloatAverage<Format, Division::kTrue>>(job);

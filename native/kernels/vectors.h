@@ -129,9 +129,9 @@ HVD_INLINE Floats from_float16(Halves halves) {
 #else
   const auto words = convert<Words>(halves);
   const Words shifted = (words & 0x7fff) << 13;
-  const Words normal = shifted + ((127 - 15) << 23);
+  const Words normal = shifted + ((127U - 15U) << 23U);
   // Lends a denormal the leading one of the smallest normal, then subtracts it.
-  const auto denormal = bits_as<Words>(bits_as<Floats>(normal + (1 << 23)) - 0x1p-14F);
+  const auto denormal = bits_as<Words>(bits_as<Floats>(normal + (1U << 23U)) - 0x1p-14F);
   const auto exponent = bits_as<Vec<int32_t>>(shifted >> 23);
   const Words finite = exponent == 0 ? denormal : normal;
   return bits_as<Floats>((exponent == 31 ? shifted | 0x7f800000 : finite) | (words & 0x8000) << 16);
@@ -150,7 +150,7 @@ HVD_INLINE Halves to_float16(Floats values) {
   const Words sign = bits_as<Words>(values) & 0x80000000;
   const Words bits = bits_as<Words>(values) ^ sign;
   const auto size = bits_as<Floats>(bits);
-  const Words normal = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Words normal = (bits - ((127U - 15U) << 23U) + 0xfff + (bits >> 13 & 1)) >> 13;
   // Floats just above 0.5 are spaced like float16's denormals, so the addition does the rounding.
   const Words denormal = bits_as<Words>(size + 0.5F) & 0x7ff;
   const Words finite = size < 0x1p-14F ? denormal : normal;

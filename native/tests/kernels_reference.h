@@ -25,7 +25,7 @@ inline DType part_of(DType dtype) {
 inline Bits mask_of(DType dtype) { return ~Bits{0} >> (64 - 8 * size_of(dtype)); }
 inline Bits sign_of(DType dtype) { return mask_of(dtype) / 2 + 1; }
 
-inline int fraction_bits(DType dtype) {
+inline unsigned fraction_bits(DType dtype) {
   if (size_of(dtype) == 2) return dtype == DType::kFloat16 ? 10 : 7;
   return dtype == DType::kFloat32 ? 23 : 52;
 }
@@ -39,10 +39,10 @@ inline bool is_nan(DType dtype, Bits bits) {
 inline double decode(DType dtype, Bits bits) {
   if (dtype == DType::kFloat64) return std::bit_cast<double>(bits);
   if (dtype == DType::kFloat32) return std::bit_cast<float>(static_cast<uint32_t>(bits));
-  if (dtype == DType::kBFloat16) return decode(DType::kFloat32, bits << 16);
+  if (dtype == DType::kBFloat16) return decode(DType::kFloat32, bits << 16U);
   if (is_nan(dtype, bits)) return NAN;
-  const auto exponent = static_cast<int>(bits >> 10 & 31);
-  const auto fraction = static_cast<int>(bits & 1023);
+  const auto exponent = static_cast<int>(bits >> 10U & 31U);
+  const auto fraction = static_cast<int>(bits & 1023U);
   double size =
       exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
   if (exponent == 31) size = INFINITY;
@@ -57,7 +57,8 @@ inline Bits encode(DType dtype, double value) {
   if (std::isinf(value)) return sign | infinity_of(dtype);
   const int lowest = dtype == DType::kFloat16 ? -14 : -126;
   const int exponent = value == 0 ? lowest : std::max(std::ilogb(value), lowest);
-  const double steps = std::nearbyint(std::ldexp(std::abs(value), fraction_bits(dtype) - exponent));
+  const double steps = std::nearbyint(
+      std::ldexp(std::abs(value), static_cast<int>(fraction_bits(dtype)) - exponent));
   const Bits size =
       (static_cast<Bits>(exponent - lowest) << fraction_bits(dtype)) + static_cast<Bits>(steps);
   return sign | std::min(size, infinity_of(dtype));

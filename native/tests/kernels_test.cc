@@ -85,7 +85,7 @@ void fail(const Kernels& kernels, const Reduction& r, size_t sources, const std:
 Bits draw(DType part, size_t kind, Random& random) {
   const Bits noise = random() & mask_of(part);
   const Bits sign = sign_of(part);
-  if (part == kBool) return kind % 2 == 0 ? noise | 2 : noise & random() & random() & random();
+  if (part == kBool) return kind % 2 == 0 ? noise | 2U : noise & random() & random() & random();
   if (kind == 0) return noise;
   if (is_integer(part)) {
     const std::array<Bits, 6> edges{0, 1, sign, sign - 1, mask_of(part), mask_of(part) - 1};
@@ -166,9 +166,9 @@ struct HostileFloatMode {
     std::fegetenv(&saved);
     std::fesetround(FE_UPWARD);
 #if defined(__x86_64__)
-    _mm_setcsr((_mm_getcsr() | 0x8040) & ~0xbfU);
+    _mm_setcsr((_mm_getcsr() | 0x8040U) & ~0xbfU);
 #elif defined(__aarch64__)
-    asm volatile("msr fpcr, %0" : : "r"(control() | 1U << 24));
+    asm volatile("msr fpcr, %0" : : "r"(control() | 1U << 24U));
 #endif
   }
   ~HostileFloatMode() { std::fesetenv(&saved); }
@@ -239,7 +239,7 @@ TEST(kernels_average_over_many_ranks) {
   Random random = seeded();
   for (Reduction r : defined_reductions(1, 1)) {
     if (r.op != kAverage) continue;
-    for (const int ranks : {49, 256, 257, 1 << 30, std::numeric_limits<int>::max()}) {
+    for (const int ranks : {49, 256, 257, 0x40000000, std::numeric_limits<int>::max()}) {
       r.ranks = ranks;
       const size_t sources = ranks == 49 ? 1 : std::min<size_t>(static_cast<size_t>(ranks), 257);
       check_against_reference(r, draw_sources(r.dtype, ranks > 257 ? 3 : sources, 71, random),
@@ -250,7 +250,7 @@ TEST(kernels_average_over_many_ranks) {
 
 TEST(kernels_average_extremes_to_themselves) {
   std::vector<std::pair<DType, Bits>> cases{{kInt32, 2'000'000'000},
-                                            {kInt64, (Bits{1} << 53) + 1},
+                                            {kInt64, (Bits{1} << 53U) + 1},
                                             {kFloat16, encode(kFloat16, 60000)},
                                             {kBFloat16, encode(kBFloat16, 3e38)},
                                             {kFloat32, encode(kFloat32, 3e38)},
@@ -292,7 +292,7 @@ TEST(kernels_scale_integers) {
   }
   const Bits largest = ~Bits{0};
   check_gives({kUInt64, kSum, -1}, {5}, 0);
-  check_gives({kUInt64, kSum, 0x1p60}, {15}, Bits{15} << 60);
+  check_gives({kUInt64, kSum, 0x1p60}, {15}, Bits{15} << 60U);
   check_gives({kUInt64, kSum, 0x1p-60}, {largest}, 15);
   check_gives({kUInt64, kAverage, 1, 1 - 0x1p-53, 3}, Column(3, largest), largest - 2048);
 }
