@@ -1,0 +1,10 @@
+"""A pytest plugin that runs a test on several processes and gives it one result.
+
+Ranks import this package before pytest starts, hence PYTEST_DONT_REWRITE.
+"""
+
+from hvdtest._errors import InjectedFaultError, PeerStoppedError
+from hvdtest._faults import Fault
+from hvdtest._world import World
+
+__all__ = ["Fault", "InjectedFaultError", "PeerStoppedError", "World"]

@@ -1,0 +1,138 @@
+"""The main program of every process that the plugin starts, and the way into a launched job."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from typing import IO, TYPE_CHECKING, Any
+
+from hvdtest import _coverage, _guardian, _hvdlib, _rendezvous
+from hvdtest._channel import Invitation, Listener, connect
+from hvdtest._group import Group, StartError
+from hvdtest._identity import Identity, detect
+from hvdtest._link import Link
+from hvdtest._messages import Exit
+from hvdtest._spawn import BOOT, ORDERS_VARIABLE, Origin
+
+if TYPE_CHECKING:
+    import pytest
+
+# The guardian waits for the controller. Dropping the worker's copy of its handle would warn.
+_adopted: list[subprocess.Popen[bytes]] = []
+
+
+def enter_launched_job(config: pytest.Config, identity: Identity) -> None:
+    """Make this pytest a worker. Rank 0 also starts the controller, as a process of its own.
+
+    The report then survives whatever happens to rank 0, including a hang with the GIL held.
+    """
+    invitation = controller = None
+    if identity.rank == 0:
+        listener = _rendezvous.listen(identity)
+        invitation = listener.invitation
+        with listener.socket:
+            controller = _start_controller(config, identity, listener)
+        _adopted.append(controller)
+    connections = _rendezvous.meet(identity, invitation)
+    running = "mpi4py.MPI" in sys.modules or _hvdlib.is_initialized()
+    stacks = _guardian.split(
+        identity.rank,
+        *connections,
+        controller_pid=controller.pid if controller else None,
+        keep_pid=running or threading.active_count() > 1,
+    )
+    _join(Link(connections[0]), identity, stacks).install(config)
+
+
+def _start_controller(
+    config: pytest.Config, identity: Identity, listener: Listener
+) -> subprocess.Popen[bytes]:
+    origin = Origin(config.invocation_params.args, config.invocation_params.dir)
+    env = origin.environment(
+        {},
+        role="controller",
+        invitation=listener.invitation.encode(),
+        listener=listener.fileno(),
+        identity=vars(identity),
+        coverage=_coverage.describe_command_line_run(),
+    )
+    # A session of its own keeps it out of the process group that the launcher kills.
+    return subprocess.Popen(
+        BOOT,
+        env=env,
+        cwd=origin.folder,
+        stdin=subprocess.DEVNULL,
+        pass_fds=[listener.fileno()],
+        start_new_session=True,
+    )
+
+
+def _join(link: Link, identity: Identity, stacks: IO[bytes]) -> Any:
+    from hvdtest._worker import join
+
+    return join(link, identity, stacks)
+
+
+def _be_rank(orders: dict[str, Any]) -> int:
+    identity = Identity(0, 1, "hvdrun", "", True) if orders["size"] == 1 else detect(os.environ)
+    if identity is None:
+        sys.exit("hvdtest: the launcher did not tell this process its rank")
+    invitation = Invitation.decode(orders["invitation"])
+    own, guardian = (connect(invitation, _rendezvous.PATIENCE) for _ in range(2))
+    stacks = _guardian.split(identity.rank, own, guardian)
+    worker = _join(Link(own), identity, stacks)
+
+    import pytest
+
+    return pytest.main(orders["arguments"], plugins=[worker.installer()])
+
+
+def _be_controller(orders: dict[str, Any]) -> int:
+    identity = Identity(**orders["identity"])
+    invitation = Invitation.decode(orders["invitation"])
+    listener = Listener(socket.socket(fileno=orders["listener"]), invitation)
+    group = Group(identity.size, one_host=identity.one_host)
+    parent = os.getppid()
+
+    def check_parent() -> None:
+        if os.getppid() != parent:
+            raise StartError("rank 0 ended before the job had assembled")
+
+    try:
+        group.admit(listener, _rendezvous.PATIENCE, check_parent)
+    except StartError as error:
+        sys.exit(f"hvdtest: {error}. Every process of the job must run pytest.")
+    finally:
+        _rendezvous.withdraw(identity)
+
+    import pytest
+
+    from hvdtest._crew import Crew
+    from hvdtest._launched import Launched
+
+    crew = Crew(group, None)
+    with _coverage.measured(orders["coverage"]):
+        status = int(pytest.main(orders["arguments"], plugins=[Launched(crew, identity.launcher)]))
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    order = Exit(status, orderly=crew.orderly or not crew.welcomed)
+    group.tell(range(group.size), order)
+    group.tell_guardians(range(group.size), order)
+    return status
+
+
+def main() -> int:
+    orders = json.loads(os.environ.pop(ORDERS_VARIABLE))
+    sys.path[:] = orders["path"]
+    sys.argv[:] = ["pytest", *orders["arguments"]]
+    return _be_rank(orders) if orders["role"] == "rank" else _be_controller(orders)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

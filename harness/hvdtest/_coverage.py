@@ -1,0 +1,90 @@
+"""Measuring ranks as the controller is measured, and adding their data to its own.
+
+This serves `coverage run` and pytest-cov alike, and leaves no files to combine.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pytest
+    from coverage import Coverage
+
+_OPTIONS = ("branch", "concurrency", "include", "omit", "relative_files", "source", "source_pkgs")
+
+
+def current() -> Coverage | None:
+    module = sys.modules.get("coverage")
+    return module.Coverage.current() if hasattr(module, "Coverage") else None  # type: ignore[union-attr]
+
+
+def describe() -> dict[str, Any] | None:
+    """The settings of this process's measurement, if there is one."""
+    if (meter := current()) is None:
+        return None
+    options = {name: meter.get_option(f"run:{name}") for name in _OPTIONS}
+    return {"file": meter.config.config_file or False, "options": options}
+
+
+def describe_command_line_run() -> dict[str, Any] | None:
+    """As `describe`, under a launcher's `coverage run`, where each rank saves its own data."""
+    if (meter := current()) is None:
+        return None
+    if not meter.get_option("run:parallel"):
+        raise ValueError("the ranks would overwrite one coverage file; use `coverage run -p`")
+    return {**(describe() or {}), "data_file": meter.get_option("run:data_file")}
+
+
+@contextlib.contextmanager
+def measured(settings: dict[str, Any] | None) -> Iterator[None]:
+    """Give a launched job's controller a data file, for the groups that it starts."""
+    meter = start(settings, settings["data_file"] if settings else None)
+    try:
+        yield
+    finally:
+        if meter is not None:
+            meter.stop()
+            meter.save()
+
+
+def start(settings: dict[str, Any] | None, data_file: str | None = None) -> Coverage | None:
+    """Start measuring, unless this process has been told to by other means."""
+    if settings is None or current() is not None:
+        return None
+    from coverage import Coverage
+
+    meter = Coverage(data_file=data_file, config_file=settings["file"])
+    for name, value in settings["options"].items():
+        meter.set_option(f"run:{name}", value)
+    meter.set_option("run:parallel", data_file is not None)
+    quiet = ["no-data-collected", "module-not-imported", "module-not-measured"]
+    meter.set_option("run:disable_warnings", quiet)
+    meter.start()
+    return meter
+
+
+def finish(meter: Coverage | None) -> bytes | None:
+    if meter is None:
+        return None
+    meter.stop()
+    return meter.get_data().dumps()
+
+
+def absorb(serialized: bytes | None) -> None:
+    if serialized is None or (meter := current()) is None:
+        return
+    from coverage import CoverageData
+
+    data = CoverageData(no_disk=True)
+    data.loads(serialized)
+    meter.get_data().update(data)
+
+
+def disable_pytest_cov(config: pytest.Config) -> None:
+    """Each rank's copy would erase, combine and report the same files."""
+    if getattr(config.known_args_namespace, "cov_source", None):
+        config.known_args_namespace.cov_source = []

@@ -1,0 +1,41 @@
+"""The exceptions a test can meet, and how to tell a cause from its echo on another rank."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+
+class PeerStoppedError(RuntimeError):
+    """This rank waited for another that had already failed, skipped or returned."""
+
+    __module__ = "hvdtest"
+
+
+class InjectedFaultError(RuntimeError):
+    """Raised by a declared `Fault("raise", ...)`."""
+
+    __module__ = "hvdtest"
+
+
+# Gloo and Horovod have no exception type for a lost peer, only these words.
+_LOST_PEER = re.compile(
+    r"gloo.*(Connection (closed|reset) by peer|Broken pipe)|Horovod has been shut down", re.DOTALL
+)
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether `error` says only that another rank went away."""
+    peer_lost = getattr(sys.modules.get("hvdlib"), "PeerLostError", PeerStoppedError)
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        if isinstance(link, PeerStoppedError | peer_lost):
+            return True
+        if isinstance(link, RuntimeError) and _LOST_PEER.search(str(link)):
+            return True
+        if isinstance(members := getattr(link, "exceptions", None), tuple):
+            return all(is_echo(member) for member in members)
+        link = link.__cause__
+    return False

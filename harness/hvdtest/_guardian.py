@@ -1,0 +1,233 @@
+"""The process that watches a worker, and does what a hung or dead worker cannot.
+
+The launcher's process forks and stays behind as the guardian. A crash of the worker is therefore
+hidden from the launcher, which would otherwise kill the job before anything was reported. The
+guardian tells the controller how the worker ended, fetches its stack without needing its GIL, and
+on leaving kills whatever the worker started. It leaves when told to, or if the controller is gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import select
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+from typing import IO, NoReturn
+
+from hvdtest._channel import Connection
+from hvdtest._messages import Died, Exit, Hello, Inspect, Quit, Signal, Stack
+
+# Ignored by default, so harmless if a test has reset its handler.
+_DUMP_SIGNAL = signal.SIGURG
+_DUMP_PATIENCE = 1.0
+_EXIT_PATIENCE = 30.0
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def split(
+    rank: int,
+    own: Connection,
+    guardian: Connection,
+    *,
+    controller_pid: int | None = None,
+    keep_pid: bool = False,
+) -> IO[bytes]:
+    """Fork, and return only in the worker, with the file that its stacks are written to.
+
+    A process that already runs MPI or threads cannot carry on in a child. With `keep_pid` it stays
+    the worker, at a price: its exit status is unknown and the launcher sees it crash.
+    """
+    stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - open for life
+    watched, held = os.pipe()
+    parent = os.getpid()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if not keep_pid:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # About threads; see `keep_pid`.
+        child = os.fork()
+    if (child == 0) == keep_pid:
+        try:
+            own.close()
+            os.close(held)
+            guardian.send(Hello(rank, "guardian"))
+            worker = parent if keep_pid else child
+            _Guardian(guardian, worker, watched if keep_pid else None, stacks, controller_pid).run()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    if not keep_pid:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    guardian.close()
+    os.close(watched)
+    record_stacks(stacks)
+    own.send(Hello(rank, "worker"))
+    return stacks
+
+
+def record_stacks(file: IO[bytes]) -> None:
+    faulthandler.enable(file)
+    faulthandler.register(_DUMP_SIGNAL, file)
+
+
+class _Guardian:
+    def __init__(
+        self,
+        connection: Connection,
+        worker: int,
+        lifeline: int | None,
+        stacks: IO[bytes],
+        controller_pid: int | None,
+    ) -> None:
+        self._connection = connection
+        self._worker = worker
+        self._lifeline = lifeline  # Closes when a worker that is not our child ends.
+        self._stacks = stacks.fileno()
+        self._controller_pid = controller_pid
+        self._death: Died | None = None
+        self._signals, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake)
+        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+
+    def run(self) -> NoReturn:
+        order = self._serve()
+        status = 1 if order is None else order.status
+        if order is not None and order.orderly:
+            status = self._await_worker(status)
+        if self._death is None:
+            self._signal(signal.SIGKILL)
+        if self._lifeline is None:
+            self._await_controller()
+            _kill_descendants()
+        os._exit(status)
+
+    def _serve(self) -> Exit | None:
+        while True:
+            if not self._wait([self._connection], None):
+                continue
+            try:
+                messages = self._connection.receive()
+            except EOFError:
+                return None
+            for message in messages:
+                match message:
+                    case Inspect():
+                        self._connection.send(Stack(self._dump()))
+                    case Signal(number):
+                        self._signal(number)
+                    case Exit():
+                        return message
+
+    def _wait(self, others: list[Connection], timeout: float | None) -> bool:
+        """Handle signals and deaths, and say whether one of `others` is readable."""
+        self._reap()
+        lifeline = [] if self._lifeline is None or self._death else [self._lifeline]
+        descriptors = [other.fileno() for other in others]
+        ready, _, _ = select.select([self._signals, *lifeline, *descriptors], [], [], timeout)
+        if self._signals in ready:
+            for number in os.read(self._signals, 64):
+                self._on_signal(number)
+        if self._lifeline in ready:
+            self._announce(None)
+        self._reap()
+        return any(descriptor in ready for descriptor in descriptors)
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGINT:
+            self._connection.send(Quit("interrupted", None))
+        elif number != signal.SIGCHLD and self._death is None:
+            # The launcher is ending the job, and follows this with SIGKILL.
+            self._signal(signal.SIGKILL)
+            self._announce(None)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._worker and self._death is None:
+                    status = os.waitstatus_to_exitcode(ended[1])
+                    self._announce(None if status == -signal.SIGTERM else status)
+                elif ended[0] == self._controller_pid:
+                    self._controller_pid = None
+
+    def _announce(self, status: int | None) -> None:
+        self._death = Died(status, self._read_stacks())
+        self._connection.send(self._death)
+
+    def _signal(self, number: int) -> None:
+        if self._death is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._worker, number)
+
+    def _dump(self) -> str:
+        if self._death is not None:
+            return self._death.stack
+        self._signal(_DUMP_SIGNAL)
+        self._signal(signal.SIGCONT)
+        # The handler writes piecemeal and gives no sign of having finished.
+        deadline = time.monotonic() + _DUMP_PATIENCE
+        text = ""
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            previous, text = text, self._read_stacks()
+            if text and text == previous:
+                break
+        return text
+
+    def _read_stacks(self) -> str:
+        return os.pread(self._stacks, 1 << 20, 0).decode(errors="replace")
+
+    def _await_worker(self, status: int) -> int:
+        """The report is already written, so trouble at interpreter exit is told here."""
+        deadline = time.monotonic() + _EXIT_PATIENCE
+        self._reap()
+        while self._death is None and (left := deadline - time.monotonic()) > 0:
+            self._wait([], min(left, 0.1))
+        if self._death is not None and (self._death.status or 0) >= 0:
+            return self._death.status or status
+        trouble = "hung" if self._death is None else "crashed"
+        print(f"hvdtest: a rank {trouble} while exiting\n{self._dump()}", file=sys.stderr)
+        return status or 1
+
+    def _await_controller(self) -> None:
+        """It has said its last word, but may still be saving coverage data."""
+        deadline = time.monotonic() + _EXIT_PATIENCE
+        self._reap()
+        while self._controller_pid is not None and time.monotonic() < deadline:
+            self._wait([], 0.1)
+
+
+def _kill_descendants() -> None:
+    """As a subreaper we inherit each killed child's children, so repeating reaches them all."""
+    while children := _children():
+        for child in children:
+            with contextlib.suppress(OSError):
+                os.kill(child, signal.SIGKILL)
+        for child in children:
+            os.waitpid(child, 0)
+
+
+def _children() -> list[int]:
+    children = []
+    for file in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            if int((file / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(file.name))
+    return children
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

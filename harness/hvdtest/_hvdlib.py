@@ -1,0 +1,118 @@
+"""All that the plugin knows about hvdlib, which it uses only once a test has imported it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hvdtest._messages import LibraryState
+
+
+def _library() -> Any:
+    """hvdlib if it is imported to the end: another thread may be halfway through."""
+    module = sys.modules.get("hvdlib")
+    if module is None or getattr(module.__spec__, "_initializing", False):
+        return None
+    return module if hasattr(module, "is_initialized") else None
+
+
+def _supervision() -> Any:
+    return importlib.import_module("hvdlib._supervision")
+
+
+def is_initialized() -> bool:
+    return (library := _library()) is not None and bool(library.is_initialized())
+
+
+def abort(reason: str) -> None:
+    if _library() is not None:
+        _supervision().abort(reason)
+
+
+def pending_operations() -> tuple[str, ...]:
+    return tuple(_supervision().pending_operations()) if is_initialized() else ()
+
+
+def is_broken() -> bool:
+    return is_initialized() and bool(_supervision().is_broken())
+
+
+@contextlib.contextmanager
+def observed(callback: Callable[[str], None]) -> Iterator[None]:
+    if _library() is None:
+        yield
+        return
+    _supervision().observe(callback)
+    try:
+        yield
+    finally:
+        _supervision().observe(None)
+
+
+def reset(*, restart: bool) -> None:
+    """Collective. Discard the runtime with all it holds, and perhaps start a new one."""
+    if not is_initialized():
+        return
+    if restart:
+        _supervision().restart()
+    else:
+        _library().shutdown()
+
+
+def _process_sets() -> list[list[int]]:
+    return list(_supervision().process_set_ranks()) if is_initialized() else []
+
+
+class Ledger:
+    """Tells what belongs to the running test from what imports and wider fixtures set up."""
+
+    def __init__(self) -> None:
+        self._from_import = False
+        self._lasting = False
+        self._lasting_sets: list[list[int]] = []
+
+    def note_collection(self) -> None:
+        self._from_import = self._lasting = is_initialized()
+
+    def note_test_start(self) -> None:
+        self._lasting &= is_initialized()
+        self._lasting_sets = _process_sets()
+
+    def note_wide_fixture(self) -> None:
+        self._lasting |= is_initialized()
+        self._lasting_sets = _process_sets()
+
+    def state(self) -> LibraryState:
+        if not is_initialized():
+            return LibraryState()
+        return LibraryState(
+            initialized=True,
+            lasting=self._lasting,
+            pending=bool(pending_operations()),
+            soiled=is_broken() or bool(self.leaks()),
+            holds_sets=bool(self._lasting_sets),
+        )
+
+    def leaks(self) -> tuple[str, ...]:
+        """A broken runtime has none: the test could not have cleaned it up."""
+        if is_broken():
+            return ()
+        sets = [ranks for ranks in _process_sets() if ranks not in self._lasting_sets]
+        return (
+            *(f"pending operation {line}" for line in pending_operations()),
+            *(f"process set {ranks}" for ranks in sets),
+        )
+
+    def resize(self, rank: int, size: int, launched: int) -> None:
+        """Collective over all launched ranks. Those left out each become a job of one."""
+        if size == launched:
+            os.environ.pop("HVDLIB_RANKS", None)
+        else:
+            members = range(size) if rank < size else [rank]
+            os.environ["HVDLIB_RANKS"] = ",".join(map(str, members))
+        # Fixtures have been torn down and will call init again. An import happens only once.
+        reset(restart=self._from_import)

@@ -1,0 +1,176 @@
+"""The `ranks` marker: checking it, and making one pytest item for each size and seed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pytest
+from _pytest.unittest import TestCaseFunction
+
+from hvdtest._faults import Fault, is_fatal
+from hvdtest._messages import Case, Spec
+from hvdtest._settings import SETTINGS
+
+DESCRIPTION = (
+    "ranks(*sizes, timeout=None, fresh=False, env=None, mpi=True, seeds=None, faults=()): "
+    "run the test on that many processes, once for each size."
+)
+VARIANT_FIXTURE = "_hvdtest_variant"
+
+
+class MarkerError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class _Variant:
+    size: int
+    seed: int | None
+
+
+_VARIANT = pytest.StashKey[_Variant]()
+
+
+class _UnittestVariant(TestCaseFunction):
+    """pytest does not parametrise unittest methods, and finds them by the item's name."""
+
+    def _getinstance(self) -> Any:
+        assert self.cls is not None
+        return self.cls(self.originalname)
+
+
+def parametrize(metafunc: pytest.Metafunc) -> None:
+    if variants := _named_variants(metafunc.definition):
+        metafunc.fixturenames.append(VARIANT_FIXTURE)
+        metafunc.parametrize(
+            VARIANT_FIXTURE, list(variants.values()), ids=list(variants), indirect=True
+        )
+
+
+def expand_unittest(
+    nodes: Sequence[pytest.Item | pytest.Collector],
+) -> Iterator[pytest.Item | pytest.Collector]:
+    for node in nodes:
+        if not isinstance(node, TestCaseFunction) or not (variants := _named_variants(node)):
+            yield node
+            continue
+        for name, variant in variants.items():
+            item = _UnittestVariant.from_parent(
+                node.parent, name=f"{node.name}[{name}]", originalname=node.name
+            )
+            item.stash[_VARIANT] = variant
+            yield item
+
+
+def describe(item: pytest.Item) -> Case:
+    """Say how and where `item` runs."""
+    try:
+        spec, problem = _resolve(item), None
+    except MarkerError as error:
+        spec, problem = Spec(), f"bad ranks marker: {error}"
+    return Case(item.nodeid, item.location, str(item.path), spec, problem)
+
+
+def _resolve(item: pytest.Item) -> Spec:
+    spec, variants = _read(item)
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    variant = item.stash.get(_VARIANT, params.get(VARIANT_FIXTURE))
+    if variant not in variants:
+        if len(variants) > 1 and isinstance(item, pytest.Function):
+            raise MarkerError(
+                "several sizes or seeds must be asked for on the function, class or module, "
+                "not on one parameter or after collection"
+            )
+        variant = variants[0]
+    for fault in spec.faults:
+        if fault.rank >= variant.size:
+            raise MarkerError(f"cannot {fault}: the test has {variant.size} rank(s)")
+    if len({fault.rank for fault in spec.faults if is_fatal(fault)}) == variant.size:
+        raise MarkerError("the faults leave no rank to finish the test")
+    return replace(spec, size=variant.size, seed=variant.seed)
+
+
+def _named_variants(item: pytest.Item) -> dict[str, _Variant]:
+    """Variants by parameter id; none where the plain test id says it all."""
+    try:
+        _, variants = _read(item)
+    except MarkerError:
+        return {}  # `describe` reports it, for the tests that are selected.
+    several_sizes = len({variant.size for variant in variants}) > 1
+    named = {}
+    for variant in variants:
+        parts = [f"ranks{variant.size}"] * several_sizes
+        parts += [f"seed{variant.seed}"] * (variant.seed is not None)
+        if parts:
+            named["-".join(parts)] = variant
+    return named
+
+
+def _read(item: pytest.Item) -> tuple[Spec, list[_Variant]]:
+    settings = item.config.stash[SETTINGS]
+    mark = item.get_closest_marker("ranks")
+    sizes, options = (mark.args, dict(mark.kwargs)) if mark else ((), {})
+    for size in sizes:
+        _require(type(size) is int and size >= 1, "a size", size, "a positive integer")
+    seeds = _seeds(options.pop("seeds", None))
+    if settings.seed is not None:
+        chosen: Sequence[int] = [settings.seed]
+    else:
+        chosen = range(settings.seeds) if settings.seeds else seeds
+    variants = [
+        _Variant(size, seed)
+        for size in dict.fromkeys(sizes or settings.sizes or (1,))
+        for seed in (chosen if chosen and (size > 1 or seeds) else [None])
+    ]
+    return _spec(options), variants
+
+
+def _spec(options: dict[str, Any]) -> Spec:
+    timeout = options.pop("timeout", None)
+    fresh = options.pop("fresh", False)
+    env = options.pop("env", None) or {}
+    mpi = options.pop("mpi", True)
+    faults = options.pop("faults", ())
+    if options:
+        raise MarkerError(
+            f"unknown argument {next(iter(options))!r}; "
+            "the arguments are timeout, fresh, env, mpi, seeds and faults"
+        )
+    is_seconds = type(timeout) in (int, float) and timeout >= 0
+    _require(timeout is None or is_seconds, "timeout", timeout, "a number of seconds")
+    _require(isinstance(fresh, bool), "fresh", fresh, "True or False")
+    _require(isinstance(mpi, bool), "mpi", mpi, "True or False")
+    is_env = isinstance(env, Mapping) and all(
+        isinstance(name, str) and name and "=" not in name and isinstance(value, str | None)
+        for name, value in env.items()
+    )
+    _require(is_env, "env", env, "a mapping from names to strings or None")
+    are_faults = isinstance(faults, list | tuple) and all(isinstance(f, Fault) for f in faults)
+    _require(are_faults, "faults", faults, "a list of hvdtest.Fault")
+    # MPI launchers end the whole job when one rank dies, and survivors are what such tests watch.
+    fatal = any(map(is_fatal, faults))
+    return Spec(
+        timeout=math.inf if timeout == 0 else timeout,
+        fresh=fresh or bool(env) or fatal,
+        env=dict(env),
+        mpi=mpi and not fatal,
+        faults=tuple(faults),
+    )
+
+
+def _seeds(seeds: object) -> Sequence[int]:
+    if seeds is None:
+        return ()
+    listed = range(seeds) if type(seeds) is int else seeds
+    values = list(listed) if isinstance(listed, range | list | tuple) else []
+    valid = values and all(type(seed) is int and seed >= 0 for seed in values)
+    _require(valid, "seeds", seeds, "a positive count or a list of integers from 0 up")
+    return list(dict.fromkeys(values))
+
+
+def _require(holds: object, name: str, value: object, expected: str) -> None:
+    if not holds:
+        raise MarkerError(f"{name} is {value!r}, not {expected}")

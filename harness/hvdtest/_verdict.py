@@ -1,0 +1,198 @@
+"""Merging what the ranks say about one phase into the one report that pytest sees."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pytest
+from _pytest._code.code import (
+    ExceptionChainRepr,
+    ReprEntryNative,
+    ReprFileLocation,
+    ReprTraceback,
+)
+
+from hvdtest import _stacks
+from hvdtest._messages import Arrived, Case, Phase
+from hvdtest._names import fold, name_ranks
+from hvdtest._round import Breakdown, Ending
+
+# The first of these that any rank reports is the outcome of the phase.
+_PRECEDENCE = ("failed", "xfailed", "skipped", "echo", "xpassed", "passed", "excused")
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+
+_Link = tuple[ReprTraceback, ReprFileLocation | None, str | None]
+
+
+class Judge:
+    """Makes the reports of one test. `advice` is added to each failure."""
+
+    def __init__(self, config: pytest.Config, case: Case, advice: str = "") -> None:
+        self._config = config
+        self._case = case
+        self._advice = advice
+
+    def passed(self, when: Phase) -> pytest.TestReport:
+        return pytest.TestReport(self._case.nodeid, self._case.location, {}, "passed", None, when)
+
+    def blame(self, report: pytest.TestReport, text: str) -> pytest.TestReport:
+        """Fail `report` for a reason that the plugin found, keeping any failure it has."""
+        if report.failed:
+            report.sections.append(("hvdtest", text))
+            return report
+        self._fail(report, [], self._crash(text.partition("\n")[0]), [text])
+        return report
+
+    def merge(self, when: Phase, ending: Ending) -> pytest.TestReport:
+        results, breakdown = ending.results, ending.breakdown
+        reports = {rank: self._load(result) for rank, result in results.items()}
+        by_outcome = fold({rank: result.outcome for rank, result in results.items()})
+        outcome = next((o for o in _PRECEDENCE if o in by_outcome), "passed")
+        deciding = by_outcome.get(outcome, [])  # type: ignore[call-overload]
+        merged = copy.copy(reports[deciding[0]]) if deciding else self.passed(when)
+        _combine(merged, reports, _sections(reports, breakdown, when))
+
+        if breakdown is not None and breakdown.kind != "blocked":
+            failures = {rank: reports[rank] for rank in by_outcome.get("failed", [])}
+            crash = self._crash(breakdown.headline)
+            self._fail(merged, self._tracebacks(failures), crash, explain(breakdown))
+        elif outcome in ("failed", "echo") and merged.failed:
+            self._merge_failures(merged, {rank: reports[rank] for rank in deciding}, ending)
+        elif outcome == "skipped" and len(deciding) < self._case.spec.size:
+            assert isinstance(merged.longrepr, tuple)
+            path, line, reason = merged.longrepr
+            merged.longrepr = (path, line, f"{reason} (on {name_ranks(deciding)})")
+        elif outcome == "excused":
+            merged.outcome, merged.longrepr = "passed", None
+        return merged
+
+    def merge_subtests(self, results: Mapping[int, Arrived]) -> Iterator[pytest.TestReport]:
+        matched: dict[tuple[str, int], dict[int, Arrived]] = {}
+        for rank, result in sorted(results.items()):
+            seen: Counter[str] = Counter()
+            for subtest in result.subtests:
+                name = str(self._load(subtest).head_line)
+                seen[name] += 1
+                matched.setdefault((name, seen[name]), {})[rank] = subtest
+        for subtests in matched.values():
+            yield self.merge("call", Ending(subtests))
+
+    def _load(self, result: Arrived) -> pytest.TestReport:
+        assert result.report is not None
+        # Loading takes the data apart, and a result may be shown early and then merged.
+        data = copy.deepcopy(result.report) if result.report["longrepr"] else dict(result.report)
+        report: pytest.TestReport = self._config.hook.pytest_report_from_serializable(
+            config=self._config, data=data | {"nodeid": self._case.nodeid}
+        )
+        return report
+
+    def _merge_failures(
+        self, merged: pytest.TestReport, failures: dict[int, pytest.TestReport], ending: Ending
+    ) -> None:
+        notes = []
+        others = {r: result.outcome for r, result in ending.results.items() if r not in failures}
+        for outcome, ranks in fold(others).items():
+            if outcome == "echo":
+                notes.append(f"{name_ranks(ranks)} failed only because of this")
+        if ending.breakdown is not None:
+            notes += explain(ending.breakdown)
+        if self._case.spec.size == 1 and not notes and not self._advice:
+            return
+        first = next(iter(_fold_failures(failures).values()))
+        crash = getattr(merged.longrepr, "reprcrash", None) or self._crash(merged.longreprtext)
+        crash = ReprFileLocation(crash.path, crash.lineno, f"{name_ranks(first)}: {crash.message}")
+        self._fail(merged, self._tracebacks(failures), crash, notes)
+
+    def _tracebacks(self, failures: dict[int, pytest.TestReport]) -> list[_Link]:
+        chain: list[_Link] = []
+        for ranks in _fold_failures(failures).values():
+            chain.append(_text(f"\n[{name_ranks(ranks)}]"))
+            longrepr = failures[ranks[0]].longrepr
+            if isinstance(longrepr, ExceptionChainRepr) and not longrepr.sections:
+                chain += longrepr.chain
+            else:
+                chain.append(_text(str(longrepr)))
+        return chain
+
+    def _crash(self, message: str) -> ReprFileLocation:
+        path, line, _ = self._case.location
+        return ReprFileLocation(path, (line or 0) + 1, message)
+
+    def _fail(
+        self,
+        report: pytest.TestReport,
+        chain: list[_Link],
+        crash: ReprFileLocation,
+        notes: list[str],
+    ) -> None:
+        # pytest's own chain type, because xdist can carry it and summaries read its last crash.
+        footer = "".join(f"\n{note}\n" for note in (*notes, self._advice) if note)
+        report.longrepr = ExceptionChainRepr([*chain, (_text(footer.rstrip())[0], crash, None)])
+        report.outcome = "failed"
+        vars(report).pop("wasxfail", None)
+
+
+def explain(breakdown: Breakdown) -> list[str]:
+    """The paragraphs that say where each rank was."""
+    evidence = breakdown.evidence
+    paragraphs = [breakdown.headline]
+    stacks = {rank: _stacks.readable(dump) for rank, dump in evidence.stacks.items()}
+    for stack, ranks in fold(stacks).items():
+        if stack:
+            paragraphs.append(f"Stack of {name_ranks(ranks)} (most recent call last):\n{stack}")
+    for operations, ranks in fold(evidence.pending).items():
+        if operations:
+            paragraphs.append("\n  ".join([f"Pending on {name_ranks(ranks)}:", *operations]))
+    return paragraphs
+
+
+def _text(text: str) -> _Link:
+    entries = [ReprEntryNative([f"{text}\n"])] if text else []
+    return ReprTraceback(entries, None, "native"), None, None
+
+
+def _fold_failures(failures: Mapping[int, pytest.TestReport]) -> dict[str, list[int]]:
+    """Failures are identical if place and message are. Arguments and addresses may differ."""
+
+    def signature(report: pytest.TestReport) -> str:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        text = f"{crash.path}:{crash.lineno}: {crash.message}" if crash else report.longreprtext
+        return _ADDRESS.sub("", text)
+
+    return fold({rank: signature(report) for rank, report in failures.items()})
+
+
+def _sections(
+    reports: Mapping[int, pytest.TestReport], breakdown: Breakdown | None, when: Phase
+) -> list[tuple[str, str]]:
+    titles: dict[str, dict[int, str]] = {}
+    for rank, report in sorted(reports.items()):
+        for title, content in report.sections:
+            by_rank = titles.setdefault(title, {})
+            by_rank[rank] = by_rank.get(rank, "") + content
+    for rank, streams in breakdown.evidence.output.items() if breakdown else ():
+        for stream, content in streams.items():
+            if content:
+                titles.setdefault(f"Captured {stream} {when}", {})[rank] = content
+    return [
+        (f"{title} [{name_ranks(ranks)}]", content)
+        for title, by_rank in titles.items()
+        for content, ranks in fold(by_rank).items()
+    ]
+
+
+def _combine(
+    merged: pytest.TestReport,
+    reports: Mapping[int, pytest.TestReport],
+    sections: list[tuple[str, str]],
+) -> None:
+    merged.sections = sections
+    merged.duration = max((report.duration for report in reports.values()), default=0.0)
+    properties: list[Any] = []
+    for _, report in sorted(reports.items()):
+        properties += [entry for entry in report.user_properties if entry not in properties]
+    merged.user_properties = properties

@@ -1,0 +1,106 @@
+"""What the `world` fixture gives a test."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    import pytest
+    from mpi4py.MPI import Intracomm
+
+_T = TypeVar("_T")
+
+
+class Seat(Protocol):
+    """One process's place in the running test."""
+
+    rank: int
+    size: int
+
+    def communicator(self) -> Intracomm: ...
+    def folder(self) -> Path: ...
+    def gather(self, value: _T, /) -> list[_T]: ...
+    def step(self) -> None: ...
+
+
+class World:
+    """The ranks that run the current test. Fixtures of any scope may request it."""
+
+    __module__ = "hvdtest"
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+
+    def __repr__(self) -> str:
+        # Assertion messages quote this, and would not fold if it named the rank.
+        return "world"
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0 to `size - 1`."""
+        return self._seat.rank
+
+    @property
+    def size(self) -> int:
+        """How many processes run the test."""
+        return self._seat.size
+
+    @property
+    def comm(self) -> Intracomm:
+        """An mpi4py communicator of exactly these ranks. Its first use is collective."""
+        __tracebackhide__ = True
+        return self._seat.communicator()
+
+    @property
+    def tmp_path(self) -> Path:
+        """A folder that is new for each test and the same on every rank."""
+        return self._seat.folder()
+
+    def gather(self, value: _T) -> list[_T]:
+        """Return every rank's `value`, in rank order, without using the library under test.
+
+        A rank removed by a declared fault contributes `None`.
+        """
+        __tracebackhide__ = True
+        return self._seat.gather(value)
+
+    def barrier(self) -> None:
+        """Sleep until every rank has called this."""
+        __tracebackhide__ = True
+        self._seat.gather(None)
+
+    def step(self) -> None:
+        """Mark a point where a declared fault may fire, or a seed may delay this rank."""
+        __tracebackhide__ = True
+        self._seat.step()
+
+
+class OnlySeat:
+    """The seat of an ordinary test, which runs in pytest's own process."""
+
+    rank = 0
+    size = 1
+
+    def __init__(self, folders: pytest.TempPathFactory) -> None:
+        self._folders = folders
+        self._folder: Path | None = None
+
+    def pytest_runtest_logstart(self) -> None:
+        self._folder = None
+
+    def communicator(self) -> Intracomm:
+        from mpi4py import MPI
+
+        return MPI.COMM_SELF
+
+    def folder(self) -> Path:
+        if self._folder is None:
+            self._folder = self._folders.mktemp("world")
+        return self._folder
+
+    def gather(self, value: _T, /) -> list[_T]:
+        return [value]
+
+    def step(self) -> None:
+        """Do nothing: tests with faults or seeds never run in pytest's own process."""
