@@ -1,0 +1,63 @@
+"""What the collectives need from an array library, and NumPy's answer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+Array = NDArray[Any]
+
+
+class ArrayLibrary(Protocol[T]):
+    """A *native* tensor is what the native module reads: an ndarray or a DLPack capsule."""
+
+    def stage(self, tensor: Any, in_place: bool, blocking: bool) -> tuple[T, object]:
+        """A C-contiguous tensor with the same values, copied only if need be, and its native form.
+
+        Raises for what is no tensor, or cannot be written although `in_place`.
+        """
+
+    def write_back(self, tensor: T, staged: T) -> None:
+        """Called after an in-place operation has written to `staged`."""
+
+    def empty(self, like: T, shape: Sequence[int]) -> tuple[T, object]:
+        """A new tensor of `like`'s dtype, and its native form."""
+
+    def adopt(self, native: Any) -> T: ...
+
+    def from_counts(self, counts: list[int]) -> T:
+        """As int32, or as int64 if they do not fit."""
+
+
+class NumpyArrays:
+    def stage(self, tensor: Any, in_place: bool, blocking: bool) -> tuple[Array, object]:
+        if type(tensor) is np.ndarray and tensor.flags.carray and tensor.dtype.isnative:
+            return tensor, tensor
+        if in_place and not isinstance(tensor, np.ndarray):
+            raise ValueError(f"only a NumPy array can be written in place, not {type(tensor)}")
+        if in_place and not tensor.flags.writeable:
+            raise ValueError("the array is read-only, so it cannot be written in place")
+        if isinstance(tensor, np.ma.MaskedArray):
+            raise ValueError("a masked array would lose its mask; pass array.filled(...)")
+        array = np.asarray(tensor)
+        dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+        staged = np.asarray(array, dtype, order="C")
+        return staged, staged
+
+    def write_back(self, tensor: Array, staged: Array) -> None:
+        if staged is not tensor:
+            np.copyto(tensor, staged)
+
+    def empty(self, like: Array, shape: Sequence[int]) -> tuple[Array, object]:
+        array = np.empty(shape, like.dtype)
+        return array, array
+
+    def adopt(self, native: Array) -> Array:
+        return native
+
+    def from_counts(self, counts: list[int]) -> Array:
+        return np.array(counts, np.int32 if max(counts) < 2**31 else np.int64)

@@ -1,0 +1,96 @@
+"""Which job a process belongs to, as its launcher's environment tells."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+_OWN = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET")
+_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_FD", "PMIX_RANK", "PMIX_NAMESPACE")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A place in a job that starts without MPI."""
+
+    rank: int = 0
+    size: int = 1
+    secret: str = ""
+
+
+def own_identity() -> Identity | None:
+    """What `hvdrun` set, if it started this process."""
+    rank, size, secret = (os.environ.get(variable, "").strip() for variable in _OWN)
+    if not rank and not size:
+        return None
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise ValueError(
+            f"HVDLIB_RANK={rank!r} and HVDLIB_SIZE={size!r} must be whole numbers, "
+            "with the rank below the size"
+        )
+    if not secret and int(size) > 1:
+        raise ValueError("HVDLIB_SECRET must be set, to one random string on all ranks")
+    return Identity(int(rank), int(size), secret)
+
+
+def claimed_mpi_size() -> tuple[str, int] | None:
+    """The variable in which an MPI launcher gave the job's size, and that size."""
+    for variable in _MPI_SIZES:
+        if (size := os.environ.get(variable, "")).isdecimal():
+            return variable, int(size)
+    return None
+
+
+def in_mpi_job() -> bool:
+    """Whether this is one of several MPI processes. Never initialises MPI."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+        return True
+    claim = claimed_mpi_size()
+    return claim[1] > 1 if claim else "PMIX_RANK" in os.environ
+
+
+def refuse_unknown_launcher() -> None:
+    """Such processes would each train alone, as rank 0 of 1."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ValueError("hvdlib cannot start under torchrun; use hvdrun or mpirun")
+
+
+def claim_identity() -> None:
+    """Stops this process's children, which inherit its variables, from joining as this rank."""
+    values = [os.environ.get(variable) for variable in (*_OWN, *_MPI_SIZES, *_MPI_RANKS)]
+    fingerprint = hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
+    pid, _, claimed = os.environ.get("HVDLIB_OWNER", "").partition(":")
+    if claimed == fingerprint and pid != str(os.getpid()):
+        raise ValueError(
+            f"this process is a child of a rank (process {pid}) and would join the job in its "
+            "place. Call hvdlib.init() only in the rank, or give the child an environment "
+            "without the launcher's variables and HVDLIB_OWNER"
+        )
+    os.environ["HVDLIB_OWNER"] = f"{os.getpid()}:{fingerprint}"
+
+
+def chosen_ranks(comm: Iterable[Any] | None, rank: int, size: int) -> tuple[int, ...]:
+    """The launcher's ranks that form the job: `comm`, else HVDLIB_RANKS, else all."""
+    source = "HVDLIB_RANKS" if comm is None else "comm"
+    given = os.environ.get("HVDLIB_RANKS", "") if comm is None else comm
+    try:
+        if comm is None:
+            ranks = tuple(map(int, str(given).replace(",", " ").split()))
+        else:
+            ranks = tuple(map(operator.index, comm))
+    except (TypeError, ValueError):
+        other = "" if comm is None else " or be an mpi4py communicator"
+        raise ValueError(f"{source} must list ranks{other}, not {given!r}") from None
+    ranks = ranks or tuple(range(size))
+    if len(set(ranks)) != len(ranks) or not all(0 <= other < size for other in ranks):
+        raise ValueError(f"{source} must list distinct ranks from 0 to {size - 1}: {list(ranks)}")
+    if rank not in ranks:
+        raise ValueError(f"rank {rank} called init() but is not in {source}: {list(ranks)}")
+    return ranks

@@ -1,0 +1,181 @@
+"""Start-up: find the peers, connect to them, agree on the settings and open a session."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import socket
+import sys
+import threading
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from hvdlib import _native
+from hvdlib._bootstrap import host, identity
+from hvdlib._bootstrap.deadline import Deadline
+from hvdlib._bootstrap.mesh import Mesh
+from hvdlib._errors import (
+    HorovodInternalError,
+    MismatchError,
+    PeerLostError,
+    StallError,
+    who_gave_what,
+)
+from hvdlib._settings import Settings
+
+if TYPE_CHECKING:
+    from hvdlib._bootstrap.mpi import MpiJob
+
+# In the order of the engine's FailureKind.
+_ERRORS = (MismatchError, PeerLostError, StallError, HorovodInternalError)
+# Counts each job's starts, so that a rank that is ahead never connects to a peer's previous one.
+_starts: Counter[tuple[str, tuple[int, ...]]] = Counter()
+
+
+@dataclass(frozen=True)
+class Job:
+    rank: int
+    hosts: list[str]  # an opaque id for each rank
+    backend: str
+    session: _native.Session
+    mpi: MpiJob | None
+
+    def add_set(self, key: int, ranks: list[int]) -> None:
+        if self.mpi is not None and self.backend == "mpi":
+            self.mpi.add_set(self.session, key, ranks)
+        else:
+            self.session.add_shm_set(key, ranks)
+
+
+def is_communicator(value: object) -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and isinstance(value, mpi.Comm)
+
+
+def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
+    """`agreed` names further values that must be equal on all ranks."""
+    deadline = Deadline(settings.start_timeout)
+    own_host = hashlib.sha256(ascii(settings.host_id or host.host_id()).encode()).hexdigest()[:32]
+    with ExitStack() as resources:
+        rank, mesh, mpi = _connect(settings, comm, own_host, deadline, resources)
+        cores = os.sched_getaffinity(0)
+        records = mesh.allgather(
+            {
+                "agreed": settings.by_variable(only_shared=True) | agreed,
+                "host": own_host,
+                "cores": sum(1 << core for core in cores),
+            }
+        )
+        _check_agreement([record["agreed"] for record in records])
+        hosts = [record["host"] for record in records]
+        backend = _choose_backend(settings, len(set(hosts)), mpi is not None)
+        oversubscribed = _oversubscribed([r["cores"] for r in records if r["host"] == own_host])
+        options = _native.Options(
+            rank=rank,
+            sockets=mesh.descriptors(),
+            simd=settings.simd_level,
+            fusion_threshold=settings.fusion_threshold,
+            cache_capacity=settings.cache_capacity,
+            compare_sites=settings.check == "strict",
+            stall_seconds=settings.stall_seconds,
+            oversubscribed=oversubscribed,
+            main_thread=threading.main_thread().ident or 0,
+        )
+        if backend == "shm":
+            pull = settings.pull_threshold
+            tuning = [
+                host.chunk_bytes(oversubscribed),
+                host.pull_threshold() if pull is None else pull,
+            ]
+            chunk_bytes, pull_threshold = mesh.allgather(tuning)[0]
+            memfd = _share_memory(rank, mesh, resources)
+            options.use_shm(memfd, mesh.pids(), chunk_bytes, pull_threshold)
+        else:
+            from hvdlib._bootstrap.mpi import respect_thread_level
+
+            respect_thread_level(options)
+        return Job(rank, hosts, backend, _native.Session(options, _ERRORS), mpi)
+
+
+def _connect(
+    settings: Settings, comm: Any, own_host: str, deadline: Deadline, resources: ExitStack
+) -> tuple[int, Mesh, MpiJob | None]:
+    own = identity.own_identity()
+    launched_by_mpi = own is None and identity.in_mpi_job()
+    alone = own.size == 1 if own else not launched_by_mpi
+    if not alone:
+        identity.claim_identity()
+    elif own is None:
+        identity.refuse_unknown_launcher()
+
+    if is_communicator(comm) or launched_by_mpi or (alone and settings.backend == "mpi"):
+        from hvdlib._bootstrap.mpi import join_job
+
+        mpi = join_job(comm, deadline)
+        return mpi.rank, _connect_through(mpi, own_host, deadline, resources), mpi
+
+    own = own or identity.Identity()
+    members = identity.chosen_ranks(comm, own.rank, own.size)
+    _starts[own.secret, members] += 1
+    secret = ascii((own.secret, members, _starts[own.secret, members])).encode()
+    rank = members.index(own.rank)
+    mesh = Mesh(rank, len(members), secret, deadline, resources)
+    mesh.connect({}, None)
+    return rank, mesh, None
+
+
+def _connect_through(mpi: MpiJob, own_host: str, deadline: Deadline, resources: ExitStack) -> Mesh:
+    own = {"host": own_host, "name": socket.gethostname(), "secret": secrets.token_hex()}
+    records = mpi.allgather(own, deadline)
+    mesh = Mesh(mpi.rank, mpi.size, records[0]["secret"].encode(), deadline, resources)
+    if all(record["host"] == own_host for record in records):
+        mesh.connect({}, None)
+        return mesh
+    one_machine = all(record["name"] == own["name"] for record in records)
+    with socket.create_server(("127.0.0.1" if one_machine else "", 0), backlog=mpi.size) as tcp:
+        ports = mpi.allgather(tcp.getsockname()[1], deadline)
+        remote = {
+            peer: ("127.0.0.1" if one_machine else record["name"], ports[peer])
+            for peer, record in enumerate(records)
+            if record["host"] != own_host
+        }
+        mesh.connect(remote, tcp)
+    return mesh
+
+
+def _check_agreement(values: list[dict[str, Any]]) -> None:
+    for name in values[0]:
+        given = [repr(value.get(name)) for value in values]
+        if len(set(given)) > 1:
+            raise ValueError(
+                f"init failed: {name} must be equal on all ranks{who_gave_what(given)}"
+            )
+
+
+def _choose_backend(settings: Settings, hosts: int, has_mpi: bool) -> str:
+    backend = settings.backend
+    if backend == "auto":
+        backend = "shm" if hosts == 1 else "mpi"
+    if backend == "shm" and hosts > 1:
+        raise ValueError(f"HVDLIB_BACKEND=shm needs one host, but the ranks are on {hosts}")
+    if backend == "mpi" and not has_mpi:
+        raise ValueError("the mpi backend needs a job that was started by mpirun or srun")
+    return backend
+
+
+def _oversubscribed(core_masks: list[int]) -> bool:
+    usable = 0
+    for mask in core_masks:
+        usable |= mask
+    return len(core_masks) > min(usable.bit_count(), host.cpu_quota())
+
+
+def _share_memory(rank: int, mesh: Mesh, resources: ExitStack) -> int:
+    memfd = os.memfd_create("hvdlib") if rank == 0 else mesh.take_descriptor(0)
+    resources.callback(os.close, memfd)
+    if rank == 0:
+        mesh.give_descriptor(memfd)
+    return memfd

@@ -1,0 +1,190 @@
+"""The one path from any collective call to the engine."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, Generic
+
+from hvdlib import _handles, _runtime
+from hvdlib._arrays import ArrayLibrary, T
+from hvdlib._process_set import Binding, ProcessSet, usable
+
+Average, Sum, Adasum, Min, Max, Product = range(6)
+# The engine's Kind.
+ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
+
+
+def note_rejection(process_set: ProcessSet, name: object) -> None:
+    """Call this when a collective raises before it is submitted. The engine then makes sure that
+    this rank's next unnamed call is not taken for the one that it has just skipped."""
+    binding = getattr(process_set, "_binding", None)
+    if binding is not None and not (isinstance(name, str) and name):
+        binding.session.reject(binding.key)
+
+
+class Caller(Generic[T]):
+    def __init__(self, arrays: ArrayLibrary[T]) -> None:
+        self._arrays = arrays
+
+    def _call(
+        self,
+        kind: int,
+        tensors: Iterable[Any],
+        detail: Any,
+        name: str | None,
+        process_set: ProcessSet,
+        in_place: bool = False,
+        later: Callable[[list[Any]], Any] | None = None,
+    ) -> Any:
+        """Returns a result for each tensor. Given `later`, it returns a handle instead, and
+        `synchronize` gives `later(results)`.
+
+        `detail` is (average, op, prescale, postscale) to reduce, the root rank, or the splits.
+        """
+        binding = usable(process_set)
+        observer = _runtime.observer
+        if observer is not None:
+            observer("submit")
+        arrays = self._arrays
+        try:
+            if type(tensors) is not tuple:
+                tensors = as_group(tensors)
+            staged, inputs = [], []
+            for tensor in tensors:
+                contiguous, native = arrays.stage(tensor, in_place, later is None)
+                staged.append(contiguous)
+                inputs.append(native)
+            if kind in (ALLREDUCE, REDUCESCATTER):
+                detail = _reduction(kind, binding, *detail)
+            elif kind == BROADCAST:
+                detail = _root(binding, detail)
+            elif kind == ALLTOALL:
+                detail = _splits(binding, staged[0], detail)
+            results, outputs = (
+                (staged, inputs) if in_place else self._outputs(kind, binding, staged)
+            )
+        except Exception:
+            note_rejection(process_set, name)
+            raise
+
+        session, members = binding.session, len(binding.ranks)
+        originals = tensors if in_place else None
+        if later is not None:
+            work = session.submit(binding.key, members, kind, name, inputs, outputs, detail)
+            return self._track(binding, work, kind, originals, results, later)
+        if observer is not None:
+            observer("wait")
+        gathered = session.run(binding.key, members, kind, name, inputs, outputs, detail)
+        return self._finish(kind, originals, results, gathered)
+
+    def _track(
+        self,
+        binding: Binding,
+        work: Any,
+        kind: int,
+        originals: tuple[T, ...] | None,
+        results: list[T],
+        later: Callable[[list[Any]], Any],
+    ) -> int:
+        # Apart from _call, whose variables would all be slower if a closure captured them.
+        return _handles.track(
+            binding, work, lambda gathered: later(self._finish(kind, originals, results, gathered))
+        )
+
+    def _outputs(
+        self, kind: int, binding: Binding, staged: list[Any]
+    ) -> tuple[list[T], list[object]]:
+        results, outputs = [], []
+        if kind not in (ALLGATHER, ALLTOALL):
+            for tensor in staged:
+                shape = _scattered(binding, tensor.shape) if kind == REDUCESCATTER else tensor.shape
+                result, native = self._arrays.empty(tensor, shape)
+                results.append(result)
+                outputs.append(native)
+        return results, outputs
+
+    def _finish(
+        self, kind: int, originals: tuple[T, ...] | None, results: list[T], gathered: Any
+    ) -> Any:
+        arrays = self._arrays
+        if originals is not None:
+            for index, tensor in enumerate(originals):
+                arrays.write_back(tensor, results[index])
+            return originals
+        if gathered is None:
+            return results
+        if kind == JOIN:
+            return [gathered]
+        return self._adopt(kind, gathered)
+
+    def _adopt(self, kind: int, gathered: list[tuple[object, list[int]]]) -> list[Any]:
+        arrays = self._arrays
+        if kind == ALLTOALL:
+            return [(arrays.adopt(native), arrays.from_counts(rows)) for native, rows in gathered]
+        return [arrays.adopt(native) for native, _ in gathered]
+
+
+def as_group(tensors: Any) -> tuple[Any, ...]:
+    # Iterating over one tensor would quietly make a group of its rows.
+    if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
+        raise ValueError(f"a grouped operation takes a list of tensors, not {type(tensors)}")
+    return tuple(tensors)
+
+
+def _reduction(
+    kind: int, binding: Binding, average: bool | None, op: int | None, prescale: Any, postscale: Any
+) -> tuple[Any, ...]:
+    if average is not None:
+        if op is not None:
+            raise ValueError("give either op or the deprecated average, not both")
+        warnings.warn("average is deprecated; use op=Average or op=Sum", DeprecationWarning, 4)
+        op = Average if average else Sum
+    elif op is None:
+        op = Average
+    elif op == Adasum:
+        members = len(binding.ranks)
+        if kind == REDUCESCATTER:
+            raise ValueError("reducescatter takes Average, Sum, Min, Max or Product, not Adasum")
+        if binding.id != 0 or members & (members - 1):
+            raise NotImplementedError(
+                "Adasum needs the global process set and a number of ranks that is a power of "
+                f"two, not ranks {binding.ranks}"
+            )
+    return op, prescale, postscale
+
+
+def _root(binding: Binding, root_rank: Any) -> int:
+    if not hasattr(root_rank, "__index__") or operator.index(root_rank) not in binding.ranks:
+        raise ValueError(f"root_rank must be one of the ranks {binding.ranks}, not {root_rank!r}")
+    return operator.index(root_rank)
+
+
+def _splits(binding: Binding, tensor: Any, splits: Any) -> list[int]:
+    if not tensor.shape:
+        raise ValueError("alltoall splits the first dimension, which a 0-d tensor lacks")
+    rows, members = tensor.shape[0], len(binding.ranks)
+    if splits is None:
+        if rows % members:
+            raise ValueError(
+                f"alltoall cannot divide {rows} rows evenly among {members} ranks; pass splits"
+            )
+        return [rows // members] * members
+    try:
+        counts = list(map(operator.index, splits.tolist() if hasattr(splits, "shape") else splits))
+    except TypeError:
+        raise ValueError(f"splits must be a flat list of integers, not {splits!r}") from None
+    if len(counts) != members or min(counts) < 0 or sum(counts) > rows:
+        raise ValueError(
+            f"splits must hold {members} counts, none negative, that add up to at most "
+            f"the {rows} rows of the tensor: {counts}"
+        )
+    return counts
+
+
+def _scattered(binding: Binding, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not shape:
+        raise ValueError("reducescatter splits the first dimension, which a 0-d tensor lacks")
+    rows, spare = divmod(shape[0], len(binding.ranks))
+    return (rows + ((binding.index or 0) < spare), *shape[1:])

@@ -1,0 +1,114 @@
+"""The `hvdlib` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from hvdlib import _native
+from hvdlib._bootstrap import host
+from hvdlib._settings import Settings, read_settings
+
+# Loading an MPI can abort a process, so it is asked in another, and never initialised.
+_ASK_MPI = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+print(" ".join(MPI.Get_library_version().strip("\\0").splitlines()[0].split(",")[0].split()))
+"""
+_TRY_PULL = """
+import ctypes, os, sys
+libc = ctypes.CDLL(None, use_errno=True)
+word = ctypes.c_long()
+vector = (ctypes.c_size_t * 2)(ctypes.addressof(word), ctypes.sizeof(word))
+if child := os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+one, zero = ctypes.c_ulong(1), ctypes.c_ulong(0)
+if libc.process_vm_readv(os.getppid(), vector, one, vector, one, zero) < 0:
+    sys.exit(os.strerror(ctypes.get_errno()))
+"""
+
+
+def _ask(program: str) -> tuple[bool, str]:
+    """Whether the program succeeded, and its answer or the reason that it failed."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", program], capture_output=True, text=True, timeout=30
+        )
+    except subprocess.TimeoutExpired:
+        return False, "no answer within 30 s"
+    if done.returncode == 0:
+        return True, done.stdout.strip()
+    unindented = [line for line in done.stderr.splitlines() if not line.startswith((" ", "Trace"))]
+    return False, unindented[0] if unindented else f"exit status {done.returncode}"
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _shm() -> str:
+    try:
+        os.close(os.memfd_create("hvdlib"))
+    except OSError as error:
+        return f"unavailable: memfd_create failed ({error.strerror})"
+    return "available"
+
+
+def _pulling(settings: Settings) -> str:
+    threshold = (
+        host.pull_threshold() if settings.pull_threshold is None else settings.pull_threshold
+    )
+    if threshold == 0:
+        return "off (HVDLIB_PULL_THRESHOLD=0)"
+    allowed, reason = _ask(_TRY_PULL)
+    if allowed:
+        return f"used from {threshold / 2**20:g} MiB"
+    return f"unavailable: {reason}; large tensors are staged through shared memory instead"
+
+
+def _mpi() -> str:
+    loaded, answer = _ask(_ASK_MPI)
+    return f"available: {answer}" if loaded else f"unavailable: {answer} (pip install mpi4py mpich)"
+
+
+def _report(settings: Settings) -> dict[str, dict[str, object]]:
+    packages = ("hvdlib", "numpy", "ml_dtypes", "mpi4py", "torch")
+    return {
+        "Versions": {"Python": platform.python_version()} | {p: _version(p) for p in packages},
+        "Backends": {"shm": _shm(), "mpi": _mpi()},
+        "This host": {
+            "SIMD": f"{settings.simd_level} (usable: {', '.join(_native.simd_levels())})",
+            "process_vm_readv": _pulling(settings),
+            "cores": f"{min(len(os.sched_getaffinity(0)), host.cpu_quota()):g}",
+        },
+        "Settings": {
+            variable: {None: "auto", "": "(not set)"}.get(value, value)
+            for variable, value in settings.by_variable().items()
+        },
+    }
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="hvdlib")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show versions, backends and settings")
+    parser.parse_args(arguments)
+    try:
+        settings = read_settings(os.environ)
+    except ValueError as error:
+        parser.exit(2, f"hvdlib: {error}\n")
+    for title, rows in _report(settings).items():
+        print(title)
+        width = max(map(len, rows))
+        for name, value in rows.items():
+            print(f"  {name:<{width}}  {value}")
+    return 0

@@ -1,0 +1,46 @@
+"""The errors that collectives raise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class HorovodInternalError(RuntimeError):
+    """A collective failed. `ranks` lists the ranks that the message is about."""
+
+    __module__ = "hvdlib"
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class MismatchError(HorovodInternalError):
+    """The ranks in `ranks` disagree about an operation. It did not run; the job stays usable."""
+
+    __module__ = "hvdlib"
+
+
+class PeerLostError(HorovodInternalError):
+    """The operation needs the ranks in `ranks`, which have shut down, failed or died."""
+
+    __module__ = "hvdlib"
+
+
+class StallError(HorovodInternalError):
+    """A wait for the ranks in `ranks` could not end. The job is over until the next `init`."""
+
+    __module__ = "hvdlib"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = sorted(ranks)
+    return ("rank " if len(listed) == 1 else "ranks ") + ", ".join(map(str, listed))
+
+
+def who_gave_what(values: Iterable[object]) -> str:
+    """One line for each distinct value, given a value for each rank."""
+    givers: dict[str, list[int]] = {}
+    for rank, value in enumerate(values):
+        givers.setdefault(str(value), []).append(rank)
+    return "".join(f"\n  {name_ranks(ranks)}: {value}" for value, ranks in givers.items())

@@ -1,0 +1,111 @@
+"""Starting and ending a job."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from hvdlib import _handles, _native, _runtime, _timeline
+from hvdlib._bootstrap.start import start
+from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._registration import register_all
+from hvdlib._settings import read_settings
+
+_lock = threading.RLock()  # a signal handler may shut down during init
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+_native.add_library_folder(os.path.dirname(__file__) + os.sep)
+
+
+def init(
+    comm: Iterable[int] | Any = None, process_sets: Iterable[ProcessSet] | str | None = None
+) -> None:
+    """Joins the job. Every rank calls it; without a launcher, the job is rank 0 of 1.
+
+    `comm` limits the job to a list of the launcher's ranks, or to an mpi4py communicator.
+    `process_sets` are registered in order. Calling it again before `shutdown` does nothing.
+    """
+    with _lock:
+        if _runtime.active is not None and not _runtime.active.job.session.inherited():
+            return
+        if _runtime.observer is not None:
+            _runtime.observer("init")
+        listed = _listed_sets(process_sets)
+        settings = read_settings(os.environ)
+        job = start(settings, comm, {"the number of process_sets": len(listed)})
+        _forget_runtime()
+        runtime = _runtime.Runtime(job, settings, (comm, listed))
+        runtime.register(global_process_set, list(range(len(job.hosts))))
+        _runtime.active = runtime
+        # Last in, first out: this runs before the handlers of whatever init has loaded.
+        atexit.unregister(_shut_down_at_exit)
+        atexit.register(_shut_down_at_exit)
+        if settings.timeline and settings.timeline.upper() != "DYNAMIC":
+            _timeline.start_timeline(settings.timeline)
+        if listed:
+            register_all(runtime, listed)
+
+
+def shutdown() -> None:
+    """Leaves the job, and needs no barrier before it. `init` may follow.
+
+    Operations that every rank has submitted still complete. Peers that need this rank for any
+    other get a `PeerLostError`.
+    """
+    if _runtime.observer is not None and is_initialized():
+        _runtime.observer("shutdown")
+    _leave("shut down")
+
+
+def is_initialized() -> bool:
+    return _runtime.active is not None
+
+
+def _listed_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
+    # Horovod needs "dynamic" to allow what hvdlib always allows.
+    if process_sets is None or str(process_sets).strip().lower() == "dynamic":
+        return []
+    if isinstance(process_sets, str) or not isinstance(process_sets, Iterable):
+        raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
+    return [item if isinstance(item, ProcessSet) else ProcessSet(item) for item in process_sets]
+
+
+def _leave(how: str) -> None:
+    with _lock:
+        runtime = _runtime.active
+        if runtime is None:
+            return
+        try:
+            runtime.job.session.shutdown(how)
+        finally:
+            _forget_runtime()
+        if not runtime.job.session.inherited():
+            _timeline.close(runtime)
+
+
+def _forget_runtime() -> None:
+    runtime, _runtime.active = _runtime.active, None
+    if runtime is not None:
+        runtime.expire_process_sets()
+        _handles.expire_all()
+
+
+def _shut_down_at_exit() -> None:
+    error = getattr(sys, "last_value", None)
+    if error is None:
+        _leave("exited")
+        return
+    # MPI_Finalize waits for every rank, even one that is stopped or stuck in another library.
+    if "hvdlib._bootstrap.mpi" in sys.modules:
+        _native.limit_finalization()
+    _leave(f"raised {type(error).__name__}: {str(error)[:500]}".removesuffix(": "))

@@ -1,0 +1,90 @@
+from collections.abc import Sequence
+from typing import Any
+
+class Options:
+    def __init__(
+        self,
+        *,
+        rank: int,
+        sockets: Sequence[int],
+        simd: str,
+        fusion_threshold: int,
+        cache_capacity: int,
+        compare_sites: bool,
+        stall_seconds: tuple[float, float, float],
+        oversubscribed: bool,
+        main_thread: int,
+    ) -> None: ...
+    def use_shm(
+        self, memfd: int, pids: Sequence[int], chunk_bytes: int, pull_threshold: int, /
+    ) -> None: ...
+    def limit_threads(self, only_thread: int, /) -> None: ...
+
+class MpiLibrary:
+    def __init__(
+        self,
+        *,
+        path: str,
+        byte: int,
+        uint32: int,
+        uint64: int,
+        float32: int,
+        float64: int,
+        sum: int,
+        in_place: int,
+        any_source: int,
+    ) -> None: ...
+
+class Work:
+    def poll(self) -> bool: ...
+    def wait(self) -> None: ...
+    def result(self) -> Any: ...
+
+class Session:
+    def __init__(self, options: Options, errors: tuple[type[Exception], ...], /) -> None: ...
+    def add_shm_set(self, key: int, ranks: Sequence[int], /) -> None: ...
+    def add_mpi_set(
+        self,
+        key: int,
+        ranks: Sequence[int],
+        index: int,
+        library: MpiLibrary,
+        job_comm: int,
+        tag: int,
+        set_comm: int,
+        /,
+    ) -> None: ...
+    def remove_set(self, key: int, /) -> None: ...
+    def run(
+        self,
+        key: int,
+        members: int,
+        kind: int,
+        name: str | None,
+        inputs: list[object],
+        outputs: list[object],
+        detail: object,
+        /,
+    ) -> Any: ...
+    def submit(
+        self,
+        key: int,
+        members: int,
+        kind: int,
+        name: str | None,
+        inputs: list[object],
+        outputs: list[object],
+        detail: object,
+        /,
+    ) -> Work: ...
+    def reject(self, key: int, /) -> None: ...
+    def trace_to(self, fd: int, /) -> None: ...
+    def abort(self, how: str, /) -> None: ...
+    def shutdown(self, how: str, /) -> None: ...
+    def inherited(self) -> bool: ...
+    def broken(self) -> bool: ...
+    def pending_operations(self) -> list[str]: ...
+
+def simd_levels() -> list[str]: ...
+def limit_finalization() -> None: ...
+def add_library_folder(folder: str, /) -> None: ...

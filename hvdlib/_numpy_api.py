@@ -1,0 +1,31 @@
+"""The collectives on NumPy arrays."""
+
+from hvdlib._arrays import Array, NumpyArrays
+from hvdlib._collectives import Collectives
+
+_numpy: Collectives[Array] = Collectives(NumpyArrays())
+
+allreduce = _numpy.allreduce
+allreduce_ = _numpy.allreduce_
+allreduce_async = _numpy.allreduce_async
+allreduce_async_ = _numpy.allreduce_async_
+grouped_allreduce = _numpy.grouped_allreduce
+grouped_allreduce_ = _numpy.grouped_allreduce_
+grouped_allreduce_async = _numpy.grouped_allreduce_async
+grouped_allreduce_async_ = _numpy.grouped_allreduce_async_
+allgather = _numpy.allgather
+allgather_async = _numpy.allgather_async
+grouped_allgather = _numpy.grouped_allgather
+grouped_allgather_async = _numpy.grouped_allgather_async
+broadcast = _numpy.broadcast
+broadcast_ = _numpy.broadcast_
+broadcast_async = _numpy.broadcast_async
+broadcast_async_ = _numpy.broadcast_async_
+alltoall = _numpy.alltoall
+alltoall_async = _numpy.alltoall_async
+reducescatter = _numpy.reducescatter
+reducescatter_async = _numpy.reducescatter_async
+grouped_reducescatter = _numpy.grouped_reducescatter
+grouped_reducescatter_async = _numpy.grouped_reducescatter_async
+barrier = _numpy.barrier
+join = _numpy.join

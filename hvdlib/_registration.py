@@ -1,0 +1,91 @@
+"""Adding and removing process sets, which all ranks must do alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from hvdlib import _handles, _runtime
+from hvdlib._errors import MismatchError, name_ranks, who_gave_what
+from hvdlib._objects import allgather_object
+from hvdlib._process_set import ProcessSet, global_process_set
+
+_NAME = "hvdlib: add or remove a process set"
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet:
+    """Registers a set, or one made from these ranks. Every rank of the job calls it, in order."""
+    runtime = _runtime.current()
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    register_all(runtime, [process_set])
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Every rank of the job calls it. False for the global set and for an unregistered one."""
+    runtime = _runtime.current()
+    if not isinstance(process_set, ProcessSet):
+        raise ValueError(f"process_set must be a ProcessSet, not {process_set!r}")
+    binding = process_set._binding
+    if binding is None or process_set is global_process_set:
+        return False
+    # The sets of a split communicator are removed together, as they were added.
+    action = "remove the set of " + (
+        "a communicator" if process_set.mpi_comm is not None else f"ranks {binding.ranks}"
+    )
+    answers = _agree(action, (binding.id, _handles.any_on(binding)))
+    if busy := [rank for rank, (_, in_flight) in enumerate(answers) if in_flight]:
+        raise ValueError(
+            f"cannot {action}: {name_ranks(busy)} did not synchronize every operation on it"
+        )
+    for set_id in sorted({set_id for set_id, _ in answers}):
+        if (named := runtime.process_sets[set_id]._binding) is not None:
+            runtime.unregister(named)
+    return True
+
+
+def register_all(runtime: _runtime.Runtime, process_sets: list[ProcessSet]) -> None:
+    for process_set in process_sets:
+        if process_set.mpi_comm is None:
+            ranks = process_set.ranks or []
+            _agree(f"add the set of ranks {ranks}", None)
+            _check(runtime, [ranks])
+            runtime.register(process_set, list(ranks))
+        else:
+            _register_communicators(runtime, process_set)
+
+
+def _register_communicators(runtime: _runtime.Runtime, process_set: ProcessSet) -> None:
+    """After a split, ranks hold different communicators or none. Each becomes a set."""
+    if runtime.job.mpi is None:
+        raise NotImplementedError("a ProcessSet of a communicator needs a job started with MPI")
+    own = sorted(runtime.job.mpi.ranks_in(process_set.mpi_comm))
+    given = _agree("add the set of a communicator", own)
+    distinct = [list(ranks) for ranks in sorted({tuple(ranks) for ranks in given if ranks})] or [[]]
+    _check(runtime, distinct)
+    for ranks in distinct:
+        stands_for_it = ranks == (own or distinct[0])
+        runtime.register(process_set if stands_for_it else ProcessSet(ranks), ranks)
+
+
+def _agree(action: str, detail: Any) -> list[Any]:
+    """Returns each rank's detail. Nothing may be refused before this, or the peers would wait."""
+    answers = allgather_object((action, detail), name=_NAME)
+    actions = ["join()" if answer is None else answer[0] for answer in answers]
+    if len(set(actions)) > 1:
+        raise MismatchError(
+            f"ranks disagree about a process set{who_gave_what(actions)}", range(len(actions))
+        )
+    return [detail for _, detail in answers]
+
+
+def _check(runtime: _runtime.Runtime, sets: list[list[int]]) -> None:
+    size = len(runtime.job.hosts)
+    for ranks in sets:
+        if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
+            raise ValueError(f"a process set needs distinct ranks from 0 to {size - 1}: {ranks}")
+        for set_id, known in runtime.process_sets.items():
+            if known.ranks == ranks:
+                which = "the global one" if set_id == 0 else f"id {set_id}"
+                raise ValueError(f"a process set of ranks {ranks} is already registered: {which}")

@@ -1,0 +1,53 @@
+"""The state of one `init`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from hvdlib._bootstrap.start import Job
+from hvdlib._process_set import NOT_INITIALISED, Binding, ProcessSet, global_process_set
+from hvdlib._settings import Settings
+
+# Hears "init", "submit", "wait" and "shutdown" just before each. See hvdlib._supervision.
+observer: Callable[[str], None] | None = None
+# Written under the lifecycle lock.
+active: Runtime | None = None
+
+
+class Runtime:
+    def __init__(self, job: Job, settings: Settings, init_arguments: tuple[Any, Any]) -> None:
+        self.job = job
+        self.settings = settings
+        self.init_arguments = init_arguments
+        self.process_sets: dict[int, ProcessSet] = {}  # by id
+        self.timeline: Any = None
+        self._keys = itertools.count()
+
+    def register(self, process_set: ProcessSet, ranks: list[int]) -> None:
+        """Every rank registers the same sets in the same order, and so numbers them alike."""
+        key = next(self._keys)
+        self.job.add_set(key, ranks)
+        free_id = next(n for n in itertools.count() if n not in self.process_sets)
+        index = ranks.index(self.job.rank) if self.job.rank in ranks else None
+        process_set.ranks = list(ranks)
+        process_set._binding = Binding(self.job.session, free_id, key, ranks, index)
+        process_set._stale = False
+        self.process_sets[free_id] = process_set
+
+    def unregister(self, binding: Binding) -> None:
+        self.process_sets.pop(binding.id)._binding = None
+        self.job.session.remove_set(binding.key)
+
+    def expire_process_sets(self) -> None:
+        for process_set in self.process_sets.values():
+            process_set._binding = None
+            process_set._stale = process_set is not global_process_set
+        global_process_set.ranks = None
+
+
+def current() -> Runtime:
+    if active is None:
+        raise ValueError(NOT_INITIALISED)
+    return active

@@ -1,0 +1,126 @@
+"""Every environment variable that tunes the library, parsed once for each `init`."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from hvdlib import _native
+
+T = TypeVar("T")
+
+# These say which job a process belongs to, and are read by the bootstrap.
+_IDENTITY = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET", "HVDLIB_RANKS", "HVDLIB_OWNER")
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return text.lower()
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return _one_of(*on, *off)(text) in on
+
+
+def _byte_count(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,15})?)\s*(?:([kmg])i?)?b?", text.lower())
+    if not match or (count := float(match[1]) * 1024 ** " kmg".index(match[2] or " ")) >= 2**62:
+        raise ValueError("a size in bytes, such as 0, 65536, 64k or 16MiB")
+    return int(count)
+
+
+def _capacity(text: str) -> int:
+    if not re.fullmatch(r"\d{1,5}", text) or int(text) > 16384:
+        raise ValueError("a whole number from 0 to 16384")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text.lower().removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 1e9:
+        raise ValueError("a number of seconds, such as 30 or 0.5, or 0 for no limit")
+    return seconds
+
+
+def _setting(
+    default: T, parse: Callable[[str], T], *, shared: bool = False, horovod: bool = False
+) -> T:
+    """`shared`: all ranks must agree. `horovod`: the HOROVOD_ spelling is honoured too."""
+    return field(default=default, metadata={"parse": parse, "shared": shared, "horovod": horovod})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is set by its name in upper case, after `HVDLIB_`."""
+
+    backend: str = _setting("auto", _one_of("auto", "shm", "mpi"), shared=True)
+    check: str = _setting("default", _one_of("default", "strict"), shared=True)
+    simd: str = _setting("auto", _one_of("auto", *_native.simd_levels()), shared=True)
+    fusion_threshold: int = _setting(64 << 20, _byte_count, shared=True, horovod=True)
+    cache_capacity: int = _setting(4096, _capacity, shared=True, horovod=True)
+    pull_threshold: int | None = _setting(None, _byte_count, shared=True)
+    timeline: str = _setting("", str, shared=True, horovod=True)
+    host_id: str = _setting("", str)
+    start_timeout: float = _setting(120.0, _seconds, horovod=True)
+    stall_check_disable: bool = _setting(False, _switch, horovod=True)
+    stall_check_time_seconds: float = _setting(10.0, _seconds, horovod=True)
+    stall_shutdown_time_seconds: float = _setting(0.0, _seconds, horovod=True)
+    deadlock_time_seconds: float = _setting(60.0, _seconds)
+
+    @property
+    def simd_level(self) -> str:
+        return _native.simd_levels()[0] if self.simd == "auto" else self.simd
+
+    @property
+    def stall_seconds(self) -> tuple[float, float, float]:
+        if self.stall_check_disable:
+            return (0, 0, 0)
+        return (
+            self.stall_check_time_seconds,
+            self.deadlock_time_seconds,
+            self.stall_shutdown_time_seconds,
+        )
+
+    def by_variable(self, *, only_shared: bool = False) -> dict[str, Any]:
+        return {
+            f"HVDLIB_{spec.name.upper()}": getattr(self, spec.name)
+            for spec in fields(self)
+            if spec.metadata["shared"] or not only_shared
+        }
+
+
+def read_settings(environ: Mapping[str, str]) -> Settings:
+    _warn_of_unknown(environ)
+    values = {}
+    for spec in fields(Settings):
+        for prefix in ("HOROVOD_", "HVDLIB_") if spec.metadata["horovod"] else ("HVDLIB_",):
+            variable = prefix + spec.name.upper()
+            if not (text := environ.get(variable, "").strip()):
+                continue
+            try:
+                values[spec.name] = spec.metadata["parse"](text)
+            except ValueError as expected:
+                raise ValueError(f"{variable}={text!r} is not valid; use {expected}") from None
+    return Settings(**values)
+
+
+def _warn_of_unknown(environ: Mapping[str, str]) -> None:
+    known = [*Settings().by_variable(), *_IDENTITY]
+    for variable in environ:
+        if variable.startswith("HVDLIB_") and variable not in known:
+            close = difflib.get_close_matches(variable.upper(), known, n=1, cutoff=0.8)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            warnings.warn(f"{variable} is not a setting of hvdlib{hint}", stacklevel=1)

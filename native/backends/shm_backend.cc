@@ -1,0 +1,103 @@
+#include "backends/shm_backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "algorithms/pull_allreduce.h"
+#include "algorithms/staged.h"
+#include "transport/peer_memory.h"
+#include "transport/shm_channel.h"
+
+namespace hvd {
+namespace {
+
+struct alignas(128) SharedMark {
+  std::atomic<uint64_t> rounds;
+  std::atomic<uint64_t> jobs;
+};
+
+// A set's region holds the marks, then the mailbox, then the staging lanes.
+size_t mailbox_offset(size_t members) { return members * sizeof(SharedMark); }
+size_t staging_offset(size_t members) {
+  return mailbox_offset(members) + ShmMailbox::footprint(members);
+}
+
+class ShmBackend final : public Backend {
+ public:
+  ShmBackend(std::shared_ptr<ShmArena> arena, std::unique_ptr<ShmRegion> region,
+             const ShmPeers& peers, const std::vector<pid_t>& pids, ShmTuning tuning,
+             const Kernels& kernels)
+      : arena_(std::move(arena)),
+        region_(std::move(region)),
+        marks_(reinterpret_cast<SharedMark*>(region_->data())),
+        mailbox_(region_->data() + mailbox_offset(pids.size()), peers),
+        staging_(region_->data() + staging_offset(pids.size()), peers, tuning.chunk_bytes),
+        memory_(pids),
+        pull_threshold_(tuning.pull_threshold),
+        kernels_(kernels) {}
+
+  Mailbox& mailbox() override { return mailbox_; }
+
+  Task run(const Job& job) override {
+    if (worth_pulling(job)) return pull_allreduce(staging_, memory_, kernels_, job);
+    return run_staged(staging_, kernels_, job);
+  }
+
+  void abandon() override { memory_.revoke(); }
+
+  void record(Mark mark) override {
+    SharedMark& own = marks_[staging_.layout().self];
+    own.rounds.store(mark.rounds, std::memory_order_release);
+    own.jobs.store(mark.jobs, std::memory_order_release);
+  }
+  Mark recorded_by(size_t member) const override {
+    return {.rounds = marks_[member].rounds.load(), .jobs = marks_[member].jobs.load()};
+  }
+
+ private:
+  bool worth_pulling(const Job& job) const {
+    return pull_threshold_ != 0 && job.data.size() >= pull_threshold_ &&
+           job.kind == Kind::kAllreduce && job.reduction.op != ReduceOp::kAdasum &&
+           job.data.segments().size() == 1 && job.absent.empty();
+  }
+
+  std::shared_ptr<ShmArena> arena_;  // holds the doorbells
+  std::unique_ptr<ShmRegion> region_;
+  SharedMark* marks_;
+  ShmMailbox mailbox_;
+  ShmStaging staging_;
+  PeerMemory memory_;
+  size_t pull_threshold_;
+  const Kernels& kernels_;
+};
+
+}  // namespace
+
+ShmHost::ShmHost(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuning tuning,
+                 const Kernels& kernels)
+    : arena_(std::make_shared<ShmArena>(std::move(memfd), pids.size())),
+      rank_(rank),
+      pids_(std::move(pids)),
+      tuning_(tuning),
+      kernels_(kernels) {}
+
+std::unique_ptr<Backend> ShmHost::open(const std::vector<int>& ranks) {
+  const size_t members = ranks.size();
+  const size_t bytes =
+      staging_offset(members) + ShmStaging::footprint(members, tuning_.chunk_bytes);
+  const size_t offset = arena_->reserve(bytes);
+  const auto self = std::ranges::find(ranks, static_cast<int>(rank_));
+  if (self == ranks.end()) return nullptr;
+
+  ShmPeers peers{.self = static_cast<size_t>(self - ranks.begin()), .doorbells = {}};
+  std::vector<pid_t> pids;
+  for (const int rank : ranks) {
+    peers.doorbells.push_back(&arena_->doorbell(static_cast<size_t>(rank)));
+    pids.push_back(pids_[static_cast<size_t>(rank)]);
+  }
+  return std::make_unique<ShmBackend>(arena_, arena_->map(offset, bytes, members), peers, pids,
+                                      tuning_, kernels_);
+}
+
+}  // namespace hvd

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+// The binary layout of DLPack's unversioned tensor, which travels in a capsule named "dltensor".
+
+namespace hvd::dlpack {
+
+constexpr const char* kCapsuleName = "dltensor";
+
+constexpr int32_t kCpu = 1;
+constexpr int32_t kPinnedHost = 3;
+
+enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
+
+struct Tensor {
+  void* data;
+  int32_t device_type;
+  int32_t device_id;
+  int32_t ndim;
+  uint8_t code;
+  uint8_t bits;
+  uint16_t lanes;
+  int64_t* shape;
+  int64_t* strides;
+  uint64_t byte_offset;
+  void* manager;
+  void (*deleter)(Tensor*);
+};
+
+}  // namespace hvd::dlpack

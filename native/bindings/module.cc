@@ -1,0 +1,147 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "bindings/call_site.h"
+#include "bindings/session.h"
+#include "bindings/text.h"
+#include "engine/describe.h"
+
+namespace py = pybind11;
+using py::literals::operator""_a;
+
+namespace hvd {
+namespace {
+
+std::vector<std::string> simd_levels() {
+  std::vector<std::string> names;
+  for (const Kernels* const kernels : usable_kernels()) names.emplace_back(kernels->name);
+  return names;
+}
+
+// These handlers run last-in first-out, so this one runs just before mpi4py's MPI_Finalize.
+void limit_finalization() {
+  Py_AtExit([] {
+    constexpr unsigned kSeconds = 10;
+    std::signal(SIGALRM, [](int) { _exit(1); });
+    alarm(kSeconds);
+  });
+}
+
+std::vector<py::str> pending_operations(const Session& session) {
+  std::vector<py::str> lines;
+  for (const auto& operation : session.engine().registry().snapshot().outstanding) {
+    lines.push_back(decode_text(describe_name(*operation) + ": " + describe(operation->signature) +
+                                ", at " + text_of(operation->site)));
+  }
+  return lines;
+}
+
+void bind_options(py::module_& module) {
+  py::class_<SessionOptions>(module, "Options")
+      .def(py::init([](int rank, std::vector<int> sockets, std::string simd,
+                       size_t fusion_threshold, size_t cache_capacity, bool compare_sites,
+                       std::tuple<double, double, double> stall_seconds, bool oversubscribed,
+                       unsigned long main_thread) {
+             SessionOptions options;
+             options.engine.rank = rank;
+             options.engine.matching = {.fusion_threshold = fusion_threshold,
+                                        .cache_capacity = cache_capacity};
+             options.engine.stall = std::make_from_tuple<StallLimits>(stall_seconds);
+             options.engine.compare_sites = compare_sites;
+             options.engine.oversubscribed = oversubscribed;
+             options.sockets = std::move(sockets);
+             options.simd = std::move(simd);
+             options.main_thread = main_thread;
+             return options;
+           }),
+           "rank"_a, "sockets"_a, "simd"_a, "fusion_threshold"_a, "cache_capacity"_a,
+           "compare_sites"_a, "stall_seconds"_a, "oversubscribed"_a, "main_thread"_a)
+      .def("use_shm",
+           [](SessionOptions& options, int memfd, std::vector<pid_t> pids, size_t chunk_bytes,
+              size_t pull_threshold) {
+             options.memfd = memfd;
+             options.pids = std::move(pids);
+             options.tuning = {.chunk_bytes = chunk_bytes, .pull_threshold = pull_threshold};
+           })
+      .def("limit_threads", [](SessionOptions& options, unsigned long only_thread) {
+        options.engine.background_thread = false;
+        options.only_thread = only_thread;
+      });
+
+  py::class_<MpiLibrary>(module, "MpiLibrary")
+      .def(py::init([](const std::string& path, MpiHandle byte, MpiHandle uint32, MpiHandle uint64,
+                       MpiHandle float32, MpiHandle float64, MpiHandle sum, uintptr_t in_place,
+                       int any_source) {
+             return MpiLibrary(path,
+                               {byte, uint32, uint64, float32, float64, sum, in_place, any_source});
+           }),
+           "path"_a, "byte"_a, "uint32"_a, "uint64"_a, "float32"_a, "float64"_a, "sum"_a,
+           "in_place"_a, "any_source"_a);
+}
+
+void bind_session(py::module_& module) {
+  py::class_<Work>(module, "Work")
+      .def("poll", &Work::poll)
+      .def("wait", &Work::wait)
+      .def("result", &Work::result);
+
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session")
+      .def(py::init<const SessionOptions&, py::tuple>())
+      .def("add_shm_set", &Session::add_shm_set)
+      .def("add_mpi_set",
+           [](Session& session, SetKey key, std::vector<int> ranks, size_t self,
+              const MpiLibrary& mpi, MpiHandle job_comm, int tag, MpiHandle set_comm) {
+             session.add_mpi_set(key, mpi, {job_comm, tag, set_comm, std::move(ranks), self});
+           })
+      .def("remove_set", &Session::remove_set)
+      .def("run",
+           [](Session& session, SetKey set, size_t members, uint8_t kind, py::handle name,
+              py::list inputs, py::list outputs, py::handle detail) {
+             return session.run({set, members, static_cast<Kind>(kind), name, std::move(inputs),
+                                 std::move(outputs), detail});
+           })
+      .def("submit",
+           [](std::shared_ptr<Session> session, SetKey set, size_t members, uint8_t kind,
+              py::handle name, py::list inputs, py::list outputs, py::handle detail) {
+             return std::make_unique<Work>(std::move(session),
+                                           Call{set, members, static_cast<Kind>(kind), name,
+                                                std::move(inputs), std::move(outputs), detail});
+           })
+      .def("reject",
+           [](const Session& session, SetKey set) {
+             if (!session.inherited()) session.engine().registry().reject(set, call_site());
+           })
+      .def("trace_to",
+           [](const Session& session, int fd) {
+             session.engine().registry().trace().write_to(fd < 0 ? Descriptor()
+                                                                 : Descriptor::duplicate(fd));
+           })
+      .def("abort", [](Session& session, py::handle how) { session.abort(encode_text(how)); })
+      .def("shutdown", [](Session& session, py::handle how) { session.shutdown(encode_text(how)); })
+      .def("inherited", &Session::inherited)
+      .def("broken", [](const Session& session) { return session.engine().broken(); })
+      .def("pending_operations", &pending_operations);
+}
+
+}  // namespace
+}  // namespace hvd
+
+PYBIND11_MODULE(_native, module) {
+  // A name in the message may hold a lone surrogate, which the default translation cannot decode.
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      if (error) std::rethrow_exception(std::move(error));
+    } catch (const std::invalid_argument& refusal) {
+      py::set_error(PyExc_ValueError, hvd::decode_text(refusal.what()));
+    }
+  });
+  hvd::bind_options(module);
+  hvd::bind_session(module);
+  module.def("simd_levels", &hvd::simd_levels);
+  module.def("limit_finalization", &hvd::limit_finalization);
+  module.def("add_library_folder",
+             [](py::handle folder) { hvd::add_library_folder(hvd::encode_text(folder)); });
+}

@@ -1,0 +1,219 @@
+#include "bindings/session.h"
+
+#include <pybind11/stl.h>
+
+#include <tuple>
+#include <utility>
+
+#include "bindings/call_site.h"
+#include "bindings/tensors.h"
+#include "bindings/text.h"
+#include "engine/describe.h"
+
+namespace py = pybind11;
+
+namespace hvd {
+namespace {
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* const kernels : usable_kernels()) {
+    if (kernels->name == name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the kernels named " + name);
+}
+
+// Takes the GIL back outside any destructor. Python ends a daemon thread that asks for it during
+// finalisation by unwinding its stack, which would abort the process from within one.
+template <typename Body>
+void without_gil(Body body) {
+  PyThreadState* const thread = PyEval_SaveThread();
+  std::exception_ptr error;
+  try {
+    body(thread);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(thread);
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace
+
+Session::Session(const SessionOptions& options, py::tuple errors)
+    : main_thread_(options.main_thread),
+      only_thread_(options.only_thread),
+      errors_(std::move(errors)),
+      kernels_(kernels_named(options.simd)) {
+  if (options.memfd >= 0) {
+    host_ = std::make_unique<ShmHost>(Descriptor::duplicate(options.memfd),
+                                      static_cast<size_t>(options.engine.rank), options.pids,
+                                      options.tuning, kernels_);
+  }
+  std::vector<Descriptor> sockets;
+  sockets.reserve(options.sockets.size());
+  for (const int fd : options.sockets) {
+    sockets.push_back(fd < 0 ? Descriptor() : Descriptor::duplicate(fd));
+  }
+  EngineOptions engine = options.engine;
+  engine.peers_ring_doorbell = host_ != nullptr;
+  engine_ = std::make_unique<Engine>(engine, kernels_,
+                                     host_ ? host_->doorbell() : std::make_shared<Doorbell>(),
+                                     std::move(sockets));
+}
+
+Session::~Session() {
+  if (!inherited()) return;
+  std::ignore = engine_.release();
+  std::ignore = host_.release();
+}
+
+Engine& Session::engine() const {
+  if (inherited()) {
+    raise({.kind = FailureKind::kAborted,
+           .message = "this process was forked from a rank, and cannot take part in its job",
+           .ranks = {}},
+          "");
+  }
+  return *engine_;
+}
+
+Engine& Session::engine_to_drive() const {
+  if (only_thread_ != 0 && PyThread_get_thread_ident() != only_thread_) {
+    raise({.kind = FailureKind::kAborted,
+           .message = "MPI was initialised for one thread, and this is another; ask mpi4py for "
+                      "thread_level='multiple'",
+           .ranks = {}},
+          "");
+  }
+  return engine();
+}
+
+void Session::add_shm_set(SetKey key, const std::vector<int>& ranks) {
+  Engine& target = engine();
+  std::unique_ptr<Backend> backend = host_->open(ranks);
+  if (backend) without_gil([&](auto) { target.add_set(key, ranks, std::move(backend)); });
+}
+
+void Session::add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set) {
+  Engine& target = engine_to_drive();
+  std::unique_ptr<Backend> backend = open_mpi_backend(mpi, set, kernels_);
+  without_gil([&](auto) { target.add_set(key, set.ranks, std::move(backend)); });
+}
+
+void Session::remove_set(SetKey key) {
+  Engine& target = engine_to_drive();
+  without_gil([&](auto) { target.remove_set(key); });
+}
+
+std::shared_ptr<Operation> Session::submit(const Call& call, bool will_wait) {
+  Engine& target = engine_to_drive();
+  try {
+    std::shared_ptr<Operation> operation = make_operation(call);
+    target.submit(operation, will_wait);
+    return operation;
+  } catch (const std::exception&) {
+    const bool named = PyUnicode_Check(call.name.ptr()) && PyUnicode_GetLength(call.name.ptr()) > 0;
+    if (!named) target.registry().reject(call.set, call_site());
+    throw;
+  }
+}
+
+// Calls body(interrupted) without the GIL. Returns whether no signal handler raised.
+template <typename Body>
+bool Session::interruptibly(Body body) const {
+  struct Signals {
+    PyThreadState* thread;
+    bool raised;
+  } signals{.thread = nullptr, .raised = false};
+  without_gil([&](PyThreadState* thread) {
+    signals.thread = thread;
+    body([this, &signals] {
+      if (PyThread_get_thread_ident() != main_thread_) return false;
+      PyEval_RestoreThread(signals.thread);
+      signals.raised = PyErr_CheckSignals() != 0;
+      PyEval_SaveThread();
+      return signals.raised;
+    });
+  });
+  return !signals.raised;
+}
+
+bool Session::wait(Operation& operation) {
+  Engine& target = engine_to_drive();
+  // Giving up the GIL can cost a whole switch interval, which a finished operation need not pay.
+  if (operation.done()) return target.poll(operation);
+  return interruptibly(
+      [&](const Engine::Interrupted& interrupted) { target.wait(operation, interrupted); });
+}
+
+bool Session::poll(Operation& operation) {
+  Engine& target = engine_to_drive();
+  bool done = false;
+  without_gil([&](auto) { done = target.poll(operation); });
+  return done;
+}
+
+py::object Session::result(Operation& operation, const py::list& inputs) const {
+  if (operation.failure) raise(*operation.failure, describe_call(operation) + " failed: ");
+  if (operation.signature.kind == Kind::kJoin) return py::int_(operation.last_joined);
+  if (!operation.signature.has_extents()) return py::none();
+  py::list results;
+  for (size_t index = 0; index < operation.gathered.size(); ++index) {
+    Gathered& gathered = operation.gathered[index];
+    results.append(
+        py::make_tuple(export_gathered(inputs[index], operation.signature.tensors[index], gathered),
+                       gathered.rows));
+  }
+  operation.gathered.clear();
+  return results;
+}
+
+py::object Session::run(const Call& call) {
+  const std::shared_ptr<Operation> operation = submit(call, true);
+  if (wait(*operation)) return result(*operation, call.inputs);
+  const py::error_already_set interruption;
+  abort("was interrupted by " + encode_text(interruption.type().attr("__name__")) + " in " +
+        describe_call(*operation));
+  engine().registry().release(*operation);
+  throw py::error_already_set(interruption);
+}
+
+void Session::abort(const std::string& how) {
+  if (inherited()) return;
+  without_gil([&](auto) { engine_->abort(how); });
+}
+
+void Session::shutdown(const std::string& how) {
+  if (inherited()) return;
+  // Draining calls MPI.
+  if (only_thread_ != 0 && PyThread_get_thread_ident() != only_thread_) abort(how);
+  const bool finished = interruptibly(
+      [&](const Engine::Interrupted& interrupted) { engine_->shutdown(how, interrupted); });
+  if (!finished) throw py::error_already_set();
+}
+
+void Session::raise(const Failure& failure, const std::string& context) const {
+  const py::object type = errors_[static_cast<size_t>(failure.kind)];
+  const py::object error = type(decode_text(context + failure.message), failure.ranks);
+  py::set_error(type, error);
+  throw py::error_already_set();
+}
+
+Work::Work(std::shared_ptr<Session> session, const Call& call)
+    : session_(std::move(session)),
+      inputs_(call.inputs),
+      outputs_(call.outputs),
+      operation_(session_->submit(call, false)) {}
+
+Work::~Work() {
+  if (operation_->done() || session_->inherited()) return;
+  // The engine may still use this memory. The core holds on to its work, so this is a last resort.
+  inputs_.release();
+  outputs_.release();
+}
+
+void Work::wait() {
+  if (!session_->wait(*operation_)) throw py::error_already_set();
+}
+
+}  // namespace hvd

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/mpi_backend.h"
+#include "backends/shm_backend.h"
+#include "bindings/call.h"
+#include "engine/engine.h"
+
+namespace hvd {
+
+struct SessionOptions {
+  EngineOptions engine;
+  std::string simd;
+  std::vector<int> sockets;  // by rank, -1 for this one; the session uses copies
+  // The shm backend's.
+  int memfd = -1;
+  std::vector<pid_t> pids;
+  ShmTuning tuning{};
+  unsigned long main_thread = 0;  // the one that runs signal handlers
+  unsigned long only_thread = 0;  // the one that MPI allows, if it allows only one
+};
+
+// An Engine as Python sees it: it releases the GIL to wait, runs signal handlers, and raises.
+class Session {
+ public:
+  // `errors` holds an exception class for each FailureKind, built from a message and ranks.
+  Session(const SessionOptions& options, pybind11::tuple errors);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  void add_shm_set(SetKey key, const std::vector<int>& ranks);
+  void add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set);
+  void remove_set(SetKey key);
+
+  std::shared_ptr<Operation> submit(const Call& call, bool will_wait);
+  // Returns false, with the exception set, if a signal handler raised one.
+  bool wait(Operation& operation);
+  bool poll(Operation& operation);
+  // Raises the operation's error, or gives None, the last rank to join, or a list with the result
+  // and the senders' row counts for each gathered tensor.
+  pybind11::object result(Operation& operation, const pybind11::list& inputs) const;
+  // Submit, wait and result. An interrupted call cannot be resumed, so it aborts the job.
+  pybind11::object run(const Call& call);
+
+  void abort(const std::string& how);
+  void shutdown(const std::string& how);
+
+  // True in a forked child, where engine() raises.
+  bool inherited() const { return fork_depth() != fork_depth_; }
+  Engine& engine() const;
+
+ private:
+  Engine& engine_to_drive() const;
+  template <typename Body>
+  bool interruptibly(Body body) const;
+  [[noreturn]] void raise(const Failure& failure, const std::string& context) const;
+
+  const uint32_t fork_depth_ = fork_depth();
+  const unsigned long main_thread_;
+  const unsigned long only_thread_;
+  const pybind11::tuple errors_;
+  const Kernels& kernels_;
+  std::unique_ptr<ShmHost> host_;
+  std::unique_ptr<Engine> engine_;
+};
+
+// An operation in flight, and the objects that keep its memory valid.
+class Work {
+ public:
+  Work(std::shared_ptr<Session> session, const Call& call);
+  Work(const Work&) = delete;
+  Work& operator=(const Work&) = delete;
+  ~Work();
+
+  bool poll() { return session_->poll(*operation_); }
+  // If it is interrupted, the operation goes on and can be waited for again.
+  void wait();
+  // Once, after the operation is done.
+  pybind11::object result() { return session_->result(*operation_, inputs_); }
+
+ private:
+  std::shared_ptr<Session> session_;
+  pybind11::list inputs_;
+  pybind11::list outputs_;
+  std::shared_ptr<Operation> operation_;
+};
+
+}  // namespace hvd

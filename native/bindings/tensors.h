@@ -1,0 +1,20 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "engine/operation.h"
+
+// Tensors cross as C-contiguous NumPy arrays or DLPack capsules, without a copy. A capsule is only
+// read, never consumed, so it keeps its tensor alive for as long as it is referenced.
+
+namespace hvd {
+
+// Fills `type` and returns the data. Throws std::invalid_argument for a dtype that is not
+// supported.
+std::byte* view_tensor(pybind11::handle tensor, TensorType& type);
+std::byte* data_of(pybind11::handle tensor);
+
+// Hands the memory over to a new array or capsule, whichever `like` is.
+pybind11::object export_gathered(pybind11::handle like, TensorType type, Gathered& gathered);
+
+}  // namespace hvd

@@ -1,0 +1,119 @@
+#include "engine/ballot.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/describe.h"
+
+namespace hvd {
+namespace {
+
+size_t first_differing_tensor(const Signature& a, const Signature& b) {
+  return static_cast<size_t>(std::ranges::mismatch(a.tensors, b.tensors).in1 - a.tensors.begin());
+}
+
+std::string_view difference(const Signature& a, const Signature& b) {
+  if (a.kind != b.kind) return "kind of collective";
+  if (a.tensors.size() != b.tensors.size()) return "number of tensors";
+  if (const size_t index = first_differing_tensor(a, b); index < a.tensors.size()) {
+    return a.tensors[index].dtype != b.tensors[index].dtype ? "dtype" : "shape";
+  }
+  if (a.op != b.op) return "op";
+  if (a.root != b.root) return "root rank";
+  if (a.prescale != b.prescale || a.postscale != b.postscale) return "scale factors";
+  return "call site, which HVDLIB_CHECK=strict compares";
+}
+
+}  // namespace
+
+std::optional<Failure> join_objection(const Signature& signature, const std::vector<bool>& absent,
+                                      const std::vector<int>& ranks) {
+  const bool needs_all =
+      signature.kind == Kind::kAlltoall || signature.kind == Kind::kReducescatter;
+  std::vector<int> needed;
+  for (size_t member = 0; member < absent.size(); ++member) {
+    const bool is_root = signature.kind == Kind::kBroadcast && ranks[member] == signature.root;
+    if (absent[member] && (needs_all || is_root)) needed.push_back(ranks[member]);
+  }
+  if (needed.empty()) return std::nullopt;
+  return Failure{.kind = FailureKind::kMismatch,
+                 .message = "it needs " + describe_ranks(needed) + ", which called join()",
+                 .ranks = needed};
+}
+
+void Ballot::add(size_t member, Claim claim, std::vector<int64_t> extents) {
+  missing_[member] = false;
+  ++received_;
+  if (claim.signature.has_extents()) {
+    extents_.resize(ranks_.size());
+    extents_[member] = std::move(extents);
+  }
+  auto vote = std::ranges::find(votes_, claim, &Vote::claim);
+  if (vote == votes_.end()) vote = votes_.insert(vote, {.claim = std::move(claim), .ranks = {}});
+  vote->ranks.insert(std::ranges::upper_bound(vote->ranks, ranks_[member]), ranks_[member]);
+}
+
+bool Ballot::complete(const std::vector<bool>& joined) const {
+  if (received_ == ranks_.size()) return true;
+  if (joined.empty()) return false;
+  for (size_t member = 0; member < ranks_.size(); ++member) {
+    if (missing_[member] && !joined[member]) return false;
+  }
+  return true;
+}
+
+std::vector<bool> Ballot::absent() const {
+  return received_ == ranks_.size() ? std::vector<bool>() : missing_;
+}
+
+// If a rank rejected a call that the others did not, either the call was an extra one or it was
+// their counterpart. It was extra if all are now at one site, and it was not made there.
+bool Ballot::out_of_step(bool suspicious) const {
+  const Claim& first = votes_.front().claim;
+  const auto any = [this](auto test) { return std::ranges::any_of(votes_, test, &Vote::claim); };
+  const bool counts_differ = any([&](const Claim& c) { return c.rejected != first.rejected; });
+  if (!counts_differ && !suspicious) return false;
+  const std::string_view site = file_and_line(first.site);
+  return any([&](const Claim& c) {
+    return file_and_line(c.site) != site ||
+           (counts_differ && c.rejected != 0 && file_and_line(c.rejected_site) == site);
+  });
+}
+
+std::string Ballot::reason(bool out_of_step) const {
+  if (out_of_step) {
+    return "the ranks' unnamed operations may be out of step, because a call was rejected on only "
+           "some of them. Name the operations, or make the next call at one line on all ranks";
+  }
+  for (const Vote& vote : votes_) {
+    if (vote.claim.signature != signature()) {
+      return "ranks disagree on the " + std::string(difference(vote.claim.signature, signature()));
+    }
+  }
+  return "";
+}
+
+std::optional<Failure> Ballot::objection(bool out_of_step) const {
+  Failure failure{.kind = FailureKind::kMismatch, .message = reason(out_of_step), .ranks = {}};
+  if (failure.message.empty()) return join_objection(signature(), absent(), ranks_);
+
+  size_t focus = 0;
+  std::vector<const Vote*> in_rank_order;
+  for (const Vote& vote : votes_) {
+    in_rank_order.push_back(&vote);
+    if (vote.claim.signature.tensors != signature().tensors) {
+      focus = first_differing_tensor(vote.claim.signature, signature());
+    }
+  }
+  std::ranges::sort(in_rank_order, {}, [](const Vote* vote) { return vote->ranks.front(); });
+  for (const Vote* const vote : in_rank_order) {
+    const Claim& claim = vote->claim;
+    failure.message += "\n  " + describe_ranks(vote->ranks) + ": " +
+                       describe(claim.signature, focus) + ", at " + claim.site;
+    if (claim.rejected != 0) failure.message += ", after a rejected call at " + claim.rejected_site;
+  }
+  failure.ranks = ranks_;
+  return failure;
+}
+
+}  // namespace hvd

@@ -1,0 +1,24 @@
+#include "engine/departure.h"
+
+#include <algorithm>
+
+namespace hvd {
+
+Failure blame(std::vector<const Departure*> departures) {
+  for (const Departure* const departure : departures) {
+    if (departure->cause.kind == FailureKind::kStall) return departure->cause;
+  }
+  const auto secondary = [](const Departure* departure) { return departure->secondary != 0; };
+  if (!std::ranges::all_of(departures, secondary)) std::erase_if(departures, secondary);
+  std::ranges::sort(departures, {}, &Departure::rank);
+
+  Failure failure{.kind = FailureKind::kPeerLost, .message = "", .ranks = {}};
+  for (const Departure* const departure : departures) {
+    if (!failure.ranks.empty()) failure.message += "; ";
+    failure.message += "rank " + std::to_string(departure->rank) + " " + departure->cause.message;
+    failure.ranks.push_back(departure->rank);
+  }
+  return failure;
+}
+
+}  // namespace hvd

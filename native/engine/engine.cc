@@ -1,0 +1,315 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/describe.h"
+#include "engine/thread.h"
+
+namespace hvd {
+namespace {
+
+using std::chrono_literals::operator""us;
+using std::chrono_literals::operator""ms;
+using std::chrono_literals::operator""s;
+
+constexpr auto kInterruptPeriod = 50ms;
+// A shutdown gives up on peers that leave it this long without any progress.
+constexpr auto kDrainPatience = 10s;
+
+Backoff::Policy policy_for(const EngineOptions& options, bool background) {
+  const bool polls = !options.peers_ring_doorbell;
+  const Backoff::Duration spin = options.oversubscribed ? 0us : 20us;
+  // The background thread shares its cores with the program's computation, and soon gives way.
+  const Backoff::Duration yield = background ? spin : 2ms;
+  const Backoff::Duration sleep = background ? 1s : kInterruptPeriod;
+  return {.spin = spin, .yield = yield, .longest_sleep = polls ? 1ms : sleep, .polls = polls};
+}
+
+Failure lost_by(const std::string& how) {
+  return {.kind = FailureKind::kPeerLost, .message = how, .ranks = {}};
+}
+
+}  // namespace
+
+// Marks a program thread as being in the engine, so that the background thread stands aside.
+// A thread that found drive_mutex_ taken may have gone to sleep, so one that leaves hands over.
+class Engine::Driving {
+ public:
+  explicit Driving(Engine& engine) : engine_(engine) { engine_.drivers_.fetch_add(1); }
+  Driving(const Driving&) = delete;
+  Driving& operator=(const Driving&) = delete;
+  ~Driving() {
+    const bool others = engine_.drivers_.fetch_sub(1) > 1;
+    if (others || engine_.background_has_work()) engine_.doorbell_->ring();
+    if (engine_.background_has_work()) engine_.parking_.ring();
+  }
+
+ private:
+  Engine& engine_;
+};
+
+template <typename Edit>
+void Engine::leave_notice(Edit edit) {
+  {
+    const std::scoped_lock lock(notice_mutex_);
+    edit(notices_);
+    has_notices_.store(true);
+  }
+  doorbell_->ring();
+  parking_.ring();
+}
+
+Engine::Engine(const EngineOptions& options, const Kernels& kernels,
+               std::shared_ptr<Doorbell> doorbell, std::vector<Descriptor> sockets)
+    : options_(options),
+      waiter_policy_(policy_for(options, false)),
+      background_policy_(policy_for(options, true)),
+      kernels_(kernels),
+      doorbell_(std::move(doorbell)),
+      registry_(options.rank, *doorbell_),
+      watchdog_(
+          static_cast<size_t>(options.rank), std::move(sockets), options.stall, registry_,
+          {.departed =
+               [this](const Departure& departure) {
+                 broken_.store(true);
+                 leave_notice([&](Notices& n) { n.departures.push_back(departure); });
+               },
+           .draining =
+               [this](int rank) { leave_notice([&](Notices& n) { n.draining.push_back(rank); }); },
+           .stalled =
+               [this](const Failure& stall) {
+                 leave_notice([&](Notices& n) { n.stall = stall; });
+               }}) {
+  if (options.background_thread) {
+    background_ = start_thread("hvdlib-progress", [this] { run_background(); });
+  }
+}
+
+Engine::~Engine() {
+  shutdown("shut down", [] { return true; });
+}
+
+void Engine::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend) {
+  auto runner = std::make_unique<SetRunner>(key, ranks, options_.rank, std::move(backend),
+                                            options_.matching, kernels_, registry_);
+  const Driving driving(*this);
+  const std::scoped_lock lock(drive_mutex_);
+  for (const Departure& departure : departures_) runner->lose(departure);
+  for (const int rank : draining_) runner->answer_for(rank);
+  if (ended_) runner->close(*ended_);
+  if (runner->owes_answers()) owes_answers_.store(true);
+  sets_.emplace(key, std::move(runner));
+  registry_.open_set(key, ranks);
+}
+
+void Engine::remove_set(SetKey key) {
+  const Driving driving(*this);
+  const std::scoped_lock lock(drive_mutex_);
+  registry_.close_set(key);
+  take_submitted();
+  if (const auto set = sets_.extract(key)) {
+    set.mapped()->close(
+        {.kind = FailureKind::kAborted, .message = "its process set was removed", .ranks = {}});
+  }
+}
+
+void Engine::submit(const std::shared_ptr<Operation>& operation, bool will_wait) {
+  if (options_.compare_sites && !operation->name) {
+    operation->signature.strict_site = file_and_line(text_of(operation->site));
+  }
+  registry_.admit(operation);
+  doorbell_->ring();
+  if (!will_wait) parking_.ring();
+}
+
+bool Engine::wait(Operation& operation, const Interrupted& interrupted) {
+  const Driving driving(*this);
+  operation.waiters.fetch_add(1, std::memory_order_relaxed);
+  const bool done = drive_until([&] { return operation.done(); }, waiter_policy_, interrupted);
+  operation.waiters.fetch_sub(1, std::memory_order_relaxed);
+  if (done) registry_.release(operation);
+  return done;
+}
+
+bool Engine::poll(Operation& operation) {
+  if (!operation.done()) {
+    const Driving driving(*this);
+    operation.polled.store(true);
+    try_advance();
+  }
+  if (!operation.done()) return false;
+  registry_.release(operation);
+  return true;
+}
+
+template <typename Done>
+bool Engine::drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted) {
+  constexpr uint64_t kTurnsPerReading = 64;
+  Backoff backoff(policy);
+  Backoff::Clock::time_point next_question;
+  for (uint64_t turn = 1; !done(); ++turn) {
+    bool slept = false;
+    if (try_advance()) {
+      backoff.reset();
+    } else if (!backoff.pause()) {
+      slept = doorbell_->sleep_if([&] { return !done() && !try_advance(); }, backoff.sleep());
+      if (!slept) backoff.reset();
+    }
+    if (!interrupted || (!slept && turn % kTurnsPerReading != 0)) continue;
+    const Backoff::Clock::time_point now = Backoff::Clock::now();
+    if (next_question == Backoff::Clock::time_point()) next_question = now + kInterruptPeriod;
+    if (now < next_question) continue;
+    next_question = now + kInterruptPeriod;
+    if (interrupted()) return false;
+  }
+  return true;
+}
+
+bool Engine::try_advance() {
+  const std::unique_lock lock(drive_mutex_, std::try_to_lock);
+  return lock.owns_lock() && advance();
+}
+
+bool Engine::advance() {
+  bool moved = false;
+  try {
+    if (registry_.has_submitted()) {
+      take_submitted();
+      moved = true;
+    }
+    if (has_notices_.load()) {
+      take_notices();
+      moved = true;
+    }
+    bool owes_answers = false;
+    for (const auto& [key, set] : sets_) {
+      moved |= set->advance();
+      owes_answers |= set->owes_answers();
+    }
+    if (owes_answers != owes_answers_.load()) owes_answers_.store(owes_answers);
+  } catch (const std::exception& error) {
+    depart(lost_by(std::string("failed: ") + error.what()));
+    moved = true;
+  }
+  return moved;
+}
+
+void Engine::take_submitted() {
+  registry_.take_submitted(submitted_);
+  for (Operation* const operation : submitted_) {
+    if (const auto set = sets_.find(operation->set); set != sets_.end()) {
+      set->second->add(*operation);
+    } else {
+      registry_.finish(*operation, std::make_shared<Failure>(ended_.value_or(Failure())));
+    }
+  }
+}
+
+void Engine::take_notices() {
+  Notices notices;
+  {
+    const std::scoped_lock lock(notice_mutex_);
+    notices = std::exchange(notices_, {});
+    has_notices_.store(false);
+  }
+  if (notices.stall) depart(*notices.stall);
+  if (ended_) return;
+  for (const auto& [key, set] : sets_) {
+    for (const int rank : notices.draining) set->answer_for(rank);
+    for (const Departure& departure : notices.departures) set->lose(departure);
+  }
+  draining_.insert(draining_.end(), notices.draining.begin(), notices.draining.end());
+  departures_.insert(departures_.end(), notices.departures.begin(), notices.departures.end());
+}
+
+bool Engine::background_has_work() const {
+  return drivers_.load() == 0 &&
+         (registry_.has_outstanding() || has_notices_.load() || owes_answers_.load());
+}
+
+void Engine::run_background() {
+  // Waking up then does not interrupt the program while it submits a burst that could be fused.
+  const sched_param no_priority{};
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
+  const auto stands_aside = [this] { return !background_has_work() || stopping_.load(); };
+  while (!stopping_.load()) {
+    parking_.sleep_if([this] { return !background_has_work() && !stopping_.load(); }, 3600s);
+    drive_until(stands_aside, background_policy_, nullptr);
+    if (drivers_.load() != 0) doorbell_->ring();
+  }
+}
+
+Failure Engine::own_failure(const Failure& cause) const {
+  if (cause.kind == FailureKind::kStall) return cause;
+  return {.kind = FailureKind::kAborted,
+          .message = "this rank (" + std::to_string(options_.rank) + ") " + cause.message,
+          .ranks = {options_.rank}};
+}
+
+void Engine::depart(const Failure& cause) {
+  if (ended_) return;
+  ended_ = own_failure(cause);
+  broken_.store(true);
+  Departure departure{.rank = options_.rank, .cause = cause, .secondary = 0, .marks = {}};
+  for (const auto& [key, set] : sets_) {
+    departure.marks.push_back({.set = key, .mark = set->mark()});
+    const std::optional<Failure>& loss = set->first_loss();
+    if (!loss || departure.secondary != 0 || cause.kind == FailureKind::kStall) continue;
+    departure.secondary = 1;
+    departure.cause =
+        loss->kind == FailureKind::kStall ? *loss : lost_by("left the job after " + loss->message);
+  }
+  // First, because a program that is handed its error may exit at once.
+  watchdog_.announce_departure(departure);
+  for (const auto& [key, set] : sets_) set->close(*ended_);
+}
+
+void Engine::abort(const std::string& how) {
+  const Driving driving(*this);
+  const std::scoped_lock lock(drive_mutex_);
+  take_submitted();
+  depart(lost_by(how));
+}
+
+void Engine::drain(const Interrupted& interrupted) {
+  const auto all_idle = [this] {
+    const std::scoped_lock lock(drive_mutex_);
+    return std::ranges::all_of(sets_, [](const auto& set) { return set.second->idle(); });
+  };
+  {
+    const std::scoped_lock lock(drive_mutex_);
+    take_submitted();
+    const Failure failure = own_failure(lost_by("shut down before all ranks had submitted it"));
+    for (const auto& [key, set] : sets_) set->drain(failure);
+  }
+  if (all_idle()) return;
+  watchdog_.announce_draining();
+  uint64_t activity = registry_.activity();
+  auto active_at = Backoff::Clock::now();
+  drive_until(all_idle, waiter_policy_, [&] {
+    if (std::exchange(activity, registry_.activity()) != registry_.activity()) {
+      active_at = Backoff::Clock::now();
+    }
+    return Backoff::Clock::now() - active_at > kDrainPatience || interrupted();
+  });
+}
+
+void Engine::shutdown(const std::string& how, const Interrupted& interrupted) {
+  if (stopping_.exchange(true)) return;
+  const Driving driving(*this);
+  parking_.ring();
+  doorbell_->ring();
+  if (background_.joinable()) background_.join();
+  drain(interrupted);
+  {
+    const std::scoped_lock lock(drive_mutex_);
+    take_submitted();
+    depart(lost_by(how));
+    sets_.clear();
+  }
+  watchdog_.stop();
+  registry_.trace().write_to(Descriptor());
+}
+
+}  // namespace hvd

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "engine/backoff.h"
+#include "engine/registry.h"
+#include "engine/set_runner.h"
+#include "engine/watchdog.h"
+
+namespace hvd {
+
+struct EngineOptions {
+  int rank = 0;
+  MatchingOptions matching;
+  StallLimits stall;
+  bool compare_sites = false;
+  bool oversubscribed = false;      // more ranks than cores: spinning would starve a peer
+  bool background_thread = true;    // false where MPI may not be called from one
+  bool peers_ring_doorbell = true;  // false where arrivals must be polled for
+};
+
+// One rank of one job, from init to shutdown. Any thread may call it.
+//
+// The thread that waits drives progress, for all process sets. A background thread does so only
+// while work is outstanding and nobody waits. Locks nest in this order: drive_mutex_, the
+// watchdog's, then the registry's or notice_mutex_.
+class Engine {
+ public:
+  // Asked a few times a second during a wait; true ends the wait.
+  using Interrupted = std::function<bool()>;
+
+  // `sockets` are by rank, with an empty one for this rank.
+  Engine(const EngineOptions& options, const Kernels& kernels, std::shared_ptr<Doorbell> doorbell,
+         std::vector<Descriptor> sockets);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
+  void remove_set(SetKey key);
+
+  // Throws std::invalid_argument if the operation may not start. A caller that is about to wait
+  // says so, and no other thread is woken.
+  void submit(const std::shared_ptr<Operation>& operation, bool will_wait);
+  // Both return whether the operation is done.
+  bool wait(Operation& operation, const Interrupted& interrupted);
+  bool poll(Operation& operation);
+
+  // Fails every operation, here and on the peers. On return the engine touches no tensor.
+  // `how` continues "rank 3 ...", in these two.
+  void abort(const std::string& how);
+  // Needs no barrier: operations that every rank has submitted still complete.
+  void shutdown(const std::string& how, const Interrupted& interrupted);
+
+  // Whether this rank has aborted, or knows that a peer has left.
+  bool broken() const { return broken_.load(); }
+  Registry& registry() { return registry_; }
+
+ private:
+  class Driving;
+  struct Notices {
+    std::vector<Departure> departures;
+    std::vector<int> draining;
+    std::optional<Failure> stall;
+  };
+
+  template <typename Done>
+  bool drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted);
+  bool try_advance();
+  void run_background();
+  bool background_has_work() const;
+  template <typename Edit>
+  void leave_notice(Edit edit);
+  void drain(const Interrupted& interrupted);
+
+  // These need drive_mutex_.
+  bool advance();
+  void take_submitted();
+  void take_notices();
+  void depart(const Failure& cause);
+  Failure own_failure(const Failure& cause) const;
+
+  const EngineOptions options_;
+  const Backoff::Policy waiter_policy_;
+  const Backoff::Policy background_policy_;
+  const Kernels& kernels_;
+  const std::shared_ptr<Doorbell> doorbell_;  // wakes whoever drives
+  Doorbell parking_;                          // wakes the background thread when it does not
+  Registry registry_;
+
+  std::atomic<int> drivers_{0};  // the program's threads that are in the engine
+  std::atomic<bool> owes_answers_{false};
+  std::atomic<bool> broken_{false};
+  std::atomic<bool> stopping_{false};
+
+  std::mutex notice_mutex_;
+  Notices notices_;
+  std::atomic<bool> has_notices_{false};
+
+  std::mutex drive_mutex_;  // guards the next five
+  std::map<SetKey, std::unique_ptr<SetRunner>> sets_;
+  std::vector<Departure> departures_;
+  std::vector<int> draining_;
+  std::optional<Failure> ended_;
+  std::vector<Operation*> submitted_;
+
+  Watchdog watchdog_;
+  std::thread background_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <cstdlib>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "engine/request.h"
+
+namespace hvd {
+
+// Identifies a process set for the life of an engine; numbers are never reused. 0 is the whole job.
+using SetKey = uint32_t;
+
+struct FreeMemory {
+  void operator()(std::byte* memory) const { std::free(memory); }
+};
+
+// Contiguous memory of one tensor. The submitter keeps it valid until the operation is done.
+struct Buffer {
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;  // may equal `in`; null for the kinds that gather
+};
+
+// The output of allgather or alltoall, whose size is known only once the ranks have matched.
+struct Gathered {
+  std::unique_ptr<std::byte, FreeMemory> memory;
+  std::vector<int64_t> rows;  // by sending member
+};
+
+struct Operation : Request {
+  enum class State : uint8_t { kPending, kMatched, kDone };
+
+  SetKey set = 0;
+  std::vector<Buffer> buffers;
+  // Runs on the thread that drives progress. It may submit, but must not wait or throw.
+  std::function<void(Operation&)> on_done;
+
+  std::atomic<State> state{State::kPending};
+  std::atomic<int> waiters{0};
+  mutable std::atomic<bool> polled{false};  // since the watchdog last looked
+  bool done() const { return state.load() == State::kDone; }
+
+  // The driving thread's until the operation is done, and then the submitter's.
+  std::shared_ptr<const Failure> failure;
+  std::vector<Gathered> gathered;
+  int last_joined = -1;
+  size_t jobs_left = 0;
+
+  // The Registry's, under its lock.
+  uint64_t id = 0;
+  size_t index = 0;
+  bool holds_name = false;
+};
+
+}  // namespace hvd

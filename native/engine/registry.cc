@@ -1,0 +1,146 @@
+#include "engine/registry.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "engine/describe.h"
+
+namespace hvd {
+
+void Registry::open_set(SetKey set, std::vector<int> ranks) {
+  const std::scoped_lock lock(mutex_);
+  sets_[set].ranks = std::move(ranks);
+}
+
+void Registry::close_set(SetKey set) {
+  const std::scoped_lock lock(mutex_);
+  sets_.erase(set);
+}
+
+std::vector<int> Registry::ranks_of(SetKey set) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = sets_.find(set);
+  return found == sets_.end() ? std::vector<int>() : found->second.ranks;
+}
+
+void Registry::enrol(Operation& operation, SetState& set) {
+  if (set.joining) {
+    throw std::invalid_argument(describe_call(operation) + ": this rank is waiting in join()");
+  }
+  if (operation.signature.kind == Kind::kJoin) {
+    set.joining = true;
+  } else if (operation.name) {
+    const auto [holder, is_new] = set.names.try_emplace(*operation.name, operation.site);
+    if (!is_new) {
+      throw std::invalid_argument(
+          describe_call(operation) + ": this name is already in flight, from " +
+          text_of(holder->second) + ". Synchronize that operation first, or use another name");
+    }
+    operation.holds_name = true;
+  } else {
+    operation.sequence = set.next_sequence++;
+    operation.rejected = std::exchange(set.rejected, 0);
+    operation.rejected_site = std::move(set.rejected_site);
+  }
+}
+
+void Registry::admit(const std::shared_ptr<Operation>& operation) {
+  const std::scoped_lock lock(mutex_);
+  const auto set = sets_.find(operation->set);
+  if (set == sets_.end()) {
+    throw std::invalid_argument(describe_call(*operation) + ": the process set has been removed");
+  }
+  enrol(*operation, set->second);
+  operation->id = ++admitted_;
+  operation->index = outstanding_.size();
+  outstanding_.push_back(operation);
+  submitted_.push_back(operation.get());
+  trace_.submitted(*operation);
+  has_outstanding_.store(true);
+  has_submitted_.store(true);
+}
+
+void Registry::reject(SetKey set, Site site) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = sets_.find(set);
+  if (found == sets_.end()) return;
+  ++found->second.rejected;
+  found->second.rejected_site = std::move(site);
+}
+
+void Registry::release(Operation& operation) {
+  if (!operation.name) return;
+  const std::scoped_lock lock(mutex_);
+  const auto set = sets_.find(operation.set);
+  if (std::exchange(operation.holds_name, false) && set != sets_.end()) {
+    set->second.names.erase(*operation.name);
+  }
+}
+
+void Registry::take_submitted(std::vector<Operation*>& into) {
+  into.clear();
+  note_activity();
+  const std::scoped_lock lock(mutex_);
+  into.swap(submitted_);
+  has_submitted_.store(false, std::memory_order_relaxed);
+}
+
+void Registry::matched(Operation& operation, uint64_t ordinal) {
+  operation.state.store(Operation::State::kMatched, std::memory_order_relaxed);
+  trace_.matched(operation, ordinal);
+}
+
+void Registry::finish(Operation& operation, std::shared_ptr<const Failure> failure) {
+  if (failure) operation.gathered.clear();
+  operation.failure = std::move(failure);
+  trace_.finished(operation);
+  note_activity();
+
+  std::shared_ptr<Operation> owner;
+  {
+    const std::scoped_lock lock(mutex_);
+    owner = std::move(outstanding_[operation.index]);
+    if (operation.index + 1 != outstanding_.size()) {
+      outstanding_.back()->index = operation.index;
+      outstanding_[operation.index] = std::move(outstanding_.back());
+    }
+    outstanding_.pop_back();
+    has_outstanding_.store(!outstanding_.empty(), std::memory_order_relaxed);
+    recent_[finished_++ % recent_.size()] = owner;
+    if (operation.signature.kind == Kind::kJoin) {
+      if (const auto set = sets_.find(operation.set); set != sets_.end()) {
+        set->second.joining = false;
+      }
+    }
+  }
+  const std::function<void(Operation&)> on_done = std::exchange(operation.on_done, nullptr);
+  if (on_done) release(operation);
+  operation.state.store(Operation::State::kDone);
+  doorbell_.ring();
+  if (on_done) on_done(operation);
+}
+
+void Registry::resume_after_join(SetKey set, uint64_t next_sequence) {
+  const std::scoped_lock lock(mutex_);
+  SetState& state = sets_.at(set);
+  state.next_sequence = next_sequence;
+  state.rejected = 0;
+  state.rejected_site = nullptr;
+}
+
+Registry::Snapshot Registry::snapshot() const {
+  Snapshot snapshot;
+  {
+    const std::scoped_lock lock(mutex_);
+    snapshot.outstanding.assign(outstanding_.begin(), outstanding_.end());
+    for (size_t age = 0; age < recent_.size(); ++age) {
+      const auto& operation = recent_[(finished_ + age) % recent_.size()];
+      if (operation) snapshot.recent.push_back(operation);
+    }
+  }
+  std::ranges::sort(snapshot.outstanding, {}, [](const auto& operation) { return operation->id; });
+  return snapshot;
+}
+
+}  // namespace hvd

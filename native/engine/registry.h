@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "engine/operation.h"
+#include "engine/trace.h"
+#include "transport/doorbell.h"
+
+namespace hvd {
+
+// This rank's operations, from submission until they are done. Any thread may call it, and its lock
+// is never held for long: submitting does not wait for data that is on the move.
+class Registry {
+ public:
+  struct Snapshot {
+    std::vector<std::shared_ptr<const Operation>> outstanding;
+    std::vector<std::shared_ptr<const Operation>> recent;  // oldest first
+  };
+
+  Registry(int rank, Doorbell& doorbell) : doorbell_(doorbell), trace_(rank) {}
+
+  void open_set(SetKey set, std::vector<int> ranks);
+  void close_set(SetKey set);
+  std::vector<int> ranks_of(SetKey set) const;
+
+  // Throws std::invalid_argument, and changes nothing, if the operation may not start.
+  void admit(const std::shared_ptr<Operation>& operation);
+  // Notes an unnamed call that was refused, so that the next one is matched with care.
+  void reject(SetKey set, Site site);
+  // The submitter has seen the operation end, so its name is free again. Freeing it any earlier
+  // would make a repeated name an error on some ranks and not on others, by timing.
+  void release(Operation& operation);
+
+  // For the thread that drives progress.
+  bool has_submitted() const { return has_submitted_.load(); }
+  void take_submitted(std::vector<Operation*>& into);
+  void matched(Operation& operation, uint64_t ordinal);
+  void finish(Operation& operation, std::shared_ptr<const Failure> failure = nullptr);
+  // Ranks that joined skipped operations, and go on counting from where the others are.
+  void resume_after_join(SetKey set, uint64_t next_sequence);
+  void note_activity() {
+    activity_.store(activity_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+
+  bool has_outstanding() const { return has_outstanding_.load(); }
+  // Changes whenever an operation starts, moves data or ends.
+  uint64_t activity() const { return activity_.load(std::memory_order_relaxed); }
+  Snapshot snapshot() const;
+  Trace& trace() { return trace_; }
+
+ private:
+  struct SetState {
+    std::vector<int> ranks;
+    std::unordered_map<std::string, Site> names;
+    uint64_t next_sequence = 0;
+    uint32_t rejected = 0;
+    Site rejected_site;
+    bool joining = false;
+  };
+
+  static void enrol(Operation& operation, SetState& set);
+
+  Doorbell& doorbell_;
+  Trace trace_;
+  std::atomic<bool> has_submitted_{false};
+  std::atomic<bool> has_outstanding_{false};
+  std::atomic<uint64_t> activity_{0};  // written by the driving thread alone
+
+  mutable std::mutex mutex_;  // guards the rest
+  std::map<SetKey, SetState> sets_;
+  std::vector<std::shared_ptr<Operation>> outstanding_;
+  std::vector<Operation*> submitted_;
+  std::array<std::shared_ptr<const Operation>, 8> recent_;
+  uint64_t admitted_ = 0;
+  uint64_t finished_ = 0;
+};
+
+}  // namespace hvd

@@ -1,0 +1,23 @@
+#include "engine/request.h"
+
+namespace hvd {
+
+size_t TensorType::row_bytes() const {
+  size_t bytes = size_of(dtype);
+  for (size_t axis = 1; axis < shape.size(); ++axis) bytes *= static_cast<size_t>(shape[axis]);
+  return bytes;
+}
+
+size_t TensorType::bytes() const {
+  return row_bytes() * (shape.empty() ? 1 : static_cast<size_t>(shape.front()));
+}
+
+Reduction Signature::reduction(DType dtype, size_t ranks) const {
+  return {.dtype = dtype,
+          .op = op,
+          .prescale = prescale,
+          .postscale = postscale,
+          .ranks = static_cast<int>(ranks)};
+}
+
+}  // namespace hvd

@@ -1,0 +1,231 @@
+#include "engine/set_runner.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace hvd {
+namespace {
+
+size_t index_of(const std::vector<int>& ranks, int rank) {
+  return static_cast<size_t>(std::ranges::find(ranks, rank) - ranks.begin());
+}
+
+// The data that can travel with a summary, if the operation is small enough.
+std::optional<ByteView> payload_of(const Operation& operation, size_t limit) {
+  const Signature& signature = operation.signature;
+  if (signature.kind != Kind::kAllreduce || signature.op == ReduceOp::kAdasum ||
+      signature.tensors.size() != 1 || signature.tensors.front().bytes() > limit) {
+    return std::nullopt;
+  }
+  return ByteView(operation.buffers.front().in, signature.tensors.front().bytes());
+}
+
+}  // namespace
+
+SetRunner::SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_ptr<Backend> backend,
+                     const MatchingOptions& options, const Kernels& kernels, Registry& registry)
+    : key_(key),
+      ranks_(std::move(ranks)),
+      self_(index_of(ranks_, rank)),
+      backend_(std::move(backend)),
+      mailbox_(backend_->mailbox()),
+      fusion_threshold_(options.fusion_threshold),
+      kernels_(kernels),
+      registry_(registry),
+      matcher_(ranks_, self_, options.cache_capacity),
+      announcements_(ranks_.size()),
+      payloads_(ranks_.size()) {}
+
+bool SetRunner::advance() {
+  const bool moved = advance_round();
+  return advance_job() || moved;
+}
+
+bool SetRunner::advance_round() {
+  // A drain is over when two rounds in a row have changed nothing. The peers composed the second
+  // after the drain began, so it covers all that they had submitted by then.
+  if (quiet_rounds_ && !open_ && (*quiet_rounds_ >= 2 || fresh_.size() + matcher_.pending() == 0)) {
+    limit_.rounds = mark_.rounds;
+  }
+  if (!rounds_allowed()) return fail_unmatched();
+  const bool posts = !open_ && wants_round();
+  if (posts) post_round();
+  if (!open_ || !mailbox_.arrived()) return posts;
+  finish_round();
+  return true;
+}
+
+bool SetRunner::wants_round() {
+  if (!fresh_.empty() || matcher_.has_news() || quiet_rounds_) return true;
+  return (matcher_.pending() != 0 || answering_) && mailbox_.peer_posted();
+}
+
+// A message is a summary, a 16-bit length, that many bytes of announcements, and any payload.
+void SetRunner::post_round() {
+  std::optional<ByteView> payload;
+  if (fresh_.size() == 1 && matcher_.pending() == 0 && mailbox_.payload_limit() != 0) {
+    payload = payload_of(*fresh_.front(), mailbox_.payload_limit());
+  }
+  for (Operation* const operation : fresh_) matcher_.add(*operation);
+  fresh_.clear();
+  matcher_.summarize(summary_);
+  summary_.carries_payload = payload.has_value();
+
+  head_.clear();
+  Writer writer(head_);
+  summary_.write(writer);
+  const ByteView announcements =
+      matcher_.take_announcements(Mailbox::kHeadBytes - head_.size() - sizeof(uint16_t));
+  writer.put(static_cast<uint16_t>(announcements.size()));
+  writer.append(announcements.data(), announcements.size());
+  open_ = true;
+  mailbox_.post(head_, payload.value_or(ByteView()));
+}
+
+void SetRunner::finish_round() {
+  for (size_t member = 0; member < ranks_.size(); ++member) {
+    // A peer that reads this member's slot may have taken its cache line away.
+    Reader reader(member == self_ ? ByteView(head_) : mailbox_.message(member));
+    (member == 0 ? merged_ : summary_).read(reader);
+    if (member != 0) merged_.merge(summary_);
+    announcements_[member] = reader.take(reader.get<uint16_t>());
+    payloads_[member] = reader.rest().data();
+  }
+  const bool changed = matcher_.apply(merged_, announcements_, matches_);
+  if (quiet_rounds_) quiet_rounds_ = changed ? 0 : *quiet_rounds_ + 1;
+  open_ = false;
+  ++mark_.rounds;
+  backend_->record(mark_);
+  if (!matches_.empty()) dispatch_matches(merged_.carries_payload);
+}
+
+// Each match stays in `matches_` until it is finished or planned, so that close() finds it if
+// planning throws.
+void SetRunner::dispatch_matches(bool payloads_arrived) {
+  Planner planner(ranks_, self_, fusion_threshold_, jobs_);
+  for (Match& match : matches_) {
+    auto* const operation = static_cast<Operation*>(match.request);
+    ++matched_;
+    if (operation != nullptr) registry_.matched(*operation, matched_);
+    if (!match.failure && !payloads_arrived) planner.add(match);
+    match.request = nullptr;
+    if (operation == nullptr || operation->jobs_left != 0) continue;
+    if (match.failure) {
+      registry_.finish(*operation, std::make_shared<Failure>(std::move(*match.failure)));
+    } else if (operation->signature.kind == Kind::kJoin) {
+      // It ends behind the jobs before it, which this rank must still help with.
+      operation->last_joined = matcher_.last_joined();
+      operation->jobs_left = 1;
+      registry_.resume_after_join(key_, matcher_.unnamed_matched());
+      jobs_.emplace_back().job.kind = Kind::kJoin;
+      jobs_.back().operations.push_back(operation);
+    } else {
+      if (payloads_arrived) reduce_payloads(*operation);
+      registry_.finish(*operation);
+    }
+  }
+  matches_.clear();
+}
+
+// Every member had only this operation pending, and sent its data along. All reduce it in member
+// order, and so get the same bits.
+void SetRunner::reduce_payloads(Operation& operation) {
+  const TensorType& type = operation.signature.tensors.front();
+  const Buffer& buffer = operation.buffers.front();
+  // What was sent, in case the program has written to its input since.
+  payloads_[self_] = mailbox_.message(self_).data() + head_.size();
+  kernels_.reduce(operation.signature.reduction(type.dtype, ranks_.size()), payloads_, buffer.out,
+                  nullptr, type.bytes() / size_of(type.dtype));
+}
+
+bool SetRunner::advance_job() {
+  if (jobs_.empty()) return false;
+  if (mark_.jobs >= limit_.jobs) {
+    fail_jobs();
+    return true;
+  }
+  if (jobs_.front().job.kind != Kind::kJoin) {
+    if (!task_) task_.emplace(backend_->run(jobs_.front().job));
+    if (!task_->advance()) return false;
+    registry_.note_activity();
+    if (!task_->done()) return true;
+    task_.reset();
+    ++mark_.jobs;
+    backend_->record(mark_);
+  }
+  for (Operation* const operation : jobs_.front().operations) {
+    if (--operation->jobs_left == 0) registry_.finish(*operation);
+  }
+  jobs_.pop_front();
+  return true;
+}
+
+void SetRunner::lose(const Departure& departure) {
+  const size_t member = index_of(ranks_, departure.rank);
+  if (member == ranks_.size()) return;
+  const auto told = std::ranges::find(departure.marks, key_, &Departure::SetMark::set);
+  const Mark mark = told != departure.marks.end() ? told->mark : backend_->recorded_by(member);
+  losses_.push_back({.departure = departure, .mark = mark});
+  limit_.rounds = std::min(limit_.rounds, mark.rounds);
+  limit_.jobs = std::min(limit_.jobs, mark.jobs);
+}
+
+void SetRunner::answer_for(int rank) { answering_ |= index_of(ranks_, rank) != ranks_.size(); }
+
+void SetRunner::drain(const Failure& failure) {
+  if (own_failure_) return;
+  own_failure_ = std::make_shared<Failure>(failure);
+  quiet_rounds_ = open_ ? -1 : 0;  // a round that is already open does not count
+}
+
+void SetRunner::close(const Failure& failure) {
+  own_failure_ = std::make_shared<Failure>(failure);
+  losses_.clear();
+  quiet_rounds_.reset();
+  limit_ = {};
+  // An operation that was only partly planned is failed with its jobs.
+  for (const Match& match : std::exchange(matches_, {})) {
+    auto* const operation = static_cast<Operation*>(match.request);
+    if (operation != nullptr && operation->jobs_left == 0) fresh_.push_back(operation);
+  }
+  fail_jobs();
+  fail_unmatched();
+}
+
+bool SetRunner::fail_unmatched() {
+  const bool was_open = std::exchange(open_, false);
+  if (fresh_.empty() && matcher_.pending() == 0) return was_open;
+  const std::shared_ptr<const Failure> failure = failure_at(&Mark::rounds);
+  for (Request* const request : matcher_.take_pending()) {
+    registry_.finish(*static_cast<Operation*>(request), failure);
+  }
+  for (Operation* const operation : std::exchange(fresh_, {}))
+    registry_.finish(*operation, failure);
+  return true;
+}
+
+void SetRunner::fail_jobs() {
+  if (jobs_.empty()) return;
+  backend_->abandon();
+  task_.reset();
+  const std::shared_ptr<const Failure> failure = failure_at(&Mark::jobs);
+  for (const PlannedJob& planned : std::exchange(jobs_, {})) {
+    for (Operation* const operation : planned.operations) {
+      if (--operation->jobs_left == 0) registry_.finish(*operation, failure);
+    }
+  }
+}
+
+// Blames the members that left before the point that this one has reached.
+std::shared_ptr<const Failure> SetRunner::failure_at(uint64_t Mark::* counter) {
+  std::vector<const Departure*> needed;
+  for (const Loss& loss : losses_) {
+    if (loss.mark.*counter <= mark_.*counter) needed.push_back(&loss.departure);
+  }
+  if (needed.empty()) return own_failure_;
+  auto failure = std::make_shared<const Failure>(blame(std::move(needed)));
+  if (!first_loss_) first_loss_ = *failure;
+  return failure;
+}
+
+}  // namespace hvd

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <deque>
+#include <limits>
+#include <memory>
+#include <optional>
+
+#include "backends/backend.h"
+#include "engine/departure.h"
+#include "engine/matcher.h"
+#include "engine/planner.h"
+#include "engine/registry.h"
+
+namespace hvd {
+
+struct MatchingOptions {
+  size_t fusion_threshold = size_t{64} << 20;
+  size_t cache_capacity = 4096;
+};
+
+// One process set on one rank: its rounds, and the jobs that they agree on. Rounds go on while a
+// job runs. Nothing here blocks, and only the thread that drives progress may call it.
+//
+// A round starts when some member has news. A member with nothing pending does not answer, because
+// nothing can be ready without it. So an idle set costs nothing, and no timer is needed.
+class SetRunner {
+ public:
+  SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_ptr<Backend> backend,
+            const MatchingOptions& options, const Kernels& kernels, Registry& registry);
+
+  void add(Operation& operation) { fresh_.push_back(&operation); }
+  // Returns whether anything happened.
+  bool advance();
+
+  // Whatever the rank had finished can still finish here. Everything else fails.
+  void lose(const Departure& departure);
+  // The rank is shutting down and needs rounds answered, even by members with nothing pending.
+  void answer_for(int rank);
+  bool owes_answers() const { return answering_ && rounds_allowed(); }
+  // Finishes what every member has already submitted, and fails the rest with `failure`.
+  void drain(const Failure& failure);
+  // Fails everything, now and from now on.
+  void close(const Failure& failure);
+
+  bool idle() const { return fresh_.empty() && matcher_.pending() == 0 && !open_ && jobs_.empty(); }
+  Mark mark() const { return mark_; }
+  // The first error that a lost peer caused here.
+  const std::optional<Failure>& first_loss() const { return first_loss_; }
+
+ private:
+  static constexpr uint64_t kUnlimited = std::numeric_limits<uint64_t>::max();
+  struct Loss {
+    Departure departure;
+    Mark mark;
+  };
+
+  bool rounds_allowed() const { return mark_.rounds < limit_.rounds; }
+  bool advance_round();
+  bool wants_round();
+  void post_round();
+  void finish_round();
+  void reduce_payloads(Operation& operation);
+  void dispatch_matches(bool payloads_arrived);
+  bool advance_job();
+
+  bool fail_unmatched();
+  void fail_jobs();
+  std::shared_ptr<const Failure> failure_at(uint64_t Mark::* counter);
+
+  const SetKey key_;
+  const std::vector<int> ranks_;
+  const size_t self_;
+  const std::unique_ptr<Backend> backend_;
+  Mailbox& mailbox_;
+  const size_t fusion_threshold_;
+  const Kernels& kernels_;
+  Registry& registry_;
+
+  std::vector<Operation*> fresh_;  // the matcher takes these between rounds
+  Matcher matcher_;
+  bool open_ = false;  // this member has posted a round that has not finished
+  std::deque<PlannedJob> jobs_;
+  std::optional<Task> task_;  // runs the front job
+  Mark mark_;
+  uint64_t matched_ = 0;
+
+  Mark limit_{.rounds = kUnlimited, .jobs = kUnlimited};
+  std::vector<Loss> losses_;
+  std::optional<Failure> first_loss_;
+  std::shared_ptr<const Failure> own_failure_;
+  bool answering_ = false;
+  std::optional<int> quiet_rounds_;  // set while draining
+
+  // Kept between rounds only to save allocations.
+  Bytes head_;
+  Summary merged_;
+  Summary summary_;
+  std::vector<ByteView> announcements_;
+  std::vector<const std::byte*> payloads_;
+  std::vector<Match> matches_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,109 @@
+#include "engine/trace.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <chrono>
+#include <cstdio>
+#include <utility>
+
+#include "engine/describe.h"
+
+namespace hvd {
+namespace {
+
+std::string escape(unsigned code) {
+  std::array<char, 8> text{};
+  std::snprintf(text.data(), text.size(), "\\u%04x", code & 0xFFFFU);
+  return text.data();
+}
+
+std::string json_string(std::string_view text) {
+  const auto at = [text](size_t index) { return unsigned{static_cast<uint8_t>(text[index])}; };
+  std::string json = "\"";
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (at(i) < 0x20 || text[i] == '"' || text[i] == '\\') {
+      json += escape(at(i));
+    } else if (at(i) == 0xED && i + 2 < text.size() && at(i + 1) >= 0xA0) {
+      // A lone surrogate, which Python strings may hold and UTF-8 may not.
+      json += escape(0xD000U | ((at(i + 1) & 0x3FU) << 6U) | (at(i + 2) & 0x3FU));
+      i += 2;
+    } else {
+      json += text[i];
+    }
+  }
+  return json + "\"";
+}
+
+std::string title(const Operation& operation) {
+  return std::string(name_of(operation.signature.kind)) +
+         (operation.name ? "." + *operation.name : "");
+}
+
+std::string running(const Operation& operation) {
+  std::string text(name_of(operation.signature.kind));
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::toupper(c); });
+  return text;
+}
+
+std::string negotiating(const Operation& operation) { return "NEGOTIATE_" + running(operation); }
+
+}  // namespace
+
+void Trace::write_to(Descriptor file) {
+  const std::scoped_lock lock(mutex_);
+  enabled_.store(static_cast<bool>(file));
+  first_id_ = 0;
+  std::swap(file_, file);
+}
+
+void Trace::write_submitted(const Operation& operation) {
+  const std::string arguments = "\"call\":" + json_string(describe(operation.signature)) +
+                                ",\"site\":" + json_string(text_of(operation.site));
+  append(operation,
+         event('b', operation, title(operation), arguments) +
+             event('b', operation, negotiating(operation)),
+         true);
+}
+
+void Trace::write_matched(const Operation& operation, uint64_t ordinal) {
+  const std::string match = std::to_string(operation.set) + ":" + std::to_string(ordinal);
+  append(operation,
+         event('e', operation, negotiating(operation)) +
+             event('b', operation, running(operation), "\"match\":" + json_string(match)));
+}
+
+void Trace::write_finished(const Operation& operation) {
+  const bool ran = operation.state.load() == Operation::State::kMatched;
+  const std::string error =
+      operation.failure ? "\"error\":" + json_string(operation.failure->message) : "";
+  append(operation, event('e', operation, ran ? running(operation) : negotiating(operation)) +
+                        event('e', operation, title(operation), error));
+}
+
+std::string Trace::event(char phase, const Operation& operation, const std::string& name,
+                         const std::string& arguments) const {
+  // The wall clock, because it is the one that hosts share.
+  const auto now = std::chrono::duration_cast<std::chrono::microseconds>(
+      std::chrono::system_clock::now().time_since_epoch());
+  const std::string rank = std::to_string(rank_);
+  return std::string(R"({"ph":")") + phase + R"(","cat":"hvdlib","name":)" + json_string(name) +
+         R"(,"pid":)" + rank + R"(,"tid":)" + rank + R"(,"id2":{"local":")" +
+         std::to_string(operation.id) + R"("},"ts":)" + std::to_string(now.count()) +
+         R"(,"args":{)" + arguments + "}},\n";
+}
+
+void Trace::append(const Operation& operation, const std::string& lines, bool begins) {
+  const std::scoped_lock lock(mutex_);
+  if (begins && first_id_ == 0) first_id_ = operation.id;
+  if (!file_ || first_id_ == 0 || operation.id < first_id_) return;
+  if (std::cmp_equal(write(file_.get(), lines.data(), lines.size()), lines.size())) return;
+  // A full disk must not end the training.
+  std::perror("hvdlib: the timeline ends here");
+  enabled_.store(false);
+  file_ = Descriptor();
+}
+
+}  // namespace hvd

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <string>
+
+#include "engine/operation.h"
+#include "transport/descriptor.h"
+
+namespace hvd {
+
+// This rank's part of a timeline in Chrome's trace format. All ranks append to one file, a whole
+// line at a time and without buffering, so whatever happened before a crash is there.
+class Trace {
+ public:
+  explicit Trace(int rank) : rank_(rank) {}
+
+  // An empty descriptor ends the trace.
+  void write_to(Descriptor file);
+
+  void submitted(const Operation& operation) {
+    if (enabled_.load(std::memory_order_relaxed)) write_submitted(operation);
+  }
+  // All ranks give a matched operation the same `ordinal` within its set.
+  void matched(const Operation& operation, uint64_t ordinal) {
+    if (enabled_.load(std::memory_order_relaxed)) write_matched(operation, ordinal);
+  }
+  void finished(const Operation& operation) {
+    if (enabled_.load(std::memory_order_relaxed)) write_finished(operation);
+  }
+
+ private:
+  void write_submitted(const Operation& operation);
+  void write_matched(const Operation& operation, uint64_t ordinal);
+  void write_finished(const Operation& operation);
+  std::string event(char phase, const Operation& operation, const std::string& name,
+                    const std::string& arguments = "") const;
+  void append(const Operation& operation, const std::string& lines, bool begins = false);
+
+  int rank_;
+  std::atomic<bool> enabled_{false};
+  std::mutex mutex_;  // guards the rest
+  Descriptor file_;
+  uint64_t first_id_ = 0;  // earlier operations began before the trace did
+};
+
+}  // namespace hvd

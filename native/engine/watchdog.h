@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "engine/departure.h"
+#include "engine/wait_log.h"
+#include "transport/link.h"
+
+namespace hvd {
+
+// A thread with a socket to every peer. The kernel closes a dead rank's sockets, so deaths are
+// known at once, without the GIL or MPI. The sockets are silent until a rank leaves or has waited
+// long; it then asks its peers what they are doing, and one that does not answer is unresponsive.
+class Watchdog {
+ public:
+  // These run on the watchdog's thread with its lock held, so they must only leave word.
+  struct Listener {
+    std::function<void(const Departure&)> departed;
+    std::function<void(int rank)> draining;
+    std::function<void(const Failure&)> stalled;
+  };
+
+  // `sockets` are by rank, with an empty one for this rank.
+  Watchdog(size_t rank, std::vector<Descriptor> sockets, const StallLimits& limits,
+           const Registry& registry, Listener listener);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog() { stop(); }
+
+  void announce_draining();
+  // Only the first call has an effect.
+  void announce_departure(const Departure& departure);
+  // Ends the thread and closes the sockets.
+  void stop();
+
+ private:
+  enum class Message : uint8_t { kDepartures, kDraining, kQuestion, kStatus };
+  struct Peer {
+    Link link;
+    RankView view;
+    std::optional<double> asked_at;
+  };
+
+  void run();
+  void await_traffic(double seconds);
+  void read_from(size_t rank);
+  void handle(size_t rank, ByteView frame);
+  void record(const Departure& departure);
+  void check_waits();
+  void warn(const Diagnosis& diagnosis, double waited);
+  void wake() const;
+
+  const size_t rank_;
+  const StallLimits limits_;
+  const Listener listener_;
+
+  // The thread's own. Its clock leaves out time for which this process was stopped.
+  WaitLog waits_;
+  double now_ = 0;
+  double next_warning_ = 0;
+
+  std::mutex mutex_;  // guards the rest
+  Descriptor wake_;
+  std::vector<Peer> peers_;
+  std::vector<Departure> departures_;  // in the order learnt, so causes precede their effects
+  bool departed_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,73 @@
+#pragma once
+
+#include "transport/bytes.h"
+
+// The two channels that join the members of one process set. Both move in lockstep: every member
+// sends its part of step t, then reads the others' parts once all have arrived. Neither blocks.
+
+namespace hvd {
+
+class Pollable {
+ public:
+  Pollable() = default;
+  Pollable(const Pollable&) = delete;
+  Pollable& operator=(const Pollable&) = delete;
+  virtual ~Pollable() = default;
+
+  virtual bool arrived() = 0;
+};
+
+// Carries the matching rounds: one message from each member to all.
+class Mailbox : public Pollable {
+ public:
+  static constexpr size_t kHeadBytes = 8192;
+
+  // The most tensor data that may follow the head.
+  virtual size_t payload_limit() const = 0;
+  // Whether a peer has begun the round that this member has not.
+  virtual bool peer_posted() = 0;
+  virtual void post(ByteView head, ByteView payload) = 0;
+  // Starts with the member's head and payload. Valid from arrival until the next post.
+  virtual ByteView message(size_t member) const = 0;
+};
+
+// The bytes in use during one step, by member. An empty list means none, on all members alike.
+struct StepSizes {
+  std::vector<size_t> sent;      // in to(member)
+  std::vector<size_t> received;  // in from(member)
+  std::vector<size_t> shared;    // in the member's to_all()
+};
+
+// Carries tensor data through bounded buffers, called lanes. A member has one lane for each peer
+// and one that all peers read. What arrived in a step stays readable until the next exchange, while
+// the outgoing lanes are filled. A member never reads its own lanes back.
+class Staging : public Pollable {
+ public:
+  struct Layout {
+    size_t members;
+    size_t self;
+    size_t lane_bytes;    // a multiple of 64
+    size_t shared_bytes;  // at least lane_bytes
+  };
+
+  explicit Staging(const Layout& layout) : layout_(layout) {}
+  const Layout& layout() const { return layout_; }
+
+  virtual std::byte* to(size_t member) = 0;
+  virtual std::byte* to_all() = 0;
+  virtual Pollable& exchange(const StepSizes& sizes) = 0;
+  virtual const std::byte* from(size_t member) const = 0;
+  virtual const std::byte* shared_by(size_t member) const = 0;
+
+ private:
+  Layout layout_;
+};
+
+// Splits a budget into one lane for each member.
+constexpr size_t lane_bytes_for(size_t budget, size_t members) {
+  constexpr size_t kSmallest = 4096;
+  const size_t share = budget / members / kSmallest * kSmallest;
+  return share < kSmallest ? kSmallest : share;
+}
+
+}  // namespace hvd

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "transport/descriptor.h"
+#include "transport/frame_queue.h"
+
+namespace hvd {
+
+// Frames over a connected, authenticated stream socket. Never blocks.
+class Link {
+ public:
+  explicit Link(Descriptor socket) : socket_(std::move(socket)) {}
+
+  template <typename... Fields>
+  void send(const Fields&... fields) {
+    if (!open()) return;
+    outgoing_.push_frame(fields...);
+    flush();
+  }
+  void flush();
+  bool wants_flush() const { return !outgoing_.empty(); }
+
+  // Takes in what has arrived, and closes the link if the peer has.
+  void receive();
+  std::optional<ByteView> next_frame() { return incoming_.pop_frame(); }
+
+  bool open() const { return static_cast<bool>(socket_); }
+  int fd() const { return socket_.get(); }
+
+ private:
+  Descriptor socket_;
+  FrameQueue outgoing_;
+  FrameQueue incoming_;
+};
+
+}  // namespace hvd
