@@ -112,8 +112,6 @@ class Mpi4py:
 
 def load_library(backend: str | None) -> Library:
     """hvdlib on the given backend, or mpi4py for None."""
-    with contextlib.suppress(ImportError):
-        importlib.import_module("ml_dtypes")  # Teaches NumPy the name bfloat16.
     return Mpi4py() if backend is None else Hvdlib(backend)
 
 
@@ -188,7 +186,7 @@ class Worker:
         return reply
 
     def _prepare(self, name: str, count: int) -> Message:
-        if name == "bfloat16" and "ml_dtypes" not in sys.modules:
+        if name == "bfloat16" and not self._learn_bfloat16():
             return {"missing": "bfloat16 needs the ml_dtypes package"}
         if not self.library.supports(np.dtype(name)):
             return {"missing": f"cannot sum {name}"}
@@ -197,6 +195,16 @@ class Worker:
         # Any other value would overflow when summed in place over and over.
         self._array.fill(0)
         return {"wrong": wrong}
+
+    def _learn_bfloat16(self) -> bool:
+        """The import is slow, so it waits until needed. Its memory is not the library's."""
+        before = _memory("VmRSS")
+        try:
+            importlib.import_module("ml_dtypes")
+        except ImportError:
+            return False
+        self._baseline += _memory("VmRSS") - before
+        return True
 
     def _check(self) -> int:
         dtype, size = self._array.dtype, self.library.size

@@ -40,7 +40,7 @@ def on_rank_one(tmp_path):
     def environment(statements):
         body = textwrap.indent(statements, " " * 12)
         (tmp_path / "sitecustomize.py").write_text(WRAPPER.format(body))
-        return os.environ | {"PYTHONPATH": str(tmp_path)}
+        return os.environ | {"PYTHONPATH": str(tmp_path), "TMPDIR": str(tmp_path)}
 
     return environment
 
