@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import socket
 import subprocess
 import sys
 import threading
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from hvdtest import _coverage, _guardian, _hvdlib, _rendezvous
 from hvdtest._channel import Invitation, Listener, connect
 from hvdtest._group import Group, StartError
 from hvdtest._identity import Identity, detect
-from hvdtest._link import Link
 from hvdtest._messages import Exit
 from hvdtest._spawn import BOOT, ORDERS_VARIABLE, Origin
 
@@ -40,13 +40,16 @@ def enter_launched_job(config: pytest.Config, identity: Identity) -> None:
         _adopted.append(controller)
     connections = _rendezvous.meet(identity, invitation)
     running = "mpi4py.MPI" in sys.modules or _hvdlib.is_initialized()
-    stacks = _guardian.split(
+    link = _guardian.split(
         identity.rank,
         *connections,
         controller_pid=controller.pid if controller else None,
         keep_pid=running or threading.active_count() > 1,
     )
-    _join(Link(connections[0]), identity, stacks).install(config)
+
+    from hvdtest._worker import join
+
+    join(link, identity).install(config)
 
 
 def _start_controller(
@@ -72,24 +75,29 @@ def _start_controller(
     )
 
 
-def _join(link: Link, identity: Identity, stacks: IO[bytes]) -> Any:
-    from hvdtest._worker import join
-
-    return join(link, identity, stacks)
-
-
 def _be_rank(orders: dict[str, Any]) -> int:
     identity = Identity(0, 1, "hvdrun", "", True) if orders["size"] == 1 else detect(os.environ)
     if identity is None:
         sys.exit("hvdtest: the launcher did not tell this process its rank")
     invitation = Invitation.decode(orders["invitation"])
     own, guardian = (connect(invitation, _rendezvous.PATIENCE) for _ in range(2))
-    stacks = _guardian.split(identity.rank, own, guardian)
-    worker = _join(Link(own), identity, stacks)
+    link = _guardian.split(identity.rank, own, guardian)
 
     import pytest
 
-    return pytest.main(orders["arguments"], plugins=[worker.installer()])
+    from hvdtest._worker import join
+
+    return pytest.main(orders["arguments"], plugins=[join(link, identity).installer()])
+
+
+class _Terminal(io.FileIO):
+    """Output by way of the launcher. If that is killed, the JUnit file must still be written."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
 
 
 def _be_controller(orders: dict[str, Any]) -> int:
@@ -115,6 +123,12 @@ def _be_controller(orders: dict[str, Any]) -> int:
     from hvdtest._crew import Crew
     from hvdtest._launched import Launched
 
+    sys.stdout = io.TextIOWrapper(
+        io.BufferedWriter(_Terminal(1, "w", closefd=False)),
+        sys.stdout.encoding,
+        sys.stdout.errors,
+        line_buffering=True,
+    )
     crew = Crew(group, None)
     with _coverage.measured(orders["coverage"]):
         status = int(pytest.main(orders["arguments"], plugins=[Launched(crew, identity.launcher)]))

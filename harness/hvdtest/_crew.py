@@ -89,20 +89,22 @@ class Crew:
         self.group.tell(ranks, m.Finish())
         deadline = time.monotonic() + patience
         goodbyes: dict[int, m.Goodbye] = {}
-        while set(ranks) - goodbyes.keys() - self.group.deaths.keys():
+        while len(goodbyes) < len(ranks):
             match self.group.next_event(deadline):
                 case (rank, m.Goodbye() as goodbye):
                     goodbyes[rank] = goodbye
                     _coverage.absorb(goodbye.coverage)
-                case None:
+                case None | (_, m.Died()):
                     break
         errors = fold({rank: goodbye.error for rank, goodbye in goodbyes.items() if goodbye.error})
         problems = [f"[{name_ranks(ranks)}]\n{error}" for error, ranks in errors.items()]
         self.orderly = len(goodbyes) == len(ranks)
         if self.orderly and self.processes is not None:
             self.group.tell(ranks, m.Exit(0, orderly=True))
-            while self.group.alive and self.group.next_event(deadline):
-                pass
+            # Once one rank has crashed, the others may wait for it in MPI_Finalize.
+            while self.group.alive and (event := self.group.next_event(deadline)):
+                if isinstance(event[1], m.Died) and event[1].status != 0:
+                    break
         deaths = {r: d for r, d in self.group.deaths.items() if r in ranks and d.status != 0}
         late = [r for r in self.group.alive if self.processes is not None or r not in goodbyes]
         if deaths or late:

@@ -114,6 +114,10 @@ class Group:
             if rank in self._guardians:
                 self._guardians[rank].send(message)
 
+    def write_off(self, rank: int) -> None:
+        """Count `rank` as dead from now on, and raise no event when it does die."""
+        self.deaths[rank] = Died(None)
+
     def next_event(self, deadline: float) -> tuple[int, object] | None:
         """Return the next (rank, message), or `None` once the monotonic `deadline` has passed."""
         while not self._events:

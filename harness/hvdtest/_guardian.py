@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
 import os
 import select
 import signal
@@ -20,13 +19,13 @@ import time
 import traceback
 import warnings
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 from hvdtest._channel import Connection
+from hvdtest._link import DUMP_SIGNAL, Link
 from hvdtest._messages import Died, Exit, Hello, Inspect, Quit, Signal, Stack
+from hvdtest._pmi import Relay
 
-# Ignored by default, so harmless if a test has reset its handler.
-_DUMP_SIGNAL = signal.SIGURG
 _DUMP_PATIENCE = 1.0
 _EXIT_PATIENCE = 30.0
 _PR_SET_PDEATHSIG = 1
@@ -40,14 +39,15 @@ def split(
     *,
     controller_pid: int | None = None,
     keep_pid: bool = False,
-) -> IO[bytes]:
-    """Fork, and return only in the worker, with the file that its stacks are written to.
+) -> Link:
+    """Fork, and return only in the worker.
 
     A process that already runs MPI or threads cannot carry on in a child. With `keep_pid` it stays
     the worker, at a price: its exit status is unknown and the launcher sees it crash.
     """
     stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - open for life
     watched, held = os.pipe()
+    relay = None if keep_pid else Relay.open()
     parent = os.getpid()
     sys.stdout.flush()
     sys.stderr.flush()
@@ -61,24 +61,23 @@ def split(
             own.close()
             os.close(held)
             guardian.send(Hello(rank, "guardian"))
-            worker = parent if keep_pid else child
-            _Guardian(guardian, worker, watched if keep_pid else None, stacks, controller_pid).run()
+            if relay is not None:
+                relay.become_guardian()
+            worker, lifeline = (parent, watched) if keep_pid else (child, None)
+            _Guardian(guardian, worker, lifeline, stacks, relay, controller_pid).run()
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
     if not keep_pid:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if relay is not None:
+        relay.become_worker()
     guardian.close()
     os.close(watched)
-    record_stacks(stacks)
-    own.send(Hello(rank, "worker"))
-    return stacks
-
-
-def record_stacks(file: IO[bytes]) -> None:
-    faulthandler.enable(file)
-    faulthandler.register(_DUMP_SIGNAL, file)
+    link = Link(own, stacks, relay)
+    link.send(Hello(rank, "worker"))
+    return link
 
 
 class _Guardian:
@@ -88,12 +87,14 @@ class _Guardian:
         worker: int,
         lifeline: int | None,
         stacks: IO[bytes],
+        relay: Relay | None,
         controller_pid: int | None,
     ) -> None:
         self._connection = connection
         self._worker = worker
         self._lifeline = lifeline  # Closes when a worker that is not our child ends.
         self._stacks = stacks.fileno()
+        self._relay = relay
         self._controller_pid = controller_pid
         self._death: Died | None = None
         self._signals, wake = os.pipe()
@@ -103,15 +104,19 @@ class _Guardian:
             signal.signal(number, lambda *_: None)
 
     def run(self) -> NoReturn:
+        self._reap()  # The worker may have ended before SIGCHLD had a handler.
         order = self._serve()
         status = 1 if order is None else order.status
-        if order is not None and order.orderly:
+        if orderly := order is not None and order.orderly:
             status = self._await_worker(status)
         if self._death is None:
             self._signal(signal.SIGKILL)
         if self._lifeline is None:
             self._await_controller()
-            _kill_descendants()
+            _kill_descendants(spare=None)
+        # After a crash in an orderly exit, the launcher has to free the ranks in MPI_Finalize.
+        if self._relay is not None and not orderly:
+            self._relay.sign_off()
         os._exit(status)
 
     def _serve(self) -> Exit | None:
@@ -133,17 +138,25 @@ class _Guardian:
 
     def _wait(self, others: list[Connection], timeout: float | None) -> bool:
         """Handle signals and deaths, and say whether one of `others` is readable."""
-        self._reap()
         lifeline = [] if self._lifeline is None or self._death else [self._lifeline]
-        descriptors = [other.fileno() for other in others]
-        ready, _, _ = select.select([self._signals, *lifeline, *descriptors], [], [], timeout)
+        relayed = list(self._relay.sockets) if self._relay else []
+        watched: list[Any] = [self._signals, *lifeline, *relayed, *others]
+        ready, _, _ = select.select(watched, [], [], timeout)
         if self._signals in ready:
             for number in os.read(self._signals, 64):
                 self._on_signal(number)
         if self._lifeline in ready:
             self._announce(None)
+        for end in relayed:
+            if self._relay and end in ready and (code := self._relay.forward(end)) is not None:
+                self._on_abort(code)
         self._reap()
-        return any(descriptor in ready for descriptor in descriptors)
+        return any(other in ready for other in others)
+
+    def _on_abort(self, code: int) -> None:
+        self._signal(signal.SIGKILL)
+        self._death = Died(code, aborted=True)
+        self._connection.send(self._death)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT:
@@ -152,13 +165,14 @@ class _Guardian:
             # The launcher is ending the job, and follows this with SIGKILL.
             self._signal(signal.SIGKILL)
             self._announce(None)
+            if self._lifeline is None:
+                _kill_descendants(spare=self._controller_pid)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._worker and self._death is None:
-                    status = os.waitstatus_to_exitcode(ended[1])
-                    self._announce(None if status == -signal.SIGTERM else status)
+                    self._announce(os.waitstatus_to_exitcode(ended[1]))
                 elif ended[0] == self._controller_pid:
                     self._controller_pid = None
 
@@ -174,7 +188,7 @@ class _Guardian:
     def _dump(self) -> str:
         if self._death is not None:
             return self._death.stack
-        self._signal(_DUMP_SIGNAL)
+        self._signal(DUMP_SIGNAL)
         self._signal(signal.SIGCONT)
         # The handler writes piecemeal and gives no sign of having finished.
         deadline = time.monotonic() + _DUMP_PATIENCE
@@ -192,9 +206,8 @@ class _Guardian:
     def _await_worker(self, status: int) -> int:
         """The report is already written, so trouble at interpreter exit is told here."""
         deadline = time.monotonic() + _EXIT_PATIENCE
-        self._reap()
         while self._death is None and (left := deadline - time.monotonic()) > 0:
-            self._wait([], min(left, 0.1))
+            self._wait([], left)
         if self._death is not None and (self._death.status or 0) >= 0:
             return self._death.status or status
         trouble = "hung" if self._death is None else "crashed"
@@ -204,14 +217,13 @@ class _Guardian:
     def _await_controller(self) -> None:
         """It has said its last word, but may still be saving coverage data."""
         deadline = time.monotonic() + _EXIT_PATIENCE
-        self._reap()
-        while self._controller_pid is not None and time.monotonic() < deadline:
-            self._wait([], 0.1)
+        while self._controller_pid is not None and (left := deadline - time.monotonic()) > 0:
+            self._wait([], left)
 
 
-def _kill_descendants() -> None:
+def _kill_descendants(spare: int | None) -> None:
     """As a subreaper we inherit each killed child's children, so repeating reaches them all."""
-    while children := _children():
+    while children := [child for child in _children() if child != spare]:
         for child in children:
             with contextlib.suppress(OSError):
                 os.kill(child, signal.SIGKILL)

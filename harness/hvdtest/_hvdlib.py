@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from hvdtest._messages import LibraryState
@@ -61,6 +62,26 @@ def reset(*, restart: bool) -> None:
         _supervision().restart()
     else:
         _library().shutdown()
+
+
+def find_init(frame: FrameType | None) -> FrameType | None:
+    """Return the call of `hvdlib.init` that `frame` is inside, if any."""
+    code = getattr(getattr(_library(), "init", None), "__code__", None)
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame
+
+
+def join_and_abort() -> None:
+    if (library := _library()) is None:
+        return
+    # An init that fails, say over different arguments, fails on all ranks and frees them too.
+    with contextlib.suppress(Exception):
+        if is_initialized():
+            reset(restart=True)
+        else:
+            library.init()
+    abort("the test had already stopped on this rank")
 
 
 def _process_sets() -> list[list[int]]:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 import traceback
 from collections import deque
@@ -27,6 +28,8 @@ from hvdtest._errors import PeerStoppedError, is_echo
 from hvdtest._messages import Arrived
 from hvdtest._names import name_ranks
 from hvdtest._seat import RankSeat
+
+__tracebackhide__ = True
 
 # The first of these ways in which any rank ends an example is the way that all of them do.
 _PRECEDENCE = ("failed", "skipped", "rejected", "echo", "passed")
@@ -70,7 +73,6 @@ def in_step(item: pytest.Item, seat: RankSeat) -> Iterator[None]:
 
 
 def _run_engine(state: Any, steps: _Steps) -> None:
-    __tracebackhide__ = True
     steps.search(state)
 
 
@@ -83,7 +85,7 @@ class _Steps:
         self._searching = False
 
     def search(self, state: Any) -> None:
-        __tracebackhide__ = True
+        _adapt_settings(state)
         if self._seat.rank > 0:
             self._follow(state)
             return
@@ -97,16 +99,15 @@ class _Steps:
 
     def execute(self, state: Any, data: Any, **options: Any) -> Any:
         """Stands in for `execute_once`, on the leader and for explicit examples on every rank."""
-        __tracebackhide__ = True
-        _lift_deadline(state)
+        run = functools.partial(self._run, state, data, **options)
         if not self._searching:
-            return self._example(lambda: self._execute_once(state, data, **options), lambda: True)
+            _adapt_settings(state)
+            return self._example(run, lambda: True)
         feed = _Feed(data, self._share)
         test = state.test
 
         @functools.wraps(test)
         def announce(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
             state.hvdtest_begin()
             return test(*args, **kwargs)
 
@@ -114,18 +115,26 @@ class _Steps:
         state.hvdtest_begin = lambda: feed.begin(options.get("is_final", False))
         state.test = announce
         try:
-            return self._example(
-                lambda: self._execute_once(state, data, **options), lambda: feed.begun
-            )
+            return self._example(run, lambda: feed.begun)
         finally:
             state.test = test
 
+    def _run(self, state: Any, data: Any, **options: Any) -> Any:
+        """Run an example here. Tracebacks start at the test, as they do in one process."""
+        try:
+            return self._execute_once(state, data, **options)
+        except BaseException as error:
+            code = getattr(inspect.unwrap(state.test), "__code__", None)
+            entry = error.__traceback__
+            while entry is not None and entry.tb_frame.f_code is not code:
+                entry = entry.tb_next
+            error.__traceback__ = entry or error.__traceback__
+            raise
+
     def _follow(self, state: Any) -> None:
-        __tracebackhide__ = True
         from hypothesis.internal.conjecture.data import ConjectureData
         from hypothesis.reporting import with_reporter
 
-        _lift_deadline(state)
         state.ever_executed = True
         failure: BaseException | None = None
         while (start := self._share(None)) is not None:
@@ -133,7 +142,7 @@ class _Steps:
             _replay(data, deque(start.choices), lambda: self._share(None))
             options = {"is_final": start.is_final, "print_test_case": start.is_final}
             notes: list[object] = []
-            run = functools.partial(self._execute_once, state, data, **options)
+            run = functools.partial(self._run, state, data, **options)
             with with_reporter(notes.append):
                 error, _ = self._attempt(run, lambda: True)
             if start.is_final and error is not None and _kind(error) == "failed":
@@ -148,8 +157,7 @@ class _Steps:
 
     def _example(self, run: Callable[[], Any], is_shared: Callable[[], bool]) -> Any:
         """Run an example, and end it the way the ranks together decide."""
-        __tracebackhide__ = True
-        from hypothesis import reject
+        from hypothesis.errors import UnsatisfiedAssumption
 
         returned = []
         error, ends = self._attempt(lambda: returned.append(run()), is_shared)
@@ -161,7 +169,7 @@ class _Steps:
             return returned[0]
         ranks = [rank for rank, end in ends.items() if end.kind == kind]
         if kind == "rejected":
-            reject()
+            raise UnsatisfiedAssumption(f"rejected on {name_ranks(ranks)}")
         if kind == "skipped":
             pytest.skip(ends[ranks[0]].text)
         raise PeerStoppedError(f"failed on {name_ranks(ranks)}:\n{ends[ranks[0]].text}")
@@ -169,7 +177,6 @@ class _Steps:
     def _attempt(
         self, run: Callable[[], Any], is_shared: Callable[[], bool]
     ) -> tuple[BaseException | None, dict[int, _End]]:
-        __tracebackhide__ = True
         was_initialized = _hvdlib.is_initialized()
         error = None
         try:
@@ -181,7 +188,7 @@ class _Steps:
         if not is_shared():  # The leader dropped the example while drawing its arguments.
             return error, {}
         kind = "passed" if error is None else _kind(error)
-        text = "".join(traceback.format_exception(error)) if kind in ("failed", "echo") else ""
+        text = _describe(error) if error is not None and kind in ("failed", "echo") else ""
         unsettled = _hvdlib.is_broken() or bool(error and _hvdlib.pending_operations())
         end = _End(kind, text or str(error or ""), unsettled)
         values, aborted = self._seat.exchange("example", end, self._ending(end))
@@ -213,8 +220,10 @@ class _Feed:
         self._depth = 0
         choose = data._draw
 
-        def record(*args: Any, **kwargs: Any) -> Any:
-            self._unsent.append(value := choose(*args, **kwargs))
+        def record(*args: Any, **options: Any) -> Any:
+            value = choose(*args, **options)
+            if options["observe"]:  # The others are the random generator's own business.
+                self._unsent.append(value)
             return value
 
         data._draw = self._batching(record)
@@ -253,12 +262,18 @@ def _replay(data: Any, choices: deque[Any], fetch: Callable[[], list[Any]]) -> N
     data._draw = forced
 
 
-def _lift_deadline(state: Any) -> None:
-    """One rank's running time is mostly its wait for the others. The test's timeout remains."""
-    from hypothesis import settings
+def _adapt_settings(state: Any) -> None:
+    """Deadlines would time the wait for other ranks, and explanations would trace only rank 0."""
+    from hypothesis import Phase, settings
 
-    if state.settings.deadline is not None:
-        state.settings = settings(state.settings, deadline=None)
+    phases = [phase for phase in state.settings.phases if phase is not Phase.explain]
+    state.settings = settings(state.settings, deadline=None, phases=phases)
+
+
+def _describe(error: BaseException) -> str:
+    """Summaries show the first line."""
+    headline = traceback.format_exception_only(error)[0].partition("\n")[0]
+    return f"{headline}\n\n{''.join(traceback.format_exception(error))}"
 
 
 def _kind(error: BaseException) -> str:

@@ -109,8 +109,8 @@ class Launched:
         nodeid = self._cases[index].nodeid
         self._advice = [
             f"In {nodeid}, {loss}.",
-            f"Ranks that {self._launcher} started cannot be replaced, "
-            f"so {len(self._cases) - index - 1} further test(s) did not run.",
+            f"Ranks that {self._launcher} started cannot be replaced. "
+            f"Tests not run: {len(self._cases) - index - 1}.",
             f"To continue without this test, add: --deselect {shlex.quote(nodeid)}",
             f"To have lost ranks replaced, run without {self._launcher}: "
             + self._plain_command(session.config),

@@ -2,38 +2,64 @@
 
 from __future__ import annotations
 
+import _thread
+import faulthandler
 import os
 import queue
 import select
+import signal
 import sys
 import threading
-from typing import TypeVar
+from collections import Counter
+from types import FrameType
+from typing import IO, TypeVar
 
 from hvdtest import _hvdlib
 from hvdtest._channel import Connection
-from hvdtest._messages import Abort, Busy, Inspect, Pending, Watch
+from hvdtest._messages import Abort, Busy, Inspect, JoinAndAbort, Pending, Starting, Watch
+from hvdtest._pmi import Relay
 
 _Message = TypeVar("_Message")
-_SAMPLE_INTERVAL = 0.2
+_PULSE_INTERVAL_MS = 200
+# An init that all ranks have entered is over sooner than this.
+_PULSES_OF_A_WAIT = 4
+# Ignored by default, so harmless if a test has reset its handler.
+DUMP_SIGNAL = signal.SIGURG
+# Never really sent; it only names a Python-level handler.
+_PULSE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 
 class Link:
     """A thread reads the connection, so that a rank blocked in a collective still takes orders."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, stacks: IO[bytes], relay: Relay | None) -> None:
         self._connection = connection
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._test_thread = threading.get_ident()
+        self._stacks = stacks
+        self._relay = relay
+        self._pulsed = False  # Set by the test's thread, cleared by the listener.
         self._watching = False  # Set by the listener, cleared by the test's thread.
+        self._pulses_in_init: Counter[FrameType] = Counter()  # The listener's own.
+        self.record_stacks()
+        signal.signal(_PULSE_SIGNAL, self._pulse)
         threading.Thread(target=self._listen, name="hvdtest", daemon=True).start()
 
+    def record_stacks(self) -> None:
+        """Have crashes, and the guardian's requests, write every thread's stack to its file."""
+        faulthandler.enable(self._stacks)
+        faulthandler.register(DUMP_SIGNAL, self._stacks)
+
     def send(self, message: object) -> None:
+        if self._relay is not None:
+            self._relay.halt_if_aborted()
         self._watching = False
         self._connection.send(message)
 
     def receive(self) -> object:
         """Sleep until the next order. If the controller dies, the guardian ends this wait."""
-        return self._inbox.get()
+        while isinstance(message := self._inbox.get(), JoinAndAbort):
+            _hvdlib.join_and_abort()
+        return message
 
     def expect(self, kind: type[_Message]) -> _Message:
         """Skip to the next order of one kind; those before it were overtaken by an interrupt."""
@@ -44,14 +70,10 @@ class Link:
     def _listen(self) -> None:
         poller = select.poll()
         poller.register(self._connection, select.POLLIN)
-        position = None
         while True:
-            if not poller.poll(_SAMPLE_INTERVAL * 1000 if self._watching else None):
-                previous, position = position, self._position()
-                if self._watching and previous not in (None, position):
-                    self._connection.send(Busy())
+            if not poller.poll(_PULSE_INTERVAL_MS if self._watching else None):
+                self._take_pulse()
                 continue
-            position = None
             try:
                 messages = self._connection.receive()
             except EOFError:
@@ -66,13 +88,27 @@ class Link:
             case Inspect():
                 self._connection.send(Pending(_hvdlib.pending_operations()))
             case Watch():
-                self._watching = True
+                self._watching, self._pulsed = True, False
+                self._pulses_in_init.clear()
             case _:
                 self._inbox.put(message)
 
-    def _position(self) -> tuple[int, int]:
-        frame = sys._current_frames()[self._test_thread]
-        return id(frame.f_code), frame.f_lasti
+    def _take_pulse(self) -> None:
+        """A simulated signal is handled only when the test's thread next runs Python code."""
+        if not self._watching:
+            return
+        if init := _hvdlib.find_init(sys._current_frames().get(threading.main_thread().ident or 0)):
+            self._pulses_in_init[init] += 1
+            if self._pulses_in_init[init] == _PULSES_OF_A_WAIT:
+                waits = sum(n >= _PULSES_OF_A_WAIT for n in self._pulses_in_init.values())
+                self._connection.send(Starting(waits))
+        elif self._pulsed:
+            self._connection.send(Busy())
+        self._pulsed = False
+        _thread.interrupt_main(signal.Signals(_PULSE_SIGNAL))
+
+    def _pulse(self, *_: object) -> None:
+        self._pulsed = True
 
 
 def capture_paths() -> dict[str, str]:

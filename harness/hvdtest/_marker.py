@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
+from _pytest import python
+from _pytest.scope import Scope
 from _pytest.unittest import TestCaseFunction
 
 from hvdtest._faults import Fault, is_fatal
@@ -31,7 +33,8 @@ class _Variant:
     seed: int | None
 
 
-_VARIANT = pytest.StashKey[_Variant]()
+# The name differs between versions of pytest.
+_CallSpec: Any = getattr(python, "CallSpec", None) or vars(python)["CallSpec2"]
 
 
 class _UnittestVariant(TestCaseFunction):
@@ -58,11 +61,17 @@ def expand_unittest(
             yield node
             continue
         for name, variant in variants.items():
-            item = _UnittestVariant.from_parent(
-                node.parent, name=f"{node.name}[{name}]", originalname=node.name
+            yield _UnittestVariant.from_parent(
+                node.parent,
+                name=f"{node.name}[{name}]",
+                originalname=node.name,
+                callspec=_CallSpec(
+                    params={VARIANT_FIXTURE: variant},
+                    indices={VARIANT_FIXTURE: 0},
+                    _arg2scope={VARIANT_FIXTURE: Scope.Function},
+                    _idlist=[name],
+                ),
             )
-            item.stash[_VARIANT] = variant
-            yield item
 
 
 def describe(item: pytest.Item) -> Case:
@@ -77,8 +86,8 @@ def describe(item: pytest.Item) -> Case:
 def _resolve(item: pytest.Item) -> Spec:
     spec, variants = _read(item)
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    variant = item.stash.get(_VARIANT, params.get(VARIANT_FIXTURE))
-    if variant not in variants:
+    variant = params.get(VARIANT_FIXTURE)
+    if not isinstance(variant, _Variant) or variant not in variants:
         if len(variants) > 1 and isinstance(item, pytest.Function):
             raise MarkerError(
                 "several sizes or seeds must be asked for on the function, class or module, "

@@ -129,6 +129,13 @@ class Busy:
 
 
 @dataclass(frozen=True)
+class Starting:
+    """This rank is waiting in `hvdlib.init`, for the `count`-th time since `Watch`."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Pending:
     operations: tuple[str, ...]
 
@@ -156,6 +163,7 @@ class Died:
 
     status: int | None
     stack: str = ""
+    aborted: bool = False  # It called MPI_Abort, with `status` as the code.
 
 
 @dataclass(frozen=True)
@@ -232,6 +240,11 @@ class Watch:
 @dataclass(frozen=True)
 class Abort:
     reason: str
+
+
+@dataclass(frozen=True)
+class JoinAndAbort:
+    """There is no runtime to abort until `hvdlib.init` completes, and that takes every rank."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ peers may now wait for it for ever, so they are freed by ever stronger means:
 
 1. at once, exchanges on the control channel are refused;
 2. after a moment, hvdlib is aborted. The moment lets peers that were about to fail by themselves
-   do so, which keeps reports the same from run to run;
+   do so, which keeps reports the same from run to run. Peers in `hvdlib.init` are joined first;
 3. after the grace period the group is given up, as nothing frees a rank from another library.
 """
 
@@ -59,6 +59,7 @@ class _Stop:
     give_up_at: float
     results: dict[int, m.Arrived] = field(default_factory=dict)
     aborted: bool = False
+    joins: int = 0
     shown: bool = False
 
 
@@ -121,6 +122,10 @@ class Rounds:
                 self._fire(self.unfired.pop(index))
             case m.Busy() if self._stop is not None:
                 self._extend(self._stop)
+            case m.Starting(count) if self._stop is not None and count > self._stop.joins:
+                self._stop.joins = count
+                self._stop.give_up_at = max(self._stop.give_up_at, time.monotonic() + self._grace)
+                self._group.tell(set(self.ranks).difference(self._running()), m.JoinAndAbort())
             case m.Quit():
                 raise QuitError(rank, message)
 
@@ -159,6 +164,7 @@ class Rounds:
             self._group.tell([fault.rank], m.Fire())
         if is_fatal(fault):
             self.ranks.remove(fault.rank)
+            self._group.write_off(fault.rank)
 
     def _running(self) -> list[int]:
         """Ranks that have reached the end of neither the phase nor the example."""
@@ -239,12 +245,16 @@ class Rounds:
 
 
 def describe_deaths(deaths: dict[int, m.Died]) -> str:
-    known = {rank: death.status for rank, death in deaths.items() if death.status is not None}
+    known = {rank: _manner(death) for rank, death in deaths.items() if death.status is not None}
     if not known:
-        return "the launcher ended the job, as it does on MPI_Abort"
-    return "; ".join(
-        f"{name_ranks(ranks)} exited with status {status}"
-        if status >= 0
-        else f"{name_ranks(ranks)} died of signal {-status} ({signal.strsignal(-status)})"
-        for status, ranks in fold(known).items()
-    )
+        return f"lost {name_ranks(deaths)}: killed from outside, or by the launcher after MPI_Abort"
+    return "; ".join(f"{name_ranks(ranks)} {manner}" for manner, ranks in fold(known).items())
+
+
+def _manner(death: m.Died) -> str:
+    assert death.status is not None
+    if death.aborted:
+        return f"called MPI_Abort with code {death.status}"
+    if death.status >= 0:
+        return f"exited with status {death.status}"
+    return f"died of signal {-death.status} ({signal.strsignal(-death.status)})"

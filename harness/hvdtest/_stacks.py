@@ -14,7 +14,7 @@ _PYTEST = tuple(f"{os.sep}{package}{os.sep}" for package in ("_pytest", "pluggy"
 
 
 def readable(dump: str) -> str:
-    """Drop pytest's and the plugin's frames, add source lines, and put the innermost call last."""
+    """Drop the test runner's frames, add source lines, and put the innermost call last."""
     threads = []
     # faulthandler lists the main thread last.
     for block in reversed(_THREAD.split(dump)[1:]):
@@ -22,10 +22,14 @@ def readable(dump: str) -> str:
         if any(path.startswith(_PLUGIN) and name == "_listen" for path, _, name in frames):
             continue
         inner = takewhile(lambda frame: not any(part in frame[0] for part in _PYTEST), frames)
-        shown = [frame for frame in inner if not frame[0].startswith(_PLUGIN)] or frames[:3]
+        shown = [frame for frame in inner if not _is_machinery(frame[0])] or frames[:3]
         if shown:
             threads.append("\n".join(_format(*frame) for frame in reversed(shown)))
     return "\n  Another thread:\n".join(threads)
+
+
+def _is_machinery(path: str) -> bool:
+    return path.startswith(_PLUGIN) or f"{os.sep}hypothesis{os.sep}" in path
 
 
 def _format(path: str, line: str, name: str) -> str:

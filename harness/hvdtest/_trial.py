@@ -35,8 +35,11 @@ class Trial:
         if report.passed and not setup_only and not self.loss:
             self._log(report)
             ending, report = self._play("call", m.Call())
-            for subtest in self._judge.merge_subtests(ending.results):
+            subtests = list(self._judge.merge_subtests(ending.results))
+            for subtest in subtests:
                 self._log(subtest)
+            if report.passed and (failed := sum(subtest.failed for subtest in subtests)):
+                self._judge.blame(report, f"contains {failed} failed subtest{'s' * (failed > 1)}")
         # A fault may yet fire in teardown, and decides the outcome if it does not.
         undecided = report.passed and not setup_only and bool(self._rounds.unfired)
         if not undecided:
@@ -56,16 +59,16 @@ class Trial:
     def _play(
         self, when: m.Phase, order: object, *, excuse_echoes: bool = False
     ) -> tuple[Ending, pytest.TestReport]:
-        start = time.time()
+        start, clock = time.time(), time.perf_counter()
         ending = self._rounds.play(order)
         for rank, result in ending.results.items():
             self.warnings += result.warnings
             if excuse_echoes and result.outcome == "echo":
                 ending.results[rank] = m.Arrived("excused", result.report, result.library)
         report = self._judge.merge(when, ending)
-        report.start, report.stop = start, time.time()
+        report.duration = time.perf_counter() - clock
+        report.start, report.stop = start, start + report.duration
         if ending.breakdown is not None:
-            report.duration = report.stop - start
             self.loss = ending.breakdown.headline
         return ending, report
 

@@ -49,11 +49,12 @@ class Judge:
 
     def merge(self, when: Phase, ending: Ending) -> pytest.TestReport:
         results, breakdown = ending.results, ending.breakdown
-        reports = {rank: self._load(result) for rank, result in results.items()}
+        reports = {rank: self._load(result) for rank, result in results.items() if result.report}
         by_outcome = fold({rank: result.outcome for rank, result in results.items()})
         outcome = next((o for o in _PRECEDENCE if o in by_outcome), "passed")
         deciding = by_outcome.get(outcome, [])  # type: ignore[call-overload]
-        merged = copy.copy(reports[deciding[0]]) if deciding else self.passed(when)
+        first = next((reports[rank] for rank in deciding if rank in reports), None)
+        merged = copy.copy(first) if first else self.passed(when)
         _combine(merged, reports, _sections(reports, breakdown, when))
 
         if breakdown is not None and breakdown.kind != "blocked":
@@ -191,7 +192,6 @@ def _combine(
     sections: list[tuple[str, str]],
 ) -> None:
     merged.sections = sections
-    merged.duration = max((report.duration for report in reports.values()), default=0.0)
     properties: list[Any] = []
     for _, report in sorted(reports.items()):
         properties += [entry for entry in report.user_properties if entry not in properties]

@@ -10,24 +10,25 @@ import warnings
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pytest
 from _pytest.runner import call_and_report
 
-from hvdtest import _coverage, _guardian, _hvdlib, _hypothesis, _identity, _marker, _results
+from hvdtest import _coverage, _hvdlib, _hypothesis, _identity, _marker, _results
 from hvdtest import _messages as m
 from hvdtest._link import Link, capture_paths
 from hvdtest._seat import RankSeat
 from hvdtest._settings import LAUNCHED_SIZE, SEAT
 
-# Options that write a file, start processes or prompt. They are for the controller alone.
+# Options that report, start processes or prompt. They are for the controller alone.
 _CONTROLLER_OPTIONS = {
     "xmlpath": None,
     "htmlpath": None,
     "report_log": None,
     "pastebin": None,
     "cacheclear": False,
+    "no_summary": True,
     "usepdb": False,
     "trace": False,
     "maxfail": 0,
@@ -39,13 +40,10 @@ _RECORDERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 
 
 class Worker:
-    def __init__(
-        self, link: Link, identity: _identity.Identity, stacks: IO[bytes], welcome: m.Welcome
-    ) -> None:
+    def __init__(self, link: Link, identity: _identity.Identity, welcome: m.Welcome) -> None:
         _identity.claim()
         self._link = link
         self._identity = identity
-        self._stacks = stacks
         self._welcome = welcome
         self._seat = RankSeat(link, identity)
         self._ledger = _hvdlib.Ledger()
@@ -79,7 +77,7 @@ class Worker:
         if self._welcome.launched_size is not None:
             config.stash[LAUNCHED_SIZE] = self._welcome.launched_size
         config.pluginmanager.register(self, "hvdtest-worker")
-        config.add_cleanup(lambda: _guardian.record_stacks(self._stacks))
+        config.add_cleanup(self._link.record_stacks)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
@@ -96,7 +94,7 @@ class Worker:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
-        _guardian.record_stacks(self._stacks)  # pytest has pointed faulthandler at stderr.
+        self._link.record_stacks()  # pytest has pointed faulthandler at stderr.
         # Assertion messages need a terminal reporter, so it is muted rather than removed.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             terminal._tw._file = _Mute()
@@ -202,12 +200,14 @@ class Worker:
     def _phase(self, item: pytest.Item, when: m.Phase, **arguments: Any) -> m.Arrived:
         report = call_and_report(item, when, log=False, **arguments)
         subtests, self._subtests = tuple(self._subtests), []
-        result = self._result(item.config, report)
-        return replace(result, library=self._ledger.state(), subtests=subtests)
+        # A silent pass would add nothing to rank 0's report.
+        silent = report.passed and not report.sections and not report.user_properties
+        data = None if silent and self._seat.rank else _results.serialize(item.config, report)
+        return m.Arrived(self._outcome(report), data, self._ledger.state(), subtests=subtests)
 
-    def _result(self, config: pytest.Config, report: pytest.TestReport) -> m.Arrived:
+    def _outcome(self, report: pytest.TestReport) -> m.Outcome:
         error, self._error = self._error, None
-        return m.Arrived(_results.classify(report, error), _results.serialize(config, report))
+        return _results.classify(report, error)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -233,7 +233,9 @@ class Worker:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Only subtests get here: the three phases are logged by the controller."""
-        self._subtests.append(self._result(self._config, report))
+        self._subtests.append(
+            m.Arrived(self._outcome(report), _results.serialize(self._config, report))
+        )
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._config = config
@@ -281,12 +283,12 @@ class Worker:
         session.exitstatus = self._link.expect(m.Exit).status
 
 
-def join(link: Link, identity: _identity.Identity, stacks: IO[bytes]) -> Worker:
+def join(link: Link, identity: _identity.Identity) -> Worker:
     """Wait for the controller, which has no work for the ranks after --help or a usage error."""
     while not isinstance(order := link.receive(), m.Welcome):
         if isinstance(order, m.Exit):
             os._exit(order.status)
-    return Worker(link, identity, stacks, order)
+    return Worker(link, identity, order)
 
 
 def _recover(session: pytest.Session, order: m.Recover) -> None:

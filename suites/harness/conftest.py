@@ -1,0 +1,161 @@
+"""These tests write small suites, run pytest on them as a user would, and read the reports."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import xml.etree.ElementTree as ET
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+PATIENCE = 100
+OUTCOMES = {"failure": "failed", "error": "error", "skipped": "skipped"}
+
+
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("pytester")
+
+
+@dataclass
+class Result:
+    """One test in the JUnit file."""
+
+    outcome: str
+    message: str
+    text: str
+    output: str
+    seconds: float
+
+
+@dataclass
+class Run:
+    status: int
+    out: str
+    tests: dict
+
+    @property
+    def outcomes(self):
+        return {name: result.outcome for name, result in self.tests.items()}
+
+    def __getitem__(self, name):
+        return self.tests[name]
+
+
+def read_junit(path):
+    tests = {}
+    for case in ET.parse(path).iter("testcase") if path.exists() else ():
+        name = case.get("name")
+        verdicts = [child for child in case if child.tag in OUTCOMES]
+        outcomes = [
+            "xfailed" if child.get("type") == "pytest.xfail" else OUTCOMES[child.tag]
+            for child in verdicts
+        ]
+        assert name not in tests, f"{name} has two results"
+        tests[name] = Result(
+            outcome="+".join(outcomes) or "passed",
+            message="\n".join(child.get("message", "") for child in verdicts),
+            text="\n".join(child.text or "" for child in verdicts),
+            output=case.findtext("system-out", "") + case.findtext("system-err", ""),
+            seconds=float(case.get("time", 0)),
+        )
+    return tests
+
+
+class Project:
+    """A folder of tests. `np` runs pytest under `mpirun -np`; without it pytest runs plainly."""
+
+    def __init__(self, pytester):
+        self.pytester = pytester
+        self.path = pytester.path
+        self.junit = self.path / "report.xml"
+        self.started = []
+
+    def write(self, source=None, **files):
+        self.pytester.makepyfile(**({"test_it": source} if source else {}), **files)
+
+    def command(self, *args, np=None, python=("-m", "pytest")):
+        self.junit.unlink(missing_ok=True)
+        report = [f"--junitxml={self.junit}", "-ojunit_logging=all", "--color=no"]
+        command = [sys.executable, *python, f"--basetemp={self.path / 'tmp'}", *report, *args]
+        return [self.mpirun, "-np", str(np), *command] if np else command
+
+    @property
+    def mpirun(self):
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        found = shutil.which("mpirun", path=path)
+        assert found, "these tests need mpirun"
+        return found
+
+    def run(self, *args, **options):
+        return self.execute(self.command(*args, **options))
+
+    def execute(self, command):
+        result = self.pytester.run(*command, timeout=PATIENCE, stdin=subprocess.DEVNULL)
+        return Run(result.ret, f"{result.stdout}\n{result.stderr}", read_junit(self.junit))
+
+    def start(self, command, **options):
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+            **options,
+        )
+        self.started.append(process)
+        return process
+
+    def finish(self, process):
+        out, _ = process.communicate(timeout=PATIENCE)
+        return Run(process.returncode, out, read_junit(self.junit))
+
+    def lines(self, name):
+        return (self.path / name).read_text().splitlines()
+
+    def processes(self):
+        """The live processes of this project's runs: all of them work in its folder."""
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if (entry / "cwd").readlink() == self.path and int(entry.name) != os.getpid():
+                    found.append(int(entry.name))
+        return found
+
+    @staticmethod
+    def wait_until(condition):
+        deadline = time.monotonic() + PATIENCE / 2
+        while not condition():
+            assert time.monotonic() < deadline, "gave up waiting"
+            time.sleep(0.02)
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    for name in ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("OMPI_MCA_rmaps_base_oversubscribe", "1")
+    monkeypatch.setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
+    monkeypatch.setenv("PRTE_MCA_hwloc_default_binding_policy", "none")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("COLUMNS", "200")
+    pytester.makeini("[pytest]\nfilterwarnings = ignore::pytest.PytestAssertRewriteWarning")
+    project = Project(pytester)
+    yield project
+    for process in project.started:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.stdout.close()
+        process.wait()
+    project.wait_until(lambda: not project.processes())
+
+
+@pytest.fixture(params=[None, 3], ids=["plain", "mpirun"])
+def np(request):
+    """Both ways to run: plain pytest, and `mpirun -np 3 pytest`."""
+    return request.param

@@ -1,0 +1,186 @@
+"""Launchers other than a local mpirun, and bad input."""
+
+import os
+import sys
+
+import pytest
+
+from hvdtest import Fault
+
+pytestmark = pytest.mark.ranks(1)
+
+PAIR = """
+    def test_pair(world):
+        assert world.gather(world.rank) == [0, 1]
+
+    def test_bad(world):
+        assert world.rank == 0
+"""
+PAIR_OUTCOMES = {"test_pair": "passed", "test_bad": "failed"}
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_srun_variables(project, nodes):
+    project.write(PAIR)
+    step = {
+        "SLURM_JOB_ID": str(os.getpid()),
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": str(nodes),
+        "HVDTEST_HOST": "127.0.0.1",
+    }
+    command = project.command()
+    tasks = [project.start(command, env=os.environ | step | {"SLURM_PROCID": r}) for r in "10"]
+    silent, reporting = (project.finish(task) for task in tasks)
+    assert reporting.outcomes == PAIR_OUTCOMES
+    assert (reporting.status, silent.status, silent.out) == (1, 1, "")
+
+
+def test_a_batch_script_is_not_a_job(project, monkeypatch):
+    for name, value in {"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}.items():
+        monkeypatch.setenv(name, value)
+    project.write("def test_alone(world): assert world.size == 1")
+    assert project.run().status == 0
+
+
+def test_hvdrun(project):
+    project.write(PAIR)
+    hvdrun = os.path.join(os.path.dirname(sys.executable), "hvdrun")
+    run = project.execute([hvdrun, "-np", "2", *project.command()])
+    assert (run.status, run.outcomes) == (1, PAIR_OUTCOMES)
+
+
+def test_ranks_on_several_hosts_meet_through_mpi(project, monkeypatch):
+    monkeypatch.setenv("HVDTEST_HOST", "127.0.0.1")
+    project.write(
+        PAIR,
+        main="""
+        import os, sys
+        import pytest
+        from mpi4py import MPI
+
+        os.environ["MPI_LOCALNRANKS"] = os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = "1"
+        sys.exit(pytest.main(sys.argv[1:]))
+        """,
+    )
+    run = project.run(np=2, python=["main.py"])
+    assert (run.status, run.outcomes) == (1, PAIR_OUTCOMES)
+
+
+def test_a_caller_without_the_secret_is_dropped_unread(project):
+    project.write(
+        "import pytest\n@pytest.mark.ranks(2)\ndef test_fine(): pass",
+        # A launcher knows where the controller listens, and calls before any rank does.
+        launcher=f"""
+        import json, os, pickle, socket, struct, sys
+
+        class Witness:
+            def __reduce__(self):
+                return os.mkdir, ("unpickled",)
+
+        address, port, _ = json.loads(json.loads(os.environ["HVDTEST_ORDERS"])["invitation"])
+        assert port is None and os.stat(os.path.dirname(address)).st_mode & 0o077 == 0
+        body = pickle.dumps(Witness())
+        silent, stranger = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+        silent.connect(address)
+        silent.set_inheritable(True)
+        stranger.connect(address)
+        stranger.sendall(bytes(64) + struct.pack("!Q", len(body)) + body)
+        try:
+            assert len(stranger.makefile("rb").read()) == 32
+        except ConnectionResetError:
+            pass
+        os.execv({project.mpirun!r}, [{project.mpirun!r}, *sys.argv[1:]])
+        """,
+    )
+    run = project.run(f"--ranks-launcher={sys.executable} launcher.py")
+    assert run.outcomes == {"test_fine": "passed"}
+    assert not (project.path / "unpickled").exists()
+
+
+def test_xdist_under_mpirun_is_refused_with_the_right_command(project):
+    run = project.run("-n", "2", np=2)
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert run.out.count("xdist cannot share the ranks of mpirun") == 1
+    (command,) = [line for line in run.out.splitlines() if line.startswith("  pytest --ranks=2")]
+    assert command.endswith("-n 2")
+
+
+@pytest.mark.parametrize(
+    ("argument", "status", "words"),
+    [
+        ("--collect-only", 0, "2 tests collected"),
+        ("--no-such-option", 4, "unrecognized arguments"),
+        ("test_it.py::test_absent", 4, "ERROR: not found"),
+        ("-knothing", 5, "2 deselected in"),
+    ],
+)
+def test_mpirun_says_everything_once(project, argument, status, words):
+    project.write(PAIR)
+    run = project.run(argument, np=2)
+    assert (run.status, run.out.count(words)) == (status, 1)
+
+
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [
+        ("--ranks=0", "--ranks is '0', not a list of positive integers"),
+        ("--ranks-timeout=soon", "--ranks-timeout is 'soon', not a number of seconds"),
+        ("-oranks_seeds=-1", "the ini setting ranks_seeds is '-1', not a positive integer"),
+    ],
+)
+def test_bad_settings(project, argument, words):
+    run = project.run(argument)
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert words in run.out
+
+
+def test_bad_markers_fail_only_their_tests(project):
+    bad = {
+        "0": "a size is 0, not a positive integer",
+        "[2, 3]": "a size is [2, 3]",
+        "2, tiemout=1": "unknown argument 'tiemout'",
+        "2, timeout=-1": "timeout is -1",
+        "2, env={'A': 1}": "env is {'A': 1}",
+        "2, seeds=0": "seeds is 0",
+        "2, faults=['kill']": "not a list of hvdtest.Fault",
+        "2, faults=[Fault('kill', rank=2)]": "cannot kill rank 2 at step 0: the test has 2",
+        "1, faults=[Fault('kill', rank=0)]": "no rank to finish the test",
+    }
+    tests = [f"@pytest.mark.ranks({text})\ndef test_{i}(): pass" for i, text in enumerate(bad)]
+    head = "import pytest\nfrom hvdtest import Fault\ndef test_good(): pass"
+    project.write("\n".join([head, *tests]))
+    run = project.run()
+    assert run["test_good"].outcome == "passed"
+    for index, words in enumerate(bad.values()):
+        assert words in run[f"test_{index}"].text
+
+
+@pytest.mark.parametrize(
+    ("launcher", "words"),
+    [
+        ("no-such-mpirun", "the launcher 'no-such-mpirun' was not found"),
+        ("sh -c 'echo no slots; exit 3'", "exited with status 3\n\nno slots"),
+        ("none", "world.comm needs ranks started by an MPI launcher"),
+    ],
+)
+def test_launcher_trouble_is_named(project, launcher, words):
+    project.write("def test_comm(world): world.comm")
+    run = project.run("-oranks=2", f"--ranks-launcher={launcher}")
+    assert words in run["test_comm"].text
+
+
+@pytest.mark.parametrize(
+    ("action", "options", "words"),
+    [
+        ("melt", {}, "action is 'melt', not one of kill, exit, stop, raise, delay"),
+        ("kill", {"at": "lunch"}, "at is 'lunch'"),
+        ("kill", {"step": -1}, "step is -1"),
+        ("kill", {"seconds": 1}, "applies to delay and stop"),
+        ("delay", {}, "needs seconds"),
+        ("stop", {"seconds": 0}, "seconds is 0"),
+    ],
+)
+def test_bad_faults(action, options, words):
+    with pytest.raises(ValueError, match=words):
+        Fault(action, rank=0, **options)
