@@ -16,6 +16,7 @@ import pytest
 
 from hvdtest import _coverage
 from hvdtest import _messages as m
+from hvdtest._case import Case
 from hvdtest._channel import Listener
 from hvdtest._crew import Crew, DifferenceError
 from hvdtest._group import Group, StartError
@@ -44,13 +45,14 @@ class Controller:
         self._crews: dict[Hashable, Crew] = {_LAUNCHED: launched} if launched else {}
         self._unstartable: dict[Hashable, str] = {}
         self._files: dict[Hashable, set[str]] = {}
-        self._following: dict[str, m.Case] = {}
+        self._following: dict[str, Case] = {}
+        self._last = session.items[-1].nodeid if session.items else None
         self._serial = itertools.count()
         self.patience = max(self._settings.timeout, _LEAST_PATIENCE)
 
-    def plan(self, cases: Sequence[m.Case]) -> None:
+    def plan(self, cases: Sequence[Case]) -> None:
         """Learn the order of the tests, so that ranks collect and keep no more than they need."""
-        previous: dict[Hashable, m.Case] = {}
+        previous: dict[Hashable, Case] = {}
         for case in cases:
             if case.problem is None:
                 key = self._key(case)
@@ -67,7 +69,7 @@ class Controller:
             coverage=_coverage.describe(),
         )
 
-    def run(self, case: m.Case, log: Log) -> pytest.TestReport:
+    def run(self, case: Case, log: Log) -> pytest.TestReport:
         """Log the test's reports, except that of its teardown, which is returned."""
         judge = Judge(self._config, case, self._replay_advice(case))
         key = self._key(case)
@@ -87,7 +89,7 @@ class Controller:
             pytest.exit(str(error), error.status)
 
     def _run_on(
-        self, crew: Crew, key: Hashable, case: m.Case, judge: Judge, log: Log
+        self, crew: Crew, key: Hashable, case: Case, judge: Judge, log: Log
     ) -> pytest.TestReport:
         def show_early(results: dict[int, m.Arrived]) -> None:
             text = judge.merge("call", Ending(dict(results))).longreprtext
@@ -97,6 +99,10 @@ class Controller:
             if trial.loss and crew.processes is not None and (output := crew.processes.log()):
                 report.sections.append(("Output of the launcher", output))
             log(report)
+            # The summary may be a long way off, unless the loss or the last test ends the run.
+            goes_on = crew is not self._launched and case.nodeid != self._last
+            if trial.blocked and report.failed and goes_on:
+                self.say(f"{case.nodeid} has failed; replacing its ranks\n{report.longreprtext}")
 
         spec = case.spec
         rounds = Rounds(
@@ -124,7 +130,7 @@ class Controller:
             judge.blame(teardown, problem)
         return teardown
 
-    def _key(self, case: m.Case) -> Hashable:
+    def _key(self, case: Case) -> Hashable:
         """Tests with equal keys share a group."""
         spec = case.spec
         if spec.fresh:
@@ -133,7 +139,7 @@ class Controller:
             return _LAUNCHED
         return (spec.size, spec.mpi)
 
-    def _prepare(self, key: Hashable, case: m.Case) -> Crew:
+    def _prepare(self, key: Hashable, case: Case) -> Crew:
         if case.problem is not None:
             raise StartError(case.problem)
         if key in self._unstartable:
@@ -160,7 +166,7 @@ class Controller:
             crew.size_in_use = case.spec.size
         return crew
 
-    def _start(self, key: Hashable, case: m.Case) -> None:
+    def _start(self, key: Hashable, case: Case) -> None:
         spec = case.spec
         launcher = find_launcher(self._settings.launcher) if spec.mpi else None
         quiet = self._config.getoption("capture", None) == "fd"
@@ -235,7 +241,7 @@ class Controller:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             terminal.write(f"\n{text}\n", flush=True)
 
-    def _replay_advice(self, case: m.Case) -> str:
+    def _replay_advice(self, case: Case) -> str:
         if case.spec.seed is None:
             return ""
         file = os.path.relpath(case.path, self._origin.folder)

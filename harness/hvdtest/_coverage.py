@@ -61,8 +61,7 @@ def start(settings: dict[str, Any] | None, data_file: str | None = None) -> Cove
     for name, value in settings["options"].items():
         meter.set_option(f"run:{name}", value)
     meter.set_option("run:parallel", data_file is not None)
-    quiet = ["no-data-collected", "module-not-imported", "module-not-measured"]
-    meter.set_option("run:disable_warnings", quiet)
+    _expect_gaps(meter)
     meter.start()
     return meter
 
@@ -81,7 +80,15 @@ def absorb(serialized: bytes | None) -> None:
 
     data = CoverageData(no_disk=True)
     data.loads(serialized)
-    meter.get_data().update(data)
+    if data.measured_files():
+        _expect_gaps(meter)
+        meter.get_data().update(data)
+
+
+def _expect_gaps(meter: Coverage) -> None:
+    """What one process never imports may well be measured in another."""
+    gaps = ["no-data-collected", "module-not-imported", "module-not-measured"]
+    meter.set_option("run:disable_warnings", sorted({*meter.config.disable_warnings, *gaps}))
 
 
 def disable_pytest_cov(config: pytest.Config) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import multiprocessing.util
 import os
 import re
@@ -102,12 +103,14 @@ def claim() -> None:
     global _claimed
     _claimed = True
     start = subprocess.Popen.__init__
+    signature = inspect.signature(start)
 
     @functools.wraps(start)
-    def start_anonymously(self: subprocess.Popen[Any], *args: Any, **options: Any) -> None:
-        env = options.get("env")
-        options["env"] = anonymous(os.environ) if env is None else _without_inherited(env)
-        start(self, *args, **options)
+    def start_anonymously(*args: Any, **options: Any) -> None:
+        call = signature.bind(*args, **options)
+        env = call.arguments.get("env")
+        call.arguments["env"] = anonymous(os.environ) if env is None else _without_inherited(env)
+        start(*call.args, **call.kwargs)
 
     subprocess.Popen.__init__ = start_anonymously  # type: ignore[method-assign]
     os.system = _hidden()(os.system)

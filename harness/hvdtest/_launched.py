@@ -14,10 +14,10 @@ from typing import Any
 
 import pytest
 
+from hvdtest._case import Case
 from hvdtest._controller import Controller
 from hvdtest._crew import Crew
 from hvdtest._group import StartError
-from hvdtest._messages import Case
 from hvdtest._round import QuitError
 from hvdtest._settings import LAUNCHED_SIZE
 

@@ -12,8 +12,8 @@ from _pytest import python
 from _pytest.scope import Scope
 from _pytest.unittest import TestCaseFunction
 
+from hvdtest._case import Case, Spec
 from hvdtest._faults import Fault, is_fatal
-from hvdtest._messages import Case, Spec
 from hvdtest._settings import SETTINGS
 
 DESCRIPTION = (

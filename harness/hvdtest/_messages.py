@@ -11,42 +11,15 @@ plain data, so the controller never imports a test's modules to read one.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from hvdtest._faults import Fault
+from hvdtest._case import Case
 
 Phase = Literal["setup", "call", "teardown"]
 
 # "echo" is a failure that another rank brought about, "excused" one that does not count.
 Outcome = Literal["passed", "xpassed", "skipped", "xfailed", "failed", "echo", "excused"]
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What the marker and the settings ask for one test."""
-
-    size: int = 1
-    timeout: float | None = None
-    fresh: bool = False
-    env: dict[str, str | None] = field(default_factory=dict)
-    mpi: bool = True
-    seed: int | None = None
-    faults: tuple[Fault, ...] = ()
-
-    @property
-    def is_ordinary(self) -> bool:
-        """Whether pytest's own process can run the test."""
-        return self == Spec(mpi=self.mpi)
-
-
-@dataclass(frozen=True)
-class Case:
-    nodeid: str
-    location: tuple[str, int | None, str]
-    path: str
-    spec: Spec
-    problem: str | None = None  # What is wrong with the marker.
 
 
 @dataclass(frozen=True)

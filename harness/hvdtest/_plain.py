@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from hvdtest._case import Case
 from hvdtest._controller import Controller
-from hvdtest._messages import Case
 
 
 class Plain:

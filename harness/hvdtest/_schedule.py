@@ -11,10 +11,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hvdtest import _hvdlib
+from hvdtest._case import Spec
 from hvdtest._errors import InjectedFaultError
 from hvdtest._faults import Fault
 from hvdtest._link import Link
-from hvdtest._messages import Fire, Firing, Spec
+from hvdtest._messages import Fire, Firing
 
 _SHORTEST_DELAY = 50e-6
 # Starting and stopping take milliseconds, so only longer delays reorder them.

@@ -8,10 +8,11 @@ import pickle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from hvdtest._case import Spec
 from hvdtest._errors import PeerStoppedError
 from hvdtest._identity import Identity
 from hvdtest._link import Link
-from hvdtest._messages import Arrived, Gather, Gathered, Refused, Run, Spec
+from hvdtest._messages import Arrived, Gather, Gathered, Refused, Run
 from hvdtest._schedule import Schedule
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hvdtest._case import Spec
 from hvdtest._channel import Invitation
 from hvdtest._group import StartError, tail
 from hvdtest._identity import anonymous
-from hvdtest._messages import Spec
 
 ORDERS_VARIABLE = "HVDTEST_ORDERS"
 BOOT = (sys.executable, "-m", "hvdtest._boot")

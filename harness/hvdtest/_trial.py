@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 import pytest
 
 from hvdtest import _messages as m
+from hvdtest._case import Spec
 from hvdtest._group import Group
 from hvdtest._names import fold, name_ranks
 from hvdtest._round import Ending, Rounds
@@ -22,6 +23,7 @@ class Trial:
         self, group: Group, rounds: Rounds, judge: Judge, log: Callable[[pytest.TestReport], None]
     ) -> None:
         self.loss: str | None = None  # Why the group can run no further test.
+        self.blocked = False  # The loss is of ranks that waited for a stopped peer.
         self.warnings: list[m.RecordedWarning] = []
         self._group = group
         self._rounds = rounds
@@ -70,10 +72,11 @@ class Trial:
         report.start, report.stop = start, start + report.duration
         if ending.breakdown is not None:
             self.loss = ending.breakdown.headline
+            self.blocked = ending.breakdown.kind == "blocked"
         return ending, report
 
     def _tear_down(
-        self, results: Mapping[int, m.Arrived], all_fixtures: bool, spec: m.Spec
+        self, results: Mapping[int, m.Arrived], all_fixtures: bool, spec: Spec
     ) -> pytest.TestReport:
         outcomes = {result.outcome for result in results.values()}
         stopped = not outcomes <= {"passed", "xpassed"}

@@ -17,7 +17,8 @@ from _pytest._code.code import (
 )
 
 from hvdtest import _stacks
-from hvdtest._messages import Arrived, Case, Phase
+from hvdtest._case import Case
+from hvdtest._messages import Arrived, Phase
 from hvdtest._names import fold, name_ranks
 from hvdtest._round import Breakdown, Ending
 

@@ -41,7 +41,8 @@ _RECORDERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 
 class Worker:
     def __init__(self, link: Link, identity: _identity.Identity, welcome: m.Welcome) -> None:
-        _identity.claim()
+        if identity.size > 1:
+            _identity.claim()
         self._link = link
         self._identity = identity
         self._welcome = welcome
@@ -211,6 +212,7 @@ class Worker:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
         # Under xdist the controller can only guess which test comes to this group next.
         item.session._setupstate.teardown_exact(item)
         return (yield)

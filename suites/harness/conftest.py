@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 
 PATIENCE = 100
+# Every rank loads these anew, so they are on only where a test names them.
+SLOW_PLUGINS = ("xdist", "hypothesispytest")
 OUTCOMES = {"failure": "failed", "error": "error", "skipped": "skipped"}
 
 
@@ -78,9 +80,10 @@ class Project:
     def write(self, source=None, **files):
         self.pytester.makepyfile(**({"test_it": source} if source else {}), **files)
 
-    def command(self, *args, np=None, python=("-m", "pytest")):
+    def command(self, *args, np=None, python=("-m", "pytest"), plugins=()):
         self.junit.unlink(missing_ok=True)
         report = [f"--junitxml={self.junit}", "-ojunit_logging=all", "--color=no"]
+        report += [f"-pno:{name}" for name in SLOW_PLUGINS if name not in plugins]
         command = [sys.executable, *python, f"--basetemp={self.path / 'tmp'}", *report, *args]
         return [self.mpirun, "-np", str(np), *command] if np else command
 

@@ -299,6 +299,7 @@ def test_plain_pytest_replaces_a_lost_group(project):
     assert run.status == 1
     for name in EVIDENCE:
         check_evidence(run, name)
+    assert run.out.index("AssertionError: the cause") < run.out.index("= FAILURES =")
     assert run["test_before"].outcome == run["test_after"].outcome == "passed"
 
 

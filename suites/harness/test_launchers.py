@@ -99,7 +99,7 @@ def test_a_caller_without_the_secret_is_dropped_unread(project):
 
 
 def test_xdist_under_mpirun_is_refused_with_the_right_command(project):
-    run = project.run("-n", "2", np=2)
+    run = project.run("-n", "2", np=2, plugins=["xdist"])
     assert run.status == pytest.ExitCode.USAGE_ERROR
     assert run.out.count("xdist cannot share the ranks of mpirun") == 1
     (command,) = [line for line in run.out.splitlines() if line.startswith("  pytest --ranks=2")]

@@ -64,7 +64,7 @@ def test_hypothesis_draws_and_shrinks_in_step(project, np):
             comm.Barrier()
         """
     )
-    run = project.run("--ranks-grace=2", np=np)
+    run = project.run("--ranks-grace=2", np=np, plugins=["hypothesispytest"])
     for name in ("test_same_example", "test_stateful", "test_assume_on_one_rank"):
         assert run[name].outcome == "passed"
     for culprit in (0, 2):

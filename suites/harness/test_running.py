@@ -158,7 +158,7 @@ def test_selection_exitfirst_and_last_failed(project, np):
         def test_after(): pass
         """
     )
-    first = project.run("-q", "-x", "-k", "not unwanted", np=np)
+    first = project.run("-q", "-x", "-k", "not unwanted", np=np, plugins=["hypothesispytest"])
     assert first.status == 1
     assert first.outcomes == {"test_good": "passed", "test_bad": "failed"}
     assert "1 failed, 1 passed, 1 deselected" in first.out
@@ -288,7 +288,7 @@ def test_xdist_workers_each_start_their_own_ranks(project):
             assert world.size == 1
     """
     project.write(test_a=body.format("a"), test_b=body.format("b"))
-    run = project.run("-n", "2")
+    run = project.run("-n", "2", plugins=["xdist"])
     assert "2 failed, 8 passed" in run.out
     assert run["test_b[3]"].message.startswith("rank 1: assert (3, 1) != (3, 1)")
     assert "[rank 1]" in run["test_b[3]"].text

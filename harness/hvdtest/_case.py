@@ -1,0 +1,34 @@
+"""A test as the controller knows it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from hvdtest._faults import Fault
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What the marker and the settings ask for one test."""
+
+    size: int = 1
+    timeout: float | None = None
+    fresh: bool = False
+    env: dict[str, str | None] = field(default_factory=dict)
+    mpi: bool = True
+    seed: int | None = None
+    faults: tuple[Fault, ...] = ()
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether pytest's own process can run the test."""
+        return self == Spec(mpi=self.mpi)
+
+
+@dataclass(frozen=True)
+class Case:
+    nodeid: str
+    location: tuple[str, int | None, str]
+    path: str
+    spec: Spec
+    problem: str | None = None  # What is wrong with the marker.
