@@ -1,0 +1,48 @@
+"""Learning what the other ranks think, cheaply when all think alike."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from hvdlib._calls import Max
+from hvdlib._errors import MismatchError, name_ranks
+from hvdlib._numpy_api import allreduce_
+from hvdlib._objects import allgather_object
+from hvdlib._process_set import ProcessSet, usable
+
+V = TypeVar("V")
+
+
+def exchange(value: V, name: str, process_set: ProcessSet) -> dict[int, V]:
+    """The members' values by rank, leaving out those that have called `join`.
+
+    If all have the same repr, the result holds this rank's alone, and costs one small allreduce
+    however many ranks there are.
+    """
+    binding = usable(process_set)
+    digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "little")
+    bounds = np.array([digest, -digest], np.int64)
+    highest, negated_lowest = allreduce_(bounds, name=name, op=Max, process_set=process_set)
+    if highest == -negated_lowest:
+        return {binding.ranks[binding.index or 0]: value}
+    values = zip(binding.ranks, allgather_object(value, name, process_set), strict=True)
+    return {rank: given for rank, given in values if given is not None}
+
+
+def first_difference(subject: str, lists: Mapping[int, Sequence[str]]) -> MismatchError | None:
+    """The error to raise unless every rank has the same list of descriptions."""
+    if len(lists) == 1:
+        return None
+    for entries in itertools.zip_longest(*lists.values(), fillvalue="nothing"):
+        givers: dict[str, list[int]] = {}
+        for rank, entry in zip(lists, entries, strict=True):
+            givers.setdefault(entry, []).append(rank)
+        if len(givers) > 1:
+            sides = "".join(f"\n  {name_ranks(ranks)}: {entry}" for entry, ranks in givers.items())
+            return MismatchError(f"ranks disagree about {subject}{sides}", lists)
+    return None

@@ -1,0 +1,203 @@
+"""Dense gradients that lie side by side in shared memory and are reduced as one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdlib._arrays import Array
+from hvdlib._calls import Sum
+from hvdlib._compression import Compressor, NoCompression
+from hvdlib._handles import synchronize
+from hvdlib._process_set import ProcessSet
+from hvdlib.torch._collectives import grouped_allreduce_async_
+from hvdlib.torch._slots import Slot
+from hvdlib.torch._tensors import shared_bytes
+
+# Large enough to hide the cost of a call, and small enough to be reduced while still in cache.
+BUCKET_BYTES = 4 << 20
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How gradients are combined."""
+
+    process_set: ProcessSet
+    op: int
+    compression: Compressor = NoCompression
+    predivide: float = 1.0
+    sparse_as_dense: bool = False
+    copies: bool = False  # one rank gives its total, and the others nothing
+
+    @property
+    def share(self) -> float:
+        """The part of a total that each rank gives when it is reduced again."""
+        return 1 / (self.process_set.size() or 1) if self.op == Sum and not self.copies else 1.0
+
+    def start(self, tensors: Sequence[Tensor], name: str) -> Transfer:
+        return Transfer(self, tensors, name)
+
+
+class Transfer:
+    """An allreduce in place, compressed on the way."""
+
+    def __init__(self, recipe: Recipe, tensors: Sequence[Tensor], name: str) -> None:
+        self._tensors, self._compression = tensors, recipe.compression
+        self._packed = [recipe.compression.compress(tensor) for tensor in tensors]
+        self._handle = grouped_allreduce_async_(
+            [packed for packed, _ in self._packed],
+            name=name,
+            op=recipe.op,
+            prescale_factor=1 / recipe.predivide,
+            postscale_factor=recipe.predivide,
+            process_set=recipe.process_set,
+        )
+
+    def wait(self) -> None:
+        synchronize(self._handle)
+        for tensor, (packed, context) in zip(self._tensors, self._packed, strict=True):
+            result = self._compression.decompress(packed, context)
+            if result is not tensor:
+                tensor.copy_(result)
+
+
+class _Place:
+    """A slot's stretch of a bucket, lent to the program as `.grad`.
+
+    Each loan is a storage of its own, so a weak reference tells whether any alias is left. A
+    program may keep a gradient after zero_grad(), and the next pass must not overwrite it.
+    """
+
+    def __init__(self, slot: Slot, memory: Array) -> None:
+        self._form = (slot.dtype, slot.parameter.shape, slot.strides)
+        self._memory = memory
+        self._loan: weakref.ref[Array] | None = None
+        self._view: weakref.ref[Tensor] | None = None
+
+    def claim(self, slot: Slot) -> Tensor | None:
+        """A tensor over this place; None if it no longer fits, or the program still uses it."""
+        dtype, shape, strides = self._form
+        if self._form != (slot.dtype, slot.parameter.shape, slot.strides):
+            return None
+        if self._view is not None and self._loan is not None and self._loan() is not None:
+            view = self._view()
+            return view if view is slot.parameter.grad else None
+        loan = self._memory[:]
+        view = torch.frombuffer(loan, dtype=dtype).as_strided(shape, strides)
+        self._loan, self._view = weakref.ref(loan), weakref.ref(view)
+        return view
+
+
+@dataclass
+class _Flight:
+    transfer: Transfer
+    views: list[Tensor]
+    given: set[Slot]
+    graphs: dict[Slot, Tensor]  # gradients from backward(create_graph=True)
+
+
+class Bucket:
+    """While it is in flight its parameters have no `.grad`, so autograd cannot write into it."""
+
+    def __init__(self, name: str, slots: list[Slot]) -> None:
+        self.name = name
+        self.slots = slots
+        self.flight: _Flight | None = None
+        self._places: dict[Slot, _Place] = {}
+        self._flat: list[Tensor] = []  # one for each dtype
+
+    def take_in(self, slot: Slot) -> None:
+        """Moves a new gradient into place at once, while it is in cache."""
+        gradient = slot.parameter.grad
+        if gradient is not None and not gradient.requires_grad:
+            slot.measure()
+            view = self._claim([slot])[0]
+            if view is not gradient:
+                slot.parameter.grad = view.copy_(gradient)
+
+    def launch(self, recipe: Recipe, without: Iterable[Slot] = ()) -> None:
+        """Sends zeros for absent gradients, and for those `without`, which it leaves alone."""
+        for slot in self.slots:
+            slot.measure()
+        views, share, skipped = self._claim(self.slots), recipe.share, set(without)
+        given, graphs = set(), {}
+        for slot, view in zip(self.slots, views, strict=True):
+            gradient = None if slot in skipped else slot.contribution(share)
+            if gradient is None:
+                view.zero_()
+                continue
+            if gradient.requires_grad:
+                graphs[slot] = gradient
+            if gradient is not view:
+                view.copy_(gradient.detach().to_dense())
+            given.add(slot)
+        # A compressor sees one gradient at a time, as it may depend on the shape or the range.
+        tensors = self._flat if recipe.compression is NoCompression else views
+        self.flight = _Flight(recipe.start(tensors, self.name), views, given, graphs)
+        for slot in given:
+            slot.parameter.grad = None
+            slot.unsettle()
+
+    def land(self, wanted: set[Slot], share: float) -> None:
+        """Waits, and gives the `wanted` slots their totals."""
+        flight, self.flight = self.flight, None
+        assert flight is not None
+        try:
+            flight.transfer.wait()
+        except BaseException:
+            self._places = {}  # the engine, or a peer, may still write there
+            raise
+        for slot, total in zip(self.slots, flight.views, strict=True):
+            if slot not in wanted:
+                continue
+            if (local := flight.graphs.get(slot)) is not None:
+                with torch.enable_grad():  # type: ignore[no-untyped-call]
+                    total = total + (local - local.detach())
+            if (late := slot.parameter.grad) is None:
+                slot.settle(total)
+            else:
+                slot.parameter.grad = total * share + late
+
+    def _claim(self, slots: list[Slot]) -> list[Tensor]:
+        views: list[Any] = [self._places[s].claim(s) for s in slots] if self._places else [None]
+        if any(view is None for view in views):
+            self._allocate()
+            views = [self._places[slot].claim(slot) for slot in slots]
+        return views
+
+    def _allocate(self) -> None:
+        self._places, self._flat = {}, []
+        for slot in self.slots:
+            slot.measure()
+        for dtype in dict.fromkeys(slot.dtype for slot in self.slots):
+            lengths = {slot: _padded_bytes(slot) for slot in self.slots if slot.dtype == dtype}
+            memory, start = shared_bytes(sum(lengths.values())), 0
+            memory.fill(0)  # the padding is reduced too
+            self._flat.append(torch.frombuffer(memory, dtype=dtype))
+            for slot, length in lengths.items():
+                self._places[slot] = _Place(slot, memory[start : start + length])
+                start += length
+
+
+def _padded_bytes(slot: Slot) -> int:
+    count = max(slot.parameter.numel(), 1) * slot.dtype.itemsize
+    return count + -count % _ALIGNMENT
+
+
+def divide(indices: Iterable[int], slots: Sequence[Slot]) -> list[tuple[int, ...]]:
+    """Cuts the slots with these indices, in this order, into runs that each fill a bucket."""
+    runs: list[list[int]] = []
+    room = 0
+    for index in indices:
+        if room <= 0:
+            runs.append([])
+            room = BUCKET_BYTES
+        runs[-1].append(index)
+        room -= _padded_bytes(slots[index])
+    return [tuple(run) for run in runs]

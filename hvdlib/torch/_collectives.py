@@ -1,0 +1,155 @@
+"""The collectives on torch tensors. The blocking, out-of-place ones are differentiable.
+
+The gradients are Horovod's, which are not in every case the derivative of the ranks' summed losses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdlib._calls import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average, Sum
+from hvdlib._collectives import Collectives
+from hvdlib._process_set import ProcessSet, global_process_set, usable
+from hvdlib.torch._tensors import TorchTensors
+
+
+class TorchCollectives(Collectives[Tensor]):
+    def _call(
+        self,
+        kind: int,
+        tensors: Iterable[Any],
+        detail: Any,
+        name: str | None,
+        process_set: ProcessSet,
+        in_place: bool = False,
+        later: Callable[[list[Any]], Any] | None = None,
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            untraced = torch.compiler.disable(self._call)
+            return untraced(kind, tensors, detail, name, process_set, in_place, later)
+        if not in_place and later is None and torch.is_grad_enabled() and _is_group(tensors):
+            tensors = tuple(tensors)
+            if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
+                call = _Call(kind, detail, name, process_set)
+                results = _Differentiable.apply(call, *tensors)  # type: ignore[no-untyped-call]
+                return [results] if kind == ALLTOALL else list(results)
+        return super()._call(kind, tensors, detail, name, process_set, in_place, later)
+
+
+collectives = TorchCollectives(TorchTensors())
+
+
+def _is_group(tensors: object) -> bool:
+    """The core refuses what is not."""
+    return isinstance(tensors, Iterable) and not hasattr(tensors, "shape")
+
+
+@dataclass(frozen=True)
+class _Call:
+    kind: int
+    detail: Any
+    name: str | None
+    process_set: ProcessSet
+
+    def send_back(self, kind: int, tensors: Sequence[Tensor], detail: Any = None) -> Any:
+        name = f"{self.name}.grad" if self.name else None
+        return collectives._call(kind, tensors, detail, name, self.process_set)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = collectives._call(call.kind, tensors, call.detail, call.name, call.process_set)
+        ctx.call = call
+        # Chosen by dtype, in which the ranks agree; in requires_grad they may differ.
+        ctx.chosen = [i for i, t in enumerate(tensors) if t.is_floating_point() or t.is_complex()]
+        ctx.rows = [len(tensors[i]) if tensors[i].dim() else None for i in ctx.chosen]
+        if call.kind == ALLTOALL:
+            results = results[0]
+            ctx.received = results[1].tolist()
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _GRADIENTS[ctx.call.kind](ctx, ctx.call, [incoming[i] for i in ctx.chosen])
+        by_input = dict(zip(ctx.chosen, gradients, strict=True))
+        return None, *(by_input.get(i) for i in range(len(ctx.needs_input_grad) - 1))
+
+
+_AVERAGE = (None, Average, 1.0, 1.0)
+
+
+def _of_allreduce(ctx: Any, call: _Call, incoming: list[Tensor]) -> Iterable[Tensor]:
+    average, op, prescale, postscale = call.detail
+    if average is not None:
+        op = Average if average else Sum
+    return list(call.send_back(ALLREDUCE, incoming, (None, op, prescale, postscale)))
+
+
+def _of_allgather(ctx: Any, call: _Call, incoming: list[Tensor]) -> Iterable[Tensor]:
+    own = torch.tensor([[1 if rows is None else rows for rows in ctx.rows]], device="cpu")
+    [counts] = call.send_back(ALLGATHER, [own])
+    starts = counts[: usable(call.process_set).index].sum(0).tolist()
+    averages = call.send_back(ALLREDUCE, incoming, _AVERAGE)
+    for average, start, rows in zip(averages, starts, ctx.rows, strict=True):
+        yield average[start] if rows is None else average[start : start + rows]
+
+
+def _of_broadcast(ctx: Any, call: _Call, incoming: list[Tensor]) -> Iterable[Tensor]:
+    [average] = call.send_back(ALLREDUCE, incoming, _AVERAGE)
+    # Masked, not replaced by zeros, so that a second derivative runs on every rank.
+    is_root = torch.tensor(bool(global_process_set.rank() == call.detail), device="cpu")
+    return [torch.where(is_root, average, 0)]
+
+
+def _of_alltoall(ctx: Any, call: _Call, incoming: list[Tensor]) -> Iterable[Tensor]:
+    [(returned, _)] = call.send_back(ALLTOALL, incoming, ctx.received)
+    unsent = ctx.rows[0] - len(returned)
+    if unsent:
+        returned = torch.cat([returned, returned.new_zeros(unsent, *returned.shape[1:])])
+    return [returned]
+
+
+def _of_reducescatter(ctx: Any, call: _Call, incoming: list[Tensor]) -> Iterable[Tensor]:
+    _, op, prescale, postscale = call.detail
+    factor = prescale * postscale * (len(usable(call.process_set).ranks) if op == Sum else 1)
+    return [gathered * factor for gathered in call.send_back(ALLGATHER, incoming)]
+
+
+_GRADIENTS = {
+    ALLREDUCE: _of_allreduce,
+    ALLGATHER: _of_allgather,
+    BROADCAST: _of_broadcast,
+    ALLTOALL: _of_alltoall,
+    REDUCESCATTER: _of_reducescatter,
+}
+
+allreduce = collectives.allreduce
+allreduce_ = collectives.allreduce_
+allreduce_async = collectives.allreduce_async
+allreduce_async_ = collectives.allreduce_async_
+grouped_allreduce = collectives.grouped_allreduce
+grouped_allreduce_ = collectives.grouped_allreduce_
+grouped_allreduce_async = collectives.grouped_allreduce_async
+grouped_allreduce_async_ = collectives.grouped_allreduce_async_
+allgather = collectives.allgather
+allgather_async = collectives.allgather_async
+grouped_allgather = collectives.grouped_allgather
+grouped_allgather_async = collectives.grouped_allgather_async
+broadcast = collectives.broadcast
+broadcast_ = collectives.broadcast_
+broadcast_async = collectives.broadcast_async
+broadcast_async_ = collectives.broadcast_async_
+alltoall = collectives.alltoall
+alltoall_async = collectives.alltoall_async
+reducescatter = collectives.reducescatter
+reducescatter_async = collectives.reducescatter_async
+grouped_reducescatter = collectives.grouped_reducescatter
+grouped_reducescatter_async = collectives.grouped_reducescatter_async
+barrier = collectives.barrier
+join = collectives.join

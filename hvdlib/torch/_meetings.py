@@ -1,0 +1,224 @@
+"""Decides when gradients are reduced, for all optimizers of a process set together.
+
+Ranks differ in which optimizers a backward pass reaches, and a pass that reaches none goes
+unnoticed. So no rank can tell alone whether a round is due. Instead ranks *meet*: at the end of a
+pass that completes an optimizer's gradients, in synchronize() and in step(). Each says how far it
+has come and which rounds it needs, and all run every round that any needs. A rank that is ahead
+stays and meets again until the others have caught up.
+
+A rank that stayed has *missed* what the others did to the totals in between, such as clipping
+them. It gets a copy of theirs before it leaves.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from hvdlib._errors import MismatchError
+from hvdlib._process_set import ProcessSet, global_process_set, usable
+from hvdlib.torch._agreement import exchange
+from hvdlib.torch._reducer import Reducer
+from hvdlib.torch._slots import Slot
+
+BACKWARD, SYNCHRONIZE, STEP = range(3)
+_NAME = "optimizers: end of backward(), synchronize() or step()"
+
+# A reducer's agreed number, or -1, and how many were made after it. Counting from the newest
+# makes it irrelevant what a process did before this job.
+_Key = tuple[int, int]
+
+
+class _Vote(NamedTuple):
+    stage: int
+    due: list[_Key]
+    missed: list[_Key]
+    replaced: list[_Key]
+    next_number: int
+
+
+class _Team:
+    """The reducers of one process set."""
+
+    def __init__(self) -> None:
+        self._serials: weakref.WeakKeyDictionary[Reducer, int] = weakref.WeakKeyDictionary()
+        self._enrolled = 0
+        self._session: object = None
+        self._next_number = 0
+
+    def enrol(self, reducer: Reducer) -> None:
+        self._enrolled += 1
+        self._serials[reducer] = self._enrolled
+
+    def meet(self, reducers: list[Reducer], stage: int, due: Callable[[Reducer], bool]) -> None:
+        process_set = reducers[0].recipe.process_set
+        if (session := usable(process_set)) is not self._session:
+            self._session, self._next_number = session, 0
+        missed: set[Reducer] = set()
+        while True:
+            own = _Vote(
+                stage,
+                self._keys(filter(due, reducers)),
+                self._keys(missed),
+                self._keys(r for r in reducers if stage != BACKWARD and r.replaced),
+                self._next_number,
+            )
+            votes = exchange(own, _NAME, process_set)
+            self._next_number = max(vote.next_number for vote in votes.values())
+            earliest = min(vote.stage for vote in votes.values())
+            served = self._find(key for vote in votes.values() for key in vote.due)
+            for reducer in served:
+                self._run(reducer, reducer in missed)
+            if earliest != BACKWARD:
+                served += self._catch_up(votes, served)
+            if earliest >= stage:
+                return
+            missed.update(served)
+
+    def _run(self, reducer: Reducer, waiting: bool) -> None:
+        _follow_session(reducer)
+        if reducer.number is None:
+            reducer.number = self._next_number
+            self._next_number += 1
+        reducer.reduce(_has_failed(reducer), waiting)
+
+    def _catch_up(self, votes: dict[int, _Vote], served: list[Reducer]) -> list[Reducer]:
+        copied = []
+        missed = {rank: self._find(vote.missed) for rank, vote in votes.items()}
+        for reducer in self._find(key for vote in votes.values() for key in vote.missed):
+            sources = [rank for rank in votes if reducer not in missed[rank]]
+            if sources and reducer not in served:
+                reducer.copy_totals(sources[0] == global_process_set.rank())
+                copied.append(reducer)
+        # The program may have assigned gradients that differ between the ranks.
+        replaced = self._find(key for vote in votes.values() for key in vote.replaced)
+        again = [reducer for reducer in replaced if reducer not in served + copied]
+        for reducer in again:
+            self._run(reducer, False)
+        return again
+
+    def _number(self, reducer: Reducer) -> int:
+        known = reducer.session is self._session and reducer.number is not None
+        return reducer.number or 0 if known else -1
+
+    def _keys(self, reducers: Iterable[Reducer]) -> list[_Key]:
+        return sorted((self._number(r), self._enrolled - self._serials[r]) for r in reducers)
+
+    def _find(self, keys: Iterable[_Key]) -> list[Reducer]:
+        """In the order in which they were made, which is the same on all ranks."""
+        return sorted({self._lookup(*key) for key in set(keys)}, key=self._serials.__getitem__)
+
+    def _lookup(self, number: int, age: int) -> Reducer:
+        for reducer in self._serials:
+            if number >= 0 and self._number(reducer) == number:
+                return reducer
+        for reducer, serial in self._serials.items():
+            if self._enrolled - serial == age:
+                if number >= 0 and self._number(reducer) < 0:  # agreed while this rank had joined
+                    _follow_session(reducer)
+                    reducer.number = number
+                return reducer
+        rank = global_process_set.rank() or 0
+        raise MismatchError(
+            f"rank {rank} lacks a DistributedOptimizer that another rank is using; all ranks of a "
+            "process set must wrap the same optimizers in the same order, and keep them",
+            [rank],
+        )
+
+
+_teams: weakref.WeakKeyDictionary[ProcessSet, _Team] = weakref.WeakKeyDictionary()
+
+
+def enrol(reducer: Reducer) -> None:
+    _teams.setdefault(reducer.recipe.process_set, _Team()).enrol(reducer)
+
+
+def has_peers(process_set: ProcessSet) -> bool:
+    """False on a rank outside the set, and in a set of one. Raises if it is not registered."""
+    binding = process_set._binding or usable(process_set)
+    return binding.index is not None and len(binding.ranks) > 1
+
+
+def meet(reducers: Iterable[Reducer], stage: int, due: Callable[[Reducer], bool]) -> None:
+    by_set: dict[ProcessSet, list[Reducer]] = {}
+    for reducer in reducers:
+        if has_peers(reducer.recipe.process_set):
+            _follow_session(reducer)
+            by_set.setdefault(reducer.recipe.process_set, []).append(reducer)
+    # One order on all ranks, or overlapping sets would wait for each other in a circle.
+    for process_set in sorted(by_set, key=lambda process_set: usable(process_set).key):
+        _teams[process_set].meet(by_set[process_set], stage, due)
+
+
+def recover(reducer: Reducer) -> None:
+    """Completes the reductions that a backward pass launched before it raised."""
+    if reducer.session is reducer.recipe.process_set._binding and _has_failed(reducer):
+        meet([reducer], BACKWARD, _has_failed)
+
+
+def _has_failed(reducer: Reducer) -> bool:
+    running = reducer.current_pass is not None and reducer.current_pass() is not None
+    return not running and reducer.in_flight
+
+
+def _follow_session(reducer: Reducer) -> None:
+    """What the ranks agreed on does not outlast an init(), after which they may be others."""
+    binding = reducer.recipe.process_set._binding
+    if reducer.session is not binding:
+        reducer.session, reducer.number = binding, None
+        reducer.forget_plan()
+
+
+class _Pass:
+    """A running backward pass. Only autograd holds it, so it is gone once the pass has raised."""
+
+    def __init__(self) -> None:
+        self.reached: list[Reducer] = []
+        self._queue()
+
+    def _queue(self) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+    def _end(self) -> None:
+        global _running
+        outer: Any = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        if outer is not None:
+            # A reentrant checkpoint has run a pass of its own, within this node of the real one.
+            def resume(*_: object) -> None:
+                hook.remove()
+                self._queue()
+
+            hook = outer.register_hook(resume)
+            return
+        _running = None
+        complete = [r for r in self.reached if r.passes >= r.passes_per_step]
+        try:
+            meet(complete, BACKWARD, lambda _: True)
+        finally:
+            for reducer in self.reached:
+                reducer.current_pass = None
+
+
+_running: weakref.ref[_Pass] | None = None
+
+
+def on_gradient(reducer: Reducer, slot: Slot) -> None:
+    global _running
+    process_set = reducer.recipe.process_set
+    if process_set._binding is None or not has_peers(process_set):
+        slot.unsettle()
+        return
+    current = None if _running is None else _running()
+    if current is None:
+        current = _Pass()
+        _running = weakref.ref(current)
+    if reducer not in current.reached:
+        _follow_session(reducer)
+        recover(reducer)
+        current.reached.append(reducer)
+        reducer.current_pass = weakref.ref(current)
+        reducer.begin_pass()
+    reducer.receive(slot)

@@ -1,0 +1,328 @@
+"""Reduces the gradients of one optimizer.
+
+A *round* turns every rank's gradients into totals. Buckets that fill up during the last backward
+pass of a step are launched early, under names that all ranks have agreed on. The round itself
+then exchanges a report, launches the rest and waits. Whatever it decides follows from the reports
+alone, so all ranks decide alike. The *plan* says which slots share a bucket. It grows as
+parameters get their first dense gradient, so frozen and sparse ones take no room.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvdlib._calls import Sum
+from hvdlib._errors import HorovodInternalError, MismatchError, name_ranks
+from hvdlib.torch._agreement import exchange, first_difference
+from hvdlib.torch._buckets import Bucket, Recipe, divide
+from hvdlib.torch._slots import ABSENT, DENSE, SPARSE, Slot, can_watch
+from hvdlib.torch._sparse import sparse_allreduce_async
+
+# What has become of the last round's totals.
+SPENT, KEPT, DISCARDED = range(3)
+
+# By id of the parameter. Two reducers must never move the same gradient.
+_owners: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDictionary()
+
+
+class _Report(NamedTuple):
+    parameters: list[str]
+    plan: list[tuple[int, ...]]
+    kinds: bytes
+    launched: list[int]
+    unplanned: list[int]  # in the order in which their gradients came
+    late: bool  # a gradient came after its bucket had left
+    failed: bool  # backward raised after launching
+    totals: int
+    bystander: bool
+
+
+class Reducer:
+    def __init__(
+        self,
+        list_parameters: Callable[[], list[tuple[Tensor, str]]],
+        recipe: Recipe,
+        passes_per_step: int,
+        on_gradient: Callable[[Reducer, Slot], None],
+    ) -> None:
+        self.recipe = recipe
+        self.passes_per_step = passes_per_step
+        self.passes = 0  # that reached this rank's parameters since the last round
+        self.number: int | None = None  # agreed by the ranks, and part of every name
+        self.session: object = None  # for which `number` and the plan hold
+        self.current_pass: weakref.ref[object] | None = None
+        self._list_parameters = list_parameters
+        self._on_gradient = on_gradient
+        self._slots: list[Slot] = []
+        self._by_id: dict[int, Slot] = {}
+        self._totals = SPENT
+        self._contributed = False
+        self._arrivals: dict[Slot, int] = {}  # in this pass, in order
+        self._repeaters: set[Slot] = set()
+        self._awaited: dict[Bucket, set[Slot]] = {}
+        self._full: Bucket | None = None
+        self.forget_plan()
+        self.refresh(take_over=True)
+
+    def refresh(self, take_over: bool = False) -> list[Reducer]:
+        """Catches up with the optimizer's parameters, and returns the reducers that own them."""
+        slots, owners = {}, {self: None}
+        for parameter, name in self._list_parameters():
+            key = id(parameter)
+            slot = self._by_id.get(key)
+            if slot is None or slot.retired:
+                owner = _owners.get(key)
+                rival = None if owner is None else owner._by_id.get(key)
+                if owner is not None and rival is not None and not rival.retired:
+                    if not take_over:
+                        owners[owner] = None
+                        continue
+                    rival.retired = True
+                if not can_watch(parameter):
+                    continue
+                slot = self._adopt(parameter, name)
+            slots[key] = slot
+        listed = list(slots.values())
+        if listed[: len(self._slots)] != self._slots:
+            self.forget_plan()
+        self._slots, self._by_id = listed, slots
+        return list(owners)
+
+    def _adopt(self, parameter: Tensor, name: str) -> Slot:
+        reference, on_gradient = weakref.ref(self), self._on_gradient
+
+        def forward(slot: Slot) -> None:
+            if (reducer := reference()) is not None:
+                on_gradient(reducer, slot)
+
+        slot = Slot(parameter, name)
+        slot.watch(forward, self.recipe.op == Sum)
+        _owners[id(parameter)] = self
+        return slot
+
+    def forget_plan(self) -> None:
+        self._plan: list[tuple[int, ...]] = []
+        self._buckets: list[Bucket] = []
+        self._bucket_of: dict[Slot, Bucket] = {}
+
+    @property
+    def in_flight(self) -> bool:
+        return any(bucket.flight is not None for bucket in self._buckets)
+
+    @property
+    def unreduced(self) -> bool:
+        return self._totals == DISCARDED or any(slot.unreduced for slot in self._slots)
+
+    @property
+    def replaced(self) -> bool:
+        return any(slot.replaced for slot in self._slots)
+
+    def note_zero_grad(self) -> None:
+        self.passes = 0
+        if self._totals == KEPT:
+            self._totals = DISCARDED
+        for slot in self._slots:
+            slot.unsettle()
+
+    def note_step(self) -> None:
+        self.passes, self._totals = 0, SPENT
+        for slot in self._slots:
+            slot.note_step()
+
+    def begin_pass(self) -> None:
+        self.refresh()
+        self.passes += 1
+        self._arrivals, self._full, self._awaited = {}, None, {}
+        if self.passes >= self.passes_per_step:
+            self._awaited = {
+                bucket: {slot for slot in bucket.slots if slot.parameter.requires_grad}
+                for bucket in self._buckets
+                if self._repeaters.isdisjoint(bucket.slots)
+            }
+
+    def receive(self, slot: Slot) -> None:
+        slot.note_gradient(self.recipe.share)
+        if slot in self._arrivals:  # shared between reentrant checkpoints
+            self._repeaters.add(slot)
+        self._arrivals[slot] = len(self._arrivals)
+        # A full bucket waits for the next gradient, so the program's hooks on the last have run.
+        full, self._full = self._full, None
+        if full is not None:
+            full.launch(self.recipe)
+        bucket = self._bucket_of.get(slot)
+        if bucket is None or bucket.flight is not None or slot.kind != DENSE:
+            return
+        bucket.take_in(slot)
+        if (awaited := self._awaited.get(bucket)) and slot in awaited:
+            awaited.remove(slot)
+            if not awaited:
+                self._full = bucket
+
+    def reduce(self, failed: bool = False, waiting: bool = False) -> None:
+        """Runs a round. `waiting`: the program has not run since the last one."""
+        try:
+            while self._round(self.recipe, failed, waiting and not self._contributed):
+                pass
+        finally:
+            self.passes, self._arrivals, self._full, self._awaited = 0, {}, None, {}
+
+    def copy_totals(self, is_source: bool) -> None:
+        if not is_source:
+            self._drop_gradients()
+        self._round(Recipe(self.recipe.process_set, Sum, copies=True), False, False)
+
+    def _drop_gradients(self) -> None:
+        for slot in self._slots:
+            slot.parameter.grad = None
+            slot.unsettle()
+
+    def _round(self, recipe: Recipe, failed: bool, bystander: bool) -> bool:
+        """Returns whether another is needed."""
+        self.refresh()
+        own = self._report(failed, bystander)
+        reports = exchange(own, f"optimizer {self.number}: gradients", recipe.process_set)
+        error = first_difference(
+            "an optimizer's parameters", {rank: r.parameters for rank, r in reports.items()}
+        )
+        if error is None:
+            # A rank that sat in join() may have missed part of the plan.
+            self._extend_plan(max((r.plan for r in reports.values()), key=len)[len(self._plan) :])
+            error = _failure(reports) or _uneven_discard(reports)
+        launched = {index for report in reports.values() for index in report.launched}
+        if error is not None:
+            self._abandon(launched)
+            if failed:
+                return False
+            raise error
+
+        counted = list(reports.values())
+        if any(report.totals == DISCARDED for report in counted):
+            counted = [report for report in counted if not report.bystander]
+            if bystander:
+                self._drop_gradients()
+        kinds = [_common_kind(given) for given in zip(*(r.kinds for r in counted), strict=True)]
+        self._contributed = not bystander and any(own.kinds)
+        self._plan_for(kinds, counted)
+        self._transfer(recipe, kinds, launched)
+        self._totals = KEPT
+        return any(report.late for report in counted)
+
+    def _report(self, failed: bool, bystander: bool) -> _Report:
+        kinds = {slot: slot.kind for slot in self._slots}
+        launched, late = [], False
+        for index, bucket in enumerate(self._buckets):
+            if bucket.flight is not None:
+                launched.append(index)
+                late |= any(kinds[slot] != ABSENT for slot in bucket.slots)
+                kinds.update(dict.fromkeys(bucket.flight.given, DENSE))
+        unplanned = [
+            index
+            for index, slot in reversed(list(enumerate(self._slots)))
+            if kinds[slot] == DENSE and slot not in self._bucket_of
+        ]
+        unplanned.sort(key=lambda index: self._arrivals.get(self._slots[index], 0))
+        return _Report(
+            [slot.measure() for slot in self._slots],
+            list(self._plan),
+            bytes(kinds.values()),
+            launched,
+            unplanned,
+            late,
+            failed,
+            self._totals,
+            bystander,
+        )
+
+    def _plan_for(self, kinds: list[int], reports: list[_Report]) -> None:
+        proposed = dict.fromkeys(index for report in reports for index in report.unplanned)
+        new = [i for i in proposed if kinds[i] == DENSE and self._slots[i] not in self._bucket_of]
+        self._extend_plan(divide(new, self._slots))
+
+    def _extend_plan(self, runs: Iterable[tuple[int, ...]]) -> None:
+        for run in runs:
+            slots = [self._slots[index] for index in run]
+            contents = slots[0].name + (f" to {slots[-1].name}" if len(slots) > 1 else "")
+            bucket = Bucket(f"optimizer {self.number}, bucket {len(self._plan)}: {contents}", slots)
+            self._plan.append(run)
+            self._buckets.append(bucket)
+            self._bucket_of.update(dict.fromkeys(slots, bucket))
+
+    def _transfer(self, recipe: Recipe, kinds: list[int], launched: set[int]) -> None:
+        agreed = dict(zip(self._slots, kinds, strict=True))
+        dense = {slot for slot, kind in agreed.items() if kind == DENSE}
+        for index, bucket in enumerate(self._buckets):
+            if bucket.flight is None and (index in launched or not dense.isdisjoint(bucket.slots)):
+                bucket.launch(recipe, [slot for slot in bucket.slots if slot not in dense])
+        sparse = {
+            slot: _start_sparse(slot, kind - SPARSE, recipe, f"optimizer {self.number}: {index}")
+            for index, (slot, kind) in enumerate(agreed.items())
+            if kind >= SPARSE
+        }
+        for bucket in self._buckets:
+            if bucket.flight is not None:
+                bucket.land(dense, recipe.share)
+        for slot, wait in sparse.items():
+            slot.settle(wait())
+
+    def _abandon(self, launched: set[int]) -> None:
+        """Completes what any rank has launched, which frees the names, and drops the results."""
+        self._totals = SPENT
+        begun = [bucket for index, bucket in enumerate(self._buckets) if index in launched]
+        for bucket in begun:
+            if bucket.flight is None:
+                blank = Bucket(bucket.name, bucket.slots)
+                blank.launch(self.recipe, bucket.slots)
+                bucket.flight = blank.flight
+        for bucket in begun:
+            with suppress(MismatchError):
+                bucket.land(set(), 1.0)
+
+
+def _common_kind(kinds: tuple[int, ...]) -> int:
+    """As in autograd, a sparse gradient and a dense one add up to a dense one."""
+    return DENSE if DENSE in kinds else max(kinds)
+
+
+def _start_sparse(slot: Slot, sparse_dims: int, recipe: Recipe, name: str) -> Callable[[], Tensor]:
+    name, shape = f"{name}, {slot.name}", slot.parameter.shape
+    gradient = slot.contribution(recipe.share)
+    if gradient is None:
+        indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device="cpu")
+        values = torch.empty((0, *shape[sparse_dims:]), dtype=slot.dtype, device="cpu")
+        gradient = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
+    if not recipe.sparse_as_dense:
+        wait = sparse_allreduce_async(gradient.coalesce(), name, recipe.op, recipe.process_set)
+        return lambda: wait().coalesce()
+    dense = gradient.detach().to_dense()
+    transfer = recipe.start([dense], name)
+
+    def sparse_again() -> Tensor:
+        transfer.wait()
+        return dense.to_sparse(sparse_dims)
+
+    return sparse_again
+
+
+def _failure(reports: dict[int, _Report]) -> HorovodInternalError | None:
+    ranks = [rank for rank, report in reports.items() if report.failed]
+    message = f"backward() raised on {name_ranks(ranks)}, so this step's gradients are lost"
+    return HorovodInternalError(message, ranks) if ranks else None
+
+
+def _uneven_discard(reports: dict[int, _Report]) -> MismatchError | None:
+    dropped = [rank for rank, r in reports.items() if r.totals == DISCARDED]
+    kept = [rank for rank, r in reports.items() if r.totals == KEPT and not r.bystander]
+    if not (dropped and kept):
+        return None
+    return MismatchError(
+        f"zero_grad() on {name_ranks(dropped)} discarded reduced gradients that {name_ranks(kept)} "
+        "kept. Discard them on all ranks; if backward() can miss the model on some, call "
+        "synchronize() first",
+        dropped + kept,
+    )

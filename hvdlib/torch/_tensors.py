@@ -1,0 +1,116 @@
+"""How torch tensors reach the engine."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from hvdlib import _native
+from hvdlib._arrays import Array
+
+# Errors then cite the line that called backward() or step(), not one inside torch.
+_native.add_library_folder(os.path.dirname(torch.__file__) + os.sep)
+
+DTYPES = frozenset(
+    getattr(torch, name)
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    )
+    if hasattr(torch, name)
+)
+
+
+class TorchTensors:
+    def stage(self, tensor: Any, in_place: bool, blocking: bool) -> tuple[Tensor, object]:
+        refuse_unsupported(tensor)
+        if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+            # An alias keeps the storage alive even if the program rebinds tensor.data.
+            staged = tensor if blocking else tensor.detach()
+        else:
+            if in_place and _repeats_elements(tensor):
+                raise ValueError("an expanded tensor cannot be written in place; clone it first")
+            staged = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        return staged, to_dlpack(staged)
+
+    def write_back(self, tensor: Tensor, staged: Tensor) -> None:
+        copied = staged is not tensor and staged.data_ptr() != tensor.data_ptr()
+        # The shapes differ only if the program has rebound tensor.data meanwhile.
+        if copied and staged.shape == tensor.shape:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.detach().copy_(staged)
+        elif not tensor.is_inference():
+            increment_version(tensor)
+
+    def empty(self, like: Tensor, shape: Sequence[int]) -> tuple[Tensor, object]:
+        tensor = torch.empty(shape, dtype=like.dtype, device="cpu")
+        return tensor, to_dlpack(tensor)
+
+    def adopt(self, native: Any) -> Tensor:
+        return from_dlpack(native)
+
+    def from_counts(self, counts: list[int]) -> Tensor:
+        dtype = torch.int32 if max(counts) < 2**31 else torch.int64
+        return torch.tensor(counts, dtype=dtype, device="cpu")
+
+
+def refuse_unsupported(tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"expected a torch tensor, not {type(tensor)}")
+    if not tensor.is_cpu:
+        raise ValueError(f"only CPU tensors are supported, and this one is on {tensor.device}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise ValueError(
+            f"expected a dense tensor, not a {kind} one; sparse_allreduce_async takes sparse COO"
+        )
+    if tensor.dtype not in DTYPES:
+        supported = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in DTYPES))
+        raise ValueError(f"dtype {tensor.dtype} is not supported; use one of {supported}")
+    if type(tensor) is not Tensor and not _has_memory(tensor):
+        raise ValueError(f"a {type(tensor).__name__} has no memory of its own to communicate")
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """False for lazy parameters, fake tensors and wrappers such as DTensor."""
+    dispatch: Any = type(tensor).__torch_dispatch__
+    return dispatch is Tensor.__torch_dispatch__ and not is_lazy(tensor)
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+
+
+def _repeats_elements(tensor: Tensor) -> bool:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return any(size > 1 and stride == 0 for size, stride in steps)
+
+
+def shared_bytes(count: int) -> Array:
+    return np.empty(count, np.uint8)
+
+
+def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised tensor in shared memory. A local call; the tensor outlives `shutdown`.
+
+    Where every rank passes such a tensor, allreduce works directly in the peers' memory.
+    """
+    sizes = [operator.index(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"a shape has no negative sizes: {shape}")
+    dtype = torch.get_default_dtype() if dtype is None else dtype
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype {dtype!r} is not supported")
+    if 0 in sizes:
+        return torch.empty(sizes, dtype=dtype, device="cpu")
+    memory = shared_bytes(math.prod(sizes) * dtype.itemsize)
+    return torch.frombuffer(memory, dtype=dtype).view(sizes).detach()
