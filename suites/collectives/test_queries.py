@@ -1,5 +1,8 @@
 """A rank's place in the job."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -63,3 +66,14 @@ def test_nothing_works_before_init():
     for function in (hvdlib.barrier, hvdlib.join):
         with pytest.raises(hvdlib.HorovodInternalError, match=r"init\(\)"):
             function()
+
+
+@pytest.mark.ranks(1)
+def test_without_a_launcher_the_job_is_one_rank_and_needs_no_mpi():
+    script = (
+        "import sys; sys.modules['mpi4py'] = None; import hvdlib; hvdlib.init(); "
+        "print(hvdlib.rank(), hvdlib.size(), hvdlib.mpi_enabled(), "
+        "hvdlib.allreduce([3.0], postscale_factor=2))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
+    assert output == "0 1 False [6.]\n"

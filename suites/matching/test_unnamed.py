@@ -60,6 +60,23 @@ def test_the_call_after_a_rejected_one_does_not_take_its_place(hvd, reason):
         hvd.synchronize(handle)
 
 
+@pytest.mark.ranks(2)
+def test_unrelated_rejections_on_two_ranks_do_not_cancel_out(hvd):
+    def weight(values):
+        return hvd.allreduce_async(np.array(values))
+
+    if hvd.rank() == 0:
+        with pytest.raises(ValueError, match="dtype"):
+            weight(["bad"])
+        handle = hvd.allreduce_async(np.zeros(1))
+    else:
+        with pytest.raises(ValueError, match="root"):
+            REJECTED["root"](hvd)
+        handle = weight([1.0])
+    with pytest.raises(hvd.MismatchError, match="out of step"):
+        hvd.synchronize(handle)
+
+
 def test_a_call_rejected_in_a_loop_does_not_shift_the_later_turns(hvd):
     outcomes = []
     for step in range(3 if hvd.rank() == 0 else 2):
@@ -87,6 +104,23 @@ def test_ranks_that_stay_out_of_step_keep_getting_errors(hvd):
             call()
     assert hvd.allreduce(np.array(7), name="named") == 7
     assert in_step(hvd, 4)
+
+
+def test_no_operation_in_a_burst_overtakes_the_news_of_a_rejection(hvd):
+    """The first of the burst is cached and the second is not, so they travel differently."""
+    hvd.allreduce(np.ones(1))
+    for length in range(2, 40):
+        cached, new = np.ones(1), np.ones(length)
+        if hvd.rank() == 0:
+            with pytest.raises(ValueError, match="dtype"):
+                hvd.allreduce_async(np.array(["bad"]))
+            handles = [hvd.allreduce_async(cached), hvd.allreduce_async(new)]
+        else:
+            handles = [hvd.allreduce_async(cached), hvd.allreduce_async(new)]
+        for handle in handles:
+            with pytest.raises(hvd.MismatchError, match="out of step"):
+                hvd.synchronize(handle)
+        assert in_step(hvd, length)
 
 
 def test_a_rejected_named_call_does_not_disturb_unnamed_ones(hvd):
