@@ -46,6 +46,7 @@ from hvdlib._queries import (
     size,
 )
 from hvdlib._registration import add_process_set, remove_process_set
+from hvdlib._shared_arrays import empty
 from hvdlib._timeline import start_timeline, stop_timeline
 
 __all__ = [
@@ -79,6 +80,7 @@ __all__ = [
     "broadcast_object",
     "cross_rank",
     "cross_size",
+    "empty",
     "global_process_set",
     "grouped_allgather",
     "grouped_allgather_async",

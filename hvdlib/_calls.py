@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Generic
 
 from hvdlib import _handles, _runtime
 from hvdlib._arrays import ArrayLibrary, T
-from hvdlib._process_set import Binding, ProcessSet, usable
+from hvdlib._process_set import Binding, ProcessSet, global_process_set, usable
+from hvdlib._warnings import warn_caller
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 # The engine's Kind.
@@ -19,7 +19,8 @@ ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(
 def note_rejection(process_set: ProcessSet, name: object) -> None:
     """Call this when a collective raises before it is submitted. The engine then makes sure that
     this rank's next unnamed call is not taken for the one that it has just skipped."""
-    binding = getattr(process_set, "_binding", None)
+    # A call whose process set is itself at fault was most likely meant for the global one.
+    binding = getattr(process_set, "_binding", None) or global_process_set._binding
     if binding is not None and not (isinstance(name, str) and name):
         binding.session.reject(binding.key)
 
@@ -43,12 +44,12 @@ class Caller(Generic[T]):
 
         `detail` is (average, op, prescale, postscale) to reduce, the root rank, or the splits.
         """
-        binding = usable(process_set)
         observer = _runtime.observer
         if observer is not None:
             observer("submit")
         arrays = self._arrays
         try:
+            binding = usable(process_set)
             if type(tensors) is not tuple:
                 tensors = as_group(tensors)
             staged, inputs = [], []
@@ -139,7 +140,9 @@ def _reduction(
     if average is not None:
         if op is not None:
             raise ValueError("give either op or the deprecated average, not both")
-        warnings.warn("average is deprecated; use op=Average or op=Sum", DeprecationWarning, 4)
+        if isinstance(average, str):
+            raise ValueError(f"average must be True or False; did you mean name={average!r}?")
+        warn_caller("average is deprecated; use op=Average or op=Sum", DeprecationWarning)
         op = Average if average else Sum
     elif op is None:
         op = Average

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn
 
 from hvdlib import _handles, _runtime
 from hvdlib._errors import MismatchError, name_ranks, who_gave_what
@@ -17,7 +18,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet
     """Registers a set, or one made from these ranks. Every rank of the job calls it, in order."""
     runtime = _runtime.current()
     if not isinstance(process_set, ProcessSet):
-        process_set = ProcessSet(process_set)
+        try:
+            process_set = ProcessSet(process_set)
+        except ValueError as error:
+            _refuse_together(error)
     register_all(runtime, [process_set])
     return process_set
 
@@ -26,9 +30,10 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """Every rank of the job calls it. False for the global set and for an unregistered one."""
     runtime = _runtime.current()
     if not isinstance(process_set, ProcessSet):
-        raise ValueError(f"process_set must be a ProcessSet, not {process_set!r}")
+        _refuse_together(ValueError(f"process_set must be a ProcessSet, not {process_set!r}"))
     binding = process_set._binding
     if binding is None or process_set is global_process_set:
+        _agree("remove the global set, or one that is not registered", None)
         return False
     # The sets of a split communicator are removed together, as they were added.
     action = "remove the set of " + (
@@ -78,6 +83,12 @@ def _agree(action: str, detail: Any) -> list[Any]:
             f"ranks disagree about a process set{who_gave_what(actions)}", range(len(actions))
         )
     return [detail for _, detail in answers]
+
+
+def _refuse_together(error: ValueError) -> NoReturn:
+    with suppress(MismatchError):
+        _agree(f"a refused call ({error})", None)
+    raise error
 
 
 def _check(runtime: _runtime.Runtime, sets: list[list[int]]) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import hmac
 import json
+import os
 import selectors
 import socket
 import struct
@@ -66,17 +67,26 @@ class Mesh:
                 records.append(json.loads(self._receive(peer, length)))
         return records
 
-    def give_descriptor(self, fd: int) -> None:
-        for peer, link in self._peers.items():
-            with self._talking_to(peer):
-                socket.send_fds(link, [b"."], [fd])
+    def broadcast_descriptor(self, fd: int) -> int:
+        """Rank 0's descriptor. Those that a rank receives close with `resources`."""
+        if self._rank != 0:
+            return self._take_descriptor(0)
+        for peer in self._peers:
+            self._give_descriptor(peer, fd)
+        return fd
 
-    def take_descriptor(self, peer: int) -> int:
-        with self._talking_to(peer):
-            _, fds, _, _ = socket.recv_fds(self._peers[peer], 1, 1)
-            if not fds:
-                raise ConnectionError("it sent no shared memory")
-        return fds[0]
+    def allgather_descriptors(self, fd: int) -> list[int]:
+        """The peers' descriptors by rank, and -1 for this one. Each is sent only once it is asked
+        for, because the kernel limits how many a user may have in flight."""
+        fds = [-1] * self._size
+        for distance in range(1, self._size):
+            source, target = ((self._rank + step) % self._size for step in (-distance, distance))
+            with self._talking_to(source):
+                self._peers[source].sendall(b"?")
+            self._receive(target, 1)
+            self._give_descriptor(target, fd)
+            fds[source] = self._take_descriptor(source)
+        return fds
 
     def descriptors(self) -> list[int]:
         return [self._peers[p].fileno() if p in self._peers else -1 for p in range(self._size)]
@@ -88,6 +98,18 @@ class Mesh:
             credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             pids[peer] = _CREDENTIALS.unpack(credentials)[0]
         return pids
+
+    def _give_descriptor(self, peer: int, fd: int) -> None:
+        with self._talking_to(peer):
+            socket.send_fds(self._peers[peer], [b"."], [fd])
+
+    def _take_descriptor(self, peer: int) -> int:
+        with self._talking_to(peer):
+            _, fds, _, _ = socket.recv_fds(self._peers[peer], 1, 1)
+            if not fds:
+                raise ConnectionError("it sent no shared memory")
+        self._resources.callback(os.close, fds[0])
+        return fds[0]
 
     def _derive(self, purpose: str) -> bytes:
         return hmac.digest(self._secret, purpose.encode(), "sha256")
@@ -144,7 +166,7 @@ class Mesh:
             for listener in listeners:
                 selector.register(listener, selectors.EVENT_READ, listener)
             while awaited:
-                for key, _ in selector.select(self._deadline.remaining(awaited.values())):
+                for key, _ in selector.select(self._deadline.interval(awaited.values())):
                     if key.data in strangers:
                         more = _read_some(key.data, _TOKEN_BYTES - len(strangers[key.data]))
                         strangers[key.data] += more

@@ -85,14 +85,7 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
             main_thread=threading.main_thread().ident or 0,
         )
         if backend == "shm":
-            pull = settings.pull_threshold
-            tuning = [
-                host.chunk_bytes(oversubscribed),
-                host.pull_threshold() if pull is None else pull,
-            ]
-            chunk_bytes, pull_threshold = mesh.allgather(tuning)[0]
-            memfd = _share_memory(rank, mesh, resources)
-            options.use_shm(memfd, mesh.pids(), chunk_bytes, pull_threshold)
+            _share_memory(settings, oversubscribed, mesh, resources, options)
         else:
             from hvdlib._bootstrap.mpi import respect_thread_level
 
@@ -119,11 +112,13 @@ def _connect(
 
     own = own or identity.Identity()
     members = identity.chosen_ranks(comm, own.rank, own.size)
-    _starts[own.secret, members] += 1
     secret = ascii((own.secret, members, _starts[own.secret, members])).encode()
     rank = members.index(own.rank)
     mesh = Mesh(rank, len(members), secret, deadline, resources)
-    mesh.connect({}, None)
+    with identity.watching_peers(own.secret, members, rank, deadline):
+        mesh.connect({}, None)
+    # Only now, so that a rank that tries again after a timeout still meets its late peer.
+    _starts[own.secret, members] += 1
     return rank, mesh, None
 
 
@@ -173,9 +168,17 @@ def _oversubscribed(core_masks: list[int]) -> bool:
     return len(core_masks) > min(usable.bit_count(), host.cpu_quota())
 
 
-def _share_memory(rank: int, mesh: Mesh, resources: ExitStack) -> int:
-    memfd = os.memfd_create("hvdlib") if rank == 0 else mesh.take_descriptor(0)
-    resources.callback(os.close, memfd)
-    if rank == 0:
-        mesh.give_descriptor(memfd)
-    return memfd
+def _share_memory(
+    settings: Settings,
+    oversubscribed: bool,
+    mesh: Mesh,
+    resources: ExitStack,
+    options: _native.Options,
+) -> None:
+    pull = host.pull_threshold() if settings.pull_threshold is None else settings.pull_threshold
+    chunk_bytes, pull = mesh.allgather([host.chunk_bytes(oversubscribed), pull])[0]
+    own_arena = os.memfd_create("hvdlib")
+    resources.callback(os.close, own_arena)
+    arena = mesh.broadcast_descriptor(own_arena)
+    heaps = mesh.allgather_descriptors(_native.heap_descriptor())
+    options.use_shm(arena, mesh.pids(), heaps, chunk_bytes, pull)

@@ -33,6 +33,8 @@ struct Job {
   std::vector<Range> incoming;
   // The most bytes that any member has for any other, which sets the number of steps.
   size_t longest = 0;
+  // Every member can read every other's tensor where it lies. Such a job is never fused.
+  bool shared = false;
 
   bool contributes(size_t member) const { return absent.empty() || !absent[member]; }
 };

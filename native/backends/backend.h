@@ -27,6 +27,8 @@ class Backend {
   virtual Mailbox& mailbox() = 0;
   // Jobs run one at a time, in the same order on every member. `job` outlives the task.
   virtual Task run(const Job& job) = 0;
+  // Whether the peers can read this memory where it lies.
+  virtual bool shares(ByteView /*memory*/) const { return false; }
   // A job was dropped, and its tensors are about to go back to the program.
   virtual void abandon() = 0;
 

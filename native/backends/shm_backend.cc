@@ -27,21 +27,27 @@ class ShmBackend final : public Backend {
  public:
   ShmBackend(std::shared_ptr<ShmArena> arena, std::unique_ptr<ShmRegion> region,
              const ShmPeers& peers, const std::vector<pid_t>& pids, ShmTuning tuning,
-             const Kernels& kernels)
+             const Kernels& kernels, Heaps heaps)
       : arena_(std::move(arena)),
         region_(std::move(region)),
         marks_(reinterpret_cast<SharedMark*>(region_->data())),
         mailbox_(region_->data() + mailbox_offset(pids.size()), peers),
         staging_(region_->data() + staging_offset(pids.size()), peers, tuning.chunk_bytes),
         memory_(pids),
+        heaps_(std::move(heaps)),
         pull_threshold_(tuning.pull_threshold),
         kernels_(kernels) {}
 
   Mailbox& mailbox() override { return mailbox_; }
 
   Task run(const Job& job) override {
+    if (job.shared) return direct_allreduce(staging_, heaps_, kernels_, job);
     if (worth_pulling(job)) return pull_allreduce(staging_, memory_, kernels_, job);
     return run_staged(staging_, kernels_, job);
+  }
+
+  bool shares(ByteView memory) const override {
+    return heaps_.own && heaps_.own->offset_of(memory.data(), memory.size());
   }
 
   void abandon() override { memory_.revoke(); }
@@ -68,6 +74,7 @@ class ShmBackend final : public Backend {
   ShmMailbox mailbox_;
   ShmStaging staging_;
   PeerMemory memory_;
+  Heaps heaps_;
   size_t pull_threshold_;
   const Kernels& kernels_;
 };
@@ -75,12 +82,15 @@ class ShmBackend final : public Backend {
 }  // namespace
 
 ShmHost::ShmHost(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuning tuning,
-                 const Kernels& kernels)
+                 const Kernels& kernels, Heaps heaps)
     : arena_(std::make_shared<ShmArena>(std::move(memfd), pids.size())),
       rank_(rank),
       pids_(std::move(pids)),
       tuning_(tuning),
-      kernels_(kernels) {}
+      kernels_(kernels),
+      heaps_(std::move(heaps)) {
+  heaps_.peers.resize(pids_.size());
+}
 
 std::unique_ptr<Backend> ShmHost::open(const std::vector<int>& ranks) {
   const size_t members = ranks.size();
@@ -92,12 +102,14 @@ std::unique_ptr<Backend> ShmHost::open(const std::vector<int>& ranks) {
 
   ShmPeers peers{.self = static_cast<size_t>(self - ranks.begin()), .doorbells = {}};
   std::vector<pid_t> pids;
+  Heaps heaps{.own = heaps_.own, .peers = {}};
   for (const int rank : ranks) {
     peers.doorbells.push_back(&arena_->doorbell(static_cast<size_t>(rank)));
     pids.push_back(pids_[static_cast<size_t>(rank)]);
+    heaps.peers.push_back(heaps_.peers[static_cast<size_t>(rank)]);
   }
   return std::make_unique<ShmBackend>(arena_, arena_->map(offset, bytes, members), peers, pids,
-                                      tuning_, kernels_);
+                                      tuning_, kernels_, std::move(heaps));
 }
 
 }  // namespace hvd

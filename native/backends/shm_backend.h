@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "algorithms/direct_allreduce.h"
 #include "backends/backend.h"
 #include "transport/shm_arena.h"
 
@@ -19,9 +20,9 @@ struct ShmTuning {
 // The shared memory of a job on one host, and the source of its process sets' backends.
 class ShmHost {
  public:
-  // `pids` are by rank, as this process sees them.
+  // `pids` are by rank, as this process sees them, and so are the peers' heaps.
   ShmHost(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuning tuning,
-          const Kernels& kernels);
+          const Kernels& kernels, Heaps heaps = {});
 
   // Every rank of the job calls this for every set, in the same order. Null for a non-member.
   std::unique_ptr<Backend> open(const std::vector<int>& ranks);
@@ -34,6 +35,7 @@ class ShmHost {
   std::vector<pid_t> pids_;
   ShmTuning tuning_;
   const Kernels& kernels_;
+  Heaps heaps_;
 };
 
 }  // namespace hvd

@@ -6,6 +6,7 @@
 
 #include "bindings/call_site.h"
 #include "bindings/session.h"
+#include "bindings/tensors.h"
 #include "bindings/text.h"
 #include "engine/describe.h"
 
@@ -60,10 +61,11 @@ void bind_options(py::module_& module) {
            "rank"_a, "sockets"_a, "simd"_a, "fusion_threshold"_a, "cache_capacity"_a,
            "compare_sites"_a, "stall_seconds"_a, "oversubscribed"_a, "main_thread"_a)
       .def("use_shm",
-           [](SessionOptions& options, int memfd, std::vector<pid_t> pids, size_t chunk_bytes,
-              size_t pull_threshold) {
+           [](SessionOptions& options, int memfd, std::vector<pid_t> pids, std::vector<int> heaps,
+              size_t chunk_bytes, size_t pull_threshold) {
              options.memfd = memfd;
              options.pids = std::move(pids);
+             options.heaps = std::move(heaps);
              options.tuning = {.chunk_bytes = chunk_bytes, .pull_threshold = pull_threshold};
            })
       .def("limit_threads", [](SessionOptions& options, unsigned long only_thread) {
@@ -123,6 +125,7 @@ void bind_session(py::module_& module) {
       .def("shutdown", [](Session& session, py::handle how) { session.shutdown(encode_text(how)); })
       .def("inherited", &Session::inherited)
       .def("broken", [](const Session& session) { return session.engine().broken(); })
+      .def("stalled", [](const Session& session) { return session.engine().stalled(); })
       .def("pending_operations", &pending_operations);
 }
 
@@ -141,6 +144,8 @@ PYBIND11_MODULE(_native, module) {
   hvd::bind_options(module);
   hvd::bind_session(module);
   module.def("simd_levels", &hvd::simd_levels);
+  module.def("shared_bytes", &hvd::shared_bytes);
+  module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("limit_finalization", &hvd::limit_finalization);
   module.def("add_library_folder",
              [](py::handle folder) { hvd::add_library_folder(hvd::encode_text(folder)); });

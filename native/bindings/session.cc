@@ -45,9 +45,14 @@ Session::Session(const SessionOptions& options, py::tuple errors)
       errors_(std::move(errors)),
       kernels_(kernels_named(options.simd)) {
   if (options.memfd >= 0) {
+    Heaps heaps{.own = process_heap(), .peers = {}};
+    for (const int fd : options.heaps) {
+      heaps.peers.push_back(fd < 0 ? nullptr
+                                   : std::make_shared<PeerHeap>(Descriptor::duplicate(fd)));
+    }
     host_ = std::make_unique<ShmHost>(Descriptor::duplicate(options.memfd),
                                       static_cast<size_t>(options.engine.rank), options.pids,
-                                      options.tuning, kernels_);
+                                      options.tuning, kernels_, std::move(heaps));
   }
   std::vector<Descriptor> sockets;
   sockets.reserve(options.sockets.size());

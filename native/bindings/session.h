@@ -21,6 +21,7 @@ struct SessionOptions {
   // The shm backend's.
   int memfd = -1;
   std::vector<pid_t> pids;
+  std::vector<int> heaps;  // by rank, -1 for this one
   ShmTuning tuning{};
   unsigned long main_thread = 0;  // the one that runs signal handlers
   unsigned long only_thread = 0;  // the one that MPI allows, if it allows only one

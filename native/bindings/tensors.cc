@@ -141,4 +141,27 @@ py::object export_gathered(py::handle like, TensorType type, Gathered& gathered)
   return py::array(py::reinterpret_borrow<py::array>(like).dtype(), type.shape, data, owner);
 }
 
+std::shared_ptr<SharedHeap> process_heap() {
+  // Heaps are never destroyed: a child's descriptor may since have got its parent's number.
+  static auto* const heaps = new std::vector<std::shared_ptr<SharedHeap>>;
+  if (heaps->empty() || heaps->back()->inherited())
+    heaps->push_back(std::make_shared<SharedHeap>());
+  return heaps->back();
+}
+
+py::object shared_bytes(size_t bytes) {
+  struct Block {
+    SharedHeap& heap;
+    std::byte* data;
+  };
+  SharedHeap& heap = *process_heap();
+  auto* const block = new Block{.heap = heap, .data = heap.allocate(bytes)};
+  const py::capsule owner(block, [](void* pointer) {
+    const std::unique_ptr<Block> freed(static_cast<Block*>(pointer));
+    freed->heap.release(freed->data);
+  });
+  return py::array_t<uint8_t>(static_cast<py::ssize_t>(bytes),
+                              reinterpret_cast<uint8_t*>(block->data), owner);
+}
+
 }  // namespace hvd

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include "engine/operation.h"
+#include "transport/shared_heap.h"
 
 // Tensors cross as C-contiguous NumPy arrays or DLPack capsules, without a copy. A capsule is only
 // read, never consumed, so it keeps its tensor alive for as long as it is referenced.
@@ -16,5 +17,10 @@ std::byte* data_of(pybind11::handle tensor);
 
 // Hands the memory over to a new array or capsule, whichever `like` is.
 pybind11::object export_gathered(pybind11::handle like, TensorType type, Gathered& gathered);
+
+// Needs the GIL. A forked child gets a heap of its own.
+std::shared_ptr<SharedHeap> process_heap();
+// A uint8 array in that heap.
+pybind11::object shared_bytes(size_t bytes);
 
 }  // namespace hvd

@@ -5,9 +5,6 @@
 namespace hvd {
 
 Failure blame(std::vector<const Departure*> departures) {
-  for (const Departure* const departure : departures) {
-    if (departure->cause.kind == FailureKind::kStall) return departure->cause;
-  }
   const auto secondary = [](const Departure* departure) { return departure->secondary != 0; };
   if (!std::ranges::all_of(departures, secondary)) std::erase_if(departures, secondary);
   std::ranges::sort(departures, {}, &Departure::rank);

@@ -12,6 +12,21 @@ std::string shortest_text(double value) {
   return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
 }
 
+// Control characters would cut a message short or break a table.
+std::string quoted(std::string_view name) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text = "'";
+  for (const char c : name) {
+    const auto code = static_cast<uint8_t>(c);
+    if (code >= 0x20 && code != 0x7F) {
+      text += c;
+    } else {
+      text += {'\\', 'x', kDigits[code / 16U], kDigits[code % 16U]};
+    }
+  }
+  return text + "'";
+}
+
 std::string describe_tensors(const std::vector<TensorType>& tensors, size_t focus) {
   constexpr size_t kListed = 4;
   if (tensors.size() > kListed) {
@@ -67,7 +82,7 @@ std::string describe(const Signature& signature, size_t focus) {
 }
 
 std::string describe_name(const Request& request) {
-  if (request.name) return "'" + *request.name + "'";
+  if (request.name) return quoted(*request.name);
   return "unnamed #" + std::to_string(request.sequence + 1);
 }
 

@@ -73,7 +73,12 @@ Engine::Engine(const EngineOptions& options, const Kernels& kernels,
           {.departed =
                [this](const Departure& departure) {
                  broken_.store(true);
-                 leave_notice([&](Notices& n) { n.departures.push_back(departure); });
+                 leave_notice([&](Notices& n) {
+                   // A stall ends the whole job: the ranks that it holds up need not share a set
+                   // with the one that saw it.
+                   if (departure.cause.kind == FailureKind::kStall) n.stall = departure.cause;
+                   n.departures.push_back(departure);
+                 });
                },
            .draining =
                [this](int rank) { leave_notice([&](Notices& n) { n.draining.push_back(rank); }); },
@@ -250,6 +255,7 @@ Failure Engine::own_failure(const Failure& cause) const {
 void Engine::depart(const Failure& cause) {
   if (ended_) return;
   ended_ = own_failure(cause);
+  stalled_.store(cause.kind == FailureKind::kStall);
   broken_.store(true);
   Departure departure{.rank = options_.rank, .cause = cause, .secondary = 0, .marks = {}};
   for (const auto& [key, set] : sets_) {
@@ -257,8 +263,7 @@ void Engine::depart(const Failure& cause) {
     const std::optional<Failure>& loss = set->first_loss();
     if (!loss || departure.secondary != 0 || cause.kind == FailureKind::kStall) continue;
     departure.secondary = 1;
-    departure.cause =
-        loss->kind == FailureKind::kStall ? *loss : lost_by("left the job after " + loss->message);
+    departure.cause = lost_by("left the job after " + loss->message);
   }
   // First, because a program that is handed its error may exit at once.
   watchdog_.announce_departure(departure);
@@ -273,21 +278,20 @@ void Engine::abort(const std::string& how) {
 }
 
 void Engine::drain(const Interrupted& interrupted) {
-  const auto all_idle = [this] {
+  const auto all_drained = [this] {
     const std::scoped_lock lock(drive_mutex_);
-    return std::ranges::all_of(sets_, [](const auto& set) { return set.second->idle(); });
+    return std::ranges::all_of(sets_, [](const auto& set) { return set.second->drained(); });
   };
   {
     const std::scoped_lock lock(drive_mutex_);
     take_submitted();
-    const Failure failure = own_failure(lost_by("shut down before all ranks had submitted it"));
-    for (const auto& [key, set] : sets_) set->drain(failure);
+    for (const auto& [key, set] : sets_) set->drain();
   }
-  if (all_idle()) return;
+  if (all_drained()) return;
   watchdog_.announce_draining();
   uint64_t activity = registry_.activity();
   auto active_at = Backoff::Clock::now();
-  drive_until(all_idle, waiter_policy_, [&] {
+  drive_until(all_drained, waiter_policy_, [&] {
     if (std::exchange(activity, registry_.activity()) != registry_.activity()) {
       active_at = Backoff::Clock::now();
     }
@@ -304,6 +308,7 @@ void Engine::shutdown(const std::string& how, const Interrupted& interrupted) {
   drain(interrupted);
   {
     const std::scoped_lock lock(drive_mutex_);
+    registry_.close(ended_.value_or(own_failure(lost_by(how))));
     take_submitted();
     depart(lost_by(how));
     sets_.clear();

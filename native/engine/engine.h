@@ -59,6 +59,7 @@ class Engine {
 
   // Whether this rank has aborted, or knows that a peer has left.
   bool broken() const { return broken_.load(); }
+  bool stalled() const { return stalled_.load(); }
   Registry& registry() { return registry_; }
 
  private:
@@ -96,6 +97,7 @@ class Engine {
   std::atomic<int> drivers_{0};  // the program's threads that are in the engine
   std::atomic<bool> owes_answers_{false};
   std::atomic<bool> broken_{false};
+  std::atomic<bool> stalled_{false};
   std::atomic<bool> stopping_{false};
 
   std::mutex notice_mutex_;

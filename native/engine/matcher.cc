@@ -39,11 +39,11 @@ void Matcher::add(Request& request) {
   if (request.signature.kind == Kind::kJoin) {
     // From the join on, this member's summary says nothing, so its real requests go ahead of it.
     for (size_t slot = 0; slot < waiting_.size(); ++slot) announce_waiting(static_cast<Slot>(slot));
-    for (Unnamed& unnamed : unnamed_) announce(unnamed);
+    announce_unnamed(unnamed_.size());
     join_ = &request;
     announce(request);
   } else if (!request.name) {
-    unnamed_.push_back({.request = &request, .announced = false});
+    unnamed_.push_back(&request);
   } else if (const std::optional<Slot> slot = cache_.find(request)) {
     if (*slot >= waiting_.size()) {
       waiting_.resize(*slot + size_t{1});
@@ -69,8 +69,9 @@ void Matcher::announce(Request& request) {
                    .extents = request.extents});
 }
 
-void Matcher::announce(Unnamed& unnamed) {
-  if (!std::exchange(unnamed.announced, true)) announce(*unnamed.request);
+// Always the oldest, so that their ballots close in order and none slips past one that fails.
+void Matcher::announce_unnamed(size_t count) {
+  for (; announced_unnamed_ < count; ++announced_unnamed_) announce(*unnamed_[announced_unnamed_]);
 }
 
 void Matcher::announce_waiting(Slot slot) {
@@ -92,18 +93,17 @@ void Matcher::summarize(Summary& summary) {
 
   summary.unnamed.clear();
   const size_t window = std::min(unnamed_.size(), Summary::kWindow);
-  for (size_t index = 0; index < window; ++index) {
-    Unnamed& unnamed = unnamed_[index];
-    if (unnamed.announced) continue;
-    const Request& request = *unnamed.request;
+  for (size_t index = announced_unnamed_; index < window; ++index) {
+    const Request& request = *unnamed_[index];
     const std::optional<Slot> slot = cache_.find(request);
     if (!slot || request.rejected != 0 || suspicious_ ||
         ballots_.contains({std::nullopt, request.sequence})) {
-      announce(unnamed);
-    } else if (summary.unnamed.size() == index) {
+      announce_unnamed(index + 1);
+    } else {
       summary.unnamed.push_back(*slot);
     }
   }
+  if (announced_unnamed_ != 0) summary.unnamed.clear();
 }
 
 bool Matcher::apply(const Summary& merged, std::span<const ByteView> announcements,
@@ -135,11 +135,11 @@ void Matcher::match_cached(const Summary& merged, std::vector<Match>& matches) {
   }
   const bool excused = !joined_.empty() && joined_[self_];
   for (const Slot slot : merged.unnamed) {
-    emit_cached(slot, excused ? nullptr : unnamed_.front().request, matches);
+    emit_cached(slot, excused ? nullptr : unnamed_.front(), matches);
     if (!excused) unnamed_.pop_front();
     ++unnamed_matched_;
   }
-  if (merged.diverged && !excused) announce(unnamed_.front());
+  if (merged.diverged && !excused) announce_unnamed(1);
 }
 
 void Matcher::emit_cached(Slot slot, Request* request, std::vector<Match>& matches) {
@@ -204,27 +204,25 @@ Matcher::Ballots::iterator Matcher::close_if_complete(Ballots::iterator entry,
   if (!match.absent.empty() && match.absent[self_]) {
     match.signature_if_joined = ballot.signature();
   } else {
-    match.request = take_announced(key);
+    match.request = take_announced(name);
     --pending_;
   }
   if (!match.failure && !ballot.signature().has_extents()) cache_.insert(name, ballot.signature());
   return ballots_.erase(entry);
 }
 
-Request* Matcher::take_announced(const Key& key) {
-  const auto& [name, sequence] = key;
+Request* Matcher::take_announced(const std::optional<std::string>& name) {
   if (name) return announced_.extract(*name).mapped();
-  const auto found = std::ranges::lower_bound(unnamed_, sequence, {},
-                                              [](const Unnamed& u) { return u.request->sequence; });
-  Request* const request = found->request;
-  unnamed_.erase(found);
+  Request* const request = unnamed_.front();
+  unnamed_.pop_front();
+  --announced_unnamed_;
   return request;
 }
 
 std::vector<Request*> Matcher::take_pending() {
   std::vector<Request*> requests = std::exchange(waiting_, {});
   for (const auto& [name, request] : std::exchange(announced_, {})) requests.push_back(request);
-  for (const Unnamed& unnamed : std::exchange(unnamed_, {})) requests.push_back(unnamed.request);
+  for (Request* const request : std::exchange(unnamed_, {})) requests.push_back(request);
   requests.push_back(std::exchange(join_, nullptr));
   std::erase(requests, nullptr);
   pending_ = 0;

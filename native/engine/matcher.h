@@ -45,7 +45,7 @@ class Matcher {
   void add(Request& request);
   size_t pending() const { return pending_; }
   // Whether this member has a reason to start a round.
-  bool has_news() const { return news_ || !outbox_.empty(); }
+  bool has_news() const { return pending_ != 0 && (news_ || !outbox_.empty()); }
 
   void summarize(Summary& summary);
   ByteView take_announcements(size_t at_most) { return outbox_.pop_bytes(at_most); }
@@ -64,13 +64,9 @@ class Matcher {
   using Slot = Summary::Slot;
   using Key = std::tuple<std::optional<std::string>, uint64_t>;  // a name, or a sequence number
   using Ballots = std::map<Key, Ballot>;
-  struct Unnamed {
-    Request* request;
-    bool announced;
-  };
 
   void announce(Request& request);
-  void announce(Unnamed& unnamed);
+  void announce_unnamed(size_t count);
   void announce_waiting(Slot slot);
   Request* take_waiting(Slot slot);
 
@@ -79,7 +75,7 @@ class Matcher {
   void receive(size_t member, ByteView frame, std::vector<Match>& matches);
   void receive_join(size_t member, std::vector<Match>& matches);
   Ballots::iterator close_if_complete(Ballots::iterator ballot, std::vector<Match>& matches);
-  Request* take_announced(const Key& key);
+  Request* take_announced(const std::optional<std::string>& name);
 
   const std::vector<int> ranks_;
   const size_t self_;
@@ -96,7 +92,8 @@ class Matcher {
   // This member's pending requests. Each is in exactly one place.
   std::vector<Request*> waiting_;  // named and cached, by slot
   std::unordered_map<std::string, Request*> announced_;
-  std::deque<Unnamed> unnamed_;  // by sequence
+  std::deque<Request*> unnamed_;  // by sequence
+  size_t announced_unnamed_ = 0;  // how many at the front
   Request* join_ = nullptr;
 
   std::vector<uint64_t> waiting_bits_;

@@ -41,17 +41,21 @@ struct Operation : Request {
   std::atomic<int> waiters{0};
   mutable std::atomic<bool> polled{false};  // since the watchdog last looked
   bool done() const { return state.load() == State::kDone; }
+  // Whether the program is held up by it.
+  bool blocks() const { return has_callback || waiters.load() != 0; }
 
   // The driving thread's until the operation is done, and then the submitter's.
   std::shared_ptr<const Failure> failure;
   std::vector<Gathered> gathered;
   int last_joined = -1;
   size_t jobs_left = 0;
+  bool needs_staging = false;  // it has a large tensor that the peers cannot read in place
 
   // The Registry's, under its lock.
   uint64_t id = 0;
   size_t index = 0;
   bool holds_name = false;
+  bool has_callback = false;
 };
 
 }  // namespace hvd

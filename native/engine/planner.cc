@@ -16,7 +16,7 @@ constexpr size_t kFusionReach = 16;
 
 bool fusable(const Job& job) {
   return job.kind == Kind::kBroadcast ||
-         (job.kind == Kind::kAllreduce && job.reduction.op != ReduceOp::kAdasum);
+         (job.kind == Kind::kAllreduce && job.reduction.op != ReduceOp::kAdasum && !job.shared);
 }
 
 void append_range(std::vector<Range>& ranges, size_t bytes) {
@@ -38,7 +38,12 @@ std::byte* allocate(size_t bytes) {
 
 }  // namespace
 
-void Planner::add(const Match& match) {
+bool worth_sharing(const Signature& signature, const TensorType& type) {
+  return signature.kind == Kind::kAllreduce && signature.op != ReduceOp::kAdasum &&
+         type.bytes() >= (size_t{32} << 10);
+}
+
+void Planner::add(const Match& match, bool all_shared) {
   const Signature& signature = match.signature();
   auto* const operation = static_cast<Operation*>(match.request);
   for (size_t index = 0; index < signature.tensors.size(); ++index) {
@@ -47,6 +52,7 @@ void Planner::add(const Match& match) {
     Job job;
     job.kind = signature.kind;
     job.absent = match.absent;
+    job.shared = all_shared && job.absent.empty() && worth_sharing(signature, type);
     size_t bytes = 0;
     if (signature.has_extents()) {
       Gathered gathered = lay_out_gather(job, match, index);
@@ -78,8 +84,9 @@ PlannedJob& Planner::place(Job job, size_t bytes) {
     for (size_t age = 1; age <= reach; ++age) {
       PlannedJob& planned = queue_[queue_.size() - age];
       const Job& other = planned.job;
-      if (other.kind == job.kind && other.reduction == job.reduction && other.root == job.root &&
-          other.absent == job.absent && other.data.size() + bytes <= fusion_threshold_ &&
+      if (!other.shared && other.kind == job.kind && other.reduction == job.reduction &&
+          other.root == job.root && other.absent == job.absent &&
+          other.data.size() + bytes <= fusion_threshold_ &&
           other.data.segments().front().range.size() < kTravelsAlone) {
         return planned;
       }

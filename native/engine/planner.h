@@ -13,6 +13,9 @@ struct PlannedJob {
   std::vector<Operation*> operations;  // once for each of their tensors in the job
 };
 
+// Whether the tensor is better reduced where it lies than fused and staged, if it is shared.
+bool worth_sharing(const Signature& signature, const TensorType& type);
+
 // Turns the matches of one round into jobs, fusing small tensors that can travel together. The
 // jobs depend only on what all members know, so all plan alike.
 class Planner {
@@ -25,8 +28,9 @@ class Planner {
         queue_(queue),
         earlier_jobs_(queue.size()) {}
 
-  // Counts the jobs in the operation's `jobs_left`, and allocates what it gathers.
-  void add(const Match& match);
+  // Counts the jobs in the operation's `jobs_left`, and allocates what it gathers. `all_shared`
+  // says that each tensor that is `worth_sharing` lies in shared memory, on all members.
+  void add(const Match& match, bool all_shared = false);
 
  private:
   PlannedJob& place(Job job, size_t bytes);

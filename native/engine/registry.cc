@@ -45,14 +45,26 @@ void Registry::enrol(Operation& operation, SetState& set) {
   }
 }
 
-void Registry::admit(const std::shared_ptr<Operation>& operation) {
+void Registry::close(const Failure& failure) {
   const std::scoped_lock lock(mutex_);
+  closed_by_ = std::make_shared<Failure>(failure);
+}
+
+void Registry::admit(const std::shared_ptr<Operation>& operation) {
+  std::unique_lock lock(mutex_);
+  if (closed_by_) {
+    operation->failure = closed_by_;
+    lock.unlock();
+    complete(*operation);
+    return;
+  }
   const auto set = sets_.find(operation->set);
   if (set == sets_.end()) {
     throw std::invalid_argument(describe_call(*operation) + ": the process set has been removed");
   }
   enrol(*operation, set->second);
   operation->id = ++admitted_;
+  operation->has_callback = operation->on_done != nullptr;
   operation->index = outstanding_.size();
   outstanding_.push_back(operation);
   submitted_.push_back(operation.get());
@@ -114,6 +126,10 @@ void Registry::finish(Operation& operation, std::shared_ptr<const Failure> failu
       }
     }
   }
+  complete(operation);
+}
+
+void Registry::complete(Operation& operation) {
   const std::function<void(Operation&)> on_done = std::exchange(operation.on_done, nullptr);
   if (on_done) release(operation);
   operation.state.store(Operation::State::kDone);

@@ -26,6 +26,9 @@ class Registry {
   void close_set(SetKey set);
   std::vector<int> ranks_of(SetKey set) const;
 
+  // Every later operation fails at once, on the thread that submits it.
+  void close(const Failure& failure);
+
   // Throws std::invalid_argument, and changes nothing, if the operation may not start.
   void admit(const std::shared_ptr<Operation>& operation);
   // Notes an unnamed call that was refused, so that the next one is matched with care.
@@ -62,6 +65,7 @@ class Registry {
   };
 
   static void enrol(Operation& operation, SetState& set);
+  void complete(Operation& operation);
 
   Doorbell& doorbell_;
   Trace trace_;
@@ -74,6 +78,7 @@ class Registry {
   std::vector<std::shared_ptr<Operation>> outstanding_;
   std::vector<Operation*> submitted_;
   std::array<std::shared_ptr<const Operation>, 8> recent_;
+  std::shared_ptr<const Failure> closed_by_;
   uint64_t admitted_ = 0;
   uint64_t finished_ = 0;
 };

@@ -20,6 +20,18 @@ std::optional<ByteView> payload_of(const Operation& operation, size_t limit) {
   return ByteView(operation.buffers.front().in, signature.tensors.front().bytes());
 }
 
+bool needs_staging(const Operation& operation, const Backend& backend) {
+  for (size_t index = 0; index < operation.buffers.size(); ++index) {
+    const TensorType& type = operation.signature.tensors[index];
+    const Buffer& buffer = operation.buffers[index];
+    if (worth_sharing(operation.signature, type) && !(backend.shares({buffer.in, type.bytes()}) &&
+                                                      backend.shares({buffer.out, type.bytes()}))) {
+      return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 SetRunner::SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_ptr<Backend> backend,
@@ -42,11 +54,6 @@ bool SetRunner::advance() {
 }
 
 bool SetRunner::advance_round() {
-  // A drain is over when two rounds in a row have changed nothing. The peers composed the second
-  // after the drain began, so it covers all that they had submitted by then.
-  if (quiet_rounds_ && !open_ && (*quiet_rounds_ >= 2 || fresh_.size() + matcher_.pending() == 0)) {
-    limit_.rounds = mark_.rounds;
-  }
   if (!rounds_allowed()) return fail_unmatched();
   const bool posts = !open_ && wants_round();
   if (posts) post_round();
@@ -56,7 +63,7 @@ bool SetRunner::advance_round() {
 }
 
 bool SetRunner::wants_round() {
-  if (!fresh_.empty() || matcher_.has_news() || quiet_rounds_) return true;
+  if (!fresh_.empty() || matcher_.has_news() || (quiet_rounds_ && may_still_match())) return true;
   return (matcher_.pending() != 0 || answering_) && mailbox_.peer_posted();
 }
 
@@ -66,10 +73,15 @@ void SetRunner::post_round() {
   if (fresh_.size() == 1 && matcher_.pending() == 0 && mailbox_.payload_limit() != 0) {
     payload = payload_of(*fresh_.front(), mailbox_.payload_limit());
   }
-  for (Operation* const operation : fresh_) matcher_.add(*operation);
+  for (Operation* const operation : fresh_) {
+    operation->needs_staging = needs_staging(*operation, *backend_);
+    if (operation->needs_staging) ++needing_staging_;
+    matcher_.add(*operation);
+  }
   fresh_.clear();
   matcher_.summarize(summary_);
   summary_.carries_payload = payload.has_value();
+  summary_.needs_staging = needing_staging_ != 0;
 
   head_.clear();
   Writer writer(head_);
@@ -92,7 +104,7 @@ void SetRunner::finish_round() {
     payloads_[member] = reader.rest().data();
   }
   const bool changed = matcher_.apply(merged_, announcements_, matches_);
-  if (quiet_rounds_) quiet_rounds_ = changed ? 0 : *quiet_rounds_ + 1;
+  if (quiet_rounds_ && may_still_match()) quiet_rounds_ = changed ? 0 : *quiet_rounds_ + 1;
   open_ = false;
   ++mark_.rounds;
   backend_->record(mark_);
@@ -107,7 +119,8 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
     auto* const operation = static_cast<Operation*>(match.request);
     ++matched_;
     if (operation != nullptr) registry_.matched(*operation, matched_);
-    if (!match.failure && !payloads_arrived) planner.add(match);
+    if (operation != nullptr && operation->needs_staging) --needing_staging_;
+    if (!match.failure && !payloads_arrived) planner.add(match, !merged_.needs_staging);
     match.request = nullptr;
     if (operation == nullptr || operation->jobs_left != 0) continue;
     if (match.failure) {
@@ -140,11 +153,11 @@ void SetRunner::reduce_payloads(Operation& operation) {
 
 bool SetRunner::advance_job() {
   if (jobs_.empty()) return false;
-  if (mark_.jobs >= limit_.jobs) {
-    fail_jobs();
-    return true;
-  }
   if (jobs_.front().job.kind != Kind::kJoin) {
+    if (mark_.jobs >= limit_.jobs) {
+      fail_jobs();
+      return true;
+    }
     if (!task_) task_.emplace(backend_->run(jobs_.front().job));
     if (!task_->advance()) return false;
     registry_.note_activity();
@@ -172,10 +185,14 @@ void SetRunner::lose(const Departure& departure) {
 
 void SetRunner::answer_for(int rank) { answering_ |= index_of(ranks_, rank) != ranks_.size(); }
 
-void SetRunner::drain(const Failure& failure) {
-  if (own_failure_) return;
-  own_failure_ = std::make_shared<Failure>(failure);
+void SetRunner::drain() {
   quiet_rounds_ = open_ ? -1 : 0;  // a round that is already open does not count
+}
+
+// A drain is over when two rounds in a row have changed nothing. The peers composed the second
+// after the drain began, so it covers all that they had submitted by then.
+bool SetRunner::may_still_match() const {
+  return fresh_.size() + matcher_.pending() != 0 && quiet_rounds_.value_or(0) < 2;
 }
 
 void SetRunner::close(const Failure& failure) {

@@ -37,12 +37,13 @@ class SetRunner {
   // The rank is shutting down and needs rounds answered, even by members with nothing pending.
   void answer_for(int rank);
   bool owes_answers() const { return answering_ && rounds_allowed(); }
-  // Finishes what every member has already submitted, and fails the rest with `failure`.
-  void drain(const Failure& failure);
+  // Starts the rounds that find what every member has already submitted. The set goes on working,
+  // and answering other members that drain, until it is closed.
+  void drain();
+  bool drained() const { return jobs_.empty() && !may_still_match(); }
   // Fails everything, now and from now on.
   void close(const Failure& failure);
 
-  bool idle() const { return fresh_.empty() && matcher_.pending() == 0 && !open_ && jobs_.empty(); }
   Mark mark() const { return mark_; }
   // The first error that a lost peer caused here.
   const std::optional<Failure>& first_loss() const { return first_loss_; }
@@ -55,6 +56,7 @@ class SetRunner {
   };
 
   bool rounds_allowed() const { return mark_.rounds < limit_.rounds; }
+  bool may_still_match() const;
   bool advance_round();
   bool wants_round();
   void post_round();
@@ -78,7 +80,8 @@ class SetRunner {
 
   std::vector<Operation*> fresh_;  // the matcher takes these between rounds
   Matcher matcher_;
-  bool open_ = false;  // this member has posted a round that has not finished
+  size_t needing_staging_ = 0;  // of the matcher's operations
+  bool open_ = false;           // this member has posted a round that has not finished
   std::deque<PlannedJob> jobs_;
   std::optional<Task> task_;  // runs the front job
   Mark mark_;

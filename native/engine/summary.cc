@@ -15,6 +15,7 @@ struct Header {
 constexpr unsigned kDiverged = 1;
 constexpr unsigned kJoined = 2;
 constexpr unsigned kCarriesPayload = 4;
+constexpr unsigned kNeedsStaging = 8;
 
 template <typename T>
 void read_array(Reader& reader, size_t count, std::vector<T>& items) {
@@ -27,6 +28,7 @@ void read_array(Reader& reader, size_t count, std::vector<T>& items) {
 
 void Summary::merge(const Summary& other) {
   const bool both_carry = carries_payload && other.carries_payload;
+  const bool either_stages = needs_staging || other.needs_staging;
   if (joined) {
     *this = other;
   } else if (!other.joined) {
@@ -39,6 +41,7 @@ void Summary::merge(const Summary& other) {
     unnamed.erase(mine, unnamed.end());
   }
   carries_payload = both_carry;
+  needs_staging = either_stages;
 }
 
 void Summary::write(Writer& writer) const {
@@ -46,7 +49,8 @@ void Summary::write(Writer& writer) const {
       Header{.named = static_cast<uint16_t>(named.size()),
              .unnamed = static_cast<uint16_t>(unnamed.size()),
              .flags = static_cast<uint16_t>((diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
-                                            (carries_payload ? kCarriesPayload : 0U))});
+                                            (carries_payload ? kCarriesPayload : 0U) |
+                                            (needs_staging ? kNeedsStaging : 0U))});
   writer.append(named.data(), named.size() * sizeof(uint64_t));
   writer.append(unnamed.data(), unnamed.size() * sizeof(Slot));
 }
@@ -56,6 +60,7 @@ void Summary::read(Reader& reader) {
   diverged = (header.flags & kDiverged) != 0;
   joined = (header.flags & kJoined) != 0;
   carries_payload = (header.flags & kCarriesPayload) != 0;
+  needs_staging = (header.flags & kNeedsStaging) != 0;
   read_array(reader, header.named, named);
   read_array(reader, header.unnamed, unnamed);
 }

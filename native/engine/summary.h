@@ -24,6 +24,8 @@ struct Summary {
   bool joined = false;
   // The member has one operation pending, and its data follows the summary.
   bool carries_payload = false;
+  // The member has a large tensor pending that its peers cannot read where it lies.
+  bool needs_staging = false;
 
   // Leaves what both have pending.
   void merge(const Summary& other);

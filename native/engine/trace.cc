@@ -14,6 +14,12 @@
 namespace hvd {
 namespace {
 
+// The wall clock, because it is the one that hosts share.
+int64_t microseconds() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::microseconds>(now).count();
+}
+
 std::string escape(unsigned code) {
   std::array<char, 8> text{};
   std::snprintf(text.data(), text.size(), "\\u%04x", code & 0xFFFFU);
@@ -60,39 +66,39 @@ void Trace::write_to(Descriptor file) {
 }
 
 void Trace::write_submitted(const Operation& operation) {
+  const int64_t now = microseconds();
   const std::string arguments = "\"call\":" + json_string(describe(operation.signature)) +
                                 ",\"site\":" + json_string(text_of(operation.site));
   append(operation,
-         event('b', operation, title(operation), arguments) +
-             event('b', operation, negotiating(operation)),
+         event('b', now, operation, title(operation), arguments) +
+             event('b', now, operation, negotiating(operation)),
          true);
 }
 
 void Trace::write_matched(const Operation& operation, uint64_t ordinal) {
+  const int64_t now = microseconds();
   const std::string match = std::to_string(operation.set) + ":" + std::to_string(ordinal);
   append(operation,
-         event('e', operation, negotiating(operation)) +
-             event('b', operation, running(operation), "\"match\":" + json_string(match)));
+         event('e', now, operation, negotiating(operation)) +
+             event('b', now, operation, running(operation), "\"match\":" + json_string(match)));
 }
 
 void Trace::write_finished(const Operation& operation) {
+  const int64_t now = microseconds();
   const bool ran = operation.state.load() == Operation::State::kMatched;
   const std::string error =
       operation.failure ? "\"error\":" + json_string(operation.failure->message) : "";
-  append(operation, event('e', operation, ran ? running(operation) : negotiating(operation)) +
-                        event('e', operation, title(operation), error));
+  append(operation, event('e', now, operation, ran ? running(operation) : negotiating(operation)) +
+                        event('e', now, operation, title(operation), error));
 }
 
-std::string Trace::event(char phase, const Operation& operation, const std::string& name,
-                         const std::string& arguments) const {
-  // The wall clock, because it is the one that hosts share.
-  const auto now = std::chrono::duration_cast<std::chrono::microseconds>(
-      std::chrono::system_clock::now().time_since_epoch());
+std::string Trace::event(char phase, int64_t now, const Operation& operation,
+                         const std::string& name, const std::string& arguments) const {
   const std::string rank = std::to_string(rank_);
   return std::string(R"({"ph":")") + phase + R"(","cat":"hvdlib","name":)" + json_string(name) +
          R"(,"pid":)" + rank + R"(,"tid":)" + rank + R"(,"id2":{"local":")" +
-         std::to_string(operation.id) + R"("},"ts":)" + std::to_string(now.count()) +
-         R"(,"args":{)" + arguments + "}},\n";
+         std::to_string(operation.id) + R"("},"ts":)" + std::to_string(now) + R"(,"args":{)" +
+         arguments + "}},\n";
 }
 
 void Trace::append(const Operation& operation, const std::string& lines, bool begins) {

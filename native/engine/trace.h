@@ -33,7 +33,7 @@ class Trace {
   void write_submitted(const Operation& operation);
   void write_matched(const Operation& operation, uint64_t ordinal);
   void write_finished(const Operation& operation);
-  std::string event(char phase, const Operation& operation, const std::string& name,
+  std::string event(char phase, int64_t now, const Operation& operation, const std::string& name,
                     const std::string& arguments = "") const;
   void append(const Operation& operation, const std::string& lines, bool begins = false);
 

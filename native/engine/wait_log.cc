@@ -32,7 +32,7 @@ double WaitLog::sample(double now) {
   std::map<uint64_t, double> awaited;
   double earliest = now;
   for (const auto& operation : registry_.snapshot().outstanding) {
-    if (operation->waiters.load() == 0 && !operation->polled.exchange(false)) continue;
+    if (!operation->blocks() && !operation->polled.exchange(false)) continue;
     const auto known = awaited_since_.find(operation->id);
     const double since = known == awaited_since_.end() ? now : known->second;
     awaited.emplace(operation->id, since);
@@ -54,7 +54,7 @@ Status WaitLog::status(double now) const {
     status.keys.push_back(key_of(*operation));
     status.joined |= static_cast<uint8_t>(is_join(*operation));
     const auto since = awaited_since_.find(operation->id);
-    const bool blocking = operation->waiters.load() != 0;
+    const bool blocking = operation->blocks();
     const bool awaited = blocking || since != awaited_since_.end();
     std::vector<Status::Entry>& entries = awaited ? status.entries : unawaited;
     if (entries.size() == (awaited ? kShownAwaited : kShownUnawaited)) continue;

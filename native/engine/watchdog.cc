@@ -86,12 +86,14 @@ void Watchdog::run() {
     now_ += std::min(std::chrono::duration<double>(after - before).count(), 2 * tick);
     before = after;
 
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (stopping_) return;
     for (size_t rank = 0; rank < peers_.size(); ++rank) read_from(rank);
     if (now_ < next_check) continue;
     next_check = now_ + tick;
-    if (limits_.shortest() > 0) check_waits();
+    const std::string warning = limits_.shortest() > 0 ? check_waits() : "";
+    lock.unlock();  // a full pipe must not hold up an abort
+    if (!warning.empty()) std::ignore = write(STDERR_FILENO, warning.data(), warning.size());
   }
 }
 
@@ -150,15 +152,16 @@ void Watchdog::record(const Departure& departure) {
   const auto rank = static_cast<size_t>(departure.rank);
   if (rank == rank_ || std::exchange(peers_.at(rank).view.departed, true)) return;
   departures_.push_back(departure);
+  job_stalled_ |= departure.cause.kind == FailureKind::kStall;
   listener_.departed(departure);
 }
 
-void Watchdog::check_waits() {
+std::string Watchdog::check_waits() {
   const double waited = waits_.sample(now_);
-  if (waited < limits_.shortest() / 2 || departed_) {
+  if (waited < limits_.shortest() / 2 || departed_ || job_stalled_) {
     next_warning_ = 0;
     for (Peer& peer : peers_) peer.view.status.reset();
-    return;
+    return "";
   }
   std::vector<RankView> views;
   for (Peer& peer : peers_) {
@@ -170,23 +173,18 @@ void Watchdog::check_waits() {
   }
   views[rank_].status = waits_.status(now_);
   const std::optional<Diagnosis> diagnosis = diagnose(rank_, views, limits_);
-  if (!diagnosis) return;
+  if (!diagnosis) return "";
   if (diagnosis->fatal) {
     listener_.stalled({.kind = FailureKind::kStall,
                        .message = diagnosis->headline + diagnosis->table,
                        .ranks = diagnosis->missing});
-  } else {
-    warn(*diagnosis, waited);
+    return "";
   }
-}
-
-// Ever more rarely: a peer may well spend an hour evaluating.
-void Watchdog::warn(const Diagnosis& diagnosis, double waited) {
-  if (waited < next_warning_) return;
+  // Ever more rarely: a peer may well spend an hour evaluating.
+  if (waited < next_warning_) return "";
   next_warning_ = 4 * waited;
-  const std::string text =
-      "hvdlib warning: " + diagnosis.headline + (diagnosis.speaks ? diagnosis.table : "") + "\n";
-  std::ignore = write(STDERR_FILENO, text.data(), text.size());
+  return "hvdlib warning: " + diagnosis->headline + (diagnosis->speaks ? diagnosis->table : "") +
+         "\n";
 }
 
 }  // namespace hvd

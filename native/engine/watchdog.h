@@ -48,8 +48,8 @@ class Watchdog {
   void read_from(size_t rank);
   void handle(size_t rank, ByteView frame);
   void record(const Departure& departure);
-  void check_waits();
-  void warn(const Diagnosis& diagnosis, double waited);
+  // Returns a warning to print, if one is due.
+  std::string check_waits();
   void wake() const;
 
   const size_t rank_;
@@ -66,6 +66,7 @@ class Watchdog {
   std::vector<Peer> peers_;
   std::vector<Departure> departures_;  // in the order learnt, so causes precede their effects
   bool departed_ = false;
+  bool job_stalled_ = false;
   bool stopping_ = false;
   std::thread thread_;
 };

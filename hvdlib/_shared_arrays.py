@@ -1,0 +1,34 @@
+"""Arrays that the ranks of one host reduce without copying them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hvdlib import _native
+from hvdlib._arrays import Array
+
+
+def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = float) -> Array:
+    """Like `numpy.empty`, but in shared memory. It is a local call, and needs no `init`.
+
+    An in-place allreduce is fastest when every rank passes such an array, or a contiguous part of
+    one. The array outlives `shutdown`. A forked child shares it, and gets no copy.
+    """
+    lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[arg-type,list-item]
+    element = np.dtype(dtype)
+    if element.hasobject:
+        raise ValueError(f"shared memory cannot hold Python objects, as dtype {element} does")
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"shape {lengths} has a negative dimension")
+    count = math.prod(lengths) * element.itemsize
+    try:
+        memory = _native.shared_bytes(min(count, 2**63))
+    except MemoryError:
+        raise MemoryError(f"cannot allocate {count} bytes of shared memory") from None
+    return np.ndarray(lengths, element, memory)
