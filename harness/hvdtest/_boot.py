@@ -22,7 +22,7 @@ from hvdtest._spawn import BOOT, ORDERS_VARIABLE, Origin
 if TYPE_CHECKING:
     import pytest
 
-# The guardian waits for the controller. Dropping the worker's copy of its handle would warn.
+# The front waits for the controller. Dropping the worker's copy of its handle would warn.
 _adopted: list[subprocess.Popen[bytes]] = []
 
 

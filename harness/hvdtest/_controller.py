@@ -209,7 +209,7 @@ class Controller:
         try:
             for key, crew in list(self._crews.items()):
                 if interrupted:
-                    crew.interrupt()
+                    crew.interrupt(self._settings.grace)
                 elif problem := self._retire(key):
                     self.say(problem)
                     self._session.testsfailed += 1

@@ -16,7 +16,6 @@ from hvdtest._spawn import Processes
 from hvdtest._verdict import explain
 
 _MOST_DIFFERENCES = 20
-_INTERRUPT_PATIENCE = 2.0
 # Ranks that are well need this long to follow one that met a collection error.
 _COLLECTION_GRACE = 20.0
 
@@ -112,11 +111,11 @@ class Crew:
             problems += explain(Breakdown("crash", headline, self.group.inspect([*deaths, *late])))
         return "\n\n".join(["the ranks did not exit cleanly", *problems]) if problems else ""
 
-    def interrupt(self) -> None:
-        """Give fixtures a moment to clean up after Ctrl-C, as they would in one process."""
+    def interrupt(self, patience: float) -> None:
+        """Let fixtures clean up after Ctrl-C, as in one process. A second one ends the wait."""
         if self.processes is not None:  # A launcher forwards the signal itself.
             self.group.tell_guardians(self.group.alive, m.Signal(signal.SIGINT))
-        deadline = time.monotonic() + _INTERRUPT_PATIENCE
+        deadline = time.monotonic() + patience
         late = set(self.group.alive)
         with contextlib.suppress(KeyboardInterrupt):
             self.group.tell(late, m.Finish())

@@ -1,6 +1,6 @@
 """The process that watches a worker, and does what a hung or dead worker cannot.
 
-The launcher's process forks and stays behind as the guardian. A crash of the worker is therefore
+The worker is the guardian's child, and not the process that the launcher started. Its crash is thus
 hidden from the launcher, which would otherwise kill the job before anything was reported. The
 guardian tells the controller how the worker ended, fetches its stack without needing its GIL, and
 on leaving kills whatever the worker started. It leaves when told to, or if the controller is gone.
@@ -9,7 +9,6 @@ on leaving kills whatever the worker started. It leaves when told to, or if the 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import select
 import signal
@@ -17,10 +16,9 @@ import sys
 import tempfile
 import time
 import traceback
-import warnings
-from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from hvdtest import _lineage
 from hvdtest._channel import Connection
 from hvdtest._link import DUMP_SIGNAL, Link
 from hvdtest._messages import Died, Exit, Hello, Inspect, Quit, Signal, Stack
@@ -28,8 +26,6 @@ from hvdtest._pmi import Relay
 
 _DUMP_PATIENCE = 1.0
 _EXIT_PATIENCE = 30.0
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def split(
@@ -46,38 +42,41 @@ def split(
     the worker, at a price: its exit status is unknown and the launcher sees it crash.
     """
     stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - open for life
-    watched, held = os.pipe()
-    relay = None if keep_pid else Relay.open()
-    parent = os.getpid()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    if not keep_pid:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # About threads; see `keep_pid`.
-        child = os.fork()
-    if (child == 0) == keep_pid:
-        try:
+    lifeline, held = os.pipe()  # Held by the process that the launcher started.
+    launcher, launched, group = os.getppid(), os.getpid(), os.getpgrp()
+    relay = None
+    if child := _lineage.fork():
+        guardian.close()
+        os.close(lifeline)
+        if not keep_pid:
             own.close()
-            os.close(held)
-            guardian.send(Hello(rank, "guardian"))
-            if relay is not None:
-                relay.become_guardian()
-            worker, lifeline = (parent, watched) if keep_pid else (child, None)
-            _Guardian(guardian, worker, lifeline, stacks, relay, controller_pid).run()
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
-    if not keep_pid:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if relay is not None:
-        relay.become_worker()
-    guardian.close()
-    os.close(watched)
+            _lineage.be_front(child, launcher, controller_pid)
+    else:
+        os.close(held)
+        os.setpgid(0, 0)
+        relay = None if keep_pid else Relay.open()
+        _lineage.adopt_orphans()
+        if worker := launched if keep_pid else _lineage.fork():
+            own.close()
+            _guard(rank, _Guardian(guardian, worker, lifeline, stacks, relay))
+        _lineage.signal_on_parent_death(signal.SIGKILL)
+        os.setpgid(0, group)
+        guardian.close()
+        os.close(lifeline)
+        if relay is not None:
+            relay.become_worker()
     link = Link(own, stacks, relay)
     link.send(Hello(rank, "worker"))
     return link
+
+
+def _guard(rank: int, guardian: _Guardian) -> NoReturn:
+    """Whatever happens, this process must not return into the pytest that it is a copy of."""
+    try:
+        os._exit(guardian.run(rank))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
 
 
 class _Guardian:
@@ -85,39 +84,33 @@ class _Guardian:
         self,
         connection: Connection,
         worker: int,
-        lifeline: int | None,
+        lifeline: int,
         stacks: IO[bytes],
         relay: Relay | None,
-        controller_pid: int | None,
     ) -> None:
         self._connection = connection
         self._worker = worker
-        self._lifeline = lifeline  # Closes when a worker that is not our child ends.
+        self._lifeline: int | None = lifeline
         self._stacks = stacks.fileno()
         self._relay = relay
-        self._controller_pid = controller_pid
         self._death: Died | None = None
-        self._signals, wake = os.pipe()
-        os.set_blocking(wake, False)
-        signal.set_wakeup_fd(wake)
-        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda *_: None)
+        self._signals = _lineage.signal_pipe()
 
-    def run(self) -> NoReturn:
+    def run(self, rank: int) -> int:
+        if self._relay is not None:
+            self._relay.become_guardian()
+        self._connection.send(Hello(rank, "guardian"))
         self._reap()  # The worker may have ended before SIGCHLD had a handler.
         order = self._serve()
         status = 1 if order is None else order.status
         if orderly := order is not None and order.orderly:
             status = self._await_worker(status)
-        if self._death is None:
-            self._signal(signal.SIGKILL)
-        if self._lifeline is None:
-            self._await_controller()
-            _kill_descendants(spare=None)
+        self._signal(signal.SIGKILL)
+        _lineage.kill_descendants()
         # After a crash in an orderly exit, the launcher has to free the ranks in MPI_Finalize.
         if self._relay is not None and not orderly:
             self._relay.sign_off()
-        os._exit(status)
+        return status
 
     def _serve(self) -> Exit | None:
         while True:
@@ -138,7 +131,7 @@ class _Guardian:
 
     def _wait(self, others: list[Connection], timeout: float | None) -> bool:
         """Handle signals and deaths, and say whether one of `others` is readable."""
-        lifeline = [] if self._lifeline is None or self._death else [self._lifeline]
+        lifeline = [] if self._lifeline is None else [self._lifeline]
         relayed = list(self._relay.sockets) if self._relay else []
         watched: list[Any] = [self._signals, *lifeline, *relayed, *others]
         ready, _, _ = select.select(watched, [], [], timeout)
@@ -146,7 +139,8 @@ class _Guardian:
             for number in os.read(self._signals, 64):
                 self._on_signal(number)
         if self._lifeline in ready:
-            self._announce(None)
+            self._lifeline = None
+            self._on_job_end()
         for end in relayed:
             if self._relay and end in ready and (code := self._relay.forward(end)) is not None:
                 self._on_abort(code)
@@ -161,20 +155,20 @@ class _Guardian:
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT:
             self._connection.send(Quit("interrupted", None))
-        elif number != signal.SIGCHLD and self._death is None:
-            # The launcher is ending the job, and follows this with SIGKILL.
+        elif number != signal.SIGCHLD:
+            self._on_job_end()
+
+    def _on_job_end(self) -> None:
+        if self._death is None:
             self._signal(signal.SIGKILL)
             self._announce(None)
-            if self._lifeline is None:
-                _kill_descendants(spare=self._controller_pid)
+        _lineage.kill_descendants()
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._worker and self._death is None:
                     self._announce(os.waitstatus_to_exitcode(ended[1]))
-                elif ended[0] == self._controller_pid:
-                    self._controller_pid = None
 
     def _announce(self, status: int | None) -> None:
         self._death = Died(status, self._read_stacks())
@@ -213,33 +207,3 @@ class _Guardian:
         trouble = "hung" if self._death is None else "crashed"
         print(f"hvdtest: a rank {trouble} while exiting\n{self._dump()}", file=sys.stderr)
         return status or 1
-
-    def _await_controller(self) -> None:
-        """It has said its last word, but may still be saving coverage data."""
-        deadline = time.monotonic() + _EXIT_PATIENCE
-        while self._controller_pid is not None and (left := deadline - time.monotonic()) > 0:
-            self._wait([], left)
-
-
-def _kill_descendants(spare: int | None) -> None:
-    """As a subreaper we inherit each killed child's children, so repeating reaches them all."""
-    while children := [child for child in _children() if child != spare]:
-        for child in children:
-            with contextlib.suppress(OSError):
-                os.kill(child, signal.SIGKILL)
-        for child in children:
-            os.waitpid(child, 0)
-
-
-def _children() -> list[int]:
-    children = []
-    for file in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            if int((file / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                children.append(int(file.name))
-    return children
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -38,7 +38,7 @@ CONTROLLER_PID = """
 @pytest.fixture
 def stuck_run(project, np):
     project.write(STUBBORN, conftest=CONTROLLER_PID)
-    process = project.start(project.command(np=np))
+    process = project.start(project.command(*([] if np else ["--ranks-grace=0"]), np=np))
     project.wait_until(lambda: len(list(project.path.glob("ready*"))) == 3)
     assert len(project.processes()) > 6
     return process
@@ -46,13 +46,15 @@ def stuck_run(project, np):
 
 def test_ctrl_c(project, stuck_run, np):
     os.killpg(stuck_run.pid, signal.SIGINT)
+    if not np:
+        project.wait_until((project.path / "released0").exists)
+        os.killpg(stuck_run.pid, signal.SIGINT)  # Rank 1 will never clean up.
     run = project.finish(stuck_run)
     project.wait_until(lambda: not project.processes())
     assert project.junit.exists()
     if not np:
         assert run.status == pytest.ExitCode.INTERRUPTED
         assert "KeyboardInterrupt" in run.out
-        assert (project.path / "released0").exists()
 
 
 def test_killed_controller(project, stuck_run):

@@ -1,0 +1,92 @@
+"""Parents and children of a rank's processes.
+
+Launchers end a job by sending SIGKILL to each rank's process group, which would leave a guardian
+in that group no time to clean up. So the process that the launcher started stays behind as a mere
+*front*, the guardian is its child in a group of its own, and the worker rejoins the front's group.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import NoReturn
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_CONTROLLER_PATIENCE = 30.0
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def fork() -> int:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with warnings.catch_warnings():
+        # About native threads, such as a BLAS pool. Callers have checked for Python's and MPI's.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def be_front(guardian: int, launcher: int, controller: int | None) -> NoReturn:
+    """Pass signals on to the guardian, and exit when it does or the launcher is gone."""
+    signals = signal_pipe()
+    # Only a wake-up: it also comes when the launcher merely ends the thread that started us.
+    signal_on_parent_death(signal.SIGCHLD)
+    while not (ended := os.waitpid(guardian, os.WNOHANG))[0]:
+        if os.getppid() != launcher:
+            os._exit(1)
+        if (number := os.read(signals, 1)[0]) in _STOP_SIGNALS:
+            os.kill(guardian, number)
+    # The controller has said its last word, but has yet to exit.
+    deadline = time.monotonic() + _CONTROLLER_PATIENCE
+    while controller and not os.waitpid(controller, os.WNOHANG)[0] and time.monotonic() < deadline:
+        time.sleep(0.01)
+    status = os.waitstatus_to_exitcode(ended[1])
+    os._exit(status if status >= 0 else 1)
+
+
+def signal_pipe() -> int:
+    """From now on SIGCHLD and the signals that stop a job only write their number to this pipe."""
+    signals, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    for number in (signal.SIGCHLD, *_STOP_SIGNALS):
+        signal.signal(number, lambda *_: None)
+    return signals
+
+
+def signal_on_parent_death(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def kill_descendants() -> None:
+    """After `adopt_orphans` each killed child leaves its own to us, so repeating reaches all."""
+    while children := _children():
+        for child in children:
+            with contextlib.suppress(OSError):
+                os.kill(child, signal.SIGKILL)
+        for child in children:
+            os.waitpid(child, 0)
+
+
+def _children() -> list[int]:
+    children = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            if int((folder / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(folder.name))
+    return children
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
