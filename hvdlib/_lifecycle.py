@@ -6,16 +6,18 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hvdlib import _handles, _native, _runtime, _timeline
+from hvdlib._bootstrap.identity import release_lifelines
 from hvdlib._bootstrap.start import start
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib._registration import register_all
 from hvdlib._settings import read_settings
 
 _lock = threading.RLock()  # a signal handler may shut down during init
+_last_job_stalled = False
 
 
 def _renew_lock() -> None:
@@ -34,26 +36,40 @@ def init(
 
     `comm` limits the job to a list of the launcher's ranks, or to an mpi4py communicator.
     `process_sets` are registered in order. Calling it again before `shutdown` does nothing.
+    If it raises, hvdlib is not initialised.
     """
     with _lock:
         if _runtime.active is not None and not _runtime.active.job.session.inherited():
             return
         if _runtime.observer is not None:
             _runtime.observer("init")
-        listed = _listed_sets(process_sets)
-        settings = read_settings(os.environ)
-        job = start(settings, comm, {"the number of process_sets": len(listed)})
-        _forget_runtime()
-        runtime = _runtime.Runtime(job, settings, (comm, listed))
-        runtime.register(global_process_set, list(range(len(job.hosts))))
-        _runtime.active = runtime
-        # Last in, first out: this runs before the handlers of whatever init has loaded.
-        atexit.unregister(_shut_down_at_exit)
-        atexit.register(_shut_down_at_exit)
-        if settings.timeline and settings.timeline.upper() != "DYNAMIC":
-            _timeline.start_timeline(settings.timeline)
-        if listed:
-            register_all(runtime, listed)
+        try:
+            _join(list(comm) if isinstance(comm, Iterator) else comm, _listed_sets(process_sets))
+        except BaseException as error:
+            if _runtime.active is not None and not _runtime.active.job.session.inherited():
+                _leave(f"failed in init() with {_describe(error)}")
+            raise
+        finally:
+            # Last in, first out: this runs before the handlers of whatever init has loaded.
+            atexit.unregister(_shut_down_at_exit)
+            atexit.register(_shut_down_at_exit)
+
+
+def _join(comm: Any, listed: list[ProcessSet]) -> None:
+    settings = read_settings(os.environ)
+    job = start(settings, comm, {"the number of process_sets": len(listed)})
+    _forget_runtime()
+    runtime = _runtime.Runtime(job, settings, (comm, listed))
+    runtime.register(global_process_set, list(range(len(job.hosts))))
+    _runtime.active = runtime
+    if job.mpi is not None:
+        from hvdlib._bootstrap.mpi import before_finalize
+
+        before_finalize(_leave_with_mpi)
+    if settings.timeline:
+        _timeline.start_timeline(settings.timeline)
+    if listed:
+        register_all(runtime, listed)
 
 
 def shutdown() -> None:
@@ -81,6 +97,7 @@ def _listed_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[Proces
 
 
 def _leave(how: str) -> None:
+    global _last_job_stalled
     with _lock:
         runtime = _runtime.active
         if runtime is None:
@@ -89,8 +106,17 @@ def _leave(how: str) -> None:
             runtime.job.session.shutdown(how)
         finally:
             _forget_runtime()
-        if not runtime.job.session.inherited():
-            _timeline.close(runtime)
+            if not runtime.job.session.inherited():
+                _last_job_stalled = runtime.job.session.stalled()
+                _timeline.close(runtime)
+
+
+def _leave_with_mpi() -> None:
+    """MPI.Finalize waits for the peers, so they must not wait for this rank. `rank()` stays."""
+    with _lock:
+        release_lifelines()
+        if _runtime.active is not None and _runtime.active.job.mpi is not None:
+            _runtime.active.job.session.shutdown("finalized MPI")
 
 
 def _forget_runtime() -> None:
@@ -100,12 +126,27 @@ def _forget_runtime() -> None:
         _handles.expire_all()
 
 
+def _describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
+    except Exception:  # its __str__ is the program's
+        return type(error).__name__
+
+
 def _shut_down_at_exit() -> None:
+    release_lifelines()
     error = getattr(sys, "last_value", None)
-    if error is None:
-        _leave("exited")
-        return
-    # MPI_Finalize waits for every rank, even one that is stopped or stuck in another library.
+    try:
+        _leave("exited" if error is None else f"raised {_describe(error)}")
+    finally:
+        if (error is not None or _last_job_stalled) and "mpi4py.MPI" in sys.modules:
+            _limit_mpi_finalize()
+
+
+def _limit_mpi_finalize() -> None:
+    """It waits for every rank, even one that is stopped or stuck in another library."""
+    _native.limit_finalization()
     if "hvdlib._bootstrap.mpi" in sys.modules:
-        _native.limit_finalization()
-    _leave(f"raised {type(error).__name__}: {str(error)[:500]}".removesuffix(": "))
+        from hvdlib._bootstrap.mpi import limit_finalize
+
+        limit_finalize()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from hvdlib._errors import PeerLostError, name_ranks
+
+_LONGEST_PAUSE = 0.02
 
 
 class Deadline:
@@ -13,6 +15,7 @@ class Deadline:
         """0 means no limit."""
         self._seconds = seconds
         self._start = time.monotonic()
+        self.exited_ranks: Callable[[], list[int]] = list
 
     def remaining(self, awaited: Iterable[int]) -> float | None:
         """Seconds left. Raises, naming the awaited ranks, if there are none."""
@@ -31,7 +34,16 @@ class Deadline:
             ranks,
         )
 
+    def refuse_if_any_exited(self) -> None:
+        if gone := self.exited_ranks():
+            message = f"init failed: {name_ranks(gone)} exited, and cannot call init() again"
+            raise PeerLostError(message, gone) from None
+
+    def interval(self, awaited: Iterable[int]) -> float:
+        """How long to wait before asking again. Raises if the job cannot start any more."""
+        self.refuse_if_any_exited()
+        return min(self.remaining(awaited) or _LONGEST_PAUSE, _LONGEST_PAUSE)
+
     def pause(self, awaited: Iterable[int]) -> None:
         """Between polls: briefly at first, and longer the longer the wait has been."""
-        self.remaining(awaited)
-        time.sleep(min((time.monotonic() - self._start) / 16, 0.02))
+        time.sleep(min((time.monotonic() - self._start) / 16, self.interval(awaited)))

@@ -1,14 +1,19 @@
-"""Which job a process belongs to, as its launcher's environment tells."""
+"""Which job a process belongs to, as its launcher's environment tells, and who is left in it."""
 
 from __future__ import annotations
 
 import hashlib
 import operator
 import os
+import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+
+from hvdlib._bootstrap.deadline import Deadline
+from hvdlib._errors import PeerLostError
 
 _OWN = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET")
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -94,3 +99,45 @@ def chosen_ranks(comm: Iterable[Any] | None, rank: int, size: int) -> tuple[int,
     if rank not in ranks:
         raise ValueError(f"rank {rank} called init() but is not in {source}: {list(ranks)}")
     return ranks
+
+
+# Between one `init` and the next, no connection tells a rank that a peer has exited. So each holds
+# a *lifeline*, an abstract socket address that carries no data, until it exits. A peer whose
+# lifeline was once seen and is now gone will not call `init` again.
+_own_lifelines: dict[str, socket.socket] = {}
+_seen_lifelines: set[str] = set()
+
+
+@contextmanager
+def watching_peers(
+    secret: str, members: Sequence[int], rank: int, deadline: Deadline
+) -> Iterator[None]:
+    """Around a meeting of `members`, among whom this process has the index `rank`."""
+    digests = (hashlib.sha256(ascii(("lifeline", secret, m)).encode()) for m in members)
+    lifelines = ["\0hvdlib-lifeline-" + digest.hexdigest()[:32] for digest in digests]
+    if len(members) > 1 and lifelines[rank] not in _own_lifelines:
+        own = _own_lifelines[lifelines[rank]] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        with suppress(OSError):  # the peers then rely on the deadline
+            own.bind(lifelines[rank])
+            own.shutdown(socket.SHUT_RD)
+    known = [(peer, line) for peer, line in enumerate(lifelines) if line in _seen_lifelines]
+    deadline.exited_ranks = lambda: [peer for peer, line in known if not _is_held(line)]
+    try:
+        yield
+    except PeerLostError:
+        deadline.refuse_if_any_exited()  # the peer that hung up may only have noticed it sooner
+        raise
+    _seen_lifelines.update(filter(_is_held, set(lifelines) - _seen_lifelines))
+
+
+def release_lifelines() -> None:
+    while _own_lifelines:
+        _own_lifelines.popitem()[1].close()
+
+
+os.register_at_fork(after_in_child=release_lifelines)
+
+
+def _is_held(lifeline: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(lifeline) == 0

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import atexit
 import json
+import os
+import secrets
+import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hvdlib import _native
 from hvdlib._bootstrap.deadline import Deadline
-from hvdlib._bootstrap.identity import chosen_ranks, claimed_mpi_size
+from hvdlib._bootstrap.identity import chosen_ranks, claimed_mpi_size, own_identity, watching_peers
 
 try:
     from mpi4py import MPI
@@ -22,6 +25,24 @@ except (ImportError, RuntimeError) as error:
 
 _RECORD_BYTES = 1024
 _START_TAGS = 1024  # the tags below this are for start-up, the rest for process sets
+_FINALIZE_SECONDS = 10
+_finalize_is_limited = False
+
+
+class _Exchange:
+    """An allgather made of point-to-point messages, so that a timeout can name who is missing."""
+
+    def __init__(self, comm: MPI.Intracomm, tag: int, record: Any) -> None:
+        self._buffers = [bytearray(_RECORD_BYTES) for _ in range(comm.size)]
+        self._buffers[comm.rank] = own = bytearray(json.dumps(record).encode())
+        peers = [peer for peer in range(comm.size) if peer != comm.rank]
+        self._receives = {peer: comm.Irecv(self._buffers[peer], peer, tag) for peer in peers}
+        self._sends = [comm.Isend(own, peer, tag) for peer in peers]
+
+    def finish(self, deadline: Deadline) -> list[Any]:
+        while not MPI.Request.Testall([*self._sends, *self._receives.values()]):
+            deadline.pause([peer for peer, request in self._receives.items() if not request.Test()])
+        return [json.loads(buffer.rstrip(b"\0")) for buffer in self._buffers]
 
 
 class MpiJob:
@@ -38,25 +59,25 @@ class MpiJob:
         self._comm = comm
         self._starts = 0
         self._sets = 0
-        self._abandoned: list[object] = []
+        self._secret = ""
+        # By kind of record. An `init` that gave up leaves its exchange for the next to finish, so
+        # that it is still in step with a peer that comes late.
+        self._unfinished: dict[type, _Exchange] = {}
 
     def allgather(self, record: Any, deadline: Deadline) -> list[Any]:
-        """Point to point, so that a timeout can name the missing ranks."""
-        tag = self._starts % _START_TAGS
-        self._starts += 1
-        buffers = [bytearray(_RECORD_BYTES) for _ in range(self.size)]
-        buffers[self.rank] = bytearray(json.dumps([self._sets, record]).encode())
-        peers = [peer for peer in range(self.size) if peer != self.rank]
-        waiting = {peer: self._comm.Irecv(buffers[peer], peer, tag) for peer in peers}
-        sends = [self._comm.Isend(buffers[self.rank], peer, tag) for peer in peers]
-        try:
-            while not MPI.Request.Testall([*sends, *waiting.values()]):
-                waiting = {peer: request for peer, request in waiting.items() if not request.Test()}
-                deadline.pause(waiting)
-        except BaseException:
-            self._abandoned.append((buffers, waiting, sends))
-            raise
-        received = [json.loads(buffer.rstrip(b"\0")) for buffer in buffers]
+        if not self._secret:
+            self._secret = self._exchange(secrets.token_hex(), deadline)[0]
+        with watching_peers(self._secret, range(self.size), self.rank, deadline):
+            return self._exchange(record, deadline)
+
+    def _exchange(self, record: Any, deadline: Deadline) -> list[Any]:
+        kind = type(record)
+        if kind not in self._unfinished:
+            tag = self._starts % _START_TAGS
+            self._starts += 1
+            self._unfinished[kind] = _Exchange(self._comm, tag, [self._sets, record])
+        received = self._unfinished[kind].finish(deadline)
+        del self._unfinished[kind]
         self._sets = max(sets for sets, _ in received)
         return [record for _, record in received]
 
@@ -77,6 +98,8 @@ class MpiJob:
 
 
 _jobs: dict[tuple[int, ...], MpiJob] = {}
+_duplicating: dict[tuple[int, ...], tuple[MPI.Intracomm, MPI.Request]] = {}
+_finalize_hooks: set[Callable[[], None]] = set()
 
 
 def join_job(comm: Any, deadline: Deadline) -> MpiJob:
@@ -87,6 +110,8 @@ def join_job(comm: Any, deadline: Deadline) -> MpiJob:
     if isinstance(comm, MPI.Comm):
         if comm == MPI.COMM_NULL or comm.Is_inter():
             raise ValueError("comm must be an intracommunicator that includes this process")
+        if comm != MPI.COMM_SELF:
+            _check_launcher()
         parent, members = MPI.Intracomm(comm), tuple(_translate(comm, world))
     else:
         _check_launcher()
@@ -97,11 +122,21 @@ def join_job(comm: Any, deadline: Deadline) -> MpiJob:
         if parent is None:
             _jobs[members] = MpiJob(_subset(world, members, 0))
         else:
-            duplicate, request = parent.Idup()
+            if members not in _duplicating:
+                _duplicating[members] = parent.Idup()
+            duplicate, request = _duplicating[members]
             while not request.Test():
                 deadline.pause([])
             _jobs[members] = MpiJob(duplicate)
     return _jobs[members]
+
+
+def before_finalize(hook: Callable[[], None]) -> None:
+    """Runs `hook` when the program calls MPI.Finalize, while MPI still works."""
+    if hook not in _finalize_hooks:
+        _finalize_hooks.add(hook)
+        # Finalisation begins by deleting the attributes of this communicator.
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: hook()), True)
 
 
 def threads_supported() -> bool:
@@ -121,16 +156,33 @@ def _ensure_running() -> None:
         raise ValueError("MPI has been finalized, and cannot be started again")
     if not MPI.Is_initialized():
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
-        atexit.register(_finalize)
+        atexit.register(_finalize, os.getpid())
 
 
-def _finalize() -> None:
-    if not MPI.Is_finalized():
-        MPI.Finalize()
+def limit_finalize() -> None:
+    """Gives a deadline to the finalisation that this module, rather than mpi4py, does at exit."""
+    global _finalize_is_limited
+    _finalize_is_limited = True
+
+
+def _finalize(owner: int) -> None:
+    if MPI.Is_finalized() or os.getpid() != owner:
+        return
+    if _finalize_is_limited:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_FINALIZE_SECONDS)
+    MPI.Finalize()
+    signal.alarm(0)
 
 
 def _check_launcher() -> None:
-    claim = claimed_mpi_size()
+    own = own_identity()
+    if own and own.size > 1 and MPI.COMM_WORLD.size == 1:
+        raise ValueError(
+            f"the launcher started {own.size} ranks (HVDLIB_SIZE), but MPI reports 1. A job whose "
+            "comm is a communicator must be started by mpirun, not hvdrun"
+        )
+    claim = None if own else claimed_mpi_size()
     if claim and claim[1] > 1 and MPI.COMM_WORLD.size == 1:
         raise ValueError(
             f"the launcher started {claim[1]} ranks ({claim[0]}), but MPI reports 1. The launcher "
