@@ -7,6 +7,7 @@ import os
 import platform
 import subprocess
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -36,14 +37,16 @@ if libc.process_vm_readv(os.getppid(), vector, one, vector, one, zero) < 0:
 
 def _ask(program: str) -> tuple[bool, str]:
     """Whether the program succeeded, and its answer or the reason that it failed."""
+    # `-c` would search the current folder for modules first, which this command does not.
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!a}\n{program}"]
     try:
-        done = subprocess.run(
-            [sys.executable, "-c", program], capture_output=True, text=True, timeout=30
-        )
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=30)
     except subprocess.TimeoutExpired:
         return False, "no answer within 30 s"
     if done.returncode == 0:
         return True, done.stdout.strip()
+    if done.returncode < 0:
+        return False, f"the attempt was killed by signal {-done.returncode}"
     unindented = [line for line in done.stderr.splitlines() if not line.startswith((" ", "Trace"))]
     return False, unindented[0] if unindented else f"exit status {done.returncode}"
 
@@ -103,7 +106,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("info", help="show versions, backends and settings")
     parser.parse_args(arguments)
     try:
-        settings = read_settings(os.environ)
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")
+            warnings.showwarning = lambda text, *_, **__: print(f"hvdlib: {text}", file=sys.stderr)
+            settings = read_settings(os.environ)
     except ValueError as error:
         parser.exit(2, f"hvdlib: {error}\n")
     for title, rows in _report(settings).items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import math
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -16,6 +15,9 @@ T = TypeVar("T")
 
 # These say which job a process belongs to, and are read by the bootstrap.
 _IDENTITY = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET", "HVDLIB_RANKS", "HVDLIB_OWNER")
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+_NUMBER = r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*"
+_SECONDS_IN = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -28,12 +30,18 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 def _switch(text: str) -> bool:
-    on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-    return _one_of(*on, *off)(text) in on
+    return _one_of(*_ON, *_OFF)(text) in _ON
+
+
+def _timeline_path(text: str) -> str:
+    if text.lower() in _ON:
+        raise ValueError("the path of a file, such as timeline.json")
+    # Horovod needs "dynamic" to allow start_timeline, which hvdlib always allows.
+    return "" if text.lower() in (*_OFF, "dynamic") else text
 
 
 def _byte_count(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,15})?)\s*(?:([kmg])i?)?b?", text.lower())
+    match = re.fullmatch(_NUMBER + "(?:([kmg])i?)?b?", text.lower())
     if not match or (count := float(match[1]) * 1024 ** " kmg".index(match[2] or " ")) >= 2**62:
         raise ValueError("a size in bytes, such as 0, 65536, 64k or 16MiB")
     return int(count)
@@ -46,12 +54,11 @@ def _capacity(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    try:
-        seconds = float(text.lower().removesuffix("s"))
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds <= 1e9:
-        raise ValueError("a number of seconds, such as 30 or 0.5, or 0 for no limit")
+    if text.lower() in ("inf", "never", "off"):
+        return 0.0
+    match = re.fullmatch(_NUMBER + f"({'|'.join(_SECONDS_IN)})", text.lower())
+    if not match or (seconds := float(match[1]) * _SECONDS_IN[match[2]]) > 1e9:
+        raise ValueError("a time, such as 30, 0.5, 90s, 10m or 2h, or 0 for no limit")
     return seconds
 
 
@@ -72,7 +79,7 @@ class Settings:
     fusion_threshold: int = _setting(64 << 20, _byte_count, shared=True, horovod=True)
     cache_capacity: int = _setting(4096, _capacity, shared=True, horovod=True)
     pull_threshold: int | None = _setting(None, _byte_count, shared=True)
-    timeline: str = _setting("", str, shared=True, horovod=True)
+    timeline: str = _setting("", _timeline_path, shared=True, horovod=True)
     host_id: str = _setting("", str)
     start_timeout: float = _setting(120.0, _seconds, horovod=True)
     stall_check_disable: bool = _setting(False, _switch, horovod=True)
@@ -106,21 +113,29 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     _warn_of_unknown(environ)
     values = {}
     for spec in fields(Settings):
-        for prefix in ("HOROVOD_", "HVDLIB_") if spec.metadata["horovod"] else ("HVDLIB_",):
+        for prefix in ("HVDLIB_", "HOROVOD_") if spec.metadata["horovod"] else ("HVDLIB_",):
             variable = prefix + spec.name.upper()
-            if not (text := environ.get(variable, "").strip()):
+            if not (text := _unquoted(environ.get(variable, ""))):
                 continue
             try:
                 values[spec.name] = spec.metadata["parse"](text)
             except ValueError as expected:
                 raise ValueError(f"{variable}={text!r} is not valid; use {expected}") from None
+            break
     return Settings(**values)
+
+
+def _unquoted(text: str) -> str:
+    """Docker's files of variables pass on quotes that a shell would remove."""
+    match = re.fullmatch(r"""(["'])(.*)\1""", text.strip())
+    return (match[2] if match else text).strip()
 
 
 def _warn_of_unknown(environ: Mapping[str, str]) -> None:
     known = [*Settings().by_variable(), *_IDENTITY]
     for variable in environ:
-        if variable.startswith("HVDLIB_") and variable not in known:
-            close = difflib.get_close_matches(variable.upper(), known, n=1, cutoff=0.8)
+        if variable.upper().startswith("HVDLIB_") and variable not in known:
+            close = difflib.get_close_matches(variable.upper(), known, n=3, cutoff=0.8)
+            close.sort(key=lambda name: not name.startswith(variable.upper()))
             hint = f"; did you mean {close[0]}?" if close else ""
             warnings.warn(f"{variable} is not a setting of hvdlib{hint}", stacklevel=1)

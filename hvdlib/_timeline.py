@@ -10,6 +10,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -36,12 +37,12 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
         if rank == 0:
             with open(path, "wb") as created:
                 created.write(b"[\n")
-    except OSError as error:
+    except (OSError, ValueError) as error:
         failures.append(f"rank 0: {error}")
     allgather_object(None, name=_NAME)
     try:
         runtime.timeline = _open_shared(path, rank)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         failures.append(f"rank {rank}: {error}")
     if problems := [found[0] for found in allgather_object(failures, name=_NAME) if found]:
         if runtime.timeline is not None:
@@ -66,6 +67,8 @@ def close(runtime: _runtime.Runtime) -> None:
     with file, suppress(OSError):
         fcntl.flock(file, fcntl.LOCK_UN)
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return
         with open(os.dup(file.fileno()), "rb") as reader:
             reader.seek(-len(_END), os.SEEK_END)
             if reader.read() == _END:
@@ -81,7 +84,11 @@ def _open_shared(path: str, rank: int) -> BinaryIO:
     with suppress(OSError):  # without locks the timeline stays unclosed, and still opens
         fcntl.flock(file, fcntl.LOCK_SH)
     title = {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
-    file.write(_line(title))
+    try:
+        file.write(_line(title))
+    except OSError:
+        file.close()
+        raise
     return file
 
 
@@ -93,16 +100,16 @@ def _late_arrivals(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     submitted: dict[tuple[int, str], tuple[int, str]] = {}
     arrivals: dict[str, list[tuple[int, int, str]]] = {}
     for line in lines:
+        if not line.startswith(b'{"ph":"b"'):
+            continue
         try:
             event = json.loads(line.rstrip(b",\n"))
-        except ValueError:
-            continue
-        if event["ph"] != "b":
+        except ValueError:  # cut short by a full disk
             continue
         operation = (event["pid"], event["id2"]["local"])
         if "site" in event["args"]:
             submitted[operation] = (event["ts"], event["name"])
-        elif "match" in event["args"]:
+        elif "match" in event["args"] and operation in submitted:
             when, name = submitted.pop(operation)
             arrivals.setdefault(event["args"]["match"], []).append((when, event["pid"], name))
     for ranks in arrivals.values():
