@@ -1,0 +1,3 @@
+from lifecycle.whole_jobs import launch
+
+__all__ = ["launch"]
