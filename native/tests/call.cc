@@ -1,0 +1,136 @@
+#include "tests/call.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "tests/check.h"
+
+namespace hvd::test {
+namespace {
+
+std::byte* bytes_of(std::vector<double>& values) {
+  return reinterpret_cast<std::byte*>(values.data());
+}
+
+}  // namespace
+
+Call::Call(const Collective& collective, const std::vector<int>& ranks, int rank)
+    : collective_(collective),
+      ranks_(ranks),
+      self_(static_cast<size_t>(std::ranges::find(ranks, rank) - ranks.begin())) {
+  Operation& operation = *operation_;
+  Signature& signature = operation.signature;
+  operation.set = collective.set;
+  operation.name = collective.name;
+  signature.kind = collective.kind;
+  if (collective.adasum) signature.op = ReduceOp::kAdasum;
+  if (collective.kind == Kind::kBroadcast) signature.root = ranks[root()];
+  if (collective.kind == Kind::kBarrier || collective.kind == Kind::kJoin) return;
+
+  for (size_t tensor = 0; tensor < collective.tensors; ++tensor) {
+    Values& in = inputs_.emplace_back(input(self_, tensor));
+    const auto rows = static_cast<int64_t>(in.size());
+    Buffer& buffer = operation.buffers.emplace_back();
+    buffer.in = bytes_of(in);
+    const bool gathers = signature.has_extents();
+    signature.tensors.push_back(
+        {.dtype = DType::kFloat64, .shape = {gathers ? TensorType::kAnyRows : rows}});
+    if (collective.kind == Kind::kAllgather) operation.extents.push_back(rows);
+    if (gathers) continue;
+    buffer.out =
+        bytes_of(collective.in_place ? in : outputs_.emplace_back(expected(tensor).size(), -1.0));
+  }
+  for (size_t to = 0; collective.kind == Kind::kAlltoall && to < ranks.size(); ++to) {
+    operation.extents.push_back(static_cast<int64_t>(split(self_, to)));
+  }
+}
+
+// Uneven, and sometimes none.
+size_t Call::split(size_t from, size_t to) const {
+  return collective_.length * ((from + (2 * to) + collective_.salt) % 3) / 2;
+}
+
+// Integers, so that sums are exact. Adasum gets equal inputs, which it leaves as they are.
+Call::Values Call::input(size_t member, size_t tensor) const {
+  if (std::ranges::count(collective_.joined, ranks_[member]) != 0) return {};
+  size_t length = collective_.length;
+  if (collective_.kind == Kind::kAllgather) length = split(member, tensor);
+  if (collective_.kind == Kind::kAlltoall) {
+    length = 0;
+    for (size_t to = 0; to < ranks_.size(); ++to) length += split(member, to);
+  }
+  const size_t own = collective_.adasum ? 0 : size_t{100000} << member;
+  Values values(length);
+  std::iota(values.begin(), values.end(), own + (31 * collective_.salt) + (7 * tensor));
+  return values;
+}
+
+Call::Values Call::reduced(size_t tensor) const {
+  if (collective_.adasum) return input(self_, tensor);
+  Values sum(collective_.length);
+  for (size_t member = 0; member < ranks_.size(); ++member) {
+    const Values values = input(member, tensor);
+    std::transform(values.begin(), values.end(), sum.begin(), sum.begin(), std::plus());
+  }
+  return sum;
+}
+
+Call::Values Call::expected(size_t tensor) const {
+  if (collective_.kind == Kind::kAllreduce) return reduced(tensor);
+  if (collective_.kind == Kind::kBroadcast) return input(root(), tensor);
+  const size_t members = ranks_.size();
+  if (collective_.kind == Kind::kReducescatter) {
+    const auto start = [&](size_t member) {
+      return (member * (collective_.length / members)) +
+             std::min(member, collective_.length % members);
+    };
+    const Values sum = reduced(tensor);
+    return {sum.data() + start(self_), sum.data() + start(self_ + 1)};
+  }
+  Values gathered;
+  for (size_t from = 0; from < members; ++from) {
+    const Values values = input(from, tensor);
+    const double* first = values.data();
+    size_t count = values.size();
+    if (collective_.kind == Kind::kAlltoall) {
+      for (size_t to = 0; to < self_; ++to) first += split(from, to);
+      count = split(from, self_);
+    }
+    gathered.insert(gathered.end(), first, first + count);
+  }
+  return gathered;
+}
+
+Call::Values Call::result(size_t tensor) const {
+  if (!operation_->signature.has_extents()) {
+    return (collective_.in_place ? inputs_ : outputs_)[tensor];
+  }
+  const Gathered& gathered = operation_->gathered.at(tensor);
+  const auto* const first = reinterpret_cast<const double*>(gathered.memory.get());
+  return {first, first + std::accumulate(gathered.rows.begin(), gathered.rows.end(), int64_t{0})};
+}
+
+std::string Call::outcome() const {
+  if (!operation_->done()) return "pending";
+  if (const auto& failure = operation_->failure) {
+    constexpr std::array kWords{"mismatch ", "lost ", "stall ", "aborted "};
+    return kWords.at(static_cast<size_t>(failure->kind)) + show(failure->ranks);
+  }
+  for (size_t tensor = 0; tensor < inputs_.size(); ++tensor) {
+    if (result(tensor) != expected(tensor)) return "wrong";
+    if (!collective_.in_place && inputs_[tensor] != input(self_, tensor)) return "wrong";
+  }
+  return "right";
+}
+
+void Call::discard_tensors() {
+  for (std::vector<Values>* const tensors : {&inputs_, &outputs_}) {
+    for (Values& values : *tensors) {
+      for (volatile double& value : values) value = -2;
+    }
+    tensors->clear();
+  }
+}
+
+}  // namespace hvd::test

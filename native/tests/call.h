@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/operation.h"
+
+namespace hvd::test {
+
+// A collective on float64 vectors, as all ranks see it.
+struct Collective {
+  Kind kind = Kind::kAllreduce;
+  size_t length = 1;
+  std::optional<std::string> name = std::nullopt;
+  size_t salt = 0;  // varies the data and the root
+  SetKey set = 0;
+  size_t tensors = 1;
+  bool in_place = false;
+  bool adasum = false;
+  std::vector<int> joined = {};
+};
+
+// One rank's part in a collective: its tensors, and what they should hold afterwards.
+class Call {
+ public:
+  Call(const Collective& collective, const std::vector<int>& ranks, int rank);
+
+  const std::shared_ptr<Operation>& operation() const { return operation_; }
+
+  // "right", "wrong", "pending", or a failure such as "lost [1]".
+  std::string outcome() const;
+  // Overwrites and frees the tensors, as a program may once the operation is done.
+  void discard_tensors();
+
+ private:
+  using Values = std::vector<double>;
+
+  size_t root() const { return collective_.salt % ranks_.size(); }
+  size_t split(size_t from, size_t to) const;
+  Values input(size_t member, size_t tensor) const;
+  Values expected(size_t tensor) const;
+  Values reduced(size_t tensor) const;
+  Values result(size_t tensor) const;
+
+  Collective collective_;
+  std::vector<int> ranks_;
+  size_t self_;
+  std::vector<Values> inputs_;
+  std::vector<Values> outputs_;
+  std::shared_ptr<Operation> operation_ = std::make_shared<Operation>();
+};
+
+}  // namespace hvd::test

@@ -1,0 +1,176 @@
+#include "tests/cluster.h"
+
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "algorithms/staged.h"
+#include "tests/requests.h"
+#include "transport/shm_channel.h"
+
+namespace hvd::test {
+namespace {
+
+constexpr size_t kChunkBytes = 4096;
+
+const Kernels& kernels() {
+  static const Kernels* const fastest = usable_kernels().front();
+  return *fastest;
+}
+
+struct SetMemory {
+  explicit SetMemory(size_t members)
+      : mailbox(ShmMailbox::footprint(members)),
+        staging(ShmStaging::footprint(members, kChunkBytes)) {}
+
+  Bytes mailbox;
+  Bytes staging;
+};
+
+class OneMappingBackend final : public Backend {
+ public:
+  OneMappingBackend(std::shared_ptr<SetMemory> memory, const ShmPeers& peers, bool fails)
+      : fails_(fails),
+        memory_(std::move(memory)),
+        mailbox_(memory_->mailbox.data(), peers),
+        staging_(memory_->staging.data(), peers, kChunkBytes) {}
+
+  Mailbox& mailbox() override { return mailbox_; }
+  Task run(const Job& job) override {
+    if (fails_) throw std::runtime_error("the backend broke");
+    return run_staged(staging_, kernels(), job);
+  }
+  void abandon() override {}
+  void record(Mark /*mark*/) override {}
+  Mark recorded_by(size_t /*member*/) const override { return {}; }
+
+ private:
+  bool fails_;
+  std::shared_ptr<SetMemory> memory_;
+  ShmMailbox mailbox_;
+  ShmStaging staging_;
+};
+
+std::vector<std::vector<Descriptor>> connect_all(size_t size) {
+  std::vector<std::vector<Descriptor>> sockets(size);
+  for (size_t a = 0; a < size; ++a) {
+    sockets[a].resize(size);
+    for (size_t b = 0; b < a; ++b) {
+      std::array<int, 2> ends{};
+      if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0) throw_errno("socketpair");
+      sockets[a][b] = Descriptor(ends[0]);
+      sockets[b][a] = Descriptor(ends[1]);
+    }
+  }
+  return sockets;
+}
+
+Engine::Interrupted past_deadline() {
+  return [deadline = std::chrono::steady_clock::now() + kPatience] {
+    return !CHECK(std::chrono::steady_clock::now() < deadline);
+  };
+}
+
+}  // namespace
+
+void in_parallel(int count, const std::function<void(int)>& body) {
+  std::vector<std::thread> threads;
+  for (const int index : first_ranks(static_cast<size_t>(count))) threads.emplace_back(body, index);
+  for (std::thread& thread : threads) thread.join();
+}
+
+Cluster::Cluster(const ClusterOptions& options)
+    : options_(options),
+      sockets_(connect_all(static_cast<size_t>(options.size))),
+      calls_(sockets_.size()),
+      call_mutexes_(sockets_.size()) {
+  if (options.long_sleeps) long_sleeps_.emplace();
+  const size_t size = sockets_.size();
+  const Descriptor memfd(memfd_create("hvdlib-test", 0));
+  ShmTuning tuning{};
+  tuning.chunk_bytes = kChunkBytes;
+  tuning.pull_threshold = options.memory == Memory::kMemfdPulling ? kChunkBytes : 0;
+  for (size_t rank = 0; rank < size; ++rank) {
+    if (options.memory != Memory::kOneMapping) {
+      hosts_.push_back(std::make_unique<ShmHost>(Descriptor::duplicate(memfd.get()), rank,
+                                                 std::vector(size, getpid()), tuning, kernels()));
+    }
+    doorbells_.push_back(hosts_.empty() ? std::make_shared<Doorbell>() : hosts_.back()->doorbell());
+    std::vector<Descriptor> sockets;
+    for (const Descriptor& socket : sockets_[rank]) {
+      sockets.push_back(socket ? Descriptor::duplicate(socket.get()) : Descriptor());
+    }
+    EngineOptions engine;
+    engine.rank = static_cast<int>(rank);
+    engine.stall = options.stall;
+    engine.oversubscribed = true;
+    engine.background_thread = options.background_thread;
+    engines_.push_back(
+        std::make_unique<Engine>(engine, kernels(), doorbells_.back(), std::move(sockets)));
+  }
+  add_set(first_ranks(size));
+}
+
+Cluster::~Cluster() {
+  for (const auto& engine : engines_) engine->abort("reached the end of the test");
+}
+
+SetKey Cluster::add_set(const std::vector<int>& ranks) {
+  const auto key = static_cast<SetKey>(sets_.size());
+  sets_.push_back(ranks);
+  for (size_t rank = 0; rank < hosts_.size(); ++rank) {
+    std::unique_ptr<Backend> backend = hosts_[rank]->open(ranks);
+    if (backend) engines_[rank]->add_set(key, ranks, std::move(backend));
+  }
+  if (!hosts_.empty()) return key;
+
+  const auto memory = std::make_shared<SetMemory>(ranks.size());
+  ShmPeers peers{};
+  for (const int rank : ranks) {
+    peers.doorbells.push_back(doorbells_[static_cast<size_t>(rank)].get());
+  }
+  for (const int rank : ranks) {
+    (*this)[rank].add_set(
+        key, ranks,
+        std::make_unique<OneMappingBackend>(memory, peers, rank == options_.failing_rank));
+    ++peers.self;
+  }
+  return key;
+}
+
+Call& Cluster::prepare(int rank, const Collective& collective) {
+  const auto index = static_cast<size_t>(rank);
+  Call call(collective, sets_.at(collective.set), rank);
+  const std::scoped_lock lock(call_mutexes_[index]);
+  return calls_[index].emplace_back(std::move(call));
+}
+
+Call& Cluster::start(int rank, const Collective& collective) {
+  Call& call = prepare(rank, collective);
+  (*this)[rank].submit(call.operation(), false);
+  return call;
+}
+
+std::string Cluster::wait(int rank, Call& call) {
+  // Aborting makes the rest of a test that has hung fail at once.
+  if (!(*this)[rank].wait(*call.operation(), past_deadline())) (*this)[rank].abort("hung");
+  return call.outcome();
+}
+
+std::string Cluster::run(int rank, const Collective& collective) {
+  Call& call = prepare(rank, collective);
+  (*this)[rank].submit(call.operation(), true);
+  return wait(rank, call);
+}
+
+void Cluster::shutdown(int rank) { (*this)[rank].shutdown("shut down", past_deadline()); }
+
+void Cluster::kill(int rank) {
+  for (const Descriptor& socket : sockets_.at(static_cast<size_t>(rank))) {
+    if (socket) ::shutdown(socket.get(), SHUT_RDWR);
+  }
+}
+
+}  // namespace hvd::test

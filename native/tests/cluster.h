@@ -1,0 +1,75 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "backends/shm_backend.h"
+#include "engine/engine.h"
+#include "tests/call.h"
+#include "tests/sleeps.h"
+
+namespace hvd::test {
+
+enum class Memory : uint8_t {
+  // The shared-memory channels at one address for all ranks. ThreadSanitizer compares addresses, so
+  // only here does it see the accesses of two ranks meet.
+  kOneMapping,
+  // The shm backend, which maps one memfd once for each rank; and the same with the pull path.
+  kMemfd,
+  kMemfdPulling,
+};
+
+struct ClusterOptions {
+  int size = 2;
+  Memory memory = Memory::kOneMapping;
+  // Without it, a rank moves only when the test polls or waits.
+  bool background_thread = true;
+  StallLimits stall{.warning = 0, .deadlock = 0, .any_wait = 0};
+  bool long_sleeps = true;
+  // With kOneMapping: the rank whose backend throws when it is given a job.
+  int failing_rank = -1;
+};
+
+// Calls body(0) to body(count - 1), each on a thread of its own.
+void in_parallel(int count, const std::function<void(int)>& body);
+
+// The engines of a job in one process, with chunks so small that a few KiB take several steps.
+class Cluster {
+ public:
+  explicit Cluster(const ClusterOptions& options);
+  Cluster(const Cluster&) = delete;
+  Cluster& operator=(const Cluster&) = delete;
+  ~Cluster();
+
+  Engine& operator[](int rank) { return *engines_.at(static_cast<size_t>(rank)); }
+  // Not while other threads use the cluster.
+  SetKey add_set(const std::vector<int>& ranks);
+
+  // The calls live as long as the cluster.
+  Call& prepare(int rank, const Collective& collective);
+  Call& start(int rank, const Collective& collective);
+  // Both return the call's outcome.
+  std::string wait(int rank, Call& call);
+  std::string run(int rank, const Collective& collective);
+
+  // One turn of the rank's engine.
+  bool poll(int rank, Call& call) { return (*this)[rank].poll(*call.operation()); }
+  void shutdown(int rank);
+  // Closes the rank's sockets without a word, as its death would.
+  void kill(int rank);
+
+ private:
+  ClusterOptions options_;
+  std::optional<LongSleeps> long_sleeps_;
+  std::vector<std::vector<Descriptor>> sockets_;  // copies of each engine's
+  std::vector<std::vector<int>> sets_;
+  std::vector<std::deque<Call>> calls_;  // by rank, so that their locks do not order two ranks
+  std::vector<std::mutex> call_mutexes_;
+  std::vector<std::shared_ptr<Doorbell>> doorbells_;
+  std::vector<std::unique_ptr<ShmHost>> hosts_;
+  std::vector<std::unique_ptr<Engine>> engines_;
+};
+
+}  // namespace hvd::test
