@@ -71,12 +71,15 @@ std::vector<bool> Ballot::absent() const {
 bool Ballot::out_of_step(bool suspicious) const {
   const Claim& first = votes_.front().claim;
   const auto any = [this](auto test) { return std::ranges::any_of(votes_, test, &Vote::claim); };
-  const bool counts_differ = any([&](const Claim& c) { return c.rejected != first.rejected; });
-  if (!counts_differ && !suspicious) return false;
+  const bool differ = any([&](const Claim& c) {
+    return c.rejected != first.rejected ||
+           file_and_line(c.rejected_site) != file_and_line(first.rejected_site);
+  });
+  if (!differ && !suspicious) return false;
   const std::string_view site = file_and_line(first.site);
   return any([&](const Claim& c) {
     return file_and_line(c.site) != site ||
-           (counts_differ && c.rejected != 0 && file_and_line(c.rejected_site) == site);
+           (differ && c.rejected != 0 && file_and_line(c.rejected_site) == site);
   });
 }
 
