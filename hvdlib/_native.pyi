@@ -25,6 +25,7 @@ class Options:
         heaps: Sequence[int],
         chunk_bytes: int,
         pull_threshold: int,
+        measure_paths: bool,
         /,
     ) -> None: ...
     def limit_threads(self, only_thread: int, /) -> None: ...

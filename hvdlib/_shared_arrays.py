@@ -17,8 +17,9 @@ from hvdlib._arrays import Array
 def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = float) -> Array:
     """Like `numpy.empty`, but in shared memory. It is a local call, and needs no `init`.
 
-    An in-place allreduce is fastest when every rank passes such an array, or a contiguous part of
-    one. The array outlives `shutdown`. A forked child shares it, and gets no copy.
+    When every rank passes such an array, or a contiguous part of one, an in-place allreduce can
+    read the peers' data where it lies. The array outlives `shutdown`. A forked child gets no copy:
+    it sees the parent's later writes, and the parent sees the child's.
     """
     lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[arg-type,list-item]
     element = np.dtype(dtype)

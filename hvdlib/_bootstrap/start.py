@@ -181,4 +181,4 @@ def _share_memory(
     resources.callback(os.close, own_arena)
     arena = mesh.broadcast_descriptor(own_arena)
     heaps = mesh.allgather_descriptors(_native.heap_descriptor())
-    options.use_shm(arena, mesh.pids(), heaps, chunk_bytes, pull)
+    options.use_shm(arena, mesh.pids(), heaps, chunk_bytes, pull, settings.pull_threshold is None)

@@ -1,15 +1,17 @@
 // Reduce-scatter and allgather, pipelined through the staging lanes.
 //
 // Each member owns a *share* of the stream, cut into lane-sized *pieces*. In step t a member sends
-// piece t of each peer's share to that peer, and shares its own finished piece t-1. It then
-// combines its own piece t straight from the lanes and its input.
+// piece t of each peer's share to that peer. It then combines its own piece t, straight from the
+// lanes and its input, and replies with the result, which the peers collect in step t+1.
 //
 // Every element is computed once, by its owner, so all members get the same bits. A member writes
-// S bytes to the lanes and reads 2S(N-1)/N from them, in one step more than there are pieces.
+// and reads 2S(N-1)/N bytes of lanes, in one step more than there are pieces.
 
 #include "algorithms/staged_reduce.h"
 
 #include <utility>
+
+#include "kernels/claim.h"
 
 namespace hvd {
 namespace {
@@ -38,7 +40,11 @@ class Pipeline {
   }
 
   void combine_piece(size_t index, const Combine& combine, Results results) {
-    const bool shared = results == Results::kAllgather && shares_.size() > 1;
+    replies_.clear();
+    for (size_t member = 0; member < shares_.size() && results == Results::kAllgather; ++member) {
+      if (member != self_ && job_.contributes(member))
+        replies_.push_back(staging_.reply_to(member));
+    }
     const size_t output_starts = results == Results::kScatter ? shares_[self_].begin : 0;
     job_.data.for_each(piece(self_, index), [&](const Stream::Segment& segment, size_t inside,
                                                 size_t offset, size_t bytes) {
@@ -49,8 +55,10 @@ class Pipeline {
       }
       const bool kept = results != Results::kDiscard && segment.out != nullptr;
       combine(sources_, kept ? segment.out + (inside - output_starts) : nullptr,
-              shared ? staging_.to_all() + offset : nullptr, bytes);
+              replies_.empty() ? nullptr : replies_.front() + offset, bytes);
     });
+    for (std::byte* const reply : replies_)
+      copy_bytes(reply, replies_.front(), piece(self_, index).size());
   }
 
   void expect_results(size_t index, StepSizes& sizes) const {
@@ -60,9 +68,19 @@ class Pipeline {
     }
   }
 
+  // The lanes are refilled next, so their lines are claimed. Processors drop a longer burst.
   void collect_results(size_t index) const {
+    constexpr size_t kBurst = 2048;
+    if (!job_.contributes(self_)) return;
     for (size_t member = 0; member < shares_.size(); ++member) {
-      if (member != self_) job_.data.write_output(piece(member, index), staging_.shared_by(member));
+      if (member == self_) continue;
+      const Range result = piece(member, index);
+      const std::byte* const reply = staging_.reply_from(member);
+      claim_lines(reply, 0, result.piece(0, kBurst).size());
+      for (size_t burst = 0; burst < pieces_in(result.size(), kBurst); ++burst) {
+        claim_lines(reply, (burst + 1) * kBurst, result.piece(burst + 1, kBurst).size());
+        job_.data.write_output(result.piece(burst, kBurst), reply + (burst * kBurst));
+      }
     }
   }
 
@@ -77,6 +95,7 @@ class Pipeline {
   size_t self_;
   size_t pieces_ = 0;
   std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> replies_;
 };
 
 }  // namespace

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <utility>
 
 #include "algorithms/pull_allreduce.h"
 #include "algorithms/staged.h"
+#include "backends/path_choice.h"
 #include "transport/peer_memory.h"
 #include "transport/shm_channel.h"
 
@@ -35,15 +37,14 @@ class ShmBackend final : public Backend {
         staging_(region_->data() + staging_offset(pids.size()), peers, tuning.chunk_bytes),
         memory_(pids),
         heaps_(std::move(heaps)),
-        pull_threshold_(tuning.pull_threshold),
+        tuning_(tuning),
         kernels_(kernels) {}
 
   Mailbox& mailbox() override { return mailbox_; }
 
   Task run(const Job& job) override {
-    if (job.shared) return direct_allreduce(staging_, heaps_, kernels_, job);
-    if (worth_pulling(job)) return pull_allreduce(staging_, memory_, kernels_, job);
-    return run_staged(staging_, kernels_, job);
+    if (!job.shared && !worth_pulling(job)) return run_staged(staging_, kernels_, job);
+    return tuning_.measure_paths ? run_faster_path(job) : read_peers(job);
   }
 
   bool shares(ByteView memory) const override {
@@ -62,8 +63,31 @@ class ShmBackend final : public Backend {
   }
 
  private:
+  Task read_peers(const Job& job) {
+    if (job.shared) return direct_allreduce(staging_, heaps_, kernels_, job);
+    return pull_allreduce(staging_, memory_, kernels_, job);
+  }
+
+  // The first member chooses for all.
+  Task run_faster_path(const Job& job) {
+    using Clock = std::chrono::steady_clock;
+    PathChoice& choice = job.shared ? direct_choice_ : pull_choice_;
+    const bool chooses = staging_.layout().self == 0;
+    bool reads = chooses && choice.should_read(job.data.size());
+    *staging_.to_all() = static_cast<std::byte>(reads);
+    const StepSizes unused_by_shm;
+    co_await staging_.exchange(unused_by_shm);
+    if (!chooses) reads = *staging_.shared_by(0) != std::byte{0};
+
+    const Clock::time_point start = Clock::now();
+    Task task = reads ? read_peers(job) : run_staged(staging_, kernels_, job);
+    co_await task;
+    choice.note(job.data.size(), reads,
+                std::chrono::duration<double>(Clock::now() - start).count());
+  }
+
   bool worth_pulling(const Job& job) const {
-    return pull_threshold_ != 0 && job.data.size() >= pull_threshold_ &&
+    return tuning_.pull_threshold != 0 && job.data.size() >= tuning_.pull_threshold &&
            job.kind == Kind::kAllreduce && job.reduction.op != ReduceOp::kAdasum &&
            job.data.segments().size() == 1 && job.absent.empty();
   }
@@ -75,7 +99,9 @@ class ShmBackend final : public Backend {
   ShmStaging staging_;
   PeerMemory memory_;
   Heaps heaps_;
-  size_t pull_threshold_;
+  ShmTuning tuning_;
+  PathChoice direct_choice_;
+  PathChoice pull_choice_;
   const Kernels& kernels_;
 };
 

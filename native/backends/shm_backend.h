@@ -13,8 +13,9 @@ namespace hvd {
 
 // These must be equal on all ranks.
 struct ShmTuning {
-  size_t chunk_bytes;     // staged by one member in one step
-  size_t pull_threshold;  // tensors of this size are read from the peers' memory; 0 for never
+  size_t chunk_bytes;          // staged by one member in one step
+  size_t pull_threshold;       // tensors of this size are read from the peers' memory; 0 for never
+  bool measure_paths = false;  // read the peers' tensors only while that proves faster
 };
 
 // The shared memory of a job on one host, and the source of its process sets' backends.

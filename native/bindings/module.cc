@@ -62,11 +62,13 @@ void bind_options(py::module_& module) {
            "compare_sites"_a, "stall_seconds"_a, "oversubscribed"_a, "main_thread"_a)
       .def("use_shm",
            [](SessionOptions& options, int memfd, std::vector<pid_t> pids, std::vector<int> heaps,
-              size_t chunk_bytes, size_t pull_threshold) {
+              size_t chunk_bytes, size_t pull_threshold, bool measure_paths) {
              options.memfd = memfd;
              options.pids = std::move(pids);
              options.heaps = std::move(heaps);
-             options.tuning = {.chunk_bytes = chunk_bytes, .pull_threshold = pull_threshold};
+             options.tuning = {.chunk_bytes = chunk_bytes,
+                               .pull_threshold = pull_threshold,
+                               .measure_paths = measure_paths};
            })
       .def("limit_threads", [](SessionOptions& options, unsigned long only_thread) {
         options.engine.background_thread = false;

@@ -277,13 +277,14 @@ void Engine::abort(const std::string& how) {
   depart(lost_by(how));
 }
 
-void Engine::drain(const Interrupted& interrupted) {
+void Engine::drain(const std::string& how, const Interrupted& interrupted) {
   const auto all_drained = [this] {
     const std::scoped_lock lock(drive_mutex_);
     return std::ranges::all_of(sets_, [](const auto& set) { return set.second->drained(); });
   };
   {
     const std::scoped_lock lock(drive_mutex_);
+    registry_.close(ended_.value_or(own_failure(lost_by(how))));
     take_submitted();
     for (const auto& [key, set] : sets_) set->drain();
   }
@@ -305,11 +306,9 @@ void Engine::shutdown(const std::string& how, const Interrupted& interrupted) {
   parking_.ring();
   doorbell_->ring();
   if (background_.joinable()) background_.join();
-  drain(interrupted);
+  drain(how, interrupted);
   {
     const std::scoped_lock lock(drive_mutex_);
-    registry_.close(ended_.value_or(own_failure(lost_by(how))));
-    take_submitted();
     depart(lost_by(how));
     sets_.clear();
   }

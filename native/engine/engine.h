@@ -77,7 +77,7 @@ class Engine {
   bool background_has_work() const;
   template <typename Edit>
   void leave_notice(Edit edit);
-  void drain(const Interrupted& interrupted);
+  void drain(const std::string& how, const Interrupted& interrupted);
 
   // These need drive_mutex_.
   bool advance();

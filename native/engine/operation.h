@@ -34,7 +34,8 @@ struct Operation : Request {
 
   SetKey set = 0;
   std::vector<Buffer> buffers;
-  // Runs on the thread that drives progress. It may submit, but must not wait or throw.
+  // Runs on the thread that drives progress or, after shutdown, inside submit. It may submit, but
+  // must not wait or throw.
   std::function<void(Operation&)> on_done;
 
   std::atomic<State> state{State::kPending};

@@ -6,6 +6,7 @@
 
 #include "kernels/simd.h"
 
+#include "kernels/claim.h"
 #include "kernels/rules.h"
 
 namespace hvd::HVD_ISA {
@@ -71,6 +72,10 @@ HVD_INLINE bool step(const Rule& rule, const ReduceJob& job, const ReduceJob& or
     store<Format, E>(job.out + offset + v * kStride, packed[v]);
   }
   if (job.copy != nullptr) {
+    constexpr size_t kAhead = 1024;
+    for (size_t s = 0; Vectors > 1 && s < job.source_count; ++s) {
+      claim_lines(job.sources[s] + offset, kAhead, Vectors * kStride);
+    }
     HVD_UNROLL
     for (size_t v = 0; v < Vectors; ++v)
       store<Format, E>(job.copy + offset + v * kStride, packed[v]);

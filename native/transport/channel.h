@@ -40,7 +40,7 @@ struct StepSizes {
 
 // Carries tensor data through bounded buffers, called lanes. A member has one lane for each peer
 // and one that all peers read. What arrived in a step stays readable until the next exchange, while
-// the outgoing lanes are filled. A member never reads its own lanes back.
+// the outgoing lanes are filled.
 class Staging : public Pollable {
  public:
   struct Layout {
@@ -58,6 +58,11 @@ class Staging : public Pollable {
   virtual Pollable& exchange(const StepSizes& sizes) = 0;
   virtual const std::byte* from(size_t member) const = 0;
   virtual const std::byte* shared_by(size_t member) const = 0;
+
+  // An answer to what came `from` a member, which that member reads after the next exchange and
+  // before it fills `to` again. All get the same answer, and StepSizes counts it as shared.
+  virtual std::byte* reply_to(size_t /*member*/) { return to_all(); }
+  virtual const std::byte* reply_from(size_t member) { return shared_by(member); }
 
  private:
   Layout layout_;

@@ -30,8 +30,7 @@ bool ShmSlots::peer_ahead() const {
   return false;
 }
 
-ShmMailbox::ShmMailbox(std::byte* base, const ShmPeers& peers)
-    : members_(peers.doorbells.size()), slots_(base, slot_bytes(members_), peers) {}
+ShmMailbox::ShmMailbox(std::byte* base, const ShmPeers& peers) : slots_(base, kSlotBytes, peers) {}
 
 void ShmMailbox::post(ByteView head, ByteView payload) {
   // The head goes last: peers poll its cache line, and would take it away between stores.

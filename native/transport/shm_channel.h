@@ -26,7 +26,7 @@ class ShmSlots {
   void publish();
   bool arrived();
   bool peer_ahead() const;
-  const std::byte* incoming(size_t member) const { return slot(member, step_); }
+  std::byte* incoming(size_t member) const { return slot(member, step_); }
 
  private:
   std::byte* slot(size_t member, uint64_t step) const {
@@ -45,22 +45,21 @@ class ShmSlots {
 
 class ShmMailbox final : public Mailbox {
  public:
-  static size_t footprint(size_t members) { return 2 * members * slot_bytes(members); }
+  static size_t footprint(size_t members) { return 2 * members * kSlotBytes; }
 
   ShmMailbox(std::byte* base, const ShmPeers& peers);
 
-  size_t payload_limit() const override { return payload_limit_for(members_); }
+  size_t payload_limit() const override { return kPayloadBytes; }
   bool peer_posted() override { return slots_.peer_ahead(); }
   void post(ByteView head, ByteView payload) override;
   bool arrived() override { return slots_.arrived(); }
   ByteView message(size_t member) const override;
 
  private:
-  // Every member reads every payload, so the limit falls as the set grows.
-  static size_t payload_limit_for(size_t members) { return lane_bytes_for(32768, members); }
-  static size_t slot_bytes(size_t members) { return 128 + kHeadBytes + payload_limit_for(members); }
+  // Beyond this, staging is faster, because no member reads all of every other's data.
+  static constexpr size_t kPayloadBytes = 4096;
+  static constexpr size_t kSlotBytes = 128 + kHeadBytes + kPayloadBytes;
 
-  size_t members_;
   ShmSlots slots_;
 };
 
@@ -82,6 +81,12 @@ class ShmStaging final : public Staging {
   const std::byte* shared_by(size_t member) const override {
     return slots_.incoming(member) + kFirstLane;
   }
+  // A reply overwrites the lane that it answers. Each cache line then crosses between the cores
+  // once each way, instead of twice, as it would in two lanes that are each written and read.
+  std::byte* reply_to(size_t member) override {
+    return slots_.incoming(member) + lane_offset(layout().self);
+  }
+  const std::byte* reply_from(size_t member) override { return to(member); }
 
  private:
   static constexpr size_t kFirstLane = 128;
