@@ -139,7 +139,7 @@ def test_a_limit_turns_a_wait_for_a_busy_rank_into_an_error(start, world):
     hvd = start(stall_shutdown_time_seconds=LIMIT)
     world.barrier()
     if world.rank == 0:
-        error = stall_in(hvd.barrier)
+        error = stall_in(hvd.allreduce, np.ones(1), name="metric")
         assert error.ranks == [1]
         assert "HVDLIB_STALL_SHUTDOWN_TIME_SECONDS" in str(error)
     world.barrier()

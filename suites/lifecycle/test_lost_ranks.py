@@ -118,7 +118,7 @@ def test_ctrl_c_interrupts_a_blocked_call_and_tells_the_peers(launch, via):
             threading.Thread(target=lambda: (await_submission(), send(0, signal.SIGINT))).start()
             post("interrupted", caught(hvdlib.allreduce, np.ones(2), name="slow"))
         fetch("interrupted")
-        error = caught(hvdlib.allreduce, np.ones(2), name="slow")
+        error = caught(hvdlib.barrier)  # not "slow", which rank 0 did submit and so may complete
         hvdlib.shutdown()
         hvdlib.init()
         return error, hvdlib.allreduce(np.ones(1), op=hvdlib.Sum).item()
