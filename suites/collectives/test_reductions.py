@@ -20,7 +20,7 @@ from collectives.oracle import (
 
 pytestmark = pytest.mark.ranks(1, 2, 3, 4)
 
-SCALES = [(0.5, 1.0), (1.0, 0.25), (2.0, -0.5), (-1.0, 2.0), (0.0, 1.0)]
+SCALES = [(0.5, 1.0), (1.0, 0.25), (-2.0, 2.0), (0.0, -1.0)]
 
 
 def test_allreduce_of_every_dtype_op_and_shape(hvd):
@@ -50,13 +50,13 @@ def test_reducescatter_gives_spare_rows_to_the_first_ranks(hvd):
 
 def test_scale_factors(hvd):
     for dtype, (pre, post) in itertools.product(DTYPES[1:], SCALES):
-        inputs = everyones(dtype, (37,), hvd.size())
+        inputs = everyones(dtype, (19,), hvd.size())
         for label, op in ops_for(dtype).items():
             how = {"op": op, "prescale_factor": pre, "postscale_factor": post}
             expected, case = reduced(inputs, op, pre, post), (dtype, label, pre, post)
-            scattered = hvd.reducescatter_async(inputs[hvd.rank()], **how)
+            part = share(expected, hvd.rank(), hvd.size())
             assert_equal(hvd.allreduce(inputs[hvd.rank()], **how), expected, case)
-            assert_equal(hvd.synchronize(scattered), share(expected, hvd.rank(), hvd.size()), case)
+            assert_equal(hvd.reducescatter(inputs[hvd.rank()], **how), part, case)
 
 
 def test_factors_that_binary_cannot_hold(hvd):

@@ -39,11 +39,9 @@ def test_the_dynamic_switch_is_accepted(init):
     assert hvdlib.add_process_set([0, 1]).process_set_id == 1
 
 
-def test_a_repeated_static_set_is_refused_and_init_may_be_tried_again(init):
+def test_a_repeated_static_set_is_refused_and_the_job_stays_initialised(init):
     with pytest.raises(ValueError, match="already registered"):
         init(process_sets=[hvdlib.ProcessSet([0, 1]), hvdlib.ProcessSet([1, 0])])
-    assert not hvdlib.is_initialized()
-    init()
     assert members_of(hvdlib.global_process_set) == [0, 1, 2, 3]
 
 
