@@ -74,7 +74,7 @@ class Matcher {
   void emit_cached(Slot slot, Request* request, std::vector<Match>& matches);
   void receive(size_t member, ByteView frame, std::vector<Match>& matches);
   void receive_join(size_t member, std::vector<Match>& matches);
-  Ballots::iterator close_if_complete(Ballots::iterator ballot, std::vector<Match>& matches);
+  Ballots::iterator close_if_complete(Ballots::iterator entry, std::vector<Match>& matches);
   Request* take_announced(const std::optional<std::string>& name);
 
   const std::vector<int> ranks_;

@@ -44,7 +44,7 @@ class Writer {
   template <typename T>
     requires(!std::is_trivially_copyable_v<T>)
   void put(const T& record) {
-    T::fields(record, [this](const auto&... field) { (put(field), ...); });
+    T::fields(record, [this](const auto&... field) { (this->put(field), ...); });
   }
 
   void append(const void* data, size_t bytes) {
@@ -86,7 +86,7 @@ class Reader {
   template <typename T>
     requires(!std::is_trivially_copyable_v<T>)
   void read(T& record) {
-    T::fields(record, [this](auto&... field) { (read(field), ...); });
+    T::fields(record, [this](auto&... field) { (this->read(field), ...); });
   }
 
   ByteView take(size_t bytes) {
