@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from hvdtest._channel import Connection, Handshake, Listener
-from hvdtest._messages import Capturing, Died, Hello, Inspect, Pending, Quit, Stack
+from hvdtest._messages import Capturing, Died, Hello, Inspect, Opened, Pending, Quit, Stack
 
 # How often a wait looks up to call `Group.check`.
 _TICK = 0.25
@@ -155,6 +155,7 @@ class Group:
                     files = self._captures[rank] = {}
                     for name, path in message.paths.items():
                         files[name] = open(path, "rb")  # noqa: SIM115 - closed by `close`
+            self.tell([rank], Opened())
         elif not isinstance(message, Died) or self.deaths.setdefault(rank, message) is message:
             self._events.append((rank, message))
 

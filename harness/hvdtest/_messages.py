@@ -109,6 +109,13 @@ class Starting:
 
 
 @dataclass(frozen=True)
+class Reporting:
+    """While `now`, this rank formats a traceback. That can be slow, but waits for no peer."""
+
+    now: bool
+
+
+@dataclass(frozen=True)
 class Pending:
     operations: tuple[str, ...]
 
@@ -153,6 +160,11 @@ class Welcome:
     files: frozenset[str] | None
     launched_size: int | None
     coverage: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Opened:
+    """Answers `Capturing`: the files now outlive the worker."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,6 @@ from hvdtest._names import fold, name_ranks
 _MOMENT = 0.5
 # Shrinking fails hundreds of examples, and cannot afford a full moment for each.
 _MOMENT_IN_EXAMPLE = 0.02
-_FAILURES = ("failed", "echo")
 
 
 @dataclass(frozen=True)
@@ -89,11 +88,13 @@ class Rounds:
         self._thaws: dict[int, float] = {}
         self._arrived: dict[int, m.Arrived] = {}
         self._waiting: dict[int, m.Gather] = {}
+        self._reporting: set[int] = set()
         self._stop: _Stop | None = None
 
     def play(self, order: object) -> Ending:
         """Send `order` to the ranks and wait for their answers. Raises `QuitError`."""
         self._arrived, self._waiting, self._stop = {}, {}, None
+        self._reporting.clear()
         if any(rank in self._group.deaths for rank in self.ranks):
             return self._give_up("crash")
         self._group.tell(self.ranks, order)
@@ -118,6 +119,10 @@ class Rounds:
                 if ending is not None:
                     failed = ending.outcome == "failed"
                     self._note(rank, ending, _MOMENT_IN_EXAMPLE if failed else _MOMENT)
+            case m.Reporting(now=True):
+                self._reporting.add(rank)
+            case m.Reporting(now=False):
+                self._reporting.discard(rank)
             case m.Firing(index):
                 self._fire(self.unfired.pop(index))
             case m.Busy() if self._stop is not None:
@@ -145,7 +150,7 @@ class Rounds:
 
     def _extend(self, stop: _Stop) -> None:
         now = time.monotonic()
-        if any(result.outcome in _FAILURES for result in stop.results.values()):
+        if any(result.outcome == "failed" for result in stop.results.values()):
             if self._on_delay is None:
                 return
             if not stop.shown and now > stop.began + self._grace / 2:
@@ -219,7 +224,9 @@ class Rounds:
                 stop.abort_at, stop.aborted = math.inf, True
                 self._abort(list(stop.results))
             if stop.give_up_at <= now:
-                return "blocked"
+                if not self._reporting.issuperset(self._running()):
+                    return "blocked"
+                stop.give_up_at = now + self._grace
         return "timeout" if self._deadline <= now else None
 
     def _abort(self, ranks: list[int]) -> None:

@@ -113,6 +113,7 @@ class Worker:
             self._capturing = True
             if collector.config.getoption("capture", None) == "fd":
                 self._link.send(m.Capturing(capture_paths()))
+                self._link.expect(m.Opened)
         report = yield
         if not report.passed:
             self._collect_reports.append(_results.serialize(collector.config, report))
@@ -229,12 +230,15 @@ class Worker:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        if call.excinfo is not None:
+            self._link.send(m.Reporting(now=True))
         report = yield
         self._error = call.excinfo.value if call.excinfo else None
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Only subtests get here: the three phases are logged by the controller."""
+        self._link.send(m.Reporting(now=False))
         self._subtests.append(
             m.Arrived(self._outcome(report), _results.serialize(self._config, report))
         )
