@@ -32,7 +32,7 @@ def train(model: nn.Module, images: Tensor, labels: Tensor) -> None:
     shuffler = torch.Generator().manual_seed(1)
     for epoch in range(1, EPOCHS + 1):
         epoch_loss = torch.zeros(())
-        for batch in torch.randperm(len(labels), generator=shuffler).split(BATCH):
+        for batch in torch.split(torch.randperm(len(labels), generator=shuffler), BATCH):
             mine = batch[hvd.rank() :: hvd.size()]
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(images[mine]), labels[mine], reduction="sum")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from hvdlib._calls import Sum
 from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._warnings import warn_caller
 from hvdlib.torch._collectives import allreduce
 from hvdlib.torch._meetings import has_peers
 from hvdlib.torch._tensors import is_lazy
@@ -66,7 +66,7 @@ class SyncBatchNorm(_BatchNorm):
             raise ValueError(f"run a forward pass before converting a {type(layer).__name__}")
         if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward, cls.forward):
             message = f"{type(layer).__name__} has a forward() of its own, and is not converted"
-            warnings.warn(message, stacklevel=1)
+            warn_caller(message, UserWarning)
             return layer  # type: ignore[no-any-return]
         options = (layer.eps, layer.momentum, layer.affine, layer.track_running_stats)
         synced = cls(layer.num_features, *options, process_set)

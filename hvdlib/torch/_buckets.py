@@ -157,7 +157,7 @@ class Bucket:
             if slot not in wanted:
                 continue
             if (local := flight.graphs.get(slot)) is not None:
-                with torch.enable_grad():  # type: ignore[no-untyped-call]
+                with torch.enable_grad():
                     total = total + (local - local.detach())
             if (late := slot.parameter.grad) is None:
                 slot.settle(total)

@@ -15,7 +15,7 @@ from torch import Tensor
 from hvdlib._calls import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average, Sum
 from hvdlib._collectives import Collectives
 from hvdlib._process_set import ProcessSet, global_process_set, usable
-from hvdlib.torch._tensors import TorchTensors
+from hvdlib.torch._tensors import TorchTensors, untraced
 
 
 class TorchCollectives(Collectives[Tensor]):
@@ -30,8 +30,7 @@ class TorchCollectives(Collectives[Tensor]):
         later: Callable[[list[Any]], Any] | None = None,
     ) -> Any:
         if torch.compiler.is_compiling():
-            untraced = torch.compiler.disable(self._call)
-            return untraced(kind, tensors, detail, name, process_set, in_place, later)
+            return untraced(self._call)(kind, tensors, detail, name, process_set, in_place, later)
         if not in_place and later is None and torch.is_grad_enabled() and _is_group(tensors):
             tensors = tuple(tensors)
             if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):

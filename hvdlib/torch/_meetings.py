@@ -14,11 +14,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
-from hvdlib._errors import MismatchError
+from hvdlib._errors import MismatchError, PeerLostError, StallError
 from hvdlib._process_set import ProcessSet, global_process_set, usable
 from hvdlib.torch._agreement import exchange
 from hvdlib.torch._reducer import Reducer
@@ -46,7 +47,7 @@ class _Team:
     def __init__(self) -> None:
         self._serials: weakref.WeakKeyDictionary[Reducer, int] = weakref.WeakKeyDictionary()
         self._enrolled = 0
-        self._session: object = None
+        self._binding: object = None
         self._next_number = 0
 
     def enrol(self, reducer: Reducer) -> None:
@@ -55,8 +56,8 @@ class _Team:
 
     def meet(self, reducers: list[Reducer], stage: int, due: Callable[[Reducer], bool]) -> None:
         process_set = reducers[0].recipe.process_set
-        if (session := usable(process_set)) is not self._session:
-            self._session, self._next_number = session, 0
+        if (binding := usable(process_set)) is not self._binding:
+            self._binding, self._next_number = binding, 0
         missed: set[Reducer] = set()
         while True:
             own = _Vote(
@@ -79,7 +80,7 @@ class _Team:
             missed.update(served)
 
     def _run(self, reducer: Reducer, waiting: bool) -> None:
-        _follow_session(reducer)
+        reducer.follow_binding()
         if reducer.number is None:
             reducer.number = self._next_number
             self._next_number += 1
@@ -101,8 +102,9 @@ class _Team:
         return again
 
     def _number(self, reducer: Reducer) -> int:
-        known = reducer.session is self._session and reducer.number is not None
-        return reducer.number or 0 if known else -1
+        if reducer.binding is not self._binding or reducer.number is None:
+            return -1
+        return reducer.number
 
     def _keys(self, reducers: Iterable[Reducer]) -> list[_Key]:
         return sorted((self._number(r), self._enrolled - self._serials[r]) for r in reducers)
@@ -118,7 +120,7 @@ class _Team:
         for reducer, serial in self._serials.items():
             if self._enrolled - serial == age:
                 if number >= 0 and self._number(reducer) < 0:  # agreed while this rank had joined
-                    _follow_session(reducer)
+                    reducer.follow_binding()
                     reducer.number = number
                 return reducer
         rank = global_process_set.rank() or 0
@@ -146,7 +148,7 @@ def meet(reducers: Iterable[Reducer], stage: int, due: Callable[[Reducer], bool]
     by_set: dict[ProcessSet, list[Reducer]] = {}
     for reducer in reducers:
         if has_peers(reducer.recipe.process_set):
-            _follow_session(reducer)
+            reducer.follow_binding()
             by_set.setdefault(reducer.recipe.process_set, []).append(reducer)
     # One order on all ranks, or overlapping sets would wait for each other in a circle.
     for process_set in sorted(by_set, key=lambda process_set: usable(process_set).key):
@@ -155,21 +157,15 @@ def meet(reducers: Iterable[Reducer], stage: int, due: Callable[[Reducer], bool]
 
 def recover(reducer: Reducer) -> None:
     """Completes the reductions that a backward pass launched before it raised."""
-    if reducer.session is reducer.recipe.process_set._binding and _has_failed(reducer):
-        meet([reducer], BACKWARD, _has_failed)
+    if reducer.binding is reducer.recipe.process_set._binding and _has_failed(reducer):
+        # If these are why it raised, the program knows, and may be cleaning up before a restart.
+        with suppress(PeerLostError, StallError):
+            meet([reducer], BACKWARD, _has_failed)
 
 
 def _has_failed(reducer: Reducer) -> bool:
     running = reducer.current_pass is not None and reducer.current_pass() is not None
     return not running and reducer.in_flight
-
-
-def _follow_session(reducer: Reducer) -> None:
-    """What the ranks agreed on does not outlast an init(), after which they may be others."""
-    binding = reducer.recipe.process_set._binding
-    if reducer.session is not binding:
-        reducer.session, reducer.number = binding, None
-        reducer.forget_plan()
 
 
 class _Pass:
@@ -184,7 +180,7 @@ class _Pass:
 
     def _end(self) -> None:
         global _running
-        outer: Any = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        outer: Any = torch._C._current_autograd_node()
         if outer is not None:
             # A reentrant checkpoint has run a pass of its own, within this node of the real one.
             def resume(*_: object) -> None:
@@ -216,7 +212,7 @@ def on_gradient(reducer: Reducer, slot: Slot) -> None:
         current = _Pass()
         _running = weakref.ref(current)
     if reducer not in current.reached:
-        _follow_session(reducer)
+        reducer.follow_binding()
         recover(reducer)
         current.reached.append(reducer)
         reducer.current_pass = weakref.ref(current)

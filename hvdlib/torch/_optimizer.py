@@ -26,6 +26,7 @@ from hvdlib.torch import _meetings
 from hvdlib.torch._buckets import Recipe
 from hvdlib.torch._collectives import allreduce_
 from hvdlib.torch._reducer import Reducer
+from hvdlib.torch._tensors import untraced
 
 Closure = Callable[[], Any]
 
@@ -166,7 +167,7 @@ class _GradientWrapper(Wrapper):
 
     def _hvd_reducers(self) -> list[Reducer]:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._hvd_reducers)()  # type: ignore[no-any-return]
+            return untraced(self._hvd_reducers)()
         reducers = self._hvd_reducer.refresh()
         for reducer in reducers:
             _meetings.recover(reducer)
@@ -174,7 +175,7 @@ class _GradientWrapper(Wrapper):
 
     def _hvd_meet(self, stage: int, only_from_backward: bool = False) -> None:
         if torch.compiler.is_compiling():
-            torch.compiler.disable(self._hvd_meet)(stage, only_from_backward)
+            untraced(self._hvd_meet)(stage, only_from_backward)
             return
         _meetings.meet(
             self._hvd_reducers(),
@@ -266,7 +267,8 @@ def DistributedOptimizer(
 
 def _wrap(optimizer: Optimizer, options: _Options) -> Wrapper:
     mixin = _AdasumWrapper if options.recipe.op == Adasum else _GradientWrapper
-    wrapper: Wrapper = object.__new__(_subclass(mixin, type(optimizer)))
+    base: type = type(optimizer)
+    wrapper: Wrapper = object.__new__(_subclass(mixin, base))
     # A scheduler leaves a `step` on the instance, which would step the original.
     own = {key: value for key, value in vars(optimizer).items() if key not in (*_SHARED, "step")}
     vars(wrapper).update(own, _hvd_original=optimizer, _hvd_options=options)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from hvdlib._calls import Sum
 from hvdlib._errors import HorovodInternalError, MismatchError, name_ranks
+from hvdlib._process_set import Binding
 from hvdlib.torch._agreement import exchange, first_difference
 from hvdlib.torch._buckets import Bucket, Recipe, divide
 from hvdlib.torch._slots import ABSENT, DENSE, SPARSE, Slot, can_watch
@@ -55,7 +56,7 @@ class Reducer:
         self.passes_per_step = passes_per_step
         self.passes = 0  # that reached this rank's parameters since the last round
         self.number: int | None = None  # agreed by the ranks, and part of every name
-        self.session: object = None  # for which `number` and the plan hold
+        self.binding: Binding | None = None  # for which `number` and the plan hold
         self.current_pass: weakref.ref[object] | None = None
         self._list_parameters = list_parameters
         self._on_gradient = on_gradient
@@ -67,7 +68,7 @@ class Reducer:
         self._repeaters: set[Slot] = set()
         self._awaited: dict[Bucket, set[Slot]] = {}
         self._full: Bucket | None = None
-        self.forget_plan()
+        self._forget_plan()
         self.refresh(take_over=True)
 
     def refresh(self, take_over: bool = False) -> list[Reducer]:
@@ -90,7 +91,7 @@ class Reducer:
             slots[key] = slot
         listed = list(slots.values())
         if listed[: len(self._slots)] != self._slots:
-            self.forget_plan()
+            self._forget_plan()
         self._slots, self._by_id = listed, slots
         return list(owners)
 
@@ -106,7 +107,14 @@ class Reducer:
         _owners[id(parameter)] = self
         return slot
 
-    def forget_plan(self) -> None:
+    def follow_binding(self) -> None:
+        """What the ranks agreed on does not outlast an init(), after which they may be others."""
+        binding = self.recipe.process_set._binding
+        if self.binding is not binding:
+            self.binding, self.number, self._totals = binding, None, SPENT
+            self._forget_plan()
+
+    def _forget_plan(self) -> None:
         self._plan: list[tuple[int, ...]] = []
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Slot, Bucket] = {}
@@ -187,7 +195,7 @@ class Reducer:
         self.refresh()
         own = self._report(failed, bystander)
         reports = exchange(own, f"optimizer {self.number}: gradients", recipe.process_set)
-        error = first_difference(
+        error: HorovodInternalError | None = first_difference(
             "an optimizer's parameters", {rank: r.parameters for rank, r in reports.items()}
         )
         if error is None:

@@ -19,7 +19,6 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Returns a function that waits and gives the result, a COO tensor that is not coalesced."""
-    members = len(usable(process_set).ranks)
     if problem := _problem(tensor, op):
         note_rejection(process_set, name)
         raise ValueError(problem)
@@ -28,6 +27,7 @@ def sparse_allreduce_async(
     signature = torch.empty((0, op, *shape), dtype=torch.uint8, device="cpu")
     parts = [entries._indices().t(), entries._values(), signature]
     handle = grouped_allgather_async(parts, name, process_set)
+    members = len(usable(process_set).ranks)
 
     @cache
     def wait() -> Tensor:

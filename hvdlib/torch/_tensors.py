@@ -5,20 +5,23 @@ from __future__ import annotations
 import math
 import operator
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from hvdlib import _native
+from hvdlib import _native, _shared_arrays
 from hvdlib._arrays import Array
 
 # Errors then cite the line that called backward() or step(), not one inside torch.
 _native.add_library_folder(os.path.dirname(torch.__file__) + os.sep)
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 DTYPES = frozenset(
     getattr(torch, name)
@@ -87,7 +90,7 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+    return isinstance(tensor, UninitializedParameter | UninitializedBuffer)
 
 
 def _repeats_elements(tensor: Tensor) -> bool:
@@ -95,8 +98,13 @@ def _repeats_elements(tensor: Tensor) -> bool:
     return any(size > 1 and stride == 0 for size, stride in steps)
 
 
+def untraced(function: F) -> F:
+    """Keeps torch.compile out of it. This imports the compiler, so call it only when compiling."""
+    return cast(F, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
+
+
 def shared_bytes(count: int) -> Array:
-    return np.empty(count, np.uint8)
+    return _shared_arrays.empty(count, np.uint8)
 
 
 def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:

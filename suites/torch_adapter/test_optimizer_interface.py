@@ -1,0 +1,329 @@
+"""The optimizer as an object, its place in a changing job, and how it fails."""
+
+import copy
+import gc
+import inspect
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import hvdlib
+from hvdlib._supervision import pending_operations
+from hvdlib.torch import Adasum, DistributedOptimizer, Sum
+from torch_adapter.reference import (
+    STEPS,
+    OnRanks,
+    assert_same_training,
+    batch,
+    error,
+    mlp,
+    sgd,
+    unrelated_loss,
+)
+
+pytestmark = [pytest.mark.ranks(3), pytest.mark.usefixtures("small_buckets")]
+
+
+def loss_of(model):
+    return lambda *key: error(model, *key)
+
+
+def plain_training(run, **options):
+    model = mlp()
+    run.train(run.wrap(sgd(model.parameters()), **options), model, loss_of(model))
+
+
+@pytest.mark.ranks(1)
+def test_it_has_horovods_signature_and_the_optimizers_class():
+    assert list(inspect.signature(DistributedOptimizer).parameters) == [
+        *("optimizer", "named_parameters", "compression", "backward_passes_per_step", "op"),
+        *("gradient_predivide_factor", "num_groups", "groups", "sparse_as_dense", "process_set"),
+    ]
+    plain = torch.optim.Adam(mlp().parameters())
+    optimizer = DistributedOptimizer(DistributedOptimizer(plain))
+    assert optimizer is not plain
+    assert isinstance(optimizer, torch.optim.Adam)
+    assert type(optimizer).__name__ == "Adam"
+    assert optimizer.param_groups is plain.param_groups
+    with pytest.raises(hvdlib.HorovodInternalError, match="init"):
+        optimizer.step()
+    with pytest.warns(DeprecationWarning, match="num_groups"):
+        DistributedOptimizer(plain, num_groups=2)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda a, b: {"named_parameters": [a, b]}, "tuples"),
+        (lambda a, b: {"named_parameters": [("x", a), ("x", b)]}, "repeats"),
+        (lambda a, b: {"named_parameters": [("x", a)]}, "no name for the optimizer's parameter 1"),
+        (lambda a, b: {"groups": [[a], [a, b]]}, "only one"),
+        (lambda a, b: {"groups": [a, b]}, "parameter lists"),
+        (lambda a, b: {"groups": -1}, "count"),
+        (lambda a, b: {"backward_passes_per_step": 0}, "positive"),
+        (lambda a, b: {"gradient_predivide_factor": 2, "op": Sum}, "op=Average"),
+        (lambda a, b: {"gradient_predivide_factor": 0}, "positive"),
+        (lambda a, b: {"op": 9}, "op must be"),
+        (lambda a, b: {"process_set": [0]}, "ProcessSet"),
+    ],
+)
+def test_bad_arguments(options, message):
+    parameters = list(nn.Linear(2, 2).parameters())
+    with pytest.raises(ValueError, match=message):
+        DistributedOptimizer(sgd(parameters), **options(*parameters))
+
+
+def test_step_hooks_run_once_and_see_reduced_gradients(hvd, world):
+    weight, seen = torch.zeros(1, requires_grad=True), []
+    optimizer = DistributedOptimizer(sgd([weight]), op=Sum)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(weight.grad.item()))
+    optimizer.load_state_dict(optimizer.state_dict())
+    weight.grad = torch.ones(1)
+    optimizer.step()
+    assert seen == [3]
+
+
+def test_only_the_last_pass_of_a_window_communicates(hvd, world):
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = DistributedOptimizer(sgd([weight]), op=Sum)
+    for passes in (3, 2):
+        optimizer.set_backward_passes_per_step(passes)
+        optimizer.zero_grad()
+        for done in range(1, passes + 1):
+            weight.sum().backward()
+            assert weight.grad.item() == done * (3 if done == passes else 1)
+        optimizer.step()
+
+
+def test_buckets_leave_while_backward_is_still_running(hvd, world):
+    model, pending = mlp(), []
+    optimizer = DistributedOptimizer(sgd(model.parameters()), model.named_parameters())
+    OnRanks().train(optimizer, model, loss_of(model))
+
+    def look(_):
+        # Nothing can complete while the other ranks are held back.
+        pending.extend(pending_operations())
+        world.barrier()
+
+    if world.rank == 0:
+        model[0].weight.register_hook(look)
+    else:
+        world.barrier()
+    OnRanks().train(optimizer, model, loss_of(model), [0])
+    assert world.rank != 0 or "bucket 0: 4.bias to" in pending[0]
+
+
+def test_a_copy_trains_the_copied_model_even_if_one_rank_makes_more(hvd, world):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()), model.named_parameters())
+        run.train(optimizer, model, loss_of(model))
+        model, optimizer = copy.deepcopy((model, optimizer))
+        run.train(optimizer, model, loss_of(model))
+        if world.rank == 0:
+            copy.deepcopy(optimizer)
+        run.train(optimizer, model, loss_of(model))
+
+    assert_same_training(world, program)
+
+
+def test_a_dropped_optimizer_frees_everything_and_leaves_the_model_local(hvd, world):
+    gc.disable()
+    try:
+        model = mlp()
+        optimizer = DistributedOptimizer(sgd(model.parameters()))
+        OnRanks().train(optimizer, model, loss_of(model))
+        del optimizer
+        for _ in range(world.rank):
+            error(model, 0).backward()
+        weight = weakref.ref(model[0].weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_it_may_be_made_before_init_and_outlives_a_restart(start, world):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()))
+        for _ in range(2):
+            hvdlib.shutdown()
+            start()
+            run.train(optimizer, model, loss_of(model))
+
+    assert_same_training(world, program)
+
+
+def test_ranks_outside_the_process_set_train_alone(hvd, world):
+    ends = hvd.add_process_set([0, 2])
+    assert_same_training(world, lambda run: plain_training(run, process_set=ends), ranks=[0, 2])
+    hvd.remove_process_set(ends)
+
+
+def test_one_pass_reaches_optimizers_of_overlapping_sets(hvd, world):
+    sets = [hvd.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
+    weights = [torch.zeros(1, requires_grad=True) for _ in sets]
+    optimizers = [
+        DistributedOptimizer(torch.optim.SGD([weight], lr=1), op=Sum, process_set=members)
+        for weight, members in zip(weights, sets, strict=True)
+    ]
+    sum(weights[(world.rank + i) % 3] * 10**world.rank for i in range(3)).backward()
+    expected = [[11, 1, 101], [11, 110, 10], [100, 110, 101]][world.rank]
+    assert [weight.grad.item() for weight in weights] == expected
+    for optimizer, members in zip(optimizers, sets, strict=True):
+        optimizer.step()
+        hvd.remove_process_set(members)
+
+
+def test_ranks_that_run_out_of_data_join(hvd, world):
+    """Rank 0 has no batch at all in the first epoch, and rank 1 misses the second model's start."""
+
+    def program(run):
+        model = nn.ModuleList([mlp(0), mlp(1)])
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1))
+        for batches in ([0, 1, 3], [2, 1, 3]):
+
+            def loss(rank, step, batches=batches):
+                return error(model[step % 2], rank, step) * (step < batches[rank])
+
+            on_ranks = isinstance(run, OnRanks)
+            for step in range(batches[world.rank] if on_ranks else 3):
+                optimizer.zero_grad()
+                run.loss(loss, step).backward()
+                optimizer.step()
+            if on_ranks:
+                hvd.join()
+                hvd.broadcast_parameters(model.state_dict(), 2)
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
+def test_optimizers_with_different_parameters_are_a_mismatch(hvd, world):
+    model = mlp(0, (5, 7, 4 if world.rank == 1 else 3))
+    optimizer = DistributedOptimizer(sgd(model.parameters()), model.named_parameters())
+    with pytest.raises(hvd.MismatchError, match=r"rank 1: 2\.weight, torch.float64 \[4, 7\]"):
+        error(model, 0).backward()
+    del optimizer
+    assert_same_training(world, plain_training)
+
+
+def test_discarding_reduced_gradients_on_one_rank_is_a_mismatch(hvd, world):
+    model = mlp()
+    optimizer = DistributedOptimizer(sgd(model.parameters()))
+    error(model, world.rank).backward()
+    if world.rank == 1:
+        optimizer.zero_grad()
+    with pytest.raises(hvd.MismatchError, match=r"zero_grad\(\) on rank 1 discarded"):
+        optimizer.step()
+
+
+def failing_pass(model, fails):
+    def explode(_):
+        raise MemoryError
+
+    hidden = model[0](batch(0))
+    if fails:
+        hidden.register_hook(explode)
+    model[1:](hidden).sum().backward()
+
+
+@pytest.mark.parametrize("zeroed_by", ["optimizer", "module"])
+def test_training_goes_on_after_backward_has_raised_on_all_ranks(hvd, world, zeroed_by):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()))
+        for step in STEPS:
+            with pytest.raises(MemoryError):
+                failing_pass(model, True)
+            (optimizer if zeroed_by == "optimizer" else model).zero_grad()
+            run.loss(loss_of(model), step).backward()
+            optimizer.step()
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
+def test_peers_hear_that_backward_has_raised_on_one_rank(hvd, world):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()))
+        run.train(optimizer, model, loss_of(model))
+        if isinstance(run, OnRanks):
+            with pytest.raises(MemoryError if world.rank == 1 else RuntimeError) as caught:
+                failing_pass(model, world.rank == 1)
+            assert world.rank == 1 or caught.value.ranks == [1]
+        run.train(optimizer, model, loss_of(model))
+
+    assert_same_training(world, program)
+
+
+def test_a_lost_peer_is_an_error_in_backward_and_a_restart_recovers(start, world):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()))
+        run.train(optimizer, model, loss_of(model))
+        if isinstance(run, OnRanks):
+            if world.rank != 2:
+                with pytest.raises(hvdlib.PeerLostError, match="rank 2"):
+                    error(model, 0).backward()
+                optimizer.zero_grad()
+            hvdlib.shutdown()
+            start()
+        run.train(optimizer, model, loss_of(model))
+
+    start()
+    assert_same_training(world, program)
+
+
+def test_a_rank_that_backward_missed_synchronizes_before_another_collective(hvd, world):
+    model = mlp()
+    optimizer = DistributedOptimizer(sgd(model.parameters()))
+    (unrelated_loss() if world.rank == 0 else error(model, world.rank)).backward()
+    optimizer.synchronize()
+    assert hvd.diverged_parameters([parameter.grad for parameter in model.parameters()]) == []
+
+
+def adasum(changes):
+    if len(changes) == 1:
+        return changes[0]
+    a, b = adasum(changes[: len(changes) // 2]), adasum(changes[len(changes) // 2 :])
+    dot = (a * b).sum()
+    return (1 - dot / (2 * a.square().sum())) * a + (1 - dot / (2 * b.square().sum())) * b
+
+
+@pytest.mark.ranks(1, 2, 4)
+def test_adasum_combines_the_updates_of_local_optimizers(hvd, world):
+    model, replicas = mlp(), [mlp() for _ in range(world.size)]
+    optimizer = DistributedOptimizer(torch.optim.Adam(model.parameters(), lr=0.1), op=Adasum)
+    locals_ = [torch.optim.Adam(replica.parameters(), lr=0.1) for replica in replicas]
+    for step in STEPS:
+        start = copy.deepcopy(replicas[0].state_dict())
+        for rank, (replica, local) in enumerate(zip(replicas, locals_, strict=True)):
+            local.zero_grad()
+            error(replica, rank, step).backward()
+            local.step()
+        expected = {
+            name: value + adasum([replica.state_dict()[name] - value for replica in replicas])
+            for name, value in start.items()
+        }
+        for replica in replicas:
+            replica.load_state_dict(expected)
+        OnRanks().train(optimizer, model, loss_of(model), [step])
+        torch.testing.assert_close(model.state_dict(), expected)
+    assert hvd.diverged_parameters(model.state_dict()) == []
+    with pytest.raises(AssertionError, match="Adasum"), optimizer.skip_synchronize():
+        pass
+
+
+def test_adasum_on_three_ranks_is_refused_and_moves_no_weight(hvd, world):
+    model = mlp()
+    with pytest.raises(NotImplementedError, match="power of two"):
+        OnRanks().train(
+            DistributedOptimizer(sgd(model.parameters()), op=Adasum), model, loss_of(model)
+        )
+    torch.testing.assert_close(model.state_dict(), mlp().state_dict(), rtol=0, atol=0)
