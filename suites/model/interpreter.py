@@ -68,6 +68,9 @@ class Interpreter:
             options |= {"op": call.op, "postscale_factor": call.postscale}
 
         inputs = step.inputs(rank)
+        # Mostly all ranks use shared memory, and sometimes all but one.
+        if step.in_place and step.label % 8 != rank:
+            inputs = list(map(in_shared_memory, inputs))
         grouped = len(inputs) > 1
         in_place = step.in_place and call.kind in ("allreduce", "broadcast")
         form = "grouped_" * grouped + call.kind + "_async" * (not step.blocking) + "_" * in_place
@@ -79,6 +82,12 @@ class Interpreter:
             return as_list(outcome)
         self.handles[step.label] = outcome
         return None
+
+
+def in_shared_memory(array):
+    copy = hvdlib.empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def as_list(result):

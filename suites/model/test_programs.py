@@ -42,7 +42,7 @@ class Workers:
         listener = self.resources.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(address)
         listener.listen(RANKS)
-        listener.settimeout(PATIENCE)
+        listener.settimeout(3 * PATIENCE)  # so that init's own limit, which says why, comes first
 
         launcher = Path(sys.executable).with_name("mpirun" if self.backend == "mpi" else "hvdrun")
         command = [launcher, "-np", str(RANKS), sys.executable, "-m", "model.interpreter", address]
