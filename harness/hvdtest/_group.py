@@ -133,10 +133,11 @@ class Group:
         return self._events.popleft()
 
     def raise_if_interrupted(self) -> None:
-        """For a group that is idle while another runs a test."""
+        """For an idle group, whose launcher may be told to stop while another runs a test."""
         while event := self.next_event(0):
-            if isinstance(event[1], Quit):
-                raise KeyboardInterrupt
+            match event[1]:
+                case Quit() | Died(status=None):
+                    raise KeyboardInterrupt
 
     def _read(self, connection: Connection, hello: Hello) -> None:
         try:

@@ -94,3 +94,22 @@ def test_killed_launcher(project):
     process.kill()
     project.wait_until(lambda: not project.processes())
     assert project.finish(process).outcomes == {"test_hang": "failed"}
+
+
+def test_terminating_the_launcher_stops_tests_outside_its_job(project):
+    project.write(
+        """
+        import threading
+        import pytest
+
+        @pytest.mark.ranks(1)
+        def test_hang():
+            open("ready", "w").close()
+            threading.Event().wait()
+        """
+    )
+    process = project.start(project.command(np=2))
+    project.wait_until((project.path / "ready").exists)
+    process.terminate()
+    project.wait_until(lambda: not project.processes())
+    assert "passed" not in project.finish(process).out
