@@ -9,13 +9,14 @@
 namespace hvd::test {
 namespace {
 
-std::byte* bytes_of(std::vector<double>& values) {
+std::byte* bytes_of(std::pmr::vector<double>& values) {
   return reinterpret_cast<std::byte*>(values.data());
 }
 
 }  // namespace
 
-Call::Call(const Collective& collective, const std::vector<int>& ranks, int rank)
+Call::Call(const Collective& collective, const std::vector<int>& ranks, int rank,
+           std::pmr::memory_resource* memory)
     : collective_(collective),
       ranks_(ranks),
       self_(static_cast<size_t>(std::ranges::find(ranks, rank) - ranks.begin())) {
@@ -29,7 +30,7 @@ Call::Call(const Collective& collective, const std::vector<int>& ranks, int rank
   if (collective.kind == Kind::kBarrier || collective.kind == Kind::kJoin) return;
 
   for (size_t tensor = 0; tensor < collective.tensors; ++tensor) {
-    Values& in = inputs_.emplace_back(input(self_, tensor));
+    Values& in = inputs_.emplace_back(input(self_, tensor), memory);
     const auto rows = static_cast<int64_t>(in.size());
     Buffer& buffer = operation.buffers.emplace_back();
     buffer.in = bytes_of(in);
@@ -38,8 +39,8 @@ Call::Call(const Collective& collective, const std::vector<int>& ranks, int rank
         {.dtype = DType::kFloat64, .shape = {gathers ? TensorType::kAnyRows : rows}});
     if (collective.kind == Kind::kAllgather) operation.extents.push_back(rows);
     if (gathers) continue;
-    buffer.out =
-        bytes_of(collective.in_place ? in : outputs_.emplace_back(expected(tensor).size(), -1.0));
+    buffer.out = bytes_of(
+        collective.in_place ? in : outputs_.emplace_back(expected(tensor).size(), -1.0, memory));
   }
   for (size_t to = 0; collective.kind == Kind::kAlltoall && to < ranks.size(); ++to) {
     operation.extents.push_back(static_cast<int64_t>(split(self_, to)));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory_resource>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,12 +20,14 @@ struct Collective {
   bool in_place = false;
   bool adasum = false;
   std::vector<int> joined = {};
+  std::vector<int> in_heap_on = {};  // the ranks whose tensors lie in their shared heap
 };
 
 // One rank's part in a collective: its tensors, and what they should hold afterwards.
 class Call {
  public:
-  Call(const Collective& collective, const std::vector<int>& ranks, int rank);
+  Call(const Collective& collective, const std::vector<int>& ranks, int rank,
+       std::pmr::memory_resource* memory);
 
   const std::shared_ptr<Operation>& operation() const { return operation_; }
 
@@ -34,7 +37,7 @@ class Call {
   void discard_tensors();
 
  private:
-  using Values = std::vector<double>;
+  using Values = std::pmr::vector<double>;
 
   size_t root() const { return collective_.salt % ranks_.size(); }
   size_t split(size_t from, size_t to) const;

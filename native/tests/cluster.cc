@@ -75,27 +75,48 @@ Engine::Interrupted past_deadline() {
 
 }  // namespace
 
+class Cluster::Heap final : public std::pmr::memory_resource {
+ public:
+  const std::shared_ptr<SharedHeap> shared = std::make_shared<SharedHeap>();
+
+ private:
+  void* do_allocate(size_t bytes, size_t /*alignment*/) override { return shared->allocate(bytes); }
+  void do_deallocate(void* block, size_t /*bytes*/, size_t /*alignment*/) override {
+    shared->release(static_cast<std::byte*>(block));
+  }
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+};
+
 void in_parallel(int count, const std::function<void(int)>& body) {
   std::vector<std::thread> threads;
-  for (const int index : first_ranks(static_cast<size_t>(count))) threads.emplace_back(body, index);
+  threads.reserve(static_cast<size_t>(count));
+  for (int index = 0; index < count; ++index) threads.emplace_back(body, index);
   for (std::thread& thread : threads) thread.join();
 }
 
 Cluster::Cluster(const ClusterOptions& options)
     : options_(options),
       sockets_(connect_all(static_cast<size_t>(options.size))),
+      heaps_(sockets_.size()),
       calls_(sockets_.size()),
       call_mutexes_(sockets_.size()) {
   if (options.long_sleeps) long_sleeps_.emplace();
   const size_t size = sockets_.size();
   const Descriptor memfd(memfd_create("hvdlib-test", 0));
+  for (auto& heap : heaps_) heap = std::make_unique<Heap>();
   ShmTuning tuning{};
   tuning.chunk_bytes = kChunkBytes;
   tuning.pull_threshold = options.memory == Memory::kMemfdPulling ? kChunkBytes : 0;
   for (size_t rank = 0; rank < size; ++rank) {
     if (options.memory != Memory::kOneMapping) {
+      Heaps heaps{.own = heaps_[rank]->shared, .peers = {}};
+      for (const auto& heap : heaps_) {
+        heaps.peers.push_back(
+            std::make_shared<PeerHeap>(Descriptor::duplicate(heap->shared->fd())));
+      }
       hosts_.push_back(std::make_unique<ShmHost>(Descriptor::duplicate(memfd.get()), rank,
-                                                 std::vector(size, getpid()), tuning, kernels()));
+                                                 std::vector(size, getpid()), tuning, kernels(),
+                                                 heaps));
     }
     doorbells_.push_back(hosts_.empty() ? std::make_shared<Doorbell>() : hosts_.back()->doorbell());
     std::vector<Descriptor> sockets;
@@ -142,7 +163,9 @@ SetKey Cluster::add_set(const std::vector<int>& ranks) {
 
 Call& Cluster::prepare(int rank, const Collective& collective) {
   const auto index = static_cast<size_t>(rank);
-  Call call(collective, sets_.at(collective.set), rank);
+  const bool in_heap = std::ranges::count(collective.in_heap_on, rank) != 0;
+  Call call(collective, sets_.at(collective.set), rank,
+            in_heap ? heaps_[index].get() : std::pmr::new_delete_resource());
   const std::scoped_lock lock(call_mutexes_[index]);
   return calls_[index].emplace_back(std::move(call));
 }

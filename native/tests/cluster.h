@@ -61,10 +61,13 @@ class Cluster {
   void kill(int rank);
 
  private:
+  class Heap;
+
   ClusterOptions options_;
   std::optional<LongSleeps> long_sleeps_;
   std::vector<std::vector<Descriptor>> sockets_;  // copies of each engine's
   std::vector<std::vector<int>> sets_;
+  std::vector<std::unique_ptr<Heap>> heaps_;
   std::vector<std::deque<Call>> calls_;  // by rank, so that their locks do not order two ranks
   std::vector<std::mutex> call_mutexes_;
   std::vector<std::shared_ptr<Doorbell>> doorbells_;

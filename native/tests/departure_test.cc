@@ -16,8 +16,8 @@ enum class End : uint8_t { kAbort, kDeath };
 std::set<std::string> end_after(size_t turns, End end, Memory memory, const Collective& collective,
                                 bool& had_finished) {
   Cluster cluster({.size = 3, .memory = memory, .background_thread = false});
-  std::vector<Call*> calls;
-  for (int rank = 0; rank < 3; ++rank) calls.push_back(&cluster.start(rank, collective));
+  const std::array<Call*, 3> calls{&cluster.start(0, collective), &cluster.start(1, collective),
+                                   &cluster.start(2, collective)};
   for (size_t turn = 0; turn < turns; ++turn) {
     cluster.poll(static_cast<int>(turn % 3), *calls[turn % 3]);
   }

@@ -72,7 +72,7 @@ TEST(frame_queue_holds_back_a_frame_until_its_last_byte) {
     CHECK(!receiver.pop_frame());
     receiver.push_bytes(sender.pop_bytes(1));
   }
-  Reader reader(receiver.pop_frame().value());
+  Reader reader(must(receiver.pop_frame()));
   CHECK_EQ(reader.get<std::string>(), "text");
   CHECK_EQ(reader.get<uint16_t>(), 7);
   CHECK(reader.rest().empty());

@@ -138,6 +138,7 @@ class Program {
     }
     for (size_t index = 0; index < count; ++index) {
       std::vector<const Match*> matches;
+      matches.reserve(ranks_.size());
       for (const std::vector<Match>& own : round.matches) matches.push_back(&own[index]);
       if (!check_alike(matches) || !check_right(matches)) return false;
     }
@@ -150,7 +151,7 @@ class Program {
     return std::ranges::all_of(matches, [&](const Match* match) {
       return CHECK_EQ(match->failure.has_value(), first.failure.has_value()) &&
              CHECK_EQ(match->absent, first.absent) && CHECK_EQ(match->extents, first.extents) &&
-             (first.failure ? CHECK_EQ(match->failure->message, first.failure->message)
+             (first.failure ? CHECK_EQ(must(match->failure).message, must(first.failure).message)
                             : CHECK(match->signature() == first.signature()));
     });
   }

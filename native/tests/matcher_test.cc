@@ -51,6 +51,7 @@ Outcome run_everywhere(MatcherGroup& group, const Request& request) {
 
 std::vector<bool> failures(const Outcome& outcome) {
   std::vector<bool> failed;
+  failed.reserve(outcome.matches.size());
   for (const Match& match : outcome.matches) failed.push_back(match.failure.has_value());
   return failed;
 }
@@ -140,7 +141,7 @@ TEST(matcher_compares_every_part_of_a_signature_that_is_cached) {
       group.submit(0, usual);
       group.submit(1, odd);
       group.submit(2, usual);
-      const Failure failure = settle(group).matches.at(0).failure.value();
+      const Failure failure = must(settle(group).matches.at(0).failure);
       CHECK(failure.kind == FailureKind::kMismatch);
       CHECK(mentions(failure.message, "disagree on the " + what));
       CHECK(mentions(failure.message, "ranks 2, 9: ") && mentions(failure.message, "rank 5: "));

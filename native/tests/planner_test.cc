@@ -35,6 +35,7 @@ struct Rig {
 
   Sizes plan(const std::vector<Signature>& signatures) {
     std::vector<Match> matches;
+    matches.reserve(signatures.size());
     for (const Signature& signature : signatures) matches.push_back(match_for(signature));
     plan_matches(matches);
     Sizes sizes;

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <numeric>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,13 @@ inline Signature signature_of(Kind kind, std::vector<int64_t> shape) {
 }
 
 inline Signature allreduce_of(int64_t length) { return signature_of(Kind::kAllreduce, {length}); }
+
+// Fails the test, by throwing, if there is no value.
+template <typename Optional>
+auto& must(Optional&& optional) {
+  if (!optional) throw std::logic_error("a value is missing");
+  return *optional;
+}
 
 inline bool mentions(const std::string& text, const std::string& part) {
   return text.find(part) != std::string::npos;

@@ -38,7 +38,7 @@ RankView silent(RankView view, double seconds) {
   return view;
 }
 
-Status::Entry& entry_of(RankView& view) { return view.status.value().entries.at(0); }
+Status::Entry& entry_of(RankView& view) { return must(view.status).entries.at(0); }
 
 std::string verdict(size_t self, const Views& views, const StallLimits& limits = kLimits) {
   const std::optional<Diagnosis> diagnosis = diagnose(self, views, limits);
@@ -74,7 +74,7 @@ TEST(stall_in_a_chain_to_a_busy_rank_only_warns_unless_there_is_a_limit) {
                     blocked('c', {2, 3}, 3600), busy()};
   CHECK_EQ(verdict(0, views), "warning [1]");
   CHECK_EQ(verdict(2, views), "warning [3]");
-  CHECK(mentions(diagnose(0, views, kLimits).value().table, "busy outside hvdlib"));
+  CHECK(mentions(must(diagnose(0, views, kLimits)).table, "busy outside hvdlib"));
   CHECK_EQ(verdict(0, views, {.warning = 10, .deadlock = 60, .any_wait = 3600}), "error [1]");
 }
 
@@ -83,7 +83,7 @@ TEST(stall_is_no_deadlock_while_a_rank_in_the_cycle_can_still_act) {
   entry_of(polling[1]).blocking = 0;
   CHECK_EQ(verdict(0, polling), "warning [1]");
   Views active = crossed(100);
-  active[1].status.value().quiet_seconds = 1;
+  must(active[1].status).quiet_seconds = 1;
   CHECK_EQ(verdict(0, active), "warning [1]");
 }
 
@@ -92,7 +92,7 @@ TEST(stall_blames_an_unresponsive_rank_whatever_it_said_last) {
     CHECK_EQ(verdict(0, {blocked('a', {0, 1}, 10), silent(last, 5)}), "warning [1]");
     const Views views{blocked('a', {0, 1}, 60), silent(last, 55)};
     CHECK_EQ(verdict(0, views), "error [1]");
-    CHECK(mentions(diagnose(0, views, kLimits).value().table, "unresponsive"));
+    CHECK(mentions(must(diagnose(0, views, kLimits)).table, "unresponsive"));
   }
 }
 
@@ -103,9 +103,9 @@ TEST(stall_does_not_end_the_job_for_one_late_answer) {
 TEST(stall_ignores_a_transfer_while_its_data_moves) {
   Views views{blocked('a', {0, 1}, 100), busy()};
   entry_of(views[0]).matched = 1;
-  views[0].status.value().quiet_seconds = 1;
+  must(views[0].status).quiet_seconds = 1;
   CHECK_EQ(verdict(0, views), "nothing");
-  views[0].status.value().quiet_seconds = 100;
+  must(views[0].status).quiet_seconds = 100;
   CHECK_EQ(verdict(0, views), "warning []");
   views[1].silent_seconds = 90;
   CHECK_EQ(verdict(0, views), "error [1]");
@@ -113,7 +113,7 @@ TEST(stall_ignores_a_transfer_while_its_data_moves) {
 
 TEST(stall_excuses_a_joined_rank_in_the_global_set_alone) {
   Views views{blocked('a', {0, 1, 2}, 100), blocked('j', {0, 1, 2}, 100), busy()};
-  views[1].status.value().joined = 1;
+  must(views[1].status).joined = 1;
   CHECK_EQ(verdict(0, views), "warning [2]");
   entry_of(views[0]).set = 1;
   CHECK_EQ(verdict(0, views), "error [0, 1]");
@@ -128,8 +128,8 @@ TEST(stall_does_not_wait_for_a_rank_that_has_left) {
 TEST(stall_table_folds_equal_ranks_and_the_lowest_of_them_prints_it) {
   Views views(4, blocked('a', {0, 1, 2, 3}, 12));
   views[3] = blocked('b', {0, 1, 2, 3}, 12);
-  views[3].status.value().recent = {"first", "second"};
-  const Diagnosis diagnosis = diagnose(0, views, kLimits).value();
+  must(views[3].status).recent = {"first", "second"};
+  const Diagnosis diagnosis = must(diagnose(0, views, kLimits));
   CHECK_EQ(diagnosis.headline, "rank 0 has waited 12 s in barrier ('a') at a.py:7 for rank 3");
   CHECK_EQ(diagnosis.table,
            "\n  who        name  operation  called at  missing"
@@ -137,7 +137,7 @@ TEST(stall_table_folds_equal_ranks_and_the_lowest_of_them_prints_it) {
            "\n  rank 3     'b'   barrier    b.py:7     ranks 0-2"
            "\nLast operations of rank 3, oldest first:\n  first\n  second");
   for (size_t rank = 0; rank < views.size(); ++rank) {
-    CHECK_EQ(diagnose(rank, views, kLimits).value().speaks, rank == 0 || rank == 3);
+    CHECK_EQ(must(diagnose(rank, views, kLimits)).speaks, rank == 0 || rank == 3);
   }
 }
 

@@ -11,6 +11,7 @@ namespace {
 Summary random_summary(Dice& dice) {
   Summary summary;
   summary.carries_payload = !dice.one_in(3);
+  summary.needs_staging = dice.one_in(4);
   summary.joined = dice.one_in(6);
   if (summary.joined) return summary;
   summary.diverged = dice.one_in(4);
@@ -70,6 +71,12 @@ TEST(summary_merge_keeps_the_named_slots_that_both_have) {
   a.named = {0b0110, 0b1, 0b1};
   b.named = {0b1100, 0b1};
   CHECK_EQ(merged(a, b).named, (std::vector<uint64_t>{0b0100, 0b1}));
+}
+
+TEST(summary_needs_staging_if_any_member_does) {
+  Summary staged;
+  staged.needs_staging = true;
+  CHECK(merged(Summary(), staged).needs_staging);
 }
 
 TEST(summary_diverges_only_where_every_member_has_an_operation) {

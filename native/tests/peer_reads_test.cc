@@ -1,9 +1,10 @@
-// The pull path, stepped by hand. With no engine, no word of a departure can arrive in time to hide
-// what a member read.
+// The paths that read the peers' tensors where they lie, stepped by hand. With no engine, no word
+// of a departure can arrive in time to hide what a member read.
 
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
 #include <deque>
 
 #include "backends/shm_backend.h"
@@ -16,21 +17,39 @@ namespace {
 constexpr size_t kMembers = 3;
 constexpr size_t kLength = 5000;
 
+enum class Path : uint8_t { kPull, kDirect };
+
+using HeapList = std::array<std::shared_ptr<SharedHeap>, kMembers>;
+
 // Starts an allreduce in place.
 struct Member {
-  Member(const Descriptor& memfd, size_t rank, std::vector<pid_t> pids) : values(kLength) {
+  Member(Path path, const Descriptor& memfd, const HeapList& all, size_t rank,
+         std::vector<pid_t> pids) {
     ShmTuning tuning{};
     tuning.chunk_bytes = 4096;
     tuning.pull_threshold = 1;
+    Heaps heaps{.own = all.at(rank), .peers = {}};
+    for (const auto& heap : all) {
+      heaps.peers.push_back(std::make_shared<PeerHeap>(Descriptor::duplicate(heap->fd())));
+    }
     ShmHost host(Descriptor::duplicate(memfd.get()), rank, std::move(pids), tuning,
-                 *usable_kernels().front());
+                 *usable_kernels().front(), heaps);
     backend = host.open(first_ranks(kMembers));
+
+    // Each member's tensor lies at another offset in its heap.
+    heap_ = all.at(rank);
+    block_ = heap_->allocate((kLength + rank) * sizeof(uint64_t));
+    values = {reinterpret_cast<uint64_t*>(block_) + rank, kLength};
     for (size_t index = 0; index < kLength; ++index) values[index] = index << rank;
-    auto* const bytes = reinterpret_cast<std::byte*>(values.data());
+    const std::span<std::byte> bytes = std::as_writable_bytes(values);
     job.reduction.dtype = DType::kUInt64;
-    job.data.append(bytes, bytes, kLength * sizeof(uint64_t));
-    task.emplace(backend->run(job));
+    job.shared = path == Path::kDirect;
+    job.data.append(bytes.data(), bytes.data(), bytes.size());
+    task = std::make_unique<Task>(backend->run(job));
   }
+  Member(const Member&) = delete;
+  Member& operator=(const Member&) = delete;
+  ~Member() { heap_->release(block_); }
 
   bool done() const { return task && task->done(); }
   bool advance() { return task && !task->done() && task->advance(); }
@@ -41,18 +60,25 @@ struct Member {
     return true;
   }
 
-  std::vector<uint64_t> values;
+  std::span<uint64_t> values;
   std::unique_ptr<Backend> backend;
   Job job;
-  std::optional<Task> task;
+  std::unique_ptr<Task> task;
+
+ private:
+  std::shared_ptr<SharedHeap> heap_;
+  std::byte* block_;
 };
 
 // Member 0 knows member 1 by `pid`.
-std::deque<Member> start_members(pid_t pid) {
+std::deque<Member> start_members(Path path, pid_t pid) {
+  HeapList heaps;
+  for (auto& heap : heaps) heap = std::make_shared<SharedHeap>();
   const Descriptor memfd(memfd_create("hvdlib-test", 0));
   std::deque<Member> members;
   for (size_t rank = 0; rank < kMembers; ++rank) {
-    members.emplace_back(memfd, rank, std::vector{getpid(), rank == 0 ? pid : getpid(), getpid()});
+    members.emplace_back(path, memfd, heaps, rank,
+                         std::vector{getpid(), rank == 0 ? pid : getpid(), getpid()});
   }
   return members;
 }
@@ -62,9 +88,9 @@ void advance_until_nothing_moves(std::deque<Member>& members) {
   }
 }
 
-TEST(pull_never_accepts_memory_that_its_owner_has_taken_back) {
+void take_back_at_every_turn(Path path) {
   for (size_t turns = 0; CHECK(turns < 100); ++turns) {
-    std::deque<Member> members = start_members(getpid());
+    std::deque<Member> members = start_members(path, getpid());
     for (size_t turn = 0; turn < turns; ++turn) members[turn % kMembers].advance();
     Member& owner = members.front();
     const bool had_finished = owner.done();
@@ -80,8 +106,16 @@ TEST(pull_never_accepts_memory_that_its_owner_has_taken_back) {
   }
 }
 
+TEST(pull_never_accepts_memory_that_its_owner_has_taken_back) {
+  take_back_at_every_turn(Path::kPull);
+}
+
+TEST(direct_never_accepts_memory_that_its_owner_has_taken_back) {
+  take_back_at_every_turn(Path::kDirect);
+}
+
 TEST(pull_falls_back_on_all_members_if_one_cannot_see_another) {
-  std::deque<Member> members = start_members(0);
+  std::deque<Member> members = start_members(Path::kPull, 0);
   advance_until_nothing_moves(members);
   for (const Member& member : members) CHECK(member.done() && member.holds_the_sum());
 }

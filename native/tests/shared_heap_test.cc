@@ -1,0 +1,90 @@
+#include "transport/shared_heap.h"
+
+#include <fstream>
+
+#include "tests/cluster.h"
+#include "tests/requests.h"
+
+namespace hvd::test {
+namespace {
+
+constexpr size_t kUnit = 65536;  // a multiple of any page size
+
+// Only the direct path maps a heap read-only.
+bool a_peer_heap_is_mapped() {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (mentions(line, " r--s ") && mentions(line, "hvdlib-heap")) return true;
+  }
+  return false;
+}
+
+TEST(heap_locates_a_range_only_within_one_block) {
+  SharedHeap heap;
+  std::byte* const first = heap.allocate(kUnit);
+  std::byte* const second = heap.allocate(kUnit);
+  const std::byte elsewhere{};
+  CHECK(heap.offset_of(second + 8, kUnit - 8) == kUnit + 8);
+  CHECK(!heap.offset_of(first + 8, kUnit));
+  CHECK(!heap.offset_of(&elsewhere, 1));
+  heap.release(first);
+  CHECK(!heap.offset_of(first, 1));
+  heap.release(second);
+}
+
+TEST(heap_joins_a_freed_block_with_the_gaps_on_both_sides) {
+  SharedHeap heap;
+  std::byte* const left = heap.allocate(kUnit);
+  std::byte* const middle = heap.allocate(kUnit);
+  std::byte* const right = heap.allocate(kUnit);
+  for (std::byte* const block : {left, right, middle}) heap.release(block);
+  std::byte* const whole = heap.allocate(3 * kUnit);
+  CHECK(heap.offset_of(whole, 3 * kUnit) == size_t{0});
+  heap.release(whole);
+}
+
+TEST(heap_can_be_read_by_a_peer_as_it_grows_and_after_a_block_is_freed) {
+  SharedHeap heap;
+  PeerHeap peer(Descriptor::duplicate(heap.fd()));
+  std::byte* const small = heap.allocate(kUnit);
+  small[3] = std::byte{1};
+  CHECK_EQ(*peer.view(3, 1), std::byte{1});
+  std::byte* const large = heap.allocate(9 * kUnit);
+  large[8 * kUnit] = std::byte{2};
+  CHECK_EQ(*peer.view(9 * kUnit, 1), std::byte{2});
+  heap.release(large);
+  CHECK_EQ(*peer.view(9 * kUnit, 1), std::byte{0});
+  heap.release(small);
+}
+
+TEST(direct_path_is_taken_only_when_every_member_uses_its_heap) {
+  Cluster cluster({.size = 3, .memory = Memory::kMemfd});
+  const SetKey outer = cluster.add_set({0, 2});
+  Collective collective{.length = 5001, .in_heap_on = {0, 2}};
+  in_parallel(3, [&](int rank) { CHECK_EQ(cluster.run(rank, collective), "right"); });
+  CHECK(!a_peer_heap_is_mapped());
+  collective.set = outer;
+  in_parallel(2, [&](int index) { CHECK_EQ(cluster.run(2 * index, collective), "right"); });
+  CHECK(a_peer_heap_is_mapped());
+}
+
+TEST(direct_path_mixes_with_the_others_in_a_burst) {
+  Cluster cluster({.size = 3, .memory = Memory::kMemfdPulling});
+  const std::vector<int> all = first_ranks(3);
+  const std::vector<Collective> burst{
+      {.length = 5001, .salt = 1, .in_heap_on = all},
+      {.length = 7, .salt = 2, .in_heap_on = all},
+      {.length = 4096, .salt = 3, .tensors = 2, .in_place = true, .in_heap_on = all},
+      {.length = 5001, .salt = 4, .in_heap_on = {1}}};
+  in_parallel(3, [&](int rank) {
+    for (size_t count = 1; count <= burst.size(); ++count) {
+      std::vector<Call*> calls(count);
+      for (size_t index = 0; index < count; ++index)
+        calls[index] = &cluster.start(rank, burst[index]);
+      for (Call* const call : calls) CHECK_EQ(cluster.wait(rank, *call), "right");
+    }
+  });
+}
+
+}  // namespace
+}  // namespace hvd::test
