@@ -106,11 +106,12 @@ def _check_operation(rank, sides, joined, outcome):
 
 def _mismatched(sides, step, absent):
     disagree = len({side.step.call for side in sides.values()}) > 1
-    rejections = [side.rejections for side in sides.values()]
+    histories = {
+        (len(side.rejections), any(last.from_the_usual_line for last in side.rejections[-1:]))
+        for side in sides.values()
+    }
     # A call rejected on the line of this one may have been the counterpart of the peers' call.
-    slipped = len(set(map(len, rejections))) > 1 and any(
-        steps and steps[-1].from_the_usual_line for steps in rejections
-    )
+    slipped = len(histories) > 1 and any(usual for _, usual in histories)
     if disagree or slipped:
         return list(step.members)
     if step.call.kind in ("alltoall", "reducescatter"):
