@@ -193,7 +193,7 @@ def test_a_failed_mpi_job_ends_though_a_peer_never_finalizes(launch):
     jobs = {failure: stuck_job(failure) for failure in failures}
     for failure, job in jobs.items():
         print(failure)
-        assert job.wait().statuses != [0]
+        assert job.wait(2 * PATIENCE).statuses != [0]
 
 
 def test_shutdown_does_not_wait_for_a_stopped_peer(launch):

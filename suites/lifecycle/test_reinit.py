@@ -58,7 +58,10 @@ def test_200_cycles_number_sets_alike_and_leak_nothing(launch, via):
             gc.collect()
             # A joined thread stays listed for a moment.
             names = Path("/proc/self/task").glob
-            until(lambda: "hvdlib" not in str([caught(p.read_text) for p in names("*/comm")]), "")
+            until(
+                lambda: "hvdlib" not in str([caught(p.read_text) for p in names("*/comm")]),
+                "threads",
+            )
             maps = Path("/proc/self/maps").read_text()
             return {
                 "descriptors": len(os.listdir("/proc/self/fd")),
