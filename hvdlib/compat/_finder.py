@@ -1,0 +1,92 @@
+"""Resolves `horovod` and its submodules."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+# The release whose interface hvdlib has. Programs compare against it to learn what they may use.
+_HOROVOD_VERSION = "0.28.1"
+_STAND_IN_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_path")
+
+# These, and their public submodules, are hvdlib's modules of the same name where it has them.
+_FRAMEWORKS = ("torch", "tensorflow", "keras")
+
+# The modules that hvdlib has no twin of: where their names come from. None takes all public ones.
+_ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
+    "horovod": {},
+    "horovod.common": {},
+    "horovod.common.exceptions": {
+        "hvdlib": ["HorovodInternalError"],
+        "hvdlib.compat._exceptions": ["HorovodVersionMismatchError", "HostsUpdatedInterrupt"],
+    },
+    "horovod.common.process_sets": {
+        "hvdlib": ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]
+    },
+    "horovod.torch.compression": {"hvdlib.torch": ["Compression"]},
+    "horovod.torch.functions": {"hvdlib.torch": None},
+    "horovod.torch.mpi_ops": {"hvdlib.torch": None},
+    "horovod.torch.optimizer": {"hvdlib.torch": ["DistributedOptimizer"]},
+    "horovod.torch.sync_batch_norm": {"hvdlib.torch": ["SyncBatchNorm"]},
+}
+
+
+class _Finder(MetaPathFinder, Loader):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname.partition(".")[0] != "horovod":
+            return None
+        if fullname not in _ASSEMBLED and not _has_twin(fullname):
+            # Without a `name`, since `from horovod import x` would replace the message.
+            raise ModuleNotFoundError(f"{fullname} is not supported by hvdlib, which replaces it")
+        return ModuleSpec(fullname, self, is_package=fullname in ("horovod", "horovod.common"))
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name not in _ASSEMBLED:
+            sys.modules[name] = importlib.import_module(_twin(name))
+            return
+        if name == "horovod":
+            vars(module)["__version__"] = _HOROVOD_VERSION
+        for origin, wanted in _ASSEMBLED[name].items():
+            source = importlib.import_module(origin)
+            vars(module).update({key: getattr(source, key) for key in wanted or source.__all__})
+
+
+def _twin(name: str) -> str:
+    return "hvdlib" + name.removeprefix("horovod")
+
+
+def _has_twin(name: str) -> bool:
+    if name.split(".")[1] not in _FRAMEWORKS or "._" in name:
+        return False
+    return importlib.util.find_spec(_twin(name)) is not None
+
+
+_finder = _Finder()
+
+
+def install() -> None:
+    """Makes `import horovod.torch` and its like give hvdlib, even where Horovod is installed.
+
+    It also holds in child processes, for whose sake it adds a folder to `sys.path` and
+    `PYTHONPATH`. Calling it again does nothing.
+    """
+    loaded = sys.modules.get("horovod")
+    if loaded is not None and getattr(loaded, "__loader__", None) is not _finder:
+        raise RuntimeError("call hvdlib.compat.install() before horovod is first imported")
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    # multiprocessing gives its children this process's sys.path in place of their own.
+    if _STAND_IN_FOLDER not in sys.path:
+        sys.path.insert(1, _STAND_IN_FOLDER)
+    inherited = os.environ.get("PYTHONPATH", "")
+    if _STAND_IN_FOLDER not in inherited.split(os.pathsep):
+        os.environ["PYTHONPATH"] = _STAND_IN_FOLDER + (inherited and os.pathsep + inherited)
