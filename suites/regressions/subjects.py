@@ -15,12 +15,8 @@ from lifecycle.inside_rank import PATIENCE, fetch, post
 from lifecycle.whole_jobs import Job
 from regressions.reproduction import RIGHT, outcome_of, verdict_of
 
-# Open MPI would otherwise use every network interface.
-_THIS_HOST_ONLY = {
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,sm",
-    "PRTE_MCA_prte_if_include": "lo",
-}
+# Open MPI's ranks would otherwise open TCP ports too.
+_SHARED_MEMORY = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ SUBJECTS = {
 def run_on_subject(case, subject, folder):
     """The verdict. What the job printed goes to stdout."""
     program = functools.partial(_run_rank, case, subject)
-    job = Job(folder, program, case.size, "mpirun", **_THIS_HOST_ONLY | subject.env | case.env)
+    job = Job(folder, program, case.size, "mpirun", **_SHARED_MEMORY | subject.env | case.env)
     with contextlib.closing(job):
         status = _wait(job, subject.patience)
         unfinished = "hang" if status is None else "the job aborted"
