@@ -14,7 +14,12 @@ def rank_0_submits_first(rank, submit):
             rank.post("submitted")
 
 
-@reproduction(2, "kind in name", "rank 0: hang in 'allreduce.x'\nrank 1: hang in 'broadcast.x'")
+@reproduction(
+    2,
+    "kind in name",
+    "rank 0: hang in 'allreduce.x'\nrank 1: hang in 'broadcast.x'",
+    wrong={"horovod": r"ranks 0, 1: hang \(allreduce.x, broadcast.x\)"},
+)
 def two_kinds_under_one_name(hvd, rank):
     """Cause: the kind is part of the key, so the two requests are never compared.
 
@@ -64,7 +69,12 @@ def name_already_in_flight(hvd, rank):
     expect(hvd.synchronize(first), [2])
 
 
-@reproduction(2, "one namespace", "ranks 0, 1: raised ValueError: the name 'noname.1' is already")
+@reproduction(
+    2,
+    "one namespace",
+    "ranks 0, 1: raised ValueError: the name 'noname.1' is already",
+    wrong={"horovod": "ranks 0, 1: raised ValueError: .* same name as another tensor"},
+)
 def name_that_looks_automatic(hvd, rank):
     """Cause: automatic names are ordinary strings, which a program's own can equal.
 

@@ -2,6 +2,7 @@
 
 from regressions.reproduction import expect, expect_error, reproduction
 
+DRIFTED = r"ranks 0, 1(, 2)?: hang \(allreduce.noname.1, allreduce.noname.2\)"
 SILENT = r"ranks 0, 1: got \[11.0, 11.0\] instead of an error"
 
 
@@ -23,7 +24,12 @@ def rank_0_skips_the_weight(hvd, rank, bias_values, complaint):
     expect_error(hvd.HorovodInternalError, complaint, bias if rank.number == 0 else weight)
 
 
-@reproduction(2, "one counter", "rank 0: hang in 'noname.2'\nrank 1: hang in 'noname.1'")
+@reproduction(
+    2,
+    "one counter",
+    "rank 0: hang in 'noname.2'\nrank 1: hang in 'noname.1'",
+    wrong={"horovod": DRIFTED},
+)
 def unnamed_after_a_rejected_call(hvd, rank):
     """Cause: an extra call that rank 0 is refused still uses up a number there.
 
@@ -35,7 +41,12 @@ def unnamed_after_a_rejected_call(hvd, rank):
     expect(total(hvd, rank), [3])
 
 
-@reproduction(3, "one counter", "ranks 0, 1: hang in 'noname.2'\nrank 2: hang in 'noname.1'")
+@reproduction(
+    3,
+    "one counter",
+    "ranks 0, 1: hang in 'noname.2'\nrank 2: hang in 'noname.1'",
+    wrong={"horovod": DRIFTED},
+)
 def unnamed_after_a_subset_operation(hvd, rank):
     """Cause: all process sets share a counter, so the members of a subset run ahead.
 
@@ -48,7 +59,12 @@ def unnamed_after_a_subset_operation(hvd, rank):
     expect(total(hvd, rank), [6])
 
 
-@reproduction(2, "one counter", "rank 0: hang in 'noname.2'\nrank 1: hang in 'noname.1'")
+@reproduction(
+    2,
+    "one counter",
+    "rank 0: hang in 'noname.2'\nrank 1: hang in 'noname.1'",
+    wrong={"horovod": DRIFTED},
+)
 def named_and_unnamed_in_opposite_order(hvd, rank):
     """Cause: named operations, which may come in any order, advance the counter too.
 
@@ -62,7 +78,12 @@ def named_and_unnamed_in_opposite_order(hvd, rank):
         expect(hvd.synchronize(handles[name]), [2 * value])
 
 
-@reproduction(2, "type as name", "rank 0: hang in 'dict'\nrank 1: hang in 'NoneType'")
+@reproduction(
+    2,
+    "type as name",
+    "rank 0: hang in 'dict'\nrank 1: hang in 'NoneType'",
+    wrong={"horovod": r"ranks 0, 1: hang \(broadcast.NoneType.sz, broadcast.dict.sz\)"},
+)
 def object_broadcast_to_a_placeholder(hvd, rank):
     """Cause: the default name comes from the type of the argument, which only the root has.
 
@@ -72,7 +93,7 @@ def object_broadcast_to_a_placeholder(hvd, rank):
     expect(hvd.broadcast_object({"epoch": 3} if rank.number == 0 else None), {"epoch": 3})
 
 
-@reproduction(2, "no call sites", SILENT)
+@reproduction(2, "no call sites", SILENT, wrong={"horovod": DRIFTED})
 def call_skipped_after_a_rejection(hvd, rank):
     """Cause: rank 0 handles an error by going on to the bias, while rank 1 is at the weight.
 
@@ -94,7 +115,7 @@ def skipped_call_of_another_shape(hvd, rank):
     rank_0_skips_the_weight(hvd, rank, [10.0], "shape")
 
 
-@reproduction(2, "no call sites", SILENT, wrong={"hvdlib": SILENT})
+@reproduction(2, "no call sites", SILENT, wrong={"hvdlib": SILENT, "horovod": SILENT})
 def skipped_call_of_the_same_shape(hvd, rank):
     """Cause: as above, but only the lines that made the calls tell them apart.
 
@@ -105,7 +126,7 @@ def skipped_call_of_the_same_shape(hvd, rank):
     rank_0_skips_the_weight(hvd, rank, [10.0, 10.0], "call site")
 
 
-@reproduction(2, "no call sites", SILENT, env={"HVDLIB_CHECK": "strict"})
+@reproduction(2, "no call sites", SILENT, env={"HVDLIB_CHECK": "strict"}, wrong={"horovod": SILENT})
 def skipped_call_under_strict_checks(hvd, rank):
     """The same program, with the setting that makes hvdlib compare call sites."""
     skipped_call_of_the_same_shape.program(hvd, rank)
@@ -116,6 +137,7 @@ def skipped_call_under_strict_checks(hvd, rank):
     "no stall detection",
     "rank 0: hang in 'bias'\nrank 1: hang in 'weight'",
     env={"HVDLIB_DEADLOCK_TIME_SECONDS": "0.5"},
+    wrong={"horovod": r"ranks 0, 1: hang \(allreduce.bias, allreduce.weight\)"},
 )
 def skipped_named_call(hvd, rank):
     """Cause: each rank waits under a name that the other will not submit.

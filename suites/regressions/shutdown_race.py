@@ -2,6 +2,8 @@
 
 from regressions.reproduction import expect, expect_error, reproduction
 
+SHUT_DOWN = "rank 1: raised the wrong error, HorovodInternalError: Horovod has been shut down"
+
 
 def rank_0_leaves(hvd, rank):
     """Returns once it has left; true on the rank that stays."""
@@ -12,7 +14,12 @@ def rank_0_leaves(hvd, rank):
     return rank.number != 0
 
 
-@reproduction(2, "shutdown spreads", "rank 1: raised the wrong error, ValueError: not initialised")
+@reproduction(
+    2,
+    "shutdown spreads",
+    "rank 1: raised the wrong error, ValueError: not initialised",
+    wrong={"horovod": SHUT_DOWN},
+)
 def invalid_call_after_a_peer_left(hvd, rank):
     """Cause: a peer's shutdown ends this rank's runtime, so which error it gets is a race.
 
@@ -24,7 +31,12 @@ def invalid_call_after_a_peer_left(hvd, rank):
         expect_error(ValueError, "divi|multiple", lambda: hvd.alltoall(uneven))
 
 
-@reproduction(2, "anonymous loss", "rank 1: raised the wrong error, .*: a peer shut down")
+@reproduction(
+    2,
+    "anonymous loss",
+    "rank 1: raised the wrong error, .*: a peer shut down",
+    wrong={"horovod": SHUT_DOWN},
+)
 def valid_call_after_a_peer_left(hvd, rank):
     """Cause: the news of a shutdown does not carry its origin.
 

@@ -6,6 +6,7 @@ A subject may hang or abort, and not every one can be initialised twice, so no p
 import contextlib
 import functools
 import importlib
+import re
 import subprocess
 import time
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ class Subject:
     tensor: tuple[str, str]  # the module and function that make its tensors
     patience: float  # seconds, from the end of the imports, after which a rank counts as hanging
     env: dict[str, str] = field(default_factory=dict)
+    clues: str | None = None  # finds in the job's output why it hung or aborted
 
 
 SUBJECTS = {
@@ -35,6 +37,7 @@ SUBJECTS = {
         15,
         # The second makes it print what a hanging job waits for.
         {"HOROVOD_DYNAMIC_PROCESS_SETS": "1", "HOROVOD_STALL_CHECK_TIME_SECONDS": "3"},
+        r"(?m)(?<=^\d: \[).+(?=\]$)|called after MPI_FINALIZE",
     ),
 }
 
@@ -49,6 +52,8 @@ def run_on_subject(case, subject, folder):
         verdict = verdict_of(job.posted(f"outcome {n}") or unfinished for n in range(case.size))
         if verdict == RIGHT and status != 0:
             verdict = "hang at exit" if status is None else f"exit status {status}"
+        if verdict != RIGHT and subject.clues and (clues := re.findall(subject.clues, job.output)):
+            verdict += f" ({', '.join(sorted(set(clues)))})"
         return verdict
 
 

@@ -16,10 +16,16 @@ def restart(hvd, rank, size, **options):
     hvd.init(**options)
 
 
+WRONG_SET = r"rank 1: got \[5.0\] instead of an error"
 FINALISED = "ranks 0, 1: raised HorovodInternalError: the transport has been finalised"
 
 
-@reproduction(2, "one life", FINALISED)
+@reproduction(
+    2,
+    "one life",
+    FINALISED,
+    wrong={"horovod": r"ranks 0, 1: the job aborted \(called after MPI_FINALIZE\)"},
+)
 def init_after_shutdown(hvd, rank):
     """Cause: shutdown finalises MPI, which a process can initialise only once.
 
@@ -37,7 +43,7 @@ def init_after_shutdown_with_mpi4py(hvd, rank):
     init_after_shutdown.program(hvd, rank)
 
 
-@reproduction(3, "sets by id", r"rank 1: got \[5.0\] instead of an error", mpi4py_first=True)
+@reproduction(3, "sets by id", WRONG_SET, mpi4py_first=True, wrong={"horovod": WRONG_SET})
 def process_set_kept_across_init(hvd, rank):
     """Cause: the object keeps its id, and the next init gives that id to other ranks.
 
