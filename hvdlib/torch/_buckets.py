@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,7 +102,11 @@ class _Flight:
 
 
 class Bucket:
-    """While it is in flight its parameters have no `.grad`, so autograd cannot write into it."""
+    """While it is in flight its parameters have no `.grad`, so autograd cannot write into it.
+
+    Gradients are copied in together, at launch: after each of backward's matrix products the
+    interpreter's caches are cold, and the same work costs several times as much.
+    """
 
     def __init__(self, name: str, slots: list[Slot]) -> None:
         self.name = name
@@ -112,20 +115,9 @@ class Bucket:
         self._places: dict[Slot, _Place] = {}
         self._flat: list[Tensor] = []  # one for each dtype
 
-    def take_in(self, slot: Slot) -> None:
-        """Moves a new gradient into place at once, while it is in cache."""
-        gradient = slot.parameter.grad
-        if gradient is not None and not gradient.requires_grad:
-            slot.measure()
-            view = self._claim([slot])[0]
-            if view is not gradient:
-                slot.parameter.grad = view.copy_(gradient)
-
     def launch(self, recipe: Recipe, without: Iterable[Slot] = ()) -> None:
         """Sends zeros for absent gradients, and for those `without`, which it leaves alone."""
-        for slot in self.slots:
-            slot.measure()
-        views, share, skipped = self._claim(self.slots), recipe.share, set(without)
+        views, share, skipped = self._claim(), recipe.share, set(without)
         given, graphs = set(), {}
         for slot, view in zip(self.slots, views, strict=True):
             gradient = None if slot in skipped else slot.contribution(share)
@@ -133,9 +125,9 @@ class Bucket:
                 view.zero_()
                 continue
             if gradient.requires_grad:
-                graphs[slot] = gradient
+                graphs[slot], gradient = gradient, gradient.detach()
             if gradient is not view:
-                view.copy_(gradient.detach().to_dense())
+                view.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
             given.add(slot)
         # A compressor sees one gradient at a time, as it may depend on the shape or the range.
         tensors = self._flat if recipe.compression is NoCompression else views
@@ -164,17 +156,18 @@ class Bucket:
             else:
                 slot.parameter.grad = total * share + late
 
-    def _claim(self, slots: list[Slot]) -> list[Tensor]:
-        views: list[Any] = [self._places[s].claim(s) for s in slots] if self._places else [None]
-        if any(view is None for view in views):
+    def _claim(self) -> list[Tensor]:
+        for slot in self.slots:
+            slot.measure()
+        claimed = [place.claim(slot) for slot, place in self._places.items()]
+        views = {s: view for s, view in zip(self._places, claimed, strict=True) if view is not None}
+        if len(views) < len(self.slots):
             self._allocate()
-            views = [self._places[slot].claim(slot) for slot in slots]
-        return views
+            return self._claim()
+        return [views[slot] for slot in self.slots]
 
     def _allocate(self) -> None:
         self._places, self._flat = {}, []
-        for slot in self.slots:
-            slot.measure()
         for dtype in dict.fromkeys(slot.dtype for slot in self.slots):
             lengths = {slot: _padded_bytes(slot) for slot in self.slots if slot.dtype == dtype}
             memory, start = shared_bytes(sum(lengths.values())), 0

@@ -166,7 +166,6 @@ class Reducer:
         bucket = self._bucket_of.get(slot)
         if bucket is None or bucket.flight is not None or slot.kind != DENSE:
             return
-        bucket.take_in(slot)
         if (awaited := self._awaited.get(bucket)) and slot in awaited:
             awaited.remove(slot)
             if not awaited:

@@ -5,6 +5,7 @@ import gc
 import inspect
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -114,6 +115,26 @@ def test_buckets_leave_while_backward_is_still_running(hvd, world):
         world.barrier()
     OnRanks().train(optimizer, model, loss_of(model), [0])
     assert world.rank != 0 or "bucket 0: 4.bias to" in pending[0]
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_buckets_are_allocated_once(hvd, world, monkeypatch, set_to_none):
+    model, allocated = mlp(), []
+
+    def allocate(count):
+        allocated.append(hvdlib.empty(count, "uint8"))
+        return allocated[-1]
+
+    monkeypatch.setattr("hvdlib.torch._buckets.shared_bytes", allocate)
+    optimizer, counts = DistributedOptimizer(sgd(model.parameters())), set()
+    for step in STEPS:
+        optimizer.zero_grad(set_to_none=set_to_none)
+        error(model, world.rank, step).backward()
+        optimizer.step()
+        counts.add(len(allocated))
+    assert len(counts) == 1
+    for parameter in model.parameters():
+        assert any(np.shares_memory(parameter.grad.numpy(), memory) for memory in allocated)
 
 
 def test_a_copy_trains_the_copied_model_even_if_one_rank_makes_more(hvd, world):
