@@ -3,15 +3,22 @@
 from regressions.reproduction import expect, expect_error, reproduction
 
 
-def rank_0_submits_first(rank, submit):
-    """Its operations are all in flight together, since none can end before rank 1 joins in."""
-    if rank.number != 0:
-        rank.fetch("submitted")
-    try:
-        return submit()
-    finally:
-        if rank.number == 0:
-            rank.post("submitted")
+def rank_0_submits_first(hvd, rank, submit):
+    """Its operations are all in flight together, since none can end before the peers join in.
+
+    `submit` gives pairs of a handle and its sum. If rank 0 is refused the peers submit nothing, as
+    their outcome would depend on how soon its earlier operations end.
+    """
+    pending = []
+    if rank.number == 0:
+        try:
+            pending = submit()
+        finally:
+            rank.post("accepted", bool(pending))
+    elif rank.fetch("accepted"):
+        pending = submit()
+    for handle, total in pending:
+        expect(hvd.synchronize(handle), [total])
 
 
 @reproduction(
@@ -72,8 +79,8 @@ def name_already_in_flight(hvd, rank):
 @reproduction(
     2,
     "one namespace",
-    "ranks 0, 1: raised ValueError: the name 'noname.1' is already",
-    wrong={"horovod": "ranks 0, 1: raised ValueError: .* same name as another tensor"},
+    "rank 0: raised ValueError: the name 'noname.1' is already",
+    wrong={"horovod": "rank 0: raised ValueError: .* same name as another tensor"},
 )
 def name_that_looks_automatic(hvd, rank):
     """Cause: automatic names are ordinary strings, which a program's own can equal.
@@ -85,15 +92,14 @@ def name_that_looks_automatic(hvd, rank):
 
     def submit():
         return [
-            hvd.allreduce_async(rank.tensor([float(value)]), name=name, op=hvd.Sum)
+            (hvd.allreduce_async(rank.tensor([float(value)]), name=name, op=hvd.Sum), 2 * value)
             for value, name in enumerate(names)
         ]
 
-    for value, handle in enumerate(rank_0_submits_first(rank, submit)):
-        expect(hvd.synchronize(handle), [2 * value])
+    rank_0_submits_first(hvd, rank, submit)
 
 
-@reproduction(3, "names ignore sets", "ranks 0, 1: raised ValueError: the name 'loss' is already")
+@reproduction(3, "names ignore sets", "rank 0: raised ValueError: the name 'loss' is already")
 def one_name_in_two_process_sets(hvd, rank):
     """Cause: one table of names serves all process sets.
 
@@ -105,7 +111,9 @@ def one_name_in_two_process_sets(hvd, rank):
 
     def submit():
         own = rank.tensor([rank.number + 1.0])
-        return [hvd.allreduce_async(own, name="loss", op=hvd.Sum, **s) for s in sets.values()]
+        return [
+            (hvd.allreduce_async(own, name="loss", op=hvd.Sum, **options), total)
+            for total, options in sets.items()
+        ]
 
-    for total, handle in zip(sets, rank_0_submits_first(rank, submit), strict=True):
-        expect(hvd.synchronize(handle), [total])
+    rank_0_submits_first(hvd, rank, submit)

@@ -65,7 +65,7 @@ class Network:
         self.turn = threading.Condition()
         self.operations = collections.defaultdict(list)  # by key, oldest first
         self.departed = collections.defaultdict(list)  # ranks, by life
-        self.posted = set()
+        self.posted = {}
         self._awaited = {}
         self._stuck = set()
 
@@ -235,12 +235,16 @@ def run_on_control(case, fault):
         raise ValueError(f"the control has no fault {fault!r}")
     network = Network(case.size)
 
+    def post(name, value=None):
+        network.posted[name] = value
+
     def run_rank(number):
         def fetch(name):
             if not network.wait(number, lambda: name in network.posted):
                 raise Hang(f"hang until {name!r} is posted")
+            return network.posted[name]
 
-        rank = SimpleNamespace(number=number, tensor=np.array, post=network.posted.add, fetch=fetch)
+        rank = SimpleNamespace(number=number, tensor=np.array, post=post, fetch=fetch)
         with network.turn:
             try:
                 return outcome_of(case.program, Control(network, number, fault), rank)

@@ -15,7 +15,7 @@ class WrongOutcomeError(Exception):
 class Reproduction:
     """`program(hvd, rank)` runs on each of `size` ranks, and starts with `hvd` uninitialised.
 
-    `rank.tensor(values)` makes a tensor of the subject's kind. `rank.post(name)` and
+    `rank.tensor(values)` makes a tensor of the subject's kind. `rank.post(name, value)` and
     `rank.fetch(name)` order the ranks without the subject's help.
 
     A control with `fault` must give a verdict that matches `caught`. `wrong` has the same kind of
