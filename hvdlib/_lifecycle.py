@@ -13,7 +13,7 @@ from hvdlib import _handles, _native, _runtime, _timeline
 from hvdlib._bootstrap.identity import release_lifelines
 from hvdlib._bootstrap.start import start
 from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib._registration import register_all
+from hvdlib._registration import RepeatedSetError, register_all
 from hvdlib._settings import read_settings
 
 _lock = threading.RLock()  # a signal handler may shut down during init
@@ -36,7 +36,7 @@ def init(
 
     `comm` limits the job to a list of the launcher's ranks, or to an mpi4py communicator.
     `process_sets` are registered in order. Calling it again before `shutdown` does nothing.
-    If it raises, hvdlib is not initialised.
+    If it raises, hvdlib is not initialised, unless only a listed set repeated another.
     """
     with _lock:
         if _runtime.active is not None and not _runtime.active.job.session.inherited():
@@ -45,6 +45,8 @@ def init(
             _runtime.observer("init")
         try:
             _join(list(comm) if isinstance(comm, Iterator) else comm, _listed_sets(process_sets))
+        except RepeatedSetError:
+            raise  # as in Horovod, the job goes on without that set and those after it
         except BaseException as error:
             if _runtime.active is not None and not _runtime.active.job.session.inherited():
                 _leave(f"failed in init() with {_describe(error)}")

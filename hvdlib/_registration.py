@@ -14,6 +14,10 @@ from hvdlib._process_set import ProcessSet, global_process_set
 _NAME = "hvdlib: add or remove a process set"
 
 
+class RepeatedSetError(ValueError):
+    """A set with these ranks is already registered."""
+
+
 def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet:
     """Registers a set, or one made from these ranks. Every rank of the job calls it, in order."""
     runtime = _runtime.current()
@@ -99,4 +103,6 @@ def _check(runtime: _runtime.Runtime, sets: list[list[int]]) -> None:
         for set_id, known in runtime.process_sets.items():
             if known.ranks == ranks:
                 which = "the global one" if set_id == 0 else f"id {set_id}"
-                raise ValueError(f"a process set of ranks {ranks} is already registered: {which}")
+                raise RepeatedSetError(
+                    f"a process set of ranks {ranks} is already registered: {which}"
+                )
