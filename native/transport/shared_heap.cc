@@ -89,10 +89,10 @@ PeerHeap::~PeerHeap() {
 const std::byte* PeerHeap::view(size_t offset, size_t bytes) {
   if (offset + bytes > mapped_bytes_) {
     const size_t wanted = std::bit_ceil(offset + bytes);
-    void* const base = base_ == nullptr
-                           ? mmap(nullptr, wanted, PROT_READ, MAP_SHARED, memfd_.get(), 0)
-                           : mremap(base_, mapped_bytes_, wanted, MREMAP_MAYMOVE);
+    // Not mremap, which ThreadSanitizer does not follow.
+    void* const base = mmap(nullptr, wanted, PROT_READ, MAP_SHARED, memfd_.get(), 0);
     if (base == MAP_FAILED) throw_errno("cannot map a peer's shared tensors");
+    if (base_ != nullptr) munmap(base_, mapped_bytes_);
     madvise(base, wanted, MADV_DONTFORK);
     base_ = base;
     mapped_bytes_ = wanted;
