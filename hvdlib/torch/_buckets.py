@@ -76,6 +76,7 @@ class _Place:
     def __init__(self, slot: Slot, memory: Array) -> None:
         self._form = (slot.dtype, slot.parameter.shape, slot.strides)
         self._memory = memory
+        self._address = 0
         self._loan: weakref.ref[Array] | None = None
         self._view: weakref.ref[Tensor] | None = None
 
@@ -86,9 +87,15 @@ class _Place:
             return None
         if self._view is not None and self._loan is not None and self._loan() is not None:
             view = self._view()
-            return view if view is slot.parameter.grad else None
+            if view is None or view is not slot.parameter.grad:
+                return None
+            # Assigning to `.data` leaves it the same object, over other memory or in another form.
+            found = (view.data_ptr(), view.dtype, view.shape, view.stride())
+            return view if found == (self._address, *self._form) else None
         loan = self._memory[:]
-        view = torch.frombuffer(loan, dtype=dtype).as_strided(shape, strides)
+        # Detached, since autograd forbids a view much of what programs do to `.grad` in place.
+        view = torch.frombuffer(loan, dtype=dtype).as_strided(shape, strides).detach()
+        self._address = view.data_ptr()
         self._loan, self._view = weakref.ref(loan), weakref.ref(view)
         return view
 

@@ -281,6 +281,47 @@ def test_gradients_that_the_program_assigns_or_replaces(world, op):
     assert_same_training(world, program)
 
 
+@both_ops
+@pytest.mark.parametrize("how", ["clamp", "clamp and keep", "cast and back"])
+def test_gradients_whose_data_is_rebound(world, op, how):
+    def program(run):
+        model, kept = mlp(), []
+        optimizer = run.wrap(sgd(model.parameters()), op=op)
+        for step in STEPS:
+            optimizer.zero_grad(set_to_none=False)
+            run.loss(lambda *key: error(model, *key), step).backward()
+            if "keep" in how:
+                kept += [parameter.grad.data for parameter in model.parameters()]
+            if "clamp" in how:
+                for parameter in model.parameters():
+                    parameter.grad.data = parameter.grad.data.clamp(-0.05, 0.05)
+            optimizer.step()
+            if "cast" in how:
+                model.float().double()
+            run.record(model)
+        run.record(*kept)
+
+    assert_same_training(world, program)
+
+
+@both_ops
+def test_gradients_are_detached_and_penalised_in_place(world, op):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()), op=op)
+        for step in STEPS:
+            run.loss(lambda *key: error(model, *key), step).backward()
+            for parameter in model.parameters():
+                parameter.grad.add_(1e-3 * torch.sign(parameter))
+            optimizer.step()
+            for parameter in model.parameters():
+                parameter.grad.detach_()
+                parameter.grad.zero_()
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
 def test_a_gradient_that_the_program_keeps_is_not_overwritten(world):
     def program(run):
         model, kept = mlp(), []
