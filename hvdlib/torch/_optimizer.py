@@ -74,6 +74,10 @@ class Wrapper(Optimizer):
     def backward_passes_per_step(self) -> int:
         return self._hvd_options.passes_per_step
 
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
+
     @property
     def process_set(self) -> ProcessSet:
         return self._hvd_options.recipe.process_set

@@ -99,6 +99,24 @@ def test_only_the_last_pass_of_a_window_communicates(hvd, world):
         optimizer.step()
 
 
+def test_backward_passes_per_step_can_be_assigned(hvd, world):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()), backward_passes_per_step=4)
+        for passes in (2, 1, 3):
+            optimizer.backward_passes_per_step = passes
+            assert optimizer.backward_passes_per_step == passes
+            optimizer.zero_grad()
+            for part in range(passes):
+                run.loss(loss_of(model), passes, part).backward()
+            run.record(*(parameter.grad for parameter in model.parameters()))
+            optimizer.step()
+
+    assert_same_training(world, program)
+    with pytest.raises(ValueError, match="positive"):
+        DistributedOptimizer(sgd(mlp().parameters())).backward_passes_per_step = 0
+
+
 def test_buckets_leave_while_backward_is_still_running(hvd, world):
     model, pending = mlp(), []
     optimizer = DistributedOptimizer(sgd(model.parameters()), model.named_parameters())
