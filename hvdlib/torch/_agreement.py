@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from hvdlib._calls import Max
+from hvdlib._calls import Sum
 from hvdlib._errors import MismatchError, name_ranks
 from hvdlib._numpy_api import allreduce_
 from hvdlib._objects import allgather_object
@@ -24,14 +24,20 @@ def exchange(value: V, name: str, process_set: ProcessSet) -> dict[int, V]:
     If all have the same repr, the result holds this rank's alone, and costs one small allreduce
     however many ranks there are.
     """
+    return counted_exchange(value, name, process_set)[0]
+
+
+def counted_exchange(value: V, name: str, process_set: ProcessSet) -> tuple[dict[int, V], int]:
+    """As `exchange`, and the number of members that have not called `join`."""
     binding = usable(process_set)
-    digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "little")
-    bounds = np.array([digest, -digest], np.int64)
-    highest, negated_lowest = allreduce_(bounds, name=name, op=Max, process_set=process_set)
-    if highest == -negated_lowest:
-        return {binding.ranks[binding.index or 0]: value}
+    # Unequal digests average to one of them only by a collision. Six bytes leave room for the sum.
+    digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6], "little")
+    sums = np.array([digest, 1], np.int64)
+    total, active = allreduce_(sums, name=name, op=Sum, process_set=process_set).tolist()
+    if total == digest * active:
+        return {binding.ranks[binding.index or 0]: value}, active
     values = zip(binding.ranks, allgather_object(value, name, process_set), strict=True)
-    return {rank: given for rank, given in values if given is not None}
+    return {rank: given for rank, given in values if given is not None}, active
 
 
 def first_difference(subject: str, lists: Mapping[int, Sequence[str]]) -> MismatchError | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hvdlib._arrays import Array
-from hvdlib._calls import Sum
+from hvdlib._calls import Average, Sum
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._handles import synchronize
 from hvdlib._process_set import ProcessSet
@@ -33,11 +33,15 @@ class Recipe:
     predivide: float = 1.0
     sparse_as_dense: bool = False
     copies: bool = False  # one rank gives its total, and the others nothing
+    joined: int = 0  # members that sat in join() during the latest round, and so give nothing
 
     @property
     def share(self) -> float:
         """The part of a total that each rank gives when it is reduced again."""
-        return 1 / (self.process_set.size() or 1) if self.op == Sum and not self.copies else 1.0
+        if self.copies or not (self.op == Sum or (self.op == Average and self.joined)):
+            return 1.0
+        size = self.process_set.size() or 1
+        return (1 if self.op == Sum else size) / (size - self.joined)
 
     def start(self, tensors: Sequence[Tensor], name: str) -> Transfer:
         return Transfer(self, tensors, name)

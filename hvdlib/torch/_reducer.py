@@ -12,6 +12,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from torch import Tensor
 from hvdlib._calls import Sum
 from hvdlib._errors import HorovodInternalError, MismatchError, name_ranks
 from hvdlib._process_set import Binding
-from hvdlib.torch._agreement import exchange, first_difference
+from hvdlib.torch._agreement import counted_exchange, first_difference
 from hvdlib.torch._buckets import Bucket, Recipe, divide
 from hvdlib.torch._slots import ABSENT, DENSE, SPARSE, Slot, can_watch
 from hvdlib.torch._sparse import sparse_allreduce_async
@@ -103,7 +104,7 @@ class Reducer:
                 on_gradient(reducer, slot)
 
         slot = Slot(parameter, name)
-        slot.watch(forward, self.recipe.op == Sum)
+        slot.watch(forward)
         _owners[id(parameter)] = self
         return slot
 
@@ -112,6 +113,7 @@ class Reducer:
         binding = self.recipe.process_set._binding
         if self.binding is not binding:
             self.binding, self.number, self._totals = binding, None, SPENT
+            self.recipe = replace(self.recipe, joined=0)
             self._forget_plan()
 
     def _forget_plan(self) -> None:
@@ -174,7 +176,7 @@ class Reducer:
     def reduce(self, failed: bool = False, waiting: bool = False) -> None:
         """Runs a round. `waiting`: the program has not run since the last one."""
         try:
-            while self._round(self.recipe, failed, waiting and not self._contributed):
+            while self._round(failed, waiting and not self._contributed):
                 pass
         finally:
             self.passes, self._arrivals, self._full, self._awaited = 0, {}, None, {}
@@ -182,18 +184,22 @@ class Reducer:
     def copy_totals(self, is_source: bool) -> None:
         if not is_source:
             self._drop_gradients()
-        self._round(Recipe(self.recipe.process_set, Sum, copies=True), False, False)
+        self._round(False, False, copies=True)
 
     def _drop_gradients(self) -> None:
         for slot in self._slots:
             slot.parameter.grad = None
             slot.unsettle()
 
-    def _round(self, recipe: Recipe, failed: bool, bystander: bool) -> bool:
+    def _round(self, failed: bool, bystander: bool, copies: bool = False) -> bool:
         """Returns whether another is needed."""
         self.refresh()
         own = self._report(failed, bystander)
-        reports = exchange(own, f"optimizer {self.number}: gradients", recipe.process_set)
+        process_set = self.recipe.process_set
+        reports, active = counted_exchange(own, f"optimizer {self.number}: gradients", process_set)
+        if (joined := (process_set.size() or active) - active) != self.recipe.joined:
+            self.recipe = replace(self.recipe, joined=joined)
+        recipe = Recipe(process_set, Sum, copies=True) if copies else self.recipe
         error: HorovodInternalError | None = first_difference(
             "an optimizer's parameters", {rank: r.parameters for rank, r in reports.items()}
         )
@@ -218,6 +224,9 @@ class Reducer:
         self._plan_for(kinds, counted)
         self._transfer(recipe, kinds, launched)
         self._totals = KEPT
+        if self.recipe.share != 1:
+            for slot in self._slots:
+                slot.look_ahead()
         return any(report.late for report in counted)
 
     def _report(self, failed: bool, bystander: bool) -> _Report:

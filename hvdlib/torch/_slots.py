@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ class Slot:
     """`.grad` holds either this rank's *contribution* or the *total* that all ranks share.
 
     A total can be reduced again, as when a second backward pass adds to it. An average of equal
-    totals is that total; for a sum, each rank first scales its copy by `share`, which is 1/N.
+    totals is that total; for a sum, or if some ranks have joined, each rank first scales its copy
+    by `share`.
     """
 
     def __init__(self, parameter: Tensor, name: str) -> None:
@@ -37,29 +39,38 @@ class Slot:
         self._total: Callable[[], Tensor | None] = _nothing
         self._version_at_step = -1
         self._total_before: Tensor | None = None
+        self._looks_ahead = False
 
-    def watch(self, on_gradient: Callable[[Slot], None], sums: bool) -> None:
-        """The hooks go when the slot does. A frozen parameter gets them too, in case it thaws."""
-        parameter, reference = self.parameter, weakref.ref(self)
-        if not (parameter.is_floating_point() or parameter.is_complex()):
-            return
-
-        def before(_: Tensor) -> None:
-            if (slot := reference()) is not None:
-                slot._total_before = slot._copy_of_total()
+    def watch(self, on_gradient: Callable[[Slot], None]) -> None:
+        reference = weakref.ref(self)
 
         def after(_: Tensor) -> None:
             if (slot := reference()) is not None and not slot.retired:
                 on_gradient(slot)
 
+        self._hook(self.parameter.register_post_accumulate_grad_hook, after)
+
+    def look_ahead(self) -> None:
+        """From now on, sees `.grad` before autograd adds to it. That costs time in every pass."""
+        if self._looks_ahead:
+            return
+        self._looks_ahead, reference = True, weakref.ref(self)
+
+        def before(_: Tensor) -> None:
+            if (slot := reference()) is not None:
+                slot._total_before = slot._copy_of_total()
+
+        self._hook(self.parameter.register_hook, before)
+
+    def _hook(self, register: Callable[..., Any], hook: Callable[[Tensor], None]) -> None:
+        """The hook goes when the slot does. A frozen parameter gets it too, in case it thaws."""
+        parameter = self.parameter
+        if not (parameter.is_floating_point() or parameter.is_complex()):
+            return
         trainable = parameter.requires_grad
         parameter.requires_grad = True
-        hooks = [parameter.register_post_accumulate_grad_hook(after)]  # type: ignore[no-untyped-call]
-        if sums:
-            hooks.append(parameter.register_hook(before))  # type: ignore[no-untyped-call]
+        weakref.finalize(self, register(hook).remove)
         parameter.requires_grad = trainable
-        for hook in hooks:
-            weakref.finalize(self, hook.remove)
 
     def measure(self) -> str:
         """Follows casts and changes of memory format. Returns what must be equal on all ranks."""
@@ -104,7 +115,7 @@ class Slot:
     def note_gradient(self, share: float) -> None:
         """Autograd has just added to `.grad`."""
         total, self._total_before = self._total_before, None
-        if total is not None and self.parameter.grad is not None:
+        if total is not None and share != 1 and self.parameter.grad is not None:
             self.parameter.grad = self.parameter.grad + total * (share - 1)
         self.unsettle()
 

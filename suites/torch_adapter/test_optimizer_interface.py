@@ -12,7 +12,7 @@ from torch import nn
 
 import hvdlib
 from hvdlib._supervision import pending_operations
-from hvdlib.torch import Adasum, DistributedOptimizer, Sum
+from hvdlib.torch import Adasum, Average, DistributedOptimizer, Sum
 from torch_adapter.reference import (
     STEPS,
     OnRanks,
@@ -233,6 +233,34 @@ def test_ranks_that_run_out_of_data_join(hvd, world):
             for step in range(batches[world.rank] if on_ranks else 3):
                 optimizer.zero_grad()
                 run.loss(loss, step).backward()
+                optimizer.step()
+            if on_ranks:
+                hvd.join()
+                hvd.broadcast_parameters(model.state_dict(), 2)
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
+@pytest.mark.parametrize("op", [Average, Sum], ids=["average", "sum"])
+@pytest.mark.parametrize("again", ["second pass", "assignment"])
+def test_totals_that_are_reduced_again_after_peers_have_joined(hvd, world, op, again):
+    def program(run):
+        model, on_ranks = mlp(), isinstance(run, OnRanks)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), op=op)
+        for batches in ([1, 2, 4], [3, 0, 4]):
+
+            def loss(rank, step, part, batches=batches):
+                return error(model, rank, step, part) * (step < batches[rank])
+
+            for step in range(batches[world.rank] if on_ranks else 4):
+                optimizer.zero_grad()
+                run.loss(loss, step, 0).backward()
+                if again == "second pass":
+                    run.loss(loss, step, 1).backward()
+                else:
+                    for parameter in model.parameters():
+                        parameter.grad = parameter.grad.clamp(-0.5, 0.5)
                 optimizer.step()
             if on_ranks:
                 hvd.join()
