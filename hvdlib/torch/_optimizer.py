@@ -153,12 +153,12 @@ class _GradientWrapper(Wrapper):
             args = (None, *args)
         result = self._hvd_step(*args, **kwargs)
         for reducer in self._hvd_reducers():
-            reducer.note_step()
+            reducer.note_step(self._hvd_reducer)
         return next((own for own, common in losses if common is result), result)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         for reducer in self._hvd_reducers():
-            reducer.note_zero_grad()
+            reducer.note_zero_grad(self._hvd_reducer)
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -133,17 +133,24 @@ class Reducer:
     def replaced(self) -> bool:
         return any(slot.replaced for slot in self._slots)
 
-    def note_zero_grad(self) -> None:
+    def note_zero_grad(self, caller: Reducer) -> None:
         self.passes = 0
         if self._totals == KEPT:
             self._totals = DISCARDED
-        for slot in self._slots:
+        for slot in self._shared_with(caller):
             slot.unsettle()
 
-    def note_step(self) -> None:
+    def note_step(self, caller: Reducer) -> None:
         self.passes, self._totals = 0, SPENT
-        for slot in self._slots:
+        for slot in self._shared_with(caller):
             slot.note_step()
+
+    def _shared_with(self, other: Reducer) -> list[Slot]:
+        """Another optimizer touches only its own parameters, so the rest keep their totals."""
+        if other is self:
+            return self._slots
+        keys = (id(parameter) for parameter, _ in other._list_parameters())
+        return [self._by_id[key] for key in keys if key in self._by_id]
 
     def begin_pass(self) -> None:
         self.refresh()

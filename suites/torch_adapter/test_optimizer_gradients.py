@@ -175,6 +175,24 @@ def test_two_optimizers_that_share_parameters(world):
     assert_same_training(world, program)
 
 
+@both_ops
+@pytest.mark.parametrize("made_first", ["part", "whole"])
+def test_an_optimizer_over_part_of_the_parameters_of_another(world, op, made_first):
+    def program(run):
+        model = mlp()
+        modules = {"part": model[0], "whole": model}
+        order = sorted(modules, key=lambda name: name != made_first)
+        optimizers = {name: run.wrap(sgd(modules[name].parameters()), op=op) for name in order}
+        for step in STEPS:
+            run.loss(lambda *key: error(model, *key), step).backward()
+            for name in modules:
+                optimizers[name].step()
+                optimizers[name].zero_grad()
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
 def test_a_new_optimizer_replaces_one_that_is_kept_or_dropped(world):
     def program(run):
         model, kept = mlp(), []
