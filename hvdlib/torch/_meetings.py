@@ -216,5 +216,5 @@ def on_gradient(reducer: Reducer, slot: Slot) -> None:
         recover(reducer)
         current.reached.append(reducer)
         reducer.current_pass = weakref.ref(current)
-        reducer.begin_pass()
+        reducer.begin_pass(slot)
     reducer.receive(slot)

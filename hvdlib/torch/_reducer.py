@@ -120,6 +120,7 @@ class Reducer:
         self._plan: list[tuple[int, ...]] = []
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Slot, Bucket] = {}
+        self._holders: list[Slot] = []  # of the last round's totals
 
     @property
     def in_flight(self) -> bool:
@@ -127,7 +128,17 @@ class Reducer:
 
     @property
     def unreduced(self) -> bool:
-        return self._totals == DISCARDED or any(slot.unreduced for slot in self._slots)
+        discarded = self._totals == DISCARDED or self._cleared()
+        return discarded or any(slot.unreduced for slot in self._slots)
+
+    def _cleared(self, arrived: Slot | None = None) -> bool:
+        """Whether the totals went without the optimizer being told, as in a module's zero_grad().
+
+        All must be gone: programs set single gradients to None to leave them out of a step.
+        """
+        if self._totals != KEPT or not self._holders or self.in_flight:
+            return False
+        return all(s.began_anew() if s is arrived else s.kind == ABSENT for s in self._holders)
 
     @property
     def replaced(self) -> bool:
@@ -152,8 +163,10 @@ class Reducer:
         keys = (id(parameter) for parameter, _ in other._list_parameters())
         return [self._by_id[key] for key in keys if key in self._by_id]
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, first: Slot) -> None:
         self.refresh()
+        if self._cleared(first):
+            self._totals = DISCARDED
         self.passes += 1
         self._arrivals, self._full, self._awaited = {}, None, {}
         if self.passes >= self.passes_per_step:
@@ -182,6 +195,8 @@ class Reducer:
 
     def reduce(self, failed: bool = False, waiting: bool = False) -> None:
         """Runs a round. `waiting`: the program has not run since the last one."""
+        if self._cleared():
+            self._totals = DISCARDED
         try:
             while self._round(failed, waiting and not self._contributed):
                 pass
@@ -231,8 +246,10 @@ class Reducer:
         self._plan_for(kinds, counted)
         self._transfer(recipe, kinds, launched)
         self._totals = KEPT
-        if self.recipe.share != 1:
-            for slot in self._slots:
+        self._holders = [s for s, kind in zip(self._slots, kinds, strict=True) if kind != ABSENT]
+        # A lone total has no other whose absence would show that it was cleared.
+        if self.recipe.share != 1 or len(self._holders) == 1:
+            for slot in self._holders:
                 slot.look_ahead()
         return any(report.late for report in counted)
 

@@ -40,6 +40,7 @@ class Slot:
         self._version_at_step = -1
         self._total_before: Tensor | None = None
         self._looks_ahead = False
+        self._absent_before = False
 
     def watch(self, on_gradient: Callable[[Slot], None]) -> None:
         reference = weakref.ref(self)
@@ -59,6 +60,7 @@ class Slot:
         def before(_: Tensor) -> None:
             if (slot := reference()) is not None:
                 slot._total_before = slot._copy_of_total()
+                slot._absent_before = slot.parameter.grad is None
 
         self._hook(self.parameter.register_hook, before)
 
@@ -111,6 +113,10 @@ class Slot:
             return False
         untouched = gradient is self._total() and gradient._version == self._version_at_step
         return self.settled or untouched
+
+    def began_anew(self) -> bool:
+        """Whether autograd has just found `.grad` to be None. Exact only if it looks ahead."""
+        return self._absent_before if self._looks_ahead else self.parameter.grad is not self._total()
 
     def note_gradient(self, share: float) -> None:
         """Autograd has just added to `.grad`."""

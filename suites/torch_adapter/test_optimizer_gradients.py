@@ -131,6 +131,47 @@ def test_a_discarded_pass_on_ranks_of_which_one_is_never_reached(world):
 
 
 @both_ops
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("missed", ["the first, then synchronize", "both", "the second"])
+def test_a_module_discards_one_of_two_passes_that_may_miss_a_rank(world, op, bias, missed):
+    def program(run):
+        torch.manual_seed(0)
+        model = nn.Linear(5, 3, bias).double()
+        optimizer = run.wrap(sgd(model.parameters()), op=op)
+
+        def loss(rank, step, part):
+            misses = rank == step % 3 and (missed == "both" or ("first", "second")[part] in missed)
+            return unrelated_loss() if misses else error(model, rank, step, part)
+
+        for step in STEPS:
+            model.zero_grad()
+            run.loss(loss, step, 0).backward()
+            if "synchronize" in missed:
+                run.synchronize(optimizer)
+            model.zero_grad()
+            run.loss(loss, step, 1).backward()
+            optimizer.step()
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
+@both_ops
+def test_one_gradient_is_set_to_none_after_a_pass_that_misses_a_rank(world, op):
+    def program(run):
+        model = mlp()
+        optimizer, loss = run.wrap(sgd(model.parameters()), op=op), sometimes_missing(model)
+        for step in range(6):
+            model.zero_grad()
+            run.loss(loss, step).backward()
+            model[4].weight.grad = None
+            optimizer.step()
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
+@both_ops
 @pytest.mark.parametrize("zeroed_by", ["optimizer", "module"])
 @pytest.mark.parametrize("uneven", [False, True])
 def test_a_gan_whose_models_have_the_same_parameter_names(world, op, zeroed_by, uneven):

@@ -289,6 +289,20 @@ def test_discarding_reduced_gradients_on_one_rank_is_a_mismatch(hvd, world):
         optimizer.step()
 
 
+@pytest.mark.parametrize("zeroed_by", ["optimizer", "module"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_missed_pass_that_is_discarded_unsynchronized_is_a_mismatch(hvd, world, zeroed_by, bias):
+    """Rank 1's second pass meets the others' first, so its gradient is discarded with theirs."""
+    model = nn.Linear(5, 3, bias).double()
+    optimizer = DistributedOptimizer(sgd(model.parameters()))
+    (unrelated_loss() if world.rank == 1 else error(model, world.rank)).backward()
+    (optimizer if zeroed_by == "optimizer" else model).zero_grad()
+    if world.rank == 1:
+        error(model, world.rank).backward()
+    with pytest.raises(hvd.MismatchError, match=r"call synchronize\(\) first"):
+        optimizer.step() if world.rank == 1 else error(model, world.rank).backward()
+
+
 def failing_pass(model, fails):
     def explode(_):
         raise MemoryError
