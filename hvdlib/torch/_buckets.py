@@ -84,6 +84,13 @@ class _Place:
         self._loan: weakref.ref[Array] | None = None
         self._view: weakref.ref[Tensor] | None = None
 
+    def is_kept(self, slot: Slot) -> bool:
+        """Whether the program holds a gradient that lies here and is no longer `.grad`."""
+        if self._view is None or self._loan is None or self._loan() is None:
+            return False
+        view = self._view()
+        return view is None or view is not slot.parameter.grad
+
     def claim(self, slot: Slot) -> Tensor | None:
         """A tensor over this place; None if it no longer fits, or the program still uses it."""
         dtype, shape, strides = self._form
@@ -125,6 +132,8 @@ class Bucket:
         self.flight: _Flight | None = None
         self._places: dict[Slot, _Place] = {}
         self._flat: list[Tensor] = []  # one for each dtype
+        # A kept gradient pins the whole bucket, so a slot whose gradient was kept gets copies.
+        self._private: set[Slot] = set()
 
     def launch(self, recipe: Recipe, without: Iterable[Slot] = ()) -> None:
         """Sends zeros for absent gradients, and for those `without`, which it leaves alone."""
@@ -162,6 +171,8 @@ class Bucket:
             if (local := flight.graphs.get(slot)) is not None:
                 with torch.enable_grad():
                     total = total + (local - local.detach())
+            elif slot in self._private:
+                total = total.clone()
             if (late := slot.parameter.grad) is None:
                 slot.settle(total)
             else:
@@ -173,6 +184,9 @@ class Bucket:
         claimed = [place.claim(slot) for slot, place in self._places.items()]
         views = {s: view for s, view in zip(self._places, claimed, strict=True) if view is not None}
         if len(views) < len(self.slots):
+            self._private.update(
+                s for s, place in self._places.items() if s not in views and place.is_kept(s)
+            )
             self._allocate()
             return self._claim()
         return [views[slot] for slot in self.slots]

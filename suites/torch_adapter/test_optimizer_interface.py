@@ -155,6 +155,27 @@ def test_buckets_are_allocated_once(hvd, world, monkeypatch, set_to_none):
         assert any(np.shares_memory(parameter.grad.numpy(), memory) for memory in allocated)
 
 
+def test_gradients_that_are_kept_every_step_pin_one_bucket_at_most(hvd, world, monkeypatch):
+    allocated = []
+
+    def allocate(count):
+        allocated.append(count)
+        return hvdlib.empty(count, "uint8")
+
+    def program(run):
+        model, kept, counts = mlp(), [], []
+        optimizer = run.wrap(sgd(model.parameters()))
+        for step in range(6):
+            run.train(optimizer, model, loss_of(model), [step])
+            kept.append(model[4].bias.grad.detach())
+            counts.append(len(allocated))
+        run.record(*kept)
+        assert counts[-1] <= counts[0] + 1
+
+    monkeypatch.setattr("hvdlib.torch._buckets.shared_bytes", allocate)
+    assert_same_training(world, program)
+
+
 def test_a_copy_trains_the_copied_model_even_if_one_rank_makes_more(hvd, world):
     def program(run):
         model = mlp()
