@@ -116,7 +116,9 @@ class Slot:
 
     def began_anew(self) -> bool:
         """Whether autograd has just found `.grad` to be None. Exact only if it looks ahead."""
-        return self._absent_before if self._looks_ahead else self.parameter.grad is not self._total()
+        return (
+            self._absent_before if self._looks_ahead else self.parameter.grad is not self._total()
+        )
 
     def note_gradient(self, share: float) -> None:
         """Autograd has just added to `.grad`."""
