@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,7 +21,8 @@ def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = flo
     read the peers' data where it lies. The array outlives `shutdown`. A forked child gets no copy:
     it sees the parent's later writes, and the parent sees the child's.
     """
-    lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[arg-type,list-item]
+    given: Any = shape if np.iterable(shape) else [shape]
+    lengths = tuple(map(operator.index, given))
     element = np.dtype(dtype)
     if element.hasobject:
         raise ValueError(f"shared memory cannot hold Python objects, as dtype {element} does")
