@@ -6,8 +6,8 @@
 namespace hvd::test {
 namespace {
 
-const std::vector<Kind> kKinds{Kind::kAllreduce, Kind::kAllgather,     Kind::kBroadcast,
-                               Kind::kAlltoall,  Kind::kReducescatter, Kind::kBarrier};
+constexpr std::array kKinds{Kind::kAllreduce, Kind::kAllgather,     Kind::kBroadcast,
+                            Kind::kAlltoall,  Kind::kReducescatter, Kind::kBarrier};
 
 Collective random_collective(Dice& dice) {
   Collective collective{.kind = dice.one_in(2) ? Kind::kAllreduce : dice.pick(kKinds),

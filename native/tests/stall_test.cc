@@ -21,7 +21,7 @@ RankView blocked(char name, Ranks members, double seconds) {
   RankView view;
   Status& status = view.status.emplace();
   Status::Entry& entry = status.entries.emplace_back();
-  entry.key = static_cast<uint64_t>(name);
+  entry.key = static_cast<unsigned char>(name);
   entry.members = std::move(members);
   entry.name = {'\'', name, '\''};
   entry.call = "barrier";
