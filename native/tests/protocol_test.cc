@@ -1,5 +1,7 @@
 // Collectives between engines that run as threads, where nothing fails.
 
+#include <array>
+
 #include "tests/cluster.h"
 #include "tests/dice.h"
 
@@ -10,9 +12,10 @@ constexpr std::array kKinds{Kind::kAllreduce, Kind::kAllgather,     Kind::kBroad
                             Kind::kAlltoall,  Kind::kReducescatter, Kind::kBarrier};
 
 Collective random_collective(Dice& dice) {
-  Collective collective{.kind = dice.one_in(2) ? Kind::kAllreduce : dice.pick(kKinds),
-                        .length = dice.pick<size_t>({0, 1, 37, 2100}),
-                        .salt = dice.below(100)};
+  Collective collective{
+      .kind = dice.one_in(2) ? Kind::kAllreduce : kKinds.at(dice.below(kKinds.size())),
+      .length = dice.pick<size_t>({0, 1, 37, 2100}),
+      .salt = dice.below(100)};
   collective.in_place = collective.kind == Kind::kAllreduce && dice.one_in(2);
   return collective;
 }
