@@ -144,6 +144,9 @@ def project(pytester, monkeypatch):
         monkeypatch.setenv(name, "1")
     monkeypatch.setenv("OMPI_MCA_rmaps_base_oversubscribe", "1")
     monkeypatch.setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
+    # Where these are set, pytest itself repeats each whole error in its short summary.
+    for name in ("CI", "BUILD_NUMBER"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PRTE_MCA_hwloc_default_binding_policy", "none")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("COLUMNS", "200")
