@@ -135,7 +135,15 @@ def before_finalize(hook: Callable[[], None]) -> None:
     """Runs `hook` when the program calls MPI.Finalize, while MPI still works."""
     if hook not in _finalize_hooks:
         _finalize_hooks.add(hook)
-        # Finalisation begins by deleting the attributes of this communicator.
+        finalize = MPI.Finalize
+
+        # MPI forbids finalising while another thread is inside it, as the progress thread may be.
+        def stop_then_finalize() -> None:
+            hook()
+            finalize()
+
+        vars(MPI)["Finalize"] = stop_then_finalize
+        # For callers that bypass it: finalisation begins by deleting this attribute.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: hook()), True)
 
 
