@@ -43,7 +43,7 @@ target_link_libraries(hvd_engine PUBLIC hvd_kernels Threads::Threads ${CMAKE_DL_
 if(HVDLIB_PYTHON)
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cc)
+  file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS native/bindings/*.cc)
   pybind11_add_module(_native NO_EXTRAS ${binding_sources})
   target_link_libraries(_native PRIVATE hvd_engine)
   install(TARGETS _native LIBRARY DESTINATION hvdlib)

@@ -64,6 +64,7 @@ def _join(comm: Any, listed: list[ProcessSet]) -> None:
     runtime = _runtime.Runtime(job, settings, (comm, listed))
     runtime.register(global_process_set, list(range(len(job.hosts))))
     _runtime.active = runtime
+    _runtime.update_mirrors()
     if job.mpi is not None:
         from hvdlib._bootstrap.mpi import before_finalize
 
@@ -126,6 +127,7 @@ def _forget_runtime() -> None:
     if runtime is not None:
         runtime.expire_process_sets()
         _handles.expire_all()
+        _runtime.update_mirrors()
 
 
 def _describe(error: BaseException) -> str:

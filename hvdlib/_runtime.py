@@ -14,6 +14,8 @@ from hvdlib._settings import Settings
 observer: Callable[[str], None] | None = None
 # Written under the lifecycle lock.
 active: Runtime | None = None
+# Called after `active` or its process sets have changed, for code that cannot ask Python.
+mirrors: list[Callable[[], None]] = []
 
 
 class Runtime:
@@ -35,9 +37,11 @@ class Runtime:
         process_set._binding = Binding(self.job.session, free_id, key, ranks, index)
         process_set._stale = False
         self.process_sets[free_id] = process_set
+        update_mirrors()
 
     def unregister(self, binding: Binding) -> None:
         self.process_sets.pop(binding.id)._binding = None
+        update_mirrors()
         self.job.session.remove_set(binding.key)
 
     def expire_process_sets(self) -> None:
@@ -45,6 +49,11 @@ class Runtime:
             process_set._binding = None
             process_set._stale = process_set is not global_process_set
         global_process_set.ranks = None
+
+
+def update_mirrors() -> None:
+    for update in mirrors:
+        update()
 
 
 def current() -> Runtime:

@@ -35,6 +35,15 @@ from hvdlib import (
     stop_timeline,
     synchronize,
 )
+from hvdlib._features import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    nccl_built,
+    rocm_built,
+)
 from hvdlib.torch._batch_norm import SyncBatchNorm
 from hvdlib.torch._collectives import (
     allgather,
@@ -63,15 +72,6 @@ from hvdlib.torch._collectives import (
     reducescatter_async,
 )
 from hvdlib.torch._compression import Compression
-from hvdlib.torch._features import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    nccl_built,
-    rocm_built,
-)
 from hvdlib.torch._optimizer import DistributedOptimizer
 from hvdlib.torch._replicas import (
     broadcast_optimizer_state,

@@ -6,6 +6,7 @@
 
 #include "bindings/call_site.h"
 #include "bindings/session.h"
+#include "bindings/tensorflow/module.h"
 #include "bindings/tensors.h"
 #include "bindings/text.h"
 #include "engine/describe.h"
@@ -145,10 +146,12 @@ PYBIND11_MODULE(_native, module) {
   });
   hvd::bind_options(module);
   hvd::bind_session(module);
+  hvd::tf::bind(module);
   module.def("simd_levels", &hvd::simd_levels);
   module.def("shared_bytes", &hvd::shared_bytes);
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("limit_finalization", &hvd::limit_finalization);
+  module.def("call_site", [] { return hvd::decode_text(hvd::text_of(hvd::call_site())); });
   module.def("add_library_folder",
              [](py::handle folder) { hvd::add_library_folder(hvd::encode_text(folder)); });
 }

@@ -56,6 +56,7 @@ class Session {
   // True in a forked child, where engine() raises.
   bool inherited() const { return fork_depth() != fork_depth_; }
   Engine& engine() const;
+  unsigned long only_thread() const { return only_thread_; }
 
  private:
   Engine& engine_to_drive() const;

@@ -137,6 +137,11 @@ bool Engine::wait(Operation& operation, const Interrupted& interrupted) {
   return done;
 }
 
+bool Engine::drive(const std::function<bool()>& done, const Interrupted& interrupted) {
+  const Driving driving(*this);
+  return drive_until(std::cref(done), waiter_policy_, interrupted);
+}
+
 bool Engine::poll(Operation& operation) {
   if (!operation.done()) {
     const Driving driving(*this);

@@ -50,6 +50,9 @@ class Engine {
   // Both return whether the operation is done.
   bool wait(Operation& operation, const Interrupted& interrupted);
   bool poll(Operation& operation);
+  // Waits for any condition, and returns whether it holds. Whoever makes it hold calls `wake`.
+  bool drive(const std::function<bool()>& done, const Interrupted& interrupted);
+  void wake() { doorbell_->ring(); }
 
   // Fails every operation, here and on the peers. On return the engine touches no tensor.
   // `how` continues "rank 3 ...", in these two.

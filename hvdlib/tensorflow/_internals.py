@@ -1,0 +1,83 @@
+"""Every private API of TensorFlow that the collectives rely on."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+
+def unsupported(problem: str) -> ImportError:
+    return ImportError(f"hvdlib does not support TensorFlow {tf.__version__}: {problem}")
+
+
+def find(module: str, path: str) -> Any:
+    """The object at `path` in `tensorflow.python.<module>`."""
+    try:
+        found = importlib.import_module(f"tensorflow.python.{module}")
+        return functools.reduce(getattr, path.split("."), found)
+    except (ImportError, AttributeError) as error:
+        raise unsupported(f"it lacks tensorflow.python.{module}.{path}") from error
+
+
+# Any of TensorFlow's extension modules leads to the C API.
+LIBRARY: str = find("client._pywrap_tf_session", "__file__")
+
+# (op_type, **inputs and attributes) -> (_, _, operation, _)
+_apply_op = find("framework.op_def_library", "_apply_op_helper")
+# (op_type, inputs, flat tuple of attribute names and values, outputs)
+record_gradient: Callable[..., None] = find("eager.backprop", "record_gradient")
+is_recording: Callable[[], bool] = find("eager.backprop", "_must_record_gradient")
+is_saving: Callable[[], bool] = find("saved_model.save_context", "in_save_context")
+is_compiled: Callable[[Any], bool] = find("ops.control_flow_util", "GraphOrParentsInXlaContext")
+
+_FuncGraph = find("framework.func_graph", "FuncGraph")
+_create_op = find("framework.func_graph", "FuncGraph._create_op_internal")
+_get_function = find("framework.ops", "Graph._get_function")
+_graph_of = find("eager.polymorphic_function.atomic_function", "AtomicFunction.graph").fget
+_add_control_inputs = find("framework.ops", "Operation._add_control_inputs")
+_run_independently = find(
+    "framework.auto_control_deps", "AutomaticControlDependencies.run_independently"
+)
+
+
+def create_op(op_type: str, arguments: dict[str, Any]) -> tf.Operation:
+    return _apply_op(op_type, **arguments)[2]
+
+
+def run_in_any_order(operation: tf.Operation) -> None:
+    """It still always runs, but `tf.function` does not chain it to the other stateful ops."""
+    manager = getattr(operation.graph, "experimental_acd_manager", None)
+    if manager is not None:
+        _run_independently(manager, operation)
+
+
+def run_after(operation: tf.Operation, earlier: Iterable[tf.Operation]) -> None:
+    _add_control_inputs(operation, list(earlier))
+
+
+def function_graph(caller: tf.Graph, name: str) -> tf.Graph | None:
+    """The graph from which a function that `caller` uses was made."""
+    function = _get_function(caller, name)
+    return _graph_of(function) if hasattr(type(function), "graph") else None
+
+
+def observe_function_ops(observer: Callable[[tf.Operation], None]) -> None:
+    """From now on, `observer` sees each op just after it is added to a function's graph."""
+
+    @functools.wraps(_create_op)
+    def create(*args: Any, **kwargs: Any) -> tf.Operation:
+        operation = _create_op(*args, **kwargs)
+        observer(operation)
+        return operation
+
+    _FuncGraph._create_op_internal = create
+
+
+def exempt_from_autograph(package: str) -> None:
+    config = "autograph.core.config"
+    rules = (find(config, "DoNotConvert")(package), *find(config, "CONVERSION_RULES"))
+    vars(importlib.import_module(f"tensorflow.python.{config}"))["CONVERSION_RULES"] = rules

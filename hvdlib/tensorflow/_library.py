@@ -1,0 +1,43 @@
+"""Registers the ops, and keeps their kernels told about the job."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from hvdlib import _native, _queries, _runtime
+from hvdlib.tensorflow import _internals, _schema
+
+_FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
+
+
+def install() -> None:
+    try:
+        _native.load_tensorflow(_internals.LIBRARY)
+        for name, op in _schema.OPS.items():
+            _native.register_tensorflow_op(name, *op)
+    except RuntimeError as error:
+        raise _internals.unsupported(str(error)) from None
+    # So that messages give the program's line, not the framework's.
+    packages = os.path.dirname(os.path.dirname(sys.modules["tensorflow"].__file__ or ""))
+    for framework in _FRAMEWORKS:
+        _native.add_library_folder(os.path.join(packages, framework, ""))
+    # Converting it would take seconds, and none of its branches depends on a tensor.
+    _internals.exempt_from_autograph("hvdlib")
+    _runtime.mirrors.append(_mirror)
+    _mirror()
+
+
+def _mirror() -> None:
+    runtime = _runtime.active
+    if runtime is None or runtime.job.session.inherited():
+        _native.detach_tensorflow()
+        return
+    bindings = (process_set._binding for process_set in runtime.process_sets.values())
+    _native.attach_tensorflow(
+        runtime.job.session,
+        _queries.rank(),
+        _queries.local_rank(),
+        _queries.local_size(),
+        sorted((b.id, b.key, b.ranks, b.index) for b in bindings if b is not None),
+    )

@@ -1,0 +1,95 @@
+"""The one path from any call to an op: run now, added to a graph, or replaced for saving."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvdlib import _native
+from hvdlib._process_set import ProcessSet, global_process_set, unusable
+from hvdlib.tensorflow import _alone, _eager, _internals, _pairing, _schema
+
+
+def ranks_of(process_set: ProcessSet) -> list[int]:
+    """The `ranks` attribute. A graph finds its set by them when it runs."""
+    if process_set is global_process_set:
+        return []
+    if not isinstance(process_set, ProcessSet):
+        raise unusable(process_set)
+    # A graph may be traced before its set is registered, and saved after it has gone.
+    needed_now = tf.executing_eagerly() and process_set._binding is None
+    if not process_set.ranks or needed_now or (process_set._stale and not _internals.is_saving()):
+        raise tf.errors.InvalidArgumentError(None, None, str(unusable(process_set)))
+    return process_set.ranks
+
+
+def collective(
+    op_type: str,
+    inputs: Sequence[tf.Tensor],
+    name: str | None,
+    ignore_name_scope: bool,
+    **attributes: Any,
+) -> list[tf.Tensor]:
+    if tf.executing_eagerly():
+        attributes["key"] = name or ""
+        outputs = _eager.run(op_type, inputs, attributes)
+    elif _internals.is_saving():
+        return _alone.run(op_type, inputs, attributes)
+    else:
+        graph = tf.compat.v1.get_default_graph()
+        label = name or op_type.removeprefix("Hvdlib").lower()
+        attributes["key"] = _pairing.new_key(graph, label, ignore_name_scope)
+        attributes["per_iteration"] = _pairing.in_v1_graph()
+        attributes["site"] = _encoded(_native.call_site())
+        if op_type == _schema.ALLTOALL:
+            arguments = {"tensor": inputs[0], "splits": inputs[1]}
+        else:
+            arguments = {"tensors": list(inputs)}
+        key = attributes["key"]
+        operation = _add_node(op_type, {**arguments, **attributes, "key": _encoded(key)})
+        _pairing.hold(operation, [key])
+        inputs, outputs = list(operation.inputs), list(operation.outputs)
+    if _internals.is_recording():
+        flat = tuple(itertools.chain.from_iterable(attributes.items()))
+        _internals.record_gradient(op_type, list(inputs), flat, outputs)
+    return outputs
+
+
+def join() -> tf.Tensor:
+    if tf.executing_eagerly():
+        return _eager.run(_schema.JOIN, (), {})[0]
+    if _internals.is_saving():
+        return _alone.run(_schema.JOIN, (), {})[0]
+    operation = _add_node(_schema.JOIN, {"site": _encoded(_native.call_site())})
+    _pairing.hold(operation, [_pairing.EVERY_KEY])
+    return operation.outputs[0]
+
+
+def query(
+    what: str, ranks: Sequence[int] = (), process_set_id: int = 0, name: str | None = None
+) -> tf.Tensor:
+    attributes = {"what": what, "process_set_id": process_set_id, "ranks": list(ranks)}
+    if tf.executing_eagerly():
+        return _eager.run(_schema.QUERY, (), attributes)[0]
+    if _internals.is_saving():
+        return _alone.run(_schema.QUERY, (), attributes)[0]
+    return _add_node(_schema.QUERY, {**attributes, "name": name}).outputs[0]
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _add_node(op_type: str, arguments: dict[str, Any]) -> tf.Operation:
+    if _internals.is_compiled(tf.compat.v1.get_default_graph()):
+        raise NotImplementedError(
+            "XLA cannot compile hvdlib's operations. Use jit_compile=False here, or compile the "
+            "forward and backward passes as a function of their own and communicate outside it"
+        )
+    with tf.device("/device:CPU:0"):
+        operation = _internals.create_op(op_type, arguments)
+    _internals.run_in_any_order(operation)
+    return operation

@@ -1,0 +1,90 @@
+"""Decides which nodes of the ranks' graphs belong together.
+
+A graph runs its nodes in any order, so they pair by a *key*: the name scope, the name, and a count
+of the earlier nodes of this graph with the same two. Nothing in it depends on what else the process
+has traced, so a function that is traced again gets the same keys. For that reason scopes lose the
+numbers that make names such as "dense_3" unique.
+
+Two functions, or two calls of one, can then hold the same key. Where both are in one function, the
+later waits for the earlier. In a v1 graph that would run nodes that nobody has fetched, so there a
+node within a function pairs by the name that it has after inlining.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+from hvdlib.tensorflow import _internals
+
+# Stands for join(), which keeps its place among all the others.
+EVERY_KEY = ""
+
+_SERIAL_NUMBERS = re.compile(r"(_\d+)+(?=/)")
+_FUNCTION_ATTRIBUTES = {
+    "StatefulPartitionedCall": ("f",),
+    "If": ("then_branch", "else_branch"),
+    "Case": ("branches",),
+    "While": ("cond", "body"),
+}
+
+
+@dataclass
+class _Keys:
+    uses: Counter[str] = field(default_factory=Counter)
+    # The latest node that has each key, itself or in a function that it calls.
+    holders: dict[str, tf.Operation] = field(default_factory=dict)
+
+
+def _keys_of(graph: tf.Graph) -> _Keys:
+    # On the graph, because the nodes in it would keep a weak dictionary's key alive.
+    if not hasattr(graph, "_hvdlib_keys"):
+        graph._hvdlib_keys = _Keys()
+    keys: _Keys = graph._hvdlib_keys
+    return keys
+
+
+def in_v1_graph() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def new_key(graph: tf.Graph, name: str, ignore_name_scope: bool) -> str:
+    """The `key` attribute of the next node."""
+    if graph.building_function and in_v1_graph():
+        return ""
+    scope = "" if ignore_name_scope else graph.get_name_scope()
+    key = _SERIAL_NUMBERS.sub("", f"{scope}/") + name if scope else name
+    uses = _keys_of(graph).uses
+    uses[key] += 1
+    return key if uses[key] == 1 else f"{key} #{uses[key]}"
+
+
+def hold(operation: tf.Operation, keys: Iterable[str]) -> None:
+    """Makes the node wait for the earlier ones that have any of its keys."""
+    if not operation.graph.building_function or in_v1_graph():
+        return
+    holders = _keys_of(operation.graph).holders
+    held = dict.fromkeys(keys, operation)
+    rivals = holders if EVERY_KEY in held else [EVERY_KEY, *held]
+    _internals.run_after(operation, dict.fromkeys(holders[k] for k in rivals if k in holders))
+    holders.update(held)
+
+
+def _hold_keys_of_callees(operation: tf.Operation) -> None:
+    keys: list[str] = []
+    for attribute in _FUNCTION_ATTRIBUTES.get(operation.type, ()):
+        value = operation.get_attr(attribute)
+        for function in value if isinstance(value, list) else [value]:
+            callee = _internals.function_graph(operation.graph, function.name)
+            if callee is not None:
+                keys += _keys_of(callee).holders
+    if keys:
+        hold(operation, keys)
+
+
+def install() -> None:
+    _internals.observe_function_ops(_hold_keys_of_callees)

@@ -1,0 +1,159 @@
+"""A gradient tape whose gradients are reduced over the ranks."""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import Any
+
+import tensorflow as tf
+
+from hvdlib._calls import Average
+from hvdlib._compression import Compressor, NoCompression
+from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib.tensorflow import _provenance
+from hvdlib.tensorflow._gradient_reduction import Reduction, groups_from, reduce_gradients
+
+
+class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
+    """Wraps `gradtape`, before or after it has recorded. `jacobian` and its like stay local."""
+
+    def __init__(
+        self,
+        gradtape: tf.GradientTape,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Compressor = NoCompression,
+        sparse_as_dense: bool = False,
+        op: int = Average,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        groups: Any = None,
+        process_set: ProcessSet = global_process_set,
+        scale_local_gradients: bool = True,
+    ) -> None:
+        # The base class is not initialised: all of its state is the wrapped tape's.
+        if not isinstance(gradtape, tf.GradientTape):
+            raise ValueError(f"gradtape must be a tf.GradientTape, not {type(gradtape)}")
+        if isinstance(gradtape, DistributedGradientTape):
+            raise ValueError("this tape is distributed already, and would reduce twice")
+        self._wrapped = gradtape
+        self._local_sources: list[Any] = []
+        self._local_layers: list[Any] = []
+        self._reduction = Reduction(
+            op,
+            compression,
+            sparse_as_dense,
+            gradient_predivide_factor,
+            groups_from(num_groups, groups),
+            process_set,
+            scale_local_gradients,
+        )
+
+    def register_local_source(self, source: Any) -> None:
+        """Its gradient is not reduced, only divided by the size if `scale_local_gradients`."""
+        self._local_sources.append(source)
+
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        *,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        """The reduced gradients, in the structure of `sources`. They always pair by position, so
+        `use_generic_names` has no effect."""
+        if isinstance(use_generic_names, str | tf.UnconnectedGradients):
+            unconnected_gradients = use_generic_names  # its place in tf.GradientTape.gradient
+        local = self._wrapped.gradient(target, sources, output_gradients, unconnected_gradients)
+        flat = tf.nest.flatten(sources)
+        reduced = reduce_gradients(tf.nest.flatten(local), flat, self._reduction, self._local())
+        _provenance.note_reduced(reduced, flat)
+        return tf.nest.pack_sequence_as(local, reduced)
+
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
+        """Two lists of `(source, gradient)`: of the local sources, and of the others."""
+        flat = tf.nest.flatten(sources)
+        pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
+        local = set(map(_provenance.identity, self._local()))
+        return (
+            [pair for pair in pairs if _provenance.identity(pair[0]) in local],
+            [pair for pair in pairs if _provenance.identity(pair[0]) not in local],
+        )
+
+    def _local(self) -> list[Any]:
+        # Read late, since a layer may be built while the tape records.
+        weights = [weight for layer in self._local_layers for weight in layer.trainable_weights]
+        return self._local_sources + weights
+
+    def __enter__(self) -> DistributedGradientTape:
+        self._wrapped.__enter__()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._wrapped.__exit__(kind, error, traceback)
+
+    def watch(self, tensor: Any) -> None:
+        self._wrapped.watch(tensor)
+
+    def watched_variables(self) -> Any:
+        return self._wrapped.watched_variables()
+
+    def stop_recording(self) -> Any:
+        return self._wrapped.stop_recording()
+
+    def reset(self) -> None:
+        self._wrapped.reset()
+
+    def jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapped.jacobian(*args, **kwargs)
+
+    def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapped.batch_jacobian(*args, **kwargs)
+
+
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = NoCompression,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> DistributedGradientTape:
+    """A distributed tape for which the trainable weights of `local_layers` are local sources."""
+    layers = local_layers if isinstance(local_layers, list | tuple) else [local_layers]
+    if local_layers is not None and not all(hasattr(x, "trainable_weights") for x in layers):
+        raise ValueError(f"local_layers must be a layer or a list of layers, not {local_layers!r}")
+    tape = DistributedGradientTape(
+        gradtape,
+        device_dense,
+        device_sparse,
+        compression,
+        sparse_as_dense,
+        op,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
+    tape._local_layers = [] if local_layers is None else list(layers)
+    return tape

@@ -1,0 +1,173 @@
+#include "bindings/tensorflow/gateway.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "bindings/tensorflow/c_api.h"
+#include "bindings/tensorflow/interrupts.h"
+#include "engine/describe.h"
+#include "engine/thread.h"
+
+namespace hvd::tf {
+namespace {
+
+// Longer than a hand-over and the return from it take, so that ranks which fell out of step by one
+// get back in step.
+constexpr std::chrono::microseconds kMoment{200};
+
+const char* const kNotInitialised = "hvdlib is not initialised; call init() first";
+
+// A forked child makes its own, since the parent's lock may have been held. None is destroyed:
+// TensorFlow's threads outlive static objects.
+struct Current {
+  const uint32_t depth = fork_depth();
+  std::mutex mutex;
+  std::shared_ptr<const Job> job;
+};
+std::atomic<Current*> current{nullptr};
+
+}  // namespace
+
+const Members& Roster::find(const std::vector<int>& ranks) const {
+  if (ranks.empty()) return sets.front();
+  const auto found = std::ranges::find(sets, ranks, &Members::ranks);
+  if (found != sets.end()) return *found;
+  throw std::invalid_argument("the process set of " + describe_ranks(ranks) +
+                              " is not registered; call add_process_set() on every rank");
+}
+
+struct Gateway::Parcel {
+  std::function<void()> resume;
+  bool done = false;
+  bool handed_over = false;
+};
+
+void Gateway::run(const std::shared_ptr<Operation>& operation, std::function<void()> resume) {
+  if (only_thread_ != 0) {
+    throw Error(Code::kFailedPrecondition,
+                "MPI was initialised for one thread, and TensorFlow runs graphs on others; ask "
+                "mpi4py for thread_level='multiple'");
+  }
+  const auto parcel = std::make_shared<Parcel>(Parcel{.resume = std::move(resume)});
+  operation->on_done = [this, parcel](Operation&) { note_done(parcel); };
+  enter();
+  try {
+    engine_.submit(operation, true);
+  } catch (const std::exception&) {
+    operation->on_done = nullptr;
+    leave();
+    throw;
+  }
+  // Behind another operation, this thread is better spent on submitting more to be fused.
+  if (handed_over_.load() == 0 && kernels_.load() == 1) {
+    const auto deadline = Backoff::Clock::now() + kMoment;
+    engine_.drive([&] { return operation->done() || Backoff::Clock::now() > deadline; }, nullptr);
+  }
+  const bool handed_over = hand_over(*parcel);
+  leave();
+  if (!handed_over) std::exchange(parcel->resume, nullptr)();
+}
+
+void Gateway::enter() {
+  const std::scoped_lock lock(mutex_);
+  if (closed_.load()) throw Error(Code::kFailedPrecondition, kNotInitialised);
+  if (!courier_.joinable()) {
+    watch_interrupts();
+    courier_ = start_thread("hvdlib-graphs", [self = shared_from_this()] { self->run_courier(); });
+  }
+  kernels_.fetch_add(1);
+}
+
+void Gateway::leave() {
+  if (kernels_.fetch_sub(1) == 1 && closed_.load()) kernels_.notify_all();
+}
+
+void Gateway::note_done(const std::shared_ptr<Parcel>& parcel) {
+  const std::scoped_lock lock(mutex_);
+  parcel->done = true;
+  if (!parcel->handed_over) return;
+  finished_.push_back(parcel);
+  has_finished_.store(true);
+  engine_.wake();
+}
+
+bool Gateway::hand_over(Parcel& parcel) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (parcel.done) return false;
+    parcel.handed_over = true;
+    handed_over_.fetch_add(1);
+  }
+  courier_bell().ring();
+  return true;
+}
+
+void Gateway::run_courier() {
+  const auto has_work = [this] { return handed_over_.load() != 0; };
+  const auto ends = [&] { return closed_.load() && kernels_.load() == 0 && !has_work(); };
+  while (!ends()) {
+    acknowledge_interrupts();
+    if (!has_work()) {
+      courier_bell().sleep_if([&] { return !has_work() && !ends() && !interrupt_is_new(); },
+                              std::chrono::hours(1));
+    } else if (!deliver() &&
+               !engine_.drive([this] { return has_finished_.load(); }, interrupt_is_held_up)) {
+      engine_.abort("was interrupted by KeyboardInterrupt in a TensorFlow graph");
+    }
+  }
+}
+
+bool Gateway::deliver() {
+  if (!has_finished_.load()) return false;
+  std::vector<std::shared_ptr<Parcel>> parcels;
+  {
+    const std::scoped_lock lock(mutex_);
+    parcels.swap(finished_);
+    has_finished_.store(false);
+    handed_over_.fetch_sub(parcels.size());
+  }
+  for (const auto& parcel : parcels) std::exchange(parcel->resume, nullptr)();
+  return true;
+}
+
+void Gateway::close() {
+  std::thread courier;
+  {
+    const std::scoped_lock lock(mutex_);
+    closed_.store(true);
+    courier.swap(courier_);
+  }
+  for (size_t count = 0; (count = kernels_.load()) != 0;) kernels_.wait(count);
+  courier_bell().ring();
+  if (courier.get_id() == std::this_thread::get_id()) {
+    // An op that it has resumed is shutting down. All that it finds afterwards is finished.
+    courier.detach();
+  } else if (courier.joinable()) {
+    courier.join();
+  }
+}
+
+std::shared_ptr<const Job> current_job() {
+  Current* const state = current.load();
+  if (state == nullptr || state->depth != fork_depth()) return nullptr;
+  const std::scoped_lock lock(state->mutex);
+  return state->job;
+}
+
+std::shared_ptr<const Job> require_job() {
+  if (std::shared_ptr<const Job> job = current_job()) return job;
+  const Current* const state = current.load();
+  const bool forked = state != nullptr && state->depth != fork_depth() && state->job;
+  throw Error(Code::kFailedPrecondition,
+              forked ? "this process was forked from a rank, and cannot take part in its job"
+                     : kNotInitialised);
+}
+
+void set_current_job(std::shared_ptr<const Job> job) {
+  if (current.load() == nullptr || current.load()->depth != fork_depth()) current = new Current;
+  Current& state = *current.load();
+  const std::scoped_lock lock(state.mutex);
+  state.job.swap(job);
+}
+
+}  // namespace hvd::tf

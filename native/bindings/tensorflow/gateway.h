@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "engine/engine.h"
+
+namespace hvd::tf {
+
+struct Members {
+  int id;  // the program's number for the set
+  SetKey key;
+  std::vector<int> ranks;
+  std::optional<size_t> index;  // of this rank
+};
+
+// Where this rank stands. Graphs read it when they run, so they outlive an init.
+struct Roster {
+  int rank = 0;
+  int local_rank = 0;
+  int local_size = 1;
+  std::vector<Members> sets;  // the global one first
+
+  // No ranks stand for the global set. Throws if the set is not registered.
+  const Members& find(const std::vector<int>& ranks) const;
+};
+
+// Takes kernels' operations to the engine of one init, without holding up their threads.
+//
+// A kernel drives its operation for a moment, which is enough when the peers are in step. After
+// that the *courier* thread drives it and resumes the graph. The engine's own callback cannot do
+// so: it runs under the engine's lock, and TensorFlow may run any op from within it.
+class Gateway : public std::enable_shared_from_this<Gateway> {
+ public:
+  // `only_thread` is the one that MPI allows, or 0.
+  Gateway(Engine& engine, unsigned long only_thread) : engine_(engine), only_thread_(only_thread) {}
+
+  // Unless it throws, `resume` is called once the operation is done, with no lock held.
+  void run(const std::shared_ptr<Operation>& operation, std::function<void()> resume);
+  // After the engine's shutdown. On return, nothing here uses the engine.
+  void close();
+
+ private:
+  struct Parcel;
+
+  void enter();
+  void leave();
+  void note_done(const std::shared_ptr<Parcel>& parcel);
+  bool hand_over(Parcel& parcel);
+  void run_courier();
+  bool deliver();
+
+  Engine& engine_;
+  const unsigned long only_thread_;
+  std::atomic<size_t> kernels_{0};  // that are using the engine
+  std::atomic<size_t> handed_over_{0};
+  std::atomic<bool> has_finished_{false};
+  std::atomic<bool> closed_{false};
+
+  std::mutex mutex_;  // guards the next two, and every Parcel
+  std::vector<std::shared_ptr<Parcel>> finished_;
+  std::thread courier_;
+};
+
+struct Job {
+  std::shared_ptr<Gateway> gateway;
+  Roster roster;
+};
+
+// Null before init, after shutdown and in a forked child.
+std::shared_ptr<const Job> current_job();
+// Throws where that would be null.
+std::shared_ptr<const Job> require_job();
+// Needs the GIL.
+void set_current_job(std::shared_ptr<const Job> job);
+
+}  // namespace hvd::tf
