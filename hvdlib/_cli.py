@@ -14,6 +14,7 @@ from importlib import metadata
 from hvdlib import _native
 from hvdlib._bootstrap import host
 from hvdlib._settings import Settings, read_settings
+from hvdlib._strip import command as strip_command
 
 # Loading an MPI can abort a process, so it is asked in another, and never initialised.
 _ASK_MPI = """
@@ -104,7 +105,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hvdlib")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, backends and settings")
-    parser.parse_args(arguments)
+    strip = commands.add_parser(
+        "strip",
+        help="copy a SavedModel so that it loads without hvdlib or Horovod",
+        description="Copies a SavedModel, replacing each collective op of hvdlib or Horovod by "
+        "what it computes in a single process. Refuses if that would change what a serving "
+        "signature computes.",
+        epilog="Exit status: 1 if it refuses or --check finds collective ops, 2 for other errors.",
+    )
+    strip.add_argument("source", metavar="SRC", help="the SavedModel, which is never changed")
+    strip.add_argument("destination", metavar="DST", nargs="?", help="a new or empty folder")
+    strip.add_argument("--check", action="store_true", help="only list the collective ops")
+    options = parser.parse_args(arguments)
+    if options.command == "info":
+        return _info(parser)
+    if options.destination is None and not options.check:
+        strip.error("give DST, or --check to list the collective ops only")
+    return strip_command.run(options.source, None if options.check else options.destination)
+
+
+def _info(parser: argparse.ArgumentParser) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always")
