@@ -1,0 +1,202 @@
+"""Making the ranks' variables equal."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from hvdlib._calls import Max
+from hvdlib._errors import MismatchError, name_ranks
+from hvdlib._numpy_api import allreduce, broadcast
+from hvdlib._objects import allgather_object, broadcast_object
+from hvdlib._process_set import ProcessSet, global_process_set, usable
+from hvdlib._warnings import warn_caller
+from hvdlib.keras._callback import Callback, Logs, is_member
+from hvdlib.keras._distribution import distribution_of
+from hvdlib.keras._flavour import backend_of, keras, keras_of, private
+from hvdlib.keras._optimizer_kinds import build, family, is_built, is_optimizer
+from hvdlib.keras._options import check_process_set
+from hvdlib.keras._slots import shared_state
+from hvdlib.keras._variables import LocalVariables, as_list, identity, is_variable, label
+
+_NAME = "broadcast_variables"
+
+
+def broadcast_variables(
+    variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
+    """Overwrites the variables with those of `root_rank`. For custom loops, outside any graph."""
+    variables = list(variables)
+    if strangers := [variable for variable in variables if not is_variable(variable)]:
+        raise ValueError(f"expected variables, not {strangers[0]!r}")
+    _broadcast(backend_of(keras), variables, root_rank, process_set)
+
+
+def _broadcast(backend: Any, variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
+    _refuse_mismatch(variables, process_set)
+    is_root = global_process_set.rank() == root_rank
+    for variable in variables:
+        value = backend.read(variable)
+        send: Any = broadcast_object if value.dtype.kind in "OSU" else broadcast
+        received = send(value, root_rank, _NAME, process_set)
+        if not is_root:
+            backend.write(variable, received)
+
+
+def _refuse_mismatch(variables: list[Any], process_set: ProcessSet) -> None:
+    # Names are left out of the comparison: they depend on what else a rank has built.
+    shapes = [list(variable.shape) for variable in variables]
+    own = np.array([hash(tuple(map(tuple, shapes))) >> 1], np.int64)
+    highest, lowest = allreduce(np.append(own, -own), name=_NAME, op=Max, process_set=process_set)
+    if highest == -lowest:
+        return
+    given = allgather_object((shapes, list(map(label, variables))), _NAME, process_set)
+    first = next(
+        index
+        for index in range(max(len(shapes) for shapes, _ in given))
+        if any(shapes[index : index + 1] != given[0][0][index : index + 1] for shapes, _ in given)
+    )
+    sides: dict[str, list[int]] = {}
+    for rank, (shapes, labels) in zip(usable(process_set).ranks, given, strict=True):
+        entry = f"{labels[first]} {shapes[first]}" if first < len(shapes) else "nothing"
+        sides.setdefault(entry, []).append(rank)
+    raise MismatchError(
+        f"ranks disagree about variable {first} of those to broadcast; build the model and its "
+        "optimizers alike on every rank, or make the variable local"
+        + "".join(f"\n  {name_ranks(ranks)}: {entry}" for entry, ranks in sides.items()),
+        usable(process_set).ranks,
+    )
+
+
+class BroadcastGlobalVariablesCallback(Callback):
+    """Gives every rank the weights and optimizer state of `root_rank`, before the first update of
+    each `fit`.
+
+    `local_variables` (variables or layers), and those of a distributed optimizer, are left alone,
+    and so are their slots. `device` has no effect.
+    """
+
+    def __init__(
+        self,
+        root_rank: int,
+        device: str = "",
+        local_variables: Any = None,
+        *,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        super().__init__()
+        check_process_set(process_set)
+        self.root_rank = root_rank
+        self.process_set = process_set
+        self._local = LocalVariables()
+        for variable in as_list(local_variables):
+            self._local.add(variable)
+
+    def register_local_var(self, var: Any) -> None:
+        self._local.add(var)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if not is_member(self.process_set):
+            return
+        model = self.model
+        if backend_of(keras_of(model)).in_v1_graph():
+            self._broadcast()
+        elif self._on_any_rank(not _is_complete(model) or _lacks_slots(model)):
+            self._intercept_first_step()
+        else:
+            self._build_optimizer()
+            self._broadcast()
+
+    def _intercept_first_step(self) -> None:
+        """No callback is told what the batches look like, and building takes that."""
+        model = self.model
+        # A fit that failed before its first step has left its interception behind.
+        train_function = getattr(model.train_function, "intercepted", model.train_function)
+        library = keras_of(model)
+        is_traced = library.backend.backend() == "tensorflow" and not model.run_eagerly
+
+        def first_step(batches: Any) -> Any:
+            vars(model)["train_function"] = train_function
+            if is_traced:
+                backend_of(library).trace_step(model, batches)
+            elif library.backend.backend() == "tensorflow":
+                # Eager code may not be traceable, so it gets a real batch.
+                first = next(batches)
+                batches = itertools.chain([first], batches)
+                if not model.built and type(model).call is not library.Model.call:
+                    model(library.utils.unpack_x_y_sample_weight(first)[0])
+            self._build_optimizer()
+            return self._broadcast_around(lambda: train_function(batches))
+
+        vars(first_step)["intercepted"] = train_function
+        vars(model)["train_function"] = first_step
+
+    def _build_optimizer(self) -> None:
+        """Only a step of Keras's own is known to update exactly the trainable weights."""
+        model, optimizer = self.model, getattr(self.model, "optimizer", None)
+        if not is_optimizer(optimizer):
+            return
+        if not _has_own_step(model) or (
+            self._on_any_rank(is_built(optimizer)) and not is_built(optimizer)
+        ):
+            build(optimizer, model.trainable_weights)
+
+    def _broadcast_around(self, step: Callable[[], Any]) -> Any:
+        """An eager step may yet create variables."""
+        weights, sent = len(self.model.weights), self._broadcast()
+        logs = step()
+        if len(self.model.weights) > weights:
+            warn_caller(
+                "the model created weights during its first step, so they are broadcast only "
+                "after it; build all its layers before fit()"
+            )
+        if self._on_any_rank(len(self._shared()) > sent):
+            self._broadcast()
+        return logs
+
+    def _on_any_rank(self, condition: bool) -> bool:
+        return bool(allreduce(condition, name=_NAME, op=Max, process_set=self.process_set))
+
+    def _broadcast(self) -> int:
+        shared = self._shared()
+        _broadcast(backend_of(keras_of(self.model)), shared, self.root_rank, self.process_set)
+        return len(shared)
+
+    def _shared(self) -> list[Any]:
+        optimizers, local = _optimizers(self.model), self._local.identities()
+        for member in (member for optimizer in optimizers for member in family(optimizer)):
+            if distribution := distribution_of(member):
+                local |= distribution.local.identities()
+        # tf-keras lists its lookup tables among the weights.
+        weights = list(filter(is_variable, self.model.weights))
+        state = [v for optimizer in optimizers for v in shared_state(optimizer, weights, local)]
+        unique = {identity(variable): variable for variable in (*weights, *state)}
+        return [variable for key, variable in unique.items() if key not in local]
+
+
+def _has_own_step(model: Any) -> bool:
+    return type(model).train_step is not keras_of(model).Model.train_step
+
+
+def _lacks_slots(model: Any) -> bool:
+    """Whether it takes a step to learn which slots to create."""
+    return _has_own_step(model) and not all(map(is_built, _optimizers(model)))
+
+
+def _is_complete(model: Any) -> bool:
+    return all(layer.built for layer in private(model, "_flatten_layers")())
+
+
+def _optimizers(model: Any) -> list[Any]:
+    """Those among the model's attributes, such as the two of a GAN."""
+
+    def candidates() -> Iterator[Any]:
+        yield from as_list(getattr(model, "optimizer", None))
+        for name, value in vars(model).items():
+            if not name.startswith("_self_"):
+                yield from value.values() if isinstance(value, Mapping) else as_list(value)
+
+    return list({id(found): found for found in candidates() if is_optimizer(found)}.values())

@@ -1,0 +1,79 @@
+"""Horovod's collectives for Keras programs. They take numbers, arrays or tensors, and return the
+backend's tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hvdlib._calls import Average
+from hvdlib._compression import Compressor, NoCompression
+from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib.keras._flavour import backend_of, keras
+
+_backend = backend_of(keras)
+
+Compression = _backend.Compression
+
+
+def allreduce(
+    value: Any,
+    name: str | None = None,
+    average: bool | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    op: int | None = None,
+    compression: Compressor = NoCompression,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    return _backend.run_collective(
+        "allreduce",
+        value,
+        name=name,
+        average=average,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        op=op,
+        compression=compression,
+        process_set=process_set,
+    )
+
+
+def allgather(
+    value: Any, name: str | None = None, *, process_set: ProcessSet = global_process_set
+) -> Any:
+    return _backend.run_collective("allgather", value, name=name, process_set=process_set)
+
+
+def broadcast(
+    value: Any,
+    root_rank: int,
+    name: str | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    return _backend.run_collective(
+        "broadcast", value, root_rank=root_rank, name=name, process_set=process_set
+    )
+
+
+def reducescatter(
+    value: Any,
+    name: str | None = None,
+    op: int = Average,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    return _backend.run_collective(
+        "reducescatter", value, name=name, op=op, process_set=process_set
+    )
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    """Broadcasts the variables of the default v1 graph, in the session of tf-keras."""
+    if not _backend.in_v1_graph():
+        raise RuntimeError(
+            "broadcast_global_variables needs a v1 graph; use BroadcastGlobalVariablesCallback "
+            "or broadcast_variables"
+        )
+    _backend.run_in_session(_backend.collectives.broadcast_global_variables(root_rank))

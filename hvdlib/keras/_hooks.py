@@ -1,0 +1,155 @@
+"""Puts a `Distribution` in the way of an optimizer's gradients.
+
+The hooks are attributes of the instance. Its class stays what it was, and so every format saves it
+as a plain optimizer.
+
+Gradients must be reduced before loss scaling looks for an overflow, or ranks would disagree about
+skipping the update. `compile()` adds the `LossScaleOptimizer` by itself, so the hook for that is on
+its class, and does nothing unless the optimizer inside is distributed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hvdlib.keras._distribution import ATTRIBUTE, Distribution, distribution_of
+from hvdlib.keras._flavour import backend_of, is_tf_keras, keras_of, private
+from hvdlib.keras._optimizer_kinds import family, is_legacy, unwrapped
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def attach(optimizer: Any, distribution: Distribution) -> None:
+    library = keras_of(optimizer)
+    hooks: dict[str, Callable[..., Any]]
+    if is_tf_keras(optimizer):
+        hooks = {"apply_gradients": _apply_gradients}
+        if not is_legacy(optimizer):
+            hooks["aggregate_gradients"] = _aggregate_gradients
+        scalers = library.mixed_precision.LossScaleOptimizer.__subclasses__()
+        for scaler in scalers:
+            _hook_class(scaler, "apply_gradients", _apply_gradients)
+    else:
+        hooks = {"apply": _apply}
+        _hook_class(library.optimizers.LossScaleOptimizer, "apply", _apply)
+    if distribution.options.backward_passes_per_step > 1 and library.backend.backend() != "torch":
+        hooks["_trackable_children"] = _trackable_children
+    # Past __setattr__, which would track them as state.
+    attributes = vars(optimizer)
+    for name, hook in hooks.items():
+        attributes[name] = functools.partial(
+            hook, private(type(optimizer), name, library), optimizer
+        )
+    attributes[ATTRIBUTE] = distribution
+    attributes["register_local_var"] = distribution.register_local_var
+
+
+def _hook_class(cls: type, name: str, hook: Callable[..., Any]) -> None:
+    original = getattr(cls, name)
+    if getattr(original, "hook", None) is hook:
+        return
+
+    @_unconverted
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return hook(original, self, *args, **kwargs)
+
+    vars(method)["hook"] = hook
+    setattr(cls, name, method)
+
+
+def _unconverted(function: F) -> F:
+    """As AutoGraph's `do_not_convert`, which would import TensorFlow. It only saves time."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def _due(optimizer: Any) -> Distribution | None:
+    """The distribution that has yet to see the gradients given to `optimizer`."""
+    inner = unwrapped(optimizer)
+    distribution = distribution_of(inner)
+    if distribution is None and any(map(distribution_of, family(inner))):
+        raise ValueError(
+            "under loss scaling, wrap the MultiOptimizer itself in DistributedOptimizer, rather "
+            "than the optimizers that it holds"
+        )
+    return None if distribution is None or distribution.applying else distribution
+
+
+@_unconverted
+def _apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    distribution = _due(optimizer)
+    if distribution is None or (trainable_variables is None and not optimizer.built):
+        return original(optimizer, grads, trainable_variables)
+    if trainable_variables is None:
+        trainable_variables = private(optimizer, "_trainable_variables")
+    variables = list(trainable_variables)
+
+    def apply(reduced: list[Any]) -> Any:
+        return original(optimizer, reduced, variables)
+
+    step = backend_of(keras_of(optimizer)).outside_compiler(distribution.step)
+    return step(optimizer, list(grads), variables, apply)
+
+
+@_unconverted
+def _apply_gradients(
+    original: Any, optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any
+) -> Any:
+    distribution = _due(optimizer)
+    if distribution is None:
+        return original(optimizer, grads_and_vars, *args, **kwargs)
+    gradients, variables = _unzip(grads_and_vars)
+
+    def apply(reduced: list[Any]) -> Any:
+        return original(optimizer, list(zip(reduced, variables, strict=True)), *args, **kwargs)
+
+    return distribution.step(
+        optimizer, gradients, variables, apply, _skips_aggregation(optimizer, args, kwargs)
+    )
+
+
+def _skips_aggregation(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if is_legacy(optimizer):
+        names = ["name", "experimental_aggregate_gradients"]
+    else:
+        names = ["name"] * (unwrapped(optimizer) is optimizer) + ["skip_gradients_aggregation"]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return bool(
+        given.get("skip_gradients_aggregation")
+        or not given.get("experimental_aggregate_gradients", True)
+    )
+
+
+@_unconverted
+def _aggregate_gradients(original: Any, optimizer: Any, grads_and_vars: Any) -> Any:
+    distribution = _due(optimizer)
+    if distribution is None:
+        return original(optimizer, grads_and_vars)
+    gradients, variables = _unzip(grads_and_vars)
+    backend = backend_of(keras_of(optimizer))
+    origins = backend.origins(gradients, variables)
+    reduced = distribution.reduce(optimizer, gradients, variables, origins)
+    pairs = original(optimizer, list(zip(reduced, variables, strict=True)))
+    backend.note_reduced(*_unzip(pairs))
+    return pairs
+
+
+def _unzip(grads_and_vars: Any) -> tuple[list[Any], list[Any]]:
+    pairs = list(grads_and_vars)
+    return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
+
+
+def _trackable_children(
+    original: Any, optimizer: Any, save_type: str = "checkpoint", **kwargs: Any
+) -> Any:
+    """A saved train step needs the sums that it adds to. Checkpoints do without them, and so stay
+    those of a plain optimizer."""
+    children = dict(original(optimizer, save_type, **kwargs))
+    if save_type == "savedmodel":
+        windows = vars(optimizer)[ATTRIBUTE].windows.values()
+        held = [variable for window in windows for variable in window.variables]
+        children |= {f"_accumulator_{index}": variable for index, variable in enumerate(held)}
+    return children

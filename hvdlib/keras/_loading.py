@@ -1,0 +1,70 @@
+"""`load_model`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hvdlib._compression import Compressor, NoCompression
+from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._warnings import warn_caller
+from hvdlib.keras._batch_norm import loading_for
+from hvdlib.keras._flavour import is_tf_keras, keras
+from hvdlib.keras._optimizer import DistributedOptimizer
+from hvdlib.keras._optimizer_kinds import is_optimizer
+from hvdlib.keras._options import check_process_set
+
+
+def load_model(
+    filepath: Any,
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    compression: Compressor = NoCompression,
+    legacy_opts: bool = False,
+    *,
+    process_set: ProcessSet = global_process_set,
+    **options: Any,
+) -> Any:
+    """Loads a model to go on training it: its optimizer comes back distributed, with its state, and
+    its SyncBatchNormalization layers synchronised.
+
+    A file holds no options of `DistributedOptimizer`, so give them again as keywords.
+    `legacy_opts` is not needed, since the file says which kind of optimizer it has.
+    """
+    check_process_set(process_set)
+    objects: dict[str, Any] = {cls.__name__: cls for cls in custom_optimizers or ()}
+    objects |= custom_objects or {}
+    token = loading_for.set(process_set)
+    try:
+        model = keras.models.load_model(filepath, custom_objects=objects)
+    finally:
+        loading_for.reset(token)
+    if not is_optimizer(getattr(model, "optimizer", None)):
+        warn_caller(f"{filepath} holds no optimizer; compile the model with a DistributedOptimizer")
+        return model
+    if not is_tf_keras(model) and str(filepath).endswith((".h5", ".hdf5")):
+        with keras.utils.custom_object_scope(objects):
+            _restore_optimizer(model, filepath)
+    DistributedOptimizer(
+        model.optimizer, compression=compression, process_set=process_set, **options
+    )
+    if not is_tf_keras(model) and keras.backend.backend() == "tensorflow":
+        # The file records what "auto" came to on the machine that wrote it.
+        model.jit_compile = False
+    return model
+
+
+def _restore_optimizer(model: Any, filepath: Any) -> None:
+    """Keras 3 builds the optimizer of an HDF5 file for no variables, so that it cannot train."""
+    model.compile_from_config(model.get_compile_config())
+    with importlib.import_module("h5py").File(filepath, "r") as file:
+        group = file.get("optimizer_weights")
+        saved = [group[name][()] for name in group.attrs["weight_names"]] if group else []
+    variables = model.optimizer.variables
+    # An optimizer that was saved before its first step has its counter and rate, and no slots.
+    if any(tuple(v.shape) != value.shape for v, value in zip(variables, saved, strict=False)):
+        warn_caller(f"the optimizer state in {filepath} does not fit the model, and is not loaded")
+        return
+    for variable, value in zip(variables, saved, strict=False):
+        variable.assign(value)

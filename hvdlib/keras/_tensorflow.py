@@ -1,0 +1,229 @@
+"""What the Keras adapter needs from TensorFlow. `_torch` has the same names."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import hvdlib.tensorflow as collectives
+from hvdlib._arrays import Array
+from hvdlib._calls import Sum
+from hvdlib._compression import NoCompression
+from hvdlib._process_set import ProcessSet
+from hvdlib.keras._flavour import is_tf_keras, keras_of, private
+from hvdlib.keras._optimizer_kinds import build
+from hvdlib.keras._options import Options
+from hvdlib.keras._variables import label, native
+from hvdlib.tensorflow import _ops, _provenance, _reductions
+from hvdlib.tensorflow._gradient_reduction import Reduction, reduce_by_origin
+
+Compression = collectives.Compression
+RAW, REDUCED = _provenance.Origin.LOCAL, _provenance.Origin.REDUCED
+origins = _provenance.take_origins
+note_reduced = _provenance.note_reduced
+
+# Ranks that differ in which gradients they have get an error that shows this name, and the shapes.
+_NAME = "gradients (None as shape [0])"
+
+float64 = tf.float64
+cast = tf.cast
+constant = tf.stop_gradient
+squeeze = tf.squeeze
+stack = tf.stack
+total = tf.reduce_sum
+
+
+def truth(tensor: Any) -> tf.Tensor:
+    return tf.cast(tensor, tf.bool)
+
+
+def where(condition: tf.Tensor, chosen: Any, otherwise: Any) -> tf.Tensor:
+    """One of the two may be a number."""
+    dtype = (chosen if tf.is_tensor(chosen) else otherwise).dtype
+    return tf.where(condition, tf.cast(chosen, dtype), tf.cast(otherwise, dtype))
+
+
+def broadcast_like(tensor: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    return tf.broadcast_to(tensor, tf.shape(other))
+
+
+def extent(tensor: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    """The product of the sizes of `axes`."""
+    return tf.cast(tf.reduce_prod(tf.gather(tf.shape(tensor, tf.int64), axes)), tf.float64)
+
+
+def only_if(condition: Any, function: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> Any:
+    if not tf.is_symbolic_tensor(condition):
+        return function(tensor) if condition else tensor
+    return tf.cond(condition, lambda: function(tensor), lambda: tensor)
+
+
+def sum_over_ranks(tensor: tf.Tensor, process_set: ProcessSet, name: str) -> tf.Tensor:
+    """Differentiable. A rank outside the set keeps its own."""
+    how = (None, Sum, 1.0, 1.0)
+    return _reductions.allreduce([tensor], how, NoCompression, name, False, process_set, True)[0]
+
+
+def run_collective(function: str, value: Any, **arguments: Any) -> Any:
+    result = getattr(collectives, function)(native(value), **arguments)
+    is_fed = tf.is_symbolic_tensor(value)
+    return run_in_session(result) if in_v1_graph() and not is_fed and not is_tracing() else result
+
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def is_tracing() -> bool:
+    return bool(tf.inside_function())
+
+
+def in_v1_graph() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def run_in_session(fetches: Any) -> Any:
+    session = tf.compat.v1.get_default_session()
+    if session is None and (library := sys.modules.get("tf_keras")):
+        session = private(library.src.backend, "get_session", library)()
+    if session is None:
+        raise RuntimeError("in a v1 graph, call this within `with session.as_default():`")
+    return session.run(fetches)
+
+
+def reduce(
+    gradients: list[Any], variables: list[Any], origins: list[Any], options: Options
+) -> list[Any]:
+    how = Reduction(
+        op=options.op,
+        compression=options.compression,
+        sparse_as_dense=options.sparse_as_dense,
+        gradient_predivide_factor=options.gradient_predivide_factor,
+        groups=options.groups or None,
+        process_set=options.process_set,
+    )
+    tensors = [g if g is None or tf.is_tensor(g) else tf.convert_to_tensor(g) for g in gradients]
+    return reduce_by_origin(tensors, variables, origins, how, name=_NAME)
+
+
+def divide_by_size(gradient: Any, process_set: ProcessSet) -> Any:
+    return _reductions.divided(gradient, _ops.query("peers", _ops.ranks_of(process_set)))
+
+
+def share_overflow(gradient: Any, others: list[Any], process_set: ProcessSet) -> tf.Tensor:
+    """`gradient`, turned into NaN if it or one of `others` is not finite on some rank."""
+    values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in (gradient, *others)]
+    is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(value)) for value in values])
+    zero_or_nan = sum_over_ranks(tf.where(is_finite, 0.0, np.nan), process_set, "overflow")
+    if isinstance(gradient, tf.IndexedSlices):
+        poisoned = gradient.values + tf.cast(zero_or_nan, gradient.dtype)
+        return tf.IndexedSlices(poisoned, gradient.indices, gradient.dense_shape)
+    return gradient + tf.cast(zero_or_nan, gradient.dtype)
+
+
+def read(variable: Any) -> Array:
+    if _in_keras_session():
+        return np.asarray(sys.modules["tf_keras"].backend.get_value(variable))
+    return np.asarray(run_in_session(native(variable)) if in_v1_graph() else variable.numpy())
+
+
+def write(variable: Any, value: Any) -> None:
+    if _in_keras_session():
+        # Unlike an assignment, it does not add nodes at each call.
+        sys.modules["tf_keras"].backend.set_value(variable, value)
+    elif in_v1_graph():
+        run_in_session(native(variable).assign(value))
+    else:
+        native(variable).assign(value, read_value=False)
+
+
+def _in_keras_session() -> bool:
+    return in_v1_graph() and "tf_keras" in sys.modules
+
+
+def get_number(variable: Any) -> float:
+    return float(read(variable))
+
+
+set_number = write
+
+
+def scaler(variables: list[Any]) -> Callable[[float], None]:
+    @tf.function(input_signature=[tf.TensorSpec([])], autograph=False)  # type: ignore[untyped-decorator]
+    def scale(factor: tf.Tensor) -> None:
+        for variable in map(native, variables):
+            variable.assign(variable * tf.cast(factor, variable.dtype))
+
+    if not in_v1_graph():
+        return scale  # type: ignore[no-any-return]
+    fed = tf.compat.v1.placeholder(tf.float32, [])
+    run = sys.modules["tf_keras"].backend.function([fed], [], updates=[scale(fed)])
+    return lambda factor: run([factor])
+
+
+def trace_step(model: Any, batches: Any) -> None:
+    """Creates the variables that the first step would, without taking it."""
+    if is_tf_keras(model):
+        model.train_function.get_concrete_function(batches)
+    else:
+        step = tf.autograph.experimental.do_not_convert(lambda batch: model.train_step(batch))
+        tf.function(step).get_concrete_function(private(batches, "element_spec", keras_of(model)))
+
+
+class Window:
+    """Adds up the gradients of several passes."""
+
+    def __init__(self, optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+        self._labels = list(map(label, variables))
+        with tf.init_scope():
+            # Not every optimizer can create its variables inside a conditional.
+            build(optimizer, variables)
+            self._count = tf.Variable(0, trainable=False, dtype=tf.int64, name="passes")
+            self._sums = {
+                index: _zeros_like(native(variables[index]))
+                for index, gradient in enumerate(gradients)
+                if gradient is not None
+            }
+            self.variables = [self._count, *self._sums.values()]
+            if in_v1_graph() and is_tf_keras(optimizer):
+                for variable in self.variables:
+                    keras_of(optimizer).__internal__.backend.track_variable(variable)
+
+    def add(self, gradients: list[Any], options: Options, update: Callable[..., Any]) -> tf.Tensor:
+        for index, gradient in enumerate(gradients):
+            if (gradient is not None) != (index in self._sums):
+                raise ValueError(
+                    f"the gradient of {self._labels[index]} is None in some passes only, which "
+                    "backward_passes_per_step cannot serve; pass zeros in the place of None"
+                )
+        passes = options.backward_passes_per_step
+
+        def finish() -> tf.Tensor:
+            sums = {index: held.read_value() for index, held in self._sums.items()}
+            if options.average_aggregated_gradients:
+                sums = {index: value / passes for index, value in sums.items()}
+            done = update([sums.get(index) for index in range(len(gradients))])
+            # These dependencies are for v1 graphs, which run only what is asked for.
+            with tf.control_dependencies([done] if in_v1_graph() and done is not None else []):
+                cleared = [v.assign(tf.zeros_like(v), read_value=False) for v in self.variables]
+            with tf.control_dependencies([op for op in cleared if op is not None]):
+                return tf.constant(True)
+
+        added = [
+            held.assign_add(
+                tf.cast(tf.convert_to_tensor(gradients[i]), held.dtype), read_value=False
+            )
+            for i, held in self._sums.items()
+        ]
+        with tf.control_dependencies([op for op in added if op is not None]):
+            is_last = tf.equal(self._count.assign_add(1), passes)
+        return tf.cond(is_last, finish, lambda: tf.constant(False))
+
+
+def _zeros_like(variable: tf.Variable) -> tf.Variable:
+    with tf.device(variable.device):
+        return tf.Variable(tf.zeros(variable.shape, variable.dtype), False, name="accumulated")

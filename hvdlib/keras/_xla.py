@@ -1,0 +1,31 @@
+"""Keeps `jit_compile="auto"` from choosing XLA, which cannot compile collectives.
+
+Keras chooses it whenever a GPU is visible. Whether a step communicates is not known by then: a
+model may be given further optimizers after `compile()`, or reduce in its own `train_step`. So the
+choice is overruled for every model compiled in an initialised job.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from hvdlib._lifecycle import is_initialized
+from hvdlib.keras._distribution import distribution_of
+from hvdlib.keras._flavour import keras, private
+from hvdlib.keras._optimizer_kinds import family
+
+_RESOLVE = "_resolve_auto_jit_compile"
+
+
+def overrule_auto() -> None:
+    if keras.__name__ != "keras" or keras.backend.backend() != "tensorflow":
+        return
+    resolve = private(keras.Model, _RESOLVE, keras)
+
+    @functools.wraps(resolve)
+    def resolve_unless_distributed(model: Any) -> bool:
+        optimizers = family(getattr(model, "optimizer", None))
+        return not (is_initialized() or any(map(distribution_of, optimizers))) and resolve(model)
+
+    setattr(keras.Model, _RESOLVE, resolve_unless_distributed)

@@ -1,0 +1,58 @@
+"""The same tests serve every flavour of Keras; `test_flavours.py` runs them for the other two.
+
+Keras is imported by fixtures only, so that collecting the tests costs other suites nothing.
+"""
+
+import importlib
+import sys
+
+import pytest
+
+from keras_adapter.training import FLAVOUR, Trainer
+
+if FLAVOUR == "torch":
+    # Keras imports TensorFlow wherever it is installed. hvdlib must do without.
+    sys.modules.setdefault("tensorflow", None)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "flavours(*names): the flavours of Keras that a test is for")
+
+
+def pytest_collection_modifyitems(items):
+    markers = {item: item.get_closest_marker("flavours") for item in items}
+    items[:] = [item for item, marker in markers.items() if not marker or FLAVOUR in marker.args]
+
+
+@pytest.fixture
+def backend():
+    return "shm"
+
+
+@pytest.fixture
+def keras():
+    return importlib.import_module("tf_keras" if FLAVOUR == "tf_keras" else "keras")
+
+
+@pytest.fixture
+def tf():
+    return importlib.import_module("tensorflow")
+
+
+@pytest.fixture
+def hvd(start):
+    module = importlib.import_module("hvdlib.keras")
+    start()
+    return module
+
+
+@pytest.fixture
+def trainer(keras, hvd, world):
+    return Trainer(keras, hvd, world)
+
+
+@pytest.fixture
+def mixed_float16(keras):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    yield
+    keras.mixed_precision.set_global_policy("float32")

@@ -1,0 +1,136 @@
+"""Files are those of a plain model, and `load_model` resumes distributed training from them."""
+
+import json
+import zipfile
+
+import pytest
+
+from keras_adapter.training import assert_close, state
+
+pytestmark = [pytest.mark.ranks(2), pytest.mark.filterwarnings("ignore:You are saving your model")]
+only = pytest.mark.flavours
+
+
+def save_on_root(model, world, name):
+    path = str(world.tmp_path / name)
+    if world.rank == 0:
+        model.save(path)
+    world.barrier()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("model.keras", "current"),
+        ("model.h5", "current"),
+        pytest.param("model.h5", "legacy", marks=only("tf_keras")),
+        pytest.param("saved_model", "current", marks=only("tf_keras")),
+    ],
+)
+def test_resuming(trainer, hvd, keras, world, name, kind):
+    adam = (keras.optimizers.legacy if kind == "legacy" else keras.optimizers).Adam
+    norm, data = keras.layers.BatchNormalization, trainer.data(steps=6)
+    # The second layer is frozen, so that it need not be synchronised.
+    model = trainer.model(hvd.SyncBatchNormalization(), norm(trainable=False))
+    optimizer = hvd.DistributedOptimizer(adam(0.05))
+    model.compile(optimizer, keras.losses.MeanSquaredError())
+    trainer.fit(model, [part[:2] for part in data])
+    path = save_on_root(model, world, name)
+
+    plain = keras.models.load_model(path)
+    assert not hasattr(plain.optimizer, "register_local_var")
+    assert_close(plain.get_weights(), model.get_weights(), 0)
+
+    resumed = hvd.load_model(path, legacy_opts=kind == "legacy")
+    assert [type(layer) for layer in resumed.layers[2:4]] == [hvd.SyncBatchNormalization, norm]
+    trainer.fit(resumed, [part[2:] for part in data])
+    reference = trainer.model(norm(), norm(trainable=False))
+    trainer.check(resumed, trainer.reference(reference, adam(0.05), data), 1e-4)
+
+
+def test_the_file_names_nothing_of_hvdlib_and_holds_no_extra_state(trainer, hvd, keras, world):
+    model = trainer.model(hvd.SyncBatchNormalization())
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(), backward_passes_per_step=2)
+    trainer.train(model, optimizer, trainer.data(steps=3), run_eagerly=True)
+    path = save_on_root(model, world, "model.keras")
+    with zipfile.ZipFile(path) as archive:
+        config = archive.read("config.json").decode()
+    assert "hvdlib" not in config
+    assert "Sync" not in config
+    assert json.loads(config)["compile_config"]["optimizer"]["class_name"] == "Adam"
+    assert_close(state(keras.models.load_model(path).optimizer), state(optimizer), 0)
+
+
+def test_options_and_custom_optimizers(trainer, hvd, keras, world):
+    class Custom(keras.optimizers.SGD):
+        pass
+
+    data, model = trainer.data(), trainer.model()
+    model.compile(hvd.DistributedOptimizer(Custom(0.1)), "mse")
+    model.optimizer.build(model.trainable_weights)
+    path = save_on_root(model, world, "model.keras")
+    resumed = hvd.load_model(
+        path, [Custom], backward_passes_per_step=2, average_aggregated_gradients=True
+    )
+    assert type(resumed.optimizer) is Custom
+    trainer.fit(resumed, data)
+    trainer.check(resumed, trainer.reference(trainer.model(), Custom(0.1), data, window=2))
+
+
+@pytest.mark.usefixtures("mixed_float16")
+def test_resuming_with_loss_scaling(trainer, hvd, keras, world):
+    x, y = trainer.data()
+    y *= 0.1
+    y[2, 1] = 1e4
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, 0.9))
+    model = trainer.train(trainer.model(), optimizer, (x[:2], y[:2]))
+    resumed = hvd.load_model(save_on_root(model, world, "model.keras"))
+    for either in (model, resumed):
+        trainer.fit(either, (x[2:], y[2:]))
+    trainer.check(resumed, model)
+
+
+def test_warnings_about_what_a_file_lacks(trainer, hvd, world):
+    alone = hvd.add_process_set([0])
+    model = trainer.model(hvd.SyncBatchNormalization(process_set=alone))
+    path = save_on_root(model, world, "model.keras")
+
+    def load(**options):
+        with pytest.warns(UserWarning, match="holds no optimizer") as caught:
+            layer = hvd.load_model(path, **options).layers[2]
+        return layer.process_set, [str(w.message) for w in caught if "ranks [0]" in str(w.message)]
+
+    found, warnings = load()
+    assert found is alone
+    assert ["this rank normalises alone" in text for text in warnings] == [True] * world.rank
+    assert load(process_set=alone) == (alone, [])
+    hvd.remove_process_set(alone)
+    found, [warning] = load()
+    assert found is hvd.global_process_set
+    assert "now is over all ranks" in warning
+
+
+@only("tensorflow", "tf_keras")
+def test_a_saved_train_step_that_accumulates(trainer, hvd, keras, tf, world):
+    module = tf.Module()
+    module.weight = tf.Variable([0.0])
+    module.optimizer = hvd.DistributedOptimizer(
+        keras.optimizers.SGD(1.0), backward_passes_per_step=2
+    )
+
+    @tf.function(input_signature=[tf.TensorSpec([1])])
+    def step(gradient):
+        module.optimizer.apply_gradients([(gradient, module.weight)])
+
+    module.step = step
+    for _ in range(2):
+        step([1.0 + world.rank])
+    if world.rank == 0:
+        tf.saved_model.save(module, str(world.tmp_path))
+        loaded = tf.saved_model.load(str(world.tmp_path))
+        for _ in range(2):
+            loaded.step([5.0])
+        assert loaded.weight.numpy() == [-13]
+        path = tf.train.Checkpoint(optimizer=module.optimizer).write(str(world.tmp_path / "state"))
+        assert not any("accumulator" in name for name, _ in tf.train.list_variables(path))
