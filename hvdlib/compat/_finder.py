@@ -29,6 +29,10 @@ _ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
     "horovod.common.process_sets": {
         "hvdlib": ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]
     },
+    "horovod.tensorflow.compression": {"hvdlib.tensorflow": ["Compression"]},
+    "horovod.tensorflow.functions": {"hvdlib.tensorflow": None},
+    "horovod.tensorflow.mpi_ops": {"hvdlib.tensorflow": None},
+    "horovod.tensorflow.sync_batch_norm": {"hvdlib.keras": ["SyncBatchNormalization"]},
     "horovod.torch.compression": {"hvdlib.torch": ["Compression"]},
     "horovod.torch.functions": {"hvdlib.torch": None},
     "horovod.torch.mpi_ops": {"hvdlib.torch": None},

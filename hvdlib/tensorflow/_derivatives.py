@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvdlib._calls import Average, Sum
-from hvdlib.tensorflow import _alone, _ops, _schema
+from hvdlib.tensorflow import _alone, _ops, _pairing, _schema
 
 _Rule = Callable[[Any, list[int], list[tf.Tensor]], Sequence[tf.Tensor]]
 
@@ -21,7 +21,8 @@ def _send_back(op: Any, op_type: str, inputs: list[tf.Tensor], **attributes: Any
     key = op.get_attr("key")
     key = key.decode(errors="surrogatepass") if isinstance(key, bytes) else key
     name = f"{key}.grad" if key else None
-    return _ops.collective(op_type, inputs, name, True, ranks=op.get_attr("ranks"), **attributes)
+    unscoped, ranks = _pairing.may_ignore_name_scope(), op.get_attr("ranks")
+    return _ops.collective(op_type, inputs, name, unscoped, ranks=ranks, **attributes)
 
 
 def _averaged(op: Any, incoming: list[tf.Tensor], skip_alone: bool = False) -> list[tf.Tensor]:
@@ -78,7 +79,9 @@ def _register(op_type: str, rule: _Rule) -> None:
             for i in chosen
         ]
         gradients: list[tf.Tensor | None] = [None] * len(op.inputs)
-        for i, result in zip(chosen, rule(op, chosen, dense) if chosen else (), strict=True):
+        with _ops.differentiating():
+            results = rule(op, chosen, dense) if chosen else ()
+        for i, result in zip(chosen, results, strict=True):
             result.set_shape(op.inputs[i].shape)
             gradients[i] = result
         return gradients

@@ -59,7 +59,7 @@ def run(op_type: str, inputs: Sequence[tf.Tensor], attributes: dict[str, Any]) -
     return [tf.constant(result, dtype) for result in results]
 
 
-def translated(error: HorovodInternalError | ValueError) -> tf.errors.OpError:
+def translated(error: Exception) -> tf.errors.OpError:
     if isinstance(error, MismatchError) or not _in_job():
         kind = tf.errors.FailedPreconditionError
     elif isinstance(error, ValueError):

@@ -14,7 +14,7 @@ from hvdlib._calls import Average
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set, unusable
 from hvdlib._warnings import warn_caller
-from hvdlib.tensorflow import _arguments, _internals, _ops, _provenance, _reductions
+from hvdlib.tensorflow import _arguments, _internals, _ops, _pairing, _provenance, _reductions
 from hvdlib.tensorflow._provenance import Origin, identity
 
 
@@ -160,7 +160,7 @@ def _reduce_group(gradients: list[Any], how: Reduction, name: str) -> list[Any]:
         (None, how.op, 1 / factor, factor),
         how.compression,
         name,
-        True,
+        _pairing.may_ignore_name_scope(),
         how.process_set,
         for_gradients=True,
     )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
+import threading
 
 from hvdlib import _native, _queries, _runtime
 from hvdlib.tensorflow import _internals, _schema
@@ -26,6 +28,15 @@ def install() -> None:
     _internals.exempt_from_autograph("hvdlib")
     _runtime.mirrors.append(_mirror)
     _mirror()
+
+
+def holds_up_keyboard_interrupt() -> bool:
+    """Asked by the thread that waits for a graph's collective, after a SIGINT."""
+    # A handler of the program's own may only want to stop after this step.
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return False
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("tensorflow.")
 
 
 def _mirror() -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +14,23 @@ import tensorflow as tf
 from hvdlib import _native
 from hvdlib._process_set import ProcessSet, global_process_set, unusable
 from hvdlib.tensorflow import _alone, _eager, _internals, _pairing, _schema
+
+_NOT_IN_NODE_NAMES = re.compile(r"[^A-Za-z0-9_.-]")
+_differentiating = ContextVar("differentiating", default=False)
+
+
+def is_saving() -> bool:
+    return _internals.is_saving() and not _differentiating.get()
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """The gradient of a real node is real even while saving, as TensorFlow keeps it for training."""
+    token = _differentiating.set(True)
+    try:
+        yield
+    finally:
+        _differentiating.reset(token)
 
 
 def ranks_of(process_set: ProcessSet) -> list[int]:
@@ -22,7 +42,7 @@ def ranks_of(process_set: ProcessSet) -> list[int]:
     # A graph may be traced before its set is registered, and saved after it has gone.
     needed_now = tf.executing_eagerly() and process_set._binding is None
     if not process_set.ranks or needed_now or (process_set._stale and not _internals.is_saving()):
-        raise tf.errors.InvalidArgumentError(None, None, str(unusable(process_set)))
+        raise _eager.translated(unusable(process_set))
     return process_set.ranks
 
 
@@ -36,21 +56,10 @@ def collective(
     if tf.executing_eagerly():
         attributes["key"] = name or ""
         outputs = _eager.run(op_type, inputs, attributes)
-    elif _internals.is_saving():
+    elif is_saving():
         return _alone.run(op_type, inputs, attributes)
     else:
-        graph = tf.compat.v1.get_default_graph()
-        label = name or op_type.removeprefix("Hvdlib").lower()
-        attributes["key"] = _pairing.new_key(graph, label, ignore_name_scope)
-        attributes["per_iteration"] = _pairing.in_v1_graph()
-        attributes["site"] = _encoded(_native.call_site())
-        if op_type == _schema.ALLTOALL:
-            arguments = {"tensor": inputs[0], "splits": inputs[1]}
-        else:
-            arguments = {"tensors": list(inputs)}
-        key = attributes["key"]
-        operation = _add_node(op_type, {**arguments, **attributes, "key": _encoded(key)})
-        _pairing.hold(operation, [key])
+        operation = _add_collective(op_type, inputs, name, ignore_name_scope, attributes)
         inputs, outputs = list(operation.inputs), list(operation.outputs)
     if _internals.is_recording():
         flat = tuple(itertools.chain.from_iterable(attributes.items()))
@@ -61,7 +70,7 @@ def collective(
 def join() -> tf.Tensor:
     if tf.executing_eagerly():
         return _eager.run(_schema.JOIN, (), {})[0]
-    if _internals.is_saving():
+    if is_saving():
         return _alone.run(_schema.JOIN, (), {})[0]
     operation = _add_node(_schema.JOIN, {"site": _encoded(_native.call_site())})
     _pairing.hold(operation, [_pairing.EVERY_KEY])
@@ -74,9 +83,34 @@ def query(
     attributes = {"what": what, "process_set_id": process_set_id, "ranks": list(ranks)}
     if tf.executing_eagerly():
         return _eager.run(_schema.QUERY, (), attributes)[0]
-    if _internals.is_saving():
+    if is_saving():
         return _alone.run(_schema.QUERY, (), attributes)[0]
     return _add_node(_schema.QUERY, {**attributes, "name": name}).outputs[0]
+
+
+def _add_collective(
+    op_type: str,
+    inputs: Sequence[tf.Tensor],
+    name: str | None,
+    ignore_name_scope: bool,
+    attributes: dict[str, Any],
+) -> tf.Operation:
+    ranks = tuple(attributes["ranks"])
+    key = _pairing.new_key(name or op_type.removeprefix("Hvdlib").lower(), ignore_name_scope, ranks)
+    attributes["key"] = _encoded(key)
+    arguments = {
+        **attributes,
+        "per_iteration": _pairing.in_v1_graph(),
+        "site": _encoded(_native.call_site()),
+        "name": f"{op_type}_{_NOT_IN_NODE_NAMES.sub('_', name)}" if name else None,
+    }
+    if op_type == _schema.ALLTOALL:
+        arguments["tensor"], arguments["splits"] = inputs
+    else:
+        arguments["tensors"] = list(inputs)
+    operation = _add_node(op_type, arguments)
+    _pairing.hold(operation, [(key, ranks)])
+    return operation
 
 
 def _encoded(text: str) -> bytes:

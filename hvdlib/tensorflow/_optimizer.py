@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -114,7 +115,8 @@ class _Distributed(_Optimizer):  # type: ignore[misc,valid-type]
         return reduce_gradients(gradients, variables, self._reduction, self._local_variables)
 
     def _own_variable(self, role: str, like: Any = None) -> tf.Variable:
-        """Zeros like a variable, or a counter. They differ by rank, so they are not global."""
+        """One like a variable, or a counter. They differ by rank, so they are not global. Each is
+        written before it is read, since many programs initialise only the global ones."""
         key = role, _provenance.identity(like)
         if key not in self._state:
             shape, dtype = ((), tf.int64) if like is None else (like.shape, like.dtype.base_dtype)
@@ -128,59 +130,51 @@ class _Distributed(_Optimizer):  # type: ignore[misc,valid-type]
                 )
         return self._state[key]
 
+    def _passes_so_far(self) -> tf.Tensor:
+        """Since the last step."""
+        counter = self._own_variable("passes")
+        return tf.cond(counter.is_initialized(), counter.read_value, lambda: tf.zeros([], tf.int64))
+
     def _count_pass(self) -> tf.Tensor:
         """The number of this pass within its step, from 0."""
-        counter = self._own_variable("passes")
-        number = counter.read_value()
-        with tf.control_dependencies(
-            [counter.assign((number + 1) % self._passes, read_value=False)]
-        ):
+        number = self._passes_so_far()
+        with _after_assigning([self._own_variable("passes")], [(number + 1) % self._passes]):
             return tf.identity(number)
 
 
 class _Accumulates(_Distributed):
     """Adds gradients up, and reduces and applies the sum on every last pass."""
 
-    _is_due: tf.Tensor | None = None
-
     def _combine(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
-        present = [i for i, gradient in enumerate(gradients) if gradient is not None]
         if not self._reduction.sparse_as_dense and any(
             isinstance(gradient, tf.IndexedSlices) for gradient in gradients
         ):
             raise ValueError("to accumulate sparse gradients, pass sparse_as_dense=True")
+        present = [i for i, gradient in enumerate(gradients) if gradient is not None]
+        dense = [tf.convert_to_tensor(gradients[i]) for i in present]
         sums = [self._own_variable("accumulated", variables[i]) for i in present]
-        totals = [
-            s + tf.convert_to_tensor(gradients[i]) for s, i in zip(sums, present, strict=True)
-        ]
-        due = self._is_due = tf.equal(self._count_pass(), self._passes - 1)
-        kept = [
-            s.assign(tf.where(due, tf.zeros([], s.dtype), total), read_value=False)
-            for s, total in zip(sums, totals, strict=True)
-        ]
+        number = self._count_pass()
+        totals = _either(number > 0, lambda: list(map(tf.add, sums, dense)), dense)
 
         def reduced() -> list[Any]:
             given = [total / self._passes for total in totals] if self._average_passes else totals
             return _Distributed._combine(self, given, [variables[i] for i in present])
 
-        with tf.control_dependencies(kept):
-            results = tf.compat.v1.cond(
-                due, reduced, lambda: list(map(tf.identity, totals)), strict=True
-            )
+        with _after_assigning(sums, totals):
+            results = _either(tf.equal(number, self._passes - 1), reduced, totals)
         by_position = dict(zip(present, results, strict=True))
         return [by_position.get(i) for i in range(len(gradients))]
 
     def apply_gradients(
         self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
     ) -> Any:
-        if self._is_due is None:
-            raise ValueError("with backward_passes_per_step, call compute_gradients() first")
         pairs = list(grads_and_vars)
         # The gradients are needed on every pass, since computing them is what accumulates.
         with tf.control_dependencies([g for g, _ in pairs if g is not None]):
-            steps = [_when(self._is_due, lambda: [self._optimizer.apply_gradients(pairs)])]
+            is_due = tf.equal(self._passes_so_far(), 0)
+        steps = [_when(is_due, lambda: _after(self._optimizer.apply_gradients(pairs)))]
         if global_step is not None:
-            with tf.control_dependencies(steps):
+            with _after(*steps):
                 steps.append(tf.compat.v1.assign_add(global_step, 1))
         return tf.group(*steps, name=name)
 
@@ -200,25 +194,37 @@ class _CombinesUpdates(_Distributed):
         starts = [self._own_variable("start", variable) for variable in shared]
         number = self._count_pass()
 
-        def remember() -> list[Any]:
-            return [
-                start.assign(v, read_value=False) for start, v in zip(starts, shared, strict=True)
-            ]
-
-        def combine() -> list[Any]:
+        def combine() -> Any:
             changes = [v.read_value() - start for start, v in zip(starts, shared, strict=True)]
             combined = reduce_gradients(changes, shared, self._reduction, name="updates")
-            return [v.assign(s + c) for v, s, c in zip(shared, starts, combined, strict=True)]
+            return _after_assigning(shared, list(map(tf.add, starts, combined)))
 
-        with tf.control_dependencies([_when(tf.equal(number, 0), remember)]):
+        with _after(_when(tf.equal(number, 0), lambda: _after_assigning(starts, shared))):
             update = self._optimizer.apply_gradients(pairs, global_step)
-        with tf.control_dependencies([update]):
+        with _after(update):
             return tf.group(_when(tf.equal(number, self._passes - 1), combine), name=name)
 
 
-def _when(condition: tf.Tensor, effects: Any) -> tf.Tensor:
+def _after(*effects: Any) -> Any:
+    return tf.control_dependencies([effect for effect in effects if effect is not None])
+
+
+def _after_assigning(variables: list[Any], values: list[Any]) -> Any:
+    pairs = zip(variables, values, strict=True)
+    return _after(*(variable.assign(value, read_value=False) for variable, value in pairs))
+
+
+def _either(condition: tf.Tensor, compute: Callable[[], Any], otherwise: list[Any]) -> list[Any]:
+    return list(
+        tf.compat.v1.cond(condition, compute, lambda: list(map(tf.identity, otherwise)), True)
+    )
+
+
+def _when(condition: tf.Tensor, act: Callable[[], Any]) -> tf.Tensor:
+    """`act` returns what `_after` does."""
+
     def run() -> tf.Tensor:
-        with tf.control_dependencies(effects()):
+        with act():
             return tf.constant(True)
 
     return tf.cond(condition, run, lambda: tf.constant(False))

@@ -1,7 +1,7 @@
 """Decides which nodes of the ranks' graphs belong together.
 
 A graph runs its nodes in any order, so they pair by a *key*: the name scope, the name, and a count
-of the earlier nodes of this graph with the same two. Nothing in it depends on what else the process
+of the earlier nodes of this graph with the same two and the same process set. Nothing in it depends on what else the process
 has traced, so a function that is traced again gets the same keys. For that reason scopes lose the
 numbers that make names such as "dense_3" unique.
 
@@ -21,8 +21,10 @@ import tensorflow as tf
 
 from hvdlib.tensorflow import _internals
 
+Key = tuple[str, tuple[int, ...]]  # with the ranks of its process set
+
 # Stands for join(), which keeps its place among all the others.
-EVERY_KEY = ""
+EVERY_KEY: Key = ("", ())
 
 _SERIAL_NUMBERS = re.compile(r"(_\d+)+(?=/)")
 _FUNCTION_ATTRIBUTES = {
@@ -35,9 +37,9 @@ _FUNCTION_ATTRIBUTES = {
 
 @dataclass
 class _Keys:
-    uses: Counter[str] = field(default_factory=Counter)
+    uses: Counter[Key] = field(default_factory=Counter)
     # The latest node that has each key, itself or in a function that it calls.
-    holders: dict[str, tf.Operation] = field(default_factory=dict)
+    holders: dict[Key, tf.Operation] = field(default_factory=dict)
 
 
 def _keys_of(graph: tf.Graph) -> _Keys:
@@ -52,18 +54,24 @@ def in_v1_graph() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 
-def new_key(graph: tf.Graph, name: str, ignore_name_scope: bool) -> str:
+def new_key(name: str, ignore_name_scope: bool, ranks: tuple[int, ...]) -> str:
     """The `key` attribute of the next node."""
-    if graph.building_function and in_v1_graph():
+    graph = tf.compat.v1.get_default_graph()
+    if graph.building_function and in_v1_graph() and not ignore_name_scope:
         return ""
     scope = "" if ignore_name_scope else graph.get_name_scope()
     key = _SERIAL_NUMBERS.sub("", f"{scope}/") + name if scope else name
     uses = _keys_of(graph).uses
-    uses[key] += 1
-    return key if uses[key] == 1 else f"{key} #{uses[key]}"
+    uses[key, ranks] += 1
+    return key if uses[key, ranks] == 1 else f"{key} #{uses[key, ranks]}"
 
 
-def hold(operation: tf.Operation, keys: Iterable[str]) -> None:
+def may_ignore_name_scope() -> bool:
+    """For the library's own nodes: whether the name alone is sure to tell them apart."""
+    return not in_v1_graph()
+
+
+def hold(operation: tf.Operation, keys: Iterable[Key]) -> None:
     """Makes the node wait for the earlier ones that have any of its keys."""
     if not operation.graph.building_function or in_v1_graph():
         return
@@ -75,7 +83,7 @@ def hold(operation: tf.Operation, keys: Iterable[str]) -> None:
 
 
 def _hold_keys_of_callees(operation: tf.Operation) -> None:
-    keys: list[str] = []
+    keys: list[Key] = []
     for attribute in _FUNCTION_ATTRIBUTES.get(operation.type, ()):
         value = operation.get_attr(attribute)
         for function in value if isinstance(value, list) else [value]:

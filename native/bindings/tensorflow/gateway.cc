@@ -15,6 +15,11 @@ namespace {
 // get back in step.
 constexpr std::chrono::microseconds kMoment{200};
 
+// Without a thread pool TensorFlow runs the rest of the graph from within `resume`, so a loop would
+// use up the stack.
+constexpr int kMostNesting = 8;
+thread_local int nesting = 0;
+
 const char* const kNotInitialised = "hvdlib is not initialised; call init() first";
 
 // A forked child makes its own, since the parent's lock may have been held. None is destroyed:
@@ -49,9 +54,9 @@ void Gateway::run(const std::shared_ptr<Operation>& operation, std::function<voi
                 "mpi4py for thread_level='multiple'");
   }
   const auto parcel = std::make_shared<Parcel>(Parcel{.resume = std::move(resume)});
-  operation->on_done = [this, parcel](Operation&) { note_done(parcel); };
   enter();
   try {
+    operation->on_done = [this, parcel](Operation&) { note_done(parcel); };
     engine_.submit(operation, true);
   } catch (const std::exception&) {
     operation->on_done = nullptr;
@@ -63,9 +68,12 @@ void Gateway::run(const std::shared_ptr<Operation>& operation, std::function<voi
     const auto deadline = Backoff::Clock::now() + kMoment;
     engine_.drive([&] { return operation->done() || Backoff::Clock::now() > deadline; }, nullptr);
   }
-  const bool handed_over = hand_over(*parcel);
+  const bool handed_over = hand_over(parcel);
   leave();
-  if (!handed_over) std::exchange(parcel->resume, nullptr)();
+  if (handed_over) return;
+  ++nesting;
+  std::exchange(parcel->resume, nullptr)();
+  --nesting;
 }
 
 void Gateway::enter() {
@@ -91,14 +99,17 @@ void Gateway::note_done(const std::shared_ptr<Parcel>& parcel) {
   engine_.wake();
 }
 
-bool Gateway::hand_over(Parcel& parcel) {
+bool Gateway::hand_over(const std::shared_ptr<Parcel>& parcel) {
+  bool done = false;
   {
     const std::scoped_lock lock(mutex_);
-    if (parcel.done) return false;
-    parcel.handed_over = true;
-    handed_over_.fetch_add(1);
+    done = parcel->done;
+    if (done && nesting < kMostNesting) return false;
+    parcel->handed_over = true;
+    if (handed_over_.fetch_add(1) == 0) known_interrupts_.store(interrupts());
   }
-  courier_bell().ring();
+  if (done) note_done(parcel);
+  bell_.ring();
   return true;
 }
 
@@ -106,15 +117,20 @@ void Gateway::run_courier() {
   const auto has_work = [this] { return handed_over_.load() != 0; };
   const auto ends = [&] { return closed_.load() && kernels_.load() == 0 && !has_work(); };
   while (!ends()) {
-    acknowledge_interrupts();
     if (!has_work()) {
-      courier_bell().sleep_if([&] { return !has_work() && !ends() && !interrupt_is_new(); },
-                              std::chrono::hours(1));
-    } else if (!deliver() &&
-               !engine_.drive([this] { return has_finished_.load(); }, interrupt_is_held_up)) {
+      bell_.sleep_if([&] { return !has_work() && !ends(); }, std::chrono::hours(1));
+    } else if (!deliver() && !engine_.drive([this] { return has_finished_.load(); },
+                                            [this] { return interrupted(); })) {
       engine_.abort("was interrupted by KeyboardInterrupt in a TensorFlow graph");
     }
   }
+}
+
+// Only a signal during this wait counts, because the program may have handled an earlier one.
+bool Gateway::interrupted() {
+  watch_interrupts();
+  const uint64_t now = interrupts();
+  return known_interrupts_.exchange(now) != now && holds_up_keyboard_interrupt();
 }
 
 bool Gateway::deliver() {
@@ -138,7 +154,7 @@ void Gateway::close() {
     courier.swap(courier_);
   }
   for (size_t count = 0; (count = kernels_.load()) != 0;) kernels_.wait(count);
-  courier_bell().ring();
+  bell_.ring();
   if (courier.get_id() == std::this_thread::get_id()) {
     // An op that it has resumed is shutting down. All that it finds afterwards is finished.
     courier.detach();

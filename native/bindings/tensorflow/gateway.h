@@ -51,14 +51,17 @@ class Gateway : public std::enable_shared_from_this<Gateway> {
   void enter();
   void leave();
   void note_done(const std::shared_ptr<Parcel>& parcel);
-  bool hand_over(Parcel& parcel);
+  bool hand_over(const std::shared_ptr<Parcel>& parcel);
   void run_courier();
+  bool interrupted();
   bool deliver();
 
+  Doorbell bell_;  // wakes the courier when it has nothing to drive
   Engine& engine_;
   const unsigned long only_thread_;
   std::atomic<size_t> kernels_{0};  // that are using the engine
   std::atomic<size_t> handed_over_{0};
+  std::atomic<uint64_t> known_interrupts_{0};
   std::atomic<bool> has_finished_{false};
   std::atomic<bool> closed_{false};
 

@@ -1,24 +1,17 @@
 #pragma once
 
-#include "transport/doorbell.h"
+#include <cstdint>
 
 // Python raises KeyboardInterrupt on its main thread, which cannot do so while it waits for a
-// graph. So SIGINT is also noted here, and stays noted until that thread is back in the
-// interpreter. A collective that holds it up for long is then aborted. Only the courier calls the
-// last three.
+// graph. So SIGINT is also counted here, for the sake of whoever can end that wait.
 
 namespace hvd::tf {
 
-// Wakes the courier when it has nothing to drive. SIGINT rings it too.
-Doorbell& courier_bell();
-
-// Puts a handler in front of Python's, unless it is there.
+// Puts a handler in front of Python's, unless it is there. signal.signal() removes it.
 void watch_interrupts();
+uint64_t interrupts();
 
-bool interrupt_is_new();
-// Takes the GIL if the interrupt is new.
-void acknowledge_interrupts();
-// Whether a KeyboardInterrupt has been waiting for the main thread since the previous call.
-bool interrupt_is_held_up();
+// Whether a KeyboardInterrupt would have to wait for TensorFlow. Takes the GIL.
+bool holds_up_keyboard_interrupt();
 
 }  // namespace hvd::tf

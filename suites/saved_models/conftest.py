@@ -1,0 +1,35 @@
+import contextlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from hvdlib._cli import main
+from saved_models.outsider import Outsider
+
+
+@pytest.fixture(scope="session")
+def outsider():
+    with contextlib.closing(Outsider()) as process:
+        yield process
+
+
+@pytest.fixture
+def horovod_models():
+    """The folder of those that the real Horovod saved."""
+    return Path(__file__).with_name("horovod")
+
+
+@pytest.fixture
+def strip(capsys):
+    """Runs `hvdlib strip` in this process, which has imported TensorFlow already."""
+    import tensorflow  # noqa: F401
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        actual = main(["strip", *map(str, arguments)])
+        out, err = capsys.readouterr()
+        assert actual == status, out + err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
