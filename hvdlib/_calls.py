@@ -14,6 +14,8 @@ from hvdlib._warnings import warn_caller
 Average, Sum, Adasum, Min, Max, Product = range(6)
 # The engine's Kind.
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
+# The engine's Role.
+PROGRAM, ADAPTER, SUMMONS = range(3)
 
 
 def note_rejection(process_set: ProcessSet, name: object) -> None:
@@ -43,6 +45,7 @@ class Caller(Generic[T]):
         `synchronize` gives `later(results)`.
 
         `detail` is (average, op, prescale, postscale) to reduce, the root rank, or the splits.
+        An adapter's own allreduce adds its role.
         """
         observer = _runtime.observer
         if observer is not None:
@@ -135,7 +138,13 @@ def as_group(tensors: Any) -> tuple[Any, ...]:
 
 
 def _reduction(
-    kind: int, binding: Binding, average: bool | None, op: int | None, prescale: Any, postscale: Any
+    kind: int,
+    binding: Binding,
+    average: bool | None,
+    op: int | None,
+    prescale: Any,
+    postscale: Any,
+    role: int = PROGRAM,
 ) -> tuple[Any, ...]:
     if average is not None:
         if op is not None:
@@ -155,7 +164,7 @@ def _reduction(
                 "Adasum needs the global process set and a number of ranks that is a power of "
                 f"two, not ranks {binding.ranks}"
             )
-    return op, prescale, postscale
+    return (op, prescale, postscale) if role == PROGRAM else (op, prescale, postscale, role)
 
 
 def _root(binding: Binding, root_rank: Any) -> int:

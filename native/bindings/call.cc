@@ -103,7 +103,9 @@ std::shared_ptr<Operation> make_operation(const Call& call) {
 
   if (signature.has_extents()) take_extents(*operation);
   if (call.kind == Kind::kAllreduce || call.kind == Kind::kReducescatter) {
-    read_reduction(call.detail.cast<py::tuple>(), call.members, signature);
+    const auto detail = call.detail.cast<py::tuple>();
+    read_reduction(detail, call.members, signature);
+    if (detail.size() > 3) operation->role = static_cast<Role>(detail[3].cast<uint8_t>());
     if (count > 1) refuse_overlap(*operation);
   } else if (call.kind == Kind::kBroadcast) {
     signature.root = call.detail.cast<int32_t>();

@@ -17,7 +17,7 @@ struct Call {
   pybind11::handle name;
   pybind11::list inputs;
   pybind11::list outputs;  // one for each input, or none for the kinds that gather
-  // (op, prescale, postscale) to reduce, the root to broadcast, or the splits for alltoall.
+  // (op, prescale, postscale[, Role]) to reduce, the root to broadcast, or the splits for alltoall.
   pybind11::handle detail;
 };
 

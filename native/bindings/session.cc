@@ -37,7 +37,16 @@ void without_gil(Body body) {
   if (error) std::rethrow_exception(error);
 }
 
+py::handle& summons_handler() {
+  static py::handle handler;
+  return handler;
+}
+
 }  // namespace
+
+void set_summons_handler(py::object handler) {
+  std::exchange(summons_handler(), handler.release()).dec_ref();
+}
 
 Session::Session(const SessionOptions& options, py::tuple errors)
     : main_thread_(options.main_thread),
@@ -147,8 +156,18 @@ bool Session::wait(Operation& operation) {
   Engine& target = engine_to_drive();
   // Giving up the GIL can cost a whole switch interval, which a finished operation need not pay.
   if (operation.done()) return target.poll(operation);
-  return interruptibly(
-      [&](const Engine::Interrupted& interrupted) { target.wait(operation, interrupted); });
+  bool heeds_summons = static_cast<bool>(summons_handler());
+  for (bool again = false;; again = true) {
+    bool done = false;
+    const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
+      done = target.wait(operation, interrupted, heeds_summons);
+    });
+    if (done || !undisturbed) return undisturbed;
+    const auto answered = py::reinterpret_steal<py::object>(
+        PyObject_CallFunction(summons_handler().ptr(), "Ii", operation.set, again ? 1 : 0));
+    if (!answered) return false;
+    heeds_summons = answered.ptr() == Py_True;
+  }
 }
 
 bool Session::poll(Operation& operation) {

@@ -27,6 +27,10 @@ struct SessionOptions {
   unsigned long only_thread = 0;  // the one that MPI allows, if it allows only one
 };
 
+// handler(set, again) runs on a waiting thread that is summoned (see Role), and returns whether it
+// has answered. `again` says that this wait has called it before.
+void set_summons_handler(pybind11::object handler);
+
 // An Engine as Python sees it: it releases the GIL to wait, runs signal handlers, and raises.
 class Session {
  public:
@@ -41,7 +45,7 @@ class Session {
   void remove_set(SetKey key);
 
   std::shared_ptr<Operation> submit(const Call& call, bool will_wait);
-  // Returns false, with the exception set, if a signal handler raised one.
+  // Returns false, with the exception set, if a signal or summons handler raised one.
   bool wait(Operation& operation);
   bool poll(Operation& operation);
   // Raises the operation's error, or gives None, the last rank to join, or a list with the result

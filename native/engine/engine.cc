@@ -128,11 +128,14 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, bool will_wait)
   if (!will_wait) parking_.ring();
 }
 
-bool Engine::wait(Operation& operation, const Interrupted& interrupted) {
+bool Engine::wait(Operation& operation, const Interrupted& interrupted, bool heeds_summons) {
   const Driving driving(*this);
   operation.waiters.fetch_add(1, std::memory_order_relaxed);
-  const bool done = drive_until([&] { return operation.done(); }, waiter_policy_, interrupted);
+  const bool ended = drive_until(
+      [&] { return operation.done() || (heeds_summons && registry_.is_held_up(operation)); },
+      waiter_policy_, interrupted);
   operation.waiters.fetch_sub(1, std::memory_order_relaxed);
+  const bool done = ended && operation.done();
   if (done) registry_.release(operation);
   return done;
 }

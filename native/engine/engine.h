@@ -47,8 +47,8 @@ class Engine {
   // Throws std::invalid_argument if the operation may not start. A caller that is about to wait
   // says so, and no other thread is woken.
   void submit(const std::shared_ptr<Operation>& operation, bool will_wait);
-  // Both return whether the operation is done.
-  bool wait(Operation& operation, const Interrupted& interrupted);
+  // Both return whether the operation is done. A wait that `heeds_summons` also ends on one.
+  bool wait(Operation& operation, const Interrupted& interrupted, bool heeds_summons = false);
   bool poll(Operation& operation);
   // Waits for any condition, and returns whether it holds. Whoever makes it hold calls `wake`.
   bool drive(const std::function<bool()>& done, const Interrupted& interrupted);

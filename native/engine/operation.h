@@ -29,10 +29,20 @@ struct Gathered {
   std::vector<int64_t> rows;  // by sending member
 };
 
+// An adapter may wait for the other members at a point that their programs can miss, such as the
+// end of a backward pass. A member that waits in the program's next collective instead is then
+// *summoned*: its wait ends early, so that its adapter can answer first.
+enum class Role : uint8_t {
+  kProgram,
+  kAdapter,
+  kSummons,  // an adapter's, and its thread submits nothing more until this is done
+};
+
 struct Operation : Request {
   enum class State : uint8_t { kPending, kMatched, kDone };
 
   SetKey set = 0;
+  Role role = Role::kProgram;
   std::vector<Buffer> buffers;
   // Runs on the thread that drives progress or, after shutdown, inside submit. It may submit, but
   // must not wait or throw.

@@ -90,6 +90,27 @@ void Registry::release(Operation& operation) {
   }
 }
 
+bool Registry::in_summoned_set(const Operation& operation) const {
+  const std::scoped_lock lock(mutex_);
+  // A rank in join() answers everything by itself.
+  return summoned_.contains(operation.set) && operation.role == Role::kProgram &&
+         operation.signature.kind != Kind::kJoin &&
+         operation.state.load() == Operation::State::kPending;
+}
+
+void Registry::note_summons(SetKey set, bool summoned) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (summoned) {
+      summoned_.insert(set);
+    } else {
+      summoned_.erase(set);
+    }
+    summoned_count_.store(summoned_.size());
+  }
+  doorbell_.ring();
+}
+
 void Registry::take_submitted(std::vector<Operation*>& into) {
   into.clear();
   note_activity();

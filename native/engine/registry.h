@@ -3,6 +3,7 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <set>
 #include <unordered_map>
 
 #include "engine/operation.h"
@@ -37,7 +38,13 @@ class Registry {
   // would make a repeated name an error on some ranks and not on others, by timing.
   void release(Operation& operation);
 
+  // Whether the operation cannot end before this rank has answered a summons.
+  bool is_held_up(const Operation& operation) const {
+    return summoned_count_.load() != 0 && in_summoned_set(operation);
+  }
+
   // For the thread that drives progress.
+  void note_summons(SetKey set, bool summoned);
   bool has_submitted() const { return has_submitted_.load(); }
   void take_submitted(std::vector<Operation*>& into);
   void matched(Operation& operation, uint64_t ordinal);
@@ -66,15 +73,18 @@ class Registry {
 
   static void enrol(Operation& operation, SetState& set);
   void complete(Operation& operation);
+  bool in_summoned_set(const Operation& operation) const;
 
   Doorbell& doorbell_;
   Trace trace_;
   std::atomic<bool> has_submitted_{false};
   std::atomic<bool> has_outstanding_{false};
   std::atomic<uint64_t> activity_{0};  // written by the driving thread alone
+  std::atomic<size_t> summoned_count_{0};
 
   mutable std::mutex mutex_;  // guards the rest
   std::map<SetKey, SetState> sets_;
+  std::set<SetKey> summoned_;
   std::vector<std::shared_ptr<Operation>> outstanding_;
   std::vector<Operation*> submitted_;
   std::array<std::shared_ptr<const Operation>, 8> recent_;

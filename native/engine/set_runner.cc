@@ -64,6 +64,7 @@ bool SetRunner::advance_round() {
 
 bool SetRunner::wants_round() {
   if (!fresh_.empty() || matcher_.has_news() || (quiet_rounds_ && may_still_match())) return true;
+  if (summons() && !posted_summons_) return true;
   return (matcher_.pending() != 0 || answering_) && mailbox_.peer_posted();
 }
 
@@ -76,12 +77,14 @@ void SetRunner::post_round() {
   for (Operation* const operation : fresh_) {
     operation->needs_staging = needs_staging(*operation, *backend_);
     if (operation->needs_staging) ++needing_staging_;
+    ++pending(operation->role);
     matcher_.add(*operation);
   }
   fresh_.clear();
   matcher_.summarize(summary_);
   summary_.carries_payload = payload.has_value();
   summary_.needs_staging = needing_staging_ != 0;
+  summary_.summons = posted_summons_ = summons();
 
   head_.clear();
   Writer writer(head_);
@@ -108,7 +111,13 @@ void SetRunner::finish_round() {
   open_ = false;
   ++mark_.rounds;
   backend_->record(mark_);
+  // A summons cannot match without this member, so the verdict holds until a later round.
+  note_summons(merged_.summons && pending(Role::kAdapter) + pending(Role::kSummons) == 0);
   if (!matches_.empty()) dispatch_matches(merged_.carries_payload);
+}
+
+void SetRunner::note_summons(bool summoned) {
+  if (std::exchange(summoned_, summoned) != summoned) registry_.note_summons(key_, summoned);
 }
 
 // Each match stays in `matches_` until it is finished or planned, so that close() finds it if
@@ -120,6 +129,7 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
     ++matched_;
     if (operation != nullptr) registry_.matched(*operation, matched_);
     if (operation != nullptr && operation->needs_staging) --needing_staging_;
+    if (operation != nullptr) --pending(operation->role);
     if (!match.failure && !payloads_arrived) planner.add(match, !merged_.needs_staging);
     match.request = nullptr;
     if (operation == nullptr || operation->jobs_left != 0) continue;
@@ -211,6 +221,7 @@ void SetRunner::close(const Failure& failure) {
 
 bool SetRunner::fail_unmatched() {
   const bool was_open = std::exchange(open_, false);
+  note_summons(false);
   if (fresh_.empty() && matcher_.pending() == 0) return was_open;
   const std::shared_ptr<const Failure> failure = failure_at(&Mark::rounds);
   for (Request* const request : matcher_.take_pending()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <limits>
 #include <memory>
@@ -58,6 +59,9 @@ class SetRunner {
   bool rounds_allowed() const { return mark_.rounds < limit_.rounds; }
   bool may_still_match() const;
   bool advance_round();
+  size_t& pending(Role role) { return by_role_.at(static_cast<size_t>(role)); }
+  bool summons() { return pending(Role::kSummons) != 0 && pending(Role::kProgram) == 0; }
+  void note_summons(bool summoned);
   bool wants_round();
   void post_round();
   void finish_round();
@@ -80,8 +84,11 @@ class SetRunner {
 
   std::vector<Operation*> fresh_;  // the matcher takes these between rounds
   Matcher matcher_;
-  size_t needing_staging_ = 0;  // of the matcher's operations
-  bool open_ = false;           // this member has posted a round that has not finished
+  size_t needing_staging_ = 0;       // of the matcher's operations
+  std::array<size_t, 3> by_role_{};  // likewise
+  bool posted_summons_ = false;
+  bool summoned_ = false;
+  bool open_ = false;  // this member has posted a round that has not finished
   std::deque<PlannedJob> jobs_;
   std::optional<Task> task_;  // runs the front job
   Mark mark_;

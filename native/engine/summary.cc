@@ -16,6 +16,7 @@ constexpr unsigned kDiverged = 1;
 constexpr unsigned kJoined = 2;
 constexpr unsigned kCarriesPayload = 4;
 constexpr unsigned kNeedsStaging = 8;
+constexpr unsigned kSummons = 16;
 
 template <typename T>
 void read_array(Reader& reader, size_t count, std::vector<T>& items) {
@@ -29,6 +30,7 @@ void read_array(Reader& reader, size_t count, std::vector<T>& items) {
 void Summary::merge(const Summary& other) {
   const bool both_carry = carries_payload && other.carries_payload;
   const bool either_stages = needs_staging || other.needs_staging;
+  const bool either_summons = summons || other.summons;
   if (joined) {
     *this = other;
   } else if (!other.joined) {
@@ -42,15 +44,16 @@ void Summary::merge(const Summary& other) {
   }
   carries_payload = both_carry;
   needs_staging = either_stages;
+  summons = either_summons;
 }
 
 void Summary::write(Writer& writer) const {
-  writer.put(
-      Header{.named = static_cast<uint16_t>(named.size()),
-             .unnamed = static_cast<uint16_t>(unnamed.size()),
-             .flags = static_cast<uint16_t>((diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
-                                            (carries_payload ? kCarriesPayload : 0U) |
-                                            (needs_staging ? kNeedsStaging : 0U))});
+  writer.put(Header{.named = static_cast<uint16_t>(named.size()),
+                    .unnamed = static_cast<uint16_t>(unnamed.size()),
+                    .flags = static_cast<uint16_t>(
+                        (diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
+                        (carries_payload ? kCarriesPayload : 0U) |
+                        (needs_staging ? kNeedsStaging : 0U) | (summons ? kSummons : 0U))});
   writer.append(named.data(), named.size() * sizeof(uint64_t));
   writer.append(unnamed.data(), unnamed.size() * sizeof(Slot));
 }
@@ -61,6 +64,7 @@ void Summary::read(Reader& reader) {
   joined = (header.flags & kJoined) != 0;
   carries_payload = (header.flags & kCarriesPayload) != 0;
   needs_staging = (header.flags & kNeedsStaging) != 0;
+  summons = (header.flags & kSummons) != 0;
   read_array(reader, header.named, named);
   read_array(reader, header.unnamed, unnamed);
 }

@@ -26,6 +26,8 @@ struct Summary {
   bool carries_payload = false;
   // The member has a large tensor pending that its peers cannot read where it lies.
   bool needs_staging = false;
+  // The member has a summons pending and none of the program's operations, so none can match.
+  bool summons = false;
 
   // Leaves what both have pending.
   void merge(const Summary& other);

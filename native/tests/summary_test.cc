@@ -12,6 +12,7 @@ Summary random_summary(Dice& dice) {
   Summary summary;
   summary.carries_payload = !dice.one_in(3);
   summary.needs_staging = dice.one_in(4);
+  summary.summons = dice.one_in(4);
   summary.joined = dice.one_in(6);
   if (summary.joined) return summary;
   summary.diverged = dice.one_in(4);
