@@ -26,7 +26,6 @@ def _renew_lock() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_lock)
-_native.add_library_folder(os.path.dirname(__file__) + os.sep)
 
 
 def init(

@@ -9,31 +9,34 @@ from typing import TypeVar
 
 import numpy as np
 
-from hvdlib._calls import Sum
+from hvdlib._calls import ALLREDUCE, PROGRAM, Sum
 from hvdlib._errors import MismatchError, name_ranks
-from hvdlib._numpy_api import allreduce_
+from hvdlib._numpy_api import _numpy
 from hvdlib._objects import allgather_object
 from hvdlib._process_set import ProcessSet, usable
 
 V = TypeVar("V")
 
 
-def exchange(value: V, name: str, process_set: ProcessSet) -> dict[int, V]:
+def exchange(value: V, name: str, process_set: ProcessSet, role: int = PROGRAM) -> dict[int, V]:
     """The members' values by rank, leaving out those that have called `join`.
 
     If all have the same repr, the result holds this rank's alone, and costs one small allreduce
     however many ranks there are.
     """
-    return counted_exchange(value, name, process_set)[0]
+    return counted_exchange(value, name, process_set, role)[0]
 
 
-def counted_exchange(value: V, name: str, process_set: ProcessSet) -> tuple[dict[int, V], int]:
+def counted_exchange(
+    value: V, name: str, process_set: ProcessSet, role: int = PROGRAM
+) -> tuple[dict[int, V], int]:
     """As `exchange`, and the number of members that have not called `join`."""
     binding = usable(process_set)
     # Unequal digests average to one of them only by a collision. Six bytes leave room for the sum.
     digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6], "little")
     sums = np.array([digest, 1], np.int64)
-    total, active = allreduce_(sums, name=name, op=Sum, process_set=process_set).tolist()
+    _numpy._call(ALLREDUCE, (sums,), (None, Sum, 1.0, 1.0, role), name, process_set, in_place=True)
+    total, active = sums.tolist()
     if total == digest * active:
         return {binding.ranks[binding.index or 0]: value}, active
     values = zip(binding.ranks, allgather_object(value, name, process_set), strict=True)

@@ -1,4 +1,4 @@
-"""Dense gradients that lie side by side in shared memory and are reduced as one."""
+"""Dense gradients that are reduced as one."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hvdlib._arrays import Array
-from hvdlib._calls import Average, Sum
+from hvdlib._calls import ADAPTER, ALLREDUCE, Average, Sum
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._handles import synchronize
 from hvdlib._process_set import ProcessSet
-from hvdlib.torch._collectives import grouped_allreduce_async_
+from hvdlib.torch._collectives import collectives
+from hvdlib.torch._internals import owns_memory
+from hvdlib.torch._places import Block, padded_bytes
 from hvdlib.torch._slots import Slot
-from hvdlib.torch._tensors import shared_bytes
 
 # Large enough to hide the cost of a call, and small enough to be reduced while still in cache.
 BUCKET_BYTES = 4 << 20
-_ALIGNMENT = 64
+# From this size a copy costs more than handing the engine another tensor.
+LARGE_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,10 @@ class Transfer:
     def __init__(self, recipe: Recipe, tensors: Sequence[Tensor], name: str) -> None:
         self._tensors, self._compression = tensors, recipe.compression
         self._packed = [recipe.compression.compress(tensor) for tensor in tensors]
-        self._handle = grouped_allreduce_async_(
-            [packed for packed, _ in self._packed],
-            name=name,
-            op=recipe.op,
-            prescale_factor=1 / recipe.predivide,
-            postscale_factor=recipe.predivide,
-            process_set=recipe.process_set,
+        packed = [tensor for tensor, _ in self._packed]
+        how = (None, recipe.op, 1 / recipe.predivide, recipe.predivide, ADAPTER)
+        self._handle = collectives._call(
+            ALLREDUCE, packed, how, name, recipe.process_set, in_place=True, later=tuple
         )
 
     def wait(self) -> None:
@@ -70,51 +68,10 @@ class Transfer:
                 tensor.copy_(result)
 
 
-class _Place:
-    """A slot's stretch of a bucket, lent to the program as `.grad`.
-
-    Each loan is a storage of its own, so a weak reference tells whether any alias is left. A
-    program may keep a gradient after zero_grad(), and the next pass must not overwrite it.
-    """
-
-    def __init__(self, slot: Slot, memory: Array) -> None:
-        self._form = (slot.dtype, slot.parameter.shape, slot.strides)
-        self._memory = memory
-        self._address = 0
-        self._loan: weakref.ref[Array] | None = None
-        self._view: weakref.ref[Tensor] | None = None
-
-    def is_kept(self, slot: Slot) -> bool:
-        """Whether the program holds a gradient that lies here and is no longer `.grad`."""
-        if self._view is None or self._loan is None or self._loan() is None:
-            return False
-        view = self._view()
-        return view is None or view is not slot.parameter.grad
-
-    def claim(self, slot: Slot) -> Tensor | None:
-        """A tensor over this place; None if it no longer fits, or the program still uses it."""
-        dtype, shape, strides = self._form
-        if self._form != (slot.dtype, slot.parameter.shape, slot.strides):
-            return None
-        if self._view is not None and self._loan is not None and self._loan() is not None:
-            view = self._view()
-            if view is None or view is not slot.parameter.grad:
-                return None
-            # Assigning to `.data` leaves it the same object, over other memory or in another form.
-            found = (view.data_ptr(), view.dtype, view.shape, view.stride())
-            return view if found == (self._address, *self._form) else None
-        loan = self._memory[:]
-        # Detached, since autograd forbids a view much of what programs do to `.grad` in place.
-        view = torch.frombuffer(loan, dtype=dtype).as_strided(shape, strides).detach()
-        self._address = view.data_ptr()
-        self._loan, self._view = weakref.ref(loan), weakref.ref(view)
-        return view
-
-
 @dataclass
 class _Flight:
     transfer: Transfer
-    views: list[Tensor]
+    totals: dict[Slot, Tensor]  # once the transfer is done
     given: set[Slot]
     graphs: dict[Slot, Tensor]  # gradients from backward(create_graph=True)
 
@@ -122,39 +79,75 @@ class _Flight:
 class Bucket:
     """While it is in flight its parameters have no `.grad`, so autograd cannot write into it.
 
-    Gradients are copied in together, at launch: after each of backward's matrix products the
-    interpreter's caches are cold, and the same work costs several times as much.
+    Small gradients are copied into one block, together and at launch: after each of backward's
+    matrix products the interpreter's caches are cold, and the same work costs several times as
+    much. A large one that autograd has just made is still in cache, and reducing it there costs
+    less than the copy alone would. It moves to a block of its own once it proves to last.
     """
 
     def __init__(self, name: str, slots: list[Slot]) -> None:
         self.name = name
         self.slots = slots
         self.flight: _Flight | None = None
-        self._places: dict[Slot, _Place] = {}
-        self._flat: list[Tensor] = []  # one for each dtype
-        # A kept gradient pins the whole bucket, so a slot whose gradient was kept gets copies.
-        self._private: set[Slot] = set()
+        self._large = {slot: Block([slot]) for slot in slots if padded_bytes(slot) >= LARGE_BYTES}
+        self._small = Block([slot for slot in slots if slot not in self._large])
+        self._earlier: dict[Slot, weakref.ref[Tensor]] = {}  # the large ones' last totals
 
     def launch(self, recipe: Recipe, without: Iterable[Slot] = ()) -> None:
         """Sends zeros for absent gradients, and for those `without`, which it leaves alone."""
-        views, share, skipped = self._claim(), recipe.share, set(without)
+        share, skipped = recipe.share, set(without)
+        for slot in self.slots:
+            slot.measure()
+        totals = dict(zip(self._small.slots, self._small.claim(), strict=True))
         given, graphs = set(), {}
-        for slot, view in zip(self.slots, views, strict=True):
+        for slot in self.slots:
+            if slot in self._large:
+                if slot not in skipped and (borrowed := self._borrow(slot, share)) is not None:
+                    totals[slot] = borrowed
+                    given.add(slot)
+                    continue
+                [totals[slot]] = self._large[slot].claim()
             gradient = None if slot in skipped else slot.contribution(share)
             if gradient is None:
-                view.zero_()
+                totals[slot].zero_()
                 continue
             if gradient.requires_grad:
                 graphs[slot], gradient = gradient, gradient.detach()
-            if gradient is not view:
-                view.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
+            if gradient is not totals[slot]:
+                totals[slot].copy_(gradient.to_dense() if gradient.is_sparse else gradient)
             given.add(slot)
-        # A compressor sees one gradient at a time, as it may depend on the shape or the range.
-        tensors = self._flat if recipe.compression is NoCompression else views
-        self.flight = _Flight(recipe.start(tensors, self.name), views, given, graphs)
+        self.flight = _Flight(self._start(recipe, totals), totals, given, graphs)
+        self._earlier = {slot: weakref.ref(totals[slot]) for slot in self._large}
         for slot in given:
             slot.parameter.grad = None
             slot.unsettle()
+
+    def _borrow(self, slot: Slot, share: float) -> Tensor | None:
+        """`.grad`, if it is new and can be overwritten unseen."""
+        gradient, earlier = slot.parameter.grad, self._earlier.get(slot)
+        if (
+            gradient is None
+            or (earlier is not None and earlier() is gradient)
+            or type(gradient) is not Tensor
+            or gradient.is_sparse
+            or gradient.requires_grad
+            or gradient.is_conj()
+            or gradient.is_neg()
+            or (gradient.dtype, gradient.stride()) != (slot.dtype, slot.strides)
+            or (share != 1 and slot.holds_total())
+        ):
+            return None
+        # The original goes unless the program holds it. Autograd, too, may have made it a view of
+        # a gradient that the rest of the pass still needs.
+        slot.parameter.grad = gradient = gradient.detach()
+        return gradient if owns_memory(gradient) else None
+
+    def _start(self, recipe: Recipe, totals: dict[Slot, Tensor]) -> Transfer:
+        if recipe.compression is not NoCompression:
+            # A compressor sees one gradient at a time, as it may depend on the shape or the range.
+            return recipe.start([totals[slot] for slot in self.slots], self.name)
+        large = [totals[slot].as_strided((totals[slot].numel(),), (1,)) for slot in self._large]
+        return recipe.start([*self._small.flat, *large], self.name)
 
     def land(self, wanted: set[Slot], share: float) -> None:
         """Waits, and gives the `wanted` slots their totals."""
@@ -163,49 +156,21 @@ class Bucket:
         try:
             flight.transfer.wait()
         except BaseException:
-            self._places = {}  # the engine, or a peer, may still write there
+            for block in (self._small, *self._large.values()):
+                block.forsake()  # the engine may still write there
             raise
-        for slot, total in zip(self.slots, flight.views, strict=True):
+        for slot, total in flight.totals.items():
             if slot not in wanted:
                 continue
             if (local := flight.graphs.get(slot)) is not None:
                 with torch.enable_grad():
                     total = total + (local - local.detach())
-            elif slot in self._private:
+            elif slot in self._small.private:
                 total = total.clone()
             if (late := slot.parameter.grad) is None:
                 slot.settle(total)
             else:
                 slot.parameter.grad = total * share + late
-
-    def _claim(self) -> list[Tensor]:
-        for slot in self.slots:
-            slot.measure()
-        claimed = [place.claim(slot) for slot, place in self._places.items()]
-        views = {s: view for s, view in zip(self._places, claimed, strict=True) if view is not None}
-        if len(views) < len(self.slots):
-            self._private.update(
-                s for s, place in self._places.items() if s not in views and place.is_kept(s)
-            )
-            self._allocate()
-            return self._claim()
-        return [views[slot] for slot in self.slots]
-
-    def _allocate(self) -> None:
-        self._places, self._flat = {}, []
-        for dtype in dict.fromkeys(slot.dtype for slot in self.slots):
-            lengths = {slot: _padded_bytes(slot) for slot in self.slots if slot.dtype == dtype}
-            memory, start = shared_bytes(sum(lengths.values())), 0
-            memory.fill(0)  # the padding is reduced too
-            self._flat.append(torch.frombuffer(memory, dtype=dtype))
-            for slot, length in lengths.items():
-                self._places[slot] = _Place(slot, memory[start : start + length])
-                start += length
-
-
-def _padded_bytes(slot: Slot) -> int:
-    count = max(slot.parameter.numel(), 1) * slot.dtype.itemsize
-    return count + -count % _ALIGNMENT
 
 
 def divide(indices: Iterable[int], slots: Sequence[Slot]) -> list[tuple[int, ...]]:
@@ -217,5 +182,5 @@ def divide(indices: Iterable[int], slots: Sequence[Slot]) -> list[tuple[int, ...
             runs.append([])
             room = BUCKET_BYTES
         runs[-1].append(index)
-        room -= _padded_bytes(slots[index])
+        room -= padded_bytes(slots[index])
     return [tuple(run) for run in runs]

@@ -8,20 +8,26 @@ stays and meets again until the others have caught up.
 
 A rank that stayed has *missed* what the others did to the totals in between, such as clipping
 them. It gets a copy of theirs before it leaves.
+
+A rank that a pass did not reach may wait in one of the program's collectives instead, which the
+others will submit only after their meeting. The engine sees that and summons it to the meeting.
 """
 
 from __future__ import annotations
 
+import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
+from hvdlib import _native
+from hvdlib._calls import ADAPTER, SUMMONS
 from hvdlib._errors import MismatchError, PeerLostError, StallError
 from hvdlib._process_set import ProcessSet, global_process_set, usable
 from hvdlib.torch._agreement import exchange
+from hvdlib.torch._internals import after_backward, enclosing_node
 from hvdlib.torch._reducer import Reducer
 from hvdlib.torch._slots import Slot
 
@@ -38,6 +44,7 @@ class _Vote(NamedTuple):
     due: list[_Key]
     missed: list[_Key]
     replaced: list[_Key]
+    fingerprints: list[tuple[_Key, int]]
     next_number: int
 
 
@@ -49,35 +56,74 @@ class _Team:
         self._enrolled = 0
         self._binding: object = None
         self._next_number = 0
+        self._missed: weakref.WeakSet[Reducer] = weakref.WeakSet()
+        self._stayed: weakref.WeakSet[Reducer] = weakref.WeakSet()  # since the program last ran
+        self._thread: int | None = None  # the one that trains; None during a meeting
 
     def enrol(self, reducer: Reducer) -> None:
         self._enrolled += 1
         self._serials[reducer] = self._enrolled
+        self._thread = threading.get_ident()
 
     def meet(self, reducers: list[Reducer], stage: int, due: Callable[[Reducer], bool]) -> None:
-        process_set = reducers[0].recipe.process_set
+        self._stayed.clear()
+        while True:
+            earliest, served = self._meet_once(reducers[0].recipe.process_set, reducers, stage, due)
+            if earliest >= stage:
+                break
+            self._note_missed(served)
+        if stage != BACKWARD:
+            self._missed.clear()
+
+    def answer(self, process_set: ProcessSet, again: bool) -> bool:
+        """Attends the others' meeting from within a wait. Returns whether it could."""
+        if self._thread != threading.get_ident() or _current_pass() is not None:
+            return False
+        if not again:
+            self._stayed.clear()
+        reducers = list(self._serials)
+        for reducer in reducers:
+            reducer.follow_binding()
+        self._note_missed(self._meet_once(process_set, reducers, BACKWARD, _has_failed)[1])
+        return True
+
+    def _note_missed(self, served: list[Reducer]) -> None:
+        self._missed.update(served)
+        self._stayed.update(served)
+
+    def _meet_once(
+        self,
+        process_set: ProcessSet,
+        reducers: list[Reducer],
+        stage: int,
+        due: Callable[[Reducer], bool],
+    ) -> tuple[int, list[Reducer]]:
+        """Returns the earliest stage that any rank is at, and the reducers that ran a round."""
         if (binding := usable(process_set)) is not self._binding:
             self._binding, self._next_number = binding, 0
-        missed: set[Reducer] = set()
-        while True:
-            own = _Vote(
-                stage,
-                self._keys(filter(due, reducers)),
-                self._keys(missed),
-                self._keys(r for r in reducers if stage != BACKWARD and r.replaced),
-                self._next_number,
-            )
-            votes = exchange(own, _NAME, process_set)
+            self._missed.clear()
+        own = _Vote(
+            stage,
+            self._keys(filter(due, reducers)),
+            self._keys(self._missed),
+            self._keys(r for r in reducers if stage != BACKWARD and r.replaced),
+            sorted((self._key(r), r.fingerprint()) for r in reducers if stage == STEP),
+            self._next_number,
+        )
+        self._thread = None
+        try:
+            votes = exchange(own, _NAME, process_set, SUMMONS if stage == BACKWARD else ADAPTER)
             self._next_number = max(vote.next_number for vote in votes.values())
             earliest = min(vote.stage for vote in votes.values())
             served = self._find(key for vote in votes.values() for key in vote.due)
             for reducer in served:
-                self._run(reducer, reducer in missed)
+                self._run(reducer, reducer in self._stayed)
+                self._missed.discard(reducer)
             if earliest != BACKWARD:
                 served += self._catch_up(votes, served)
-            if earliest >= stage:
-                return
-            missed.update(served)
+        finally:
+            self._thread = threading.get_ident()
+        return earliest, served
 
     def _run(self, reducer: Reducer, waiting: bool) -> None:
         reducer.follow_binding()
@@ -94,9 +140,12 @@ class _Team:
             if sources and reducer not in served:
                 reducer.copy_totals(sources[0] == global_process_set.rank())
                 copied.append(reducer)
-        # The program may have assigned gradients that differ between the ranks.
-        replaced = self._find(key for vote in votes.values() for key in vote.replaced)
-        again = [reducer for reducer in replaced if reducer not in served + copied]
+        # The program may have made the gradients differ between the ranks, as by adding noise.
+        changed = [key for vote in votes.values() for key in vote.replaced]
+        if all(vote.stage == STEP for vote in votes.values()):
+            seen = {pair for vote in votes.values() for pair in vote.fingerprints}
+            changed += [key for key, count in Counter(key for key, _ in seen).items() if count > 1]
+        again = [reducer for reducer in self._find(changed) if reducer not in served + copied]
         for reducer in again:
             self._run(reducer, False)
         return again
@@ -106,8 +155,11 @@ class _Team:
             return -1
         return reducer.number
 
+    def _key(self, reducer: Reducer) -> _Key:
+        return self._number(reducer), self._enrolled - self._serials[reducer]
+
     def _keys(self, reducers: Iterable[Reducer]) -> list[_Key]:
-        return sorted((self._number(r), self._enrolled - self._serials[r]) for r in reducers)
+        return sorted(map(self._key, reducers))
 
     def _find(self, keys: Iterable[_Key]) -> list[Reducer]:
         """In the order in which they were made, which is the same on all ranks."""
@@ -136,6 +188,16 @@ _teams: weakref.WeakKeyDictionary[ProcessSet, _Team] = weakref.WeakKeyDictionary
 
 def enrol(reducer: Reducer) -> None:
     _teams.setdefault(reducer.recipe.process_set, _Team()).enrol(reducer)
+
+
+def _answer_summons(key: int, again: bool) -> bool:
+    for process_set, team in list(_teams.items()):
+        if process_set._binding is not None and process_set._binding.key == key:
+            return team.answer(process_set, again)
+    return False
+
+
+_native.set_summons_handler(_answer_summons)
 
 
 def has_peers(process_set: ProcessSet) -> bool:
@@ -173,19 +235,16 @@ class _Pass:
 
     def __init__(self) -> None:
         self.reached: list[Reducer] = []
-        self._queue()
-
-    def _queue(self) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+        after_backward(self._end)
 
     def _end(self) -> None:
         global _running
-        outer: Any = torch._C._current_autograd_node()
+        outer = enclosing_node()
         if outer is not None:
             # A reentrant checkpoint has run a pass of its own, within this node of the real one.
             def resume(*_: object) -> None:
                 hook.remove()
-                self._queue()
+                after_backward(self._end)
 
             hook = outer.register_hook(resume)
             return
@@ -201,13 +260,17 @@ class _Pass:
 _running: weakref.ref[_Pass] | None = None
 
 
+def _current_pass() -> _Pass | None:
+    return None if _running is None else _running()
+
+
 def on_gradient(reducer: Reducer, slot: Slot) -> None:
     global _running
     process_set = reducer.recipe.process_set
     if process_set._binding is None or not has_peers(process_set):
         slot.unsettle()
         return
-    current = None if _running is None else _running()
+    current = _current_pass()
     if current is None:
         current = _Pass()
         _running = weakref.ref(current)

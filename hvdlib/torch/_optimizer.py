@@ -22,9 +22,10 @@ from torch.optim import Optimizer
 from hvdlib._calls import Adasum, Average, Max, Min, Product, Sum
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set, unusable
-from hvdlib.torch import _meetings
+from hvdlib.torch import _internals, _meetings
 from hvdlib.torch._buckets import Recipe
 from hvdlib.torch._collectives import allreduce_
+from hvdlib.torch._internals import UNSCALE
 from hvdlib.torch._reducer import Reducer
 from hvdlib.torch._tensors import untraced
 
@@ -62,8 +63,8 @@ class Wrapper(Optimizer):
     def param_groups(self) -> list[dict[str, Any]]:
         # GradScaler tells an optimizer nothing before it looks for overflows, and may then skip
         # step(). This is the last moment at which a rank can take part in a reduction that is due.
-        if not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name == _UNSCALE:
-            self.synchronize()
+        if not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name == UNSCALE:
+            self._hvd_before_unscaling()
         return self._hvd_original.param_groups
 
     @param_groups.setter
@@ -87,6 +88,9 @@ class Wrapper(Optimizer):
 
     def synchronize(self) -> None:
         """Makes `.grad` the reduced gradient on every rank. It reduces nothing twice."""
+
+    def _hvd_before_unscaling(self) -> None:
+        self.synchronize()
 
     def skip_synchronize(self) -> AbstractContextManager[None]:
         raise AssertionError("op=Adasum combines the ranks' updates in step(), and cannot skip it")
@@ -114,7 +118,6 @@ class Wrapper(Optimizer):
 
 
 _SHARED = ("state", "param_groups")
-_UNSCALE = "_unscale_grads_"
 
 
 class _GradientWrapper(Wrapper):
@@ -207,6 +210,17 @@ class _GradientWrapper(Wrapper):
 class _AdasumWrapper(Wrapper):
     """Each rank steps on its own gradients, and Adasum combines the changes to each parameter."""
 
+    def _hvd_before_unscaling(self) -> None:
+        """Spreads an overflow, so that all ranks skip the step."""
+        if not _meetings.has_peers(self.process_set):
+            return
+        gradients = (p.grad for p, _ in _named(self._hvd_original, {}) if p.grad is not None)
+        values = [g._values() if g.is_sparse else g for g in gradients]
+        overflow = torch.tensor(any(not v.isfinite().all() for v in values), device="cpu")
+        if allreduce_(overflow.int(), name="overflow before Adasum", op=Max):
+            for value in values:
+                value.detach().fill_(math.inf)
+
     def step(self, *args: Any, **kwargs: Any) -> Any:
         recipe = self._hvd_options.recipe
         if not _meetings.has_peers(recipe.process_set):
@@ -247,6 +261,7 @@ def DistributedOptimizer(
     names for messages. `groups` and `num_groups` are checked but have no effect: gradients always
     travel in buckets. Ranks outside `process_set` train alone.
     """
+    _internals.require()
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer)}")
     if not isinstance(process_set, ProcessSet):

@@ -10,6 +10,7 @@ parameters get their first dense gradient, so frozen and sparse ones take no roo
 from __future__ import annotations
 
 import weakref
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -23,8 +24,9 @@ from hvdlib._errors import HorovodInternalError, MismatchError, name_ranks
 from hvdlib._process_set import Binding
 from hvdlib.torch._agreement import counted_exchange, first_difference
 from hvdlib.torch._buckets import Bucket, Recipe, divide
-from hvdlib.torch._slots import ABSENT, DENSE, SPARSE, Slot, can_watch
+from hvdlib.torch._slots import ABSENT, DENSE, SPARSE, Slot, watch_lazy
 from hvdlib.torch._sparse import sparse_allreduce_async
+from hvdlib.torch._tensors import is_lazy
 
 # What has become of the last round's totals.
 SPENT, KEPT, DISCARDED = range(3)
@@ -63,6 +65,7 @@ class Reducer:
         self._on_gradient = on_gradient
         self._slots: list[Slot] = []
         self._by_id: dict[int, Slot] = {}
+        self._lazy: set[int] = set()  # ids of the parameters that were hooked while lazy
         self._totals = SPENT
         self._contributed = False
         self._arrivals: dict[Slot, int] = {}  # in this pass, in order
@@ -86,7 +89,9 @@ class Reducer:
                         owners[owner] = None
                         continue
                     rival.retired = True
-                if not can_watch(parameter):
+                if is_lazy(parameter):
+                    self._await_birth(parameter)
+                if is_lazy(parameter) or not parameter.is_leaf:
                     continue
                 slot = self._adopt(parameter, name)
             slots[key] = slot
@@ -107,6 +112,21 @@ class Reducer:
         slot.watch(forward)
         _owners[id(parameter)] = self
         return slot
+
+    def _await_birth(self, parameter: Tensor) -> None:
+        """A first gradient shows that a lazy module has made its parameters."""
+        reference = weakref.ref(self)
+
+        def born(parameter: Tensor) -> None:
+            reducer = reference()
+            if reducer is not None and id(parameter) not in reducer._by_id:
+                reducer.refresh()
+                if (slot := reducer._by_id.get(id(parameter))) is not None:
+                    reducer._on_gradient(reducer, slot)
+
+        if id(parameter) not in self._lazy:
+            self._lazy.add(id(parameter))
+            weakref.finalize(self, watch_lazy(parameter, born).remove)
 
     def follow_binding(self) -> None:
         """What the ranks agreed on does not outlast an init(), after which they may be others."""
@@ -138,11 +158,15 @@ class Reducer:
         """
         if self._totals != KEPT or not self._holders or self.in_flight:
             return False
-        return all(s.began_anew() if s is arrived else s.kind == ABSENT for s in self._holders)
+        return all(s.was_cleared() if s is arrived else s.is_cleared() for s in self._holders)
 
     @property
     def replaced(self) -> bool:
         return any(slot.replaced for slot in self._slots)
+
+    def fingerprint(self) -> int:
+        """Equal on all ranks, unless the program has changed the totals in different ways."""
+        return zlib.crc32(b"".join([slot.sample() for slot in self._holders]))
 
     def note_zero_grad(self, caller: Reducer) -> None:
         self.passes = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdlib.torch._tensors import is_lazy, refuse_unsupported
+from hvdlib.torch._tensors import refuse_unsupported
 
 # The kinds of gradient. A sparse one is SPARSE plus its number of sparse dimensions.
 ABSENT, DENSE, SPARSE = range(3)
+_SAMPLE_BYTES = 256
 
 
 def _nothing() -> None:
@@ -37,10 +39,11 @@ class Slot:
         self.retired = False  # a newer optimizer has taken the parameter over
         self._form: object = None
         self._total: Callable[[], Tensor | None] = _nothing
+        self._version_at_settling = -1
         self._version_at_step = -1
         self._total_before: Tensor | None = None
         self._looks_ahead = False
-        self._absent_before = False
+        self._cleared_before = False
 
     def watch(self, on_gradient: Callable[[Slot], None]) -> None:
         reference = weakref.ref(self)
@@ -60,19 +63,14 @@ class Slot:
         def before(_: Tensor) -> None:
             if (slot := reference()) is not None:
                 slot._total_before = slot._copy_of_total()
-                slot._absent_before = slot.parameter.grad is None
+                slot._cleared_before = slot.is_cleared()
 
         self._hook(self.parameter.register_hook, before)
 
     def _hook(self, register: Callable[..., Any], hook: Callable[[Tensor], None]) -> None:
-        """The hook goes when the slot does. A frozen parameter gets it too, in case it thaws."""
-        parameter = self.parameter
-        if not (parameter.is_floating_point() or parameter.is_complex()):
-            return
-        trainable = parameter.requires_grad
-        parameter.requires_grad = True
-        weakref.finalize(self, register(hook).remove)
-        parameter.requires_grad = trainable
+        """The hook goes when the slot does."""
+        if self.parameter.is_floating_point() or self.parameter.is_complex():
+            weakref.finalize(self, _register(self.parameter, register, hook).remove)
 
     def measure(self) -> str:
         """Follows casts and changes of memory format. Returns what must be equal on all ranks."""
@@ -114,11 +112,36 @@ class Slot:
         untouched = gradient is self._total() and gradient._version == self._version_at_step
         return self.settled or untouched
 
-    def began_anew(self) -> bool:
-        """Whether autograd has just found `.grad` to be None. Exact only if it looks ahead."""
+    def sample(self) -> bytes:
+        """The start of a dense total, at next to no cost. Most changes in place show in it."""
+        gradient = self.parameter.grad
+        if gradient is None or gradient.is_sparse or not self.settled:
+            return b""
+        if type(gradient) is not Tensor or gradient.stride() != self.strides:
+            return b""
+        return ctypes.string_at(gradient.data_ptr(), min(gradient.nbytes, _SAMPLE_BYTES))
+
+    def is_cleared(self) -> bool:
+        """Whether the total has been dropped, or zeroed in place."""
+        gradient = self.parameter.grad
+        if gradient is None:
+            return True
+        if gradient is not self._total() or gradient._version == self._version_at_settling:
+            return False
         return (
-            self._absent_before if self._looks_ahead else self.parameter.grad is not self._total()
+            gradient._nnz() == 0
+            if gradient.is_sparse
+            else not (any(self.sample()) or gradient.any())
         )
+
+    def was_cleared(self) -> bool:
+        """The same, just before autograd added to `.grad`. Exact only if it looks ahead."""
+        if self._looks_ahead:
+            return self._cleared_before
+        gradient = self.parameter.grad
+        if gradient is None or gradient is not self._total():
+            return True
+        return gradient._version > self._version_at_settling + 1
 
     def note_gradient(self, share: float) -> None:
         """Autograd has just added to `.grad`."""
@@ -136,6 +159,7 @@ class Slot:
     def settle(self, total: Tensor) -> None:
         self.parameter.grad = total
         self._total, self._version_at_step, self.settled = weakref.ref(total), -1, True
+        self._version_at_settling = total._version
 
     def unsettle(self) -> None:
         self._total, self.settled = _nothing, False
@@ -151,6 +175,20 @@ class Slot:
         return gradient.detach().clone() if gradient is not None and self.holds_total() else None
 
 
-def can_watch(parameter: Tensor) -> bool:
-    """A lazy module's parameters are taken up once its first forward pass has made them."""
-    return not is_lazy(parameter) and parameter.is_leaf
+def watch_lazy(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    """Hooks a lazy module's parameter, which refuses all methods until a forward pass makes it."""
+    lazy_class, parameter.__class__ = parameter.__class__, torch.nn.Parameter
+    try:
+        return _register(parameter, parameter.register_post_accumulate_grad_hook, hook)
+    finally:
+        parameter.__class__ = lazy_class
+
+
+def _register(
+    parameter: Tensor, register: Callable[..., Any], hook: Callable[[Tensor], None]
+) -> Any:
+    """A frozen parameter gets the hook too, in case it thaws."""
+    trainable, parameter.requires_grad = parameter.requires_grad, True
+    handle = register(hook)
+    parameter.requires_grad = trainable
+    return handle

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -15,11 +14,11 @@ from torch.autograd.graph import increment_version
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from hvdlib import _native, _shared_arrays
+from hvdlib import _shared_arrays
 from hvdlib._arrays import Array
+from hvdlib._warnings import add_library
 
-# Errors then cite the line that called backward() or step(), not one inside torch.
-_native.add_library_folder(os.path.dirname(torch.__file__) + os.sep)
+add_library(torch.__file__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -26,5 +26,7 @@ def hvd(start):
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    """Gives the tests' tiny models several buckets, some of which leave during backward."""
+    """Gives the tests' tiny models several buckets, some of which leave during backward. Their
+    larger weights count as large."""
+    monkeypatch.setattr("hvdlib.torch._buckets.LARGE_BYTES", 256)
     monkeypatch.setattr("hvdlib.torch._buckets.BUCKET_BYTES", 256)

@@ -8,6 +8,7 @@ from torch.nn.utils import clip_grad_norm_
 from hvdlib.torch import Average, Sum
 from torch_adapter.reference import (
     STEPS,
+    OnRanks,
     assert_same_training,
     batch,
     error,
@@ -94,6 +95,67 @@ def test_a_backward_pass_that_never_reaches_the_model(world, op, between, set_to
 
 
 @both_ops
+@pytest.mark.parametrize("backend", ["shm", "mpi"])
+@pytest.mark.parametrize(
+    "between",
+    [
+        "log",
+        "clip log",
+        "log clip",
+        "log clip log",
+        "backward log",
+        "log backward",
+        "wait",
+        "barrier",
+    ],
+)
+def test_other_collectives_after_a_pass_that_misses_a_rank(world, hvd, op, between):
+    def program(run):
+        model = mlp()
+        optimizer, loss = run.wrap(sgd(model.parameters()), op=op), sometimes_missing(model)
+        ranks = torch.tensor(world.rank)
+        for step in range(6):
+            optimizer.zero_grad()
+            early = hvd.allreduce_async(ranks, op=hvd.Max) if between == "wait" else None
+            run.loss(loss, step).backward()
+            for action in between.split():
+                if action == "log":
+                    assert hvd.allreduce(ranks + step, op=Sum) == 3 + 3 * step
+                elif action == "wait":
+                    assert hvd.synchronize(hvd.allgather_async(ranks)).tolist() == [0, 1, 2]
+                    assert hvd.synchronize(early) == 2
+                elif action == "barrier":
+                    hvd.barrier()
+                elif action == "clip":
+                    clip_grad_norm_(model.parameters(), 0.05)
+                else:
+                    run.loss(loss, 5 - step).backward()
+            optimizer.step()
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
+@both_ops
+@pytest.mark.parametrize("through", ["grad", "data"])
+def test_noise_that_differs_between_ranks_is_averaged(world, op, through):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()), op=op)
+        ranks = [world.rank] if isinstance(run, OnRanks) else range(world.size)
+        for step in STEPS:
+            optimizer.zero_grad()
+            run.loss(lambda *key: error(model, *key), step).backward()
+            for parameter in model[2].parameters():
+                noise = sum(batch(rank, step, shape=parameter.shape) for rank in ranks) / len(ranks)
+                (parameter.grad if through == "grad" else parameter.grad.data).add_(noise)
+            optimizer.step()
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
+@both_ops
 def test_ranks_that_run_different_numbers_of_backward_passes(world, hvd, op):
     def program(run):
         model = mlp()
@@ -133,7 +195,10 @@ def test_a_discarded_pass_on_ranks_of_which_one_is_never_reached(world):
 @both_ops
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("missed", ["the first, then synchronize", "both", "the second"])
-def test_a_module_discards_one_of_two_passes_that_may_miss_a_rank(world, op, bias, missed):
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_module_discards_one_of_two_passes_that_may_miss_a_rank(
+    world, op, bias, missed, set_to_none
+):
     def program(run):
         torch.manual_seed(0)
         model = nn.Linear(5, 3, bias).double()
@@ -148,7 +213,7 @@ def test_a_module_discards_one_of_two_passes_that_may_miss_a_rank(world, op, bia
             run.loss(loss, step, 0).backward()
             if "synchronize" in missed:
                 run.synchronize(optimizer)
-            model.zero_grad()
+            model.zero_grad(set_to_none)
             run.loss(loss, step, 1).backward()
             optimizer.step()
             run.record(model)

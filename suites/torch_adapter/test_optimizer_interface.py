@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import re
 import weakref
 
 import numpy as np
@@ -136,23 +137,63 @@ def test_buckets_leave_while_backward_is_still_running(hvd, world):
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_buckets_are_allocated_once(hvd, world, monkeypatch, set_to_none):
-    model, allocated = mlp(), []
+def test_small_and_lasting_gradients_lie_in_memory_that_is_allocated_once(
+    hvd, world, monkeypatch, set_to_none
+):
+    model, allocated, born_at = mlp(), [], {}
 
     def allocate(count):
         allocated.append(hvdlib.empty(count, "uint8"))
         return allocated[-1]
 
-    monkeypatch.setattr("hvdlib.torch._buckets.shared_bytes", allocate)
-    optimizer, counts = DistributedOptimizer(sgd(model.parameters())), set()
+    monkeypatch.setattr("hvdlib.torch._places.shared_bytes", allocate)
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(
+            lambda p: born_at.update({p: p.grad.data_ptr()})
+        )
+    optimizer, counts = DistributedOptimizer(sgd(model.parameters())), []
     for step in STEPS:
         optimizer.zero_grad(set_to_none=set_to_none)
         error(model, world.rank, step).backward()
         optimizer.step()
-        counts.add(len(allocated))
-    assert len(counts) == 1
-    for parameter in model.parameters():
-        assert any(np.shares_memory(parameter.grad.numpy(), memory) for memory in allocated)
+        counts.append(len(allocated))
+    assert len(set(counts if set_to_none else counts[1:])) == 1
+    for name, parameter in model.named_parameters():
+        if set_to_none and name in ("0.weight", "2.weight"):
+            assert parameter.grad.data_ptr() == born_at[parameter]
+        else:
+            assert any(np.shares_memory(parameter.grad.numpy(), memory) for memory in allocated)
+
+
+def test_a_large_gradient_that_shares_memory_is_not_reduced_where_it_lies(hvd, world):
+    """Autograd gives both offsets views of one gradient, which the first layer then needs too."""
+
+    def program(run):
+        model = mlp(0, (5, 40, 40))
+        model.offsets = nn.ParameterList(torch.zeros(160, dtype=torch.float64) for _ in range(2))
+
+        def loss(*key):
+            hidden = model[0](batch(*key))
+            for offset in model.offsets:
+                hidden = hidden + offset.view(4, 40)
+            return model[2](hidden).square().mean()
+
+        run.train(run.wrap(sgd(model.parameters()), op=Sum), model, loss)
+
+    assert_same_training(world, program)
+
+
+def test_a_large_gradient_that_a_hook_keeps_stays_local(hvd, world):
+    model, alone, kept = mlp(), mlp(), []
+    model[2].weight.register_post_accumulate_grad_hook(lambda p: kept.append(p.grad))
+    optimizer = DistributedOptimizer(sgd(model.parameters()))
+    for step in STEPS:
+        for module in (model, alone):
+            module.zero_grad()
+            error(module, world.rank, step).backward()
+        optimizer.synchronize()
+        assert torch.equal(kept[-1], alone[2].weight.grad)
+        assert not torch.equal(kept[-1], model[2].weight.grad)
 
 
 def test_gradients_that_are_kept_every_step_pin_one_bucket_at_most(hvd, world, monkeypatch):
@@ -172,7 +213,7 @@ def test_gradients_that_are_kept_every_step_pin_one_bucket_at_most(hvd, world, m
         run.record(*kept)
         assert counts[-1] <= counts[0] + 1
 
-    monkeypatch.setattr("hvdlib.torch._buckets.shared_bytes", allocate)
+    monkeypatch.setattr("hvdlib.torch._places.shared_bytes", allocate)
     assert_same_training(world, program)
 
 
@@ -310,14 +351,14 @@ def test_discarding_reduced_gradients_on_one_rank_is_a_mismatch(hvd, world):
         optimizer.step()
 
 
-@pytest.mark.parametrize("zeroed_by", ["optimizer", "module"])
+@pytest.mark.parametrize("zeroed_by", ["optimizer", "module", "module, in place"])
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_missed_pass_that_is_discarded_unsynchronized_is_a_mismatch(hvd, world, zeroed_by, bias):
     """Rank 1's second pass meets the others' first, so its gradient is discarded with theirs."""
     model = nn.Linear(5, 3, bias).double()
     optimizer = DistributedOptimizer(sgd(model.parameters()))
     (unrelated_loss() if world.rank == 1 else error(model, world.rank)).backward()
-    (optimizer if zeroed_by == "optimizer" else model).zero_grad()
+    (optimizer if zeroed_by == "optimizer" else model).zero_grad("in place" not in zeroed_by)
     if world.rank == 1:
         error(model, world.rank).backward()
     with pytest.raises(hvd.MismatchError, match=r"call synchronize\(\) first"):
@@ -382,14 +423,6 @@ def test_a_lost_peer_is_an_error_in_backward_and_a_restart_recovers(start, world
     assert_same_training(world, program)
 
 
-def test_a_rank_that_backward_missed_synchronizes_before_another_collective(hvd, world):
-    model = mlp()
-    optimizer = DistributedOptimizer(sgd(model.parameters()))
-    (unrelated_loss() if world.rank == 0 else error(model, world.rank)).backward()
-    optimizer.synchronize()
-    assert hvd.diverged_parameters([parameter.grad for parameter in model.parameters()]) == []
-
-
 def adasum(changes):
     if len(changes) == 1:
         return changes[0]
@@ -429,3 +462,29 @@ def test_adasum_on_three_ranks_is_refused_and_moves_no_weight(hvd, world):
             DistributedOptimizer(sgd(model.parameters()), op=Adasum), model, loss_of(model)
         )
     torch.testing.assert_close(model.state_dict(), mlp().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_with_adasum_an_overflow_on_one_rank_makes_all_skip_that_step(hvd, world):
+    model, scaler = mlp().float(), torch.amp.GradScaler("cpu", init_scale=64.0)
+    optimizer = DistributedOptimizer(sgd(model.parameters()), op=Adasum)
+    for step in STEPS:
+        before = model[0].weight.clone()
+        optimizer.zero_grad()
+        overflow = 1e38 if (world.rank, step) == (1, 2) else 1
+        scaler.scale(error(model, world.rank, step, dtype=torch.float32) * overflow).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(model[0].weight, before) == (step == 2)
+    assert scaler.get_scale() == 32
+    assert hvd.diverged_parameters(model.state_dict()) == []
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    "name", ["_C._current_autograd_node", "_C._storage_Use_Count", "amp.GradScaler._unscale_grads_"]
+)
+def test_a_missing_part_of_torch_is_named_with_the_version(monkeypatch, name):
+    monkeypatch.delattr(f"torch.{name}")
+    with pytest.raises(ImportError, match=re.escape(f"{name}, which torch {torch.__version__}")):
+        DistributedOptimizer(sgd(mlp().parameters()))

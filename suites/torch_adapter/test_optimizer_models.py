@@ -228,11 +228,15 @@ def test_dataloader_workers_that_are_forked_every_epoch(world):
     assert_same_training(world, program)
 
 
-def test_a_lazy_module_that_is_wrapped_before_its_first_pass(world):
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_lazy_module_that_is_wrapped_before_its_first_pass(world, layers):
     def program(run):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.LazyLinear(3, dtype=torch.float64), mlp(0, (3, 2)))
-        run.train(run.wrap(sgd(model.parameters())), model, loss_of(model))
+        model = nn.Sequential(nn.LazyLinear(3, dtype=torch.float64), mlp(0, (3, 2)))[:layers]
+        optimizer = run.wrap(sgd(model.parameters()))
+        run.loss(loss_of(model), 0).backward()
+        run.record(*(parameter.grad for parameter in model.parameters()))
+        run.train(optimizer, model, loss_of(model))
 
     assert_same_training(world, program)
 
