@@ -2,7 +2,15 @@
 
 from hvdlib._calls import Adasum, Average, Max, Min, Product, Sum
 from hvdlib._compression import Compression
-from hvdlib._errors import HorovodInternalError, MismatchError, PeerLostError, StallError
+from hvdlib._devices.choice import local_device
+from hvdlib._devices.for_cupy import pin_device
+from hvdlib._errors import (
+    DeviceError,
+    HorovodInternalError,
+    MismatchError,
+    PeerLostError,
+    StallError,
+)
 from hvdlib._handles import poll, synchronize
 from hvdlib._lifecycle import init, is_initialized, shutdown
 from hvdlib._numpy_api import (
@@ -53,6 +61,7 @@ __all__ = [
     "Adasum",
     "Average",
     "Compression",
+    "DeviceError",
     "HorovodInternalError",
     "Max",
     "Min",
@@ -94,11 +103,13 @@ __all__ = [
     "is_homogeneous",
     "is_initialized",
     "join",
+    "local_device",
     "local_rank",
     "local_size",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
+    "pin_device",
     "poll",
     "rank",
     "reducescatter",

@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from hvdlib import _native
+from hvdlib import _native, init, rank, shutdown
 from hvdlib._bootstrap import host
+from hvdlib._devices import table
 from hvdlib._settings import Settings, read_settings
 from hvdlib._strip import command as strip_command
 
@@ -94,6 +95,7 @@ def _report(settings: Settings) -> dict[str, dict[str, object]]:
             "process_vm_readv": _pulling(settings),
             "cores": f"{min(len(os.sched_getaffinity(0)), host.cpu_quota()):g}",
         },
+        "Visible GPUs": table.visible_gpus(),
         "Settings": {
             variable: {None: "auto", "": "(not set)"}.get(value, value)
             for variable, value in settings.by_variable().items()
@@ -104,7 +106,9 @@ def _report(settings: Settings) -> dict[str, dict[str, object]]:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hvdlib")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="show versions, backends and settings")
+    commands.add_parser(
+        "info", help="show versions, backends, GPUs and settings; under a launcher, each rank's GPU"
+    )
     strip = commands.add_parser(
         "strip",
         help="copy a SavedModel so that it loads without hvdlib or Horovod",
@@ -132,9 +136,32 @@ def _info(parser: argparse.ArgumentParser) -> int:
             settings = read_settings(os.environ)
     except ValueError as error:
         parser.exit(2, f"hvdlib: {error}\n")
+    try:
+        own_rank, ranks = _meet_ranks() if table.is_launched() else (0, [])
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        _print_report(settings)  # it may show the cause
+        parser.exit(1, f"hvdlib: cannot list the ranks: {error}\n")
+    if own_rank == 0:
+        _print_report(settings)
+        if ranks:
+            print("Ranks", *ranks, sep="\n  ")
+    return 0
+
+
+def _meet_ranks() -> tuple[int, list[str]]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is not a setting")  # said already
+        os.environ["HVDLIB_TIMELINE"] = "off"  # it would overwrite that of a real run
+        init()
+    try:
+        return rank(), table.rank_table()
+    finally:
+        shutdown()
+
+
+def _print_report(settings: Settings) -> None:
     for title, rows in _report(settings).items():
         print(title)
         width = max(map(len, rows))
         for name, value in rows.items():
             print(f"  {name:<{width}}  {value}")
-    return 0

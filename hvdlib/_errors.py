@@ -1,4 +1,4 @@
-"""The errors that collectives raise."""
+"""The errors that hvdlib raises."""
 
 from __future__ import annotations
 
@@ -31,6 +31,16 @@ class StallError(HorovodInternalError):
     """A wait for the ranks in `ranks` could not end. The job is over until the next `init`."""
 
     __module__ = "hvdlib"
+
+
+class DeviceError(RuntimeError):
+    """The ranks in `ranks` cannot be given a GPU of their own. Trying again will not help."""
+
+    __module__ = "hvdlib"
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

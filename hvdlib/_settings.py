@@ -81,6 +81,7 @@ class Settings:
     pull_threshold: int | None = _setting(None, _byte_count, shared=True)
     timeline: str = _setting("", _timeline_path, shared=True, horovod=True)
     host_id: str = _setting("", str)
+    allow_gpu_sharing: bool = _setting(False, _switch)
     start_timeout: float = _setting(120.0, _seconds, horovod=True)
     stall_check_disable: bool = _setting(False, _switch, horovod=True)
     stall_check_time_seconds: float = _setting(10.0, _seconds, horovod=True)

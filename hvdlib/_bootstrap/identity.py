@@ -121,13 +121,13 @@ def watching_peers(
             own.bind(lifelines[rank])
             own.shutdown(socket.SHUT_RD)
     known = [(peer, line) for peer, line in enumerate(lifelines) if line in _seen_lifelines]
-    deadline.exited_ranks = lambda: [peer for peer, line in known if not _is_held(line)]
+    deadline.exited_ranks = lambda: [peer for peer, line in known if not is_held(line)]
     try:
         yield
     except PeerLostError:
         deadline.refuse_if_any_exited()  # the peer that hung up may only have noticed it sooner
         raise
-    _seen_lifelines.update(filter(_is_held, set(lifelines) - _seen_lifelines))
+    _seen_lifelines.update(filter(is_held, set(lifelines) - _seen_lifelines))
 
 
 def release_lifelines() -> None:
@@ -138,6 +138,6 @@ def release_lifelines() -> None:
 os.register_at_fork(after_in_child=release_lifelines)
 
 
-def _is_held(lifeline: str) -> bool:
+def is_held(address: str) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex(lifeline) == 0
+        return probe.connect_ex(address) == 0

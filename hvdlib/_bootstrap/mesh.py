@@ -40,6 +40,10 @@ class Mesh:
         self._resources = resources
         self._peers: dict[int, socket.socket] = {}
 
+    @property
+    def size(self) -> int:
+        return self._size
+
     def connect(self, remote: Mapping[int, tuple[str, int]], tcp: socket.socket | None) -> None:
         """`remote` holds the addresses of ranks on other hosts, which reach this one at `tcp`."""
         if self._size == 1:

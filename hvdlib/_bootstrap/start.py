@@ -17,6 +17,7 @@ from hvdlib import _native
 from hvdlib._bootstrap import host, identity
 from hvdlib._bootstrap.deadline import Deadline
 from hvdlib._bootstrap.mesh import Mesh
+from hvdlib._devices.visible import uuids_for_peers
 from hvdlib._errors import (
     HorovodInternalError,
     MismatchError,
@@ -42,6 +43,8 @@ class Job:
     backend: str
     session: _native.Session
     mpi: MpiJob | None
+    gpus: tuple[tuple[str, ...], ...]  # the UUIDs that each rank saw at init; none in a job of one
+    token: str  # random, and equal on all ranks
 
     def add_set(self, key: int, ranks: list[int]) -> None:
         if self.mpi is not None and self.backend == "mpi":
@@ -67,6 +70,8 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
                 "agreed": settings.by_variable(only_shared=True) | agreed,
                 "host": own_host,
                 "cores": sum(1 << core for core in cores),
+                "gpus": uuids_for_peers() if mesh.size > 1 else [],
+                "token": secrets.token_hex(16),
             }
         )
         _check_agreement([record["agreed"] for record in records])
@@ -90,7 +95,9 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
             from hvdlib._bootstrap.mpi import respect_thread_level
 
             respect_thread_level(options)
-        return Job(rank, hosts, backend, _native.Session(options, _ERRORS), mpi)
+        gpus = tuple(tuple(record["gpus"]) for record in records)
+        session = _native.Session(options, _ERRORS)
+        return Job(rank, hosts, backend, session, mpi, gpus, records[0]["token"])
 
 
 def _connect(

@@ -6,6 +6,7 @@ It serves Keras 3 on the tensorflow and torch backends, and tf-keras.
 from hvdlib import (
     Adasum,
     Average,
+    DeviceError,
     HorovodInternalError,
     Max,
     Min,
@@ -24,6 +25,7 @@ from hvdlib import (
     init,
     is_homogeneous,
     is_initialized,
+    local_device,
     local_rank,
     local_size,
     mpi_built,
@@ -56,6 +58,7 @@ from hvdlib.keras._collectives import (
     broadcast_global_variables,
     reducescatter,
 )
+from hvdlib.keras._device import pin_device
 from hvdlib.keras._loading import load_model
 from hvdlib.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer
 
@@ -63,6 +66,7 @@ __all__ = [
     "Adasum",
     "Average",
     "Compression",
+    "DeviceError",
     "DistributedOptimizer",
     "HorovodInternalError",
     "Max",
@@ -96,12 +100,14 @@ __all__ = [
     "is_homogeneous",
     "is_initialized",
     "load_model",
+    "local_device",
     "local_rank",
     "local_size",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
     "nccl_built",
+    "pin_device",
     "rank",
     "reducescatter",
     "remove_process_set",

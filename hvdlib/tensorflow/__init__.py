@@ -10,6 +10,7 @@ from hvdlib.tensorflow import _requirement  # noqa: F401
 from hvdlib import (
     Adasum,
     Average,
+    DeviceError,
     HorovodInternalError,
     Max,
     Min,
@@ -26,6 +27,7 @@ from hvdlib import (
     init,
     is_homogeneous,
     is_initialized,
+    local_device,
     local_rank,
     local_size,
     mpi_built,
@@ -65,6 +67,7 @@ from hvdlib.tensorflow._collectives import (
     size_op,
 )
 from hvdlib.tensorflow._compression import Compression
+from hvdlib.tensorflow._device import pin_device
 from hvdlib.tensorflow._objects import allgather_object, broadcast_object, broadcast_object_fn
 from hvdlib.tensorflow._optimizer import DistributedOptimizer
 from hvdlib.tensorflow._replicas import (
@@ -80,6 +83,7 @@ __all__ = [
     "Average",
     "BroadcastGlobalVariablesHook",
     "Compression",
+    "DeviceError",
     "DistributedGradientTape",
     "DistributedOptimizer",
     "HorovodInternalError",
@@ -118,6 +122,7 @@ __all__ = [
     "is_homogeneous",
     "is_initialized",
     "join",
+    "local_device",
     "local_rank",
     "local_rank_op",
     "local_size",
@@ -126,6 +131,7 @@ __all__ = [
     "mpi_enabled",
     "mpi_threads_supported",
     "nccl_built",
+    "pin_device",
     "process_set_included_op",
     "rank",
     "rank_op",

@@ -3,6 +3,7 @@
 from hvdlib import (
     Adasum,
     Average,
+    DeviceError,
     HorovodInternalError,
     Max,
     Min,
@@ -21,6 +22,7 @@ from hvdlib import (
     init,
     is_homogeneous,
     is_initialized,
+    local_device,
     local_rank,
     local_size,
     mpi_built,
@@ -72,6 +74,7 @@ from hvdlib.torch._collectives import (
     reducescatter_async,
 )
 from hvdlib.torch._compression import Compression
+from hvdlib.torch._device import pin_device
 from hvdlib.torch._optimizer import DistributedOptimizer
 from hvdlib.torch._replicas import (
     broadcast_optimizer_state,
@@ -85,6 +88,7 @@ __all__ = [
     "Adasum",
     "Average",
     "Compression",
+    "DeviceError",
     "DistributedOptimizer",
     "HorovodInternalError",
     "Max",
@@ -136,12 +140,14 @@ __all__ = [
     "is_homogeneous",
     "is_initialized",
     "join",
+    "local_device",
     "local_rank",
     "local_size",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
     "nccl_built",
+    "pin_device",
     "poll",
     "rank",
     "reducescatter",

@@ -1,0 +1,148 @@
+"""This rank's GPU, and the checks that every framework's `pin_device` shares.
+
+Nothing here communicates: `init` has told every rank what the others see.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from hvdlib._bootstrap.start import Job
+from hvdlib._devices import claims, plan
+from hvdlib._devices.visible import View, current_view, indices_in_use, visibility
+from hvdlib._errors import DeviceError, name_ranks
+from hvdlib._queries import local_rank
+from hvdlib._runtime import current
+from hvdlib._warnings import warn_caller
+
+_PIN_SOONER = (
+    "Call pin_device() straight after init(), before any tensor or model is made. To ask whether "
+    "there is a GPU, use `local_device() is not None`, which initialises nothing."
+)
+_plan = functools.lru_cache(maxsize=1)(plan.assign)
+_pinned_job = ""  # the token of the job in which pin_device has ruled on sharing
+
+
+@dataclass(frozen=True)
+class Choice:
+    view: View
+    index: int | None = None
+    sharers: tuple[int, ...] = ()  # the other ranks to which the plan gives this GPU
+
+    @property
+    def uuid(self) -> str:
+        assert self.index is not None
+        return self.view.gpus[self.index].uuid
+
+
+def choose(job: Job) -> Choice:
+    view = current_view()
+    if not view.gpus:
+        return Choice(view)
+    if tuple(view.uuids) != job.gpus[job.rank]:
+        # The program changed its list after init, and so probably the peers' lists too.
+        return Choice(view, local_rank() % len(view.gpus))
+    planned = _plan(job.gpus)
+    own = planned[job.rank]
+    assert own is not None
+    sharers = (rank for rank, uuid in enumerate(planned) if uuid == own and rank != job.rank)
+    return Choice(view, view.uuids.index(own), tuple(sharers))
+
+
+def local_device() -> int | None:
+    """This rank's GPU, as an index into the visible ones, or None if it sees none.
+
+    It waits for no other rank and does not initialise CUDA. It warns if other ranks get the same
+    GPU, unless HVDLIB_ALLOW_GPU_SHARING is set.
+    """
+    runtime = current()
+    choice = _choose_or_warn(runtime.job)
+    allowed = runtime.settings.allow_gpu_sharing or _pinned_job == runtime.job.token
+    if choice.sharers and not allowed:
+        warn_caller(str(_shared(runtime.job, choice, choice.sharers)), RuntimeWarning)
+    return choice.index
+
+
+def pin(
+    framework: str,
+    count_gpus: Callable[[], int],
+    select: Callable[[int, bool], None],
+    allow_sharing: bool | None,
+) -> int | None:
+    """`select(index, sharing is allowed)` makes that GPU the framework's."""
+    global _pinned_job
+    if allow_sharing is not None and not isinstance(allow_sharing, bool):
+        raise TypeError(f"allow_sharing must be True, False or None, not {allow_sharing!r}")
+    runtime = current()
+    job = runtime.job
+    allowed = runtime.settings.allow_gpu_sharing if allow_sharing is None else allow_sharing
+    choice = _choose_or_warn(job)
+    if choice.index is None:
+        return None
+    others = [index for index in indices_in_use() if index != choice.index]
+    if not _agrees(framework, count_gpus(), choice):
+        return None
+    if others:
+        raise too_late(
+            choice.index,
+            f"this process already has a CUDA context on {_name_gpus(others)}. "
+            "tf.test.is_gpu_available() and device_lib.list_local_devices() create one on every "
+            'GPU, and a tensor on "cuda" creates one on GPU 0',
+        )
+    try:
+        sharers = {*choice.sharers, *claims.claim(job, choice.uuid)}
+        if sharers and not allowed:
+            raise _shared(job, choice, sharers)
+        select(choice.index, allowed)
+    except BaseException:
+        if _pinned_job != job.token:
+            claims.release()
+        raise
+    _pinned_job = job.token
+    return choice.index
+
+
+def too_late(index: int, reason: str) -> DeviceError:
+    rank = current().job.rank
+    message = f"it is too late to pin rank {rank} to GPU {index}: {reason}. {_PIN_SOONER}"
+    return DeviceError(message, [rank])
+
+
+def _choose_or_warn(job: Job) -> Choice:
+    choice = choose(job)
+    if choice.view.faulty:
+        warn_caller(f"rank {job.rank} gets no GPU: {choice.view.why_none}", RuntimeWarning)
+    return choice
+
+
+def _agrees(framework: str, count: int, choice: Choice) -> bool:
+    """Whether the framework sees the driver's GPUs. If it sees only some, indices mean nothing."""
+    rank, visible = current().job.rank, len(choice.view.gpus)
+    if count == visible:
+        return True
+    seen = f"{framework} sees {count} of the {visible} GPU(s) that the driver offers rank {rank}"
+    stale = "it may have looked for GPUs before CUDA_VISIBLE_DEVICES was changed"
+    if count:
+        raise DeviceError(f"{seen} with {visibility()}; {stale}. {_PIN_SOONER}", [rank])
+    warn_caller(
+        f"{seen}, so nothing is pinned. It may lack CUDA support or libraries, or {stale}",
+        RuntimeWarning,
+    )
+    return False
+
+
+def _shared(job: Job, choice: Choice, sharers: Iterable[int]) -> DeviceError:
+    ranks = [job.rank, *sharers]
+    return DeviceError(
+        f"{name_ranks(ranks)} would share {choice.uuid}, which is GPU {choice.index} of the "
+        f"{len(choice.view.gpus)} that rank {job.rank} sees with {visibility()}. Start fewer ranks "
+        "or give them more GPUs. To share, call pin_device(allow_sharing=True) or set "
+        "HVDLIB_ALLOW_GPU_SHARING=1",
+        ranks,
+    )
+
+
+def _name_gpus(indices: list[int]) -> str:
+    return ("GPU " if len(indices) == 1 else "GPUs ") + ", ".join(map(str, indices))
