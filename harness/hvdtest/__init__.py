@@ -5,6 +5,7 @@ Ranks import this package before pytest starts, hence PYTEST_DONT_REWRITE.
 
 from hvdtest._errors import InjectedFaultError, PeerStoppedError
 from hvdtest._faults import Fault
+from hvdtest._gpus import Gpu, SimulatedGpus
 from hvdtest._world import World
 
-__all__ = ["Fault", "InjectedFaultError", "PeerStoppedError", "World"]
+__all__ = ["Fault", "Gpu", "InjectedFaultError", "PeerStoppedError", "SimulatedGpus", "World"]

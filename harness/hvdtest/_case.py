@@ -18,6 +18,7 @@ class Spec:
     mpi: bool = True
     seed: int | None = None
     faults: tuple[Fault, ...] = ()
+    simulated_gpus: bool = False  # A process cannot change its driver, so these have their own.
 
     @property
     def is_ordinary(self) -> bool:

@@ -10,11 +10,12 @@ import re
 import shlex
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from hvdtest import _coverage
+from hvdtest import _coverage, _stand_in
 from hvdtest import _messages as m
 from hvdtest._case import Case
 from hvdtest._channel import Listener
@@ -135,6 +136,8 @@ class Controller:
         spec = case.spec
         if spec.fresh:
             return ("fresh", case.nodeid)
+        if spec.simulated_gpus:
+            return ("simulated GPUs", spec.size, spec.mpi)
         if self._launched and spec.mpi and 1 < spec.size <= self._launched.group.size:
             return _LAUNCHED
         return (spec.size, spec.mpi)
@@ -168,6 +171,8 @@ class Controller:
 
     def _start(self, key: Hashable, case: Case) -> None:
         spec = case.spec
+        if spec.simulated_gpus:
+            spec = replace(spec, env=_stand_in.environment(self._basetemp() / "cuda", spec.env))
         launcher = find_launcher(self._settings.launcher) if spec.mpi else None
         quiet = self._config.getoption("capture", None) == "fd"
         listener = Listener.open()

@@ -12,6 +12,7 @@ from _pytest import python
 from _pytest.scope import Scope
 from _pytest.unittest import TestCaseFunction
 
+from hvdtest import _gpus
 from hvdtest._case import Case, Spec
 from hvdtest._faults import Fault, is_fatal
 from hvdtest._settings import SETTINGS
@@ -99,7 +100,8 @@ def _resolve(item: pytest.Item) -> Spec:
             raise MarkerError(f"cannot {fault}: the test has {variant.size} rank(s)")
     if len({fault.rank for fault in spec.faults if is_fatal(fault)}) == variant.size:
         raise MarkerError("the faults leave no rank to finish the test")
-    return replace(spec, size=variant.size, seed=variant.seed)
+    simulated = _gpus.FIXTURE in getattr(item, "fixturenames", ())
+    return replace(spec, size=variant.size, seed=variant.seed, simulated_gpus=simulated)
 
 
 def _named_variants(item: pytest.Item) -> dict[str, _Variant]:

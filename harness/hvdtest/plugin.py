@@ -12,9 +12,10 @@ from typing import Any
 import pytest
 
 from hvdtest import _identity, _marker, _settings
+from hvdtest._gpus import SimulatedGpus
 from hvdtest._world import OnlySeat, World
 
-__all__ = ["world"]
+__all__ = ["simulated_gpus", "world"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -77,6 +78,15 @@ def world(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory)
     seat = OnlySeat(tmp_path_factory)
     pytestconfig.pluginmanager.register(seat)
     return World(seat)
+
+
+@pytest.fixture
+def simulated_gpus(
+    world: World, tmp_path_factory: pytest.TempPathFactory
+) -> Generator[SimulatedGpus]:
+    """A stand-in CUDA driver: install(layout), touched(), initialized, uuid(number)."""
+    with pytest.MonkeyPatch.context() as patch:
+        yield SimulatedGpus(world, tmp_path_factory.mktemp("gpus") / "contexts", patch)
 
 
 @pytest.fixture(name=_marker.VARIANT_FIXTURE)
