@@ -1,93 +1,129 @@
 """The hvdbench command."""
 
-import contextlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from hvdbench._contenders import Contender, find_mpi, line_up, separate_cores
-from hvdbench._group import Group, GroupFailure
-from hvdbench._launched import LaunchedGroup, World, under_mpirun
-from hvdbench._matrix import Cell, Result, measure
+from hvdbench._commands import COMMANDS
+from hvdbench._group import GroupFailure
+from hvdbench._launched import World, under_mpirun
+from hvdbench._machine import find_gpus, new_report, total_memory
 from hvdbench._options import Options, parse_options
-from hvdbench._spawned import SpawnedGroup
+from hvdbench._plan import Section, plan
+from hvdbench._results import Row
+from hvdbench._runs import Refusal, Run
+from hvdbench._session import Session
 from hvdbench._table import Table
+from hvdbench._values import format_size
 
 _DEFAULT_RANKS = 2
 
 
-def _run_sections(
-    options: Options, ranks: int, binding: str, groups: Mapping[Contender, Group], table: Table
-) -> list[Result]:
-    results = []
-    with contextlib.ExitStack() as stack:
-        for group in groups.values():
-            stack.callback(group.close)
-        for dtype in options.dtypes:
-            table.section(ranks, dtype, binding)
-            for cell in dict.fromkeys(Cell.of_size(ranks, dtype, size) for size in options.sizes):
-                measured = measure(cell, groups, options.repeats)
-                table.cell(measured)
-                results += measured
-    return results
-
-
-def _run_own_ranks(options: Options) -> list[Result]:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds the groups.
-    own = find_mpi(sys.executable) if options.peers or "mpi" in options.backends else None
-    peers = [own, *map(find_mpi, options.mpi_envs)] if own and options.peers else []
-    contenders = line_up(options.backends, own, peers)
-    table = Table(contenders, sys.stdout)
-    table.begin(options.repeats)
-    results = []
-    for ranks in options.ranks or [int(os.environ.get("HVDLIB_SIZE", _DEFAULT_RANKS))]:
-        cpus = separate_cores(ranks) if options.bind else []
-        groups = {each: SpawnedGroup(each, ranks, cpus, options.timeout) for each in contenders}
-        binding = "one CPU each" if cpus else "not bound to CPUs"
-        results += _run_sections(options, ranks, binding, groups, table)
-    return results
-
-
-def _run_launched_ranks(options: Options, world: World) -> list[Result]:
-    if options.ranks not in (None, [world.size]):
+def _refuse_under_mpirun(run: Run, world: World) -> None:
+    if run.ranks not in (None, [world.size]):
         raise GroupFailure(f"--ranks differs from mpirun's {world.size}; leave out one of the two")
-    if options.mpi_envs:
-        raise GroupFailure("--mpi-env needs hvdbench to start its own ranks; leave out mpirun")
-    contenders = line_up(options.backends, world.mpi, [world.mpi] if options.peers else [])
-    table = Table(contenders, sys.stdout if world.rank == 0 else io.StringIO())
-    table.begin(options.repeats)
-    groups = {each: LaunchedGroup(each, world, options.timeout) for each in contenders}
-    return _run_sections(options, world.size, "placed by mpirun", groups, table)
+    if run.mpi_envs or run.horovods:
+        flag = "--mpi-env" if run.mpi_envs else "--horovod"
+        raise GroupFailure(f"{flag} needs hvdbench to start its own ranks; leave out mpirun")
 
 
-def _complaint(results: Sequence[Result]) -> str | None:
-    if failed := sum(result.failed for result in results):
-        return f"{failed} of {len(results)} rows crashed, hung or gave wrong results"
-    if not any(result.ran for result in results):
+def _refuse_beyond_this_host(section: Section, gpus: Sequence[str]) -> None:
+    if section.run.device == "cuda":
+        if section.ranks > len(gpus):
+            raise Refusal(f"{section.ranks} ranks need a GPU each, and {len(gpus)} are visible")
+        return
+    batch = section.batches[-1]
+    present = [entry for entry in batch if not entry.contender.missing]
+    needed = section.ranks * sum(entry.size * entry.contender.depth for entry in present)
+    if needed > total_memory():
+        raise Refusal(
+            f"{len(present)} rows of {format_size(batch[0].size)} on {section.ranks} ranks need at "
+            f"least {needed / 2**30:,.0f} GiB, and this host has {total_memory() / 2**30:,.0f}; "
+            "choose smaller sizes, or fewer peers or dtypes"
+        )
+
+
+def _plan(runs: Sequence[Run], gpus: Sequence[str], world: World | None) -> list[Section]:
+    sections: list[Section] = []
+    for run in runs:
+        if world is not None:
+            _refuse_under_mpirun(run, world)
+            sections += plan(run, world.size, world.launcher)
+            continue
+        default = len(gpus) if run.device == "cuda" else _DEFAULT_RANKS
+        for section in plan(run, int(os.environ.get("HVDLIB_SIZE", default)), None):
+            _refuse_beyond_this_host(section, gpus)
+            sections.append(section)
+    return sections
+
+
+def _measure(options: Options, argv: Sequence[str], world: World | None) -> list[Row]:
+    gpus = find_gpus() if any(run.device == "cuda" for run in options.runs) else []
+    sections = _plan(options.runs, gpus, world)
+    report = new_report(argv, (each for section in sections for each in section.contenders), gpus)
+    speaks = world is None or world.rank == 0
+    terminal = sys.stderr if speaks and sys.stderr.isatty() else None
+    table = Table(sys.stdout if speaks else io.StringIO(), terminal)
+
+    def save(final: bool = False) -> None:
+        if speaks and report.rows:
+            options.outputs.write(report, final)
+
+    if world is None:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Ends the jobs.
+    table.begin(report)
+    try:
+        Session(report, table, world).run(sections, save)
+    finally:
+        save(final=True)
+    table.targets(report.targets)
+    return report.rows
+
+
+def _complaint(rows: Sequence[Row]) -> str | None:
+    if failed := sum(row.failed for row in rows):
+        return f"{failed} of {len(rows)} rows crashed, hung or gave wrong results"
+    if not any(row.ran and row.role != "yardstick" for row in rows):
         return "nothing was measured"
     return None
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _benchmark(argv: Sequence[str]) -> int:
     options = parse_options(argv)
     # hvdrun's ranks cannot serve the MPI contenders, so its first starts ranks for them all.
     if os.environ.get("HVDLIB_RANK", "0") != "0":
         return 0
-    world = None
+    world, status = None, 1
     try:
         world = World() if under_mpirun() else None
-        results = _run_launched_ranks(options, world) if world else _run_own_ranks(options)
-        complaint = _complaint(results)
+        complaint = _complaint(_measure(options, argv, world))
     except GroupFailure as failure:
         complaint = str(failure)
+    except Refusal as refusal:
+        complaint, status = str(refusal), 2
+    if complaint is None:
+        return 0
+    if world is None or world.rank == 0:
+        print(f"hvdbench: {complaint}", file=sys.stderr)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names and paths are the user's.
+    try:
+        if argv and argv[0] in COMMANDS:
+            return COMMANDS[argv[0]](argv[1:])
+        return _benchmark(argv)
+    except Refusal as refusal:
+        print(f"hvdbench: {refusal}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # Python flushes stdout once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    if complaint is not None and (world is None or world.rank == 0):
-        print(f"hvdbench: {complaint}", file=sys.stderr)
-    return int(complaint is not None)

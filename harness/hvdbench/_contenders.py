@@ -1,134 +1,176 @@
-"""Who takes part, and how the ranks of each are started."""
+"""Who takes part in an operation, in the order of the table."""
 
-import json
-import os
-import shutil
-import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 
-_PROBE_SECONDS = 60
-_PROBE = """
-import json, mpi4py, numpy
-mpi4py.rc.initialize = False
-from mpi4py import MPI
-print(json.dumps(MPI.get_vendor()))
-"""
+from hvdbench._environments import Mpi, find_mpi
+from hvdbench._rank.library import Message
+from hvdbench._rank.worker import MODELS
+from hvdbench._runs import MPI_PEERS, Run
+
+_MEMORY_BOUND, _ALONE = "memory bound", "no communication"
+# For each way of calling MPI: the start of its rows' names, and the ranks' name for it.
+_MPI_STYLES = dict(
+    zip(
+        MPI_PEERS,
+        [("mpi4py", ""), ("chunked", "chunks"), ("Iallreduce", "nonblocking")],
+        strict=True,
+    )
+)
 
 
 @dataclass(frozen=True)
-class Mpi:
-    """A Python interpreter with mpi4py, and the launcher of the MPI that it loads."""
+class Setup:
+    """A job. Rows with equal setups share its processes. Without an MPI, hvdrun starts them."""
 
-    python: str
-    vendor: str
-    version: str = ""
-    mpirun: str = ""
-    missing: str | None = None
+    library: str
+    arrays: str = "numpy"
+    device: str = "cpu"
+    backend: str = ""
+    mpi: Mpi | None = None
+
+    @property
+    def threaded(self) -> bool:
+        """Such a library communicates on threads of its own, which one CPU a rank would starve."""
+        return self.library in ("torch", "horovod")
+
+    def message(self) -> Message:
+        return {key: getattr(self, key) for key in ("library", "arrays", "device", "backend")}
 
 
 @dataclass(frozen=True)
 class Contender:
-    """hvdlib on a backend, or else a peer. Without an MPI, hvdrun starts the ranks."""
-
     name: str
-    backend: str | None
-    mpi: Mpi | None = None
+    role: str  # hvdlib, peer, or yardstick: a row that does other work, to measure the rest by.
+    setup: Setup
+    style: str = ""
+    depth: int = 1  # Operations that one timed call stands for.
+    yardstick: str = ""  # The name of the row that this one's efficiency refers to.
+    missing: str | None = None
 
     @property
-    def is_peer(self) -> bool:
-        return self.backend is None
-
-    @property
-    def missing(self) -> str | None:
-        return self.mpi.missing if self.mpi else None
+    def software(self) -> dict[str, str | None]:
+        mpi, arrays = self.setup.mpi, self.setup.arrays
+        found: dict[str, str | None] = {}
+        if mpi is not None and self.setup.library == "horovod":
+            return {self.name: f"{mpi.horovod} for {arrays}, {mpi.vendor} {mpi.version}"}
+        if mpi is not None:
+            found[f"{mpi.vendor} in {mpi.python}"] = f"{mpi.version}, mpi4py {mpi.mpi4py}"
+        if arrays in ("torch", "cupy"):
+            wheels = (arrays, f"{arrays}-cuda12x", f"{arrays}-cuda13x")
+            found[arrays] = next(filter(None, map(installed_version, wheels)), None)
+        return found
 
 
 @dataclass(frozen=True)
-class Launch:
-    """The command that starts a Python script on every rank, and the settings it needs."""
+class Launcher:
+    """The job that hvdbench was launched into."""
 
-    command: list[str]
-    defaults: Mapping[str, str] = field(default_factory=dict)
-
-
-def child_environment() -> dict[str, str]:
-    """This process's environment, less its place in an enclosing hvdrun job."""
-    places = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
-    identity = {f"{prefix}_{place}" for prefix in ("HVDLIB", "HOROVOD") for place in places}
-    identity |= {"HVDLIB_SECRET", "HVDLIB_OWNER"}
-    environment = {name: value for name, value in os.environ.items() if name not in identity}
-    # NumPy's idle BLAS threads spin for a while after they start.
-    return environment | {"OPENBLAS_NUM_THREADS": "1"}
+    mpi: Mpi
+    one_host: bool
 
 
-def find_mpi(location: str) -> Mpi:
-    """Examine a virtual environment, or its interpreter, without initialising MPI."""
-    # Not resolved: following the interpreter's link would leave the environment.
-    path = Path(os.path.abspath(os.path.expanduser(location.strip())))
-    candidates = [path / "bin" / "python", path / "python", path]
-    python = next((str(each) for each in candidates if each.is_file()), str(path))
-    unknown = Mpi(python, "MPI" if python == sys.executable else path.name)
-    if not os.path.isfile(python):
-        return replace(unknown, missing=f"no Python environment at {path}")
+def installed_version(package: str) -> str | None:
     try:
-        probe = subprocess.run(
-            [python, "-c", _PROBE],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PROBE_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return replace(unknown, missing=f"cannot run {python}: {type(error).__name__}")
-    try:
-        vendor, numbers = json.loads(probe.stdout.splitlines()[-1])
-    except (IndexError, TypeError, ValueError):
-        errors = [line for line in probe.stderr.splitlines() if "Error: " in line]
-        reason = errors[-1].partition("Error: ")[2] if errors else "cannot load mpi4py"
-        return replace(unknown, missing=f"{reason} ({python})")
-    search = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
-    mpirun = shutil.which("mpirun", path=search) or shutil.which("mpiexec", path=search)
-    missing = None if mpirun else f"no mpirun beside {python} or on PATH"
-    return Mpi(python, vendor, ".".join(map(str, numbers)), os.path.abspath(mpirun or ""), missing)
+        return version(package)
+    except PackageNotFoundError:
+        return None
 
 
-def line_up(backends: Sequence[str], own: Mpi | None, peers: Sequence[Mpi]) -> list[Contender]:
-    """The contenders in the order of the table, each under a name of its own."""
-    contenders = [
-        Contender(f"hvdlib {backend}", backend, own if backend == "mpi" else None)
-        for backend in backends
-    ]
-    distinct = list({mpi.python: mpi for mpi in peers}.values())
-    for index, mpi in enumerate(distinct):
-        earlier = sum(other.vendor == mpi.vendor for other in distinct[:index])
-        suffix = f" #{earlier + 1}" if earlier else ""
-        contenders.append(Contender(f"mpi4py {mpi.vendor}{suffix}", None, mpi))
-    return contenders
+def _contender(name: str, role: str, setup: Setup, style: str = "") -> Contender:
+    missing = setup.mpi.missing if setup.mpi else None
+    if setup.library != "horovod" and setup.arrays in ("torch", "cupy"):
+        missing = missing if find_spec(setup.arrays) else f"{setup.arrays} is not installed"
+    return Contender(name, role, setup, style, missing=missing)
 
 
-def launch(mpi: Mpi | None, ranks: int) -> Launch:
-    """No launcher binds: the ranks do that themselves, in the same way for every contender."""
-    if mpi is None:
-        return Launch([sys.executable, "-m", "hvdlib._launcher", "-np", str(ranks), sys.executable])
-    flags, defaults = [], {"I_MPI_PIN": "off"}
-    if mpi.vendor == "Open MPI":
-        flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-        # Open MPI judges this from the host's cores, of which this process may have only some.
-        crowded = ranks > len(os.sched_getaffinity(0))
-        defaults = {"OMPI_MCA_mpi_yield_when_idle": str(int(crowded))}
-    return Launch([mpi.mpirun, *flags, "-np", str(ranks), mpi.python], defaults)
+def _own_mpi(launcher: Launcher | None) -> Mpi:
+    return launcher.mpi if launcher else find_mpi(sys.executable)
 
 
-def separate_cores(ranks: int) -> list[int]:
-    """One CPU for each rank, each on a core of its own while cores last; none if CPUs are few."""
-    first_threads: dict[str, int] = {}
-    cpus = sorted(os.sched_getaffinity(0))
-    for cpu in cpus:
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        first_threads.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
-    ordered = list(dict.fromkeys([*first_threads.values(), *cpus]))
-    return ordered[:ranks] if ranks <= len(ordered) else []
+def _hvdlib(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
+    for backend in run.backends:
+        mpi = _own_mpi(launcher) if backend == "mpi" else None
+        for arrays in ["torch"] if operation in MODELS else run.arrays:
+            plain = arrays == "numpy" or operation in MODELS
+            name = f"hvdlib {backend}" + ("" if plain else f", {arrays}")
+            each = _contender(name, "hvdlib", Setup("hvdlib", arrays, run.device, backend, mpi))
+            if launcher and not launcher.one_host and backend.startswith("shm"):
+                each = replace(each, missing="serves one host only")
+            if operation == "burst":
+                whole = replace(each, name=f"{name}, one call", role="yardstick", style="whole")
+                yield from (replace(each, yardstick=whole.name), whole)
+            elif operation == "in-flight":
+                first = f"{name}, {run.in_flight[0]} in flight"
+                for n in run.in_flight:
+                    yield replace(each, name=f"{name}, {n} in flight", depth=n, yardstick=first)
+            else:
+                yield each
+
+
+def _numbered(labels: list[str]) -> Iterator[str]:
+    seen: Counter[str] = Counter()
+    for label in labels:
+        seen[label] += 1
+        yield label if seen[label] == 1 else f"{label} #{seen[label]}"
+
+
+def _distinct(mpis: list[Mpi]) -> list[Mpi]:
+    return list({mpi.python: mpi for mpi in mpis}.values())
+
+
+def _mpi_peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
+    for peer, (prefix, style) in _MPI_STYLES.items():
+        if peer in run.peers and (not style or operation in ("allreduce", "burst")):
+            mpis = _distinct([_own_mpi(launcher), *map(find_mpi, run.mpi_envs)])
+            for mpi, label in zip(mpis, _numbered([mpi.vendor for mpi in mpis]), strict=True):
+                yield _contender(f"{prefix} {label}", "peer", Setup("mpi4py", mpi=mpi), style)
+
+
+def _horovods(run: Run) -> Iterator[Contender]:
+    if not run.horovods:
+        reason = "give an environment with --horovod"
+        yield Contender("Horovod", "peer", Setup("horovod"), missing=reason)
+    mpis = _distinct([find_mpi(place) for place in run.horovods])
+    for mpi, name in zip(mpis, _numbered(["Horovod"] * len(mpis)), strict=True):
+        missing = mpi.missing or (None if mpi.horovod else f"no built Horovod in {mpi.python}")
+        setup = Setup("horovod", mpi.horovod_framework, mpi=mpi)
+        yield Contender(name, "peer", setup, missing=missing)
+
+
+def _peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
+    if operation not in MODELS:
+        yield from _mpi_peers(run, operation, launcher)
+    if "cupyx" in run.peers:
+        setup = Setup("cupyx", "cupy", "cuda", mpi=_own_mpi(launcher))
+        yield _contender("cupyx NCCL", "peer", setup)
+    if "gloo" in run.peers or "nccl" in run.peers:
+        caller = "DistributedDataParallel" if operation in MODELS else "torch"
+        name = f"{caller} {'NCCL' if run.device == 'cuda' else 'Gloo'}"
+        each = _contender(name, "peer", Setup("torch", "torch", run.device))
+        several_hosts = launcher and not launcher.one_host
+        yield replace(each, missing="is measured on one host only") if several_hosts else each
+    if "horovod" in run.peers and operation not in MODELS:
+        yield from _horovods(run)
+
+
+def line_up(run: Run, operation: str, launcher: Launcher | None) -> list[Contender]:
+    contenders = list(_hvdlib(run, operation, launcher))
+    if operation == "in-flight":
+        return contenders
+    contenders += _peers(run, operation, launcher)
+    if operation in MODELS:
+        name, arrays = _ALONE, "torch"
+    elif "memory" in run.peers:
+        name, arrays = _MEMORY_BOUND, "numpy"
+    else:
+        return contenders
+    # hvdlib only holds these ranks in step.
+    bound = _contender(name, "yardstick", Setup("hvdlib", arrays, backend="auto"), "bound")
+    if operation != "burst":
+        contenders = [replace(each, yardstick=name) for each in contenders]
+    return [*contenders, bound]

@@ -1,8 +1,8 @@
-"""What the matrix needs of a contender's ranks."""
+"""What the matrix needs of a job's ranks."""
 
 from typing import Protocol
 
-from hvdbench._worker import Message
+from hvdbench._rank.library import Message
 
 
 class GroupFailure(Exception):
@@ -14,6 +14,8 @@ class GroupFailure(Exception):
 
 
 class Group(Protocol):
+    losses: int  # How often the ranks were lost, and with them all that they had prepared.
+
     def ask(self, request: Message) -> list[Message]:
         """Have every rank take a step, and return their replies or raise GroupFailure."""
 

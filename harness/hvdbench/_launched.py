@@ -4,16 +4,24 @@ Every rank runs the whole matrix, and takes the same decisions because all see t
 These ranks cannot be replaced, so a crash or a hang ends the run.
 """
 
+import contextlib
 import importlib
 import os
+import queue
 import sys
+import tempfile
 import threading
 import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from hvdbench._contenders import Contender, Mpi
+from hvdbench._contenders import Launcher, Setup
+from hvdbench._environments import Mpi
 from hvdbench._group import GroupFailure
-from hvdbench._worker import Message, Worker, load_library
+from hvdbench._rank.library import Message, Place
+from hvdbench._rank.worker import Worker
+
+_START_SECONDS = 60.0
 
 
 def under_mpirun() -> bool:
@@ -29,44 +37,61 @@ class World:
         except (ImportError, RuntimeError) as error:
             raise GroupFailure(f"running under mpirun needs mpi4py: {error}") from error
         vendor, numbers = mpi.get_vendor()
-        self.mpi = Mpi(sys.executable, vendor, ".".join(map(str, numbers)))
         self.comm: Any = mpi.COMM_WORLD
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
         launched = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE")
         if launched is not None and int(launched) != self.size:
             raise GroupFailure(f"this mpirun does not belong to {vendor}, which mpi4py loads")
+        version, mpi4py = ".".join(map(str, numbers)), sys.modules["mpi4py"].__version__
+        hosts = set(self.comm.allgather((mpi.Get_processor_name(), os.getenv("HVDLIB_HOST_ID"))))
+        self.launcher = Launcher(
+            Mpi(sys.executable, vendor, version, mpi4py=mpi4py), len(hosts) == 1
+        )
 
 
 class LaunchedGroup:
-    def __init__(self, contender: Contender, world: World, timeout: float) -> None:
-        self._name = contender.name
-        self._world = world
-        self._timeout = timeout
-        self._worker = Worker(load_library(contender.backend))
-        self._cell = ""
+    losses = 0
+
+    def __init__(self, setup: Setup, world: World, timeout: float) -> None:
+        self._world, self._timeout = world, timeout
+        self._folder = tempfile.TemporaryDirectory()
+        place = Place(world.rank, world.size, world.comm.bcast(self._folder.name))
+        with self._guard(f"starting {setup.library}", max(timeout, _START_SECONDS)):
+            self._worker = Worker(setup.message(), place)
 
     def ask(self, request: Message) -> list[Message]:
-        if request["step"] == "prepare":
-            self._cell = f"{request['count']} x {request['dtype']}"
-        watchdog = threading.Timer(self._timeout, self._abort, [f"hung for {self._timeout:g} s"])
-        watchdog.daemon = True
-        watchdog.start()
-        try:
+        with self._guard(request["row"], self._timeout) as alive:
             # A process holds one hvdlib runtime at a time, and the next step may be for another.
             with self._worker.session():
-                reply = self._worker.answer(request)
+                reply = self._worker.answer(request, alive)
             return list(self._world.comm.allgather(reply))
-        except Exception:
-            self._abort(f"crashed\n{traceback.format_exc()}")
-            raise
-        finally:
-            watchdog.cancel()
 
     def close(self) -> None:
-        """Nothing is held between steps."""
+        with self._guard("finishing", self._timeout), self._folder:
+            self._worker.library.dispose()
+            self._world.comm.Barrier()
 
-    def _abort(self, what: str) -> None:
-        where = f"{self._name}, {self._cell}, rank {self._world.rank}"
-        print(f"hvdbench: {where}: {what}", file=sys.stderr, flush=True)
+    @contextlib.contextmanager
+    def _guard(self, activity: str, seconds: float) -> Iterator[Callable[[], None]]:
+        """Yields a function that starts the time limit afresh."""
+        done: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+        def watch() -> None:
+            try:
+                while not done.get(timeout=seconds):
+                    pass
+            except queue.Empty:
+                self._abort(activity, f"hung for {seconds:g} s")
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield lambda: done.put(False)
+        except Exception:
+            self._abort(activity, f"crashed\n{traceback.format_exc()}")
+        finally:
+            done.put(True)
+
+    def _abort(self, activity: str, what: str) -> None:
+        print(f"hvdbench: {activity}, rank {self._world.rank}: {what}", file=sys.stderr, flush=True)
         os._exit(1)  # mpirun ends the other ranks.

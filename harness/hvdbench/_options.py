@@ -1,43 +1,45 @@
 """The flags of hvdbench."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from typing import TypeVar
+from pathlib import Path
 
-from hvdbench import _values
-
-_T = TypeVar("_T")
-_BACKENDS = ("shm", "mpi")
-_PEERS = ("mpi4py",)
+from hvdbench import _runs
+from hvdbench._matrix_file import read_matrix
+from hvdbench._outputs import Outputs, add_output_flags, read_output_flags
+from hvdbench._runs import Refusal, Run, Typed, make_run
 
 
 @dataclass(frozen=True)
 class Options:
-    ranks: list[int] | None  # None leaves the choice to the launcher, or to the default.
-    sizes: list[int]
-    dtypes: list[str]
-    backends: list[str]
-    peers: list[str]
-    mpi_envs: list[str]
-    repeats: int
-    timeout: float
-    bind: bool
+    runs: list[Run]
+    outputs: Outputs
+
+
+def _on_each_device(names: dict[str, tuple[str, ...]]) -> str:
+    return f"of {', '.join(names['cpu'])}; on cuda, of {', '.join(names['cuda'])}"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hvdbench",
-        description="Time and check hvdlib's allreduce beside mpi4py's. Starts its own ranks, or "
-        "runs under mpirun. Lists are separated by commas or spaces.",
-        epilog="The exit status is 1 after a wrong result, a crash or a hang, whatever the speed.",
+        description="Time and check hvdlib's collectives beside its peers'. Starts its own ranks, "
+        "or runs under mpirun. Lists are separated by commas or spaces.",
+        epilog="The exit status is 1 after a wrong result, a crash or a hang, whatever the speed. "
+        "For saved results, see the help of `hvdbench report`, `plot` and `compare`.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=version("hvdlib"))
-    listed = partial(parser.add_argument, nargs="+", action="extend")
+    listed = partial(parser.add_argument, nargs="+", action="extend", metavar="NAME")
+    single = partial(parser.add_argument, nargs=1)
+    parser.add_argument("--matrix", metavar="FILE", help="a TOML file of runs; flags override it")
+    listed("--only", help="the file's runs to make (default: all)")
     listed("-np", "--ranks", metavar="N", help="rank counts (default: 2, or the launcher's)")
+    listed("--collectives", help=f"of {', '.join(_runs.COLLECTIVES)}, or all (default: allreduce)")
+    listed("--workloads", help=f"of {', '.join(_runs.WORKLOADS)}, or all (default: none)")
     listed(
         "--sizes",
         metavar="SIZE",
@@ -45,63 +47,60 @@ def _parser() -> argparse.ArgumentParser:
         "FIRST:LAST:xN multiplies by N (default: 8:128M:x8)",
     )
     listed("--dtypes", metavar="DTYPE", help="NumPy names, or bfloat16 (default: float32)")
-    listed("--backends", metavar="NAME", help=f"of {', '.join(_BACKENDS)} (default: all)")
-    listed("--peers", metavar="NAME", help=f"{', '.join(_PEERS)} or none (default: all)")
+    listed("--in-flight", metavar="N", help="for that workload (default: 100,1000,10000)")
+    single("--device", metavar="NAME", help="cpu or cuda (default: cpu)")
+    listed("--backends", help=f"{_on_each_device(_runs.BACKENDS)} (default: shm,mpi or nccl)")
+    listed("--arrays", help=f"{_on_each_device(_runs.ARRAYS)} (default: numpy or cupy,torch)")
+    listed("--peers", help=f"{_on_each_device(_runs.PEERS)}; or none (default: all)")
     listed(
         "--mpi-env",
         metavar="PATH",
         help="a further virtual environment, or its python, with NumPy, mpi4py and another MPI",
     )
-    parser.add_argument("--repeats", default="7", metavar="N", help="samples a cell (default: 7)")
-    parser.add_argument(
+    listed("--horovod", metavar="PATH", help="such an environment that also holds Horovod")
+    single("--repeats", metavar="N", help="samples a row (default: 7)")
+    single(
         "--timeout",
-        default="60",
         metavar="SECONDS",
-        help="how long one sample or check may take before it counts as hung (default: 60)",
+        help="how long ranks may make no progress before they count as hung (default: 60)",
     )
-    parser.add_argument(
+    single(
         "--bind",
-        default="core",
-        choices=("core", "none"),
-        type=lambda text: text.strip().lower(),
-        help="core gives each rank a CPU of its own if there are enough (default: core)",
+        metavar="HOW",
+        help="core gives each rank a CPU of its own if there are enough; or none (default: core)",
     )
+    add_output_flags(parser)
     return parser
 
 
-def _parse_peers(text: str) -> list[str]:
-    names = _values.parse_names(text, (*_PEERS, "none"))
-    if "none" in names and len(names) > 1:
-        raise ValueError("none cannot be combined with a peer")
-    return [name for name in names if name != "none"]
+def _select(runs: list[Run], words: list[str]) -> list[Run]:
+    wanted = {name.strip().lower() for word in words for name in word.split(",")} - {""}
+    if unknown := wanted - {run.name.lower() for run in runs}:
+        known = ", ".join(run.name for run in runs)
+        raise Refusal(f"--only: no run is named {min(unknown)!r}; choose from {known}")
+    return [run for run in runs if run.name.lower() in wanted]
+
+
+def _read_runs(given: argparse.Namespace) -> list[Run]:
+    values = {key: getattr(given, key.replace("-", "_")) for key in _runs.KEYS}
+    flags = {key: Typed(f"--{key}", words) for key, words in values.items() if words is not None}
+    if given.matrix is not None:
+        runs = read_matrix(Path(given.matrix).expanduser(), flags)
+        return _select(runs, given.only) if given.only else runs
+    if given.only:
+        raise Refusal("--only chooses among the runs of a file; give one with --matrix")
+    run = make_run("", flags, [])
+    if run.mpi_envs and not set(_runs.MPI_PEERS) & set(run.peers):
+        raise Refusal("--mpi-env adds an mpi4py peer, which --peers leaves out")
+    if run.horovods and "horovod" not in run.peers:
+        raise Refusal("--horovod adds a peer that --peers leaves out")
+    return [run]
 
 
 def parse_options(argv: Sequence[str] | None) -> Options:
     parser = _parser()
     given = parser.parse_args(argv)
-
-    def read(name: str, parse: Callable[[str], _T], default: str = "") -> _T:
-        value = getattr(given, name)
-        # Joined first, because the shell splits `64 KiB` in two.
-        text = " ".join(value) if isinstance(value, list) else value
-        try:
-            return parse(default if text is None else text)
-        except ValueError as error:
-            parser.error(f"--{name}: {error}")
-
-    options = Options(
-        ranks=read("ranks", _values.parse_counts) if given.ranks else None,
-        sizes=read("sizes", _values.parse_sizes, "8:128M:x8"),
-        dtypes=read("dtypes", _values.parse_dtypes, "float32"),
-        backends=read(
-            "backends", partial(_values.parse_names, known=_BACKENDS), " ".join(_BACKENDS)
-        ),
-        peers=read("peers", _parse_peers, " ".join(_PEERS)),
-        mpi_envs=given.mpi_env or [],
-        repeats=read("repeats", _values.parse_count),
-        timeout=read("timeout", _values.parse_seconds),
-        bind=given.bind == "core",
-    )
-    if options.mpi_envs and "mpi4py" not in options.peers:
-        parser.error("--mpi-env adds an mpi4py peer, which --peers leaves out")
-    return options
+    try:
+        return Options(_read_runs(given), read_output_flags(given, given.matrix))
+    except Refusal as refusal:
+        parser.error(str(refusal))

@@ -1,4 +1,4 @@
-"""Ranks that hvdbench starts itself: one job for each contender.
+"""Ranks that hvdbench starts itself: one job for each library.
 
 They take their steps from a Unix socket in a private directory, and sleep on it while another
 contender runs. A job that fails is ended, and replaced when it is next asked for something.
@@ -17,10 +17,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdbench import _worker
-from hvdbench._contenders import Contender, child_environment, launch
+from hvdbench._contenders import Setup
+from hvdbench._environments import child_environment, launch
 from hvdbench._group import GroupFailure
-from hvdbench._worker import Message
+from hvdbench._rank import boot
+from hvdbench._rank.library import Message
 
 _START_SECONDS = 60.0
 _EXIT_SECONDS = 10.0
@@ -29,7 +30,7 @@ _OUTPUT_LINES = 30
 
 
 class _Job:
-    """One start of a contender's ranks. Failures are raised without the ranks' output."""
+    """One start of a library's ranks. Failures are raised without the ranks' output."""
 
     def __init__(self) -> None:
         self._resources = contextlib.ExitStack()
@@ -38,15 +39,15 @@ class _Job:
         self._channels: list[socket.socket] = []
         self._launcher: subprocess.Popen[bytes] | None = None
 
-    def start(self, contender: Contender, ranks: int, cpus: Sequence[int], seconds: float) -> None:
+    def start(self, setup: Setup, ranks: int, cpus: Sequence[int], seconds: float) -> None:
         listener = self._listen("control", ranks)
-        how = launch(contender.mpi, ranks)
-        settings = {"socket": "control", "backend": contender.backend, "cpus": cpus}
+        how = launch(setup.mpi, ranks)
+        settings = {"socket": "control", "setup": setup.message(), "ranks": ranks, "cpus": cpus}
         try:
             self._launcher = subprocess.Popen(
-                [*how.command, _worker.__file__, json.dumps(settings)],
+                [*how.command, boot.__file__, json.dumps(settings)],
                 cwd=self._directory,
-                env={**how.defaults, **child_environment()},
+                env={**how.defaults, **child_environment(setup.mpi)},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -117,10 +118,9 @@ class _Job:
         return [each for each in sockets if each.fileno() in events]
 
     def _replies(self, seconds: float) -> list[Message]:
-        deadline = time.monotonic() + seconds
         lines = dict.fromkeys(self._channels, b"")
         while waiting := [channel for channel, line in lines.items() if not line.endswith(b"\n")]:
-            for channel in self._wait(waiting, deadline, seconds):
+            for channel in self._wait(waiting, time.monotonic() + seconds, seconds):
                 data = b""
                 with contextlib.suppress(ConnectionError):
                     data = channel.recv(4096)
@@ -143,13 +143,12 @@ def _kill_peer(channel: socket.socket) -> None:
 
 
 class SpawnedGroup:
-    def __init__(
-        self, contender: Contender, ranks: int, cpus: Sequence[int], timeout: float
-    ) -> None:
-        self._start = (contender, ranks, cpus, max(timeout, _START_SECONDS))
+    def __init__(self, setup: Setup, ranks: int, cpus: Sequence[int], timeout: float) -> None:
+        self._start = (setup, ranks, cpus, max(timeout, _START_SECONDS))
         self._timeout = timeout
         self._job: _Job | None = None
         self._cannot_start = False
+        self.losses = 0
 
     def ask(self, request: Message) -> list[Message]:
         if self._cannot_start:
@@ -163,6 +162,7 @@ class SpawnedGroup:
             return job.ask(request, self._timeout)
         except BaseException as error:
             self._job = None
+            self.losses += 1
             output = job.kill()
             if isinstance(error, GroupFailure):
                 error.output = output

@@ -1,90 +1,74 @@
-"""The terminal report, printed cell by cell as the results come."""
+"""The terminal report, printed batch by batch as the results come."""
 
-import os
-import platform
-import re
+import shutil
 import textwrap
-from collections.abc import Sequence
-from importlib.metadata import version
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from hvdbench._contenders import Contender
-from hvdbench._matrix import Result
-from hvdbench._values import format_size
+from hvdbench import _columns
+from hvdbench._results import Report, Row, Verdict
 
-_COLUMNS = {
-    "time us": 11,
-    "algbw GB/s": 10,
-    "busbw GB/s": 10,
-    "wrong": 5,
-    "spread": 6,
-    "vs peer": 7,
-    "extra MiB": 9,
-}
-_SIZE_WIDTH = 10
+_SIZE_WIDTH = 11
+_TIME_WIDTH = 9
 
 
-def _processor() -> str:
-    match = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return match[1] if match else platform.machine()
+def aligned(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _bandwidth(bytes_per_second: float) -> str:
-    return f"{bytes_per_second / 1e9:.{2 if bytes_per_second >= 1e8 else 4}f}"
-
-
-def _align(values: Sequence[str]) -> str:
-    return "  ".join(x.rjust(width) for x, width in zip(values, _COLUMNS.values(), strict=True))
-
-
-def _figures(result: Result, fastest_peer: float | None) -> str:
-    if result.failure is not None:
-        return f"FAILED: {result.failure}"
-    if result.missing is not None:
-        return f"missing: {result.missing}"
-    figures = [
-        f"{result.seconds * 1e6:,.{2 if result.seconds < 1e-4 else 0}f}",
-        _bandwidth(result.algbw),
-        _bandwidth(result.busbw),
-        str(result.wrong),
-        "-" if result.spread is None else f"{result.spread:.0%}",
-        "-" if fastest_peer is None or result.wrong else f"{fastest_peer / result.seconds:.2f}x",
-        "-" if result.extra_bytes is None else f"{result.extra_bytes / 2**20:.1f}",
-    ]
-    return _align(figures)
+def _figures(values: Sequence[str]) -> str:
+    widths = [_TIME_WIDTH, *map(len, _columns.HEADINGS[1:])]
+    return "  ".join(map(str.rjust, values, widths))
 
 
 class Table:
-    def __init__(self, contenders: Sequence[Contender], out: TextIO) -> None:
-        self._contenders = contenders
-        self._width = max(len(contender.name) for contender in contenders)
-        self._out = out
+    def __init__(self, out: TextIO, terminal: TextIO | None = None) -> None:
+        """`terminal`, if there is one, gets a line of progress that the table overwrites."""
+        self._out, self._terminal = out, terminal
+        self._name_width = self._dtype_width = 0
+        self._seen: set[tuple[str, str]] = set()
 
-    def begin(self, repeats: int) -> None:
-        cpus = len(os.sched_getaffinity(0))
-        self._print(f"hvdlib {version('hvdlib')} on {_processor()}, {cpus} usable CPUs")
-        for each in self._contenders:
-            if each.mpi is not None and not each.missing:
-                self._print(f"{each.name}: {each.mpi.vendor} {each.mpi.version}, {each.mpi.python}")
-        self._print(f"time: the median of {repeats} samples, each on its slowest rank")
+    def begin(self, report: Report) -> None:
+        machine, software = report.machine, report.software
+        hardware = f"{machine.get('processor')}, {machine.get('usable CPUs')} usable CPUs"
+        gpus = f", {machine['GPUs']}" if machine.get("GPUs") else ""
+        self._print(f"hvdlib {software.get('hvdlib')} on {hardware}{gpus}")
+        self._print(", ".join(f"{k} {v}" for k, v in software.items() if "," not in str(v)))
+        for name, version in software.items():
+            if "," in str(version):
+                self._print(f"{name}: {version}")
+        self._print("time: the median of the samples, each on its slowest rank")
         self._print("vs peer: the fastest peer's time over this one's, so above 1x is faster")
 
-    def section(self, ranks: int, dtype: str, binding: str) -> None:
-        plural = "s" if ranks > 1 else ""
-        self._print(f"\nIn-place allreduce sum, {dtype}, {ranks} rank{plural}, {binding}")
-        self._row("size", "contender", _align(list(_COLUMNS)))
+    def section(self, rows: Sequence[Row], place: str = "") -> None:
+        self._name_width = max(len(row.contender) for row in rows)
+        self._dtype_width = max(len(row.dtype) for row in rows)
+        self._seen.clear()
+        self._print(f"\n{place}{_columns.section_title(rows[0])}")
+        self._row("size", "type", "contender", _figures(_columns.HEADINGS))
 
-    def cell(self, results: Sequence[Result]) -> None:
-        peers = [x.seconds for x in results if x.contender.is_peer and x.ran and not x.wrong]
-        for result in results:
-            figures = _figures(result, min(peers, default=None))
-            self._row(format_size(result.cell.size), result.contender.name, figures)
-            if result.failure is not None and result.failure.output:
-                self._print(textwrap.indent(result.failure.output, " " * _SIZE_WIDTH + "  | "))
+    def rows(self, rows: Iterable[Row]) -> None:
+        for row in _columns.without_repeats(rows, self._seen):
+            rest = _figures(_columns.figures(row)) if row.ran else _columns.absence(row)
+            self._row(_columns.size_name(row), row.dtype, row.contender, rest)
+            if row.output:
+                self._print(textwrap.indent(row.output, " " * _SIZE_WIDTH + "  | "))
 
-    def _row(self, size: str, name: str, rest: str) -> None:
-        self._print(f"{size:>{_SIZE_WIDTH}}  {name:<{self._width}}  {rest}")
+    def targets(self, verdicts: list[Verdict]) -> None:
+        if verdicts:
+            lines = [_columns.VERDICT_HEADINGS, *map(_columns.verdict_fields, verdicts)]
+            self._print(f"\n{aligned(lines)}\n{_columns.tally(verdicts)}")
+
+    def progress(self, text: str = "") -> None:
+        if self._terminal is not None:
+            width = shutil.get_terminal_size().columns - 1
+            print(f"\r\033[K{text[:width]}", end="", file=self._terminal, flush=True)
+
+    def _row(self, size: str, dtype: str, name: str, rest: str) -> None:
+        left = f"{size:>{_SIZE_WIDTH}}  {dtype:<{self._dtype_width}}  {name:<{self._name_width}}"
+        self._print(f"{left}  {rest}")
 
     def _print(self, line: str) -> None:
+        self.progress()
         print(line, file=self._out, flush=True)

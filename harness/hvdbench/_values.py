@@ -29,7 +29,10 @@ _DTYPE_ALIASES = {
     "double": "float64",
     "fp64": "float64",
 }
+# Ordinary other spellings of names, compared without hyphens and underscores.
+_SYNONYMS = {"bcast": "broadcast", "gpu": "cuda", "pytorch": "torch", "resnet50": "burst"}
 _PREFIXES = ("", "k", "m", "g", "t")
+_LARGEST_SIZE = 1 << 60
 _SIZE = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:([kmgt])i?)?(?:b|bytes?)?")
 
 
@@ -47,6 +50,8 @@ def _size(text: str) -> int:
     size = Fraction(match[1]) * (1 << 10 * _PREFIXES.index(match[2] or ""))
     if size < 1:
         raise ValueError(f"size {text!r} is less than one byte")
+    if size > _LARGEST_SIZE:
+        raise ValueError(f"size {text!r} is above the limit of {format_size(_LARGEST_SIZE)}")
     return math.ceil(size)
 
 
@@ -79,13 +84,18 @@ def parse_sizes(text: str) -> list[int]:
 
 
 def parse_count(text: str) -> int:
-    if not re.fullmatch(r"\s*\+?\d+\s*", text) or int(text) < 1:
+    if not re.fullmatch(r"\s*\+?\d+(_\d+)*\s*", text) or int(text) < 1:
         raise ValueError(f"expected a whole number, 1 or more, got {text!r}")
     return int(text)
 
 
-def parse_counts(text: str) -> list[int]:
-    return sorted({parse_count(item) for item in _items(text)})
+def parse_counts(text: str, most: int) -> list[int]:
+    if match := re.search(r"\d+,0\d\d\b", text):
+        raise ValueError(f"commas separate counts; write {match[0]!r} without one")
+    counts = sorted({parse_count(item) for item in _items(text)})
+    if counts[-1] > most:
+        raise ValueError(f"{counts[-1]} is above the limit of {most}")
+    return counts
 
 
 def parse_seconds(text: str) -> float:
@@ -96,11 +106,30 @@ def parse_seconds(text: str) -> float:
 
 
 def parse_names(text: str, known: Collection[str]) -> list[str]:
-    names = list(dict.fromkeys(_items(text)))
-    for name in names:
-        if name not in known:
-            raise ValueError(f"unknown name {name!r}; choose from {', '.join(known)}")
-    return names
+    """Hyphens and underscores do not count, so `reduce_scatter` is `reducescatter`."""
+    spellings = {re.sub("[-_]", "", name): name for name in known}
+    names = []
+    for item in _items(text):
+        bare = re.sub("[-_]", "", item)
+        if (name := spellings.get(_SYNONYMS.get(bare, bare))) is None:
+            raise ValueError(f"unknown name {item!r}; choose from {', '.join(known)}")
+        names.append(name)
+    return list(dict.fromkeys(names))
+
+
+def parse_name(text: str, known: Collection[str]) -> str:
+    name, *more = parse_names(text, known)
+    if more:
+        raise ValueError(f"expected one of {', '.join(known)}, got {text!r}")
+    return name
+
+
+def parse_choice(text: str, known: Collection[str]) -> list[str]:
+    """Names, or `all`, or `none`."""
+    names = parse_names(text, (*known, "all", "none"))
+    if "none" in names and len(names) > 1:
+        raise ValueError("none cannot be combined with a name")
+    return list(known) if "all" in names else [name for name in names if name != "none"]
 
 
 def parse_dtypes(text: str) -> list[str]:

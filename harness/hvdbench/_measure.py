@@ -1,0 +1,92 @@
+"""Measures one batch. Its rows take turns sample by sample, so that drift hits all alike."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from hvdbench._columns import case_name
+from hvdbench._group import Group, GroupFailure
+from hvdbench._plan import Entry
+from hvdbench._rank.library import Message
+from hvdbench._rank.worker import MODELS
+from hvdbench._results import Row, rate
+
+# Long enough to span many scheduler slices, and short enough that contenders alternate often.
+_SAMPLE_SECONDS = 0.04
+_TRAINING_STEPS = 3
+
+
+class Trial:
+    """One row's way through a batch. Its steps do nothing once it has dropped out."""
+
+    def __init__(self, row: Row, entry: Entry, group: Group | None) -> None:
+        self.row, self._entry, self._group = row, entry, group
+        self._fewest_calls = self._calls = _TRAINING_STEPS if row.operation in MODELS else 1
+        self._prepared_at: int | None = None
+
+    def calibrate(self) -> None:
+        # Growing in bounded steps keeps one misleading sample from setting the length.
+        while (seconds := self._time()) is not None:
+            wanted = max(self._fewest_calls, math.ceil(_SAMPLE_SECONDS / seconds))
+            settled = wanted <= 4 * self._calls
+            self._calls = min(wanted, 32 * self._calls)
+            if settled:
+                break
+
+    def sample(self) -> None:
+        if (seconds := self._time()) is not None:
+            self.row.samples.append(seconds / self._entry.contender.depth)
+            if seconds * self._calls > 8 * _SAMPLE_SECONDS:  # The host has become busy.
+                self._calls = max(self._fewest_calls, self._calls // 8)
+
+    def finish(self) -> None:
+        self._step({"step": "finish"})
+        if self.row.ran and self.row.wrong:
+            self.row.status = "wrong"
+
+    def _time(self) -> float | None:
+        replies = self._step({"step": "time", "calls": self._calls})
+        return max((float(reply["seconds"]) for reply in replies), default=None)
+
+    def _step(self, request: Message) -> list[Message]:
+        """Prepares first, and again if another row of the same job has cost it its ranks."""
+        if self._group is not None and self._prepared_at != self._group.losses:
+            self._prepared_at, entry = self._group.losses, self._entry
+            case = {"operation": self.row.operation, "dtype": entry.dtype, "count": entry.count}
+            case |= {"style": entry.contender.style, "depth": entry.contender.depth}
+            self._ask({"step": "prepare", "case": case})
+        return self._ask(request)
+
+    def _ask(self, request: Message) -> list[Message]:
+        row = self.row
+        if self._group is None or not row.ran:
+            return []
+        try:
+            key = f"{row.contender}, {case_name(row)}"
+            replies = self._group.ask({**request, "row": key})
+        except GroupFailure as failure:
+            row.status, row.reason, row.output = "failed", str(failure), failure.output
+            return []
+        if "missing" in replies[0]:
+            row.status, row.reason = "missing", replies[0]["missing"]
+        row.wrong = max(row.wrong, sum(reply.get("wrong", 0) for reply in replies))
+        for reply in replies:
+            if "extra_bytes" in reply:
+                row.extra_bytes = max(row.extra_bytes or 0, reply["extra_bytes"])
+        return replies
+
+
+def measure(trials: Sequence[Trial], repeats: int, progress: Callable[[str], None]) -> list[Row]:
+    for trial in trials:
+        progress(f"preparing {trial.row.contender}")
+        trial.calibrate()
+    for repeat in range(repeats):
+        progress(f"sample {repeat + 1} of {repeats}")
+        first = repeat % len(trials)
+        for trial in [*trials[first:], *trials[:first]]:
+            trial.sample()
+    progress("checking")
+    for trial in trials:
+        trial.finish()
+    rows = [trial.row for trial in trials]
+    rate(rows)
+    return rows

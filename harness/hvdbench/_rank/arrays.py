@@ -1,0 +1,112 @@
+"""The array libraries. Cases write and check data through NumPy, wherever it lives."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Writer = Callable[[NDArray[Any]], None]
+
+
+class Arrays:
+    """Ordinary NumPy arrays, and the base of the other kinds."""
+
+    def holds(self, dtype: str) -> bool:
+        return True
+
+    def empty(self, count: int, dtype: str) -> Any:
+        return np.empty(count, dtype)
+
+    def read(self, array: Any) -> NDArray[Any]:
+        """A view if the array is in host memory, else a copy."""
+        return np.asarray(array)
+
+    def write(self, array: Any, writer: Writer) -> Any:
+        """Returns the array, or its successor if it is immutable."""
+        writer(self.read(array))
+        return array
+
+    def wait(self) -> None:
+        """Return when the device has done all its work, on every stream."""
+
+
+class SharedArrays(Arrays):
+    def empty(self, count: int, dtype: str) -> Any:
+        return importlib.import_module("hvdlib").empty(count, dtype)
+
+
+class TorchArrays(Arrays):
+    """Tensors from torch's own allocator, which unlike NumPy's does not ask for huge pages."""
+
+    def __init__(self, device: str) -> None:
+        self._torch = importlib.import_module("torch")
+        self._torch.set_num_threads(1)
+        self._device = device
+
+    def holds(self, dtype: str) -> bool:
+        return hasattr(self._torch, dtype)
+
+    def empty(self, count: int, dtype: str) -> Any:
+        return self._torch.empty(count, dtype=getattr(self._torch, dtype), device=self._device)
+
+    def read(self, array: Any) -> NDArray[Any]:
+        data: NDArray[Any] = array.view(self._torch.uint8).cpu().numpy()
+        return data.view(str(array.dtype).removeprefix("torch."))
+
+    def write(self, array: Any, writer: Writer) -> Any:
+        writer(data := self.read(array))
+        if self._device != "cpu":
+            array.view(self._torch.uint8).copy_(self._torch.from_numpy(data.view(np.uint8)))
+        return array
+
+    def wait(self) -> None:
+        if self._device != "cpu":
+            self._torch.cuda.synchronize()
+
+
+class CupyArrays(Arrays):
+    def __init__(self) -> None:
+        self._cupy = importlib.import_module("cupy")
+
+    def holds(self, dtype: str) -> bool:
+        return dtype != "bfloat16" or int(self._cupy.__version__.split(".")[0]) >= 14
+
+    def empty(self, count: int, dtype: str) -> Any:
+        return self._cupy.empty(count, np.dtype(dtype))
+
+    def read(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array.get())
+
+    def write(self, array: Any, writer: Writer) -> Any:
+        writer(data := np.empty(array.shape, array.dtype))
+        array.set(data)
+        return array
+
+    def wait(self) -> None:
+        self._cupy.cuda.Device().synchronize()
+
+
+class TensorflowArrays(Arrays):
+    def __init__(self) -> None:
+        self._tf = importlib.import_module("tensorflow")
+
+    def empty(self, count: int, dtype: str) -> Any:
+        return self._tf.zeros(count, dtype)
+
+    def write(self, array: Any, writer: Writer) -> Any:
+        writer(data := np.empty(array.shape, array.dtype.as_numpy_dtype))
+        return self._tf.constant(data)
+
+
+def load_arrays(kind: str, device: str) -> Arrays:
+    if kind == "torch":
+        return TorchArrays(device)
+    kinds = {
+        "numpy": Arrays,
+        "shared": SharedArrays,
+        "cupy": CupyArrays,
+        "tensorflow": TensorflowArrays,
+    }
+    return kinds[kind]()

@@ -1,0 +1,37 @@
+"""The script that every spawned rank runs, by its path: hvdbench need not be installed there."""
+
+import importlib.util
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+
+def _import_this_hvdbench() -> None:
+    """Its folder's parent stays off the path, as it may hold another Python's NumPy and mpi4py."""
+    here = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if entry != str(here)]
+    spec = importlib.util.spec_from_file_location("hvdbench", here.parent / "__init__.py")
+    assert spec is not None
+    sys.modules["hvdbench"] = importlib.util.module_from_spec(spec)
+
+
+def _bind(cpus: list[int]) -> None:
+    """Bind before any library starts, as an MPI launcher would."""
+    names = ("HVDLIB_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+    rank = next((int(os.environ[name]) for name in names if name in os.environ), None)
+    if cpus and rank is not None:
+        os.sched_setaffinity(0, {cpus[rank]})
+
+
+if __name__ == "__main__":
+    try:
+        settings = json.loads(sys.argv[1])
+        _bind(settings["cpus"])
+        _import_this_hvdbench()
+        importlib.import_module("hvdbench._rank.server").serve(settings)
+    except Exception:
+        # An ordinary exit would wait in MPI_Finalize for ranks that are waiting for this one.
+        traceback.print_exc()
+        os._exit(1)

@@ -1,0 +1,60 @@
+"""Data that differs by rank, and whose sum is exact in every dtype."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.random import default_rng
+from numpy.typing import NDArray
+
+# A prime, so that a misplaced chunk shows.
+_PERIOD = 8191
+# Sums stay at or below this, which every dtype holds exactly.
+_LARGEST_SUM = 127
+
+
+def contribution(rank: int, size: int, imaginary: bool) -> NDArray[Any]:
+    """One period of a rank's data. In very large jobs the ranks take turns to be non-zero."""
+    turns = -(-2 * size // _LARGEST_SUM)
+    largest = _LARGEST_SUM // -(-size // turns)
+    values = default_rng(rank).integers(1, largest, _PERIOD, endpoint=True)
+    values *= np.arange(_PERIOD) % turns == rank % turns
+    return values + 1j * values[::-1] if imaginary else values
+
+
+class Pattern:
+    """An endless sequence. It works a period at a time, so no temporary shows as extra memory."""
+
+    def __init__(self, period: NDArray[Any], dtype: str) -> None:
+        self._twice = np.tile(period.astype(dtype), 2)
+
+    @classmethod
+    def of_rank(cls, rank: int, size: int, dtype: str) -> "Pattern":
+        return cls(contribution(rank, size, "complex" in dtype), dtype)
+
+    @classmethod
+    def of_sum(cls, size: int, dtype: str) -> "Pattern":
+        total = sum(contribution(rank, size, "complex" in dtype) for rank in range(size))
+        return cls(np.asarray(total), dtype)
+
+    @classmethod
+    def of_zeros(cls, dtype: str) -> "Pattern":
+        return cls(np.zeros(_PERIOD), dtype)
+
+    def write(self, array: NDArray[Any], start: int = 0) -> None:
+        for part, values in self._beside(array, start):
+            part[:] = values
+
+    def differences(self, array: NDArray[Any], start: int = 0) -> int:
+        # NumPy compares 16-bit floats slowly, and here equal values have equal bits.
+        kind = np.dtype(np.uint16) if array.itemsize == 2 else array.dtype
+        pairs = self._beside(array, start)
+        return sum(int(np.count_nonzero(a.view(kind) != b.view(kind))) for a, b in pairs)
+
+    def _beside(
+        self, array: NDArray[Any], start: int
+    ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        period = self._twice[start % _PERIOD :]
+        for index in range(0, array.size, _PERIOD):
+            part = array[index : index + _PERIOD]
+            yield part, period[: part.size]

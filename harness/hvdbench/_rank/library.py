@@ -1,0 +1,89 @@
+"""What a case needs of the library that it measures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hvdbench._rank.arrays import Arrays
+
+Message = dict[str, Any]
+# Makes so many calls back to back, and returns the result of the last.
+Loop = Callable[[int], Any]
+
+
+class Unsupported(Exception):
+    """The case cannot run here. It is raised on all ranks alike, and its row shows as missing."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """For libraries that do not find their own place. All ranks of one host see the folder."""
+
+    rank: int
+    size: int
+    folder: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """A collective's arguments. Only a library that fills a caller's buffer asks for `output`."""
+
+    collective: str
+    style: str
+    array: Any
+    output: Callable[[], Any]
+
+
+def repeated(function: Callable[[], Any]) -> Loop:
+    def loop(calls: int) -> Any:
+        for _ in range(calls - 1):
+            function()
+        return function()
+
+    return loop
+
+
+def filling(output: Any, function: Callable[[], Any]) -> Loop:
+    """The loop of a function that leaves its result in `output`."""
+
+    def loop(calls: int) -> Any:
+        for _ in range(calls):
+            function()
+        return output
+
+    return loop
+
+
+class Library(ABC):
+    rank: int
+    size: int
+    arrays: Arrays
+    polls = False  # Whether it uses the CPU while it is open and idle.
+
+    def open(self) -> None:  # noqa: B027
+        """Opening and closing may alternate many times."""
+
+    def close(self) -> None:  # noqa: B027
+        """Make way for another library in this process."""
+
+    def dispose(self) -> None:  # noqa: B027
+        """Release what outlasts `close`."""
+
+    def require(self, collective: str, dtype: str) -> None:  # noqa: B027
+        """Raise Unsupported unless the collective works on the dtype."""
+
+    @abstractmethod
+    def barrier(self) -> None: ...
+
+    @abstractmethod
+    def collective(self, call: Call) -> Loop:
+        """Sums where the collective reduces; rank 0 is the root."""
+
+    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+        """Each call submits a sum of every array, then waits for all and returns them."""
+        raise NotImplementedError
+
+    def distribute(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        """The model and optimizer with which ranks train on averaged gradients."""
+        raise NotImplementedError

@@ -1,0 +1,64 @@
+"""Training steps with SGD, on one thread a rank."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from hvdbench._rank.library import Library, repeated
+
+_RATE = 1e-3
+# Of a tensor's largest gradient. Libraries differ from the reference only in the order of a sum.
+_TOLERANCE = 1e-4
+
+
+def _build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
+    """The same model on every rank, and the shape of a batch."""
+    torch.manual_seed(0)
+    if name == "mlp":
+        layers = [layer for _ in range(8) for layer in (nn.Linear(1024, 1024), nn.ReLU())]
+        return nn.Sequential(*layers), (64, 1024)
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    return nn.TransformerEncoder(layer, 6), (4, 32, 256)
+
+
+class Training:
+    held_bytes = result_bytes = 0
+
+    def __init__(self, library: Library, name: str, alone: bool) -> None:
+        torch.set_num_threads(1)
+        self._name, self._rank = name, library.rank
+        self._members = [library.rank] if alone else list(range(library.size))
+        self._model, self._shape = _build(name)
+        self._inputs = self._batch(library.rank)
+        self._forward: Any = self._model
+        self._optimizer: Any = torch.optim.SGD(self._model.parameters(), lr=_RATE)
+        if not alone:
+            self._forward, self._optimizer = library.distribute(self._model, self._optimizer)
+        self.loop = repeated(self._step)
+
+    def check(self) -> int:
+        """Compares a step's gradients with those that this rank computes alone for every batch."""
+        twin, _ = _build(self._name)
+        twin.load_state_dict(self._model.state_dict())
+        for member in self._members:
+            torch.manual_seed(member)  # For dropout.
+            twin(self._batch(member)).square().mean().backward()
+        torch.manual_seed(self._rank)
+        self._step()
+        wrong = 0
+        for own, reference in zip(self._model.parameters(), twin.parameters(), strict=True):
+            assert own.grad is not None
+            assert reference.grad is not None
+            expected = reference.grad / len(self._members)
+            close = (own.grad - expected).abs() <= _TOLERANCE * expected.abs().max()
+            wrong += int((~close).sum())
+        return wrong
+
+    def _batch(self, rank: int) -> torch.Tensor:
+        return torch.randn(self._shape, generator=torch.Generator().manual_seed(rank + 1))
+
+    def _step(self) -> None:
+        self._optimizer.zero_grad()
+        self._forward(self._inputs).square().mean().backward()
+        self._optimizer.step()

@@ -1,0 +1,62 @@
+"""cupyx.distributed on NCCL. MPI only introduces the ranks, which saves a TCP store."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from hvdbench._rank.arrays import CupyArrays
+from hvdbench._rank.library import Call, Library, Loop, Message, Place, Unsupported, filling
+
+_NOT_CARRIED = ("int16", "uint16", "bfloat16", "complex64", "complex128")
+
+
+def _has_nccl() -> bool:
+    try:
+        return bool(importlib.import_module("cupy.cuda.nccl").available)
+    except ImportError:
+        return False
+
+
+class Cupyx(Library):
+    def __init__(self) -> None:
+        self._world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        self.rank, self.size = self._world.rank, self._world.size
+        self._cuda = importlib.import_module("cupy").cuda
+        self._comm: Any = None
+        self.arrays = CupyArrays()
+
+    def open(self) -> None:
+        self._cuda.Device(self.rank % self._cuda.runtime.getDeviceCount()).use()
+        if self._comm is None and _has_nccl():
+            start = importlib.import_module("cupyx.distributed").init_process_group
+            self._comm = start(self.size, self.rank, use_mpi=True)
+
+    def require(self, collective: str, dtype: str) -> None:
+        if self._comm is None:
+            raise Unsupported("CuPy cannot load NCCL")
+        if dtype in _NOT_CARRIED:
+            raise Unsupported(f"has no {collective} of {dtype}")
+
+    def barrier(self) -> None:
+        self._world.Barrier()
+
+    def collective(self, call: Call) -> Loop:
+        comm, array = self._comm, call.array
+        if call.collective == "allreduce":
+            return filling(array, lambda: comm.all_reduce(array, array))
+        if call.collective == "broadcast":
+            return filling(array, lambda: comm.broadcast(array, 0))
+        output = call.output()
+        if call.collective == "allgather":
+            return filling(output, lambda: comm.all_gather(array, output, array.size))
+        if call.collective == "reducescatter":
+            return filling(output, lambda: comm.reduce_scatter(array, output, output.size))
+        sent, received = array.reshape(self.size, -1), output.reshape(self.size, -1)
+        return filling(output, lambda: comm.all_to_all(sent, received))
+
+    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+        return filling(arrays, lambda: [self._comm.all_reduce(each, each) for each in arrays])
+
+
+def load(setup: Message, place: Place) -> Library:
+    return Cupyx()

@@ -1,0 +1,64 @@
+"""Horovod on MPI, through whichever of its PyTorch and TensorFlow extensions was built."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from hvdbench._rank.arrays import load_arrays
+from hvdbench._rank.library import Call, Library, Loop, Message, Place, Unsupported, repeated
+from hvdbench._rank.with_hvdlib import HorovodInterface
+
+_CARRIED = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
+
+
+class Horovod(HorovodInterface):
+    polls = True
+
+    def __init__(self, framework: str) -> None:
+        # Horovod can start again after a shutdown only if it did not initialise MPI itself.
+        self._world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        self.rank, self.size = self._world.rank, self._world.size
+        self.hvd = importlib.import_module(f"horovod.{framework}")
+        self.arrays = load_arrays(framework, "cpu")
+
+    def open(self) -> None:
+        self.hvd.init()
+
+    def close(self) -> None:
+        self._world.Barrier()  # One rank's shutdown fails what the others still have in flight.
+        self.hvd.shutdown()
+
+    def require(self, collective: str, dtype: str) -> None:
+        if dtype not in _CARRIED:
+            raise Unsupported(f"has no {collective} of {dtype}")
+
+    def barrier(self) -> None:
+        self._world.Barrier()
+
+
+class HorovodTensorflow(Horovod):
+    """TensorFlow has no in-place collectives, and runs a burst concurrently only in a graph."""
+
+    def collective(self, call: Call) -> Loop:
+        hvd = self.hvd
+        functions = {
+            "allreduce": lambda tensor: hvd.allreduce(tensor, op=hvd.Sum),
+            "allgather": lambda tensor: hvd.allgather(tensor),
+            "broadcast": lambda tensor: hvd.broadcast(tensor, 0),
+            "alltoall": lambda tensor: hvd.alltoall(tensor),
+            "reducescatter": lambda tensor: hvd.reducescatter(tensor, op=hvd.Sum),
+        }
+        return self._in_graph(functions[call.collective], call.array)
+
+    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+        hvd = self.hvd
+        return self._in_graph(lambda each: [hvd.allreduce(x, op=hvd.Sum) for x in each], arrays)
+
+    def _in_graph(self, function: Any, argument: Any) -> Loop:
+        graph = importlib.import_module("tensorflow").function(function, autograph=False)
+        return repeated(lambda: graph(argument))
+
+
+def load(setup: Message, place: Place) -> Library:
+    framework = setup["arrays"]
+    return HorovodTensorflow(framework) if framework == "tensorflow" else Horovod(framework)

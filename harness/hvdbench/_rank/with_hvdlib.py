@@ -1,0 +1,78 @@
+"""hvdlib, and the calls that it shares with Horovod's PyTorch interface."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from hvdbench._rank.arrays import load_arrays
+from hvdbench._rank.library import Call, Library, Loop, Message, Place, repeated
+
+
+class HorovodInterface(Library):
+    hvd: Any
+
+    def close(self) -> None:
+        self.hvd.shutdown()
+
+    def barrier(self) -> None:
+        self.hvd.barrier()
+
+    def collective(self, call: Call) -> Loop:
+        hvd, array, op = self.hvd, call.array, self.hvd.Sum
+
+        def allreduces(calls: int) -> Any:
+            allreduce = hvd.allreduce_
+            for _ in range(calls):
+                allreduce(array, op=op)
+            return array
+
+        return {
+            "allreduce": allreduces,
+            "allgather": repeated(lambda: hvd.allgather(array)),
+            "broadcast": repeated(lambda: hvd.broadcast_(array, 0)),
+            "alltoall": repeated(lambda: hvd.alltoall(array)),
+            "reducescatter": repeated(lambda: hvd.reducescatter(array, op=op)),
+        }[call.collective]
+
+    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+        submit, wait, op = self.hvd.allreduce_async_, self.hvd.synchronize, self.hvd.Sum
+        named = [(array, f"gradient.{index}") for index, array in enumerate(arrays)]
+
+        def burst() -> list[Any]:
+            handles = [submit(array, name=name, op=op) for array, name in named]
+            return [wait(handle) for handle in handles]
+
+        return repeated(burst)
+
+    def distribute(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        return model, self.hvd.DistributedOptimizer(optimizer, model.named_parameters())
+
+
+class Hvdlib(HorovodInterface):
+    def __init__(self, backend: str, arrays: str, device: str) -> None:
+        self.hvd = importlib.import_module("hvdlib.torch" if arrays == "torch" else "hvdlib")
+        self.arrays = load_arrays(arrays, device)
+        self._device = device
+        self._settings = {"HVDLIB_BACKEND": backend.removesuffix("-nopull")}
+        if backend.endswith("-nopull"):
+            self._settings["HVDLIB_PULL_THRESHOLD"] = "0"
+        if backend == "mpi":
+            # MPI's own start-up memory is not counted against the peers either.
+            importlib.import_module("mpi4py.MPI")
+
+    def open(self) -> None:
+        # Under mpirun the next contender shares this environment.
+        before = {name: os.environ[name] for name in self._settings if name in os.environ}
+        os.environ.update(self._settings)
+        self.hvd.init()
+        for name in self._settings:
+            del os.environ[name]
+        os.environ.update(before)
+        if self._device == "cuda":
+            self.hvd.pin_device()
+        self.rank, self.size = self.hvd.rank(), self.hvd.size()
+
+
+def load(setup: Message, place: Place) -> Library:
+    return Hvdlib(setup["backend"], setup["arrays"], setup["device"])

@@ -1,0 +1,93 @@
+"""mpi4py on NumPy arrays, with results written into buffers that are allocated once."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hvdbench._rank.arrays import Arrays
+from hvdbench._rank.library import Call, Library, Loop, Message, Place, Unsupported, filling
+
+_CHUNK_BYTES = 1 << 20
+_HALF_PRECISION = ("float16", "bfloat16")
+
+
+class Mpi4py(Library):
+    def __init__(self) -> None:
+        # The thread level stays at mpi4py's default. Below it MPICH is quicker on tiny arrays, but
+        # picks an algorithm that is slower on large ones.
+        self._mpi = importlib.import_module("mpi4py.MPI")
+        self._world = self._mpi.COMM_WORLD
+        self.rank, self.size = self._world.rank, self._world.size
+        self.arrays = Arrays()
+
+    def require(self, collective: str, dtype: str) -> None:
+        if dtype in _HALF_PRECISION and collective in ("allreduce", "reducescatter"):
+            try:
+                self._mpi.SUM.Reduce_local(np.zeros(1, dtype), np.zeros(1, dtype))
+            except (self._mpi.Exception, BufferError, KeyError, TypeError, ValueError):
+                raise Unsupported(f"cannot sum {dtype}") from None
+
+    def barrier(self) -> None:
+        self._world.Barrier()
+
+    def collective(self, call: Call) -> Loop:
+        if call.collective == "allreduce":
+            return self._allreduce(call.array, call.style)
+        world, op = self._world, self._mpi.SUM
+        output = call.array if call.collective == "broadcast" else call.output()
+        sent, received = call.array, output
+        if call.collective != "reducescatter" and sent.dtype.name in _HALF_PRECISION:
+            sent, received = sent.view(np.uint16), received.view(np.uint16)
+        functions = {
+            "allgather": lambda: world.Allgather(sent, received),
+            "broadcast": lambda: world.Bcast(sent, 0),
+            "alltoall": lambda: world.Alltoall(sent, received),
+            "reducescatter": lambda: world.Reduce_scatter_block(sent, received, op),
+        }
+        return filling(output, functions[call.collective])
+
+    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+        if style != "nonblocking":
+            parts = [part for array in arrays for part in _parts(array, style)]
+            return self._one_by_one(parts, arrays)
+        start, wait = self._world.Iallreduce, self._mpi.Request.Waitall
+        in_place, op = self._mpi.IN_PLACE, self._mpi.SUM
+        return filling(arrays, lambda: wait([start(in_place, array, op) for array in arrays]))
+
+    def _allreduce(self, array: Any, style: str) -> Loop:
+        if style == "chunks":
+            return self._one_by_one(_parts(array, style), array)
+        allreduce, start = self._world.Allreduce, self._world.Iallreduce
+        in_place, op = self._mpi.IN_PLACE, self._mpi.SUM
+
+        def blocking(calls: int) -> Any:
+            for _ in range(calls):
+                allreduce(in_place, array, op)
+            return array
+
+        def nonblocking(calls: int) -> Any:
+            for _ in range(calls):
+                start(in_place, array, op).Wait()
+            return array
+
+        return nonblocking if style == "nonblocking" else blocking
+
+    def _one_by_one(self, parts: Sequence[Any], result: Any) -> Loop:
+        allreduce, in_place, op = self._world.Allreduce, self._mpi.IN_PLACE, self._mpi.SUM
+
+        def reduce_all() -> None:
+            for part in parts:
+                allreduce(in_place, part, op)
+
+        return filling(result, reduce_all)
+
+
+def _parts(array: Any, style: str) -> list[Any]:
+    step = _CHUNK_BYTES // array.itemsize if style == "chunks" else array.size
+    return [array[start : start + step] for start in range(0, array.size, step)]
+
+
+def load(setup: Message, place: Place) -> Library:
+    return Mpi4py()

@@ -1,0 +1,72 @@
+"""torch.distributed on Gloo or NCCL. The ranks meet through a file, and Gloo uses the loopback."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from hvdbench._rank.arrays import load_arrays
+from hvdbench._rank.library import Call, Library, Loop, Message, Place, Unsupported, filling
+
+_NOT_CARRIED = ("int16", "uint16", "uint32", "uint64")
+
+
+class TorchDistributed(Library):
+    def __init__(self, device: str, place: Place) -> None:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        self._torch = importlib.import_module("torch")
+        self._dist = importlib.import_module("torch.distributed")
+        self._device, self._store = device, os.path.join(place.folder, "torch-store")
+        self.rank, self.size = place.rank, place.size
+        self.arrays = load_arrays("torch", device)
+
+    def open(self) -> None:
+        dist, cuda = self._dist, self._torch.cuda
+        if self._device == "cuda":
+            cuda.set_device(self.rank % cuda.device_count())
+        if not dist.is_initialized():
+            backend = "nccl" if self._device == "cuda" else "gloo"
+            store = dist.FileStore(self._store, self.size)
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+
+    def dispose(self) -> None:
+        if self._dist.is_initialized():
+            self._dist.destroy_process_group()
+
+    def require(self, collective: str, dtype: str) -> None:
+        if dtype in _NOT_CARRIED or ("complex" in dtype and collective == "reducescatter"):
+            raise Unsupported(f"has no {collective} of {dtype}")
+
+    def barrier(self) -> None:
+        self._dist.barrier()
+
+    def collective(self, call: Call) -> Loop:
+        dist, tensor = self._dist, call.array
+        if call.collective == "allreduce":
+            return filling(tensor, lambda: dist.all_reduce(tensor))
+        if call.collective == "broadcast":
+            return filling(tensor, lambda: dist.broadcast(tensor, 0))
+        # torch 2.13 renamed two of these.
+        names = {
+            "allgather": ("all_gather_single", "all_gather_into_tensor"),
+            "alltoall": ("all_to_all_single",),
+            "reducescatter": ("reduce_scatter_single", "reduce_scatter_tensor"),
+        }[call.collective]
+        function = next(getattr(dist, name) for name in names if hasattr(dist, name))
+        output = call.output()
+        return filling(output, lambda: function(output, tensor))
+
+    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+        def burst() -> None:
+            for work in [self._dist.all_reduce(array, async_op=True) for array in arrays]:
+                work.wait()
+
+        return filling(arrays, burst)
+
+    def distribute(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        wrap = self._torch.nn.parallel.DistributedDataParallel
+        return wrap(model, gradient_as_bucket_view=True), optimizer
+
+
+def load(setup: Message, place: Place) -> Library:
+    return TorchDistributed(setup["device"], place)

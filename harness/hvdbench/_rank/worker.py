@@ -1,0 +1,121 @@
+"""One rank of one job, which may serve several rows at a time.
+
+A row takes three kinds of step: `prepare` allocates and checks, `time` takes one sample, and
+`finish` checks again and frees.
+"""
+
+import contextlib
+import importlib
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from hvdbench._rank import memory
+from hvdbench._rank.cases import Case, Exchange, MemoryPass, Sums
+from hvdbench._rank.data import Pattern
+from hvdbench._rank.library import Library, Message, Place, Unsupported
+from hvdbench._rank.resnet import gradient_counts
+
+MODELS = ("mlp", "transformer")
+_CALLS_BETWEEN_SIGNS = 500
+_SECONDS_BETWEEN_SIGNS = 0.25
+
+
+def _run(case: Case, calls: int, alive: Callable[[], object]) -> None:
+    """Other work on the host can slow spinning ranks a thousandfold, and that is no hang."""
+    last_sign = time.perf_counter()
+    for done in range(0, calls, _CALLS_BETWEEN_SIGNS):
+        case.loop(min(_CALLS_BETWEEN_SIGNS, calls - done))
+        if (now := time.perf_counter()) > last_sign + _SECONDS_BETWEEN_SIGNS:
+            last_sign = now
+            alive()
+
+
+class Worker:
+    def __init__(self, setup: Message, place: Place) -> None:
+        adapter = importlib.import_module(f"hvdbench._rank.with_{setup['library']}")
+        self.library: Library = adapter.load(setup, place)
+        self._on_host = setup["device"] == "cpu"
+        self._cases: dict[str, Case] = {}
+        self._baseline = 0
+        memory.age_allocator()
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """Open the library. Whatever becomes resident from here on, but the arrays, is its cost."""
+        Pattern.of_rank(0, 1, "float32")  # Pages in the code that the check runs.
+        memory.return_freed()
+        self._baseline = memory.resident() - self._held_bytes()
+        self.library.open()
+        yield
+        self.library.close()
+
+    def answer(self, request: Message, alive: Callable[[], object]) -> Message:
+        """`alive` is called now and then while a long sample advances."""
+        step, key = request["step"], request["row"]
+        measurable = memory.reset_peak() and self._on_host
+        if step == "prepare":
+            try:
+                self._cases[key] = self._make_case(**request["case"])
+            except Unsupported as reason:
+                return {"missing": str(reason)}
+        case = self._cases[key]
+        reply: Message = {}
+        if step == "time":
+            reply["seconds"] = self._time(case, request["calls"], alive)
+        else:
+            reply["wrong"] = case.check()
+        if measurable and case.held_bytes:
+            arrays = self._held_bytes() + case.result_bytes
+            reply["extra_bytes"] = max(0, memory.peak() - self._baseline - arrays)
+        if step == "finish":
+            del self._cases[key], case
+            memory.return_freed()
+        return reply
+
+    def _held_bytes(self) -> int:
+        return sum(case.held_bytes for case in self._cases.values())
+
+    def _make_case(self, operation: str, dtype: str, count: int, style: str, depth: int) -> Case:
+        library = self.library
+        if operation in MODELS:
+            training = importlib.import_module("hvdbench._rank.training")
+            case: Case = training.Training(library, operation, alone=style == "bound")
+            return case
+        if dtype == "bfloat16":
+            self._learn_bfloat16()
+        if style == "bound":
+            return MemoryPass(count * np.dtype(dtype).itemsize)
+        if not library.arrays.holds(dtype):
+            raise Unsupported(f"its arrays cannot hold {dtype}")
+        library.require("allreduce" if operation in ("burst", "in-flight") else operation, dtype)
+        if operation == "allreduce" or style == "whole":
+            return Sums(library, [count], dtype, style, burst=False)
+        if operation == "burst":
+            return Sums(library, gradient_counts(), dtype, style, burst=True)
+        if operation == "in-flight":
+            return Sums(library, [count] * depth, dtype, style, burst=True)
+        return Exchange(library, operation, count, dtype)
+
+    def _learn_bfloat16(self) -> None:
+        """The import is slow, so it waits until needed. Its memory is not the library's."""
+        before = memory.resident()
+        try:
+            importlib.import_module("ml_dtypes")
+        except ImportError:
+            raise Unsupported("bfloat16 needs the ml_dtypes package") from None
+        self._baseline += memory.resident() - before
+
+    def _time(self, case: Case, calls: int, alive: Callable[[], object]) -> float:
+        # The ranks have just woken, and another contender has had the caches.
+        _run(case, max(1, calls // 4), alive)
+        # A GPU peer's calls only enqueue work, so the clock is read with the device idle.
+        wait = self.library.arrays.wait
+        wait()
+        self.library.barrier()
+        wait()
+        start = time.perf_counter()
+        _run(case, calls, alive)
+        wait()
+        return (time.perf_counter() - start) / calls

@@ -1,0 +1,113 @@
+"""The rows of a report, and the figures that follow from their samples."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# Two rows with the same `Cell` did the same work.
+Cell = tuple[str, str, int, str, int]
+
+
+@dataclass
+class Row:
+    """Saved reports hold these fields by name, so a new one needs a default."""
+
+    run: str
+    operation: str
+    device: str
+    ranks: int
+    dtype: str
+    size: int
+    contender: str
+    role: str
+    batch: int = 0  # Rows of one batch took turns, so their samples pair up by position.
+    binding: str = ""
+    yardstick: str = ""
+    status: str = "ok"  # Or wrong, failed, missing.
+    reason: str = ""
+    output: str = ""  # The last that a failed job printed.
+    samples: list[float] = field(default_factory=list)  # Seconds a call, on the slowest rank.
+    wrong: int = 0  # Over all ranks, in the worse of the two checks.
+    extra_bytes: int | None = None
+    vs_peer: float | None = None
+    efficiency: float | None = None
+
+    @property
+    def cell(self) -> Cell:
+        return self.operation, self.device, self.ranks, self.dtype, self.size
+
+    @property
+    def ran(self) -> bool:
+        return self.status in ("ok", "wrong")
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("wrong", "failed")
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def algbw(self) -> float | None:
+        return self.size / self.seconds if self.size else None
+
+    @property
+    def busbw(self) -> float | None:
+        """As in nccl-tests: what each rank must send in an optimal algorithm, over the time."""
+        share = (self.ranks - 1) / self.ranks
+        factors = {"allgather": share, "alltoall": share, "reducescatter": share, "broadcast": 1}
+        return None if self.algbw is None else self.algbw * factors.get(self.operation, 2 * share)
+
+    @property
+    def spread(self) -> float | None:
+        """The interquartile range over the median."""
+        if len(self.samples) < 2:
+            return None
+        low, middle, high = statistics.quantiles(self.samples, method="inclusive")
+        return (high - low) / middle
+
+
+@dataclass
+class Verdict:
+    """One row against one target. Without both times, nothing is known."""
+
+    run: str
+    case: str
+    contender: str
+    against: str
+    wanted: str
+    speedup: float | None = None
+    met: bool | None = None
+
+
+@dataclass
+class Report:
+    created: str
+    command: str
+    machine: dict[str, Any]
+    software: dict[str, Any]
+    settings: dict[str, Any]
+    rows: list[Row] = field(default_factory=list)
+    targets: list[Verdict] = field(default_factory=list)
+    complete: bool = False
+
+
+def rate(batch: Sequence[Row]) -> None:
+    """Fill in each correct row's ratios to the others."""
+    correct = [row for row in batch if row.status == "ok"]
+    for row in correct:
+        alike = [other for other in correct if other.cell == row.cell]
+        peers = [other.seconds for other in alike if other.role == "peer"]
+        row.vs_peer = min(peers) / row.seconds if peers else None
+        for other in alike:
+            if other.contender == row.yardstick:
+                row.efficiency = other.seconds / row.seconds
+
+
+def sections(rows: Iterable[Row]) -> list[list[Row]]:
+    grouped: dict[tuple[str, str, str, int], list[Row]] = {}
+    for row in rows:
+        grouped.setdefault((row.run, row.operation, row.device, row.ranks), []).append(row)
+    return list(grouped.values())

@@ -1,0 +1,111 @@
+"""A run: one matrix, as flags or one table of a matrix file describe it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from hvdbench import _values
+from hvdbench._targets import Target
+
+COLLECTIVES = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter")
+WORKLOADS = ("burst", "mlp", "transformer", "in-flight")
+MPI_PEERS = ("mpi4py", "mpi4py-chunks", "mpi4py-iallreduce")
+# What each device offers.
+BACKENDS = {"cpu": ("shm", "shm-nopull", "mpi"), "cuda": ("nccl", "shm", "mpi")}
+ARRAYS = {"cpu": ("numpy", "torch", "shared"), "cuda": ("cupy", "torch")}
+PEERS = {"cpu": (*MPI_PEERS, "gloo", "horovod", "memory"), "cuda": ("cupyx", "nccl")}
+
+_DEFAULTS = {
+    "sizes": "8:128M:x8",
+    "dtypes": "float32",
+    "workloads": "none",
+    "in-flight": "100 1000 10000",
+    "peers": "all",
+    "repeats": "7",
+    "timeout": "60",
+    "bind": "core",
+}
+_DEVICE_DEFAULTS = {
+    "cpu": {"backends": "shm mpi", "arrays": "numpy"},
+    "cuda": {"backends": "nccl", "arrays": "cupy torch"},
+}
+PATH_KEYS = ("mpi-env", "horovod")
+KEYS = ("device", "ranks", "collectives", "backends", "arrays", *_DEFAULTS, *PATH_KEYS)
+
+
+class Refusal(Exception):
+    """Input that cannot be used. Nothing has been measured or written."""
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A value as it was given, and how to point the user to it."""
+
+    where: str
+    words: list[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    device: str
+    ranks: list[int] | None  # None leaves the choice to the launcher, or to the default.
+    collectives: list[str]
+    workloads: list[str]
+    sizes: list[int]
+    dtypes: list[str]
+    in_flight: list[int]
+    backends: list[str]
+    arrays: list[str]
+    peers: list[str]
+    mpi_envs: list[str]
+    horovods: list[str]
+    repeats: int
+    timeout: float
+    bind: bool
+    targets: list[Target] = field(default_factory=list)
+
+
+def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Run:
+    defaults = {"device": "cpu", **_DEFAULTS}
+
+    def read(key: str, parse: Callable[[str], Any]) -> Any:
+        if key not in given:
+            return parse(defaults[key])
+        try:
+            # Joined first, because the shell splits `64 KiB` in two.
+            return parse(" ".join(given[key].words))
+        except ValueError as error:
+            raise Refusal(f"{given[key].where}: {error}") from None
+
+    def choice(key: str, known: tuple[str, ...]) -> Any:
+        return read(key, partial(_values.parse_choice, known=known))
+
+    device = read("device", partial(_values.parse_name, known=("cpu", "cuda")))
+    workloads = choice("workloads", WORKLOADS)
+    defaults |= {**_DEVICE_DEFAULTS[device], "collectives": "none" if workloads else "allreduce"}
+    run = Run(
+        name=name,
+        device=device,
+        ranks=read("ranks", partial(_values.parse_counts, most=65536))
+        if "ranks" in given
+        else None,
+        collectives=choice("collectives", COLLECTIVES),
+        workloads=workloads,
+        sizes=read("sizes", _values.parse_sizes),
+        dtypes=read("dtypes", _values.parse_dtypes),
+        in_flight=read("in-flight", partial(_values.parse_counts, most=1_000_000)),
+        backends=choice("backends", BACKENDS[device]),
+        arrays=choice("arrays", ARRAYS[device]),
+        peers=choice("peers", PEERS[device]),
+        mpi_envs=given["mpi-env"].words if "mpi-env" in given else [],
+        horovods=given["horovod"].words if "horovod" in given else [],
+        repeats=read("repeats", _values.parse_count),
+        timeout=read("timeout", _values.parse_seconds),
+        bind=read("bind", partial(_values.parse_name, known=("core", "none"))) == "core",
+        targets=targets,
+    )
+    if device == "cuda" and {"mlp", "transformer"} & set(workloads):
+        raise Refusal(f"{given['workloads'].where}: mlp and transformer train on the CPU only")
+    return run

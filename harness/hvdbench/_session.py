@@ -1,0 +1,109 @@
+"""Works through the sections, keeping a job alive for as long as the next section needs it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from hvdbench._columns import case_name
+from hvdbench._contenders import Contender, Setup
+from hvdbench._environments import separate_cores
+from hvdbench._group import Group
+from hvdbench._launched import LaunchedGroup, World
+from hvdbench._measure import Trial, measure
+from hvdbench._plan import Entry, Section
+from hvdbench._rank.worker import MODELS
+from hvdbench._results import Report, Row
+from hvdbench._spawned import SpawnedGroup
+from hvdbench._table import Table
+from hvdbench._targets import judge
+
+
+@dataclass(frozen=True)
+class _JobKey:
+    setup: Setup
+    ranks: int
+    cpus: tuple[int, ...]
+    timeout: float
+
+
+class Session:
+    def __init__(self, report: Report, table: Table, world: World | None) -> None:
+        self._report, self._table, self._world = report, table, world
+        self._groups: dict[_JobKey, Group] = {}
+        self._batches_done = self._batches = 0
+
+    def run(self, sections: Sequence[Section], save: Callable[[], None]) -> None:
+        """`save` is called after each section, so that a killed run leaves what it had."""
+        self._batches = sum(len(section.batches) for section in sections)
+        try:
+            for number, section in enumerate(sections, 1):
+                self._keep_only({self._job_key(section, each) for each in section.contenders})
+                self._run_section(section, f"[{number}/{len(sections)}] ")
+                save()
+            self._report.complete = True
+        finally:
+            self._table.progress()
+            # Launched ranks close a group together, which one that is leaving alone cannot do.
+            if self._world is None or self._report.complete:
+                self._keep_only(set())
+
+    def _run_section(self, section: Section, place: str) -> None:
+        batches = [[self._row(section, entry) for entry in batch] for batch in section.batches]
+        self._table.section([row for rows in batches for row in rows], place)
+        for entries, rows in zip(section.batches, batches, strict=True):
+            self._batches_done += 1
+            trials = []
+            for entry, row in zip(entries, rows, strict=True):
+                row.batch = self._batches_done
+                trials.append(Trial(row, entry, self._group(section, entry.contender)))
+            measure(trials, section.run.repeats, partial(self._show, case_name(rows[0])))
+            self._report.rows += rows
+            for target in section.run.targets:
+                self._report.targets += judge(target, rows)
+            self._table.rows(rows)
+
+    def _show(self, case: str, step: str) -> None:
+        self._table.progress(f"{self._batches_done} of {self._batches}: {case}: {step}")
+
+    def _row(self, section: Section, entry: Entry) -> Row:
+        run, contender = section.run, entry.contender
+        own = "one CPU each" if self._cpus(section) else "not bound to CPUs"
+        return Row(
+            run.name,
+            section.operation,
+            run.device,
+            section.ranks,
+            entry.dtype,
+            entry.size,
+            contender.name,
+            contender.role,
+            binding="placed by mpirun" if self._world else own,
+            yardstick=contender.yardstick,
+            status="missing" if contender.missing else "ok",
+            reason=contender.missing or "",
+        )
+
+    def _group(self, section: Section, contender: Contender) -> Group | None:
+        if contender.missing:
+            return None
+        key = self._job_key(section, contender)
+        if key not in self._groups:
+            self._groups[key] = (
+                LaunchedGroup(key.setup, self._world, key.timeout)
+                if self._world
+                else SpawnedGroup(key.setup, key.ranks, key.cpus, key.timeout)
+            )
+        return self._groups[key]
+
+    def _keep_only(self, wanted: set[_JobKey]) -> None:
+        for key in [key for key in self._groups if key not in wanted]:
+            self._groups.pop(key).close()
+
+    def _cpus(self, section: Section) -> tuple[int, ...]:
+        """Training is left unbound, as people run it: its reductions have a thread of their own."""
+        bound = section.run.bind and section.operation not in MODELS and section.run.device == "cpu"
+        return tuple(separate_cores(section.ranks)) if bound and self._world is None else ()
+
+    def _job_key(self, section: Section, contender: Contender) -> _JobKey:
+        cpus = () if contender.setup.threaded else self._cpus(section)
+        return _JobKey(contender.setup, section.ranks, cpus, section.run.timeout)
