@@ -26,8 +26,11 @@ def attach(optimizer: Any, distribution: Distribution) -> None:
     hooks: dict[str, Callable[..., Any]]
     if is_tf_keras(optimizer):
         hooks = {"apply_gradients": _apply_gradients}
-        if not is_legacy(optimizer):
+        if is_legacy(optimizer):
+            hooks["get_gradients"] = _get_gradients
+        else:
             hooks["aggregate_gradients"] = _aggregate_gradients
+            hooks["compute_gradients"] = _compute_gradients
         scalers = library.mixed_precision.LossScaleOptimizer.__subclasses__()
         for scaler in scalers:
             _hook_class(scaler, "apply_gradients", _apply_gradients)
@@ -128,13 +131,39 @@ def _aggregate_gradients(original: Any, optimizer: Any, grads_and_vars: Any) -> 
     distribution = _due(optimizer)
     if distribution is None:
         return original(optimizer, grads_and_vars)
-    gradients, variables = _unzip(grads_and_vars)
-    backend = backend_of(keras_of(optimizer))
-    origins = backend.origins(gradients, variables)
-    reduced = distribution.reduce(optimizer, gradients, variables, origins)
-    pairs = original(optimizer, list(zip(reduced, variables, strict=True)))
-    backend.note_reduced(*_unzip(pairs))
+    pairs = original(optimizer, _reduce_early(distribution, optimizer, grads_and_vars))
+    backend_of(keras_of(optimizer)).note_reduced(*_unzip(pairs))
     return pairs
+
+
+@_unconverted
+def _compute_gradients(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    return _hand_out(optimizer, original(optimizer, *args, **kwargs))
+
+
+@_unconverted
+def _get_gradients(original: Any, optimizer: Any, loss: Any, params: Any) -> Any:
+    gradients = original(optimizer, loss, params)
+    variables = backend_of(keras_of(optimizer)).flatten(params)
+    return _unzip(_hand_out(optimizer, list(zip(gradients, variables, strict=True))))[0]
+
+
+def _hand_out(optimizer: Any, grads_and_vars: Any) -> Any:
+    """As in Horovod, a program that asks the optimizer for gradients gets them reduced. Those that
+    are to be accumulated wait for the last pass."""
+    distribution = _due(optimizer)
+    if distribution is None or distribution.options.backward_passes_per_step > 1:
+        return grads_and_vars
+    pairs = _reduce_early(distribution, optimizer, grads_and_vars)
+    backend_of(keras_of(optimizer)).note_reduced(*_unzip(pairs))
+    return pairs
+
+
+def _reduce_early(distribution: Distribution, optimizer: Any, grads_and_vars: Any) -> list[Any]:
+    gradients, variables = _unzip(grads_and_vars)
+    origins = backend_of(keras_of(optimizer)).origins(gradients, variables)
+    reduced = distribution.reduce(optimizer, gradients, variables, origins)
+    return list(zip(reduced, variables, strict=True))
 
 
 def _unzip(grads_and_vars: Any) -> tuple[list[Any], list[Any]]:

@@ -12,7 +12,7 @@ from hvdlib._warnings import warn_caller
 from hvdlib.keras._batch_norm import loading_for
 from hvdlib.keras._flavour import is_tf_keras, keras
 from hvdlib.keras._optimizer import DistributedOptimizer
-from hvdlib.keras._optimizer_kinds import is_optimizer
+from hvdlib.keras._optimizer_kinds import build, is_optimizer
 from hvdlib.keras._options import check_process_set
 
 
@@ -45,7 +45,9 @@ def load_model(
         return model
     if not is_tf_keras(model) and str(filepath).endswith((".h5", ".hdf5")):
         with keras.utils.custom_object_scope(objects):
-            _restore_optimizer(model, filepath)
+            _restore_from_hdf5(model, filepath)
+    elif is_tf_keras(model) and importlib.import_module("tensorflow").io.gfile.isdir(filepath):
+        _restore_from_saved_model(model, filepath)
     DistributedOptimizer(
         model.optimizer, compression=compression, process_set=process_set, **options
     )
@@ -55,7 +57,13 @@ def load_model(
     return model
 
 
-def _restore_optimizer(model: Any, filepath: Any) -> None:
+def _restore_from_saved_model(model: Any, folder: Any) -> None:
+    """tf-keras gives the model a new optimizer, although the folder holds the state of the old."""
+    build(model.optimizer, model.trainable_weights)
+    model.load_weights(folder).expect_partial()
+
+
+def _restore_from_hdf5(model: Any, filepath: Any) -> None:
     """Keras 3 builds the optimizer of an HDF5 file for no variables, so that it cannot train."""
     model.compile_from_config(model.get_compile_config())
     with importlib.import_module("h5py").File(filepath, "r") as file:

@@ -33,7 +33,10 @@ def _state(optimizer: Any) -> list[Any]:
         inner = {identity(v) for member in family(optimizer)[1:] for v in member.variables}
         return [variable for variable in optimizer.variables if identity(variable) not in inner]
     if scales_loss(optimizer):
-        return list(private(optimizer, "_loss_scale").weights) if optimizer.dynamic else []
+        if not optimizer.dynamic:
+            return []
+        scale = private(optimizer, "_loss_scale")
+        return [private(scale, name) for name in ("current_loss_scale", "counter")]
     if is_legacy(optimizer):
         # These two are created on first use, which may have come on some ranks only.
         first, _ = optimizer.iterations, getattr(optimizer, "learning_rate", None)

@@ -32,6 +32,7 @@ _NAME = "gradients (None as shape [0])"
 float64 = tf.float64
 cast = tf.cast
 constant = tf.stop_gradient
+flatten = tf.nest.flatten
 squeeze = tf.squeeze
 stack = tf.stack
 total = tf.reduce_sum
@@ -161,7 +162,7 @@ def scaler(variables: list[Any]) -> Callable[[float], None]:
     if not in_v1_graph():
         return scale  # type: ignore[no-any-return]
     fed = tf.compat.v1.placeholder(tf.float32, [])
-    run = sys.modules["tf_keras"].backend.function([fed], [], updates=[scale(fed)])
+    run = sys.modules["tf_keras"].backend.function([fed], [tf.identity(fed)], updates=[scale(fed)])
     return lambda factor: run([factor])
 
 

@@ -8,6 +8,7 @@ from keras_adapter.training import (
     FLAVOUR,
     assert_close,
     assert_identical_on_ranks,
+    before_first_update,
     state,
     values,
 )
@@ -90,15 +91,6 @@ def test_state_that_only_the_root_has(trainer, hvd, keras, world, broadcast, kin
     trainer.train(model, hvd.DistributedOptimizer(optimizer), later, [broadcast(0)])
     both = [np.concatenate(parts) for parts in zip(earlier, later, strict=True)]
     trainer.check(model, trainer.reference(trainer.model(), adam(0.05), both))
-
-
-def before_first_update(keras, read):
-    class Observer(keras.callbacks.Callback):
-        def on_train_batch_begin(self, batch, logs=None):
-            if batch == 0:
-                self.seen = read()
-
-    return Observer()
 
 
 @pytest.mark.parametrize(

@@ -275,6 +275,7 @@ def test_wrapped_and_traced_at_size_one(trainer, hvd, keras, world):
     trainer.check(model, trainer.reference(plain, keras.optimizers.SGD(0.1), data))
 
 
+@only("tensorflow", "torch")
 @pytest.mark.ranks(3)
 def test_a_rank_outside_the_process_set_trains_alone(trainer, hvd, keras, world):
     pair, data = hvd.add_process_set([0, 2]), trainer.data()

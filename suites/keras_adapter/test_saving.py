@@ -1,11 +1,14 @@
 """Files are those of a plain model, and `load_model` resumes distributed training from them."""
 
+import contextlib
 import json
 import zipfile
 
 import pytest
 
 from keras_adapter.training import assert_close, state
+from saved_models.formats import EVERYWHERE, check_file, check_later_training, train_and_save
+from saved_models.outsider import Outsider
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.filterwarnings("ignore:You are saving your model")]
 only = pytest.mark.flavours
@@ -26,6 +29,7 @@ def save_on_root(model, world, name):
         ("model.h5", "current"),
         pytest.param("model.h5", "legacy", marks=only("tf_keras")),
         pytest.param("saved_model", "current", marks=only("tf_keras")),
+        pytest.param("saved_model", "legacy", marks=only("tf_keras")),
     ],
 )
 def test_resuming(trainer, hvd, keras, world, name, kind):
@@ -47,6 +51,19 @@ def test_resuming(trainer, hvd, keras, world, name, kind):
     trainer.fit(resumed, [part[2:] for part in data])
     reference = trainer.model(norm(), norm(trainable=False))
     trainer.check(resumed, trainer.reference(reference, adam(0.05), data), 1e-4)
+
+
+@only("torch")
+def test_every_format_loads_without_hvdlib(world):
+    """The suite of saved models does this for the flavours that run on TensorFlow."""
+    names = [*EVERYWHERE, "state_dict.pt"]
+    with contextlib.closing(Outsider("keras", hidden=["tensorflow"])) as outsider:
+        if world.rank == 0:
+            outsider.start()
+        saved = train_and_save("keras", names, world, world.tmp_path)
+        check_later_training(saved)
+        for name in names if world.rank == 0 else ():
+            check_file(saved, name, outsider)
 
 
 def test_the_file_names_nothing_of_hvdlib_and_holds_no_extra_state(trainer, hvd, keras, world):

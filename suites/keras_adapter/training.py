@@ -45,6 +45,15 @@ def randomise(model, seed):
     return model
 
 
+def before_first_update(keras, read):
+    class Observer(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 0:
+                self.seen = read()
+
+    return Observer()
+
+
 class Trainer:
     def __init__(self, keras, hvd, world):
         self.keras, self.hvd, self.world = keras, hvd, world

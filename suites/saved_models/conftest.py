@@ -1,17 +1,15 @@
-import contextlib
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from hvdlib._cli import main
-from saved_models.outsider import Outsider
+from saved_models.outsider import shared_outsider
 
 
 @pytest.fixture(scope="session")
 def outsider():
-    with contextlib.closing(Outsider()) as process:
-        yield process
+    return shared_outsider()
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@
 Importing a framework takes seconds, so one such process serves many tests.
 """
 
+import atexit
+import functools
 import os
 import pickle
 import subprocess
@@ -19,16 +21,20 @@ class OutsiderError(Exception):
 
 
 class Outsider:
-    """`ask(name, ...)` calls that function of loading.py there. It starts on first use."""
+    """`ask(name, ...)` calls that function of loading.py there. It starts on first use.
 
-    def __init__(self):
+    `framework` is imported at once, while the caller trains. `hidden` cannot be imported either.
+    """
+
+    def __init__(self, framework="tensorflow", hidden=()):
+        self._command = [sys.executable, __file__, framework, *hidden]
         self._process = None
 
     def start(self):
         if self._process is None:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-            self._process = subprocess.Popen([sys.executable, __file__], **streams)
+            self._process = subprocess.Popen(self._command, **streams)
 
     def ask(self, name, *arguments):
         self.start()
@@ -50,13 +56,22 @@ class Outsider:
                 self._process.kill()
 
 
-def _serve():
+@functools.cache
+def shared_outsider():
+    """One for all the suites that this process runs."""
+    outsider = Outsider()
+    atexit.register(outsider.close)
+    return outsider
+
+
+def _serve(framework, *hidden):
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    sys.modules.update(dict.fromkeys(FORBIDDEN))
+    sys.modules.update(dict.fromkeys([*FORBIDDEN, *hidden]))
     sys.path[0] = str(Path(__file__).parents[1])
     from saved_models import loading
 
+    loading.import_module(framework)
     while sys.stdin.buffer.peek():
         name, arguments = pickle.load(sys.stdin.buffer)
         try:
@@ -68,4 +83,4 @@ def _serve():
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(*sys.argv[1:])

@@ -3,7 +3,6 @@
 None of them hangs or restarts its subject, so they share ranks and import TensorFlow once.
 """
 
-import contextlib
 import importlib
 import os
 import re
@@ -14,7 +13,7 @@ import pytest
 from regressions.keras_training import inexact_batch_norm, local_variables, unportable_model
 from regressions.keras_training.control import FAULTS, Control
 from regressions.reproduction import RIGHT, Reproduction, outcome_of, verdict_of
-from saved_models.outsider import Outsider
+from saved_models.outsider import shared_outsider
 
 pytestmark = pytest.mark.ranks(2, timeout=300)
 
@@ -27,15 +26,9 @@ CASES = [
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
-@pytest.fixture(scope="module")
-def outsider():
-    with contextlib.closing(Outsider()) as process:
-        yield process
-
-
 @pytest.fixture
-def run(world, outsider):
-    rank = SimpleNamespace(number=world.rank, folder=world.tmp_path, outsider=outsider)
+def run(world):
+    rank = SimpleNamespace(number=world.rank, folder=world.tmp_path, outsider=shared_outsider())
     return lambda case, hvd: verdict_of(world.gather(outcome_of(case.program, hvd, rank)))
 
 

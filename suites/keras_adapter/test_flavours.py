@@ -1,0 +1,46 @@
+"""Runs this suite on the other two flavours: a process settles on one when it imports Keras."""
+
+import contextlib
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lifecycle.whole_jobs import clean_environment, tool
+
+pytestmark = [pytest.mark.ranks(1, timeout=900), pytest.mark.flavours("tensorflow")]
+
+# Under a launcher the tests of all sizes share ranks. Each has as many as its largest test.
+JOBS = {"torch": (3, {"KERAS_BACKEND": "torch"}), "tf_keras": (2, {"TF_USE_LEGACY_KERAS": "1"})}
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    """They run side by side."""
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for flavour in filter(importlib.util.find_spec, JOBS):
+            (size, variables), folder = JOBS[flavour], tmp_path_factory.mktemp(flavour)
+            command = [tool("mpirun"), "-np", str(size), sys.executable, "-m", "pytest", "-q"]
+            command += ["-p", "no:cacheprovider", "--tb=short", Path(__file__).parent]
+            log = stack.enter_context(open(folder / "log", "w"))
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            job = subprocess.Popen(
+                command, cwd=folder, env=clean_environment(**variables), **streams
+            )
+            stack.enter_context(job)
+            stack.callback(job.terminate)
+            started[flavour] = job, folder / "log"
+        yield started
+
+
+@pytest.mark.parametrize("flavour", JOBS)
+def test_the_suite_passes_on(jobs, flavour):
+    if flavour not in jobs:
+        pytest.skip(f"{flavour} is not installed")
+    job, log = jobs[flavour]
+    status = job.wait()
+    print(log.read_text())
+    assert status == 0
