@@ -74,4 +74,4 @@ def test_it_refuses_a_bad_setting_and_mentions_an_unknown_one():
 def test_without_a_command_it_shows_its_usage():
     done = run()
     assert done.returncode == 2
-    assert "{info}" in done.stderr
+    assert "{info,strip}" in done.stderr
