@@ -163,14 +163,16 @@ def line_up(run: Run, operation: str, launcher: Launcher | None) -> list[Contend
     if operation == "in-flight":
         return contenders
     contenders += _peers(run, operation, launcher)
+    # hvdlib only holds a yardstick's ranks in step.
     if operation in MODELS:
-        name, arrays = _ALONE, "torch"
+        name = _ALONE
+        own = (each.setup for each in contenders if each.role == "hvdlib" and not each.missing)
+        setup = next(own, Setup("hvdlib", "torch", backend="auto"))
     elif "memory" in run.peers:
-        name, arrays = _MEMORY_BOUND, "numpy"
+        name, setup = _MEMORY_BOUND, Setup("hvdlib", backend="auto")
     else:
         return contenders
-    # hvdlib only holds these ranks in step.
-    bound = _contender(name, "yardstick", Setup("hvdlib", arrays, backend="auto"), "bound")
+    bound = _contender(name, "yardstick", setup, "bound")
     if operation != "burst":
         contenders = [replace(each, yardstick=name) for each in contenders]
     return [*contenders, bound]

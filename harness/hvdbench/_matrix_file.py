@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -92,17 +93,21 @@ def _target(table: Any, where: str) -> Target:
 
 def _load(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
-        if len(data) > _LARGEST_FILE:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST_FILE + 1)
+        if len(text) > _LARGEST_FILE:
             raise Refusal(f"{path} is larger than 1 MiB, the limit for a matrix file")
-        document: dict[str, Any] = tomllib.loads(data.decode("utf-8-sig"))
+        document: dict[str, Any] = tomllib.loads(text)
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise Refusal(f"{path} is not UTF-8, which TOML requires; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise Refusal(f'{path} is not TOML: {error}. Text needs quotes: sizes = "64k"') from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = f": {text.split(chr(10))[int(place[1]) - 1][:80]!a}" if place else ""
+        raise Refusal(f"{path} is not TOML: {error}{line}") from None
+    if not document:
+        raise Refusal(f'{path} is empty; a matrix needs at least one key, such as sizes = "64k"')
     return document
 
 
@@ -116,7 +121,9 @@ def read_matrix(path: Path, flags: Mapping[str, Typed]) -> list[Run]:
     for number, table in enumerate(tables or [top], 1):
         where = f"{path}, run {number}" if tables else str(path)
         table = _known(table, _RUN_KEYS, where)
-        name = _word(table.get("name", number if tables else path.stem), f"{where}: name")
+        name = (
+            _word(table.get("name", ""), f"{where}: name") or f"{number if tables else path.stem}"
+        )
         if any(name.lower() == run.name.lower() for run in runs):
             raise Refusal(f"{where}: an earlier run is named {name!r} too")
         listed = enumerate(_as_list(table.get("targets", top.get("targets", []))), 1)

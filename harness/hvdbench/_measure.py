@@ -23,7 +23,10 @@ class Trial:
         self._fewest_calls = self._calls = _TRAINING_STEPS if row.operation in MODELS else 1
         self._prepared_at: int | None = None
 
-    def calibrate(self) -> None:
+    def prepare(self) -> None:
+        if self.row.operation in MODELS:  # A few steps fill a sample.
+            self._restore()
+            return
         # Growing in bounded steps keeps one misleading sample from setting the length.
         while (seconds := self._time()) is not None:
             wanted = max(self._fewest_calls, math.ceil(_SAMPLE_SECONDS / seconds))
@@ -48,13 +51,16 @@ class Trial:
         return max((float(reply["seconds"]) for reply in replies), default=None)
 
     def _step(self, request: Message) -> list[Message]:
-        """Prepares first, and again if another row of the same job has cost it its ranks."""
+        self._restore()
+        return self._ask(request)
+
+    def _restore(self) -> None:
+        """Has the ranks allocate and check: once, and again if another row has crashed them."""
         if self._group is not None and self._prepared_at != self._group.losses:
             self._prepared_at, entry = self._group.losses, self._entry
             case = {"operation": self.row.operation, "dtype": entry.dtype, "count": entry.count}
             case |= {"style": entry.contender.style, "depth": entry.contender.depth}
             self._ask({"step": "prepare", "case": case})
-        return self._ask(request)
 
     def _ask(self, request: Message) -> list[Message]:
         row = self.row
@@ -78,7 +84,7 @@ class Trial:
 def measure(trials: Sequence[Trial], repeats: int, progress: Callable[[str], None]) -> list[Row]:
     for trial in trials:
         progress(f"preparing {trial.row.contender}")
-        trial.calibrate()
+        trial.prepare()
     for repeat in range(repeats):
         progress(f"sample {repeat + 1} of {repeats}")
         first = repeat % len(trials)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection
 from fractions import Fraction
 
@@ -37,7 +38,7 @@ _SIZE = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:([kmgt])i?)?(?:b|bytes?)?")
 
 
 def _items(text: str) -> list[str]:
-    items = re.findall(r"[^\s,]+", text.lower())
+    items = re.findall(r"[^\s,]+", unicodedata.normalize("NFKC", text).lower())
     if not items:
         raise ValueError("expected at least one value")
     return items

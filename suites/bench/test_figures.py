@@ -2,56 +2,107 @@
 
 import io
 
-import numpy as np
 import pytest
 
-from hvdbench._contenders import Contender
-from hvdbench._matrix import Cell, Result, measure
+from hvdbench._contenders import Contender, Setup
+from hvdbench._group import GroupFailure
+from hvdbench._measure import Trial, measure
+from hvdbench._plan import Entry
+from hvdbench._results import Row, rate
 from hvdbench._table import Table
-from hvdbench._worker import _contribution
+from hvdbench._targets import Target, judge
 
 pytestmark = pytest.mark.ranks(1)
 
-OURS, FAST, SLOW = Contender("ours", "shm"), Contender("fast", None), Contender("slow", None)
+
+def row(name, samples=(), role="hvdlib", operation="allreduce", dtype="float32", **more):
+    return Row("", operation, "cpu", 4, dtype, 10**6, name, role, samples=list(samples), **more)
 
 
 class ScriptedGroup:
-    def __init__(self, name, turns):
-        self.name, self.turns = name, turns
+    """Like real ranks, it forgets what it had prepared when it crashes."""
+
+    def __init__(self, crashing=None):
+        self.turns, self.losses, self.prepared, self.crashing = "", 0, set(), crashing
 
     def ask(self, request):
-        if request["step"] == "time":
-            self.turns.append(self.name)
-            return [{"seconds": 1.0, "extra_bytes": 5}, {"seconds": 3.0, "extra_bytes": 9}]
-        return [{"wrong": 1}, {"wrong": 2}]
+        name = request["row"][0]
+        if request["step"] == "prepare":
+            self.prepared.add(name)
+        assert name in self.prepared
+        if request["step"] != "time":
+            return [{"wrong": 1}, {"wrong": 2}]
+        if name == self.crashing:
+            self.losses, self.prepared = self.losses + 1, set()
+            raise GroupFailure("crashed")
+        self.turns += name
+        return [{"seconds": 1.0, "extra_bytes": 5}, {"seconds": 3.0, "extra_bytes": 9}]
 
 
-def test_contenders_take_turns_and_the_worst_rank_counts():
-    turns = []
-    groups = {OURS: ScriptedGroup("a", turns), FAST: ScriptedGroup("b", turns)}
-    result, _ = measure(Cell(2, "float32", 1), groups, repeats=3)
-    assert "".join(turns[-6:]) == "ab" + "ba" + "ab"
-    assert (result.samples, result.wrong, result.extra_bytes) == ([3.0] * 3, 3, 9)
+def measure_scripted(group, depths):
+    trials = []
+    for name, depth in depths.items():
+        entry = Entry(Contender(name, "hvdlib", Setup("hvdlib"), depth=depth), "float32", 1)
+        trials.append(Trial(row(name), entry, group))
+    return measure(trials, repeats=3, progress=lambda _: None)
+
+
+def test_rows_take_turns_and_the_worst_rank_counts():
+    single, many = measure_scripted(group := ScriptedGroup(), {"a": 1, "b": 100})
+    assert group.turns[-6:] == "ab" + "ba" + "ab"
+    assert (single.samples, single.wrong, single.extra_bytes) == ([3.0] * 3, 3, 9)
+    assert many.samples == [0.03] * 3
+
+
+def test_a_crash_costs_the_other_rows_of_its_job_nothing():
+    survivor, crashed = measure_scripted(ScriptedGroup(crashing="b"), {"a": 1, "b": 1})
+    assert (len(survivor.samples), crashed.status) == (3, "failed")
 
 
 def test_columns():
-    cell = Cell.of_size(4, "float32", 999_997)
-    results = [
-        Result(cell, OURS, [0.0004, 0.0005, 0.0009], extra_bytes=3 << 20),
-        Result(cell, FAST, [0.0001], wrong=7),
-        Result(cell, SLOW, [0.001]),
+    rows = [
+        row("ours", [0.0004, 0.0005, 0.0009], extra_bytes=3 << 20, yardstick="bound"),
+        row("fast", [0.0001], "peer", status="wrong", wrong=7),
+        row("slow", [0.001], "peer"),
+        row("bound", [0.0002], "yardstick"),
+        row("other", [0.0001], "peer", dtype="int8"),
     ]
-    out = io.StringIO()
-    Table([OURS, FAST, SLOW], out).cell(results)
+    rate(rows)
+    Table(out := io.StringIO()).rows(rows[:4])
     assert [" ".join(line.split()) for line in out.getvalue().splitlines()] == [
-        "1000000 B ours 500 2.00 3.00 0 50% 2.00x 3.0",
-        "1000000 B fast 100 10.00 15.00 7 - - -",
-        "1000000 B slow 1,000 1.00 1.50 0 - 1.00x -",
+        "1000000 B float32 ours 500 2.00 3.00 0 50% 2.00x 40% 3.0",
+        "1000000 B float32 fast 100 10.00 15.00 7 - - - -",
+        "1000000 B float32 slow 1,000 1.00 1.50 0 - 1.00x - -",
+        "1000000 B float32 bound 200 5.00 7.50 0 - 5.00x - -",
     ]
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 63, 64, 300])
-def test_checked_data_differs_by_rank_and_sums_exactly_in_any_dtype(size):
-    data = np.array([_contribution(rank, size, False) for rank in range(size)])
-    assert len({row.tobytes() for row in data}) == size
-    assert 1 <= data.sum(axis=0).min() <= data.sum(axis=0).max() <= np.iinfo(np.int8).max
+@pytest.mark.parametrize(
+    ("operation", "factor"),
+    [("allgather", 0.75), ("broadcast", 1), ("alltoall", 0.75), ("reducescatter", 0.75)],
+)
+def test_bus_bandwidth_is_that_of_nccl_tests(operation, factor):
+    assert row("ours", [1.0], operation=operation).busbw == 10**6 * factor
+
+
+@pytest.mark.parametrize(
+    ("target", "outcomes"),
+    [
+        (Target("ours", "mpi *", speedup=2), [("mpi b", 2, True), ("mpi *", None, None)]),
+        (Target("ours", "MPI *", speedup=3), [("mpi b", 2, False), ("MPI *", None, None)]),
+        (Target("mpi a", "ours", slack_us=5), [("ours", 1 / 3, True)]),
+        (Target("mpi a", "ours", slack_us=3), [("ours", 1 / 3, False)]),
+        (Target("ours", "ours", "float32", 0.7), [("ours, float32", 0.5, False)]),
+        (Target("misspelt", "ours"), [("ours", None, None)]),
+    ],
+)
+def test_targets(target, outcomes):
+    batch = [
+        row("ours", [2e-6]),
+        row("mpi a", [6e-6], "peer"),
+        row("mpi b", [4e-6], "peer"),
+        row("mpi c", [1e-6], "peer", status="wrong"),
+        row("ours", [4e-6], dtype="float16"),
+    ]
+    found = [(each.against, each.speedup, each.met) for each in judge(target, batch)]
+    assert found == [pytest.approx(outcome) for outcome in outcomes]

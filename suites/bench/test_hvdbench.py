@@ -1,6 +1,9 @@
 """hvdbench end to end. Faults come from a sitecustomize module that wraps hvdlib in the ranks."""
 
+import contextlib
+import json
 import os
+import pty
 import re
 import select
 import shutil
@@ -9,6 +12,7 @@ import subprocess
 import sys
 import textwrap
 import venv
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,13 +20,15 @@ import pytest
 pytestmark = pytest.mark.ranks(1)
 
 BIN = Path(sys.executable).parent
-HVDBENCH = [str(BIN / "hvdbench"), "--repeats", "2"]
+HVDBENCH = [str(BIN / "hvdbench"), "--repeats", "1"]
 ONLY_SHM = ["--backends", "shm", "--peers", "none"]
+BESIDE_MPI = ["--peers", "mpi4py"]
 PATIENCE = 120
-ROW = re.compile(r"^ *(\d+ \w*B)  (\S.*?)  +(\S.*)$", re.MULTILINE)
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+ROW = re.compile(r"^ *(\d+ \w*B)  \w+ +(\S.*?)  +(\S.*)$", re.MULTILINE)
 WRAPPER = """
 import os, signal, sys
-if any(argument.endswith(("_worker.py", "hvdbench")) for argument in sys.argv[:1]):
+if any(argument.endswith(("boot.py", "hvdbench")) for argument in sys.argv[:1]):
     import hvdlib, numpy
     real = hvdlib.allreduce_
     def wrapped(array, **options):
@@ -71,20 +77,70 @@ def wrong(row):
     return int(row[2].split()[3])
 
 
+def saved(tmp_path, *arguments, **how):
+    """The rows of a run that must succeed, from its JSON."""
+    result = run(*arguments, "--json", tmp_path / "results.json", **how)
+    assert result.returncode == 0
+    report = json.loads((tmp_path / "results.json").read_text())
+    assert report["complete"]
+    return report["rows"]
+
+
+def statuses(rows):
+    return {(row["contender"].replace("Open MPI", "MPICH"), row["status"]) for row in rows}
+
+
 def test_the_matrix_has_a_checked_row_for_every_cell_and_contender():
-    result = run("--ranks", "3", "--dtypes", "float32,int8", "--sizes", "7,100k")
+    result = run("--ranks", "3", "--dtypes", "float32,int8", "--sizes", "7,100k", *BESIDE_MPI)
     assert result.returncode == 0
     names = [name for _, name, _ in result.rows[:3]]
     assert names[:2] == ["hvdlib shm", "hvdlib mpi"]
     assert names[2].startswith("mpi4py ")
-    sizes = ["8 B", "100 KiB", "7 B", "100 KiB"]
+    sizes = ["8 B", "7 B", "100 KiB", "100 KiB"]
     assert [row[:2] for row in result.rows] == [(size, name) for size in sizes for name in names]
     assert {wrong(row) for row in result.rows} == {0}
-    assert re.findall(r"sum, (\w+), 3 ranks", result.stdout) == ["float32", "int8"]
+    assert "sum, 3 ranks" in result.stdout
+
+
+def test_every_collective_beside_every_way_of_calling_mpi(tmp_path):
+    matrix = "--collectives all --sizes 1100003 --backends shm --arrays shared --peers"
+    rows = saved(tmp_path, *matrix.split(), "mpi4py,mpi4py-chunks,mpi4py-iallreduce,memory")
+    names = ["hvdlib shm, shared", "mpi4py MPICH", "chunked MPICH", "Iallreduce MPICH"]
+    assert statuses(rows) == {(name, "ok") for name in [*names, "memory bound"]}
+    assert len(rows) == 5 + 4 * 3
+    split = {row["operation"] for row in rows if row["size"] == 1100008}
+    assert split == {"allgather", "alltoall", "reducescatter"}
+
+
+@needs_torch
+def test_torch_tensors_and_training_beside_gloo(tmp_path):
+    matrix = "--collectives all --workloads mlp --sizes 9k --dtypes bf16 --arrays torch"
+    rows = saved(
+        tmp_path, *matrix.split(), "--backends", "shm", "--peers", "gloo", "--bind", "none"
+    )
+    assert statuses(rows[:10]) == {("hvdlib shm, torch", "ok"), ("torch Gloo", "ok")}
+    ours, theirs, alone = rows[10:]
+    assert (theirs["contender"], theirs["status"]) == ("DistributedDataParallel Gloo", "ok")
+    assert ours["efficiency"] == alone["seconds"] / ours["seconds"]
+
+
+def test_bursts_from_a_matrix_file_with_a_target_that_is_missed(tmp_path):
+    (matrix := tmp_path / "bursts.toml").write_text(
+        'workloads = ["burst", "in-flight"]\nin-flight = [10, 300]\ndtypes = "int8"\n'
+        'targets = { row = "hvdlib shm*", against = "hvdlib shm*", speedup = 1e9 }'
+    )
+    rows = saved(tmp_path, "--matrix", matrix, "--backends", "shm", *BESIDE_MPI)
+    assert [row["status"] for row in rows] == ["ok"] * 5
+    burst, one_call, _, few, many = rows
+    assert burst["efficiency"] == one_call["seconds"] / burst["seconds"]
+    assert many["efficiency"] == few["seconds"] / many["seconds"]
+    targets = json.loads((tmp_path / "results.json").read_text())["targets"]
+    assert [target["met"] for target in targets] == [False] * 4
 
 
 def test_dtypes_that_a_peer_may_lack():
-    result = run("--backends", "shm", "--dtypes", "half,bf16,complex64", "--sizes", "64")
+    dtypes = ["--dtypes", "half,bf16,complex64"]
+    result = run("--backends", "shm", *dtypes, "--sizes", "64", *BESIDE_MPI)
     assert result.returncode == 0
     assert [wrong(row) for row in result.rows if row[1] == "hvdlib shm"] == [0, 0, 0]
 
@@ -92,11 +148,41 @@ def test_dtypes_that_a_peer_may_lack():
 def test_missing_peers_are_shown_and_do_not_fail_the_run(tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
     places = [str(tmp_path / "bare"), str(tmp_path / "absent")]
-    result = run("--backends", "shm", "--ranks", "1", "--sizes", "8", "--mpi-env", *places)
+    peers = ["--peers", "mpi4py,horovod", "--horovod", sys.executable, "--mpi-env", *places]
+    result = run("--backends", "shm", "--ranks", "1", "--sizes", "8", *peers)
     assert result.returncode == 0
-    _, _, bare, absent = result.rows
+    _, _, bare, absent, horovod = result.rows
     assert bare[2].startswith("missing: No module named 'mpi4py'")
     assert absent[2] == f"missing: no Python environment at {places[1]}"
+    assert horovod[2] == f"missing: no built Horovod in {sys.executable}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--device", "cuda"], "--device cuda needs a GPU"), (["--sizes", "8,999T"], "this host has")],
+)
+def test_what_the_host_cannot_do_is_refused_before_anything_runs(arguments, message):
+    result = run(*arguments, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_only_the_nopull_backend_forbids_pulling(on_rank_one):
+    env = on_rank_one("assert hvdlib._runtime.current().settings.pull_threshold == 0")
+    result = run("--backends", "shm-nopull,shm", "--peers", "none", "--sizes", "8", env=env)
+    assert (wrong(result.rows[0]), result.rows[1][2]) == (0, "FAILED: crashed")
+
+
+def test_a_terminal_sees_progress():
+    screen, terminal = pty.openpty()
+    command = [*HVDBENCH, *ONLY_SHM, "--ranks", "1", "--sizes", "8,16"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, timeout=PATIENCE)
+    os.close(terminal)
+    shown = b""
+    with open(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):
+        while data := file.read(4096):
+            shown += data
+    assert b"2 of 2: allreduce 16 B float32, 1 rank: sample 1 of 1" in shown
 
 
 def test_wrong_results_crashes_and_hangs_are_reported_and_the_rest_goes_on(on_rank_one):
@@ -124,7 +210,7 @@ def test_extra_memory_counts_a_passing_copy_and_not_the_array(on_rank_one):
 
 
 def test_under_mpirun_the_launched_ranks_print_one_table():
-    result = run("--sizes", "8,64k", launcher=mpirun())
+    result = run("--sizes", "8,64k", *BESIDE_MPI, launcher=mpirun())
     assert result.returncode == 0
     assert [wrong(row) for row in result.rows] == [0] * 6
     assert result.stdout.count("2 ranks, placed by mpirun") == 1
@@ -133,7 +219,7 @@ def test_under_mpirun_the_launched_ranks_print_one_table():
 def test_under_mpirun_an_error_names_its_cell_and_ends_the_run(on_rank_one):
     result = run(*ONLY_SHM, "--sizes", "8", launcher=mpirun(), env=on_rank_one("1 / 0"))
     assert result.returncode != 0
-    assert "hvdlib shm, 2 x float32, rank 1: crashed" in result.stderr
+    assert "hvdlib shm, allreduce 8 B float32, 2 ranks, rank 1: crashed" in result.stderr
 
 
 def test_under_mpirun_another_rank_count_is_refused():

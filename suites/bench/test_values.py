@@ -34,7 +34,9 @@ def test_a_printed_size_reads_back(number, shift):
 
 def test_lists_may_be_split_repeated_or_in_capitals():
     clean = "--ranks 2,4 --sizes 8,64k --dtypes float32,bfloat16 --backends shm --timeout 5"
+    clean += " --collectives reducescatter,broadcast"
     loose = "-np 4 2, -np 02 --sizes 64 KiB --sizes 8 --dtypes FP32, bf16 --backends SHM shm"
+    loose += " --collectives Reduce_Scatter bcast"
     assert parse_options([*loose.split(), "--timeout", " 5.0s"]) == parse_options(clean.split())
 
 
@@ -54,6 +56,14 @@ def test_lists_may_be_split_repeated_or_in_capitals():
         (["--timeout", "nan"], "--timeout: expected seconds"),
         (["--dtypes", "float128"], "unknown name 'float128'; choose from float16"),
         (["--backends", "gloo"], "unknown name 'gloo'; choose from shm, mpi"),
+        (["--device", "cuda", "--arrays", "numpy"], "choose from cupy, torch"),
+        (["--device", "cuda", "--workloads", "mlp"], "train on the CPU only"),
+        (["--in-flight", "10,000"], "commas separate counts"),
+        (["--in-flight", "1000001"], "above the limit of 1000000"),
+        (["--only", "small"], "give one with --matrix"),
+        (["--json", "/"], "is a folder"),
+        (["--json", __file__ + "/x"], "is not a writable folder"),
+        (["--json", "x", "--csv", "./x"], "already an input or another output"),
         (["--peers", "none,mpi4py"], "none cannot be combined"),
         (["--peers", "none", "--mpi-env", "x"], "--mpi-env adds an mpi4py peer"),
     ],

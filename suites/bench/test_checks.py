@@ -1,0 +1,95 @@
+"""The checks catch libraries that move the wrong data. Rank 1 of 2 is played in this process."""
+
+import numpy as np
+import pytest
+
+from hvdbench._rank.arrays import Arrays
+from hvdbench._rank.cases import Exchange, Sums
+from hvdbench._rank.data import contribution
+from hvdbench._rank.library import Library, repeated
+from hvdbench._rank.resnet import gradient_counts
+
+pytestmark = pytest.mark.ranks(1)
+
+COUNT = 20_000
+HALF = COUNT // 2
+
+
+def data(rank, count=COUNT, start=0):
+    return np.resize(np.roll(contribution(rank, 2, False), -start), count).astype("float32")
+
+
+class Pretender(Library):
+    rank, size, arrays = 1, 2, Arrays()
+
+    def __init__(self, function=None):
+        self.function = function
+
+    def barrier(self):
+        pass
+
+    def collective(self, call):
+        return repeated(lambda: self.function(call.array))
+
+    def burst(self, arrays, style):
+        return repeated(lambda: self.function(arrays))
+
+    def distribute(self, model, optimizer):
+        return model, optimizer
+
+
+@pytest.mark.parametrize(
+    ("collective", "right", "mistaken"),
+    [
+        (
+            "allgather",
+            lambda own: np.concatenate([data(0, HALF), own]),
+            lambda own: np.concatenate([own, data(0, HALF)]),
+        ),
+        ("broadcast", lambda own: data(0), lambda own: own),
+        (
+            "alltoall",
+            lambda own: np.concatenate([data(0)[HALF:], own[HALF:]]),
+            lambda own: np.concatenate([data(0)[:HALF], own[HALF:]]),
+        ),
+        ("reducescatter", lambda own: (data(0) + own)[HALF:], lambda own: (data(0) + own)[:HALF]),
+    ],
+)
+def test_misplaced_parts_and_short_results_are_wrong(collective, right, mistaken):
+    def wrong(function):
+        return Exchange(Pretender(function), collective, COUNT, "float32").check()
+
+    assert wrong(right) == 0
+    assert wrong(mistaken) > HALF * 0.9
+    assert wrong(lambda own: right(own)[:-2]) >= HALF
+
+
+def test_a_burst_whose_tensors_change_places_is_wrong():
+    def wrong(step):
+        def sums(arrays):
+            return [own + data(0, 100, index) for index, own in enumerate(arrays)][::step]
+
+        return Sums(Pretender(sums), [100, 100], "float32", "", burst=True).check()
+
+    assert wrong(1) == 0
+    assert wrong(-1) > 180
+
+
+def test_training_without_averaged_gradients_is_wrong():
+    pytest.importorskip("torch")
+    from hvdbench._rank.training import Training
+
+    assert Training(Pretender(), "transformer", alone=True).check() == 0
+    assert Training(Pretender(), "transformer", alone=False).check() > 10**6
+
+
+def test_the_burst_is_resnet_50():
+    counts = gradient_counts()
+    assert (len(counts), sum(counts) + 1000) == (160, 25_557_032)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 63, 64, 300])
+def test_checked_data_differs_by_rank_and_sums_exactly_in_any_dtype(size):
+    values = np.array([contribution(rank, size, False) for rank in range(size)])
+    assert len({row.tobytes() for row in values}) == size
+    assert 1 <= values.sum(axis=0).min() <= values.sum(axis=0).max() <= np.iinfo(np.int8).max

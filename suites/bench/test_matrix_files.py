@@ -1,0 +1,95 @@
+"""Matrix files: the stored sample, the ones that are shipped, and faulty ones."""
+
+from pathlib import Path
+
+import pytest
+
+from hvdbench._options import parse_options
+from hvdbench._plan import plan
+from hvdbench._results import Row
+from hvdbench._targets import Target, judge
+
+pytestmark = pytest.mark.ranks(1)
+
+HERE = Path(__file__).parent
+SAMPLE = HERE / "samples" / "matrix-v1.toml"
+
+
+def runs(path, *flags):
+    return parse_options(["--matrix", str(path), *flags]).runs
+
+
+def test_a_version_1_file_still_reads():
+    first, second, third = runs(SAMPLE)
+    assert (first.name, first.ranks, first.repeats, first.timeout) == ("collectives", [2, 4], 3, 30)
+    assert (first.sizes, first.bind) == ([8, 64, 512, 65536, 1000000], False)
+    assert (first.collectives, first.dtypes) == (
+        ["allreduce", "allgather"],
+        ["float32", "bfloat16"],
+    )
+    assert [len(first.backends), len(first.arrays), len(first.peers)] == [3, 3, 6]
+    assert first.mpi_envs == [str(SAMPLE.parent / "envs/openmpi")]
+    assert first.horovods == ["/opt/horovod"]
+    assert first.targets == [
+        Target("hvdlib shm", "mpi4py *", "", 1.5, 2),
+        Target("hvdlib shm", "hvdlib shm", "float32", 0.7, 0),
+    ]
+    assert (second.ranks, second.collectives, second.in_flight) == ([2], [], [100, 10000])
+    assert (third.device, third.backends, third.peers) == ("cuda", ["nccl"], ["cupyx", "nccl"])
+
+
+def test_flags_override_the_file_and_choose_runs():
+    (run,) = runs(SAMPLE, "--only", "Workloads,", "--ranks", "3")
+    assert (run.name, run.ranks, run.repeats) == ("workloads", [3], 3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '\ufeffsizes = ["64 KiB", 8]\r\nin-flight = [10]\r\npeers = []\r\n',
+        'Size = "8, 64K"\rin_flight = 10.0\rPEERS = "None"\r',
+        '[run]\nname = "m"\nsizes = "8 65536"\nin-flight = "10"\npeer = "none"',
+    ],
+)
+def test_ordinary_variations_mean_the_same(text, tmp_path):
+    (path := tmp_path / "m.toml").write_text(text, encoding="utf-8", newline="")
+    (run,) = runs(path)
+    assert (run.name, run.sizes, run.in_flight, run.peers) == ("m", [8, 65536], [10], [])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("ranks = 2\nsizes = 64k", "(at line 2, column 11): 'sizes = 64k'"),
+        ("version = 2", "has version 2; this hvdbench reads version 1"),
+        ("[[run]]\n[[run]]\nsises = 8", "run 2: unknown key 'sises'; did you mean sizes?"),
+        ("[[run]]\nsizes = '8q'", "run 1: sizes: '8q' is not a size"),
+        ("sizes = 8\nsize = 9", "sizes is given twice"),
+        ("bind = true", "bind: expected text or a number, got True"),
+        ("run = 3", "expected a table"),
+        ("run = [{name = 'a'}, {name = 'A'}]", "an earlier run is named 'A' too"),
+        ("targets = {row = 'a'}", "target 1: against must name a contender"),
+        ("targets = {row = 'a', against = 'b', speedup = nan}", "speedup must be a number"),
+        pytest.param("#" * (1 << 21), "larger than 1 MiB", id="huge"),
+    ],
+)
+def test_faults_are_explained(text, message, tmp_path, capsys):
+    (path := tmp_path / "m.toml").write_text(text)
+    with pytest.raises(SystemExit, match="2"):
+        runs(path)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["targets.toml", "ci.toml"])
+def test_every_shipped_run_has_rows_and_every_target_finds_its_own(name, tmp_path):
+    for run in runs(HERE / name, "--mpi-env", str(tmp_path)):
+        batches = [batch for section in plan(run, 2, None) for batch in section.batches]
+        assert batches
+        for batch in batches:
+            rows = [
+                Row("", "", "cpu", 2, each.dtype, each.size, each.contender.name, "", samples=[1])
+                for each in batch
+            ]
+            for target in run.targets:
+                assert {verdict.met is None for verdict in judge(target, rows)} == {False}

@@ -1,0 +1,144 @@
+"""Saved results: reading them, the other formats, and comparing two."""
+
+import csv
+import json
+import statistics
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from hvdbench._cli import main
+
+pytestmark = pytest.mark.ranks(1)
+
+# Written by the first release that saved results. Never edit it: all later ones must read it.
+SAMPLE = Path(__file__).parent / "samples" / "results-v1.json"
+SVG = "{http://www.w3.org/2000/svg}"
+HOSTILE = '=1+1 <script>"&\x01'
+
+
+def hvdbench(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """The sample after a function has changed its document."""
+
+    def write(change, name="edited.json"):
+        change(document := json.loads(SAMPLE.read_text()))
+        (tmp_path / name).write_text(json.dumps(document))
+        return tmp_path / name
+
+    return write
+
+
+def test_a_version_1_file_still_reads_and_loses_nothing(tmp_path, capsys):
+    assert hvdbench("report", SAMPLE) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "64 KiB float32 hvdlib shm 69.27 0.95 0.95 0 13% 5.15x 7% 1.2" in printed
+    assert "Targets: 2 met, 1 missed" in printed
+    copy = tmp_path / "new" / "copy.json"
+    assert hvdbench("report", SAMPLE, "--json", copy) == 0
+    old, new = json.loads(SAMPLE.read_text()), json.loads(copy.read_text())
+    assert all(a.items() <= b.items() for a, b in zip(old["rows"], new["rows"], strict=True))
+    assert all(old[key] == new[key] for key in ("machine", "software", "command", "targets"))
+
+
+def test_csv_has_every_row_and_no_formula(edited, tmp_path):
+    source = edited(lambda document: document["rows"][0].update(run=HOSTILE))
+    path = tmp_path / "rows.csv"
+    assert hvdbench("report", source, "--csv", path) == 0
+    with path.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    saved = json.loads(SAMPLE.read_text())["rows"]
+    assert [row["contender"] for row in rows] == [row["contender"] for row in saved]
+    assert float(rows[0]["seconds"]) == statistics.median(saved[0]["samples"])
+    assert (rows[0]["run"], rows[2]["status"], rows[2]["seconds"]) == (f"'{HOSTILE}", "missing", "")
+
+
+def test_the_page_is_self_contained_and_keeps_text_as_text(edited, tmp_path):
+    def spoil(document):
+        document["command"] = document["machine"]["processor"] = HOSTILE
+        document["targets"][0]["contender"] = HOSTILE
+        for row in document["rows"]:
+            row.update(run=HOSTILE, reason=HOSTILE, contender=row["contender"] + HOSTILE)
+
+    page = tmp_path / "page.html"
+    assert hvdbench("report", edited(spoil), "--html", page) == 0
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(page.read_text(encoding="utf-8"))
+    assert [tag for tag, _ in tags].count("polyline") == 2 * 3
+    assert not [tag for tag, given in tags if tag in ("script", "link") or "src" in given]
+    assert HOSTILE in texts
+
+
+def test_a_plot_puts_each_figure_where_its_axis_says(edited, tmp_path):
+    source = edited(lambda document: document["rows"][1].update(contender=f"mpi4py {HOSTILE}"))
+    assert hvdbench("plot", source, tmp_path / "all.svg") == 0
+    assert len(list(ElementTree.parse(tmp_path / "all.svg").iter(f"{SVG}polyline"))) == 4
+    flags = ["--metric", "Latency", "--rows", "hvdlib*"]
+    path = tmp_path / "one.svg"
+    assert hvdbench("plot", source, path, *flags) == 0
+    (line,) = (root := ElementTree.parse(path)).iter(f"{SVG}polyline")
+    levels = {text.text: float(text.get("y")) - 4 for text in root.iter(f"{SVG}text")}
+    heights = [float(point.split(",")[1]) for point in line.get("points").split()]
+    decades = [(height - levels["10"]) / (levels["100"] - levels["10"]) for height in heights]
+    assert [10 * 10**each for each in decades] == pytest.approx([23.94, 69.27, 3476], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda document: document.update(version=2), "has version 2"),
+        (lambda document: document.pop("format"), "was not written by"),
+        (lambda document: document["rows"][3].pop("size"), "report.rows[3] lacks 'size'"),
+        (lambda document: document["rows"][0].update(samples=["1"]), "rows[0].samples[0] should"),
+        (lambda document: document["rows"][0].update(samples=[]), "samples above 0"),
+    ],
+)
+def test_a_damaged_file_is_explained(edited, change, message, capsys):
+    assert hvdbench("report", edited(change)) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_no_output_replaces_its_input(edited, capsys):
+    before = (source := edited(lambda _: None)).read_text()
+    assert hvdbench("report", source, "--html", source) == 2
+    assert hvdbench("plot", source, source) == 2
+    assert capsys.readouterr().err.count("is already an input") == 2
+    assert source.read_text() == before
+
+
+STEADY, NOISY = [1.0, 1.02, 0.98, 1.01, 0.99], [0.7, 1.0, 1.3, 1.6, 1.9]
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "verdict", "status"),
+    [
+        (STEADY, STEADY, "same", 0),
+        ([3 * x for x in NOISY], [3 * x for x in NOISY], "same", 0),  # The whole machine drifted.
+        ([1.3 * x for x in STEADY], STEADY, "SLOWER", 1),
+        ([1.3 * x for x in NOISY], NOISY, "SLOWER", 1),
+        ([0.5 * x for x in STEADY], STEADY, "faster", 0),
+        (NOISY, STEADY, "within noise", 0),
+        ([9.0], [1.0], "too few samples", 2),
+        (None, STEADY, "FAILS", 1),
+    ],
+)
+def test_compare_judges_by_ratios_to_a_peer(edited, ours, peer, verdict, status, capsys):
+    def timed(own, theirs):
+        def change(document):
+            del document["rows"][2:]
+            document["rows"][0].update({"samples": own} if own else {"status": "failed"})
+            document["rows"][1].update(samples=theirs)
+
+        return change
+
+    before = edited(timed(STEADY, STEADY), "before.json")
+    assert hvdbench("compare", before, edited(timed(ours, peer))) == status
+    assert capsys.readouterr().out.splitlines()[-1] == f"1 {verdict}"
