@@ -1,6 +1,7 @@
 """`hvdlib strip` on models that the real Horovod saved on two ranks. Horovod is not installed."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -24,6 +25,13 @@ def stripped(strip, horovod_models, tmp_path):
         return str(tmp_path / name)
 
     return run
+
+
+def test_the_models_name_no_folder_of_the_machine_that_made_them(horovod_models):
+    files = [*horovod_models.glob("*/*.pb"), *horovod_models.glob("*/variables/*")]
+    assert files
+    for file in files:
+        assert not re.search(rb"/(home|root|tmp|usr|work)/|site-packages", file.read_bytes()), file
 
 
 @pytest.mark.parametrize("name", ["adam", "sync_batch_norm"])
@@ -79,7 +87,7 @@ def test_the_list_of_ops_is_that_of_the_new_graph(stripped):
     assert listed == sorted({node.op for nodes in bodies for node in nodes})
 
 
-def test_a_v1_model_in_text_serves_and_trains(stripped):
+def test_a_v1_model_serves_and_trains(stripped):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         tf.compat.v1.saved_model.load(session, ["serve"], stripped("session"))
         assert_array_equal(session.run("mul:0", {"x:0": X}), 2 * X)

@@ -1,6 +1,7 @@
-"""Saves the models beside this file, with Horovod 0.28.1 on TensorFlow 2.13.
+r"""Saves the models beside this file, with Horovod 0.28.1 on TensorFlow 2.13.
 
-tox exec -e horovod-tensorflow -- "$PWD"/ci/loopback mpirun -np 2 python "$PWD"/PATH/make.py
+tox exec -e horovod-tensorflow -- \
+    "$PWD"/ci/loopback mpirun -np 2 python "$PWD"/suites/saved_models/horovod/make.py
 """
 
 import json
@@ -64,7 +65,7 @@ class EveryOperation(tf.Module):
 
 
 def session():
-    """A v1 training graph, as text."""
+    """A v1 training graph."""
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as running:
         x = v1.placeholder(tf.float32, [None, 3], "x")
@@ -77,7 +78,7 @@ def session():
         builder = v1.saved_model.Builder(emptied("session"))
         signature = v1.saved_model.predict_signature_def({"x": x}, {"y": y})
         builder.add_meta_graph_and_variables(running, ["serve"], {"serving_default": signature})
-        builder.save(as_text=True)
+        builder.save()
 
 
 hvd.init()
