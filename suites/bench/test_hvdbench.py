@@ -231,7 +231,7 @@ def test_under_mpirun_another_rank_count_is_refused():
 def test_under_hvdrun_its_rank_count_is_used():
     result = run(*ONLY_SHM, "--sizes", "8", launcher=[BIN / "hvdrun", "-np", "3"])
     assert (result.returncode, [wrong(row) for row in result.rows]) == (0, [0])
-    assert "float32, 3 ranks" in result.stdout
+    assert "sum, 3 ranks" in result.stdout
 
 
 @pytest.mark.parametrize(
