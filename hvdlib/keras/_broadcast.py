@@ -15,7 +15,7 @@ from hvdlib._objects import allgather_object, broadcast_object
 from hvdlib._process_set import ProcessSet, global_process_set, usable
 from hvdlib._warnings import warn_caller
 from hvdlib.keras._callback import Callback, Logs, is_member
-from hvdlib.keras._distribution import distribution_of
+from hvdlib.keras._distribution import Distribution, distribution_of
 from hvdlib.keras._flavour import backend_of, keras, keras_of, private
 from hvdlib.keras._optimizer_kinds import build, family, is_built, is_optimizer
 from hvdlib.keras._options import check_process_set
@@ -104,7 +104,11 @@ class BroadcastGlobalVariablesCallback(Callback):
         model = self.model
         if backend_of(keras_of(model)).in_v1_graph():
             self._broadcast()
-        elif self._on_any_rank(not _is_complete(model) or _lacks_slots(model)):
+            return
+        if any(not distribution.has_stepped for distribution in _distributions(model)):
+            # A step that was traced before its optimizer was wrapped would never reduce.
+            model.make_train_function(force=True)
+        if self._on_any_rank(not _is_complete(model) or _lacks_slots(model)):
             self._intercept_first_step()
         else:
             self._build_optimizer()
@@ -167,9 +171,8 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def _shared(self) -> list[Any]:
         optimizers, local = _optimizers(self.model), self._local.identities()
-        for member in (member for optimizer in optimizers for member in family(optimizer)):
-            if distribution := distribution_of(member):
-                local |= distribution.local.identities()
+        for distribution in _distributions(self.model):
+            local |= distribution.local.identities()
         # tf-keras lists its lookup tables among the weights.
         weights = list(filter(is_variable, self.model.weights))
         state = [v for optimizer in optimizers for v in shared_state(optimizer, weights, local)]
@@ -188,6 +191,11 @@ def _lacks_slots(model: Any) -> bool:
 
 def _is_complete(model: Any) -> bool:
     return all(layer.built for layer in private(model, "_flatten_layers")())
+
+
+def _distributions(model: Any) -> list[Distribution]:
+    members = (member for optimizer in _optimizers(model) for member in family(optimizer))
+    return list(filter(None, map(distribution_of, members)))
 
 
 def _optimizers(model: Any) -> list[Any]:

@@ -29,6 +29,7 @@ class Distribution:
         self.applying = False
         # By the variables updated, since one optimizer may take turns between several lists.
         self.windows: dict[tuple[int, ...], Any] = {}
+        self.has_stepped = False
         self._traced = False
 
     def register_local_var(self, var: Any) -> None:
@@ -53,6 +54,7 @@ class Distribution:
         if len(gradients) != len(variables):
             raise ValueError(f"got {len(gradients)} gradients for {len(variables)} variables")
         backend = backend_of(keras_of(outermost))
+        self.has_stepped = True
         self._traced |= backend.is_tracing()
         # Decided here, because sums of gradients no longer show where they came from.
         origins = backend.origins(gradients, variables)

@@ -9,6 +9,7 @@ from keras_adapter.training import (
     assert_close,
     assert_identical_on_ranks,
     before_first_update,
+    randomise,
     state,
     values,
 )
@@ -28,6 +29,15 @@ def test_the_first_update_starts_from_the_roots_weights(trainer, hvd, keras, wor
     optimizer = hvd.DistributedOptimizer(adam([0.5, 0.05][world.rank]))
     model = trainer.train(trainer.model(seed=world.rank), optimizer, data, [broadcast(1)])
     trainer.check(model, trainer.reference(trainer.model(seed=1), adam(0.05), data))
+
+
+def test_an_optimizer_that_is_wrapped_after_a_fit(trainer, hvd, keras, world, broadcast):
+    """The step of the first fit is traced without the reduction."""
+    data, sgd = trainer.data(), keras.optimizers.SGD
+    model = trainer.train(trainer.model(), sgd(0.1), data)
+    hvd.DistributedOptimizer(model.optimizer)
+    trainer.fit(randomise(model, world.rank), data, callbacks=[broadcast(0)])
+    trainer.check(model, trainer.reference(trainer.model(), sgd(0.1), data))
 
 
 def unbuilt(keras, seed, cls=None):
