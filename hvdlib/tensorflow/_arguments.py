@@ -107,8 +107,8 @@ def _factor(value: Any, parameter: str) -> str:
 
 
 def splits(value: Any) -> tf.Tensor:
-    tensor = tf.convert_to_tensor(value, dtype_hint=tf.int32)
+    # A count that does not fit must not wrap round to one that does, as it would with a dtype_hint.
+    tensor = tf.convert_to_tensor(value)
     if not tensor.dtype.is_integer:
         raise TypeError(f"splits must be integers, not {tensor.dtype.name}")
-    # A count that does not fit must not wrap round to one that does.
     return tensor if tensor.dtype == tf.int32 else tf.saturate_cast(tensor, tf.int32)

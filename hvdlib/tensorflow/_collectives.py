@@ -8,12 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from hvdlib._calls import Average, as_group
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _arguments, _ops, _reductions, _schema
+
+_NO_SPLITS = np.empty(0, np.int32)
 
 
 def allreduce(
@@ -32,9 +35,8 @@ def allreduce(
     """`postscale_factor * op(prescale_factor * tensor)` over the ranks; `op` is `Average` if it is
     not given. `IndexedSlices` are gathered, and stay sparse."""
     how = (average, op, prescale_factor, postscale_factor)
-    return _reductions.allreduce([tensor], how, compression, name, ignore_name_scope, process_set)[
-        0
-    ]
+    group = _reductions.allreduce([tensor], how, compression, name, ignore_name_scope, process_set)
+    return group[0]
 
 
 def grouped_allreduce(
@@ -120,7 +122,7 @@ def alltoall(
     """
     even = splits is None
     with _arguments.Checking(process_set, name) as ranks:
-        inputs = [_arguments.dense(tensor), _arguments.splits([] if even else splits)]
+        inputs = [_arguments.dense(tensor), _arguments.splits(_NO_SPLITS if even else splits)]
     rows, received = _ops.collective(
         _schema.ALLTOALL, inputs, name, ignore_name_scope, ranks=ranks, even=even
     )

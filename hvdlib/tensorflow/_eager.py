@@ -46,6 +46,7 @@ _caller = _Caller(_Arrays())
 
 
 def run(op_type: str, inputs: Sequence[tf.Tensor], attributes: dict[str, Any]) -> list[tf.Tensor]:
+    began_in_job = in_job()
     try:
         if op_type == _schema.QUERY:
             return [tf.constant(_answer(**attributes), tf.int32)]
@@ -54,13 +55,13 @@ def run(op_type: str, inputs: Sequence[tf.Tensor], attributes: dict[str, Any]) -
             return _skip(op_type, inputs)
         results = _communicate(op_type, inputs, attributes, process_set)
     except (HorovodInternalError, ValueError) as error:
-        raise translated(error) from error
+        raise translated(error, began_in_job) from error
     dtype = tf.int32 if op_type == _schema.JOIN else None
     return [tf.constant(result, dtype) for result in results]
 
 
-def translated(error: Exception) -> tf.errors.OpError:
-    if isinstance(error, MismatchError) or not _in_job():
+def translated(error: Exception, began_in_job: bool) -> tf.errors.OpError:
+    if isinstance(error, MismatchError) or not began_in_job:
         kind = tf.errors.FailedPreconditionError
     elif isinstance(error, ValueError):
         kind = tf.errors.InvalidArgumentError
@@ -79,7 +80,7 @@ def registered(ranks: Sequence[int]) -> ProcessSet:
     raise unusable(ProcessSet(ranks))
 
 
-def _in_job() -> bool:
+def in_job() -> bool:
     runtime = _runtime.active
     return runtime is not None and not runtime.job.session.inherited()
 
@@ -118,7 +119,7 @@ def _communicate(
 
 
 def _answer(what: str, process_set_id: int, ranks: list[int]) -> int:
-    if what == "included" and not _in_job():
+    if what == "included" and not in_job():
         return _BEFORE_INIT
     if what in ("rank", "local_rank", "local_size"):
         return int(getattr(_queries, what)())

@@ -39,6 +39,11 @@ class Reduction:
             raise ValueError("gradient_predivide_factor needs op=Average")
         if not isinstance(self.process_set, ProcessSet):
             raise unusable(self.process_set)
+        if not all(hasattr(self.compression, name) for name in ("compress", "decompress")):
+            raise ValueError(
+                "compression must have compress() and decompress(), as Compression.fp16 does, "
+                f"not be {self.compression!r}"
+            )
         _check_groups(self.groups)
 
 

@@ -33,6 +33,7 @@ record_gradient: Callable[..., None] = find("eager.backprop", "record_gradient")
 is_recording: Callable[[], bool] = find("eager.backprop", "_must_record_gradient")
 is_saving: Callable[[], bool] = find("saved_model.save_context", "in_save_context")
 is_compiled: Callable[[Any], bool] = find("ops.control_flow_util", "GraphOrParentsInXlaContext")
+source_stack: Callable[[], Iterable[Any]] = find("util.tf_stack", "extract_stack")
 
 _FuncGraph = find("framework.func_graph", "FuncGraph")
 _create_op = find("framework.func_graph", "FuncGraph._create_op_internal")
@@ -42,6 +43,8 @@ _add_control_inputs = find("framework.ops", "Operation._add_control_inputs")
 _run_independently = find(
     "framework.auto_control_deps", "AutomaticControlDependencies.run_independently"
 )
+_DoNotConvert = find("autograph.core.config", "DoNotConvert")
+find("autograph.core.config", "CONVERSION_RULES")
 
 
 def create_op(op_type: str, arguments: dict[str, Any]) -> tf.Operation:
@@ -50,7 +53,10 @@ def create_op(op_type: str, arguments: dict[str, Any]) -> tf.Operation:
 
 def run_in_any_order(operation: tf.Operation) -> None:
     """It still always runs, but `tf.function` does not chain it to the other stateful ops."""
-    manager = getattr(operation.graph, "experimental_acd_manager", None)
+    try:
+        manager = operation.graph.experimental_acd_manager
+    except AttributeError as error:
+        raise unsupported("its graphs lack experimental_acd_manager") from error
     if manager is not None:
         _run_independently(manager, operation)
 
@@ -78,6 +84,5 @@ def observe_function_ops(observer: Callable[[tf.Operation], None]) -> None:
 
 
 def exempt_from_autograph(package: str) -> None:
-    config = "autograph.core.config"
-    rules = (find(config, "DoNotConvert")(package), *find(config, "CONVERSION_RULES"))
-    vars(importlib.import_module(f"tensorflow.python.{config}"))["CONVERSION_RULES"] = rules
+    config = vars(importlib.import_module("tensorflow.python.autograph.core.config"))
+    config["CONVERSION_RULES"] = (_DoNotConvert(package), *config["CONVERSION_RULES"])

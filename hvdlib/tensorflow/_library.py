@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
 import threading
 
-from hvdlib import _native, _queries, _runtime
-from hvdlib.tensorflow import _internals, _schema
+import tensorflow as tf
 
-_FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
+from hvdlib import _native, _queries, _runtime
+from hvdlib.tensorflow import _internals, _schema, _sites
 
 
 def install() -> None:
@@ -20,10 +19,11 @@ def install() -> None:
             _native.register_tensorflow_op(name, *op)
     except RuntimeError as error:
         raise _internals.unsupported(str(error)) from None
-    # So that messages give the program's line, not the framework's.
-    packages = os.path.dirname(os.path.dirname(sys.modules["tensorflow"].__file__ or ""))
-    for framework in _FRAMEWORKS:
-        _native.add_library_folder(os.path.join(packages, framework, ""))
+    _sites.install()
+    # TensorFlow makes an op's error in native code, which turns a KeyboardInterrupt from within
+    # that into a RuntimeError. And this error is what ends the wait after a Ctrl-C.
+    unknown = tf.errors.UnknownError
+    unknown.__init__ = _native.deferring_interrupts(unknown.__init__)
     # Converting it would take seconds, and none of its branches depends on a tensor.
     _internals.exempt_from_autograph("hvdlib")
     _runtime.mirrors.append(_mirror)

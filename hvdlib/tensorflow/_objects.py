@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from hvdlib import _objects
 from hvdlib._errors import HorovodInternalError
 from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib.tensorflow._eager import translated
+from hvdlib.tensorflow._eager import in_job, translated
 
 
 def broadcast_object(
@@ -19,10 +20,8 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The object of `root_rank`. What the other ranks pass is ignored."""
-    try:
+    with _as_tensorflows_errors():
         return _objects.broadcast_object(obj, root_rank, name, process_set)
-    except (HorovodInternalError, ValueError) as error:
-        raise translated(error) from error
 
 
 def broadcast_object_fn(
@@ -41,7 +40,14 @@ def allgather_object(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Every member's object, in rank order."""
-    try:
+    with _as_tensorflows_errors():
         return _objects.allgather_object(obj, name, process_set)
+
+
+@contextmanager
+def _as_tensorflows_errors() -> Iterator[None]:
+    began_in_job = in_job()
+    try:
+        yield
     except (HorovodInternalError, ValueError) as error:
-        raise translated(error) from error
+        raise translated(error, began_in_job) from error

@@ -11,9 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib import _native
 from hvdlib._process_set import ProcessSet, global_process_set, unusable
-from hvdlib.tensorflow import _alone, _eager, _internals, _pairing, _schema
+from hvdlib.tensorflow import _alone, _eager, _internals, _pairing, _schema, _sites, _xla
 
 _NOT_IN_NODE_NAMES = re.compile(r"[^A-Za-z0-9_.-]")
 _differentiating = ContextVar("differentiating", default=False)
@@ -25,7 +24,7 @@ def is_saving() -> bool:
 
 @contextmanager
 def differentiating() -> Iterator[None]:
-    """The gradient of a real node is real even while saving, as TensorFlow keeps it for training."""
+    """A real node's gradient is real even while saving, as TensorFlow keeps it for training."""
     token = _differentiating.set(True)
     try:
         yield
@@ -42,7 +41,7 @@ def ranks_of(process_set: ProcessSet) -> list[int]:
     # A graph may be traced before its set is registered, and saved after it has gone.
     needed_now = tf.executing_eagerly() and process_set._binding is None
     if not process_set.ranks or needed_now or (process_set._stale and not _internals.is_saving()):
-        raise _eager.translated(unusable(process_set))
+        raise _eager.translated(unusable(process_set), _eager.in_job())
     return process_set.ranks
 
 
@@ -72,7 +71,7 @@ def join() -> tf.Tensor:
         return _eager.run(_schema.JOIN, (), {})[0]
     if is_saving():
         return _alone.run(_schema.JOIN, (), {})[0]
-    operation = _add_node(_schema.JOIN, {"site": _encoded(_native.call_site())})
+    operation = _add_node(_schema.JOIN, {"site": _encoded(_sites.of_next_node())})
     _pairing.hold(operation, [_pairing.EVERY_KEY])
     return operation.outputs[0]
 
@@ -101,7 +100,7 @@ def _add_collective(
     arguments = {
         **attributes,
         "per_iteration": _pairing.in_v1_graph(),
-        "site": _encoded(_native.call_site()),
+        "site": _encoded(_sites.of_next_node()),
         "name": f"{op_type}_{_NOT_IN_NODE_NAMES.sub('_', name)}" if name else None,
     }
     if op_type == _schema.ALLTOALL:
@@ -118,12 +117,8 @@ def _encoded(text: str) -> bytes:
 
 
 def _add_node(op_type: str, arguments: dict[str, Any]) -> tf.Operation:
-    if _internals.is_compiled(tf.compat.v1.get_default_graph()):
-        raise NotImplementedError(
-            "XLA cannot compile hvdlib's operations. Use jit_compile=False here, or compile the "
-            "forward and backward passes as a function of their own and communicate outside it"
-        )
+    _xla.refuse_within(tf.compat.v1.get_default_graph())
     with tf.device("/device:CPU:0"):
         operation = _internals.create_op(op_type, arguments)
-    _internals.run_in_any_order(operation)
+    _pairing.release(operation)
     return operation

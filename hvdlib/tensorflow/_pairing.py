@@ -1,9 +1,9 @@
 """Decides which nodes of the ranks' graphs belong together.
 
 A graph runs its nodes in any order, so they pair by a *key*: the name scope, the name, and a count
-of the earlier nodes of this graph with the same two and the same process set. Nothing in it depends on what else the process
-has traced, so a function that is traced again gets the same keys. For that reason scopes lose the
-numbers that make names such as "dense_3" unique.
+of the earlier nodes of this graph with the same two and the same process set. Nothing in it depends
+on what else the process has traced, so a function that is traced again gets the same keys. For that
+reason scopes lose the numbers that make names such as "dense_3" unique.
 
 Two functions, or two calls of one, can then hold the same key. Where both are in one function, the
 later waits for the earlier. In a v1 graph that would run nodes that nobody has fetched, so there a
@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from hvdlib.tensorflow import _internals
+from hvdlib.tensorflow import _internals, _xla
 
 Key = tuple[str, tuple[int, ...]]  # with the ranks of its process set
 
@@ -40,6 +40,8 @@ class _Keys:
     uses: Counter[Key] = field(default_factory=Counter)
     # The latest node that has each key, itself or in a function that it calls.
     holders: dict[Key, tf.Operation] = field(default_factory=dict)
+    # The stateful nodes that do nothing but communicate, and so need not run in program order.
+    released: set[tf.Operation] = field(default_factory=set)
 
 
 def _keys_of(graph: tf.Graph) -> _Keys:
@@ -71,6 +73,12 @@ def may_ignore_name_scope() -> bool:
     return not in_v1_graph()
 
 
+def release(operation: tf.Operation) -> None:
+    """Ranks may have made their nodes in different orders, so these must not be chained."""
+    _keys_of(operation.graph).released.add(operation)
+    _internals.run_in_any_order(operation)
+
+
 def hold(operation: tf.Operation, keys: Iterable[Key]) -> None:
     """Makes the node wait for the earlier ones that have any of its keys."""
     if not operation.graph.building_function or in_v1_graph():
@@ -82,17 +90,33 @@ def hold(operation: tf.Operation, keys: Iterable[Key]) -> None:
     holders.update(held)
 
 
-def _hold_keys_of_callees(operation: tf.Operation) -> None:
-    keys: list[Key] = []
+def _stand_for_callees(operation: tf.Operation) -> None:
+    """Treats a call, branch or loop as it would the nodes within."""
+    callees = _callees(operation)
+    known = [_keys_of(callee) for callee in callees if callee is not None]
+    if not any(keys.released or keys.holders for keys in known):
+        return
+    _xla.refuse_within(operation.graph)
+    if all(map(_only_communicates, callees)):
+        release(operation)
+    if held := [key for keys in known for key in keys.holders]:
+        hold(operation, held)
+
+
+def _callees(operation: tf.Operation) -> list[tf.Graph | None]:
+    functions = []
     for attribute in _FUNCTION_ATTRIBUTES.get(operation.type, ()):
         value = operation.get_attr(attribute)
-        for function in value if isinstance(value, list) else [value]:
-            callee = _internals.function_graph(operation.graph, function.name)
-            if callee is not None:
-                keys += _keys_of(callee).holders
-    if keys:
-        hold(operation, keys)
+        functions += value if isinstance(value, list) else [value]
+    return [_internals.function_graph(operation.graph, function.name) for function in functions]
+
+
+def _only_communicates(graph: tf.Graph | None) -> bool:
+    return graph is not None and all(
+        node in _keys_of(graph).released or (node.op_def and not node.op_def.is_stateful)
+        for node in graph.get_operations()
+    )
 
 
 def install() -> None:
-    _internals.observe_function_ops(_hold_keys_of_callees)
+    _internals.observe_function_ops(_stand_for_callees)

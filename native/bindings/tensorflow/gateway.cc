@@ -43,6 +43,7 @@ const Members& Roster::find(const std::vector<int>& ranks) const {
 
 struct Gateway::Parcel {
   std::function<void()> resume;
+  uint64_t earlier_interrupts = interrupts();
   bool done = false;
   bool handed_over = false;
 };
@@ -106,7 +107,7 @@ bool Gateway::hand_over(const std::shared_ptr<Parcel>& parcel) {
     done = parcel->done;
     if (done && nesting < kMostNesting) return false;
     parcel->handed_over = true;
-    if (handed_over_.fetch_add(1) == 0) known_interrupts_.store(interrupts());
+    if (handed_over_.fetch_add(1) == 0) known_interrupts_.store(parcel->earlier_interrupts);
   }
   if (done) note_done(parcel);
   bell_.ring();

@@ -1,7 +1,5 @@
 #include "bindings/tensorflow/interrupts.h"
 
-#include <pybind11/pybind11.h>
-
 #include <atomic>
 #include <csignal>
 
@@ -43,6 +41,17 @@ bool holds_up_keyboard_interrupt() {
   } catch (const py::error_already_set&) {
     return false;
   }
+}
+
+py::object deferring_interrupts(const py::object& method) {
+  const py::cpp_function wrapper([method](const py::args& arguments, const py::kwargs& options) {
+    const bool pending = PyOS_InterruptOccurred() != 0;  // which also takes it back
+    PyObject* const result = PyObject_Call(method.ptr(), arguments.ptr(), options.ptr());
+    if (pending) PyErr_SetInterrupt();
+    if (result == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  });
+  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(wrapper.ptr()));
 }
 
 }  // namespace hvd::tf

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pybind11/pybind11.h>
+
 #include <cstdint>
 
 // Python raises KeyboardInterrupt on its main thread, which cannot do so while it waits for a
@@ -13,5 +15,8 @@ uint64_t interrupts();
 
 // Whether a KeyboardInterrupt would have to wait for TensorFlow. Takes the GIL.
 bool holds_up_keyboard_interrupt();
+
+// Wraps a method so that a SIGINT from before the call is handled after it, not within.
+pybind11::object deferring_interrupts(const pybind11::object& method);
 
 }  // namespace hvd::tf

@@ -8,6 +8,7 @@
 #include "bindings/session.h"
 #include "bindings/tensorflow/c_api.h"
 #include "bindings/tensorflow/gateway.h"
+#include "bindings/tensorflow/interrupts.h"
 #include "bindings/tensorflow/ops.h"
 #include "bindings/text.h"
 
@@ -60,6 +61,7 @@ void bind(py::module_& module) {
              });
   module.def("attach_tensorflow", &attach);
   module.def("detach_tensorflow", &detach);
+  module.def("deferring_interrupts", &deferring_interrupts);
 }
 
 }  // namespace hvd::tf
