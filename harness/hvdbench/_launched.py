@@ -55,8 +55,11 @@ class LaunchedGroup:
 
     def __init__(self, setup: Setup, world: World, timeout: float) -> None:
         self._world, self._timeout = world, timeout
-        self._folder = tempfile.TemporaryDirectory()
-        place = Place(world.rank, world.size, world.comm.bcast(self._folder.name))
+        # Only torch meets in a folder, and an abort would leave one behind.
+        self._resources, folder = contextlib.ExitStack(), ""
+        if world.rank == 0 and setup.library == "torch":
+            folder = self._resources.enter_context(tempfile.TemporaryDirectory())
+        place = Place(world.rank, world.size, world.comm.bcast(folder))
         with self._guard(f"starting {setup.library}", max(timeout, _START_SECONDS)):
             self._worker = Worker(setup.message(), place)
 
@@ -68,7 +71,7 @@ class LaunchedGroup:
             return list(self._world.comm.allgather(reply))
 
     def close(self) -> None:
-        with self._guard("finishing", self._timeout), self._folder:
+        with self._guard("finishing", self._timeout), self._resources:
             self._worker.library.dispose()
             self._world.comm.Barrier()
 

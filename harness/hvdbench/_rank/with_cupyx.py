@@ -35,7 +35,7 @@ class Cupyx(Library):
         if self._comm is None:
             raise Unsupported("CuPy cannot load NCCL")
         if dtype in _NOT_CARRIED:
-            raise Unsupported(f"has no {collective} of {dtype}")
+            raise Unsupported(f"its {collective} is not measured on {dtype}")
 
     def barrier(self) -> None:
         self._world.Barrier()

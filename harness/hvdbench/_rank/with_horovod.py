@@ -30,7 +30,7 @@ class Horovod(HorovodInterface):
 
     def require(self, collective: str, dtype: str) -> None:
         if dtype not in _CARRIED:
-            raise Unsupported(f"has no {collective} of {dtype}")
+            raise Unsupported(f"its {collective} is not measured on {dtype}")
 
     def barrier(self) -> None:
         self._world.Barrier()

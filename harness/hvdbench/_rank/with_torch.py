@@ -35,7 +35,7 @@ class TorchDistributed(Library):
 
     def require(self, collective: str, dtype: str) -> None:
         if dtype in _NOT_CARRIED or ("complex" in dtype and collective == "reducescatter"):
-            raise Unsupported(f"has no {collective} of {dtype}")
+            raise Unsupported(f"its {collective} is not measured on {dtype}")
 
     def barrier(self) -> None:
         self._dist.barrier()
