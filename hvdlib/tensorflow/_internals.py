@@ -34,6 +34,9 @@ is_recording: Callable[[], bool] = find("eager.backprop", "_must_record_gradient
 is_saving: Callable[[], bool] = find("saved_model.save_context", "in_save_context")
 is_compiled: Callable[[Any], bool] = find("ops.control_flow_util", "GraphOrParentsInXlaContext")
 source_stack: Callable[[], Iterable[Any]] = find("util.tf_stack", "extract_stack")
+# A base class whose objects are checkpointed as the one that its __init__ was given.
+CheckpointedAsAnother = find("trackable.base_delegate", "DelegatingTrackableMixin")
+find("training.optimizer", "Optimizer._create_or_restore_slot_variable")
 
 _FuncGraph = find("framework.func_graph", "FuncGraph")
 _create_op = find("framework.func_graph", "FuncGraph._create_op_internal")

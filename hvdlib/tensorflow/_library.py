@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import signal
 import sys
 import threading
+from typing import Any
 
 import tensorflow as tf
 
@@ -20,10 +23,7 @@ def install() -> None:
     except RuntimeError as error:
         raise _internals.unsupported(str(error)) from None
     _sites.install()
-    # TensorFlow makes an op's error in native code, which turns a KeyboardInterrupt from within
-    # that into a RuntimeError. And this error is what ends the wait after a Ctrl-C.
-    unknown = tf.errors.UnknownError
-    unknown.__init__ = _native.deferring_interrupts(unknown.__init__)
+    _defer_interrupts(tf.errors.UnknownError)
     # Converting it would take seconds, and none of its branches depends on a tensor.
     _internals.exempt_from_autograph("hvdlib")
     _runtime.mirrors.append(_mirror)
@@ -37,6 +37,16 @@ def holds_up_keyboard_interrupt() -> bool:
         return False
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return frame is not None and frame.f_globals.get("__name__", "").startswith("tensorflow.")
+
+
+def _defer_interrupts(error_class: Any) -> None:
+    """This error ends a graph's wait after Ctrl-C. TensorFlow makes it in native code, which turns
+    a KeyboardInterrupt from within its `__init__` into a RuntimeError."""
+    # No Python code may run first, yet pickling needs the signature. A cache of size 0 is a native
+    # method that can carry one.
+    method: Any = functools.lru_cache(0)(_native.deferring_interrupts(error_class.__init__))
+    method.__signature__ = inspect.signature(error_class.__init__)
+    error_class.__init__ = method
 
 
 def _mirror() -> None:

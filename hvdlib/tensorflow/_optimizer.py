@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdlib._calls import Adasum, Average
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib.tensorflow import _provenance
+from hvdlib.tensorflow import _internals, _provenance
 from hvdlib.tensorflow._gradient_reduction import Reduction, groups_from, reduce_gradients
 
 _Optimizer = tf.compat.v1.train.Optimizer
@@ -68,7 +68,7 @@ def DistributedOptimizer(
     )
 
 
-class _Distributed(_Optimizer):  # type: ignore[misc,valid-type]
+class _Distributed(_internals.CheckpointedAsAnother, _Optimizer):  # type: ignore[misc,valid-type,name-defined]
     def __init__(
         self,
         optimizer: Any,
@@ -78,9 +78,9 @@ class _Distributed(_Optimizer):  # type: ignore[misc,valid-type]
         passes: int,
         average_passes: bool,
     ) -> None:
-        super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
+        _internals.CheckpointedAsAnother.__init__(self, optimizer)
+        _Optimizer.__init__(self, use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer = optimizer
-        self._track_trackable(optimizer, "optimizer")
         self._reduction = reduction
         self._passes = passes
         self._average_passes = average_passes
@@ -110,6 +110,9 @@ class _Distributed(_Optimizer):  # type: ignore[misc,valid-type]
 
     def variables(self) -> list[Any]:
         return list(self._optimizer.variables())
+
+    def _create_or_restore_slot_variable(self, *args: Any, **kwargs: Any) -> None:
+        self._optimizer._create_or_restore_slot_variable(*args, **kwargs)
 
     def _combine(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
         return reduce_gradients(gradients, variables, self._reduction, self._local_variables)

@@ -2,10 +2,10 @@
 
     hvdrun -np 2 python suites/tensorflow_adapter/graph_overhead.py
 
-A function holds a chain of allreduces, each of which needs the one before. The time for each is what
-the chain takes beyond a chain of one. Its overhead is that time, less the time of the same allreduce
-on a NumPy array. The contenders take turns, so that a noisy machine slows them alike. A turn's time
-is that of its slowest rank, and the figures are medians over the turns.
+A function holds a chain of allreduces, each of which needs the one before. The time for each is
+what the chain takes beyond a chain of one. Its overhead is that time, less the time of the same
+allreduce on a NumPy array. The contenders take turns, so that a noisy machine slows them alike. A
+turn's time is that of its slowest rank, and the figures are medians over the turns.
 """
 
 import argparse
