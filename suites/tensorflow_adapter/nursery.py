@@ -1,8 +1,8 @@
 """Runs a function as every rank of a new job, like `lifecycle.whole_jobs`.
 
 Importing TensorFlow takes seconds, so one process does that, and the ranks are forked from it. They
-have neither started TensorFlow's threads nor imported hvdlib. Taking TensorFlow apart costs a second,
-so only a rank that raises or calls `sys.exit` does that.
+have neither started TensorFlow's threads nor imported hvdlib. Taking TensorFlow apart costs a
+second, so only a rank that raises or calls `sys.exit` does that.
 """
 
 import atexit

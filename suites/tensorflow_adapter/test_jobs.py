@@ -180,13 +180,12 @@ def test_horovods_modules_resolve_to_hvdlibs(jobs):
         import horovod.keras.callbacks
         import horovod.tensorflow as hvd
         import horovod.tensorflow.keras.callbacks
+        import hvdlib.tensorflow.keras.callbacks
         from horovod.tensorflow.compression import Compression
         from horovod.tensorflow.functions import broadcast_variables
         from horovod.tensorflow.keras import DistributedOptimizer
         from horovod.tensorflow.mpi_ops import size_op
         from horovod.tensorflow.sync_batch_norm import SyncBatchNormalization
-
-        import hvdlib.tensorflow.keras.callbacks
 
         assert hvd is hvdlib.tensorflow
         assert horovod.keras is hvd.keras is hvdlib.keras
