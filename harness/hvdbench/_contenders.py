@@ -62,7 +62,7 @@ class Contender:
             found[f"{mpi.vendor} in {mpi.python}"] = f"{mpi.version}, mpi4py {mpi.mpi4py}"
         if arrays in ("torch", "cupy"):
             wheels = (arrays, f"{arrays}-cuda12x", f"{arrays}-cuda13x")
-            found[arrays] = next(filter(None, map(installed_version, wheels)), None)
+            found[arrays] = next(filter(None, map(installed_version, wheels)), "of unknown version")
         return found
 
 

@@ -1,7 +1,7 @@
 """The flags of hvdbench."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -19,7 +19,7 @@ class Options:
     outputs: Outputs
 
 
-def _on_each_device(names: dict[str, tuple[str, ...]]) -> str:
+def _on_each_device(names: Mapping[str, tuple[str, ...]]) -> str:
     return f"of {', '.join(names['cpu'])}; on cuda, of {', '.join(names['cuda'])}"
 
 

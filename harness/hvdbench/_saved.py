@@ -56,7 +56,7 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
         raise ValueError(f"{where} should be of type {base.__name__}")
     if base in (int, float) and not (0 <= value < 2**63 and math.isfinite(value)):
         raise ValueError(f"{where} is out of range")
-    if base is list:
+    if isinstance(value, list):
         return [_convert(each, get_args(kind)[0], f"{where}[{i}]") for i, each in enumerate(value)]
     return value
 

@@ -1,13 +1,17 @@
 """The checks catch libraries that move the wrong data. Rank 1 of 2 is played in this process."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from hvdbench._rank import with_mpi4py
 from hvdbench._rank.arrays import Arrays
 from hvdbench._rank.cases import Exchange, Sums
 from hvdbench._rank.data import contribution
 from hvdbench._rank.library import Library, repeated
 from hvdbench._rank.resnet import gradient_counts
+from hvdbench._rank.worker import Worker
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -81,6 +85,30 @@ def test_training_without_averaged_gradients_is_wrong():
 
     assert Training(Pretender(), "transformer", alone=True).check() == 0
     assert Training(Pretender(), "transformer", alone=False).check() > 10**6
+
+
+def test_a_sample_covers_the_work_that_its_calls_enqueue_and_no_other(monkeypatch):
+    class Gpu(Arrays):
+        """A call costs nothing until it is waited for, and then a second."""
+
+        clock = queued = 0
+
+        def enqueue(self, array):
+            self.queued += 1
+            return array
+
+        def wait(self):
+            self.clock, self.queued = self.clock + self.queued, 0
+
+    library = Pretender((gpu := Gpu()).enqueue)
+    library.arrays, library.barrier = gpu, lambda: gpu.enqueue(None)
+    monkeypatch.setattr(with_mpi4py, "load", lambda *_: library)
+    worker = Worker({"library": "mpi4py", "device": "cuda"}, None)
+    case = {"operation": "allreduce", "dtype": "int8", "count": 1, "style": "", "depth": 1}
+    worker.answer({"step": "prepare", "row": "", "case": case}, list)
+    with monkeypatch.context() as patch:
+        patch.setattr("hvdbench._rank.worker.time", SimpleNamespace(perf_counter=lambda: gpu.clock))
+        assert worker.answer({"step": "time", "row": "", "calls": 1203}, list) == {"seconds": 1}
 
 
 def test_the_burst_is_resnet_50():

@@ -29,7 +29,7 @@ class Arrays:
         return array
 
     def wait(self) -> None:
-        """Return when the device has done all its work, on every stream."""
+        """Return when the device has done the work that this thread has given it."""
 
 
 class SharedArrays(Arrays):
@@ -71,7 +71,11 @@ class CupyArrays(Arrays):
         self._cupy = importlib.import_module("cupy")
 
     def holds(self, dtype: str) -> bool:
-        return dtype != "bfloat16" or int(self._cupy.__version__.split(".")[0]) >= 14
+        try:
+            self.empty(1, dtype)
+        except (TypeError, ValueError):  # Older releases lack bfloat16.
+            return False
+        return True
 
     def empty(self, count: int, dtype: str) -> Any:
         return self._cupy.empty(count, np.dtype(dtype))
@@ -85,7 +89,7 @@ class CupyArrays(Arrays):
         return array
 
     def wait(self) -> None:
-        self._cupy.cuda.Device().synchronize()
+        self._cupy.cuda.get_current_stream().synchronize()
 
 
 class TensorflowArrays(Arrays):
