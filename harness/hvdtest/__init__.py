@@ -6,6 +6,18 @@ Ranks import this package before pytest starts, hence PYTEST_DONT_REWRITE.
 from hvdtest._errors import InjectedFaultError, PeerStoppedError
 from hvdtest._faults import Fault
 from hvdtest._gpus import Gpu, SimulatedGpus
+from hvdtest._hosts import Host, Hosts, HostsUnavailableError, simulated_hosts
 from hvdtest._world import World
 
-__all__ = ["Fault", "Gpu", "InjectedFaultError", "PeerStoppedError", "SimulatedGpus", "World"]
+__all__ = [
+    "Fault",
+    "Gpu",
+    "Host",
+    "Hosts",
+    "HostsUnavailableError",
+    "InjectedFaultError",
+    "PeerStoppedError",
+    "SimulatedGpus",
+    "World",
+    "simulated_hosts",
+]

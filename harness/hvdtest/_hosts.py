@@ -1,0 +1,264 @@
+"""Simulated hosts on one machine: namespaces whose veth pairs meet on a bridge.
+
+A host has its own network, hostname, processes, /etc/hosts and /dev/shm, and shares all other
+files. The bridge is in a namespace too, so the machine's own network is neither changed nor
+reachable. No namespace has a name: each lasts as long as a *holder*, a process that reads a pipe
+from this one. However this process ends, the holders end, and the kernel removes everything else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+_TOOLS_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+_PATIENCE = 60
+_HOLD = "read -r pid _ </proc/self/stat; {setup}\necho $pid; trap '' CHLD; exec cat"
+_FURNISH = """
+hostname {name}
+mount -t proc proc /proc
+mount -t tmpfs shm /dev/shm
+mount --bind {folder}/hosts /etc/hosts
+mount -t sysfs sysfs {folder}/sys
+for part in class/net devices/virtual/net; do mount --bind {folder}/sys/$part /sys/$part; done
+ip link set lo up
+"""
+_SSHD_CONFIG = """
+HostKey "{folder}/key"
+AuthorizedKeysFile "{folder}/key.pub"
+Port {port}
+AddressFamily inet
+PidFile none
+StrictModes no
+UsePAM no
+PasswordAuthentication no
+KbdInteractiveAuthentication no
+PermitUserRC no
+SetEnv "HOME={folder}"
+"""
+_SSH_CONFIG = """
+IdentityFile "{folder}/key"
+IdentitiesOnly yes
+IdentityAgent none
+UserKnownHostsFile "{folder}/known_hosts"
+GlobalKnownHostsFile /dev/null
+UpdateHostKeys no
+KexAlgorithms curve25519-sha256
+"""
+
+
+class HostsUnavailableError(Exception):
+    """This machine cannot simulate hosts. The message says why."""
+
+
+def _tool(name: str, package: str) -> str:
+    if found := shutil.which(name, path=_TOOLS_PATH):
+        return found
+    raise HostsUnavailableError(f"{name} is not installed (Debian's package {package})")
+
+
+def _run(command: Sequence[str], text: str = "") -> None:
+    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=_PATIENCE)
+    if done.returncode:
+        raise HostsUnavailableError(f"{shlex.join(command)} failed: {done.stderr.strip()}")
+
+
+def _hold(stack: contextlib.ExitStack, unshare: Sequence[str], setup: str = ":") -> int:
+    """Starts a holder, and returns its pid as this process sees it."""
+    holder = stack.enter_context(
+        subprocess.Popen(
+            [*unshare, "bash", "-ec", _HOLD.format(setup=setup)],
+            env={"PATH": _TOOLS_PATH},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+    )
+    assert holder.stdout is not None
+    if not (pid := holder.stdout.readline()):
+        raise HostsUnavailableError(f"cannot make namespaces: {holder.communicate()[1].strip()}")
+    return int(pid)
+
+
+def _enter(pid: int, *kinds: str) -> list[str]:
+    user = ["--user", "--preserve-credentials"] if os.geteuid() else []
+    return [_tool("nsenter", "util-linux"), f"--target={pid}", *user, *kinds]
+
+
+def _ip(pid: int, *commands: str) -> None:
+    _run([*_enter(pid, "--net"), _tool("ip", "iproute2"), "-batch", "-"], "\n".join(commands))
+
+
+class Host:
+    """`addresses[n]` belongs to the interface `eth{n}`, and `name` resolves to the first."""
+
+    def __init__(self, name: str, addresses: Sequence[str], holder: int, switch: int) -> None:
+        self.name = name
+        self.addresses = tuple(addresses)
+        self.address = addresses[0]
+        self._holder = holder
+        self._switch = switch
+        self._namespace = os.readlink(f"/proc/{holder}/ns/pid")
+        self._pidfd = os.pidfd_open(holder)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def command(self, *words: str | os.PathLike[str]) -> list[str]:
+        """What runs `words` here, in the caller's folder and environment. With none, a prefix.
+
+        The process that it starts stays outside the host, and passes on the exit status but no
+        signal. To signal what runs inside, use `processes`.
+        """
+        enter = shlex.join(_enter(self._holder, "--net", "--uts", "--mount", "--pid"))
+        return ["sh", "-c", f'exec {enter} env -C "$PWD" "$@"', "sh", *map(os.fspath, words)]
+
+    def processes(self) -> dict[int, list[str]]:
+        """The command line of everything that runs here, by the pid that the caller can signal."""
+        found = {}
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with contextlib.suppress(OSError):
+                if pid != self._holder and os.readlink(f"/proc/{pid}/ns/pid") == self._namespace:
+                    words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[:-1]
+                    found[pid] = list(map(os.fsdecode, words))
+        return {pid: words for pid, words in found.items() if words}
+
+    def sent_bytes(self, interface: str = "eth0") -> int:
+        return self._counters(interface)[8]
+
+    def received_bytes(self, interface: str = "eth0") -> int:
+        return self._counters(interface)[0]
+
+    def cut(self) -> None:
+        """Drops every packet to or from this host. Its interfaces stay up, and nobody is told."""
+        _ip(self._switch, *(f"link set dev {port} nomaster" for port in self._ports()))
+
+    def mend(self) -> None:
+        ports = enumerate(self._ports())
+        _ip(self._switch, *(f"link set dev {port} master bridge{n}" for n, port in ports))
+
+    def kill(self) -> None:
+        """As a power cut: every process dies, and no peer sees a connection close."""
+        self.cut()
+        signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+    def _close(self) -> None:
+        # Closing its pipe is not enough if a fork of this process holds a copy.
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        os.close(self._pidfd)
+
+    def _ports(self) -> list[str]:
+        return [f"{self.name}-{n}" for n in range(len(self.addresses))]
+
+    def _plug_in(self) -> None:
+        outside, inside = [], []
+        for n, (port, address) in enumerate(zip(self._ports(), self.addresses, strict=True)):
+            outside.append(f"link add name {port} type veth peer name eth{n} netns {self._holder}")
+            outside.append(f"link set dev {port} master bridge{n} up")
+            inside += [f"address add {address}/24 dev eth{n}", f"link set dev eth{n} up"]
+        _ip(self._switch, *outside)
+        _ip(self._holder, *inside)
+
+    def _counters(self, interface: str) -> list[int]:
+        for line in Path(f"/proc/{self._holder}/net/dev").read_text().splitlines():
+            name, _, numbers = line.partition(":")
+            if name.strip() == interface:
+                return list(map(int, numbers.split()))
+        raise ValueError(f"{self.name} has no interface {interface!r}")
+
+
+class Hosts(list[Host]):
+    """`folder` holds their keys and configuration."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def environment(self, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
+        """With an `ssh` first on PATH that knows these hosts' keys and never reads ~/.ssh."""
+        return {**inherited, "PATH": f"{self.folder}/bin:{inherited.get('PATH', os.defpath)}"}
+
+    def mpich(self, slots: Sequence[int], mpirun: str = "mpirun") -> list[str]:
+        """The words before a program that MPICH runs on `slots[n]` ranks of each host.
+
+        It needs `ssh=True`. Left to itself, MPICH would notice that the hosts share a kernel, and
+        go around the links.
+        """
+        places = ",".join(f"{host.name}:{n}" for host, n in zip(self, slots, strict=False) if n)
+        return self[0].command(
+            *(mpirun, "-launcher", "ssh", "-launcher-exec", f"{self.folder}/bin/ssh"),
+            *("-genv", "UCX_TLS", "tcp,self", "-genv", "UCX_NET_DEVICES", "eth0"),
+            *("-hosts", places, "-np", str(sum(slots))),
+        )
+
+    def _serve_ssh(self, port: int) -> None:
+        sshd, ssh = _tool("sshd", "openssh-server"), _tool("ssh", "openssh-client")
+        if os.geteuid():
+            raise HostsUnavailableError("sshd cannot separate privileges unless it is run by root")
+        key = self.folder / "key"
+        _run([_tool("ssh-keygen", "openssh-client"), "-qN", "", "-t", "ed25519", "-f", str(key)])
+        (self.folder / "known_hosts").write_text("* " + key.with_suffix(".pub").read_text())
+        (self.folder / "sshd_config").write_text(_SSHD_CONFIG.format(folder=self.folder, port=port))
+        (self.folder / "ssh_config").write_text(_SSH_CONFIG.format(folder=self.folder))
+        client = shlex.join([ssh, "-F", f"{self.folder}/ssh_config"])
+        (self.folder / "bin/ssh").write_text(f'#!/bin/sh\nexec {client} "$@"\n')
+        (self.folder / "bin/ssh").chmod(0o700)
+        # sshd becomes a daemon before it binds, so only its log tells when it listens.
+        start = (
+            "mount -t tmpfs -o mode=755 run /run; mkdir /run/sshd; mkfifo /run/log; "
+            '"$0" -D -e -f "$1" >/run/log 2>&1 </dev/null & exec </run/log; '
+            'while read -r line; do case $line in "Server listening"*) '
+            "exec 3<&0; cat <&3 >/dev/null 2>&1 & exit; esac; echo $line >&2; done; exit 1"
+        )
+        for host in self:
+            _run(host.command("sh", "-ec", start, sshd, self.folder / "sshd_config"))
+
+
+@contextlib.contextmanager
+def simulated_hosts(
+    count: int, *, ssh: bool = False, ssh_port: int = 22, networks: int = 1
+) -> Iterator[Hosts]:
+    """Hosts named host0, host1, ..., with one interface on each of `networks` separate networks.
+
+    With `ssh`, each runs a real sshd. Raises `HostsUnavailableError` where they cannot be made.
+    Whatever still runs on them is killed at the end.
+    """
+    unshare = _tool("unshare", "util-linux")
+    _tool("ip", "iproute2")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdtest-hosts-")))
+        for part in ("bin", "sys"):
+            (folder / part).mkdir()
+        plan = {f"host{h}": [f"10.77.{n}.{h + 1}" for n in range(networks)] for h in range(count)}
+        names = "".join(f"{addresses[0]} {name}\n" for name, addresses in plan.items())
+        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        switch = _hold(stack, [unshare, *(["--map-root-user"] if os.geteuid() else []), "--net"])
+        stack.callback(os.kill, switch, signal.SIGKILL)
+        _ip(switch, *(f"link add name bridge{n} up type bridge" for n in range(networks)))
+        isolate = [
+            *_enter(switch, "--net"),
+            unshare,
+            "--net",
+            "--uts",
+            "--mount",
+            "--pid",
+            "--fork",
+        ]
+        hosts = Hosts(folder)
+        for name, addresses in plan.items():
+            setup = _FURNISH.format(name=name, folder=shlex.quote(str(folder)))
+            hosts.append(host := Host(name, addresses, _hold(stack, isolate, setup), switch))
+            stack.callback(host._close)
+            host._plug_in()
+        if ssh:
+            hosts._serve_ssh(ssh_port)
+        yield hosts

@@ -1,0 +1,63 @@
+"""The simulated hosts themselves: what the other tests here rely on."""
+
+import os
+import select
+import subprocess
+import sys
+
+import pytest
+
+from lifecycle.whole_jobs import clean_environment, tool
+
+pytestmark = pytest.mark.ranks(1)
+
+
+def output(command, **options):
+    return subprocess.check_output(command, text=True, input="", timeout=60, **options)
+
+
+def test_ssh_crosses_the_link_unless_it_is_cut(make_hosts, tmp_path):
+    first, second = hosts = make_hosts(ssh=True)
+    assert (
+        output(first.command("sh", "-c", "hostname; pwd"), cwd=tmp_path) == f"host0\n{tmp_path}\n"
+    )
+    ssh = first.command("ssh", "-o", "ConnectTimeout=1", "host1", "hostname")
+    second.cut()
+    with pytest.raises(subprocess.CalledProcessError):
+        output(ssh, env=hosts.environment())
+    second.mend()
+    assert output(first.command("ssh", "host1", "hostname"), env=hosts.environment()) == "host1\n"
+    assert min(second.sent_bytes(), first.received_bytes()) > 1000
+
+
+def test_mpich_sends_its_data_over_the_link(make_hosts):
+    mpirun = tool("mpirun")
+    if "HYDRA" not in output([mpirun, "--version"]):
+        pytest.skip("needs MPICH's mpirun")
+    hosts = make_hosts(ssh=True)
+    source = """if True:
+        from mpi4py import MPI
+        MPI.COMM_WORLD.Bcast(bytearray(4 << 20))
+        if names := MPI.COMM_WORLD.gather(MPI.Get_processor_name()):
+            print(*names)
+    """
+    command = [*hosts.mpich([2, 1], mpirun), sys.executable, "-c", source]
+    assert output(command, env=clean_environment()) == "host0 host0 host1\n"
+    assert hosts[1].received_bytes() >= 4 << 20
+
+
+def test_nothing_outlives_a_crashed_owner(make_hosts, tmp_path):
+    make_hosts(1)
+    source = """if True:
+        import hvdtest, subprocess, sys
+        with hvdtest.simulated_hosts(1) as (host,):
+            subprocess.run(host.command("setsid", "-f", "sleep", "600"))
+            print(*host.processes(), flush=True)
+            sys.stdin.read()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", source], env=env, **pipes) as owner:
+        with open(os.pidfd_open(int(owner.stdout.readline()))) as sleeper:
+            owner.kill()
+            assert select.select([sleeper], [], [], 60)[0]
