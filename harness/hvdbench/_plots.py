@@ -79,7 +79,8 @@ def _grid(x: _Axis, y: _Axis, sizes: Sequence[int], ticks: Sequence[float]) -> I
         label = f"{tick:,.0f}" if tick >= 1000 else f"{tick:g}"
         yield _text(_LEFT - 6, y.place(tick) + 4, label, 'text-anchor="end"')
     last = -math.inf
-    for size in sizes:
+    powers = [size for size in sizes if size.bit_count() == 1]
+    for size in powers if len(powers) > 2 else sizes:
         if x.place(size) - last >= 56:  # Room for a label.
             last = x.place(size)
             yield f'<path d="M{last} {_TOP}V{_BOTTOM}" stroke="#e3e3e3"/>'

@@ -104,11 +104,16 @@ def test_a_sample_covers_the_work_that_its_calls_enqueue_and_no_other(monkeypatc
     library.arrays, library.barrier = gpu, lambda: gpu.enqueue(None)
     monkeypatch.setattr(with_mpi4py, "load", lambda *_: library)
     worker = Worker({"library": "mpi4py", "device": "cuda"}, None)
+    signs = []
     case = {"operation": "allreduce", "dtype": "int8", "count": 1, "style": "", "depth": 1}
     worker.answer({"step": "prepare", "row": "", "case": case}, list)
     with monkeypatch.context() as patch:
         patch.setattr("hvdbench._rank.worker.time", SimpleNamespace(perf_counter=lambda: gpu.clock))
         assert worker.answer({"step": "time", "row": "", "calls": 1203}, list) == {"seconds": 1}
+        # A sample that is slow but advancing says so, or a busy host would count as a hang.
+        patch.setattr("hvdbench._rank.worker.time.perf_counter", lambda: gpu.clock + gpu.queued)
+        worker.answer({"step": "time", "row": "", "calls": 5000}, lambda: signs.append(True))
+    assert len(signs) >= 10
 
 
 def test_the_burst_is_resnet_50():

@@ -1,0 +1,44 @@
+"""`--device cuda` on the simulated driver, NCCL and CuPy. Its peers cannot run on those."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+toolchain = pytest.importorskip("gpu.toolchain")
+pytestmark = pytest.mark.ranks(1)
+
+
+@pytest.fixture
+def hvdbench(tmp_path):
+    libraries = toolchain.simulated_libraries()
+    environment = os.environ | {
+        "LD_LIBRARY_PATH": os.pathsep.join(str(library.parent) for library in libraries),
+        "PYTHONPATH": str(toolchain.HERE / "simulator"),
+        "SIMULATED_NCCL_FOLDER": str(tmp_path),
+        "HVDLIB_NCCL_LIBRARY": str(libraries[1]),
+    }
+
+    def run(flags):
+        command = [sys.executable, "-m", "hvdbench", "--device", "cuda", *flags.split()]
+        how = {"cwd": tmp_path, "env": environment, "timeout": 120}
+        return subprocess.run(command, stderr=subprocess.PIPE, text=True, **how)
+
+    return run
+
+
+def test_every_collective_on_cupy_arrays(hvdbench, tmp_path):
+    flags = "-np 2 --collectives all --sizes 40k --arrays cupy --peers cupyx --repeats 1"
+    assert hvdbench(f"{flags} --json results.json").returncode == 0
+    report = json.loads((tmp_path / "results.json").read_text())
+    rows = [(row["device"], row["contender"], row["status"]) for row in report["rows"]]
+    assert rows == [("cuda", "hvdlib nccl, cupy", "ok"), ("cuda", "cupyx NCCL", "missing")] * 5
+    assert report["machine"]["GPUs"]
+
+
+def test_more_ranks_than_gpus_are_refused(hvdbench):
+    result = hvdbench("-np 100")
+    assert result.returncode == 2
+    assert "100 ranks need a GPU each" in result.stderr
