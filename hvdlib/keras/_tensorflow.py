@@ -87,13 +87,13 @@ def in_v1_graph() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 
-def run_in_session(fetches: Any) -> Any:
+def run_in_session(fetches: Any, feeds: dict[tf.Tensor, Any] | None = None) -> Any:
     session = tf.compat.v1.get_default_session()
     if session is None and (library := sys.modules.get("tf_keras")):
         session = private(library.src.backend, "get_session", library)()
     if session is None:
         raise RuntimeError("in a v1 graph, call this within `with session.as_default():`")
-    return session.run(fetches)
+    return session.run(fetches, feeds)
 
 
 def reduce(
@@ -153,17 +153,21 @@ def get_number(variable: Any) -> float:
 set_number = write
 
 
-def scaler(variables: list[Any]) -> Callable[[float], None]:
-    @tf.function(input_signature=[tf.TensorSpec([])], autograph=False)  # type: ignore[untyped-decorator]
-    def scale(factor: tf.Tensor) -> None:
-        for variable in map(native, variables):
-            variable.assign(variable * tf.cast(factor, variable.dtype))
+def scaler(variables: list[Any]) -> Callable[[float], Any]:
+    def scale(factor: tf.Tensor) -> tf.Tensor:
+        updates = [
+            variable.assign(variable * tf.cast(factor, variable.dtype), read_value=False)
+            for variable in map(native, variables)
+        ]
+        with tf.control_dependencies([op for op in updates if op is not None]):
+            return tf.identity(factor)
 
-    if not in_v1_graph():
-        return scale  # type: ignore[no-any-return]
-    fed = tf.compat.v1.placeholder(tf.float32, [])
-    run = sys.modules["tf_keras"].backend.function([fed], [tf.identity(fed)], updates=[scale(fed)])
-    return lambda factor: run([factor])
+    if in_v1_graph():
+        fed = tf.compat.v1.placeholder(tf.float32, [])
+        done = scale(fed)
+        return lambda factor: run_in_session(done, {fed: factor})
+    traced: Callable[[float], Any] = tf.function(scale, [tf.TensorSpec([])], autograph=False)
+    return traced
 
 
 def trace_step(model: Any, batches: Any) -> None:

@@ -1,5 +1,6 @@
 """The same tests serve every flavour of Keras; `test_flavours.py` runs them for the other two.
 
+Tracing is what takes the time, so a test of logic that flavours share is for only some of them.
 Keras is imported by fixtures only, so that collecting the tests costs other suites nothing.
 """
 
@@ -20,8 +21,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    markers = {item: item.get_closest_marker("flavours") for item in items}
-    items[:] = [item for item, marker in markers.items() if not marker or FLAVOUR in marker.args]
+    items[:] = [
+        item
+        for item in items
+        if all(FLAVOUR in marker.args for marker in item.iter_markers("flavours"))
+    ]
 
 
 @pytest.fixture

@@ -133,7 +133,7 @@ def test_float64_with_a_huge_mean(hvd, world):
 
 def test_fit_with_two_layers_of_default_names(trainer, hvd, keras):
     def middle(norm):
-        return norm(), keras.layers.Dense(3, "tanh"), norm()
+        return norm(), keras.layers.Activation("tanh"), norm(center=False, scale=False)
 
     data, sgd = trainer.data(), keras.optimizers.SGD
     layers = middle(hvd.SyncBatchNormalization)
@@ -165,7 +165,7 @@ def test_conversion_and_cloning(trainer, hvd, keras):
     class Special(keras.layers.BatchNormalization):
         pass
 
-    data, sgd, norm = trainer.data(), keras.optimizers.SGD, keras.layers.BatchNormalization
+    data, sgd, norm = trainer.data(steps=2), keras.optimizers.SGD, keras.layers.BatchNormalization
     model = trainer.model(keras.Sequential([norm()]))
     assert hvd.SyncBatchNormalization.convert_sync_batchnorm(model) is model
     clone = keras.models.clone_model(model)

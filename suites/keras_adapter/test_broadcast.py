@@ -56,8 +56,14 @@ def unbuilt(keras, seed, cls=None):
     return Subclassed()
 
 
-@pytest.mark.parametrize("eagerly", EAGERLY)
-@pytest.mark.parametrize("built_on_root", [False, True])
+@pytest.mark.parametrize(
+    ("eagerly", "built_on_root"),
+    [
+        (False, False),
+        (False, True),
+        pytest.param(True, False, marks=only("tensorflow", "tf_keras")),
+    ],
+)
 def test_a_model_that_is_not_built(trainer, hvd, keras, world, broadcast, eagerly, built_on_root):
     data, adam = trainer.data(), keras.optimizers.Adam
     model = unbuilt(keras, world.rank)
@@ -155,6 +161,7 @@ def slots_moved_by(trainer, cls, model, kernel):
     return [not np.array_equal(*pair) for pair in zip(*states, strict=True)]
 
 
+@only("tensorflow", "torch")
 @pytest.mark.parametrize("eagerly", EAGERLY)
 def test_a_local_layer_that_is_not_built(trainer, hvd, keras, world, broadcast, eagerly):
     data = trainer.data(steps=1)
@@ -166,6 +173,7 @@ def test_a_local_layer_that_is_not_built(trainer, hvd, keras, world, broadcast, 
     assert_close(model.get_weights(), roots.get_weights()[:2] + own.get_weights()[2:], 0)
 
 
+@only("tensorflow", "torch")
 def test_local_variables_may_differ_in_shape(trainer, hvd, keras, world, broadcast):
     def fit(local):
         optimizer = hvd.PartialDistributedOptimizer(keras.optimizers.Adam(), local_layers=local)

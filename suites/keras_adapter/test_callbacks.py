@@ -6,6 +6,7 @@ import pytest
 from keras_adapter.training import BATCH, assert_close, numpy
 
 pytestmark = pytest.mark.ranks(2)
+only = pytest.mark.flavours
 
 
 def test_metrics_weighted_by_sample_count_are_those_of_all_data(trainer, hvd, keras, world):
@@ -70,6 +71,7 @@ def test_schedule(trainer, hvd, keras, arguments, expected):
     assert rates == pytest.approx(expected)
 
 
+@only("tensorflow", "torch")
 @pytest.mark.parametrize(
     ("epochs", "expected"), [(2, [5, 6, 7, 8, 8, 8]), (1.5, [16 / 3, 20 / 3, 8, 8, 8, 8])]
 )
@@ -84,8 +86,8 @@ def test_warmup(trainer, hvd, keras, world, capsys, epochs, expected):
     ("kind", "correct"),
     [
         ("current", True),
-        ("current", False),
-        pytest.param("legacy", True, marks=pytest.mark.flavours("tf_keras")),
+        pytest.param("current", False, marks=only("torch")),
+        pytest.param("legacy", True, marks=only("tf_keras")),
     ],
 )
 def test_momentum_correction(trainer, hvd, keras, kind, correct):

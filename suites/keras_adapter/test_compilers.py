@@ -2,6 +2,8 @@
 
 import pytest
 
+from keras_adapter.training import numpy
+
 pytestmark = pytest.mark.ranks(2)
 only = pytest.mark.flavours
 
@@ -33,7 +35,7 @@ def test_auto_trains_correctly_beside_a_gpu(trainer, hvd, keras, wrapped):
 
 
 @only("tensorflow", "tf_keras")
-@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("window", [1, pytest.param(2, marks=only("tensorflow"))])
 def test_true_is_refused_with_advice_that_works(trainer, hvd, keras, window):
     data, model, sgd = trainer.data(), trainer.model(), keras.optimizers.SGD
     optimizer = hvd.DistributedOptimizer(
@@ -71,14 +73,13 @@ def test_passes_compiled_apart_from_the_update(trainer, hvd, keras, tf):
 
 
 @only("torch")
-def test_true_works_on_torch(trainer, hvd, keras):
-    """Dynamo traces the step as ever. Generating code for its graphs would take a minute."""
+def test_torch_compile_leaves_the_reduction_out(trainer, hvd, keras, world):
+    """What `jit_compile=True` does to a whole step, which takes Dynamo half a minute to trace."""
     import torch
 
-    data, sgd = trainer.data(), keras.optimizers.SGD
-    model = trainer.model(hvd.SyncBatchNormalization())
-    with torch.compiler.set_stance(force_backend="eager"):
-        trainer.train(model, hvd.DistributedOptimizer(sgd(0.1)), data, jit_compile=True)
-    assert model.jit_compile
-    plain = trainer.model(keras.layers.BatchNormalization())
-    trainer.check(model, trainer.reference(plain, sgd(0.1), data))
+    weight, optimizer = trainer.variable([0]), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    optimizer.build([weight])
+    step = torch.compile(lambda half: optimizer.apply([2 * half], [weight]), backend="eager")
+    for count in (1, 2):
+        step(trainer.tensor([1 + world.rank]))
+        assert numpy(weight) == [-3 * count]

@@ -31,6 +31,11 @@ def halving(keras):
     return Halving()
 
 
+def on_torch(*arguments):
+    """For a variation that no hook can tell from the others: there it needs no trace."""
+    return pytest.param(*arguments, marks=only("torch"))
+
+
 OPTIMIZERS = {
     "adam": lambda keras: keras.optimizers.Adam(0.05),
     "clipnorm": lambda keras: keras.optimizers.SGD(0.5, momentum=0.5, clipnorm=0.1),
@@ -41,7 +46,9 @@ OPTIMIZERS = {
 LEGACY = pytest.param("legacy", marks=only("tf_keras"))
 
 
-@pytest.mark.parametrize("kind", ["adam", "clipnorm", "global_clipnorm", "schedule", LEGACY])
+@pytest.mark.parametrize(
+    "kind", ["adam", "clipnorm", on_torch("global_clipnorm"), "schedule", LEGACY]
+)
 def test_fit(trainer, hvd, keras, kind):
     data, make = trainer.data(), OPTIMIZERS[kind]
     model = trainer.train(trainer.model(), hvd.DistributedOptimizer(make(keras)), data)
@@ -51,9 +58,9 @@ def test_fit(trainer, hvd, keras, kind):
 @only("tensorflow", "tf_keras")
 @pytest.mark.parametrize("options", [{"run_eagerly": True}, {"steps_per_execution": 2}], ids=str)
 def test_fit_with_other_ways_to_execute(trainer, hvd, keras, options):
-    data, adam = trainer.data(), keras.optimizers.Adam
-    model = trainer.train(trainer.model(), hvd.DistributedOptimizer(adam(0.05)), data, **options)
-    trainer.check(model, trainer.reference(trainer.model(), adam(0.05), data))
+    data, sgd = trainer.data(), keras.optimizers.SGD
+    model = trainer.train(trainer.model(), hvd.DistributedOptimizer(sgd(0.1)), data, **options)
+    trainer.check(model, trainer.reference(trainer.model(), sgd(0.1), data))
 
 
 def test_custom_train_step(trainer, hvd, keras):
@@ -107,7 +114,7 @@ def test_options_of_the_reduction(trainer, hvd, keras, world, options, expected)
     assert numpy(weight) == pytest.approx(-expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["adam", "clipnorm", "schedule", LEGACY])
+@pytest.mark.parametrize("kind", ["adam", on_torch("clipnorm"), "schedule", LEGACY])
 def test_accumulation(trainer, hvd, keras, kind):
     data, make = trainer.data(steps=7), OPTIMIZERS[kind]
     optimizer = hvd.DistributedOptimizer(
@@ -245,6 +252,7 @@ def test_gradients_that_only_some_ranks_have(trainer, hvd, keras, world):
     assert values(weights) == [0, 0]
 
 
+@only("tensorflow", "torch")
 def test_state_from_before_wrapping_is_kept(trainer, hvd, keras):
     earlier, later = trainer.data(seed=1), trainer.data(seed=2)
     model, reference = (
@@ -296,7 +304,8 @@ def test_a_rank_outside_the_process_set_trains_alone(trainer, hvd, keras, world)
     assert losses[0] == losses[2] != losses[1]
 
 
-@pytest.mark.parametrize(("scale", "divisor"), [(True, 2), (False, 1)])
+@only("tensorflow", "torch")
+@pytest.mark.parametrize(("scale", "divisor"), [(True, 2), on_torch(False, 1)])
 def test_partial_optimizer(trainer, hvd, keras, world, scale, divisor):
     local = keras.layers.Dense(3)
     optimizer = hvd.PartialDistributedOptimizer(

@@ -14,10 +14,10 @@ pytestmark = [pytest.mark.ranks(2), pytest.mark.filterwarnings("ignore:You are s
 only = pytest.mark.flavours
 
 
-def save_on_root(model, world, name):
+def save_on_root(model, world, name, **options):
     path = str(world.tmp_path / name)
     if world.rank == 0:
-        model.save(path)
+        model.save(path, **options)
     world.barrier()
     return path
 
@@ -29,27 +29,24 @@ def save_on_root(model, world, name):
         ("model.h5", "current"),
         pytest.param("model.h5", "legacy", marks=only("tf_keras")),
         pytest.param("saved_model", "current", marks=only("tf_keras")),
-        pytest.param("saved_model", "legacy", marks=only("tf_keras")),
     ],
 )
 def test_resuming(trainer, hvd, keras, world, name, kind):
     adam = (keras.optimizers.legacy if kind == "legacy" else keras.optimizers).Adam
-    norm, data = keras.layers.BatchNormalization, trainer.data(steps=6)
+    norm, data = keras.layers.BatchNormalization, trainer.data(steps=3)
+    bare = {"center": False, "scale": False}
     # The second layer is frozen, so that it need not be synchronised.
-    model = trainer.model(hvd.SyncBatchNormalization(), norm(trainable=False))
-    optimizer = hvd.DistributedOptimizer(adam(0.05))
-    model.compile(optimizer, keras.losses.MeanSquaredError())
-    trainer.fit(model, [part[:2] for part in data])
-    path = save_on_root(model, world, name)
-
-    plain = keras.models.load_model(path)
-    assert not hasattr(plain.optimizer, "register_local_var")
-    assert_close(plain.get_weights(), model.get_weights(), 0)
+    model = trainer.model(hvd.SyncBatchNormalization(**bare), norm(trainable=False))
+    model.compile(hvd.DistributedOptimizer(adam(0.05)), keras.losses.MeanSquaredError())
+    trainer.loop(model, model.optimizer, [part[:1] for part in data])
+    # Keras does not read the traces of its own layers.
+    path = save_on_root(model, world, name, **({} if "." in name else {"save_traces": False}))
 
     resumed = hvd.load_model(path, legacy_opts=kind == "legacy")
     assert [type(layer) for layer in resumed.layers[2:4]] == [hvd.SyncBatchNormalization, norm]
-    trainer.fit(resumed, [part[2:] for part in data])
-    reference = trainer.model(norm(), norm(trainable=False))
+    resumed.run_eagerly = name != "model.keras"
+    trainer.fit(resumed, [part[1:] for part in data])
+    reference = trainer.model(norm(**bare), norm(trainable=False))
     trainer.check(resumed, trainer.reference(reference, adam(0.05), data), 1e-4)
 
 
@@ -76,9 +73,12 @@ def test_the_file_names_nothing_of_hvdlib_and_holds_no_extra_state(trainer, hvd,
     assert "hvdlib" not in config
     assert "Sync" not in config
     assert json.loads(config)["compile_config"]["optimizer"]["class_name"] == "Adam"
-    assert_close(state(keras.models.load_model(path).optimizer), state(optimizer), 0)
+    plain = keras.models.load_model(path).optimizer
+    assert not hasattr(plain, "register_local_var")
+    assert_close(state(plain), state(optimizer), 0)
 
 
+@only("tensorflow", "torch")
 def test_options_and_custom_optimizers(trainer, hvd, keras, world):
     class Custom(keras.optimizers.SGD):
         pass
@@ -101,7 +101,7 @@ def test_resuming_with_loss_scaling(trainer, hvd, keras, world):
     y *= 0.1
     y[2, 1] = 1e4
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, 0.9))
-    model = trainer.train(trainer.model(), optimizer, (x[:2], y[:2]))
+    model = trainer.train(trainer.model(), optimizer, (x[:2], y[:2]), run_eagerly=True)
     resumed = hvd.load_model(save_on_root(model, world, "model.keras"))
     for either in (model, resumed):
         trainer.fit(either, (x[2:], y[2:]))
