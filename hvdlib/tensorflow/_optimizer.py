@@ -197,12 +197,16 @@ class _CombinesUpdates(_Distributed):
         starts = [self._own_variable("start", variable) for variable in shared]
         number = self._count_pass()
 
+        def remember() -> Any:
+            # Reading a reference variable gives its very memory, which the step will overwrite.
+            return _after_assigning(starts, [tf.raw_ops.DeepCopy(x=v.read_value()) for v in shared])
+
         def combine() -> Any:
             changes = [v.read_value() - start for start, v in zip(starts, shared, strict=True)]
             combined = reduce_gradients(changes, shared, self._reduction, name="updates")
             return _after_assigning(shared, list(map(tf.add, starts, combined)))
 
-        with _after(_when(tf.equal(number, 0), lambda: _after_assigning(starts, shared))):
+        with _after(_when(tf.equal(number, 0), remember)):
             update = self._optimizer.apply_gradients(pairs, global_step)
         with _after(update):
             return tf.group(_when(tf.equal(number, self._passes - 1), combine), name=name)
