@@ -27,7 +27,7 @@ _WORTH_ALIGNING = 1 << 16
 class _Arrays(NumpyArrays):
     """TensorFlow takes over an aligned array, and copies any other."""
 
-    def empty(self, like: Array, shape: tuple[int, ...]) -> tuple[Array, object]:
+    def empty(self, like: Array, shape: Sequence[int]) -> tuple[Array, object]:
         if like.nbytes < _WORTH_ALIGNING:
             return super().empty(like, shape)
         memory = np.empty(int(np.prod(shape)) * like.itemsize + _ALIGNMENT, np.uint8)

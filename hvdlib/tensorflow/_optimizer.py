@@ -68,7 +68,7 @@ def DistributedOptimizer(
     )
 
 
-class _Distributed(_internals.CheckpointedAsAnother, _Optimizer):  # type: ignore[misc,valid-type,name-defined]
+class _Distributed(_internals.CheckpointedAsAnother, _Optimizer):  # type: ignore[misc,valid-type]
     def __init__(
         self,
         optimizer: Any,

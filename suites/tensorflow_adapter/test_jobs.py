@@ -160,6 +160,23 @@ def test_the_adapter_may_be_imported_after_init_and_refuses_a_forked_child(jobs,
         assert "forked" in error.message
 
 
+def test_an_mpi_for_one_thread_serves_eager_calls_and_refuses_graphs(jobs, join):
+    def program(rank):
+        import mpi4py
+
+        for name in ("RANK", "SIZE", "SECRET"):
+            del os.environ[f"HVDLIB_{name}"]
+        os.environ["HVDLIB_BACKEND"] = "mpi"
+        mpi4py.rc.thread_level = "funneled"
+        from mpi4py import MPI  # noqa: F401
+
+        return join("eager")[1](), caught(join("function")[1])
+
+    ((total, error),) = jobs(program, 1)
+    assert (total, type(error)) == (1, tf.errors.FailedPreconditionError)
+    assert "thread_level='multiple'" in error.message
+
+
 def test_a_missing_function_of_the_c_api_is_named_with_the_version(jobs):
     def program(rank):
         from numpy.linalg import _umath_linalg
