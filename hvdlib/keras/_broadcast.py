@@ -116,7 +116,7 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def _intercept_first_step(self) -> None:
         """No callback is told what the batches look like, and building takes that."""
-        model = self.model
+        model: Any = self.model
         # A fit that failed before its first step has left its interception behind.
         train_function = getattr(model.train_function, "intercepted", model.train_function)
         library = keras_of(model)

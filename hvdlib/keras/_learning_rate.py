@@ -121,7 +121,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         steps_per_epoch: int | None = None,
         verbose: int = 0,
     ) -> None:
-        if not isinstance(warmup_epochs, numbers.Real) or warmup_epochs < 0:
+        if not isinstance(warmup_epochs, float | numbers.Real) or warmup_epochs < 0:
             raise ValueError(f"warmup_epochs must be a number, and not negative: {warmup_epochs!r}")
         super().__init__(
             initial_lr, self._ramp, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
