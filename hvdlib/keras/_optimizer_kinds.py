@@ -29,7 +29,8 @@ def family(optimizer: Any) -> list[Any]:
     """The optimizer and all those that it delegates to."""
     if scales_loss(optimizer):
         return [optimizer, *family(optimizer.inner_optimizer)]
-    if isinstance(optimizer, getattr(keras_of(optimizer).optimizers, "MultiOptimizer", ())):
+    multi: Any = getattr(keras_of(optimizer).optimizers, "MultiOptimizer", ())
+    if isinstance(optimizer, multi):
         return [optimizer, *optimizer.optimizers]
     return [optimizer]
 
