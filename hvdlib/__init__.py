@@ -54,6 +54,7 @@ from hvdlib._queries import (
     size,
 )
 from hvdlib._registration import add_process_set, remove_process_set
+from hvdlib._run import run as run  # Not in __all__, which every framework's module repeats.
 from hvdlib._shared_arrays import empty
 from hvdlib._timeline import start_timeline, stop_timeline
 

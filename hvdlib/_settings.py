@@ -14,7 +14,7 @@ from hvdlib import _native
 T = TypeVar("T")
 
 # These say which job a process belongs to, and are read by the bootstrap.
-_IDENTITY = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET", "HVDLIB_RANKS", "HVDLIB_OWNER")
+_IDENTITY = [f"HVDLIB_{name}" for name in ("RANK", "SIZE", "SECRET", "ADDRESS", "RANKS", "OWNER")]
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _NUMBER = r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*"
 _SECONDS_IN = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -81,6 +81,7 @@ class Settings:
     pull_threshold: int | None = _setting(None, _byte_count, shared=True)
     timeline: str = _setting("", _timeline_path, shared=True, horovod=True)
     host_id: str = _setting("", str)
+    network_interfaces: str = _setting("", str)
     allow_gpu_sharing: bool = _setting(False, _switch)
     start_timeout: float = _setting(120.0, _seconds, horovod=True)
     stall_check_disable: bool = _setting(False, _switch, horovod=True)

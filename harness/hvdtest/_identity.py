@@ -27,7 +27,7 @@ _MPI_IDENTITY = re.compile(
     """,
     re.VERBOSE,
 )
-_HVDLIB_IDENTITY = re.compile(r"HVDLIB_(RANK|SIZE|SECRET|RANKS|OWNER)")
+_HVDLIB_IDENTITY = re.compile(r"HVDLIB_(RANK|SIZE|SECRET|ADDRESS|RANKS|OWNER)")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import socket
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hvdlib._bootstrap.deadline import Deadline
@@ -18,6 +18,7 @@ from hvdlib._errors import PeerLostError
 _OWN = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET")
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_FD", "PMIX_RANK", "PMIX_NAMESPACE")
+_OTHER_PLACES = ("TORCHELASTIC_RUN_ID", "SLURM_PROCID", "SLURM_STEP_ID")
 
 
 @dataclass(frozen=True)
@@ -26,22 +27,35 @@ class Identity:
 
     rank: int = 0
     size: int = 1
-    secret: str = ""
+    secret: str = field(default="", repr=False)
+    launcher: str = "hvdrun"
 
 
 def own_identity() -> Identity | None:
-    """What `hvdrun` set, if it started this process."""
+    """What the innermost launcher set, unless the job is to start through MPI."""
     rank, size, secret = (os.environ.get(variable, "").strip() for variable in _OWN)
-    if not rank and not size:
-        return None
+    if rank or size:
+        own = Identity(*_place("HVDLIB_RANK", "HVDLIB_SIZE"), secret)
+        if not secret and own.size > 1:
+            raise ValueError("HVDLIB_SECRET must be set, to one random string on all ranks")
+        return own
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        return Identity(*_place("RANK", "WORLD_SIZE"), secret, "torchrun")
+    # Slurm has no secret to offer, so only the user's can replace MPI.
+    if secret and "SLURM_STEP_NUM_TASKS" in os.environ and os.environ.keys().isdisjoint(_MPI_RANKS):
+        step = ascii((secret, os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_STEP_ID")))
+        return Identity(*_place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), step, "srun")
+    return None
+
+
+def _place(rank_variable: str, size_variable: str) -> tuple[int, int]:
+    rank, size = (os.environ.get(name, "").strip() for name in (rank_variable, size_variable))
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
         raise ValueError(
-            f"HVDLIB_RANK={rank!r} and HVDLIB_SIZE={size!r} must be whole numbers, "
+            f"{rank_variable}={rank!r} and {size_variable}={size!r} must be whole numbers, "
             "with the rank below the size"
         )
-    if not secret and int(size) > 1:
-        raise ValueError("HVDLIB_SECRET must be set, to one random string on all ranks")
-    return Identity(int(rank), int(size), secret)
+    return int(rank), int(size)
 
 
 def claimed_mpi_size() -> tuple[str, int] | None:
@@ -61,15 +75,9 @@ def in_mpi_job() -> bool:
     return claim[1] > 1 if claim else "PMIX_RANK" in os.environ
 
 
-def refuse_unknown_launcher() -> None:
-    """Such processes would each train alone, as rank 0 of 1."""
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise ValueError("hvdlib cannot start under torchrun; use hvdrun or mpirun")
-
-
 def claim_identity() -> None:
     """Stops this process's children, which inherit its variables, from joining as this rank."""
-    values = [os.environ.get(variable) for variable in (*_OWN, *_MPI_SIZES, *_MPI_RANKS)]
+    values = list(map(os.environ.get, (*_OWN, *_MPI_SIZES, *_MPI_RANKS, *_OTHER_PLACES)))
     fingerprint = hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
     pid, _, claimed = os.environ.get("HVDLIB_OWNER", "").partition(":")
     if claimed == fingerprint and pid != str(os.getpid()):

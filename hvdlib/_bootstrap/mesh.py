@@ -2,29 +2,24 @@
 
 Each rank listens, connects to the lower ranks and accepts the higher ones. Ranks of one host use
 abstract Unix sockets, which leave no file behind; their names derive from the job's secret, so no
-server is needed to find them. A connection counts only once it has sent a token that also derives
-from the secret, and nothing else that it sends is read before that.
+server is needed to find them. A connection counts only once both ends have proved the secret.
 """
 
 from __future__ import annotations
 
-import hmac
-import json
 import os
-import selectors
 import socket
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from io import BytesIO
 from typing import Any
 
+from hvdlib._bootstrap import frames, proof
 from hvdlib._bootstrap.deadline import Deadline
 from hvdlib._errors import PeerLostError
 
-_TOKEN_BYTES = 32
-_LENGTH = struct.Struct("=I")
 _CREDENTIALS = struct.Struct("=iII")
-_MOST_STRANGERS = 64
 
 
 class Mesh:
@@ -50,25 +45,22 @@ class Mesh:
             return
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self._address(self._rank))
-            listener.listen(self._size + _MOST_STRANGERS)
+            listener.listen(socket.SOMAXCONN)
             for peer in range(self._rank):
                 with self._talking_to(peer):
                     self._peers[peer] = self._dial(peer, remote.get(peer))
-                    self._peers[peer].sendall(self._token(self._rank, peer))
             self._accept([listener] if tcp is None else [listener, tcp])
 
     def allgather(self, record: Any) -> list[Any]:
-        data = json.dumps(record).encode()
+        frame = frames.pack(record)
         for peer, link in self._peers.items():
             with self._talking_to(peer):
-                link.sendall(_LENGTH.pack(len(data)) + data)
+                link.sendall(frame)
         records = []
         for peer in range(self._size):
-            if peer == self._rank:
-                records.append(json.loads(data))
-            else:
-                (length,) = _LENGTH.unpack(self._receive(peer, _LENGTH.size))
-                records.append(json.loads(self._receive(peer, length)))
+            read = BytesIO(frame).read if peer == self._rank else self._peers[peer].recv
+            with self._talking_to(peer):
+                records.append(frames.receive(read)[0])
         return records
 
     def broadcast_descriptor(self, fd: int) -> int:
@@ -87,7 +79,8 @@ class Mesh:
             source, target = ((self._rank + step) % self._size for step in (-distance, distance))
             with self._talking_to(source):
                 self._peers[source].sendall(b"?")
-            self._receive(target, 1)
+            with self._talking_to(target):
+                frames.read_exactly(self._peers[target].recv, 1)
             self._give_descriptor(target, fd)
             fds[source] = self._take_descriptor(source)
         return fds
@@ -115,14 +108,11 @@ class Mesh:
         self._resources.callback(os.close, fds[0])
         return fds[0]
 
-    def _derive(self, purpose: str) -> bytes:
-        return hmac.digest(self._secret, purpose.encode(), "sha256")
-
     def _address(self, rank: int) -> str:
-        return "\0hvdlib-" + self._derive(f"address {rank}").hex()[:32]
+        return "\0hvdlib-" + proof.derive(self._secret, f"address {rank}").hex()[:32]
 
-    def _token(self, caller: int, listener: int) -> bytes:
-        return self._derive(f"token {caller} {listener}")
+    def _key(self, listener: int) -> bytes:
+        return proof.derive(self._secret, f"listener {listener}")
 
     @contextmanager
     def _talking_to(self, peer: int) -> Iterator[None]:
@@ -136,66 +126,42 @@ class Mesh:
             raise PeerLostError(f"init failed: lost rank {peer} ({error})", [peer]) from None
 
     def _dial(self, peer: int, address: tuple[str, int] | None) -> socket.socket:
-        if address is not None:
-            link = socket.create_connection(address, self._deadline.remaining([peer]))
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return self._resources.enter_context(link)
-        link = self._resources.enter_context(socket.socket(socket.AF_UNIX))
-        link.settimeout(self._deadline.remaining([peer]))
+        if address is None:
+            return self._dial_locally(peer)
+        try:
+            link = proof.call(
+                address, self._key(peer), self._rank, self._deadline.remaining([peer])
+            )
+        except OSError as error:
+            raise PeerLostError(
+                f"init failed: cannot reach rank {peer} at {address[0]}:{address[1]} ({error}). "
+                "If that is the wrong network, set HVDLIB_NETWORK_INTERFACES",
+                [peer],
+            ) from None
+        return self._resources.enter_context(link)
+
+    def _dial_locally(self, peer: int) -> socket.socket:
         while True:
-            try:
-                link.connect(self._address(peer))
-            except (ConnectionRefusedError, BlockingIOError):
-                self._deadline.pause([peer])
-            else:
-                return link
+            with ExitStack() as attempt:
+                link = attempt.enter_context(socket.socket(socket.AF_UNIX))
+                link.settimeout(self._deadline.remaining([peer]))
+                try:
+                    link.connect(self._address(peer))
+                    proof.prove(link, self._key(peer), self._rank)
+                except (ConnectionRefusedError, BlockingIOError, proof.TurnedAwayError):
+                    pass  # It is not there yet, has given up for now, or is beset by strangers.
+                else:
+                    self._resources.enter_context(attempt.pop_all())
+                    return link
+            self._deadline.pause([peer])
 
     def _accept(self, listeners: list[socket.socket]) -> None:
-        awaited = {self._token(p, self._rank): p for p in range(self._rank + 1, self._size)}
-        strangers: dict[socket.socket, bytes] = {}
-        with selectors.DefaultSelector() as selector, ExitStack() as cleanup:
-
-            @cleanup.callback
-            def close_strangers() -> None:
-                for link in strangers:
-                    link.close()
-
-            def judge(link: socket.socket) -> None:
-                selector.unregister(link)
-                if (peer := awaited.pop(strangers.pop(link), None)) is None:
-                    link.close()
-                else:
-                    self._peers[peer] = self._resources.enter_context(link)
-
-            for listener in listeners:
-                selector.register(listener, selectors.EVENT_READ, listener)
+        awaited = set(range(self._rank + 1, self._size))
+        with closing(proof.Gate(listeners, self._key(self._rank), self._size)) as gate:
             while awaited:
-                for key, _ in selector.select(self._deadline.interval(awaited.values())):
-                    if key.data in strangers:
-                        more = _read_some(key.data, _TOKEN_BYTES - len(strangers[key.data]))
-                        strangers[key.data] += more
-                        if not more or len(strangers[key.data]) == _TOKEN_BYTES:
-                            judge(key.data)
-                    elif key.data in listeners:
-                        if len(strangers) > self._size + _MOST_STRANGERS:
-                            judge(next(iter(strangers)))
-                        link, _ = key.data.accept()
-                        strangers[link] = b""
-                        selector.register(link, selectors.EVENT_READ, link)
-
-    def _receive(self, peer: int, count: int) -> bytes:
-        """Exactly `count` bytes: what follows them belongs to the native session."""
-        data = b""
-        with self._talking_to(peer):
-            while len(data) < count:
-                if not (more := self._peers[peer].recv(count - len(data))):
-                    raise ConnectionError("it closed the connection")
-                data += more
-        return data
-
-
-def _read_some(link: socket.socket, count: int) -> bytes:
-    try:
-        return link.recv(count)
-    except OSError:
-        return b""
+                for peer, link in gate.admit(self._deadline.interval(sorted(awaited))):
+                    if peer in awaited:
+                        awaited.remove(peer)
+                        self._peers[peer] = self._resources.enter_context(link)
+                    else:
+                        link.close()

@@ -20,7 +20,8 @@ try:
 except (ImportError, RuntimeError) as error:
     raise ValueError(
         f"this job needs MPI, but mpi4py cannot be loaded ({error}). Install it and an MPI "
-        "(pip install mpi4py mpich), or start the job with hvdrun"
+        "(pip install mpi4py mpich), or start the job with hvdrun, "
+        "or with srun --mpi=none and a random HVDLIB_SECRET"
     ) from error
 
 _RECORD_BYTES = 1024

@@ -8,14 +8,14 @@ import secrets
 import socket
 import sys
 import threading
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hvdlib import _native
-from hvdlib._bootstrap import host, identity
+from hvdlib._bootstrap import addresses, host, identity
 from hvdlib._bootstrap.deadline import Deadline
+from hvdlib._bootstrap.meeting import connect_hosts, connect_without_mpi
 from hvdlib._bootstrap.mesh import Mesh
 from hvdlib._devices.visible import uuids_for_peers
 from hvdlib._errors import (
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 # In the order of the engine's FailureKind.
 _ERRORS = (MismatchError, PeerLostError, StallError, HorovodInternalError)
-# Counts each job's starts, so that a rank that is ahead never connects to a peer's previous one.
-_starts: Counter[tuple[str, tuple[int, ...]]] = Counter()
 
 
 @dataclass(frozen=True)
@@ -108,43 +106,34 @@ def _connect(
     alone = own.size == 1 if own else not launched_by_mpi
     if not alone:
         identity.claim_identity()
-    elif own is None:
-        identity.refuse_unknown_launcher()
 
     if is_communicator(comm) or launched_by_mpi or (alone and settings.backend == "mpi"):
         from hvdlib._bootstrap.mpi import join_job
 
         mpi = join_job(comm, deadline)
-        return mpi.rank, _connect_through(mpi, own_host, deadline, resources), mpi
+        return mpi.rank, _connect_through(mpi, settings, own_host, deadline, resources), mpi
 
     own = own or identity.Identity()
     members = identity.chosen_ranks(comm, own.rank, own.size)
-    secret = ascii((own.secret, members, _starts[own.secret, members])).encode()
-    rank = members.index(own.rank)
-    mesh = Mesh(rank, len(members), secret, deadline, resources)
-    with identity.watching_peers(own.secret, members, rank, deadline):
-        mesh.connect({}, None)
-    # Only now, so that a rank that tries again after a timeout still meets its late peer.
-    _starts[own.secret, members] += 1
-    return rank, mesh, None
+    mesh = connect_without_mpi(own, members, own_host, settings, deadline, resources)
+    return members.index(own.rank), mesh, None
 
 
-def _connect_through(mpi: MpiJob, own_host: str, deadline: Deadline, resources: ExitStack) -> Mesh:
+def _connect_through(
+    mpi: MpiJob, settings: Settings, own_host: str, deadline: Deadline, resources: ExitStack
+) -> Mesh:
     own = {"host": own_host, "name": socket.gethostname(), "secret": secrets.token_hex()}
     records = mpi.allgather(own, deadline)
+
+    def find_door() -> addresses.Door:
+        if settings.network_interfaces:
+            return addresses.on_interface(settings.network_interfaces)
+        one_machine = all(record["name"] == own["name"] for record in records)
+        return addresses.LOOPBACK if one_machine else addresses.Door("", own["name"])
+
     mesh = Mesh(mpi.rank, mpi.size, records[0]["secret"].encode(), deadline, resources)
-    if all(record["host"] == own_host for record in records):
-        mesh.connect({}, None)
-        return mesh
-    one_machine = all(record["name"] == own["name"] for record in records)
-    with socket.create_server(("127.0.0.1" if one_machine else "", 0), backlog=mpi.size) as tcp:
-        ports = mpi.allgather(tcp.getsockname()[1], deadline)
-        remote = {
-            peer: ("127.0.0.1" if one_machine else record["name"], ports[peer])
-            for peer, record in enumerate(records)
-            if record["host"] != own_host
-        }
-        mesh.connect(remote, tcp)
+    hosts = [record["host"] for record in records]
+    connect_hosts(mesh, hosts, own_host, find_door, lambda door: mpi.allgather(door, deadline))
     return mesh
 
 

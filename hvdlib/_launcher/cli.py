@@ -1,48 +1,143 @@
 """The command line of hvdrun."""
 
 import argparse
-import contextlib
 import os
-from collections.abc import Sequence
+import shlex
+import shutil
+import warnings
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 
-from hvdlib._launcher.environment import rank_environments
-from hvdlib._launcher.job import StartError, run_job
+from hvdlib import _features
+from hvdlib._errors import name_ranks
+from hvdlib._launcher.carriers import find_mpirun
+from hvdlib._launcher.config import read_config
+from hvdlib._launcher.environment import job_environment
+from hvdlib._launcher.flags import SETTINGS, make_parser
+from hvdlib._launcher.hosts import Host, parse_hosts, place_ranks, read_hostfile
+from hvdlib._launcher.job import run_job
 from hvdlib._launcher.outcome import judge
+from hvdlib._launcher.output import say
+from hvdlib._launcher.plan import Plan
+from hvdlib._launcher.ranks import StartError
+from hvdlib._settings import Settings, read_settings
 
 
-def _rank_count(text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if (count := int(text)) >= 1:
-            return count
-    raise argparse.ArgumentTypeError(f"expected a whole number of ranks, 1 or more, got {text!r}")
+def _usable_mpirun() -> str | None:
+    return find_mpirun() if find_spec("mpi4py") else None
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="hvdrun",
-        usage="hvdrun -np N command [argument ...]",
-        description="Run a command as the ranks of one hvdlib job on this host. Needs no MPI.",
-        epilog="The exit status is that of the rank that failed first, or 0.",
-        allow_abbrev=False,
+def _describe_build() -> str:
+    mpi = _usable_mpirun() is not None
+    sections = {
+        "Frameworks": {
+            "TensorFlow": find_spec("tensorflow"),
+            "Keras": find_spec("keras"),
+            "PyTorch": find_spec("torch"),
+        },
+        "Controllers": {"MPI": mpi, "Gloo (hvdlib's own, by ssh)": shutil.which("ssh")},
+        "Tensor Operations": {
+            "Shared memory": True,
+            "TCP": True,
+            "MPI": mpi,
+            "NCCL": _features.nccl_built(),
+        },
+    }
+    lines = [f"hvdlib v{version('hvdlib')}:"]
+    for title, rows in sections.items():
+        lines += ["", f"Available {title}:"]
+        lines += [f"    [{'X' if present else ' '}] {name}" for name, present in rows.items()]
+    return "\n".join(lines)
+
+
+def _read_quietly(environment: Mapping[str, str]) -> Settings:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The ranks will warn of unknown variables.
+        return read_settings(environment)
+
+
+def _settings(options: argparse.Namespace) -> dict[str, str]:
+    variables = {}
+    for flag, (setting, unit, _) in SETTINGS.items():
+        if (value := getattr(options, setting)) is None:
+            continue
+        in_mib = unit == "MIB" and value.strip()[-1:].isdigit()
+        variable = {f"HVDLIB_{setting}": value + "MiB" if in_mib else value}
+        try:
+            _read_quietly(variable)
+        except ValueError as error:
+            raise ValueError(f"{flag}: {error}") from None
+        variables |= variable
+    if options.stall_check is not None:
+        variables["HVDLIB_STALL_CHECK_DISABLE"] = str(int(not options.stall_check))
+    if options.interfaces:
+        variables["HVDLIB_NETWORK_INTERFACES"] = ",".join(options.interfaces)
+    return variables
+
+
+def _choose_mpirun(controller: str | None, hosts: Sequence[Host]) -> str | None:
+    if controller == "jsrun":
+        raise ValueError("--jsrun is not supported; run jsrun itself, with the command")
+    if controller == "gloo" or (controller is None and len(hosts) == 1):
+        return None
+    mpirun = _usable_mpirun()
+    if controller == "mpi" and mpirun is None:
+        raise ValueError("--mpi needs mpirun and mpi4py (pip install mpi4py mpich); or use --gloo")
+    return mpirun
+
+
+def _words(flag: str, text: str | None) -> list[str]:
+    try:
+        return shlex.split(text or "")
+    except ValueError as error:
+        raise ValueError(f"{flag}: {str(error).lower()}") from None
+
+
+def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
+    """And the flags that have no effect, with the reasons."""
+    if options.num_proc is None:
+        raise ValueError("the following arguments are required: -np/--num-proc")
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command or not command[0].strip():
+        raise ValueError("no command to run; for example: hvdrun -np 4 python train.py")
+    slots = {"localhost": options.num_proc}
+    if options.hostfile is not None:
+        slots = read_hostfile(options.hostfile)
+    elif options.hosts is not None:
+        slots = parse_hosts(options.hosts)
+    hosts = place_ranks(options.num_proc, slots)
+    mpirun = _choose_mpirun(options.controller, hosts)
+    environment = job_environment(os.environ) | _settings(options)
+    here = all(host.is_local() for host in hosts)
+    # With nothing to time, a bad variable is for the ranks to report, if they use hvdlib at all.
+    settings = Settings() if here and not mpirun else _read_quietly(environment)
+
+    mpi = {"--mpi-args": options.mpi_args, "--binding-args": options.binding_args}
+    ssh = {"-p": options.ssh_port, "-i": options.ssh_identity_file}
+    idle = dict(options.idle)
+    if mpirun is None:
+        idle |= {flag: "this job does not use mpirun" for flag in mpi if mpi[flag]}
+    if here:
+        unused = ssh | {"--network-interface": options.interfaces}
+        idle |= {flag: "every rank is on this host" for flag in unused if unused[flag]}
+    elif ssh["-i"] and not os.path.exists(os.path.expanduser(ssh["-i"])):
+        raise ValueError(f"--ssh-identity-file: there is no file {ssh['-i']}")
+    plan = Plan(
+        command=command,
+        hosts=hosts,
+        environment=environment,
+        mpirun=mpirun,
+        mpi_arguments=[word for flag, text in mpi.items() for word in _words(flag, text)],
+        ssh_arguments=[word for flag in ssh if ssh[flag] for word in (flag, str(ssh[flag]))],
+        interfaces=",".join(settings.network_interfaces.replace(",", " ").split()),
+        start_timeout=settings.start_timeout,
+        link_timeout=getattr(settings, "link_timeout_seconds", 30.0),
+        output_folder=options.output_filename,
+        timestamps=options.prefix_output_with_timestamp,
+        verbose=options.verbose,
     )
-    parser.add_argument("-v", "--version", action="version", version=version("hvdlib"))
-    parser.add_argument(
-        "-np", "--num-proc", type=_rank_count, required=True, metavar="N", help="number of ranks"
-    )
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="what each rank runs")
-    options = parser.parse_args(argv)
-    if options.command[:1] == ["--"]:
-        del options.command[0]
-    if not options.command or not options.command[0].strip():
-        parser.error("no command to run; for example: hvdrun -np 4 python train.py")
-    return options
-
-
-def _say(message: str) -> None:
-    # The exit status must survive a closed stderr.
-    with contextlib.suppress(OSError):
-        os.write(2, os.fsencode(f"hvdrun: {message}\n"))
+    return plan, idle
 
 
 def _fill_standard_descriptors() -> None:
@@ -53,14 +148,29 @@ def _fill_standard_descriptors() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parse(argv)
+    parser = make_parser()
+    options = parser.parse_args(argv)
+    if options.check_build:
+        print(_describe_build())
+        return 0
     _fill_standard_descriptors()
     try:
-        history = run_job(options.command, rank_environments(options.num_proc, os.environ))
+        if options.config_file is not None:
+            options = parser.parse_args(argv, parser.parse_args(read_config(options.config_file)))
+        plan, idle = make_plan(options)
+    except ValueError as error:
+        parser.error(str(error))
+    for flag, reason in idle.items():
+        say(f"{flag} has no effect: {reason}")
+    if plan.verbose:
+        for host in plan.hosts:
+            say(f"{name_ranks(host.ranks)} on {host.name}")
+    try:
+        history = run_job(plan)
     except StartError as error:
-        _say(str(error))
+        say(str(error))
         return error.status
     status, messages = judge(history)
     for message in messages:
-        _say(message)
+        say(message)
     return status

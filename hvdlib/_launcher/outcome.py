@@ -3,6 +3,8 @@
 import signal
 from dataclasses import dataclass, field
 
+from hvdlib._errors import name_ranks
+
 
 @dataclass
 class Exit:
@@ -10,6 +12,7 @@ class Exit:
     code: int  # Negative for a signal, as in subprocess.
     forced: bool  # The launcher had begun to end the ranks.
     last_words: bytes = b""
+    lost: str = ""  # The host and the reason, if the launcher never learned how the rank ended.
 
     @property
     def status(self) -> int:
@@ -20,6 +23,8 @@ class Exit:
         return b"PeerLostError" in self.last_words
 
     def __str__(self) -> str:
+        if self.lost:
+            return f"was lost with {self.lost}"
         if self.code < 0:
             return f"was killed by {_signal_name(-self.code)}"
         cause = " after losing a peer" if self.lost_a_peer else ""
@@ -41,8 +46,7 @@ def _signal_name(number: int) -> str:
 
 
 def _name_ranks(exits: list[Exit]) -> str:
-    ranks = sorted(each.rank for each in exits)
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+    return name_ranks(each.rank for each in exits)
 
 
 def judge(history: History) -> tuple[int, list[str]]:

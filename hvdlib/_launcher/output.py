@@ -1,12 +1,16 @@
 """Copies the ranks' output to the launcher's, with a prefix on every line."""
 
+import contextlib
 import os
 import re
 import select
 import selectors
 import threading
 import time
+from pathlib import Path
 from typing import IO
+
+from hvdlib._launcher.ranks import StartError
 
 # How long, and up to what length, an unfinished line waits for its end before it is shown.
 _HOLD_SECONDS = 0.5
@@ -15,6 +19,12 @@ _READ_BYTES = 1 << 16
 _TAIL_BYTES = 4096
 # A progress bar redraws its line after a bare carriage return, which would erase the prefix.
 _REDRAW = re.compile(rb"\r(?=[^\r\n])")
+
+
+def say(message: str) -> None:
+    # The exit status must survive a closed stderr.
+    with contextlib.suppress(OSError):
+        os.write(2, os.fsencode(f"hvdrun: {message}\n"))
 
 
 class _Screen:
@@ -27,17 +37,29 @@ class _Screen:
 class Stream:
     """One rank's stdout or stderr. `tail` holds the last of what it wrote."""
 
-    def __init__(self, pipe: IO[bytes], prefix: str, target: int, screen: _Screen) -> None:
-        self.pipe = pipe
+    def __init__(
+        self, label: str, target: int, screen: _Screen, timestamps: bool, copy: Path | None = None
+    ) -> None:
         self.tail = b""
         self.due: float | None = None
-        self._prefix = prefix.encode()
+        self.muted = False
+        self.broken = False
+        self._label = os.fsencode(label)
+        self._prefix = self._label
         self._target = target
         self._screen = screen
+        self._timestamps = timestamps
+        self._copy = copy
         self._held = b""
         self._last_shown = b"\n"
 
     def feed(self, data: bytes) -> None:
+        if self.muted or not data:
+            return
+        if self._copy is not None:
+            # Opened each time, since a large job has more streams than a process has descriptors.
+            with self._copy.open("ab") as file:
+                file.write(data)
         self.tail = (self.tail + data)[-_TAIL_BYTES:]
         lines, newline, self._held = (self._held + data).rpartition(b"\n")
         if newline:
@@ -59,7 +81,7 @@ class Stream:
 
     def _prefix_later_lines(self, text: bytes) -> bytes:
         text = text[:-1].replace(b"\n", b"\n" + self._prefix) + text[-1:]
-        return _REDRAW.sub(b"\r" + self._prefix, text)
+        return _REDRAW.sub(lambda _: b"\r" + self._prefix, text)
 
     def _show(self, text: bytes) -> None:
         unfinished = self._screen.unfinished
@@ -67,6 +89,8 @@ class Stream:
             text, self._last_shown = text[1:], b"\n"  # Whoever interrupted the line ended it.
         if not text:
             return
+        if self._timestamps:
+            self._prefix = time.asctime().encode() + self._label
         if unfinished is self:
             shown = self._prefix_later_lines(self._last_shown + text)[1:]
         else:
@@ -75,10 +99,10 @@ class Stream:
                 shown = b"\n" + shown
         self._last_shown = text[-1:]
         self._screen.unfinished = None if self._last_shown == b"\n" else self
-        _write_all(self._target, shown)
+        write_all(self._target, shown)
 
 
-def _write_all(target: int, data: bytes) -> None:
+def write_all(target: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         try:
@@ -90,65 +114,124 @@ def _write_all(target: int, data: bytes) -> None:
 class Relay:
     """Copies on a thread of its own, so that a slow reader never delays a signal or a deadline."""
 
-    def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
-        self._streams: list[Stream] = []  # The open ones; owned by the thread once it starts.
-        self._stdout = _Screen()
-        self._stderr = self._stdout if os.path.sameopenfile(1, 2) else _Screen()
-        self._stop_reader, self._stop_writer = os.pipe()
-        self._selector.register(self._stop_reader, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._run, name="output", daemon=True)
+    def __init__(self, size: int, folder: str | None, timestamps: bool) -> None:
+        self.errors: dict[int, Stream] = {}  # Each rank's stderr.
         self.write_error: OSError | None = None
+        self._digits = len(str(size - 1))
+        self._folder = folder
+        self._timestamps = timestamps
+        stdout = _Screen()
+        self._screens = {1: stdout, 2: stdout if os.path.sameopenfile(1, 2) else _Screen()}
+        self._lock = threading.Lock()  # For the streams and the screens.
+        self._streams: list[Stream] = []
+        self._holding: set[Stream] = set()
+        self._pipes: dict[Stream, IO[bytes]] = {}  # The open ones; the thread's once it starts.
+        self._drained = threading.Event()
+        self._stopping = False
+        self._selector = selectors.DefaultSelector()
+        self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._run, name="output", daemon=True)
 
-    def add(self, rank: int, stdout: IO[bytes], stderr: IO[bytes]) -> Stream:
-        """Take over a rank's pipes, and return the stream of its stderr."""
-        errors = Stream(stderr, f"[{rank}]<stderr>:", 2, self._stderr)
-        for stream in (Stream(stdout, f"[{rank}]<stdout>:", 1, self._stdout), errors):
-            self._selector.register(stream.pipe, selectors.EVENT_READ, stream)
-            self._streams.append(stream)
-        return errors
+    def open(self, rank: int, target: int) -> Stream:
+        """The stream of a rank's descriptor 1 or 2."""
+        name, copy = ("stdout", "stderr")[target - 1], None
+        if self._folder is not None:
+            copy = Path(self._folder, f"rank.{rank:0{self._digits}}", name)
+            try:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(b"")
+            except OSError as error:
+                raise StartError(f"cannot write {copy}: {error.strerror}") from None
+        stream = Stream(f"[{rank}]<{name}>:", target, self._screens[target], self._timestamps, copy)
+        self._streams.append(stream)
+        if target == 2:
+            self.errors[rank] = stream
+        return stream
+
+    def open_other(self, name: str) -> Stream:
+        """For the messages of ssh or mpirun."""
+        self._streams.append(Stream(f"[{name}]: ", 2, self._screens[2], self._timestamps))
+        return self._streams[-1]
+
+    def copy(self, pipe: IO[bytes], stream: Stream) -> None:
+        """Take over a pipe, before `start`."""
+        self._selector.register(pipe, selectors.EVENT_READ, stream)
+        self._pipes[stream] = pipe
+
+    def feed(self, stream: Stream, data: bytes) -> bool:
+        """From any thread. Return whether the stream can take more."""
+        with self._lock:
+            if self._stopping:
+                return False
+            self._serve(stream, data, ending=False)
+            if stream.due is not None:
+                self._wake()
+            return not stream.broken
 
     def start(self) -> None:
         self._thread.start()
 
     def wait(self, seconds: float) -> None:
         """Wait until every writer has closed its pipe, or `seconds` have passed."""
-        self._thread.join(seconds)
+        self._drained.wait(seconds)
 
-    def finish(self) -> None:
+    def close(self) -> None:
         """Copy what the pipes hold now, without waiting for a daemon that keeps one open."""
-        os.close(self._stop_writer)
-        self._thread.join()
+        with self._lock:
+            self._stopping = True
+        self._wake()
+        if self._thread.is_alive():
+            self._thread.join()
         self._selector.close()
-        os.close(self._stop_reader)
+        os.close(self._wake_reader)
+        os.close(self._wake_writer)
+
+    def _wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wake_writer, b".")
 
     def _run(self) -> None:
-        while self._streams:
-            dues = [stream.due for stream in self._streams if stream.due is not None]
-            timeout = min(dues) - time.monotonic() if dues else None
-            ready = {key.data for key, _ in self._selector.select(timeout)}
-            stopping = None in ready
-            for stream in list(self._streams):
-                if not self._serve(stream, stream in ready, stopping):
-                    self._selector.unregister(stream.pipe)
-                    self._streams.remove(stream)
-                    stream.pipe.close()
+        while not self._stopping:
+            if not self._pipes:
+                self._drained.set()
+            with self._lock:
+                for stream in list(self._holding):
+                    self._serve(stream, b"", ending=False)
+                dues = [stream.due for stream in self._holding if stream.due is not None]
+            self._read_pipes(min(dues) - time.monotonic() if dues else None, _READ_BYTES)
+        # One read of _HOLD_BYTES empties the largest pipe that a rank can ask for.
+        self._read_pipes(0, _HOLD_BYTES)
+        for stream in self._streams:
+            self._serve(stream, b"", ending=True)
+        for pipe in self._pipes.values():
+            pipe.close()
 
-    def _serve(self, stream: Stream, readable: bool, stopping: bool) -> bool:
-        """Return whether the stream stays open."""
+    def _read_pipes(self, seconds: float | None, limit: int) -> None:
+        for key, _ in self._selector.select(seconds):
+            data = os.read(key.fd, limit)
+            if (stream := key.data) is not None:
+                with self._lock:
+                    self._serve(stream, data, ending=not data)
+                if stream.broken or not data:
+                    self._selector.unregister(key.fd)
+                    self._pipes.pop(stream).close()
+
+    def _serve(self, stream: Stream, data: bytes, ending: bool) -> None:
+        self._holding.discard(stream)
+        if stream.broken:
+            return
         try:
-            # One read of _HOLD_BYTES empties the largest pipe that a rank can ask for.
-            limit = _HOLD_BYTES if stopping else _READ_BYTES
-            data = os.read(stream.pipe.fileno(), limit) if readable else b""
             stream.feed(data)
-            if stopping or (readable and not data):
+            if ending:
                 stream.finish()
-                return False
-            if stream.due is not None and stream.due <= time.monotonic():
+            elif stream.due is not None and stream.due <= time.monotonic():
                 stream.flush()
-        except BrokenPipeError:
-            return False  # As in `hvdrun ... | head`: the rank meets a closed pipe in its turn.
         except OSError as error:
-            self.write_error = error
-            return False
-        return True
+            stream.broken = True
+            # As in `hvdrun ... | head`: the rank meets a closed pipe in its turn.
+            if not isinstance(error, BrokenPipeError):
+                self.write_error = error
+        else:
+            if stream.due is not None:
+                self._holding.add(stream)

@@ -20,7 +20,7 @@ _FRAMEWORKS = ("torch", "tensorflow", "keras")
 
 # The modules that hvdlib has no twin of: where their names come from. None takes all public ones.
 _ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
-    "horovod": {},
+    "horovod": {"hvdlib": ["run"]},
     "horovod.common": {},
     "horovod.common.exceptions": {
         "hvdlib": ["HorovodInternalError"],
@@ -29,6 +29,8 @@ _ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
     "horovod.common.process_sets": {
         "hvdlib": ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]
     },
+    "horovod.ray": {"hvdlib.ray": None},
+    "horovod.runner": {"hvdlib": ["run"]},
     "horovod.tensorflow.compression": {"hvdlib.tensorflow": ["Compression"]},
     "horovod.tensorflow.functions": {"hvdlib.tensorflow": None},
     "horovod.tensorflow.mpi_ops": {"hvdlib.tensorflow": None},

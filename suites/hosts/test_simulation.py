@@ -57,7 +57,9 @@ def test_nothing_outlives_a_crashed_owner(make_hosts, tmp_path):
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     env = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen([sys.executable, "-c", source], env=env, **pipes) as owner:
-        with open(os.pidfd_open(int(owner.stdout.readline()))) as sleeper:
-            owner.kill()
-            assert select.select([sleeper], [], [], 60)[0]
+    with (
+        subprocess.Popen([sys.executable, "-c", source], env=env, **pipes) as owner,
+        open(os.pidfd_open(int(owner.stdout.readline()))) as sleeper,
+    ):
+        owner.kill()
+        assert select.select([sleeper], [], [], 60)[0]

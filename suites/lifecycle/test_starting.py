@@ -114,7 +114,7 @@ def test_a_place_in_a_job_that_makes_no_sense_is_refused(launch):
         "HVDLIB_RANK='2'": {"HVDLIB_RANK": "2", "HVDLIB_SIZE": "2", "HVDLIB_SECRET": "s"},
         "HVDLIB_RANK='-1'": {"HVDLIB_RANK": "-1", "HVDLIB_SIZE": "2", "HVDLIB_SECRET": "s"},
         "HVDLIB_SECRET must be set": {"HVDLIB_RANK": "0", "HVDLIB_SIZE": "2"},
-        "torchrun": {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2"},
+        "WORLD_SIZE='2'": {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2"},
         "pip install mpi4py": {"PMI_SIZE": "2"},
     }
 

@@ -1,0 +1,78 @@
+"""Where to listen, so that other hosts can reach this one and no more is exposed than that."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import ipaddress
+import socket
+import struct
+from typing import NamedTuple
+
+_SIOCGIFADDR = 0x8915
+
+
+class Door(NamedTuple):
+    bound: str  # Empty for every interface.
+    told: str  # What peers connect to.
+
+
+LOOPBACK = Door("127.0.0.1", "127.0.0.1")
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    host, _, port = text.strip().rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"HVDLIB_ADDRESS={text!r} is not valid; use HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def listen(door: Door, port: int = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in door.bound else socket.AF_INET
+    # Strangers wait in the backlog too, and a full one would cost a peer a second.
+    return socket.create_server((door.bound, port), family=family, backlog=socket.SOMAXCONN)
+
+
+def on_interface(names: str) -> Door:
+    """The first of these comma-separated interfaces that has an IPv4 address on this host."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        for name in names.replace(",", " ").split():
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                return Door(address := socket.inet_ntoa(reply[20:24]), address)
+    present = ", ".join(name for _, name in socket.if_nameindex())
+    raise ValueError(
+        f"no network interface in {names!r} has an IPv4 address on {socket.gethostname()}, "
+        f"whose interfaces are {present} (HVDLIB_NETWORK_INTERFACES)"
+    )
+
+
+def source_towards(host: str) -> str:
+    """This host's address on the route to `host`, IPv4 if possible. Nothing is sent."""
+    failure = OSError(f"{host} has no address")
+    for family, kind, _, _, target in sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def facing(host: str, interfaces: str) -> Door:
+    """The door for peers that can all reach `host`."""
+    if interfaces:
+        return on_interface(interfaces)
+    source = source_towards(host)
+    # Debian resolves a host's own name to loopback. Only the others know what it means to them.
+    named_here = is_loopback(source) and not is_loopback(host)
+    return Door("", host) if named_here else Door(source, source)

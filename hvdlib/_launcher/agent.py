@@ -1,0 +1,154 @@
+"""Runs ranks for a launcher on another host, and reports their output and their exits.
+
+ssh starts one agent on a host, and the two talk over ssh's own stdin and stdout. mpirun starts one
+for each rank, which calls the launcher back. Everything but "start an agent" travels that way, so
+no shell sees the user's arguments and no command line shows the secret. The agent kills its ranks
+and ends when the launcher hangs up or falls silent.
+"""
+
+import contextlib
+import functools
+import os
+import select
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import IO, Any, NoReturn
+
+from hvdlib._bootstrap import frames
+from hvdlib._bootstrap.server import call_server
+from hvdlib._launcher.output import write_all
+from hvdlib._launcher.ranks import GRACE_FOR_OUTPUT, LocalRanks, StartError, signal_pipe
+
+# Whatever a login script printed comes before this.
+GREETING = b"\0hvdrun agent 1\n"
+CALL_BACK = "HVDRUN_AGENT"
+MOST_OUTPUT_BYTES = 1 << 20  # One read of this empties the largest pipe that a rank can ask for.
+BEATS = 8  # The launcher speaks this often within the time that it may be silent.
+_CALL_SECONDS = 60
+_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+
+
+class _Agent:
+    def __init__(self, reader: int, writer: int, under_mpirun: bool) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._under_mpirun = under_mpirun
+        self._ranks = LocalRanks()
+        self._selector = selectors.DefaultSelector()
+        self._pipes: dict[tuple[int, int], IO[bytes]] = {}  # By rank and descriptor.
+        self._unwanted: set[tuple[int, int]] = set()  # Added to by the thread that obeys.
+
+    def run(self, signals: int) -> NoReturn:
+        self._write(GREETING)
+        order = self._receive()
+        try:
+            self._start(order)
+        except StartError as error:
+            self._send({"kind": "error", "text": str(error), "status": error.status})
+        else:
+            self._send({"kind": "started"})
+        obeying = threading.Thread(target=self._obey, args=[order["silence"]])
+        obeying.start()
+        self._selector.register(signals, selectors.EVENT_READ)
+        while self._ranks.running:
+            self._copy_output(None)
+            if ended := self._ranks.collect():
+                self._copy_output(0)  # Last words come before the news of the exit.
+            for rank, code in ended:
+                self._send({"kind": "exit", "rank": rank, "code": code})
+        end = time.monotonic() + GRACE_FOR_OUTPUT
+        while self._pipes and (left := end - time.monotonic()) > 0:
+            self._copy_output(left)
+        self._copy_output(0)
+        self._send({"kind": "finished"})
+        # mpirun would take an agent's exit as the cue to kill ranks that have yet to report.
+        obeying.join()
+        sys.exit(1)
+
+    def _start(self, order: dict[str, Any]) -> None:
+        try:
+            os.chdir(order["folder"])
+            os.environ["PWD"] = order["folder"]
+        except OSError as error:
+            where = f"{order['folder']} on {socket.gethostname()}"
+            os.write(2, os.fsencode(f"cannot enter {where} ({error.strerror}); staying at home\n"))
+        for rank, place in order["places"]:
+            pipes = self._ranks.start(
+                rank,
+                order["command"],
+                os.environ | order["environment"] | place,
+                inherits_input=self._under_mpirun,
+                inherits_descriptors=self._under_mpirun,  # PMI_FD
+            )
+            for target, pipe in enumerate(pipes, 1):
+                self._pipes[rank, target] = pipe
+                self._selector.register(pipe, selectors.EVENT_READ, (rank, target))
+
+    def _copy_output(self, seconds: float | None) -> None:
+        for key, _ in self._selector.select(seconds):
+            data = os.read(key.fd, MOST_OUTPUT_BYTES)
+            if key.data is None:
+                continue
+            if data and key.data not in self._unwanted:
+                self._send({"kind": "output", "stream": key.data}, data)
+            else:
+                self._selector.unregister(key.fd)
+                self._pipes.pop(key.data).close()
+
+    def _obey(self, silence: float) -> NoReturn:
+        """On a thread of its own, so that a slow reader of the output never delays a signal."""
+        try:
+            suspended = False
+            # Counted in beats, so that time in which this host was suspended too is not held
+            # against the launcher.
+            beat = silence / BEATS if silence else None
+            while any(select.select([self._reader], [], [], beat)[0] for _ in range(BEATS)) or (
+                suspended and select.select([self._reader], [], [])[0]
+            ):
+                message = self._receive()
+                if message["kind"] == "signal":
+                    suspended = message["number"] == signal.SIGTSTP
+                    self._ranks.guardian.signal_job(message["number"])
+                elif message["kind"] == "kill":
+                    self._ranks.guardian.kill_job()
+                elif message["kind"] == "close":
+                    self._unwanted.add(tuple(message["stream"]))
+        finally:
+            self._ranks.guardian.kill_job()
+            os._exit(0)
+
+    def _receive(self) -> Any:
+        return frames.receive(functools.partial(os.read, self._reader))[0]
+
+    def _send(self, message: Any, body: bytes = b"") -> None:
+        self._write(frames.pack(message, body))
+
+    def _write(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # The reading side finds the launcher gone, too.
+            write_all(self._writer, data)
+
+
+def _call_back(invitation: str) -> int:
+    address, secret = invitation.split()
+    rank = next(filter(None, map(os.environ.get, _MPI_RANKS)))
+    link = call_server(address, secret, int(rank), _CALL_SECONDS)
+    link.settimeout(None)
+    return link.detach()
+
+
+def main() -> None:
+    try:
+        invitation = os.environ.pop(CALL_BACK, "")
+        reader, writer = (_call_back(invitation),) * 2 if invitation else (0, 1)
+        with signal_pipe([signal.SIGCHLD]) as (signals, _):
+            _Agent(reader, writer, bool(invitation)).run(signals)
+    except OSError as error:
+        sys.exit(f"{socket.gethostname()} cannot reach hvdrun: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""The commands that start agents: ssh and mpirun."""
+
+import contextlib
+import math
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from hvdlib._bootstrap import addresses
+from hvdlib._launcher.agent import CALL_BACK
+from hvdlib._launcher.environment import forwarded
+from hvdlib._launcher.hosts import Host
+from hvdlib._launcher.plan import Plan
+from hvdlib._launcher.ranks import StartError
+
+_AGENT = ["-m", "hvdlib._launcher.agent"]
+_ASK_SECONDS = 30
+_ALIVE_PROBES = 3
+
+
+def find_mpirun() -> str | None:
+    """The one beside this Python comes first: it belongs to the MPI that mpi4py will load."""
+    return shutil.which("mpirun", path=os.path.dirname(sys.executable)) or shutil.which("mpirun")
+
+
+def _ask(command: Sequence[str]) -> str:
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(
+            command, input="", capture_output=True, errors="replace", timeout=_ASK_SECONDS
+        ).stdout
+    return ""
+
+
+def launcher_door(plan: Plan, remote: Sequence[Host]) -> addresses.Door:
+    """Where the other hosts reach this one."""
+    if not remote:
+        return addresses.LOOPBACK
+    try:
+        if plan.interfaces:
+            return addresses.on_interface(plan.interfaces)
+        # The name may be an alias that only ssh's configuration knows.
+        known = _ask(["ssh", "-G", *plan.ssh_arguments, remote[0].name]).splitlines()
+        names = [line.split()[1] for line in known if line.startswith("hostname ")]
+        address = addresses.source_towards(names[0] if names else remote[0].hostname)
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"cannot find a route to {remote[0].name}: {error}") from None
+    except ValueError as error:
+        raise StartError(str(error)) from None
+    return addresses.Door(address, address)
+
+
+def ssh_command(plan: Plan, host: Host) -> list[str]:
+    # A password prompt would suspend ssh, which is not in the terminal's foreground.
+    options = ["-T", "-o", "BatchMode=yes"]
+    if plan.link_timeout:
+        interval = math.ceil(plan.link_timeout / (_ALIVE_PROBES + 1))
+        options += ["-o", f"ServerAliveInterval={interval}"]
+        options += ["-o", f"ServerAliveCountMax={_ALIVE_PROBES}"]
+    # What it takes to start this Python and find hvdlib. The rest goes to the agent.
+    needed = [f"{n}={os.environ[n]}" for n in ("PYTHONPATH", "LD_LIBRARY_PATH") if n in os.environ]
+    either = 'if [ -x "$0" ]; then exec "$0" "$@"; else exec python3 "$@"; fi'
+    agent = ["exec", "env", *needed, "sh", "-c", either, sys.executable, *_AGENT]
+    return ["ssh", *options, *plan.ssh_arguments, host.name, shlex.join(agent)]
+
+
+def mpirun_command(plan: Plan, invitation: str) -> tuple[list[str], dict[str, str]]:
+    """And its environment, which is how the invitation stays off every command line."""
+    assert plan.mpirun is not None
+    environment = plan.environment | {CALL_BACK: invitation}
+    slots = ",".join(f"{host.name}:{len(host.ranks)}" for host in plan.hosts)
+    if any(len(word.split()) != 1 for word in plan.ssh_arguments):
+        raise StartError("mpirun cannot pass ssh a path with a space in it; use --gloo")
+    ssh = " ".join(["-o", "BatchMode=yes", *plan.ssh_arguments])
+    version = _ask([plan.mpirun, "--version"])
+    if "Open MPI" in version or "OpenRTE" in version:
+        options = ["--allow-run-as-root", "-H", slots]
+        # As variables, these defaults give way to the user's own and to --mpi-args.
+        defaults = {
+            "OMPI_MCA_hwloc_base_binding_policy": "none",
+            "OMPI_MCA_rmaps_base_mapping_policy": "slot",
+            "OMPI_MCA_plm_rsh_args": ssh,
+        }
+        if plan.interfaces:
+            defaults["OMPI_MCA_btl_tcp_if_include"] = plan.interfaces
+        options += [word for name in forwarded(environment) for word in ("-x", name)]
+    elif "HYDRA" in version or "Intel" in version:
+        options = ["-hosts", slots]
+        defaults = {"HYDRA_LAUNCHER_EXTRA_ARGS": ssh} if plan.ssh_arguments else {}
+        present = {name for _, name in socket.if_nameindex()}
+        if usable := [name for name in plan.interfaces.split(",") if name in present]:
+            options += ["-iface", usable[0]]
+    else:
+        raise StartError(f"{plan.mpirun} is neither Open MPI's nor MPICH's kind; use --gloo")
+    options += ["-np", str(plan.size), *plan.mpi_arguments]
+    return [plan.mpirun, *options, sys.executable, *_AGENT], defaults | environment

@@ -1,0 +1,157 @@
+"""horovodrun's flags, and what each means to hvdlib."""
+
+import argparse
+import contextlib
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any
+
+# Flags that take a value, and the setting that each becomes. A setting's own parser checks it.
+SETTINGS = {
+    "--start-timeout": ("START_TIMEOUT", "SECONDS", "how long hosts and ranks may take to start"),
+    "--gloo-timeout-seconds": ("LINK_TIMEOUT_SECONDS", "SECONDS", "how long a host may be silent"),
+    "--fusion-threshold-mb": ("FUSION_THRESHOLD", "MIB", "most data fused into one transfer"),
+    "--cache-capacity": ("CACHE_CAPACITY", "N", "signatures remembered for each process set"),
+    "--timeline-filename": ("TIMELINE", "FILE", "where to write a timeline"),
+    "--stall-check-warning-time-seconds": (
+        "STALL_CHECK_TIME_SECONDS",
+        "SECONDS",
+        "wait before a stall is reported",
+    ),
+    "--stall-check-shutdown-time-seconds": (
+        "STALL_SHUTDOWN_TIME_SECONDS",
+        "SECONDS",
+        "wait before a stall ends the job",
+    ),
+}
+
+# By the reason that they have no effect. A trailing "=" marks one that takes a value, and
+# "[no-]" one that has a negative form.
+_WITHOUT_EFFECT = {
+    "hvdlib has no cycle, and starts an operation as soon as it can": (
+        "--cycle-time-ms= --[no-]timeline-mark-cycles"
+    ),
+    "hvdlib has no autotuner": (
+        "--[no-]autotune --autotune-log-file= --autotune-warmup-samples= "
+        "--autotune-steps-per-sample= --autotune-bayes-opt-max-samples= "
+        "--autotune-gaussian-process-noise="
+    ),
+    "hvdlib chooses its algorithms from the hosts and the message size": (
+        "--[no-]hierarchical-allreduce --[no-]hierarchical-allgather --[no-]torus-allreduce"
+    ),
+    "hvdlib has no log, only Python's warnings and exceptions": (
+        "--log-level= --log-without-timestamp --log-with-timestamp --[no-]log-hide-timestamp"
+    ),
+    "hvdlib manages its own threads and streams": (
+        "--thread-affinity= --num-nccl-streams= --[no-]mpi-threads-disable"
+    ),
+    "hvdrun keeps no cache of its checks": "--disable-cache",
+    "MPI's transport is chosen with --mpi-args or MPI's own variables": "--tcp",
+}
+
+_ELASTIC = (
+    ("--min-np", "--min-num-proc"),
+    ("--max-np", "--max-num-proc"),
+    ("--slots-per-host",),
+    ("--elastic-timeout",),
+    ("--reset-limit",),
+    ("--host-discovery-script",),
+)
+
+
+def _whole(least: int, most: float, what: str) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= (number := int(text)) <= most:
+                return number
+        raise argparse.ArgumentTypeError(f"expected {what}, got {text!r}")
+
+    return parse
+
+
+class _Idle(argparse.Action):
+    """Notes a flag that has no effect. `const` is the reason."""
+
+    def __call__(
+        self, parser: Any, options: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        options.idle = {**options.idle, flag: self.const}
+
+
+class _Elastic(argparse.Action):
+    def __call__(self, parser: Any, options: Any, values: Any, flag: str | None = None) -> None:
+        parser.error(f"{flag} asks for an elastic job, which hvdlib does not support")
+
+
+def _spellings(flag: str) -> Sequence[str]:
+    flag = flag.removesuffix("=")
+    return list(dict.fromkeys([flag.replace("[no-]", ""), flag.replace("[no-]", "no-")]))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hvdrun",
+        usage="hvdrun -np N [option ...] command [argument ...]",
+        description="Run a command as the ranks of one hvdlib job. One host needs no MPI.",
+        epilog="horovodrun's other flags are accepted, with a note that they have no effect; its "
+        "elastic ones are refused. The exit status is that of the rank that failed first, or 0.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("-v", "--version", action="version", version=version("hvdlib"))
+    add("-cb", "--check-build", action="store_true", help="list what is available, and exit")
+    ranks = _whole(1, float("inf"), "a whole number of ranks, 1 or more")
+    add("-np", "--num-proc", type=ranks, metavar="N", help="number of ranks")
+    add("--config-file", metavar="FILE", help="horovodrun's YAML file; flags win over it")
+    add("--verbose", action="store_true", help="show the ranks' places and the commands run")
+    add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.N/stdout and stderr")
+    add(
+        "-prefix-timestamp",
+        "--prefix-output-with-timestamp",
+        action="store_true",
+        help="put the time before each line",
+    )
+    add("command", nargs=argparse.REMAINDER, help="what each rank runs")
+    _add_hosts(parser)
+
+    add = parser.add_argument_group("settings").add_argument
+    for flag, (setting, metavar, text) in SETTINGS.items():
+        add(flag, dest=setting, metavar=metavar, help=text)
+    add("--stall-check", action=argparse.BooleanOptionalAction, help="report stalls (the default)")
+
+    parser.set_defaults(idle={})
+    for reason, flags in _WITHOUT_EFFECT.items():
+        for flag in flags.split():
+            nargs = None if flag.endswith("=") else 0
+            add(*_spellings(flag), action=_Idle, nargs=nargs, const=reason, help=argparse.SUPPRESS)
+    for names in _ELASTIC:
+        add(*names, action=_Elastic, help=argparse.SUPPRESS)
+    add("--blacklist-cooldown-range", action=_Elastic, nargs=2, help=argparse.SUPPRESS)
+    return parser
+
+
+def _add_hosts(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("-H", "--hosts", metavar="HOST:SLOTS,...", help="the hosts, filled in this order")
+    add("-hostfile", "--hostfile", metavar="FILE", help="a line for each host: HOST slots=N")
+    add = group.add_mutually_exclusive_group().add_argument
+    for name, text in (
+        ("gloo", "start ranks by ssh, without MPI"),
+        ("mpi", "start them by mpirun"),
+    ):
+        add(f"--{name}", dest="controller", action="store_const", const=name, help=text)
+    add("--jsrun", dest="controller", action="store_const", const="jsrun", help=argparse.SUPPRESS)
+    add = group.add_argument
+    add("-p", "--ssh-port", type=_whole(1, 65535, "a port from 1 to 65535"), metavar="PORT")
+    add("-i", "--ssh-identity-file", metavar="FILE")
+    add(
+        "--network-interface",
+        "--network-interfaces",
+        dest="interfaces",
+        action="append",
+        metavar="NAME,...",
+        help="each host uses the first of these that it has",
+    )
+    add("--mpi-args", metavar="WORDS", help='more for mpirun, as in --mpi-args="-genv A 1"')
+    add("--binding-args", metavar="WORDS", help="the same, for binding ranks to cores")

@@ -1,0 +1,91 @@
+"""`hvdlib.run`'s side of a job. hvdrun does the launching, in a process of its own, so that the
+caller's threads and signal handlers stay out of it."""
+
+import contextlib
+import os
+import pickle
+import queue
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from hvdlib._bootstrap import frames
+from hvdlib._bootstrap.server import Server
+from hvdlib._launcher.carriers import launcher_door
+from hvdlib._launcher.cli import make_plan
+from hvdlib._launcher.flags import make_parser
+from hvdlib._launcher.ranks import StartError
+from hvdlib._launcher.task import CALL_BACK, MOST_PICKLE_BYTES, pickled
+
+# For what the ranks sent last to arrive, after hvdrun has ended.
+_PARTING_SECONDS = 30
+
+
+def _module(name: str, executable: str) -> list[str]:
+    # Not -m, which would look for hvdlib in the current folder first.
+    path = "import sys; sys.path[:] = filter(None, sys.path)"
+    return [executable, "-c", f"{path}; from hvdlib._launcher.{name} import main; sys.exit(main())"]
+
+
+def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -> list[Any]:
+    payload = pickled("the function or its arguments", call)
+    order = frames.pack({"path": [os.path.abspath(entry) for entry in sys.path]}, payload)
+    arguments = [*flags, "--", *_module("task", executable)]
+    plan, _ = make_plan(make_parser().parse_args(arguments))
+    outcomes: queue.SimpleQueue[tuple[int, Any, bytes]] = queue.SimpleQueue()
+    links: list[socket.socket] = []
+    ended = threading.Event()
+
+    def attend(rank: int, link: socket.socket) -> None:
+        links.append(link)
+        try:
+            link.sendall(order)
+            outcomes.put((rank, *frames.receive(link.recv, MOST_PICKLE_BYTES)))
+        except OSError:
+            outcomes.put((rank, {"error": "", "secondary": False}, b""))
+        ended.wait()  # A rank exits as soon as its link closes.
+
+    try:
+        door = launcher_door(plan, [host for host in plan.hosts if not host.is_local()])
+    except StartError as error:
+        raise RuntimeError(str(error)) from None
+    secret = secrets.token_hex(32)
+    with contextlib.closing(Server(door, secret, attend, plan.size)) as server:
+        server.start()
+        try:
+            status = _launch(arguments, f"{server.address} {secret}")
+        finally:
+            ended.set()
+    arrived = []
+    with contextlib.suppress(queue.Empty):
+        for _ in links:
+            arrived.append(outcomes.get(timeout=_PARTING_SECONDS))
+    return _results(arrived, plan.size, status)
+
+
+def _launch(arguments: Sequence[str], invitation: str) -> int:
+    command = [*_module("cli", sys.executable), *arguments]
+    environment = os.environ | {CALL_BACK: invitation}
+    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as hvdrun:
+        try:
+            return hvdrun.wait()
+        except BaseException:
+            hvdrun.terminate()
+            hvdrun.wait()
+            raise
+
+
+def _results(arrived: list[tuple[int, Any, bytes]], size: int, status: int) -> list[Any]:
+    """`arrived` is in order of arrival."""
+    if failures := [(rank, outcome) for rank, outcome, _ in arrived if outcome]:
+        rank, outcome = min(failures, key=lambda failure: failure[1]["secondary"])
+        if outcome["error"]:
+            raise RuntimeError(f"rank {rank} failed:\n\n{outcome['error'].rstrip()}")
+        raise RuntimeError(f"rank {rank} died without a result; the job's exit status is {status}")
+    if status or len(arrived) < size:
+        raise RuntimeError(f"the job failed with exit status {status}; the cause is on stderr")
+    return [pickle.loads(body) for _, _, body in sorted(arrived, key=lambda each: each[0])]

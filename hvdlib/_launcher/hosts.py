@@ -1,0 +1,94 @@
+"""Host lists and hostfiles, and the ranks' places on those hosts."""
+
+import json
+import re
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_MOST_BYTES = 4 << 20
+# A name never starts with a dash, which ssh would take for an option.
+_ENTRY = re.compile(
+    r"""
+    (?P<user> \w[\w.-]*@ )? (?: (?P<name> \w[\w.-]* ) | \[ (?P<ipv6> [0-9a-f:]+ ) \] )
+    (?: (?: \s*:\s* | \s+slots\s*=\s* | \s+ ) (?P<slots> \d{1,9} ) )?
+    (?: \s+max[-_]slots\s*=\s*\d+ )?
+    """,
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str  # As ssh takes it, perhaps with a user.
+    ranks: range
+
+    @property
+    def hostname(self) -> str:
+        return self.name.rpartition("@")[2]
+
+    def is_local(self) -> bool:
+        if "@" in self.name:
+            return False
+        if self.name.lower() in ("localhost", socket.gethostname().lower()):
+            return True
+        try:
+            family, kind, _, _, address = socket.getaddrinfo(self.name, 0)[0]
+            with socket.socket(family, kind) as probe:
+                probe.bind(address)  # Only an address of this host can be bound.
+        except (OSError, UnicodeError):
+            return False
+        return True
+
+
+def _count_slots(source: str, lines: Iterable[tuple[str, str]]) -> dict[str, int]:
+    """A host without a count has one slot, and one that is listed again gains slots."""
+    slots: dict[str, int] = {}
+    spellings: dict[str, str] = {}
+    for where, line in lines:
+        for entry in filter(None, (" ".join(part.split()) for part in line.split(","))):
+            match = _ENTRY.fullmatch(entry)
+            # A bare number is a count that has lost its host, as in "a,4".
+            if not match or (match["name"] or "").isdecimal():
+                raise ValueError(
+                    f"{where}: cannot understand {entry[:80]!r}; "
+                    "write HOST, HOST:SLOTS or HOST slots=SLOTS"
+                )
+            name = (match["user"] or "") + (match["name"] or match["ipv6"])
+            name = spellings.setdefault(name.lower(), name)
+            slots[name] = slots.get(name, 0) + int(match["slots"] or 1)
+    if not slots:
+        raise ValueError(f"{source} names no host")
+    return slots
+
+
+def parse_hosts(text: str) -> dict[str, int]:
+    return _count_slots("--hosts", [("--hosts", text)])
+
+
+def read_hostfile(path: str) -> dict[str, int]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the hostfile {path}: {error.strerror}") from None
+    if len(data) > _MOST_BYTES:
+        raise ValueError(f"the hostfile {path} is larger than {_MOST_BYTES >> 20} MiB")
+    text = data.decode(json.detect_encoding(data), "replace")
+    lines = enumerate(re.split(r"\r\n|\r|\n", text), 1)
+    return _count_slots(path, ((f"{path}, line {n}", line.partition("#")[0]) for n, line in lines))
+
+
+def place_ranks(size: int, slots: dict[str, int]) -> list[Host]:
+    """Ranks fill each host's slots in the order given. Hosts that get none are left out."""
+    if (total := sum(slots.values())) < size:
+        raise ValueError(
+            f"{size} ranks need more slots than the hosts' {total}; "
+            "a host without a count, as in HOST:4, has one"
+        )
+    hosts, placed = [], 0
+    for name, count in slots.items():
+        if ranks := range(placed, min(placed + count, size)):
+            hosts.append(Host(name, ranks))
+            placed = ranks.stop
+    return hosts

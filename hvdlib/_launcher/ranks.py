@@ -1,0 +1,116 @@
+"""The ranks on this host, as child processes."""
+
+import contextlib
+import errno
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import IO
+
+from hvdlib._launcher.guardian import Guardian
+
+# For a rank's helper, such as tee, to write the last of its output.
+GRACE_FOR_OUTPUT = 1.0
+
+
+class StartError(Exception):
+    """The job could not be started. `status` follows the shell's convention."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def _hint(program: str) -> str:
+    if " " in program and not os.path.exists(program):
+        return "; give the command and its arguments without quotes around them"
+    return f"; try: python {shlex.quote(program)}" if program.endswith(".py") else ""
+
+
+def explain(program: str, what: str, error: OSError) -> StartError:
+    if error.errno == errno.ENOENT:
+        return StartError(f"cannot run {program!r}: command not found{_hint(program)}", 127)
+    if error.errno in (errno.EACCES, errno.ENOEXEC):
+        return StartError(f"cannot run {program!r}: {error.strerror}{_hint(program)}", 126)
+    return StartError(f"cannot start {what}: {error.strerror}")
+
+
+@contextlib.contextmanager
+def signal_pipe(numbers: Collection[int]) -> Iterator[tuple[int, int]]:
+    """Turn these signals into bytes on a pipe, and yield its reading and writing ends."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    previous_writer = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    try:
+        yield reader, writer
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(previous_writer)
+        os.close(reader)
+        os.close(writer)
+
+
+def exit_code(pid: int) -> int | None:
+    """How a child ended, if it has. Leaves it unreaped, as the guardian requires."""
+    info = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if info is None:
+        return None
+    return info.si_status if info.si_code == os.CLD_EXITED else -info.si_status
+
+
+class LocalRanks:
+    """Start them all before any thread: each runs Python between fork and exec."""
+
+    def __init__(self) -> None:
+        self.guardian = Guardian()
+        self.running: dict[int, int] = {}  # Pids by rank.
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def start(
+        self,
+        rank: int,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        *,
+        inherits_input: bool,
+        inherits_descriptors: bool = False,
+    ) -> tuple[IO[bytes], IO[bytes]]:
+        """Return its stdout and stderr."""
+        try:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                # The ranks are a background process group, which reading a terminal would suspend.
+                stdin=None if inherits_input and not os.isatty(0) else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                close_fds=not inherits_descriptors,
+                preexec_fn=self.guardian.enlist,
+            )
+        except OSError as error:
+            raise explain(command[0], f"rank {rank}", error) from error
+        self.guardian.add(process.pid)
+        self._processes.append(process)
+        self.running[rank] = process.pid
+        assert process.stdout is not None
+        assert process.stderr is not None
+        return process.stdout, process.stderr
+
+    def collect(self) -> list[tuple[int, int]]:
+        """The rank and exit code of each that has ended since the last call."""
+        codes = {rank: exit_code(pid) for rank, pid in self.running.items()}
+        ended = [(rank, code) for rank, code in codes.items() if code is not None]
+        for rank, _ in ended:
+            del self.running[rank]
+        # Among ranks found dead together, one that was killed is the likelier cause.
+        return sorted(ended, key=lambda each: each[1] >= 0)
+
+    def close(self) -> None:
+        self.guardian.kill_job()
+        for process in self._processes:
+            process.wait()

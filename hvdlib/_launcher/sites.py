@@ -1,0 +1,195 @@
+"""Everywhere that a job's ranks run: this host, and the agents that ssh or mpirun start."""
+
+import contextlib
+import os
+import resource
+import secrets
+import shlex
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hvdlib._bootstrap.rendezvous import Rendezvous
+from hvdlib._bootstrap.server import Server
+from hvdlib._launcher import carriers
+from hvdlib._launcher.environment import forwarded, places
+from hvdlib._launcher.guardian import Guardian
+from hvdlib._launcher.hosts import Host
+from hvdlib._launcher.outcome import History
+from hvdlib._launcher.output import Relay, Stream, say
+from hvdlib._launcher.plan import Plan
+from hvdlib._launcher.ranks import LocalRanks, StartError, exit_code, explain
+from hvdlib._launcher.remote import Remote
+
+_PARTING_SECONDS = 5.0
+
+
+class Sites:
+    def __init__(
+        self, plan: Plan, relay: Relay, report: Callable[[Remote, dict[str, Any]], None]
+    ) -> None:
+        self.local = LocalRanks()
+        self.remotes: list[Remote] = []
+        self.rendezvous = Rendezvous()
+        self._plan = plan
+        self._relay = relay
+        self._report = report
+        self._secret = secrets.token_hex(32)
+        self._server: Server | None = None
+        # Apart from the ranks', so that ssh and mpirun live to carry the signals.
+        self._carriers_guardian: Guardian | None = None
+        self._carriers: list[subprocess.Popen[bytes]] = []
+        self._carriers_output: list[Stream] = []
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        """Every process first, and then every thread, since forking beside threads is unsafe."""
+        elsewhere = [host for host in self._plan.hosts if not host.is_local()]
+        try:
+            if self._plan.mpirun is not None:
+                self._start_with_mpirun(elsewhere)
+            else:
+                self._start_without_mpi(elsewhere)
+        except OSError as error:
+            raise StartError(f"cannot start the job: {error}") from None
+        if self._server is not None:
+            # Every rank will call. The children have been given the limit as it was.
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            self._server.start()
+        self._relay.start()
+        for thread in self._threads:
+            thread.start()
+
+    def are_busy(self) -> bool:
+        return bool(self.local.running) or not all(remote.finished for remote in self.remotes)
+
+    def mpirun_code(self) -> int | None:
+        return exit_code(self._carriers[0].pid) if self._plan.mpirun else None
+
+    def signal(self, number: int) -> None:
+        self.local.guardian.signal_job(number)
+        sent = [r.tell(kind="signal", number=number) for r in self.remotes if not r.finished]
+        if number == signal.SIGTSTP:  # This process is about to stop, with its threads.
+            end = time.monotonic() + 1
+            for event in sent:
+                event.wait(end - time.monotonic())
+
+    def kill(self) -> None:
+        self.local.guardian.kill_job()
+        for remote in self.remotes:
+            remote.tell(kind="kill")
+
+    def dismiss(self, history: History) -> None:
+        """Lets the agents clear up, unless a host is lost and there is no point in waiting."""
+        lost = any(each.lost for each in history.exits)
+        if any(each.code for each in history.exits) and not lost:
+            for stream in self._carriers_output:
+                stream.muted = True  # mpirun would add its own, vaguer account.
+        for remote in self.remotes:
+            remote.hang_up()
+        end = time.monotonic() + (1 if lost else _PARTING_SECONDS)
+        while time.monotonic() < end and any(exit_code(c.pid) is None for c in self._carriers):
+            time.sleep(0.01)
+
+    def close(self) -> None:
+        self.local.close()
+        if self._carriers_guardian is not None:
+            self._carriers_guardian.kill_job()
+        for carrier in self._carriers:
+            carrier.wait()
+        if self._server is not None:
+            self._server.close()
+
+    def _start_without_mpi(self, elsewhere: Sequence[Host]) -> None:
+        plan = self._plan
+        common = plan.environment | {"HVDLIB_SECRET": self._secret}
+        if elsewhere and len(plan.hosts) > 1:
+            door = carriers.launcher_door(plan, elsewhere)
+            self._server = Server(door, self._secret, self.rendezvous.serve, plan.size)
+            common["HVDLIB_ADDRESS"] = self._server.address
+        own = places(plan.hosts)
+        for host in plan.hosts:
+            if host not in elsewhere:
+                for rank in host.ranks:
+                    environment = common | own[rank]
+                    pipes = self.local.start(
+                        rank, plan.command, environment, inherits_input=not rank
+                    )
+                    for target, pipe in enumerate(pipes, 1):
+                        self._relay.copy(pipe, self._relay.open(rank, target))
+                continue
+            remote = self._add_remote(host, {r: own[r] for r in host.ranks}, forwarded(common))
+            ours, theirs = socket.socketpair()
+            with theirs:
+                command = carriers.ssh_command(plan, host)
+                self._carry(host.name, command, os.environ, theirs.fileno(), theirs.fileno())
+            self._threads.append(threading.Thread(target=remote.converse, args=[ours], daemon=True))
+
+    def _start_with_mpirun(self, elsewhere: Sequence[Host]) -> None:
+        plan = self._plan
+        for host in plan.hosts:
+            for rank in host.ranks:
+                place = {"HOROVOD_RANK": str(rank), "HOROVOD_SIZE": str(plan.size)}
+                self._add_remote(host, {rank: place}, {})
+        awaited = dict(enumerate(self.remotes))
+
+        def attend(rank: int, link: socket.socket) -> None:
+            if remote := awaited.pop(rank, None):
+                milliseconds = min(int(1000 * plan.link_timeout), 2**31 - 1)
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+                remote.converse(link)
+
+        door = carriers.launcher_door(plan, elsewhere)
+        self._server = Server(door, self._secret, attend, plan.size)
+        command, env = carriers.mpirun_command(plan, f"{self._server.address} {self._secret}")
+        self._carry("mpirun", command, env, subprocess.DEVNULL if os.isatty(0) else 0, None)
+
+    def _add_remote(
+        self, host: Host, own: Mapping[int, Mapping[str, str]], common: Mapping[str, str]
+    ) -> Remote:
+        folder = "."
+        with contextlib.suppress(OSError):
+            folder = os.getcwd()
+        order = {
+            "command": self._plan.command,
+            "folder": folder,
+            "environment": common,
+            "places": list(own.items()),
+            "silence": self._plan.link_timeout,
+        }
+        self.remotes.append(Remote(host.name, own, order, self._relay, self._report))
+        return self.remotes[-1]
+
+    def _carry(
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        stdin: int,
+        stdout: int | None,
+    ) -> None:
+        if self._plan.verbose:
+            say(f"running {shlex.join(command)}")
+        self._carriers_guardian = guardian = self._carriers_guardian or Guardian()
+        reader, writer = os.pipe()
+        with open(writer, "wb") as messages:
+            self._carriers_output.append(stream := self._relay.open_other(name))
+            self._relay.copy(open(reader, "rb"), stream)  # noqa: SIM115
+            try:
+                carrier = subprocess.Popen(
+                    command,
+                    env=environment,
+                    stdin=stdin,
+                    stdout=messages if stdout is None else stdout,
+                    stderr=messages,
+                    preexec_fn=guardian.enlist,
+                )
+            except OSError as error:
+                raise explain(command[0], command[0], error) from error
+        guardian.add(carrier.pid)
+        self._carriers.append(carrier)

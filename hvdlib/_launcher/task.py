@@ -1,0 +1,55 @@
+"""What each rank of `hvdlib.run` runs: it fetches the function, calls it and reports back."""
+
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import threading
+import traceback
+from typing import Any
+
+import cloudpickle
+
+from hvdlib._bootstrap import frames
+from hvdlib._bootstrap.server import call_server
+from hvdlib._errors import PeerLostError
+
+CALL_BACK = "HVDRUN_TASK"
+MOST_PICKLE_BYTES = 2 << 30
+_CALL_SECONDS = 60
+
+
+def pickled(what: str, value: Any) -> bytes:
+    try:
+        data: bytes = cloudpickle.dumps(value)
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled: {error}") from error
+    if len(data) > MOST_PICKLE_BYTES:
+        raise ValueError(f"{what} takes {len(data)} bytes; the limit is {MOST_PICKLE_BYTES}")
+    return data
+
+
+def _end_with_caller(link: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        link.recv(1)
+    os._exit(1)
+
+
+def main() -> None:
+    address, secret = os.environ.pop(CALL_BACK).split()
+    link = call_server(address, secret, int(os.environ["HOROVOD_RANK"]), _CALL_SECONDS)
+    link.settimeout(None)
+    # A fork that outlived this rank would otherwise hide its death from the caller.
+    os.register_at_fork(after_in_child=lambda: link.fileno() < 0 or os.close(link.detach()))
+    order, body = frames.receive(link.recv, MOST_PICKLE_BYTES)
+    threading.Thread(target=_end_with_caller, args=[link], daemon=True).start()
+    sys.path[:0] = order["path"]
+    try:
+        function, args, kwargs = pickle.loads(body)
+        result = pickled("the result", function(*args, **kwargs))
+    except BaseException as error:
+        text = traceback.format_exc()[-(1 << 20) :]
+        link.sendall(frames.pack({"error": text, "secondary": isinstance(error, PeerLostError)}))
+        raise
+    link.sendall(frames.pack({}, result))

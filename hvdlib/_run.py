@@ -1,0 +1,99 @@
+"""Running a function as a job, from Python."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def refuse_elastic(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} asks for an elastic job, which hvdlib does not support")
+
+
+def run(
+    func: Callable[..., T],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    slots: int | None = None,
+    reset_limit: int | None = None,
+    cooldown_range: Sequence[int] | None = None,
+    hosts: str | None = None,
+    hostfile: str | os.PathLike[str] | None = None,
+    host_discovery_script: str | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: str | os.PathLike[str] | None = None,
+    disable_cache: bool | None = None,
+    output_filename: str | os.PathLike[str] | None = None,
+    verbose: int | None = None,
+    use_gloo: bool | None = None,
+    use_mpi: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: str | Iterable[str] | None = None,
+    executable: str | None = None,
+    np: int | None = None,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[T]:
+    """Calls `func(*args, **kwargs)` on `num_proc` new ranks, and returns the results in rank order.
+
+    `func` calls `init` itself. The other parameters are `hvdrun`'s flags, and `np` is another name
+    for `num_proc`. If a rank fails, `RuntimeError` carries the traceback of the first that did.
+    """
+    from hvdlib._launcher.function import run_function
+
+    refuse_elastic(
+        min_num_proc=min_num_proc,
+        max_num_proc=max_num_proc,
+        min_np=min_np,
+        max_np=max_np,
+        slots=slots,
+        reset_limit=reset_limit,
+        cooldown_range=cooldown_range,
+        host_discovery_script=host_discovery_script,
+    )
+    if not callable(func):
+        raise TypeError(f"func must be callable, not {type(func).__name__}")
+    if hosts is not None and hostfile is not None:
+        raise ValueError("give hosts or hostfile, not both")
+    if use_gloo and use_mpi:
+        raise ValueError("give use_gloo or use_mpi, not both")
+    if (size := operator.index(num_proc if np is None else np)) < 1:
+        raise ValueError(f"num_proc must be 1 or more, not {size}")
+    if ssh_port is not None and not 0 < int(ssh_port) < 65536:
+        raise ValueError(f"ssh_port must be from 1 to 65535, not {ssh_port}")
+    interfaces = network_interfaces or network_interface or ""
+    values = {
+        "num-proc": size,
+        "hosts": hosts,
+        "hostfile": hostfile,
+        "start-timeout": start_timeout,
+        "ssh-port": ssh_port and int(ssh_port),
+        "ssh-identity-file": ssh_identity_file,
+        "output-filename": output_filename,
+        "mpi-args": mpi_args,
+        "network-interfaces": (interfaces if isinstance(interfaces, str) else ",".join(interfaces))
+        or None,
+    }
+    switches = {
+        "disable-cache": disable_cache,
+        "verbose": verbose,
+        "gloo": use_gloo,
+        "mpi": use_mpi,
+    }
+    flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    flags += [f"--{name}" for name, given in switches.items() if given]
+    return run_function(
+        (func, tuple(args), dict(kwargs or {})), flags, executable or sys.executable
+    )

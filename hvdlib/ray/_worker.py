@@ -1,0 +1,56 @@
+"""The actor that is one rank."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ray
+
+import hvdlib
+from hvdlib import compat
+from hvdlib._bootstrap import addresses
+from hvdlib._bootstrap.rendezvous import Rendezvous
+from hvdlib._bootstrap.server import Server
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._executable: Any = None
+
+    def node(self) -> tuple[str, str]:
+        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+
+    def serve_rendezvous(self, secret: str, size: int, interfaces: str) -> str:
+        """On rank 0 rather than in the driver, which may be outside the cluster."""
+        door = addresses.facing(ray.util.get_node_ip_address(), interfaces)
+        server = Server(door, secret, Rendezvous().serve, size)
+        server.start()
+        return server.address
+
+    def take_place(self, variables: Mapping[str, str], as_horovod: bool) -> None:
+        # Ray's own processes may descend from a rank of another job.
+        for name in ("HVDLIB_OWNER", "HVDLIB_RANKS", "HVDLIB_ADDRESS"):
+            os.environ.pop(name, None)
+        os.environ.update(variables)
+        if as_horovod:
+            compat.install()
+
+    def create(
+        self, make: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._executable = self.call(make, args, kwargs)
+
+    def execute(self, function: Callable[[Any], Any]) -> Any:
+        return self.call(function, [self._executable], {})
+
+    def call(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BaseException:
+            # An actor survives its exception, so its peers would wait for it for ever.
+            hvdlib.shutdown()
+            raise
