@@ -22,6 +22,7 @@ void watch_interrupts() {
   struct sigaction action{};
   sigaction(SIGINT, nullptr, &action);
   const auto handler = action.sa_handler;
+  // NOLINTNEXTLINE(bugprone-signed-bitwise): POSIX makes these flags an int
   if ((action.sa_flags & SA_SIGINFO) != 0 || handler == SIG_DFL || handler == SIG_IGN) return;
   // Any handler but the first one seen may itself call this file's.
   void (*first)(int) = nullptr;
