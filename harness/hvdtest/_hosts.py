@@ -120,7 +120,13 @@ class Host:
         signal. To signal what runs inside, use `processes`.
         """
         enter = shlex.join(_enter(self._holder, "--net", "--uts", "--mount", "--pid"))
-        return ["sh", "-c", f'exec {enter} env -C "$PWD" "$@"', "sh", *map(os.fspath, words)]
+        return [
+            "sh",
+            "-c",
+            f'exec {enter} env -C "$PWD" "$@"',
+            "sh",
+            *(os.fspath(w) for w in words),
+        ]
 
     def processes(self) -> dict[int, list[str]]:
         """The command line of everything that runs here, by the pid that the caller can signal."""

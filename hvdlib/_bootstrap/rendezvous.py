@@ -11,6 +11,7 @@ import contextlib
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from hvdlib._errors import PeerLostError, name_ranks
 
 _PARTING_SECONDS = 2.0
 _REPLY_SECONDS = 10.0
+_RETRY_SECONDS = 0.05
 _Key = tuple[str, tuple[int, ...]]
 
 
@@ -112,9 +114,19 @@ class Visitor:
         trouble: OSError | None = None
         while True:
             try:
+                seconds = self._deadline.remaining([0])
+            except PeerLostError:
+                if trouble is None:
+                    raise  # The first member has not said where it is.
+                raise PeerLostError(
+                    f"init failed: could not reach the rendezvous at {self.address} within "
+                    f"HVDLIB_START_TIMEOUT ({trouble})",
+                    [],
+                ) from None
+            try:
                 if found := self._locate():
                     self.address, self.secret = found
-                    return call_server(*found, self._rank, self._deadline.remaining([0]))
+                    return call_server(*found, self._rank, seconds)
             except TurnedAwayError as error:
                 raise ValueError(
                     f"the rendezvous at {self.address} refused this rank: {error}. "
@@ -122,17 +134,7 @@ class Visitor:
                 ) from None
             except OSError as error:
                 trouble = error
-            try:
-                self._deadline.pause([0])
-            except PeerLostError:
-                self._deadline.refuse_if_any_exited()
-                if trouble is None:
-                    raise
-                raise PeerLostError(
-                    f"init failed: could not reach the rendezvous at {self.address} within "
-                    f"HVDLIB_START_TIMEOUT ({trouble})",
-                    [],
-                ) from None
+            time.sleep(_RETRY_SECONDS)
 
     def _await(self, link: socket.socket) -> Any:
         readable = select.poll()
@@ -142,7 +144,6 @@ class Visitor:
             while not readable.poll(1000 * self._deadline.interval([])):
                 pass
         except PeerLostError:
-            self._deadline.refuse_if_any_exited()
             link.shutdown(socket.SHUT_WR)  # The reply to this says who is missing.
             link.settimeout(_PARTING_SECONDS)
         return frames.receive(link.recv)[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import json
 import os
 import re
@@ -78,11 +79,10 @@ def _serve_slurm(address: str, secret: str, size: int) -> None:
 
 @cache
 def _torch_store(rank: int, seconds: float) -> Any:
-    from torch.distributed import TCPStore
-
+    distributed = importlib.import_module("torch.distributed")
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     try:
-        return TCPStore(
+        return distributed.TCPStore(
             host,
             port,
             is_master=rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",

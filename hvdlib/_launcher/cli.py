@@ -30,7 +30,7 @@ def _usable_mpirun() -> str | None:
 
 def _describe_build() -> str:
     mpi = _usable_mpirun() is not None
-    sections = {
+    sections: dict[str, dict[str, object]] = {
         "Frameworks": {
             "TensorFlow": find_spec("tensorflow"),
             "Keras": find_spec("keras"),
@@ -58,7 +58,7 @@ def _read_quietly(environment: Mapping[str, str]) -> Settings:
 
 
 def _settings(options: argparse.Namespace) -> dict[str, str]:
-    variables = {}
+    variables: dict[str, str] = {}
     for flag, (setting, unit, _) in SETTINGS.items():
         if (value := getattr(options, setting)) is None:
             continue

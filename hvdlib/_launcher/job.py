@@ -55,8 +55,8 @@ class _Job:
                 self._note_exit(Exit(rank, code, self._steps_forced > 0))
             while not self._reports.empty():
                 self._hear(*self._reports.get())
-            if (code := self.sites.mpirun_code()) is not None:
-                self._lose_unstarted(f"mpirun exited with status {code}")
+            if (status := self.sites.mpirun_code()) is not None:
+                self._lose_unstarted(f"mpirun exited with status {status}")
             if self._start_by is not None and time.monotonic() >= self._start_by:
                 self._lose_unstarted(f"it did not start within {self._start_timeout:g} s")
             if self._deadline is not None and time.monotonic() >= self._deadline:

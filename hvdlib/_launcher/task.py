@@ -41,7 +41,7 @@ def main() -> None:
     link = call_server(address, secret, int(os.environ["HOROVOD_RANK"]), _CALL_SECONDS)
     link.settimeout(None)
     # A fork that outlived this rank would otherwise hide its death from the caller.
-    os.register_at_fork(after_in_child=lambda: link.fileno() < 0 or os.close(link.detach()))
+    os.register_at_fork(after_in_child=link.close)
     order, body = frames.receive(link.recv, MOST_PICKLE_BYTES)
     threading.Thread(target=_end_with_caller, args=[link], daemon=True).start()
     sys.path[:0] = order["path"]

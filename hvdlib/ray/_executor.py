@@ -227,7 +227,7 @@ def _gather(references: list[Any]) -> list[Any]:
     """A rank that lost a peer may report sooner than the peer, whose error is the one to raise."""
     pending, results = references, {}
     secondary: list[Exception] = []
-    end = None
+    end: float | None = None
     while pending:
         left = None if end is None else max(0, end - time.monotonic())
         ready, pending = ray.wait(pending, timeout=left)

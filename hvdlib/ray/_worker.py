@@ -14,17 +14,19 @@ from hvdlib._bootstrap import addresses
 from hvdlib._bootstrap.rendezvous import Rendezvous
 from hvdlib._bootstrap.server import Server
 
+_node_address: Callable[[], str] = ray.util.get_node_ip_address
+
 
 class Worker:
     def __init__(self) -> None:
         self._executable: Any = None
 
     def node(self) -> tuple[str, str]:
-        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return ray.get_runtime_context().get_node_id(), _node_address()
 
     def serve_rendezvous(self, secret: str, size: int, interfaces: str) -> str:
         """On rank 0 rather than in the driver, which may be outside the cluster."""
-        door = addresses.facing(ray.util.get_node_ip_address(), interfaces)
+        door = addresses.facing(_node_address(), interfaces)
         server = Server(door, secret, Rendezvous().serve, size)
         server.start()
         return server.address

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -345,3 +346,13 @@ def test_a_child_left_behind_is_ended_with_the_job(start):
     job = start(1, python(source))
     os.kill(job.watch()[0], signal.SIGUSR1)
     assert job.finish() == (0, "", "")
+
+
+def test_output_can_be_stamped_and_kept(tmp_path):
+    command = ["sh", "-c", "echo out $HOROVOD_RANK; printf err >&2"]
+    result = hvdrun("-np", "11", "-prefix-timestamp", "--output-filename", tmp_path / "a", *command)
+    stamps = dict(line.split("[")[::-1] for line in result.stdout.splitlines())
+    assert stamps.keys() == {f"{rank}]<stdout>:out {rank}" for rank in range(11)}
+    assert all(map(time.strptime, stamps.values()))
+    assert (tmp_path / "a/rank.03/stdout").read_text() == "out 3\n"
+    assert (tmp_path / "a/rank.10/stderr").read_text() == "err"

@@ -1,0 +1,143 @@
+"""horovodrun's flags, its configuration file and hostfiles. Most cases need no process."""
+
+import re
+import sys
+
+import pytest
+
+from hvdlib._launcher import cli
+from hvdlib._launcher.hosts import parse_hosts, read_hostfile
+from hvdlib._launcher.outcome import History
+from hvdlib._settings import read_settings
+
+pytestmark = pytest.mark.ranks(1)
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """What hvdrun would start."""
+    plans = []
+    monkeypatch.setattr(cli, "run_job", lambda plan: plans.append(plan) or History())
+    monkeypatch.setattr(cli.Host, "is_local", lambda host: host.name == "localhost")
+
+    def make(*flags):
+        assert cli.main(["-np", "3", *map(str, flags), "true"]) == 0
+        return plans.pop()
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"a slots=2\nb slots=4\n",
+        b"a:2\nb:4",
+        b"\xef\xbb\xbfa slots=2\r\n\r\nb slots=4\r\n",
+        b"# r\xe9seau\n  a\tslots = 2  # GPUs\n\n\tb : 4 \n",
+        b"a SLOTS=2 max_slots=8\rb 4\r",
+        b"a\nb\nA\nb:3\n",
+        b"a:2, b:4,\n",
+        "a\N{NO-BREAK SPACE}slots=2\r\nb:4\r\n".encode("utf-16"),
+    ],
+)
+def test_hostfiles_as_people_write_them(tmp_path, content):
+    (tmp_path / "hosts").write_bytes(content)
+    assert list(read_hostfile(tmp_path / "hosts").items()) == [("a", 2), ("b", 4)]
+
+
+@pytest.mark.parametrize(
+    "line", ["b slots=", "b:two", "b:-1", "b:2.5", "b c", "b:2 slots=4", "b,4", "-v", "b;c", "::1"]
+)
+def test_an_unclear_line_is_refused_by_number(tmp_path, line):
+    (tmp_path / "hosts").write_text(f"# nodes\r\na:2\r\n{line}\r\n")
+    with pytest.raises(ValueError, match="hosts, line 3: cannot understand"):
+        read_hostfile(tmp_path / "hosts")
+
+
+def test_hosts_may_have_users_and_addresses():
+    assert parse_hosts("me@a.b:2,10.0.0.1:3,[::1]") == {"me@a.b": 2, "10.0.0.1": 3, "::1": 1}
+
+
+def test_ranks_fill_the_hosts_in_order(plan):
+    hosts = plan("--gloo", "-H", "a:2,idle:0,b:4,c:1").hosts
+    assert [(host.name, list(host.ranks)) for host in hosts] == [("a", [0, 1]), ("b", [2])]
+
+
+def test_flags_become_settings_and_win_over_the_file(plan, tmp_path, capfd):
+    (tmp_path / "job.yaml").write_text("""
+        controller: Gloo
+        params: {fusion_threshold_mb: 0.5, cache_capacity: 7, cycle_time_ms: 5}
+        timeline:
+            filename: "a b.json"
+        stall_check: {enabled: no, warning_time_seconds: 3, shutdown_time_seconds: }
+        logging:
+    """)
+    flags = ["--cache-capacity", 9, "--start-timeout=2m", "-H", "a:2,b", "--network-interface=x"]
+    job = plan(*flags, "--config-file", tmp_path / "job.yaml", "--network-interfaces", "y,z")
+    settings = read_settings(job.environment)
+    assert (settings.fusion_threshold, settings.cache_capacity) == (1 << 19, 9)
+    assert (settings.timeline, settings.start_timeout, job.start_timeout) == ("a b.json", 120, 120)
+    assert (settings.stall_check_disable, settings.stall_check_time_seconds) == (True, 3)
+    assert (settings.network_interfaces, job.mpirun) == ("x,y,z", None)
+    assert re.findall(r"(\S+) has no effect", capfd.readouterr().err) == ["--cycle-time-ms"]
+
+
+def test_each_flag_without_effect_says_so(plan, capfd):
+    flags = """--disable-cache --tcp --cycle-time-ms=1 --timeline-mark-cycles --autotune
+        --no-timeline-mark-cycles --no-autotune --autotune-log-file=f --autotune-warmup-samples=1
+        --autotune-steps-per-sample=1 --autotune-bayes-opt-max-samples=1 --log-level=INFO
+        --autotune-gaussian-process-noise=1 --hierarchical-allreduce --no-hierarchical-allgather
+        --torus-allreduce --log-without-timestamp --log-with-timestamp --thread-affinity=0,1
+        --num-nccl-streams=2 --no-mpi-threads-disable --mpi-args=-v --binding-args=-v -p=22 -i=key
+        --network-interface=eth0""".split()  # noqa: SIM905
+    plan(*flags)
+    named = re.findall(r"hvdrun: (\S+) has no effect: \w", capfd.readouterr().err)
+    assert named == [flag.partition("=")[0] for flag in flags]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--min-np 2", "--min-np asks for an elastic job"),
+        ("--host-discovery-script ./hosts.sh", "elastic"),
+        ("--blacklist-cooldown-range 1 2", "elastic"),
+        ("--jsrun", "run jsrun itself"),
+        ("--gloo --mpi", "not allowed with"),
+        ("-H a --hostfile b", "not allowed with"),
+        ("-H a,b", "3 ranks need more slots than the hosts' 2"),
+        ("--hostfile /dev/null", "names no host"),
+        ("--hostfile /dev/zero", "larger than 4 MiB"),
+        ("--hostfile missing", "No such file"),
+        ("--fusion-threshold-mb lots", "--fusion-threshold-mb: "),
+        ("-p 70000", "a port from 1 to 65535"),
+        ("-H a:3 -i missing", "there is no file missing"),
+        ("--mpi-args '", "no closing quotation"),
+    ],
+)
+def test_bad_flags_are_explained(plan, capfd, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        plan(*flags.split())
+    assert message in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("params: {cache_capcity: 1}", "did you mean cache_capacity?"),
+        ("stall_check: {enabled: maybe}", "stall_check.enabled must be true or false"),
+        ("params: 3", "params must hold lines"),
+        ("controller: [mpi]", "gloo or mpi"),
+        ("params: {", "not valid YAML"),
+    ],
+)
+def test_a_bad_configuration_is_explained(plan, capfd, tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(SystemExit, match="2"):
+        plan("--config-file", tmp_path / "job.yaml")
+    assert message in capfd.readouterr().err
+
+
+def test_check_build_shows_what_is_installed(capfd, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert cli.main(["--check-build"]) == 0
+    assert {"    [ ] PyTorch", "    [X] MPI"} <= set(capfd.readouterr().out.splitlines())
