@@ -148,7 +148,3 @@ def main() -> None:
             _Agent(reader, writer, bool(invitation)).run(signals)
     except OSError as error:
         sys.exit(f"{socket.gethostname()} cannot reach hvdrun: {error}")
-
-
-if __name__ == "__main__":
-    main()

@@ -17,9 +17,14 @@ from hvdlib._launcher.hosts import Host
 from hvdlib._launcher.plan import Plan
 from hvdlib._launcher.ranks import StartError
 
-_AGENT = ["-m", "hvdlib._launcher.agent"]
 _ASK_SECONDS = 30
 _ALIVE_PROBES = 3
+
+
+def main_of(module: str) -> list[str]:
+    """Python's arguments. With -m, a file in the current folder could hide a module of ours."""
+    path = "import sys; sys.path[:] = filter(None, sys.path)"
+    return ["-c", f"{path}; from hvdlib._launcher.{module} import main; sys.exit(main())"]
 
 
 def find_mpirun() -> str | None:
@@ -63,7 +68,7 @@ def ssh_command(plan: Plan, host: Host) -> list[str]:
     # What it takes to start this Python and find hvdlib. The rest goes to the agent.
     needed = [f"{n}={os.environ[n]}" for n in ("PYTHONPATH", "LD_LIBRARY_PATH") if n in os.environ]
     either = 'if [ -x "$0" ]; then exec "$0" "$@"; else exec python3 "$@"; fi'
-    agent = ["exec", "env", *needed, "sh", "-c", either, sys.executable, *_AGENT]
+    agent = ["exec", "env", *needed, "sh", "-c", either, sys.executable, *main_of("agent")]
     return ["ssh", *options, *plan.ssh_arguments, host.name, shlex.join(agent)]
 
 
@@ -78,12 +83,12 @@ def mpirun_command(plan: Plan, invitation: str) -> tuple[list[str], dict[str, st
     version = _ask([plan.mpirun, "--version"])
     if "Open MPI" in version or "OpenRTE" in version:
         options = ["--allow-run-as-root", "-H", slots]
-        # As variables, these defaults give way to the user's own and to --mpi-args.
-        defaults = {
-            "OMPI_MCA_hwloc_base_binding_policy": "none",
-            "OMPI_MCA_rmaps_base_mapping_policy": "slot",
-            "OMPI_MCA_plm_rsh_args": ssh,
-        }
+        # Open MPI would pin each rank, with all its threads, to one core.
+        for option, default in (("-bind-to", "none"), ("-map-by", "slot")):
+            if not any(option in word for word in plan.mpi_arguments):
+                options += [f"-{option}", default]
+        # For versions 4 and 5. As variables, they give way to the user's own and to --mpi-args.
+        defaults = {"OMPI_MCA_plm_rsh_args": ssh, "PRTE_MCA_plm_ssh_args": ssh}
         if plan.interfaces:
             defaults["OMPI_MCA_btl_tcp_if_include"] = plan.interfaces
         options += [word for name in forwarded(environment) for word in ("-x", name)]
@@ -96,4 +101,4 @@ def mpirun_command(plan: Plan, invitation: str) -> tuple[list[str], dict[str, st
     else:
         raise StartError(f"{plan.mpirun} is neither Open MPI's nor MPICH's kind; use --gloo")
     options += ["-np", str(plan.size), *plan.mpi_arguments]
-    return [plan.mpirun, *options, sys.executable, *_AGENT], defaults | environment
+    return [plan.mpirun, *options, sys.executable, *main_of("agent")], defaults | environment

@@ -15,7 +15,7 @@ from typing import Any
 
 from hvdlib._bootstrap import frames
 from hvdlib._bootstrap.server import Server
-from hvdlib._launcher.carriers import launcher_door
+from hvdlib._launcher.carriers import launcher_door, main_of
 from hvdlib._launcher.cli import make_plan
 from hvdlib._launcher.flags import make_parser
 from hvdlib._launcher.ranks import StartError
@@ -25,16 +25,13 @@ from hvdlib._launcher.task import CALL_BACK, MOST_PICKLE_BYTES, pickled
 _PARTING_SECONDS = 30
 
 
-def _module(name: str, executable: str) -> list[str]:
-    # Not -m, which would look for hvdlib in the current folder first.
-    path = "import sys; sys.path[:] = filter(None, sys.path)"
-    return [executable, "-c", f"{path}; from hvdlib._launcher.{name} import main; sys.exit(main())"]
-
-
 def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -> list[Any]:
     payload = pickled("the function or its arguments", call)
-    order = frames.pack({"path": [os.path.abspath(entry) for entry in sys.path]}, payload)
-    arguments = [*flags, "--", *_module("task", executable)]
+    # The ranks' Python may be another, with its own libraries.
+    libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
+    path = [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(libraries)]
+    order = frames.pack({"path": path}, payload)
+    arguments = [*flags, "--", executable, *main_of("task")]
     plan, _ = make_plan(make_parser().parse_args(arguments))
     outcomes: queue.SimpleQueue[tuple[int, Any, bytes]] = queue.SimpleQueue()
     links: list[socket.socket] = []
@@ -68,7 +65,7 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
 
 
 def _launch(arguments: Sequence[str], invitation: str) -> int:
-    command = [*_module("cli", sys.executable), *arguments]
+    command = [sys.executable, *main_of("cli"), *arguments]
     environment = os.environ | {CALL_BACK: invitation}
     with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as hvdrun:
         try:

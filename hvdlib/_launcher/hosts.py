@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 _MOST_BYTES = 4 << 20
+_MOST_RANKS = 1 << 16
 # A name never starts with a dash, which ssh would take for an option.
 _ENTRY = re.compile(
     r"""
@@ -81,6 +82,8 @@ def read_hostfile(path: str) -> dict[str, int]:
 
 def place_ranks(size: int, slots: dict[str, int]) -> list[Host]:
     """Ranks fill each host's slots in the order given. Hosts that get none are left out."""
+    if size > _MOST_RANKS:
+        raise ValueError(f"hvdrun starts at most {_MOST_RANKS} ranks, not {size}")
     if (total := sum(slots.values())) < size:
         raise ValueError(
             f"{size} ranks need more slots than the hosts' {total}; "

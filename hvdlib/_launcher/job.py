@@ -58,7 +58,7 @@ class _Job:
             if (status := self.sites.mpirun_code()) is not None:
                 self._lose_unstarted(f"mpirun exited with status {status}")
             if self._start_by is not None and time.monotonic() >= self._start_by:
-                self._lose_unstarted(f"it did not start within {self._start_timeout:g} s")
+                self._lose_unstarted(f"{self._start_timeout:g} s passed (--start-timeout)")
             if self._deadline is not None and time.monotonic() >= self._deadline:
                 self._force()
 
@@ -84,21 +84,21 @@ class _Job:
         elif kind == "finished":
             remote.finished = True
         elif remote.started:
-            self._lose(remote, "the connection to it ended")
+            self._lose(remote, f"was lost with {remote.host}: the connection ended")
         else:
-            self._lose(remote, "hvdlib could not be started there")
+            self._lose(remote, f"never started on {remote.host}: ssh or Python failed")
 
-    def _lose(self, remote: Remote, why: str) -> None:
+    def _lose(self, remote: Remote, fate: str) -> None:
         remote.finished = True
         remote.hang_up()
         for rank in sorted(remote.running):
-            self._note_exit(Exit(rank, _LOST_STATUS, False, lost=f"{remote.host}: {why}"))
+            self._note_exit(Exit(rank, _LOST_STATUS, False, lost=fate))
         remote.running.clear()
 
     def _lose_unstarted(self, why: str) -> None:
         for remote in self.sites.remotes:
             if not remote.started and not remote.finished:
-                self._lose(remote, why)
+                self._lose(remote, f"never started on {remote.host}: {why}")
 
     def _note_exit(self, each: Exit) -> None:
         self.history.exits.append(each)
@@ -117,7 +117,7 @@ class _Job:
                 self._deadline = time.monotonic() + _GRACE_AFTER_SIGNAL
             elif number == signal.SIGINT:
                 self._deadline = time.monotonic()
-            self._lose_unstarted("it had not started")
+            self._lose_unstarted("the job was interrupted")
 
     def _force(self) -> None:
         self._steps_forced += 1
@@ -130,7 +130,7 @@ class _Job:
             self._deadline = time.monotonic() + _GRACE_AFTER_SIGKILL
         else:
             for remote in self.sites.remotes:
-                self._lose(remote, "it does not answer")
+                self._lose(remote, f"was lost with {remote.host}: no answer")
             self._deadline = None
 
 

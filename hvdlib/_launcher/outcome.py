@@ -12,7 +12,7 @@ class Exit:
     code: int  # Negative for a signal, as in subprocess.
     forced: bool  # The launcher had begun to end the ranks.
     last_words: bytes = b""
-    lost: str = ""  # The host and the reason, if the launcher never learned how the rank ended.
+    lost: str = ""  # What became of it, if the launcher saw no exit.
 
     @property
     def status(self) -> int:
@@ -24,7 +24,7 @@ class Exit:
 
     def __str__(self) -> str:
         if self.lost:
-            return f"was lost with {self.lost}"
+            return self.lost
         if self.code < 0:
             return f"was killed by {_signal_name(-self.code)}"
         cause = " after losing a peer" if self.lost_a_peer else ""

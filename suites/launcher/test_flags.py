@@ -101,6 +101,7 @@ def test_each_flag_without_effect_says_so(plan, capfd):
         ("--min-np 2", "--min-np asks for an elastic job"),
         ("--host-discovery-script ./hosts.sh", "elastic"),
         ("--blacklist-cooldown-range 1 2", "elastic"),
+        ("-np 1000000000", "at most 65536 ranks"),
         ("--jsrun", "run jsrun itself"),
         ("--gloo --mpi", "not allowed with"),
         ("-H a --hostfile b", "not allowed with"),

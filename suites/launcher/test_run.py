@@ -89,7 +89,8 @@ def test_horovod_run_finds_the_scripts_modules_and_ends_with_its_caller(tmp_path
         horovod.run(model.train)
     """)
     command = [sys.executable, "-m", "hvdlib.compat", "project/main.py"]
-    with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE) as caller:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=clean_environment(), **pipes) as caller:
         pid = int(caller.stdout.readline().removeprefix(b"[0]<stdout>:"))
         with open(os.pidfd_open(pid)) as rank:
             caller.kill()
