@@ -30,7 +30,9 @@ def parse_address(text: str) -> tuple[str, int]:
 def listen(door: Door, port: int = 0) -> socket.socket:
     family = socket.AF_INET6 if ":" in door.bound else socket.AF_INET
     # Strangers wait in the backlog too, and a full one would cost a peer a second.
-    return socket.create_server((door.bound, port), family=family, backlog=socket.SOMAXCONN)
+    listener = socket.create_server((door.bound, port), family=family, backlog=socket.SOMAXCONN)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit it.
+    return listener
 
 
 def on_interface(names: str) -> Door:

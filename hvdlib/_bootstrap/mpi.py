@@ -193,10 +193,11 @@ def _check_launcher() -> None:
         )
     claim = None if own else claimed_mpi_size()
     if claim and claim[1] > 1 and MPI.COMM_WORLD.size == 1:
+        slurm = ", srun --mpi=pmi2 or --mpi=pmix, or srun with a random HVDLIB_SECRET and no MPI"
         raise ValueError(
             f"the launcher started {claim[1]} ranks ({claim[0]}), but MPI reports 1. The launcher "
             f"and the library that mpi4py loaded ({MPI.get_vendor()[0]}) probably belong to two "
-            "different MPIs; use that library's own mpirun"
+            "different MPIs; use that library's own mpirun" + (slurm if "SLURM" in claim[0] else "")
         )
 
 

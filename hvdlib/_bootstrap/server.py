@@ -67,5 +67,4 @@ class Server:
 
     def _attend(self, caller: int, link: socket.socket) -> None:
         with link, contextlib.suppress(OSError):
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._serve(caller, link)
