@@ -145,6 +145,7 @@ __all__ = [
     "stop_timeline",
 ]
 
+# These run again after a failed import and in a reload, so each does its work only once.
 _library.install()
 _pairing.install()
 _derivatives.install()

@@ -6,6 +6,7 @@ sends all the floating tensors of its group, since ranks may differ in which of 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,6 +70,7 @@ def _of_reducescatter(op: Any, chosen: list[int], incoming: list[tf.Tensor]) -> 
     return [gradient * tf.cast(size, gradient.dtype) for gradient in gradients]
 
 
+@functools.cache
 def _register(op_type: str, rule: _Rule) -> None:
     def gradient(op: Any, *incoming: Any) -> list[tf.Tensor | None]:
         chosen = [i for i, t in enumerate(op.inputs) if t.dtype.is_floating or t.dtype.is_complex]

@@ -15,19 +15,31 @@ from hvdlib import _native, _queries, _runtime
 from hvdlib.tensorflow import _internals, _schema, _sites
 
 
+@functools.cache
 def install() -> None:
     try:
         _native.load_tensorflow(_internals.LIBRARY)
-        for name, op in _schema.OPS.items():
-            _native.register_tensorflow_op(name, *op)
     except RuntimeError as error:
         raise _internals.unsupported(str(error)) from None
+    for name in _schema.OPS:
+        if (problem := _register(name)) is not None:
+            raise _internals.unsupported(problem)
     _sites.install()
     _defer_interrupts(tf.errors.UnknownError)
     # Converting it would take seconds, and none of its branches depends on a tensor.
     _internals.exempt_from_autograph("hvdlib")
     _runtime.mirrors.append(_mirror)
     _mirror()
+
+
+@functools.cache
+def _register(name: str) -> str | None:
+    """Returns any problem. TensorFlow aborts the process if an op is registered twice."""
+    try:
+        _native.register_tensorflow_op(name, *_schema.OPS[name])
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 def holds_up_keyboard_interrupt() -> bool:

@@ -3,7 +3,8 @@
 A graph runs its nodes in any order, so they pair by a *key*: the name scope, the name, and a count
 of the earlier nodes of this graph with the same two and the same process set. Nothing in it depends
 on what else the process has traced, so a function that is traced again gets the same keys. For that
-reason scopes lose the numbers that make names such as "dense_3" unique.
+reason scopes lose the numbers that make names such as "dense_3" unique. Those that the program
+gives to a name scope, as in "tower_1", stay.
 
 Two functions, or two calls of one, can then hold the same key. Where both are in one function, the
 later waits for the earlier. In a v1 graph that would run nodes that nobody has fetched, so there a
@@ -12,21 +13,24 @@ node within a function pairs by the name that it has after inlining.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import tensorflow as tf
 
-from hvdlib.tensorflow import _internals, _xla
+from hvdlib.tensorflow import _internals, _sites, _xla
 
 Key = tuple[str, tuple[int, ...]]  # with the ranks of its process set
 
 # Stands for join(), which keeps its place among all the others.
 EVERY_KEY: Key = ("", ())
 
-_SERIAL_NUMBERS = re.compile(r"(_\d+)+(?=/)")
+_SERIAL_NUMBERS = re.compile(r"(_\d+)+(?=/|$)")
 _FUNCTION_ATTRIBUTES = {
     "StatefulPartitionedCall": ("f",),
     "If": ("then_branch", "else_branch"),
@@ -42,6 +46,8 @@ class _Keys:
     holders: dict[Key, tf.Operation] = field(default_factory=dict)
     # The stateful nodes that do nothing but communicate, and so need not run in program order.
     released: set[tf.Operation] = field(default_factory=set)
+    # For each numbered scope that the program has opened, what it stands for in a key.
+    scopes: dict[str, str] = field(default_factory=dict)
 
 
 def _keys_of(graph: tf.Graph) -> _Keys:
@@ -62,10 +68,42 @@ def new_key(name: str, ignore_name_scope: bool, ranks: tuple[int, ...]) -> str:
     if graph.building_function and in_v1_graph() and not ignore_name_scope:
         return ""
     scope = "" if ignore_name_scope else graph.get_name_scope()
-    key = _SERIAL_NUMBERS.sub("", f"{scope}/") + name if scope else name
+    key = f"{_stable(graph, scope)}/{name}" if scope else name
     uses = _keys_of(graph).uses
     uses[key, ranks] += 1
     return key if uses[key, ranks] == 1 else f"{key} #{uses[key, ranks]}"
+
+
+def _stable(graph: tf.Graph, scope: str) -> str:
+    """The scope without the numbers that TensorFlow and Keras have added."""
+    if (written := _keys_of(graph).scopes.get(scope)) is not None:
+        return written
+    outer, slash, last = scope.rpartition("/")
+    return (_stable(graph, outer) if outer else "") + slash + _SERIAL_NUMBERS.sub("", last)
+
+
+def _observe_scopes() -> None:
+    plain = tf.Graph.name_scope
+
+    @contextmanager
+    def noted(graph: tf.Graph, name: str) -> Iterator[str]:
+        outer = graph.get_name_scope()
+        with plain(graph, name) as scope:
+            stable = f"{_stable(graph, outer)}/{name}" if outer else name
+            _keys_of(graph).scopes[scope.removesuffix("/")] = stable
+            yield scope
+
+    @functools.wraps(plain)
+    def name_scope(graph: tf.Graph, name: Any) -> Any:
+        written = (
+            isinstance(name, str)
+            and _SERIAL_NUMBERS.search(name)
+            and not name.endswith("/")  # which enters an earlier scope again
+            and _sites.program_names_scope(name)
+        )
+        return noted(graph, name) if written else plain(graph, name)
+
+    tf.Graph.name_scope = name_scope
 
 
 def may_ignore_name_scope() -> bool:
@@ -118,5 +156,7 @@ def _only_communicates(graph: tf.Graph | None) -> bool:
     )
 
 
+@functools.cache
 def install() -> None:
+    _observe_scopes()
     _internals.observe_function_ops(_stand_for_callees)

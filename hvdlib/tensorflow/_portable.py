@@ -17,6 +17,7 @@ from hvdlib._warnings import warn_caller
 from hvdlib.tensorflow import _internals
 
 
+@functools.cache
 def install() -> None:
     build = _internals.find("saved_model.save", "_build_meta_graph")
 

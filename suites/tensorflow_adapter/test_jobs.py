@@ -189,6 +189,22 @@ def test_a_missing_function_of_the_c_api_is_named_with_the_version(jobs):
     assert jobs(program, 1) == [repr(ImportError(expected))]
 
 
+def test_an_import_that_failed_late_can_be_repeated(jobs, join):
+    def program(rank):
+        import importlib
+
+        from tensorflow.python.saved_model import save
+
+        build = vars(save).pop("_build_meta_graph")
+        errors = [type(caught(__import__, "hvdlib.tensorflow")) for _ in range(2)]
+        save._build_meta_graph = build
+        hvd, count = join()
+        importlib.reload(hvd)
+        return errors, save._build_meta_graph.__wrapped__ is build, count()
+
+    assert jobs(program, 1) == [([ImportError, ImportError], True, 1)]
+
+
 def test_horovods_modules_resolve_to_hvdlibs(jobs):
     def program(rank):
         import hvdlib.compat

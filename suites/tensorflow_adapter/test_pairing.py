@@ -119,6 +119,42 @@ def test_name_scopes_tell_nodes_apart_unless_they_are_ignored(world, x, mode):
     assert run(mode, function, x) == ({"left": 3, "right": 30}, 300)
 
 
+@pytest.mark.parametrize("scope", ["name_scope", "v1.name_scope", "v1.variable_scope"])
+@each_graph
+def test_scopes_that_the_program_numbers_in_opposite_orders(world, x, mode, scope):
+    enter = getattr(v1 if scope.startswith("v1.") else tf, scope.removeprefix("v1."))
+
+    def function(x):
+        results = {}
+        for n in range(3)[:: 1 if world.rank else -1]:
+            with enter(f"tower_{n}"), tf.name_scope("inner"):
+                value = tf.cast(x, tf.float32)
+                summed = total(value * 10**n)
+            results[n] = summed, tf.gradients(summed, value, [value * (n + 1)])[0]
+        return results
+
+    assert run(mode, function, x) == {0: (3, 3), 1: (30, 60), 2: (300, 900)}
+
+
+@pytest.mark.parametrize("autograph", [False, True])
+def test_layers_that_open_a_scope_of_their_default_name(world, x, autograph):
+    class Scoped(tf.keras.layers.Layer):
+        def call(self, inputs):
+            with tf.name_scope(self.name):
+                return total(inputs)
+
+    layers = [Scoped() for _ in range(2 + world.rank)][-2:]
+
+    def function(x):
+        sums = {}
+        for n in (0, 1) if world.rank else (1, 0):
+            with tf.name_scope(f"tower_{n}"):
+                sums[n] = layers[n](x * 10**n)
+        return sums
+
+    assert tf.function(function, autograph=autograph)(tf.constant(x)) == {0: 3, 1: 30}
+
+
 @each_graph
 def test_one_function_called_several_times_within_another(x, mode):
     def function(x):
