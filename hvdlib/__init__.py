@@ -1,4 +1,4 @@
-"""Collectives on NumPy arrays, with Horovod's API."""
+"""Collectives on NumPy and CuPy arrays, with Horovod's API."""
 
 from hvdlib._calls import Adasum, Average, Max, Min, Product, Sum
 from hvdlib._compression import Compression
@@ -11,6 +11,7 @@ from hvdlib._errors import (
     PeerLostError,
     StallError,
 )
+from hvdlib._features import cuda_built, nccl_built
 from hvdlib._handles import poll, synchronize
 from hvdlib._lifecycle import init, is_initialized, shutdown
 from hvdlib._numpy_api import (
@@ -90,6 +91,7 @@ __all__ = [
     "broadcast_object",
     "cross_rank",
     "cross_size",
+    "cuda_built",
     "empty",
     "global_process_set",
     "grouped_allgather",
@@ -110,6 +112,7 @@ __all__ = [
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
+    "nccl_built",
     "pin_device",
     "poll",
     "rank",

@@ -1,4 +1,4 @@
-"""What the collectives need from an array library, and NumPy's answer."""
+"""What the collectives need from an array library, and the answer for NumPy and CuPy."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from hvdlib import _cupy_arrays
+
 T = TypeVar("T")
 Array = NDArray[Any]
 
 
 class ArrayLibrary(Protocol[T]):
-    """A *native* tensor is what the native module reads: an ndarray or a DLPack capsule."""
+    """A *native* tensor is what the native module reads: an ndarray, a DLPack capsule or, on a
+    GPU, a tuple of the capsule, the current stream's handle and the tensor."""
 
     def stage(self, tensor: Any, in_place: bool, blocking: bool) -> tuple[T, object]:
         """A C-contiguous tensor with the same values, copied only if need be, and its native form.
@@ -33,10 +36,20 @@ class ArrayLibrary(Protocol[T]):
         """As int32, or as int64 if they do not fit."""
 
 
+def adopt_from_gpu(library: ArrayLibrary[T], gathered: tuple[Any, list[int], T]) -> T:
+    """The size of a gathered result is known too late for the engine to ask the framework."""
+    memory, shape, like = gathered
+    result, native = library.empty(like, shape)
+    memory.copy_to(native)
+    return result
+
+
 class NumpyArrays:
     def stage(self, tensor: Any, in_place: bool, blocking: bool) -> tuple[Array, object]:
         if type(tensor) is np.ndarray and tensor.flags.carray and tensor.dtype.isnative:
             return tensor, tensor
+        if _cupy_arrays.is_cupy(tensor):
+            return _cupy_arrays.stage(tensor, in_place)
         if in_place and not isinstance(tensor, np.ndarray):
             raise ValueError(f"only a NumPy array can be written in place, not {type(tensor)}")
         if in_place and not tensor.flags.writeable:
@@ -49,15 +62,21 @@ class NumpyArrays:
         return staged, staged
 
     def write_back(self, tensor: Array, staged: Array) -> None:
-        if staged is not tensor:
+        if staged is tensor:
+            return
+        if isinstance(tensor, np.ndarray):
             np.copyto(tensor, staged)
+        else:
+            _cupy_arrays.write_back(tensor, staged)
 
     def empty(self, like: Array, shape: Sequence[int]) -> tuple[Array, object]:
+        if not isinstance(like, np.ndarray):
+            return _cupy_arrays.empty(like, shape)
         array = np.empty(shape, like.dtype)
         return array, array
 
-    def adopt(self, native: Array) -> Array:
-        return native
+    def adopt(self, native: Array | tuple[Any, ...]) -> Array:
+        return adopt_from_gpu(self, native) if isinstance(native, tuple) else native
 
     def from_counts(self, counts: list[int]) -> Array:
         return np.array(counts, np.int32 if max(counts) < 2**31 else np.int64)

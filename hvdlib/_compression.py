@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hvdlib._cupy_arrays import is_cupy
+
 
 class Compressor(Protocol):
     def compress(self, tensor: Any, /) -> tuple[Any, Any]: ...
@@ -28,7 +30,7 @@ class Float16Compression:
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
-        array = np.asanyarray(tensor)
+        array = tensor if is_cupy(tensor) else np.asanyarray(tensor)
         if array.dtype.kind != "f":
             return array, None
         return array.astype(np.float16, copy=False), array.dtype

@@ -1,6 +1,11 @@
 """Horovod's questions about what it was compiled with, as they apply to hvdlib."""
 
+import os
+
+from hvdlib import _native, _nccl
+from hvdlib._devices.driver import Driver
 from hvdlib._queries import mpi_enabled
+from hvdlib._settings import read_settings
 
 
 def gloo_built() -> bool:
@@ -14,12 +19,20 @@ def gloo_enabled() -> bool:
 
 
 def nccl_built() -> int:
-    """NCCL's version code, or 0 without it."""
-    return 0
+    """The version code of the NCCL that hvdlib can load, or 0."""
+    try:
+        return _native.nccl_version(_nccl.nccl_paths(read_settings(os.environ)))
+    except RuntimeError:
+        return 0
 
 
 def cuda_built() -> bool:
-    return False
+    """Whether a CUDA driver is installed."""
+    try:
+        Driver()
+    except OSError:
+        return False
+    return True
 
 
 def rocm_built() -> bool:

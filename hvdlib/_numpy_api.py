@@ -1,4 +1,4 @@
-"""The collectives on NumPy arrays."""
+"""The collectives on NumPy and CuPy arrays."""
 
 from hvdlib._arrays import Array, NumpyArrays
 from hvdlib._collectives import Collectives

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from hvdlib import _native
+from hvdlib import _native, _nccl
 from hvdlib._bootstrap import addresses, host, identity
 from hvdlib._bootstrap.deadline import Deadline
 from hvdlib._bootstrap.meeting import connect_hosts, connect_without_mpi
@@ -23,6 +23,7 @@ from hvdlib._errors import (
     MismatchError,
     PeerLostError,
     StallError,
+    name_ranks,
     who_gave_what,
 )
 from hvdlib._settings import Settings
@@ -70,9 +71,11 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
                 "cores": sum(1 << core for core in cores),
                 "gpus": uuids_for_peers() if mesh.size > 1 else [],
                 "token": secrets.token_hex(16),
+                "no nccl": settings.backend == "nccl" and _nccl.why_no_nccl(settings),
             }
         )
         _check_agreement([record["agreed"] for record in records])
+        _check_nccl([record["no nccl"] for record in records])
         hosts = [record["host"] for record in records]
         backend = _choose_backend(settings, len(set(hosts)), mpi is not None)
         oversubscribed = _oversubscribed([r["cores"] for r in records if r["host"] == own_host])
@@ -87,6 +90,8 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
             oversubscribed=oversubscribed,
             main_thread=threading.main_thread().ident or 0,
         )
+        if settings.backend in ("auto", "nccl"):
+            options.nccl_paths = _nccl.nccl_paths(settings)
         if backend == "shm":
             _share_memory(settings, oversubscribed, mesh, resources, options)
         else:
@@ -146,9 +151,18 @@ def _check_agreement(values: list[dict[str, Any]]) -> None:
             )
 
 
+def _check_nccl(problems: list[str | None]) -> None:
+    if ranks := [rank for rank, problem in enumerate(problems) if problem]:
+        raise ValueError(
+            f"HVDLIB_BACKEND=nccl, but {name_ranks(ranks)} cannot load NCCL: {problems[ranks[0]]}. "
+            "Install nvidia-nccl-cu12 or nvidia-nccl-cu13, or set HVDLIB_NCCL_LIBRARY"
+        )
+
+
 def _choose_backend(settings: Settings, hosts: int, has_mpi: bool) -> str:
+    """The one for host memory."""
     backend = settings.backend
-    if backend == "auto":
+    if backend in ("auto", "nccl"):
         backend = "shm" if hosts == 1 else "mpi"
     if backend == "shm" and hosts > 1:
         raise ValueError(f"HVDLIB_BACKEND=shm needs one host, but the ranks are on {hosts}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from hvdlib._handles import synchronize
 from hvdlib._process_set import ProcessSet
 from hvdlib.torch._collectives import collectives
 from hvdlib.torch._internals import owns_memory
-from hvdlib.torch._places import Block, padded_bytes
+from hvdlib.torch._places import Block, GpuBlock, padded_bytes
 from hvdlib.torch._slots import Slot
 
 # Large enough to hide the cost of a call, and small enough to be reduced while still in cache.
@@ -82,14 +83,23 @@ class Bucket:
     Small gradients are copied into one block, together and at launch: after each of backward's
     matrix products the interpreter's caches are cold, and the same work costs several times as
     much. A large one that autograd has just made is still in cache, and reducing it there costs
-    less than the copy alone would. It moves to a block of its own once it proves to last.
+    less than the copy alone would. It moves to a block of its own once it proves to last. On a
+    GPU every gradient counts as large.
     """
 
     def __init__(self, name: str, slots: list[Slot]) -> None:
         self.name = name
         self.slots = slots
         self.flight: _Flight | None = None
-        self._large = {slot: Block([slot]) for slot in slots if padded_bytes(slot) >= LARGE_BYTES}
+        self._arrange()
+
+    def _arrange(self) -> None:
+        slots, self._device = self.slots, self.slots[0].device
+        self._large: dict[Slot, Block | GpuBlock] = (
+            {slot: Block([slot]) for slot in slots if padded_bytes(slot) >= LARGE_BYTES}
+            if self._device.type == "cpu"
+            else {slot: GpuBlock(slot) for slot in slots}
+        )
         self._small = Block([slot for slot in slots if slot not in self._large])
         self._earlier: dict[Slot, weakref.ref[Tensor]] = {}  # the large ones' last totals
 
@@ -98,6 +108,9 @@ class Bucket:
         share, skipped = recipe.share, set(without)
         for slot in self.slots:
             slot.measure()
+            slot.join_stream()
+        if self.slots[0].device != self._device:
+            self._arrange()
         totals = dict(zip(self._small.slots, self._small.claim(), strict=True))
         given, graphs = set(), {}
         for slot in self.slots:
@@ -176,11 +189,14 @@ class Bucket:
 def divide(indices: Iterable[int], slots: Sequence[Slot]) -> list[tuple[int, ...]]:
     """Cuts the slots with these indices, in this order, into runs that each fill a bucket."""
     runs: list[list[int]] = []
-    room = 0
+    # A bucket holds the gradients of one kind of device.
+    filling: dict[str, list[int]] = {}
+    room: Counter[str] = Counter()
     for index in indices:
-        if room <= 0:
-            runs.append([])
-            room = BUCKET_BYTES
-        runs[-1].append(index)
-        room -= padded_bytes(slots[index])
+        kind = slots[index].device.type
+        if room[kind] <= 0:
+            filling[kind], room[kind] = [], BUCKET_BYTES
+            runs.append(filling[kind])
+        filling[kind].append(index)
+        room[kind] -= padded_bytes(slots[index])
     return [tuple(run) for run in runs]

@@ -110,7 +110,8 @@ class _Team:
             sorted((self._key(r), r.fingerprint()) for r in reducers if stage == STEP),
             self._next_number,
         )
-        self._thread = None
+        # On a GPU, backward ends on a thread of autograd's.
+        trainer, self._thread = self._thread if stage == BACKWARD else threading.get_ident(), None
         try:
             votes = exchange(own, _NAME, process_set, SUMMONS if stage == BACKWARD else ADAPTER)
             self._next_number = max(vote.next_number for vote in votes.values())
@@ -122,7 +123,7 @@ class _Team:
             if earliest != BACKWARD:
                 served += self._catch_up(votes, served)
         finally:
-            self._thread = threading.get_ident()
+            self._thread = trainer
         return earliest, served
 
     def _run(self, reducer: Reducer, waiting: bool) -> None:

@@ -1,4 +1,4 @@
-"""Room for gradients in shared memory."""
+"""Room for gradients in shared memory, or on the GPU."""
 
 from __future__ import annotations
 
@@ -91,6 +91,30 @@ class Block:
                 places[slot] = _Place(slot, memory[start : start + length])
                 start += length
         self._places = {slot: places[slot] for slot in self.slots}
+
+
+class GpuBlock:
+    """One gradient. NCCL needs no common block, and torch's allocator makes new memory cheap."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._latest: weakref.ref[Tensor] | None = None
+
+    def claim(self) -> list[Tensor]:
+        slot, shape = self._slot, self._slot.parameter.shape
+        total = None if self._latest is None else self._latest()
+        form = (slot.dtype, slot.device, shape, slot.strides)
+        if (
+            total is None
+            or total is not slot.parameter.grad
+            or (total.dtype, total.device, total.shape, total.stride()) != form
+        ):
+            total = torch.empty_strided(shape, slot.strides, dtype=slot.dtype, device=slot.device)
+            self._latest = weakref.ref(total)
+        return [total]
+
+    def forsake(self) -> None:
+        self._latest = None
 
 
 def padded_bytes(slot: Slot) -> int:

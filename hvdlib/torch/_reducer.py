@@ -357,8 +357,8 @@ def _start_sparse(slot: Slot, sparse_dims: int, recipe: Recipe, name: str) -> Ca
     name, shape = f"{name}, {slot.name}", slot.parameter.shape
     gradient = slot.contribution(recipe.share)
     if gradient is None:
-        indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device="cpu")
-        values = torch.empty((0, *shape[sparse_dims:]), dtype=slot.dtype, device="cpu")
+        indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device=slot.device)
+        values = torch.empty((0, *shape[sparse_dims:]), dtype=slot.dtype, device=slot.device)
         gradient = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
     if not recipe.sparse_as_dense:
         wait = sparse_allreduce_async(gradient.coalesce(), name, recipe.op, recipe.process_set)

@@ -18,7 +18,7 @@ from hvdlib._objects import broadcast_object
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib.torch._agreement import exchange, first_difference
 from hvdlib.torch._collectives import allreduce_, collectives
-from hvdlib.torch._tensors import DTYPES, refuse_unsupported
+from hvdlib.torch._tensors import DTYPES, describe, refuse_unsupported
 
 Parameters = Mapping[str, Tensor] | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -93,7 +93,7 @@ class _Parcel:
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def persistent_id(self, item: Any) -> int | None:
-                plain = type(item) is Tensor and item.layout is torch.strided and item.is_cpu
+                plain = type(item) is Tensor and item.layout is torch.strided and not item.is_meta
                 return (
                     found.setdefault(item, len(found)) if plain and item.dtype in DTYPES else None
                 )
@@ -101,7 +101,8 @@ class _Parcel:
         stream = io.BytesIO()
         Pickler(stream).dump(self._contents)
         # The root's own tensors are only read, but one that is expanded could not be broadcast.
-        self.tensors = [tensor.detach().contiguous() for tensor in found]
+        # All go through the host, since the root's device number means nothing to its peers.
+        self.tensors = [tensor.detach().cpu().contiguous() for tensor in found]
         return stream.getvalue(), [torch.empty_like(t.detach(), device="meta") for t in found]
 
     def __setstate__(self, state: tuple[bytes, list[Any]]) -> None:
@@ -119,12 +120,15 @@ class _Parcel:
 
 
 def _broadcast(tensors: list[Tensor], root_rank: int, name: str, process_set: ProcessSet) -> None:
-    collectives._call(BROADCAST, tensors, root_rank, name, process_set, in_place=True)
+    """`tensors` lie on the same kinds of device on all ranks."""
+    groups = [[t for t in tensors if t.is_cpu], [t for t in tensors if not t.is_cpu]]
+    for group in [group for group in groups if group] or [[]]:
+        collectives._call(BROADCAST, group, root_rank, name, process_set, in_place=True)
 
 
 def _agreed(params: Any, caller: str, process_set: ProcessSet) -> list[tuple[str, Tensor]]:
     named = _named_tensors(params)
-    manifest = [f"{name}, {tensor.dtype} {list(tensor.shape)}" for name, tensor in named]
+    manifest = [f"{name}, {describe(tensor)}" for name, tensor in named]
     manifests = exchange(manifest, caller, process_set)
     if error := first_difference(f"the tensors given to {caller}", manifests):
         raise error
@@ -150,5 +154,5 @@ def _named_tensors(params: Any) -> list[tuple[str, Tensor]]:
 def _checksum(tensor: Tensor) -> int:
     if tensor.numel() == 0:
         return 0
-    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    values = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return zlib.crc32(values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdlib.torch._tensors import refuse_unsupported
+from hvdlib.torch import _streams
+from hvdlib.torch._tensors import describe, refuse_unsupported
 
 # The kinds of gradient. A sparse one is SPARSE plus its number of sparse dimensions.
 ABSENT, DENSE, SPARSE = range(3)
@@ -34,10 +35,12 @@ class Slot:
         self.name = name
         self.description = name
         self.dtype = parameter.dtype
+        self.device = parameter.device
         self.strides: tuple[int, ...] = ()
         self.settled = False  # reduced, with no gradient, zero_grad() or step() since
         self.retired = False  # a newer optimizer has taken the parameter over
         self._form: object = None
+        self._stream: torch.cuda.Stream | None = None  # on which autograd last added to `.grad`
         self._total: Callable[[], Tensor | None] = _nothing
         self._version_at_settling = -1
         self._version_at_step = -1
@@ -76,14 +79,14 @@ class Slot:
         """Follows casts and changes of memory format. Returns what must be equal on all ranks."""
         parameter = self.parameter
         dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
-        form = (dtype, parameter.shape, parameter.stride(), parameter.is_cpu)
+        form = (dtype, parameter.shape, parameter.stride(), parameter.device)
         if form != self._form:
             refuse_unsupported(parameter)
-            self._form, self.dtype = form, dtype
+            self._form, self.dtype, self.device = form, dtype, parameter.device
             self.strides = torch.empty_like(parameter, device="meta").stride()
             order = [dim for dim, size in enumerate(parameter.shape) if size > 1]
             order.sort(key=lambda dim: -self.strides[dim])
-            self.description = f"{self.name}, {dtype} {list(parameter.shape)}"
+            self.description = f"{self.name}, {describe(parameter, dtype)}"
             if order != sorted(order):
                 self.description += f" stored in dimension order {order}"
         return self.description
@@ -113,11 +116,11 @@ class Slot:
         return self.settled or untouched
 
     def sample(self) -> bytes:
-        """The start of a dense total, at next to no cost. Most changes in place show in it."""
+        """The start of a dense CPU total, at next to no cost. Most changes in place show in it."""
         gradient = self.parameter.grad
         if gradient is None or gradient.is_sparse or not self.settled:
             return b""
-        if type(gradient) is not Tensor or gradient.stride() != self.strides:
+        if type(gradient) is not Tensor or not gradient.is_cpu or gradient.stride() != self.strides:
             return b""
         return ctypes.string_at(gradient.data_ptr(), min(gradient.nbytes, _SAMPLE_BYTES))
 
@@ -148,7 +151,15 @@ class Slot:
         total, self._total_before = self._total_before, None
         if total is not None and share != 1 and self.parameter.grad is not None:
             self.parameter.grad = self.parameter.grad + total * (share - 1)
+        if self.parameter.is_cuda:
+            self._stream = _streams.current(self.parameter)
         self.unsettle()
+
+    def join_stream(self) -> None:
+        """Call this before using `.grad` during backward, whose parts may run on other streams."""
+        if self._stream is not None and self.parameter.grad is not None:
+            _streams.follow(self._stream, self.parameter.grad)
+        self._stream = None
 
     def contribution(self, share: float) -> Tensor | None:
         gradient = self.parameter.grad

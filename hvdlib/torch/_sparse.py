@@ -24,7 +24,7 @@ def sparse_allreduce_async(
         raise ValueError(problem)
     shape, entries = tensor.shape, tensor.detach()
     # It has no rows, and is there so that the engine compares the ranks' shapes and ops.
-    signature = torch.empty((0, op, *shape), dtype=torch.uint8, device="cpu")
+    signature = torch.empty((0, op, *shape), dtype=torch.uint8, device=tensor.device)
     parts = [entries._indices().t(), entries._values(), signature]
     handle = grouped_allgather_async(parts, name, process_set)
     members = len(usable(process_set).ranks)
@@ -36,7 +36,7 @@ def sparse_allreduce_async(
             exact = values.is_floating_point() or values.is_complex()
             values.div_(members, rounding_mode=None if exact else "trunc")
         return torch.sparse_coo_tensor(
-            indices.t().contiguous(), values, shape, device="cpu", check_invariants=False
+            indices.t().contiguous(), values, shape, device=values.device, check_invariants=False
         )
 
     return wait

@@ -15,8 +15,9 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from hvdlib import _shared_arrays
-from hvdlib._arrays import Array
+from hvdlib._arrays import Array, adopt_from_gpu
 from hvdlib._warnings import add_library
+from hvdlib.torch import _streams
 
 add_library(torch.__file__)
 
@@ -42,7 +43,7 @@ class TorchTensors:
             if in_place and _repeats_elements(tensor):
                 raise ValueError("an expanded tensor cannot be written in place; clone it first")
             staged = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        return staged, to_dlpack(staged)
+        return staged, _native_form(staged)
 
     def write_back(self, tensor: Tensor, staged: Tensor) -> None:
         copied = staged is not tensor and staged.data_ptr() != tensor.data_ptr()
@@ -50,26 +51,36 @@ class TorchTensors:
         if copied and staged.shape == tensor.shape:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.detach().copy_(staged)
+            if tensor.is_cuda:
+                # Results are complete on every stream, and `staged` may belong to another one.
+                _streams.current(tensor).synchronize()
         elif not tensor.is_inference():
             increment_version(tensor)
 
     def empty(self, like: Tensor, shape: Sequence[int]) -> tuple[Tensor, object]:
-        tensor = torch.empty(shape, dtype=like.dtype, device="cpu")
-        return tensor, to_dlpack(tensor)
+        tensor = torch.empty(shape, dtype=like.dtype, device=like.device)
+        return tensor, _native_form(tensor)
 
     def adopt(self, native: Any) -> Tensor:
-        return from_dlpack(native)
+        return adopt_from_gpu(self, native) if isinstance(native, tuple) else from_dlpack(native)
 
     def from_counts(self, counts: list[int]) -> Tensor:
         dtype = torch.int32 if max(counts) < 2**31 else torch.int64
         return torch.tensor(counts, dtype=dtype, device="cpu")
 
 
+def _native_form(tensor: Tensor) -> object:
+    capsule = to_dlpack(tensor)
+    return capsule if tensor.is_cpu else (capsule, _streams.current(tensor).cuda_stream, tensor)
+
+
 def refuse_unsupported(tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise ValueError(f"expected a torch tensor, not {type(tensor)}")
-    if not tensor.is_cpu:
-        raise ValueError(f"only CPU tensors are supported, and this one is on {tensor.device}")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError(
+            f"only CPU and CUDA tensors are supported, and this one is on {tensor.device}"
+        )
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise ValueError(
@@ -86,6 +97,11 @@ def _has_memory(tensor: Tensor) -> bool:
     """False for lazy parameters, fake tensors and wrappers such as DTensor."""
     dispatch: Any = type(tensor).__torch_dispatch__
     return dispatch is Tensor.__torch_dispatch__ and not is_lazy(tensor)
+
+
+def describe(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
+    """What must be equal on all ranks."""
+    return f"{dtype or tensor.dtype} {list(tensor.shape)}{' on the GPU' if tensor.is_cuda else ''}"
 
 
 def is_lazy(tensor: Tensor) -> bool:

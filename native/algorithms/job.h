@@ -8,6 +8,8 @@
 
 namespace hvd {
 
+class GpuEvent;
+
 enum class Kind : uint8_t {
   kAllreduce,
   kAllgather,
@@ -35,6 +37,10 @@ struct Job {
   size_t longest = 0;
   // Every member can read every other's tensor where it lies. Such a job is never fused.
   bool shared = false;
+  // The tensors are in GPU memory, and may be touched once these events have arrived. A member
+  // that has joined has none.
+  bool on_gpu = false;
+  std::vector<GpuEvent*> ready;
 
   bool contributes(size_t member) const { return absent.empty() || !absent[member]; }
 };

@@ -20,6 +20,11 @@ struct Range {
   }
 };
 
+inline void append_range(std::vector<Range>& ranges, size_t bytes) {
+  const size_t begin = ranges.empty() ? 0 : ranges.back().end;
+  ranges.push_back({.begin = begin, .end = begin + bytes});
+}
+
 constexpr size_t pieces_in(size_t total, size_t piece) { return (total + piece - 1) / piece; }
 
 // Tensors seen as one run of bytes, which fuses them without copying them together.

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "bindings/call_site.h"
-#include "bindings/tensors.h"
 #include "bindings/text.h"
 #include "engine/describe.h"
 
@@ -83,6 +82,17 @@ void take_extents(Operation& operation) {
 }
 
 }  // namespace
+
+std::optional<GpuPlace> gpu_place_of(const Call& call) {
+  if (call.inputs.empty()) return std::nullopt;
+  const std::optional<GpuPlace> place = gpu_place_of(call.inputs[0]);
+  for (size_t index = 1; index < call.inputs.size(); ++index) {
+    if (gpu_place_of(call.inputs[index]) == place) continue;
+    throw std::invalid_argument("tensors 0 and " + std::to_string(index) +
+                                " of the group are on different devices");
+  }
+  return place;
+}
 
 std::shared_ptr<Operation> make_operation(const Call& call) {
   const size_t count = call.inputs.size();

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "bindings/tensors.h"
 #include "engine/operation.h"
 
 namespace hvd {
@@ -20,6 +21,9 @@ struct Call {
   // (op, prescale, postscale[, Role]) to reduce, the root to broadcast, or the splits for alltoall.
   pybind11::handle detail;
 };
+
+// Where the call's tensors lie, if that is a GPU. Throws std::invalid_argument if they differ.
+std::optional<GpuPlace> gpu_place_of(const Call& call);
 
 // Throws std::invalid_argument or a TypeError for a call that has no meaning.
 std::shared_ptr<Operation> make_operation(const Call& call);

@@ -9,7 +9,9 @@ namespace hvd::dlpack {
 constexpr const char* kCapsuleName = "dltensor";
 
 constexpr int32_t kCpu = 1;
+constexpr int32_t kCuda = 2;
 constexpr int32_t kPinnedHost = 3;
+constexpr int32_t kCudaManaged = 13;
 
 enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
 

@@ -1,3 +1,5 @@
+#include "bindings/tensorflow/module.h"
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <unistd.h>
@@ -6,7 +8,6 @@
 
 #include "bindings/call_site.h"
 #include "bindings/session.h"
-#include "bindings/tensorflow/module.h"
 #include "bindings/tensors.h"
 #include "bindings/text.h"
 #include "engine/describe.h"
@@ -71,6 +72,7 @@ void bind_options(py::module_& module) {
                                .pull_threshold = pull_threshold,
                                .measure_paths = measure_paths};
            })
+      .def_readwrite("nccl_paths", &SessionOptions::nccl_paths)
       .def("limit_threads", [](SessionOptions& options, unsigned long only_thread) {
         options.engine.background_thread = false;
         options.only_thread = only_thread;
@@ -88,6 +90,8 @@ void bind_options(py::module_& module) {
 }
 
 void bind_session(py::module_& module) {
+  py::class_<GpuMemory>(module, "GpuMemory").def("copy_to", &copy_gathered);
+
   py::class_<Work>(module, "Work")
       .def("poll", &Work::poll)
       .def("wait", &Work::wait)
@@ -148,6 +152,8 @@ PYBIND11_MODULE(_native, module) {
   hvd::bind_session(module);
   hvd::tf::bind(module);
   module.def("simd_levels", &hvd::simd_levels);
+  module.def("nccl_version",
+             [](const std::vector<std::string>& paths) { return hvd::load_nccl(paths).version; });
   module.def("shared_bytes", &hvd::shared_bytes);
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("set_summons_handler", &hvd::set_summons_handler);

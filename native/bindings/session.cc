@@ -48,11 +48,19 @@ void set_summons_handler(py::object handler) {
   std::exchange(summons_handler(), handler.release()).dec_ref();
 }
 
+void copy_gathered(const GpuMemory& memory, py::handle tensor) {
+  std::byte* const destination = data_of(tensor);
+  const std::optional<GpuPlace> place = gpu_place_of(tensor);
+  if (!place) throw py::type_error("expected a GPU tensor");
+  without_gil([&](auto) { memory.copy_to(destination, place->stream); });
+}
+
 Session::Session(const SessionOptions& options, py::tuple errors)
     : main_thread_(options.main_thread),
       only_thread_(options.only_thread),
       errors_(std::move(errors)),
-      kernels_(kernels_named(options.simd)) {
+      kernels_(kernels_named(options.simd)),
+      gpus_(std::make_unique<GpuHost>(options.engine.rank, options.nccl_paths, kernels_)) {
   if (options.memfd >= 0) {
     Heaps heaps{.own = process_heap(), .peers = {}};
     for (const int fd : options.heaps) {
@@ -79,6 +87,7 @@ Session::~Session() {
   if (!inherited()) return;
   std::ignore = engine_.release();
   std::ignore = host_.release();
+  std::ignore = gpus_.release();
 }
 
 Engine& Session::engine() const {
@@ -102,16 +111,20 @@ Engine& Session::engine_to_drive() const {
   return engine();
 }
 
+void Session::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend) {
+  backend = gpus_->extend(std::move(backend), key, ranks);
+  without_gil([&](auto) { engine_->add_set(key, ranks, std::move(backend)); });
+}
+
 void Session::add_shm_set(SetKey key, const std::vector<int>& ranks) {
-  Engine& target = engine();
-  std::unique_ptr<Backend> backend = host_->open(ranks);
-  if (backend) without_gil([&](auto) { target.add_set(key, ranks, std::move(backend)); });
+  std::ignore = engine();
+  if (std::unique_ptr<Backend> backend = host_->open(ranks))
+    add_set(key, ranks, std::move(backend));
 }
 
 void Session::add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set) {
-  Engine& target = engine_to_drive();
-  std::unique_ptr<Backend> backend = open_mpi_backend(mpi, set, kernels_);
-  without_gil([&](auto) { target.add_set(key, set.ranks, std::move(backend)); });
+  std::ignore = engine_to_drive();
+  add_set(key, set.ranks, open_mpi_backend(mpi, set, kernels_));
 }
 
 void Session::remove_set(SetKey key) {
@@ -123,6 +136,11 @@ std::shared_ptr<Operation> Session::submit(const Call& call, bool will_wait) {
   Engine& target = engine_to_drive();
   try {
     std::shared_ptr<Operation> operation = make_operation(call);
+    if (const std::optional<GpuPlace> place = gpu_place_of(call)) {
+      operation->signature.on_gpu = true;
+      // The first one waits for the whole GPU, whose streams may have Python callbacks to run.
+      without_gil([&](auto) { operation->ready = gpus_->admit(place->ordinal, place->stream); });
+    }
     target.submit(operation, will_wait);
     return operation;
   } catch (const std::exception&) {
@@ -211,8 +229,9 @@ void Session::shutdown(const std::string& how) {
   if (inherited()) return;
   // Draining calls MPI.
   if (only_thread_ != 0 && PyThread_get_thread_ident() != only_thread_) abort(how);
-  const bool finished = interruptibly(
-      [&](const Engine::Interrupted& interrupted) { engine_->shutdown(how, interrupted); });
+  const bool finished = interruptibly([&](const Engine::Interrupted& interrupted) {
+    if (engine_->shutdown(how, interrupted)) gpus_->close();
+  });
   if (!finished) throw py::error_already_set();
 }
 

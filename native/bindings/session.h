@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/gpu_backend.h"
 #include "backends/mpi_backend.h"
 #include "backends/shm_backend.h"
 #include "bindings/call.h"
@@ -23,6 +24,7 @@ struct SessionOptions {
   std::vector<pid_t> pids;
   std::vector<int> heaps;  // by rank, -1 for this one
   ShmTuning tuning{};
+  std::vector<std::string> nccl_paths;
   unsigned long main_thread = 0;  // the one that runs signal handlers
   unsigned long only_thread = 0;  // the one that MPI allows, if it allows only one
 };
@@ -30,6 +32,9 @@ struct SessionOptions {
 // handler(set, again) runs on a waiting thread that is summoned (see Role), and returns whether it
 // has answered. `again` says that this wait has called it before.
 void set_summons_handler(pybind11::object handler);
+
+// Copies a gathered result into a GPU tensor of its size, and waits for that.
+void copy_gathered(const GpuMemory& memory, pybind11::handle tensor);
 
 // An Engine as Python sees it: it releases the GIL to wait, runs signal handlers, and raises.
 class Session {
@@ -64,6 +69,7 @@ class Session {
 
  private:
   Engine& engine_to_drive() const;
+  void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
   template <typename Body>
   bool interruptibly(Body body) const;
   [[noreturn]] void raise(const Failure& failure, const std::string& context) const;
@@ -74,6 +80,7 @@ class Session {
   const pybind11::tuple errors_;
   const Kernels& kernels_;
   std::unique_ptr<ShmHost> host_;
+  std::unique_ptr<GpuHost> gpus_;
   std::unique_ptr<Engine> engine_;
 };
 

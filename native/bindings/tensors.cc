@@ -1,8 +1,10 @@
 #include "bindings/tensors.h"
 
 #include <pybind11/numpy.h>
+#include <pybind11/stl.h>
 
 #include <array>
+#include <bit>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
@@ -60,12 +62,20 @@ std::optional<DType> dtype_of(const py::dtype& dtype) {
   throw std::invalid_argument("dtype " + name + " is not supported; use one of " + supported);
 }
 
-const dlpack::Tensor& in_capsule(py::handle capsule) {
-  const void* const pointer = PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName);
+bool is_on_gpu(py::handle tensor) { return PyTuple_CheckExact(tensor.ptr()); }
+bool has_capsule(py::handle tensor) {
+  return PyCapsule_CheckExact(tensor.ptr()) || is_on_gpu(tensor);
+}
+
+const dlpack::Tensor& in_capsule(py::handle native) {
+  PyObject* const capsule = is_on_gpu(native) ? PyTuple_GetItem(native.ptr(), 0) : native.ptr();
+  const void* const pointer = PyCapsule_GetPointer(capsule, dlpack::kCapsuleName);
   if (pointer == nullptr) throw py::error_already_set();
   const auto& tensor = *static_cast<const dlpack::Tensor*>(pointer);
-  if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kPinnedHost) {
-    throw std::invalid_argument("only tensors in host memory are supported");
+  const int32_t type = tensor.device_type;
+  if (is_on_gpu(native) ? type != dlpack::kCuda && type != dlpack::kCudaManaged
+                        : type != dlpack::kCpu && type != dlpack::kPinnedHost) {
+    throw std::invalid_argument("only tensors in host memory or on a CUDA device are supported");
   }
   return tensor;
 }
@@ -106,7 +116,7 @@ py::object export_capsule(TensorType type, Gathered& gathered) {
 }  // namespace
 
 std::byte* data_of(py::handle tensor) {
-  if (PyCapsule_CheckExact(tensor.ptr())) {
+  if (has_capsule(tensor)) {
     const dlpack::Tensor& view = in_capsule(tensor);
     return static_cast<std::byte*>(view.data) + view.byte_offset;
   }
@@ -117,7 +127,7 @@ std::byte* data_of(py::handle tensor) {
 
 std::byte* view_tensor(py::handle tensor, TensorType& type) {
   std::byte* const data = data_of(tensor);
-  if (PyCapsule_CheckExact(tensor.ptr())) {
+  if (has_capsule(tensor)) {
     const dlpack::Tensor& view = in_capsule(tensor);
     const std::optional<DType> dtype = dtype_with(view.code, view.bits / 8U);
     if (!dtype || view.lanes != 1) refuse_dtype("with DLPack code " + std::to_string(view.code));
@@ -133,8 +143,18 @@ std::byte* view_tensor(py::handle tensor, TensorType& type) {
   return data;
 }
 
+std::optional<GpuPlace> gpu_place_of(py::handle tensor) {
+  if (!is_on_gpu(tensor)) return std::nullopt;
+  const auto stream = py::reinterpret_borrow<py::tuple>(tensor)[1].cast<uintptr_t>();
+  return GpuPlace{.ordinal = in_capsule(tensor).device_id,
+                  .stream = std::bit_cast<cuda::Stream>(stream)};
+}
+
 py::object export_gathered(py::handle like, TensorType type, Gathered& gathered) {
   type.shape.front() = std::accumulate(gathered.rows.begin(), gathered.rows.end(), int64_t{0});
+  if (gathered.gpu_memory) {
+    return py::make_tuple(std::move(gathered.gpu_memory), type.shape, like[py::int_(2)]);
+  }
   if (PyCapsule_CheckExact(like.ptr())) return export_capsule(std::move(type), gathered);
   const py::capsule owner(gathered.memory.get(), [](void* memory) { std::free(memory); });
   const std::byte* const data = gathered.memory.release();

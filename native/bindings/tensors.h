@@ -2,11 +2,14 @@
 
 #include <pybind11/pybind11.h>
 
+#include <optional>
+
 #include "engine/operation.h"
 #include "transport/shared_heap.h"
 
 // Tensors cross as C-contiguous NumPy arrays or DLPack capsules, without a copy. A capsule is only
-// read, never consumed, so it keeps its tensor alive for as long as it is referenced.
+// read, never consumed, so it keeps its tensor alive for as long as it is referenced. A GPU tensor
+// is a tuple: its capsule, the handle of the program's current stream, and the tensor itself.
 
 namespace hvd {
 
@@ -15,7 +18,16 @@ namespace hvd {
 std::byte* view_tensor(pybind11::handle tensor, TensorType& type);
 std::byte* data_of(pybind11::handle tensor);
 
-// Hands the memory over to a new array or capsule, whichever `like` is.
+struct GpuPlace {
+  int ordinal;
+  cuda::Stream stream;
+
+  bool operator==(const GpuPlace&) const = default;
+};
+std::optional<GpuPlace> gpu_place_of(pybind11::handle tensor);
+
+// Hands the memory over to a new array or capsule, whichever `like` is. For a GPU tensor the
+// result is (GpuMemory, shape, like's tensor), to be copied into the framework's own memory.
 pybind11::object export_gathered(pybind11::handle like, TensorType type, Gathered& gathered);
 
 // Needs the GIL. A forked child gets a heap of its own.

@@ -18,7 +18,6 @@ class Backoff {
     Duration spin;
     Duration yield;  // counted from the same start
     Duration longest_sleep;
-    bool polls;  // nobody rings the doorbell when data arrives, so sleeps start short
   };
 
   explicit Backoff(const Policy& policy) : policy_(policy) {}
@@ -46,10 +45,11 @@ class Backoff {
     return true;
   }
 
-  Duration sleep() const {
+  // `polls`: nobody will ring the doorbell, so sleeps are short, and grow with the wait.
+  Duration sleep(bool polls) const {
     constexpr Duration kShortest = std::chrono::microseconds(20);
-    return policy_.polls ? std::clamp(idle_ / 8, kShortest, policy_.longest_sleep)
-                         : policy_.longest_sleep;
+    constexpr Duration kLongest = std::chrono::milliseconds(1);
+    return polls ? std::clamp(idle_ / 8, kShortest, kLongest) : policy_.longest_sleep;
   }
 
  private:

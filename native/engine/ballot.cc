@@ -18,6 +18,7 @@ std::string_view difference(const Signature& a, const Signature& b) {
   if (const size_t index = first_differing_tensor(a, b); index < a.tensors.size()) {
     return a.tensors[index].dtype != b.tensors[index].dtype ? "dtype" : "shape";
   }
+  if (a.on_gpu != b.on_gpu) return "device, CPU or GPU";
   if (a.op != b.op) return "op";
   if (a.root != b.root) return "root rank";
   if (a.prescale != b.prescale || a.postscale != b.postscale) return "scale factors";

@@ -72,6 +72,7 @@ std::string describe(const TensorType& type) {
 std::string describe(const Signature& signature, size_t focus) {
   std::string text(name_of(signature.kind));
   if (!signature.tensors.empty()) text += " of " + describe_tensors(signature.tensors, focus);
+  if (signature.on_gpu) text += " on the GPU";
   if (signature.kind == Kind::kAllreduce || signature.kind == Kind::kReducescatter) {
     text += ", op " + std::string(name_of(signature.op));
   }

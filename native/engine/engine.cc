@@ -18,12 +18,11 @@ constexpr auto kInterruptPeriod = 50ms;
 constexpr auto kDrainPatience = 10s;
 
 Backoff::Policy policy_for(const EngineOptions& options, bool background) {
-  const bool polls = !options.peers_ring_doorbell;
   const Backoff::Duration spin = options.oversubscribed ? 0us : 20us;
   // The background thread shares its cores with the program's computation, and soon gives way.
   const Backoff::Duration yield = background ? spin : 2ms;
   const Backoff::Duration sleep = background ? 1s : kInterruptPeriod;
-  return {.spin = spin, .yield = yield, .longest_sleep = polls ? 1ms : sleep, .polls = polls};
+  return {.spin = spin, .yield = yield, .longest_sleep = sleep};
 }
 
 Failure lost_by(const std::string& how) {
@@ -166,7 +165,8 @@ bool Engine::drive_until(Done done, const Backoff::Policy& policy, const Interru
     if (try_advance()) {
       backoff.reset();
     } else if (!backoff.pause()) {
-      slept = doorbell_->sleep_if([&] { return !done() && !try_advance(); }, backoff.sleep());
+      const bool polls = !options_.peers_ring_doorbell || needs_polling_.load();
+      slept = doorbell_->sleep_if([&] { return !done() && !try_advance(); }, backoff.sleep(polls));
       if (!slept) backoff.reset();
     }
     if (!interrupted || (!slept && turn % kTurnsPerReading != 0)) continue;
@@ -196,10 +196,13 @@ bool Engine::advance() {
       moved = true;
     }
     bool owes_answers = false;
+    bool needs_polling = false;
     for (const auto& [key, set] : sets_) {
       moved |= set->advance();
       owes_answers |= set->owes_answers();
+      needs_polling |= set->needs_polling();
     }
+    if (needs_polling != needs_polling_.load()) needs_polling_.store(needs_polling);
     if (owes_answers != owes_answers_.load()) owes_answers_.store(owes_answers);
   } catch (const std::exception& error) {
     depart(lost_by(std::string("failed: ") + error.what()));
@@ -308,8 +311,8 @@ void Engine::drain(const std::string& how, const Interrupted& interrupted) {
   });
 }
 
-void Engine::shutdown(const std::string& how, const Interrupted& interrupted) {
-  if (stopping_.exchange(true)) return;
+bool Engine::shutdown(const std::string& how, const Interrupted& interrupted) {
+  if (stopping_.exchange(true)) return false;
   const Driving driving(*this);
   parking_.ring();
   doorbell_->ring();
@@ -322,6 +325,7 @@ void Engine::shutdown(const std::string& how, const Interrupted& interrupted) {
   }
   watchdog_.stop();
   registry_.trace().write_to(Descriptor());
+  return true;
 }
 
 }  // namespace hvd

@@ -57,8 +57,9 @@ class Engine {
   // Fails every operation, here and on the peers. On return the engine touches no tensor.
   // `how` continues "rank 3 ...", in these two.
   void abort(const std::string& how);
-  // Needs no barrier: operations that every rank has submitted still complete.
-  void shutdown(const std::string& how, const Interrupted& interrupted);
+  // Needs no barrier: operations that every rank has submitted still complete. Returns false if
+  // another call has come first.
+  bool shutdown(const std::string& how, const Interrupted& interrupted);
 
   // Whether this rank has aborted, or knows that a peer has left.
   bool broken() const { return broken_.load(); }
@@ -99,6 +100,7 @@ class Engine {
 
   std::atomic<int> drivers_{0};  // the program's threads that are in the engine
   std::atomic<bool> owes_answers_{false};
+  std::atomic<bool> needs_polling_{false};
   std::atomic<bool> broken_{false};
   std::atomic<bool> stalled_{false};
   std::atomic<bool> stopping_{false};

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "transport/gpu.h"
 
 namespace hvd {
 
@@ -26,7 +27,8 @@ struct Buffer {
 // The output of allgather or alltoall, whose size is known only once the ranks have matched.
 struct Gathered {
   std::unique_ptr<std::byte, FreeMemory> memory;
-  std::vector<int64_t> rows;  // by sending member
+  std::unique_ptr<GpuMemory> gpu_memory;  // in its place, for GPU tensors
+  std::vector<int64_t> rows;              // by sending member
 };
 
 // An adapter may wait for the other members at a point that their programs can miss, such as the
@@ -44,6 +46,7 @@ struct Operation : Request {
   SetKey set = 0;
   Role role = Role::kProgram;
   std::vector<Buffer> buffers;
+  std::unique_ptr<GpuEvent> ready;  // for GPU tensors: the program's stream is done with them
   // Runs on the thread that drives progress or, after shutdown, inside submit. It may submit, but
   // must not wait or throw.
   std::function<void(Operation&)> on_done;

@@ -19,11 +19,6 @@ bool fusable(const Job& job) {
          (job.kind == Kind::kAllreduce && job.reduction.op != ReduceOp::kAdasum && !job.shared);
 }
 
-void append_range(std::vector<Range>& ranges, size_t bytes) {
-  const size_t begin = ranges.empty() ? 0 : ranges.back().end;
-  ranges.push_back({.begin = begin, .end = begin + bytes});
-}
-
 std::byte* allocate(size_t bytes) {
   // Page faults cost more than the copy, unless the pages are huge.
   constexpr size_t kHugePage = size_t{2} << 20;
@@ -36,11 +31,20 @@ std::byte* allocate(size_t bytes) {
   return static_cast<std::byte*>(memory);
 }
 
+std::byte* allocate_for(Gathered& gathered, const Operation& operation, size_t bytes) {
+  if (operation.ready) {
+    gathered.gpu_memory = std::make_unique<GpuMemory>(operation.ready->gpu(), bytes);
+    return gathered.gpu_memory->data();
+  }
+  gathered.memory.reset(allocate(bytes));
+  return gathered.memory.get();
+}
+
 }  // namespace
 
 bool worth_sharing(const Signature& signature, const TensorType& type) {
   return signature.kind == Kind::kAllreduce && signature.op != ReduceOp::kAdasum &&
-         type.bytes() >= (size_t{32} << 10);
+         !signature.on_gpu && type.bytes() >= (size_t{32} << 10);
 }
 
 void Planner::add(const Match& match, bool all_shared) {
@@ -52,14 +56,14 @@ void Planner::add(const Match& match, bool all_shared) {
     Job job;
     job.kind = signature.kind;
     job.absent = match.absent;
+    job.on_gpu = signature.on_gpu;
     job.shared = all_shared && job.absent.empty() && worth_sharing(signature, type);
     size_t bytes = 0;
     if (signature.has_extents()) {
       Gathered gathered = lay_out_gather(job, match, index);
       bytes = job.outgoing.back().end;
       if (operation != nullptr) {
-        buffer.out = allocate(job.incoming.back().end);
-        gathered.memory.reset(buffer.out);
+        buffer.out = allocate_for(gathered, *operation, job.incoming.back().end);
         operation->gathered.push_back(std::move(gathered));
       }
     } else if (job.kind == Kind::kBroadcast) {
@@ -73,6 +77,10 @@ void Planner::add(const Match& match, bool all_shared) {
     PlannedJob& planned = place(std::move(job), bytes);
     planned.job.data.append(buffer.in, buffer.out, bytes);
     if (operation == nullptr) continue;
+    if (operation->ready &&
+        (planned.operations.empty() || planned.operations.back() != operation)) {
+      planned.job.ready.push_back(operation->ready.get());
+    }
     planned.operations.push_back(operation);
     ++operation->jobs_left;
   }
@@ -85,7 +93,7 @@ PlannedJob& Planner::place(Job job, size_t bytes) {
       PlannedJob& planned = queue_[queue_.size() - age];
       const Job& other = planned.job;
       if (!other.shared && other.kind == job.kind && other.reduction == job.reduction &&
-          other.root == job.root && other.absent == job.absent &&
+          other.on_gpu == job.on_gpu && other.root == job.root && other.absent == job.absent &&
           other.data.size() + bytes <= fusion_threshold_ &&
           other.data.segments().front().range.size() < kTravelsAlone) {
         return planned;

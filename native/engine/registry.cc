@@ -126,6 +126,7 @@ void Registry::matched(Operation& operation, uint64_t ordinal) {
 
 void Registry::finish(Operation& operation, std::shared_ptr<const Failure> failure) {
   if (failure) operation.gathered.clear();
+  operation.ready.reset();
   operation.failure = std::move(failure);
   trace_.finished(operation);
   note_activity();

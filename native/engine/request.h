@@ -34,6 +34,7 @@ struct Signature {
   double prescale = 1.0;
   double postscale = 1.0;
   std::vector<TensorType> tensors;
+  bool on_gpu = false;
   std::string strict_site;  // empty unless call sites are always compared
 
   bool has_extents() const { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
@@ -41,7 +42,7 @@ struct Signature {
 
   bool operator==(const Signature&) const = default;
   static void fields(auto& self, auto visit) {
-    visit(self.kind, self.op, self.root, self.prescale, self.postscale, self.tensors,
+    visit(self.kind, self.op, self.root, self.prescale, self.postscale, self.tensors, self.on_gpu,
           self.strict_site);
   }
 };

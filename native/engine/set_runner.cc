@@ -13,7 +13,7 @@ size_t index_of(const std::vector<int>& ranks, int rank) {
 // The data that can travel with a summary, if the operation is small enough.
 std::optional<ByteView> payload_of(const Operation& operation, size_t limit) {
   const Signature& signature = operation.signature;
-  if (signature.kind != Kind::kAllreduce || signature.op == ReduceOp::kAdasum ||
+  if (signature.kind != Kind::kAllreduce || signature.op == ReduceOp::kAdasum || signature.on_gpu ||
       signature.tensors.size() != 1 || signature.tensors.front().bytes() > limit) {
     return std::nullopt;
   }

@@ -32,6 +32,8 @@ class SetRunner {
   void add(Operation& operation) { fresh_.push_back(&operation); }
   // Returns whether anything happened.
   bool advance();
+  // A GPU cannot ring the doorbell.
+  bool needs_polling() const { return !jobs_.empty() && jobs_.front().job.on_gpu; }
 
   // Whatever the rank had finished can still finish here. Everything else fails.
   void lose(const Departure& departure);

@@ -24,6 +24,7 @@ size_t SignatureCache::Hash::operator()(const Signature& signature) const {
   mix(signature.kind);
   mix(signature.op);
   mix(signature.root);
+  mix(signature.on_gpu);
   if (!signature.strict_site.empty()) mix(std::hash<std::string>()(signature.strict_site));
   // Adding zero gives -0.0 the bits of 0.0, which it equals.
   mix(std::bit_cast<uint64_t>(signature.prescale + 0.0));

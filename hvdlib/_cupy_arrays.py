@@ -1,0 +1,43 @@
+"""How CuPy arrays reach the engine. CuPy is never imported here: whoever passes its arrays has."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+
+def is_cupy(value: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
+def stage(array: Any, in_place: bool) -> tuple[Any, object]:
+    staged = array
+    with array.device:
+        if not array.flags.c_contiguous:
+            steps = zip(array.shape, array.strides, strict=True)
+            if in_place and any(size > 1 and stride == 0 for size, stride in steps):
+                raise ValueError("a broadcast array cannot be written in place; copy it first")
+            staged = array.copy(order="C")
+        return staged, _native_form(staged)
+
+
+def write_back(array: Any, staged: Any) -> None:
+    cupy = sys.modules["cupy"]
+    with array.device:
+        cupy.copyto(array, staged)
+        # Results are complete on every stream, and `staged` may go back to another stream's pool.
+        cupy.cuda.get_current_stream().synchronize()
+
+
+def empty(like: Any, shape: Sequence[int]) -> tuple[Any, object]:
+    with like.device:
+        array = sys.modules["cupy"].empty(shape, like.dtype)
+        return array, _native_form(array)
+
+
+def _native_form(array: Any) -> object:
+    stream = sys.modules["cupy"].cuda.get_current_stream()
+    # -1 asks for no ordering, which the engine does itself.
+    return array.__dlpack__(stream=-1), stream.ptr, array

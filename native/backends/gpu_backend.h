@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/backend.h"
+#include "backends/turns.h"
+#include "transport/nccl_comm.h"
+
+namespace hvd {
+
+// What the process sets of one rank share for GPU tensors. Nothing of CUDA is loaded until the
+// first one comes. It must outlive the backends.
+class GpuHost {
+ public:
+  // `nccl_paths` are for load_nccl. Without any, on all ranks, everything goes through the host.
+  GpuHost(int rank, std::vector<std::string> nccl_paths, const Kernels& kernels)
+      : rank_(rank), nccl_paths_(std::move(nccl_paths)), kernels_(kernels) {}
+
+  // Any thread. Returns an event behind the work that the program has put on `stream` so far.
+  // Throws std::invalid_argument for a second GPU, and for a stream that is being captured.
+  std::unique_ptr<GpuEvent> admit(int ordinal, cuda::Stream stream);
+  // Once the backends are gone. What is still in use, such as a result, keeps its GPU.
+  void close();
+
+  // Adds GPU tensors to what `host` can carry.
+  std::unique_ptr<Backend> extend(std::unique_ptr<Backend> host, uint32_t set,
+                                  std::vector<int> ranks);
+
+ private:
+  class SetBackend;
+
+  const int rank_;
+  const std::vector<std::string> nccl_paths_;
+  const Kernels& kernels_;
+
+  // The next three are set together, once. A job with a GPU tensor may read NCCL's two freely.
+  std::mutex mutex_;
+  std::shared_ptr<const Gpu> gpu_;
+  std::optional<nccl::Library> nccl_;
+  std::string why_no_nccl_;
+
+  // The driving thread's.
+  Turns turns_;
+  std::vector<std::unique_ptr<NcclComm>> retired_;  // wait until no kernel is running
+};
+
+}  // namespace hvd

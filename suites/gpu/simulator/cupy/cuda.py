@@ -1,0 +1,60 @@
+import ctypes
+from functools import cache
+from types import SimpleNamespace
+
+from cupy._driver import call, pointer
+
+_devices = [0]
+_streams = []
+runtime = SimpleNamespace(getDeviceCount=lambda: 8, CUDARuntimeError=RuntimeError)
+
+
+@cache
+def _context(ordinal):
+    context = pointer()
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), ordinal)
+    return context
+
+
+class Device:
+    """A context is current only inside `with`, so hvdlib cannot rely on finding one."""
+
+    def __init__(self, id=None):
+        self.id = _devices[-1] if id is None else id
+
+    def use(self):
+        _devices[-1] = self.id
+
+    def __enter__(self):
+        _devices.append(self.id)
+        call("cuCtxPushCurrent_v2", _context(self.id))
+        return self
+
+    def __exit__(self, *_):
+        _devices.pop()
+        call("cuCtxPopCurrent_v2", ctypes.byref(pointer()))
+
+
+class Stream:
+    def __init__(self, null=False, non_blocking=False):
+        self.ptr = 0
+        if not null:
+            handle = pointer()
+            with Device():
+                call("cuStreamCreateWithPriority", ctypes.byref(handle), int(non_blocking), 0)
+            self.ptr = handle.value
+
+    def synchronize(self):
+        with Device():
+            call("cuStreamSynchronize", pointer(self.ptr))
+
+    def __enter__(self):
+        _streams.append(self)
+        return self
+
+    def __exit__(self, *_):
+        _streams.pop()
+
+
+def get_current_stream():
+    return _streams[-1] if _streams else Stream(null=True)

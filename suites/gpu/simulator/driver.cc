@@ -1,0 +1,438 @@
+// A strict stand-in for libcuda.so.1 with eight devices. Device memory faults when the host touches
+// it, and is checked when queued work runs, so a tensor that was freed too early is noticed. Each
+// stream is a thread, and no stream waits for another unless it is told to.
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <vector>
+
+#include "simulator.h"
+
+struct CUctx_st {
+  int device = 0;
+  bool retained = false;
+  CUstream legacy = nullptr;
+};
+
+struct CUstream_st {
+  CUcontext context = nullptr;
+  std::deque<std::function<void()>> queue;
+  long queued = 0;
+  long done = 0;
+  bool held = false;
+  bool capturing = false;
+  bool destroyed = false;
+  std::condition_variable wakeup;
+};
+
+struct CUevent_st {
+  CUcontext context = nullptr;
+  CUstream stream = nullptr;
+  long position = 0;
+};
+
+namespace {
+
+using Lock = std::unique_lock<std::mutex>;
+
+struct Allocation {
+  std::vector<char> twin;
+  bool usable = true;
+};
+
+// Never destroyed, as the streams' threads run until the process ends.
+struct State {
+  std::mutex mutex;
+  std::condition_variable progress;
+  std::array<CUctx_st, 8> contexts;
+  std::set<CUstream> streams;
+  std::map<CUdeviceptr, Allocation> memory;
+  std::map<char*, size_t> pinned;
+  std::map<std::string, long> counters;
+  std::map<std::string, int> failures;
+  bool initialised = false;
+}& state = *new State;
+
+thread_local std::vector<CUcontext> context_stack;
+
+CUcontext current() {
+  if (context_stack.empty()) sim::violation("a call without a current context");
+  return context_stack.back();
+}
+
+void serve(CUstream stream) {
+  Lock lock(state.mutex);
+  while (true) {
+    stream->wakeup.wait(lock,
+                        [&] { return stream->queue.empty() ? stream->destroyed : !stream->held; });
+    if (stream->queue.empty()) return;
+    const std::function<void()> work = std::move(stream->queue.front());
+    stream->queue.pop_front();
+    lock.unlock();
+    work();
+    lock.lock();
+    ++stream->done;
+    state.progress.notify_all();
+  }
+}
+
+CUstream new_stream(CUcontext context) {
+  auto* const stream = new CUstream_st;
+  stream->context = context;
+  state.streams.insert(stream);
+  std::thread(serve, stream).detach();
+  return stream;
+}
+
+// Needs the lock.
+CUstream checked(CUstream stream) {
+  if (stream == nullptr || stream == CU_STREAM_LEGACY) {
+    if (current()->legacy == nullptr) current()->legacy = new_stream(current());
+    return current()->legacy;
+  }
+  if (!state.streams.contains(stream)) sim::violation("an unknown or destroyed stream");
+  if (stream->context != current()) sim::violation("a stream of another context");
+  return stream;
+}
+
+CUresult injected_failure(const char* call) {
+  const Lock lock(state.mutex);
+  return static_cast<CUresult>(state.failures[call]);
+}
+
+const void* pointer(CUdeviceptr address) { return reinterpret_cast<const void*>(address); }
+
+CUdeviceptr allocate(size_t bytes, bool usable) {
+  current();
+  if (bytes == 0) sim::violation("an allocation of no bytes");
+  const auto address = reinterpret_cast<CUdeviceptr>(
+      mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  sim::count("allocations");
+  const Lock lock(state.mutex);
+  state.memory[address] = {.twin = std::vector<char>(bytes, '\xCD'), .usable = usable};
+  return address;
+}
+
+// The address range stays reserved, so that a stale pointer never becomes valid again.
+void release(CUdeviceptr address) {
+  sim::count("allocations", -1);
+  const Lock lock(state.mutex);
+  if (state.memory.erase(address) == 0) sim::violation("freeing what is not allocated");
+}
+
+bool is_pinned(const void* host, size_t bytes) {
+  const Lock lock(state.mutex);
+  for (const auto& [start, size] : state.pinned) {
+    if (host < start || host >= start + size) continue;
+    if (static_cast<const char*>(host) + bytes > start + size) sim::violation("past pinned memory");
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+namespace sim {
+
+void violation(const std::string& what) {
+  std::fprintf(stderr, "simulated GPU: %s\n", what.c_str());
+  _exit(70);
+}
+
+char* resolve(const void* device_address, size_t bytes) {
+  if (bytes == 0) return nullptr;
+  const auto address = reinterpret_cast<CUdeviceptr>(device_address);
+  const Lock lock(state.mutex);
+  auto found = state.memory.upper_bound(address);
+  if (found == state.memory.begin() ||
+      (--found, address + bytes > found->first + found->second.twin.size())) {
+    violation("access to memory that is freed, or not on the device");
+  }
+  if (!found->second.usable) violation("access to memory before its allocation has run");
+  return found->second.twin.data() + (address - found->first);
+}
+
+void enqueue(CUstream stream, std::function<void()> work) {
+  const Lock lock(state.mutex);
+  stream = checked(stream);
+  stream->queue.push_back(std::move(work));
+  ++stream->queued;
+  stream->wakeup.notify_one();
+}
+
+int device_of(CUstream stream) {
+  const Lock lock(state.mutex);
+  return checked(stream)->context->device;
+}
+
+int current_device() { return current()->device; }
+
+void wait_for_device() {
+  Lock lock(state.mutex);
+  for (const CUstream stream : std::set(state.streams)) {
+    state.progress.wait(lock, [&, end = stream->queued] { return stream->done >= end; });
+  }
+}
+
+void count(const std::string& counter, long change) {
+  const Lock lock(state.mutex);
+  state.counters[counter] += change;
+}
+
+}  // namespace sim
+
+extern "C" {
+
+CUresult cuInit(unsigned) {
+  const Lock lock(state.mutex);
+  state.initialised = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+  *name = error == CUDA_ERROR_OUT_OF_MEMORY     ? "CUDA_ERROR_OUT_OF_MEMORY"
+          : error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+                                                : nullptr;
+  return *name != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  if (!state.initialised) return CUDA_ERROR_NOT_INITIALIZED;
+  *device = ordinal;
+  return ordinal >= 0 && ordinal < 8 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+  *count = 8;
+  return state.initialised ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
+
+CUresult cuDeviceGetName(char* name, int room, CUdevice) {
+  std::snprintf(name, room, "Simulated GPU");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  *flags = 0;
+  *active = state.contexts.at(device).retained;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+  std::memset(uuid, device + 1, sizeof(*uuid));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  sim::count("contexts");
+  *context = &state.contexts.at(device);
+  (*context)->device = device;
+  (*context)->retained = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice) {
+  sim::count("contexts", -1);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  context_stack.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  *context = current();
+  context_stack.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = context_stack.empty() ? nullptr : context_stack.back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
+  current();
+  *lowest = 0;
+  *highest = -5;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
+  if (flags != CU_STREAM_NON_BLOCKING) sim::violation("a stream that waits for the default one");
+  sim::count("streams");
+  const Lock lock(state.mutex);
+  *stream = new_stream(current());
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+  sim::count("streams", -1);
+  const Lock lock(state.mutex);
+  state.streams.erase(checked(stream));
+  stream->destroyed = true;
+  stream->wakeup.notify_one();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  Lock lock(state.mutex);
+  stream = checked(stream);
+  state.progress.wait(lock, [&, end = stream->queued] { return stream->done >= end; });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  const Lock lock(state.mutex);
+  *status =
+      checked(stream)->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned) {
+  sim::count("events");
+  *event = new CUevent_st{.context = current()};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+  sim::count("events", -1);
+  delete event;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  const Lock lock(state.mutex);
+  event->stream = checked(stream);
+  if (event->context != event->stream->context) sim::violation("an event of another context");
+  event->position = event->stream->queued;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+  if (const CUresult failure = injected_failure("cuEventQuery")) return failure;
+  const Lock lock(state.mutex);
+  if (event->stream == nullptr) sim::violation("querying an event that was never recorded");
+  return event->stream->done >= event->position ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  *address = allocate(bytes, true);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  sim::wait_for_device();
+  release(address);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
+  if (const CUresult failure = injected_failure("cuMemAllocAsync")) return failure;
+  *address = allocate(bytes, false);
+  sim::enqueue(stream, [at = *address] {
+    const Lock lock(state.mutex);
+    state.memory.at(at).usable = true;
+  });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  sim::enqueue(stream, [address] { release(address); });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void** host, size_t bytes, unsigned) {
+  current();
+  sim::wait_for_device();
+  sim::count("pinned");
+  const Lock lock(state.mutex);
+  *host = state.pinned.emplace(new char[bytes], bytes).first->first;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void* host) {
+  sim::wait_for_device();
+  sim::count("pinned", -1);
+  const Lock lock(state.mutex);
+  state.pinned.erase(static_cast<char*>(host));
+  delete[] static_cast<char*>(host);
+  return CUDA_SUCCESS;
+}
+
+// With pageable memory, the host's side of a copy is done when the call returns.
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  const bool pinned = is_pinned(to, bytes);
+  if (pinned) sim::count("bytes to pinned memory", static_cast<long>(bytes));
+  sim::enqueue(stream, [=] { std::memcpy(to, sim::resolve(pointer(from), bytes), bytes); });
+  return pinned ? CUDA_SUCCESS : cuStreamSynchronize(stream);
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  std::shared_ptr<std::string> staged;
+  if (!is_pinned(from, bytes)) {
+    staged = std::make_shared<std::string>(static_cast<const char*>(from), bytes);
+  }
+  sim::enqueue(stream, [=] {
+    std::memcpy(sim::resolve(pointer(to), bytes), staged ? staged->data() : from, bytes);
+  });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  sim::enqueue(stream, [=] {
+    std::memcpy(sim::resolve(pointer(to), bytes), sim::resolve(pointer(from), bytes), bytes);
+  });
+  return CUDA_SUCCESS;
+}
+
+// The rest is for the tests.
+
+long simCounter(const char* name) {
+  const Lock lock(state.mutex);
+  return state.counters[name];
+}
+
+void simFail(const char* call, int error) {
+  const Lock lock(state.mutex);
+  state.failures[call] = error;
+}
+
+// While it is held, a stream starts no work.
+void simHold(CUstream stream, int held) {
+  const Lock lock(state.mutex);
+  stream->held = held != 0;
+  stream->wakeup.notify_one();
+}
+
+void simCapture(CUstream stream, int capturing) {
+  const Lock lock(state.mutex);
+  stream->capturing = capturing != 0;
+}
+
+// Queues a copy of `count` elements, between the given addresses.
+void simCopyElements(const CUdeviceptr* to, const CUdeviceptr* from, size_t count, size_t bytes,
+                     CUstream stream) {
+  sim::enqueue(stream,
+               [=, to = std::vector(to, to + count), from = std::vector(from, from + count)] {
+                 for (size_t index = 0; index < count; ++index) {
+                   std::memcpy(sim::resolve(pointer(to[index]), bytes),
+                               sim::resolve(pointer(from[index]), bytes), bytes);
+                 }
+               });
+}
+
+}  // extern "C"

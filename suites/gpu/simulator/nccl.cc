@@ -1,0 +1,365 @@
+// A strict stand-in for libnccl.so.2. A group is one kernel on the simulated driver's stream, and
+// kernels exchange data through files in $SIMULATED_NCCL_FOLDER. As with the real library, a kernel
+// whose peer is gone waits until its communicator is aborted. Calls that differ between ranks, and
+// kernels that two ranks launch in different orders, end the process.
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <fstream>
+#include <map>
+#include <memory>
+#include <optional>
+#include <random>
+#include <set>
+#include <sstream>
+#include <utility>
+
+#include "arithmetic.h"
+
+namespace {
+
+enum class Kind { kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather, kSend, kRecv };
+
+struct Call {
+  Kind kind;
+  const void* in;
+  void* out;
+  size_t count;
+  ncclDataType_t type;
+  int op = 0;
+  int peer = 0;  // or root
+  std::string factor = {};
+
+  size_t bytes() const { return count * sim::size_of(type); }
+  bool is_collective() const { return kind != Kind::kSend && kind != Kind::kRecv; }
+  std::string header() const {
+    std::ostringstream text;
+    if (is_collective()) text << "call " << static_cast<int>(kind) << " root " << peer << " ";
+    text << "count " << count << " type " << type << " op " << op << " factor";
+    for (const char byte : factor) text << ' ' << static_cast<int>(byte);
+    return text.str() + "\n";
+  }
+};
+
+struct Aborted {};
+
+struct Link {
+  std::string prefix;
+  int size = 0;
+  int rank = 0;
+  int device = 0;
+  std::atomic<bool> aborted{false};
+  std::map<std::string, long> sequence;  // the stream's
+
+  std::string next_file(const char* use, int from, int to) {
+    const std::string pair = std::to_string(from) + "-" + std::to_string(to);
+    return prefix + "." + pair + "." + std::to_string(sequence[use + pair]++);
+  }
+};
+
+std::atomic<int> injected_error{0};
+std::atomic<bool> kernels_held{false};
+
+template <typename Condition>
+void await(const Link& link, Condition condition) {
+  while (!condition()) {
+    if (link.aborted) throw Aborted();
+    usleep(100);
+  }
+}
+
+bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+void write_file(const std::string& path, const std::string& head, const char* data, size_t bytes) {
+  (std::ofstream(path + "~", std::ios::binary) << head).write(data, static_cast<long>(bytes));
+  std::rename((path + "~").c_str(), path.c_str());
+}
+
+std::string read_file(const std::string& path) {
+  std::ostringstream contents;
+  contents << std::ifstream(path, std::ios::binary).rdbuf();
+  return contents.str();
+}
+
+std::string send(Link& link, const Call& call, int to, size_t bytes) {
+  const std::string path = link.next_file("send", link.rank, to);
+  write_file(path, call.header(), sim::resolve(call.in, bytes), bytes);
+  return path;
+}
+
+std::string receive(Link& link, const Call& call, int from) {
+  const std::string path = link.next_file("receive", from, link.rank);
+  await(link, [&] { return exists(path); });
+  const std::string message = read_file(path);
+  unlink(path.c_str());
+  const std::string header = message.substr(0, message.find('\n') + 1);
+  if (header != call.header()) sim::violation("calls differ:\n" + header + call.header());
+  return message.substr(header.size());
+}
+
+void store(void* to, const std::string& data) {
+  if (!data.empty()) std::memcpy(sim::resolve(to, data.size()), data.data(), data.size());
+}
+
+void run_collective(Link& link, const Call& call) {
+  size_t bytes = call.bytes() * (call.kind == Kind::kReduceScatter ? link.size : 1);
+  if (call.kind == Kind::kBroadcast && link.rank != call.peer) bytes = 0;
+  for (int rank = 0; rank < link.size; ++rank) send(link, call, rank, bytes);
+  std::vector<std::string> messages;
+  for (int rank = 0; rank < link.size; ++rank) messages.push_back(receive(link, call, rank));
+
+  std::string result;
+  if (call.kind == Kind::kBroadcast) {
+    result = messages.at(call.peer);
+  } else if (call.kind == Kind::kAllGather) {
+    for (const std::string& message : messages) result += message;
+  } else if (call.kind != Kind::kReduce || link.rank == call.peer) {
+    const size_t offset = call.kind == Kind::kReduceScatter ? link.rank * call.bytes() : 0;
+    std::vector<const char*> inputs;
+    for (const std::string& message : messages) inputs.push_back(message.data() + offset);
+    result.resize(call.bytes());
+    sim::reduce(call.type, call.op, call.factor, inputs, result.data(), call.count);
+  }
+  store(call.out, result);
+}
+
+void run_kernel(Link& link, const std::vector<Call>& calls) try {
+  sim::count("kernels started");
+  await(link, [] { return !kernels_held && injected_error == 0; });
+  std::vector<std::string> sent;
+  for (const Call& call : calls) {
+    if (call.kind == Kind::kSend) sent.push_back(send(link, call, call.peer, call.bytes()));
+  }
+  for (const Call& call : calls) {
+    if (call.kind == Kind::kRecv) store(call.out, receive(link, call, call.peer));
+    if (call.is_collective()) run_collective(link, call);
+  }
+  for (const std::string& path : sent) await(link, [&] { return !exists(path); });
+} catch (const Aborted&) {
+  sim::count("kernels aborted");
+}
+
+std::string folder() { return std::getenv("SIMULATED_NCCL_FOLDER"); }
+
+}  // namespace
+
+struct ncclComm {
+  std::shared_ptr<Link> link;
+  std::vector<std::string> processes;  // by rank, once connected
+  std::map<int, std::string> factors;
+  int next_op = ncclNumOps;
+  // A group that has ended. It is launched only after some polls, like one that has to connect.
+  std::vector<Call> calls;
+  CUcontext context = nullptr;
+  cudaStream_t stream = nullptr;
+  int polls_left = 0;
+
+  bool in_progress() const { return processes.empty() || polls_left != 0; }
+};
+
+namespace {
+
+thread_local int group_depth = 0;
+thread_local ncclComm_t group_comm = nullptr;
+
+// The nth kernel that two processes share must be of the same communicator in both.
+void check_order(const ncclComm& comm) {
+  static std::map<std::string, long> launches;
+  std::set<int> peers;
+  for (const Call& call : comm.calls) {
+    for (int rank = 0; rank < comm.link->size; ++rank) {
+      if (rank != comm.link->rank && (call.is_collective() || rank == call.peer))
+        peers.insert(rank);
+    }
+  }
+  for (const int peer : peers) {
+    const auto [low, high] = std::minmax(comm.processes[peer], comm.processes[comm.link->rank]);
+    const std::string pair = folder() + "/order." + low + "." + high + ".";
+    const std::string path = pair + std::to_string(launches[pair]++);
+    if (symlink(comm.link->prefix.c_str(), path.c_str()) == 0) continue;
+    std::string other(4096, '\0');
+    other.resize(readlink(path.c_str(), other.data(), other.size()));
+    unlink(path.c_str());
+    if (other != comm.link->prefix) sim::violation("two ranks launch kernels in different orders");
+  }
+}
+
+void launch(ncclComm& comm) {
+  check_order(comm);
+  cuCtxPushCurrent(comm.context);
+  sim::enqueue(comm.stream, [link = comm.link, calls = std::exchange(comm.calls, {})] {
+    run_kernel(*link, calls);
+  });
+  cuCtxPopCurrent(&comm.context);
+}
+
+ncclResult_t connect(ncclComm& comm) {
+  std::vector<std::string> processes;
+  std::set<int> devices;
+  for (int rank = 0; rank < comm.link->size; ++rank) {
+    int device = 0;
+    std::istringstream card(read_file(comm.link->prefix + ".card" + std::to_string(rank)));
+    if (!(card >> processes.emplace_back() >> device)) return ncclInProgress;
+    if (!devices.insert(device).second) return ncclInvalidUsage;
+  }
+  comm.processes = processes;
+  return ncclSuccess;
+}
+
+ncclResult_t add(const char* name, Call call, ncclComm_t comm, cudaStream_t stream) {
+  if (comm->in_progress()) sim::violation("a call while the communicator is in progress");
+  if (sim::device_of(stream) != comm->link->device) sim::violation("a stream of another device");
+  if (call.peer < 0 || call.peer >= comm->link->size) return ncclInvalidArgument;
+  if (call.op >= ncclNumOps) {
+    call.factor = comm->factors.at(std::exchange(call.op, ncclSum));
+    if (call.factor.size() != sim::size_of(call.type)) sim::violation("an op of another type");
+  }
+  if (group_comm != nullptr && group_comm != comm) sim::violation("two communicators in a group");
+  if (comm->calls.size() == 2048) return ncclInvalidUsage;
+  sim::count(name);
+  ncclGroupStart();
+  group_comm = comm;
+  comm->calls.push_back(call);
+  comm->stream = stream;
+  cuCtxGetCurrent(&comm->context);
+  return ncclGroupEnd();
+}
+
+}  // namespace
+
+extern "C" {
+
+ncclResult_t ncclGetVersion(int* version) {
+  const char* const given = std::getenv("SIMULATED_NCCL_VERSION");
+  *version = given != nullptr ? std::atoi(given) : NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t error) {
+  return error == ncclRemoteError ? "remote process exited or there was a network error"
+                                  : "some other error";
+}
+
+const char* ncclGetLastError(ncclComm_t) { return ""; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  std::random_device random;
+  std::snprintf(id->internal, sizeof(id->internal), "%x%x", random(), random());
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* given) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  const ncclConfig_t unset = config;
+  if (given->size > sizeof(config) || given->magic != config.magic) return ncclInvalidArgument;
+  std::memcpy(&config, given, given->size);
+  if (config.blocking != 0) sim::violation("a blocking communicator, which can hang for ever");
+  constexpr size_t kRest = offsetof(ncclConfig_t, cgaClusterSize);
+  if (std::memcmp(reinterpret_cast<char*>(&config) + kRest,
+                  reinterpret_cast<const char*>(&unset) + kRest, given->size - kRest) != 0) {
+    sim::violation("a configuration with stray values");
+  }
+  const auto link = std::make_shared<Link>();
+  link->prefix = folder() + "/" + id.internal;
+  link->size = size;
+  link->rank = rank;
+  link->device = sim::current_device();
+  const std::string card = std::to_string(getpid()) + " " + std::to_string(link->device);
+  write_file(link->prefix + ".card" + std::to_string(rank), card, nullptr, 0);
+  *comm = new ncclComm;
+  (*comm)->link = link;
+  sim::count("communicators");
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  if (injected_error != 0) {
+    *state = static_cast<ncclResult_t>(injected_error.load());
+  } else if (comm->processes.empty()) {
+    *state = connect(*comm);
+  } else {
+    if (comm->polls_left != 0 && --comm->polls_left == 0) launch(*comm);
+    *state = comm->in_progress() ? ncclInProgress : ncclSuccess;
+  }
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  comm->link->aborted = true;
+  sim::wait_for_device();
+  sim::count("communicators", -1);
+  delete comm;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm) {
+  if (residence != ncclScalarHostImmediate || comm->in_progress()) return ncclInvalidArgument;
+  *op = static_cast<ncclRedOp_t>(comm->next_op++);
+  comm->factors[*op].assign(static_cast<char*>(scalar), sim::size_of(type));
+  sim::count("ops");
+  return ncclSuccess;
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
+  sim::count("ops", -1);
+  return comm->factors.erase(op) == 1 ? ncclSuccess : ncclInvalidArgument;
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (group_depth == 0) return ncclInvalidUsage;
+  if (--group_depth != 0 || group_comm == nullptr) return ncclSuccess;
+  sim::count("groups");
+  std::exchange(group_comm, nullptr)->polls_left = 2;
+  return ncclInProgress;
+}
+
+ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return add(__func__, {Kind::kAllReduce, in, out, count, type, op}, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return add(__func__, {Kind::kReduce, in, out, count, type, op, root}, comm, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return add(__func__, {Kind::kReduceScatter, in, out, count, type, op}, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return add(__func__, {Kind::kBroadcast, in, out, count, type, 0, root}, comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return add(__func__, {Kind::kAllGather, in, out, count, type}, comm, stream);
+}
+
+ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add(__func__, {Kind::kSend, in, nullptr, count, type, 0, peer}, comm, stream);
+}
+
+ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add(__func__, {Kind::kRecv, nullptr, out, count, type, 0, peer}, comm, stream);
+}
+
+// For the tests. Both make kernels wait before they move any data.
+void simNcclFail(int error) { injected_error = error; }
+void simNcclHold(int held) { kernels_held = held != 0; }
+
+}  // extern "C"

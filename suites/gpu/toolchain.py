@@ -1,0 +1,64 @@
+"""Compiles against NVIDIA's headers, which ci/setup puts into .venv/cuda."""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import subprocess
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+WHEELS = ROOT / ".venv/cuda/nvidia"
+
+
+def headers():
+    folders = sorted(WHEELS.glob("*/include"))
+    if not folders:
+        pytest.skip("NVIDIA's headers are missing; run ci/setup")
+    return folders
+
+
+def compile_(*arguments, include):
+    command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", "-Wall", "-Werror"]
+    command += [f"-isystem{folder}" for folder in include]
+    return subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True)
+
+
+def build(name, sources, *options, include=None):
+    """A shared library in build/, made again only when its sources or their headers change."""
+    include = headers() if include is None else include
+    inputs = [*sources, *sorted((HERE / "simulator").glob("*.h"))]
+    digest = hashlib.sha256(
+        b"".join(path.read_bytes() for path in inputs) + ascii(options).encode()
+    )
+    library = ROOT / "build/simulated-gpu" / digest.hexdigest()[:16] / name
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with open(library.with_name("lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            draft = library.with_name("draft")
+            flags = ["-O1", "-shared", "-fPIC", "-pthread", f"-Wl,-soname,{name}", "-o", draft]
+            done = compile_(*flags, *sources, *options, include=include)
+            assert done.returncode == 0, done.stderr
+            draft.rename(library)
+    return library
+
+
+def simulated_libraries():
+    driver = build("libcuda.so.1", [HERE / "simulator/driver.cc"])
+    return driver, build("libnccl.so.2", [HERE / "simulator/nccl.cc"], driver)
+
+
+def simulated_torch_device():
+    torch = Path(find_spec("torch").origin).parent
+    if (torch / "lib/libtorch_cuda.so").exists():
+        pytest.skip("only a CPU build of torch can be given a simulated GPU")
+    linking = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
+    options = ["-O0", f"-DTORCH={version('torch')}", simulated_libraries()[0], *linking]
+    sources = [HERE / "simulator/torch_device.cc"]
+    return build("torch_device.so", sources, *options, include=[torch / "include", *headers()])
