@@ -12,7 +12,7 @@ from typing import Any
 from hvdlib import _handles, _native, _runtime, _timeline
 from hvdlib._bootstrap.identity import release_lifelines
 from hvdlib._bootstrap.start import start
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._process_set import ProcessSet
 from hvdlib._registration import RepeatedSetError, register_all
 from hvdlib._settings import read_settings
 
@@ -61,7 +61,6 @@ def _join(comm: Any, listed: list[ProcessSet]) -> None:
     job = start(settings, comm, {"the number of process_sets": len(listed)})
     _forget_runtime()
     runtime = _runtime.Runtime(job, settings, (comm, listed))
-    runtime.register(global_process_set, list(range(len(job.hosts))))
     _runtime.active = runtime
     _runtime.update_mirrors()
     if job.mpi is not None:

@@ -29,6 +29,7 @@ class Options:
         measure_paths: bool,
         /,
     ) -> None: ...
+    def poll_for_peers(self) -> None: ...
     def limit_threads(self, only_thread: int, /) -> None: ...
 
 class MpiLibrary:
@@ -43,11 +44,12 @@ class MpiLibrary:
         float64: int,
         sum: int,
         in_place: int,
-        any_source: int,
     ) -> None: ...
 
 class GpuMemory:
     def copy_to(self, tensor: object, /) -> None: ...
+
+class Placement: ...
 
 class Work:
     def poll(self) -> bool: ...
@@ -66,8 +68,19 @@ class Session:
         job_comm: int,
         tag: int,
         set_comm: int,
+        placement: Placement | None,
         /,
     ) -> None: ...
+    def add_tcp_set(
+        self,
+        key: int,
+        ranks: Sequence[int],
+        placement: Placement | None,
+        for_rounds: Sequence[int],
+        for_data: Sequence[int],
+        /,
+    ) -> None: ...
+    def place(self, labels: Sequence[int], local_ranks: Sequence[int], /) -> Placement: ...
     def remove_set(self, key: int, /) -> None: ...
     def run(
         self,

@@ -60,7 +60,7 @@ def register_all(runtime: _runtime.Runtime, process_sets: list[ProcessSet]) -> N
             ranks = process_set.ranks or []
             _agree(f"add the set of ranks {ranks}", None)
             _check(runtime, [ranks])
-            runtime.register(process_set, list(ranks))
+            runtime.register(process_set, list(ranks), _gather)
         else:
             _register_communicators(runtime, process_set)
 
@@ -75,12 +75,16 @@ def _register_communicators(runtime: _runtime.Runtime, process_set: ProcessSet) 
     _check(runtime, distinct)
     for ranks in distinct:
         stands_for_it = ranks == (own or distinct[0])
-        runtime.register(process_set if stands_for_it else ProcessSet(ranks), ranks)
+        runtime.register(process_set if stands_for_it else ProcessSet(ranks), ranks, _gather)
+
+
+def _gather(value: Any) -> list[Any]:
+    return allgather_object(value, name=_NAME)
 
 
 def _agree(action: str, detail: Any) -> list[Any]:
     """Returns each rank's detail. Nothing may be refused before this, or the peers would wait."""
-    answers = allgather_object((action, detail), name=_NAME)
+    answers = _gather((action, detail))
     actions = ["join()" if answer is None else answer[0] for answer in answers]
     if len(set(actions)) > 1:
         raise MismatchError(

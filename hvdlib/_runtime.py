@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from hvdlib._bootstrap.start import Job
+from hvdlib._bootstrap.job import Job
+from hvdlib._bootstrap.network import Gather
 from hvdlib._process_set import NOT_INITIALISED, Binding, ProcessSet, global_process_set
 from hvdlib._settings import Settings
 
@@ -25,12 +26,16 @@ class Runtime:
         self.init_arguments = init_arguments
         self.process_sets: dict[int, ProcessSet] = {}  # by id
         self.timeline: Any = None
-        self._keys = itertools.count()
+        self._keys = itertools.count(1)
+        self._bind(global_process_set, 0, list(range(len(job.hosts))))
 
-    def register(self, process_set: ProcessSet, ranks: list[int]) -> None:
+    def register(self, process_set: ProcessSet, ranks: list[int], gather: Gather) -> None:
         """Every rank registers the same sets in the same order, and so numbers them alike."""
         key = next(self._keys)
-        self.job.add_set(key, ranks)
+        self.job.add_set(key, ranks, gather)
+        self._bind(process_set, key, ranks)
+
+    def _bind(self, process_set: ProcessSet, key: int, ranks: list[int]) -> None:
         free_id = next(n for n in itertools.count() if n not in self.process_sets)
         index = ranks.index(self.job.rank) if self.job.rank in ranks else None
         process_set.ranks = list(ranks)

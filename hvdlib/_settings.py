@@ -73,7 +73,7 @@ def _setting(
 class Settings:
     """Each field is set by its name in upper case, after `HVDLIB_`."""
 
-    backend: str = _setting("auto", _one_of("auto", "shm", "mpi", "nccl"), shared=True)
+    backend: str = _setting("auto", _one_of("auto", "shm", "tcp", "mpi", "nccl"), shared=True)
     check: str = _setting("default", _one_of("default", "strict"), shared=True)
     simd: str = _setting("auto", _one_of("auto", *_native.simd_levels()), shared=True)
     fusion_threshold: int = _setting(64 << 20, _byte_count, shared=True, horovod=True)
@@ -85,6 +85,7 @@ class Settings:
     network_interfaces: str = _setting("", str)
     allow_gpu_sharing: bool = _setting(False, _switch)
     start_timeout: float = _setting(120.0, _seconds, horovod=True)
+    link_timeout_seconds: float = _setting(30.0, _seconds)
     stall_check_disable: bool = _setting(False, _switch, horovod=True)
     stall_check_time_seconds: float = _setting(10.0, _seconds, horovod=True)
     stall_shutdown_time_seconds: float = _setting(0.0, _seconds, horovod=True)

@@ -1,19 +1,29 @@
+import os
+
 import pytest
 
 import hvdlib
 
 
-@pytest.fixture(params=["shm", "mpi"])
+# Others are "tcp", and "two-level", where rank 1 has one host and the other ranks share a second.
+BACKENDS = os.environ.get("TEST_BACKENDS", "shm,mpi").split(",")
+
+
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
 
 
 @pytest.fixture
-def start(monkeypatch, backend):
+def start(request, monkeypatch, backend):
     """Initialises hvdlib on the test's ranks, with settings given as keywords."""
 
+    chosen = {"backend": backend}
+    if backend == "two-level":
+        chosen = {"backend": "auto", "host_id": request.getfixturevalue("world").rank == 1}
+
     def init(**settings):
-        for name, value in {"backend": backend, **settings}.items():
+        for name, value in (chosen | settings).items():
             monkeypatch.setenv(f"HVDLIB_{name.upper()}", str(value))
         hvdlib.init()
         return hvdlib

@@ -34,10 +34,27 @@ class Mesh:
         self._deadline = deadline
         self._resources = resources
         self._peers: dict[int, socket.socket] = {}
+        self._ranks_in_job = list(range(size))
 
     @property
     def size(self) -> int:
         return self._size
+
+    @property
+    def secret(self) -> bytes:
+        return self._secret
+
+    @property
+    def links(self) -> Mapping[int, socket.socket]:
+        return self._peers
+
+    def among(self, ranks: list[int]) -> Mesh:
+        """The same sockets, for these ranks alone and numbered in their order."""
+        index = ranks.index(self._rank)
+        part = Mesh(index, len(ranks), self._secret, self._deadline, self._resources)
+        part._peers = {i: self._peers[rank] for i, rank in enumerate(ranks) if i != index}
+        part._ranks_in_job = [self._ranks_in_job[rank] for rank in ranks]
+        return part
 
     def connect(self, remote: Mapping[int, tuple[str, int]], tcp: socket.socket | None) -> None:
         """`remote` holds the addresses of ranks on other hosts, which reach this one at `tcp`."""
@@ -116,14 +133,15 @@ class Mesh:
 
     @contextmanager
     def _talking_to(self, peer: int) -> Iterator[None]:
+        rank = self._ranks_in_job[peer]
         if peer in self._peers:
-            self._peers[peer].settimeout(self._deadline.remaining([peer]))
+            self._peers[peer].settimeout(self._deadline.remaining([rank]))
         try:
             yield
         except TimeoutError:
-            raise self._deadline.missed([peer]) from None
+            raise self._deadline.missed([rank]) from None
         except (ConnectionError, socket.gaierror) as error:
-            raise PeerLostError(f"init failed: lost rank {peer} ({error})", [peer]) from None
+            raise PeerLostError(f"init failed: lost rank {rank} ({error})", [rank]) from None
 
     def _dial(self, peer: int, address: tuple[str, int] | None) -> socket.socket:
         if address is None:

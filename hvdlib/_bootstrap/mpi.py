@@ -82,7 +82,13 @@ class MpiJob:
         self._sets = max(sets for sets, _ in received)
         return [record for _, record in received]
 
-    def add_set(self, session: _native.Session, key: int, ranks: Sequence[int]) -> None:
+    def add_set(
+        self,
+        session: _native.Session,
+        key: int,
+        ranks: Sequence[int],
+        placement: _native.Placement | None,
+    ) -> None:
         """Every rank of the job calls this, member or not."""
         most_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         tag = _START_TAGS + self._sets % (most_tag - _START_TAGS)
@@ -91,7 +97,9 @@ class MpiJob:
             comm = _subset(self._comm, ranks, tag)
             comm.Set_errhandler(MPI.ERRORS_RETURN)
             index = ranks.index(self.rank)
-            session.add_mpi_set(key, ranks, index, _library(), self._comm.handle, tag, comm.handle)
+            session.add_mpi_set(
+                key, ranks, index, _library(), self._comm.handle, tag, comm.handle, placement
+            )
 
     def ranks_in(self, comm: MPI.Comm) -> list[int]:
         """The job's ranks of the processes in `comm`; -1 for one outside the job."""
@@ -228,5 +236,4 @@ def _library() -> _native.MpiLibrary:
         float64=MPI.DOUBLE.handle,
         sum=MPI.SUM.handle,
         in_place=int(MPI.IN_PLACE) % 2**64,
-        any_source=MPI.ANY_SOURCE,
     )

@@ -9,14 +9,15 @@ import socket
 import sys
 import threading
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hvdlib import _native, _nccl
 from hvdlib._bootstrap import addresses, host, identity
 from hvdlib._bootstrap.deadline import Deadline
+from hvdlib._bootstrap.job import Job
 from hvdlib._bootstrap.meeting import connect_hosts, connect_without_mpi
 from hvdlib._bootstrap.mesh import Mesh
+from hvdlib._bootstrap.network import TcpNetwork, hung_up, watch_links
 from hvdlib._devices.visible import uuids_for_peers
 from hvdlib._errors import (
     HorovodInternalError,
@@ -35,30 +36,13 @@ if TYPE_CHECKING:
 _ERRORS = (MismatchError, PeerLostError, StallError, HorovodInternalError)
 
 
-@dataclass(frozen=True)
-class Job:
-    rank: int
-    hosts: list[str]  # an opaque id for each rank
-    backend: str
-    session: _native.Session
-    mpi: MpiJob | None
-    gpus: tuple[tuple[str, ...], ...]  # the UUIDs that each rank saw at init; none in a job of one
-    token: str  # random, and equal on all ranks
-
-    def add_set(self, key: int, ranks: list[int]) -> None:
-        if self.mpi is not None and self.backend == "mpi":
-            self.mpi.add_set(self.session, key, ranks)
-        else:
-            self.session.add_shm_set(key, ranks)
-
-
 def is_communicator(value: object) -> bool:
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is not None and isinstance(value, mpi.Comm)
 
 
 def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
-    """`agreed` names further values that must be equal on all ranks."""
+    """`agreed` names further values that must be equal on all ranks. The job has set 0 open."""
     deadline = Deadline(settings.start_timeout)
     own_host = hashlib.sha256(ascii(settings.host_id or host.host_id()).encode()).hexdigest()[:32]
     with ExitStack() as resources:
@@ -92,15 +76,33 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
         )
         if settings.backend in ("auto", "nccl"):
             options.nccl_paths = _nccl.nccl_paths(settings)
-        if backend == "shm":
-            _share_memory(settings, oversubscribed, mesh, resources, options)
-        else:
+        if backend.startswith("shm"):
+            local = [peer for peer, peer_host in enumerate(hosts) if peer_host == own_host]
+            _share_memory(settings, oversubscribed, mesh, local, resources, options)
+        if backend != "shm":
+            options.poll_for_peers()
+        if backend.endswith("mpi"):
             from hvdlib._bootstrap.mpi import respect_thread_level
 
             respect_thread_level(options)
+        watch_links(mesh.links, settings.link_timeout_seconds)
+        everyone, tcp, sockets = list(range(mesh.size)), None, []
+        if backend.endswith("tcp"):
+            tcp = TcpNetwork.like(rank, mesh.secret, mesh.links, everywhere=backend == "tcp")
+            sockets = _connect_everyone(tcp, mesh, deadline, resources)
         gpus = tuple(tuple(record["gpus"]) for record in records)
         session = _native.Session(options, _ERRORS)
-        return Job(rank, hosts, backend, session, mpi, gpus, records[0]["token"])
+        token = records[0]["token"]
+        job = Job(rank, hosts, backend, session, mpi, tcp, settings.start_timeout, gpus, token)
+        job.open_set(0, everyone, sockets)
+        return job
+
+
+def _connect_everyone(
+    tcp: TcpNetwork, mesh: Mesh, deadline: Deadline, resources: ExitStack
+) -> list[list[int]]:
+    deadline.exited_ranks = lambda: hung_up(mesh.links)
+    return tcp.connect(0, list(range(mesh.size)), mesh.allgather, deadline, resources)
 
 
 def _connect(
@@ -163,7 +165,7 @@ def _choose_backend(settings: Settings, hosts: int, has_mpi: bool) -> str:
     """The one for host memory."""
     backend = settings.backend
     if backend in ("auto", "nccl"):
-        backend = "shm" if hosts == 1 else "mpi"
+        return "shm" if hosts == 1 else "shm+mpi" if has_mpi else "shm+tcp"
     if backend == "shm" and hosts > 1:
         raise ValueError(f"HVDLIB_BACKEND=shm needs one host, but the ranks are on {hosts}")
     if backend == "mpi" and not has_mpi:
@@ -181,14 +183,19 @@ def _oversubscribed(core_masks: list[int]) -> bool:
 def _share_memory(
     settings: Settings,
     oversubscribed: bool,
-    mesh: Mesh,
+    whole: Mesh,
+    local: list[int],
     resources: ExitStack,
     options: _native.Options,
 ) -> None:
+    mesh = whole.among(local)
     pull = host.pull_threshold() if settings.pull_threshold is None else settings.pull_threshold
     chunk_bytes, pull = mesh.allgather([host.chunk_bytes(oversubscribed), pull])[0]
     own_arena = os.memfd_create("hvdlib")
     resources.callback(os.close, own_arena)
     arena = mesh.broadcast_descriptor(own_arena)
-    heaps = mesh.allgather_descriptors(_native.heap_descriptor())
-    options.use_shm(arena, mesh.pids(), heaps, chunk_bytes, pull, settings.pull_threshold is None)
+    pids, heaps = [0] * whole.size, [-1] * whole.size
+    found = mesh.allgather_descriptors(_native.heap_descriptor())
+    for rank, pid, heap in zip(local, mesh.pids(), found, strict=True):
+        pids[rank], heaps[rank] = pid, heap
+    options.use_shm(arena, pids, heaps, chunk_bytes, pull, settings.pull_threshold is None)

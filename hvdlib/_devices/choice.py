@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from hvdlib._bootstrap.start import Job
+from hvdlib._bootstrap.job import Job
 from hvdlib._devices import claims, plan
 from hvdlib._devices.visible import View, current_view, indices_in_use, visibility
 from hvdlib._errors import DeviceError, name_ranks

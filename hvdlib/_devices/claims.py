@@ -12,7 +12,7 @@ import socket
 
 from hvdlib import _runtime
 from hvdlib._bootstrap.identity import is_held
-from hvdlib._bootstrap.start import Job
+from hvdlib._bootstrap.job import Job
 
 _own: dict[str, socket.socket] = {}  # at most one, by the job's token
 

@@ -22,11 +22,6 @@ struct Arithmetic {
   std::optional<std::array<std::byte, 8>> factor = std::nullopt;
 };
 
-DType part_of(DType dtype) {
-  if (!is_complex(dtype)) return dtype;
-  return dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
-}
-
 std::optional<nccl::DataType> type_of(DType dtype) {
   // By DType.
   constexpr std::array<std::optional<nccl::DataType>, 13> kTypes{

@@ -48,7 +48,7 @@ class [[nodiscard]] Task {
       const bool moved = promise.child->advance();
       if (!promise.child->done()) return moved;
     } else if (promise.awaited != nullptr && !promise.awaited->arrived()) {
-      return false;
+      return promise.awaited->moved_lately();
     }
     promise.child = nullptr;
     promise.awaited = nullptr;

@@ -1,28 +1,40 @@
 #include "backends/mpi_backend.h"
 
 #include <array>
+#include <numeric>
 #include <optional>
 
 #include "algorithms/staged.h"
 #include "algorithms/staged_reduce.h"
-#include "transport/mpi_channel.h"
+#include "transport/mpi_wire.h"
+#include "transport/tree_mailbox.h"
+#include "transport/wire_staging.h"
 
 namespace hvd {
 namespace {
 
+constexpr size_t kChunkBytes = size_t{1} << 20;
+
+TreePlace flat_place(const MpiSet& set) {
+  std::vector<size_t> hosts(set.ranks.size());
+  std::iota(hosts.begin(), hosts.end(), 0);
+  return TreePlace::of(hosts, set.self);
+}
+
 class MpiBackend final : public Backend {
  public:
   MpiBackend(const MpiLibrary& mpi, const MpiSet& set, const Kernels& kernels)
-      : mpi_(mpi),
-        comm_(set.set_comm),
-        mailbox_(mpi_, set.job_comm, set.tag, set.ranks, set.self),
-        staging_(mpi_, set.set_comm, set.ranks.size(), set.self),
+      : constants_(mpi.constants),
+        mailbox_(std::make_unique<MpiMessenger>(mpi, set.job_comm, set.tag, set.ranks),
+                 flat_place(set)),
+        wire_(mpi, set.set_comm),
+        staging_(wire_, set.ranks.size(), set.self),
+        chunk_(wire_.allocate(kChunkBytes)),
         kernels_(kernels) {}
 
+  // Peers that have finished an open round may have begun to send its data.
   ~MpiBackend() override {
-    // After an unfinished round or job, peers may have sent data that nobody will receive. MPI
-    // would deliver it to the next communicator that gets this one's context, so that one is kept.
-    if (!abandoned_ && mailbox_.idle() && !mpi_.finalized()) mpi_.comm_free(&comm_);
+    if (!mailbox_.idle()) wire_.abandon();
   }
 
   Mailbox& mailbox() override { return mailbox_; }
@@ -33,7 +45,7 @@ class MpiBackend final : public Backend {
     return run_staged(staging_, kernels_, job);
   }
 
-  void abandon() override { abandoned_ = true; }
+  void abandon() override { wire_.abandon(); }
 
   // An MPI launcher ends the whole job when a rank is killed, so nobody would read a mark.
   void record(Mark /*mark*/) override {}
@@ -49,23 +61,23 @@ class MpiBackend final : public Backend {
         (!sums && reduction.op != ReduceOp::kAverage)) {
       return std::nullopt;
     }
-    if (reduction.dtype == DType::kFloat32) return mpi_.constants.float32;
-    if (reduction.dtype == DType::kFloat64) return mpi_.constants.float64;
+    if (reduction.dtype == DType::kFloat32) return constants_.float32;
+    if (reduction.dtype == DType::kFloat64) return constants_.float64;
     if (!is_integer(reduction.dtype) || !sums || reduction.postscale != 1.0) return std::nullopt;
-    if (size_of(reduction.dtype) == 4) return mpi_.constants.uint32;
-    if (size_of(reduction.dtype) == 8) return mpi_.constants.uint64;
+    if (size_of(reduction.dtype) == 4) return constants_.uint32;
+    if (size_of(reduction.dtype) == 8) return constants_.uint64;
     return std::nullopt;
   }
 
   Task sum(const Job& job, MpiHandle datatype) {
     const DType dtype = job.reduction.dtype;
     const Range whole{.begin = 0, .end = job.data.size()};
-    for (size_t index = 0; index < pieces_in(whole.size(), MpiStaging::kChunkBytes); ++index) {
-      const Range chunk = whole.piece(index, MpiStaging::kChunkBytes);
+    for (size_t index = 0; index < pieces_in(whole.size(), kChunkBytes); ++index) {
+      const Range chunk = whole.piece(index, kChunkBytes);
       const size_t count = chunk.size() / size_of(dtype);
-      job.data.read_input(chunk, staging_.chunk());
-      co_await staging_.sum_chunk(datatype, count);
-      if (is_integer(dtype) || kernels_.all_finite(dtype, staging_.chunk(), count)) {
+      job.data.read_input(chunk, chunk_);
+      co_await wire_.sum(chunk_, count, datatype);
+      if (is_integer(dtype) || kernels_.all_finite(dtype, chunk_, count)) {
         scale_into_output(job, chunk);
         continue;
       }
@@ -80,7 +92,7 @@ class MpiBackend final : public Backend {
   void scale_into_output(const Job& job, Range chunk) const {
     job.data.for_each(
         chunk, [&](const Stream::Segment& segment, size_t inside, size_t offset, size_t bytes) {
-          const std::array<const std::byte*, 1> total{staging_.chunk() + offset};
+          const std::array<const std::byte*, 1> total{chunk_ + offset};
           kernels_.reduce(job.reduction, total, segment.out + inside, nullptr,
                           bytes / size_of(job.reduction.dtype));
         });
@@ -89,23 +101,23 @@ class MpiBackend final : public Backend {
   Task broadcast(const Job& job) {
     const Range whole{.begin = 0, .end = job.data.size()};
     const bool is_root = staging_.layout().self == job.root;
-    for (size_t index = 0; index < pieces_in(whole.size(), MpiStaging::kChunkBytes); ++index) {
-      const Range chunk = whole.piece(index, MpiStaging::kChunkBytes);
+    for (size_t index = 0; index < pieces_in(whole.size(), kChunkBytes); ++index) {
+      const Range chunk = whole.piece(index, kChunkBytes);
       if (is_root) {
-        job.data.read_input(chunk, staging_.chunk());
+        job.data.read_input(chunk, chunk_);
         job.data.copy_through(chunk);
       }
-      co_await staging_.broadcast_chunk(job.root, chunk.size());
-      if (!is_root) job.data.write_output(chunk, staging_.chunk());
+      co_await wire_.broadcast({chunk_, chunk.size()}, job.root);
+      if (!is_root) job.data.write_output(chunk, chunk_);
     }
   }
 
-  MpiLibrary mpi_;
-  MpiHandle comm_;
-  MpiMailbox mailbox_;
-  MpiStaging staging_;
+  const MpiConstants constants_;
+  TreeMailbox mailbox_;
+  MpiWire wire_;
+  WireStaging staging_;
+  std::byte* const chunk_;
   const Kernels& kernels_;
-  bool abandoned_ = false;
 };
 
 }  // namespace

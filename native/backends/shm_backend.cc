@@ -9,7 +9,6 @@
 #include "algorithms/staged.h"
 #include "backends/path_choice.h"
 #include "transport/peer_memory.h"
-#include "transport/shm_channel.h"
 
 namespace hvd {
 namespace {
@@ -105,6 +104,19 @@ class ShmBackend final : public Backend {
   const Kernels& kernels_;
 };
 
+class MappedStaging final : public ShmStaging {
+ public:
+  MappedStaging(std::shared_ptr<ShmArena> arena, std::unique_ptr<ShmRegion> region,
+                const ShmPeers& peers, size_t chunk_bytes)
+      : ShmStaging(region->data(), peers, chunk_bytes),
+        arena_(std::move(arena)),
+        region_(std::move(region)) {}
+
+ private:
+  std::shared_ptr<ShmArena> arena_;
+  std::unique_ptr<ShmRegion> region_;
+};
+
 }  // namespace
 
 ShmHost::ShmHost(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuning tuning,
@@ -118,19 +130,37 @@ ShmHost::ShmHost(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuni
   heaps_.peers.resize(pids_.size());
 }
 
+ShmPeers ShmHost::peers_of(const std::vector<int>& ranks) const {
+  const auto self = std::ranges::find(ranks, static_cast<int>(rank_));
+  ShmPeers peers{.self = static_cast<size_t>(self - ranks.begin()), .doorbells = {}};
+  for (const int rank : ranks) {
+    peers.doorbells.push_back(&arena_->doorbell(static_cast<size_t>(rank)));
+  }
+  return peers;
+}
+
+size_t ShmHost::reserve_staging(size_t members) {
+  return members < 2 ? 0 : arena_->reserve(ShmStaging::footprint(members, tuning_.chunk_bytes));
+}
+
+std::unique_ptr<Staging> ShmHost::open_staging(size_t offset, const std::vector<int>& ranks) const {
+  if (ranks.size() < 2) return nullptr;
+  const size_t bytes = ShmStaging::footprint(ranks.size(), tuning_.chunk_bytes);
+  return std::make_unique<MappedStaging>(arena_, arena_->map(offset, bytes, ranks.size()),
+                                         peers_of(ranks), tuning_.chunk_bytes);
+}
+
 std::unique_ptr<Backend> ShmHost::open(const std::vector<int>& ranks) {
   const size_t members = ranks.size();
   const size_t bytes =
       staging_offset(members) + ShmStaging::footprint(members, tuning_.chunk_bytes);
   const size_t offset = arena_->reserve(bytes);
-  const auto self = std::ranges::find(ranks, static_cast<int>(rank_));
-  if (self == ranks.end()) return nullptr;
+  const ShmPeers peers = peers_of(ranks);
+  if (peers.self == members) return nullptr;
 
-  ShmPeers peers{.self = static_cast<size_t>(self - ranks.begin()), .doorbells = {}};
   std::vector<pid_t> pids;
   Heaps heaps{.own = heaps_.own, .peers = {}};
   for (const int rank : ranks) {
-    peers.doorbells.push_back(&arena_->doorbell(static_cast<size_t>(rank)));
     pids.push_back(pids_[static_cast<size_t>(rank)]);
     heaps.peers.push_back(heaps_.peers[static_cast<size_t>(rank)]);
   }

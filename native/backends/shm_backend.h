@@ -8,6 +8,7 @@
 #include "algorithms/direct_allreduce.h"
 #include "backends/backend.h"
 #include "transport/shm_arena.h"
+#include "transport/shm_channel.h"
 
 namespace hvd {
 
@@ -25,12 +26,19 @@ class ShmHost {
   ShmHost(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuning tuning,
           const Kernels& kernels, Heaps heaps = {});
 
-  // Every rank of the job calls this for every set, in the same order. Null for a non-member.
+  // Every rank of this host calls this for every set that lies on it, in the same order. Null for a
+  // non-member.
   std::unique_ptr<Backend> open(const std::vector<int>& ranks);
+  // For a set that spans hosts. Every rank of this host reserves room for the set's members on it,
+  // in the same order, and those members then open it.
+  size_t reserve_staging(size_t members);
+  std::unique_ptr<Staging> open_staging(size_t offset, const std::vector<int>& ranks) const;
   // The peers ring it after each step. The pointer keeps the memory mapped.
   std::shared_ptr<Doorbell> doorbell() const { return {arena_, &arena_->doorbell(rank_)}; }
 
  private:
+  ShmPeers peers_of(const std::vector<int>& ranks) const;
+
   std::shared_ptr<ShmArena> arena_;
   size_t rank_;
   std::vector<pid_t> pids_;

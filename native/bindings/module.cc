@@ -72,6 +72,8 @@ void bind_options(py::module_& module) {
                                .pull_threshold = pull_threshold,
                                .measure_paths = measure_paths};
            })
+      .def("poll_for_peers",
+           [](SessionOptions& options) { options.engine.peers_ring_doorbell = false; })
       .def_readwrite("nccl_paths", &SessionOptions::nccl_paths)
       .def("limit_threads", [](SessionOptions& options, unsigned long only_thread) {
         options.engine.background_thread = false;
@@ -80,17 +82,17 @@ void bind_options(py::module_& module) {
 
   py::class_<MpiLibrary>(module, "MpiLibrary")
       .def(py::init([](const std::string& path, MpiHandle byte, MpiHandle uint32, MpiHandle uint64,
-                       MpiHandle float32, MpiHandle float64, MpiHandle sum, uintptr_t in_place,
-                       int any_source) {
-             return MpiLibrary(path,
-                               {byte, uint32, uint64, float32, float64, sum, in_place, any_source});
+                       MpiHandle float32, MpiHandle float64, MpiHandle sum, uintptr_t in_place) {
+             return MpiLibrary(path, {byte, uint32, uint64, float32, float64, sum, in_place});
            }),
            "path"_a, "byte"_a, "uint32"_a, "uint64"_a, "float32"_a, "float64"_a, "sum"_a,
-           "in_place"_a, "any_source"_a);
+           "in_place"_a);
 }
 
 void bind_session(py::module_& module) {
   py::class_<GpuMemory>(module, "GpuMemory").def("copy_to", &copy_gathered);
+
+  [[maybe_unused]] const py::class_<Placement> placement_type(module, "Placement");
 
   py::class_<Work>(module, "Work")
       .def("poll", &Work::poll)
@@ -102,9 +104,13 @@ void bind_session(py::module_& module) {
       .def("add_shm_set", &Session::add_shm_set)
       .def("add_mpi_set",
            [](Session& session, SetKey key, std::vector<int> ranks, size_t self,
-              const MpiLibrary& mpi, MpiHandle job_comm, int tag, MpiHandle set_comm) {
-             session.add_mpi_set(key, mpi, {job_comm, tag, set_comm, std::move(ranks), self});
+              const MpiLibrary& mpi, MpiHandle job_comm, int tag, MpiHandle set_comm,
+              const std::optional<Placement>& placement) {
+             session.add_mpi_set(key, mpi, {job_comm, tag, set_comm, std::move(ranks), self},
+                                 placement);
            })
+      .def("place", &Session::place)
+      .def("add_tcp_set", &Session::add_tcp_set)
       .def("remove_set", &Session::remove_set)
       .def("run",
            [](Session& session, SetKey set, size_t members, uint8_t kind, py::handle name,

@@ -5,10 +5,13 @@
 #include <tuple>
 #include <utility>
 
+#include "backends/network_backend.h"
 #include "bindings/call_site.h"
 #include "bindings/tensors.h"
 #include "bindings/text.h"
 #include "engine/describe.h"
+#include "transport/mpi_wire.h"
+#include "transport/tcp.h"
 
 namespace py = pybind11;
 
@@ -37,6 +40,13 @@ void without_gil(Body body) {
   if (error) std::rethrow_exception(error);
 }
 
+std::vector<Descriptor> copies_of(const std::vector<int>& sockets) {
+  std::vector<Descriptor> copies;
+  copies.reserve(sockets.size());
+  for (const int fd : sockets) copies.push_back(fd < 0 ? Descriptor() : Descriptor::duplicate(fd));
+  return copies;
+}
+
 py::handle& summons_handler() {
   static py::handle handler;
   return handler;
@@ -56,7 +66,8 @@ void copy_gathered(const GpuMemory& memory, py::handle tensor) {
 }
 
 Session::Session(const SessionOptions& options, py::tuple errors)
-    : main_thread_(options.main_thread),
+    : rank_(options.engine.rank),
+      main_thread_(options.main_thread),
       only_thread_(options.only_thread),
       errors_(std::move(errors)),
       kernels_(kernels_named(options.simd)),
@@ -71,16 +82,9 @@ Session::Session(const SessionOptions& options, py::tuple errors)
                                       static_cast<size_t>(options.engine.rank), options.pids,
                                       options.tuning, kernels_, std::move(heaps));
   }
-  std::vector<Descriptor> sockets;
-  sockets.reserve(options.sockets.size());
-  for (const int fd : options.sockets) {
-    sockets.push_back(fd < 0 ? Descriptor() : Descriptor::duplicate(fd));
-  }
-  EngineOptions engine = options.engine;
-  engine.peers_ring_doorbell = host_ != nullptr;
-  engine_ = std::make_unique<Engine>(engine, kernels_,
+  engine_ = std::make_unique<Engine>(options.engine, kernels_,
                                      host_ ? host_->doorbell() : std::make_shared<Doorbell>(),
-                                     std::move(sockets));
+                                     copies_of(options.sockets));
 }
 
 Session::~Session() {
@@ -122,9 +126,39 @@ void Session::add_shm_set(SetKey key, const std::vector<int>& ranks) {
     add_set(key, ranks, std::move(backend));
 }
 
-void Session::add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set) {
+Placement Session::place(std::vector<int> labels, std::vector<int> local_ranks) {
+  const size_t offset = host_->reserve_staging(local_ranks.size());
+  return {std::move(labels), std::move(local_ranks), offset};
+}
+
+void Session::add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set,
+                          const std::optional<Placement>& placement) {
   std::ignore = engine_to_drive();
-  add_set(key, set.ranks, open_mpi_backend(mpi, set, kernels_));
+  if (!placement) return add_set(key, set.ranks, open_mpi_backend(mpi, set, kernels_));
+  add_network_set(key, set.ranks, *placement,
+                  std::make_unique<MpiMessenger>(mpi, set.job_comm, set.tag, set.ranks),
+                  std::make_unique<MpiWire>(mpi, set.set_comm));
+}
+
+void Session::add_tcp_set(SetKey key, const std::vector<int>& ranks,
+                          const std::optional<Placement>& placement,
+                          const std::vector<int>& for_rounds, const std::vector<int>& for_data) {
+  std::ignore = engine();
+  add_network_set(key, ranks, placement.value_or(Placement{ranks, {}, 0}),
+                  std::make_unique<TcpMessenger>(copies_of(for_rounds), ranks),
+                  std::make_unique<TcpWire>(copies_of(for_data), ranks));
+}
+
+void Session::add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
+                              std::unique_ptr<Messenger> messenger, std::unique_ptr<Wire> wire) {
+  const auto self = static_cast<size_t>(std::ranges::find(ranks, rank_) - ranks.begin());
+  Network network{
+      .topology = {placement.labels, self},
+      .messenger = std::move(messenger),
+      .wire = std::move(wire),
+      .local =
+          host_ ? host_->open_staging(placement.staging_offset, placement.local_ranks) : nullptr};
+  add_set(key, ranks, open_network_backend(std::move(network), kernels_));
 }
 
 void Session::remove_set(SetKey key) {

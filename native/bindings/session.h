@@ -12,6 +12,7 @@
 #include "backends/shm_backend.h"
 #include "bindings/call.h"
 #include "engine/engine.h"
+#include "transport/wire.h"
 
 namespace hvd {
 
@@ -19,7 +20,7 @@ struct SessionOptions {
   EngineOptions engine;
   std::string simd;
   std::vector<int> sockets;  // by rank, -1 for this one; the session uses copies
-  // The shm backend's.
+  // For shared memory.
   int memfd = -1;
   std::vector<pid_t> pids;
   std::vector<int> heaps;  // by rank, -1 for this one
@@ -27,6 +28,13 @@ struct SessionOptions {
   std::vector<std::string> nccl_paths;
   unsigned long main_thread = 0;  // the one that runs signal handlers
   unsigned long only_thread = 0;  // the one that MPI allows, if it allows only one
+};
+
+// Where the members of a set that spans hosts are.
+struct Placement {
+  std::vector<int> labels;  // by member; equal for those of one host
+  std::vector<int> local_ranks;
+  size_t staging_offset;
 };
 
 // handler(set, again) runs on a waiting thread that is summoned (see Role), and returns whether it
@@ -46,7 +54,14 @@ class Session {
   ~Session();
 
   void add_shm_set(SetKey key, const std::vector<int>& ranks);
-  void add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set);
+  // Every rank of this host calls it, in the same order.
+  Placement place(std::vector<int> labels, std::vector<int> local_ranks);
+  // Without a placement, no two members share memory. The session uses copies of the sockets.
+  void add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set,
+                   const std::optional<Placement>& placement);
+  void add_tcp_set(SetKey key, const std::vector<int>& ranks,
+                   const std::optional<Placement>& placement, const std::vector<int>& for_rounds,
+                   const std::vector<int>& for_data);
   void remove_set(SetKey key);
 
   std::shared_ptr<Operation> submit(const Call& call, bool will_wait);
@@ -70,11 +85,14 @@ class Session {
  private:
   Engine& engine_to_drive() const;
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
+  void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
+                       std::unique_ptr<Messenger> messenger, std::unique_ptr<Wire> wire);
   template <typename Body>
   bool interruptibly(Body body) const;
   [[noreturn]] void raise(const Failure& failure, const std::string& context) const;
 
   const uint32_t fork_depth_ = fork_depth();
+  const int rank_;
   const unsigned long main_thread_;
   const unsigned long only_thread_;
   const pybind11::tuple errors_;

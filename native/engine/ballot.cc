@@ -43,6 +43,7 @@ std::optional<Failure> join_objection(const Signature& signature, const std::vec
 }
 
 void Ballot::add(size_t member, Claim claim, std::vector<int64_t> extents) {
+  require_sound(missing_[member]);
   missing_[member] = false;
   ++received_;
   if (claim.signature.has_extents()) {

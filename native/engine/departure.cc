@@ -4,6 +4,15 @@
 
 namespace hvd {
 
+std::vector<Departure> read_departures(Reader& reader, size_t ranks) {
+  auto departures = reader.get<std::vector<Departure>>();
+  for (const Departure& departure : departures) {
+    require_sound(static_cast<size_t>(departure.rank) < ranks &&
+                  departure.cause.kind <= FailureKind::kAborted);
+  }
+  return departures;
+}
+
 Failure blame(std::vector<const Departure*> departures) {
   const auto secondary = [](const Departure* departure) { return departure->secondary != 0; };
   if (!std::ranges::all_of(departures, secondary)) std::erase_if(departures, secondary);

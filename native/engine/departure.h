@@ -30,6 +30,9 @@ struct Departure {
   }
 };
 
+// Throws if they name a rank or a kind of failure that does not exist.
+std::vector<Departure> read_departures(Reader& reader, size_t ranks);
+
 // The error for an operation that needed these ranks.
 Failure blame(std::vector<const Departure*> departures);
 

@@ -25,6 +25,24 @@ struct Announcement {
   }
 };
 
+bool makes_sense(const Announcement& announcement, size_t members) {
+  const Signature& signature = announcement.claim.signature;
+  const auto is_count = [](int64_t length) { return length >= 0; };
+  const auto is_tensor = [&](const TensorType& type) {
+    const ptrdiff_t rows = signature.has_extents() ? 1 : 0;
+    const bool needs_rows = rows != 0 || signature.kind == Kind::kReducescatter;
+    return static_cast<size_t>(type.dtype) < kDTypes.size() &&
+           !(needs_rows && type.shape.empty()) &&
+           std::all_of(type.shape.begin() + rows, type.shape.end(), is_count);
+  };
+  size_t extents = signature.kind == Kind::kAllgather ? signature.tensors.size() : 0;
+  if (signature.kind == Kind::kAlltoall) extents = members;
+  return signature.kind <= Kind::kJoin && signature.op <= ReduceOp::kProduct &&
+         announcement.extents.size() == extents &&
+         std::ranges::all_of(announcement.extents, is_count) &&
+         std::ranges::all_of(signature.tensors, is_tensor);
+}
+
 }  // namespace
 
 Matcher::Matcher(std::vector<int> ranks, size_t self, size_t cache_capacity)
@@ -126,14 +144,17 @@ bool Matcher::apply(const Summary& merged, std::span<const ByteView> announcemen
 }
 
 void Matcher::match_cached(const Summary& merged, std::vector<Match>& matches) {
+  const bool excused = !joined_.empty() && joined_[self_];
   for (size_t word = 0; word < merged.named.size(); ++word) {
     for (uint64_t bits = merged.named[word]; bits != 0; bits &= bits - 1) {
       const auto slot =
           static_cast<Slot>((word * kWordBits) + static_cast<size_t>(std::countr_zero(bits)));
-      emit_cached(slot, take_waiting(slot), matches);
+      Request* const request = take_waiting(slot);
+      require_sound(excused || request != nullptr);
+      emit_cached(slot, request, matches);
     }
   }
-  const bool excused = !joined_.empty() && joined_[self_];
+  require_sound(excused || merged.unnamed.size() + (merged.diverged ? 1 : 0) <= unnamed_.size());
   for (const Slot slot : merged.unnamed) {
     emit_cached(slot, excused ? nullptr : unnamed_.front(), matches);
     if (!excused) unnamed_.pop_front();
@@ -158,6 +179,7 @@ void Matcher::emit_cached(Slot slot, Request* request, std::vector<Match>& match
 
 void Matcher::receive(size_t member, ByteView frame, std::vector<Match>& matches) {
   auto announcement = Reader(frame).get<Announcement>();
+  require_sound(makes_sense(announcement, ranks_.size()));
   if (announcement.claim.signature.kind == Kind::kJoin) {
     receive_join(member, matches);
     return;
@@ -183,6 +205,7 @@ void Matcher::receive_join(size_t member, std::vector<Match>& matches) {
     news_ |= pending_ != 0;  // cached operations may have waited for this member alone
     return;
   }
+  require_sound(join_ != nullptr);
   joined_.clear();
   matches.emplace_back().request = std::exchange(join_, nullptr);
   --pending_;
@@ -212,6 +235,7 @@ Matcher::Ballots::iterator Matcher::close_if_complete(Ballots::iterator entry,
 }
 
 Request* Matcher::take_announced(const std::optional<std::string>& name) {
+  require_sound(name ? announced_.contains(*name) : announced_unnamed_ != 0);
   if (name) return announced_.extract(*name).mapped();
   Request* const request = unnamed_.front();
   unnamed_.pop_front();

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/merged_message.h"
+
 namespace hvd {
 namespace {
 
@@ -41,6 +43,7 @@ SetRunner::SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_p
       self_(index_of(ranks_, rank)),
       backend_(std::move(backend)),
       mailbox_(backend_->mailbox()),
+      merges_(mailbox_.merge_with(merge_messages)),
       fusion_threshold_(options.fusion_threshold),
       kernels_(kernels),
       registry_(registry),
@@ -68,7 +71,8 @@ bool SetRunner::wants_round() {
   return (matcher_.pending() != 0 || answering_) && mailbox_.peer_posted();
 }
 
-// A message is a summary, a 16-bit length, that many bytes of announcements, and any payload.
+// Unless the mailbox merges them, a message is a summary, a 16-bit length, that many bytes of
+// announcements, and any payload.
 void SetRunner::post_round() {
   std::optional<ByteView> payload;
   if (fresh_.size() == 1 && matcher_.pending() == 0 && mailbox_.payload_limit() != 0) {
@@ -91,13 +95,17 @@ void SetRunner::post_round() {
   summary_.write(writer);
   const ByteView announcements =
       matcher_.take_announcements(Mailbox::kHeadBytes - head_.size() - sizeof(uint16_t));
-  writer.put(static_cast<uint16_t>(announcements.size()));
-  writer.append(announcements.data(), announcements.size());
+  if (merges_) {
+    write_merged(summary_, self_, announcements, head_);
+  } else {
+    writer.put(static_cast<uint16_t>(announcements.size()));
+    writer.append(announcements.data(), announcements.size());
+  }
   open_ = true;
   mailbox_.post(head_, payload.value_or(ByteView()));
 }
 
-void SetRunner::finish_round() {
+void SetRunner::read_each_message() {
   for (size_t member = 0; member < ranks_.size(); ++member) {
     // A peer that reads this member's slot may have taken its cache line away.
     Reader reader(member == self_ ? ByteView(head_) : mailbox_.message(member));
@@ -106,6 +114,15 @@ void SetRunner::finish_round() {
     announcements_[member] = reader.take(reader.get<uint16_t>());
     payloads_[member] = reader.rest().data();
   }
+}
+
+void SetRunner::finish_round() {
+  if (merges_) {
+    read_merged(mailbox_.message(self_), merged_, announcements_);
+  } else {
+    read_each_message();
+  }
+  require_sound(!merges_ || !merged_.carries_payload);
   const bool changed = matcher_.apply(merged_, announcements_, matches_);
   if (quiet_rounds_ && may_still_match()) quiet_rounds_ = changed ? 0 : *quiet_rounds_ + 1;
   open_ = false;

@@ -66,6 +66,7 @@ class SetRunner {
   void note_summons(bool summoned);
   bool wants_round();
   void post_round();
+  void read_each_message();
   void finish_round();
   void reduce_payloads(Operation& operation);
   void dispatch_matches(bool payloads_arrived);
@@ -80,6 +81,7 @@ class SetRunner {
   const size_t self_;
   const std::unique_ptr<Backend> backend_;
   Mailbox& mailbox_;
+  const bool merges_;
   const size_t fusion_threshold_;
   const Kernels& kernels_;
   Registry& registry_;

@@ -149,6 +149,14 @@ bool awaits(const RankView& view, uint64_t key) {
 
 }  // namespace
 
+Status read_status(Reader& reader, size_t ranks) {
+  auto status = reader.get<Status>();
+  for (const Status::Entry& entry : status.entries) {
+    for (const int rank : entry.members) require_sound(static_cast<size_t>(rank) < ranks);
+  }
+  return status;
+}
+
 double StallLimits::shortest() const {
   double least = 0;
   for (const double limit : {warning, deadlock, any_wait}) {

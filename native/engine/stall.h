@@ -46,6 +46,9 @@ struct Status {
   }
 };
 
+// Throws if it names a rank that does not exist.
+Status read_status(Reader& reader, size_t ranks);
+
 struct RankView {
   std::optional<Status> status;
   double silent_seconds = 0;  // for which it has left a question unanswered

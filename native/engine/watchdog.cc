@@ -120,7 +120,10 @@ void Watchdog::read_from(size_t rank) {
     link.flush();
     link.receive();
     while (const std::optional<ByteView> frame = link.next_frame()) handle(rank, *frame);
-    if (!link.open()) record(lost(rank, "ended without shutting down: it was killed or crashed"));
+    if (link.open()) return;
+    record(lost(rank, link.timed_out() ? "can no longer be reached: its host or the network has "
+                                         "failed (HVDLIB_LINK_TIMEOUT_SECONDS)"
+                                       : "ended without shutting down: it was killed or crashed"));
   } catch (const std::exception& error) {
     link = Link(Descriptor());
     record(lost(rank, std::string("can no longer be understood: ") + error.what()));
@@ -132,7 +135,7 @@ void Watchdog::handle(size_t rank, ByteView frame) {
   Reader reader(frame);
   switch (reader.get<Message>()) {
     case Message::kDepartures:
-      for (const Departure& departure : reader.get<std::vector<Departure>>()) record(departure);
+      for (const Departure& departure : read_departures(reader, peers_.size())) record(departure);
       return;
     case Message::kDraining:
       listener_.draining(static_cast<int>(rank));
@@ -141,7 +144,7 @@ void Watchdog::handle(size_t rank, ByteView frame) {
       peer.link.send(Message::kStatus, waits_.status(now_));
       return;
     case Message::kStatus:
-      peer.view.status = reader.get<Status>();
+      peer.view.status = read_status(reader, peers_.size());
       peer.asked_at.reset();
       return;
   }

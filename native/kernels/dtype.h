@@ -52,6 +52,11 @@ constexpr std::string_view name_of(DType dtype) { return kDTypes[static_cast<siz
 constexpr size_t size_of(DType dtype) { return kDTypes[static_cast<size_t>(dtype)].bytes; }
 constexpr bool is_integer(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUInt64; }
 constexpr bool is_complex(DType dtype) { return dtype >= DType::kComplex64; }
+// The type of a complex number's two parts, and any other type itself.
+constexpr DType part_of(DType dtype) {
+  if (!is_complex(dtype)) return dtype;
+  return dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
+}
 constexpr bool is_real_float(DType dtype) {
   return dtype >= DType::kFloat16 && dtype <= DType::kFloat64;
 }

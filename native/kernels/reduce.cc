@@ -38,7 +38,7 @@ void reduce(const Reduction& reduction, std::span<const std::byte* const> source
   } else if (reduction.op == ReduceOp::kProduct) {
     scalar::multiply_complex(job);
   } else {
-    job.reduction.dtype = reduction.dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
+    job.reduction.dtype = part_of(reduction.dtype);
     job.count *= 2;
     Simd.reduce(job);
   }

@@ -7,8 +7,10 @@
 #include <array>
 
 #include "algorithms/staged.h"
+#include "backends/network_backend.h"
 #include "tests/requests.h"
 #include "transport/shm_channel.h"
+#include "transport/tcp.h"
 
 namespace hvd::test {
 namespace {
@@ -100,7 +102,7 @@ Cluster::Cluster(const ClusterOptions& options)
       heaps_(sockets_.size()),
       calls_(sockets_.size()),
       call_mutexes_(sockets_.size()) {
-  if (options.long_sleeps) long_sleeps_.emplace();
+  if (options.long_sleeps && options.memory != Memory::kNetwork) long_sleeps_.emplace();
   const size_t size = sockets_.size();
   const Descriptor memfd(memfd_create("hvdlib-test", 0));
   for (auto& heap : heaps_) heap = std::make_unique<Heap>();
@@ -108,7 +110,7 @@ Cluster::Cluster(const ClusterOptions& options)
   tuning.chunk_bytes = kChunkBytes;
   tuning.pull_threshold = options.memory == Memory::kMemfdPulling ? kChunkBytes : 0;
   for (size_t rank = 0; rank < size; ++rank) {
-    if (options.memory != Memory::kOneMapping) {
+    if (options.memory == Memory::kMemfd || options.memory == Memory::kMemfdPulling) {
       Heaps heaps{.own = heaps_[rank]->shared, .peers = {}};
       for (const auto& heap : heaps_) {
         heaps.peers.push_back(
@@ -127,6 +129,7 @@ Cluster::Cluster(const ClusterOptions& options)
     engine.rank = static_cast<int>(rank);
     engine.stall = options.stall;
     engine.oversubscribed = true;
+    engine.peers_ring_doorbell = options.memory != Memory::kNetwork;
     engine.background_thread = options.background_thread;
     engines_.push_back(
         std::make_unique<Engine>(engine, kernels(), doorbells_.back(), std::move(sockets)));
@@ -145,7 +148,8 @@ SetKey Cluster::add_set(const std::vector<int>& ranks) {
     std::unique_ptr<Backend> backend = hosts_[rank]->open(ranks);
     if (backend) engines_[rank]->add_set(key, ranks, std::move(backend));
   }
-  if (!hosts_.empty()) return key;
+  if (options_.memory == Memory::kNetwork) add_network_set(key, ranks);
+  if (options_.memory != Memory::kOneMapping) return key;
 
   const auto memory = std::make_shared<SetMemory>(ranks.size());
   ShmPeers peers{};
@@ -159,6 +163,34 @@ SetKey Cluster::add_set(const std::vector<int>& ranks) {
     ++peers.self;
   }
   return key;
+}
+
+void Cluster::add_network_set(SetKey key, const std::vector<int>& ranks) {
+  std::vector<int> labels;
+  labels.reserve(ranks.size());
+  for (const int rank : ranks) labels.push_back(options_.hosts.at(static_cast<size_t>(rank)));
+  auto for_rounds = connect_all(ranks.size());
+  auto for_data = connect_all(ranks.size());
+  for (const std::vector<size_t>& members : Topology(labels, 0).hosts) {
+    Bytes& lanes = lanes_.emplace_back(ShmStaging::footprint(members.size(), kChunkBytes));
+    ShmPeers peers{};
+    for (const size_t member : members) {
+      peers.doorbells.push_back(doorbells_[static_cast<size_t>(ranks[member])].get());
+    }
+    for (const size_t member : members) {
+      Network network{
+          .topology = {labels, member},
+          .messenger = std::make_unique<TcpMessenger>(std::move(for_rounds[member]), ranks),
+          .wire = std::make_unique<TcpWire>(std::move(for_data[member]), ranks),
+          .local = nullptr};
+      if (members.size() > 1) {
+        network.local = std::make_unique<ShmStaging>(lanes.data(), peers, kChunkBytes);
+      }
+      (*this)[ranks[member]].add_set(key, ranks,
+                                     open_network_backend(std::move(network), kernels()));
+      ++peers.self;
+    }
+  }
 }
 
 Call& Cluster::prepare(int rank, const Collective& collective) {

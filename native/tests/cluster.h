@@ -19,6 +19,8 @@ enum class Memory : uint8_t {
   // The shm backend, which maps one memfd once for each rank; and the same with the pull path.
   kMemfd,
   kMemfdPulling,
+  // Sockets between the `hosts`, and one mapping within each.
+  kNetwork,
 };
 
 struct ClusterOptions {
@@ -30,6 +32,7 @@ struct ClusterOptions {
   bool long_sleeps = true;
   // With kOneMapping: the rank whose backend throws when it is given a job.
   int failing_rank = -1;
+  std::vector<int> hosts = {};  // a label for each rank
 };
 
 // Calls body(0) to body(count - 1), each on a thread of its own.
@@ -62,6 +65,7 @@ class Cluster {
 
  private:
   class Heap;
+  void add_network_set(SetKey key, const std::vector<int>& ranks);
 
   ClusterOptions options_;
   std::optional<LongSleeps> long_sleeps_;
@@ -71,6 +75,7 @@ class Cluster {
   std::vector<std::deque<Call>> calls_;  // by rank, so that their locks do not order two ranks
   std::vector<std::mutex> call_mutexes_;
   std::vector<std::shared_ptr<Doorbell>> doorbells_;
+  std::deque<Bytes> lanes_;
   std::vector<std::unique_ptr<ShmHost>> hosts_;
   std::vector<std::unique_ptr<Engine>> engines_;
 };

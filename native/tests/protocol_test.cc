@@ -36,11 +36,14 @@ std::vector<Collective> every_collective() {
 
 TEST(protocol_runs_every_collective) {
   const std::vector<Collective> collectives = every_collective();
-  for (const ClusterOptions& options : {ClusterOptions{.size = 1},
-                                        {.size = 2},
-                                        {.size = 5},
-                                        {.size = 3, .memory = Memory::kMemfd},
-                                        {.size = 3, .memory = Memory::kMemfdPulling}}) {
+  for (const ClusterOptions& options :
+       {ClusterOptions{.size = 1},
+        {.size = 2},
+        {.size = 5},
+        {.size = 3, .memory = Memory::kMemfd},
+        {.size = 3, .memory = Memory::kMemfdPulling},
+        {.size = 5, .memory = Memory::kNetwork, .hosts = {0, 1, 2, 3, 4}},
+        {.size = 6, .memory = Memory::kNetwork, .hosts = {7, 3, 7, 5, 7, 3}}}) {
     Cluster cluster(options);
     in_parallel(options.size, [&](int rank) {
       for (size_t index = 0; index < collectives.size(); ++index) {

@@ -22,6 +22,11 @@ inline void copy_bytes(void* to, const void* from, size_t bytes) {
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
+// Bytes that a Writer appends as they are, without a length.
+struct Raw {
+  ByteView bytes;
+};
+
 // Appends values in the host's byte order. Strings and lists are prefixed by a 32-bit length.
 class Writer {
  public:
@@ -32,6 +37,7 @@ class Writer {
   void put(const T& value) {
     append(&value, sizeof value);
   }
+  void put(const Raw& raw) { append(raw.bytes.data(), raw.bytes.size()); }
   void put(const std::string& text) {
     put(static_cast<uint32_t>(text.size()));
     append(text.data(), text.size());
@@ -57,6 +63,10 @@ class Writer {
   Bytes& out_;
 };
 
+inline void require_sound(bool message_makes_sense) {
+  if (!message_makes_sense) throw std::runtime_error("a peer sent a senseless control message");
+}
+
 // The inverse of Writer. Throws rather than read past the end.
 class Reader {
  public:
@@ -74,6 +84,7 @@ class Reader {
   void read(T& value) {
     std::memcpy(&value, take(sizeof value).data(), sizeof value);
   }
+  void read(bool& flag) { flag = get<uint8_t>() != 0; }
   void read(std::string& text) {
     const ByteView bytes = take(get<uint32_t>());
     text.assign(reinterpret_cast<const char*>(bytes.data()), bytes.size());

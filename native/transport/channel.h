@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "transport/bytes.h"
 
 // The two channels that join the members of one process set. Both move in lockstep: every member
@@ -15,12 +17,19 @@ class Pollable {
   virtual ~Pollable() = default;
 
   virtual bool arrived() = 0;
+  // Whether the latest poll got any further, although it has not arrived.
+  virtual bool moved_lately() const { return false; }
 };
 
 // Carries the matching rounds: one message from each member to all.
 class Mailbox : public Pollable {
  public:
   static constexpr size_t kHeadBytes = 8192;
+
+  // Merges a message into another. The order does not matter.
+  using Merge = std::function<void(Bytes& into, ByteView other)>;
+  // If it returns true, every `message` is that of all members together.
+  virtual bool merge_with(const Merge& /*merge*/) { return false; }
 
   // The most tensor data that may follow the head.
   virtual size_t payload_limit() const = 0;

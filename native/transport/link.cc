@@ -10,6 +10,8 @@ namespace {
 
 bool may_succeed_later() { return errno == EAGAIN || errno == EINTR; }
 
+bool is_silence() { return errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH; }
+
 }  // namespace
 
 void Link::flush() {
@@ -17,6 +19,7 @@ void Link::flush() {
     const ByteView bytes = outgoing_.unread();
     const ssize_t sent = ::send(fd(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0 && may_succeed_later()) return;
+    timed_out_ |= sent < 0 && is_silence();
     // After an error the link stays open until the peer's last words have been read.
     outgoing_.pop_bytes(sent < 0 ? bytes.size() : static_cast<size_t>(sent));
   }
@@ -31,6 +34,7 @@ void Link::receive() {
     } else if (got < 0 && may_succeed_later()) {
       return;
     } else {
+      timed_out_ |= got < 0 && is_silence();
       socket_ = Descriptor();
     }
   }

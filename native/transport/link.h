@@ -24,12 +24,15 @@ class Link {
   std::optional<ByteView> next_frame() { return incoming_.pop_frame(); }
 
   bool open() const { return static_cast<bool>(socket_); }
+  // Whether it closed because the peer's host had stopped answering.
+  bool timed_out() const { return timed_out_; }
   int fd() const { return socket_.get(); }
 
  private:
   Descriptor socket_;
   FrameQueue outgoing_;
   FrameQueue incoming_;
+  bool timed_out_ = false;
 };
 
 }  // namespace hvd

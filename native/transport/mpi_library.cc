@@ -22,13 +22,11 @@ MpiLibrary::MpiLibrary(const std::string& loaded_library, const MpiConstants& va
   };
   find(isend, "MPI_Isend");
   find(irecv, "MPI_Irecv");
-  find(iprobe, "MPI_Iprobe");
+  find(iprobe_, "MPI_Iprobe");
   find(test, "MPI_Test");
   find(cancel, "MPI_Cancel");
   find(iallreduce, "MPI_Iallreduce");
   find(ibcast, "MPI_Ibcast");
-  find(iallgatherv, "MPI_Iallgatherv");
-  find(ialltoallv, "MPI_Ialltoallv");
   find(comm_free, "MPI_Comm_free");
   find(finalized_, "MPI_Finalized");
   find(error_string_, "MPI_Error_string");
@@ -50,6 +48,14 @@ bool MpiLibrary::finalized() const {
 
 void MpiLibrary::require_running() const {
   if (finalized()) throw std::runtime_error("MPI was finalized before hvdlib.shutdown()");
+}
+
+bool MpiLibrary::has_message(int source, int tag, MpiHandle comm) const {
+  require_running();
+  int found = 0;
+  Status status;
+  check(iprobe_(source, tag, comm, &found, &status), "MPI_Iprobe");
+  return found != 0;
 }
 
 bool MpiRequests::arrived() {

@@ -18,7 +18,6 @@ struct MpiConstants {
   MpiHandle byte, uint32, uint64, float32, float64;
   MpiHandle sum;
   uintptr_t in_place;
-  int any_source;
 };
 
 // The MPI that the process has already loaded, found through a library that links to it.
@@ -31,22 +30,19 @@ class MpiLibrary {
   void check(int code, const char* call) const;
   bool finalized() const;
   void require_running() const;
+  bool has_message(int source, int tag, MpiHandle comm) const;
 
   MpiConstants constants;
   int (*isend)(const void*, int, MpiHandle, int, int, MpiHandle, MpiHandle*){};
   int (*irecv)(void*, int, MpiHandle, int, int, MpiHandle, MpiHandle*){};
-  int (*iprobe)(int, int, MpiHandle, int*, Status*){};
   int (*test)(MpiHandle*, int*, Status*){};
   int (*cancel)(MpiHandle*){};
   int (*iallreduce)(uintptr_t, void*, int, MpiHandle, MpiHandle, MpiHandle, MpiHandle*){};
   int (*ibcast)(void*, int, MpiHandle, int, MpiHandle, MpiHandle*){};
-  int (*iallgatherv)(const void*, int, MpiHandle, void*, const int*, const int*, MpiHandle,
-                     MpiHandle, MpiHandle*){};
-  int (*ialltoallv)(const void*, const int*, const int*, MpiHandle, void*, const int*, const int*,
-                    MpiHandle, MpiHandle, MpiHandle*){};
   int (*comm_free)(MpiHandle*){};
 
  private:
+  int (*iprobe_)(int, int, MpiHandle, int*, Status*){};
   int (*finalized_)(int*){};
   int (*error_string_)(int, char*, int*){};
 };

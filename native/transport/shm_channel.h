@@ -63,7 +63,7 @@ class ShmMailbox final : public Mailbox {
   ShmSlots slots_;
 };
 
-class ShmStaging final : public Staging {
+class ShmStaging : public Staging {
  public:
   static size_t footprint(size_t members, size_t chunk_bytes) {
     return 2 * members * slot_bytes(layout_for(members, 0, chunk_bytes));

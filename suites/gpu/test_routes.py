@@ -2,6 +2,7 @@
 
 import gc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -19,7 +20,7 @@ def test_nccl_serves_what_it_can(simulated):
         def ones(count, dtype="float32"):
             return cupy.asarray(np.ones(count, dtype))
 
-        for dtype in ("float16", "bfloat16", "float32", "float64", "complex64"):
+        for dtype in ("float16", ml_dtypes.bfloat16, "float32", "float64", "complex64"):
             assert route(hvd.allreduce, ones(4, dtype)) == {"ncclAllReduce"}
         assert route(hvd.allreduce, ones(4), postscale_factor=0.3) == {"ncclAllReduce"}
         assert route(hvd.allreduce, ones(4, "int64"), op=hvd.Max) == {"ncclAllReduce"}

@@ -25,7 +25,7 @@ from lifecycle.inside_rank import PATIENCE
 
 SUITES = Path(__file__).parents[1]
 # "plain" is no launcher at all: nobody kills the survivors of a failed rank.
-EACH_BACKEND = ["plain", "mpirun-mpi"]
+EACH_BACKEND = ["plain", "plain-tcp", "mpirun-mpi"]
 MPI_LAUNCHERS = ["mpirun-shm", "mpirun-mpi"]
 EACH_LAUNCHER = ["hvdrun", *MPI_LAUNCHERS]
 
@@ -59,10 +59,11 @@ class _Pickler(cloudpickle.Pickler):
 class Job:
     """`via` is "alone", "plain", "hvdrun" or "mpirun-BACKEND".
 
-    `wrap(rank)` gives the words that come before the command of a plain rank.
+    `wrap(rank)` gives the words that come before the command of a plain rank. `starter` replaces
+    those of a launcher.
     """
 
-    def __init__(self, folder, program, size, via, wrap=lambda rank: [], **settings):
+    def __init__(self, folder, program, size, via, wrap=lambda rank: [], starter=(), **settings):
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         self.size = size
         with open(self.folder / "program", "wb") as file:
@@ -76,7 +77,7 @@ class Job:
             env |= {"HVDLIB_SIZE": str(size), "HVDLIB_SECRET": secrets.token_hex()}
             starts = [([*wrap(r), *rank], env | {"HVDLIB_RANK": str(r)}) for r in range(size)]
         else:
-            starts = [([tool(launcher), "-np", str(size), *rank], env)]
+            starts = [([*(starter or [tool(launcher), "-np", str(size)]), *rank], env)]
         with open(self.folder / "output", "ab") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             self.processes = [

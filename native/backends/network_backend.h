@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "algorithms/topology.h"
+#include "backends/backend.h"
+#include "transport/wire.h"
+
+namespace hvd {
+
+struct Network {
+  Topology topology;
+  std::unique_ptr<Messenger> messenger;
+  std::unique_ptr<Wire> wire;
+  std::unique_ptr<Staging> local;  // joins the members of this host; null if there is only this one
+};
+
+// Shared memory within hosts, and TCP or MPI between them. With one member on each host it is the
+// `tcp` backend.
+std::unique_ptr<Backend> open_network_backend(Network network, const Kernels& kernels);
+
+}  // namespace hvd

@@ -1,0 +1,176 @@
+// Seeded mutations of valid messages. A decoder may refuse one by throwing, and the sanitizers
+// catch whatever else goes wrong. FUZZ_TRIALS sets how many there are.
+
+#include <cstdlib>
+
+#include "engine/departure.h"
+#include "engine/describe.h"
+#include "engine/matcher.h"
+#include "engine/merged_message.h"
+#include "engine/stall.h"
+#include "tests/check.h"
+#include "tests/dice.h"
+#include "tests/requests.h"
+
+namespace hvd::test {
+namespace {
+
+Bytes mutated(Bytes bytes, Dice& dice) {
+  for (size_t edits = 1 + dice.below(3); edits > 0 && !bytes.empty(); --edits) {
+    const auto at = bytes.begin() + static_cast<ptrdiff_t>(dice.below(bytes.size()));
+    const size_t choice = dice.below(10);
+    if (choice == 0) {
+      bytes.erase(at, bytes.end());
+    } else if (choice == 1) {
+      bytes.erase(at);
+    } else if (choice == 2) {
+      const Bytes tail(at, bytes.end());
+      bytes.insert(bytes.end(), tail.begin(), tail.end());
+    } else {
+      *at = static_cast<std::byte>(dice.pick<size_t>({0, 1, 2, 6, 0x7F, 0xFF, dice.below(256)}));
+    }
+  }
+  return {bytes.begin(), bytes.end()};  // with no spare room, so that a read past the end shows
+}
+
+// Both outcomes must be common, or the mutations reach too little.
+template <typename Decode>
+void fuzz(const Bytes& valid, Decode decode) {
+  const char* const wanted = std::getenv("FUZZ_TRIALS");  // NOLINT(concurrency-mt-unsafe)
+  const size_t trials = wanted != nullptr ? std::stoul(wanted) : 3000;
+  decode(valid);
+  Dice dice(valid.size());
+  size_t refused = 0;
+  for (size_t trial = 0; trial < trials; ++trial) {
+    try {
+      decode(mutated(valid, dice));
+    } catch (const std::exception&) {
+      ++refused;
+    }
+  }
+  CHECK(refused > trials / 20 && refused < trials - (trials / 20));
+}
+
+// A member with cached and new operations of several kinds pending.
+struct Member {
+  explicit Member(size_t index) : self(index), matcher({0, 1}, index, 8) {}
+
+  Bytes post() {
+    Summary summary;
+    matcher.summarize(summary);
+    Bytes message;
+    write_merged(summary, self, matcher.take_announcements(8192), message);
+    return message;
+  }
+  void finish(Bytes own, ByteView other) {
+    merge_messages(own, other);
+    Summary merged;
+    std::vector<ByteView> announcements(2);
+    read_merged(own, merged, announcements);
+    matcher.apply(merged, announcements, matches);
+  }
+  void add(std::optional<std::string> name, Signature signature,
+           std::vector<int64_t> extents = {}) {
+    Request& request = requests.emplace_back();
+    request.sequence = name || signature.kind == Kind::kJoin ? 0 : sequence++;
+    request.name = std::move(name);
+    request.signature = std::move(signature);
+    request.extents = std::move(extents);
+    matcher.add(request);
+  }
+
+  size_t self;
+  Matcher matcher;
+  std::deque<Request> requests;
+  std::vector<Match> matches;
+  uint64_t sequence = 0;
+};
+
+// Member 0 hears `tamper`'s version of what member 1 says in their second round.
+template <typename Tamper>
+void second_round(bool first_has_joined, Tamper tamper) {
+  std::array<Member, 2> members{Member(0), Member(1)};
+  for (Member& member : members) {
+    member.add("cached", allreduce_of(3));
+    member.add(std::nullopt, allreduce_of(4));
+  }
+  const std::array first{members[0].post(), members[1].post()};
+  members[0].finish(first[0], first[1]);
+  members[1].finish(first[1], first[0]);
+  for (Member& member : members) {
+    if (first_has_joined && member.self == 0) {
+      member.add(std::nullopt, signature_of(Kind::kJoin));
+      continue;
+    }
+    member.add("cached", allreduce_of(3));
+    member.add(std::nullopt, allreduce_of(4));
+    member.add(std::nullopt, signature_of(Kind::kBroadcast, {2, 2}));
+    member.add("g", signature_of(Kind::kAllgather, {TensorType::kAnyRows, 2}), {5});
+    member.add("a", signature_of(Kind::kAlltoall, {TensorType::kAnyRows}), {1, 2});
+  }
+  members[0].finish(members[0].post(), tamper(members[1].post()));
+
+  // What the planner will rely on.
+  for (const Match& match : members[0].matches) {
+    if (match.failure) continue;
+    const Signature& signature = match.signature();
+    CHECK(!describe(signature).empty());
+    for (size_t member = 0; signature.has_extents() && member < 2; ++member) {
+      if (!match.absent.empty() && match.absent[member]) continue;
+      const size_t count = signature.kind == Kind::kAlltoall ? 2 : signature.tensors.size();
+      CHECK_EQ(match.extents.at(member).size(), count);
+      for (const int64_t rows : match.extents[member]) CHECK(rows >= 0);
+    }
+  }
+}
+
+TEST(fuzz_rounds_and_requests) {
+  for (const bool joined : {false, true}) {
+    Bytes valid;
+    second_round(joined, [&](const Bytes& message) { return valid = message; });
+    fuzz(valid, [&](const Bytes& bytes) {
+      second_round(joined, [&](const Bytes& /*message*/) { return bytes; });
+    });
+  }
+}
+
+TEST(fuzz_frames_of_the_watchdog) {
+  Departure departure;
+  departure.rank = 1;
+  departure.cause = {.kind = FailureKind::kPeerLost, .message = "shut down", .ranks = {1}};
+  departure.marks = {{.set = 0, .mark = {.rounds = 3, .jobs = 2}}};
+  Status status;
+  status.entries.push_back({.key = 7,
+                            .set = 0,
+                            .members = {0, 1},
+                            .name = "n",
+                            .call = "c",
+                            .site = "s",
+                            .matched = 0,
+                            .blocking = 1,
+                            .seconds = 99});
+  status.keys = {7};
+  status.recent = {"earlier"};
+  FrameQueue valid;
+  valid.push_frame(std::vector{departure});
+  valid.push_frame(status);
+
+  fuzz(Bytes(valid.unread().begin(), valid.unread().end()), [&](const Bytes& bytes) {
+    FrameQueue frames;
+    frames.push_bytes(bytes);
+    if (const std::optional<ByteView> frame = frames.pop_frame()) {
+      Reader reader(*frame);
+      for (const Departure& decoded : read_departures(reader, 2)) {
+        CHECK(decoded.rank >= 0 && decoded.rank < 2 && decoded.cause.kind <= FailureKind::kAborted);
+      }
+    }
+    if (const std::optional<ByteView> frame = frames.pop_frame()) {
+      Reader reader(*frame);
+      const std::vector<RankView> views{{.status = status}, {.status = read_status(reader, 2)}};
+      CHECK(diagnose(0, views, {.warning = 1, .deadlock = 1, .any_wait = 0}));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace hvd::test

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+
+#include "transport/channel.h"
+
+// How the members of a process set reach each other without shared memory. Nothing here blocks.
+
+namespace hvd {
+
+// Carries tensor data. Transfers between two members pair up in order, and both know their sizes.
+// It arrives when all that were posted are done.
+class Wire : public Pollable {
+ public:
+  // Transfers must lie in memory from here, which MPI may still touch after a failure.
+  virtual std::byte* allocate(size_t bytes) = 0;
+  virtual void send(size_t member, ByteView data) = 0;
+  virtual void receive(size_t member, std::span<std::byte> data) = 0;
+  // Peers may have sent what will never be received.
+  virtual void abandon() {}
+};
+
+// Carries control messages, whose size the receiver does not know.
+class Messenger {
+ public:
+  Messenger() = default;
+  Messenger(const Messenger&) = delete;
+  Messenger& operator=(const Messenger&) = delete;
+  virtual ~Messenger() = default;
+
+  virtual void send(size_t member, ByteView message) = 0;
+  // Returns whether the peers can get all that was sent without this member's help.
+  virtual bool flush() = 0;
+  // The member's next message, valid until the next call. If it is `needed`, a broken connection
+  // is an error.
+  virtual std::optional<ByteView> receive(size_t member, bool needed) = 0;
+};
+
+}  // namespace hvd
