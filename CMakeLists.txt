@@ -40,12 +40,18 @@ file(GLOB engine_sources CONFIGURE_DEPENDS
 add_library(hvd_engine STATIC ${engine_sources})
 target_link_libraries(hvd_engine PUBLIC hvd_kernels Threads::Threads ${CMAKE_DL_LIBS})
 
+# Parsing these is most of the time that a file takes to compile.
+set(common_headers <algorithm> <array> <atomic> <chrono> <coroutine> <deque> <functional> <map>
+  <memory> <mutex> <optional> <set> <span> <string> <thread> <unordered_map> <vector>)
+target_precompile_headers(hvd_engine PRIVATE ${common_headers})
+
 if(HVDLIB_PYTHON)
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
   file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS native/bindings/*.cc)
   pybind11_add_module(_native NO_EXTRAS ${binding_sources})
   target_link_libraries(_native PRIVATE hvd_engine)
+  target_precompile_headers(_native PRIVATE <pybind11/pybind11.h> ${common_headers})
   install(TARGETS _native LIBRARY DESTINATION hvdlib)
 endif()
 
@@ -54,6 +60,7 @@ if(HVDLIB_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS native/tests/*.cc)
   add_executable(hvd_tests ${test_sources})
   target_link_libraries(hvd_tests PRIVATE hvd_engine)
+  target_precompile_headers(hvd_tests PRIVATE ${common_headers} <sstream>)
   add_test(NAME native COMMAND hvd_tests)
   set_tests_properties(native PROPERTIES TIMEOUT 600)
 endif()

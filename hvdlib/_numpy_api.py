@@ -1,12 +1,27 @@
 """The collectives on NumPy and CuPy arrays."""
 
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any, TypeVar, cast
+
+from hvdlib import _native, _runtime
 from hvdlib._arrays import Array, NumpyArrays
 from hvdlib._collectives import Collectives
+from hvdlib._process_set import global_process_set
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _numpy: Collectives[Array] = Collectives(NumpyArrays())
 
-allreduce = _numpy.allreduce
-allreduce_ = _numpy.allreduce_
+
+def _with_shortcut(general: F, in_place: bool) -> F:
+    shortcut = _native.shortcut(general, in_place, vars(_runtime), global_process_set)
+    update_wrapper(shortcut, general).__module__ = "hvdlib"
+    return cast(F, shortcut)
+
+
+allreduce = _with_shortcut(_numpy.allreduce, in_place=False)
+allreduce_ = _with_shortcut(_numpy.allreduce_, in_place=True)
 allreduce_async = _numpy.allreduce_async
 allreduce_async_ = _numpy.allreduce_async_
 grouped_allreduce = _numpy.grouped_allreduce

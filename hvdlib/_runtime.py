@@ -39,7 +39,8 @@ class Runtime:
         free_id = next(n for n in itertools.count() if n not in self.process_sets)
         index = ranks.index(self.job.rank) if self.job.rank in ranks else None
         process_set.ranks = list(ranks)
-        process_set._binding = Binding(self.job.session, free_id, key, ranks, index)
+        route = None if index is None else self.job.session.route(key, len(ranks))
+        process_set._binding = Binding(self.job.session, free_id, key, ranks, index, route)
         process_set._stale = False
         self.process_sets[free_id] = process_set
         update_mirrors()

@@ -11,11 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from hvdlib import _native, _runtime
 from hvdlib._calls import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average, Sum
 from hvdlib._collectives import Collectives
 from hvdlib._process_set import ProcessSet, global_process_set, usable
-from hvdlib.torch._tensors import TorchTensors, untraced
+from hvdlib.torch._tensors import TorchTensors, is_plain, untraced
 
 
 class TorchCollectives(Collectives[Tensor]):
@@ -29,7 +33,7 @@ class TorchCollectives(Collectives[Tensor]):
         in_place: bool = False,
         later: Callable[[list[Any]], Any] | None = None,
     ) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return untraced(self._call)(kind, tensors, detail, name, process_set, in_place, later)
         if not in_place and later is None and torch.is_grad_enabled() and _is_group(tensors):
             tensors = tuple(tensors)
@@ -128,8 +132,34 @@ _GRADIENTS = {
     REDUCESCATTER: _of_reducescatter,
 }
 
+_shortcut = _native.shortcut(lambda *_, **__: None, True, vars(_runtime), global_process_set)
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    if (
+        average is None
+        and prescale_factor is postscale_factor
+        and type(prescale_factor) is float
+        and prescale_factor == 1.0
+        and not is_compiling()
+        and is_plain(tensor)
+        and _shortcut(to_dlpack(tensor), name=name, op=op, process_set=process_set) is not None
+    ):
+        increment_version(tensor)
+        return tensor
+    factors = prescale_factor, postscale_factor
+    return collectives.allreduce_(tensor, average, name, op, *factors, process_set)
+
+
 allreduce = collectives.allreduce
-allreduce_ = collectives.allreduce_
 allreduce_async = collectives.allreduce_async
 allreduce_async_ = collectives.allreduce_async_
 grouped_allreduce = collectives.grouped_allreduce

@@ -31,6 +31,7 @@ DTYPES = frozenset(
     )
     if hasattr(torch, name)
 )
+_REAL_DTYPES = frozenset(dtype for dtype in DTYPES if not dtype.is_complex)
 
 
 class TorchTensors:
@@ -67,6 +68,18 @@ class TorchTensors:
     def from_counts(self, counts: list[int]) -> Tensor:
         dtype = torch.int32 if max(counts) < 2**31 else torch.int64
         return torch.tensor(counts, dtype=dtype, device="cpu")
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is an ordinary CPU tensor that the engine can use as it lies."""
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.dtype in _REAL_DTYPES
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_nested or tensor.is_neg() or tensor.is_inference())
+    )
 
 
 def _native_form(tensor: Tensor) -> object:

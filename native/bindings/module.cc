@@ -8,6 +8,7 @@
 
 #include "bindings/call_site.h"
 #include "bindings/session.h"
+#include "bindings/shortcut.h"
 #include "bindings/tensors.h"
 #include "bindings/text.h"
 #include "engine/describe.h"
@@ -125,6 +126,11 @@ void bind_session(py::module_& module) {
                                            Call{set, members, static_cast<Kind>(kind), name,
                                                 std::move(inputs), std::move(outputs), detail});
            })
+      .def("route",
+           [](std::shared_ptr<Session> session, SetKey set, size_t members) {
+             return py::capsule(new Route{std::move(session), set, members},
+                                [](void* route) { delete static_cast<Route*>(route); });
+           })
       .def("reject",
            [](const Session& session, SetKey set) {
              if (!session.inherited()) session.engine().registry().reject(set, call_site());
@@ -160,6 +166,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("simd_levels", &hvd::simd_levels);
   module.def("nccl_version",
              [](const std::vector<std::string>& paths) { return hvd::load_nccl(paths).version; });
+  module.def("shortcut", &hvd::make_shortcut);
   module.def("shared_bytes", &hvd::shared_bytes);
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("set_summons_handler", &hvd::set_summons_handler);

@@ -229,8 +229,12 @@ bool Session::poll(Operation& operation) {
   return done;
 }
 
-py::object Session::result(Operation& operation, const py::list& inputs) const {
+void Session::raise_if_failed(const Operation& operation) const {
   if (operation.failure) raise(*operation.failure, describe_call(operation) + " failed: ");
+}
+
+py::object Session::result(Operation& operation, const py::list& inputs) const {
+  raise_if_failed(operation);
   if (operation.signature.kind == Kind::kJoin) return py::int_(operation.last_joined);
   if (!operation.signature.has_extents()) return py::none();
   py::list results;
@@ -246,11 +250,22 @@ py::object Session::result(Operation& operation, const py::list& inputs) const {
 
 py::object Session::run(const Call& call) {
   const std::shared_ptr<Operation> operation = submit(call, true);
-  if (wait(*operation)) return result(*operation, call.inputs);
+  wait_or_abort(*operation);
+  return result(*operation, call.inputs);
+}
+
+void Session::run(const std::shared_ptr<Operation>& operation) {
+  engine_to_drive().submit(operation, true);
+  wait_or_abort(*operation);
+  raise_if_failed(*operation);
+}
+
+void Session::wait_or_abort(Operation& operation) {
+  if (wait(operation)) return;
   const py::error_already_set interruption;
   abort("was interrupted by " + encode_text(interruption.type().attr("__name__")) + " in " +
-        describe_call(*operation));
-  engine().registry().release(*operation);
+        describe_call(operation));
+  engine().registry().release(operation);
   throw py::error_already_set(interruption);
 }
 

@@ -73,6 +73,8 @@ class Session {
   pybind11::object result(Operation& operation, const pybind11::list& inputs) const;
   // Submit, wait and result. An interrupted call cannot be resumed, so it aborts the job.
   pybind11::object run(const Call& call);
+  // The same for a host operation that gathers nothing.
+  void run(const std::shared_ptr<Operation>& operation);
 
   void abort(const std::string& how);
   void shutdown(const std::string& how);
@@ -84,6 +86,8 @@ class Session {
 
  private:
   Engine& engine_to_drive() const;
+  void wait_or_abort(Operation& operation);
+  void raise_if_failed(const Operation& operation) const;
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
   void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
                        std::unique_ptr<Messenger> messenger, std::unique_ptr<Wire> wire);
@@ -100,6 +104,13 @@ class Session {
   std::unique_ptr<ShmHost> host_;
   std::unique_ptr<GpuHost> gpus_;
   std::unique_ptr<Engine> engine_;
+};
+
+// What a member needs to run an operation on a process set.
+struct Route {
+  std::shared_ptr<Session> session;
+  SetKey set;
+  size_t members;
 };
 
 // An operation in flight, and the objects that keep its memory valid.

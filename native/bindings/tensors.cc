@@ -63,9 +63,7 @@ std::optional<DType> dtype_of(const py::dtype& dtype) {
 }
 
 bool is_on_gpu(py::handle tensor) { return PyTuple_CheckExact(tensor.ptr()); }
-bool has_capsule(py::handle tensor) {
-  return PyCapsule_CheckExact(tensor.ptr()) || is_on_gpu(tensor);
-}
+bool has_capsule(py::handle tensor) { return is_capsule(tensor) || is_on_gpu(tensor); }
 
 const dlpack::Tensor& in_capsule(py::handle native) {
   PyObject* const capsule = is_on_gpu(native) ? PyTuple_GetItem(native.ptr(), 0) : native.ptr();
@@ -115,6 +113,17 @@ py::object export_capsule(TensorType type, Gathered& gathered) {
 
 }  // namespace
 
+bool is_plain_array(py::handle tensor) {
+  using Numpy = py::detail::npy_api;
+  if (Py_TYPE(tensor.ptr()) != Numpy::get().PyArray_Type_) return false;
+  constexpr int kFlags =
+      Numpy::NPY_ARRAY_C_CONTIGUOUS_ | Numpy::NPY_ARRAY_ALIGNED_ | Numpy::NPY_ARRAY_WRITEABLE_;
+  const auto array = py::reinterpret_borrow<py::array>(tensor);
+  const py::dtype dtype = array.dtype();
+  const bool is_native = dtype.byteorder() == '=' || dtype.byteorder() == '|';
+  return (array.flags() & kFlags) == kFlags && is_native && dtype_of(dtype);
+}
+
 std::byte* data_of(py::handle tensor) {
   if (has_capsule(tensor)) {
     const dlpack::Tensor& view = in_capsule(tensor);
@@ -155,7 +164,7 @@ py::object export_gathered(py::handle like, TensorType type, Gathered& gathered)
   if (gathered.gpu_memory) {
     return py::make_tuple(std::move(gathered.gpu_memory), type.shape, like[py::int_(2)]);
   }
-  if (PyCapsule_CheckExact(like.ptr())) return export_capsule(std::move(type), gathered);
+  if (is_capsule(like)) return export_capsule(std::move(type), gathered);
   const py::capsule owner(gathered.memory.get(), [](void* memory) { std::free(memory); });
   const std::byte* const data = gathered.memory.release();
   return py::array(py::reinterpret_borrow<py::array>(like).dtype(), type.shape, data, owner);

@@ -18,6 +18,10 @@ namespace hvd {
 std::byte* view_tensor(pybind11::handle tensor, TensorType& type);
 std::byte* data_of(pybind11::handle tensor);
 
+// An ndarray itself, of a dtype that is supported, which can be used as it lies.
+bool is_plain_array(pybind11::handle tensor);
+inline bool is_capsule(pybind11::handle tensor) { return PyCapsule_CheckExact(tensor.ptr()); }
+
 struct GpuPlace {
   int ordinal;
   cuda::Stream stream;

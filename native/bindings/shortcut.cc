@@ -1,0 +1,176 @@
+#include "bindings/shortcut.h"
+
+#include <pybind11/numpy.h>
+#include <structmember.h>
+
+#include <array>
+
+#include "bindings/call.h"
+#include "bindings/call_site.h"
+#include "bindings/session.h"
+#include "bindings/text.h"
+
+namespace py = pybind11;
+
+namespace hvd {
+namespace {
+
+// It lives as long as the process, like the function that it stands for.
+struct Shortcut {
+  PyObject head;
+  vectorcallfunc call;
+  PyObject* attributes;
+  PyObject* weak_references;
+  PyObject* general;
+  PyObject* runtime;
+  PyObject* default_set;
+  bool in_place;
+};
+
+// Interned, as the keywords of a call are.
+struct Names {
+  PyObject* op = PyUnicode_InternFromString("op");
+  PyObject* name = PyUnicode_InternFromString("name");
+  PyObject* process_set = PyUnicode_InternFromString("process_set");
+  PyObject* binding = PyUnicode_InternFromString("_binding");
+  PyObject* route = PyUnicode_InternFromString("route");
+  PyObject* observer = PyUnicode_InternFromString("observer");
+};
+
+const Names& names() {
+  static const Names interned;
+  return interned;
+}
+
+// Empty unless the set is registered and includes this rank.
+py::object route_of(PyObject* process_set) {
+  const auto binding =
+      py::reinterpret_steal<py::object>(PyObject_GetAttr(process_set, names().binding));
+  auto route = py::reinterpret_steal<py::object>(
+      binding && !binding.is_none() ? PyObject_GetAttr(binding.ptr(), names().route) : nullptr);
+  if (!route) PyErr_Clear();
+  return route && PyCapsule_CheckExact(route.ptr()) ? route : py::object();
+}
+
+// Returns the process set, or null for a keyword or a value that needs the general path.
+PyObject* read_keywords(const Shortcut& self, PyObject* const* values, PyObject* keywords,
+                        Operation& operation) {
+  PyObject* process_set = self.default_set;
+  operation.signature.op = ReduceOp::kAverage;
+  for (Py_ssize_t index = 0; keywords != nullptr && index < PyTuple_GET_SIZE(keywords); ++index) {
+    PyObject* const keyword = PyTuple_GET_ITEM(keywords, index);
+    PyObject* const value = values[index];
+    if (keyword == names().process_set) {
+      process_set = value;
+    } else if (keyword == names().op && PyLong_CheckExact(value)) {
+      int overflow = 0;
+      const long op = PyLong_AsLongAndOverflow(value, &overflow);
+      if (op < 0 || op > static_cast<long>(ReduceOp::kProduct)) return nullptr;
+      operation.signature.op = static_cast<ReduceOp>(op);
+    } else if (keyword == names().name && PyUnicode_CheckExact(value)) {
+      constexpr Py_ssize_t kSurelyShortEnough = 4096;
+      const Py_ssize_t length = PyUnicode_GET_LENGTH(value);
+      if (length == 0 || length > kSurelyShortEnough) return nullptr;
+      operation.name = encode_text(value);
+    } else if (value != Py_None || (keyword != names().op && keyword != names().name)) {
+      return nullptr;
+    }
+  }
+  return operation.signature.op == ReduceOp::kAdasum ? nullptr : process_set;
+}
+
+// Empty if the call needs the general path.
+py::object try_allreduce(const Shortcut& self, PyObject* const* arguments, PyObject* keywords) {
+  const py::handle tensor = arguments[0];
+  auto operation = std::make_shared<Operation>();
+  Signature& signature = operation->signature;
+  signature.kind = Kind::kAllreduce;
+  PyObject* const process_set = read_keywords(self, arguments + 1, keywords, *operation);
+  if (process_set == nullptr ||
+      !(is_plain_array(tensor) || (self.in_place && is_capsule(tensor)))) {
+    return {};
+  }
+  const py::object capsule = route_of(process_set);
+  if (!capsule) return {};
+  const Route& route = *static_cast<Route*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+  TensorType& type = signature.tensors.emplace_back();
+  std::byte* const data = view_tensor(tensor, type);
+  if (!why_undefined(signature.reduction(type.dtype, route.members)).empty()) return {};
+
+  auto result = py::reinterpret_borrow<py::object>(tensor);
+  if (!self.in_place)
+    result = py::array(py::reinterpret_borrow<py::array>(tensor).dtype(), type.shape);
+  operation->buffers.push_back({.in = data, .out = self.in_place ? data : data_of(result)});
+  operation->set = route.set;
+  operation->site = call_site();
+  const auto observer =
+      py::reinterpret_borrow<py::object>(PyDict_GetItem(self.runtime, names().observer));
+  if (observer && !observer.is_none()) {
+    observer("submit");
+    observer("wait");
+  }
+  route.session->run(operation);
+  return result;
+}
+
+PyObject* call_shortcut(PyObject* callable, PyObject* const* arguments, size_t count,
+                        PyObject* keywords) {
+  const Shortcut& self = *reinterpret_cast<Shortcut*>(callable);
+  try {
+    if (PyVectorcall_NARGS(count) == 1) {
+      if (py::object result = try_allreduce(self, arguments, keywords))
+        return result.release().ptr();
+    }
+  } catch (const std::exception&) {
+    py::detail::try_translate_exceptions();
+    return nullptr;
+  }
+  return PyObject_Vectorcall(self.general, arguments, count, keywords);
+}
+
+PyObject* shortcut_type() {
+  static std::array members{
+      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(Shortcut, call), READONLY, nullptr},
+      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(Shortcut, attributes), READONLY, nullptr},
+      PyMemberDef{"__weaklistoffset__", T_PYSSIZET, offsetof(Shortcut, weak_references), READONLY,
+                  nullptr},
+      PyMemberDef{}};
+  static std::array properties{
+      PyGetSetDef{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, PyGetSetDef{}};
+  // Pickled by name, as a function is.
+  static std::array methods{PyMethodDef{"__reduce__",
+                                        [](PyObject* self, PyObject*) {
+                                          return PyObject_GetAttrString(self, "__name__");
+                                        },
+                                        METH_NOARGS, nullptr},
+                            PyMethodDef{}};
+  static std::array slots{PyType_Slot{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                          PyType_Slot{Py_tp_members, members.data()},
+                          PyType_Slot{Py_tp_getset, properties.data()},
+                          PyType_Slot{Py_tp_methods, methods.data()}, PyType_Slot{}};
+  static PyType_Spec spec{
+      "hvdlib._native.Shortcut", sizeof(Shortcut), 0,
+      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+      slots.data()};
+  static PyObject* const type = PyType_FromSpec(&spec);
+  return type;
+}
+
+}  // namespace
+
+py::object make_shortcut(py::object general, bool in_place, py::dict runtime,
+                         py::object default_set) {
+  PyObject* const type = shortcut_type();
+  PyObject* const object =
+      type == nullptr ? nullptr : PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), 0);
+  if (object == nullptr) throw py::error_already_set();
+  Shortcut& self = *reinterpret_cast<Shortcut*>(object);
+  self.call = call_shortcut;
+  self.general = general.release().ptr();
+  self.runtime = runtime.release().ptr();
+  self.default_set = default_set.release().ptr();
+  self.in_place = in_place;
+  return py::reinterpret_borrow<py::object>(object);
+}
+
+}  // namespace hvd
