@@ -207,7 +207,7 @@ Task TwoLevel::run_pipeline(const Job& job, std::optional<PartialSums> sums) {
 }
 
 // An allreduce of which each member keeps its own rows.
-Task TwoLevel::reducescatter(const Job& job, const PartialSums& sums) {
+Task TwoLevel::reducescatter(const Job& job, PartialSums sums) {
   const Stream::Segment& tensor = job.data.segments().front();
   const Range own = job.outgoing[topology_.self];
   Job whole;

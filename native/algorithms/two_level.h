@@ -19,7 +19,7 @@ class TwoLevel {
   class Pipeline;
 
   Task allgather(const Job& job);
-  Task reducescatter(const Job& job, const PartialSums& sums);
+  Task reducescatter(const Job& job, PartialSums sums);
   Task run_pipeline(const Job& job, std::optional<PartialSums> sums);
 
   const Topology topology_;
