@@ -20,8 +20,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
-  # GCC 12 reports an impossible overlap in `"text" + std::string`.
+  # GCC 12 reports an impossible overlap and overflow in `"text" + std::string`.
   add_compile_options(-Wno-restrict)
+  set(string_options -Wno-stringop-overflow)
 endif()
 if(HVDLIB_WERROR)
   add_compile_options(-Werror)
@@ -39,6 +40,7 @@ file(GLOB engine_sources CONFIGURE_DEPENDS
   native/transport/*.cc native/algorithms/*.cc native/backends/*.cc native/engine/*.cc)
 add_library(hvd_engine STATIC ${engine_sources})
 target_link_libraries(hvd_engine PUBLIC hvd_kernels Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(hvd_engine PUBLIC ${string_options})
 
 # Parsing these is most of the time that a file takes to compile.
 set(common_headers <algorithm> <array> <atomic> <chrono> <coroutine> <deque> <functional> <map>

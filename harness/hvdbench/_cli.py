@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from hvdbench._commands import COMMANDS
 from hvdbench._group import GroupFailure
+from hvdbench._hosts import why_no_hosts
 from hvdbench._launched import World, under_mpirun
 from hvdbench._machine import find_gpus, new_report, total_memory
 from hvdbench._options import Options, parse_options
@@ -24,8 +25,8 @@ _DEFAULT_RANKS = 2
 def _refuse_under_mpirun(run: Run, world: World) -> None:
     if run.ranks not in (None, [world.size]):
         raise GroupFailure(f"--ranks differs from mpirun's {world.size}; leave out one of the two")
-    if run.mpi_envs or run.horovods:
-        flag = "--mpi-env" if run.mpi_envs else "--horovod"
+    if run.mpi_envs or run.horovods or run.layouts:
+        flag = "--hosts" if run.layouts else "--mpi-env" if run.mpi_envs else "--horovod"
         raise GroupFailure(f"{flag} needs hvdbench to start its own ranks; leave out mpirun")
 
 
@@ -51,6 +52,9 @@ def _plan(runs: Sequence[Run], gpus: Sequence[str], world: World | None) -> list
         if world is not None:
             _refuse_under_mpirun(run, world)
             sections += plan(run, world.size, world.launcher)
+            continue
+        if run.layouts and (reason := why_no_hosts()):
+            print(f"hvdbench: left out, as hosts cannot be simulated: {reason}", file=sys.stderr)
             continue
         default = len(gpus) if run.device == "cuda" else _DEFAULT_RANKS
         for section in plan(run, int(os.environ.get("HVDLIB_SIZE", default)), None):

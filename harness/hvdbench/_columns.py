@@ -41,11 +41,18 @@ _FIGURES: dict[str, Callable[[Row], str]] = {
     "efficiency": lambda row: _optional(row.efficiency, ".0%"),
     "extra MiB": lambda row: _mebibytes(row.extra_bytes),
 }
-HEADINGS = list(_FIGURES)
+_ON_HOSTS: dict[str, Callable[[Row], str]] = {
+    **_FIGURES,
+    "sent/least": lambda row: _optional(row.sent_over_least, ".3f", "x"),
+}
+
+
+def headings(row: Row) -> list[str]:
+    return list(_ON_HOSTS if row.hosts else _FIGURES)
 
 
 def figures(row: Row) -> list[str]:
-    return [figure(row) for figure in _FIGURES.values()]
+    return [figure(row) for figure in (_ON_HOSTS if row.hosts else _FIGURES).values()]
 
 
 def absence(row: Row) -> str:
@@ -58,6 +65,8 @@ def size_name(row: Row) -> str:
 
 
 def _ranks(row: Row) -> str:
+    if row.hosts:
+        return f"{row.hosts} ranks on simulated hosts"
     return f"{row.ranks} rank{'s' * (row.ranks > 1)}" + " on GPUs" * (row.device == "cuda")
 
 

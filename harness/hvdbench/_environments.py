@@ -44,6 +44,7 @@ class Launch:
 
     command: list[str]
     defaults: Mapping[str, str] = field(default_factory=dict)
+    required: Mapping[str, str] = field(default_factory=dict)
 
 
 def child_environment(mpi: Mpi | None) -> dict[str, str]:

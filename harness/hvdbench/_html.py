@@ -59,13 +59,13 @@ def _rows(rows: Sequence[Row]) -> str:
             rest = _cells(_columns.figures(row), kind="figure")
         else:
             said = f"{_columns.absence(row)}\n{row.output}".strip()
-            rest = f'<td colspan="{len(_columns.HEADINGS)}"><pre>{escape(said)}</pre></td>'
+            rest = f'<td colspan="{len(_columns.headings(row))}"><pre>{escape(said)}</pre></td>'
         names = _cells([_columns.size_name(row)], kind="figure") + _cells(
             [row.dtype, row.contender]
         )
         lines.append(f'<tr class="{kind}">{names}{rest}</tr>')
     head = _cells(["size"], "th", "figure") + _cells(["type", "contender"], "th")
-    return _table(head + _cells(_columns.HEADINGS, "th", "figure"), lines)
+    return _table(head + _cells(_columns.headings(rows[0]), "th", "figure"), lines)
 
 
 def _section(number: int, rows: Sequence[Row]) -> Iterator[str]:

@@ -78,6 +78,8 @@ class Trial:
         for reply in replies:
             if "extra_bytes" in reply:
                 row.extra_bytes = max(row.extra_bytes or 0, reply["extra_bytes"])
+        if sent := [reply["sent_bytes"] for reply in replies if "sent_bytes" in reply]:
+            row.sent_bytes = max(sent) // self._entry.contender.depth
         return replies
 
 

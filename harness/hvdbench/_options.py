@@ -38,6 +38,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--matrix", metavar="FILE", help="a TOML file of runs; flags override it")
     listed("--only", help="the file's runs to make (default: all)")
     listed("-np", "--ranks", metavar="N", help="rank counts (default: 2, or the launcher's)")
+    listed(
+        "--hosts",
+        metavar="N+N",
+        help="ranks on each of several simulated hosts, such as 2+2 or 3+1, in place of --ranks; "
+        "the backends are then two-level and tcp, and the peer is gloo",
+    )
     listed("--collectives", help=f"of {', '.join(_runs.COLLECTIVES)}, or all (default: allreduce)")
     listed("--workloads", help=f"of {', '.join(_runs.WORKLOADS)}, or all (default: none)")
     listed(

@@ -33,6 +33,7 @@ class Section:
     operation: str
     ranks: int
     batches: list[list[Entry]]
+    layout: tuple[int, ...] = ()
 
     @property
     def contenders(self) -> list[Contender]:
@@ -61,7 +62,8 @@ def _is_distinct(entry: Entry, run: Run) -> bool:
 
 
 def plan(run: Run, default_ranks: int, launcher: Launcher | None) -> Iterator[Section]:
-    for ranks in run.ranks or [default_ranks]:
+    places = [(sum(layout), layout) for layout in run.layouts]
+    for ranks, layout in places or [(ranks, ()) for ranks in run.ranks or [default_ranks]]:
         for operation in [*run.collectives, *run.workloads]:
             contenders = line_up(run, operation, launcher)
             batches = []
@@ -70,4 +72,4 @@ def plan(run: Run, default_ranks: int, launcher: Launcher | None) -> Iterator[Se
                 if batch := [entry for entry in entries if _is_distinct(entry, run)]:
                     batches.append(batch)
             if batches:
-                yield Section(run, operation, ranks, batches)
+                yield Section(run, operation, ranks, batches, layout)

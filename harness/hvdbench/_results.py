@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # Two rows with the same `Cell` did the same work.
-Cell = tuple[str, str, int, str, int]
+Cell = tuple[str, str, int, str, int, str]
 
 
 @dataclass
@@ -32,10 +32,12 @@ class Row:
     extra_bytes: int | None = None
     vs_peer: float | None = None
     efficiency: float | None = None
+    hosts: str = ""  # Ranks on each simulated host, as in "3+1".
+    sent_bytes: int | None = None  # In one call, by the host that sent most.
 
     @property
     def cell(self) -> Cell:
-        return self.operation, self.device, self.ranks, self.dtype, self.size
+        return self.operation, self.device, self.ranks, self.dtype, self.size, self.hosts
 
     @property
     def ran(self) -> bool:
@@ -59,6 +61,14 @@ class Row:
         share = (self.ranks - 1) / self.ranks
         factors = {"allgather": share, "alltoall": share, "reducescatter": share, "broadcast": 1}
         return None if self.algbw is None else self.algbw * factors.get(self.operation, 2 * share)
+
+    @property
+    def sent_over_least(self) -> float | None:
+        """In any allreduce among h hosts, some host must send 2(h-1)/h of the size."""
+        hosts = self.hosts.count("+") + 1
+        if self.sent_bytes is None or self.operation not in ("allreduce", "burst"):
+            return None
+        return self.sent_bytes / (self.size * 2 * (hosts - 1) / hosts)
 
     @property
     def spread(self) -> float | None:
@@ -107,7 +117,9 @@ def rate(batch: Sequence[Row]) -> None:
 
 
 def sections(rows: Iterable[Row]) -> list[list[Row]]:
-    grouped: dict[tuple[str, str, str, int], list[Row]] = {}
+    grouped: dict[tuple[str, str, str, int, str], list[Row]] = {}
     for row in rows:
-        grouped.setdefault((row.run, row.operation, row.device, row.ranks), []).append(row)
+        grouped.setdefault((row.run, row.operation, row.device, row.ranks, row.hosts), []).append(
+            row
+        )
     return list(grouped.values())

@@ -12,9 +12,11 @@ COLLECTIVES = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter
 WORKLOADS = ("burst", "mlp", "transformer", "in-flight")
 MPI_PEERS = ("mpi4py", "mpi4py-chunks", "mpi4py-iallreduce")
 # What each device offers.
-BACKENDS = {"cpu": ("shm", "shm-nopull", "mpi"), "cuda": ("nccl", "shm", "mpi")}
+BACKENDS = {"cpu": ("shm", "shm-nopull", "tcp", "mpi"), "cuda": ("nccl", "shm", "mpi")}
 ARRAYS = {"cpu": ("numpy", "torch", "shared"), "cuda": ("cupy", "torch")}
 PEERS = {"cpu": (*MPI_PEERS, "gloo", "horovod", "memory"), "cuda": ("cupyx", "nccl")}
+
+BACKENDS_ON_HOSTS, PEERS_ON_HOSTS = ("two-level", "tcp"), ("gloo",)
 
 _DEFAULTS = {
     "sizes": "8:128M:x8",
@@ -31,7 +33,7 @@ _DEVICE_DEFAULTS = {
     "cuda": {"backends": "nccl", "arrays": "cupy torch"},
 }
 PATH_KEYS = ("mpi-env", "horovod")
-KEYS = ("device", "ranks", "collectives", "backends", "arrays", *_DEFAULTS, *PATH_KEYS)
+KEYS = ("device", "ranks", "hosts", "collectives", "backends", "arrays", *_DEFAULTS, *PATH_KEYS)
 
 
 class Refusal(Exception):
@@ -64,6 +66,7 @@ class Run:
     repeats: int
     timeout: float
     bind: bool
+    layouts: list[tuple[int, ...]] = field(default_factory=list)  # Ranks on each simulated host.
     targets: list[Target] = field(default_factory=list)
 
 
@@ -85,6 +88,11 @@ def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Ru
     device = read("device", partial(_values.parse_name, known=("cpu", "cuda")))
     workloads = choice("workloads", WORKLOADS)
     defaults |= {**_DEVICE_DEFAULTS[device], "collectives": "none" if workloads else "allreduce"}
+    layouts = read("hosts", _values.parse_layouts) if "hosts" in given else []
+    if layouts:
+        defaults["backends"] = "all"
+        if device != "cpu":
+            raise Refusal(f"{given['hosts'].where}: simulated hosts have no GPUs")
     run = Run(
         name=name,
         device=device,
@@ -96,14 +104,15 @@ def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Ru
         sizes=read("sizes", _values.parse_sizes),
         dtypes=read("dtypes", _values.parse_dtypes),
         in_flight=read("in-flight", partial(_values.parse_counts, most=1_000_000)),
-        backends=choice("backends", BACKENDS[device]),
+        backends=choice("backends", BACKENDS_ON_HOSTS if layouts else BACKENDS[device]),
         arrays=choice("arrays", ARRAYS[device]),
-        peers=choice("peers", PEERS[device]),
+        peers=choice("peers", PEERS_ON_HOSTS if layouts else PEERS[device]),
         mpi_envs=given["mpi-env"].words if "mpi-env" in given else [],
         horovods=given["horovod"].words if "horovod" in given else [],
         repeats=read("repeats", _values.parse_count),
         timeout=read("timeout", _values.parse_seconds),
         bind=read("bind", partial(_values.parse_name, known=("core", "none"))) == "core",
+        layouts=layouts,
         targets=targets,
     )
     if device == "cuda" and {"mlp", "transformer"} & set(workloads):

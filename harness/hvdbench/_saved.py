@@ -18,7 +18,7 @@ _DERIVED = ("seconds", "algbw", "busbw", "spread")
 _CSV_FIELDS = (
     *("run", "operation", "device", "ranks", "dtype", "size", "contender", "role", "status"),
     *_DERIVED,
-    *("wrong", "vs_peer", "efficiency", "extra_bytes", "reason"),
+    *("wrong", "vs_peer", "efficiency", "extra_bytes", "reason", "hosts", "sent_bytes"),
 )
 
 

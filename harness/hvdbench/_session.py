@@ -22,6 +22,7 @@ from hvdbench._targets import judge
 class _JobKey:
     setup: Setup
     ranks: int
+    layout: tuple[int, ...]
     cpus: tuple[int, ...]
     timeout: float
 
@@ -79,6 +80,7 @@ class Session:
             contender.role,
             binding="placed by mpirun" if self._world else own,
             yardstick=contender.yardstick,
+            hosts="+".join(map(str, section.layout)),
             status="missing" if contender.missing else "ok",
             reason=contender.missing or "",
         )
@@ -91,7 +93,7 @@ class Session:
             self._groups[key] = (
                 LaunchedGroup(key.setup, self._world, key.timeout)
                 if self._world
-                else SpawnedGroup(key.setup, key.ranks, key.cpus, key.timeout)
+                else SpawnedGroup(key.setup, key.ranks, key.cpus, key.timeout, key.layout)
             )
         return self._groups[key]
 
@@ -106,4 +108,4 @@ class Session:
 
     def _job_key(self, section: Section, contender: Contender) -> _JobKey:
         cpus = () if contender.setup.threaded else self._cpus(section)
-        return _JobKey(contender.setup, section.ranks, cpus, section.run.timeout)
+        return _JobKey(contender.setup, section.ranks, section.layout, cpus, section.run.timeout)

@@ -20,6 +20,7 @@ from pathlib import Path
 from hvdbench._contenders import Setup
 from hvdbench._environments import child_environment, launch
 from hvdbench._group import GroupFailure
+from hvdbench._hosts import launch_on_hosts
 from hvdbench._rank import boot
 from hvdbench._rank.library import Message
 
@@ -39,15 +40,18 @@ class _Job:
         self._channels: list[socket.socket] = []
         self._launcher: subprocess.Popen[bytes] | None = None
 
-    def start(self, setup: Setup, ranks: int, cpus: Sequence[int], seconds: float) -> None:
+    def start(
+        self, setup: Setup, ranks: int, cpus: Sequence[int], seconds: float, layout: Sequence[int]
+    ) -> None:
         listener = self._listen("control", ranks)
-        how = launch(setup.mpi, ranks)
-        settings = {"socket": "control", "setup": setup.message(), "ranks": ranks, "cpus": cpus}
+        how = launch_on_hosts(layout, self._resources) if layout else launch(setup.mpi, ranks)
+        message = setup.message() | {"interface": "eth0" if layout else ""}
+        settings = {"socket": "control", "setup": message, "ranks": ranks, "cpus": cpus}
         try:
             self._launcher = subprocess.Popen(
                 [*how.command, boot.__file__, json.dumps(settings)],
                 cwd=self._directory,
-                env={**how.defaults, **child_environment(setup.mpi)},
+                env={**how.defaults, **child_environment(setup.mpi), **how.required},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -143,8 +147,15 @@ def _kill_peer(channel: socket.socket) -> None:
 
 
 class SpawnedGroup:
-    def __init__(self, setup: Setup, ranks: int, cpus: Sequence[int], timeout: float) -> None:
-        self._start = (setup, ranks, cpus, max(timeout, _START_SECONDS))
+    def __init__(
+        self,
+        setup: Setup,
+        ranks: int,
+        cpus: Sequence[int],
+        timeout: float,
+        layout: Sequence[int] = (),
+    ) -> None:
+        self._start = (setup, ranks, cpus, max(timeout, _START_SECONDS), layout)
         self._timeout = timeout
         self._job: _Job | None = None
         self._cannot_start = False

@@ -17,8 +17,8 @@ def aligned(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _figures(values: Sequence[str]) -> str:
-    widths = [_TIME_WIDTH, *map(len, _columns.HEADINGS[1:])]
+def _figures(values: Sequence[str], row: Row) -> str:
+    widths = [_TIME_WIDTH, *map(len, _columns.headings(row)[1:])]
     return "  ".join(map(str.rjust, values, widths))
 
 
@@ -46,11 +46,11 @@ class Table:
         self._dtype_width = max(len(row.dtype) for row in rows)
         self._seen.clear()
         self._print(f"\n{place}{_columns.section_title(rows[0])}")
-        self._row("size", "type", "contender", _figures(_columns.HEADINGS))
+        self._row("size", "type", "contender", _figures(_columns.headings(rows[0]), rows[0]))
 
     def rows(self, rows: Iterable[Row]) -> None:
         for row in _columns.without_repeats(rows, self._seen):
-            rest = _figures(_columns.figures(row)) if row.ran else _columns.absence(row)
+            rest = _figures(_columns.figures(row), row) if row.ran else _columns.absence(row)
             self._row(_columns.size_name(row), row.dtype, row.contender, rest)
             if row.output:
                 self._print(textwrap.indent(row.output, " " * _SIZE_WIDTH + "  | "))

@@ -99,6 +99,23 @@ def parse_counts(text: str, most: int) -> list[int]:
     return counts
 
 
+def parse_layouts(text: str) -> list[tuple[int, ...]]:
+    """Ranks on each host, as in `3+1`, or `2x4` for 2 hosts of 4."""
+    layouts = []
+    for item in _items(re.sub(r"\s*([+xX\u00d7])\s*", r"\1", text).replace("\u00d7", "x")):
+        if match := re.fullmatch(r"(\d{1,3})x(\d{1,3})", item):
+            item = "+".join([match[2]] * int(match[1]))
+        slots = (
+            tuple(map(int, item.split("+"))) if re.fullmatch(r"(\d{1,3}\+)+\d{1,3}", item) else ()
+        )
+        if not 2 <= len(slots) <= 16 or not all(slots):
+            raise ValueError(
+                f"expected the ranks of 2 to 16 hosts, such as 3+1 or 2x2, got {text!r}"
+            )
+        layouts.append(slots)
+    return list(dict.fromkeys(layouts))
+
+
 def parse_seconds(text: str) -> float:
     match = re.fullmatch(r"\s*\+?(\d+\.?\d*|\.\d+)\s*s?\s*", text.lower())
     if match is None or not 0 < float(match[1]) <= 1e6:

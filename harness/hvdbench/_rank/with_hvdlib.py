@@ -54,7 +54,9 @@ class Hvdlib(HorovodInterface):
         self.hvd = importlib.import_module("hvdlib.torch" if arrays == "torch" else "hvdlib")
         self.arrays = load_arrays(arrays, device)
         self._device = device
-        self._settings = {"HVDLIB_BACKEND": backend.removesuffix("-nopull")}
+        self._settings = {
+            "HVDLIB_BACKEND": backend.removesuffix("-nopull").replace("two-level", "auto")
+        }
         if backend.endswith("-nopull"):
             self._settings["HVDLIB_PULL_THRESHOLD"] = "0"
         if backend == "mpi":

@@ -1,4 +1,4 @@
-"""torch.distributed on Gloo or NCCL. The ranks meet through a file, and Gloo uses the loopback."""
+"""torch.distributed on Gloo or NCCL. The ranks meet through a file, on one machine."""
 
 import importlib
 import os
@@ -12,8 +12,8 @@ _NOT_CARRIED = ("int16", "uint16", "uint32", "uint64")
 
 
 class TorchDistributed(Library):
-    def __init__(self, device: str, place: Place) -> None:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    def __init__(self, device: str, place: Place, interface: str) -> None:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
         self._torch = importlib.import_module("torch")
         self._dist = importlib.import_module("torch.distributed")
         self._device, self._store = device, os.path.join(place.folder, "torch-store")
@@ -69,4 +69,4 @@ class TorchDistributed(Library):
 
 
 def load(setup: Message, place: Place) -> Library:
-    return TorchDistributed(setup["device"], place)
+    return TorchDistributed(setup["device"], place, setup.get("interface") or "lo")

@@ -32,11 +32,18 @@ def _run(case: Case, calls: int, alive: Callable[[], object]) -> None:
             alive()
 
 
+def _sent_bytes(interface: str) -> int:
+    with open("/proc/net/dev") as table:
+        rows = (line.partition(":") for line in table)
+        return next(int(counts.split()[8]) for name, _, counts in rows if name.strip() == interface)
+
+
 class Worker:
     def __init__(self, setup: Message, place: Place) -> None:
         adapter = importlib.import_module(f"hvdbench._rank.with_{setup['library']}")
         self.library: Library = adapter.load(setup, place)
         self._on_host = setup["device"] == "cpu"
+        self._interface: str = setup.get("interface", "")
         self._cases: dict[str, Case] = {}
         self._baseline = 0
         memory.age_allocator()
@@ -64,6 +71,8 @@ class Worker:
         reply: Message = {}
         if step == "time":
             reply["seconds"] = self._time(case, request["calls"], alive)
+            if self._interface:
+                reply["sent_bytes"] = self._count_sent(case)
         else:
             reply["wrong"] = case.check()
         if measurable and case.held_bytes:
@@ -106,6 +115,15 @@ class Worker:
         except ImportError:
             raise Unsupported("bfloat16 needs the ml_dtypes package") from None
         self._baseline += memory.resident() - before
+
+    def _count_sent(self, case: Case) -> int:
+        """What this host puts on the network for one call, with headers and two barriers."""
+        self.library.barrier()
+        before = _sent_bytes(self._interface)
+        self.library.barrier()
+        case.loop(1)
+        self.library.barrier()
+        return _sent_bytes(self._interface) - before
 
     def _time(self, case: Case, calls: int, alive: Callable[[], object]) -> float:
         # The ranks have just woken, and another contender has had the caches.
