@@ -15,7 +15,7 @@ _numpy: Collectives[Array] = Collectives(NumpyArrays())
 
 
 def _with_shortcut(general: F, in_place: bool) -> F:
-    shortcut = _native.shortcut(general, in_place, vars(_runtime), global_process_set)
+    shortcut = _native.shortcut(general, in_place, False, vars(_runtime), global_process_set)
     update_wrapper(shortcut, general).__module__ = "hvdlib"
     return cast(F, shortcut)
 

@@ -26,15 +26,22 @@ class Mesh:
     """Its sockets close with `resources`."""
 
     def __init__(
-        self, rank: int, size: int, secret: bytes, deadline: Deadline, resources: ExitStack
+        self,
+        rank: int,
+        size: int,
+        secret: bytes,
+        deadline: Deadline,
+        resources: ExitStack,
+        ranks_in_job: list[int] | None = None,
     ) -> None:
+        """Errors name the `ranks_in_job`, if the mesh joins only some."""
         self._rank = rank
         self._size = size
         self._secret = secret
         self._deadline = deadline
         self._resources = resources
         self._peers: dict[int, socket.socket] = {}
-        self._ranks_in_job = list(range(size))
+        self._ranks_in_job = ranks_in_job or list(range(size))
 
     @property
     def size(self) -> int:
@@ -51,9 +58,8 @@ class Mesh:
     def among(self, ranks: list[int]) -> Mesh:
         """The same sockets, for these ranks alone and numbered in their order."""
         index = ranks.index(self._rank)
-        part = Mesh(index, len(ranks), self._secret, self._deadline, self._resources)
+        part = Mesh(index, len(ranks), self._secret, self._deadline, self._resources, ranks)
         part._peers = {i: self._peers[rank] for i, rank in enumerate(ranks) if i != index}
-        part._ranks_in_job = [self._ranks_in_job[rank] for rank in ranks]
         return part
 
     def connect(self, remote: Mapping[int, tuple[str, int]], tcp: socket.socket | None) -> None:
@@ -144,25 +150,27 @@ class Mesh:
             raise PeerLostError(f"init failed: lost rank {rank} ({error})", [rank]) from None
 
     def _dial(self, peer: int, address: tuple[str, int] | None) -> socket.socket:
+        rank = self._ranks_in_job[peer]
         if address is None:
             return self._dial_locally(peer)
         try:
             link = proof.call(
-                address, self._key(peer), self._rank, self._deadline.remaining([peer])
+                address, self._key(peer), self._rank, self._deadline.remaining([rank])
             )
         except OSError as error:
             raise PeerLostError(
-                f"init failed: cannot reach rank {peer} at {address[0]}:{address[1]} ({error}). "
+                f"init failed: cannot reach rank {rank} at {address[0]}:{address[1]} ({error}). "
                 "If that is the wrong network, set HVDLIB_NETWORK_INTERFACES",
-                [peer],
+                [rank],
             ) from None
         return self._resources.enter_context(link)
 
     def _dial_locally(self, peer: int) -> socket.socket:
+        rank = self._ranks_in_job[peer]
         while True:
             with ExitStack() as attempt:
                 link = attempt.enter_context(socket.socket(socket.AF_UNIX))
-                link.settimeout(self._deadline.remaining([peer]))
+                link.settimeout(self._deadline.remaining([rank]))
                 try:
                     link.connect(self._address(peer))
                     proof.prove(link, self._key(peer), self._rank)
@@ -171,13 +179,14 @@ class Mesh:
                 else:
                     self._resources.enter_context(attempt.pop_all())
                     return link
-            self._deadline.pause([peer])
+            self._deadline.pause([rank])
 
     def _accept(self, listeners: list[socket.socket]) -> None:
         awaited = set(range(self._rank + 1, self._size))
         with closing(proof.Gate(listeners, self._key(self._rank), self._size)) as gate:
             while awaited:
-                for peer, link in gate.admit(self._deadline.interval(sorted(awaited))):
+                ranks = [self._ranks_in_job[peer] for peer in sorted(awaited)]
+                for peer, link in gate.admit(self._deadline.interval(ranks)):
                     if peer in awaited:
                         awaited.remove(peer)
                         self._peers[peer] = self._resources.enter_context(link)

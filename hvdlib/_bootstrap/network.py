@@ -3,6 +3,7 @@ stays open once they are made."""
 
 from __future__ import annotations
 
+import math
 import select
 import socket
 from collections.abc import Callable, Mapping
@@ -17,16 +18,23 @@ Gather = Callable[[Any], list[Any]]  # every rank of the job gives a value, and 
 _LOOPBACK = "127.0.0.1"
 
 
-def watch_links(links: Mapping[int, socket.socket], seconds: float) -> None:
+def watch_links(
+    links: Mapping[int, socket.socket], seconds: float, *, may_fill: bool = False
+) -> None:
     """Has the kernel end a connection whose host has been silent for this long. A host answers for
-    a rank that is busy or stopped, so only a cut link or a dead host counts."""
+    a rank that is busy or stopped, so only a cut link or a dead host counts.
+
+    A link that `may_fill` while its rank is stopped is watched only when it has nothing to send.
+    """
     for link in links.values():
         if seconds and link.family != socket.AF_UNIX:
             interval = max(1, min(int(seconds / 4), 600))
+            probes = min(math.ceil(seconds / interval), 127)
             link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-            limit = min(round(seconds * 1000) or 1, 2**31 - 1)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
+            limit = 0 if may_fill else min(math.ceil(seconds * 1000), 2**31 - 1)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
 
 
@@ -41,19 +49,19 @@ def hung_up(links: Mapping[int, socket.socket]) -> list[int]:
 class TcpNetwork:
     rank: int
     secret: bytes
+    link_timeout: float
     own_address: str  # empty if peers reach this rank at more than one
     addresses: dict[int, str]  # of the ranks that are not reached by Unix socket
 
     @classmethod
-    def like(
-        cls, rank: int, secret: bytes, links: Mapping[int, socket.socket], everywhere: bool
-    ) -> TcpNetwork:
-        """Uses the routes that `links` took. `everywhere`: TCP within a host too."""
+    def like(cls, rank: int, mesh: Mesh, link_timeout: float, everywhere: bool) -> TcpNetwork:
+        """Uses the routes that the mesh took. `everywhere`: TCP within a host too."""
+        links = mesh.links
         remote = {peer: link for peer, link in links.items() if link.family != socket.AF_UNIX}
         own = {link.getsockname()[0] for link in remote.values()} or {_LOOPBACK}
         addresses = dict.fromkeys(links, _LOOPBACK) if everywhere else {}
         addresses |= {peer: link.getpeername()[0] for peer, link in remote.items()}
-        return cls(rank, secret, own.pop() if len(own) == 1 else "", addresses)
+        return cls(rank, mesh.secret, link_timeout, own.pop() if len(own) == 1 else "", addresses)
 
     def connect(
         self, key: int, ranks: list[int], gather: Gather, deadline: Deadline, resources: ExitStack
@@ -67,7 +75,7 @@ class TcpNetwork:
             descriptors = []
             for channel, listener in enumerate(listeners):
                 secret = self.secret + f" set {key} channel {channel}".encode()
-                mesh = Mesh(ranks.index(self.rank), len(ranks), secret, deadline, resources)
+                mesh = Mesh(ranks.index(self.rank), len(ranks), secret, deadline, resources, ranks)
                 remote = {
                     member: (places[rank][0] or self.addresses[rank], places[rank][1 + channel])
                     for member, rank in enumerate(ranks)
@@ -77,6 +85,7 @@ class TcpNetwork:
                 for link in mesh.links.values():
                     if link.family != socket.AF_UNIX:
                         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                watch_links(mesh.links, self.link_timeout, may_fill=True)
                 descriptors.append(mesh.descriptors())
         # Until here no rank can leave in good order, so one that has gone was needed.
         gather(None)

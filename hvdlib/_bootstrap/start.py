@@ -88,7 +88,7 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
         watch_links(mesh.links, settings.link_timeout_seconds)
         everyone, tcp, sockets = list(range(mesh.size)), None, []
         if backend.endswith("tcp"):
-            tcp = TcpNetwork.like(rank, mesh.secret, mesh.links, everywhere=backend == "tcp")
+            tcp = TcpNetwork.like(rank, mesh, settings.link_timeout_seconds, backend == "tcp")
             sockets = _connect_everyone(tcp, mesh, deadline, resources)
         gpus = tuple(tuple(record["gpus"]) for record in records)
         session = _native.Session(options, _ERRORS)

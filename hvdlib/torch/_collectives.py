@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from hvdlib import _native, _runtime
 from hvdlib._calls import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average, Sum
 from hvdlib._collectives import Collectives
 from hvdlib._process_set import ProcessSet, global_process_set, usable
-from hvdlib.torch._tensors import TorchTensors, is_plain, untraced
+from hvdlib.torch._tensors import TorchTensors, plain_capsule, untraced
 
 
 class TorchCollectives(Collectives[Tensor]):
@@ -132,7 +131,7 @@ _GRADIENTS = {
     REDUCESCATTER: _of_reducescatter,
 }
 
-_shortcut = _native.shortcut(lambda *_, **__: None, True, vars(_runtime), global_process_set)
+_shortcut = _native.shortcut(lambda *_, **__: None, True, True, vars(_runtime), global_process_set)
 
 
 def allreduce_(
@@ -150,8 +149,8 @@ def allreduce_(
         and type(prescale_factor) is float
         and prescale_factor == 1.0
         and not is_compiling()
-        and is_plain(tensor)
-        and _shortcut(to_dlpack(tensor), name=name, op=op, process_set=process_set) is not None
+        and (capsule := plain_capsule(tensor)) is not None
+        and _shortcut(capsule, name=name, op=op, process_set=process_set) is not None
     ):
         increment_version(tensor)
         return tensor

@@ -70,16 +70,19 @@ class TorchTensors:
         return torch.tensor(counts, dtype=dtype, device="cpu")
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether it is an ordinary CPU tensor that the engine can use as it lies."""
-    return (
-        type(tensor) is Tensor
-        and tensor.is_cpu
-        and tensor.dtype in _REAL_DTYPES
-        and tensor.layout is torch.strided
-        and tensor.is_contiguous()
-        and not (tensor.is_nested or tensor.is_neg() or tensor.is_inference())
-    )
+def plain_capsule(tensor: Any) -> object | None:
+    """None unless it is an ordinary CPU tensor that the engine can use as it lies."""
+    try:
+        is_plain = (
+            type(tensor) is Tensor
+            and tensor.is_cpu
+            and tensor.dtype in _REAL_DTYPES
+            and tensor.is_contiguous()
+            and not (tensor.is_neg() or tensor.is_inference())
+        )
+        return to_dlpack(tensor) if is_plain else None
+    except (RuntimeError, BufferError):  # it is sparse or nested, or has no memory
+        return None
 
 
 def _native_form(tensor: Tensor) -> object:

@@ -22,14 +22,14 @@ namespace {
 
 // What a member tells the others before the set's first NCCL call.
 struct Card {
-  cuda::Uuid gpu;
+  Gpu::Place gpu;
   int nccl_version;        // 0 without NCCL
   nccl::UniqueId nccl_id;  // only the first member's counts
 };
 
 std::string why_not_nccl(const std::vector<Card>& cards, const std::vector<int>& ranks) {
   const auto name = [&](size_t member) { return std::to_string(ranks[member]); };
-  std::map<cuda::Uuid, size_t> users;
+  std::map<Gpu::Place, size_t> users;
   for (size_t member = 0; member < cards.size(); ++member) {
     const Card& card = cards[member];
     if (card.nccl_version == 0) return "rank " + name(member) + " cannot load NCCL";
@@ -145,7 +145,7 @@ class GpuHost::SetBackend final : public Backend {
   // Makes the communicator, if NCCL can serve these members.
   Task meet() {
     const std::optional<nccl::Library>& nccl = process_.nccl_;
-    Card own{.gpu = busy_gpu_->uuid(), .nccl_version = nccl ? nccl->version : 0, .nccl_id = {}};
+    Card own{.gpu = busy_gpu_->place(), .nccl_version = nccl ? nccl->version : 0, .nccl_id = {}};
     if (nccl && self_ == 0) own.nccl_id = new_unique_id(*nccl, *busy_gpu_);
     std::vector<Card> cards(ranks_.size());
     Job job;

@@ -25,6 +25,7 @@ struct Shortcut {
   PyObject* runtime;
   PyObject* default_set;
   bool in_place;
+  bool of_capsules;
 };
 
 // Interned, as the keywords of a call are.
@@ -86,8 +87,7 @@ py::object try_allreduce(const Shortcut& self, PyObject* const* arguments, PyObj
   Signature& signature = operation->signature;
   signature.kind = Kind::kAllreduce;
   PyObject* const process_set = read_keywords(self, arguments + 1, keywords, *operation);
-  if (process_set == nullptr ||
-      !(is_plain_array(tensor) || (self.in_place && is_capsule(tensor)))) {
+  if (process_set == nullptr || !(self.of_capsules ? is_capsule(tensor) : is_plain_array(tensor))) {
     return {};
   }
   const py::object capsule = route_of(process_set);
@@ -98,8 +98,12 @@ py::object try_allreduce(const Shortcut& self, PyObject* const* arguments, PyObj
   if (!why_undefined(signature.reduction(type.dtype, route.members)).empty()) return {};
 
   auto result = py::reinterpret_borrow<py::object>(tensor);
-  if (!self.in_place)
-    result = py::array(py::reinterpret_borrow<py::array>(tensor).dtype(), type.shape);
+  try {
+    if (!self.in_place)
+      result = py::array(py::reinterpret_borrow<py::array>(tensor).dtype(), type.shape);
+  } catch (const py::error_already_set&) {
+    return {};  // the general path records a call that it has to refuse
+  }
   operation->buffers.push_back({.in = data, .out = self.in_place ? data : data_of(result)});
   operation->set = route.set;
   operation->site = call_site();
@@ -158,7 +162,7 @@ PyObject* shortcut_type() {
 
 }  // namespace
 
-py::object make_shortcut(py::object general, bool in_place, py::dict runtime,
+py::object make_shortcut(py::object general, bool in_place, bool of_capsules, py::dict runtime,
                          py::object default_set) {
   PyObject* const type = shortcut_type();
   PyObject* const object =
@@ -170,6 +174,7 @@ py::object make_shortcut(py::object general, bool in_place, py::dict runtime,
   self.runtime = runtime.release().ptr();
   self.default_set = default_set.release().ptr();
   self.in_place = in_place;
+  self.of_capsules = of_capsules;
   return py::reinterpret_borrow<py::object>(object);
 }
 

@@ -54,7 +54,7 @@ std::string describe_ranks(std::span<const int> ranks) {
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
     if (last == first + 1) last = first;  // two neighbours read better as a list
     text += (first == 0 ? "" : ", ") + std::to_string(ranks[first]);
-    if (last != first) text += "-" + std::to_string(ranks[last]);
+    if (last != first) text.append("-").append(std::to_string(ranks[last]));
     first = last + 1;
   }
   return text;
@@ -89,7 +89,7 @@ std::string describe_name(const Request& request) {
 
 std::string describe_call(const Request& request) {
   std::string text(name_of(request.signature.kind));
-  if (request.name) text += " " + describe_name(request);
+  if (request.name) text.append(" ").append(describe_name(request));
   return text + " at " + text_of(request.site);
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <type_traits>
 
@@ -19,7 +18,6 @@ using Address = unsigned long long;
 using Context = CUctx_st*;
 using Stream = CUstream_st*;
 using Event = CUevent_st*;
-using Uuid = std::array<char, 16>;
 
 constexpr Result kSuccess = 0;
 constexpr Result kNotReady = 600;
@@ -27,12 +25,14 @@ constexpr Result kNotSupported = 801;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr int kNotCapturing = 0;
+constexpr int kCaptureModeRelaxed = 2;
 
 #define HVD_CUDA_FUNCTIONS(X)                                                           \
   X(init, cuInit, Result(unsigned))                                                     \
   X(error_name, cuGetErrorName, Result(Result, const char**))                           \
   X(device_get, cuDeviceGet, Result(Device*, int))                                      \
-  X(device_uuid, cuDeviceGetUuid_v2, Result(Uuid*, Device))                             \
+  X(device_bus_id, cuDeviceGetPCIBusId, Result(char*, int, Device))                     \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, Result(int*))             \
   X(context_retain, cuDevicePrimaryCtxRetain, Result(Context*, Device))                 \
   X(context_release, cuDevicePrimaryCtxRelease_v2, Result(Device))                      \
   X(context_push, cuCtxPushCurrent_v2, Result(Context))                                 \

@@ -1,6 +1,7 @@
 #include "transport/gpu.h"
 
 #include <bit>
+#include <fstream>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -26,7 +27,12 @@ cuda::Address address_of(const std::byte* pointer) { return std::bit_cast<cuda::
 
 }  // namespace
 
+Gpu::Scope::Scope(const Gpu& gpu) : gpu_(gpu), entered_(gpu.driver_.context_push(gpu.context_)) {
+  gpu_.driver_.exchange_capture_mode(&capture_mode_);
+}
+
 Gpu::Scope::~Scope() {
+  gpu_.driver_.exchange_capture_mode(&capture_mode_);
   cuda::Context left = nullptr;
   if (entered_ == cuda::kSuccess) gpu_.driver_.context_pop(&left);
 }
@@ -43,7 +49,10 @@ Gpu::Gpu(int ordinal) : driver_(loaded_driver()), ordinal_(ordinal) {
 void Gpu::acquire() {
   check(driver_.init(0), "cuInit");
   check(driver_.device_get(&device_, ordinal_), "cuDeviceGet");
-  check(driver_.device_uuid(&uuid_, device_), "cuDeviceGetUuid");
+  constexpr int kBootIdBytes = 36;
+  std::ifstream("/proc/sys/kernel/random/boot_id").read(place_.data(), kBootIdBytes);
+  check(driver_.device_bus_id(place_.data() + kBootIdBytes, sizeof(Place) - kBootIdBytes, device_),
+        "cuDeviceGetPCIBusId");
   check(driver_.context_retain(&context_, device_), "cuDevicePrimaryCtxRetain");
   const Scope scope(*this);
   // With the highest priority, gradients travel while backward's kernels still fill the device.

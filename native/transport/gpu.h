@@ -13,10 +13,11 @@ class Gpu {
  public:
   static constexpr size_t kPinnedBytes = size_t{8} << 20;
 
-  // Makes the GPU's context current while it lives.
+  // Makes the GPU's context current while it lives, and allows calls although the program is
+  // capturing a graph on some stream.
   class Scope {
    public:
-    explicit Scope(const Gpu& gpu) : gpu_(gpu), entered_(gpu.driver_.context_push(gpu.context_)) {}
+    explicit Scope(const Gpu& gpu);
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope();
@@ -24,6 +25,7 @@ class Gpu {
    private:
     const Gpu& gpu_;
     cuda::Result entered_;  // after a failure the next call fails too, and is reported
+    int capture_mode_ = cuda::kCaptureModeRelaxed;
   };
 
   // `ordinal` counts the visible devices.
@@ -33,7 +35,9 @@ class Gpu {
   ~Gpu() { release(); }
 
   int ordinal() const { return ordinal_; }
-  const cuda::Uuid& uuid() const { return uuid_; }
+  // Equal for two ranks, on any hosts, if they share a GPU or are MIG instances of one.
+  using Place = std::array<char, 64>;
+  const Place& place() const { return place_; }
   // Both are for the job whose turn it is. The stream never waits for one of the program's.
   cuda::Stream stream() const { return stream_; }
   std::byte* pinned() const { return pinned_; }
@@ -57,7 +61,7 @@ class Gpu {
   const cuda::Driver& driver_;
   const int ordinal_;
   cuda::Device device_ = 0;
-  cuda::Uuid uuid_{};
+  Place place_{};
   cuda::Context context_ = nullptr;
   cuda::Stream stream_ = nullptr;
   cuda::Stream memory_stream_ = nullptr;  // only allocates and frees, so it is never held up

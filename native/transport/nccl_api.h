@@ -13,8 +13,9 @@ struct ncclComm;
 
 namespace hvd::nccl {
 
-// The first release in which every call can be made without blocking.
-constexpr int kOldestVersion = 21800;
+// Earlier releases keep a non-blocking call's state in the thread that made it, and whichever
+// thread drives progress makes them here.
+constexpr int kOldestVersion = 22700;
 
 using Result = int;
 using Comm = ncclComm*;
@@ -32,11 +33,11 @@ constexpr DataType kFloat16 = 6, kFloat32 = 7, kFloat64 = 8, kBfloat16 = 9;
 constexpr Op kSum = 0, kProd = 1, kMax = 2, kMin = 3, kAvg = 4;
 constexpr int kScalarHostImmediate = 1;
 
-// As in the oldest version. Later ones read `size` bytes, and give newer fields their defaults.
+// As in version 2.18. Later ones read `size` bytes, and give newer fields their defaults.
 struct Config {
   size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
-  unsigned version = kOldestVersion;
+  unsigned version = 21800;
   int blocking = 0;
   int cga_cluster_size = INT_MIN;
   int min_ctas = INT_MIN;

@@ -46,7 +46,7 @@ nccl::Library load_nccl(const std::vector<std::string>& paths) {
   library.get_version(&library.version);
   if (library.version < nccl::kOldestVersion) {
     throw std::runtime_error("its version, " + std::to_string(library.version) +
-                             ", is older than 2.18");
+                             ", is older than 2.27");
   }
 #define HVD_BIND(name, symbol, type) shared.bind(library.name, #symbol);
   HVD_NCCL_FUNCTIONS(HVD_BIND)

@@ -12,7 +12,7 @@ namespace {
 namespace cuda = hvd::cuda;
 namespace nccl = hvd::nccl;
 
-// A type as hvdlib spells it: an enumeration as int, and the three structures by their stand-ins.
+// A type as hvdlib spells it: an enumeration as int, and the two structures by their stand-ins.
 template <typename T>
 struct Ours {
   static_assert(!std::is_enum_v<T> || sizeof(std::conditional_t<std::is_enum_v<T>, T, int>) == 4);
@@ -25,10 +25,6 @@ struct Ours<T*> {
 template <typename Result, typename... Arguments>
 struct Ours<Result(Arguments...)> {
   using Type = typename Ours<Result>::Type(typename Ours<Arguments>::Type...);
-};
-template <>
-struct Ours<CUuuid> {
-  using Type = cuda::Uuid;
 };
 template <>
 struct Ours<ncclUniqueId> {
@@ -48,7 +44,7 @@ struct Ours<ncclConfig_t> {
 namespace of_cuda {
 using namespace cuda;
 HVD_CUDA_FUNCTIONS(CHECK)
-static_assert(sizeof(Uuid) == sizeof(CUuuid));
+static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kSuccess == CUDA_SUCCESS && kNotReady == CUDA_ERROR_NOT_READY);
 static_assert(kNotSupported == CUDA_ERROR_NOT_SUPPORTED);
 static_assert(kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
@@ -61,7 +57,8 @@ using namespace nccl;
 HVD_NCCL_FUNCTIONS(CHECK)
 static_assert(sizeof(UniqueId) == sizeof(ncclUniqueId));
 static_assert(alignof(UniqueId) == alignof(ncclUniqueId) && std::is_trivially_copyable_v<UniqueId>);
-static_assert(kOldestVersion == NCCL_VERSION(2, 18, 0));
+static_assert(kOldestVersion == NCCL_VERSION(2, 27, 0) &&
+              Config().version == NCCL_VERSION(2, 18, 0));
 static_assert(kSuccess == ncclSuccess && kInProgress == ncclInProgress);
 static_assert(kSystemError == ncclSystemError && kRemoteError == ncclRemoteError);
 static_assert(kInt8 == ncclInt8 && kInt32 == ncclInt32 && kInt64 == ncclInt64);

@@ -45,6 +45,7 @@ def test_calls_that_cannot_work_are_refused(simulated):
             driver().simCapture(ctypes.c_void_p(stream.ptr), 1)
             with pytest.raises(ValueError, match="CUDA graph"):
                 hvd.allreduce(tensor)
+        # The capture goes on, and work on other streams does not spoil it.
         assert fetched(hvd.allreduce(tensor, op=hvd.Sum)).tolist() == [2, 2, 2]
 
     simulated(program, 2).succeed()

@@ -46,15 +46,15 @@ def test_nccl_serves_what_it_can(simulated):
     [
         ("shared", "ranks 1 and 2 share a GPU"),
         ("absent", "rank 1 cannot load NCCL"),
-        ("old", "rank 0 cannot load NCCL (its version, 21705, is older than 2.18)"),
+        ("old", "rank 0 cannot load NCCL (its version, 22605, is older than 2.27)"),
         ("mixed", "ranks 0 and 1 have different versions of NCCL"),
     ],
 )
 def test_the_host_serves_where_nccl_cannot_and_says_so_once(simulated, trouble, reason):
     changes = {
         "absent": (1, "HVDLIB_NCCL_LIBRARY=/nowhere/libnccl.so.2"),
-        "old": (0, "SIMULATED_NCCL_VERSION=21705"),
-        "mixed": (1, "SIMULATED_NCCL_VERSION=22005"),
+        "old": (0, "SIMULATED_NCCL_VERSION=22605"),
+        "mixed": (1, "SIMULATED_NCCL_VERSION=22805"),
     }
     odd_rank, change = changes.get(trouble, (None, None))
 

@@ -66,6 +66,7 @@ struct State {
 }& state = *new State;
 
 thread_local std::vector<CUcontext> context_stack;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 CUcontext current() {
   if (context_stack.empty()) sim::violation("a call without a current context");
@@ -219,6 +220,16 @@ CUresult cuDeviceGetCount(int* count) {
   return state.initialised ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
+CUresult cuDeviceGetPCIBusId(char* id, int room, CUdevice device) {
+  std::snprintf(id, room, "0000:%02x:00.0", device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetName(char* name, int room, CUdevice) {
   std::snprintf(name, room, "Simulated GPU");
   return CUDA_SUCCESS;
@@ -325,6 +336,11 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 CUresult cuEventQuery(CUevent event) {
   if (const CUresult failure = injected_failure("cuEventQuery")) return failure;
   const Lock lock(state.mutex);
+  for (const CUstream stream : state.streams) {
+    if (stream->capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
+      sim::violation("a query that spoils the capture of a graph");
+    }
+  }
   if (event->stream == nullptr) sim::violation("querying an event that was never recorded");
   return event->stream->done >= event->position ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
