@@ -132,7 +132,7 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
         ssh_arguments=[word for flag in ssh if ssh[flag] for word in (flag, str(ssh[flag]))],
         interfaces=",".join(settings.network_interfaces.replace(",", " ").split()),
         start_timeout=settings.start_timeout,
-        link_timeout=getattr(settings, "link_timeout_seconds", 30.0),
+        link_timeout=settings.link_timeout_seconds,
         output_folder=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
         verbose=options.verbose,

@@ -97,8 +97,14 @@ class Guardian:
 
     def kill_job(self) -> None:
         if self._process.returncode is None:
-            _kill_job(self._process.pid, self._ranks)
-            self._process.communicate()
+            # The guardian goes first. Were this process killed halfway through, as mpirun kills an
+            # agent, the guardian could no longer trace the children of those already dead.
+            assert self._process.stdin is not None
+            self._process.stdin.close()
+            _send(self._process.pid, signal.SIGCONT)
+            os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+            _kill_job(self._process.pid, self._ranks)  # In case the guardian itself was killed.
+            self._process.wait()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,252 @@
+"""hvdrun across simulated hosts, through a real sshd."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from lifecycle.inside_rank import PATIENCE, until
+from lifecycle.whole_jobs import clean_environment, tool
+
+pytestmark = pytest.mark.ranks(1)
+
+IDLE = ["sh", "-c", "setsid sleep 600 & echo ready; wait"]
+EACH_CARRIER = pytest.mark.parametrize("carrier", ["--gloo", "--mpi"])
+
+
+def python(source):
+    return [sys.executable, "-c", "import json, os, sys, hvdlib\n" + textwrap.dedent(source)]
+
+
+@pytest.fixture
+def hvdrun(tmp_path):
+    """Starts hvdrun on the first host."""
+    with contextlib.ExitStack() as stack:
+
+        def start(hosts, *arguments, **variables):
+            env = hosts.environment(clean_environment(UCX_TLS="tcp,self", **variables))
+            command = hosts[0].command(tool("hvdrun"), *arguments)
+            pipes = {"stdin": subprocess.DEVNULL, "stdout": -1, "stderr": -1, "bufsize": 0}
+            job = stack.enter_context(subprocess.Popen(command, env=env, cwd=tmp_path, **pipes))
+            stack.callback(job.kill)
+            return job
+
+        yield start
+
+
+def read_lines(job, count):
+    for _ in range(count):
+        assert select.select([job.stdout], [], [], PATIENCE)[0]
+        assert job.stdout.readline(), job.stderr.read()
+
+
+def finish(job):
+    stdout, stderr = job.communicate(timeout=PATIENCE)
+    return job.returncode, sorted(stdout.decode().splitlines()), stderr.decode()
+
+
+def pid_of(host, program):
+    found = [
+        p for p, words in host.processes().items() if program in map(os.path.basename, words[:2])
+    ]
+    return found[0]
+
+
+def leftovers(hosts):
+    programs = [words for host in hosts for words in host.processes().values()]
+    return [words for words in programs if "sshd" not in words[0] and words != ["cat"]]
+
+
+@EACH_CARRIER
+def test_arguments_environment_and_folder_arrive_intact(make_hosts, hvdrun, tmp_path, carrier):
+    hosts = make_hosts(3, ssh=True, ssh_port=2222)
+    words = ["two words", "", "$HOME'\"*;`id`", ":", "-np", "line\nbreak", "é\udcff"]
+    source = "print(json.dumps([os.uname()[1], os.getcwd(), os.environ['NOTE'], sys.argv[1:]]))"
+    (tmp_path / "selectors.py").write_text("raise SystemExit('hvdrun imported a file of the user')")
+    flags = [carrier, "-np", "3", "-H", "host1:2,host2:2", "-p", "2222", "-i", hosts.folder / "key"]
+    job = hvdrun(
+        hosts,
+        *flags,
+        "--output-filename=logs",
+        sys.executable,
+        "-Ic",
+        "import json, os, sys;" + source,
+        *words,
+        NOTE=words[2],
+    )
+    lines = [json.dumps([f"host{n}", str(tmp_path), words[2], words]) for n in (1, 1, 2)]
+    assert finish(job) == (0, [f"[{rank}]<stdout>:{x}" for rank, x in enumerate(lines)], "")
+    assert (tmp_path / "logs/rank.2/stdout").read_text() == lines[2] + "\n"
+    assert leftovers(hosts) == []
+
+
+def test_a_job_restarts_and_splits_on_the_chosen_network(make_hosts, hvdrun):
+    hosts = make_hosts(ssh=True, networks=2)
+    source = """
+        import numpy
+        me = int(os.environ["HOROVOD_RANK"])
+        names = "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"
+        for comm in (None, [3, 0] if me in (0, 3) else [1, 2], None):
+            hvdlib.init(comm)
+            total = hvdlib.allreduce(numpy.full(1 << 18, me, "f4"), op=hvdlib.Sum)
+            print(hvdlib.rank(), hvdlib.size(), *set(total), file=sys.stderr)
+            place = tuple(getattr(hvdlib, name.lower())() for name in names)
+            hvdlib.shutdown()
+        print(place == tuple(int(os.environ["HOROVOD_" + name]) for name in names))
+    """
+    flags = ["--gloo", "-np", "4", "-H", "host0:3,host1:1", "--network-interfaces", "ib0,eth1"]
+    job = hvdrun(hosts, *flags, *python(source))
+    status, lines, errors = finish(job)
+    assert (status, lines) == (0, [f"[{rank}]<stdout>:True" for rank in range(4)]), errors
+    for rank, part in enumerate([1, 0, 1, 0]):
+        seen = [x.partition(":")[2] for x in errors.splitlines() if x.startswith(f"[{rank}]")]
+        assert seen == [f"{rank} 4 6.0", f"{part} 2 3.0", f"{rank} 4 6.0"]
+    assert hosts[1].received_bytes("eth0") < 1 << 20 < hosts[1].received_bytes("eth1")
+
+
+@EACH_CARRIER
+def test_the_remote_rank_that_failed_first_is_named(make_hosts, hvdrun, carrier):
+    hosts = make_hosts(ssh=True)
+    source = """
+        hvdlib.init()
+        print(hvdlib.allgather_object(hvdlib.mpi_enabled()))
+        hvdlib.barrier()
+        if hvdlib.rank() == 1:
+            os._exit(7)
+        hvdlib.barrier()
+    """
+    job = hvdrun(hosts, carrier, "-np", "2", "-H", "host0,host1", *python(source))
+    status, lines, errors = finish(job)
+    assert lines == [f"[{rank}]<stdout>:{[carrier == '--mpi'] * 2}" for rank in range(2)], errors
+    assert errors.endswith("hvdrun: rank 1 failed first: it exited with status 7\n")
+    assert status == 7
+
+
+@EACH_CARRIER
+def test_signals_arrive_and_no_command_line_shows_the_secret(make_hosts, hvdrun, carrier):
+    hosts = make_hosts(ssh=True)
+    script = "trap 'echo saved' USR1; sleep 600 & echo ready; wait; echo ready; exec sleep 600"
+    job = hvdrun(hosts, carrier, "-np", "2", "-H", "host0,host1", "sh", "-c", script)
+    read_lines(job, 2)
+    secrets = set()
+    for pid in hosts[1].processes():
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", errors="replace") as file:
+            variables = file.read().split("\0")
+            secrets |= {v[-64:] for v in variables if v.startswith(("HVDLIB_SECRET", "HVDRUN_"))}
+    (secret,) = secrets
+    assert secret not in str([host.processes() for host in hosts])
+    state = Path(f"/proc/{pid_of(hosts[1], 'sh')}/status")
+    os.kill(pid_of(hosts[0], "hvdrun"), signal.SIGTSTP)
+    os.waitid(os.P_PID, job.pid, os.WSTOPPED)
+    until(lambda: "(stopped)" in state.read_text(), "the remote rank to stop")
+    job.send_signal(signal.SIGCONT)
+    until(lambda: "(stopped)" not in state.read_text(), "the remote rank to go on")
+    os.kill(pid_of(hosts[0], "hvdrun"), signal.SIGUSR1)
+    read_lines(job, 4)
+    os.kill(pid_of(hosts[0], "hvdrun"), signal.SIGTERM)
+    assert finish(job) == (143, [], "hvdrun: the job was interrupted by SIGTERM\n")
+    assert leftovers(hosts) == []
+
+
+@pytest.mark.parametrize(
+    ("carrier", "victim"), [("--gloo", "hvdrun"), ("--gloo", "ssh"), ("--mpi", "hvdrun")]
+)
+def test_nothing_outlives_a_killed_launcher(make_hosts, hvdrun, carrier, victim):
+    hosts = make_hosts(ssh=True)
+    job = hvdrun(hosts, carrier, "-np", "2", "-H", "host1:2", *IDLE)
+    read_lines(job, 2)
+    assert leftovers(hosts[1:])
+    os.kill(pid_of(hosts[0], victim), signal.SIGKILL)
+    status, _, errors = finish(job)
+    if victim == "ssh":
+        assert (status, "rank 0 failed first: it was lost with host1" in errors) == (255, True)
+    until(lambda: not leftovers(hosts), "every process of the job to end")
+
+
+@EACH_CARRIER
+def test_both_sides_of_a_cut_link_give_up(make_hosts, hvdrun, carrier):
+    hosts = make_hosts(ssh=True)
+    job = hvdrun(hosts, carrier, "-np", "1", "-H", "host1", "--gloo-timeout-seconds=3", *IDLE)
+    read_lines(job, 1)
+    hosts[1].cut()
+    status, _, errors = finish(job)
+    assert (status, "rank 0 failed first: it was lost with host1" in errors) == (255, True)
+    until(lambda: not leftovers(hosts), "every process of the job to end")
+
+
+def test_a_dead_host_is_blamed_rather_than_the_rank_that_lost_it(make_hosts, hvdrun):
+    hosts = make_hosts(ssh=True)
+    source = """
+        hvdlib.init()
+        print("ready")
+        while True:
+            hvdlib.barrier()
+    """
+    flags = ["--gloo", "-np", "2", "-H", "host0,host1", "--gloo-timeout-seconds=3"]
+    job = hvdrun(hosts, *flags, *python(source))
+    read_lines(job, 2)
+    hosts[1].kill()
+    status, _, errors = finish(job)
+    assert "[0]<stderr>:hvdlib.PeerLostError" in errors
+    assert (status, "rank 1 failed first: it was lost with host1" in errors) == (255, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected", "message"),
+    [
+        (["missing"], 127, "hvdrun: on host1: cannot run 'missing': command not found"),
+        (
+            ["-p", "23", "true"],
+            255,
+            "[host1]: ssh: connect to host host1 port 23: Connection refused",
+        ),
+    ],
+)
+def test_a_host_that_cannot_start_says_why(make_hosts, hvdrun, arguments, expected, message):
+    job = hvdrun(make_hosts(ssh=True), "--gloo", "-np", "1", "-H", "host1", *arguments)
+    status, _, errors = finish(job)
+    assert (status, message in errors) == (expected, True), errors
+
+
+def test_a_chatty_login_script_and_a_closed_output_do_no_harm(make_hosts, hvdrun):
+    hosts = make_hosts(ssh=True)
+    (hosts.folder / ".bashrc").write_text("echo Welcome; printf 'to host1'")
+    job = hvdrun(hosts, "-np", "1", "-H", "host1", "yes")
+    assert job.stdout.readline() == b"[0]<stdout>:y\n"
+    job.stdout.close()
+    assert job.wait(PATIENCE) == 128 + signal.SIGPIPE
+
+
+def test_a_one_host_job_has_no_network_socket(make_hosts, hvdrun):
+    hosts = make_hosts(1)
+    source = (
+        "hvdlib.init() if os.environ['HVDLIB_RANK'] == '0' else print(); os.system('sleep 600')"
+    )
+    read_lines(hvdrun(hosts, "-np", "2", "-H", "host0:1,localhost:1", "--gloo", *python(source)), 1)
+
+    def sockets(kinds):
+        return subprocess.check_output(hosts[0].command("ss", "-Hl", kinds), text=True)
+
+    until(lambda: "LISTEN" in sockets("-x"), "rank 0 to listen")
+    assert sockets("-tu") == ""
+
+
+def test_a_function_runs_across_hosts(make_hosts, tmp_path):
+    hosts = make_hosts(ssh=True)
+    source = """
+        def names():
+            hvdlib.init()
+            return hvdlib.allgather_object(os.uname()[1])
+        print(hvdlib.run(names, num_proc=2, hosts="host1,host0", use_gloo=True))
+    """
+    env = hosts.environment(clean_environment())
+    command = hosts[0].command(*python(source))
+    printed = subprocess.check_output(command, env=env, cwd=tmp_path, text=True, timeout=PATIENCE)
+    assert printed == f"{[['host1', 'host0']] * 2}\n"
