@@ -20,9 +20,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
-  # GCC 12 reports an impossible overlap and overflow in `"text" + std::string`.
+  # GCC 12 reports an impossible overlap in `"text" + std::string`.
   add_compile_options(-Wno-restrict)
-  set(string_options -Wno-stringop-overflow)
 endif()
 if(HVDLIB_WERROR)
   add_compile_options(-Werror)
@@ -40,12 +39,6 @@ file(GLOB engine_sources CONFIGURE_DEPENDS
   native/transport/*.cc native/algorithms/*.cc native/backends/*.cc native/engine/*.cc)
 add_library(hvd_engine STATIC ${engine_sources})
 target_link_libraries(hvd_engine PUBLIC hvd_kernels Threads::Threads ${CMAKE_DL_LIBS})
-target_compile_options(hvd_engine PUBLIC ${string_options})
-
-# Parsing these is most of the time that a file takes to compile.
-set(common_headers <algorithm> <array> <atomic> <chrono> <coroutine> <deque> <functional> <map>
-  <memory> <mutex> <optional> <set> <span> <string> <thread> <unordered_map> <vector>)
-target_precompile_headers(hvd_engine PRIVATE ${common_headers})
 
 if(HVDLIB_PYTHON)
   set(PYBIND11_FINDPYTHON ON)
@@ -53,7 +46,6 @@ if(HVDLIB_PYTHON)
   file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS native/bindings/*.cc)
   pybind11_add_module(_native NO_EXTRAS ${binding_sources})
   target_link_libraries(_native PRIVATE hvd_engine)
-  target_precompile_headers(_native PRIVATE <pybind11/pybind11.h> ${common_headers})
   install(TARGETS _native LIBRARY DESTINATION hvdlib)
 endif()
 
@@ -62,7 +54,6 @@ if(HVDLIB_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS native/tests/*.cc)
   add_executable(hvd_tests ${test_sources})
   target_link_libraries(hvd_tests PRIVATE hvd_engine)
-  target_precompile_headers(hvd_tests PRIVATE ${common_headers} <sstream>)
   add_test(NAME native COMMAND hvd_tests)
   set_tests_properties(native PROPERTIES TIMEOUT 600)
 endif()

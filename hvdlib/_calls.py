@@ -15,7 +15,7 @@ Average, Sum, Adasum, Min, Max, Product = range(6)
 # The engine's Kind.
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
 # The engine's Role.
-PROGRAM, ADAPTER, SUMMONS = range(3)
+PROGRAM, ADAPTER, SUMMONS, TRANSFER = range(4)
 
 
 def note_rejection(process_set: ProcessSet, name: object) -> None:

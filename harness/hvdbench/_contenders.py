@@ -159,6 +159,15 @@ def _peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Cont
 
 
 def line_up(run: Run, operation: str, launcher: Launcher | None) -> list[Contender]:
+    return [
+        replace(each, missing="is not measured on simulated hosts")
+        if run.layouts and (each.setup.mpi or each.setup.backend.startswith("shm"))
+        else each
+        for each in _everyone(run, operation, launcher)
+    ]
+
+
+def _everyone(run: Run, operation: str, launcher: Launcher | None) -> list[Contender]:
     contenders = list(_hvdlib(run, operation, launcher))
     if operation == "in-flight":
         return contenders

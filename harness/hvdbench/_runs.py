@@ -16,8 +16,6 @@ BACKENDS = {"cpu": ("shm", "shm-nopull", "tcp", "mpi"), "cuda": ("nccl", "shm", 
 ARRAYS = {"cpu": ("numpy", "torch", "shared"), "cuda": ("cupy", "torch")}
 PEERS = {"cpu": (*MPI_PEERS, "gloo", "horovod", "memory"), "cuda": ("cupyx", "nccl")}
 
-BACKENDS_ON_HOSTS, PEERS_ON_HOSTS = ("two-level", "tcp"), ("gloo",)
-
 _DEFAULTS = {
     "sizes": "8:128M:x8",
     "dtypes": "float32",
@@ -90,7 +88,7 @@ def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Ru
     defaults |= {**_DEVICE_DEFAULTS[device], "collectives": "none" if workloads else "allreduce"}
     layouts = read("hosts", _values.parse_layouts) if "hosts" in given else []
     if layouts:
-        defaults["backends"] = "all"
+        defaults |= {"backends": "two-level tcp", "peers": "gloo"}
         if device != "cpu":
             raise Refusal(f"{given['hosts'].where}: simulated hosts have no GPUs")
     run = Run(
@@ -104,9 +102,9 @@ def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Ru
         sizes=read("sizes", _values.parse_sizes),
         dtypes=read("dtypes", _values.parse_dtypes),
         in_flight=read("in-flight", partial(_values.parse_counts, most=1_000_000)),
-        backends=choice("backends", BACKENDS_ON_HOSTS if layouts else BACKENDS[device]),
+        backends=choice("backends", ("two-level",) * bool(layouts) + BACKENDS[device]),
         arrays=choice("arrays", ARRAYS[device]),
-        peers=choice("peers", PEERS_ON_HOSTS if layouts else PEERS[device]),
+        peers=choice("peers", PEERS[device]),
         mpi_envs=given["mpi-env"].words if "mpi-env" in given else [],
         horovods=given["horovod"].words if "horovod" in given else [],
         repeats=read("repeats", _values.parse_count),

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hvdlib._calls import ADAPTER, ALLREDUCE, Average, Sum
+from hvdlib._calls import ALLREDUCE, TRANSFER, Average, Sum
 from hvdlib._compression import Compressor, NoCompression
+from hvdlib._errors import HorovodInternalError
 from hvdlib._handles import synchronize
 from hvdlib._process_set import ProcessSet
+from hvdlib._supervision import abort
 from hvdlib.torch._collectives import collectives
 from hvdlib.torch._internals import owns_memory
 from hvdlib.torch._places import Block, GpuBlock, padded_bytes
@@ -56,13 +58,20 @@ class Transfer:
         self._tensors, self._compression = tensors, recipe.compression
         self._packed = [recipe.compression.compress(tensor) for tensor in tensors]
         packed = [tensor for tensor, _ in self._packed]
-        how = (None, recipe.op, 1 / recipe.predivide, recipe.predivide, ADAPTER)
+        how = (None, recipe.op, 1 / recipe.predivide, recipe.predivide, TRANSFER)
         self._handle = collectives._call(
             ALLREDUCE, packed, how, name, recipe.process_set, in_place=True, later=tuple
         )
 
     def wait(self) -> None:
-        synchronize(self._handle)
+        try:
+            synchronize(self._handle)
+        except HorovodInternalError:
+            raise
+        except BaseException as error:
+            # As with a blocking call, the ranks cannot resume an interrupted step alike.
+            abort(f"was interrupted by {type(error).__name__} while it reduced gradients")
+            raise
         for tensor, (packed, context) in zip(self._tensors, self._packed, strict=True):
             result = self._compression.decompress(packed, context)
             if result is not tensor:

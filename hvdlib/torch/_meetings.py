@@ -22,6 +22,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+import torch
+
 from hvdlib import _native
 from hvdlib._calls import ADAPTER, SUMMONS
 from hvdlib._errors import MismatchError, PeerLostError, StallError
@@ -84,7 +86,9 @@ class _Team:
         reducers = list(self._serials)
         for reducer in reducers:
             reducer.follow_binding()
-        self._note_missed(self._meet_once(process_set, reducers, BACKWARD, _has_failed)[1])
+        # The program may be evaluating, and gradients that were made in that mode are of no use.
+        with torch.inference_mode(False), torch.no_grad():
+            self._note_missed(self._meet_once(process_set, reducers, BACKWARD, _has_failed)[1])
         return True
 
     def _note_missed(self, served: list[Reducer]) -> None:

@@ -37,7 +37,8 @@ struct Gathered {
 enum class Role : uint8_t {
   kProgram,
   kAdapter,
-  kSummons,  // an adapter's, and its thread submits nothing more until this is done
+  kSummons,   // an adapter's, and its thread submits nothing more until this is done
+  kTransfer,  // an adapter's that may stay pending across a summons
 };
 
 struct Operation : Request {

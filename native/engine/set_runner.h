@@ -89,7 +89,7 @@ class SetRunner {
   std::vector<Operation*> fresh_;  // the matcher takes these between rounds
   Matcher matcher_;
   size_t needing_staging_ = 0;       // of the matcher's operations
-  std::array<size_t, 3> by_role_{};  // likewise
+  std::array<size_t, 4> by_role_{};  // likewise
   bool posted_summons_ = false;
   bool summoned_ = false;
   bool open_ = false;  // this member has posted a round that has not finished

@@ -107,6 +107,7 @@ def test_a_backward_pass_that_never_reaches_the_model(world, op, between, set_to
         "log backward",
         "wait",
         "barrier",
+        "evaluate",
     ],
 )
 def test_other_collectives_after_a_pass_that_misses_a_rank(world, hvd, op, between):
@@ -126,6 +127,9 @@ def test_other_collectives_after_a_pass_that_misses_a_rank(world, hvd, op, betwe
                     assert hvd.synchronize(early) == 2
                 elif action == "barrier":
                     hvd.barrier()
+                elif action == "evaluate":
+                    with torch.inference_mode():
+                        assert hvd.allreduce(ranks, op=Sum) == 3
                 elif action == "clip":
                     clip_grad_norm_(model.parameters(), 0.05)
                 else:

@@ -405,6 +405,17 @@ def test_peers_hear_that_backward_has_raised_on_one_rank(hvd, world):
     assert_same_training(world, program)
 
 
+def test_a_rank_may_report_its_failed_pass_while_its_buckets_are_unmatched(hvd, world):
+    model = mlp()
+    OnRanks().train(
+        optimizer := hvd.DistributedOptimizer(sgd(model.parameters())), model, loss_of(model)
+    )
+    optimizer.zero_grad()
+    with pytest.raises(MemoryError if world.rank == 1 else hvd.HorovodInternalError):
+        failing_pass(model, True) if world.rank == 1 else model[0](batch(0)).sum().backward()
+    assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == world.size
+
+
 def test_a_lost_peer_is_an_error_in_backward_and_a_restart_recovers(start, world):
     def program(run):
         model = mlp()
