@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from hvdlib import _native, init, rank, shutdown
+from hvdlib import _native, _nccl, init, rank, shutdown
 from hvdlib._bootstrap import host
 from hvdlib._devices import table
 from hvdlib._settings import Settings, read_settings
@@ -85,11 +85,21 @@ def _mpi() -> str:
     return f"available: {answer}" if loaded else f"unavailable: {answer} (pip install mpi4py mpich)"
 
 
+def _nccl_state(settings: Settings) -> str:
+    reason = _nccl.why_no_nccl(settings)
+    return "available" if reason is None else f"unavailable: {reason}"
+
+
 def _report(settings: Settings) -> dict[str, dict[str, object]]:
     packages = ("hvdlib", "numpy", "ml_dtypes", "mpi4py", "torch")
     return {
         "Versions": {"Python": platform.python_version()} | {p: _version(p) for p in packages},
-        "Backends": {"shm": _shm(), "mpi": _mpi()},
+        "Backends": {
+            "shm": _shm(),
+            "tcp": "available",
+            "mpi": _mpi(),
+            "nccl": _nccl_state(settings),
+        },
         "This host": {
             "SIMD": f"{settings.simd_level} (usable: {', '.join(_native.simd_levels())})",
             "process_vm_readv": _pulling(settings),

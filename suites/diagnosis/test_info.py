@@ -67,7 +67,7 @@ def test_it_refuses_a_bad_setting_and_mentions_an_unknown_one():
     assert done.returncode == 2
     assert done.stderr.splitlines() == [
         "hvdlib: HVDLIB_BAKEND is not a setting of hvdlib; did you mean HVDLIB_BACKEND?",
-        "hvdlib: HVDLIB_BACKEND='gloo' is not valid; use one of auto, shm, mpi",
+        "hvdlib: HVDLIB_BACKEND='gloo' is not valid; use one of auto, shm, tcp, mpi, nccl",
     ]
 
 

@@ -43,7 +43,7 @@ TYPED = {
     "timeline": {"Run 1.json": "Run 1.json", "DYNAMIC": "", "0": "", "off": ""},
 }
 REFUSED = {
-    "backend": ("auto, shm, mpi", ["gloo", "shm,mpi", "1"]),
+    "backend": ("auto, shm, tcp, mpi, nccl", ["gloo", "shm,mpi", "1"]),
     "check": ("default, strict", ["1", "stict"]),
     "simd": ("one of auto, ", ["sse9"]),
     "fusion_threshold": ("64k", ["-1", "64x", "lots", "1e30", "1e999", "1,5M", "M", "nan"]),

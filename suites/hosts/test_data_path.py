@@ -16,7 +16,7 @@ pytestmark = pytest.mark.ranks(1)
 
 @pytest.mark.parametrize(
     ("via", "hosts"),
-    [("plain-tcp", "aaaaa"), ("mpirun", "abab"), ("mpirun", "aabac"), ("mpirun-tcp", "aab")],
+    [("plain-tcp", "aaaaa"), ("mpirun", "abab"), ("mpirun", "aabac"), ("mpirun-tcp", "aabb")],
 )
 def test_results_on_hosts_that_only_differ_by_name(launch, via, hosts):  # noqa: F811
     def program(rank):
@@ -89,6 +89,8 @@ def test_results_and_bytes_between_real_network_stacks(across, via, slots):
 )
 def test_a_silent_host_becomes_an_error(across, via, fault):
     def program(rank):
+        # Only for the ranks: hvdrun would give up on the host, and end them, at the same moment.
+        os.environ["HVDLIB_LINK_TIMEOUT_SECONDS"] = "2"
         hvd.init()
         own_host = [hvd.add_process_set(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
         tensor = hvd.allreduce(np.ones(1 << 20))
@@ -97,7 +99,7 @@ def test_a_silent_host_becomes_an_error(across, via, fault):
             pass
         post(f"error {rank}", (error, hvd.allreduce(np.ones(1), op=hvd.Sum, process_set=own_host)))
 
-    job, hosts = across(program, [2, 2], via, link_timeout_seconds=2)
+    job, hosts = across(program, [2, 2], via)
     until(lambda: all((job.folder / f"busy {rank}").exists() for rank in range(4)), "the job")
     getattr(hosts[1], fault)()
     for rank in range(2 if fault == "kill" else 4):

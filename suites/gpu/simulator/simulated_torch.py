@@ -33,3 +33,4 @@ torch.cuda.set_device = torch.accelerator.set_device_index
 torch.cuda.device_count = lambda: 8
 torch.cuda.is_available = lambda: True
 torch._C._cuda_getDeviceCount = lambda: 8
+torch._C._cuda_getCurrentRawStream = lambda device: _current_stream(device).cuda_stream
