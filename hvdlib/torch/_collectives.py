@@ -105,7 +105,7 @@ def _of_allgather(ctx: Any, call: _Call, incoming: list[Tensor]) -> Iterable[Ten
 def _of_broadcast(ctx: Any, call: _Call, incoming: list[Tensor]) -> Iterable[Tensor]:
     [average] = call.send_back(ALLREDUCE, incoming, _AVERAGE)
     # Masked, not replaced by zeros, so that a second derivative runs on every rank.
-    is_root = torch.tensor(bool(global_process_set.rank() == call.detail), device="cpu")
+    is_root = torch.tensor(bool(global_process_set.rank() == call.detail), device=average.device)
     return [torch.where(is_root, average, 0)]
 
 

@@ -17,11 +17,6 @@ namespace hvd::reference {
 using Bits = uint64_t;
 __extension__ using Int128 = __int128;
 
-inline DType part_of(DType dtype) {
-  if (!is_complex(dtype)) return dtype;
-  return dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
-}
-
 inline Bits mask_of(DType dtype) { return ~Bits{0} >> (64 - 8 * size_of(dtype)); }
 inline Bits sign_of(DType dtype) { return mask_of(dtype) / 2 + 1; }
 
