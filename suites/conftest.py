@@ -4,7 +4,6 @@ import pytest
 
 import hvdlib
 
-
 # Others are "tcp", and "two-level", where rank 1 has one host and the other ranks share a second.
 BACKENDS = os.environ.get("TEST_BACKENDS", "shm,mpi").split(",")
 

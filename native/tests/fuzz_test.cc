@@ -150,6 +150,7 @@ TEST(fuzz_frames_of_the_watchdog) {
                             .blocking = 1,
                             .seconds = 99});
   status.keys = {7};
+  status.quiet_seconds = 99;
   status.recent = {"earlier"};
   FrameQueue valid;
   valid.push_frame(std::vector{departure});

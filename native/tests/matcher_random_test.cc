@@ -108,7 +108,10 @@ class Program {
         if (twist == Twist::kMismatch && member == odd_member && dice_.one_in(3)) {
           request.signature = usual_.at(dice_.below(3));
         }
-        if (request.signature.has_extents()) request.extents = {ranks_[member], calls_};
+        if (request.signature.has_extents()) {
+          const size_t count = request.signature.kind == Kind::kAlltoall ? ranks_.size() : 1;
+          request.extents.assign(count, (calls_ * 100) + ranks_[member]);
+        }
       }
       if (twist == Twist::kJoin) script.emplace_back().signature.kind = Kind::kJoin;
       unmatched_ += script.size();

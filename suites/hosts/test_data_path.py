@@ -1,4 +1,4 @@
-"""Collectives between simulated hosts: their results, their bytes on the wire, and their failure."""
+"""Collectives between simulated hosts: their results, their bytes, and their failure."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""Every collective in every size class, against NumPy, for jobs whose ranks are on several hosts."""
+"""Every collective in every size class, against NumPy, for jobs on several hosts."""
 
 import itertools
 
