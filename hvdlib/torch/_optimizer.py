@@ -123,10 +123,14 @@ _SHARED = ("state", "param_groups")
 class _GradientWrapper(Wrapper):
     def _hvd_start(self) -> None:
         options = self._hvd_options
-        parameters = functools.partial(_named, weakref.proxy(self._hvd_original), options.names)
+        parameters = functools.partial(_parameters, weakref.proxy(self._hvd_original))
         self._hvd_skipping = False
         self._hvd_reducer = Reducer(
-            parameters, options.recipe, options.passes_per_step, _meetings.on_gradient
+            parameters,
+            options.names,
+            options.recipe,
+            options.passes_per_step,
+            _meetings.on_gradient,
         )
         _meetings.enrol(self._hvd_reducer)
 
@@ -214,7 +218,7 @@ class _AdasumWrapper(Wrapper):
         """Spreads an overflow, so that all ranks skip the step."""
         if not _meetings.has_peers(self.process_set):
             return
-        gradients = (p.grad for p, _ in _named(self._hvd_original, {}) if p.grad is not None)
+        gradients = (p.grad for p in _parameters(self._hvd_original) if p.grad is not None)
         values = [g._values() if g.is_sparse else g for g in gradients]
         overflow = torch.tensor(any(not v.isfinite().all() for v in values), device="cpu")
         if allreduce_(overflow.int(), name="overflow before Adasum", op=Max):
@@ -225,7 +229,7 @@ class _AdasumWrapper(Wrapper):
         recipe = self._hvd_options.recipe
         if not _meetings.has_peers(recipe.process_set):
             return self._hvd_step(*args, **kwargs)
-        parameters = [p.detach() for p, _ in _named(self, {}) if p.requires_grad]
+        parameters = [p.detach() for p in _parameters(self) if p.requires_grad]
         starts = [parameter.clone() for parameter in parameters]
         result = self._hvd_step(*args, **kwargs)
         changes = [parameter - start for parameter, start in zip(parameters, starts, strict=True)]
@@ -300,9 +304,8 @@ def _subclass(mixin: type, base: type) -> type:
     return type(base.__name__, (mixin, base), {"__module__": "hvdlib.torch"})
 
 
-def _named(optimizer: Optimizer, names: dict[Tensor, str]) -> list[tuple[Tensor, str]]:
-    listed = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return [(p, names.get(p) or f"parameter {index}") for index, p in enumerate(listed)]
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _checked_names(optimizer: Optimizer, named_parameters: Any) -> dict[Tensor, str]:
@@ -314,7 +317,8 @@ def _checked_names(optimizer: Optimizer, named_parameters: Any) -> dict[Tensor, 
     if repeated := [name for name, count in Counter(n for n, _ in pairs).items() if count > 1]:
         raise ValueError(f"named_parameters repeats the names {repeated}")
     names = {parameter: str(name) for name, parameter in reversed(pairs)}
-    if unnamed := [name for parameter, name in _named(optimizer, {}) if parameter not in names]:
+    listed = enumerate(_parameters(optimizer))
+    if unnamed := [f"parameter {index}" for index, parameter in listed if parameter not in names]:
         raise ValueError(f"named_parameters has no name for the optimizer's {', '.join(unnamed)}")
     return names
 

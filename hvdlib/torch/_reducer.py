@@ -9,9 +9,10 @@ parameters get their first dense gradient, so frozen and sparse ones take no roo
 
 from __future__ import annotations
 
+import operator
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -33,6 +34,7 @@ SPENT, KEPT, DISCARDED = range(3)
 
 # By id of the parameter. Two reducers must never move the same gradient.
 _owners: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDictionary()
+_is_retired = operator.attrgetter("retired")
 
 
 class _Report(NamedTuple):
@@ -50,7 +52,8 @@ class _Report(NamedTuple):
 class Reducer:
     def __init__(
         self,
-        list_parameters: Callable[[], list[tuple[Tensor, str]]],
+        list_parameters: Callable[[], list[Tensor]],
+        names: Mapping[Tensor, str],
         recipe: Recipe,
         passes_per_step: int,
         on_gradient: Callable[[Reducer, Slot], None],
@@ -62,6 +65,7 @@ class Reducer:
         self.binding: Binding | None = None  # for which `number` and the plan hold
         self.current_pass: weakref.ref[object] | None = None
         self._list_parameters = list_parameters
+        self._names = names
         self._on_gradient = on_gradient
         self._slots: list[Slot] = []
         self._by_id: dict[int, Slot] = {}
@@ -77,8 +81,13 @@ class Reducer:
 
     def refresh(self, take_over: bool = False) -> list[Reducer]:
         """Catches up with the optimizer's parameters, and returns the reducers that own them."""
+        parameters = self._list_parameters()
+        if list(map(id, parameters)) == list(self._by_id) and not any(
+            map(_is_retired, self._slots)
+        ):
+            return [self]
         slots, owners = {}, {self: None}
-        for parameter, name in self._list_parameters():
+        for index, parameter in enumerate(parameters):
             key = id(parameter)
             slot = self._by_id.get(key)
             if slot is None or slot.retired:
@@ -93,7 +102,7 @@ class Reducer:
                     self._await_birth(parameter)
                 if is_lazy(parameter) or not parameter.is_leaf:
                     continue
-                slot = self._adopt(parameter, name)
+                slot = self._adopt(parameter, self._names.get(parameter) or f"parameter {index}")
             slots[key] = slot
         listed = list(slots.values())
         if listed[: len(self._slots)] != self._slots:
@@ -184,7 +193,7 @@ class Reducer:
         """Another optimizer touches only its own parameters, so the rest keep their totals."""
         if other is self:
             return self._slots
-        keys = (id(parameter) for parameter, _ in other._list_parameters())
+        keys = map(id, other._list_parameters())
         return [self._by_id[key] for key in keys if key in self._by_id]
 
     def begin_pass(self, first: Slot) -> None:
