@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <map>
 #include <utility>
 
 #include "algorithms/pull_allreduce.h"
+#include "algorithms/pull_move.h"
 #include "algorithms/staged.h"
 #include "backends/path_choice.h"
 #include "transport/peer_memory.h"
@@ -22,6 +24,12 @@ struct alignas(128) SharedMark {
 size_t mailbox_offset(size_t members) { return members * sizeof(SharedMark); }
 size_t staging_offset(size_t members) {
   return mailbox_offset(members) + ShmMailbox::footprint(members);
+}
+
+// A measure of the job that is the same on all members.
+size_t common_size(const Job& job) {
+  const bool gathers = job.kind == Kind::kAllgather || job.kind == Kind::kAlltoall;
+  return gathers ? job.longest : job.data.size();
 }
 
 class ShmBackend final : public Backend {
@@ -64,30 +72,37 @@ class ShmBackend final : public Backend {
  private:
   Task read_peers(const Job& job) {
     if (job.shared) return direct_allreduce(staging_, heaps_, kernels_, job);
+    if (job.kind != Kind::kAllreduce) return pull_move(staging_, memory_, kernels_, job);
     return pull_allreduce(staging_, memory_, kernels_, job);
   }
 
-  // The first member chooses for all.
+  // One member chooses for all. It is not a broadcast's root, which finishes before the others.
   Task run_faster_path(const Job& job) {
     using Clock = std::chrono::steady_clock;
-    PathChoice& choice = job.shared ? direct_choice_ : pull_choice_;
-    const bool chooses = staging_.layout().self == 0;
-    bool reads = chooses && choice.should_read(job.data.size());
+    const auto [members, self, lane_bytes, shared_bytes] = staging_.layout();
+    PathChoice& choice = choices_[{job.kind, job.shared}];
+    const size_t chooser = job.kind == Kind::kBroadcast ? (job.root + 1) % members : 0;
+    bool reads = self == chooser && choice.should_read(common_size(job));
     *staging_.to_all() = static_cast<std::byte>(reads);
     const StepSizes unused_by_shm;
     co_await staging_.exchange(unused_by_shm);
-    if (!chooses) reads = *staging_.shared_by(0) != std::byte{0};
+    if (self != chooser) reads = *staging_.shared_by(chooser) != std::byte{0};
 
     const Clock::time_point start = Clock::now();
     Task task = reads ? read_peers(job) : run_staged(staging_, kernels_, job);
     co_await task;
-    choice.note(job.data.size(), reads,
+    if (self != chooser) co_return;
+    choice.note(common_size(job), reads,
                 std::chrono::duration<double>(Clock::now() - start).count());
   }
 
   bool worth_pulling(const Job& job) const {
-    return tuning_.pull_threshold != 0 && job.data.size() >= tuning_.pull_threshold &&
-           job.kind == Kind::kAllreduce && job.reduction.op != ReduceOp::kAdasum &&
+    // Moving bytes saves a whole copy by pulling, which pays far sooner than for a reduction.
+    constexpr size_t kLeastToMove = size_t{32} << 10;
+    const bool moves = job.kind != Kind::kAllreduce;
+    const size_t least = moves && tuning_.measure_paths ? kLeastToMove : tuning_.pull_threshold;
+    return tuning_.pull_threshold != 0 && common_size(job) >= least &&
+           job.kind != Kind::kReducescatter && job.reduction.op != ReduceOp::kAdasum &&
            job.data.segments().size() == 1 && job.absent.empty();
   }
 
@@ -99,8 +114,7 @@ class ShmBackend final : public Backend {
   PeerMemory memory_;
   Heaps heaps_;
   ShmTuning tuning_;
-  PathChoice direct_choice_;
-  PathChoice pull_choice_;
+  std::map<std::pair<Kind, bool>, PathChoice> choices_;  // by kind, and whether it is shared
   const Kernels& kernels_;
 };
 

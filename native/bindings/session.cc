@@ -146,7 +146,7 @@ void Session::add_tcp_set(SetKey key, const std::vector<int>& ranks,
   std::ignore = engine();
   add_network_set(key, ranks, placement.value_or(Placement{ranks, {}, 0}),
                   std::make_unique<TcpMessenger>(copies_of(for_rounds), ranks),
-                  std::make_unique<TcpWire>(copies_of(for_data), ranks));
+                  std::make_unique<TcpWire>(copies_of(for_data), ranks, !placement));
 }
 
 void Session::add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,

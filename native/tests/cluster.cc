@@ -181,7 +181,8 @@ void Cluster::add_network_set(SetKey key, const std::vector<int>& ranks) {
       Network network{
           .topology = {labels, member},
           .messenger = std::make_unique<TcpMessenger>(std::move(for_rounds[member]), ranks),
-          .wire = std::make_unique<TcpWire>(std::move(for_data[member]), ranks),
+          .wire =
+              std::make_unique<TcpWire>(std::move(for_data[member]), ranks, members.size() == 1),
           .local = nullptr};
       if (members.size() > 1) {
         network.local = std::make_unique<ShmStaging>(lanes.data(), peers, kChunkBytes);

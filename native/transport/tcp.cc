@@ -1,5 +1,6 @@
 #include "transport/tcp.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -16,8 +17,8 @@ void Breakage::note(int rank) {
   throw std::runtime_error("its connection to rank " + std::to_string(rank) + " broke");
 }
 
-TcpWire::TcpWire(std::vector<Descriptor> sockets, std::vector<int> ranks)
-    : peers_(sockets.size()), ranks_(std::move(ranks)) {
+TcpWire::TcpWire(std::vector<Descriptor> sockets, std::vector<int> ranks, bool may_nap)
+    : peers_(sockets.size()), ranks_(std::move(ranks)), may_nap_(may_nap) {
   for (size_t member = 0; member < sockets.size(); ++member) {
     peers_[member].socket = std::move(sockets[member]);
   }
@@ -57,7 +58,26 @@ void TcpWire::pump(size_t member, std::deque<Span>& queue, Call call) {
   }
 }
 
+// Polling through a long transfer would take the processor from the ranks that it waits for.
+void TcpWire::nap() const {
+  constexpr size_t kLongTransfer = size_t{64} << 10;
+  std::vector<pollfd> watched;
+  bool is_long = false;
+  for (const size_t member : busy_) {
+    const Peer& peer = peers_[member];
+    const int events = (peer.sends.empty() ? 0 : POLLOUT) | (peer.receives.empty() ? 0 : POLLIN);
+    watched.push_back(
+        {.fd = peer.socket.get(), .events = static_cast<short>(events), .revents = 0});
+    is_long |= !peer.sends.empty() ||
+               (!peer.receives.empty() && peer.receives.front().size() >= kLongTransfer);
+  }
+  const timespec limit{.tv_sec = 0, .tv_nsec = 300'000};
+  if (is_long) ppoll(watched.data(), watched.size(), &limit, nullptr);
+}
+
 bool TcpWire::arrived() {
+  idle_polls_ = moved_ ? 0 : idle_polls_ + 1;
+  if (may_nap_ && idle_polls_ > 2 && idle_polls_ < 16) nap();
   moved_ = false;
   for (const size_t member : busy_) pump(member, peers_[member].sends, ::send);
   for (const size_t member : busy_) pump(member, peers_[member].receives, ::recv);

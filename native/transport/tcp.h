@@ -26,7 +26,8 @@ class Breakage {
 
 class TcpWire final : public Wire {
  public:
-  TcpWire(std::vector<Descriptor> sockets, std::vector<int> ranks);
+  // `may_nap`: a poll may sleep briefly, since no work in shared memory runs beside it.
+  TcpWire(std::vector<Descriptor> sockets, std::vector<int> ranks, bool may_nap);
 
   std::byte* allocate(size_t bytes) override;
   void send(size_t member, ByteView data) override;
@@ -43,11 +44,14 @@ class TcpWire final : public Wire {
   };
 
   Peer& busy(size_t member);
+  void nap() const;
   template <typename Span, typename Call>
   void pump(size_t member, std::deque<Span>& queue, Call call);
 
   std::vector<Peer> peers_;
   const std::vector<int> ranks_;
+  const bool may_nap_;
+  size_t idle_polls_ = 0;
   std::vector<size_t> busy_;
   std::vector<std::unique_ptr<std::byte[]>> memory_;
   Breakage breakage_;

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-toolchain = pytest.importorskip("gpu.toolchain")
+from gpu import toolchain
+
 pytestmark = pytest.mark.ranks(1)
 
 

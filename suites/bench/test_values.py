@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdbench._options import parse_options
-from hvdbench._values import format_size, parse_sizes
+from hvdbench._values import format_size, parse_layouts, parse_sizes
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -72,3 +72,14 @@ def test_bad_values_are_explained(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         parse_options(arguments)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["2+2, 3+1", "2 x 2 3 + 1", "2\u00d72,3+1,2X2"])
+def test_layouts_of_hosts(text):
+    assert parse_layouts(text) == [(2, 2), (3, 1)]
+
+
+@pytest.mark.parametrize("text", ["4", "2+0", "2+", "1x4", "17x1", "a+b"])
+def test_unusable_layouts_of_hosts(text):
+    with pytest.raises(ValueError, match="such as 3"):
+        parse_layouts(text)

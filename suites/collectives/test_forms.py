@@ -190,3 +190,13 @@ def test_results_outlive_later_operations_and_shutdown(hvd):
     results += [hvd.alltoall(np.full(6, turn)) for turn in range(5)]
     hvd.shutdown()
     assert [result.tolist() for result in results] == [[turn] * 6 for turn in range(5)] * 2
+
+
+def test_the_shortcut_takes_only_what_the_general_path_would(hvd):
+    array = np.arange(6.0) + hvd.rank()
+    with pytest.raises(ValueError, match="only a NumPy array"):
+        hvd.allreduce_(array[::2].__dlpack__(), name="capsule")
+    expected = np.arange(6.0) * hvd.size() + sum(range(hvd.size()))
+    for dtype in ("<f8", ">f8"):
+        assert hvd.allreduce(array.astype(dtype), op=hvd.Sum).tolist() == expected.tolist()
+    assert hvd.allreduce_(array[::-2], op=hvd.Sum, name="").tolist() == expected[::-2].tolist()

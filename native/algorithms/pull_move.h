@@ -1,0 +1,13 @@
+#pragma once
+
+#include "algorithms/job.h"
+#include "algorithms/task.h"
+#include "transport/peer_memory.h"
+
+namespace hvd {
+
+// Broadcast, allgather or alltoall of one tensor, with no member absent. Falls back to staging
+// unless every member can read its peers.
+Task pull_move(Staging& staging, PeerMemory& memory, const Kernels& kernels, const Job& job);
+
+}  // namespace hvd
