@@ -31,6 +31,8 @@ def run_confined(launch, confine, **options):
         hvdlib.init()
         total = hvdlib.allreduce(np.full(1 << 21, 1.25 + rank, "float32"), op=hvdlib.Sum)
         path = path_taken(1.25, 2.25, 3.25, 6.75)
+        rows = hvdlib.allgather(np.full(1 << 18, rank, "int32"))
+        assert np.array_equal(rows, np.arange(3).repeat(1 << 18))
         hvdlib.barrier()
         if rank == 2:
             os._exit(0)  # the first process of a PID namespace cannot signal itself
