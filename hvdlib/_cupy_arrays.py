@@ -8,8 +8,8 @@ from typing import Any
 
 
 def is_cupy(value: object) -> bool:
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(value, cupy.ndarray)
+    # Another thread may be halfway through importing it.
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def stage(array: Any, in_place: bool) -> tuple[Any, object]:

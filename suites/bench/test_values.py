@@ -55,7 +55,7 @@ def test_lists_may_be_split_repeated_or_in_capitals():
         (["--repeats", "2.5"], "--repeats: expected a whole number"),
         (["--timeout", "nan"], "--timeout: expected seconds"),
         (["--dtypes", "float128"], "unknown name 'float128'; choose from float16"),
-        (["--backends", "gloo"], "unknown name 'gloo'; choose from shm, shm-nopull, mpi"),
+        (["--backends", "gloo"], "unknown name 'gloo'; choose from shm, shm-nopull, tcp, mpi"),
         (["--device", "cuda", "--arrays", "numpy"], "choose from cupy, torch"),
         (["--device", "cuda", "--workloads", "mlp"], "train on the CPU only"),
         (["--in-flight", "10,000"], "commas separate counts"),
