@@ -17,13 +17,17 @@ def backend(request):
 def start(request, monkeypatch, backend):
     """Initialises hvdlib on the test's ranks, with settings given as keywords."""
 
-    chosen = {"backend": backend}
+    def choose(**settings):
+        for name, value in settings.items():
+            monkeypatch.setenv(f"HVDLIB_{name.upper()}", str(value))
+
     if backend == "two-level":
-        chosen = {"backend": "auto", "host_id": request.getfixturevalue("world").rank == 1}
+        choose(backend="auto", host_id=request.getfixturevalue("world").rank == 1)
+    else:
+        choose(backend=backend)
 
     def init(**settings):
-        for name, value in (chosen | settings).items():
-            monkeypatch.setenv(f"HVDLIB_{name.upper()}", str(value))
+        choose(**settings)
         hvdlib.init()
         return hvdlib
 

@@ -94,6 +94,7 @@ def test_nothing_is_touched_before_a_gpu_tensor_or_left_after_shutdown(simulated
         for _ in range(2):
             cupy = start()
             tensor = cupy.asarray(np.ones(6))
+            cupy.cuda.get_current_stream().synchronize()  # which frees the previous tensor
             before = list(map(counter, kinds))
             alone = [hvd.add_process_set([member]) for member in range(2)]
             hvd.allreduce_(tensor, postscale_factor=0.5, process_set=alone[rank])

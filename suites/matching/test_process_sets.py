@@ -13,9 +13,8 @@ def members_of(process_set):
 
 
 @pytest.fixture
-def init(start, monkeypatch, backend):
-    """hvdlib.init itself, on each backend. `start` shuts down afterwards."""
-    monkeypatch.setenv("HVDLIB_BACKEND", backend)
+def init(start):
+    """hvdlib.init itself, on each backend. `start` chooses that, and shuts down afterwards."""
     return hvdlib.init
 
 
