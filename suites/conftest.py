@@ -21,13 +21,13 @@ def start(request, monkeypatch, backend):
         for name, value in settings.items():
             monkeypatch.setenv(f"HVDLIB_{name.upper()}", str(value))
 
+    base = {"backend": backend}
     if backend == "two-level":
-        choose(backend="auto", host_id=request.getfixturevalue("world").rank == 1)
-    else:
-        choose(backend=backend)
+        base = {"backend": "auto", "host_id": request.getfixturevalue("world").rank == 1}
+    choose(**base)
 
     def init(**settings):
-        choose(**settings)
+        choose(**base | settings)
         hvdlib.init()
         return hvdlib
 
