@@ -116,12 +116,13 @@ py::object export_capsule(TensorType type, Gathered& gathered) {
 bool is_plain_array(py::handle tensor) {
   using Numpy = py::detail::npy_api;
   if (Py_TYPE(tensor.ptr()) != Numpy::get().PyArray_Type_) return false;
-  constexpr int kFlags =
-      Numpy::NPY_ARRAY_C_CONTIGUOUS_ | Numpy::NPY_ARRAY_ALIGNED_ | Numpy::NPY_ARRAY_WRITEABLE_;
+  constexpr unsigned kFlags = unsigned{Numpy::NPY_ARRAY_C_CONTIGUOUS_} |
+                              unsigned{Numpy::NPY_ARRAY_ALIGNED_} |
+                              unsigned{Numpy::NPY_ARRAY_WRITEABLE_};
   const auto array = py::reinterpret_borrow<py::array>(tensor);
   const py::dtype dtype = array.dtype();
   const bool is_native = dtype.byteorder() == '=' || dtype.byteorder() == '|';
-  return (array.flags() & kFlags) == kFlags && is_native && dtype_of(dtype);
+  return (static_cast<unsigned>(array.flags()) & kFlags) == kFlags && is_native && dtype_of(dtype);
 }
 
 std::byte* data_of(py::handle tensor) {

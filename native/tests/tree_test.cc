@@ -133,10 +133,8 @@ class Simulation {
 };
 
 Traffic cost_of_a_repeated_step(size_t hosts, size_t ranks_of_a_host) {
-  std::vector<int> labels;
-  for (size_t rank = 0; rank < hosts * ranks_of_a_host; ++rank) {
-    labels.push_back(static_cast<int>(rank / ranks_of_a_host));
-  }
+  std::vector<int> labels = first_ranks(hosts * ranks_of_a_host);
+  for (int& label : labels) label /= static_cast<int>(ranks_of_a_host);
   Simulation simulation(labels);
   Traffic peak;
   for (size_t step = 1; step <= 2; ++step) {

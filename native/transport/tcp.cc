@@ -65,7 +65,7 @@ void TcpWire::nap() const {
   bool is_long = false;
   for (const size_t member : busy_) {
     const Peer& peer = peers_[member];
-    const int events = (peer.sends.empty() ? 0 : POLLOUT) | (peer.receives.empty() ? 0 : POLLIN);
+    const int events = (peer.sends.empty() ? 0 : POLLOUT) + (peer.receives.empty() ? 0 : POLLIN);
     watched.push_back(
         {.fd = peer.socket.get(), .events = static_cast<short>(events), .revents = 0});
     is_long |= !peer.sends.empty() ||
