@@ -140,7 +140,7 @@ def test_alltoall_returns_the_received_splits_as_int32(hvd, world):
     ("make", "message"),
     [
         (lambda: np.ones(2), "expected a torch tensor"),
-        (lambda: torch.ones(2, device="meta"), "only CPU tensors"),
+        (lambda: torch.ones(2, device="meta"), "only CPU and CUDA tensors"),
         (lambda: torch.ones(2).to_sparse(), "sparse_allreduce_async"),
         (lambda: torch.ones(2).to(torch.float8_e5m2), "float8_e5m2 is not supported"),
         (lambda: torch.ones(1).expand(2), "expanded"),
