@@ -111,9 +111,9 @@ def test_a_signature_that_communicates_is_saved_with_a_warning(job, tmp_path):
 def test_a_tensorflow_that_saves_in_another_way_is_named(monkeypatch, tmp_path):
     named = f"TensorFlow {tf.__version__}: .*_build_meta_graph"
     monkeypatch.setattr(save, "_build_meta_graph", lambda *arguments: None)
-    _portable.install()
+    _portable.install.__wrapped__()
     with pytest.raises(ImportError, match=named):
         tf.saved_model.save(tf.Module(), str(tmp_path))
     monkeypatch.delattr(save, "_build_meta_graph")
     with pytest.raises(ImportError, match=named):
-        _portable.install()
+        _portable.install.__wrapped__()
