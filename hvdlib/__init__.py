@@ -1,5 +1,6 @@
 """Collectives on NumPy and CuPy arrays, with Horovod's API."""
 
+from hvdlib import elastic
 from hvdlib._calls import Adasum, Average, Max, Min, Product, Sum
 from hvdlib._compression import Compression
 from hvdlib._devices.choice import local_device
@@ -92,6 +93,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "cuda_built",
+    "elastic",
     "empty",
     "global_process_set",
     "grouped_allgather",

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+# How often in a row an elastic run starts over after a failure that the program may have caused.
+MOST_FUTILE_RESETS = 3
+
 
 class HorovodInternalError(RuntimeError):
     """A collective failed. `ranks` lists the ranks that the message is about."""
@@ -41,6 +44,23 @@ class DeviceError(RuntimeError):
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = sorted(ranks)
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Workers are waiting to join an elastic job or to leave it. `elastic.run` catches this."""
+
+    __module__ = "hvdlib.elastic"
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
+    except Exception:  # its __str__ is the program's
+        return type(error).__name__
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

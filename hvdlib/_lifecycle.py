@@ -11,9 +11,12 @@ from typing import Any
 
 from hvdlib import _handles, _native, _runtime, _timeline
 from hvdlib._bootstrap.identity import release_lifelines
+from hvdlib._bootstrap.membership import Membership, own_membership
 from hvdlib._bootstrap.start import start
+from hvdlib._errors import PeerLostError, describe
 from hvdlib._process_set import ProcessSet
 from hvdlib._registration import RepeatedSetError, register_all
+from hvdlib._restoration import numbered, restore_sets
 from hvdlib._settings import read_settings
 
 _lock = threading.RLock()  # a signal handler may shut down during init
@@ -48,7 +51,7 @@ def init(
             raise  # as in Horovod, the job goes on without that set and those after it
         except BaseException as error:
             if _runtime.active is not None and not _runtime.active.job.session.inherited():
-                _leave(f"failed in init() with {_describe(error)}")
+                _leave(f"failed in init() with {describe(error)}")
             raise
         finally:
             # Last in, first out: this runs before the handlers of whatever init has loaded.
@@ -56,12 +59,55 @@ def init(
             atexit.register(_shut_down_at_exit)
 
 
+def rejoin(failure: str, progressed: bool) -> None:
+    """Shuts down, and starts again with the ranks that there are now and the same process sets."""
+    with _lock:
+        runtime = _runtime.current()
+        sets = {n: each for n, each in (runtime.process_sets | runtime.dormant).items() if n != 0}
+        _leave(f"left after {failure}" if failure else "shut down")
+        if (membership := own_membership()) is None:
+            comm, listed = runtime.init_arguments
+            restore_sets(_start(comm, (comm, listed), {}), sets, must_match=False)
+        else:
+            _join_generation(membership, sets, failure, progressed, is_first=False)
+
+
 def _join(comm: Any, listed: list[ProcessSet]) -> None:
+    if (membership := own_membership()) is None:
+        runtime = _start(comm, (comm, listed), {"the number of process_sets": len(listed)})
+        register_all(runtime, listed)
+    elif comm is None or comm == []:
+        _join_generation(membership, numbered(listed), "", False, is_first=True)
+    else:
+        raise ValueError("in an elastic job hvdrun chooses the ranks, so init() takes no comm")
+
+
+def _join_generation(
+    membership: Membership,
+    sets: dict[int, ProcessSet],
+    failure: str,
+    progressed: bool,
+    *,
+    is_first: bool,
+) -> None:
+    while True:
+        place = membership.await_place(failure, progressed)
+        try:
+            runtime = _start(place, (None, list(sets.values())), {})
+            restore_sets(runtime, sets, must_match=is_first)
+        except PeerLostError as error:
+            failure, progressed = describe(error), False
+            _leave(f"failed in init() with {failure}")
+        else:
+            runtime.is_catching_up = is_first and place.is_late
+            return
+
+
+def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> _runtime.Runtime:
     settings = read_settings(os.environ)
-    job = start(settings, comm, {"the number of process_sets": len(listed)})
+    job = start(settings, comm, agreed)
     _forget_runtime()
-    runtime = _runtime.Runtime(job, settings, (comm, listed))
-    _runtime.active = runtime
+    runtime = _runtime.active = _runtime.Runtime(job, settings, arguments)
     _runtime.update_mirrors()
     if job.mpi is not None:
         from hvdlib._bootstrap.mpi import before_finalize
@@ -69,8 +115,7 @@ def _join(comm: Any, listed: list[ProcessSet]) -> None:
         before_finalize(_leave_with_mpi)
     if settings.timeline:
         _timeline.start_timeline(settings.timeline)
-    if listed:
-        register_all(runtime, listed)
+    return runtime
 
 
 def shutdown() -> None:
@@ -128,18 +173,11 @@ def _forget_runtime() -> None:
         _runtime.update_mirrors()
 
 
-def _describe(error: BaseException) -> str:
-    try:
-        return f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
-    except Exception:  # its __str__ is the program's
-        return type(error).__name__
-
-
 def _shut_down_at_exit() -> None:
     release_lifelines()
     error = getattr(sys, "last_value", None)
     try:
-        _leave("exited" if error is None else f"raised {_describe(error)}")
+        _leave("exited" if error is None else f"raised {describe(error)}")
     finally:
         if (error is not None or _last_job_stalled) and "mpi4py.MPI" in sys.modules:
             _limit_mpi_finalize()

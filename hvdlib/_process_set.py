@@ -98,6 +98,12 @@ def unusable(process_set: object) -> Exception:
     """Why this rank cannot run a collective on `process_set`."""
     if not isinstance(process_set, ProcessSet):
         return ValueError(f"process_set must be a ProcessSet, not {process_set!r}")
+    size = global_process_set.size()
+    if process_set._stale and size and process_set.ranks and process_set.ranks[-1] >= size:
+        return ValueError(
+            f"the process set of ranks {process_set.ranks} belongs to an earlier init(), and "
+            f"cannot exist now that the job has {size} rank(s)"
+        )
     if process_set._stale:
         return ValueError(
             f"the process set of ranks {process_set.ranks} belongs to an earlier init(); "

@@ -17,9 +17,11 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    """This rank's position among those on its host."""
+    """This rank's position among those on its host. In an elastic job they are in slot order, so
+    that a worker gets the position of the one that it replaces."""
     job = current().job
-    return job.hosts[: job.rank].count(job.hosts[job.rank])
+    local = [rank for rank, host in enumerate(job.hosts) if host == job.hosts[job.rank]]
+    return sorted(local, key=job.slots.__getitem__ if job.slots else None).index(job.rank)
 
 
 def local_size() -> int:

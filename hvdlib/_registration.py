@@ -21,13 +21,27 @@ class RepeatedSetError(ValueError):
 def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet:
     """Registers a set, or one made from these ranks. Every rank of the job calls it, in order."""
     runtime = _runtime.current()
-    if not isinstance(process_set, ProcessSet):
-        try:
-            process_set = ProcessSet(process_set)
-        except ValueError as error:
-            _refuse_together(error)
+    given = process_set if isinstance(process_set, ProcessSet) else None
+    try:
+        process_set = given or ProcessSet(process_set)
+    except ValueError as error:
+        if runtime.is_catching_up:
+            raise
+        _refuse_together(error)
+    # A worker that joins late, and a function that is resumed, add what the job has already.
+    if (set_id := runtime.restored.pop(tuple(process_set.ranks or ()), None)) is not None:
+        return runtime.hand_over(set_id, given)
+    if runtime.is_catching_up:
+        raise unknown_to_running_job(process_set.ranks)
     register_all(runtime, [process_set])
     return process_set
+
+
+def unknown_to_running_job(ranks: list[int] | None) -> ValueError:
+    return ValueError(
+        f"the job that this worker joins has no process set of ranks {ranks}. A set whose ranks "
+        "depend on size() must be added within the function that elastic.run resumes"
+    )
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
@@ -38,6 +52,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     binding = process_set._binding
     if binding is None or process_set is global_process_set:
         _agree("remove the global set, or one that is not registered", None)
+        for set_id in [n for n, dormant in runtime.dormant.items() if dormant is process_set]:
+            runtime.forget_restored(set_id)
         return False
     # The sets of a split communicator are removed together, as they were added.
     action = "remove the set of " + (
@@ -60,7 +76,7 @@ def register_all(runtime: _runtime.Runtime, process_sets: list[ProcessSet]) -> N
             ranks = process_set.ranks or []
             _agree(f"add the set of ranks {ranks}", None)
             _check(runtime, [ranks])
-            runtime.register(process_set, list(ranks), _gather)
+            runtime.register(process_set, list(ranks), gather)
         else:
             _register_communicators(runtime, process_set)
 
@@ -75,16 +91,16 @@ def _register_communicators(runtime: _runtime.Runtime, process_set: ProcessSet) 
     _check(runtime, distinct)
     for ranks in distinct:
         stands_for_it = ranks == (own or distinct[0])
-        runtime.register(process_set if stands_for_it else ProcessSet(ranks), ranks, _gather)
+        runtime.register(process_set if stands_for_it else ProcessSet(ranks), ranks, gather)
 
 
-def _gather(value: Any) -> list[Any]:
+def gather(value: Any) -> list[Any]:
     return allgather_object(value, name=_NAME)
 
 
 def _agree(action: str, detail: Any) -> list[Any]:
     """Returns each rank's detail. Nothing may be refused before this, or the peers would wait."""
-    answers = _gather((action, detail))
+    answers = gather((action, detail))
     actions = ["join()" if answer is None else answer[0] for answer in answers]
     if len(set(actions)) > 1:
         raise MismatchError(

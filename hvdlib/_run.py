@@ -11,12 +11,6 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def refuse_elastic(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"{name} asks for an elastic job, which hvdlib does not support")
-
-
 def run(
     func: Callable[..., T],
     args: Iterable[Any] = (),
@@ -50,23 +44,16 @@ def run(
 
     `func` calls `init` itself. The other parameters are `hvdrun`'s flags, and `np` is another name
     for `num_proc`. If a rank fails, `RuntimeError` carries the traceback of the first that did.
+    An elastic job returns the results of the workers that were there at its end.
     """
     from hvdlib._launcher.function import run_function
 
-    refuse_elastic(
-        min_num_proc=min_num_proc,
-        max_num_proc=max_num_proc,
-        min_np=min_np,
-        max_np=max_np,
-        slots=slots,
-        reset_limit=reset_limit,
-        cooldown_range=cooldown_range,
-        host_discovery_script=host_discovery_script,
-    )
     if not callable(func):
         raise TypeError(f"func must be callable, not {type(func).__name__}")
     if hosts is not None and hostfile is not None:
         raise ValueError("give hosts or hostfile, not both")
+    if cooldown_range is not None and len(cooldown_range) != 2:
+        raise ValueError(f"cooldown_range must be two numbers of seconds, not {cooldown_range!r}")
     if use_gloo and use_mpi:
         raise ValueError("give use_gloo or use_mpi, not both")
     if (size := operator.index(num_proc if np is None else np)) < 1:
@@ -78,6 +65,11 @@ def run(
         "num-proc": size,
         "hosts": hosts,
         "hostfile": hostfile,
+        "host-discovery-script": host_discovery_script,
+        "min-np": min_np if min_num_proc is None else min_num_proc,
+        "max-np": max_np if max_num_proc is None else max_num_proc,
+        "slots-per-host": slots,
+        "reset-limit": reset_limit,
         "start-timeout": start_timeout,
         "ssh-port": ssh_port and int(ssh_port),
         "ssh-identity-file": ssh_identity_file,
@@ -94,6 +86,8 @@ def run(
     }
     flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
     flags += [f"--{name}" for name, given in switches.items() if given]
+    if cooldown_range is not None:
+        flags += ["--blacklist-cooldown-range", *map(str, cooldown_range)]
     return run_function(
         (func, tuple(args), dict(kwargs or {})), flags, executable or sys.executable
     )

@@ -25,28 +25,50 @@ class Runtime:
         self.settings = settings
         self.init_arguments = init_arguments
         self.process_sets: dict[int, ProcessSet] = {}  # by id
+        # These three are for elastic runs. See hvdlib._restoration.
+        self.dormant: dict[int, ProcessSet] = {}  # by id
+        self.restored: dict[tuple[int, ...], int] = {}  # ids, until the program adds the set again
+        self.is_catching_up = False  # the peers have long been past what the program now runs
         self.timeline: Any = None
         self._keys = itertools.count(1)
-        self._bind(global_process_set, 0, list(range(len(job.hosts))))
+        self._bind(global_process_set, 0, list(range(len(job.hosts))), 0)
 
-    def register(self, process_set: ProcessSet, ranks: list[int], gather: Gather) -> None:
+    def register(
+        self, process_set: ProcessSet, ranks: list[int], gather: Gather, set_id: int | None = None
+    ) -> None:
         """Every rank registers the same sets in the same order, and so numbers them alike."""
         key = next(self._keys)
         self.job.add_set(key, ranks, gather)
-        self._bind(process_set, key, ranks)
+        taken = self.process_sets | self.dormant
+        set_id = set_id or next(n for n in itertools.count() if n not in taken)
+        self._bind(process_set, key, ranks, set_id)
 
-    def _bind(self, process_set: ProcessSet, key: int, ranks: list[int]) -> None:
-        free_id = next(n for n in itertools.count() if n not in self.process_sets)
+    def hand_over(self, set_id: int, heir: ProcessSet | None) -> ProcessSet:
+        """Returns the set with this id, whose place `heir` takes."""
+        table = self.dormant if set_id in self.dormant else self.process_sets
+        holder = table[set_id]
+        if heir is not None and heir is not holder:
+            heir._binding, heir._stale = holder._binding, holder._stale
+            holder._binding, holder._stale = None, True
+            table[set_id] = heir
+        return table[set_id]
+
+    def forget_restored(self, set_id: int) -> None:
+        self.dormant.pop(set_id, None)
+        self.restored = {ranks: n for ranks, n in self.restored.items() if n != set_id}
+
+    def _bind(self, process_set: ProcessSet, key: int, ranks: list[int], set_id: int) -> None:
         index = ranks.index(self.job.rank) if self.job.rank in ranks else None
         process_set.ranks = list(ranks)
         route = None if index is None else self.job.session.route(key, len(ranks))
-        process_set._binding = Binding(self.job.session, free_id, key, ranks, index, route)
+        process_set._binding = Binding(self.job.session, set_id, key, ranks, index, route)
         process_set._stale = False
-        self.process_sets[free_id] = process_set
+        self.process_sets[set_id] = process_set
         update_mirrors()
 
     def unregister(self, binding: Binding) -> None:
         self.process_sets.pop(binding.id)._binding = None
+        self.forget_restored(binding.id)
         update_mirrors()
         self.job.session.remove_set(binding.key)
 

@@ -14,7 +14,9 @@ from hvdlib import _native
 T = TypeVar("T")
 
 # These say which job a process belongs to, and are read by the bootstrap.
-_IDENTITY = [f"HVDLIB_{name}" for name in ("RANK", "SIZE", "SECRET", "ADDRESS", "RANKS", "OWNER")]
+_IDENTITY = [
+    f"HVDLIB_{name}" for name in ("RANK", "SIZE", "SECRET", "ADDRESS", "RANKS", "OWNER", "WORKER")
+]
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _NUMBER = r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*"
 _SECONDS_IN = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -85,6 +87,7 @@ class Settings:
     network_interfaces: str = _setting("", str)
     allow_gpu_sharing: bool = _setting(False, _switch)
     start_timeout: float = _setting(120.0, _seconds, horovod=True)
+    elastic_timeout: float = _setting(600.0, _seconds, horovod=True)
     link_timeout_seconds: float = _setting(30.0, _seconds)
     stall_check_disable: bool = _setting(False, _switch, horovod=True)
     stall_check_time_seconds: float = _setting(10.0, _seconds, horovod=True)

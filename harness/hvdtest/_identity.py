@@ -27,7 +27,7 @@ _MPI_IDENTITY = re.compile(
     """,
     re.VERBOSE,
 )
-_HVDLIB_IDENTITY = re.compile(r"HVDLIB_(RANK|SIZE|SECRET|ADDRESS|RANKS|OWNER)")
+_HVDLIB_IDENTITY = re.compile(r"HVDLIB_(RANK|SIZE|SECRET|ADDRESS|RANKS|OWNER|WORKER)")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class Deadline:
         self._seconds = seconds
         self._start = time.monotonic()
         self.exited_ranks: Callable[[], list[int]] = list
+        self.is_called_off: Callable[[], bool] = bool
 
     def remaining(self, awaited: Iterable[int]) -> float | None:
         """Seconds left. Raises, naming the awaited ranks, if there are none."""
@@ -42,6 +43,8 @@ class Deadline:
     def interval(self, awaited: Iterable[int]) -> float:
         """How long to wait before asking again. Raises if the job cannot start any more."""
         self.refuse_if_any_exited()
+        if self.is_called_off():
+            raise PeerLostError("init failed: a worker has left")
         return min(self.remaining(awaited) or _LONGEST_PAUSE, _LONGEST_PAUSE)
 
     def pause(self, awaited: Iterable[int]) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 from hvdlib._bootstrap.deadline import Deadline
 from hvdlib._errors import PeerLostError
 
+WORKER = "HVDLIB_WORKER"  # Takes the place of rank and size in an elastic job.
 _OWN = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET")
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_FD", "PMIX_RANK", "PMIX_NAMESPACE")
@@ -29,6 +30,7 @@ class Identity:
     size: int = 1
     secret: str = field(default="", repr=False)
     launcher: str = "hvdrun"
+    address: str = ""  # Of the rendezvous, if not in HVDLIB_ADDRESS.
 
 
 def own_identity() -> Identity | None:
@@ -77,7 +79,7 @@ def in_mpi_job() -> bool:
 
 def claim_identity() -> None:
     """Stops this process's children, which inherit its variables, from joining as this rank."""
-    values = list(map(os.environ.get, (*_OWN, *_MPI_SIZES, *_MPI_RANKS, *_OTHER_PLACES)))
+    values = list(map(os.environ.get, (*_OWN, WORKER, *_MPI_SIZES, *_MPI_RANKS, *_OTHER_PLACES)))
     fingerprint = hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
     pid, _, claimed = os.environ.get("HVDLIB_OWNER", "").partition(":")
     if claimed == fingerprint and pid != str(os.getpid()):

@@ -25,6 +25,7 @@ class Job:
     start_timeout: float
     gpus: tuple[tuple[str, ...], ...]  # the UUIDs that each rank saw at init; none in a job of one
     token: str  # random, and equal on all ranks
+    slots: tuple[int, ...]  # in an elastic job, where each rank is on its host; else empty
 
     def add_set(self, key: int, ranks: list[int], gather: Gather) -> None:
         """Every rank of the job calls this, member or not."""

@@ -7,6 +7,7 @@ server is needed to find them. A connection counts only once both ends have prov
 
 from __future__ import annotations
 
+import errno
 import os
 import socket
 import struct
@@ -20,6 +21,7 @@ from hvdlib._bootstrap.deadline import Deadline
 from hvdlib._errors import PeerLostError
 
 _CREDENTIALS = struct.Struct("=iII")
+_LOST = (errno.ENOTCONN, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)
 
 
 class Mesh:
@@ -111,6 +113,10 @@ class Mesh:
     def descriptors(self) -> list[int]:
         return [self._peers[p].fileno() if p in self._peers else -1 for p in range(self._size)]
 
+    def host_address(self, peer: int) -> str:
+        with self._talking_to(peer):
+            return str(self._peers[peer].getpeername()[0])
+
     def pids(self) -> list[int]:
         """As this process sees them: the kernel translates between PID namespaces, or gives 0."""
         pids = [0] * self._size
@@ -146,7 +152,12 @@ class Mesh:
             yield
         except TimeoutError:
             raise self._deadline.missed([rank]) from None
-        except (ConnectionError, socket.gaierror) as error:
+        except OSError as error:
+            if (
+                not isinstance(error, ConnectionError | socket.gaierror)
+                and error.errno not in _LOST
+            ):
+                raise
             raise PeerLostError(f"init failed: lost rank {rank} ({error})", [rank]) from None
 
     def _dial(self, peer: int, address: tuple[str, int] | None) -> socket.socket:

@@ -60,7 +60,7 @@ class TcpNetwork:
         remote = {peer: link for peer, link in links.items() if link.family != socket.AF_UNIX}
         own = {link.getsockname()[0] for link in remote.values()} or {_LOOPBACK}
         addresses = dict.fromkeys(links, _LOOPBACK) if everywhere else {}
-        addresses |= {peer: link.getpeername()[0] for peer, link in remote.items()}
+        addresses |= {peer: mesh.host_address(peer) for peer in remote}
         return cls(rank, mesh.secret, link_timeout, own.pop() if len(own) == 1 else "", addresses)
 
     def connect(

@@ -16,6 +16,7 @@ from hvdlib._bootstrap import addresses, host, identity
 from hvdlib._bootstrap.deadline import Deadline
 from hvdlib._bootstrap.job import Job
 from hvdlib._bootstrap.meeting import connect_hosts, connect_without_mpi
+from hvdlib._bootstrap.membership import Place
 from hvdlib._bootstrap.mesh import Mesh
 from hvdlib._bootstrap.network import TcpNetwork, hung_up, watch_links
 from hvdlib._devices.visible import uuids_for_peers
@@ -47,6 +48,7 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
     own_host = hashlib.sha256(ascii(settings.host_id or host.host_id()).encode()).hexdigest()[:32]
     with ExitStack() as resources:
         rank, mesh, mpi = _connect(settings, comm, own_host, deadline, resources)
+        watch_links(mesh.links, settings.link_timeout_seconds)
         cores = os.sched_getaffinity(0)
         records = mesh.allgather(
             {
@@ -85,7 +87,6 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
             from hvdlib._bootstrap.mpi import respect_thread_level
 
             respect_thread_level(options)
-        watch_links(mesh.links, settings.link_timeout_seconds)
         everyone, tcp, sockets = list(range(mesh.size)), None, []
         if backend.endswith("tcp"):
             tcp = TcpNetwork.like(rank, mesh, settings.link_timeout_seconds, backend == "tcp")
@@ -93,7 +94,10 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
         gpus = tuple(tuple(record["gpus"]) for record in records)
         session = _native.Session(options, _ERRORS)
         token = records[0]["token"]
-        job = Job(rank, hosts, backend, session, mpi, tcp, settings.start_timeout, gpus, token)
+        slots = comm.slots if isinstance(comm, Place) else ()
+        job = Job(
+            rank, hosts, backend, session, mpi, tcp, settings.start_timeout, gpus, token, slots
+        )
         job.open_set(0, everyone, sockets)
         return job
 
@@ -108,6 +112,13 @@ def _connect_everyone(
 def _connect(
     settings: Settings, comm: Any, own_host: str, deadline: Deadline, resources: ExitStack
 ) -> tuple[int, Mesh, MpiJob | None]:
+    if isinstance(comm, Place):
+        # A member may die when nothing connects it to this one yet. The launcher sees that.
+        deadline.is_called_off = lambda: comm.membership.has_heard("broken")
+        own_rank, members = comm.members.index(comm.identity.rank), comm.members
+        mesh = connect_without_mpi(comm.identity, members, own_host, settings, deadline, resources)
+        return own_rank, mesh, None
+
     own = identity.own_identity()
     launched_by_mpi = own is None and identity.in_mpi_job()
     alone = own.size == 1 if own else not launched_by_mpi

@@ -32,7 +32,7 @@ def find_venue(own: Identity, members: Sequence[int], settings: Settings) -> Loc
         return None
     if own.launcher == "torchrun":
         return _under_torchrun(own, tuple(members), settings)
-    address = os.environ.get("HVDLIB_ADDRESS", "").strip()
+    address = own.address or os.environ.get("HVDLIB_ADDRESS", "").strip()
     if own.launcher == "srun":
         if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
             return None

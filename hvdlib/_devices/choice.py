@@ -41,6 +41,9 @@ def choose(job: Job) -> Choice:
     view = current_view()
     if not view.gpus:
         return Choice(view)
+    if job.slots:
+        # Workers stay on their GPUs while the ranks change. Claims find those that share one.
+        return Choice(view, job.slots[job.rank] % len(view.gpus))
     if tuple(view.uuids) != job.gpus[job.rank]:
         # The program changed its list after init, and so probably the peers' lists too.
         return Choice(view, local_rank() % len(view.gpus))

@@ -13,10 +13,12 @@ from hvdlib import _features
 from hvdlib._errors import name_ranks
 from hvdlib._launcher.carriers import find_mpirun
 from hvdlib._launcher.config import read_config
+from hvdlib._launcher.elastic.job import ElasticJob
+from hvdlib._launcher.elastic.options import asks_for_elasticity, read_elasticity
 from hvdlib._launcher.environment import job_environment
 from hvdlib._launcher.flags import SETTINGS, make_parser
 from hvdlib._launcher.hosts import Host, parse_hosts, place_ranks, read_hostfile
-from hvdlib._launcher.job import run_job
+from hvdlib._launcher.job import Job, run_job
 from hvdlib._launcher.outcome import judge
 from hvdlib._launcher.output import say
 from hvdlib._launcher.plan import Plan
@@ -94,6 +96,15 @@ def _words(flag: str, text: str | None) -> list[str]:
         raise ValueError(f"{flag}: {str(error).lower()}") from None
 
 
+def _slots(options: argparse.Namespace, on_this_host: int) -> dict[str, int]:
+    default = options.slots_per_host or 1
+    if options.hostfile is not None:
+        return read_hostfile(options.hostfile, default)
+    if options.hosts is not None:
+        return parse_hosts(options.hosts, default)
+    return {"localhost": on_this_host}
+
+
 def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
     """And the flags that have no effect, with the reasons."""
     if options.num_proc is None:
@@ -101,21 +112,28 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0].strip():
         raise ValueError("no command to run; for example: hvdrun -np 4 python train.py")
-    slots = {"localhost": options.num_proc}
-    if options.hostfile is not None:
-        slots = read_hostfile(options.hostfile)
-    elif options.hosts is not None:
-        slots = parse_hosts(options.hosts)
-    hosts = place_ranks(options.num_proc, slots)
-    mpirun = _choose_mpirun(options.controller, hosts)
+    is_elastic = asks_for_elasticity(options)
+    hosts = [] if is_elastic else place_ranks(options.num_proc, _slots(options, options.num_proc))
+    mpirun = None if is_elastic else _choose_mpirun(options.controller, hosts)
     environment = job_environment(os.environ) | _settings(options)
-    here = all(host.is_local() for host in hosts)
+    here = not is_elastic and all(host.is_local() for host in hosts)
     # With nothing to time, a bad variable is for the ranks to report, if they use hvdlib at all.
     settings = Settings() if here and not mpirun else _read_quietly(environment)
 
     mpi = {"--mpi-args": options.mpi_args, "--binding-args": options.binding_args}
     ssh = {"-p": options.ssh_port, "-i": options.ssh_identity_file}
     idle = dict(options.idle)
+    elasticity = None
+    if is_elastic:
+        slots = _slots(options, options.max_np or options.num_proc)
+        elasticity = read_elasticity(options, slots, settings.elastic_timeout)
+    else:
+        elastic = {
+            "--elastic-timeout": options.ELASTIC_TIMEOUT,
+            "--reset-limit": options.reset_limit,
+            "--blacklist-cooldown-range": options.blacklist_cooldown_range,
+        }
+        idle |= {flag: "this job is not elastic" for flag in elastic if elastic[flag] is not None}
     if mpirun is None:
         idle |= {flag: "this job does not use mpirun" for flag in mpi if mpi[flag]}
     if here:
@@ -136,6 +154,7 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
         output_folder=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
         verbose=options.verbose,
+        elasticity=elasticity,
     )
     return plan, idle
 
@@ -166,7 +185,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for host in plan.hosts:
             say(f"{name_ranks(host.ranks)} on {host.name}")
     try:
-        history = run_job(plan)
+        history = run_job(plan, ElasticJob if plan.elasticity else Job)
     except StartError as error:
         say(str(error))
         return error.status

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from hvdlib._launcher.hosts import Host
 
 # These describe an enclosing job, and would make a rank take itself for part of that one.
-_NOT_INHERITED = re.compile(r"HVDLIB_(OWNER|RANKS|RANK|SIZE|SECRET|ADDRESS)")
+_NOT_INHERITED = re.compile(r"HVDLIB_(OWNER|RANKS|RANK|SIZE|SECRET|ADDRESS|WORKER)")
 # These describe this host or this login, and the other host has its own.
 _NOT_FORWARDED = re.compile(
     r"""

@@ -10,6 +10,7 @@ from typing import Any
 SETTINGS = {
     "--start-timeout": ("START_TIMEOUT", "SECONDS", "how long hosts and ranks may take to start"),
     "--gloo-timeout-seconds": ("LINK_TIMEOUT_SECONDS", "SECONDS", "how long a host may be silent"),
+    "--elastic-timeout": ("ELASTIC_TIMEOUT", "SECONDS", "how long an elastic job awaits workers"),
     "--fusion-threshold-mb": ("FUSION_THRESHOLD", "MIB", "most data fused into one transfer"),
     "--cache-capacity": ("CACHE_CAPACITY", "N", "signatures remembered for each process set"),
     "--timeline-filename": ("TIMELINE", "FILE", "where to write a timeline"),
@@ -49,15 +50,6 @@ _WITHOUT_EFFECT = {
     "MPI's transport is chosen with --mpi-args or MPI's own variables": "--tcp",
 }
 
-_ELASTIC = (
-    ("--min-np", "--min-num-proc"),
-    ("--max-np", "--max-num-proc"),
-    ("--slots-per-host",),
-    ("--elastic-timeout",),
-    ("--reset-limit",),
-    ("--host-discovery-script",),
-)
-
 
 def _whole(least: int, most: float, what: str) -> Callable[[str], int]:
     def parse(text: str) -> int:
@@ -78,23 +70,20 @@ class _Idle(argparse.Action):
         options.idle = {**options.idle, flag: self.const}
 
 
-class _Elastic(argparse.Action):
-    def __call__(self, parser: Any, options: Any, values: Any, flag: str | None = None) -> None:
-        parser.error(f"{flag} asks for an elastic job, which hvdlib does not support")
-
-
 def _spellings(flag: str) -> Sequence[str]:
     flag = flag.removesuffix("=")
     return list(dict.fromkeys([flag.replace("[no-]", ""), flag.replace("[no-]", "no-")]))
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def make_parser(
+    kind: type[argparse.ArgumentParser] = argparse.ArgumentParser,
+) -> argparse.ArgumentParser:
+    parser = kind(
         prog="hvdrun",
         usage="hvdrun -np N [option ...] command [argument ...]",
         description="Run a command as the ranks of one hvdlib job. One host needs no MPI.",
-        epilog="horovodrun's other flags are accepted, with a note that they have no effect; its "
-        "elastic ones are refused. The exit status is that of the rank that failed first, or 0.",
+        epilog="horovodrun's other flags are accepted, with a note that they have no effect. "
+        "The exit status is that of the rank that failed first, or 0.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -113,6 +102,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("command", nargs=argparse.REMAINDER, help="what each rank runs")
     _add_hosts(parser)
+    _add_elastic(parser, ranks)
 
     add = parser.add_argument_group("settings").add_argument
     for flag, (setting, metavar, text) in SETTINGS.items():
@@ -124,10 +114,32 @@ def make_parser() -> argparse.ArgumentParser:
         for flag in flags.split():
             nargs = None if flag.endswith("=") else 0
             add(*_spellings(flag), action=_Idle, nargs=nargs, const=reason, help=argparse.SUPPRESS)
-    for names in _ELASTIC:
-        add(*names, action=_Elastic, help=argparse.SUPPRESS)
-    add("--blacklist-cooldown-range", action=_Elastic, nargs=2, help=argparse.SUPPRESS)
     return parser
+
+
+def _add_elastic(parser: argparse.ArgumentParser, ranks: Callable[[str], int]) -> None:
+    add = parser.add_argument_group(
+        "elastic jobs", "--min-np, --max-np or --host-discovery-script makes a job elastic"
+    ).add_argument
+    add("--min-np", "--min-num-proc", type=ranks, metavar="N", help="fewest workers (default: -np)")
+    add("--max-np", "--max-num-proc", type=ranks, metavar="N", help="most (default: every slot)")
+    add("--slots-per-host", type=ranks, metavar="N", help="for a host that is listed without")
+    resets = _whole(0, float("inf"), "a whole number")
+    add("--reset-limit", type=resets, metavar="N", help="how often the workers may change")
+    add(
+        "--blacklist-cooldown-range",
+        type=_cooldown,
+        nargs=2,
+        metavar=("MIN", "MAX"),
+        help="seconds until a failed worker's slot is used again (default: never)",
+    )
+
+
+def _cooldown(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text)) <= 1e9:
+            return seconds
+    raise argparse.ArgumentTypeError(f"expected a number of seconds, got {text!r}")
 
 
 def _add_hosts(parser: argparse.ArgumentParser) -> None:
@@ -135,6 +147,7 @@ def _add_hosts(parser: argparse.ArgumentParser) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("-H", "--hosts", metavar="HOST:SLOTS,...", help="the hosts, filled in this order")
     add("-hostfile", "--hostfile", metavar="FILE", help="a line for each host: HOST slots=N")
+    add("--host-discovery-script", metavar="COMMAND", help="prints the hosts; run every second")
     add = group.add_mutually_exclusive_group().add_argument
     for name, text in (
         ("gloo", "start ranks by ssh, without MPI"),

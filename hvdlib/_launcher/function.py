@@ -1,6 +1,7 @@
 """`hvdlib.run`'s side of a job. hvdrun does the launching, in a process of its own, so that the
 caller's threads and signal handlers stay out of it."""
 
+import argparse
 import contextlib
 import os
 import pickle
@@ -11,18 +12,26 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from hvdlib._bootstrap import frames
 from hvdlib._bootstrap.server import Server
 from hvdlib._launcher.carriers import launcher_door, main_of
 from hvdlib._launcher.cli import make_plan
+from hvdlib._launcher.elastic.discovery import discover
 from hvdlib._launcher.flags import make_parser
+from hvdlib._launcher.hosts import Host
+from hvdlib._launcher.plan import Plan
 from hvdlib._launcher.ranks import StartError
 from hvdlib._launcher.task import CALL_BACK, MOST_PICKLE_BYTES, pickled
 
 # For what the ranks sent last to arrive, after hvdrun has ended.
 _PARTING_SECONDS = 30
+
+
+class _Refusing(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
 
 
 def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -> list[Any]:
@@ -32,7 +41,7 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
     path = [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(libraries)]
     order = frames.pack({"path": path}, payload)
     arguments = [*flags, "--", executable, *main_of("task")]
-    plan, _ = make_plan(make_parser().parse_args(arguments))
+    plan, _ = make_plan(make_parser(_Refusing).parse_args(arguments))
     outcomes: queue.SimpleQueue[tuple[int, Any, bytes]] = queue.SimpleQueue()
     links: list[socket.socket] = []
     ended = threading.Event()
@@ -47,7 +56,7 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
         ended.wait()  # A rank exits as soon as its link closes.
 
     try:
-        door = launcher_door(plan, [host for host in plan.hosts if not host.is_local()])
+        door = launcher_door(plan, [host for host in _first_hosts(plan) if not host.is_local()])
     except StartError as error:
         raise RuntimeError(str(error)) from None
     secret = secrets.token_hex(32)
@@ -61,7 +70,20 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
     with contextlib.suppress(queue.Empty):
         for _ in links:
             arrived.append(outcomes.get(timeout=_PARTING_SECONDS))
-    return _results(arrived, plan.size, status)
+    if plan.elasticity is None:
+        return _results(arrived, plan.size, status)
+    # It is no failure of the job that some workers were lost on the way.
+    counted = [each for each in arrived if status or "rank" in each[1]]
+    return _results(counted, 1, status)
+
+
+def _first_hosts(plan: Plan) -> list[Host]:
+    if plan.elasticity is None:
+        return plan.hosts
+    slots = plan.elasticity.slots
+    with contextlib.suppress(ValueError):  # hvdrun will say what is wrong with the script.
+        slots = slots or discover(plan.elasticity, plan.start_timeout)
+    return [Host(name, range(count)) for name, count in slots.items()]
 
 
 def _launch(arguments: Sequence[str], invitation: str) -> int:
@@ -78,11 +100,11 @@ def _launch(arguments: Sequence[str], invitation: str) -> int:
 
 def _results(arrived: list[tuple[int, Any, bytes]], size: int, status: int) -> list[Any]:
     """`arrived` is in order of arrival."""
-    if failures := [(rank, outcome) for rank, outcome, _ in arrived if outcome]:
+    if failures := [(rank, outcome) for rank, outcome, _ in arrived if "error" in outcome]:
         rank, outcome = min(failures, key=lambda failure: failure[1]["secondary"])
         if outcome["error"]:
             raise RuntimeError(f"rank {rank} failed:\n\n{outcome['error'].rstrip()}")
         raise RuntimeError(f"rank {rank} died without a result; the job's exit status is {status}")
     if status or len(arrived) < size:
         raise RuntimeError(f"the job failed with exit status {status}; the cause is on stderr")
-    return [pickle.loads(body) for _, _, body in sorted(arrived, key=lambda each: each[0])]
+    return [pickle.loads(body) for _, _, body in sorted(arrived, key=lambda each: each[1]["rank"])]

@@ -6,8 +6,8 @@ import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-_MOST_BYTES = 4 << 20
-_MOST_RANKS = 1 << 16
+MOST_BYTES = 4 << 20
+MOST_RANKS = 1 << 16
 # A name never starts with a dash, which ssh would take for an option.
 _ENTRY = re.compile(
     r"""
@@ -42,8 +42,8 @@ class Host:
         return True
 
 
-def _count_slots(source: str, lines: Iterable[tuple[str, str]]) -> dict[str, int]:
-    """A host without a count has one slot, and one that is listed again gains slots."""
+def _count_slots(lines: Iterable[tuple[str, str]], default: int) -> dict[str, int]:
+    """A host without a count has `default` slots, and one that is listed again gains slots."""
     slots: dict[str, int] = {}
     spellings: dict[str, str] = {}
     for where, line in lines:
@@ -57,33 +57,47 @@ def _count_slots(source: str, lines: Iterable[tuple[str, str]]) -> dict[str, int
                 )
             name = (match["user"] or "") + (match["name"] or match["ipv6"])
             name = spellings.setdefault(name.lower(), name)
-            slots[name] = slots.get(name, 0) + int(match["slots"] or 1)
+            slots[name] = slots.get(name, 0) + int(match["slots"] or default)
+    return slots
+
+
+def _some(source: str, slots: dict[str, int]) -> dict[str, int]:
     if not slots:
         raise ValueError(f"{source} names no host")
     return slots
 
 
-def parse_hosts(text: str) -> dict[str, int]:
-    return _count_slots("--hosts", [("--hosts", text)])
+def parse_hosts(text: str, default: int = 1) -> dict[str, int]:
+    return _some("--hosts", _count_slots([("--hosts", text)], default))
 
 
-def read_hostfile(path: str) -> dict[str, int]:
+def read_hostfile(path: str, default: int = 1) -> dict[str, int]:
     try:
         with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read the hostfile {path}: {error.strerror}") from None
-    if len(data) > _MOST_BYTES:
-        raise ValueError(f"the hostfile {path} is larger than {_MOST_BYTES >> 20} MiB")
+    if len(data) > MOST_BYTES:
+        raise ValueError(f"the hostfile {path} is larger than {MOST_BYTES >> 20} MiB")
+    return _some(path, _count_slots(_lines(path, data), default))
+
+
+def parse_discovered(data: bytes, default: int) -> dict[str, int]:
+    """What a discovery script printed, which may be nothing. A repeated line counts once."""
+    distinct = {line.strip(): where for where, line in _lines("its output", data)}
+    return _count_slots(((where, line) for line, where in distinct.items()), default)
+
+
+def _lines(source: str, data: bytes) -> list[tuple[str, str]]:
     text = data.decode(json.detect_encoding(data), "replace")
     lines = enumerate(re.split(r"\r\n|\r|\n", text), 1)
-    return _count_slots(path, ((f"{path}, line {n}", line.partition("#")[0]) for n, line in lines))
+    return [(f"{source}, line {number}", line.partition("#")[0]) for number, line in lines]
 
 
 def place_ranks(size: int, slots: dict[str, int]) -> list[Host]:
     """Ranks fill each host's slots in the order given. Hosts that get none are left out."""
-    if size > _MOST_RANKS:
-        raise ValueError(f"hvdrun starts at most {_MOST_RANKS} ranks, not {size}")
+    if size > MOST_RANKS:
+        raise ValueError(f"hvdrun starts at most {MOST_RANKS} ranks, not {size}")
     if (total := sum(slots.values())) < size:
         raise ValueError(
             f"{size} ranks need more slots than the hosts' {total}; "

@@ -10,6 +10,7 @@ import queue
 import select
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 from hvdlib._launcher.outcome import Exit, History
@@ -30,22 +31,20 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
 
 
-class _Job:
+class Job:
     def __init__(self, plan: Plan, relay: Relay, wake: int) -> None:
         self.history = History()
-        self.sites = Sites(plan, relay, self._report)
+        self.sites = self._make_sites(plan, relay)
         self._wake = wake
-        self._reports: queue.SimpleQueue[tuple[Remote, dict[str, Any]]] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._start_timeout = plan.start_timeout
         self._start_by = time.monotonic() + plan.start_timeout if plan.start_timeout else None
         self._deadline: float | None = None
         self._steps_forced = 0
 
     def supervise(self, signals: int) -> None:
-        while self.sites.are_busy():
-            if all(remote.started or remote.finished for remote in self.sites.remotes):
-                self._start_by = None
-            due = min(filter(None, (self._deadline, self._start_by)), default=None)
+        while self._is_busy():
+            due = min(filter(None, (self._deadline, self._next_look())), default=None)
             left = None if due is None else max(0, due - time.monotonic())
             if select.select([signals], [], [], left)[0]:
                 for number in os.read(signals, 256):
@@ -54,19 +53,38 @@ class _Job:
             for rank, code in self.sites.local.collect():
                 self._note_exit(Exit(rank, code, self._steps_forced > 0))
             while not self._reports.empty():
-                self._hear(*self._reports.get())
-            if (status := self.sites.mpirun_code()) is not None:
-                self._lose_unstarted(f"mpirun exited with status {status}")
-            if self._start_by is not None and time.monotonic() >= self._start_by:
-                self._lose_unstarted(f"{self._start_timeout:g} s passed (--start-timeout)")
+                self._reports.get()()
+            self._look()
             if self._deadline is not None and time.monotonic() >= self._deadline:
                 self._force()
 
     def stop_reports(self) -> None:
         self._wake = -1
 
+    def _make_sites(self, plan: Plan, relay: Relay) -> Sites:
+        return Sites(plan, relay, self._report)
+
+    def _is_busy(self) -> bool:
+        return self.sites.are_busy()
+
+    def _next_look(self) -> float | None:
+        """When `_look` is due if nothing happens."""
+        if all(remote.started or remote.finished for remote in self.sites.remotes):
+            self._start_by = None
+        return self._start_by
+
+    def _look(self) -> None:
+        if (status := self.sites.mpirun_code()) is not None:
+            self._lose_unstarted(f"mpirun exited with status {status}")
+        if self._start_by is not None and time.monotonic() >= self._start_by:
+            self._lose_unstarted(f"{self._start_timeout:g} s passed (--start-timeout)")
+
     def _report(self, remote: Remote, message: dict[str, Any]) -> None:
-        self._reports.put((remote, message))
+        self._post(lambda: self._hear(remote, message))
+
+    def _post(self, action: Callable[[], None]) -> None:
+        """From any thread. The supervising one runs the action."""
+        self._reports.put(action)
         with contextlib.suppress(OSError):  # A full pipe wakes the supervisor as well.
             os.write(self._wake, b"\0")
 
@@ -103,7 +121,11 @@ class _Job:
     def _note_exit(self, each: Exit) -> None:
         self.history.exits.append(each)
         self.sites.rendezvous.note_exit(each.rank)
-        if each.code != 0 and self._deadline is None:
+        if each.code != 0:
+            self._begin_grace()
+
+    def _begin_grace(self) -> None:
+        if self._deadline is None:
             self._deadline = time.monotonic() + _GRACE_AFTER_FAILURE
 
     def _pass_on(self, number: int) -> None:
@@ -134,14 +156,14 @@ class _Job:
             self._deadline = None
 
 
-def run_job(plan: Plan) -> History:
+def run_job(plan: Plan, kind: type[Job]) -> History:
     """No process of the job outlives the call."""
     numbers = {signal.SIGCHLD, *_PASSED_ON}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         numbers.remove(signal.SIGHUP)  # Under nohup.
     relay = Relay(plan.size, plan.output_folder, plan.timestamps)
     with contextlib.closing(relay), signal_pipe(numbers) as (signals, wake):
-        job = _Job(plan, relay, wake)
+        job = kind(plan, relay, wake)
         with contextlib.closing(job.sites):
             try:
                 job.sites.start()

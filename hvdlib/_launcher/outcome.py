@@ -36,6 +36,8 @@ class History:
     exits: list[Exit] = field(default_factory=list)  # In the order seen.
     interrupted_by: int | None = None  # Set only if the signal came before any failure.
     write_error: OSError | None = None
+    given_up: str = ""  # Why the launcher ended an elastic job.
+    is_elastic: bool = False  # The exits then bear the numbers of workers.
 
 
 def _signal_name(number: int) -> str:
@@ -45,8 +47,9 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def _name_ranks(exits: list[Exit]) -> str:
-    return name_ranks(each.rank for each in exits)
+def _name(history: History, exits: list[Exit]) -> str:
+    ranks = name_ranks(each.rank for each in exits)
+    return ranks.replace("rank", "worker") if history.is_elastic else ranks
 
 
 def judge(history: History) -> tuple[int, list[str]]:
@@ -58,18 +61,21 @@ def judge(history: History) -> tuple[int, list[str]]:
         status = 1
         messages.append(f"cannot write the ranks' output: {history.write_error.strerror}")
     if forced:
-        messages.append(f"ended {_name_ranks(forced)}, which did not exit in time")
+        messages.append(f"ended {_name(history, forced)}, which did not exit in time")
     if history.interrupted_by is not None:
-        if failed or forced:
+        if failed or forced or not history.exits:
             status = 128 + history.interrupted_by
             messages.append(f"the job was interrupted by {_signal_name(history.interrupted_by)}")
+    elif history.given_up:
+        status = failed[0].status if failed else 1
+        messages.append(f"the job has ended: {history.given_up}")
     elif failed:
         # A rank that raises leaves the job well before its process ends, so the peers that lose
         # it can exit sooner than it does.
         first = next((each for each in failed if not each.lost_a_peer), failed[0])
         finished = [each for each in history.exits if each.code == 0 and not each.forced]
         if first.lost_a_peer and finished:
-            messages.append(f"{_name_ranks(finished)} exited with status 0")
+            messages.append(f"{_name(history, finished)} exited with status 0")
         status = first.status
-        messages.append(f"rank {first.rank} failed first: it {first}")
+        messages.append(f"{_name(history, [first])} failed first: it {first}")
     return status, messages

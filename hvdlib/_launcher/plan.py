@@ -6,6 +6,19 @@ from hvdlib._launcher.hosts import Host
 
 
 @dataclass(frozen=True)
+class Elasticity:
+    first: int  # How many workers the job needs in order to start,
+    least: int  # and to go on.
+    most: int
+    slots: dict[str, int]  # By host, unless `discovery` is a command that lists them.
+    discovery: list[str]
+    slots_per_host: int
+    timeout: float  # 0 is no limit.
+    reset_limit: int | None
+    cooldown: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
 class Plan:
     command: list[str]
     hosts: list[Host]
@@ -19,7 +32,8 @@ class Plan:
     output_folder: str | None
     timestamps: bool
     verbose: bool
+    elasticity: Elasticity | None  # If set, `hosts` is empty.
 
     @property
     def size(self) -> int:
-        return self.hosts[-1].ranks.stop
+        return self.elasticity.first if self.elasticity else self.hosts[-1].ranks.stop

@@ -28,6 +28,11 @@ from hvdlib._launcher.remote import Remote
 _PARTING_SECONDS = 5.0
 
 
+def allow_many_files() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 class Sites:
     def __init__(
         self, plan: Plan, relay: Relay, report: Callable[[Remote, dict[str, Any]], None]
@@ -57,9 +62,7 @@ class Sites:
         except OSError as error:
             raise StartError(f"cannot start the job: {error}") from None
         if self._server is not None:
-            # Every rank will call. The children have been given the limit as it was.
-            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            allow_many_files()  # Every rank will call. The children have the limit as it was.
             self._server.start()
         self._relay.start()
         for thread in self._threads:

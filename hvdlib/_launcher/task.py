@@ -52,4 +52,4 @@ def main() -> None:
         text = traceback.format_exc()[-(1 << 20) :]
         link.sendall(frames.pack({"error": text, "secondary": isinstance(error, PeerLostError)}))
         raise
-    link.sendall(frames.pack({}, result))
+    link.sendall(frames.pack({"rank": int(os.environ["HOROVOD_RANK"])}, result))

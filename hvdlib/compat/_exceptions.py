@@ -1,10 +1,4 @@
-"""The exceptions that Horovod programs import, although nothing here raises them."""
-
-
-class HostsUpdatedInterrupt(RuntimeError):
-    def __init__(self, skip_sync: bool) -> None:
-        super().__init__(skip_sync)
-        self.skip_sync = skip_sync
+"""An exception that Horovod programs import, although nothing here raises it."""
 
 
 class HorovodVersionMismatchError(ImportError):

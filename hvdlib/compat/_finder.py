@@ -22,9 +22,11 @@ _FRAMEWORKS = ("torch", "tensorflow", "keras")
 _ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
     "horovod": {"hvdlib": ["run"]},
     "horovod.common": {},
+    "horovod.common.elastic": {"hvdlib.elastic": None},
     "horovod.common.exceptions": {
         "hvdlib": ["HorovodInternalError"],
-        "hvdlib.compat._exceptions": ["HorovodVersionMismatchError", "HostsUpdatedInterrupt"],
+        "hvdlib.compat._exceptions": ["HorovodVersionMismatchError"],
+        "hvdlib.elastic": ["HostsUpdatedInterrupt"],
     },
     "horovod.common.process_sets": {
         "hvdlib": ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]

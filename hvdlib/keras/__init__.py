@@ -47,9 +47,8 @@ from hvdlib._features import (
     nccl_built,
     rocm_built,
 )
-from hvdlib.keras import _xla, callbacks
+from hvdlib.keras import _xla, callbacks, elastic
 from hvdlib.keras._batch_norm import SyncBatchNormalization
-from hvdlib.keras._broadcast import broadcast_variables
 from hvdlib.keras._collectives import (
     Compression,
     allgather,
@@ -61,6 +60,7 @@ from hvdlib.keras._collectives import (
 from hvdlib.keras._device import pin_device
 from hvdlib.keras._loading import load_model
 from hvdlib.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer
+from hvdlib.keras._replicas import broadcast_variables
 
 __all__ = [
     "Adasum",
@@ -93,6 +93,7 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

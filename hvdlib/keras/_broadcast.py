@@ -1,74 +1,21 @@
-"""Making the ranks' variables equal."""
+"""The callback that makes the ranks' variables equal before `fit` takes a step."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from hvdlib._calls import Max
-from hvdlib._errors import MismatchError, name_ranks
-from hvdlib._numpy_api import allreduce, broadcast
-from hvdlib._objects import allgather_object, broadcast_object
-from hvdlib._process_set import ProcessSet, global_process_set, usable
+from hvdlib._numpy_api import allreduce
+from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib._warnings import warn_caller
 from hvdlib.keras._callback import Callback, Logs, is_member
-from hvdlib.keras._distribution import Distribution, distribution_of
-from hvdlib.keras._flavour import backend_of, keras, keras_of, private
-from hvdlib.keras._optimizer_kinds import build, family, is_built, is_optimizer
+from hvdlib.keras._flavour import backend_of, keras_of, private
+from hvdlib.keras._optimizer_kinds import build, is_built, is_optimizer
 from hvdlib.keras._options import check_process_set
-from hvdlib.keras._slots import shared_state
-from hvdlib.keras._variables import LocalVariables, as_list, identity, is_variable, label
-
-_NAME = "broadcast_variables"
-
-
-def broadcast_variables(
-    variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
-) -> None:
-    """Overwrites the variables with those of `root_rank`. For custom loops, outside any graph."""
-    variables = list(variables)
-    if strangers := [variable for variable in variables if not is_variable(variable)]:
-        raise ValueError(f"expected variables, not {strangers[0]!r}")
-    _broadcast(backend_of(keras), variables, root_rank, process_set)
-
-
-def _broadcast(backend: Any, variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
-    _refuse_mismatch(variables, process_set)
-    is_root = global_process_set.rank() == root_rank
-    for variable in variables:
-        value = backend.read(variable)
-        send: Any = broadcast_object if value.dtype.kind in "OSU" else broadcast
-        received = send(value, root_rank, _NAME, process_set)
-        if not is_root:
-            backend.write(variable, received)
-
-
-def _refuse_mismatch(variables: list[Any], process_set: ProcessSet) -> None:
-    # Names are left out of the comparison: they depend on what else a rank has built.
-    shapes = [list(variable.shape) for variable in variables]
-    own = np.array([hash(tuple(map(tuple, shapes))) >> 1], np.int64)
-    highest, lowest = allreduce(np.append(own, -own), name=_NAME, op=Max, process_set=process_set)
-    if highest == -lowest:
-        return
-    given = allgather_object((shapes, list(map(label, variables))), _NAME, process_set)
-    first = next(
-        index
-        for index in range(max(len(shapes) for shapes, _ in given))
-        if any(shapes[index : index + 1] != given[0][0][index : index + 1] for shapes, _ in given)
-    )
-    sides: dict[str, list[int]] = {}
-    for rank, (shapes, labels) in zip(usable(process_set).ranks, given, strict=True):
-        entry = f"{labels[first]} {shapes[first]}" if first < len(shapes) else "nothing"
-        sides.setdefault(entry, []).append(rank)
-    raise MismatchError(
-        f"ranks disagree about variable {first} of those to broadcast; build the model and its "
-        "optimizers alike on every rank, or make the variable local"
-        + "".join(f"\n  {name_ranks(ranks)}: {entry}" for entry, ranks in sides.items()),
-        usable(process_set).ranks,
-    )
+from hvdlib.keras._replicas import NAME, distributions, optimizers_of, overwrite, variables_of
+from hvdlib.keras._variables import LocalVariables, as_list
 
 
 class BroadcastGlobalVariablesCallback(Callback):
@@ -105,7 +52,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         if backend_of(keras_of(model)).in_v1_graph():
             self._broadcast()
             return
-        if any(not distribution.has_stepped for distribution in _distributions(model)):
+        if any(not each.has_stepped for each in distributions(optimizers_of(model))):
             # A step that was traced before its optimizer was wrapped would never reduce.
             model.make_train_function(force=True)
         if self._on_any_rank(not _is_complete(model) or _lacks_slots(model)):
@@ -162,22 +109,15 @@ class BroadcastGlobalVariablesCallback(Callback):
         return logs
 
     def _on_any_rank(self, condition: bool) -> bool:
-        return bool(allreduce(condition, name=_NAME, op=Max, process_set=self.process_set))
+        return bool(allreduce(condition, name=NAME, op=Max, process_set=self.process_set))
 
     def _broadcast(self) -> int:
         shared = self._shared()
-        _broadcast(backend_of(keras_of(self.model)), shared, self.root_rank, self.process_set)
+        overwrite(backend_of(keras_of(self.model)), shared, self.root_rank, self.process_set)
         return len(shared)
 
     def _shared(self) -> list[Any]:
-        optimizers, local = _optimizers(self.model), self._local.identities()
-        for distribution in _distributions(self.model):
-            local |= distribution.local.identities()
-        # tf-keras lists its lookup tables among the weights.
-        weights = list(filter(is_variable, self.model.weights))
-        state = [v for optimizer in optimizers for v in shared_state(optimizer, weights, local)]
-        unique = {identity(variable): variable for variable in (*weights, *state)}
-        return [variable for key, variable in unique.items() if key not in local]
+        return variables_of(self.model, optimizers_of(self.model), self._local.identities())
 
 
 def _has_own_step(model: Any) -> bool:
@@ -186,25 +126,8 @@ def _has_own_step(model: Any) -> bool:
 
 def _lacks_slots(model: Any) -> bool:
     """Whether it takes a step to learn which slots to create."""
-    return _has_own_step(model) and not all(map(is_built, _optimizers(model)))
+    return _has_own_step(model) and not all(map(is_built, optimizers_of(model)))
 
 
 def _is_complete(model: Any) -> bool:
     return all(layer.built for layer in private(model, "_flatten_layers")())
-
-
-def _distributions(model: Any) -> list[Distribution]:
-    members = (member for optimizer in _optimizers(model) for member in family(optimizer))
-    return list(filter(None, map(distribution_of, members)))
-
-
-def _optimizers(model: Any) -> list[Any]:
-    """Those among the model's attributes, such as the two of a GAN."""
-
-    def candidates() -> Iterator[Any]:
-        yield from as_list(getattr(model, "optimizer", None))
-        for name, value in vars(model).items():
-            if not name.startswith("_self_"):
-                yield from value.values() if isinstance(value, Mapping) else as_list(value)
-
-    return list({id(found): found for found in candidates() if is_optimizer(found)}.values())

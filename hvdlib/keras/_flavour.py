@@ -9,10 +9,23 @@ from typing import Any
 
 _BACKENDS = ("tensorflow", "torch")
 
+
+def _import_keras() -> Any:
+    is_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+    try:
+        return importlib.import_module("tf_keras" if is_legacy else "keras")
+    except ModuleNotFoundError as error:
+        if error.name not in ("keras", "tf_keras", *_BACKENDS):
+            raise
+        raise ModuleNotFoundError(
+            f"hvdlib.keras needs {error.name}: pip install {'tf-keras' if is_legacy else 'keras'} "
+            "tensorflow; or, with KERAS_BACKEND=torch, pip install keras torch",
+            name=error.name,
+        ) from None
+
+
 # The one that `tf.keras` stands for. Objects of the other are recognised one by one.
-keras: Any = importlib.import_module(
-    "tf_keras" if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True") else "keras"
-)
+keras = _import_keras()
 
 
 def _refuse_unsupported() -> None:

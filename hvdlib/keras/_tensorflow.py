@@ -198,6 +198,10 @@ class Window:
                 for variable in self.variables:
                     keras_of(optimizer).__internal__.backend.track_variable(variable)
 
+    def clear(self) -> None:
+        for variable in self.variables:
+            write(variable, np.zeros(variable.shape, variable.dtype.as_numpy_dtype))
+
     def add(self, gradients: list[Any], options: Options, update: Callable[..., Any]) -> tf.Tensor:
         for index, gradient in enumerate(gradients):
             if (gradient is not None) != (index in self._sums):

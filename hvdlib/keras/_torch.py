@@ -158,6 +158,9 @@ class Window:
         self._sums: Gradients = [None] * len(variables)
         self._count = 0
 
+    def clear(self) -> None:
+        self._sums, self._count = [None] * len(self._sums), 0
+
     def add(self, gradients: Gradients, options: Options, update: Callable[..., Any]) -> None:
         for index, (held, gradient) in enumerate(zip(self._sums, gradients, strict=True)):
             if gradient is not None:

@@ -19,7 +19,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from hvdlib._errors import PeerLostError
 from hvdlib._launcher.environment import places
 from hvdlib._launcher.hosts import Host
-from hvdlib._run import refuse_elastic
 from hvdlib.ray._worker import Worker
 
 T = TypeVar("T")
@@ -38,6 +37,12 @@ def _require_count(name: str, value: object) -> int:
     if not isinstance(value, int) or value < 1:
         raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}")
     return value
+
+
+def _refuse_elastic(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} asks for an elastic job, which only hvdrun can run")
 
 
 class RayExecutor:
@@ -77,7 +82,7 @@ class RayExecutor:
         elastic_timeout: float = 600,
         override_discovery: bool = True,
     ) -> None:
-        refuse_elastic(
+        _refuse_elastic(
             min_workers=min_workers,
             max_workers=max_workers,
             reset_limit=reset_limit,

@@ -49,7 +49,7 @@ from hvdlib._features import (
     nccl_built,
     rocm_built,
 )
-from hvdlib.tensorflow import _derivatives, _library, _pairing, _portable
+from hvdlib.tensorflow import _derivatives, _library, _pairing, _portable, elastic
 from hvdlib.tensorflow._collectives import (
     allgather,
     allreduce,
@@ -112,6 +112,7 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

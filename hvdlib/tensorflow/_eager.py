@@ -73,7 +73,8 @@ def translated(error: Exception, began_in_job: bool) -> tf.errors.OpError:
 def registered(ranks: Sequence[int]) -> ProcessSet:
     if not ranks:
         return global_process_set
-    for process_set in _runtime.current().process_sets.values():
+    # The global set comes last: a job that has shrunk may have another with the same ranks.
+    for process_set in reversed(_runtime.current().process_sets.values()):
         if process_set.ranks == ranks:
             return process_set
     _calls.note_rejection(global_process_set, None)

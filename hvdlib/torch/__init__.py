@@ -46,6 +46,7 @@ from hvdlib._features import (
     nccl_built,
     rocm_built,
 )
+from hvdlib.torch import _requirement, elastic  # noqa: F401
 from hvdlib.torch._batch_norm import SyncBatchNorm
 from hvdlib.torch._collectives import (
     allgather,
@@ -124,6 +125,7 @@ __all__ = [
     "cuda_built",
     "ddl_built",
     "diverged_parameters",
+    "elastic",
     "empty",
     "global_process_set",
     "gloo_built",

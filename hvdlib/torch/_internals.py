@@ -48,3 +48,8 @@ def owns_memory(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     # The tensor is one user, and `storage` the other. Borrowed memory cannot be resized.
     return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def forget_unscaling(scaler: Any, optimizer: object) -> None:
+    """After a step that failed, a GradScaler would take the next gradients for unscaled already."""
+    scaler._per_optimizer_states.pop(id(optimizer), None)

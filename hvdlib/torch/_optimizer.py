@@ -47,6 +47,7 @@ class Wrapper(Optimizer):
 
     _hvd_original: Optimizer
     _hvd_options: _Options
+    _hvd_scaler: object = None  # The GradScaler that last unscaled its gradients.
 
     def _hvd_start(self) -> None:
         """Takes the place of `__init__`."""
@@ -64,6 +65,7 @@ class Wrapper(Optimizer):
         # GradScaler tells an optimizer nothing before it looks for overflows, and may then skip
         # step(). This is the last moment at which a rank can take part in a reduction that is due.
         if not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name == UNSCALE:
+            self._hvd_scaler = sys._getframe(1).f_locals.get("self")
             self._hvd_before_unscaling()
         return self._hvd_original.param_groups
 
@@ -91,6 +93,10 @@ class Wrapper(Optimizer):
 
     def _hvd_before_unscaling(self) -> None:
         self.synchronize()
+
+    def _hvd_abandon_step(self) -> None:
+        if self._hvd_scaler is not None:
+            _internals.forget_unscaling(self._hvd_scaler, self)
 
     def skip_synchronize(self) -> AbstractContextManager[None]:
         raise AssertionError("op=Adasum combines the ranks' updates in step(), and cannot skip it")

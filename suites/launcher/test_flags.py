@@ -17,7 +17,7 @@ pytestmark = pytest.mark.ranks(1)
 def plan(monkeypatch):
     """What hvdrun would start."""
     plans = []
-    monkeypatch.setattr(cli, "run_job", lambda plan: plans.append(plan) or History())
+    monkeypatch.setattr(cli, "run_job", lambda plan, _: plans.append(plan) or History())
     monkeypatch.setattr(cli.Host, "is_local", lambda host: host.name == "localhost")
 
     def make(*flags):
@@ -98,9 +98,14 @@ def test_each_flag_without_effect_says_so(plan, capfd):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--min-np 2", "--min-np asks for an elastic job"),
-        ("--host-discovery-script ./hosts.sh", "elastic"),
-        ("--blacklist-cooldown-range 1 2", "elastic"),
+        ("--min-np 4", "--min-np 4 is more than -np 3"),
+        ("--max-np 2", "--max-np 2 is less than -np 3"),
+        ("--min-np 2 --mpi", "an elastic job cannot use --mpi"),
+        ("--min-np 2 -H a:2", "3 ranks need more slots"),
+        ("--host-discovery-script ./hosts.sh", "no file or command './hosts.sh'"),
+        ("--host-discovery-script /etc/passwd", "not executable"),
+        ("--min-np 2 --blacklist-cooldown-range 2 1", "the shorter time first"),
+        ("--min-np 2 --blacklist-cooldown-range 1 nan", "a number of seconds"),
         ("-np 1000000000", "at most 65536 ranks"),
         ("--jsrun", "run jsrun itself"),
         ("--gloo --mpi", "not allowed with"),

@@ -63,7 +63,8 @@ def test_the_rank_that_failed_first_is_reported(how, message):
     [
         ({"hosts": "a", "hostfile": "b"}, ValueError, "not both"),
         ({"use_gloo": True, "use_mpi": True}, ValueError, "not both"),
-        ({"min_np": 1}, ValueError, "min_np asks for an elastic job"),
+        ({"min_np": 2}, ValueError, "--min-np 2 is more than -np 1"),
+        ({"max_np": 0}, ValueError, "a whole number of ranks"),
         ({"num_proc": 0}, ValueError, "1 or more"),
         ({"num_proc": 2, "hosts": "localhost:1"}, ValueError, "more slots"),
         ({"args": [threading.Lock()]}, TypeError, "cannot be pickled"),

@@ -35,8 +35,9 @@ std::atomic<Current*> current{nullptr};
 
 const Members& Roster::find(const std::vector<int>& ranks) const {
   if (ranks.empty()) return sets.front();
-  const auto found = std::ranges::find(sets, ranks, &Members::ranks);
-  if (found != sets.end()) return *found;
+  // The global set comes last: a job that has shrunk may have another with the same ranks.
+  const auto found = std::ranges::find(sets.rbegin(), sets.rend(), ranks, &Members::ranks);
+  if (found != sets.rend()) return *found;
   throw std::invalid_argument("the process set of " + describe_ranks(ranks) +
                               " is not registered; call add_process_set() on every rank");
 }

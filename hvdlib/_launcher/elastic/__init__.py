@@ -1,0 +1,1 @@
+"""Jobs whose workers come and go."""

@@ -1,0 +1,281 @@
+"""Decides which workers make up an elastic job. It does no input or output, and reads no clock.
+
+A *worker* is a process, with a number that is never reused. The *members* of a generation are the
+workers that share one `init`. A generation is *broken* once a member is lost or asks for the next.
+The next forms when every member that is left has asked. Workers that *hold* the training state come
+first in it, by seniority, so rank 0 always has a commit to give to the others.
+"""
+
+import itertools
+import math
+import signal
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from hvdlib._errors import MOST_FUTILE_RESETS
+from hvdlib._launcher.elastic.slots import Slot, Slots
+from hvdlib._launcher.outcome import Exit
+from hvdlib._launcher.plan import Elasticity
+
+# A worker that one of these ends was not at fault, unlike one that raised or crashed.
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
+# The kernel's kills for lack of memory look the same, and may come back at the same step.
+_MOST_FUTILE_KILLS = 30
+
+
+def _is_from_outside(each: Exit) -> bool:
+    return bool(each.lost) or each.code in _FROM_OUTSIDE
+
+
+class Crew(Protocol):
+    """What the roster can do to workers."""
+
+    def start_worker(self, number: int, slot: Slot) -> None: ...
+    def kill_worker(self, number: int) -> None: ...
+    def tell(self, number: int, kind: str, **details: Any) -> None: ...
+    def rendezvous_for(self, hosts: list[str]) -> str: ...
+    def announce(self, text: str) -> None: ...
+
+
+@dataclass
+class _Worker:
+    number: int
+    slot: Slot
+    started: float
+    is_waiting: bool = False  # For a place.
+    is_done: bool = False  # Its training function has returned.
+    holds_state: bool = False
+    has_joined: bool = False
+
+
+@dataclass
+class _Generation:
+    members: list[int]
+    is_broken: bool = False
+    was_told_of_change: bool = False
+    progressed: bool = False
+    lost_a_newcomer: bool = False
+    failure: str = ""
+    awaited_since: float | None = None  # Its successor.
+
+
+class Roster:
+    def __init__(self, limits: Elasticity, start_timeout: float, crew: Crew) -> None:
+        self.slots = Slots(limits.slots, limits.cooldown)
+        self.exits: list[Exit] = []  # Those that the job has not recovered from.
+        self.is_over = False  # No more workers start, and no generation forms.
+        self.given_up = ""
+        self._limits = limits
+        self._patience = start_timeout or math.inf
+        self._crew = crew
+        self._workers: dict[int, _Worker] = {}  # The living, by seniority.
+        self._numbers = itertools.count()
+        self._generation = _Generation([], is_broken=True)
+        self._formed = 0
+        self._futile: Counter[int] = Counter()  # Failures since the last progress, by their limit.
+        self._is_training = False
+        self._has_finished = False
+
+    def hear(self, number: int, message: dict[str, Any]) -> None:
+        if (worker := self._workers.get(number)) is None:
+            self._crew.tell(number, "dismissed")
+        elif message["kind"] == "waiting":
+            worker.is_waiting = True
+            if number in self._generation.members:
+                self._generation.progressed |= message["progressed"]
+                self._generation.failure = self._generation.failure or message["failure"]
+                self._break()
+            if self.given_up:
+                self._crew.tell(number, "ended", reason=self.given_up)
+        elif message["kind"] == "training":
+            self._is_training, self._has_finished = True, False
+        elif message["kind"] == "synced":
+            worker.holds_state = True
+        elif message["kind"] == "done":
+            worker.is_done = True
+        elif message["kind"] == "mistake":
+            self._give_up(f"worker {number} raised {message['error']}")
+
+    def note_exit(self, each: Exit, now: float) -> None:
+        if (worker := self._workers.pop(each.rank, None)) is None:
+            return
+        is_member = worker.number in self._generation.members
+        counts = is_member or not self._formed
+        if counts:
+            self.exits.append(each)
+        if is_member:
+            self._break()
+        is_final = not self._is_training if each.code == 0 else self._has_finished
+        if counts and is_final and not _is_from_outside(each):
+            self.wind_up()
+        if self.is_over:
+            return
+        self._crew.announce(f"worker {worker.number} on {worker.slot.host} {each}")
+        self.slots.bar(worker.slot, now)
+        if is_member:
+            self._generation.failure = f"worker {worker.number} {each}"
+            self._generation.lost_a_newcomer |= not worker.holds_state
+        elif not self._formed and not each.lost and self.slots.are_hopeless(self._limits.least):
+            self._give_up("the workers keep failing before init()")
+
+    def has_failed(self) -> bool:
+        """A worker that is killed after the training is no reason to cut short what others do."""
+        at_fault = any(each.code and not _is_from_outside(each) for each in self.exits)
+        return bool(self.given_up) or (self.is_over and at_fault)
+
+    def wind_up(self) -> None:
+        """Lets the members run to their ends."""
+        self.is_over = True
+        if self._formed:
+            for worker in list(self._workers.values()):
+                if worker.number not in self._generation.members:
+                    self._drop(worker)
+
+    def advance(self, now: float) -> None:
+        members, generation = self._living_members(), self._generation
+        if not generation.is_broken and all(member.is_done for member in members):
+            self._is_training, self._has_finished = False, True
+            for member in members:
+                member.is_done = False
+                self._crew.tell(member.number, "finished")
+        if self.is_over:
+            if any(worker.is_waiting for worker in self._workers.values()):
+                self._give_up("some workers have exited for good, and others wait for them")
+        elif self._formed and not any(worker.holds_state for worker in self._workers.values()):
+            if any(each.code for each in self.exits):
+                self._give_up("no worker that holds the state is left")
+            self.wind_up()
+        else:
+            self._staff(now)
+            if generation.is_broken:
+                self._try_to_form(members, now)
+            elif not generation.was_told_of_change and self._should_change(members, now):
+                generation.was_told_of_change = True
+                for member in members:
+                    self._crew.tell(member.number, "changed")
+
+    def _living_members(self) -> list[_Worker]:
+        return [self._workers[n] for n in self._generation.members if n in self._workers]
+
+    def _listed(self) -> list[_Worker]:
+        return [worker for worker in self._workers.values() if self.slots.is_listed(worker.slot)]
+
+    def _staff(self, now: float) -> None:
+        for worker in list(self._workers.values()):
+            if not worker.has_joined and not self.slots.is_listed(worker.slot):
+                self._drop(worker)
+        occupied = {worker.slot for worker in self._listed()}
+        room = max(0, self._limits.most - len(occupied))
+        for slot in itertools.islice(self.slots.free(occupied, now), room):
+            number = next(self._numbers)
+            self._workers[number] = _Worker(number, slot, now)
+            self._crew.start_worker(number, slot)
+
+    def _some_are_starting(self, now: float) -> bool:
+        """Waiting for them saves a reset for each."""
+        return any(
+            not (worker.has_joined or worker.is_waiting) and now < worker.started + self._patience
+            for worker in self._workers.values()
+        )
+
+    def _successors(self) -> list[_Worker]:
+        ready = [worker for worker in self._listed() if worker.has_joined or worker.is_waiting]
+        chosen = sorted(ready, key=lambda worker: not worker.holds_state)[: self._limits.most]
+        holders = [worker for worker in self._workers.values() if worker.holds_state]
+        if holders and not any(worker.holds_state for worker in chosen):
+            # Every host has been replaced. One old worker stays until it has handed over.
+            chosen = [holders[0], *chosen]
+        return chosen
+
+    def _should_change(self, members: list[_Worker], now: float) -> bool:
+        successors = self._successors()
+        if any(member not in successors for member in members):
+            return True
+        if not any(self.slots.is_listed(worker.slot) for worker in successors):
+            return True
+        return len(successors) > len(members) and not self._some_are_starting(now)
+
+    def _try_to_form(self, members: list[_Worker], now: float) -> None:
+        generation, limits = self._generation, self._limits
+        if self._formed and not any(member.is_waiting for member in members):
+            return
+        if generation.awaited_since is None:
+            generation.awaited_since = now
+        is_late = 0 < limits.timeout < now - generation.awaited_since
+        if stragglers := [member for member in members if not member.is_waiting]:
+            for straggler in stragglers if is_late else []:
+                self._crew.announce(f"worker {straggler.number} did not come back in time")
+                self.slots.bar(straggler.slot, now)
+                self._drop(straggler)
+                generation.awaited_since = now
+            return
+        successors = self._successors()
+        for member in members:
+            if member not in successors:
+                self._crew.tell(self._workers.pop(member.number).number, "dismissed")
+        needed = limits.least if self._formed or self.slots.failures else limits.first
+        count = sum(self.slots.is_listed(worker.slot) for worker in successors)
+        if count >= needed and (self._formed or is_late or not self._some_are_starting(now)):
+            self._form(successors)
+        elif is_late:
+            self._give_up(
+                f"it had {count} of the {needed} workers that it needs for {limits.timeout:g} s "
+                "(--elastic-timeout)"
+            )
+        elif not self._could_have(needed):
+            self._give_up(f"fewer than {needed} workers are left, and no more can come")
+
+    def _could_have(self, needed: int) -> bool:
+        if self._limits.discovery and (self._workers or not self.exits or self._limits.cooldown):
+            return True
+        occupied = {worker.slot for worker in self._listed()}
+        free = itertools.islice(self.slots.free(occupied, math.inf), needed)
+        return len(occupied) + len(list(free)) >= needed
+
+    def _form(self, successors: list[_Worker]) -> None:
+        last, limit = self._generation, self._limits.reset_limit
+        if last.progressed:
+            self._futile.clear()
+        if last.failure and not last.lost_a_newcomer:
+            is_blameless = any(map(_is_from_outside, self.exits))
+            most = _MOST_FUTILE_KILLS if is_blameless else MOST_FUTILE_RESETS
+            self._futile[most] += 1
+            if self._futile[most] > most:
+                self._give_up(f"it failed {most + 1} times with no progress; last: {last.failure}")
+                return
+        if limit is not None and self._formed > limit:
+            self._give_up(f"the workers have changed more than {limit} times (--reset-limit)")
+            return
+        numbers = [worker.number for worker in successors]
+        if self._formed:
+            cause = "" if self.exits or not last.failure else f" after {last.failure}"
+            self._crew.announce(f"going on with workers {', '.join(map(str, numbers))}{cause}")
+        place = {
+            "members": numbers,
+            "slots": [worker.slot.position for worker in successors],
+            "address": self._crew.rendezvous_for([worker.slot.host for worker in successors]),
+        }
+        for worker in successors:
+            worker.holds_state |= not self._formed
+            self._crew.tell(worker.number, "place", late=not worker.holds_state, **place)
+            worker.is_waiting, worker.is_done, worker.has_joined = False, False, True
+        self._generation, self.exits = _Generation(numbers), []
+        self._formed += 1
+
+    def _break(self) -> None:
+        if not self._generation.is_broken:
+            self._generation.is_broken = True
+            for member in self._living_members():
+                self._crew.tell(member.number, "broken")
+
+    def _drop(self, worker: _Worker) -> None:
+        self._crew.kill_worker(self._workers.pop(worker.number).number)
+
+    def _give_up(self, reason: str) -> None:
+        if not self.given_up:
+            self.given_up = reason
+            self.wind_up()
+            for worker in self._workers.values():
+                if worker.is_waiting:
+                    self._crew.tell(worker.number, "ended", reason=reason)

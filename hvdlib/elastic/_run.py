@@ -1,0 +1,115 @@
+"""The loop that resumes a training function."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from hvdlib import _runtime
+from hvdlib._bootstrap.membership import Membership, own_membership
+from hvdlib._errors import (
+    MOST_FUTILE_RESETS,
+    HorovodInternalError,
+    HostsUpdatedInterrupt,
+    MismatchError,
+    PeerLostError,
+    describe,
+)
+from hvdlib._lifecycle import is_initialized, rejoin
+from hvdlib._numpy_api import barrier
+from hvdlib.elastic._state import State
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# From a TensorFlow graph, only the text of an error comes out.
+_FAILED_CALL = re.compile(
+    r"\b(allreduce|allgather|broadcast|alltoall|reducescatter|join)\b.* failed: "
+)
+
+
+def run(func: F) -> F:
+    """Decorates `func(state, ...)`, which is called again after each change of the ranks.
+
+    After a `HorovodInternalError` the state is that of the last commit. A `MismatchError` is a
+    mistake in the program, and ends the job.
+    """
+
+    @functools.wraps(func)
+    def resumed(state: State, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(state, State):
+            raise TypeError(f"the first argument must be an elastic state, not {state!r}")
+        return _run_to_end(state, lambda: func(state, *args, **kwargs))
+
+    return cast(F, resumed)
+
+
+def _run_to_end(state: State, call: Callable[[], Any]) -> Any:
+    _runtime.current().is_catching_up = False
+    membership = own_membership()
+    state.save()  # The program may have loaded a checkpoint since it made the state.
+    failure, is_reset, futile = "", False, 0
+    while True:
+        commits = state._commits
+        try:
+            # Only now, when nothing that was in flight can write to the restored tensors.
+            if failure:
+                state.restore()
+            if is_reset:
+                state.on_reset()
+            return _attempt(state, call, membership)
+        except HostsUpdatedInterrupt:
+            failure = ""
+        except Exception as error:
+            if membership is not None and _is_mismatch(error):
+                membership.tell("mistake", error=describe(error))
+            if not _is_recoverable(error):
+                raise
+            failure = describe(error)
+            futile = 1 if _progressed(state, commits) else futile + 1
+            # In an elastic job the launcher counts, since it knows which workers were killed.
+            if membership is None and futile > MOST_FUTILE_RESETS:
+                raise
+        rejoin(failure, _progressed(state, commits))
+        is_reset = True
+
+
+def _attempt(state: State, call: Callable[[], Any], membership: Membership | None) -> Any:
+    if membership is not None:
+        membership.tell("training")
+    state._resume()
+    if membership is not None:
+        membership.tell("synced")
+    result = call()
+    if is_initialized():
+        # A rank that returns too early shows in a stall report here.
+        barrier()
+    if membership is not None and not membership.agree_to_finish() and is_initialized():
+        raise PeerLostError("a worker was lost before all had finished")
+    return result
+
+
+def _progressed(state: State, commits: int) -> bool:
+    """One commit is not enough: a function may begin with one, and then fail as before."""
+    return state._commits > commits + 1
+
+
+def _is_recoverable(error: Exception) -> bool:
+    if not is_initialized() or isinstance(error, MismatchError):
+        return False
+    return isinstance(error, HorovodInternalError) or (
+        _is_from_tensorflow(error, "UnknownError") and bool(_FAILED_CALL.search(str(error)))
+    )
+
+
+def _is_mismatch(error: Exception) -> bool:
+    return isinstance(error, MismatchError) or (
+        _is_from_tensorflow(error, "FailedPreconditionError") and "ranks disagree" in str(error)
+    )
+
+
+def _is_from_tensorflow(error: Exception, name: str) -> bool:
+    errors = getattr(sys.modules.get("tensorflow"), "errors", None)
+    return isinstance(error, getattr(errors, name, ()))

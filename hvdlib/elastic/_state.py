@@ -1,0 +1,129 @@
+"""What a job needs in order to resume."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hvdlib._bootstrap.membership import own_membership
+from hvdlib._calls import Sum
+from hvdlib._errors import HostsUpdatedInterrupt
+from hvdlib._numpy_api import allreduce
+from hvdlib._objects import broadcast_object
+from hvdlib._queries import rank
+
+
+class State:
+    """A subclass gives `save`, `restore` and `sync`, and may give `reset`."""
+
+    __module__ = "hvdlib.elastic"
+
+    def __init__(
+        self,
+        bcast_object: Callable[..., Any] = broadcast_object,
+        get_rank: Callable[[], int] = rank,
+    ) -> None:
+        self._bcast_object = bcast_object
+        self._rank = get_rank
+        self._reset_callbacks: list[Callable[[], object]] = []
+        self._wants_reset = False
+        self._commits = 0
+        self._is_resuming = False
+
+    def save(self) -> None:
+        """Keeps a copy in this rank's memory. It does not communicate."""
+        raise NotImplementedError(f"{type(self).__name__} must define save()")
+
+    def restore(self) -> None:
+        """Goes back to what `save` kept."""
+        raise NotImplementedError(f"{type(self).__name__} must define restore()")
+
+    def sync(self) -> None:
+        """Gives every rank the state of rank 0."""
+        raise NotImplementedError(f"{type(self).__name__} must define sync()")
+
+    def reset(self) -> None:
+        """Called after the ranks have changed, before the reset callbacks."""
+
+    def commit(self) -> None:
+        """Saves, then checks for new workers. Once it returns on any rank, all have saved."""
+        self.save()
+        self._commits += 1
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """Raises `HostsUpdatedInterrupt` on all ranks if workers are waiting to come or go."""
+        membership = own_membership()
+        heard = self._wants_reset or (membership is not None and membership.has_heard("changed"))
+        if allreduce(np.array(int(heard)), name="hvdlib: commit", op=Sum):
+            raise HostsUpdatedInterrupt(skip_sync=False)
+
+    def on_hosts_updated(self, timestamp: object = None, update_res: object = None) -> None:
+        """Makes the next `check_host_updates` raise."""
+        self._wants_reset = True
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        listed = list(callbacks)
+        if strangers := [callback for callback in listed if not callable(callback)]:
+            raise TypeError(f"a reset callback must be callable, not {strangers[0]!r}")
+        self._reset_callbacks += listed
+
+    def on_reset(self) -> None:
+        self._wants_reset = False
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def _resume(self) -> None:
+        """Saves only when a subclass's part has arrived too, or a failure would leave a mixture."""
+        self._is_resuming = True
+        try:
+            self.sync()
+        finally:
+            self._is_resuming = False
+        self.save()
+
+
+class ObjectState(State):
+    """Each keyword becomes an attribute that is saved as a deep copy, and synced by pickling."""
+
+    __module__ = "hvdlib.elastic"
+
+    def __init__(
+        self,
+        bcast_object: Callable[..., Any] = broadcast_object,
+        get_rank: Callable[[], int] = rank,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(bcast_object, get_rank)
+        self._saved_objects: dict[str, Any] = copy.deepcopy(kwargs)
+        self._refuse_taken(kwargs)
+        vars(self).update(kwargs)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def save(self) -> None:
+        self._saved_objects = copy.deepcopy(self._objects())
+
+    def restore(self) -> None:
+        vars(self).update(copy.deepcopy(self._saved_objects))
+
+    def sync(self) -> None:
+        received = self._bcast_object(self._objects())
+        self._saved_objects = {name: self._saved_objects.get(name) for name in received}
+        vars(self).update(received)
+        if not self._is_resuming:
+            self.save()
+
+    def _objects(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._saved_objects}
+
+    def _refuse_taken(self, names: Iterable[str]) -> None:
+        if taken := [name for name in names if callable(getattr(ObjectState, name, None))]:
+            raise ValueError(f"{taken[0]!r} is a method of every state; choose another name")

@@ -1,0 +1,67 @@
+"""Elastic training for TensorFlow, with the API of `horovod.tensorflow.elastic`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from hvdlib.elastic import HostsUpdatedInterrupt, ObjectState, State, run
+from hvdlib.tensorflow._pairing import in_v1_graph
+from hvdlib.tensorflow._replicas import broadcast_variables
+
+__all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "TensorFlowState", "run"]
+
+
+class TensorFlowState(ObjectState):
+    """`variables` default to the global ones of a v1 graph, which needs a `session`."""
+
+    def __init__(
+        self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.variables = list(tf.compat.v1.global_variables() if variables is None else variables)
+        self.session = session
+        self._broadcast = None
+        if in_v1_graph() and self.variables:
+            self.session = session or tf.compat.v1.get_default_session()
+            if self.session is None:
+                raise ValueError("in a v1 graph, TensorFlowState needs a session")
+            self._broadcast = broadcast_variables(self.variables, 0)
+        self._save_variables()
+
+    def save(self) -> None:
+        self._save_variables()
+        super().save()
+
+    def restore(self) -> None:
+        for variable, value in self._saved_variables:
+            if self._broadcast is None:
+                variable.assign(value)
+            else:
+                # Unlike an assignment, feeding the initialiser adds no node to the graph.
+                self.session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+        super().restore()
+
+    def sync(self) -> None:
+        if self._broadcast is not None:
+            self.session.run(self._broadcast)
+        elif self.variables:
+            broadcast_variables(self.variables, 0)
+        super().sync()
+
+    def _save_variables(self) -> None:
+        if self._broadcast is None:
+            values = [variable.numpy() for variable in self.variables]
+        else:
+            values = self.session.run(self.variables)
+        self._saved_variables = list(zip(self.variables, values, strict=True))
+
+
+def __getattr__(name: str) -> Any:
+    # Keras takes seconds to import, and settles on a backend when it is.
+    if name == "TensorFlowKerasState":
+        return importlib.import_module("hvdlib.keras._state").TensorFlowKerasState
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
