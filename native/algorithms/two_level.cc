@@ -12,12 +12,14 @@
 
 #include <utility>
 
+#include "algorithms/direct_ring.h"
 #include "algorithms/staged.h"
 
 namespace hvd {
 namespace {
 
 constexpr size_t kChunkBytes = size_t{1} << 20;
+static_assert(kRingPartBytes <= kChunkBytes);
 
 // Each member of the host holds its share of `stream`, which starts at `offset`, at `own`.
 Task spread(Staging& local, const Stream& stream, size_t offset, const std::vector<Range>& shares,
@@ -185,7 +187,18 @@ Task TwoLevel::run(const Job& job) {
   // as wide, or that all hosts get although one needs them, must make up for that.
   const size_t waste = sums->growth() * (job.kind == Kind::kReducescatter ? 2 : 1);
   if (waste > 1 && waste >= topology_.largest_host) return run_staged(flat_, kernels_, job);
-  return job.kind == Kind::kAllreduce ? run_pipeline(job, sums) : reducescatter(job, *sums);
+  if (job.kind == Kind::kReducescatter) return reducescatter(job, *sums);
+  if (suits_direct_ring(wire_, topology_, job, *sums)) return run_ring(job, *sums);
+  return run_pipeline(job, sums);
+}
+
+Task TwoLevel::run_ring(const Job& job, PartialSums sums) {
+  std::vector<Range> unsound;
+  const RingBuffers buffers{.received = buffers_[0], .sum = buffers_[1]};
+  Task ring = direct_ring(wire_, topology_, kernels_, job, sums, buffers, unsound);
+  co_await ring;
+  Task again = redo(job, unsound);
+  co_await again;
 }
 
 Task TwoLevel::run_pipeline(const Job& job, std::optional<PartialSums> sums) {
@@ -199,10 +212,15 @@ Task TwoLevel::run_pipeline(const Job& job, std::optional<PartialSums> sums) {
   }
   Task last = pipeline.work_around(pipeline.chunks());
   co_await last;
-  for (const Range& chunk : pipeline.unsound_chunks()) {
-    Task redo = staged_reduce(flat_, job, even_shares(chunk, topology_.members()),
+  Task again = redo(job, pipeline.unsound_chunks());
+  co_await again;
+}
+
+Task TwoLevel::redo(const Job& job, const std::vector<Range>& ranges) {
+  for (const Range& range : ranges) {
+    Task flat = staged_reduce(flat_, job, even_shares(range, topology_.members()),
                               combine_with(kernels_, job.reduction), Results::kAllgather);
-    co_await redo;
+    co_await flat;
   }
 }
 

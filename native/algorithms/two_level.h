@@ -21,6 +21,8 @@ class TwoLevel {
   Task allgather(const Job& job);
   Task reducescatter(const Job& job, PartialSums sums);
   Task run_pipeline(const Job& job, std::optional<PartialSums> sums);
+  Task run_ring(const Job& job, PartialSums sums);
+  Task redo(const Job& job, const std::vector<Range>& ranges);
 
   const Topology topology_;
   Staging& local_;

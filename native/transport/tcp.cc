@@ -41,6 +41,14 @@ void TcpWire::receive(size_t member, std::span<std::byte> data) {
   if (!data.empty()) busy(member).receives.push_back(data);
 }
 
+// The tensors that the transfers point into go back to the program.
+void TcpWire::abandon() {
+  for (const size_t member : std::exchange(busy_, {})) {
+    peers_[member].sends.clear();
+    peers_[member].receives.clear();
+  }
+}
+
 template <typename Span, typename Call>
 void TcpWire::pump(size_t member, std::deque<Span>& queue, Call call) {
   while (!queue.empty()) {

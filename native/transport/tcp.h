@@ -30,8 +30,10 @@ class TcpWire final : public Wire {
   TcpWire(std::vector<Descriptor> sockets, std::vector<int> ranks, bool may_nap);
 
   std::byte* allocate(size_t bytes) override;
+  bool takes_any_memory() const override { return true; }
   void send(size_t member, ByteView data) override;
   void receive(size_t member, std::span<std::byte> data) override;
+  void abandon() override;
   bool arrived() override;
   bool moved_lately() const override { return moved_; }
 

@@ -14,6 +14,8 @@ class Wire : public Pollable {
  public:
   // Transfers must lie in memory from here, which MPI may still touch after a failure.
   virtual std::byte* allocate(size_t bytes) = 0;
+  // Unless this is true: the wire then touches memory only while it is polled.
+  virtual bool takes_any_memory() const { return false; }
   virtual void send(size_t member, ByteView data) = 0;
   virtual void receive(size_t member, std::span<std::byte> data) = 0;
   // Peers may have sent what will never be received.

@@ -38,11 +38,13 @@ def reductions(process_set):
                 assert_equal(scattered, share(expected, index, size), case)
 
 
-def overflow_in_one_chunk(process_set):
+def overflow_in_some_chunks(process_set):
     own = np.ones(600_001, "float32")
-    own[[300_000, 300_001]] = 3e38, np.nan if process_set.rank() == 0 else 1
+    huge = [0, 140_000, 300_000, 600_000]
+    own[huge], own[300_001] = 3e38, np.nan if process_set.rank() == 0 else 1
     expected = np.ones_like(own)
-    expected[[300_000, 300_001]] = 3e38, np.nan
+    expected[huge], expected[300_001] = 3e38, np.nan
+    own[1], expected[1] = process_set.rank(), (process_set.size() - 1) / 2
     np.testing.assert_allclose(hvd.allreduce_(own, process_set=process_set), expected, 1e-6)
 
 
@@ -91,7 +93,7 @@ def run_all():
     reductions(everyone)
     for process_set in [everyone, *subsets]:
         if process_set.included():
-            overflow_in_one_chunk(process_set)
+            overflow_in_some_chunks(process_set)
             movement(process_set)
             fused(process_set)
     joining()
