@@ -1,7 +1,6 @@
 """An elastic job as the tests see it: a real hvdrun, and the events that its workers log."""
 
 import json
-import os
 import subprocess
 import sys
 import textwrap
@@ -28,9 +27,7 @@ class ElasticJob:
         (self.folder / "log").write_text("")
         if hosts is not None:
             (self.folder / "hosts").write_text(hosts)
-        suites = str(Path(__file__).parents[1])
-        path = os.pathsep.join(filter(None, [suites, os.environ.get("PYTHONPATH")]))
-        env = (env or clean_environment()) | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+        env = (env or clean_environment()) | {"OMP_NUM_THREADS": "1"}
         command = [tool("hvdrun"), *map(str, flags), sys.executable, *python, "program.py"]
         with open(self.folder / "output", "w") as output:
             self.process = subprocess.Popen(

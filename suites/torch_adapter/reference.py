@@ -32,6 +32,15 @@ def error(model, *key, **options):
     return (model(batch(*key, **options)) - 1).square().mean()
 
 
+def loss_of(model):
+    return lambda *key: error(model, *key)
+
+
+def plain_training(run, **options):
+    model = mlp()
+    run.train(run.wrap(sgd(model.parameters()), **options), model, loss_of(model))
+
+
 def unrelated_loss():
     return torch.zeros((), dtype=torch.float64, requires_grad=True) * 1
 

@@ -1,4 +1,4 @@
-"""The optimizer as an object, its place in a changing job, and how it fails."""
+"""The optimizer as an object, and its place in a changing job."""
 
 import copy
 import gc
@@ -13,28 +13,20 @@ from torch import nn
 
 import hvdlib
 from hvdlib._supervision import pending_operations
-from hvdlib.torch import Adasum, Average, DistributedOptimizer, Sum
+from hvdlib.torch import Average, DistributedOptimizer, Sum
 from torch_adapter.reference import (
     STEPS,
     OnRanks,
     assert_same_training,
     batch,
     error,
+    loss_of,
     mlp,
+    plain_training,
     sgd,
-    unrelated_loss,
 )
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.usefixtures("small_buckets")]
-
-
-def loss_of(model):
-    return lambda *key: error(model, *key)
-
-
-def plain_training(run, **options):
-    model = mlp()
-    run.train(run.wrap(sgd(model.parameters()), **options), model, loss_of(model))
 
 
 @pytest.mark.ranks(1)
@@ -330,165 +322,6 @@ def test_totals_that_are_reduced_again_after_peers_have_joined(hvd, world, op, a
             run.record(model)
 
     assert_same_training(world, program)
-
-
-def test_optimizers_with_different_parameters_are_a_mismatch(hvd, world):
-    model = mlp(0, (5, 7, 4 if world.rank == 1 else 3))
-    optimizer = DistributedOptimizer(sgd(model.parameters()), model.named_parameters())
-    with pytest.raises(hvd.MismatchError, match=r"rank 1: 2\.weight, torch.float64 \[4, 7\]"):
-        error(model, 0).backward()
-    del optimizer
-    assert_same_training(world, plain_training)
-
-
-def test_discarding_reduced_gradients_on_one_rank_is_a_mismatch(hvd, world):
-    model = mlp()
-    optimizer = DistributedOptimizer(sgd(model.parameters()))
-    error(model, world.rank).backward()
-    if world.rank == 1:
-        optimizer.zero_grad()
-    with pytest.raises(hvd.MismatchError, match=r"zero_grad\(\) on rank 1 discarded"):
-        optimizer.step()
-
-
-@pytest.mark.parametrize("zeroed_by", ["optimizer", "module", "module, in place"])
-@pytest.mark.parametrize("bias", [False, True])
-def test_a_missed_pass_that_is_discarded_unsynchronized_is_a_mismatch(hvd, world, zeroed_by, bias):
-    """Rank 1's second pass meets the others' first, so its gradient is discarded with theirs."""
-    model = nn.Linear(5, 3, bias).double()
-    optimizer = DistributedOptimizer(sgd(model.parameters()))
-    (unrelated_loss() if world.rank == 1 else error(model, world.rank)).backward()
-    (optimizer if zeroed_by == "optimizer" else model).zero_grad("in place" not in zeroed_by)
-    if world.rank == 1:
-        error(model, world.rank).backward()
-    with pytest.raises(hvd.MismatchError, match=r"call synchronize\(\) first"):
-        optimizer.step() if world.rank == 1 else error(model, world.rank).backward()
-
-
-def failing_pass(model, fails):
-    def explode(_):
-        raise MemoryError
-
-    hidden = model[0](batch(0))
-    if fails:
-        hidden.register_hook(explode)
-    model[1:](hidden).sum().backward()
-
-
-@pytest.mark.parametrize("zeroed_by", ["optimizer", "module"])
-def test_training_goes_on_after_backward_has_raised_on_all_ranks(hvd, world, zeroed_by):
-    def program(run):
-        model = mlp()
-        optimizer = run.wrap(sgd(model.parameters()))
-        for step in STEPS:
-            with pytest.raises(MemoryError):
-                failing_pass(model, True)
-            (optimizer if zeroed_by == "optimizer" else model).zero_grad()
-            run.loss(loss_of(model), step).backward()
-            optimizer.step()
-            run.record(model)
-
-    assert_same_training(world, program)
-
-
-def test_peers_hear_that_backward_has_raised_on_one_rank(hvd, world):
-    def program(run):
-        model = mlp()
-        optimizer = run.wrap(sgd(model.parameters()))
-        run.train(optimizer, model, loss_of(model))
-        if isinstance(run, OnRanks):
-            with pytest.raises(MemoryError if world.rank == 1 else RuntimeError) as caught:
-                failing_pass(model, world.rank == 1)
-            assert world.rank == 1 or caught.value.ranks == [1]
-        run.train(optimizer, model, loss_of(model))
-
-    assert_same_training(world, program)
-
-
-def test_a_rank_may_report_its_failed_pass_while_its_buckets_are_unmatched(hvd, world):
-    model = mlp()
-    OnRanks().train(
-        optimizer := hvd.DistributedOptimizer(sgd(model.parameters())), model, loss_of(model)
-    )
-    optimizer.zero_grad()
-    with pytest.raises(MemoryError if world.rank == 1 else hvd.HorovodInternalError):
-        failing_pass(model, True) if world.rank == 1 else model[0](batch(0)).sum().backward()
-    assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == world.size
-
-
-def test_a_lost_peer_is_an_error_in_backward_and_a_restart_recovers(start, world):
-    def program(run):
-        model = mlp()
-        optimizer = run.wrap(sgd(model.parameters()))
-        run.train(optimizer, model, loss_of(model))
-        if isinstance(run, OnRanks):
-            if world.rank != 2:
-                with pytest.raises(hvdlib.PeerLostError, match="rank 2"):
-                    error(model, 0).backward()
-                optimizer.zero_grad()
-            hvdlib.shutdown()
-            start()
-        run.train(optimizer, model, loss_of(model))
-
-    start()
-    assert_same_training(world, program)
-
-
-def adasum(changes):
-    if len(changes) == 1:
-        return changes[0]
-    a, b = adasum(changes[: len(changes) // 2]), adasum(changes[len(changes) // 2 :])
-    dot = (a * b).sum()
-    return (1 - dot / (2 * a.square().sum())) * a + (1 - dot / (2 * b.square().sum())) * b
-
-
-@pytest.mark.ranks(1, 2, 4)
-def test_adasum_combines_the_updates_of_local_optimizers(hvd, world):
-    model, replicas = mlp(), [mlp() for _ in range(world.size)]
-    optimizer = DistributedOptimizer(torch.optim.Adam(model.parameters(), lr=0.1), op=Adasum)
-    locals_ = [torch.optim.Adam(replica.parameters(), lr=0.1) for replica in replicas]
-    for step in STEPS:
-        start = copy.deepcopy(replicas[0].state_dict())
-        for rank, (replica, local) in enumerate(zip(replicas, locals_, strict=True)):
-            local.zero_grad()
-            error(replica, rank, step).backward()
-            local.step()
-        expected = {
-            name: value + adasum([replica.state_dict()[name] - value for replica in replicas])
-            for name, value in start.items()
-        }
-        for replica in replicas:
-            replica.load_state_dict(expected)
-        OnRanks().train(optimizer, model, loss_of(model), [step])
-        torch.testing.assert_close(model.state_dict(), expected)
-    assert hvd.diverged_parameters(model.state_dict()) == []
-    with pytest.raises(AssertionError, match="Adasum"), optimizer.skip_synchronize():
-        pass
-
-
-def test_adasum_on_three_ranks_is_refused_and_moves_no_weight(hvd, world):
-    model = mlp()
-    with pytest.raises(NotImplementedError, match="power of two"):
-        OnRanks().train(
-            DistributedOptimizer(sgd(model.parameters()), op=Adasum), model, loss_of(model)
-        )
-    torch.testing.assert_close(model.state_dict(), mlp().state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.ranks(2)
-def test_with_adasum_an_overflow_on_one_rank_makes_all_skip_that_step(hvd, world):
-    model, scaler = mlp().float(), torch.amp.GradScaler("cpu", init_scale=64.0)
-    optimizer = DistributedOptimizer(sgd(model.parameters()), op=Adasum)
-    for step in STEPS:
-        before = model[0].weight.clone()
-        optimizer.zero_grad()
-        overflow = 1e38 if (world.rank, step) == (1, 2) else 1
-        scaler.scale(error(model, world.rank, step, dtype=torch.float32) * overflow).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        assert torch.equal(model[0].weight, before) == (step == 2)
-    assert scaler.get_scale() == 32
-    assert hvd.diverged_parameters(model.state_dict()) == []
 
 
 @pytest.mark.ranks(1)
