@@ -137,6 +137,15 @@ def as_group(tensors: Any) -> tuple[Any, ...]:
     return tuple(tensors)
 
 
+def op_for_average(average: object, op: object) -> int:
+    if op is not None:
+        raise ValueError("give either op or the deprecated average, not both")
+    if isinstance(average, str):
+        raise ValueError(f"average must be True or False; did you mean name={average!r}?")
+    warn_caller("average is deprecated; use op=Average or op=Sum", DeprecationWarning)
+    return Average if average else Sum
+
+
 def _reduction(
     kind: int,
     binding: Binding,
@@ -147,12 +156,7 @@ def _reduction(
     role: int = PROGRAM,
 ) -> tuple[Any, ...]:
     if average is not None:
-        if op is not None:
-            raise ValueError("give either op or the deprecated average, not both")
-        if isinstance(average, str):
-            raise ValueError(f"average must be True or False; did you mean name={average!r}?")
-        warn_caller("average is deprecated; use op=Average or op=Sum", DeprecationWarning)
-        op = Average if average else Sum
+        op = op_for_average(average, op)
     elif op is None:
         op = Average
     elif op == Adasum:

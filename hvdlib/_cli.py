@@ -69,9 +69,7 @@ def _shm() -> str:
 
 
 def _pulling(settings: Settings) -> str:
-    threshold = (
-        host.pull_threshold() if settings.pull_threshold is None else settings.pull_threshold
-    )
+    threshold = host.pull_threshold(settings.pull_threshold)
     if threshold == 0:
         return "off (HVDLIB_PULL_THRESHOLD=0)"
     allowed, reason = _ask(_TRY_PULL)

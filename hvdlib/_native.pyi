@@ -118,6 +118,7 @@ def simd_levels() -> list[str]: ...
 def nccl_version(paths: Sequence[str], /) -> int: ...
 def shortcut(
     general: Callable[..., Any],
+    kind: int,
     in_place: bool,
     of_capsules: bool,
     runtime: dict[str, Any],

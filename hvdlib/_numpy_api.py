@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 from hvdlib import _native, _runtime
 from hvdlib._arrays import Array, NumpyArrays
+from hvdlib._calls import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST
 from hvdlib._collectives import Collectives
 from hvdlib._process_set import global_process_set
 
@@ -14,29 +15,29 @@ F = TypeVar("F", bound=Callable[..., Any])
 _numpy: Collectives[Array] = Collectives(NumpyArrays())
 
 
-def _with_shortcut(general: F, in_place: bool) -> F:
-    shortcut = _native.shortcut(general, in_place, False, vars(_runtime), global_process_set)
+def _with_shortcut(general: F, kind: int, in_place: bool = False) -> F:
+    shortcut = _native.shortcut(general, kind, in_place, False, vars(_runtime), global_process_set)
     update_wrapper(shortcut, general).__module__ = "hvdlib"
     return cast(F, shortcut)
 
 
-allreduce = _with_shortcut(_numpy.allreduce, in_place=False)
-allreduce_ = _with_shortcut(_numpy.allreduce_, in_place=True)
+allreduce = _with_shortcut(_numpy.allreduce, ALLREDUCE)
+allreduce_ = _with_shortcut(_numpy.allreduce_, ALLREDUCE, in_place=True)
 allreduce_async = _numpy.allreduce_async
 allreduce_async_ = _numpy.allreduce_async_
 grouped_allreduce = _numpy.grouped_allreduce
 grouped_allreduce_ = _numpy.grouped_allreduce_
 grouped_allreduce_async = _numpy.grouped_allreduce_async
 grouped_allreduce_async_ = _numpy.grouped_allreduce_async_
-allgather = _numpy.allgather
+allgather = _with_shortcut(_numpy.allgather, ALLGATHER)
 allgather_async = _numpy.allgather_async
 grouped_allgather = _numpy.grouped_allgather
 grouped_allgather_async = _numpy.grouped_allgather_async
-broadcast = _numpy.broadcast
-broadcast_ = _numpy.broadcast_
+broadcast = _with_shortcut(_numpy.broadcast, BROADCAST)
+broadcast_ = _with_shortcut(_numpy.broadcast_, BROADCAST, in_place=True)
 broadcast_async = _numpy.broadcast_async
 broadcast_async_ = _numpy.broadcast_async_
-alltoall = _numpy.alltoall
+alltoall = _with_shortcut(_numpy.alltoall, ALLTOALL)
 alltoall_async = _numpy.alltoall_async
 reducescatter = _numpy.reducescatter
 reducescatter_async = _numpy.reducescatter_async

@@ -53,6 +53,8 @@ def chunk_bytes(oversubscribed: bool) -> int:
     return largest if oversubscribed else max(64 << 10, min(_cache_bytes(2, largest) // 2, largest))
 
 
-def pull_threshold() -> int:
+def pull_threshold(setting: int | None) -> int:
     """Pulling pins pages, which pays only for tensors that the shared cache does not hold."""
+    if setting is not None:
+        return setting
     return max(4 << 20, min(_cache_bytes(3, 32 << 20), 64 << 20))

@@ -200,7 +200,7 @@ def _share_memory(
     options: _native.Options,
 ) -> None:
     mesh = whole.among(local)
-    pull = host.pull_threshold() if settings.pull_threshold is None else settings.pull_threshold
+    pull = host.pull_threshold(settings.pull_threshold)
     chunk_bytes, pull = mesh.allgather([host.chunk_bytes(oversubscribed), pull])[0]
     own_arena = os.memfd_create("hvdlib")
     resources.callback(os.close, own_arena)

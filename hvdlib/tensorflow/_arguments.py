@@ -12,9 +12,8 @@ from typing import Any
 import tensorflow as tf
 
 from hvdlib import _runtime
-from hvdlib._calls import Adasum, Average, Product, Sum, note_rejection
+from hvdlib._calls import Adasum, Average, Product, note_rejection, op_for_average
 from hvdlib._process_set import ProcessSet
-from hvdlib._warnings import warn_caller
 from hvdlib.tensorflow import _internals, _ops, _schema
 
 _DTYPES = frozenset(map(tf.as_dtype, _schema.DTYPES))
@@ -71,12 +70,7 @@ def integer(value: Any, parameter: str) -> int:
 
 def reduce_op(op: Any, average: Any = None) -> int:
     if average is not None:
-        if op is not None:
-            raise ValueError("give either op or the deprecated average, not both")
-        if isinstance(average, str):
-            raise ValueError(f"average must be True or False; did you mean name={average!r}?")
-        warn_caller("average is deprecated; use op=Average or op=Sum", DeprecationWarning)
-        return Average if average else Sum
+        return op_for_average(average, op)
     if op is None:
         return Average
     if not isinstance(op, numbers.Integral) or not Average <= int(op) <= Product:

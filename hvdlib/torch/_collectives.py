@@ -131,7 +131,9 @@ _GRADIENTS = {
     REDUCESCATTER: _of_reducescatter,
 }
 
-_shortcut = _native.shortcut(lambda *_, **__: None, True, True, vars(_runtime), global_process_set)
+_shortcut = _native.shortcut(
+    lambda *_, **__: None, ALLREDUCE, True, True, vars(_runtime), global_process_set
+)
 
 
 def allreduce_(

@@ -4,6 +4,7 @@
 #include <structmember.h>
 
 #include <array>
+#include <utility>
 
 #include "bindings/call.h"
 #include "bindings/call_site.h"
@@ -24,6 +25,7 @@ struct Shortcut {
   PyObject* general;
   PyObject* runtime;
   PyObject* default_set;
+  Kind kind;
   bool in_place;
   bool of_capsules;
 };
@@ -53,16 +55,21 @@ py::object route_of(PyObject* process_set) {
   return route && PyCapsule_CheckExact(route.ptr()) ? route : py::object();
 }
 
+Py_ssize_t positionals(const Shortcut& self) { return self.kind == Kind::kBroadcast ? 2 : 1; }
+
 // Returns the process set, or null for a keyword or a value that needs the general path.
 PyObject* read_keywords(const Shortcut& self, PyObject* const* values, PyObject* keywords,
                         Operation& operation) {
   PyObject* process_set = self.default_set;
-  operation.signature.op = ReduceOp::kAverage;
+  const bool reduces = self.kind == Kind::kAllreduce;
+  if (reduces) operation.signature.op = ReduceOp::kAverage;
   for (Py_ssize_t index = 0; keywords != nullptr && index < PyTuple_GET_SIZE(keywords); ++index) {
     PyObject* const keyword = PyTuple_GET_ITEM(keywords, index);
     PyObject* const value = values[index];
     if (keyword == names().process_set) {
       process_set = value;
+    } else if (keyword == names().op && !reduces) {
+      return nullptr;
     } else if (keyword == names().op && PyLong_CheckExact(value)) {
       int overflow = 0;
       const long op = PyLong_AsLongAndOverflow(value, &overflow);
@@ -80,13 +87,37 @@ PyObject* read_keywords(const Shortcut& self, PyObject* const* values, PyObject*
   return operation.signature.op == ReduceOp::kAdasum ? nullptr : process_set;
 }
 
+// Sets what only this kind of operation has. Returns false for a call that needs the general path.
+bool complete(Operation& operation, const Route& route, PyObject* const* arguments) {
+  Signature& signature = operation.signature;
+  TensorType& type = signature.tensors.front();
+  const auto members = static_cast<int64_t>(route.members);
+  if (signature.kind == Kind::kAllreduce) {
+    return why_undefined(signature.reduction(type.dtype, route.members)).empty();
+  }
+  if (signature.kind == Kind::kBroadcast) {
+    // Only the global set's ranks are known here.
+    if (route.set != 0 || !PyLong_CheckExact(arguments[1])) return false;
+    int overflow = 0;
+    const long root = PyLong_AsLongAndOverflow(arguments[1], &overflow);
+    signature.root = static_cast<int32_t>(root);
+    return root >= 0 && root < members;
+  }
+  if (type.shape.empty()) return false;
+  const int64_t rows = std::exchange(type.shape.front(), TensorType::kAnyRows);
+  const int64_t parts = signature.kind == Kind::kAlltoall ? members : 1;
+  operation.extents.assign(static_cast<size_t>(parts), rows / parts);
+  return rows % parts == 0;
+}
+
 // Empty if the call needs the general path.
-py::object try_allreduce(const Shortcut& self, PyObject* const* arguments, PyObject* keywords) {
+py::object try_call(const Shortcut& self, PyObject* const* arguments, PyObject* keywords) {
   const py::handle tensor = arguments[0];
   auto operation = std::make_shared<Operation>();
   Signature& signature = operation->signature;
-  signature.kind = Kind::kAllreduce;
-  PyObject* const process_set = read_keywords(self, arguments + 1, keywords, *operation);
+  signature.kind = self.kind;
+  PyObject* const process_set =
+      read_keywords(self, arguments + positionals(self), keywords, *operation);
   if (process_set == nullptr || !(self.of_capsules ? is_capsule(tensor) : is_plain_array(tensor))) {
     return {};
   }
@@ -95,16 +126,17 @@ py::object try_allreduce(const Shortcut& self, PyObject* const* arguments, PyObj
   const Route& route = *static_cast<Route*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
   TensorType& type = signature.tensors.emplace_back();
   std::byte* const data = view_tensor(tensor, type);
-  if (!why_undefined(signature.reduction(type.dtype, route.members)).empty()) return {};
+  if (!complete(*operation, route, arguments)) return {};
 
   auto result = py::reinterpret_borrow<py::object>(tensor);
   try {
-    if (!self.in_place)
+    if (!self.in_place && !signature.has_extents())
       result = py::array(py::reinterpret_borrow<py::array>(tensor).dtype(), type.shape);
   } catch (const py::error_already_set&) {
     return {};  // the general path records a call that it has to refuse
   }
-  operation->buffers.push_back({.in = data, .out = self.in_place ? data : data_of(result)});
+  Buffer& buffer = operation->buffers.emplace_back(Buffer{.in = data, .out = nullptr});
+  if (!signature.has_extents()) buffer.out = self.in_place ? data : data_of(result);
   operation->set = route.set;
   operation->site = call_site();
   const auto observer =
@@ -114,16 +146,16 @@ py::object try_allreduce(const Shortcut& self, PyObject* const* arguments, PyObj
     observer("wait");
   }
   route.session->run(operation);
-  return result;
+  if (!signature.has_extents()) return result;
+  return export_gathered(tensor, signature.tensors.front(), operation->gathered.front());
 }
 
 PyObject* call_shortcut(PyObject* callable, PyObject* const* arguments, size_t count,
                         PyObject* keywords) {
   const Shortcut& self = *reinterpret_cast<Shortcut*>(callable);
   try {
-    if (PyVectorcall_NARGS(count) == 1) {
-      if (py::object result = try_allreduce(self, arguments, keywords))
-        return result.release().ptr();
+    if (PyVectorcall_NARGS(count) == positionals(self)) {
+      if (py::object result = try_call(self, arguments, keywords)) return result.release().ptr();
     }
   } catch (const std::exception&) {
     py::detail::try_translate_exceptions();
@@ -162,8 +194,8 @@ PyObject* shortcut_type() {
 
 }  // namespace
 
-py::object make_shortcut(py::object general, bool in_place, bool of_capsules, py::dict runtime,
-                         py::object default_set) {
+py::object make_shortcut(py::object general, uint8_t kind, bool in_place, bool of_capsules,
+                         py::dict runtime, py::object default_set) {
   PyObject* const type = shortcut_type();
   PyObject* const object =
       type == nullptr ? nullptr : PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), 0);
@@ -173,6 +205,7 @@ py::object make_shortcut(py::object general, bool in_place, bool of_capsules, py
   self.general = general.release().ptr();
   self.runtime = runtime.release().ptr();
   self.default_set = default_set.release().ptr();
+  self.kind = static_cast<Kind>(kind);
   self.in_place = in_place;
   self.of_capsules = of_capsules;
   return py::reinterpret_borrow<py::object>(object);

@@ -81,7 +81,7 @@ const dlpack::Tensor& in_capsule(py::handle native) {
 struct Exported {
   dlpack::Tensor tensor;
   std::vector<int64_t> shape;
-  std::unique_ptr<std::byte, FreeMemory> memory;
+  ResultMemory memory;
 };
 
 py::object export_capsule(TensorType type, Gathered& gathered) {
@@ -166,7 +166,8 @@ py::object export_gathered(py::handle like, TensorType type, Gathered& gathered)
     return py::make_tuple(std::move(gathered.gpu_memory), type.shape, like[py::int_(2)]);
   }
   if (is_capsule(like)) return export_capsule(std::move(type), gathered);
-  const py::capsule owner(gathered.memory.get(), [](void* memory) { std::free(memory); });
+  const py::capsule owner(gathered.memory.get(),
+                          [](void* memory) { FreeResult()(static_cast<std::byte*>(memory)); });
   const std::byte* const data = gathered.memory.release();
   return py::array(py::reinterpret_borrow<py::array>(like).dtype(), type.shape, data, owner);
 }

@@ -1,22 +1,18 @@
 #pragma once
 
 #include <atomic>
-#include <cstdlib>
 #include <functional>
 #include <memory>
 #include <vector>
 
 #include "engine/request.h"
+#include "engine/result_memory.h"
 #include "transport/gpu.h"
 
 namespace hvd {
 
 // Identifies a process set for the life of an engine; numbers are never reused. 0 is the whole job.
 using SetKey = uint32_t;
-
-struct FreeMemory {
-  void operator()(std::byte* memory) const { std::free(memory); }
-};
 
 // Contiguous memory of one tensor. The submitter keeps it valid until the operation is done.
 struct Buffer {
@@ -26,7 +22,7 @@ struct Buffer {
 
 // The output of allgather or alltoall, whose size is known only once the ranks have matched.
 struct Gathered {
-  std::unique_ptr<std::byte, FreeMemory> memory;
+  ResultMemory memory;
   std::unique_ptr<GpuMemory> gpu_memory;  // in its place, for GPU tensors
   std::vector<int64_t> rows;              // by sending member
 };

@@ -1,7 +1,5 @@
 #include "engine/planner.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <stdexcept>
 #include <utility>
@@ -19,24 +17,12 @@ bool fusable(const Job& job) {
          (job.kind == Kind::kAllreduce && job.reduction.op != ReduceOp::kAdasum && !job.shared);
 }
 
-std::byte* allocate(size_t bytes) {
-  // Page faults cost more than the copy, unless the pages are huge.
-  constexpr size_t kHugePage = size_t{2} << 20;
-  const bool huge = bytes >= 2 * kHugePage;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, huge ? kHugePage : 64, std::max(bytes, size_t{1})) != 0) {
-    throw std::runtime_error("no memory for a result of " + std::to_string(bytes) + " bytes");
-  }
-  if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
-  return static_cast<std::byte*>(memory);
-}
-
 std::byte* allocate_for(Gathered& gathered, const Operation& operation, size_t bytes) {
   if (operation.ready) {
     gathered.gpu_memory = std::make_unique<GpuMemory>(operation.ready->gpu(), bytes);
     return gathered.gpu_memory->data();
   }
-  gathered.memory.reset(allocate(bytes));
+  gathered.memory = allocate_result(bytes);
   return gathered.memory.get();
 }
 

@@ -200,3 +200,21 @@ def test_the_shortcut_takes_only_what_the_general_path_would(hvd):
     for dtype in ("<f8", ">f8"):
         assert hvd.allreduce(array.astype(dtype), op=hvd.Sum).tolist() == expected.tolist()
     assert hvd.allreduce_(array[::-2], op=hvd.Sum, name="").tolist() == expected[::-2].tolist()
+    with pytest.raises(TypeError, match="op"):
+        hvd.allgather(array, op=hvd.Sum)
+    for root in (-1, hvd.size(), 2**32, 2**64):
+        with pytest.raises(ValueError, match="root_rank must be"):
+            hvd.broadcast_(array, root, name="root")
+    if hvd.size() > 1:
+        with pytest.raises(ValueError, match="evenly"):
+            hvd.alltoall(np.zeros(hvd.size() + 1), name="uneven")
+
+
+def test_a_large_result_is_reused_only_once_it_is_freed(hvd):
+    def gather(value, length=1 << 18):
+        return hvd.allgather(np.full(length, value, "f8"))
+
+    view, first = gather(1)[5:], gather(2)
+    del first
+    results = [gather(3), gather(4), gather(5, 1 << 20)]
+    assert [np.unique(result).tolist() for result in (view, *results)] == [[1], [3], [4], [5]]

@@ -111,7 +111,7 @@ void Tensors::pass_through(size_t index) const {
 void Tensors::adopt(size_t index, const TensorType& type, Gathered& gathered) const {
   const Reference tensor(api.NewTensor(
       data_type(type), type.shape.data(), rank_of(type), gathered.memory.release(), type.bytes(),
-      [](void* memory, size_t, void*) { std::free(memory); }, nullptr));
+      [](void* memory, size_t, void*) { FreeResult()(static_cast<std::byte*>(memory)); }, nullptr));
   call_(api.SetOutput, context_, static_cast<int>(index), tensor.get());
 }
 

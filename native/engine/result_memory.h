@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace hvd {
+
+struct FreeResult {
+  void operator()(std::byte* memory) const;
+};
+
+// Holds what allgather or alltoall returns. Any thread may allocate or free it.
+using ResultMemory = std::unique_ptr<std::byte, FreeResult>;
+
+ResultMemory allocate_result(size_t bytes);
+
+}  // namespace hvd
