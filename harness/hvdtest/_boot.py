@@ -22,9 +22,6 @@ from hvdtest._spawn import BOOT, ORDERS_VARIABLE, Origin
 if TYPE_CHECKING:
     import pytest
 
-# The front waits for the controller. Dropping the worker's copy of its handle would warn.
-_adopted: list[subprocess.Popen[bytes]] = []
-
 
 def enter_launched_job(config: pytest.Config, identity: Identity) -> None:
     """Make this pytest a worker. Rank 0 also starts the controller, as a process of its own.
@@ -37,7 +34,7 @@ def enter_launched_job(config: pytest.Config, identity: Identity) -> None:
         invitation = listener.invitation
         with listener.socket:
             controller = _start_controller(config, identity, listener)
-        _adopted.append(controller)
+        controller.returncode = 0  # The front waits for it by pid, so this handle must not warn.
     connections = _rendezvous.meet(identity, invitation)
     running = "mpi4py.MPI" in sys.modules or _hvdlib.is_initialized()
     link = _guardian.split(
