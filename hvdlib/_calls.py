@@ -77,25 +77,14 @@ class Caller(Generic[T]):
         originals = tensors if in_place else None
         if later is not None:
             work = session.submit(binding.key, members, kind, name, inputs, outputs, detail)
-            return self._track(binding, work, kind, originals, results, later)
+            return _handles.track(binding, work, self._deliver, later, kind, originals, results)
         if observer is not None:
             observer("wait")
         gathered = session.run(binding.key, members, kind, name, inputs, outputs, detail)
         return self._finish(kind, originals, results, gathered)
 
-    def _track(
-        self,
-        binding: Binding,
-        work: Any,
-        kind: int,
-        originals: tuple[T, ...] | None,
-        results: list[T],
-        later: Callable[[list[Any]], Any],
-    ) -> int:
-        # Apart from _call, whose variables would all be slower if a closure captured them.
-        return _handles.track(
-            binding, work, lambda gathered: later(self._finish(kind, originals, results, gathered))
-        )
+    def _deliver(self, later: Callable[[list[Any]], Any], *outcome: Any) -> Any:
+        return later(self._finish(*outcome))
 
     def _outputs(
         self, kind: int, binding: Binding, staged: list[Any]

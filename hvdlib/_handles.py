@@ -15,19 +15,26 @@ from hvdlib._process_set import Binding
 class _InFlight:
     """Holds the work, and through it the tensors, until the program synchronizes."""
 
-    __slots__ = ("_finish", "_result", "binding", "work")
+    __slots__ = ("_arguments", "_finish", "_result", "binding", "work")
 
-    def __init__(self, binding: Binding, work: _native.Work, finish: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        binding: Binding,
+        work: _native.Work,
+        finish: Callable[..., Any],
+        arguments: tuple[Any, ...],
+    ) -> None:
         self.binding = binding
         self.work = work
-        self._finish: Callable[[Any], Any] | None = finish
+        self._finish: Callable[..., Any] | None = finish
+        self._arguments = arguments
         self._result: Any = None
 
     def result(self) -> Any:
         """For work that is done."""
         if self._finish is not None:
-            self._result = self._finish(self.work.result())
-            self._finish = None
+            self._result = self._finish(*self._arguments, self.work.result())
+            self._finish, self._arguments = None, ()
         return self._result
 
     def settle(self) -> bool:
@@ -45,9 +52,11 @@ _first_valid = 1
 _in_flight: dict[int, _InFlight] = {}
 
 
-def track(binding: Binding, work: _native.Work, finish: Callable[[Any], Any]) -> int:
+def track(binding: Binding, work: _native.Work, finish: Callable[..., Any], *arguments: Any) -> int:
+    """The result will be `finish(*arguments, work.result())`. A closure in their place would be
+    many more objects for the garbage collector to visit while thousands are in flight."""
     handle = next(_numbers)
-    _in_flight[handle] = _InFlight(binding, work, finish)
+    _in_flight[handle] = _InFlight(binding, work, finish, arguments)
     return handle
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 from hvdlib import _native, _runtime
 from hvdlib._arrays import Array, NumpyArrays
-from hvdlib._calls import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST
+from hvdlib._calls import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from hvdlib._collectives import Collectives
 from hvdlib._process_set import global_process_set
 
@@ -39,7 +39,7 @@ broadcast_async = _numpy.broadcast_async
 broadcast_async_ = _numpy.broadcast_async_
 alltoall = _with_shortcut(_numpy.alltoall, ALLTOALL)
 alltoall_async = _numpy.alltoall_async
-reducescatter = _numpy.reducescatter
+reducescatter = _with_shortcut(_numpy.reducescatter, REDUCESCATTER)
 reducescatter_async = _numpy.reducescatter_async
 grouped_reducescatter = _numpy.grouped_reducescatter
 grouped_reducescatter_async = _numpy.grouped_reducescatter_async

@@ -16,8 +16,9 @@ Task broadcast(Staging& staging, const Job& job) {
   const Range whole{.begin = 0, .end = job.data.size()};
   StepSizes sizes;
   sizes.shared.resize(members);
-  for (size_t step = 0; step < pieces_in(whole.size(), shared_bytes); ++step) {
-    const Range piece = whole.piece(step, shared_bytes);
+  const size_t piece_bytes = staging.overlapping_piece(whole.size());
+  for (size_t step = 0; step < pieces_in(whole.size(), piece_bytes); ++step) {
+    const Range piece = whole.piece(step, piece_bytes);
     sizes.shared[job.root] = piece.size();
     if (self == job.root) job.data.read_input(piece, staging.to_all());
     Pollable& exchange = staging.exchange(sizes);
@@ -38,12 +39,15 @@ Task allgather(Staging& staging, const Job& job) {
     }
     const Range own = tensor.range.piece(step, shared_bytes);
     job.data.read_input(own, staging.to_all());
-    co_await staging.exchange(sizes);
-    if (tensor.out == nullptr) continue;
+    const auto keep = [&](size_t member, const std::byte* from) {
+      const Range piece = job.incoming[member].piece(step, staging.layout().shared_bytes);
+      if (tensor.out != nullptr) copy_bytes(tensor.out + piece.begin, from, piece.size());
+    };
+    Pollable& exchange = staging.exchange(sizes);
+    keep(self, tensor.in + own.begin);
+    co_await exchange;
     for (size_t member = 0; member < members; ++member) {
-      const Range piece = job.incoming[member].piece(step, shared_bytes);
-      copy_bytes(tensor.out + piece.begin,
-                 member == self ? tensor.in + own.begin : staging.shared_by(member), piece.size());
+      if (member != self) keep(member, staging.shared_by(member));
     }
   }
 }
@@ -62,12 +66,15 @@ Task alltoall(Staging& staging, const Job& job) {
       sizes.sent[member] = piece.size();
       sizes.received[member] = job.incoming[member].piece(step, lane_bytes).size();
     }
-    co_await staging.exchange(sizes);
-    const std::byte* const own = tensor.in + job.outgoing[self].piece(step, lane_bytes).begin;
+    const auto keep = [&](size_t member, const std::byte* from) {
+      const Range piece = job.incoming[member].piece(step, staging.layout().lane_bytes);
+      copy_bytes(tensor.out + piece.begin, from, piece.size());
+    };
+    Pollable& exchange = staging.exchange(sizes);
+    keep(self, tensor.in + job.outgoing[self].piece(step, lane_bytes).begin);
+    co_await exchange;
     for (size_t member = 0; member < members; ++member) {
-      const Range piece = job.incoming[member].piece(step, lane_bytes);
-      copy_bytes(tensor.out + piece.begin, member == self ? own : staging.from(member),
-                 piece.size());
+      if (member != self) keep(member, staging.from(member));
     }
   }
 }

@@ -61,16 +61,15 @@ Py_ssize_t positionals(const Shortcut& self) { return self.kind == Kind::kBroadc
 PyObject* read_keywords(const Shortcut& self, PyObject* const* values, PyObject* keywords,
                         Operation& operation) {
   PyObject* process_set = self.default_set;
-  const bool reduces = self.kind == Kind::kAllreduce;
+  const bool reduces = self.kind == Kind::kAllreduce || self.kind == Kind::kReducescatter;
   if (reduces) operation.signature.op = ReduceOp::kAverage;
   for (Py_ssize_t index = 0; keywords != nullptr && index < PyTuple_GET_SIZE(keywords); ++index) {
     PyObject* const keyword = PyTuple_GET_ITEM(keywords, index);
     PyObject* const value = values[index];
+    const bool is_op = reduces && keyword == names().op;
     if (keyword == names().process_set) {
       process_set = value;
-    } else if (keyword == names().op && !reduces) {
-      return nullptr;
-    } else if (keyword == names().op && PyLong_CheckExact(value)) {
+    } else if (is_op && PyLong_CheckExact(value)) {
       int overflow = 0;
       const long op = PyLong_AsLongAndOverflow(value, &overflow);
       if (op < 0 || op > static_cast<long>(ReduceOp::kProduct)) return nullptr;
@@ -80,7 +79,7 @@ PyObject* read_keywords(const Shortcut& self, PyObject* const* values, PyObject*
       const Py_ssize_t length = PyUnicode_GET_LENGTH(value);
       if (length == 0 || length > kSurelyShortEnough) return nullptr;
       operation.name = encode_text(value);
-    } else if (value != Py_None || (keyword != names().op && keyword != names().name)) {
+    } else if (value != Py_None || (!is_op && keyword != names().name)) {
       return nullptr;
     }
   }
@@ -92,7 +91,11 @@ bool complete(Operation& operation, const Route& route, PyObject* const* argumen
   Signature& signature = operation.signature;
   TensorType& type = signature.tensors.front();
   const auto members = static_cast<int64_t>(route.members);
-  if (signature.kind == Kind::kAllreduce) {
+  if (signature.kind == Kind::kReducescatter &&
+      (type.shape.empty() || type.shape.front() % members != 0)) {
+    return false;
+  }
+  if (signature.kind == Kind::kAllreduce || signature.kind == Kind::kReducescatter) {
     return why_undefined(signature.reduction(type.dtype, route.members)).empty();
   }
   if (signature.kind == Kind::kBroadcast) {
@@ -130,8 +133,11 @@ py::object try_call(const Shortcut& self, PyObject* const* arguments, PyObject* 
 
   auto result = py::reinterpret_borrow<py::object>(tensor);
   try {
-    if (!self.in_place && !signature.has_extents())
-      result = py::array(py::reinterpret_borrow<py::array>(tensor).dtype(), type.shape);
+    if (!self.in_place && !signature.has_extents()) {
+      std::vector<int64_t> shape = type.shape;
+      if (self.kind == Kind::kReducescatter) shape.front() /= static_cast<int64_t>(route.members);
+      result = py::array(py::reinterpret_borrow<py::array>(tensor).dtype(), std::move(shape));
+    }
   } catch (const py::error_already_set&) {
     return {};  // the general path records a call that it has to refuse
   }

@@ -4,7 +4,7 @@
 
 namespace hvd {
 
-// A callable for the plainest blocking call of an allreduce, broadcast, allgather or alltoall: one
+// A callable for the plainest blocking call of a collective: one
 // contiguous host tensor, a broadcast's root, and at most the keywords `op`, `name` and
 // `process_set`. Up to some 100 KiB, the Python core would take as long as the exchange itself. It
 // passes every other call, valid or not, to `general`.

@@ -68,6 +68,10 @@ class Staging : public Pollable {
   virtual const std::byte* from(size_t member) const = 0;
   virtual const std::byte* shared_by(size_t member) const = 0;
 
+  // How much of `total` bytes to put in `to_all` at a time when they flow one way. Smaller pieces
+  // let the writer and the readers work at once, where steps are cheap.
+  virtual size_t overlapping_piece(size_t /*total*/) const { return layout_.shared_bytes; }
+
   // An answer to what came `from` a member, which that member reads after the next exchange and
   // before it fills `to` again. All get the same answer, and StepSizes counts it as shared.
   virtual std::byte* reply_to(size_t /*member*/) { return to_all(); }

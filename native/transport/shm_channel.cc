@@ -1,5 +1,6 @@
 #include "transport/shm_channel.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace hvd {
@@ -54,6 +55,11 @@ Staging::Layout ShmStaging::layout_for(size_t members, size_t self, size_t chunk
 ShmStaging::ShmStaging(std::byte* base, const ShmPeers& peers, size_t chunk_bytes)
     : Staging(layout_for(peers.doorbells.size(), peers.self, chunk_bytes)),
       slots_(base, slot_bytes(layout()), peers) {}
+
+size_t ShmStaging::overlapping_piece(size_t total) const {
+  const size_t most = layout().shared_bytes;
+  return std::min(most, std::max(most / 8, lane_bytes_for(total, 16)));
+}
 
 Pollable& ShmStaging::exchange(const StepSizes& /*sizes*/) {
   slots_.publish();

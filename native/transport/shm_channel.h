@@ -81,6 +81,7 @@ class ShmStaging : public Staging {
   const std::byte* shared_by(size_t member) const override {
     return slots_.incoming(member) + kFirstLane;
   }
+  size_t overlapping_piece(size_t total) const override;
   // A reply overwrites the lane that it answers. Each cache line then crosses between the cores
   // once each way, instead of twice, as it would in two lanes that are each written and read.
   std::byte* reply_to(size_t member) override {

@@ -1,4 +1,4 @@
-"""An idle job, and a tensor whose size does not fit 32 bits."""
+"""An idle job, many ranks, and a tensor whose size does not fit 32 bits."""
 
 import os
 import time
@@ -47,6 +47,23 @@ def test_an_idle_job_does_nothing(launch, via):
         assert threads > 0
         assert wake_ups_a_second < 10
         assert ticks_a_second / os.sysconf("SC_CLK_TCK") <= 0.01
+
+
+def test_32_ranks_on_one_host(launch):
+    size, length = 32, 100_003
+
+    def program(rank):
+        hvdlib.init()
+        ramp = np.arange(length)
+        total = size * ramp + sum(range(size))
+        assert (hvdlib.allreduce(ramp[:3] + rank, op=hvdlib.Sum) == total[:3]).all()
+        assert (hvdlib.allreduce(ramp + rank, op=hvdlib.Sum) == total).all()
+        assert (hvdlib.broadcast(ramp + rank, size - 1) == ramp + size - 1).all()
+        assert hvdlib.allgather(np.array([rank])).tolist() == list(range(size))
+        return hvdlib.alltoall(np.arange(size) + size * rank).tolist()
+
+    sent = np.arange(size * size).reshape(size, size)
+    assert launch(program, size, "plain").succeed() == sent.T.tolist()
 
 
 @pytest.mark.skipif(

@@ -21,6 +21,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
+from hvdtest._spawn import _OPEN_MPI_DEFAULTS
 from lifecycle.inside_rank import PATIENCE
 
 SUITES = Path(__file__).parents[1]
@@ -28,12 +29,6 @@ SUITES = Path(__file__).parents[1]
 EACH_BACKEND = ["plain", "plain-tcp", "mpirun-mpi"]
 MPI_LAUNCHERS = ["mpirun-shm", "mpirun-mpi"]
 EACH_LAUNCHER = ["hvdrun", *MPI_LAUNCHERS]
-
-_OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
 
 
 def tool(name):
@@ -46,7 +41,7 @@ def clean_environment(**settings):
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("HVDLIB_", "HOROVOD_"))}
     path = os.pathsep.join(filter(None, [str(SUITES), os.environ.get("PYTHONPATH")]))
     given = {f"HVDLIB_{k.upper()}" if k.islower() else k: str(v) for k, v in settings.items()}
-    return _OPEN_MPI | kept | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"} | given
+    return _OPEN_MPI_DEFAULTS | kept | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"} | given
 
 
 class _Pickler(cloudpickle.Pickler):
