@@ -7,7 +7,7 @@ import math
 import select
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,14 @@ def watch_links(
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
             limit = 0 if may_fill else min(math.ceil(seconds * 1000), 2**31 - 1)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+
+
+def _tune_for_bursts(link: socket.socket) -> None:
+    """BBR, where it is the default, would spread each step's burst out with timers."""
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with suppress(OSError):  # The system may allow no other.
+        if link.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
 
 
 def hung_up(links: Mapping[int, socket.socket]) -> list[int]:
@@ -84,7 +92,7 @@ class TcpNetwork:
                 mesh.connect(remote, listener)
                 for link in mesh.links.values():
                     if link.family != socket.AF_UNIX:
-                        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        _tune_for_bursts(link)
                 watch_links(mesh.links, self.link_timeout, may_fill=True)
                 descriptors.append(mesh.descriptors())
         # Until here no rank can leave in good order, so one that has gone was needed.

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 
 from hvdlib import Sum
-from lifecycle.whole_jobs import _OPEN_MPI
+from hvdtest._spawn import _OPEN_MPI_DEFAULTS
 from model.programs import programs
 from model.sequential import check
 from model.steps import Call, Job, Raised, Submit
@@ -48,7 +48,7 @@ class Workers:
         launcher = Path(sys.executable).with_name("mpirun" if self.backend == "mpi" else "hvdrun")
         command = [launcher, "-np", str(RANKS), sys.executable, "-m", "model.interpreter", address]
         env = os.environ | {
-            **_OPEN_MPI,
+            **_OPEN_MPI_DEFAULTS,
             "PYTHONPATH": str(Path(__file__).parents[1]),
             "HVDLIB_BACKEND": self.backend,
             "HVDLIB_DEADLOCK_TIME_SECONDS": str(PATIENCE / 4),
