@@ -27,6 +27,9 @@ class ArrayLibrary(Protocol[T]):
     def write_back(self, tensor: T, staged: T) -> None:
         """Called after an in-place operation has written to `staged`."""
 
+    def complete(self, result: object) -> None:
+        """Waits for a GPU result that the current stream makes, so that any stream may read it."""
+
     def empty(self, like: T, shape: Sequence[int]) -> tuple[T, object]:
         """A new tensor of `like`'s dtype, and its native form."""
 
@@ -68,6 +71,10 @@ class NumpyArrays:
             np.copyto(tensor, staged)
         else:
             _cupy_arrays.write_back(tensor, staged)
+
+    def complete(self, result: object) -> None:
+        if _cupy_arrays.is_cupy(result):
+            _cupy_arrays.complete(result)
 
     def empty(self, like: Array, shape: Sequence[int]) -> tuple[Array, object]:
         if not isinstance(like, np.ndarray):

@@ -310,7 +310,10 @@ class Collectives(Caller[T]):
             note_rejection(process_set, name)
             raise
         results = self._call(kind, [tensor for tensor, _ in packed], how, name, process_set)
-        return [
+        unpacked = [
             compression.decompress(result, context)
             for result, (_, context) in zip(results, packed, strict=True)
         ]
+        for result in unpacked:
+            self._arrays.complete(result)
+        return unpacked

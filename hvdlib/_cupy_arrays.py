@@ -24,11 +24,14 @@ def stage(array: Any, in_place: bool) -> tuple[Any, object]:
 
 
 def write_back(array: Any, staged: Any) -> None:
-    cupy = sys.modules["cupy"]
     with array.device:
-        cupy.copyto(array, staged)
-        # Results are complete on every stream, and `staged` may go back to another stream's pool.
-        cupy.cuda.get_current_stream().synchronize()
+        sys.modules["cupy"].copyto(array, staged)
+    complete(array)  # also because `staged` may go back to another stream's pool
+
+
+def complete(array: Any) -> None:
+    with array.device:
+        sys.modules["cupy"].cuda.get_current_stream().synchronize()
 
 
 def empty(like: Any, shape: Sequence[int]) -> tuple[Any, object]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from hvdlib._calls import Average, Sum, note_rejection
 from hvdlib._handles import synchronize
 from hvdlib._process_set import ProcessSet, global_process_set, usable
+from hvdlib.torch import _streams
 from hvdlib.torch._collectives import grouped_allgather_async
 
 
@@ -35,9 +36,11 @@ def sparse_allreduce_async(
         if op == Average:
             exact = values.is_floating_point() or values.is_complex()
             values.div_(members, rounding_mode=None if exact else "trunc")
-        return torch.sparse_coo_tensor(
+        result = torch.sparse_coo_tensor(
             indices.t().contiguous(), values, shape, device=values.device, check_invariants=False
         )
+        _streams.complete(result)
+        return result
 
     return wait
 

@@ -10,6 +10,12 @@ def current(tensor: Tensor) -> torch.cuda.Stream:
     return torch.cuda.current_stream(tensor.device)
 
 
+def complete(result: Tensor) -> None:
+    """Waits for a GPU result that the current stream makes, so that any stream may read it."""
+    if result.is_cuda:
+        current(result).synchronize()
+
+
 def follow(producer: torch.cuda.Stream, tensor: Tensor) -> None:
     """Lets the current stream use a tensor that `producer` is still computing."""
     stream = current(tensor)

@@ -52,11 +52,13 @@ class TorchTensors:
         if copied and staged.shape == tensor.shape:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.detach().copy_(staged)
-            if tensor.is_cuda:
-                # Results are complete on every stream, and `staged` may belong to another one.
-                _streams.current(tensor).synchronize()
+            _streams.complete(tensor)  # also because `staged` may belong to another stream
         elif not tensor.is_inference():
             increment_version(tensor)
+
+    def complete(self, result: object) -> None:
+        if isinstance(result, Tensor):
+            _streams.complete(result)
 
     def empty(self, like: Tensor, shape: Sequence[int]) -> tuple[Tensor, object]:
         tensor = torch.empty(shape, dtype=like.dtype, device=like.device)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -86,6 +87,16 @@ def route(function, *arguments, **options):
 def held(stream):
     """Work that is queued on the CuPy stream within the block starts only after it."""
     return held_by_handle(stream.ptr) if is_simulated() else _held_by_a_host_function(stream)
+
+
+def late_compression(handle, copy):
+    """A compressor whose result is made only once the stream is synchronized. Simulation only."""
+
+    def decompress(tensor, _):
+        driver().simHoldUntilSynchronized(ctypes.c_void_p(handle))
+        return copy(tensor)
+
+    return SimpleNamespace(compress=lambda tensor: (tensor, None), decompress=decompress)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hvdlib as hvd
-from gpu.rank import fetched, held, start
+from gpu.rank import fetched, held, late_compression, start
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -34,6 +34,20 @@ def test_an_input_is_read_only_after_the_callers_stream_has_made_it(on_gpus, bac
         assert [fetched(hvd.synchronize(h)).tolist() for h in handles] == [[6] * 5, [1, 2, 3]]
 
     on_gpus(program, 3, backend=backend).succeed()
+
+
+def test_a_decompressed_result_is_complete_on_every_stream(simulated):
+    def program(rank):
+        cupy = start()
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            own = cupy.asarray(np.full(2, rank + 1.0))
+            late = late_compression(stream.ptr, cupy.ndarray.copy)
+            assert fetched(hvd.allreduce(own, compression=late)).tolist() == [1.5, 1.5]
+            assert fetched(hvd.reducescatter(own, compression=late)).tolist() == [1.5]
+            results = hvd.grouped_allreduce([own, own[:1]], compression=late)
+            assert [fetched(result).tolist() for result in results] == [[1.5, 1.5], [1.5]]
+
+    simulated(program, 2).succeed()
 
 
 @BOTH_ROUTES

@@ -7,7 +7,7 @@ import pytest
 
 import hvdlib
 from gpu import toolchain
-from gpu.rank import held_by_handle, is_simulated
+from gpu.rank import held_by_handle, is_simulated, late_compression
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -77,6 +77,10 @@ def test_collectives_and_their_gradients(on_gpus):
                     hvd.allreduce(torch.ones(1), process_set=alone[rank])
                 assert not hvd.poll(handle)
             check(hvd.synchronize(handle), [5, 6, 7, 8])
+            with torch.cuda.stream(stream):
+                compression = late_compression(stream.cuda_stream, torch.clone)
+                decompressed = hvd.allreduce(own, compression=compression)
+            check(decompressed, [5, 6, 7, 8])
 
     on_gpus(program).succeed(120)
 

@@ -16,6 +16,7 @@
 #include <mutex>
 #include <set>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "simulator.h"
@@ -32,6 +33,7 @@ struct CUstream_st {
   long queued = 0;
   long done = 0;
   bool held = false;
+  bool held_until_awaited = false;
   bool capturing = false;
   bool destroyed = false;
   std::condition_variable wakeup;
@@ -302,6 +304,10 @@ CUresult cuStreamDestroy(CUstream stream) {
 CUresult cuStreamSynchronize(CUstream stream) {
   Lock lock(state.mutex);
   stream = checked(stream);
+  if (std::exchange(stream->held_until_awaited, false)) {
+    stream->held = false;
+    stream->wakeup.notify_one();
+  }
   state.progress.wait(lock, [&, end = stream->queued] { return stream->done >= end; });
   return CUDA_SUCCESS;
 }
@@ -432,6 +438,11 @@ void simHold(CUstream stream, int held) {
   const Lock lock(state.mutex);
   stream->held = held != 0;
   stream->wakeup.notify_one();
+}
+
+void simHoldUntilSynchronized(CUstream stream) {
+  const Lock lock(state.mutex);
+  stream->held = stream->held_until_awaited = true;
 }
 
 void simCapture(CUstream stream, int capturing) {
