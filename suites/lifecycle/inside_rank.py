@@ -20,6 +20,9 @@ def main():
     variables = ("HVDLIB_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
     rank = next((int(os.environ[name]) for name in variables if name in os.environ), 0)
     post(f"pid {rank}", os.getpid())
+    # A test's helpers arrive by the name that pytest gave their module, `suites.*`. The checkout
+    # comes last, so that its source does not hide an installed hvdlib.
+    sys.path.append(str(Path(__file__).parents[2]))
     program = pickle.loads(Path("program").read_bytes())
     post(f"result {rank}", program(rank))
 
