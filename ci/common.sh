@@ -3,6 +3,9 @@ set -euo pipefail
 CDPATH='' cd -P -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 venv=$PWD/.venv
 export PATH=$venv/bin:$PATH
+# Container images often set this. Each of the suites' thousands of processes would then compile
+# the library, the harness and its tests again.
+unset PYTHONDONTWRITEBYTECODE
 
 step() { printf '\n== %s\n' "$*"; }
 
