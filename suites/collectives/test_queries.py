@@ -1,5 +1,6 @@
 """A rank's place in the job."""
 
+import os
 import subprocess
 import sys
 
@@ -75,5 +76,7 @@ def test_without_a_launcher_the_job_is_one_rank_and_needs_no_mpi():
         "print(hvdlib.rank(), hvdlib.size(), hvdlib.mpi_enabled(), "
         "hvdlib.allreduce([3.0], postscale_factor=2))"
     )
-    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
+    # In a lone process, Open MPI 4's MPI_Init sets a launcher's variables, unseen by `os.environ`.
+    command = [sys.executable, "-c", script]
+    output = subprocess.check_output(command, env=os.environ, text=True, timeout=60)
     assert output == "0 1 False [6.]\n"

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 
 from hvdlib import Sum
-from hvdtest._spawn import _OPEN_MPI_DEFAULTS
+from hvdtest._spawn import _OPEN_MPI_DEFAULTS, find_launcher
 from model.programs import programs
 from model.sequential import check
 from model.steps import Call, Job, Raised, Submit
@@ -45,8 +45,8 @@ class Workers:
         listener.listen(RANKS)
         listener.settimeout(3 * PATIENCE)  # so that init's own limit, which says why, comes first
 
-        launcher = Path(sys.executable).with_name("mpirun" if self.backend == "mpi" else "hvdrun")
-        command = [launcher, "-np", str(RANKS), sys.executable, "-m", "model.interpreter", address]
+        launcher = find_launcher("mpirun" if self.backend == "mpi" else "hvdrun")
+        command = [*launcher, "-np", str(RANKS), sys.executable, "-m", "model.interpreter", address]
         env = os.environ | {
             **_OPEN_MPI_DEFAULTS,
             "PYTHONPATH": str(Path(__file__).parents[1]),

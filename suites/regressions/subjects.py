@@ -16,8 +16,8 @@ from lifecycle.inside_rank import PATIENCE, fetch, post
 from lifecycle.whole_jobs import Job
 from regressions.reproduction import RIGHT, outcome_of, verdict_of
 
-# Open MPI's ranks would otherwise open TCP ports too.
-_SHARED_MEMORY = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"}
+# Open MPI's ranks would otherwise open TCP ports too. Versions 4 and 5 both know the name vader.
+_SHARED_MEMORY = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
 
 
 @dataclass(frozen=True)
