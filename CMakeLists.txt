@@ -23,6 +23,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 reports an impossible overlap in `"text" + std::string`.
   add_compile_options(-Wno-restrict)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_UNITY_BUILD)
+  # GCC takes a source that is included for a header, whose types should not be private.
+  add_compile_options(-Wno-subobject-linkage)
+endif()
 if(HVDLIB_WERROR)
   add_compile_options(-Werror)
 endif()
@@ -35,24 +39,37 @@ endif()
 find_package(Threads REQUIRED)
 add_subdirectory(native/kernels)
 
-file(GLOB engine_sources CONFIGURE_DEPENDS
-  native/transport/*.cc native/algorithms/*.cc native/backends/*.cc native/engine/*.cc)
-add_library(hvd_engine STATIC ${engine_sources})
+# In a unity build each folder is one translation unit, so its files' private names must differ.
+function(hvd_add_folder target folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/${folder}/*.cc)
+  target_sources(${target} PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+endfunction()
+
+add_library(hvd_engine STATIC)
+foreach(layer transport algorithms backends engine)
+  hvd_add_folder(hvd_engine ${layer})
+endforeach()
 target_link_libraries(hvd_engine PUBLIC hvd_kernels Threads::Threads ${CMAKE_DL_LIBS})
 
 if(HVDLIB_PYTHON)
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
-  file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS native/bindings/*.cc)
-  pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+  pybind11_add_module(_native NO_EXTRAS)
+  hvd_add_folder(_native bindings)
+  # Or pybind11 is compiled again for each file, which takes longer than the whole engine.
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON)
   target_link_libraries(_native PRIVATE hvd_engine)
   install(TARGETS _native LIBRARY DESTINATION hvdlib)
 endif()
 
 if(HVDLIB_TESTS)
   enable_testing()
-  file(GLOB test_sources CONFIGURE_DEPENDS native/tests/*.cc)
-  add_executable(hvd_tests ${test_sources})
+  add_executable(hvd_tests)
+  hvd_add_folder(hvd_tests tests)
+  # Its using-directives would reach the files after it.
+  set_source_files_properties(native/tests/kernels_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(hvd_tests PRIVATE hvd_engine)
   add_test(NAME native COMMAND hvd_tests)
   set_tests_properties(native PROPERTIES TIMEOUT 600)

@@ -5,7 +5,7 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kBlock = 512;  // elements widened at a time
+constexpr size_t kWidened = 512;  // elements widened at a time
 
 bool sums(ReduceOp op) { return op == ReduceOp::kSum || op == ReduceOp::kAverage; }
 bool is_float(DType dtype) { return is_real_float(dtype) || is_complex(dtype); }
@@ -39,10 +39,10 @@ void PartialSums::begin(std::span<const std::byte* const> inputs, std::byte* par
     kernels_->reduce(first, inputs, partial, nullptr, count);
     return;
   }
-  for (size_t done = 0; done < count; done += kBlock) {
-    const size_t length = std::min(kBlock, count - done);
-    std::array<double, kBlock> sum{};
-    std::array<double, kBlock> input;
+  for (size_t done = 0; done < count; done += kWidened) {
+    const size_t length = std::min(kWidened, count - done);
+    std::array<double, kWidened> sum{};
+    std::array<double, kWidened> input;
     for (const std::byte* const source : inputs) {
       kernels_->widen(whole_.dtype, source + (2 * done), input.data(), length);
       for (size_t i = 0; i < length; ++i) sum[i] += whole_.prescale * input[i];
@@ -65,9 +65,9 @@ void PartialSums::finish(std::byte* total, size_t bytes) const {
     last.prescale = 1.0;
     kernels_->reduce(last, std::array<const std::byte*, 1>{total}, total, nullptr, count);
   }
-  for (size_t done = 0; growth() != 1 && done < count; done += kBlock) {
-    const size_t length = std::min(kBlock, count - done);
-    std::array<double, kBlock> block;
+  for (size_t done = 0; growth() != 1 && done < count; done += kWidened) {
+    const size_t length = std::min(kWidened, count - done);
+    std::array<double, kWidened> block;
     kernels_->widen(DType::kFloat32, total + (4 * done), block.data(), length);
     kernels_->narrow(whole_.dtype, block.data(), total + (2 * done), length);
   }

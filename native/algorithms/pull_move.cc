@@ -12,7 +12,7 @@ namespace {
 // Between pieces the engine can notice an abort.
 constexpr size_t kPieceBytes = size_t{16} << 20;
 
-struct Advert {
+struct MoveAdvert {
   PeerMemory::Permit permit;
   uintptr_t address;
 };
@@ -34,8 +34,8 @@ Task pull_move(Staging& staging, PeerMemory& memory, const Kernels& kernels, con
   const auto [members, self, lane_bytes, shared_bytes] = staging.layout();
   const StepSizes unused_by_shm;
   for (size_t member = 0; member < members; ++member) {
-    const Advert advert{.permit = memory.permit(),
-                        .address = reinterpret_cast<uintptr_t>(input_for(job, member))};
+    const MoveAdvert advert{.permit = memory.permit(),
+                            .address = reinterpret_cast<uintptr_t>(input_for(job, member))};
     copy_bytes(staging.to(member), &advert, sizeof advert);
   }
   co_await staging.exchange(unused_by_shm);
@@ -45,7 +45,7 @@ Task pull_move(Staging& staging, PeerMemory& memory, const Kernels& kernels, con
   for (size_t distance = 1; distance <= members; ++distance) {
     const size_t member = (self + distance) % members;
     const Range part = part_from(job, member);
-    Advert advert{};
+    MoveAdvert advert{};
     copy_bytes(&advert, staging.from(member), sizeof advert);
     for (size_t at = 0; at < part.size() && read == PeerMemory::Read::kDone; at += kPieceBytes) {
       const size_t bytes = std::min(kPieceBytes, part.size() - at);

@@ -17,7 +17,7 @@ struct Test {
 };
 
 constexpr int kFailuresShown = 20;
-std::atomic<int> failures{0};  // of the running test
+std::atomic<int> failed_checks{0};  // of the running test
 
 std::vector<Test>& tests() {
   static std::vector<Test> all;
@@ -28,15 +28,15 @@ bool passes(const Test& test) {
   // The name comes first so that a crash or a hang shows whose it is.
   std::printf("%s ... ", test.name);
   std::fflush(stdout);
-  failures = 0;
+  failed_checks = 0;
   try {
     test.body();
   } catch (const std::exception& error) {
     std::printf("\n  uncaught exception: %s", error.what());
-    ++failures;
+    ++failed_checks;
   }
-  std::puts(failures == 0 ? "ok" : "\nFAILED");
-  return failures == 0;
+  std::puts(failed_checks == 0 ? "ok" : "\nFAILED");
+  return failed_checks == 0;
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ bool add(const char* name, void (*body)()) noexcept {
 }
 
 bool check(bool holds, std::string_view what, const char* file, int line) {
-  if (!holds && failures++ < kFailuresShown) {
+  if (!holds && failed_checks++ < kFailuresShown) {
     std::printf("\n  %s:%d: %.*s", file, line, static_cast<int>(what.size()), what.data());
     std::fflush(stdout);
   }

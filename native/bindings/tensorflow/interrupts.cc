@@ -9,11 +9,11 @@ namespace hvd::tf {
 namespace {
 
 std::atomic<void (*)(int)> pythons_handler{nullptr};
-std::atomic<uint64_t> count{0};
+std::atomic<uint64_t> received{0};
 
 void on_interrupt(int number) {
   pythons_handler.load()(number);
-  count.fetch_add(1);
+  received.fetch_add(1);
 }
 
 }  // namespace
@@ -31,7 +31,7 @@ void watch_interrupts() {
   sigaction(SIGINT, &action, nullptr);
 }
 
-uint64_t interrupts() { return count.load(); }
+uint64_t interrupts() { return received.load(); }
 
 bool holds_up_keyboard_interrupt() {
   const py::gil_scoped_acquire gil;
