@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,15 @@ import hvdlib
 
 # Others are "tcp", and "two-level", where rank 1 has one host and the other ranks share a second.
 BACKENDS = os.environ.get("TEST_BACKENDS", "shm,mpi").split(",")
+
+# For the processes that tests start. OpenBLAS's idle threads spin for as long as its import takes.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Importing a framework and tracing make millions of objects, and little garbage.
+gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(params=BACKENDS)

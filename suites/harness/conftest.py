@@ -9,13 +9,14 @@ import sys
 import time
 import xml.etree.ElementTree as ET
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
 
 PATIENCE = 100
 # Every rank loads these anew, so they are on only where a test names them.
-SLOW_PLUGINS = ("xdist", "hypothesispytest")
+OTHER_PLUGINS = {plugin.name for plugin in entry_points(group="pytest11")} - {"hvdtest"}
 OUTCOMES = {"failure": "failed", "error": "error", "skipped": "skipped"}
 
 
@@ -83,7 +84,7 @@ class Project:
     def command(self, *args, np=None, python=("-m", "pytest"), plugins=()):
         self.junit.unlink(missing_ok=True)
         report = [f"--junitxml={self.junit}", "-ojunit_logging=all", "--color=no"]
-        report += [f"-pno:{name}" for name in SLOW_PLUGINS if name not in plugins]
+        report += [f"-pno:{name}" for name in sorted(OTHER_PLUGINS - set(plugins))]
         command = [sys.executable, *python, f"--basetemp={self.path / 'tmp'}", *report, *args]
         return [self.mpirun, "-np", str(np), *command] if np else command
 
