@@ -75,7 +75,12 @@ def _plot(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
     path, rows = writable(given.svg, "svg", [given.results]), _read(given.results).rows
     for key in ("run", "operation", "ranks", "dtype"):
-        rows = [row for row in rows if getattr(given, key) in (None, getattr(row, key))]
+        wanted = getattr(given, key)
+        present = dict.fromkeys(getattr(row, key) for row in rows)
+        if wanted is not None and wanted not in present:
+            others = ", ".join(map(repr, present)) or "none"
+            raise Refusal(f"{given.results} has no rows with {key} {wanted!r}; it has {others}")
+        rows = [row for row in rows if wanted in (None, getattr(row, key))]
     patterns = [pattern.lower() for pattern in given.rows]
     rows = [row for row in rows if any(fnmatchcase(row.contender.lower(), p) for p in patterns)]
     for section in sections(rows):

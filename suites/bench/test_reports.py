@@ -106,6 +106,11 @@ def test_a_damaged_file_is_explained(edited, change, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_a_plot_of_rows_that_the_file_lacks_says_which_it_has(edited, tmp_path, capsys):
+    assert hvdbench("plot", edited(lambda _: None), tmp_path / "plot.svg", "--ranks", "7") == 2
+    assert "no rows with ranks 7; it has 2" in capsys.readouterr().err
+
+
 def test_no_output_replaces_its_input(edited, capsys):
     before = (source := edited(lambda _: None)).read_text()
     assert hvdbench("report", source, "--html", source) == 2
