@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from hvdlib._bootstrap import frames
@@ -117,6 +118,9 @@ class _Agent:
                     self._ranks.guardian.kill_job()
                 elif message["kind"] == "close":
                     self._unwanted.add(tuple(message["stream"]))
+            self._ranks.guardian.kill_job()
+            if self._under_mpirun:
+                _dismiss_daemon()
         finally:
             self._ranks.guardian.kill_job()
             os._exit(0)
@@ -130,6 +134,13 @@ class _Agent:
     def _write(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # The reading side finds the launcher gone, too.
             write_all(self._writer, data)
+
+
+def _dismiss_daemon() -> None:
+    """Open MPI 4's, which started this agent and would wait many minutes for a silent mpirun."""
+    parent = os.getppid()
+    if Path(f"/proc/{parent}/comm").read_bytes() == b"orted\n":
+        os.kill(parent, signal.SIGTERM)
 
 
 def _call_back(invitation: str) -> int:
