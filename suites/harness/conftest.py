@@ -102,9 +102,11 @@ class Project:
         result = self.pytester.run(*command, timeout=PATIENCE, stdin=subprocess.DEVNULL)
         return Run(result.ret, f"{result.stdout}\n{result.stderr}", read_junit(self.junit))
 
-    def start(self, command, **options):
+    def start(self, command, env=os.environ, **options):
+        """An `env` leaves out the identity that Open MPI 4 gives a lone process."""
         process = subprocess.Popen(
             command,
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
