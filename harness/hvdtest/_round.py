@@ -185,12 +185,14 @@ class Rounds:
             return
         excused = {rank for rank, result in self._arrived.items() if result.outcome == "excused"}
         if gone := self._arrived.keys() - excused:
-            self._refuse(list(self._waiting), f"{name_ranks(gone)} left without joining in")
+            culprits = _blame({rank: self._arrived[rank] for rank in gone})
+            self._refuse(list(self._waiting), f"{culprits} left without joining in")
             return
         purposes = fold({rank: gather.purpose for rank, gather in self._waiting.items()})
         if (ahead := purposes.pop("example", None)) and purposes:
             behind = [rank for ranks in purposes.values() for rank in ranks]
-            self._refuse(behind, f"{name_ranks(ahead)} left the example without joining in")
+            culprits = _blame({rank: self._waiting[rank].ending for rank in ahead})
+            self._refuse(behind, f"{culprits} left the example without joining in")
         elif len(purposes) > 1:
             self._refuse(list(self._waiting), "some ranks draw from hypothesis while others gather")
         elif len(self._waiting) + len(excused) == len(self.ranks):
@@ -249,6 +251,12 @@ class Rounds:
                 f"{name_ranks(self._stop.results)} stopped"
             )
         return Ending(results, Breakdown(kind, headline, evidence))
+
+
+def _blame(gone: dict[int, m.Arrived | None]) -> str:
+    """Not ranks that only followed a peer: whether they have left yet is a matter of timing."""
+    first = [rank for rank, result in gone.items() if result is None or result.outcome != "echo"]
+    return name_ranks(first or gone)
 
 
 def describe_deaths(deaths: dict[int, m.Died]) -> str:

@@ -65,6 +65,40 @@ def test_failures_are_folded_and_echoes_set_aside(project, np):
     assert "rank 0 left without joining in" in run["test_forgotten_gather"].message
 
 
+def test_a_rank_that_was_turned_away_is_not_blamed_for_leaving(project):
+    project.write(
+        """
+        import os
+        import pytest
+        from hvdtest import PeerStoppedError
+
+        @pytest.mark.ranks(3)
+        def test_late(world):
+            if world.rank == 2:
+                world.gather(None)
+            reasons = []
+            while world.rank == 1 and len(reasons) < 200:
+                with pytest.raises(PeerStoppedError) as refusal:
+                    world.gather(None)
+                if os.path.exists("reported"):
+                    reasons.append(str(refusal.value))
+            print(*set(reasons), sep="\\n")
+        """,
+        conftest="""
+        import pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport():
+            report = yield
+            if report.failed:
+                open("reported", "w").close()
+            return report
+        """,
+    )
+    reasons = {line for line in project.run()["test_late"].output.splitlines() if "left" in line}
+    assert reasons == {"waited for all ranks, but rank 0 left without joining in"}
+
+
 def test_skips_xfails_and_fixture_errors_on_some_ranks(project, np):
     project.write(
         """
