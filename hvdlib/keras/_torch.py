@@ -61,6 +61,7 @@ def sum_over_ranks(tensor: Tensor, process_set: ProcessSet, name: str) -> Tensor
 
 def run_collective(function: str, value: Any, **arguments: Any) -> Any:
     tensor = torch.as_tensor(native(value))
+    # Through the host, since another rank may have passed a number or an array.
     return getattr(collectives, function)(tensor.cpu(), **arguments).to(tensor.device)
 
 
@@ -93,8 +94,10 @@ def reduce(
         torch.zeros_like(value) if gradient is None else gradient.to_dense()
         for gradient, value in zip(gradients, values, strict=True)
     ]
-    packed = [options.compression.compress(gradient.cpu()) for gradient in dense]
-    present = torch.tensor([g is not None for g in gradients], dtype=torch.float64, device="cpu")
+    # A group lies on one device.
+    device = next((value.device for value in values if value.is_cuda), "cpu")
+    packed = [options.compression.compress(gradient.to(device)) for gradient in dense]
+    present = torch.tensor([g is not None for g in gradients], dtype=torch.float64, device=device)
     *results, present = collectives.grouped_allreduce(
         [*(tensor for tensor, _ in packed), present],
         op=options.op,

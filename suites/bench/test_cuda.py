@@ -1,4 +1,4 @@
-"""`--device cuda` on the simulated driver, NCCL and CuPy. Its peers cannot run on those."""
+"""`--device cuda` on the simulated driver, NCCL, CuPy and torch device."""
 
 import json
 import os
@@ -22,20 +22,26 @@ def hvdbench(tmp_path):
         "HVDLIB_NCCL_LIBRARY": str(libraries[1]),
     }
 
-    def run(flags):
+    def run(flags, **variables):
         command = [sys.executable, "-m", "hvdbench", "--device", "cuda", *flags.split()]
-        how = {"cwd": tmp_path, "env": environment, "timeout": 120}
+        how = {"cwd": tmp_path, "env": environment | variables, "timeout": 120}
         return subprocess.run(command, stderr=subprocess.PIPE, text=True, **how)
 
     return run
 
 
-def test_every_collective_on_cupy_arrays(hvdbench, tmp_path):
-    flags = "-np 2 --collectives all --sizes 40k --arrays cupy --peers cupyx --repeats 1"
-    assert hvdbench(f"{flags} --json results.json").returncode == 0
+@pytest.mark.parametrize(
+    ("arrays", "peer", "name"), [("cupy", "cupyx", "cupyx NCCL"), ("torch", "nccl", "torch NCCL")]
+)
+def test_every_collective_beside_a_peer(hvdbench, tmp_path, arrays, peer, name):
+    variables = {}
+    if arrays == "torch":
+        variables["SIMULATED_TORCH_DEVICE"] = str(toolchain.simulated_torch_device())
+    flags = f"-np 2 --collectives all --sizes 40k --arrays {arrays} --peers {peer} --repeats 1"
+    assert hvdbench(f"{flags} --json results.json", **variables).returncode == 0
     report = json.loads((tmp_path / "results.json").read_text())
     rows = [(row["device"], row["contender"], row["status"]) for row in report["rows"]]
-    assert rows == [("cuda", "hvdlib nccl, cupy", "ok"), ("cuda", "cupyx NCCL", "missing")] * 5
+    assert rows == [("cuda", f"hvdlib nccl, {arrays}", "ok"), ("cuda", name, "ok")] * 5
     assert report["machine"]["GPUs"]
 
 

@@ -89,11 +89,15 @@ def held(stream):
     return held_by_handle(stream.ptr) if is_simulated() else _held_by_a_host_function(stream)
 
 
+def hold_until_synchronized(handle):
+    driver().simHoldUntilSynchronized(ctypes.c_void_p(handle))
+
+
 def late_compression(handle, copy):
     """A compressor whose result is made only once the stream is synchronized. Simulation only."""
 
     def decompress(tensor, _):
-        driver().simHoldUntilSynchronized(ctypes.c_void_p(handle))
+        hold_until_synchronized(handle)
         return copy(tensor)
 
     return SimpleNamespace(compress=lambda tensor: (tensor, None), decompress=decompress)

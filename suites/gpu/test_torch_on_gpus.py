@@ -1,13 +1,16 @@
 """torch's CUDA tensors, and training on them, against one process on the CPU."""
 
 import copy
+import sys
 from importlib.util import find_spec
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import hvdlib
 from gpu import toolchain
-from gpu.rank import held_by_handle, is_simulated, late_compression
+from gpu.rank import held_by_handle, hold_until_synchronized, is_simulated, late_compression, route
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -17,17 +20,15 @@ def on_gpus(request, launch):
     if find_spec("torch") is None:
         pytest.skip("torch is not installed")
     if request.param == "simulated":
-        device = toolchain.simulated_torch_device()
         start = request.getfixturevalue("simulated")
-        return lambda program: start(program, 2, "plain", SIMULATED_TORCH_DEVICE=device)
+        device = {"SIMULATED_TORCH_DEVICE": toolchain.simulated_torch_device()}
+        return lambda program, **settings: start(program, 2, "plain", **device, **settings)
     if not hvdlib.cuda_built():
         pytest.skip("no CUDA driver is installed")
-    return lambda program: launch(program, 2, "plain")
+    return lambda program, **settings: launch(program, 2, "plain", **settings)
 
 
 def start():
-    if is_simulated():
-        import simulated_torch  # noqa: F401
     import torch
 
     import hvdlib.torch as hvd
@@ -140,3 +141,96 @@ def test_training_equals_one_process_on_the_joined_batch(on_gpus):
         assert hvd.diverged_parameters(model.state_dict()) == []
 
     on_gpus(program).succeed(120)
+
+
+def test_sparse_tensors_and_gradients(on_gpus):
+    def program(rank):
+        torch, hvd = start()
+        everyone = torch.tensor([[[0.0, 2], [4, 0]], [[0, 6], [0, 0]]])
+        own = everyone[rank].cuda().to_sparse()
+        result = hvd.sparse_allreduce_async(own, None, hvd.Average)()
+        assert result.is_cuda
+        assert result.cpu().to_dense().tolist() == everyone.mean(0).tolist()
+
+        if is_simulated():
+            stream, assemble = torch.cuda.Stream(), torch.sparse_coo_tensor
+
+            def assemble_late(indices, values, *arguments, **options):
+                hold_until_synchronized(stream.cuda_stream)
+                return assemble(indices, values.clone(), *arguments, **options)
+
+            wait = hvd.sparse_allreduce_async(own, None, hvd.Sum)
+            with torch.cuda.stream(stream), mock.patch("torch.sparse_coo_tensor", assemble_late):
+                result = wait()
+            assert result.cpu().to_dense().tolist() == everyone.sum(0).tolist()
+
+        # Rank 1 has no gradient for the table at first.
+        rows = [[[1, 1, 3], []], [[0], [3, 4]]]
+        for sparse_as_dense in (False, True):
+            torch.manual_seed(0)
+            reference = torch.nn.Embedding(5, 2, sparse=True)
+            table = copy.deepcopy(reference).cuda()
+            plain = torch.optim.SGD(reference.parameters(), lr=0.5)
+            optimizer = hvd.DistributedOptimizer(
+                torch.optim.SGD(table.parameters(), lr=0.5, foreach=False),
+                op=hvd.Sum,
+                sparse_as_dense=sparse_as_dense,
+            )
+            for step in rows:
+                optimizer.zero_grad()
+                if step[rank]:
+                    table(torch.tensor(step[rank]).cuda()).sin().sum().backward()
+                optimizer.step()
+                plain.zero_grad()
+                reference(torch.tensor(step[0] + step[1])).sin().sum().backward()
+                plain.step()
+                assert table.weight.grad.is_sparse
+                assert table.weight.grad.is_cuda
+                torch.testing.assert_close(table.weight.cpu(), reference.weight)
+
+    on_gpus(program).succeed(120)
+
+
+@pytest.mark.skipif(find_spec("keras") is None, reason="keras is not installed")
+def test_keras_fits_as_one_process_does_on_the_joined_batch(on_gpus):
+    def program(rank):
+        sys.modules["tensorflow"] = None  # which Keras would import for nothing
+        import keras
+
+        import hvdlib.keras as hvd
+
+        hvd.init()
+        assert hvd.pin_device(allow_sharing=True) is not None
+
+        def fit(norm, wrap, seed, x, y, callbacks=()):
+            dense = keras.layers.Dense(2, kernel_initializer="zeros")
+            model = keras.Sequential([keras.Input([3]), norm(), dense])
+            dense.kernel.assign(np.random.default_rng(seed).normal(size=(3, 2)))
+            model.compile(wrap(keras.optimizers.SGD(0.1, momentum=0.9)), "mse")
+            options = {"batch_size": len(x) // 3, "shuffle": False, "verbose": 0}
+            return model, model.fit(x, y, callbacks=list(callbacks), **options).history["loss"]
+
+        x, y = (np.random.default_rng(n).normal(size=(24, n)).astype("float32") for n in (3, 2))
+        with keras.device("cpu"):
+            reference, expected = fit(keras.layers.BatchNormalization, lambda o: o, 0, x, y)
+            weights = reference.get_weights()
+        callbacks = [
+            hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+            hvd.callbacks.MetricAverageCallback(),
+        ]
+        share = x[rank::2], y[rank::2]
+        model, loss = fit(
+            hvd.SyncBatchNormalization, hvd.DistributedOptimizer, rank, *share, callbacks
+        )
+        assert all(variable.value.is_cuda for variable in model.weights)
+        np.testing.assert_allclose(loss, expected, rtol=1e-4)
+        for own, other in zip(model.get_weights(), weights, strict=True):
+            np.testing.assert_allclose(own, other, rtol=1e-4, atol=1e-5)
+
+        total = hvd.allreduce(keras.ops.convert_to_tensor([2.0]) if rank else [1.0], op=hvd.Sum)
+        assert (total.is_cuda, total.tolist()) == (rank == 1, [3])
+        if is_simulated():
+            gradients = [keras.ops.ones_like(v) for v in model.trainable_weights]
+            assert route(model.optimizer.apply, gradients) == {"ncclAllReduce"}
+
+    on_gpus(program, KERAS_BACKEND="torch").succeed(120)

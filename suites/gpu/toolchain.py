@@ -55,6 +55,8 @@ def simulated_libraries():
 
 
 def simulated_torch_device():
+    if find_spec("torch") is None:
+        pytest.skip("torch is not installed")
     torch = Path(find_spec("torch").origin).parent
     if (torch / "lib/libtorch_cuda.so").exists():
         pytest.skip("only a CPU build of torch can be given a simulated GPU")

@@ -358,6 +358,14 @@ ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, nc
   return add(__func__, {Kind::kRecv, nullptr, out, count, type, 0, peer}, comm, stream);
 }
 
+// For the stand-ins of other libraries, which lack the header.
+ncclResult_t simNcclInitRank(ncclComm_t* comm, int size, const ncclUniqueId* id, int rank) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.size = offsetof(ncclConfig_t, cgaClusterSize);
+  config.blocking = 0;
+  return ncclCommInitRankConfig(comm, size, *id, rank, &config);
+}
+
 // For the tests. Both make kernels wait before they move any data.
 void simNcclFail(int error) { injected_error = error; }
 void simNcclHold(int held) { kernels_held = held != 0; }

@@ -173,6 +173,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool) {
 
 at::Tensor copy_and_resize(const at::Tensor& from, const at::Tensor& to) {
   at::Tensor target = to;
+  if (to.is_sparse()) return target.copy_(from);
   if (to.sizes() != from.sizes()) {
     const at::Tensor room = at::empty(from.sizes(), to.options());
     target.unsafeGetTensorImpl()->set_storage_keep_dtype(room.storage());
@@ -187,6 +188,34 @@ void record_stream(at::Tensor& tensor, c10::Stream stream) {
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack, true);
+}
+
+void run_sparse_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  at::native::cpu_fallback(op, stack, true, c10::DispatchKey::SparseCPU);
+}
+
+// These only arrange a sparse tensor's two dense parts, so their CPU kernels serve any device.
+constexpr const char* kSparseStructure[] = {"_coalesced_",
+                                            "_indices",
+                                            "_nnz",
+                                            "_sparse_coo_tensor_with_dims",
+                                            "_sparse_coo_tensor_with_dims_and_tensors",
+                                            "_values",
+                                            "clone",
+                                            "copy_",
+                                            "copy_sparse_to_sparse_",
+                                            "dense_dim",
+                                            "empty.memory_format",
+                                            "empty_like",
+                                            "indices",
+                                            "is_coalesced",
+                                            "resize_as_sparse_",
+                                            "sparse_dim",
+                                            "values",
+                                            "zero_"};
+
+void run_as_sparse_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(c10::DispatchKey::SparseCPU, *stack);
 }
 
 }  // namespace
@@ -223,4 +252,15 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("copy_", copy);
   library.impl("_copy_from_and_resize", copy_and_resize);
   library.impl("record_stream", record_stream);
+}
+
+TORCH_LIBRARY_IMPL(_, SparseCUDA, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<run_sparse_on_host>());
+}
+
+TORCH_LIBRARY_IMPL(aten, SparseCUDA, library) {
+  for (const char* name : kSparseStructure) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_as_sparse_cpu>());
+  }
+  library.impl("_copy_from_and_resize", copy_and_resize);
 }

@@ -51,6 +51,10 @@ class ndarray:
         index = index if isinstance(index, tuple) else (index,)
         return ndarray(self._outline[(*index, ...)], self.device)
 
+    def reshape(self, *shape):
+        assert self.flags.c_contiguous
+        return ndarray(self._outline.reshape(*shape), self.device)
+
     @property
     def T(self):
         return ndarray(self._outline.T, self.device)

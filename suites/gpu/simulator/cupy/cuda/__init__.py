@@ -58,3 +58,6 @@ class Stream:
 
 def get_current_stream():
     return _streams[-1] if _streams else Stream(null=True)
+
+
+stream = SimpleNamespace(get_current_stream=get_current_stream)

@@ -1,12 +1,19 @@
-"""Import this instead of torch, for a torch whose "cuda" device is the simulated one."""
+"""Puts in its own place the real torch, whose "cuda" device is then the simulated one."""
 
 import ctypes
 import os
+import sys
 
 # First, because torch asks only once whether it was built with CUDA.
 ctypes.CDLL(os.environ["SIMULATED_TORCH_DEVICE"])
 
+del sys.modules["torch"]
+_path = sys.path[:]
+sys.path[:] = [entry for entry in _path if entry != os.path.dirname(__file__)]
 import torch  # noqa: E402
+
+sys.path[:] = _path
+import torch_nccl  # noqa: E402
 
 
 class Stream(torch.Stream):
@@ -32,5 +39,8 @@ torch.cuda.stream = lambda stream: stream
 torch.cuda.set_device = torch.accelerator.set_device_index
 torch.cuda.device_count = lambda: 8
 torch.cuda.is_available = lambda: True
+torch.cuda.get_device_capability = lambda device=None: (9, 0)
 torch._C._cuda_getDeviceCount = lambda: 8
 torch._C._cuda_getCurrentRawStream = lambda device: _current_stream(device).cuda_stream
+torch.cuda.synchronize = lambda: _current_stream().synchronize()
+torch.distributed.init_process_group = torch_nccl.init_process_group
