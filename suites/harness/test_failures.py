@@ -283,11 +283,13 @@ BREAKDOWNS = """
         MPI.COMM_WORLD.Barrier()
 
     def test_exit(world):
+        world.barrier()
         if world.rank == 2:
             os._exit(0)
         MPI.COMM_WORLD.Barrier()
 
     def test_abort(world):
+        world.barrier()
         if world.rank == 1:
             MPI.COMM_WORLD.Abort(7)
         MPI.COMM_WORLD.Barrier()
