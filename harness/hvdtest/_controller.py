@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import shlex
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -33,6 +34,10 @@ _LAUNCHED = "launched"
 
 Log = Callable[[pytest.TestReport], None]
 
+# All lanes share these. pytest's reporters and counts are for one thread at a time.
+REPORTING = threading.RLock()
+_serial = itertools.count()
+
 
 class Controller:
     def __init__(self, session: pytest.Session, launched: Crew | None = None) -> None:
@@ -48,7 +53,6 @@ class Controller:
         self._files: dict[Hashable, set[str]] = {}
         self._following: dict[str, Case] = {}
         self._last = session.items[-1].nodeid if session.items else None
-        self._serial = itertools.count()
         self.patience = max(self._settings.timeout, _LEAST_PATIENCE)
 
     def plan(self, cases: Sequence[Case]) -> None:
@@ -62,9 +66,12 @@ class Controller:
                     self._following[previous[key].nodeid] = case
                 previous[key] = case
 
+    def uses_launched_ranks(self, case: Case) -> bool:
+        return self._key(case) == _LAUNCHED
+
     def welcome(self, files: Iterable[str] | None) -> m.Welcome:
         return m.Welcome(
-            basetemp=str(self._basetemp() / f"group{next(self._serial)}"),
+            basetemp=str(self._basetemp() / f"group{next(_serial)}"),
             files=None if files is None else frozenset(files),
             launched_size=self._config.stash.get(LAUNCHED_SIZE, None),
             coverage=_coverage.describe(),
@@ -118,7 +125,7 @@ class Controller:
         # Fixtures belong to the ranks that set them up, so none survives a change of size.
         shares_fixtures = following is not None and following.spec.size == spec.size
         name = re.sub(r"\W", "_", case.nodeid.rpartition("::")[2])[:30]
-        folder = self._basetemp() / f"{name}-world{next(self._serial)}"
+        folder = self._basetemp() / f"{name}-world{next(_serial)}"
         order = m.Run(
             case, following.nodeid if following and shares_fixtures else None, str(folder)
         )
@@ -217,7 +224,8 @@ class Controller:
                     crew.interrupt(self._settings.grace)
                 elif problem := self._retire(key):
                     self.say(problem)
-                    self._session.testsfailed += 1
+                    with REPORTING:
+                        self._session.testsfailed += 1
                     if not self._session.shouldfail:
                         self._session.shouldfail = problem.partition("\n")[0]
         finally:
@@ -233,18 +241,14 @@ class Controller:
             message = warnings.WarningMessage(
                 category(warning.message), category, warning.filename, warning.lineno
             )
-            self._config.hook.pytest_warning_recorded.call_historic(
-                kwargs={
-                    "warning_message": message,
-                    "when": when,
-                    "nodeid": nodeid,
-                    "location": None,
-                }
-            )
+            details = {"warning_message": message, "when": when, "nodeid": nodeid, "location": None}
+            with REPORTING:
+                self._config.hook.pytest_warning_recorded.call_historic(kwargs=details)
 
     def say(self, text: str) -> None:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-            terminal.write(f"\n{text}\n", flush=True)
+            with REPORTING:
+                terminal.write(f"\n{text}\n", flush=True)
 
     def _replay_advice(self, case: Case) -> str:
         if case.spec.seed is None:

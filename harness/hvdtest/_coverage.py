@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from coverage import Coverage
 
 _OPTIONS = ("branch", "concurrency", "include", "omit", "relative_files", "source", "source_pkgs")
+_absorbing = threading.Lock()
 
 
 def current() -> Coverage | None:
@@ -81,8 +83,9 @@ def absorb(serialized: bytes | None) -> None:
     data = CoverageData(no_disk=True)
     data.loads(serialized)
     if data.measured_files():
-        _expect_gaps(meter)
-        meter.get_data().update(data)
+        with _absorbing:
+            _expect_gaps(meter)
+            meter.get_data().update(data)
 
 
 def _expect_gaps(meter: Coverage) -> None:

@@ -9,17 +9,22 @@ import copy
 import os
 import shlex
 from collections.abc import Generator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
 
 from hvdtest._case import Case
-from hvdtest._controller import Controller
+from hvdtest._controller import REPORTING, Controller
 from hvdtest._crew import Crew
 from hvdtest._group import StartError
+from hvdtest._lanes import run_in_lanes
 from hvdtest._round import QuitError
-from hvdtest._settings import LAUNCHED_SIZE
+from hvdtest._settings import LAUNCHED_SIZE, SETTINGS
+
+# These rely on tests running in the order of their collection.
+_ORDERING_OPTIONS = ("stepwise", "failedfirst", "newfirst")
 
 
 class Launched:
@@ -87,30 +92,34 @@ class Launched:
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         if (controller := self._controller) is None:
             return None
-        hook = session.config.hook
+        ordered = any(session.config.getoption(name, False) for name in _ORDERING_OPTIONS)
+        lanes = 1 if ordered else session.config.stash[SETTINGS].lanes
+        aside = [c for c in self._cases if lanes > 1 and not controller.uses_launched_ranks(c)]
+        in_turn = [c for c in self._cases if lanes == 1 or controller.uses_launched_ranks(c)]
+        run = partial(_run, session.config)
         with controller.closing():
             errors = session.testsfailed
             if errors and not session.config.option.continue_on_collection_errors:
                 raise session.Interrupted(f"{errors} error{'s' * (errors > 1)} during collection")
-            for index, case in enumerate(self._cases):
-                hook.pytest_runtest_logstart(nodeid=case.nodeid, location=case.location)
-                teardown = controller.run(case, lambda r: hook.pytest_runtest_logreport(report=r))
-                hook.pytest_runtest_logreport(report=teardown)
-                hook.pytest_runtest_logfinish(nodeid=case.nodeid, location=case.location)
+            for count, case in enumerate(in_turn, 1):
+                run(controller, case)
                 if controller.launched_loss:
-                    self._stop(session, index, controller.launched_loss)
-                if session.shouldfail:
-                    raise session.Failed(session.shouldfail)
-                if session.shouldstop:
-                    raise session.Interrupted(session.shouldstop)
+                    self._stop(session, case, count, controller.launched_loss)
+                _end_if_asked(session)
+            if aside:
+                if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
+                    terminal.ensure_newline()
+                    terminal.showfspath = False  # The files would take turns.
+                run_in_lanes(session, lanes, aside, run, self._check_launcher)
+                _end_if_asked(session)
         return True
 
-    def _stop(self, session: pytest.Session, index: int, loss: str) -> None:
-        nodeid = self._cases[index].nodeid
+    def _stop(self, session: pytest.Session, case: Case, done: int, loss: str) -> None:
+        nodeid = case.nodeid
         self._advice = [
             f"In {nodeid}, {loss}.",
             f"Ranks that {self._launcher} started cannot be replaced. "
-            f"Tests not run: {len(self._cases) - index - 1}.",
+            f"Tests not run: {len(self._cases) - done}.",
             f"To continue without this test, add: --deselect {shlex.quote(nodeid)}",
             f"To have lost ranks replaced, run without {self._launcher}: "
             + self._plain_command(session.config),
@@ -132,3 +141,23 @@ class Launched:
         if os.getppid() != self._parent:
             raise KeyboardInterrupt
         self._crew.group.raise_if_interrupted()
+
+
+def _run(config: pytest.Config, controller: Controller, case: Case) -> None:
+    def log(report: pytest.TestReport) -> None:
+        with REPORTING:
+            config.hook.pytest_runtest_logreport(report=report)
+
+    with REPORTING:
+        config.hook.pytest_runtest_logstart(nodeid=case.nodeid, location=case.location)
+    teardown = controller.run(case, log)
+    with REPORTING:
+        log(teardown)
+        config.hook.pytest_runtest_logfinish(nodeid=case.nodeid, location=case.location)
+
+
+def _end_if_asked(session: pytest.Session) -> None:
+    if session.shouldfail:
+        raise session.Failed(session.shouldfail)
+    if session.shouldstop:
+        raise session.Interrupted(session.shouldstop)

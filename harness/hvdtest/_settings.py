@@ -19,6 +19,7 @@ _SETTINGS = {
     "ranks_timeout": ("SECONDS", "120", "fail a test that runs longer; 0 for no limit"),
     "ranks_grace": ("SECONDS", "3", "how long ranks may stay blocked after a peer has failed"),
     "ranks_launcher": ("COMMAND", "auto", "what starts ranks: auto, none or an mpirun command"),
+    "ranks_lanes": ("N", "1", "under a launcher, run N tests that need other ranks at a time"),
     "ranks_seeds": ("N", "", "run each multi-rank test under N perturbed schedules"),
     "ranks_seed": ("SEED", "", "run each multi-rank test under this one perturbed schedule"),
 }
@@ -30,6 +31,7 @@ class Settings:
     timeout: float
     grace: float
     launcher: str
+    lanes: int
     seeds: int | None
     seed: int | None
 
@@ -67,6 +69,7 @@ def read_settings(config: pytest.Config) -> Settings:
         timeout=read("ranks_timeout", _seconds, "a number of seconds") or math.inf,
         grace=read("ranks_grace", _seconds, "a number of seconds") or math.inf,
         launcher=read("ranks_launcher", str.strip, "a command") or "auto",
+        lanes=read("ranks_lanes", lambda text: _integer(text, 1), "a positive integer") or 1,
         seeds=read("ranks_seeds", lambda text: _integer(text, 1), "a positive integer"),
         seed=read("ranks_seed", lambda text: _integer(text, 0), "an integer from 0 up"),
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from hvdtest._group import StartError
 
 LIBRARY = "libcuda.so.1"
 SOURCE = Path(__file__).with_name("_libcuda.c")
+_building = threading.Lock()
 
 
 def environment(folder: Path, given: Mapping[str, str | None]) -> dict[str, str | None]:
     """`given`, with the changes that hide the machine's own GPUs behind the stand-in."""
-    if not (folder / LIBRARY).exists():
-        _build(folder)
+    with _building:
+        if not (folder / LIBRARY).exists():
+            _build(folder)
     search = given.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH"))
     return {
         "CUDA_VISIBLE_DEVICES": None,

@@ -52,7 +52,8 @@ class Run:
 def read_junit(path):
     tests = {}
     for case in ET.parse(path).iter("testcase") if path.exists() else ():
-        name = case.get("name")
+        if (name := case.get("name")) is None:  # What pytest writes for an interrupted test.
+            continue
         verdicts = [child for child in case if child.tag in OUTCOMES]
         outcomes = [
             "xfailed" if child.get("type") == "pytest.xfail" else OUTCOMES[child.tag]
