@@ -1,5 +1,7 @@
 import gc
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -10,8 +12,9 @@ BACKENDS = os.environ.get("TEST_BACKENDS", "shm,mpi").split(",")
 
 # For the processes that tests start. OpenBLAS's idle threads spin for as long as its import takes.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Importing a framework and tracing make millions of objects, and little garbage.
-gc.set_threshold(20_000)
+_STARTUP = Path(__file__).with_name("startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(_STARTUP)]))
+runpy.run_path(str(_STARTUP / "sitecustomize.py"))
 
 
 def pytest_collection_finish():

@@ -41,7 +41,7 @@ def clean_environment(**settings):
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("HVDLIB_", "HOROVOD_"))}
     path = os.pathsep.join(filter(None, [str(SUITES), os.environ.get("PYTHONPATH")]))
     given = {f"HVDLIB_{k.upper()}" if k.islower() else k: str(v) for k, v in settings.items()}
-    return _OPEN_MPI_DEFAULTS | kept | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"} | given
+    return _OPEN_MPI_DEFAULTS | kept | {"PYTHONPATH": path} | given
 
 
 class _Pickler(cloudpickle.Pickler):

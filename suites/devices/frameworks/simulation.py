@@ -5,8 +5,6 @@ TensorFlow's rule that devices cannot be configured once they are initialised.
 """
 
 import contextlib
-import functools
-import gc
 from types import SimpleNamespace
 
 import pytest
@@ -19,10 +17,6 @@ from devices import runtime
 
 # TensorFlow looks for a driver only once. Now, before any layout is installed, it finds no GPU.
 _REAL_DEVICES = pywrap_tfe.TF_ListPhysicalDevices()
-
-
-# Each reset collects garbage, and would walk all that the frameworks have imported.
-_spare_the_imports = functools.cache(gc.freeze)
 
 
 def simulate_torch(torch, patch):
@@ -62,6 +56,5 @@ def simulated_tensorflow():
         patch.setattr(pywrap_tfe, "TF_ListPhysicalDevices", physical_devices)
         patch.setattr(pywrap_tfe, "TFE_NewContext", initialise)
         patch.setattr(device_lib, "list_local_devices", local_devices)
-        _spare_the_imports()
         context._reset_context()
         yield bound
