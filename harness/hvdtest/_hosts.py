@@ -4,6 +4,9 @@ A host has its own network, hostname, processes, /etc/hosts and /dev/shm, and sh
 files. The bridge is in a namespace too, so the machine's own network is neither changed nor
 reachable. No namespace has a name: each lasts as long as a *holder*, a process that reads a pipe
 from this one. However this process ends, the holders end, and the kernel removes everything else.
+
+Hosts repeat each other's pids, after which programs such as Open MPI name temporary files. TMPDIR
+is therefore the host's own /dev/shm.
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ UsePAM no
 PasswordAuthentication no
 KbdInteractiveAuthentication no
 PermitUserRC no
-SetEnv "HOME={folder}"
+SetEnv "HOME={folder}" TMPDIR=/dev/shm
 """
 _SSH_CONFIG = """
 IdentityFile "{folder}/key"
@@ -123,7 +126,7 @@ class Host:
         return [
             "sh",
             "-c",
-            f'exec {enter} env -C "$PWD" "$@"',
+            f'exec {enter} env -C "$PWD" TMPDIR=/dev/shm "$@"',
             "sh",
             *(os.fspath(w) for w in words),
         ]

@@ -30,6 +30,14 @@ def test_ssh_crosses_the_link_unless_it_is_cut(make_hosts, tmp_path):
     assert min(second.sent_bytes(), first.received_bytes()) > 1000
 
 
+def test_each_host_has_its_own_temporary_folder(make_hosts):
+    first, second = hosts = make_hosts(ssh=True)
+    script = 'hostname >>"$TMPDIR/note"; cat "$TMPDIR/note"'
+    assert output(first.command("sh", "-c", script)) == "host0\n"
+    assert output(second.command("sh", "-c", script)) == "host1\n"
+    assert output(first.command("ssh", "host1", script), env=hosts.environment()) == "host1\n" * 2
+
+
 def test_mpich_sends_its_data_over_the_link(make_hosts):
     mpirun = tool("mpirun")
     if "HYDRA" not in output([mpirun, "--version"]):
