@@ -137,9 +137,9 @@ class _Agent:
 
 
 def _dismiss_daemon() -> None:
-    """Open MPI 4's, which started this agent and would wait many minutes for a silent mpirun."""
+    """Open MPI's, which started this agent and would wait many minutes for a silent mpirun."""
     parent = os.getppid()
-    if Path(f"/proc/{parent}/comm").read_bytes() == b"orted\n":
+    if Path(f"/proc/{parent}/comm").read_bytes() in (b"orted\n", b"prted\n"):
         os.kill(parent, signal.SIGTERM)
 
 

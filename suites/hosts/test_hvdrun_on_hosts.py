@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -18,6 +19,8 @@ from lifecycle.whole_jobs import clean_environment, tool
 pytestmark = pytest.mark.ranks(1)
 
 IDLE = ["sh", "-c", "setsid sleep 600 & echo ready; wait"]
+# mpirun says this when its child has already set the process group itself, and started ssh.
+OPEN_MPI_RACE = re.compile(r"^\[mpirun\]: .*Warning: setpgid\(.*failed in parent.*\n", re.MULTILINE)
 EACH_CARRIER = pytest.mark.parametrize("carrier", ["--gloo", "--mpi"])
 
 
@@ -49,7 +52,8 @@ def read_lines(job, count):
 
 def finish(job):
     stdout, stderr = job.communicate(timeout=PATIENCE)
-    return job.returncode, sorted(stdout.decode().splitlines()), stderr.decode()
+    errors = OPEN_MPI_RACE.sub("", stderr.decode())
+    return job.returncode, sorted(stdout.decode().splitlines()), errors
 
 
 def pid_of(host, program):
