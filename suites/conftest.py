@@ -15,10 +15,20 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 _STARTUP = Path(__file__).with_name("startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(_STARTUP)]))
 runpy.run_path(str(_STARTUP / "sitecustomize.py"))
+# These test how programs end, or run the examples, so what they start takes no shortcuts.
+_ORDINARY = {"diagnosis", "lifecycle", "regressions", "tensorflow_adapter", "torch_adapter"}
 
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ordinary_python(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.relative_to(_STARTUP.parent).parts[0] in _ORDINARY:
+            patch.setenv("TEST_ORDINARY_PYTHON", "1")
+        yield
 
 
 @pytest.fixture(params=BACKENDS)
