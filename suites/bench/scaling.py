@@ -3,6 +3,7 @@
 It prints start-up and shared memory by rank count, and resident memory by operation count.
 """
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -17,8 +18,9 @@ MIB = 1 << 20
 def shared_bytes():
     """The size of the job's segment, and how much of it has pages."""
     for link in Path("/proc/self/fd").iterdir():
-        if link.exists() and os.readlink(link).startswith("/memfd:hvdlib "):
-            return link.stat().st_size, link.stat().st_blocks * 512
+        with contextlib.suppress(FileNotFoundError):  # Other descriptors may close meanwhile.
+            if os.readlink(link).startswith("/memfd:hvdlib "):
+                return link.stat().st_size, link.stat().st_blocks * 512
     raise RuntimeError("this rank holds no shared memory")
 
 

@@ -1,7 +1,10 @@
 """Which GPU each rank of a job gets, on simulated layouts, pinned through a model of CuPy."""
 
+import contextlib
 import os
+import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -145,15 +148,19 @@ class TestAChangeAfterInit:
         assert gpus.touched() != [[1], [1]]
 
     def test_shutdown_closes_the_claim(self):
-        def sockets():
-            with open("/proc/net/unix") as table:
-                own = {entry.stat().st_ino for entry in os.scandir("/proc/self/fd")}
-                return [row for row in table if "hvdlib-gpu" in row and int(row.split()[6]) in own]
+        def claims():
+            addresses = []
+            for link in Path("/proc/self/fd").iterdir():
+                with contextlib.suppress(OSError):  # A peer's link closes when the peer leaves.
+                    if link.is_socket():
+                        with socket.fromfd(int(link.name), socket.AF_UNIX, socket.SOCK_DGRAM) as s:
+                            addresses.append(s.getsockname())
+            return [address for address in addresses if "hvdlib-gpu" in str(address)]
 
         hvdlib.pin_device(allow_sharing=True)
-        assert len(sockets()) == 1
+        assert len(claims()) == 1
         hvdlib.shutdown()
-        assert not sockets()
+        assert not claims()
 
 
 @pytest.mark.ranks(2)

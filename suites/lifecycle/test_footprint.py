@@ -23,7 +23,10 @@ def test_an_idle_job_does_nothing(launch, via):
             """How often hvdlib's threads have gone to sleep, and their clock ticks on a core."""
             sleeps = ticks = threads = 0
             for task in Path("/proc/self/task").iterdir():
-                lines = (task / "status").read_text().splitlines()
+                try:
+                    lines = (task / "status").read_text().splitlines()
+                except (FileNotFoundError, ProcessLookupError):  # A thread of the start has ended.
+                    continue
                 status = dict(line.split(":", 1) for line in lines)
                 if "hvdlib" in status["Name"]:
                     threads += 1
