@@ -65,6 +65,8 @@ def split(
         os.close(lifeline)
         if relay is not None:
             relay.become_worker()
+        # Open MPI 4's launcher may lose its notice of an MPI_Abort. This has the rank itself tell.
+        os.environ.setdefault("OMPI_MCA_opal_abort_print_stack", "1")
     link = Link(own, stacks, relay)
     link.send(Hello(rank, "worker"))
     return link

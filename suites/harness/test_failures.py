@@ -351,6 +351,14 @@ def test_mpirun_reports_and_stops_when_ranks_are_lost(project, name):
     assert "run without mpirun: pytest --ranks=3" in run.out
 
 
+@pytest.mark.parametrize("np", [None, 3])
+def test_an_abort_is_named_though_the_launcher_says_nothing(project, monkeypatch, np):
+    """Open MPI 4 loses its notice of an abort now and then. Told to be quiet, it never has one."""
+    project.write(BREAKDOWNS)
+    monkeypatch.setenv("OMPI_MCA_orte_execute_quiet", "1")
+    check_evidence(project.run("-k", "test_abort", np=np), "test_abort")
+
+
 def test_mpirun_waits_for_ranks_that_are_busy_rather_than_blocked(project):
     project.write(
         """
