@@ -3,26 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hvdlib import _cupy_arrays
+from hvdlib._native import Session
 
 T = TypeVar("T")
 Array = NDArray[Any]
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie. `strides` count bytes."""
+
+    address: int
+    item_bytes: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+    owner: object  # keeps the addresses from being reused
 
 
 class ArrayLibrary(Protocol[T]):
     """A *native* tensor is what the native module reads: an ndarray, a DLPack capsule or, on a
     GPU, a tuple of the capsule, the current stream's handle and the tensor."""
 
-    def stage(self, tensor: Any, in_place: bool, blocking: bool) -> tuple[T, object]:
-        """A C-contiguous tensor with the same values, copied only if need be, and its native form.
+    def stage(
+        self, tensor: Any, in_place: bool, blocking: bool, session: Session
+    ) -> tuple[T, object, Layout | None]:
+        """A C-contiguous tensor with the same values, its native form and, if it is a copy, the
+        original's layout. The session checks that layout first, since it only gets the copy.
 
         Raises for what is no tensor, or cannot be written although `in_place`.
         """
+
+    def layout(self, tensor: Any) -> Layout | None:
+        """None for what is not one of this library's dense tensors."""
 
     def write_back(self, tensor: T, staged: T) -> None:
         """Called after an in-place operation has written to `staged`."""
@@ -48,11 +65,16 @@ def adopt_from_gpu(library: ArrayLibrary[T], gathered: tuple[Any, list[int], T])
 
 
 class NumpyArrays:
-    def stage(self, tensor: Any, in_place: bool, blocking: bool) -> tuple[Array, object]:
+    def stage(
+        self, tensor: Any, in_place: bool, blocking: bool, session: Session
+    ) -> tuple[Array, object, Layout | None]:
         if type(tensor) is np.ndarray and tensor.flags.carray and tensor.dtype.isnative:
-            return tensor, tensor
+            return tensor, tensor, None
         if _cupy_arrays.is_cupy(tensor):
-            return _cupy_arrays.stage(tensor, in_place)
+            layout = None if tensor.flags.c_contiguous else self.layout(tensor)
+            if layout is not None:
+                session.check_memory(layout, in_place)
+            return *_cupy_arrays.stage(tensor), layout
         if in_place and not isinstance(tensor, np.ndarray):
             raise ValueError(f"only a NumPy array can be written in place, not {type(tensor)}")
         if in_place and not tensor.flags.writeable:
@@ -60,9 +82,22 @@ class NumpyArrays:
         if isinstance(tensor, np.ma.MaskedArray):
             raise ValueError("a masked array would lose its mask; pass array.filled(...)")
         array = np.asarray(tensor)
+        if array.flags.c_contiguous and array.dtype.isnative:
+            return array, array, None
+        layout = self.layout(array)
+        session.check_memory(layout, in_place)
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         staged = np.asarray(array, dtype, order="C")
-        return staged, staged
+        return staged, staged, layout
+
+    def layout(self, tensor: Any) -> Layout | None:
+        if isinstance(tensor, np.ndarray):
+            address = tensor.ctypes.data
+        elif _cupy_arrays.is_cupy(tensor):
+            address = tensor.data.ptr
+        else:
+            return None
+        return Layout(address, tensor.dtype.itemsize, tensor.shape, tensor.strides, tensor)
 
     def write_back(self, tensor: Array, staged: Array) -> None:
         if staged is tensor:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, KeysView, Mapping, Set
 from typing import Any, Generic
 
-from hvdlib import _handles, _runtime
-from hvdlib._arrays import ArrayLibrary, T
+import numpy as np
+
+from hvdlib import _handles, _native, _runtime
+from hvdlib._arrays import ArrayLibrary, Layout, T
+from hvdlib._call_stacks.description import describe
 from hvdlib._process_set import Binding, ProcessSet, global_process_set, usable
 from hvdlib._warnings import warn_caller
 
@@ -16,6 +19,10 @@ Average, Sum, Adasum, Min, Max, Product = range(6)
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
 # The engine's Role.
 PROGRAM, ADAPTER, SUMMONS, TRANSFER = range(4)
+
+_BY_KEYWORD = "pass options by keyword, as in op=hvd.Sum"
+
+_native.set_stack_describer(describe)
 
 
 def note_rejection(process_set: ProcessSet, name: object) -> None:
@@ -53,11 +60,16 @@ class Caller(Generic[T]):
         arrays = self._arrays
         try:
             binding = usable(process_set)
+            session = binding.session
             if type(tensors) is not tuple:
                 tensors = as_group(tensors)
             staged, inputs = [], []
+            copied: dict[int, Layout] | None = None
             for tensor in tensors:
-                contiguous, native = arrays.stage(tensor, in_place, later is None)
+                contiguous, native, layout = arrays.stage(tensor, in_place, later is None, session)
+                if in_place and layout is not None:
+                    copied = copied or {}
+                    copied[len(staged)] = layout
                 staged.append(contiguous)
                 inputs.append(native)
             if kind in (ALLREDUCE, REDUCESCATTER):
@@ -73,14 +85,15 @@ class Caller(Generic[T]):
             note_rejection(process_set, name)
             raise
 
-        session, members = binding.session, len(binding.ranks)
+        members = len(binding.ranks)
         originals = tensors if in_place else None
         if later is not None:
-            work = session.submit(binding.key, members, kind, name, inputs, outputs, detail)
-            return _handles.track(binding, work, self._deliver, later, kind, originals, results)
+            work = session.submit(binding.key, members, kind, name, inputs, outputs, detail, copied)
+            outcome = later, kind, originals, results
+            return _handles.track(binding, work, self._deliver, outcome, copied is not None)
         if observer is not None:
             observer("wait")
-        gathered = session.run(binding.key, members, kind, name, inputs, outputs, detail)
+        gathered = session.run(binding.key, members, kind, name, inputs, outputs, detail, copied)
         return self._finish(kind, originals, results, gathered)
 
     def _deliver(self, later: Callable[[list[Any]], Any], *outcome: Any) -> Any:
@@ -119,10 +132,22 @@ class Caller(Generic[T]):
         return [arrays.adopt(native) for native, _ in gathered]
 
 
-def as_group(tensors: Any) -> tuple[Any, ...]:
+def is_list(value: object) -> bool:
+    """Iterating over a dict would give its keys, and over a set an order that differs by rank."""
+    is_unordered = isinstance(value, Set) and not isinstance(value, KeysView)
+    is_other = is_unordered or isinstance(value, Mapping | str | bytes)
+    return isinstance(value, Iterable) and not is_other
+
+
+def is_group(tensors: object) -> bool:
     # Iterating over one tensor would quietly make a group of its rows.
-    if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
-        raise ValueError(f"a grouped operation takes a list of tensors, not {type(tensors)}")
+    return type(tensors) in (tuple, list) or (is_list(tensors) and not hasattr(tensors, "shape"))
+
+
+def as_group(tensors: Any) -> tuple[Any, ...]:
+    if not is_group(tensors):
+        hint = "; pass its values()" if isinstance(tensors, Mapping) else ""
+        raise ValueError(f"a grouped operation takes a list of tensors, not {type(tensors)}{hint}")
     return tuple(tensors)
 
 
@@ -131,8 +156,18 @@ def op_for_average(average: object, op: object) -> int:
         raise ValueError("give either op or the deprecated average, not both")
     if isinstance(average, str):
         raise ValueError(f"average must be True or False; did you mean name={average!r}?")
+    # Sum is 1 and Average is 0, so that as truth values each would select the other.
+    if not isinstance(average, bool | np.bool_):
+        raise ValueError(f"average must be True or False, not {average!r}; {_BY_KEYWORD}")
     warn_caller("average is deprecated; use op=Average or op=Sum", DeprecationWarning)
     return Average if average else Sum
+
+
+def refuse_misplaced(**ignored: object) -> None:
+    """For Horovod's text parameters that have no effect, where an op would go unnoticed."""
+    for parameter, value in ignored.items():
+        if isinstance(value, int) or hasattr(value, "compress"):
+            raise ValueError(f"{parameter} must be a string, not {value!r}; {_BY_KEYWORD}")
 
 
 def _reduction(
@@ -148,6 +183,8 @@ def _reduction(
         op = op_for_average(average, op)
     elif op is None:
         op = Average
+    elif type(op) is bool:
+        raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op}")
     elif op == Adasum:
         members = len(binding.ranks)
         if kind == REDUCESCATTER:
@@ -176,10 +213,13 @@ def _splits(binding: Binding, tensor: Any, splits: Any) -> list[int]:
                 f"alltoall cannot divide {rows} rows evenly among {members} ranks; pass splits"
             )
         return [rows // members] * members
+    listed = splits.tolist() if hasattr(splits, "shape") else splits
     try:
-        counts = list(map(operator.index, splits.tolist() if hasattr(splits, "shape") else splits))
+        counts = list(map(operator.index, listed)) if is_list(listed) else None
     except TypeError:
-        raise ValueError(f"splits must be a flat list of integers, not {splits!r}") from None
+        counts = None
+    if counts is None:
+        raise ValueError(f"splits must be a flat list of integers, not {splits!r}")
     if len(counts) != members or min(counts) < 0 or sum(counts) > rows:
         raise ValueError(
             f"splits must hold {members} counts, none negative, that add up to at most "

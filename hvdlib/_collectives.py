@@ -29,7 +29,7 @@ from hvdlib._calls import (
     note_rejection,
 )
 from hvdlib._compression import Compressor, NoCompression
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._process_set import ProcessSet, global_process_set, usable
 
 _only = itemgetter(0)
 
@@ -305,7 +305,11 @@ class Collectives(Caller[T]):
         if compression is NoCompression:
             return self._call(kind, tensors, how, name, process_set)
         try:
-            packed = [compression.compress(tensor) for tensor in as_group(tensors)]
+            group = as_group(tensors)
+            # The engine only gets the compressed copies.
+            for layout in filter(None, map(self._arrays.layout, group)):
+                usable(process_set).session.check_memory(layout, False)
+            packed = [compression.compress(tensor) for tensor in group]
         except Exception:
             note_rejection(process_set, name)
             raise

@@ -12,14 +12,9 @@ def is_cupy(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def stage(array: Any, in_place: bool) -> tuple[Any, object]:
-    staged = array
+def stage(array: Any) -> tuple[Any, object]:
     with array.device:
-        if not array.flags.c_contiguous:
-            steps = zip(array.shape, array.strides, strict=True)
-            if in_place and any(size > 1 and stride == 0 for size, stride in steps):
-                raise ValueError("a broadcast array cannot be written in place; copy it first")
-            staged = array.copy(order="C")
+        staged = array if array.flags.c_contiguous else array.copy(order="C")
         return staged, _native_form(staged)
 
 

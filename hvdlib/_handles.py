@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import itertools
+import sys
+import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from hvdlib import _native, _runtime
-from hvdlib._errors import HorovodInternalError
+from hvdlib._errors import HorovodInternalError, MismatchError
 from hvdlib._process_set import Binding
+from hvdlib._warnings import warn_caller
+
+# The memory that abandoned handles may hold before the oldest are dropped, and the least for one.
+_ABANDONED_BYTES = 16 << 20
+_HANDLE_BYTES = 4 << 10
+# Python shares the objects of small numbers, and `_drop_abandoned` needs each handle's own.
+_FIRST_NUMBER = 2000
 
 
 class _InFlight:
     """Holds the work, and through it the tensors, until the program synchronizes."""
 
-    __slots__ = ("_arguments", "_finish", "_result", "binding", "work")
+    __slots__ = ("_arguments", "_finish", "_result", "binding", "bytes", "work")
 
     def __init__(
         self,
@@ -26,6 +37,7 @@ class _InFlight:
     ) -> None:
         self.binding = binding
         self.work = work
+        self.bytes = max(work.input_bytes(), _HANDLE_BYTES)
         self._finish: Callable[..., Any] | None = finish
         self._arguments = arguments
         self._result: Any = None
@@ -45,19 +57,87 @@ class _InFlight:
             self.result()
         return True
 
+    def abandon(self) -> None:
+        try:
+            if self.work.poll():
+                self.result()
+        except MismatchError as error:
+            warn_caller(f"a handle was never synchronized, and would have raised: {error}")
+        except HorovodInternalError:  # every later call raises it too
+            pass
+
+
+class _Copied(_InFlight):
+    """Writes a tensor through a copy. The engine has it written back before it frees the tensor
+    for other operations, which may be on another thread than `synchronize`."""
+
+    __slots__ = ("__weakref__", "_lock")
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._lock = threading.RLock()
+        self.work.set_write_back(partial(self._write_back, weakref.ref(self)))
+
+    def result(self) -> Any:
+        with self._lock:
+            return super().result()
+
+    @staticmethod
+    def _write_back(reference: weakref.ref[_Copied]) -> None:
+        if (operation := reference()) is not None:
+            with suppress(HorovodInternalError):
+                operation.result()
+
 
 # Numbers are never reused, so those below `_first_valid` come from an earlier init.
-_numbers = itertools.count(1)
-_first_valid = 1
+_numbers = itertools.count(_FIRST_NUMBER)
+_first_valid = _FIRST_NUMBER
+_last_dropped = 0
+_bytes_until_sweep = _ABANDONED_BYTES
 _in_flight: dict[int, _InFlight] = {}
 
 
-def track(binding: Binding, work: _native.Work, finish: Callable[..., Any], *arguments: Any) -> int:
+def track(
+    binding: Binding,
+    work: _native.Work,
+    finish: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    writes_back: bool,
+) -> int:
     """The result will be `finish(*arguments, work.result())`. A closure in their place would be
     many more objects for the garbage collector to visit while thousands are in flight."""
+    global _bytes_until_sweep
+    operation = (_Copied if writes_back else _InFlight)(binding, work, finish, arguments)
     handle = next(_numbers)
-    _in_flight[handle] = _InFlight(binding, work, finish, arguments)
+    _in_flight[handle] = operation
+    _bytes_until_sweep -= operation.bytes
+    if _bytes_until_sweep < 0:
+        _drop_abandoned()
     return handle
+
+
+def _drop_abandoned() -> None:
+    """Forgets finished operations whose handle the program no longer refers to. The latest stay,
+    in case it has kept their numbers in another form."""
+    global _bytes_until_sweep, _last_dropped
+    _bytes_until_sweep = _ABANDONED_BYTES
+    [(_, unreferenced)] = _reference_counts({next(_numbers): None})
+    spared = 0
+    for handle, references in reversed(_reference_counts(_in_flight)):
+        if (operation := _in_flight.get(handle)) is None:
+            continue
+        if references > unreferenced or not operation.work.done():
+            _bytes_until_sweep += operation.bytes  # so that sweeps cost a constant per handle
+        elif spared < _ABANDONED_BYTES:
+            spared += operation.bytes
+        elif _in_flight.pop(handle, None) is not None:
+            _last_dropped = max(_last_dropped, handle)
+            operation.abandon()
+
+
+def _reference_counts(table: dict[int, Any]) -> list[tuple[int, int]]:
+    handles = list(table)
+    return list(zip(handles, list(map(sys.getrefcount, handles)), strict=True))
 
 
 def poll(handle: int) -> bool:
@@ -88,13 +168,18 @@ def expire_all() -> None:
     global _first_valid
     _first_valid = next(_numbers)
     while _in_flight:
-        with suppress(HorovodInternalError):  # in a forked child
-            _in_flight.popitem()[1].settle()
+        _in_flight.popitem()[1].abandon()
 
 
 def _find(handle: int) -> _InFlight | None:
     if not isinstance(handle, int):
         raise TypeError(f"a handle is the number that an async call returned, not {handle!r}")
-    if 0 < handle < _first_valid:
+    operation = _in_flight.get(handle)
+    if operation is None and _FIRST_NUMBER <= handle < _first_valid:
         raise ValueError(f"handle {handle} belongs to an earlier init()")
-    return _in_flight.get(handle)
+    if operation is None and _FIRST_NUMBER <= handle <= _last_dropped:
+        raise ValueError(
+            f"handle {handle} is spent, or its result was dropped because the program no longer "
+            "referred to it; keep the object that the async call returned, not a copy of its value"
+        )
+    return operation

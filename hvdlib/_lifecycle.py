@@ -151,7 +151,8 @@ def _leave(how: str) -> None:
         try:
             runtime.job.session.shutdown(how)
         finally:
-            _forget_runtime()
+            if _runtime.active is runtime:  # unless a signal handler has started another job
+                _forget_runtime()
             if not runtime.job.session.inherited():
                 _last_job_stalled = runtime.job.session.stalled()
                 _timeline.close(runtime)

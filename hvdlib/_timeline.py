@@ -17,9 +17,12 @@ from typing import Any, BinaryIO
 
 from hvdlib import _runtime
 from hvdlib._objects import allgather_object
+from hvdlib._warnings import warn_caller
 
 _NAME = "hvdlib: start_timeline"
 _END = b'{"ph":"M","name":"trace_end","pid":0,"args":{}}]\n'
+# Even closing one could block.
+_stalled_files: list[BinaryIO] = []
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
@@ -54,14 +57,16 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
 
 def stop_timeline() -> None:
     """Ends this rank's part of the timeline. It does not wait for the others."""
-    runtime = _runtime.current()
-    runtime.job.session.trace_to(-1)
-    close(runtime)
+    close(_runtime.current())
 
 
 def close(runtime: _runtime.Runtime) -> None:
     file, runtime.timeline = runtime.timeline, None
     if file is None:
+        return
+    if not runtime.job.session.trace_to(-1):
+        _stalled_files.append(file)
+        warn_caller("the timeline is incomplete: its file system does not respond")
         return
     # Each writer holds a shared lock, so only the last can get an exclusive one.
     with file, suppress(OSError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from hvdlib._calls import Average
+from hvdlib._calls import Average, refuse_misplaced
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib._warnings import warn_caller
@@ -52,6 +52,7 @@ def DistributedOptimizer(
             "this optimizer is already distributed, or holds one that is; for one from "
             "load_model, give the options to load_model"
         )
+    refuse_misplaced(name=name, device_dense=device_dense, device_sparse=device_sparse)
     backend_of(keras_of(optimizer))
     if num_groups:
         warn_caller("num_groups is deprecated; use groups", DeprecationWarning)
@@ -92,6 +93,7 @@ def PartialDistributedOptimizer(
 
     The layers need not be built yet.
     """
+    refuse_misplaced(name=name, device_dense=device_dense, device_sparse=device_sparse)
     layers = as_list(local_layers)
     if not all(map(is_layer, layers)):
         raise ValueError(f"local_layers must be a layer or a list of layers, not {local_layers!r}")

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvdlib import _runtime
-from hvdlib._calls import Adasum, Average, Product, note_rejection, op_for_average
+from hvdlib._calls import Adasum, Average, Product, is_list, note_rejection, op_for_average
 from hvdlib._process_set import ProcessSet
 from hvdlib.tensorflow import _internals, _ops, _schema
 
@@ -73,7 +73,7 @@ def reduce_op(op: Any, average: Any = None) -> int:
         return op_for_average(average, op)
     if op is None:
         return Average
-    if not isinstance(op, numbers.Integral) or not Average <= int(op) <= Product:
+    if type(op) is bool or not isinstance(op, numbers.Integral) or not Average <= int(op) <= Product:
         raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
     return int(op)
 
@@ -101,6 +101,8 @@ def _factor(value: Any, parameter: str) -> str:
 
 
 def splits(value: Any) -> tf.Tensor:
+    if not (is_list(value) or hasattr(value, "shape")):
+        raise ValueError(f"splits must be a flat list of integers, not {value!r}")
     # A count that does not fit must not wrap round to one that does, as it would with a dtype_hint.
     tensor = tf.convert_to_tensor(value)
     if not tensor.dtype.is_integer:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdlib._calls import Average, as_group
+from hvdlib._calls import Average, as_group, refuse_misplaced
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _arguments, _ops, _reductions, _schema
@@ -34,6 +34,7 @@ def allreduce(
 ) -> Any:
     """`postscale_factor * op(prescale_factor * tensor)` over the ranks; `op` is `Average` if it is
     not given. `IndexedSlices` are gathered, and stay sparse."""
+    _check_devices(process_set, name, device_dense, device_sparse)
     how = (average, op, prescale_factor, postscale_factor)
     group = _reductions.allreduce([tensor], how, compression, name, ignore_name_scope, process_set)
     return group[0]
@@ -52,6 +53,7 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Any]:
+    _check_devices(process_set, name, device_dense, device_sparse)
     how = (average, op, prescale_factor, postscale_factor)
     return _reductions.allreduce(tensors, how, compression, name, ignore_name_scope, process_set)
 
@@ -141,6 +143,7 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> tf.Tensor:
     """This rank's rows of the reduction. The first members get any spare rows, one each."""
+    _check_devices(process_set, name, device_dense)
     how = (op, prescale_factor, postscale_factor)
     return _reductions.reducescatter(
         [tensor], how, compression, name, ignore_name_scope, process_set
@@ -156,6 +159,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[tf.Tensor]:
+    _check_devices(process_set, None, device_dense)
     how = (op, prescale_factor, postscale_factor)
     return _reductions.reducescatter(tensors, how, compression, None, False, process_set)
 
@@ -188,3 +192,9 @@ def local_rank_op(name: str | None = None) -> tf.Tensor:
 
 def local_size_op(name: str | None = None) -> tf.Tensor:
     return _ops.query("local_size", name=name)
+
+
+def _check_devices(process_set: ProcessSet, name: str | None, dense: str, sparse: str = "") -> None:
+    if dense != "" or sparse != "":
+        with _arguments.Checking(process_set, name):
+            refuse_misplaced(device_dense=dense, device_sparse=sparse)

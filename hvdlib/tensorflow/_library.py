@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import functools
 import inspect
 import signal
@@ -25,6 +26,7 @@ def install() -> None:
         if (problem := _register(name)) is not None:
             raise _internals.unsupported(problem)
     _sites.install()
+    _watch_interrupts()
     _defer_interrupts(tf.errors.UnknownError)
     # Converting it would take seconds, and none of its branches depends on a tensor.
     _internals.exempt_from_autograph("hvdlib")
@@ -49,6 +51,21 @@ def holds_up_keyboard_interrupt() -> bool:
         return False
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return frame is not None and frame.f_globals.get("__name__", "").startswith("tensorflow.")
+
+
+def _watch_interrupts() -> None:
+    """The native handler is put back, on the main thread, whenever the program sets its own."""
+    set_handler = _signal.signal
+
+    @functools.wraps(set_handler)
+    def set_and_watch(number: int, handler: object, /) -> object:
+        previous = set_handler(number, handler)
+        if number == signal.SIGINT:
+            _native.watch_interrupts()
+        return previous
+
+    _signal.signal = set_and_watch
+    _native.watch_interrupts()
 
 
 def _defer_interrupts(error_class: Any) -> None:

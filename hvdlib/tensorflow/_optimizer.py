@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import Adasum, Average
+from hvdlib._calls import Adasum, Average, refuse_misplaced
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _internals, _provenance
@@ -37,6 +37,7 @@ def DistributedOptimizer(
 ) -> Any:
     """Wraps a v1 optimizer, which then reduces in `compute_gradients`. A Keras optimizer is passed
     on to `hvdlib.keras.DistributedOptimizer`."""
+    refuse_misplaced(name=name, device_dense=device_dense, device_sparse=device_sparse)
     how: dict[str, Any] = {
         "op": op,
         "compression": compression,

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import Average
+from hvdlib._calls import Average, refuse_misplaced
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _provenance
@@ -36,6 +36,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
             raise ValueError(f"gradtape must be a tf.GradientTape, not {type(gradtape)}")
         if isinstance(gradtape, DistributedGradientTape):
             raise ValueError("this tape is distributed already, and would reduce twice")
+        refuse_misplaced(device_dense=device_dense, device_sparse=device_sparse)
         self._wrapped = gradtape
         self._local_sources: list[Any] = []
         self._local_layers: list[Any] = []

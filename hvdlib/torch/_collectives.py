@@ -15,7 +15,16 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from hvdlib import _native, _runtime
-from hvdlib._calls import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average, Sum
+from hvdlib._calls import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    REDUCESCATTER,
+    Average,
+    Sum,
+    is_group,
+)
 from hvdlib._collectives import Collectives
 from hvdlib._process_set import ProcessSet, global_process_set, usable
 from hvdlib.torch._tensors import TorchTensors, plain_capsule, untraced
@@ -34,7 +43,7 @@ class TorchCollectives(Collectives[Tensor]):
     ) -> Any:
         if is_compiling():
             return untraced(self._call)(kind, tensors, detail, name, process_set, in_place, later)
-        if not in_place and later is None and torch.is_grad_enabled() and _is_group(tensors):
+        if not in_place and later is None and torch.is_grad_enabled() and is_group(tensors):
             tensors = tuple(tensors)
             if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
                 call = _Call(kind, detail, name, process_set)
@@ -44,11 +53,6 @@ class TorchCollectives(Collectives[Tensor]):
 
 
 collectives = TorchCollectives(TorchTensors())
-
-
-def _is_group(tensors: object) -> bool:
-    """The core refuses what is not."""
-    return isinstance(tensors, Iterable) and not hasattr(tensors, "shape")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from hvdlib import _shared_arrays
-from hvdlib._arrays import Array, adopt_from_gpu
+from hvdlib._arrays import Array, Layout, adopt_from_gpu
+from hvdlib._native import Session
 from hvdlib._warnings import add_library
 from hvdlib.torch import _streams
 
@@ -35,16 +36,27 @@ _REAL_DTYPES = frozenset(dtype for dtype in DTYPES if not dtype.is_complex)
 
 
 class TorchTensors:
-    def stage(self, tensor: Any, in_place: bool, blocking: bool) -> tuple[Tensor, object]:
+    def stage(
+        self, tensor: Any, in_place: bool, blocking: bool, session: Session
+    ) -> tuple[Tensor, object, Layout | None]:
         refuse_unsupported(tensor)
         if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
             # An alias keeps the storage alive even if the program rebinds tensor.data.
             staged = tensor if blocking else tensor.detach()
-        else:
-            if in_place and _repeats_elements(tensor):
-                raise ValueError("an expanded tensor cannot be written in place; clone it first")
-            staged = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        return staged, _native_form(staged)
+            return staged, _native_form(staged), None
+        layout = self.layout(tensor)
+        session.check_memory(layout, in_place)
+        staged = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        return staged, _native_form(staged), layout
+
+    def layout(self, tensor: Any) -> Layout | None:
+        try:
+            refuse_unsupported(tensor)
+        except ValueError:
+            return None
+        size = tensor.element_size()
+        strides = [stride * size for stride in tensor.stride()]
+        return Layout(tensor.data_ptr(), size, tensor.shape, strides, tensor.detach())
 
     def write_back(self, tensor: Tensor, staged: Tensor) -> None:
         copied = staged is not tensor and staged.data_ptr() != tensor.data_ptr()
@@ -124,11 +136,6 @@ def describe(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
 
 def is_lazy(tensor: Tensor) -> bool:
     return isinstance(tensor, UninitializedParameter | UninitializedBuffer)
-
-
-def _repeats_elements(tensor: Tensor) -> bool:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return any(size > 1 and stride == 0 for size, stride in steps)
 
 
 def untraced(function: F) -> F:

@@ -2,7 +2,6 @@
 
 #include <pybind11/stl.h>
 
-#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -55,25 +54,6 @@ void read_reduction(const py::tuple& detail, size_t members, Signature& signatur
   }
 }
 
-// Memory that is reduced in place twice would hold a result that depends on timing.
-void refuse_overlap(const Operation& operation) {
-  std::vector<std::pair<const std::byte*, size_t>> starts;
-  for (size_t index = 0; index < operation.buffers.size(); ++index) {
-    const Buffer& buffer = operation.buffers[index];
-    if (buffer.in == buffer.out && operation.signature.tensors[index].bytes() != 0) {
-      starts.emplace_back(buffer.in, index);
-    }
-  }
-  std::ranges::sort(starts);
-  const auto clash = std::ranges::adjacent_find(starts, [&](const auto& a, const auto& b) {
-    return a.first + operation.signature.tensors[a.second].bytes() > b.first;
-  });
-  if (clash == starts.end()) return;
-  throw std::invalid_argument("tensors " + std::to_string(clash[0].second) + " and " +
-                              std::to_string(clash[1].second) +
-                              " of the group share memory, so they cannot be reduced in place");
-}
-
 void take_extents(Operation& operation) {
   for (TensorType& type : operation.signature.tensors) {
     if (type.shape.empty()) type.shape.push_back(1);
@@ -100,9 +80,9 @@ std::shared_ptr<Operation> make_operation(const Call& call) {
   auto operation = std::make_shared<Operation>();
   operation->set = call.set;
   operation->name = read_name(call.name);
-  operation->site = call_site();
   Signature& signature = operation->signature;
   signature.kind = call.kind;
+  locate(*operation, call.members);
   signature.tensors.resize(count);
   operation->buffers.resize(count);
   for (size_t index = 0; index < count; ++index) {
@@ -116,7 +96,6 @@ std::shared_ptr<Operation> make_operation(const Call& call) {
     const auto detail = call.detail.cast<py::tuple>();
     read_reduction(detail, call.members, signature);
     if (detail.size() > 3) operation->role = static_cast<Role>(detail[3].cast<uint8_t>());
-    if (count > 1) refuse_overlap(*operation);
   } else if (call.kind == Kind::kBroadcast) {
     signature.root = call.detail.cast<int32_t>();
   } else if (call.kind == Kind::kAlltoall) {

@@ -20,6 +20,8 @@ struct Call {
   pybind11::list outputs;  // one for each input, or none for the kinds that gather
   // (op, prescale, postscale[, Role]) to reduce, the root to broadcast, or the splits for alltoall.
   pybind11::handle detail;
+  // None, or by index the layouts of the tensors that are written in place through a copy.
+  pybind11::handle originals;
 };
 
 // Where the call's tensors lie, if that is a GPU. Throws std::invalid_argument if they differ.

@@ -96,6 +96,9 @@ void bind_session(py::module_& module) {
   [[maybe_unused]] const py::class_<Placement> placement_type(module, "Placement");
 
   py::class_<Work>(module, "Work")
+      .def("done", &Work::done)
+      .def("input_bytes", &Work::input_bytes)
+      .def("set_write_back", &Work::set_write_back)
       .def("poll", &Work::poll)
       .def("wait", &Work::wait)
       .def("result", &Work::result);
@@ -115,16 +118,18 @@ void bind_session(py::module_& module) {
       .def("remove_set", &Session::remove_set)
       .def("run",
            [](Session& session, SetKey set, size_t members, uint8_t kind, py::handle name,
-              py::list inputs, py::list outputs, py::handle detail) {
+              py::list inputs, py::list outputs, py::handle detail, py::handle originals) {
              return session.run({set, members, static_cast<Kind>(kind), name, std::move(inputs),
-                                 std::move(outputs), detail});
+                                 std::move(outputs), detail, originals});
            })
       .def("submit",
            [](std::shared_ptr<Session> session, SetKey set, size_t members, uint8_t kind,
-              py::handle name, py::list inputs, py::list outputs, py::handle detail) {
-             return std::make_unique<Work>(std::move(session),
-                                           Call{set, members, static_cast<Kind>(kind), name,
-                                                std::move(inputs), std::move(outputs), detail});
+              py::handle name, py::list inputs, py::list outputs, py::handle detail,
+              py::handle originals) {
+             return std::make_unique<Work>(
+                 std::move(session),
+                 Call{set, members, static_cast<Kind>(kind), name, std::move(inputs),
+                      std::move(outputs), detail, originals});
            })
       .def("route",
            [](std::shared_ptr<Session> session, SetKey set, size_t members) {
@@ -135,11 +140,11 @@ void bind_session(py::module_& module) {
            [](const Session& session, SetKey set) {
              if (!session.inherited()) session.engine().registry().reject(set, call_site());
            })
-      .def("trace_to",
-           [](const Session& session, int fd) {
-             session.engine().registry().trace().write_to(fd < 0 ? Descriptor()
-                                                                 : Descriptor::duplicate(fd));
+      .def("check_memory",
+           [](Session& session, py::handle layout, bool writes) {
+             if (!session.inherited()) session.in_flight().check(layout, writes);
            })
+      .def("trace_to", &Session::trace_to)
       .def("abort", [](Session& session, py::handle how) { session.abort(encode_text(how)); })
       .def("shutdown", [](Session& session, py::handle how) { session.shutdown(encode_text(how)); })
       .def("inherited", &Session::inherited)
@@ -171,6 +176,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("set_summons_handler", &hvd::set_summons_handler);
   module.def("limit_finalization", &hvd::limit_finalization);
+  module.def("set_stack_describer", &hvd::set_stack_describer);
   module.def("call_site", [] { return hvd::decode_text(hvd::text_of(hvd::call_site())); });
   module.def("add_library_folder",
              [](py::handle folder) { hvd::add_library_folder(hvd::encode_text(folder)); });

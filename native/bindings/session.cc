@@ -166,17 +166,16 @@ void Session::remove_set(SetKey key) {
   without_gil([&](auto) { target.remove_set(key); });
 }
 
-std::shared_ptr<Operation> Session::submit(const Call& call, bool will_wait) {
+void Session::submit(InFlight::Hold& hold, const Call& call, bool will_wait) {
   Engine& target = engine_to_drive();
   try {
-    std::shared_ptr<Operation> operation = make_operation(call);
+    const std::shared_ptr<Operation>& operation = hold.operation = make_operation(call);
     if (const std::optional<GpuPlace> place = gpu_place_of(call)) {
       operation->signature.on_gpu = true;
       // The first one waits for the whole GPU, whose streams may have Python callbacks to run.
       without_gil([&](auto) { operation->ready = gpus_->admit(place->ordinal, place->stream); });
     }
-    target.submit(operation, will_wait);
-    return operation;
+    in_flight_.submit(hold, call.originals, will_wait);
   } catch (const std::exception&) {
     const bool named = PyUnicode_Check(call.name.ptr()) && PyUnicode_GetLength(call.name.ptr()) > 0;
     if (!named) target.registry().reject(call.set, call_site());
@@ -222,6 +221,26 @@ bool Session::wait(Operation& operation) {
   }
 }
 
+// Peers that have submitted it answer from their background threads, which take a moment to wake.
+bool Session::wait_unless_unmatched(Operation& operation) {
+  constexpr std::chrono::seconds kPatience{2};
+  Engine& target = engine_to_drive();
+  bool done = false;
+  const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
+    uint64_t activity = target.registry().activity();
+    auto deadline = Backoff::Clock::now() + kPatience;
+    done = target.wait(operation, [&] {
+      const uint64_t earlier = std::exchange(activity, target.registry().activity());
+      if (activity != earlier || operation.state.load() != Operation::State::kPending) {
+        deadline = Backoff::Clock::now() + kPatience;
+      }
+      return interrupted() || Backoff::Clock::now() > deadline;
+    });
+  });
+  if (!undisturbed) throw py::error_already_set();
+  return done;
+}
+
 bool Session::poll(Operation& operation) {
   Engine& target = engine_to_drive();
   bool done = false;
@@ -249,19 +268,29 @@ py::object Session::result(Operation& operation, const py::list& inputs) const {
 }
 
 py::object Session::run(const Call& call) {
-  const std::shared_ptr<Operation> operation = submit(call, true);
-  wait_or_abort(*operation);
-  return result(*operation, call.inputs);
+  InFlight::Hold hold(in_flight_);
+  submit(hold, call, true);
+  wait_or_abort(hold);
+  return result(*hold.operation, call.inputs);
 }
 
 void Session::run(const std::shared_ptr<Operation>& operation) {
-  engine_to_drive().submit(operation, true);
-  wait_or_abort(*operation);
+  Engine& target = engine_to_drive();
+  InFlight::Hold hold(in_flight_);
+  hold.operation = operation;
+  try {
+    in_flight_.submit(hold, py::none(), true);
+  } catch (const std::exception&) {
+    if (!operation->name) target.registry().reject(operation->set, operation->site);
+    throw;
+  }
+  wait_or_abort(hold);
   raise_if_failed(*operation);
 }
 
-void Session::wait_or_abort(Operation& operation) {
-  if (wait(operation)) return;
+void Session::wait_or_abort(InFlight::Hold& hold) {
+  Operation& operation = *hold.operation;
+  if (wait(operation)) return in_flight_.note_wait(hold, true);
   const py::error_already_set interruption;
   abort("was interrupted by " + encode_text(interruption.type().attr("__name__")) + " in " +
         describe_call(operation));
@@ -284,6 +313,14 @@ void Session::shutdown(const std::string& how) {
   if (!finished) throw py::error_already_set();
 }
 
+bool Session::trace_to(int fd) {
+  Trace& trace = engine().registry().trace();
+  bool flushed = false;
+  without_gil(
+      [&](auto) { flushed = trace.write_to(fd < 0 ? Descriptor() : Descriptor::duplicate(fd)); });
+  return flushed;
+}
+
 void Session::raise(const Failure& failure, const std::string& context) const {
   const py::object type = errors_[static_cast<size_t>(failure.kind)];
   const py::object error = type(decode_text(context + failure.message), failure.ranks);
@@ -295,17 +332,35 @@ Work::Work(std::shared_ptr<Session> session, const Call& call)
     : session_(std::move(session)),
       inputs_(call.inputs),
       outputs_(call.outputs),
-      operation_(session_->submit(call, false)) {}
+      originals_(py::reinterpret_borrow<py::object>(call.originals)),
+      hold_(session_->in_flight()) {
+  session_->submit(hold_, call, false);
+}
 
 Work::~Work() {
-  if (operation_->done() || session_->inherited()) return;
+  if (done() || session_->inherited()) return;
   // The engine may still use this memory. The core holds on to its work, so this is a last resort.
   inputs_.release();
   outputs_.release();
 }
 
+bool Work::poll() {
+  if (!session_->poll(*hold_.operation)) return false;
+  session_->in_flight().drop(hold_);
+  return true;
+}
+
 void Work::wait() {
-  if (!session_->wait(*operation_)) throw py::error_already_set();
+  if (!session_->wait(*hold_.operation)) throw py::error_already_set();
+  session_->in_flight().note_wait(hold_, false);
+}
+
+size_t Work::input_bytes() const {
+  size_t bytes = 0;
+  for (size_t index = 0; index < hold_.operation->buffers.size(); ++index) {
+    bytes += hold_.operation->input_bytes(index);
+  }
+  return bytes;
 }
 
 }  // namespace hvd

@@ -11,6 +11,7 @@
 #include "backends/mpi_backend.h"
 #include "backends/shm_backend.h"
 #include "bindings/call.h"
+#include "bindings/in_flight.h"
 #include "engine/engine.h"
 #include "transport/wire.h"
 
@@ -64,10 +65,14 @@ class Session {
                    const std::vector<int>& for_data);
   void remove_set(SetKey key);
 
-  std::shared_ptr<Operation> submit(const Call& call, bool will_wait);
+  void submit(InFlight::Hold& hold, const Call& call, bool will_wait);
   // Returns false, with the exception set, if a signal or summons handler raised one.
   bool wait(Operation& operation);
+  // Gives up on an operation that the peers do not seem to have submitted. Returns whether it is
+  // done.
+  bool wait_unless_unmatched(Operation& operation);
   bool poll(Operation& operation);
+  void raise_if_failed(const Operation& operation) const;
   // Raises the operation's error, or gives None, the last rank to join, or a list with the result
   // and the senders' row counts for each gathered tensor.
   pybind11::object result(Operation& operation, const pybind11::list& inputs) const;
@@ -78,16 +83,18 @@ class Session {
 
   void abort(const std::string& how);
   void shutdown(const std::string& how);
+  // See Trace::write_to. -1 stands for no file.
+  bool trace_to(int fd);
 
   // True in a forked child, where engine() raises.
   bool inherited() const { return fork_depth() != fork_depth_; }
   Engine& engine() const;
+  InFlight& in_flight() { return in_flight_; }
   unsigned long only_thread() const { return only_thread_; }
 
  private:
   Engine& engine_to_drive() const;
-  void wait_or_abort(Operation& operation);
-  void raise_if_failed(const Operation& operation) const;
+  void wait_or_abort(InFlight::Hold& hold);
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
   void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
                        std::unique_ptr<Messenger> messenger, std::unique_ptr<Wire> wire);
@@ -104,6 +111,7 @@ class Session {
   std::unique_ptr<ShmHost> host_;
   std::unique_ptr<GpuHost> gpus_;
   std::unique_ptr<Engine> engine_;
+  InFlight in_flight_{*this};
 };
 
 // What a member needs to run an operation on a process set.
@@ -121,17 +129,22 @@ class Work {
   Work& operator=(const Work&) = delete;
   ~Work();
 
-  bool poll() { return session_->poll(*operation_); }
+  // Unlike `poll`, this does not count as having seen the end.
+  bool done() const { return hold_.operation->done(); }
+  bool poll();
   // If it is interrupted, the operation goes on and can be waited for again.
   void wait();
   // Once, after the operation is done.
-  pybind11::object result() { return session_->result(*operation_, inputs_); }
+  pybind11::object result() { return session_->result(*hold_.operation, inputs_); }
+  size_t input_bytes() const;
+  void set_write_back(pybind11::object write_back) { hold_.write_back = std::move(write_back); }
 
  private:
   std::shared_ptr<Session> session_;
   pybind11::list inputs_;
   pybind11::list outputs_;
-  std::shared_ptr<Operation> operation_;
+  pybind11::object originals_;
+  InFlight::Hold hold_;
 };
 
 }  // namespace hvd

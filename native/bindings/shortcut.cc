@@ -144,7 +144,7 @@ py::object try_call(const Shortcut& self, PyObject* const* arguments, PyObject* 
   Buffer& buffer = operation->buffers.emplace_back(Buffer{.in = data, .out = nullptr});
   if (!signature.has_extents()) buffer.out = self.in_place ? data : data_of(result);
   operation->set = route.set;
-  operation->site = call_site();
+  locate(*operation, route.members);
   const auto observer =
       py::reinterpret_borrow<py::object>(PyDict_GetItem(self.runtime, names().observer));
   if (observer && !observer.is_none()) {

@@ -55,6 +55,28 @@ void Ballot::add(size_t member, Claim claim, std::vector<int64_t> extents) {
   vote->ranks.insert(std::ranges::upper_bound(vote->ranks, ranks_[member]), ranks_[member]);
 }
 
+void Ballot::add_origin(size_t member, Origin origin) {
+  // A sum, because the members come in any order.
+  const uint64_t mixed = (origin.entry->stack.digest + member + 1) * 0x9E3779B97F4A7C15U;
+  origins_digest_ += (mixed ^ (mixed >> 32U)) * 0xD6E8FEB86659FD93U;
+  auto callers = std::ranges::find(callers_, origin, &Callers::origin);
+  if (callers == callers_.end()) {
+    callers = callers_.insert(callers, {.origin = std::move(origin), .ranks = {}});
+  }
+  callers->ranks.insert(std::ranges::upper_bound(callers->ranks, ranks_[member]), ranks_[member]);
+}
+
+uint64_t Ballot::close_origins() {
+  const auto like_first = [this](const Callers& callers) {
+    return callers.origin.entry == callers_.front().origin.entry;
+  };
+  if (!callers_.empty() && received_ == ranks_.size() &&
+      std::ranges::all_of(callers_, like_first)) {
+    callers_.front().origin.entry->common = true;
+  }
+  return origins_digest_;
+}
+
 bool Ballot::complete(const std::vector<bool>& joined) const {
   if (received_ == ranks_.size()) return true;
   if (joined.empty()) return false;
@@ -93,6 +115,27 @@ std::string Ballot::reason(bool out_of_step) const {
   for (const Vote& vote : votes_) {
     if (vote.claim.signature != signature()) {
       return "ranks disagree on the " + std::string(difference(vote.claim.signature, signature()));
+    }
+  }
+  return skipped_call();
+}
+
+// A rank in several sets may run a peer's line on another of them, as in an exchange with its left
+// and right neighbours, unless it has been seen to run it on this one.
+std::string Ballot::skipped_call() const {
+  for (const Callers& behind : callers_) {
+    for (const Callers& ahead : callers_) {
+      const StackTable::Entry& later = *ahead.origin.entry;
+      if (behind.origin.entry == ahead.origin.entry || !(behind.origin.only_set || later.common)) {
+        continue;
+      }
+      if (const auto proof = find_skipped_call(behind.origin.entry->stack, later.stack)) {
+        return "the call sites show that " + describe_ranks(ahead.ranks) + " skipped the call at " +
+               proof->behind->site + " and went on to " + proof->ahead->site + ", where " +
+               describe_ranks(behind.ranks) +
+               " would come later. Make the call on every rank, or give both calls one name if "
+               "they are meant to pair up";
+      }
     }
   }
   return "";

@@ -135,7 +135,7 @@ bool Engine::wait(Operation& operation, const Interrupted& interrupted, bool hee
       waiter_policy_, interrupted);
   operation.waiters.fetch_sub(1, std::memory_order_relaxed);
   const bool done = ended && operation.done();
-  if (done) registry_.release(operation);
+  if (done) collect(operation);
   return done;
 }
 
@@ -151,8 +151,13 @@ bool Engine::poll(Operation& operation) {
     try_advance();
   }
   if (!operation.done()) return false;
-  registry_.release(operation);
+  collect(operation);
   return true;
+}
+
+void Engine::collect(Operation& operation) {
+  registry_.release(operation);
+  registry_.trace().flush();
 }
 
 template <typename Done>
@@ -312,19 +317,21 @@ void Engine::drain(const std::string& how, const Interrupted& interrupted) {
 }
 
 bool Engine::shutdown(const std::string& how, const Interrupted& interrupted) {
-  if (stopping_.exchange(true)) return false;
+  const std::scoped_lock one_at_a_time(shutdown_mutex_);
+  if (stopped_) return false;
+  stopping_.store(true);
   const Driving driving(*this);
   parking_.ring();
   doorbell_->ring();
   if (background_.joinable()) background_.join();
   drain(how, interrupted);
+  if (std::exchange(stopped_, true)) return false;
   {
     const std::scoped_lock lock(drive_mutex_);
     depart(lost_by(how));
     sets_.clear();
   }
   watchdog_.stop();
-  registry_.trace().write_to(Descriptor());
   return true;
 }
 

@@ -57,8 +57,8 @@ class Engine {
   // Fails every operation, here and on the peers. On return the engine touches no tensor.
   // `how` continues "rank 3 ...", in these two.
   void abort(const std::string& how);
-  // Needs no barrier: operations that every rank has submitted still complete. Returns false if
-  // another call has come first.
+  // Needs no barrier: operations that every rank has submitted still complete. On return the engine
+  // has stopped, even in a call from within `interrupted`. Returns whether this call stopped it.
   bool shutdown(const std::string& how, const Interrupted& interrupted);
 
   // Whether this rank has aborted, or knows that a peer has left.
@@ -76,6 +76,7 @@ class Engine {
 
   template <typename Done>
   bool drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted);
+  void collect(Operation& operation);
   bool try_advance();
   void run_background();
   bool background_has_work() const;
@@ -104,6 +105,9 @@ class Engine {
   std::atomic<bool> broken_{false};
   std::atomic<bool> stalled_{false};
   std::atomic<bool> stopping_{false};
+
+  std::recursive_mutex shutdown_mutex_;  // outside all other locks
+  bool stopped_ = false;                 // under it
 
   std::mutex notice_mutex_;
   Notices notices_;

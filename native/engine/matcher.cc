@@ -19,9 +19,13 @@ struct Announcement {
   uint64_t sequence = 0;
   Claim claim;
   std::vector<int64_t> extents;
+  bool only_set = true;
+  uint64_t stack_digest = 0;
+  std::vector<CallFrame> frames;  // unless the members know them
 
   static void fields(auto& self, auto visit) {
-    visit(self.named, self.name, self.sequence, self.claim, self.extents);
+    visit(self.named, self.name, self.sequence, self.claim, self.extents, self.only_set,
+          self.stack_digest, self.frames);
   }
 };
 
@@ -76,6 +80,7 @@ void Matcher::add(Request& request) {
 
 void Matcher::announce(Request& request) {
   if (request.name) announced_.emplace(*request.name, &request);
+  const bool is_new = request.stack && !stacks_.contains(request.stack->digest);
   outbox_.push_frame(
       Announcement{.named = static_cast<uint8_t>(request.name.has_value()),
                    .name = request.name.value_or(""),
@@ -84,7 +89,10 @@ void Matcher::announce(Request& request) {
                              .site = text_of(request.site),
                              .rejected = request.rejected,
                              .rejected_site = request.rejected_site ? *request.rejected_site : ""},
-                   .extents = request.extents});
+                   .extents = request.extents,
+                   .only_set = request.only_set,
+                   .stack_digest = request.stack_digest(),
+                   .frames = is_new ? request.stack->frames : std::vector<CallFrame>()});
 }
 
 // Always the oldest, so that their ballots close in order and none slips past one that fails.
@@ -191,6 +199,11 @@ void Matcher::receive(size_t member, ByteView frame, std::vector<Match>& matches
   }
   const auto ballot = ballots_.try_emplace(std::move(key), ranks_).first;
   ballot->second.add(member, std::move(announcement.claim), std::move(announcement.extents));
+  if (announcement.named == 0) {
+    CallStack stack{.digest = announcement.stack_digest, .frames = std::move(announcement.frames)};
+    ballot->second.add_origin(member, {.entry = stacks_.intern(std::move(stack), frame.size()),
+                                       .only_set = announcement.only_set});
+  }
   close_if_complete(ballot, matches);
 }
 
@@ -224,13 +237,17 @@ Matcher::Ballots::iterator Matcher::close_if_complete(Ballots::iterator entry,
   match.failure = ballot.objection(!name && suspicious_);
   match.absent = ballot.absent();
   match.extents = ballot.take_extents();
+  SignatureCache::Stacks stacks{.all = ballot.close_origins(), .own = {}};
   if (!match.absent.empty() && match.absent[self_]) {
     match.signature_if_joined = ballot.signature();
   } else {
     match.request = take_announced(name);
+    stacks.own = match.request->stack_digest();
     --pending_;
   }
-  if (!match.failure && !ballot.signature().has_extents()) cache_.insert(name, ballot.signature());
+  if (!match.failure && !ballot.signature().has_extents()) {
+    cache_.insert(name, ballot.signature(), stacks);
+  }
   return ballots_.erase(entry);
 }
 

@@ -82,6 +82,7 @@ class Matcher {
 
   // Equal on all members after each round.
   SignatureCache cache_;
+  StackTable stacks_;
   Ballots ballots_;
   std::vector<FrameQueue> inboxes_;
   std::vector<bool> joined_;  // by member; empty if nobody has

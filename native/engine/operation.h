@@ -42,6 +42,9 @@ struct Operation : Request {
 
   SetKey set = 0;
   Role role = Role::kProgram;
+  bool has_handle = false;  // the program may never ask for its end
+  // It ends only after all that was matched with it or before it.
+  bool ends_last = false;
   std::vector<Buffer> buffers;
   std::unique_ptr<GpuEvent> ready;  // for GPU tensors: the program's stream is done with them
   // Runs on the thread that drives progress or, after shutdown, inside submit. It may submit, but
@@ -59,6 +62,9 @@ struct Operation : Request {
   std::shared_ptr<const Failure> failure;
   std::vector<Gathered> gathered;
   int last_joined = -1;
+  uint64_t round = 0;  // that matched it
+  // Named operations that all members submitted before it may have been left for a later round.
+  bool may_have_overtaken = false;
   size_t jobs_left = 0;
   bool needs_staging = false;  // it has a large tensor that the peers cannot read in place
 

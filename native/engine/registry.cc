@@ -24,22 +24,25 @@ std::vector<int> Registry::ranks_of(SetKey set) const {
   return found == sets_.end() ? std::vector<int>() : found->second.ranks;
 }
 
-void Registry::enrol(Operation& operation, SetState& set) {
+void Registry::enrol(Operation& operation, SetState& set) const {
   if (set.joining) {
     throw std::invalid_argument(describe_call(operation) + ": this rank is waiting in join()");
   }
   if (operation.signature.kind == Kind::kJoin) {
     set.joining = true;
   } else if (operation.name) {
-    const auto [holder, is_new] = set.names.try_emplace(*operation.name, operation.site);
+    const auto [holder, is_new] =
+        set.names.try_emplace(*operation.name, NameHolder{admitted_ + 1, operation.site});
     if (!is_new) {
-      throw std::invalid_argument(
-          describe_call(operation) + ": this name is already in flight, from " +
-          text_of(holder->second) + ". Synchronize that operation first, or use another name");
+      throw NameInFlight(describe_call(operation) + ": this name is already in flight, from " +
+                             text_of(holder->second.site) +
+                             ". Synchronize that operation first, or use another name",
+                         holder->second.id);
     }
     operation.holds_name = true;
   } else {
     operation.sequence = set.next_sequence++;
+    operation.only_set = operation.set == 0 || sets_.size() <= 2;
     operation.rejected = std::exchange(set.rejected, 0);
     operation.rejected_site = std::move(set.rejected_site);
   }
@@ -82,12 +85,25 @@ void Registry::reject(SetKey set, Site site) {
 }
 
 void Registry::release(Operation& operation) {
-  if (!operation.name) return;
+  if (!operation.name && !operation.has_handle) return;
   const std::scoped_lock lock(mutex_);
+  if (operation.has_handle) unreleased_.erase(operation.id);
   const auto set = sets_.find(operation.set);
   if (std::exchange(operation.holds_name, false) && set != sets_.end()) {
     set->second.names.erase(*operation.name);
   }
+}
+
+std::vector<uint64_t> Registry::ended_before(const Operation& blocking) const {
+  std::vector<uint64_t> ids;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, earlier] : unreleased_) {
+    if (id > blocking.id) break;
+    if (earlier->done() && (earlier->set != blocking.set || earlier->round <= blocking.round)) {
+      ids.push_back(id);
+    }
+  }
+  return ids;
 }
 
 bool Registry::in_summoned_set(const Operation& operation) const {
@@ -142,6 +158,9 @@ void Registry::finish(Operation& operation, std::shared_ptr<const Failure> failu
     outstanding_.pop_back();
     has_outstanding_.store(!outstanding_.empty(), std::memory_order_relaxed);
     recent_[finished_++ % recent_.size()] = owner;
+    if (operation.has_handle && !operation.failure) {
+      unreleased_.emplace_hint(unreleased_.end(), operation.id, owner);
+    }
     if (operation.signature.kind == Kind::kJoin) {
       if (const auto set = sets_.find(operation.set); set != sets_.end()) {
         set->second.joining = false;

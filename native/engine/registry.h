@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <stdexcept>
 #include <unordered_map>
 
 #include "engine/operation.h"
@@ -11,6 +12,11 @@
 #include "transport/doorbell.h"
 
 namespace hvd {
+
+struct NameInFlight : std::invalid_argument {
+  NameInFlight(const std::string& message, uint64_t id) : invalid_argument(message), holder(id) {}
+  uint64_t holder;
+};
 
 // This rank's operations, from submission until they are done. Any thread may call it, and its lock
 // is never held for long: submitting does not wait for data that is on the move.
@@ -37,6 +43,10 @@ class Registry {
   // The submitter has seen the operation end, so its name is free again. Freeing it any earlier
   // would make a repeated name an error on some ranks and not on others, by timing.
   void release(Operation& operation);
+  // Returning from `blocking` has shown the program the end of the earlier operations with handles
+  // that have succeeded. Gives their ids. Within its set, the round that matched one decides, which
+  // is the same on all members.
+  std::vector<uint64_t> ended_before(const Operation& blocking) const;
 
   // Whether the operation cannot end before this rank has answered a summons.
   bool is_held_up(const Operation& operation) const {
@@ -62,16 +72,20 @@ class Registry {
   Trace& trace() { return trace_; }
 
  private:
+  struct NameHolder {
+    uint64_t id;
+    Site site;
+  };
   struct SetState {
     std::vector<int> ranks;
-    std::unordered_map<std::string, Site> names;
+    std::unordered_map<std::string, NameHolder> names;
     uint64_t next_sequence = 0;
     uint32_t rejected = 0;
     Site rejected_site;
     bool joining = false;
   };
 
-  static void enrol(Operation& operation, SetState& set);
+  void enrol(Operation& operation, SetState& set) const;
   void complete(Operation& operation);
   bool in_summoned_set(const Operation& operation) const;
 
@@ -87,6 +101,7 @@ class Registry {
   std::set<SetKey> summoned_;
   std::vector<std::shared_ptr<Operation>> outstanding_;
   std::vector<Operation*> submitted_;
+  std::map<uint64_t, std::shared_ptr<const Operation>> unreleased_;  // that succeeded, by id
   std::array<std::shared_ptr<const Operation>, 8> recent_;
   std::shared_ptr<const Failure> closed_by_;
   uint64_t admitted_ = 0;

@@ -1,5 +1,7 @@
 #include "engine/request.h"
 
+#include <numeric>
+
 namespace hvd {
 
 size_t TensorType::row_bytes() const {
@@ -18,6 +20,15 @@ Reduction Signature::reduction(DType dtype, size_t ranks) const {
           .prescale = prescale,
           .postscale = postscale,
           .ranks = static_cast<int>(ranks)};
+}
+
+size_t Request::input_bytes(size_t tensor) const {
+  const TensorType& type = signature.tensors[tensor];
+  if (!signature.has_extents()) return type.bytes();
+  const int64_t rows = signature.kind == Kind::kAllgather
+                           ? extents[tensor]
+                           : std::accumulate(extents.begin(), extents.end(), int64_t{0});
+  return static_cast<size_t>(rows) * type.row_bytes();
 }
 
 }  // namespace hvd

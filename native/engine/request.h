@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "algorithms/job.h"
+#include "engine/call_stack.h"
 
 namespace hvd {
 
@@ -55,9 +56,17 @@ struct Request {
   // What ranks may differ in: the rows of each tensor (allgather), or for each member (alltoall).
   std::vector<int64_t> extents;
   Site site;
+  std::shared_ptr<const CallStack> stack;  // if unnamed and called from Python
+  // Whether a line that a peer runs on this set can be taken to mean this set here too: it is the
+  // global one, or this rank's only other.
+  bool only_set = true;
   // The unnamed calls that this rank rejected since its last accepted one, and the latest of them.
   uint32_t rejected = 0;
   Site rejected_site;
+
+  // What is sent of one tensor.
+  size_t input_bytes(size_t tensor) const;
+  uint64_t stack_digest() const { return stack ? stack->digest : 0; }
 };
 
 enum class FailureKind : uint8_t { kMismatch, kPeerLost, kStall, kAborted };

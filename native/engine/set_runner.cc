@@ -141,30 +141,48 @@ void SetRunner::note_summons(bool summoned) {
 // planning throws.
 void SetRunner::dispatch_matches(bool payloads_arrived) {
   Planner planner(ranks_, self_, fusion_threshold_, jobs_);
+  // A member that had more to announce than fits has filled at least half of its message.
+  const bool backlog = std::ranges::any_of(
+      announcements_, [](ByteView stretch) { return stretch.size() >= Mailbox::kHeadBytes / 2; });
   for (Match& match : matches_) {
     auto* const operation = static_cast<Operation*>(match.request);
     ++matched_;
-    if (operation != nullptr) registry_.matched(*operation, matched_);
-    if (operation != nullptr && operation->needs_staging) --needing_staging_;
-    if (operation != nullptr) --pending(operation->role);
+    if (operation != nullptr) {
+      operation->round = mark_.rounds;
+      operation->may_have_overtaken = backlog;
+      registry_.matched(*operation, matched_);
+      if (operation->needs_staging) --needing_staging_;
+      --pending(operation->role);
+    }
     if (!match.failure && !payloads_arrived) planner.add(match, !merged_.needs_staging);
     match.request = nullptr;
-    if (operation == nullptr || operation->jobs_left != 0) continue;
+    if (operation == nullptr) continue;
     if (match.failure) {
       registry_.finish(*operation, std::make_shared<Failure>(std::move(*match.failure)));
     } else if (operation->signature.kind == Kind::kJoin) {
-      // It ends behind the jobs before it, which this rank must still help with.
+      end_last(*operation);  // this rank must still help with the jobs before it
       operation->last_joined = matcher_.last_joined();
-      operation->jobs_left = 1;
       registry_.resume_after_join(key_, matcher_.unnamed_matched());
-      jobs_.emplace_back().job.kind = Kind::kJoin;
-      jobs_.back().operations.push_back(operation);
     } else {
       if (payloads_arrived) reduce_payloads(*operation);
-      registry_.finish(*operation);
+      if (operation->ends_last) end_last(*operation);
+      if (operation->jobs_left == 0) registry_.finish(*operation);
     }
   }
   matches_.clear();
+  queue_last();
+}
+
+void SetRunner::end_last(Operation& operation) {
+  last_.push_back(&operation);
+  ++operation.jobs_left;
+}
+
+// A job of kind kJoin is this member's alone, and only keeps a place in the queue.
+void SetRunner::queue_last() {
+  if (last_.empty()) return;
+  jobs_.emplace_back().job.kind = Kind::kJoin;
+  jobs_.back().operations = std::exchange(last_, {});
 }
 
 // Every member had only this operation pending, and sent its data along. All reduce it in member
@@ -232,6 +250,7 @@ void SetRunner::close(const Failure& failure) {
     auto* const operation = static_cast<Operation*>(match.request);
     if (operation != nullptr && operation->jobs_left == 0) fresh_.push_back(operation);
   }
+  queue_last();
   fail_jobs();
   fail_unmatched();
 }

@@ -70,6 +70,8 @@ class SetRunner {
   void finish_round();
   void reduce_payloads(Operation& operation);
   void dispatch_matches(bool payloads_arrived);
+  void end_last(Operation& operation);
+  void queue_last();
   bool advance_job();
 
   bool fail_unmatched();
@@ -94,7 +96,8 @@ class SetRunner {
   bool summoned_ = false;
   bool open_ = false;  // this member has posted a round that has not finished
   std::deque<PlannedJob> jobs_;
-  std::optional<Task> task_;  // runs the front job
+  std::vector<Operation*> last_;  // of this round's matches, those that wait for the others
+  std::optional<Task> task_;      // runs the front job
   Mark mark_;
   uint64_t matched_ = 0;
 

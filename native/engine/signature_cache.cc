@@ -14,9 +14,8 @@ size_t approximate_bytes(const std::optional<std::string>& name, const Signature
   return 128 + (name ? name->size() : 0) + (64 * signature.tensors.size());
 }
 
-}  // namespace
-
-size_t SignatureCache::Hash::operator()(const Signature& signature) const {
+// For one signature, different digests give different hashes.
+uint64_t hash_of(const Signature& signature, uint64_t digest) {
   uint64_t hash = 0;
   const auto mix = [&hash](auto value) {
     hash = (std::rotl(hash, 23) ^ static_cast<uint64_t>(value)) * 0x9E3779B97F4A7C15U;
@@ -33,8 +32,16 @@ size_t SignatureCache::Hash::operator()(const Signature& signature) const {
     mix(type.dtype);
     for (const int64_t length : type.shape) mix(length);
   }
-  return hash;
+  return hash ^ digest;
 }
+
+void unlist(auto& index, uint64_t hash, Summary::Slot slot) {
+  const auto [first, last] = index.equal_range(hash);
+  const auto found = std::find_if(first, last, [slot](auto& item) { return item.second == slot; });
+  if (found != last) index.erase(found);
+}
+
+}  // namespace
 
 SignatureCache::SignatureCache(size_t capacity, std::function<void(Slot)> on_evict)
     : capacity_(std::min(capacity, Summary::kMaxSlots)), on_evict_(std::move(on_evict)) {}
@@ -47,8 +54,17 @@ std::optional<SignatureCache::Slot> SignatureCache::find(const Request& request)
     }
     return found->second;
   }
-  const auto found = unnamed_.find(request.signature);
-  return found == unnamed_.end() ? std::nullopt : std::optional(found->second);
+  return look_up(by_own_stack_, request.signature, request.stack_digest());
+}
+
+std::optional<SignatureCache::Slot> SignatureCache::look_up(const Index& index,
+                                                            const Signature& signature,
+                                                            uint64_t digest) const {
+  const uint64_t hash = hash_of(signature, digest);
+  for (auto [item, last] = index.equal_range(hash); item != last; ++item) {
+    if (entries_[item->second].signature == signature) return item->second;
+  }
+  return std::nullopt;
 }
 
 const Signature& SignatureCache::use(Slot slot) {
@@ -57,9 +73,22 @@ const Signature& SignatureCache::use(Slot slot) {
   return entry.signature;
 }
 
-void SignatureCache::insert(const std::optional<std::string>& name, const Signature& signature) {
-  const size_t bytes = approximate_bytes(name, signature);
-  if (capacity_ == 0 || bytes > kMaxBytes / 4 || (!name && unnamed_.contains(signature))) return;
+void SignatureCache::insert(const std::optional<std::string>& name, const Signature& signature,
+                            const Stacks& stacks) {
+  std::optional<Slot> slot = name ? std::nullopt : look_up(by_all_stacks_, signature, stacks.all);
+  if (!slot) slot = add({.name = name, .signature = signature, .stacks = stacks});
+  if (name || !slot || !stacks.own) return;
+  // The peers' stacks may vary. Those of the latest call are the best guess for the next.
+  const uint64_t hash = hash_of(signature, *stacks.own);
+  if (const std::optional<Slot> earlier = look_up(by_own_stack_, signature, *stacks.own)) {
+    unlist(by_own_stack_, hash, *earlier);
+  }
+  by_own_stack_.emplace(hash, *slot);
+}
+
+std::optional<SignatureCache::Slot> SignatureCache::add(Entry entry) {
+  const size_t bytes = entry.bytes = approximate_bytes(entry.name, entry.signature);
+  if (capacity_ == 0 || bytes > kMaxBytes / 4) return std::nullopt;
   while (bytes_ + bytes > kMaxBytes || (free_.empty() && entries_.size() == capacity_)) {
     evict_oldest();
   }
@@ -69,13 +98,14 @@ void SignatureCache::insert(const std::optional<std::string>& name, const Signat
   }
   const Slot slot = free_.back();
   free_.pop_back();
-  entries_[slot] = {.name = name, .signature = signature, .bytes = bytes, .used = false};
   bytes_ += bytes;
-  if (name) {
-    named_.emplace(*name, slot);
+  if (entry.name) {
+    named_.emplace(*entry.name, slot);
   } else {
-    unnamed_.emplace(signature, slot);
+    by_all_stacks_.emplace(hash_of(entry.signature, entry.stacks.all), slot);
   }
+  entries_[slot] = std::move(entry);
+  return slot;
 }
 
 void SignatureCache::forget(const std::string& name) {
@@ -89,7 +119,8 @@ void SignatureCache::evict(Slot slot) {
   if (entry.name) {
     named_.erase(*entry.name);
   } else {
-    unnamed_.erase(entry.signature);
+    unlist(by_all_stacks_, hash_of(entry.signature, entry.stacks.all), slot);
+    unlist(by_own_stack_, hash_of(entry.signature, entry.stacks.own.value_or(0)), slot);
   }
   bytes_ -= entry.bytes;
   free_.push_back(slot);

@@ -1,7 +1,5 @@
 #include "engine/trace.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -58,11 +56,25 @@ std::string negotiating(const Operation& operation) { return "NEGOTIATE_" + runn
 
 }  // namespace
 
-void Trace::write_to(Descriptor file) {
-  const std::scoped_lock lock(mutex_);
-  enabled_.store(static_cast<bool>(file));
-  first_id_ = 0;
-  std::swap(file_, file);
+bool Trace::write_to(Descriptor file) {
+  // A full disk must not end the training.
+  std::shared_ptr<LineWriter> writer =
+      file ? std::make_shared<LineWriter>(std::move(file), "hvdlib: the timeline ends here")
+           : nullptr;
+  {
+    const std::scoped_lock lock(mutex_);
+    enabled_.store(writer != nullptr);
+    first_id_ = 0;
+    writer_.swap(writer);
+  }
+  return !writer || writer->flush(std::chrono::seconds(5));
+}
+
+void Trace::await_writer() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<LineWriter> writer = writer_;
+  lock.unlock();
+  if (writer) writer->flush(std::chrono::milliseconds(100));
 }
 
 void Trace::write_submitted(const Operation& operation) {
@@ -104,12 +116,7 @@ std::string Trace::event(char phase, int64_t now, const Operation& operation,
 void Trace::append(const Operation& operation, const std::string& lines, bool begins) {
   const std::scoped_lock lock(mutex_);
   if (begins && first_id_ == 0) first_id_ = operation.id;
-  if (!file_ || first_id_ == 0 || operation.id < first_id_) return;
-  if (std::cmp_equal(write(file_.get(), lines.data(), lines.size()), lines.size())) return;
-  // A full disk must not end the training.
-  std::perror("hvdlib: the timeline ends here");
-  enabled_.store(false);
-  file_ = Descriptor();
+  if (writer_ && first_id_ != 0 && operation.id >= first_id_) writer_->append(lines);
 }
 
 }  // namespace hvd

@@ -1,22 +1,27 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <string>
 
+#include "engine/line_writer.h"
 #include "engine/operation.h"
-#include "transport/descriptor.h"
 
 namespace hvd {
 
-// This rank's part of a timeline in Chrome's trace format. All ranks append to one file, a whole
-// line at a time and without buffering, so whatever happened before a crash is there.
+// This rank's part of a timeline in Chrome's trace format. All ranks append to one file, whole
+// lines at a time. Events come under the engine's locks, so recording one never waits for the file.
 class Trace {
  public:
   explicit Trace(int rank) : rank_(rank) {}
 
-  // An empty descriptor ends the trace.
-  void write_to(Descriptor file);
+  // An empty descriptor ends the trace. Returns false if the earlier file has stalled.
+  bool write_to(Descriptor file);
+  // Waits a moment for the events so far, so that they are in the file if the program then crashes.
+  void flush() {
+    if (enabled_.load(std::memory_order_relaxed)) await_writer();
+  }
 
   void submitted(const Operation& operation) {
     if (enabled_.load(std::memory_order_relaxed)) write_submitted(operation);
@@ -30,6 +35,7 @@ class Trace {
   }
 
  private:
+  void await_writer();
   void write_submitted(const Operation& operation);
   void write_matched(const Operation& operation, uint64_t ordinal);
   void write_finished(const Operation& operation);
@@ -40,7 +46,7 @@ class Trace {
   int rank_;
   std::atomic<bool> enabled_{false};
   std::mutex mutex_;  // guards the rest
-  Descriptor file_;
+  std::shared_ptr<LineWriter> writer_;
   uint64_t first_id_ = 0;  // earlier operations began before the trace did
 };
 

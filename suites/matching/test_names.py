@@ -126,14 +126,6 @@ def test_a_name_in_flight_is_refused_with_both_call_sites(hvd):
     assert hvd.allgather(own, name="loss").tolist() == [0, 1, 2]
 
 
-def test_a_name_stays_in_flight_until_the_program_has_seen_it_end(hvd):
-    handle = hvd.allreduce_async(np.ones(1), name="loss")
-    hvd.allreduce(np.ones(1))
-    with pytest.raises(ValueError, match="already in flight"):
-        hvd.allreduce_async(np.ones(1), name="loss")
-    assert hvd.synchronize(handle).tolist() == [1]
-
-
 def test_one_name_may_be_in_flight_on_several_sets(hvd):
     sets = [hvd.global_process_set, *map(hvd.add_process_set, ([0, 1], [1, 2]))]
     handles = {

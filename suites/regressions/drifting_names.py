@@ -21,7 +21,12 @@ def rank_0_skips_the_weight(hvd, rank, bias_values, complaint):
     def bias():
         return hvd.allreduce(rank.tensor(bias_values), op=hvd.Sum)
 
-    expect_error(hvd.HorovodInternalError, complaint, bias if rank.number == 0 else weight)
+    def step():
+        if rank.number != 0:
+            weight()
+        bias()
+
+    expect_error(hvd.HorovodInternalError, complaint, step)
 
 
 @reproduction(
@@ -115,12 +120,11 @@ def skipped_call_of_another_shape(hvd, rank):
     rank_0_skips_the_weight(hvd, rank, [10.0], "shape")
 
 
-@reproduction(2, "no call sites", SILENT, wrong={"hvdlib": SILENT, "horovod": SILENT})
+@reproduction(2, "no call sites", SILENT, wrong={"horovod": SILENT})
 def skipped_call_of_the_same_shape(hvd, rank):
     """Cause: as above, but only the lines that made the calls tell them apart.
 
-    Right: an error on both ranks. By default hvdlib lets ranks call from different lines, as
-    the two branches of `if rank == 0` do, and so adds the bias to the weight.
+    Right: an error on both ranks, because rank 1 is certain to come to rank 0's line next.
     """
     hvd.init()
     rank_0_skips_the_weight(hvd, rank, [10.0, 10.0], "call site")
@@ -128,8 +132,19 @@ def skipped_call_of_the_same_shape(hvd, rank):
 
 @reproduction(2, "no call sites", SILENT, env={"HVDLIB_CHECK": "strict"}, wrong={"horovod": SILENT})
 def skipped_call_under_strict_checks(hvd, rank):
-    """The same program, with the setting that makes hvdlib compare call sites."""
-    skipped_call_of_the_same_shape.program(hvd, rank)
+    """Cause: the ranks are in two branches, which may be meant to pair up, but here are not.
+
+    Right: an error on both ranks, with the setting that demands one line for all.
+    """
+    hvd.init()
+
+    def weight():
+        return hvd.allreduce(rank.tensor([1.0, 1.0]), op=hvd.Sum)
+
+    def bias():
+        return hvd.allreduce(rank.tensor([10.0, 10.0]), op=hvd.Sum)
+
+    expect_error(hvd.HorovodInternalError, "call site", bias if rank.number == 0 else weight)
 
 
 @reproduction(

@@ -82,7 +82,6 @@ void Gateway::enter() {
   const std::scoped_lock lock(mutex_);
   if (closed_.load()) throw Error(Code::kFailedPrecondition, kNotInitialised);
   if (!courier_.joinable()) {
-    watch_interrupts();
     courier_ = start_thread("hvdlib-graphs", [self = shared_from_this()] { self->run_courier(); });
   }
   kernels_.fetch_add(1);
@@ -130,7 +129,6 @@ void Gateway::run_courier() {
 
 // Only a signal during this wait counts, because the program may have handled an earlier one.
 bool Gateway::interrupted() {
-  watch_interrupts();
   const uint64_t now = interrupts();
   return known_interrupts_.exchange(now) != now && holds_up_keyboard_interrupt();
 }

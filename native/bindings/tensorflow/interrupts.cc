@@ -16,9 +16,7 @@ void on_interrupt(int number) {
   received.fetch_add(1);
 }
 
-}  // namespace
-
-void watch_interrupts() {
+void install_handler() {
   struct sigaction action{};
   sigaction(SIGINT, nullptr, &action);
   const auto handler = action.sa_handler;
@@ -29,6 +27,17 @@ void watch_interrupts() {
   if (!pythons_handler.compare_exchange_strong(first, handler) && first != handler) return;
   action.sa_handler = on_interrupt;
   sigaction(SIGINT, &action, nullptr);
+}
+
+}  // namespace
+
+void watch_interrupts() {
+  Py_AddPendingCall(
+      [](void*) {
+        install_handler();
+        return 0;
+      },
+      nullptr);
 }
 
 uint64_t interrupts() { return received.load(); }

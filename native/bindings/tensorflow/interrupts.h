@@ -9,7 +9,8 @@
 
 namespace hvd::tf {
 
-// Puts a handler in front of Python's, unless it is there. signal.signal() removes it.
+// Has the main thread put a handler in front of Python's, unless it is there. Another thread could
+// undo a change that the program makes meanwhile. signal.signal() removes the handler.
 void watch_interrupts();
 uint64_t interrupts();
 

@@ -61,6 +61,7 @@ void bind(py::module_& module) {
              });
   module.def("attach_tensorflow", &attach);
   module.def("detach_tensorflow", &detach);
+  module.def("watch_interrupts", &watch_interrupts);
   module.def("deferring_interrupts", &deferring_interrupts);
 }
 

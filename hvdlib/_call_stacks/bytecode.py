@@ -1,0 +1,165 @@
+"""Reads a function's basic blocks. Source text is no alternative: a program need not have any."""
+
+from __future__ import annotations
+
+import dis
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType
+
+# Where paths end. The function's caller goes on after RETURN, and may not after QUIT.
+RETURN, QUIT = -1, -2
+
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_ABSOLUTE"}
+_RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
+_RAISES = {"RAISE_VARARGS", "RERAISE"}
+_QUITTING_NAMES = {"exit", "_exit", "quit", "abort", "Abort", "SystemExit"}
+
+
+@dataclass
+class Block:
+    """Its first and last offset, and the first offsets of the blocks that can run next.
+
+    Exceptions are no edges, so a handler has no predecessor, and a failure no successor.
+    """
+
+    first: int
+    last: int
+    successors: list[int] = field(default_factory=list)
+    calls: bool = False
+    iterates: bool = False  # it heads a `for` loop, and its last successor leaves that
+
+
+class Bytecode:
+    """A *position* is an instruction's offset, and the same for all copies of one call."""
+
+    def __init__(self, code: CodeType, namespace: Mapping[str, object]) -> None:
+        # `dis` would print every constant.
+        bare = code.replace(co_consts=(None,) * len(code.co_consts))
+        self._steps = list(dis.get_instructions(bare))
+        self._offsets = [step.offset for step in self._steps]
+        self._lines = {
+            offset: line or 0
+            for start, end, line in code.co_lines()
+            for offset in range(start, end, 2)
+        }
+        self._originals = self._find_copies()
+        self.blocks = self._split(namespace)
+        self._firsts = sorted(self.blocks)
+        self._loads = self._find_loads(namespace)
+
+    def position(self, last_instruction: int) -> int:
+        index = max(bisect_right(self._offsets, last_instruction) - 1, 0)
+        # Python 3.11 makes some calls one instruction early.
+        offset = self._offsets[index + (self._steps[index].opname == "PRECALL")]
+        return self._originals.get(offset, offset)
+
+    def block_at(self, position: int) -> int:
+        return self._firsts[bisect_right(self._firsts, position) - 1]
+
+    def names_at(self, position: int) -> set[tuple[str, str]]:
+        """The (owner, name) pairs that a call's first lines load, among them the callee's.
+
+        The owner is "" for a variable or a module's attribute, "self", or "other".
+        """
+        step = self._steps[bisect_right(self._offsets, position) - 1]
+        if not _is_call(step):
+            return set()
+        line = self._lines.get(position, 0)
+        last = getattr(getattr(step, "positions", None), "end_lineno", None) or line
+        return {load for each in range(line, last + 1) for load in self._loads.get(each, ())}
+
+    def _find_copies(self) -> dict[int, int]:
+        """The compiler repeats `while` conditions, `finally` clauses and short endings."""
+        first_seen: dict[Hashable, int] = {}
+        originals = {}
+        for before, step in zip(self._steps, self._steps[1:], strict=False):
+            if _is_call(step):
+                # Python 3.10 records no columns.
+                line = self._lines.get(step.offset), before.opcode, before.arg
+                place = getattr(step, "positions", line), step.opcode, step.arg
+                originals[step.offset] = first_seen.setdefault(place, step.offset)
+        copies = Counter(originals.values())
+        return {offset: first for offset, first in originals.items() if copies[first] > 1}
+
+    def _split(self, namespace: Mapping[str, object]) -> dict[int, Block]:
+        targets = {step.argval for step in self._steps if step.opcode in _JUMPS}
+        blocks: list[Block] = []
+        ended, quits, fails = True, False, False
+        for step, following in zip(self._steps, [*self._offsets[1:], QUIT], strict=True):
+            if ended:
+                blocks.append(Block(step.offset, step.offset))
+                fails = False
+            block, name = blocks[-1], step.opname
+            block.last = step.offset
+            block.calls |= _is_call(step)
+            block.iterates = name == "FOR_ITER"
+            quits |= _may_quit(step, namespace)
+            fails |= _names_an_error(step)
+            if name in _RETURNS:
+                block.successors.append(RETURN)
+            elif name not in _ALWAYS_JUMPS and name not in _RAISES:
+                block.successors.append(following)
+            if step.opcode in _JUMPS and not name.startswith(("SETUP_", "END_ASYNC_FOR")):
+                block.successors.append(step.argval)
+            # A generator need not be resumed, and a `raise` of anything but an error steers.
+            steers = name == "RAISE_VARARGS" and step.arg != 0 and not fails
+            ends_statement = name == "POP_TOP" or name in _RETURNS or name in _RAISES
+            if steers or name in ("YIELD_VALUE", "YIELD_FROM") or (quits and ends_statement):
+                block.successors.append(QUIT)
+                quits = False
+            is_alone = step.offset in self._originals or following in self._originals
+            ended = block.successors != [following] or following in targets or is_alone
+            if not ended:
+                block.successors.clear()
+        return self._merge_copies(blocks)
+
+    def _merge_copies(self, blocks: list[Block]) -> dict[int, Block]:
+        merged: dict[int, Block] = {}
+        for block in blocks:
+            block.successors = [self._originals.get(each, each) for each in block.successors]
+            if (first := self._originals.get(block.first, block.first)) in merged:
+                merged[first].successors += block.successors
+            else:
+                merged[first] = block
+        return merged
+
+    def _find_loads(self, namespace: Mapping[str, object]) -> dict[int, set[tuple[str, str]]]:
+        loads = defaultdict(set)
+        variable = None
+        for step in self._steps:
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                is_module = variable and type(namespace.get(variable)) is ModuleType
+                owner = "" if is_module else "self" if variable == "self" else "other"
+                loads[self._lines.get(step.offset, 0)].add((owner, step.argval))
+                variable = None
+            elif (variable := _loaded_name(step)) is not None:
+                # A decorator or an alias gives the function a name other than its code's.
+                value = namespace.get(variable)
+                name = value.__code__.co_name if type(value) is FunctionType else variable
+                loads[self._lines.get(step.offset, 0)] |= {("", variable), ("", name)}
+        return loads
+
+
+def _is_call(step: dis.Instruction) -> bool:
+    return step.opname.startswith("CALL") and not step.opname.startswith("CALL_INTRINSIC")
+
+
+def _loaded_name(step: dis.Instruction) -> str | None:
+    return step.argval if step.opname.startswith("LOAD_") and type(step.argval) is str else None
+
+
+def _may_quit(step: dis.Instruction, namespace: Mapping[str, object]) -> bool:
+    if (name := _loaded_name(step)) is None:
+        return False
+    value = namespace.get(name)
+    names = value.__code__.co_names if type(value) is FunctionType else (name,)
+    return not _QUITTING_NAMES.isdisjoint(names)
+
+
+def _names_an_error(step: dis.Instruction) -> bool:
+    is_assertion = step.opname in ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT")
+    return is_assertion or (_loaded_name(step) or "").endswith(("Error", "Exception"))
