@@ -63,7 +63,8 @@ class Caller(Generic[T]):
             session = binding.session
             if type(tensors) is not tuple:
                 tensors = as_group(tensors)
-            staged, inputs = [], []
+            staged: list[T] = []
+            inputs = []
             copied: dict[int, Layout] | None = None
             for tensor in tensors:
                 contiguous, native, layout = arrays.stage(tensor, in_place, later is None, session)

@@ -132,7 +132,7 @@ class Bytecode:
         variable = None
         for step in self._steps:
             if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                is_module = variable and type(namespace.get(variable)) is ModuleType
+                is_module = type(namespace.get(variable or "")) is ModuleType
                 owner = "" if is_module else "self" if variable == "self" else "other"
                 loads[self._lines.get(step.offset, 0)].add((owner, step.argval))
                 variable = None

@@ -73,7 +73,11 @@ def reduce_op(op: Any, average: Any = None) -> int:
         return op_for_average(average, op)
     if op is None:
         return Average
-    if type(op) is bool or not isinstance(op, numbers.Integral) or not Average <= int(op) <= Product:
+    if (
+        type(op) is bool
+        or not isinstance(op, numbers.Integral)
+        or not Average <= int(op) <= Product
+    ):
         raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
     return int(op)
 

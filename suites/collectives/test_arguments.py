@@ -49,7 +49,7 @@ def test_reductions_without_a_meaning(hvd, refused):
 
 
 def test_bad_ops_and_factors(hvd, refused):
-    for op in (-1, 6, 2**70, "Sum", 1.5, sum):
+    for op in (-1, 6, 2**70, "Sum", 1.5, sum, True):
         refused(ValueError, "op must be Average, Sum", hvd.allreduce, ONES, op=op)
     refused(ValueError, "not both", hvd.allreduce, ONES, average=True, op=hvd.Average)
     for factor in ("prescale_factor", "postscale_factor"):
@@ -70,6 +70,7 @@ def test_bad_splits(hvd, refused):
     size = hvd.size()
     wrong_counts = [[], [1] * (size + 1), [-1] * size, [5] * size, [2**64] * size]
     wrong_types = [[1.0] * size, np.ones(size), np.ones((size, 1), int), 2, np.array(2), "11"]
+    wrong_types += [dict.fromkeys(range(size), 2), set(range(size)), bytes(size)]
     for splits in wrong_counts + wrong_types:
         refused(ValueError, "splits", hvd.alltoall, ONES, splits)
     if size > 1:
@@ -84,7 +85,7 @@ def test_scalars_have_no_rows_to_split(hvd, refused):
 
 def test_bad_groups(hvd, refused):
     for function in (hvd.grouped_allreduce, hvd.grouped_allgather, hvd.grouped_reducescatter):
-        for group in (np.ones((2, 2)), None, 3):
+        for group in (np.ones((2, 2)), None, 3, {0: ONES, 1: ONES}, {1.0, 2.0}, b"12"):
             refused(ValueError, "list of tensors", function, group)
     memory = np.ones(8)
     for group in ([memory, memory], [memory[3:], memory[:4]], [memory, memory[2:3]]):
@@ -105,3 +106,29 @@ def test_bad_names_sets_and_handles(hvd, refused):
 
 def test_a_name_given_in_the_place_of_average_is_refused(hvd, refused):
     refused((TypeError, ValueError), "average", hvd.allreduce, ONES, "loss")
+
+
+def test_an_op_given_in_the_place_of_average_is_refused(hvd, refused):
+    singles = [hvd.allreduce, hvd.allreduce_, hvd.allreduce_async, hvd.allreduce_async_]
+    for function in singles:
+        grouped = getattr(hvd, f"grouped_{function.__name__}")
+        for op in (hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product, np.int64(1)):
+            refused(ValueError, "average must be True or False.*op=", function, ONES, op)
+            refused(ValueError, "average must be True or False.*op=", grouped, [ONES], op)
+    for average, expected in [(True, 1), (np.True_, 1), (False, hvd.size())]:
+        with pytest.deprecated_call():
+            assert hvd.allreduce(ONES, average).tolist() == [expected] * 4
+
+
+def test_a_group_may_be_the_values_of_a_dict_or_a_generator(hvd):
+    for group in ({"a": ONES, "b": 2 * ONES}.values(), (n * ONES for n in (1, 2))):
+        assert [result[0] for result in hvd.grouped_allreduce(group)] == [1, 2]
+
+
+def test_an_array_that_overlaps_itself_is_read_but_not_written(hvd, refused):
+    windows = np.lib.stride_tricks.sliding_window_view(np.arange(4.0), 2, writeable=True)
+    for array in (windows, np.lib.stride_tricks.as_strided(np.ones(1), (3,), (0,))):
+        refused(ValueError, "overlaps itself", hvd.allreduce_, array)
+        refused(ValueError, "overlaps itself", hvd.broadcast_async_, array, 0)
+        refused(ValueError, "overlaps itself", hvd.grouped_allreduce_, [np.ones(1), array])
+        assert hvd.allreduce(array).tolist() == array.tolist()

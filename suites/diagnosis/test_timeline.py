@@ -1,15 +1,26 @@
 """The trace, read as Perfetto reads Chrome's JSON format."""
 
 import json
+import os
 import resource
 import signal
+import threading
 from collections import defaultdict
 
 import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import await_death, await_stop, next_line, send
+from lifecycle.inside_rank import (
+    await_death,
+    await_stop,
+    await_submission,
+    caught,
+    fetch,
+    next_line,
+    post,
+    send,
+)
 from lifecycle.whole_jobs import EACH_BACKEND
 
 
@@ -202,3 +213,27 @@ def test_a_file_that_cannot_grow_ends_the_timeline_but_not_the_job(launch):
     assert job.succeed() == [{2}] * 2
     assert job.output.count("the timeline ends here") == 2
     assert (job.folder / "trace.json").stat().st_size == 20_000
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("event", ["death", "ctrl-c"])
+def test_a_stalled_file_holds_up_neither_the_job_nor_its_end(launch, tmp_path, event):
+    """A pipe that nobody reads stands for the file system."""
+
+    def program(rank):
+        hvdlib.init()
+        totals = {hvdlib.allreduce(np.ones(1), op=hvdlib.Sum).item() for _ in range(1000)}
+        if rank == 0:
+            threading.Thread(target=lambda: (await_submission(), post("waiting"))).start()
+            return totals, caught(hvdlib.barrier)
+        fetch("waiting")
+        send(*((1, signal.SIGKILL) if event == "death" else (0, signal.SIGINT)))
+        return fetch("result 0")
+
+    os.mkfifo(tmp_path / "pipe")
+    with open(tmp_path / "pipe", "r+b", buffering=0):
+        job = launch(program, 2, "plain", timeline=tmp_path / "pipe").wait()
+    totals, error = job.results[0]
+    assert (totals, job.statuses[0]) == ({2}, 0)
+    assert type(error) is (hvdlib.PeerLostError if event == "death" else KeyboardInterrupt)
+    assert "the timeline is incomplete" in job.output

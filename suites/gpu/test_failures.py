@@ -37,7 +37,7 @@ def test_calls_that_cannot_work_are_refused(simulated):
         tensor = hvd.allreduce(cupy.asarray(np.ones(3)))
         with pytest.raises(ValueError, match="tensors 0 and 1 of the group are on different dev"):
             hvd.grouped_allreduce([tensor, np.ones(3)])
-        with pytest.raises(ValueError, match="broadcast array cannot be written"):
+        with pytest.raises(ValueError, match="overlaps itself"):
             hvd.allreduce_(cupy.broadcast_to(tensor, (2, 3)))
         with cupy.cuda.Device(5), pytest.raises(ValueError, match=f"GPU 5, but .* GPU {rank} "):
             hvd.allreduce(cupy.asarray(np.ones(3)))

@@ -21,6 +21,16 @@ def test_collectives_take_numbers_arrays_and_variables(trainer, hvd, world):
     assert numpy(hvd.reducescatter(own)).tolist() == [2 + world.rank]
 
 
+def test_an_op_in_the_place_of_another_parameter_is_refused(trainer, hvd):
+    for wrap in (hvd.DistributedOptimizer, hvd.PartialDistributedOptimizer):
+        with pytest.raises(ValueError, match=r"name must be a string.*op=hvd.Sum"):
+            wrap(trainer.keras.optimizers.SGD(), hvd.Sum)
+    with pytest.raises(TypeError, match="name must be a string"):
+        hvd.allreduce(1.0, hvd.Sum)
+    with pytest.raises(ValueError, match="average must be True or False"):
+        hvd.allreduce(1.0, "loss", hvd.Sum)
+
+
 def test_broadcast_global_variables_needs_a_graph(hvd):
     with pytest.raises(RuntimeError, match="use BroadcastGlobalVariablesCallback"):
         hvd.broadcast_global_variables(0)

@@ -2,12 +2,22 @@
 
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import await_submission, caught, fetch, next_line, post
+from lifecycle.inside_rank import (
+    await_stop,
+    await_submission,
+    caught,
+    fetch,
+    next_line,
+    post,
+    send,
+    until,
+)
 from lifecycle.whole_jobs import EACH_BACKEND, assert_lost
 
 
@@ -144,6 +154,47 @@ def test_a_signal_handler_may_shut_down_during_a_wait(launch, via):
     own, peers = launch(program, 2, via).succeed()
     assert "this rank (0) shut down" in str(own)
     assert_lost(peers, 0, "shut down")
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("via", ["plain", "plain-tcp"])
+def test_a_shutdown_within_a_shutdown_returns_once_the_engine_has_stopped(launch, via):
+    """The first one waits for a stopped peer's answer when the signal comes."""
+
+    def engine_threads():
+        names = [caught(path.read_text) for path in Path("/proc/self/task").glob("*/comm")]
+        return [name for name in names if str(name).startswith("hvdlib-watch")]
+
+    def signal_once_closed():
+        def is_closed():
+            handle = caught(hvdlib.allreduce_async, 1)
+            return isinstance(handle, Exception) or hvdlib.poll(handle)
+
+        until(is_closed, "the first shutdown")
+        signal.raise_signal(signal.SIGUSR1)
+
+    def program(rank):
+        hvdlib.init()
+        hvdlib.barrier()
+        if rank == 1:
+            return signal.raise_signal(signal.SIGSTOP)
+        await_stop(1)
+        seen = [engine_threads()]
+
+        def shut_down_again(*_):
+            seen.append(hvdlib.is_initialized())
+            hvdlib.shutdown()
+            seen.append(engine_threads())
+
+        signal.signal(signal.SIGUSR1, shut_down_again)
+        hvdlib.allreduce_async(np.ones(1), name="unanswered")
+        threading.Thread(target=signal_once_closed).start()
+        hvdlib.shutdown()
+        send(1, signal.SIGCONT)
+        return seen
+
+    before, was_within, after = launch(program, 2, via).succeed()[0]
+    assert (len(before), was_within, after) == (1, True, [])
 
 
 @pytest.mark.ranks(1)

@@ -1,4 +1,4 @@
-"""Unnamed calls of one signature are refused where their call sites prove a skip, and only there."""
+"""Unnamed calls that look alike are refused where their call sites prove a skip, and only there."""
 
 import re
 import sys
@@ -11,7 +11,6 @@ import pytest
 from matching.skipping_programs import PAIRING, SKIPPING
 
 pytestmark = pytest.mark.ranks(2)
-
 
 
 def summing(hvd, **options):
@@ -84,7 +83,9 @@ def test_exchanges_with_two_neighbours_pair_across_lines(hvd):
     links = [hvd.add_process_set([left, left + 1]) for left in range(last)]
     for _ in range(3):
         if rank > 0:
-            assert hvd.allreduce(np.array(rank), op=hvd.Min, process_set=links[rank - 1]) == rank - 1
+            assert (
+                hvd.allreduce(np.array(rank), op=hvd.Min, process_set=links[rank - 1]) == rank - 1
+            )
         if rank < last:
             assert hvd.allreduce(np.array(rank), op=hvd.Min, process_set=links[rank]) == rank
     hvd.barrier()

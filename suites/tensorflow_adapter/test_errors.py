@@ -193,3 +193,40 @@ def test_graphs_that_wait_for_each_other(start, world, mode):
     start(deadlock_time_seconds=0.3)
     with pytest.raises(errors.UnknownError, match=r"(?s)'mine'.*'yours'"):
         run(mode, lambda x: hvd.allreduce(x, name=["mine", "yours"][world.rank]), 1.0)
+
+
+MISPLACED = [
+    lambda x: hvd.allreduce(x, hvd.Sum),
+    lambda x: hvd.allreduce(x, None, hvd.Sum),
+    lambda x: hvd.grouped_allreduce([x], hvd.Average),
+    lambda x: hvd.reducescatter(x, hvd.Sum),
+    lambda x: hvd.grouped_reducescatter([x], hvd.Sum),
+    lambda x: hvd.DistributedGradientTape(tf.GradientTape(), hvd.Sum),
+    lambda x: hvd.PartialDistributedGradientTape(tf.GradientTape(), hvd.Compression.fp16),
+    lambda x: hvd.DistributedOptimizer(tf.compat.v1.train.AdamOptimizer(), hvd.Sum),
+]
+
+
+@in_a_job
+@pytest.mark.parametrize("mode", ["eager", "function"])
+def test_an_op_in_the_place_of_another_parameter_is_refused(mode):
+    for call in MISPLACED:
+        with pytest.raises(ValueError, match=r"by keyword, as in op=hvd.Sum"):
+            run(mode, call, ROWS)
+    with pytest.raises(ValueError, match="list of tensors"):
+        run(mode, lambda x: hvd.grouped_allreduce({0: x}), ROWS)
+    with pytest.raises(ValueError, match="splits must be"):
+        run(mode, lambda x: hvd.alltoall(x, {0: 2, 1: 2}), ROWS)
+    assert_usable(mode)
+
+
+@in_a_job
+def test_a_skipped_eager_call_is_refused(world):
+    def step():
+        if world.rank == 0:
+            hvd.allreduce(ROWS)
+        hvd.allreduce(ROWS)
+
+    with pytest.raises(errors.FailedPreconditionError, match="rank 1 skipped"):
+        step()
+    assert_usable("eager")

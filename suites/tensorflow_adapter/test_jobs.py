@@ -2,6 +2,7 @@
 that need processes of their own."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -90,6 +91,35 @@ def test_ctrl_c_interrupts_the_wait_and_tells_the_peer(jobs, join, once_waiting,
     (interruption, _, total), (_, loss, _) = jobs(program)
     assert (interruption, total) == (KeyboardInterrupt, 2)
     assert_unknown(loss, "rank 0 ", "KeyboardInterrupt")
+
+
+def test_ctrl_c_interrupts_a_graph_after_the_program_has_restored_the_handler(
+    jobs, join, once_waiting
+):
+    def program(rank):
+        _, count = join("function")
+        signal.signal(signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        if rank == 0:
+            once_waiting(lambda: send(0, signal.SIGINT))
+            post("interrupted", type(caught(count)))
+        return fetch("interrupted")
+
+    assert jobs(program) == [KeyboardInterrupt] * 2
+
+
+def test_no_other_thread_changes_the_disposition_of_sigint(jobs, join):
+    """The program sets Python's handler behind Python's back, so only a graph could replace it."""
+
+    def program(_):
+        from lifecycle.inside_rank import libc
+
+        libc.signal.restype = libc.PyOS_getsig.restype = ctypes.c_void_p
+        pythons = libc.PyOS_getsig(signal.SIGINT)
+        _, count = join("function")
+        libc.signal(signal.SIGINT, ctypes.c_void_p(pythons))
+        return count(), libc.PyOS_getsig(signal.SIGINT) == pythons
+
+    assert jobs(program) == [(2, True)] * 2
 
 
 def test_a_program_that_handles_ctrl_c_finishes_its_step(jobs, join, once_waiting):

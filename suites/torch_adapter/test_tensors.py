@@ -144,6 +144,7 @@ def test_alltoall_returns_the_received_splits_as_int32(hvd, world):
         (lambda: torch.ones(2).to_sparse(), "sparse_allreduce_async"),
         (lambda: torch.ones(2).to(torch.float8_e5m2), "float8_e5m2 is not supported"),
         (lambda: torch.ones(1).expand(2), "expanded"),
+        (lambda: torch.ones(4).unfold(0, 2, 1), "overlaps itself"),
         (torch.nn.UninitializedParameter, "no memory"),
     ],
 )
@@ -156,6 +157,47 @@ def test_what_is_refused(hvd, make, message):
 def test_one_tensor_is_not_a_group(hvd):
     with pytest.raises(ValueError, match="list of tensors"):
         hvd.grouped_allreduce(torch.ones(2, 2, requires_grad=True))
+    with pytest.raises(ValueError, match="list of tensors"):
+        hvd.grouped_allreduce({torch.ones(2, requires_grad=True): "a parameter's state"})
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_op_in_the_place_of_average_is_refused(hvd, requires_grad):
+    for function in (hvd.allreduce, hvd.allreduce_, hvd.allreduce_async):
+        with pytest.raises(ValueError, match=r"op=hvd.Sum"):
+            function(torch.ones(2, requires_grad=requires_grad), hvd.Sum)
+
+
+def test_memory_in_flight_is_refused_through_any_view(hvd):
+    matrix = torch.ones(4, 4)
+    handles = [hvd.allreduce_async_(part, op=hvd.Sum) for part in (matrix[0], matrix[1:, 0])]
+    for view in (matrix, matrix.t(), matrix[0, 2:], matrix[2], matrix[:, 3]):
+        for function in (hvd.allreduce, hvd.allreduce_, hvd.allgather_async):
+            with pytest.raises(ValueError, match="share memory"):
+                function(view, name="late")
+        with pytest.raises(ValueError, match="share memory"):
+            hvd.allreduce(view, name="late", compression=hvd.Compression.fp16)
+    with pytest.raises(ValueError, match="share memory"):
+        hvdlib.allreduce(matrix.numpy(), name="late")
+    handles.append(hvd.allreduce_async_(matrix[1:, 1:], op=hvd.Sum))
+    hvd.barrier()
+    assert (hvd.allreduce(matrix) == 3).all()
+    assert [hvd.synchronize(handle).numel() for handle in handles] == [4, 3, 9]
+
+
+def test_a_skipped_call_is_refused_through_autograd_and_modules(hvd, world):
+    class Mean(torch.nn.Module):
+        def forward(self, tensor):
+            return hvd.allreduce(tensor)
+
+    def step(model, tensor):
+        if world.rank == 0:
+            model(tensor)
+        model(tensor)
+
+    with pytest.raises(hvd.MismatchError, match="ranks 1, 2 skipped"):
+        step(Mean(), torch.ones(2, requires_grad=True))
 
 
 @pytest.mark.parametrize("sparse", [False, True])
