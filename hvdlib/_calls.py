@@ -91,7 +91,7 @@ class Caller(Generic[T]):
         if later is not None:
             work = session.submit(binding.key, members, kind, name, inputs, outputs, detail, copied)
             outcome = later, kind, originals, results
-            return _handles.track(binding, work, self._deliver, outcome, copied is not None)
+            return _handles.track(binding, work, self._deliver, outcome, in_place, bool(copied))
         if observer is not None:
             observer("wait")
         gathered = session.run(binding.key, members, kind, name, inputs, outputs, detail, copied)

@@ -5,10 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import threading
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from hvdlib import _native, _runtime
@@ -44,18 +41,11 @@ class _InFlight:
 
     def result(self) -> Any:
         """For work that is done."""
-        if self._finish is not None:
-            self._result = self._finish(*self._arguments, self.work.result())
+        arguments, finish = self._arguments, self._finish  # another thread may clear both
+        if finish is not None:
+            self._result = finish(*arguments, self.work.result())
             self._finish, self._arguments = None, ()
         return self._result
-
-    def settle(self) -> bool:
-        """Once the work is done, in-place results are where the program expects them."""
-        if not self.work.poll():
-            return False
-        with suppress(HorovodInternalError):  # synchronize raises it
-            self.result()
-        return True
 
     def abandon(self) -> None:
         try:
@@ -68,25 +58,17 @@ class _InFlight:
 
 
 class _Copied(_InFlight):
-    """Writes a tensor through a copy. The engine has it written back before it frees the tensor
-    for other operations, which may be on another thread than `synchronize`."""
+    """Writes a tensor through a copy. Any thread's blocking call may write that back."""
 
-    __slots__ = ("__weakref__", "_lock")
+    __slots__ = ("_lock",)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._lock = threading.RLock()
-        self.work.set_write_back(partial(self._write_back, weakref.ref(self)))
 
     def result(self) -> Any:
         with self._lock:
             return super().result()
-
-    @staticmethod
-    def _write_back(reference: weakref.ref[_Copied]) -> None:
-        if (operation := reference()) is not None:
-            with suppress(HorovodInternalError):
-                operation.result()
 
 
 # Numbers are never reused, so those below `_first_valid` come from an earlier init.
@@ -102,18 +84,29 @@ def track(
     work: _native.Work,
     finish: Callable[..., Any],
     arguments: tuple[Any, ...],
-    writes_back: bool,
+    in_place: bool,
+    copied: bool,
 ) -> int:
     """The result will be `finish(*arguments, work.result())`. A closure in their place would be
     many more objects for the garbage collector to visit while thousands are in flight."""
     global _bytes_until_sweep
-    operation = (_Copied if writes_back else _InFlight)(binding, work, finish, arguments)
+    operation = (_Copied if copied else _InFlight)(binding, work, finish, arguments)
     handle = next(_numbers)
     _in_flight[handle] = operation
+    work.set_handle(handle, _write_back if in_place else None)
     _bytes_until_sweep -= operation.bytes
     if _bytes_until_sweep < 0:
         _drop_abandoned()
     return handle
+
+
+def _write_back(handle: int) -> None:
+    """Runs before the tensor is the program's again, after which nothing may touch it."""
+    if (operation := _in_flight.get(handle)) is not None:
+        try:  # noqa: SIM105, since `suppress` would double the cost
+            operation.result()
+        except HorovodInternalError:  # synchronize raises it
+            pass
 
 
 def _drop_abandoned() -> None:
@@ -130,9 +123,11 @@ def _drop_abandoned() -> None:
             _bytes_until_sweep += operation.bytes  # so that sweeps cost a constant per handle
         elif spared < _ABANDONED_BYTES:
             spared += operation.bytes
-        elif _in_flight.pop(handle, None) is not None:
+        else:
             _last_dropped = max(_last_dropped, handle)
-            operation.abandon()
+            operation.work.poll()
+            if _in_flight.pop(handle, None) is not None:
+                operation.abandon()
 
 
 def _reference_counts(table: dict[int, Any]) -> list[tuple[int, int]]:
@@ -145,7 +140,7 @@ def poll(handle: int) -> bool:
     operation = _find(handle)
     if operation is None:
         raise ValueError(f"handle {handle!r} is unknown, or has already been synchronized")
-    return operation.settle()
+    return operation.work.poll()
 
 
 def synchronize(handle: int) -> Any:

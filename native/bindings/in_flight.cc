@@ -118,14 +118,13 @@ bool InFlight::try_release(uint64_t id) {
                        (operation->name ? waited_.after_named : waited_.after_unnamed);
   const bool ended = decided ? operation->done() && operation->round <= waited_.round
                              : session_.wait_unless_unmatched(*operation);
-  if (!ended) return false;
-  release(id);
+  if (!ended || !release(id)) return false;
   session_.raise_if_failed(*operation);
   return true;
 }
 
 void InFlight::note_wait(Hold& hold, bool blocking) {
-  drop(hold);
+  end(hold);
   if (handles_.empty()) return;
   const Operation& operation = *hold.operation;
   const bool ordered = blocking && operation.ends_last && !operation.failure;
@@ -140,16 +139,23 @@ void InFlight::note_wait(Hold& hold, bool blocking) {
   for (const uint64_t id : session_.engine().registry().ended_before(operation)) release(id);
 }
 
-void InFlight::release(uint64_t id) {
+void InFlight::end(Hold& hold) {
+  if (hold.write_back) hold.write_back(hold.handle);
+  drop(hold);
+}
+
+bool InFlight::release(uint64_t id) {
   auto found = handles_.find(id);
-  if (found != handles_.end() && found->second->write_back) {
-    const py::object write_back = found->second->write_back;
-    write_back();
+  if (found == handles_.end()) return true;
+  if (found->second->handle == 0) return false;  // its call has yet to return, on another thread
+  if (const py::object write_back = found->second->write_back) {
+    write_back(found->second->handle);
     found = handles_.find(id);  // any Python code may have run
+    if (found == handles_.end()) return true;
   }
-  if (found == handles_.end()) return;
   session_.engine().registry().release(*found->second->operation);
   drop(*found->second);
+  return true;
 }
 
 void InFlight::drop(Hold& hold) {

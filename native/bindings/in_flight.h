@@ -30,8 +30,10 @@ class InFlight {
     ~Hold() { owner_.drop(*this); }
 
     std::shared_ptr<Operation> operation;
-    // Copies an in-place result to a tensor that the engine could not use as it lies.
+    // write_back(handle) is the framework's part of an in-place operation, such as copying the
+    // result to a tensor that the engine could not use as it lies. It runs before the hold ends.
     pybind11::object write_back;
+    uint64_t handle = 0;
 
    private:
     friend class InFlight;
@@ -49,7 +51,8 @@ class InFlight {
   void check(pybind11::handle layout, bool writes);
   // After a wait for the operation has returned.
   void note_wait(Hold& hold, bool blocking);
-  void drop(Hold& hold);
+  // After the program has seen the operation end.
+  void end(Hold& hold);
 
  private:
   struct Waited {
@@ -66,7 +69,8 @@ class InFlight {
   std::optional<MemoryIndex::Access> find_conflict(const Layout& layout, bool writes,
                                                    const Operation* except) const;
   bool try_release(uint64_t id);
-  void release(uint64_t id);
+  bool release(uint64_t id);
+  void drop(Hold& hold);
 
   Session& session_;
   MemoryIndex index_;

@@ -98,7 +98,7 @@ void bind_session(py::module_& module) {
   py::class_<Work>(module, "Work")
       .def("done", &Work::done)
       .def("input_bytes", &Work::input_bytes)
-      .def("set_write_back", &Work::set_write_back)
+      .def("set_handle", &Work::set_handle)
       .def("poll", &Work::poll)
       .def("wait", &Work::wait)
       .def("result", &Work::result);

@@ -346,13 +346,18 @@ Work::~Work() {
 
 bool Work::poll() {
   if (!session_->poll(*hold_.operation)) return false;
-  session_->in_flight().drop(hold_);
+  session_->in_flight().end(hold_);
   return true;
 }
 
 void Work::wait() {
   if (!session_->wait(*hold_.operation)) throw py::error_already_set();
   session_->in_flight().note_wait(hold_, false);
+}
+
+void Work::set_handle(uint64_t handle, py::object write_back) {
+  hold_.handle = handle;
+  if (!write_back.is_none()) hold_.write_back = std::move(write_back);
 }
 
 size_t Work::input_bytes() const {

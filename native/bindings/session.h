@@ -137,7 +137,8 @@ class Work {
   // Once, after the operation is done.
   pybind11::object result() { return session_->result(*hold_.operation, inputs_); }
   size_t input_bytes() const;
-  void set_write_back(pybind11::object write_back) { hold_.write_back = std::move(write_back); }
+  // See InFlight::Hold. `write_back` may be None.
+  void set_handle(uint64_t handle, pybind11::object write_back);
 
  private:
   std::shared_ptr<Session> session_;

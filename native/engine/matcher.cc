@@ -52,7 +52,11 @@ bool makes_sense(const Announcement& announcement, size_t members) {
 Matcher::Matcher(std::vector<int> ranks, size_t self, size_t cache_capacity)
     : ranks_(std::move(ranks)),
       self_(self),
-      cache_(cache_capacity, [this](Slot slot) { announce_waiting(slot); }),
+      cache_(cache_capacity,
+             [this](Slot slot) {
+               announce_waiting(slot);
+               postponed_ = true;
+             }),
       inboxes_(ranks_.size()) {}
 
 void Matcher::add(Request& request) {
@@ -135,6 +139,7 @@ void Matcher::summarize(Summary& summary) {
 bool Matcher::apply(const Summary& merged, std::span<const ByteView> announcements,
                     std::vector<Match>& matches) {
   const size_t earlier = matches.size();
+  postponed_ = false;
   match_cached(merged, matches);
   bool changed = merged.diverged;
   for (size_t member = 0; member < ranks_.size(); ++member) {
@@ -210,6 +215,7 @@ void Matcher::receive(size_t member, ByteView frame, std::vector<Match>& matches
 void Matcher::receive_join(size_t member, std::vector<Match>& matches) {
   joined_.resize(ranks_.size());
   joined_[member] = true;
+  postponed_ = true;
   last_joined_ = ranks_[member];
   for (auto ballot = ballots_.begin(); ballot != ballots_.end();) {
     ballot = close_if_complete(ballot, matches);

@@ -53,6 +53,9 @@ class Matcher {
   bool apply(const Summary& merged, std::span<const ByteView> announcements,
              std::vector<Match>& matches);
 
+  // Whether a join or an eviction in the last round may have put cached operations off to the next.
+  bool postponed() const { return postponed_; }
+
   // Ends matching for good.
   std::vector<Request*> take_pending();
 
@@ -89,6 +92,7 @@ class Matcher {
   int last_joined_ = -1;
   uint64_t unnamed_matched_ = 0;
   bool suspicious_ = false;
+  bool postponed_ = false;
 
   // This member's pending requests. Each is in exactly one place.
   std::vector<Request*> waiting_;  // named and cached, by slot

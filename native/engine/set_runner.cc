@@ -149,7 +149,7 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
     ++matched_;
     if (operation != nullptr) {
       operation->round = mark_.rounds;
-      operation->may_have_overtaken = backlog;
+      operation->may_have_overtaken = backlog || matcher_.postponed();
       registry_.matched(*operation, matched_);
       if (operation->needs_staging) --needing_staging_;
       --pending(operation->role);

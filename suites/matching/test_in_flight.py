@@ -132,6 +132,15 @@ def test_a_later_blocking_call_frees_name_and_memory(hvd, count, step, name):
     assert (hvd.allreduce(x) == 2**12).all()
 
 
+def test_a_peers_join_does_not_keep_a_name_in_flight(hvd):
+    for turn in range(40):
+        for _ in range(3 if hvd.rank() == turn % 2 else 1):
+            hvd.allreduce_async_(np.ones(1), name="metric")
+            hvd.allgather(np.ones(1))
+        hvd.join()
+    assert hvd.allreduce(np.ones(1), name="metric", op=hvd.Sum) == 2
+
+
 def test_a_handle_still_gives_its_result_after_its_name_was_used_again(hvd):
     handles = []
     for value in range(5):

@@ -186,6 +186,19 @@ def test_memory_in_flight_is_refused_through_any_view(hvd):
     assert [hvd.synchronize(handle).numel() for handle in handles] == [4, 3, 9]
 
 
+def test_an_uncollected_operation_leaves_its_tensor_alone_after_a_barrier(hvd, world):
+    weight = torch.nn.Parameter(torch.full((3,), float(world.rank)))
+    rebound = torch.nn.Parameter(torch.ones(3))
+    for parameter in (weight, rebound):
+        hvd.broadcast_async_(parameter, 2)
+    hvd.barrier()
+    rebound.data = torch.zeros(3)
+    loss = (weight * weight).sum()
+    hvd.shutdown()
+    loss.backward()
+    assert (weight.grad.tolist(), rebound.tolist()) == ([4] * 3, [0] * 3)
+
+
 def test_a_skipped_call_is_refused_through_autograd_and_modules(hvd, world):
     class Mean(torch.nn.Module):
         def forward(self, tensor):
