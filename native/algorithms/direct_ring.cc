@@ -33,6 +33,7 @@ class Verdict final : public Pollable {
 
   bool arrived() override { return wire_.arrived() || value_ != kUnknown; }
   bool moved_lately() const override { return wire_.moved_lately(); }
+  void watch(std::vector<pollfd>& sockets) const override { wire_.watch(sockets); }
 
  private:
   Wire& wire_;
@@ -43,8 +44,9 @@ class Verdict final : public Pollable {
 
 bool suits_direct_ring(const Wire& wire, const Topology& topology, const Job& job,
                        const PartialSums& sums) {
-  return wire.takes_any_memory() && topology.largest_host == 1 && sums.growth() == 1 &&
-         job.reduction.prescale == 1.0 && job.data.segments().size() == 1 &&
+  // A member's own input enters its sum with the first part that it receives, so it needs a peer.
+  return wire.takes_any_memory() && topology.members() > 1 && topology.largest_host == 1 &&
+         sums.growth() == 1 && job.reduction.prescale == 1.0 && job.data.segments().size() == 1 &&
          job.data.size() >= kLeastBytes;
 }
 

@@ -41,7 +41,8 @@ void PartialSums::begin(std::span<const std::byte* const> inputs, std::byte* par
   }
   for (size_t done = 0; done < count; done += kWidened) {
     const size_t length = std::min(kWidened, count - done);
-    std::array<double, kWidened> sum{};
+    std::array<double, kWidened> sum;
+    sum.fill(-0.0);  // the identity, even for a negative zero
     std::array<double, kWidened> input;
     for (const std::byte* const source : inputs) {
       kernels_->widen(whole_.dtype, source + (2 * done), input.data(), length);

@@ -57,6 +57,13 @@ class [[nodiscard]] Task {
     return true;
   }
 
+  // As for the Pollable that it awaits.
+  void watch(std::vector<pollfd>& sockets) const {
+    const promise_type& promise = handle_.promise();
+    if (promise.child != nullptr) promise.child->watch(sockets);
+    if (promise.awaited != nullptr) promise.awaited->watch(sockets);
+  }
+
  private:
   using Handle = std::coroutine_handle<promise_type>;
   explicit Task(Handle handle) : handle_(handle) {}

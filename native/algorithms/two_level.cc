@@ -53,6 +53,9 @@ class Both final : public Pollable {
     return tasks_[0].done() && tasks_[1].done();
   }
   bool moved_lately() const override { return moved_; }
+  void watch(std::vector<pollfd>& sockets) const override {
+    for (const Task& task : tasks_) task.watch(sockets);
+  }
 
  private:
   std::array<Task, 2> tasks_;

@@ -164,7 +164,7 @@ bool Engine::drive_until(Done done, const Backoff::Policy& policy, const Interru
     bool slept = false;
     if (try_advance()) {
       backoff.reset();
-    } else if (!backoff.pause()) {
+    } else if (!nap() && !backoff.pause()) {
       const bool polls = !options_.peers_ring_doorbell || needs_polling_.load();
       slept = doorbell_->sleep_if([&] { return !done() && !try_advance(); }, backoff.sleep(polls));
       if (!slept) backoff.reset();
@@ -182,6 +182,19 @@ bool Engine::drive_until(Done done, const Backoff::Policy& policy, const Interru
 bool Engine::try_advance() {
   const std::unique_lock lock(drive_mutex_, std::try_to_lock);
   return lock.owns_lock() && advance();
+}
+
+// Sleeps briefly on the sockets of long transfers, if there are any, while others may drive.
+bool Engine::nap() {
+  if (options_.peers_ring_doorbell) return false;
+  std::vector<pollfd> sockets;
+  if (const std::unique_lock lock(drive_mutex_, std::try_to_lock); lock.owns_lock()) {
+    for (const auto& [key, set] : sets_) set->watch(sockets);
+  }
+  if (sockets.empty()) return false;
+  const timespec limit{.tv_sec = 0, .tv_nsec = 300'000};
+  ppoll(sockets.data(), sockets.size(), &limit, nullptr);
+  return true;
 }
 
 bool Engine::advance() {

@@ -77,6 +77,7 @@ class Engine {
   template <typename Done>
   bool drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted);
   bool try_advance();
+  bool nap();
   void run_background();
   bool background_has_work() const;
   template <typename Edit>

@@ -18,8 +18,11 @@ namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kLarge = 2 * kHugePage;
+// malloc may add up to a huge page to what was asked for.
+constexpr size_t kLargestSpare = (size_t{128} << 20) + kHugePage;
 
 std::atomic<std::byte*> spare{nullptr};
+std::atomic<size_t> spare_users{0};
 
 std::byte* take_spare(size_t bytes) {
   std::byte* const memory = spare.exchange(nullptr);
@@ -33,11 +36,20 @@ std::byte* take_spare(size_t bytes) {
 
 void FreeResult::operator()(std::byte* memory) const {
   const size_t size = malloc_usable_size(memory);
-  if (size >= kLarge && reinterpret_cast<uintptr_t>(memory) % kHugePage == 0) {
+  if (size >= kLarge && size <= kLargestSpare &&
+      reinterpret_cast<uintptr_t>(memory) % kHugePage == 0) {
     madvise(memory, size - (size % kHugePage), MADV_FREE);
     memory = spare.exchange(memory);
+    // Looked at afterwards, since the last user may be leaving on another thread.
+    if (spare_users.load() == 0) std::free(spare.exchange(nullptr));
   }
   std::free(memory);
+}
+
+SpareResultUser::SpareResultUser() { spare_users.fetch_add(1); }
+
+SpareResultUser::~SpareResultUser() {
+  if (spare_users.fetch_sub(1) == 1) std::free(spare.exchange(nullptr));
 }
 
 ResultMemory allocate_result(size_t bytes) {

@@ -14,4 +14,13 @@ using ResultMemory = std::unique_ptr<std::byte, FreeResult>;
 
 ResultMemory allocate_result(size_t bytes);
 
+// A freed result is kept for reuse only while one of these exists, so none is after a shutdown.
+class SpareResultUser {
+ public:
+  SpareResultUser();
+  SpareResultUser(const SpareResultUser&) = delete;
+  SpareResultUser& operator=(const SpareResultUser&) = delete;
+  ~SpareResultUser();
+};
+
 }  // namespace hvd

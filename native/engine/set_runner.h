@@ -34,6 +34,9 @@ class SetRunner {
   bool advance();
   // A GPU cannot ring the doorbell.
   bool needs_polling() const { return !jobs_.empty() && jobs_.front().job.on_gpu; }
+  void watch(std::vector<pollfd>& sockets) const {
+    if (task_) task_->watch(sockets);
+  }
 
   // Whatever the rank had finished can still finish here. Everything else fails.
   void lose(const Departure& departure);
@@ -76,6 +79,7 @@ class SetRunner {
   void fail_jobs();
   std::shared_ptr<const Failure> failure_at(uint64_t Mark::* counter);
 
+  const SpareResultUser spare_result_user_;
   const SetKey key_;
   const std::vector<int> ranks_;
   const size_t self_;

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <poll.h>
+
 #include <functional>
+#include <vector>
 
 #include "transport/bytes.h"
 
@@ -19,6 +22,9 @@ class Pollable {
   virtual bool arrived() = 0;
   // Whether the latest poll got any further, although it has not arrived.
   virtual bool moved_lately() const { return false; }
+  // Adds the sockets on which a waiter had better sleep than poll again. Nothing here sleeps
+  // itself, because the caller holds the engine's lock.
+  virtual void watch(std::vector<pollfd>& /*sockets*/) const {}
 };
 
 // Carries the matching rounds: one message from each member to all.

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <stdexcept>
 #include <utility>
@@ -67,29 +68,30 @@ void TcpWire::pump(size_t member, std::deque<Span>& queue, Call call) {
 }
 
 // Polling through a long transfer would take the processor from the ranks that it waits for.
-void TcpWire::nap() const {
+void TcpWire::watch(std::vector<pollfd>& sockets) const {
   constexpr size_t kLongTransfer = size_t{64} << 10;
-  std::vector<pollfd> watched;
-  bool is_long = false;
+  const auto is_long = [this](size_t member) {
+    const Peer& peer = peers_[member];
+    return !peer.sends.empty() ||
+           (!peer.receives.empty() && peer.receives.front().size() >= kLongTransfer);
+  };
+  if (!may_nap_ || idle_polls_ <= 2 || idle_polls_ >= 16 || std::ranges::none_of(busy_, is_long)) {
+    return;
+  }
   for (const size_t member : busy_) {
     const Peer& peer = peers_[member];
     const int events = (peer.sends.empty() ? 0 : POLLOUT) + (peer.receives.empty() ? 0 : POLLIN);
-    watched.push_back(
+    sockets.push_back(
         {.fd = peer.socket.get(), .events = static_cast<short>(events), .revents = 0});
-    is_long |= !peer.sends.empty() ||
-               (!peer.receives.empty() && peer.receives.front().size() >= kLongTransfer);
   }
-  const timespec limit{.tv_sec = 0, .tv_nsec = 300'000};
-  if (is_long) ppoll(watched.data(), watched.size(), &limit, nullptr);
 }
 
 bool TcpWire::arrived() {
-  idle_polls_ = moved_ ? 0 : idle_polls_ + 1;
-  if (may_nap_ && idle_polls_ > 2 && idle_polls_ < 16) nap();
   moved_ = false;
   for (const size_t member : busy_) pump(member, peers_[member].sends, ::send);
   for (const size_t member : busy_) pump(member, peers_[member].receives, ::recv);
   std::erase_if(busy_, [this](size_t member) { return peers_[member].idle(); });
+  idle_polls_ = moved_ ? 0 : idle_polls_ + 1;
   return busy_.empty();
 }
 

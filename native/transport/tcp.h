@@ -26,7 +26,7 @@ class Breakage {
 
 class TcpWire final : public Wire {
  public:
-  // `may_nap`: a poll may sleep briefly, since no work in shared memory runs beside it.
+  // `may_nap`: a waiter may sleep on the sockets, since no work in shared memory runs beside it.
   TcpWire(std::vector<Descriptor> sockets, std::vector<int> ranks, bool may_nap);
 
   std::byte* allocate(size_t bytes) override;
@@ -36,6 +36,7 @@ class TcpWire final : public Wire {
   void abandon() override;
   bool arrived() override;
   bool moved_lately() const override { return moved_; }
+  void watch(std::vector<pollfd>& sockets) const override;
 
  private:
   struct Peer {
@@ -46,7 +47,6 @@ class TcpWire final : public Wire {
   };
 
   Peer& busy(size_t member);
-  void nap() const;
   template <typename Span, typename Call>
   void pump(size_t member, std::deque<Span>& queue, Call call);
 
