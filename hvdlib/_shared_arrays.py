@@ -19,7 +19,8 @@ def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = flo
 
     When every rank passes such an array, or a contiguous part of one, an in-place allreduce can
     read the peers' data where it lies. The array outlives `shutdown`. A forked child gets no copy:
-    it sees the parent's later writes, and the parent sees the child's.
+    it sees the parent's later writes, and the parent sees the child's. Either may free its
+    array without harm to the other's.
     """
     given: Any = shape if np.iterable(shape) else [shape]
     lengths = tuple(map(operator.index, given))

@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from hvdlib import _runtime
+from hvdlib._descriptors import fill_standard_descriptors
 from hvdlib._objects import allgather_object
 
 _NAME = "hvdlib: start_timeline"
@@ -29,6 +30,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
     """
     runtime = _runtime.current()
     stop_timeline()
+    fill_standard_descriptors()
     rank = runtime.job.rank
     # After this exchange, no rank is still writing an earlier timeline.
     path = allgather_object(os.path.abspath(os.path.expanduser(file_path)), name=_NAME)[0]
@@ -63,6 +65,7 @@ def close(runtime: _runtime.Runtime) -> None:
     file, runtime.timeline = runtime.timeline, None
     if file is None:
         return
+    fill_standard_descriptors()
     # Each writer holds a shared lock, so only the last can get an exclusive one.
     with file, suppress(OSError):
         fcntl.flock(file, fcntl.LOCK_UN)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from hvdlib import _native
 from hvdlib._bootstrap.deadline import Deadline
 from hvdlib._bootstrap.network import Gather, TcpNetwork
+from hvdlib._descriptors import fill_standard_descriptors
 
 if TYPE_CHECKING:
     from hvdlib._bootstrap.mpi import MpiJob
@@ -35,6 +36,7 @@ class Job:
                 gather(None)  # raises, and names the rank
             return []
 
+        fill_standard_descriptors()
         with ExitStack() as resources:
             sockets: list[list[int]] = []
             if self.tcp is not None and not self._fits_one_host(ranks):

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from hvdlib._bootstrap import addresses, proof
+from hvdlib._descriptors import fill_standard_descriptors
 
 
 def _key(secret: str) -> bytes:
@@ -17,6 +18,7 @@ def _key(secret: str) -> bytes:
 
 
 def call_server(address: str, secret: str, caller: int, seconds: float | None) -> socket.socket:
+    fill_standard_descriptors()
     return proof.call(addresses.parse_address(address), _key(secret), caller, seconds)
 
 
@@ -34,6 +36,7 @@ class Server:
         expected: int,
         port: int = 0,
     ) -> None:
+        fill_standard_descriptors()
         self._listener = addresses.listen(door, port)
         self.address = f"{door.told}:{self._listener.getsockname()[1]}"
         self._gate = proof.Gate([self._listener], _key(secret), expected)

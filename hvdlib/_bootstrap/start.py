@@ -19,6 +19,7 @@ from hvdlib._bootstrap.meeting import connect_hosts, connect_without_mpi
 from hvdlib._bootstrap.membership import Place
 from hvdlib._bootstrap.mesh import Mesh
 from hvdlib._bootstrap.network import TcpNetwork, hung_up, watch_links
+from hvdlib._descriptors import fill_standard_descriptors
 from hvdlib._devices.visible import uuids_for_peers
 from hvdlib._errors import (
     HorovodInternalError,
@@ -44,6 +45,7 @@ def is_communicator(value: object) -> bool:
 
 def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
     """`agreed` names further values that must be equal on all ranks. The job has set 0 open."""
+    fill_standard_descriptors()
     deadline = Deadline(settings.start_timeout)
     own_host = hashlib.sha256(ascii(settings.host_id or host.host_id()).encode()).hexdigest()[:32]
     with ExitStack() as resources:

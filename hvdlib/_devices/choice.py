@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from hvdlib._bootstrap.job import Job
+from hvdlib._descriptors import fill_standard_descriptors
 from hvdlib._devices import claims, plan
 from hvdlib._devices.visible import View, current_view, indices_in_use, visibility
 from hvdlib._errors import DeviceError, name_ranks
@@ -38,6 +39,7 @@ class Choice:
 
 
 def choose(job: Job) -> Choice:
+    fill_standard_descriptors()
     view = current_view()
     if not view.gpus:
         return Choice(view)

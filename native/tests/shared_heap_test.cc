@@ -43,6 +43,19 @@ TEST(heap_joins_a_freed_block_with_the_gaps_on_both_sides) {
   heap.release(whole);
 }
 
+TEST(heap_takes_the_smallest_gap_that_fits) {
+  GapList gaps;
+  gaps.add(0, 5);
+  gaps.add(10, 3);
+  gaps.add(20, 1);
+  CHECK(gaps.take(2) == size_t{10});
+  CHECK(!gaps.take(6));
+  gaps.add(5, 7);
+  CHECK(gaps.take(13) == size_t{0});
+  CHECK(gaps.take(1) == size_t{20});
+  CHECK(!gaps.take(1));
+}
+
 TEST(heap_can_be_read_by_a_peer_as_it_grows_and_after_a_block_is_freed) {
   SharedHeap heap;
   PeerHeap peer(Descriptor::duplicate(heap.fd()));

@@ -35,13 +35,25 @@ OpenDescriptors& open_descriptors() {
   return *instance;
 }
 
+constexpr int kFirstOrdinary = STDERR_FILENO + 1;
+
+// Where a standard stream is closed, whatever is printed would go to the next file that is opened.
+int above_standard_streams(int fd) {
+  if (fd < 0 || fd >= kFirstOrdinary) return fd;
+  const int moved = fcntl(fd, F_DUPFD_CLOEXEC, kFirstOrdinary);
+  const int error = errno;
+  close(fd);
+  errno = error;
+  return moved;
+}
+
 }  // namespace
 
-Descriptor::Descriptor(int fd) : fd_(fd) {
-  if (fd < 0) throw_errno("cannot open a descriptor");
+Descriptor::Descriptor(int fd) : fd_(above_standard_streams(fd)) {
+  if (fd_ < 0) throw_errno("cannot open a descriptor");
   OpenDescriptors& open = open_descriptors();
   const std::scoped_lock lock(open.mutex);
-  open.fds.insert(fd);
+  open.fds.insert(fd_);
 }
 
 Descriptor::~Descriptor() {
@@ -51,7 +63,9 @@ Descriptor::~Descriptor() {
   if (open.fds.erase(fd_) != 0) close(fd_);
 }
 
-Descriptor Descriptor::duplicate(int fd) { return Descriptor(fcntl(fd, F_DUPFD_CLOEXEC, 0)); }
+Descriptor Descriptor::duplicate(int fd) {
+  return Descriptor(fcntl(fd, F_DUPFD_CLOEXEC, kFirstOrdinary));
+}
 
 uint32_t fork_depth() { return open_descriptors().fork_depth; }
 

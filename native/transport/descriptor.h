@@ -5,8 +5,8 @@
 
 namespace hvd {
 
-// Owns a file descriptor. A forked child closes all of them at once: a copy of a socket that lived
-// on in a DataLoader worker would keep its dead parent looking alive.
+// Owns a file descriptor, which is never 0, 1 or 2. A forked child closes all of them at once: a
+// copy of a socket that lived on in a DataLoader worker would keep its dead parent looking alive.
 class Descriptor {
  public:
   Descriptor() = default;
