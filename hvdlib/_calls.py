@@ -78,8 +78,6 @@ class Caller(Generic[T]):
         if later is not None:
             work = session.submit(binding.key, members, kind, name, inputs, outputs, detail)
             return _handles.track(binding, work, self._deliver, later, kind, originals, results)
-        if observer is not None:
-            observer("wait")
         gathered = session.run(binding.key, members, kind, name, inputs, outputs, detail)
         return self._finish(kind, originals, results, gathered)
 

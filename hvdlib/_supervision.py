@@ -39,8 +39,13 @@ def process_set_ranks() -> list[list[int]]:
 
 
 def observe(callback: Callable[[str], None] | None) -> None:
-    """Has `callback` called just before each "init", "submit", "wait" and "shutdown"."""
+    """Has `callback` called just before each "init", "submit", "wait" and "shutdown".
+
+    A blocking call has been submitted by the time of its "wait". If the callback raises there, the
+    call still completes before the error is passed on.
+    """
     _runtime.observer = callback
+    _native.set_wait_observer(callback)
 
 
 def _session() -> _native.Session | None:

@@ -170,6 +170,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("shared_bytes", &hvd::shared_bytes);
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("set_summons_handler", &hvd::set_summons_handler);
+  module.def("set_wait_observer", &hvd::set_wait_observer);
   module.def("limit_finalization", &hvd::limit_finalization);
   module.def("call_site", [] { return hvd::decode_text(hvd::text_of(hvd::call_site())); });
   module.def("add_library_folder",

@@ -52,7 +52,16 @@ py::handle& summons_handler() {
   return handler;
 }
 
+py::handle& wait_observer() {
+  static py::handle observer;
+  return observer;
+}
+
 }  // namespace
+
+void set_wait_observer(py::object observer) {
+  std::exchange(wait_observer(), observer.is_none() ? py::handle() : observer.release()).dec_ref();
+}
 
 void set_summons_handler(py::object handler) {
   std::exchange(summons_handler(), handler.release()).dec_ref();
@@ -260,8 +269,26 @@ void Session::run(const std::shared_ptr<Operation>& operation) {
   raise_if_failed(*operation);
 }
 
+// The operation goes on meanwhile, as an asynchronous one does. Returns what the observer raised.
+std::exception_ptr Session::announce_wait(Operation& operation) {
+  if (!wait_observer()) return nullptr;
+  const auto observer = py::reinterpret_borrow<py::object>(wait_observer());
+  poll(operation);
+  try {
+    observer("wait");
+  } catch (const py::error_already_set&) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
 void Session::wait_or_abort(Operation& operation) {
-  if (wait(operation)) return;
+  // The engine uses the caller's tensors until the wait is over, so the error is held until then.
+  const std::exception_ptr raised = announce_wait(operation);
+  if (wait(operation)) {
+    if (raised) std::rethrow_exception(raised);
+    return;
+  }
   const py::error_already_set interruption;
   abort("was interrupted by " + encode_text(interruption.type().attr("__name__")) + " in " +
         describe_call(operation));

@@ -40,6 +40,8 @@ struct Placement {
 // handler(set, again) runs on a waiting thread that is summoned (see Role), and returns whether it
 // has answered. `again` says that this wait has called it before.
 void set_summons_handler(pybind11::object handler);
+// Called with "wait" between a blocking call's submission and its wait. None removes it.
+void set_wait_observer(pybind11::object observer);
 
 // Copies a gathered result into a GPU tensor of its size, and waits for that.
 void copy_gathered(const GpuMemory& memory, pybind11::handle tensor);
@@ -86,6 +88,7 @@ class Session {
 
  private:
   Engine& engine_to_drive() const;
+  std::exception_ptr announce_wait(Operation& operation);
   void wait_or_abort(Operation& operation);
   void raise_if_failed(const Operation& operation) const;
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);

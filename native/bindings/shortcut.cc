@@ -147,10 +147,7 @@ py::object try_call(const Shortcut& self, PyObject* const* arguments, PyObject* 
   operation->site = call_site();
   const auto observer =
       py::reinterpret_borrow<py::object>(PyDict_GetItem(self.runtime, names().observer));
-  if (observer && !observer.is_none()) {
-    observer("submit");
-    observer("wait");
-  }
+  if (observer && !observer.is_none()) observer("submit");
   route.session->run(operation);
   if (!signature.has_extents()) return result;
   return export_gathered(tensor, signature.tensors.front(), operation->gathered.front());
