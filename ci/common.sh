@@ -31,3 +31,8 @@ build_options=(
   --config-settings=build-dir=build/python
   --config-settings=cmake.define.HVDLIB_WERROR=ON
 )
+
+build_wheel() {
+  rm -rf build/wheel
+  python -m pip wheel --quiet "${build_options[@]}" --wheel-dir build/wheel .
+}

@@ -113,6 +113,7 @@ def test_every_collective_beside_every_way_of_calling_mpi(tmp_path):
 
 
 @needs_torch
+@pytest.mark.extended
 def test_torch_tensors_and_training_beside_gloo(tmp_path):
     matrix = "--collectives all --workloads mlp --sizes 9k --dtypes bf16 --arrays torch"
     rows = saved(

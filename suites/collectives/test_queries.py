@@ -15,6 +15,7 @@ def place(hvd):
 
 
 @pytest.mark.ranks(1, 2, 3, 4)
+@pytest.mark.parametrize("backend", ["shm", "mpi", "tcp"])
 def test_one_host(hvd, world):
     assert (hvd.rank(), hvd.size()) == (world.rank, world.size)
     assert place(hvd) == (world.rank, world.size, 0, 1)

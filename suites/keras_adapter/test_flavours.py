@@ -17,11 +17,16 @@ JOBS = {"torch": (3, {"KERAS_BACKEND": "torch"}), "tf_keras": (2, {"TF_USE_LEGAC
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    """They run side by side."""
+def jobs(request, tmp_path_factory):
+    """Those that were selected run side by side."""
+    selected = [
+        item.callspec.params["flavour"]
+        for item in request.session.items
+        if item.path == request.path
+    ]
     with contextlib.ExitStack() as stack:
         started = {}
-        for flavour in filter(importlib.util.find_spec, JOBS):
+        for flavour in filter(importlib.util.find_spec, selected):
             (size, variables), folder = JOBS[flavour], tmp_path_factory.mktemp(flavour)
             command = [tool("mpirun"), "-np", str(size), sys.executable, "-m", "pytest", "-q"]
             command += ["-p", "no:cacheprovider", "--tb=short", Path(__file__).parent]
@@ -36,7 +41,7 @@ def jobs(tmp_path_factory):
         yield started
 
 
-@pytest.mark.parametrize("flavour", JOBS)
+@pytest.mark.parametrize("flavour", ["torch", pytest.param("tf_keras", marks=pytest.mark.extended)])
 def test_the_suite_passes_on(jobs, flavour):
     if flavour not in jobs:
         pytest.skip(f"{flavour} is not installed")

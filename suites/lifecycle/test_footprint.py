@@ -52,6 +52,7 @@ def test_an_idle_job_does_nothing(launch, via):
         assert ticks_a_second / os.sysconf("SC_CLK_TCK") <= 0.01
 
 
+@pytest.mark.extended
 def test_32_ranks_on_one_host(launch):
     size, length = 32, 100_003
 

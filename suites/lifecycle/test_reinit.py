@@ -46,7 +46,9 @@ def test_three_lives_leave_mpi4py_usable(launch, via, mpi4py):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("via", EACH_LAUNCHER)
+@pytest.mark.parametrize(
+    "via", ["hvdrun", *(pytest.param(via, marks=pytest.mark.extended) for via in MPI_LAUNCHERS)]
+)
 def test_200_cycles_number_sets_alike_and_leak_nothing(launch, via):
     def program(rank):
         delays = random.Random(rank)

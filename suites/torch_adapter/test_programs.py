@@ -145,6 +145,7 @@ def test_the_runner_explains_bad_arguments(run):
     assert "no such file: absent.py" in run(*COMPAT, "absent.py", status=2)
 
 
+@pytest.mark.extended
 def test_the_digits_example_reaches_its_accuracy(run):
     example = Path(__file__).parents[2] / "examples" / "digits.py"
     assert "held-out accuracy on 2 ranks" in run(*ON_TWO_RANKS, sys.executable, os.fspath(example))

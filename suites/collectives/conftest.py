@@ -1,0 +1,3 @@
+from collectives.every_backend import backend
+
+__all__ = ["backend"]

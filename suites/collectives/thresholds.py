@@ -1,0 +1,47 @@
+"""The sizes at which the engine changes a collective's path, or its number of steps."""
+
+from hvdlib._bootstrap import host
+
+KIB, MIB = 1 << 10, 1 << 20
+REDUCING = ("allreduce", "reducescatter")
+MOVING = ("allgather", "alltoall", "broadcast")
+ALL = REDUCING + MOVING
+
+
+def _lane(budget: int, members: int) -> int:
+    return max(budget // members // 4096 * 4096, 4096)
+
+
+def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tuple[str, ...]]]:
+    """Bytes of a tensor, or of its longest part where it has parts, and the operations affected."""
+    allreduce = ("allreduce",)
+    found = [
+        (0, ALL),
+        (64, ALL),  # a second member gets a share
+        (64 * members, REDUCING),  # every member gets a whole one
+        (KIB, REDUCING),  # 16-bit floats are widened in blocks
+        (2 * KIB * members, allreduce),  # results are collected in bursts
+        (4 * KIB, allreduce),  # the data travels with the round
+        (16 * KIB, REDUCING),  # as the next, for partial sums that are twice as wide
+        (32 * KIB, ALL),  # recursive doubling or a ring; staged or pulled
+        (32 * KIB, allreduce),  # staged or direct
+        (64 * KIB, ALL),  # a waiter sleeps on its sockets
+        (256 * KIB, allreduce),  # the ring that sends from the tensor
+        (512 * KIB * members, allreduce),  # its chunks
+        (512 * KIB, REDUCING),  # as the next, for wide partial sums
+        (MIB, ALL),  # MPI's chunks, and those of the two-level pipeline
+        (2 * MIB, ("allreduce", "broadcast")),  # the pipeline reuses its first buffer
+        (MIB // members, ("allgather",)),  # the two-level pieces
+        (4 * MIB, ("allreduce", "broadcast")),  # fused or alone
+        (4 * MIB // members, ("allgather", "alltoall")),  # results in huge pages
+        (16 * MIB, MOVING),  # the pieces that are pulled
+    ]
+    # A step on a wire or in shared memory, where it depends on whether the ranks share cores.
+    for chunk in sorted({MIB, host.chunk_bytes(oversubscribed=False)}):
+        lane = _lane(chunk, members)
+        found += [(lane, MOVING), (members * lane, REDUCING), (2 * members * lane, allreduce)]
+        found += [(chunk // 8, ("broadcast",)), (chunk, ("allgather",))]
+        found += [(members * chunk, allreduce)]
+    if pull_threshold != 0:
+        found += [(host.pull_threshold(pull_threshold), allreduce)]
+    return found
