@@ -14,8 +14,8 @@ MIB = 1 << 20
 
 
 def mapped_mebibytes():
-    """Not the resident size, from which the kernel may take a spare's pages at any time."""
-    return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE / MIB
+    """Writable mappings: the kernel may take a spare's pages, and any thread reserve an arena."""
+    return int(Path("/proc/self/statm").read_text().split()[5]) * mmap.PAGESIZE / MIB
 
 
 def freed_by(action):
