@@ -92,8 +92,6 @@ class Caller(Generic[T]):
             work = session.submit(binding.key, members, kind, name, inputs, outputs, detail, copied)
             outcome = later, kind, originals, results
             return _handles.track(binding, work, self._deliver, outcome, in_place, bool(copied))
-        if observer is not None:
-            observer("wait")
         gathered = session.run(binding.key, members, kind, name, inputs, outputs, detail, copied)
         return self._finish(kind, originals, results, gathered)
 

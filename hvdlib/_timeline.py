@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from hvdlib import _runtime
+from hvdlib._descriptors import fill_standard_descriptors
 from hvdlib._objects import allgather_object
 from hvdlib._warnings import warn_caller
 
@@ -32,6 +33,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
     """
     runtime = _runtime.current()
     stop_timeline()
+    fill_standard_descriptors()
     rank = runtime.job.rank
     # After this exchange, no rank is still writing an earlier timeline.
     path = allgather_object(os.path.abspath(os.path.expanduser(file_path)), name=_NAME)[0]
@@ -68,6 +70,7 @@ def close(runtime: _runtime.Runtime) -> None:
         _stalled_files.append(file)
         warn_caller("the timeline is incomplete: its file system does not respond")
         return
+    fill_standard_descriptors()
     # Each writer holds a shared lock, so only the last can get an exclusive one.
     with file, suppress(OSError):
         fcntl.flock(file, fcntl.LOCK_UN)

@@ -49,7 +49,8 @@ void InFlight::submit(Hold& hold, py::handle originals, bool blocking) {
   Operation& operation = *hold.operation;
   claim(hold, originals, blocking);
   operation.has_handle = !blocking && operation.role == Role::kProgram;
-  operation.ends_last = blocking && !handles_.empty();
+  // A barrier must not wait for a GPU, whose stream may be waiting for the program.
+  operation.ends_last = blocking && !handles_.empty() && gpu_handles_ == 0;
   while (true) {
     try {
       session_.engine().submit(hold.operation, blocking);
@@ -58,7 +59,9 @@ void InFlight::submit(Hold& hold, py::handle originals, bool blocking) {
       if (!try_release(taken.holder)) throw;
     }
   }
-  if (operation.has_handle && operation.id != 0) handles_.emplace(operation.id, &hold);
+  if (!operation.has_handle || operation.id == 0) return;
+  handles_.emplace(operation.id, &hold);
+  if (operation.signature.on_gpu) ++gpu_handles_;
 }
 
 void InFlight::claim(Hold& hold, py::handle originals, bool blocking) {
@@ -162,7 +165,9 @@ void InFlight::drop(Hold& hold) {
   if (unlisted_ == hold.operation.get()) unlisted_ = nullptr;
   for (const MemoryIndex::Entry& entry : hold.entries_) index_.remove(entry);
   hold.entries_.clear();
-  if (hold.operation && hold.operation->has_handle) handles_.erase(hold.operation->id);
+  const bool had_handle =
+      hold.operation && hold.operation->has_handle && handles_.erase(hold.operation->id) != 0;
+  if (had_handle && hold.operation->signature.on_gpu) --gpu_handles_;
 }
 
 }  // namespace hvd

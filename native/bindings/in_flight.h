@@ -78,7 +78,8 @@ class InFlight {
   // index.
   const Operation* unlisted_ = nullptr;
   std::unordered_map<uint64_t, Hold*> handles_;  // by id
-  Waited waited_;                                // the latest operation whose wait has returned
+  size_t gpu_handles_ = 0;
+  Waited waited_;  // the latest operation whose wait has returned
 };
 
 }  // namespace hvd

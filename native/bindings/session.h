@@ -41,6 +41,8 @@ struct Placement {
 // handler(set, again) runs on a waiting thread that is summoned (see Role), and returns whether it
 // has answered. `again` says that this wait has called it before.
 void set_summons_handler(pybind11::object handler);
+// Called with "wait" between a blocking call's submission and its wait. None removes it.
+void set_wait_observer(pybind11::object observer);
 
 // Copies a gathered result into a GPU tensor of its size, and waits for that.
 void copy_gathered(const GpuMemory& memory, pybind11::handle tensor);
@@ -94,6 +96,7 @@ class Session {
 
  private:
   Engine& engine_to_drive() const;
+  std::exception_ptr announce_wait(Operation& operation);
   void wait_or_abort(InFlight::Hold& hold);
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
   void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,

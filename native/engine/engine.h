@@ -78,6 +78,7 @@ class Engine {
   bool drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted);
   void collect(Operation& operation);
   bool try_advance();
+  bool nap();
   void run_background();
   bool background_has_work() const;
   template <typename Edit>
