@@ -49,6 +49,8 @@ def run(func: F) -> F:
 def _run_to_end(state: State, call: Callable[[], Any]) -> Any:
     _runtime.current().is_catching_up = False
     membership = own_membership()
+    if membership is not None:
+        membership.tell("entered")
     state.save()  # The program may have loaded a checkpoint since it made the state.
     failure, is_reset, futile = "", False, 0
     while True:
@@ -82,6 +84,7 @@ def _attempt(state: State, call: Callable[[], Any], membership: Membership | Non
     state._resume()
     if membership is not None:
         membership.tell("synced")
+        barrier()  # Once the function has begun on any rank, every rank holds the state.
     result = call()
     if is_initialized():
         # A rank that returns too early shows in a stall report here.

@@ -107,17 +107,82 @@ def test_a_death_during_the_sync_loses_nothing(launch):
                 self.second = self.kept
             def sync(self):
                 super().sync()
-                if NUMBER == 0:
+                if NUMBER == 0 and self.first == "new":
                     die()
                 self.second = hvdlib.broadcast_object(self.second)
 
         hvdlib.init()
         state = Halves(first=None)
         state.first = state.second = NUMBER
-        hvdlib.elastic.run(lambda state: log("end", halves=[state.first, state.second]))(state)
+
+        @hvdlib.elastic.run
+        def train(state):
+            if hvdlib.size() == 3:
+                if NUMBER == 0:
+                    state.first = state.second = "new"
+                state.on_hosts_updated()
+                state.check_host_updates()
+            log("end", halves=[state.first, state.second])
+
+        train(state)
     """
     job = launch(source, "-np", 3, "--min-np", 2).finish()
-    assert job.column("end", "halves") == [([1, 1],)] * 2
+    assert job.column("end", "halves") == [([0, 0],)] * 2
+
+
+RESUMING = """
+    class Fragile(hvdlib.elastic.ObjectState):
+        def sync(self):
+            fail("sync")
+            super().sync()
+
+    def fail(where):
+        if where == WHERE and NUMBER == VICTIM:
+            die() if HOW == "kill" else 1 / 0
+
+    if WHERE == "init" and NUMBER == VICTIM:
+        from hvdlib._bootstrap.mesh import Mesh
+        Mesh.connect = lambda *_: die()
+    hvdlib.init()
+    state = Fragile(step=0)
+    if WHERE == "second load":
+        hvdlib.elastic.run(lambda state: None)(state)
+    if hvdlib.rank() == 0:
+        state.step = 1000
+    fail("load"), fail("second load")
+
+    @hvdlib.elastic.run
+    def train(state):
+        fail("function")
+        hvdlib.barrier()
+        log("trained", step=state.step)
+
+    train(state)
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "how", "status"),
+    [
+        ("load", "kill", 137),
+        ("load", "raise", 1),
+        ("sync", "kill", 137),
+        ("second load", "kill", 137),
+    ],
+)
+def test_a_checkpoint_that_only_the_lost_rank_0_had_fails_the_job(launch, where, how, status):
+    source = f"    VICTIM, WHERE, HOW = 0, {where!r}, {how!r}" + RESUMING
+    job = launch(source, "-np", 2, "--min-np", 1).finish(status)
+    assert job.events("trained") == []
+    assert "rank 0 was lost before the first sync" in job.output.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("victim", "where"), [(0, "init"), (1, "load"), (0, "function")])
+def test_a_checkpoint_that_is_held_or_can_be_loaded_is_resumed(launch, victim, where):
+    source = f"    VICTIM, WHERE, HOW = {victim}, {where!r}, 'kill'" + RESUMING
+    env = clean_environment(HVDLIB_BACKEND="tcp")
+    job = launch(source, "-np", 2, "--min-np", 1, env=env).finish()
+    assert job.column("trained", "worker", "step") == [(1 - victim, 1000)]
 
 
 def test_a_death_during_init_does_not_cost_the_start_timeout(launch):

@@ -80,6 +80,15 @@ def test_a_worker_without_the_state_is_never_rank_0():
     assert "no worker that holds the state" in job.roster.given_up
 
 
+def test_word_of_a_sync_may_come_after_the_death_of_rank_0():
+    job = Job()
+    job.ask(0, 1)
+    job.roster.hear(1, {"kind": "entered"})
+    job.lose(0)
+    job.roster.hear(1, {"kind": "synced"})
+    assert job.ask(1) == [1]
+
+
 def test_training_is_interrupted_once_for_all_who_start_together():
     job = Job(most=4)
     job.ask(0, 1)

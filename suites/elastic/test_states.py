@@ -1,6 +1,7 @@
 """States and the sampler within a job of fixed size."""
 
 import copy
+import pickle
 import random
 
 import numpy as np
@@ -149,6 +150,66 @@ class TestOnOneBackend:
         assert sampler.state_dict() == {"epoch": 2, "processed_num": 6 * batches}
         sampler.set_epoch(2)
         assert len(sampler) == (count + 1) // 2
+
+    @pytest.mark.parametrize("peek", ["before", "after", "epoch 0", "workers", "callback", "all"])
+    def test_looking_at_batches_repeats_no_sample(self, hvd, peek):
+        sampler = ElasticSampler(data := torch.arange(12))
+        loader = torch.utils.data.DataLoader(
+            data, 2, sampler=sampler, num_workers=int(peek == "workers")
+        )
+        state = TorchState(sampler=sampler, epoch=0, seen=[])
+        if peek == "callback":
+            state.register_reset_callbacks([lambda: sampler.set_epoch(state.epoch)])
+
+        @hvd.elastic.run
+        def train(state):
+            if peek in ("after", "epoch 0"):
+                sampler.set_epoch(state.epoch if peek == "after" else 0)
+            list(loader) if peek == "all" else next(iter(loader), None)
+            for state.epoch in range(state.epoch, 2):  # noqa: B020
+                sampler.set_epoch(state.epoch)
+                for index, batch in enumerate(loader):
+                    state.seen += hvd.allgather(batch.numpy()).tolist()
+                    assert len(state.seen) <= 24
+                    sampler.record_batch(index, 2)
+                    if len(state.seen) in (12, 16):  # At the end of an epoch, and within one.
+                        state.on_hosts_updated()
+                    state.commit()
+
+        train(state)
+        assert sorted(state.seen[:12]) == sorted(state.seen[12:]) == list(range(12))
+
+    def test_a_sampler_from_an_older_pickle_resumes(self, hvd):
+        old = ElasticSampler.__new__(ElasticSampler)
+        vars(old).update(dataset=range(8), shuffle=False, seed=0, _is_resuming=False)
+        vars(old).update(epoch=3, processed_num=4)
+        vars(old).update(num_replicas=2, rank=0, num_samples=2, total_size=4)
+        sampler = pickle.loads(pickle.dumps(old))
+        TorchState(sampler=sampler).sync()
+        sampler.set_epoch(3)
+        assert list(sampler) == [4 + hvd.rank(), 6 + hvd.rank()]
+
+    @pytest.mark.parametrize("sets_first", [False, True])
+    def test_one_epoch_number_may_serve_several_passes(self, hvd, sets_first):
+        sampler = ElasticSampler(range(4))
+        state = TorchState(sampler=sampler, passes=0, seen=[])
+
+        @hvd.elastic.run
+        def train(state):
+            for state.passes in range(state.passes, 3):  # noqa: B020
+                if sets_first:
+                    sampler.set_epoch(0)
+                for sample in sampler:
+                    state.seen += hvd.allgather_object(sample)
+                    sampler.record_batch(0, 1)
+                    if len(state.seen) == 4 + 4 * sets_first:
+                        state.on_hosts_updated()
+                    state.commit()
+                if not sets_first:
+                    sampler.set_epoch(0)
+
+        train(state)
+        assert sorted(state.seen) == sorted([0, 1, 2, 3] * 3)
 
 
 def test_the_names_are_in_the_framework_module():

@@ -4,6 +4,9 @@ A *worker* is a process, with a number that is never reused. The *members* of a 
 workers that share one `init`. A generation is *broken* once a member is lost or asks for the next.
 The next forms when every member that is left has asked. Workers that *hold* the training state come
 first in it, by seniority, so rank 0 always has a commit to give to the others.
+
+Until the first sync only rank 0 holds the state, because it alone may have loaded a checkpoint.
+Only a worker that is still in its first `init` can then take its place, and load it in turn.
 """
 
 import itertools
@@ -46,6 +49,8 @@ class _Worker:
     is_waiting: bool = False  # For a place.
     is_done: bool = False  # Its training function has returned.
     holds_state: bool = False
+    is_established: bool = False  # It was in the first generation, or has been synced.
+    has_trained: bool = False  # It has entered a training function.
     has_joined: bool = False
 
 
@@ -88,10 +93,13 @@ class Roster:
                 self._break()
             if self.given_up:
                 self._crew.tell(number, "ended", reason=self.given_up)
+        elif message["kind"] == "entered":
+            worker.has_trained = True
+            worker.holds_state &= self._generation.members[:1] == [number]
         elif message["kind"] == "training":
             self._is_training, self._has_finished = True, False
         elif message["kind"] == "synced":
-            worker.holds_state = True
+            worker.holds_state = worker.is_established = True
         elif message["kind"] == "done":
             worker.is_done = True
         elif message["kind"] == "mistake":
@@ -115,7 +123,7 @@ class Roster:
         self.slots.bar(worker.slot, now)
         if is_member:
             self._generation.failure = f"worker {worker.number} {each}"
-            self._generation.lost_a_newcomer |= not worker.holds_state
+            self._generation.lost_a_newcomer |= not worker.is_established
         elif not self._formed and not each.lost and self.slots.are_hopeless(self._limits.least):
             self._give_up("the workers keep failing before init()")
 
@@ -141,9 +149,14 @@ class Roster:
                 self._crew.tell(member.number, "finished")
         if self.is_over:
             if any(worker.is_waiting for worker in self._workers.values()):
-                self._give_up("some workers have exited for good, and others wait for them")
-        elif self._formed and not any(worker.holds_state for worker in self._workers.values()):
-            if any(each.code for each in self.exits):
+                who = f"worker {self.exits[0].rank} has" if self.exits else "some workers have"
+                self._give_up(f"{who} exited for good, and others wait in vain")
+        elif self._formed and not self._keep_a_holder():
+            if any(member.is_established for member in members):
+                self._give_up(
+                    "rank 0 was lost before the first sync, and no other worker holds its state"
+                )
+            elif any(each.code for each in self.exits):
                 self._give_up("no worker that holds the state is left")
             self.wind_up()
         else:
@@ -154,6 +167,18 @@ class Roster:
                 generation.was_told_of_change = True
                 for member in members:
                     self._crew.tell(member.number, "changed")
+
+    def _keep_a_holder(self) -> bool:
+        """Whether a worker holds the state, or may yet."""
+        if any(worker.holds_state for worker in self._workers.values()):
+            return True
+        established = [member for member in self._living_members() if member.is_established]
+        if not all(member.is_waiting for member in established):
+            return True  # Its word that it has synced may be on the way.
+        heir = next((member for member in established if not member.has_trained), None)
+        if heir is not None:
+            heir.holds_state = True
+        return heir is not None
 
     def _living_members(self) -> list[_Worker]:
         return [self._workers[n] for n in self._generation.members if n in self._workers]
@@ -181,7 +206,9 @@ class Roster:
 
     def _successors(self) -> list[_Worker]:
         ready = [worker for worker in self._listed() if worker.has_joined or worker.is_waiting]
-        chosen = sorted(ready, key=lambda worker: not worker.holds_state)[: self._limits.most]
+        chosen = sorted(ready, key=lambda w: (not w.holds_state, not w.is_established))[
+            : self._limits.most
+        ]
         holders = [worker for worker in self._workers.values() if worker.holds_state]
         if holders and not any(worker.holds_state for worker in chosen):
             # Every host has been replaced. One old worker stays until it has handed over.
@@ -256,9 +283,10 @@ class Roster:
             "slots": [worker.slot.position for worker in successors],
             "address": self._crew.rendezvous_for([worker.slot.host for worker in successors]),
         }
+        successors[0].holds_state |= not self._formed
         for worker in successors:
-            worker.holds_state |= not self._formed
-            self._crew.tell(worker.number, "place", late=not worker.holds_state, **place)
+            worker.is_established |= not self._formed
+            self._crew.tell(worker.number, "place", late=not worker.is_established, **place)
             worker.is_waiting, worker.is_done, worker.has_joined = False, False, True
         self._generation, self.exits = _Generation(numbers), []
         self._formed += 1

@@ -84,8 +84,12 @@ class OptimizerStateHandler(StateHandler):
 class SamplerStateHandler(StateHandler):
     def sync(self) -> None:
         super().sync()
-        self.value.reset()
-        self.value._is_resuming = True
+        sampler = self.value
+        if isinstance(sampler, ElasticSampler):  # A program may register its own kind.
+            habits = broadcast_object((sampler._was_set, sampler._reuses_epochs))
+            sampler._was_set, sampler._reuses_epochs = habits
+            sampler._resume()
+        sampler.reset()
 
 
 Registry = list[tuple[type, type[StateHandler]]]
@@ -149,6 +153,13 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             handler.restore()
         super().restore()
+
+    def on_reset(self) -> None:
+        # A callback that rebuilds a loader may set the epoch, and runs before the sync.
+        for handler in self._handlers.values():
+            if isinstance(handler.value, ElasticSampler):
+                handler.value._resume()
+        super().on_reset()
 
     def sync(self) -> None:
         for _, handler in sorted(self._handlers.items()):
