@@ -37,7 +37,7 @@ class Deadline:
 
     def refuse_if_any_exited(self) -> None:
         if gone := self.exited_ranks():
-            message = f"init failed: {name_ranks(gone)} exited, and cannot call init() again"
+            message = f"init failed: {name_ranks(gone)} exited without joining"
             raise PeerLostError(message, gone) from None
 
     def interval(self, awaited: Iterable[int]) -> float:

@@ -27,11 +27,16 @@ def host_id() -> str:
 def cpu_quota() -> float:
     """How many cores' worth of time the control groups allow."""
     root = Path("/sys/fs/cgroup")
-    limits = [[_read(root / "cpu/cpu.cfs_quota_us"), _read(root / "cpu/cpu.cfs_period_us")]]
+    limits = []
     for line in _read("/proc/self/cgroup").splitlines():
-        if line.startswith("0::"):
-            group = Path(line.removeprefix("0::").lstrip("/"))
-            limits += [_read(root / part / "cpu.max").split() for part in (group, *group.parents)]
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for part in (group, *group.parents):
+            if not controllers:
+                limits.append(_read(root / part / "cpu.max").split())
+            elif "cpu" in controllers.split(","):  # version 1
+                files = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+                limits.append([_read(root / "cpu" / part / name) for name in files])
     return min(
         (int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdecimal()),
         default=math.inf,

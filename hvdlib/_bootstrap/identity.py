@@ -8,12 +8,14 @@ import os
 import socket
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from hvdlib._bootstrap import notices
 from hvdlib._bootstrap.deadline import Deadline
-from hvdlib._errors import PeerLostError
+from hvdlib._bootstrap.notices import is_held
+from hvdlib._errors import PeerLostError, name_ranks
 
 WORKER = "HVDLIB_WORKER"  # Takes the place of rank and size in an elastic job.
 _OWN = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET")
@@ -77,6 +79,28 @@ def in_mpi_job() -> bool:
     return claim[1] > 1 if claim else "PMIX_RANK" in os.environ
 
 
+def was_launched() -> bool:
+    """Whether a launcher started this process as a rank, as far as can be told before `init`."""
+    owner = os.environ.get("HVDLIB_OWNER", "").partition(":")[0]
+    variables = ("HVDLIB_RANK", WORKER, *_MPI_SIZES, "PMIX_RANK", "TORCHELASTIC_RUN_ID")
+    return owner in ("", str(os.getpid())) and not os.environ.keys().isdisjoint(variables)
+
+
+@contextmanager
+def starting_mpi() -> Iterator[None]:
+    """Around MPI_Init, which waits for ever for a rank that has exited. hvdrun sees both."""
+    secret, rank, size = (
+        os.environ.get(name, "") for name in ("HVDLIB_SECRET", "HOROVOD_RANK", "HOROVOD_SIZE")
+    )
+    if not (secret and rank.isdecimal() and size.isdecimal()):
+        yield
+        return
+    if "mpi4py.MPI" not in sys.modules and (gone := notices.exited(secret, range(int(size)))):
+        raise PeerLostError(f"init failed: {name_ranks(gone)} exited without joining", gone)
+    with notices.hold(notices.starting_mpi(secret, int(rank))):
+        yield
+
+
 def claim_identity() -> None:
     """Stops this process's children, which inherit its variables, from joining as this rank."""
     values = list(map(os.environ.get, (*_OWN, WORKER, *_MPI_SIZES, *_MPI_RANKS, *_OTHER_PLACES)))
@@ -126,12 +150,11 @@ def watching_peers(
     digests = (hashlib.sha256(ascii(("lifeline", secret, m)).encode()) for m in members)
     lifelines = ["\0hvdlib-lifeline-" + digest.hexdigest()[:32] for digest in digests]
     if len(members) > 1 and lifelines[rank] not in _own_lifelines:
-        own = _own_lifelines[lifelines[rank]] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        with suppress(OSError):  # the peers then rely on the deadline
-            own.bind(lifelines[rank])
-            own.shutdown(socket.SHUT_RD)
+        _own_lifelines[lifelines[rank]] = notices.hold(lifelines[rank])
     known = [(peer, line) for peer, line in enumerate(lifelines) if line in _seen_lifelines]
-    deadline.exited_ranks = lambda: [peer for peer, line in known if not is_held(line)]
+    deadline.exited_ranks = lambda: (
+        notices.exited(secret, members) or [peer for peer, line in known if not is_held(line)]
+    )
     try:
         yield
     except PeerLostError:
@@ -146,8 +169,3 @@ def release_lifelines() -> None:
 
 
 os.register_at_fork(after_in_child=release_lifelines)
-
-
-def is_held(address: str) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex(address) == 0

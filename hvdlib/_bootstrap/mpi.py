@@ -112,8 +112,7 @@ _finalize_hooks: set[Callable[[], None]] = set()
 
 
 def join_job(comm: Any, deadline: Deadline) -> MpiJob:
-    """`comm` is None, a list of world ranks or a communicator."""
-    _ensure_running()
+    """`comm` is None, a list of world ranks or a communicator. MPI must be running."""
     world = MPI.COMM_WORLD
     parent = None
     if isinstance(comm, MPI.Comm):
@@ -168,7 +167,7 @@ def respect_thread_level(options: _native.Options) -> None:
         options.limit_threads(0 if serialized else threading.get_ident())
 
 
-def _ensure_running() -> None:
+def ensure_running() -> None:
     if MPI.Is_finalized():
         raise ValueError("MPI has been finalized, and cannot be started again")
     if not MPI.Is_initialized():

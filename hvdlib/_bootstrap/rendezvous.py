@@ -33,12 +33,12 @@ class Rendezvous:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # For all below, and for writing to a waiting link.
         self._meetings: dict[_Key, dict[int, tuple[socket.socket, Any]]] = {}
-        self._exited: set[int] = set()
+        self._exited: dict[int, int] = {}  # Each rank's place in the order of exits.
 
     def note_exit(self, rank: int) -> None:
         """Meetings that need this rank fail at once, rather than at their deadline."""
         with self._lock:
-            self._exited.add(rank)
+            self._exited.setdefault(rank, len(self._exited))
             for key in list(self._meetings):
                 self._settle(key)
 
@@ -62,8 +62,9 @@ class Rendezvous:
 
     def _settle(self, key: _Key) -> None:
         present, members = self._meetings[key], key[1]
-        if exited := self._exited.intersection(members):
-            reply = frames.pack({"exited": sorted(exited)})
+        if exited := self._exited.keys() & members:
+            # The later ones may only have followed it.
+            reply = frames.pack({"exited": [min(exited, key=self._exited.__getitem__)]})
         elif len(present) >= len(members) and all(member in present for member in members):
             reply = frames.pack({"records": [present[member][1] for member in members]})
         else:

@@ -126,8 +126,10 @@ def _connect(
         identity.claim_identity()
 
     if is_communicator(comm) or launched_by_mpi or (alone and settings.backend == "mpi"):
-        from hvdlib._bootstrap.mpi import join_job
+        with identity.starting_mpi():
+            from hvdlib._bootstrap.mpi import ensure_running, join_job
 
+            ensure_running()
         mpi = join_job(comm, deadline)
         return mpi.rank, _connect_through(mpi, settings, own_host, deadline, resources), mpi
 

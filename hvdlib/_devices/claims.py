@@ -11,8 +11,8 @@ import hashlib
 import socket
 
 from hvdlib import _runtime
-from hvdlib._bootstrap.identity import is_held
 from hvdlib._bootstrap.job import Job
+from hvdlib._bootstrap.notices import is_held
 
 _own: dict[str, socket.socket] = {}  # at most one, by the job's token
 

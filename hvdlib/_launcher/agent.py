@@ -19,10 +19,18 @@ import time
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from hvdlib._bootstrap import frames
+from hvdlib._bootstrap import frames, notices
 from hvdlib._bootstrap.server import call_server
+from hvdlib._launcher.environment import with_thread_share
 from hvdlib._launcher.output import write_all
-from hvdlib._launcher.ranks import GRACE_FOR_OUTPUT, LocalRanks, StartError, signal_pipe
+from hvdlib._launcher.ranks import (
+    FROM_SCHEDULERS,
+    GRACE_FOR_OUTPUT,
+    POLL_SECONDS,
+    LocalRanks,
+    StartError,
+    signal_pipe,
+)
 
 # Whatever a login script printed comes before this.
 GREETING = b"\0hvdrun agent 1\n"
@@ -30,6 +38,8 @@ CALL_BACK = "HVDRUN_AGENT"
 MOST_OUTPUT_BYTES = 1 << 20  # One read of this empties the largest pipe that a rank can ask for.
 BEATS = 8  # The launcher speaks this often within the time that it may be silent.
 _CALL_SECONDS = 60
+# A rank that has completed MPI_Init can exit just before its peers come out of it.
+_STRANDED_SECONDS = 2.0
 _MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
 
@@ -39,6 +49,8 @@ class _Agent:
         self._writer = writer
         self._under_mpirun = under_mpirun
         self._ranks = LocalRanks()
+        self._exits = notices.ExitNotices()
+        self._writing = threading.Lock()
         self._selector = selectors.DefaultSelector()
         self._pipes: dict[tuple[int, int], IO[bytes]] = {}  # By rank and descriptor.
         self._unwanted: set[tuple[int, int]] = set()  # Added to by the thread that obeys.
@@ -55,12 +67,13 @@ class _Agent:
         obeying = threading.Thread(target=self._obey, args=[order["silence"]])
         obeying.start()
         self._selector.register(signals, selectors.EVENT_READ)
-        while self._ranks.running:
-            self._copy_output(None)
+        while self._ranks.are_busy():
+            self._copy_output(None if self._ranks.running else POLL_SECONDS)
             if ended := self._ranks.collect():
                 self._copy_output(0)  # Last words come before the news of the exit.
             for rank, code in ended:
-                self._send({"kind": "exit", "rank": rank, "code": code})
+                unasked = rank in self._ranks.died_unasked
+                self._send({"kind": "exit", "rank": rank, "code": code, "unasked": unasked})
         end = time.monotonic() + GRACE_FOR_OUTPUT
         while self._pipes and (left := end - time.monotonic()) > 0:
             self._copy_output(left)
@@ -78,10 +91,15 @@ class _Agent:
             where = f"{order['folder']} on {socket.gethostname()}"
             os.write(2, os.fsencode(f"cannot enter {where} ({error.strerror}); staying at home\n"))
         for rank, place in order["places"]:
+            environment = with_thread_share(
+                os.environ | order["environment"] | place,
+                order["ranks on host"],
+                may_be_bound=self._under_mpirun,
+            )
             pipes = self._ranks.start(
                 rank,
                 order["command"],
-                os.environ | order["environment"] | place,
+                environment,
                 inherits_input=self._under_mpirun,
                 inherits_descriptors=self._under_mpirun,  # PMI_FD
             )
@@ -93,6 +111,9 @@ class _Agent:
         for key, _ in self._selector.select(seconds):
             data = os.read(key.fd, MOST_OUTPUT_BYTES)
             if key.data is None:
+                if signal.SIGTERM in data:
+                    self._ranks.note_signal(signal.SIGTERM)
+                    self._send({"kind": "signalled"})
                 continue
             if data and key.data not in self._unwanted:
                 self._send({"kind": "output", "stream": key.data}, data)
@@ -113,9 +134,11 @@ class _Agent:
                 message = self._receive()
                 if message["kind"] == "signal":
                     suspended = message["number"] == signal.SIGTSTP
-                    self._ranks.guardian.signal_job(message["number"])
+                    self._ranks.signal(message["number"])
                 elif message["kind"] == "kill":
                     self._ranks.guardian.kill_job()
+                elif message["kind"] == "exited":
+                    self._note_exit(message["secret"], message["rank"])
                 elif message["kind"] == "close":
                     self._unwanted.add(tuple(message["stream"]))
             self._ranks.guardian.kill_job()
@@ -125,6 +148,20 @@ class _Agent:
             self._ranks.guardian.kill_job()
             os._exit(0)
 
+    def _note_exit(self, secret: str, gone: int) -> None:
+        self._exits.post(secret, gone)
+        for rank in list(self._ranks.running) if self._under_mpirun else []:
+            address = notices.starting_mpi(secret, rank)
+            threading.Thread(target=self._watch_mpi_init, args=[address, gone], daemon=True).start()
+
+    def _watch_mpi_init(self, address: str, gone: int) -> None:
+        outside = time.monotonic()
+        while time.monotonic() < outside + _STRANDED_SECONDS or not notices.is_held(address):
+            if not notices.is_held(address):
+                outside = time.monotonic()
+            time.sleep(POLL_SECONDS)
+        self._send({"kind": "stranded", "by": gone})
+
     def _receive(self) -> Any:
         return frames.receive(functools.partial(os.read, self._reader))[0]
 
@@ -132,7 +169,8 @@ class _Agent:
         self._write(frames.pack(message, body))
 
     def _write(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # The reading side finds the launcher gone, too.
+        # The reading side finds the launcher gone, too.
+        with self._writing, contextlib.suppress(OSError):
             write_all(self._writer, data)
 
 
@@ -155,7 +193,7 @@ def main() -> None:
     try:
         invitation = os.environ.pop(CALL_BACK, "")
         reader, writer = (_call_back(invitation),) * 2 if invitation else (0, 1)
-        with signal_pipe([signal.SIGCHLD]) as (signals, _):
+        with signal_pipe([signal.SIGCHLD, *FROM_SCHEDULERS]) as (signals, _):
             _Agent(reader, writer, bool(invitation)).run(signals)
     except OSError as error:
         sys.exit(f"{socket.gethostname()} cannot reach hvdrun: {error}")

@@ -151,6 +151,7 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
         interfaces=",".join(settings.network_interfaces.replace(",", " ").split()),
         start_timeout=settings.start_timeout,
         link_timeout=settings.link_timeout_seconds,
+        grace_period=options.grace_period,
         output_folder=options.output_filename,
         timestamps=options.prefix_output_with_timestamp,
         verbose=options.verbose,

@@ -1,8 +1,11 @@
 """What a rank is told about its place in the job, and what else it inherits."""
 
+import contextlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 
+from hvdlib._bootstrap.host import cpu_quota
 from hvdlib._launcher.hosts import Host
 
 # These describe an enclosing job, and would make a rank take itself for part of that one.
@@ -26,6 +29,24 @@ def job_environment(inherited: Mapping[str, str]) -> dict[str, str]:
 
 def forwarded(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: text for name, text in environment.items() if not _NOT_FORWARDED.fullmatch(name)}
+
+
+def with_thread_share(
+    environment: Mapping[str, str], ranks_on_host: int, *, may_be_bound: bool = False
+) -> dict[str, str]:
+    """Gives a rank its share of the cores of this host, unless the user has chosen.
+
+    OpenBLAS, MKL, BLIS and PyTorch all read OMP_NUM_THREADS, and prefer a variable of their own
+    if that is set. Under mpirun this process `may_be_bound` to some of its parent's cores.
+    """
+    if environment.get("OMP_NUM_THREADS", "").strip():
+        return dict(environment)
+    own = shared = len(os.sched_getaffinity(0))
+    if may_be_bound:
+        with contextlib.suppress(OSError):
+            shared = max(own, len(os.sched_getaffinity(os.getppid())))
+    share = min(own, int(min(shared, cpu_quota()) / ranks_on_host))
+    return {**environment, "OMP_NUM_THREADS": str(max(1, share))}
 
 
 def places(hosts: Sequence[Host]) -> list[dict[str, str]]:

@@ -100,6 +100,13 @@ def make_parser(
         action="store_true",
         help="put the time before each line",
     )
+    add(
+        "--grace-period",
+        type=_seconds,
+        default=0.0,
+        metavar="SECONDS",
+        help="kill the ranks this long after SIGTERM, SIGINT, SIGHUP or SIGQUIT (default: never)",
+    )
     add("command", nargs=argparse.REMAINDER, help="what each rank runs")
     _add_hosts(parser)
     _add_elastic(parser, ranks)
@@ -128,14 +135,14 @@ def _add_elastic(parser: argparse.ArgumentParser, ranks: Callable[[str], int]) -
     add("--reset-limit", type=resets, metavar="N", help="how often the workers may change")
     add(
         "--blacklist-cooldown-range",
-        type=_cooldown,
+        type=_seconds,
         nargs=2,
         metavar=("MIN", "MAX"),
         help="seconds until a failed worker's slot is used again (default: never)",
     )
 
 
-def _cooldown(text: str) -> float:
+def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= (seconds := float(text)) <= 1e9:
             return seconds

@@ -13,15 +13,20 @@ import sys
 from collections.abc import Collection, Iterator
 
 
+def _stat(pid: int) -> list[bytes]:
+    """The fields of proc_pid_stat(5) from the state on; none if the process has gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
 def _processes() -> Iterator[tuple[int, int, int]]:
     """The pid, parent and process group of every visible process."""
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as stat:
-                _, parent, group = stat.read().rpartition(b")")[2].split()[:3]
-        except (OSError, ValueError):
-            continue
-        yield int(name), int(parent), int(group)
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if fields := _stat(pid):
+            yield pid, int(fields[1]), int(fields[2])
 
 
 def _members(group: int, ranks: Collection[int]) -> set[int]:
@@ -38,6 +43,18 @@ def _members(group: int, ranks: Collection[int]) -> set[int]:
     }:
         members |= found
     return members
+
+
+def _catches(pid: int, number: int) -> bool:
+    """Whether the process is alive, and has a handler for the signal."""
+    fields = _stat(pid)
+    return bool(fields) and fields[0] != b"Z" and bool(int(fields[31]) >> (number - 1) & 1)
+
+
+def is_exiting(pid: int) -> bool:
+    """The kernel may take seconds to free the memory of such a process."""
+    fields = _stat(pid)
+    return bool(fields) and bool(int(fields[6]) & 0x4)  # PF_EXITING
 
 
 def _send(target: int, number: int) -> None:
@@ -94,6 +111,16 @@ class Guardian:
             # A group named after a rank exists only if that rank has left ours.
             for group in (self._process.pid, *self._ranks):
                 _send(-group, number)
+
+    def find_catchers(self, number: int) -> set[int]:
+        """Those that `signal_job` reaches and that have a handler for this signal."""
+        groups = {self._process.pid, *self._ranks}
+        return {pid for pid, _, group in _processes() if group in groups and _catches(pid, number)}
+
+    def has_any(self, pids: Collection[int]) -> bool:
+        """Whether one of these is still a living process of the job."""
+        groups = {self._process.pid, *self._ranks}
+        return any(f and f[0] != b"Z" and int(f[2]) in groups for f in map(_stat, pids))
 
     def kill_job(self) -> None:
         if self._process.returncode is None:

@@ -1,7 +1,8 @@
 """Starts the ranks, here or through agents, and supervises them until the last has ended.
 
-A job ends in up to three steps. A failure or an ending signal starts a grace period, in which the
-ranks can report and exit by themselves. Those that remain get SIGTERM, and then SIGKILL.
+A failure starts a grace period, in which the ranks can report and exit by themselves. Those that
+remain get SIGTERM, and then SIGKILL. An ending signal suspends that, because the ranks may be
+saving their work: its sender decides how long they get, unless --grace-period sets a limit.
 """
 
 import contextlib
@@ -16,12 +17,11 @@ from typing import Any
 from hvdlib._launcher.outcome import Exit, History
 from hvdlib._launcher.output import Relay
 from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import GRACE_FOR_OUTPUT, StartError, signal_pipe
+from hvdlib._launcher.ranks import GRACE_FOR_OUTPUT, POLL_SECONDS, StartError, signal_pipe
 from hvdlib._launcher.remote import Remote
 from hvdlib._launcher.sites import Sites
 
 _GRACE_AFTER_FAILURE = 5.0
-_GRACE_AFTER_SIGNAL = 10.0
 _GRACE_AFTER_SIGTERM = 2.0
 # For an agent to confirm a kill. One that does not is taken for lost.
 _GRACE_AFTER_SIGKILL = 5.0
@@ -35,27 +35,33 @@ class Job:
     def __init__(self, plan: Plan, relay: Relay, wake: int) -> None:
         self.history = History()
         self.sites = self._make_sites(plan, relay)
+        self._relay = relay
         self._wake = wake
         self._reports: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._start_timeout = plan.start_timeout
         self._start_by = time.monotonic() + plan.start_timeout if plan.start_timeout else None
+        self._grace_period = plan.grace_period
+        self._signalled_at: float | None = None
         self._deadline: float | None = None
         self._steps_forced = 0
 
     def supervise(self, signals: int) -> None:
         while self._is_busy():
-            due = min(filter(None, (self._deadline, self._next_look())), default=None)
+            due = min(filter(None, (self._force_at(), self._next_look())), default=None)
             left = None if due is None else max(0, due - time.monotonic())
             if select.select([signals], [], [], left)[0]:
                 for number in os.read(signals, 256):
                     if number in _PASSED_ON:
                         self._pass_on(number)
             for rank, code in self.sites.local.collect():
-                self._note_exit(Exit(rank, code, self._steps_forced > 0))
+                forced = self._steps_forced > 0 and rank not in self.sites.local.died_unasked
+                self._note_exit(Exit(rank, code, forced))
             while not self._reports.empty():
                 self._reports.get()()
             self._look()
-            if self._deadline is not None and time.monotonic() >= self._deadline:
+            if (due := self._force_at()) is not None and time.monotonic() >= due:
+                if self._signalled_at is not None and not self._steps_forced:
+                    self._steps_forced = 1  # They have had their signal.
                 self._force()
 
     def stop_reports(self) -> None:
@@ -67,10 +73,22 @@ class Job:
     def _is_busy(self) -> bool:
         return self.sites.are_busy()
 
+    def _force_at(self) -> float | None:
+        if self._steps_forced:
+            return self._deadline
+        since = self._signalled_at
+        if since is None:
+            if not any(each.was_signalled and not each.finished for each in self.sites.remotes):
+                return self._deadline
+            since = self._deadline
+        return since + self._grace_period if since and self._grace_period else None
+
     def _next_look(self) -> float | None:
         """When `_look` is due if nothing happens."""
         if all(remote.started or remote.finished for remote in self.sites.remotes):
             self._start_by = None
+        if not self.sites.local.running and self.sites.local.are_busy():
+            return time.monotonic() + POLL_SECONDS
         return self._start_by
 
     def _look(self) -> None:
@@ -98,9 +116,18 @@ class Job:
             remote.started = True
         elif kind == "exit":
             remote.running.remove(message["rank"])
-            self._note_exit(Exit(message["rank"], message["code"], self._steps_forced > 0))
+            forced = self._steps_forced > 0 and not message.get("unasked")
+            self._note_exit(Exit(message["rank"], message["code"], forced))
         elif kind == "finished":
             remote.finished = True
+        elif kind == "signalled":
+            remote.was_signalled = True
+        elif kind == "stranded":
+            if self._signalled_at is None and not self._steps_forced:
+                self.history.given_up = (
+                    f"rank {message['by']} exited, and others wait for it in init()"
+                )
+                self._force()
         elif remote.started:
             self._lose(remote, f"was lost with {remote.host}: the connection ended")
         else:
@@ -120,7 +147,7 @@ class Job:
 
     def _note_exit(self, each: Exit) -> None:
         self.history.exits.append(each)
-        self.sites.rendezvous.note_exit(each.rank)
+        self.sites.note_exit(each.rank)
         if each.code != 0:
             self._begin_grace()
 
@@ -129,16 +156,18 @@ class Job:
             self._deadline = time.monotonic() + _GRACE_AFTER_FAILURE
 
     def _pass_on(self, number: int) -> None:
+        if number in _ENDING:
+            self._relay.outlive_reader()  # In `hvdrun ... | tee`, the signal ends tee first.
         self.sites.signal(number)
         if number == signal.SIGTSTP:
             os.kill(os.getpid(), signal.SIGSTOP)
         elif number in _ENDING:
             self.sites.signal(signal.SIGCONT)  # A stopped rank could not act on it.
-            if self._deadline is None:
+            if self._deadline is None and self._signalled_at is None:
                 self.history.interrupted_by = number
-                self._deadline = time.monotonic() + _GRACE_AFTER_SIGNAL
             elif number == signal.SIGINT:
-                self._deadline = time.monotonic()
+                self._force()
+            self._signalled_at = self._signalled_at or time.monotonic()
             self._lose_unstarted("the job was interrupted")
 
     def _force(self) -> None:
@@ -174,5 +203,6 @@ def run_job(plan: Plan, kind: type[Job]) -> History:
             relay.wait(GRACE_FOR_OUTPUT)
     for each in job.history.exits:
         each.last_words = relay.errors[each.rank].tail
-    job.history.write_error = relay.write_error
+    job.history.write_errors = relay.write_errors
+    job.history.lost_output = relay.lost_output
     return job.history

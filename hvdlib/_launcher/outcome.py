@@ -35,8 +35,9 @@ class Exit:
 class History:
     exits: list[Exit] = field(default_factory=list)  # In the order seen.
     interrupted_by: int | None = None  # Set only if the signal came before any failure.
-    write_error: OSError | None = None
-    given_up: str = ""  # Why the launcher ended an elastic job.
+    write_errors: list[str] = field(default_factory=list)
+    lost_output: bool = False  # Some reached neither hvdrun's own output nor a file.
+    given_up: str = ""  # Why the launcher ended the job.
     is_elastic: bool = False  # The exits then bear the numbers of workers.
 
 
@@ -56,10 +57,7 @@ def judge(history: History) -> tuple[int, list[str]]:
     """The launcher's exit status and closing messages."""
     failed = [each for each in history.exits if each.code != 0 and not each.forced]
     forced = [each for each in history.exits if each.forced]
-    status, messages = 0, []
-    if history.write_error is not None:
-        status = 1
-        messages.append(f"cannot write the ranks' output: {history.write_error.strerror}")
+    status, messages = int(history.lost_output), list(history.write_errors)
     if forced:
         messages.append(f"ended {_name(history, forced)}, which did not exit in time")
     if history.interrupted_by is not None:

@@ -1,12 +1,18 @@
-"""Copies the ranks' output to the launcher's, with a prefix on every line."""
+"""Copies the ranks' output to the launcher's, with a prefix on every line.
+
+A destination that fails, such as a full disk, costs only the output meant for it, and is tried
+again with the next. The ranks never notice, unless the reader of their only destination has gone.
+"""
 
 import contextlib
+import errno
 import os
 import re
 import select
 import selectors
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +23,8 @@ _HOLD_SECONDS = 0.5
 _HOLD_BYTES = 1 << 20
 _READ_BYTES = 1 << 16
 _TAIL_BYTES = 4096
+_NAMES = {1: "stdout", 2: "stderr"}
+_FILES = "--output-filename"
 # A progress bar redraws its line after a bare carriage return, which would erase the prefix.
 _REDRAW = re.compile(rb"\r(?=[^\r\n])")
 
@@ -38,12 +46,21 @@ class Stream:
     """One rank's stdout or stderr. `tail` holds the last of what it wrote."""
 
     def __init__(
-        self, label: str, target: int, screen: _Screen, timestamps: bool, copy: Path | None = None
+        self,
+        label: str,
+        target: int,
+        screen: _Screen,
+        timestamps: bool,
+        on_error: Callable[["Stream", str, OSError], None],
+        copy: Path | None = None,
     ) -> None:
         self.tail = b""
         self.due: float | None = None
         self.muted = False
         self.broken = False
+        self.is_copied = copy is not None  # Its file has all that it has written.
+        self.is_shown = True
+        self._on_error = on_error
         self._label = os.fsencode(label)
         self._prefix = self._label
         self._target = target
@@ -57,9 +74,7 @@ class Stream:
         if self.muted or not data:
             return
         if self._copy is not None:
-            # Opened each time, since a large job has more streams than a process has descriptors.
-            with self._copy.open("ab") as file:
-                file.write(data)
+            self._append(self._copy, data)
         self.tail = (self.tail + data)[-_TAIL_BYTES:]
         lines, newline, self._held = (self._held + data).rpartition(b"\n")
         if newline:
@@ -78,6 +93,17 @@ class Stream:
         self.flush()
         if self._screen.unfinished is self:
             self._show(b"\n")
+
+    def _append(self, copy: Path, data: bytes) -> None:
+        try:
+            if not self.is_copied:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+            # Opened each time, since a large job has more streams than a process has descriptors.
+            with copy.open("ab") as file:
+                file.write(data)
+        except OSError as error:
+            self.is_copied = False
+            self._on_error(self, _FILES, error)
 
     def _prefix_later_lines(self, text: bytes) -> bytes:
         text = text[:-1].replace(b"\n", b"\n" + self._prefix) + text[-1:]
@@ -99,7 +125,11 @@ class Stream:
                 shown = b"\n" + shown
         self._last_shown = text[-1:]
         self._screen.unfinished = None if self._last_shown == b"\n" else self
-        write_all(self._target, shown)
+        try:
+            write_all(self._target, shown)
+        except OSError as error:
+            self.is_shown = False
+            self._on_error(self, _NAMES[self._target], error)
 
 
 def write_all(target: int, data: bytes) -> None:
@@ -116,7 +146,10 @@ class Relay:
 
     def __init__(self, size: int, folder: str | None, timestamps: bool) -> None:
         self.errors: dict[int, Stream] = {}  # Each rank's stderr.
-        self.write_error: OSError | None = None
+        self.write_errors: list[str] = []  # One for each destination and cause.
+        self.lost_output = False
+        self._outlives_reader = folder is not None
+        self._size = size
         self._digits = len(str(size - 1))
         self._folder = folder
         self._timestamps = timestamps
@@ -135,15 +168,18 @@ class Relay:
 
     def open(self, rank: int, target: int) -> Stream:
         """The stream of a rank's descriptor 1 or 2."""
-        name, copy = ("stdout", "stderr")[target - 1], None
+        name, copy = _NAMES[target], None
         if self._folder is not None:
             copy = Path(self._folder, f"rank.{rank:0{self._digits}}", name)
             try:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(b"")
             except OSError as error:
-                raise StartError(f"cannot write {copy}: {error.strerror}") from None
-        stream = Stream(f"[{rank}]<{name}>:", target, self._screens[target], self._timestamps, copy)
+                # A bad path is refused at the start. A full disk, or a late worker's, can wait.
+                if rank < self._size and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise StartError(f"cannot write {copy}: {error.strerror}") from None
+        label, screen = f"[{rank}]<{name}>:", self._screens[target]
+        stream = Stream(label, target, screen, self._timestamps, self._note_error, copy)
         self._streams.append(stream)
         if target == 2:
             self.errors[rank] = stream
@@ -151,8 +187,13 @@ class Relay:
 
     def open_other(self, name: str) -> Stream:
         """For the messages of ssh or mpirun."""
-        self._streams.append(Stream(f"[{name}]: ", 2, self._screens[2], self._timestamps))
-        return self._streams[-1]
+        stream = Stream(f"[{name}]: ", 2, self._screens[2], self._timestamps, self._note_error)
+        self._streams.append(stream)
+        return stream
+
+    def outlive_reader(self) -> None:
+        """From now on a closed pipe is not passed on to the ranks."""
+        self._outlives_reader = True
 
     def copy(self, pipe: IO[bytes], stream: Stream) -> None:
         """Take over a pipe, before `start`."""
@@ -221,17 +262,26 @@ class Relay:
         self._holding.discard(stream)
         if stream.broken:
             return
-        try:
-            stream.feed(data)
-            if ending:
-                stream.finish()
-            elif stream.due is not None and stream.due <= time.monotonic():
-                stream.flush()
-        except OSError as error:
-            stream.broken = True
+        stream.feed(data)
+        if ending:
+            stream.finish()
+        elif stream.due is not None and stream.due <= time.monotonic():
+            stream.flush()
+        if stream.due is not None:
+            self._holding.add(stream)
+
+    def _note_error(self, stream: Stream, destination: str, error: OSError) -> None:
+        if isinstance(error, BrokenPipeError) and destination != _FILES:
             # As in `hvdrun ... | head`: the rank meets a closed pipe in its turn.
-            if not isinstance(error, BrokenPipeError):
-                self.write_error = error
-        else:
-            if stream.due is not None:
-                self._holding.add(stream)
+            stream.broken = not self._outlives_reader
+            if self._folder is None:
+                return
+        self.lost_output |= not (stream.is_copied or stream.is_shown)
+        message = f"cannot write the ranks' output: {error.strerror} ({destination})"
+        if message not in self.write_errors:
+            self.write_errors.append(message)
+            if self._screens[2].unfinished is not None:
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\n")
+                self._screens[2].unfinished = None
+            say(f"{message}; the job goes on")

@@ -27,8 +27,9 @@ class Plan:
     mpi_arguments: list[str]
     ssh_arguments: list[str]
     interfaces: str
-    start_timeout: float  # For these two, 0 is no limit.
+    start_timeout: float  # For these three, 0 is no limit.
     link_timeout: float
+    grace_period: float
     output_folder: str | None
     timestamps: bool
     verbose: bool

@@ -9,10 +9,14 @@ import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import IO
 
-from hvdlib._launcher.guardian import Guardian
+from hvdlib._launcher.guardian import Guardian, is_exiting
 
 # For a rank's helper, such as tee, to write the last of its output.
 GRACE_FOR_OUTPUT = 1.0
+# How often to look for the end of a process that is not a child.
+POLL_SECONDS = 0.1
+# A scheduler may send these to every process of a job. They are meant for the ranks alone.
+FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class StartError(Exception):
@@ -55,6 +59,16 @@ def signal_pipe(numbers: Collection[int]) -> Iterator[tuple[int, int]]:
         os.close(writer)
 
 
+@contextlib.contextmanager
+def shielding_children() -> Iterator[None]:
+    """A process that starts within this has the schedulers' signals blocked."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, FROM_SCHEDULERS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def exit_code(pid: int) -> int | None:
     """How a child ended, if it has. Leaves it unreaped, as the guardian requires."""
     info = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -69,7 +83,10 @@ class LocalRanks:
     def __init__(self) -> None:
         self.guardian = Guardian()
         self.running: dict[int, int] = {}  # Pids by rank.
+        self.died_unasked: set[int] = set()  # They were exiting already when SIGTERM was sent.
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._codes: set[int] = set()
+        self._catchers: dict[int, set[int]] = {}  # By signal, as they were when it came.
 
     def start(
         self,
@@ -105,10 +122,28 @@ class LocalRanks:
         """The rank and exit code of each that has ended since the last call."""
         codes = {rank: exit_code(pid) for rank, pid in self.running.items()}
         ended = [(rank, code) for rank, code in codes.items() if code is not None]
-        for rank, _ in ended:
+        for rank, code in ended:
             del self.running[rank]
+            self._codes.add(code)
         # Among ranks found dead together, one that was killed is the likelier cause.
         return sorted(ended, key=lambda each: each[1] >= 0)
+
+    def signal(self, number: int) -> None:
+        self.note_signal(number)
+        if number == signal.SIGTERM:
+            self.died_unasked |= {r for r, pid in self.running.copy().items() if is_exiting(pid)}
+        self.guardian.signal_job(number)
+
+    def note_signal(self, number: int) -> None:
+        if number in (signal.SIGTERM, signal.SIGHUP) and number not in self._catchers:
+            self._catchers[number] = self.guardian.find_catchers(number)
+
+    def are_busy(self) -> bool:
+        """A wrapper script dies of a signal at once, while its program still handles it."""
+        return bool(self.running) or any(
+            self._codes & {-number, 128 + number} and self.guardian.has_any(pids)
+            for number, pids in list(self._catchers.items())
+        )
 
     def close(self) -> None:
         self.guardian.kill_job()

@@ -29,9 +29,10 @@ class Remote:
         report: Callable[["Remote", dict[str, Any]], None],
     ) -> None:
         self.host = host
-        self.running = set(ranks)  # These three belong to the supervising thread.
+        self.running = set(ranks)  # These four belong to the supervising thread.
         self.started = False
         self.finished = False
+        self.was_signalled = False  # By its host, rather than through the launcher.
         self._streams = {(r, n): relay.open(r, n) for r in self.running for n in (1, 2)}
         self._beat = order["silence"] / BEATS or None
         self._relay = relay

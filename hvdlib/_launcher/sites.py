@@ -1,6 +1,7 @@
 """Everywhere that a job's ranks run: this host, and the agents that ssh or mpirun start."""
 
 import contextlib
+import functools
 import os
 import resource
 import secrets
@@ -13,16 +14,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from hvdlib._bootstrap.notices import ExitNotices
 from hvdlib._bootstrap.rendezvous import Rendezvous
 from hvdlib._bootstrap.server import Server
 from hvdlib._launcher import carriers
-from hvdlib._launcher.environment import forwarded, places
+from hvdlib._launcher.environment import forwarded, places, with_thread_share
 from hvdlib._launcher.guardian import Guardian
 from hvdlib._launcher.hosts import Host
 from hvdlib._launcher.outcome import History
 from hvdlib._launcher.output import Relay, Stream, say
 from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import LocalRanks, StartError, exit_code, explain
+from hvdlib._launcher.ranks import LocalRanks, StartError, exit_code, explain, shielding_children
 from hvdlib._launcher.remote import Remote
 
 _PARTING_SECONDS = 5.0
@@ -45,6 +47,9 @@ class Sites:
         self._report = report
         self._secret = secrets.token_hex(32)
         self._server: Server | None = None
+        self._is_local = functools.cache(lambda name: Host(name, range(0)).is_local())
+        self._exits = ExitNotices()
+        self._has_told_of_exit = False
         # Apart from the ranks', so that ssh and mpirun live to carry the signals.
         self._carriers_guardian: Guardian | None = None
         self._carriers: list[subprocess.Popen[bytes]] = []
@@ -69,13 +74,24 @@ class Sites:
             thread.start()
 
     def are_busy(self) -> bool:
-        return bool(self.local.running) or not all(remote.finished for remote in self.remotes)
+        return self.local.are_busy() or not all(remote.finished for remote in self.remotes)
+
+    def note_exit(self, rank: int) -> None:
+        """Tells the ranks that wait in `init` for this one, or will."""
+        if self._server is not None and self._plan.mpirun is None:
+            self.rendezvous.note_exit(rank)
+        elif not self.remotes:
+            self._exits.post(self._secret, rank)
+        elif not (self._plan.mpirun and self._has_told_of_exit):  # MPI_Init needs every rank.
+            self._has_told_of_exit = True
+            for remote in self.remotes:
+                remote.tell(kind="exited", secret=self._secret, rank=rank)
 
     def mpirun_code(self) -> int | None:
         return exit_code(self._carriers[0].pid) if self._plan.mpirun else None
 
     def signal(self, number: int) -> None:
-        self.local.guardian.signal_job(number)
+        self.local.signal(number)
         sent = [r.tell(kind="signal", number=number) for r in self.remotes if not r.finished]
         if number == signal.SIGTSTP:  # This process is about to stop, with its threads.
             end = time.monotonic() + 1
@@ -101,6 +117,7 @@ class Sites:
 
     def close(self) -> None:
         self.local.close()
+        self._exits.close()
         if self._carriers_guardian is not None:
             self._carriers_guardian.kill_job()
         for carrier in self._carriers:
@@ -119,7 +136,7 @@ class Sites:
         for host in plan.hosts:
             if host not in elsewhere:
                 for rank in host.ranks:
-                    environment = common | own[rank]
+                    environment = with_thread_share(common | own[rank], self._ranks_on(host))
                     pipes = self.local.start(
                         rank, plan.command, environment, inherits_input=not rank
                     )
@@ -138,7 +155,7 @@ class Sites:
         for host in plan.hosts:
             for rank in host.ranks:
                 place = {"HOROVOD_RANK": str(rank), "HOROVOD_SIZE": str(plan.size)}
-                self._add_remote(host, {rank: place}, {})
+                self._add_remote(host, {rank: place}, {"HVDLIB_SECRET": self._secret})
         awaited = dict(enumerate(self.remotes))
 
         def attend(rank: int, link: socket.socket) -> None:
@@ -152,6 +169,12 @@ class Sites:
         command, env = carriers.mpirun_command(plan, f"{self._server.address} {self._secret}")
         self._carry("mpirun", command, env, subprocess.DEVNULL if os.isatty(0) else 0, None)
 
+    def _ranks_on(self, host: Host) -> int:
+        """This host may be listed under several names."""
+        if not self._is_local(host.name):
+            return len(host.ranks)
+        return sum(len(each.ranks) for each in self._plan.hosts if self._is_local(each.name))
+
     def _add_remote(
         self, host: Host, own: Mapping[int, Mapping[str, str]], common: Mapping[str, str]
     ) -> Remote:
@@ -163,6 +186,7 @@ class Sites:
             "folder": folder,
             "environment": common,
             "places": list(own.items()),
+            "ranks on host": self._ranks_on(host),
             "silence": self._plan.link_timeout,
         }
         self.remotes.append(Remote(host.name, own, order, self._relay, self._report))
@@ -180,7 +204,7 @@ class Sites:
             say(f"running {shlex.join(command)}")
         self._carriers_guardian = guardian = self._carriers_guardian or Guardian()
         reader, writer = os.pipe()
-        with open(writer, "wb") as messages:
+        with open(writer, "wb") as messages, shielding_children():
             self._carriers_output.append(stream := self._relay.open_other(name))
             self._relay.copy(open(reader, "rb"), stream)  # noqa: SIM115
             try:

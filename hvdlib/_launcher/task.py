@@ -43,7 +43,9 @@ def main() -> None:
     # A fork that outlived this rank would otherwise hide its death from the caller.
     os.register_at_fork(after_in_child=link.close)
     order, body = frames.receive(link.recv, MOST_PICKLE_BYTES)
-    threading.Thread(target=_end_with_caller, args=[link], daemon=True).start()
+    threading.Thread(
+        target=_end_with_caller, name="hvdlib-caller", args=[link], daemon=True
+    ).start()
     sys.path[:0] = order["path"]
     try:
         function, args, kwargs = pickle.loads(body)

@@ -124,6 +124,33 @@ def test_a_program_may_finish_early_on_a_signal(launch):
     assert len(job.finish().events("end")) == 2
 
 
+def test_a_signal_to_every_process_leaves_the_workers_to_finish(launch):
+    source = """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        signal.signal(signal.SIGTERM, lambda *_: NUMBER and sys.exit(3))
+        hvdlib.init()
+
+        @hvdlib.elastic.run
+        def train(state):
+            log("resume", agent=os.getppid())
+            while not signal.sigtimedwait([signal.SIGUSR1], 1):
+                pass
+            log("saved")
+            sys.exit()
+
+        train(hvdlib.elastic.ObjectState())
+    """
+    job = launch(source, "-np", 2, "--min-np", 1)
+    job.await_events("resume", 2)
+    (_, saver, _), (_, quitter, _) = rows = sorted(job.column("resume", "worker", "pid", "agent"))
+    with open(os.pidfd_open(quitter)) as end:
+        for pid in (*(agent for _, _, agent in rows), job.process.pid):
+            os.kill(pid, signal.SIGTERM)
+        assert select.select([end], [], [], PATIENCE)[0]
+    os.kill(saver, signal.SIGUSR1)
+    assert job.finish(143).column("saved", "worker") == [(0,)]
+
+
 def test_the_state_moves_when_every_host_is_replaced(launch):
     source = """
         hvdlib.init()

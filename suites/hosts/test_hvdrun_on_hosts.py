@@ -159,6 +159,30 @@ def test_signals_arrive_and_no_command_line_shows_the_secret(make_hosts, hvdrun,
     assert leftovers(hosts) == []
 
 
+@EACH_CARRIER
+def test_a_rank_outlasts_a_sigterm_to_its_agent_and_carrier(make_hosts, hvdrun, carrier):
+    hosts = make_hosts(ssh=True)
+    script = "trap 'echo saving' TERM; trap 'echo saved; exit 0' USR1; echo ready; "
+    script += "while :; do sleep 0.1; done"
+    job = hvdrun(hosts, carrier, "-np", "1", "-H", "host1", "sh", "-c", script)
+    read_lines(job, 1)
+    agents = [p for p, words in hosts[1].processes().items() if "_launcher.agent" in str(words[:3])]
+    assert agents
+    for pid in (*agents, pid_of(hosts[0], "ssh"), pid_of(hosts[0], "hvdrun")):
+        os.kill(pid, signal.SIGTERM)
+    assert job.stdout.readline() == b"[0]<stdout>:saving\n"
+    os.kill(pid_of(hosts[0], "hvdrun"), signal.SIGUSR1)
+    assert finish(job)[:2] == (0, ["[0]<stdout>:saved"])
+
+
+@pytest.mark.parametrize("where", ["host1:2", "host0,host1"])
+def test_a_remote_rank_that_exits_before_init_is_named(make_hosts, hvdrun, where):
+    source = "os.environ['HOROVOD_RANK'] == '1' or hvdlib.init()"
+    job = hvdrun(make_hosts(ssh=True), "--gloo", "-np", "2", "-H", where, *python(source))
+    status, _, errors = finish(job)
+    assert (status, "init failed: rank 1 exited without joining" in errors) == (1, True), errors
+
+
 @pytest.mark.parametrize(
     ("carrier", "victim"), [("--gloo", "hvdrun"), ("--gloo", "ssh"), ("--mpi", "hvdrun")]
 )

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from hvdlib._bootstrap.host import cpu_quota
+
 pytestmark = pytest.mark.ranks(1)
 
 HVDRUN = str(Path(sys.executable).with_name("hvdrun"))
@@ -234,6 +236,70 @@ def test_a_full_disk_is_a_failure():
     assert "cannot write the ranks' output: No space left" in result.stderr
 
 
+# More than a pipe holds, so the rank is still writing after the first write has failed.
+CHATTY = """
+    for _ in range(300):
+        print("x" * 1000)
+    print("trained", file=sys.stderr)
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("    raise KeyError('late')", 1)])
+def test_a_full_disk_under_the_files_costs_only_the_files(tmp_path, ending, status):
+    (tmp_path / "rank.0").mkdir()
+    for name in ("stdout", "stderr"):
+        (tmp_path / "rank.0" / name).symlink_to("/dev/full")
+    result = hvdrun("-np", "1", "--output-filename", tmp_path, *python(CHATTY + ending))
+    assert (result.returncode, len(result.stdout.splitlines())) == (status, 300)
+    assert "[0]<stderr>:trained" in result.stderr
+    assert ("KeyError: 'late'" in result.stderr) == bool(ending)
+    assert "No space left on device (--output-filename)" in result.stderr
+
+
+def test_a_full_stdout_does_not_stop_the_ranks():
+    command = ["sh", "-c", '"$@" >/dev/full', "sh", HVDRUN, "-np", "1", *python(CHATTY)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (result.returncode, "[0]<stderr>:trained" in result.stderr) == (1, True)
+
+
+def test_the_files_outlive_the_reader_of_stdout(start, tmp_path):
+    job = start(1, ["--output-filename", tmp_path, *python(CHATTY)])
+    job.process.stdout.close()
+    assert job.process.wait(PATIENCE) == 0
+    assert len((tmp_path / "rank.0/stdout").read_text().splitlines()) == 300
+
+
+def test_a_reader_that_dies_of_the_signal_does_not_stop_a_checkpoint(start):
+    job = start(1, python(SAVING.replace('print("saved")', 'print("x" * 300_000)')))
+    (saver,) = job.watch()
+    job.process.terminate()
+    job.read_until()
+    job.process.stdout.close()
+    os.kill(saver, signal.SIGUSR1)
+    assert job.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--mpi"], ["--min-np", "1"]], ids=str)
+def test_each_rank_gets_its_share_of_the_usable_cores(flags):
+    def threads(size, cores, **variables):
+        env = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | variables
+        env["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+        source = "import hvdlib, os; hvdlib.init(); print(os.environ['OMP_NUM_THREADS'])"
+        result = hvdrun(
+            *["-np", str(size), *flags, sys.executable, "-c", source],
+            env=env,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        )
+        return [line.partition(":")[2] for line in result.stdout.splitlines()]
+
+    cores = sorted(os.sched_getaffinity(0))[: max(1, int(min(2, cpu_quota())))]
+    assert threads(1, cores) == [str(len(cores))]
+    assert threads(2, cores) == ["1", "1"]
+    if not flags:
+        assert threads(1, cores[:1]) == ["1"]
+        assert threads(2, cores, OMP_NUM_THREADS="7") == ["7", "7"]
+
+
 def test_survivors_may_report_and_the_rest_are_ended(start):
     source = """
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
@@ -256,6 +322,19 @@ def test_survivors_may_report_and_the_rest_are_ended(start):
         "hvdrun: ended ranks 2, 3, which did not exit in time",
         "hvdrun: rank 1 failed first: it was killed by SIGKILL",
     ]
+
+
+def test_a_rank_that_is_slow_to_die_is_still_the_first_to_fail():
+    """As while the kernel frees its memory. Here the main thread exits, and another stays."""
+    source = """
+        import ctypes, threading
+        if rank == 0:
+            sys.exit("PeerLostError")
+        threading.Thread(target=idle).start()
+        ctypes.CDLL(None).pthread_exit(None)
+    """
+    result = hvdrun("-np", "2", *python(source))
+    assert "hvdrun: rank 1 failed first" in result.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -292,6 +371,54 @@ def test_a_second_interrupt_ends_ranks_that_ignored_the_first(start):
     status, _, stderr = job.finish()
     assert status == 128 + signal.SIGINT
     assert "ended rank 0" in stderr
+
+
+# Each rank saves its work after SIGTERM, for as long as the test wants: until SIGUSR1.
+SAVING = """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    def save(*_):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        print("saving")
+        signal.sigwait([signal.SIGUSR1])
+        print("saved")
+        sys.exit()
+    signal.signal(signal.SIGTERM, save if rank == 0 else signal.SIG_DFL)
+    print(os.getpid())
+    idle()
+"""
+
+
+def test_the_sender_of_sigterm_decides_how_long_the_ranks_get(start):
+    """These outlast any grace period of hvdrun's own, so they run side by side."""
+    wrapper = ["sh", "-c", '"$@"; true', "sh"]
+    jobs = {
+        "alone": start(1, python(SAVING)),
+        "a peer dies of it": start(2, python(SAVING)),
+        "a peer dies of it before hvdrun gets it": start(2, python(SAVING)),
+        "its wrapper dies of it": start(1, [*wrapper, *python(SAVING)]),
+    }
+    savers = []
+    for name, job in jobs.items():
+        saver, *peers = job.watch()
+        if "before" in name:
+            os.kill(peers[0], signal.SIGTERM)
+            assert select.select([job.pidfds[1]], [], [], PATIENCE)[0]
+        job.process.terminate()
+        assert job.read_until() == "[0]<stdout>:saving\n"
+        savers.append(saver)
+    assert select.select([job.pidfds[0] for job in jobs.values()], [], [], 11)[0] == []
+    for saver, (name, job) in zip(savers, jobs.items(), strict=True):
+        os.kill(saver, signal.SIGUSR1)
+        assert job.finish()[:2] == (0 if name == "alone" else 143, "[0]<stdout>:saved\n"), name
+
+
+def test_a_grace_period_limits_it(start):
+    job = start(1, ["--grace-period", "0.5", *python(SAVING)])
+    job.watch()
+    job.process.terminate()
+    status, stdout, stderr = job.finish()
+    assert (status, "saved" in stdout) == (143, False)
+    assert "ended rank 0, which did not exit in time" in stderr
 
 
 def test_a_hangup_is_ignored_under_nohup(start):

@@ -44,7 +44,10 @@ class ElasticJob(Job):
         return Workers(plan, relay, self._report, hear)
 
     def _found(self, slots: dict[str, int]) -> None:
-        self._post(lambda: setattr(self._roster.slots, "listed", slots))
+        def update() -> None:
+            self._roster.slots.listed = self.sites.listed = slots
+
+        self._post(update)
 
     def _is_busy(self) -> bool:
         return not self._roster.is_over or self.sites.are_busy()

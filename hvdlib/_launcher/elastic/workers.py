@@ -25,7 +25,7 @@ from hvdlib._launcher.environment import forwarded
 from hvdlib._launcher.hosts import Host
 from hvdlib._launcher.output import Relay, Stream, say
 from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import StartError
+from hvdlib._launcher.ranks import StartError, shielding_children
 from hvdlib._launcher.remote import Remote
 from hvdlib._launcher.sites import Sites, allow_many_files
 
@@ -41,6 +41,7 @@ class Workers(Sites):
     ) -> None:
         super().__init__(plan, relay, report)
         self.started_at: dict[Remote, float] = {}
+        self.listed = plan.elasticity.slots if plan.elasticity else {}  # Slots, by host.
         self._hear = hear
         self._links: dict[int, socket.socket] = {}  # Each entry is written by its own thread.
         self._doors: dict[str, Door] = {}  # By host.
@@ -112,6 +113,14 @@ class Workers(Sites):
                 server.close()
         super().close()
 
+    def _ranks_on(self, host: Host) -> int:
+        """As many as there may come to be, since a worker cannot change its threads later."""
+        assert self._plan.elasticity is not None
+        slots = self.listed.get(host.name, 1)
+        if self._is_local(host.name):
+            slots = sum(n for name, n in self.listed.items() if self._is_local(name))
+        return max(1, min(slots, self._plan.elasticity.most))
+
     def _servers_for(self, name: str) -> tuple[Server, Server]:
         if name not in self._doors:
             host = Host(name, range(0))
@@ -135,7 +144,7 @@ class Workers(Sites):
 
     def _reach(self, remote: Remote, command: list[str]) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, shielding_children():
             carrier = subprocess.Popen(
                 command,
                 env=self._plan.environment,

@@ -1,0 +1,62 @@
+"""What hvdrun and the ranks on its host tell each other when nothing connects them.
+
+A notice is an abstract socket address that derives from the job's secret. It carries no data, and
+stands for as long as its socket is open.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+
+def _address(secret: str, topic: str) -> str:
+    return "\0hvdlib-notice-" + hashlib.sha256(ascii((secret, topic)).encode()).hexdigest()[:32]
+
+
+def hold(address: str) -> socket.socket:
+    holder = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    with suppress(OSError):  # Another process holds it, or else the readers rely on a deadline.
+        holder.bind(address)
+        holder.shutdown(socket.SHUT_RD)
+    return holder
+
+
+def is_held(address: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(address) == 0
+
+
+class ExitNotices:
+    """The launcher's side: which ranks it has seen exit."""
+
+    def __init__(self) -> None:
+        self._holders: list[socket.socket] = []
+
+    def post(self, secret: str, rank: int) -> None:
+        topics = [f"exited {rank}"]
+        if not self._holders:
+            topics = [f"exited first {rank}", *topics, "exited"]
+        with suppress(OSError):  # Out of descriptors.
+            self._holders += [hold(_address(secret, topic)) for topic in topics]
+
+    def close(self) -> None:
+        while self._holders:
+            self._holders.pop().close()
+
+
+def exited(secret: str, members: Sequence[int]) -> list[int]:
+    """Indices into `members`. The first to exit comes alone, as the others may have followed it."""
+    if secret and is_held(_address(secret, "exited")):
+        for topic in ("exited first", "exited"):
+            addresses = [_address(secret, f"{topic} {member}") for member in members]
+            if gone := [index for index, address in enumerate(addresses) if is_held(address)]:
+                return gone
+    return []
+
+
+def starting_mpi(secret: str, rank: int) -> str:
+    """A rank holds this address while it is in MPI_Init, which no exit of a peer interrupts."""
+    return _address(secret, f"starting MPI {rank}")
