@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hvdlib import _handles, _native, _runtime, _timeline
-from hvdlib._bootstrap.identity import release_lifelines
+from hvdlib import _exit, _handles, _native, _runtime, _timeline
+from hvdlib._bootstrap.identity import release_lifelines, was_launched
 from hvdlib._bootstrap.membership import Membership, own_membership
 from hvdlib._bootstrap.start import start
 from hvdlib._errors import PeerLostError, describe
@@ -29,6 +29,8 @@ def _renew_lock() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_lock)
+if was_launched():  # It may fail before `init`, while its peers wait there.
+    _exit.watch_main_thread()
 
 
 def init(
@@ -109,6 +111,8 @@ def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> _ru
     _forget_runtime()
     runtime = _runtime.active = _runtime.Runtime(job, settings, arguments)
     _runtime.update_mirrors()
+    if len(job.hosts) > 1 or was_launched():
+        _exit.watch_main_thread(settings.stall_seconds[1])
     if job.mpi is not None:
         from hvdlib._bootstrap.mpi import before_finalize
 

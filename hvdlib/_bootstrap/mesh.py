@@ -43,6 +43,7 @@ class Mesh:
         self._deadline = deadline
         self._resources = resources
         self._peers: dict[int, socket.socket] = {}
+        self._exit_links: dict[int, socket.socket] = {}
         self._ranks_in_job = ranks_in_job or list(range(size))
 
     @property
@@ -64,8 +65,18 @@ class Mesh:
         part._peers = {i: self._peers[rank] for i, rank in enumerate(ranks) if i != index}
         return part
 
-    def connect(self, remote: Mapping[int, tuple[str, int]], tcp: socket.socket | None) -> None:
-        """`remote` holds the addresses of ranks on other hosts, which reach this one at `tcp`."""
+    def connect(
+        self,
+        remote: Mapping[int, tuple[str, int]],
+        tcp: socket.socket | None,
+        *,
+        exit_links: bool = True,
+    ) -> None:
+        """`remote` holds the addresses of ranks on other hosts, which reach this one at `tcp`.
+
+        `exit_links` are a second socket to each peer, by which the engine learns early of a death.
+        Their callers add the size to their rank.
+        """
         if self._size == 1:
             return
         with socket.socket(socket.AF_UNIX) as listener:
@@ -73,8 +84,11 @@ class Mesh:
             listener.listen(socket.SOMAXCONN)
             for peer in range(self._rank):
                 with self._talking_to(peer):
-                    self._peers[peer] = self._dial(peer, remote.get(peer))
-            self._accept([listener] if tcp is None else [listener, tcp])
+                    self._peers[peer] = self._dial(peer, remote.get(peer), self._rank)
+                    if exit_links:
+                        caller = self._size + self._rank
+                        self._exit_links[peer] = self._dial(peer, remote.get(peer), caller)
+            self._accept([listener] if tcp is None else [listener, tcp], exit_links)
 
     def allgather(self, record: Any) -> list[Any]:
         frame = frames.pack(record)
@@ -112,6 +126,10 @@ class Mesh:
 
     def descriptors(self) -> list[int]:
         return [self._peers[p].fileno() if p in self._peers else -1 for p in range(self._size)]
+
+    def exit_descriptors(self) -> list[int]:
+        links = self._exit_links
+        return [links[p].fileno() if p in links else -1 for p in range(self._size)]
 
     def host_address(self, peer: int) -> str:
         with self._talking_to(peer):
@@ -160,14 +178,12 @@ class Mesh:
                 raise
             raise PeerLostError(f"init failed: lost rank {rank} ({error})", [rank]) from None
 
-    def _dial(self, peer: int, address: tuple[str, int] | None) -> socket.socket:
+    def _dial(self, peer: int, address: tuple[str, int] | None, caller: int) -> socket.socket:
         rank = self._ranks_in_job[peer]
         if address is None:
-            return self._dial_locally(peer)
+            return self._dial_locally(peer, caller)
         try:
-            link = proof.call(
-                address, self._key(peer), self._rank, self._deadline.remaining([rank])
-            )
+            link = proof.call(address, self._key(peer), caller, self._deadline.remaining([rank]))
         except OSError as error:
             raise PeerLostError(
                 f"init failed: cannot reach rank {rank} at {address[0]}:{address[1]} ({error}). "
@@ -176,7 +192,7 @@ class Mesh:
             ) from None
         return self._resources.enter_context(link)
 
-    def _dial_locally(self, peer: int) -> socket.socket:
+    def _dial_locally(self, peer: int, caller: int) -> socket.socket:
         rank = self._ranks_in_job[peer]
         while True:
             with ExitStack() as attempt:
@@ -184,7 +200,7 @@ class Mesh:
                 link.settimeout(self._deadline.remaining([rank]))
                 try:
                     link.connect(self._address(peer))
-                    proof.prove(link, self._key(peer), self._rank)
+                    proof.prove(link, self._key(peer), caller)
                 except (ConnectionRefusedError, BlockingIOError, proof.TurnedAwayError):
                     pass  # It is not there yet, has given up for now, or is beset by strangers.
                 else:
@@ -192,14 +208,17 @@ class Mesh:
                     return link
             self._deadline.pause([rank])
 
-    def _accept(self, listeners: list[socket.socket]) -> None:
+    def _accept(self, listeners: list[socket.socket], exit_links: bool) -> None:
         awaited = set(range(self._rank + 1, self._size))
+        if exit_links:
+            awaited |= {self._size + peer for peer in awaited}
         with closing(proof.Gate(listeners, self._key(self._rank), self._size)) as gate:
             while awaited:
-                ranks = [self._ranks_in_job[peer] for peer in sorted(awaited)]
-                for peer, link in gate.admit(self._deadline.interval(ranks)):
-                    if peer in awaited:
-                        awaited.remove(peer)
-                        self._peers[peer] = self._resources.enter_context(link)
+                ranks = sorted({self._ranks_in_job[caller % self._size] for caller in awaited})
+                for caller, link in gate.admit(self._deadline.interval(ranks)):
+                    if caller in awaited:
+                        awaited.remove(caller)
+                        links = self._peers if caller < self._size else self._exit_links
+                        links[caller % self._size] = self._resources.enter_context(link)
                     else:
                         link.close()

@@ -89,7 +89,7 @@ class TcpNetwork:
                     for member, rank in enumerate(ranks)
                     if rank in self.addresses
                 }
-                mesh.connect(remote, listener)
+                mesh.connect(remote, listener, exit_links=False)
                 for link in mesh.links.values():
                     if link.family != socket.AF_UNIX:
                         _tune_for_bursts(link)

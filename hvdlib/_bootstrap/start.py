@@ -76,6 +76,7 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
             oversubscribed=oversubscribed,
             main_thread=threading.main_thread().ident or 0,
         )
+        options.watch_exits(mesh.exit_descriptors())
         if settings.backend in ("auto", "nccl"):
             options.nccl_paths = _nccl.nccl_paths(settings)
         if backend.startswith("shm"):

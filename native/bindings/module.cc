@@ -11,6 +11,7 @@
 #include "bindings/shortcut.h"
 #include "bindings/tensors.h"
 #include "bindings/text.h"
+#include "engine/callers.h"
 #include "engine/describe.h"
 
 namespace py = pybind11;
@@ -72,6 +73,10 @@ void bind_options(py::module_& module) {
              options.tuning = {.chunk_bytes = chunk_bytes,
                                .pull_threshold = pull_threshold,
                                .measure_paths = measure_paths};
+           })
+      .def("watch_exits",
+           [](SessionOptions& options, std::vector<int> sockets) {
+             options.engine.exit_sockets = std::move(sockets);
            })
       .def("poll_for_peers",
            [](SessionOptions& options) { options.engine.peers_ring_doorbell = false; })
@@ -145,6 +150,8 @@ void bind_session(py::module_& module) {
       .def("inherited", &Session::inherited)
       .def("broken", [](const Session& session) { return session.engine().broken(); })
       .def("stalled", [](const Session& session) { return session.engine().stalled(); })
+      .def("questions_heard",
+           [](const Session& session) { return session.engine().questions_heard(); })
       .def("pending_operations", &pending_operations);
 }
 
@@ -171,6 +178,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("set_summons_handler", &hvd::set_summons_handler);
   module.def("limit_finalization", &hvd::limit_finalization);
+  module.def("calling_threads", &hvd::Callers::thread_ids);
   module.def("call_site", [] { return hvd::decode_text(hvd::text_of(hvd::call_site())); });
   module.def("add_library_folder",
              [](py::handle folder) { hvd::add_library_folder(hvd::encode_text(folder)); });

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/callers.h"
 #include "engine/describe.h"
 #include "engine/thread.h"
 
@@ -68,7 +69,8 @@ Engine::Engine(const EngineOptions& options, const Kernels& kernels,
       doorbell_(std::move(doorbell)),
       registry_(options.rank, *doorbell_),
       watchdog_(
-          static_cast<size_t>(options.rank), std::move(sockets), options.stall, registry_,
+          static_cast<size_t>(options.rank), std::move(sockets), options.exit_sockets,
+          options.stall, registry_,
           {.departed =
                [this](const Departure& departure) {
                  broken_.store(true);
@@ -122,6 +124,7 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, bool will_wait)
   if (options_.compare_sites && !operation->name) {
     operation->signature.strict_site = file_and_line(text_of(operation->site));
   }
+  Callers::add_this_thread();
   registry_.admit(operation);
   doorbell_->ring();
   if (!will_wait) parking_.ring();

@@ -22,6 +22,7 @@ struct EngineOptions {
   bool oversubscribed = false;      // more ranks than cores: spinning would starve a peer
   bool background_thread = true;    // false where MPI may not be called from one
   bool peers_ring_doorbell = true;  // false where arrivals must be polled for
+  std::vector<int> exit_sockets;    // see ExitWatch; used only during construction
 };
 
 // One rank of one job, from init to shutdown. Any thread may call it.
@@ -64,6 +65,7 @@ class Engine {
   // Whether this rank has aborted, or knows that a peer has left.
   bool broken() const { return broken_.load(); }
   bool stalled() const { return stalled_.load(); }
+  uint64_t questions_heard() const { return watchdog_.questions_heard(); }
   Registry& registry() { return registry_; }
 
  private:

@@ -14,6 +14,8 @@
 namespace hvd {
 namespace {
 
+constexpr const char* kKilled = "ended without shutting down: it was killed or crashed";
+
 Departure lost(size_t rank, std::string how) {
   Departure departure;
   departure.rank = static_cast<int32_t>(rank);
@@ -23,13 +25,15 @@ Departure lost(size_t rank, std::string how) {
 
 }  // namespace
 
-Watchdog::Watchdog(size_t rank, std::vector<Descriptor> sockets, const StallLimits& limits,
+Watchdog::Watchdog(size_t rank, std::vector<Descriptor> sockets,
+                   const std::vector<int>& exit_sockets, const StallLimits& limits,
                    const Registry& registry, Listener listener)
     : rank_(rank),
       limits_(limits),
       listener_(std::move(listener)),
       waits_(registry),
-      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      exits_(exit_sockets, wake_.get()) {
   for (Descriptor& socket : sockets) {
     peers_.push_back({.link = Link(std::move(socket)), .view = {}, .asked_at = {}});
   }
@@ -61,6 +65,7 @@ void Watchdog::stop() {
     wake();
   }
   thread_.join();
+  exits_.stop();
   const std::scoped_lock lock(mutex_);
   for (Peer& peer : peers_) {
     peer.link.flush();
@@ -88,7 +93,9 @@ void Watchdog::run() {
 
     std::unique_lock lock(mutex_);
     if (stopping_) return;
+    const std::vector<size_t> dead = exits_.take_dead();
     for (size_t rank = 0; rank < peers_.size(); ++rank) read_from(rank);
+    for (const size_t rank : dead) record(lost(rank, kKilled));  // after its last words
     if (now_ < next_check) continue;
     next_check = now_ + tick;
     const std::string warning = limits_.shortest() > 0 ? check_waits() : "";
@@ -123,7 +130,7 @@ void Watchdog::read_from(size_t rank) {
     if (link.open()) return;
     record(lost(rank, link.timed_out() ? "can no longer be reached: its host or the network has "
                                          "failed (HVDLIB_LINK_TIMEOUT_SECONDS)"
-                                       : "ended without shutting down: it was killed or crashed"));
+                                       : kKilled));
   } catch (const std::exception& error) {
     link = Link(Descriptor());
     record(lost(rank, std::string("can no longer be understood: ") + error.what()));
@@ -141,6 +148,7 @@ void Watchdog::handle(size_t rank, ByteView frame) {
       listener_.draining(static_cast<int>(rank));
       return;
     case Message::kQuestion:
+      ++questions_heard_;
       peer.link.send(Message::kStatus, waits_.status(now_));
       return;
     case Message::kStatus:

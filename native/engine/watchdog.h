@@ -1,10 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <mutex>
 #include <thread>
 
 #include "engine/departure.h"
+#include "engine/exit_watch.h"
 #include "engine/wait_log.h"
 #include "transport/link.h"
 
@@ -22,9 +24,9 @@ class Watchdog {
     std::function<void(const Failure&)> stalled;
   };
 
-  // `sockets` are by rank, with an empty one for this rank.
-  Watchdog(size_t rank, std::vector<Descriptor> sockets, const StallLimits& limits,
-           const Registry& registry, Listener listener);
+  // `sockets` are by rank, with an empty one for this rank. `exit_sockets` go to an ExitWatch.
+  Watchdog(size_t rank, std::vector<Descriptor> sockets, const std::vector<int>& exit_sockets,
+           const StallLimits& limits, const Registry& registry, Listener listener);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog() { stop(); }
@@ -34,6 +36,8 @@ class Watchdog {
   void announce_departure(const Departure& departure);
   // Ends the thread and closes the sockets.
   void stop();
+  // Grows for as long as some peer has been waiting long for an operation.
+  uint64_t questions_heard() const { return questions_heard_.load(); }
 
  private:
   enum class Message : uint8_t { kDepartures, kDraining, kQuestion, kStatus };
@@ -60,6 +64,7 @@ class Watchdog {
   WaitLog waits_;
   double now_ = 0;
   double next_warning_ = 0;
+  std::atomic<uint64_t> questions_heard_{0};  // any thread may read it
 
   std::mutex mutex_;  // guards the rest
   Descriptor wake_;
@@ -68,6 +73,7 @@ class Watchdog {
   bool departed_ = false;
   bool job_stalled_ = false;
   bool stopping_ = false;
+  ExitWatch exits_;
   std::thread thread_;
 };
 
