@@ -78,6 +78,7 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
             oversubscribed=oversubscribed,
             main_thread=threading.main_thread().ident or 0,
         )
+        options.watch_exits(mesh.exit_descriptors())
         if settings.backend in ("auto", "nccl"):
             options.nccl_paths = _nccl.nccl_paths(settings)
         if backend.startswith("shm"):
@@ -128,8 +129,10 @@ def _connect(
         identity.claim_identity()
 
     if is_communicator(comm) or launched_by_mpi or (alone and settings.backend == "mpi"):
-        from hvdlib._bootstrap.mpi import join_job
+        with identity.starting_mpi():
+            from hvdlib._bootstrap.mpi import ensure_running, join_job
 
+            ensure_running()
         mpi = join_job(comm, deadline)
         return mpi.rank, _connect_through(mpi, settings, own_host, deadline, resources), mpi
 

@@ -11,6 +11,7 @@
 #include "bindings/shortcut.h"
 #include "bindings/tensors.h"
 #include "bindings/text.h"
+#include "engine/callers.h"
 #include "engine/describe.h"
 
 namespace py = pybind11;
@@ -72,6 +73,10 @@ void bind_options(py::module_& module) {
              options.tuning = {.chunk_bytes = chunk_bytes,
                                .pull_threshold = pull_threshold,
                                .measure_paths = measure_paths};
+           })
+      .def("watch_exits",
+           [](SessionOptions& options, std::vector<int> sockets) {
+             options.engine.exit_sockets = std::move(sockets);
            })
       .def("poll_for_peers",
            [](SessionOptions& options) { options.engine.peers_ring_doorbell = false; })
@@ -150,6 +155,8 @@ void bind_session(py::module_& module) {
       .def("inherited", &Session::inherited)
       .def("broken", [](const Session& session) { return session.engine().broken(); })
       .def("stalled", [](const Session& session) { return session.engine().stalled(); })
+      .def("questions_heard",
+           [](const Session& session) { return session.engine().questions_heard(); })
       .def("pending_operations", &pending_operations);
 }
 
@@ -178,6 +185,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_wait_observer", &hvd::set_wait_observer);
   module.def("limit_finalization", &hvd::limit_finalization);
   module.def("set_stack_describer", &hvd::set_stack_describer);
+  module.def("calling_threads", &hvd::Callers::thread_ids);
   module.def("call_site", [] { return hvd::decode_text(hvd::text_of(hvd::call_site())); });
   module.def("add_library_folder",
              [](py::handle folder) { hvd::add_library_folder(hvd::encode_text(folder)); });
