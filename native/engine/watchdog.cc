@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <tuple>
+#include <system_error>
 #include <utility>
 
 #include "engine/thread.h"
@@ -66,6 +66,7 @@ void Watchdog::stop() {
   }
   thread_.join();
   exits_.stop();
+  stderr_.reset();
   const std::scoped_lock lock(mutex_);
   for (Peer& peer : peers_) {
     peer.link.flush();
@@ -99,9 +100,21 @@ void Watchdog::run() {
     if (now_ < next_check) continue;
     next_check = now_ + tick;
     const std::string warning = limits_.shortest() > 0 ? check_waits() : "";
-    lock.unlock();  // a full pipe must not hold up an abort
-    if (!warning.empty()) std::ignore = write(STDERR_FILENO, warning.data(), warning.size());
+    lock.unlock();
+    if (!warning.empty()) print(warning);
   }
+}
+
+// A full pipe or a stalled file must not keep this thread from its sockets.
+void Watchdog::print(const std::string& warning) {
+  try {
+    if (!stderr_) stderr_.emplace(Descriptor::duplicate(STDERR_FILENO), "");
+  } catch (const std::system_error&) {
+    return;  // stderr is closed
+  }
+  stderr_->append(warning);
+  // The program may have redirected it by the next time.
+  if (stderr_->flush(std::chrono::milliseconds(100))) stderr_.reset();
 }
 
 // Only this thread closes descriptors while it runs, so they stay valid without the lock.

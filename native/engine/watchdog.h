@@ -7,6 +7,7 @@
 
 #include "engine/departure.h"
 #include "engine/exit_watch.h"
+#include "engine/line_writer.h"
 #include "engine/wait_log.h"
 #include "transport/link.h"
 
@@ -54,6 +55,7 @@ class Watchdog {
   void record(const Departure& departure);
   // Returns a warning to print, if one is due.
   std::string check_waits();
+  void print(const std::string& warning);
   void wake() const;
 
   const size_t rank_;
@@ -64,6 +66,7 @@ class Watchdog {
   WaitLog waits_;
   double now_ = 0;
   double next_warning_ = 0;
+  std::optional<LineWriter> stderr_;
   std::atomic<uint64_t> questions_heard_{0};  // any thread may read it
 
   std::mutex mutex_;  // guards the rest

@@ -1,7 +1,10 @@
 """Waits that cannot end raise; waits that may end only warn."""
 
+import fcntl
+import os
 import re
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -19,7 +22,7 @@ from lifecycle.inside_rank import (
     send,
     until,
 )
-from lifecycle.whole_jobs import EACH_BACKEND
+from lifecycle.whole_jobs import EACH_BACKEND, assert_lost
 
 LIMIT = 0.3
 
@@ -245,3 +248,29 @@ def test_the_check_can_be_switched_off(launch):
     job = launch(program, 2, "plain", HOROVOD_STALL_CHECK_DISABLE=1, **limits)
     assert job.succeed() == [2, 2]
     assert job.output == ""
+
+
+@pytest.mark.ranks(1)
+def test_a_warning_that_stderr_does_not_take_does_not_hide_a_death(launch):
+    def is_writing(task):
+        return "pipe_w" in str(caught((task / "wchan").read_text))
+
+    def program(rank):
+        hvdlib.init()
+        if rank == 1:
+            fetch("blocked")
+            signal.raise_signal(signal.SIGKILL)
+        _, pipe = os.pipe()
+        os.write(pipe, bytes(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)))
+        os.dup2(pipe, 2)
+        handle = hvdlib.allreduce_async(np.ones(1))
+
+        def report():
+            until(lambda: any(map(is_writing, Path("/proc/self/task").iterdir())), "the warning")
+            post("blocked")
+
+        threading.Thread(target=report).start()
+        return caught(hvdlib.synchronize, handle)
+
+    job = launch(program, 2, "plain", stall_check_time_seconds=LIMIT).wait()
+    assert_lost(job.results[0], 1, "killed")
