@@ -25,6 +25,8 @@ _DEFAULT_RANKS = 2
 def _refuse_under_mpirun(run: Run, world: World) -> None:
     if run.ranks not in (None, [world.size]):
         raise GroupFailure(f"--ranks differs from mpirun's {world.size}; leave out one of the two")
+    if run.share_gpus:
+        raise GroupFailure("--share-gpus needs hvdbench to start its own ranks; leave out mpirun")
     if run.mpi_envs or run.horovods or run.layouts:
         flag = "--hosts" if run.layouts else "--mpi-env" if run.mpi_envs else "--horovod"
         raise GroupFailure(f"{flag} needs hvdbench to start its own ranks; leave out mpirun")
@@ -32,8 +34,11 @@ def _refuse_under_mpirun(run: Run, world: World) -> None:
 
 def _refuse_beyond_this_host(section: Section, gpus: Sequence[str]) -> None:
     if section.run.device == "cuda":
-        if section.ranks > len(gpus):
-            raise Refusal(f"{section.ranks} ranks need a GPU each, and {len(gpus)} are visible")
+        if section.ranks > len(gpus) and not section.run.share_gpus:
+            raise Refusal(
+                f"{section.ranks} ranks need a GPU each, and {len(gpus)} are visible; "
+                "`--share-gpus yes` lets them share"
+            )
         return
     batch = section.batches[-1]
     present = [entry for entry in batch if not entry.contender.missing]
@@ -79,7 +84,7 @@ def _measure(options: Options, argv: Sequence[str], world: World | None) -> list
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Ends the jobs.
     table.begin(report)
     try:
-        Session(report, table, world).run(sections, save)
+        Session(report, table, world, len(gpus)).run(sections, save)
     finally:
         save(final=True)
     table.targets(report.targets)

@@ -32,6 +32,7 @@ class Setup:
     device: str = "cpu"
     backend: str = ""
     mpi: Mpi | None = None
+    shares_gpus: bool = False
 
     @property
     def threaded(self) -> bool:
@@ -63,6 +64,9 @@ class Contender:
         if arrays in ("torch", "cupy"):
             wheels = (arrays, f"{arrays}-cuda12x", f"{arrays}-cuda13x")
             found[arrays] = next(filter(None, map(installed_version, wheels)), "of unknown version")
+        if self.setup.device == "cuda":
+            nccls = ("nvidia-nccl-cu13", "nvidia-nccl-cu12")
+            found |= {wheel: number for wheel in nccls if (number := installed_version(wheel))}
         return found
 
 
@@ -145,7 +149,7 @@ def _horovods(run: Run) -> Iterator[Contender]:
 def _peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
     if operation not in MODELS:
         yield from _mpi_peers(run, operation, launcher)
-    if "cupyx" in run.peers:
+    if "cupyx" in run.peers and operation not in MODELS:
         setup = Setup("cupyx", "cupy", "cuda", mpi=_own_mpi(launcher))
         yield _contender("cupyx NCCL", "peer", setup)
     if "gloo" in run.peers or "nccl" in run.peers:
@@ -176,7 +180,7 @@ def _everyone(run: Run, operation: str, launcher: Launcher | None) -> list[Conte
     if operation in MODELS:
         name = _ALONE
         own = (each.setup for each in contenders if each.role == "hvdlib" and not each.missing)
-        setup = next(own, Setup("hvdlib", "torch", backend="auto"))
+        setup = next(own, Setup("hvdlib", "torch", run.device, "auto"))
     elif "memory" in run.peers:
         name, setup = _MEMORY_BOUND, Setup("hvdlib", backend="auto")
     else:

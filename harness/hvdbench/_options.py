@@ -75,6 +75,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="HOW",
         help="core gives each rank a CPU of its own if there are enough; or none (default: core)",
     )
+    single(
+        "--share-gpus",
+        metavar="YES",
+        help="yes lets ranks outnumber the GPUs, and NCCL then joins them by sockets (default: no)",
+    )
     add_output_flags(parser)
     return parser
 

@@ -25,6 +25,7 @@ _DEFAULTS = {
     "repeats": "7",
     "timeout": "60",
     "bind": "core",
+    "share-gpus": "no",
 }
 _DEVICE_DEFAULTS = {
     "cpu": {"backends": "shm mpi", "arrays": "numpy"},
@@ -64,6 +65,7 @@ class Run:
     repeats: int
     timeout: float
     bind: bool
+    share_gpus: bool = False
     layouts: list[tuple[int, ...]] = field(default_factory=list)  # Ranks on each simulated host.
     targets: list[Target] = field(default_factory=list)
 
@@ -91,7 +93,7 @@ def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Ru
         defaults |= {"backends": "two-level tcp", "peers": "gloo"}
         if device != "cpu":
             raise Refusal(f"{given['hosts'].where}: simulated hosts have no GPUs")
-    run = Run(
+    return Run(
         name=name,
         device=device,
         ranks=read("ranks", partial(_values.parse_counts, most=65536))
@@ -110,9 +112,7 @@ def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Ru
         repeats=read("repeats", _values.parse_count),
         timeout=read("timeout", _values.parse_seconds),
         bind=read("bind", partial(_values.parse_name, known=("core", "none"))) == "core",
+        share_gpus=read("share-gpus", partial(_values.parse_name, known=("yes", "no"))) == "yes",
         layouts=layouts,
         targets=targets,
     )
-    if device == "cuda" and {"mlp", "transformer"} & set(workloads):
-        raise Refusal(f"{given['workloads'].where}: mlp and transformer train on the CPU only")
-    return run

@@ -1,7 +1,7 @@
 """Works through the sections, keeping a job alive for as long as the next section needs it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hvdbench._columns import case_name
@@ -28,8 +28,8 @@ class _JobKey:
 
 
 class Session:
-    def __init__(self, report: Report, table: Table, world: World | None) -> None:
-        self._report, self._table, self._world = report, table, world
+    def __init__(self, report: Report, table: Table, world: World | None, gpus: int) -> None:
+        self._report, self._table, self._world, self._gpus = report, table, world, gpus
         self._groups: dict[_JobKey, Group] = {}
         self._batches_done = self._batches = 0
 
@@ -69,6 +69,8 @@ class Session:
     def _row(self, section: Section, entry: Entry) -> Row:
         run, contender = section.run, entry.contender
         own = "one CPU each" if self._cpus(section) else "not bound to CPUs"
+        if self._shares_gpus(section):
+            own = f"sharing {self._gpus} GPU{'s' * (self._gpus > 1)}"
         return Row(
             run.name,
             section.operation,
@@ -106,6 +108,10 @@ class Session:
         bound = section.run.bind and section.operation not in MODELS and section.run.device == "cpu"
         return tuple(separate_cores(section.ranks)) if bound and self._world is None else ()
 
+    def _shares_gpus(self, section: Section) -> bool:
+        return section.run.device == "cuda" and self._world is None and section.ranks > self._gpus
+
     def _job_key(self, section: Section, contender: Contender) -> _JobKey:
         cpus = () if contender.setup.threaded else self._cpus(section)
-        return _JobKey(contender.setup, section.ranks, section.layout, cpus, section.run.timeout)
+        setup = replace(contender.setup, shares_gpus=self._shares_gpus(section))
+        return _JobKey(setup, section.ranks, section.layout, cpus, section.run.timeout)

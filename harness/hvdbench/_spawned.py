@@ -47,6 +47,7 @@ class _Job:
         how = launch_on_hosts(layout, self._resources) if layout else launch(setup.mpi, ranks)
         message = setup.message() | {"interface": "eth0" if layout else ""}
         settings = {"socket": "control", "setup": message, "ranks": ranks, "cpus": cpus}
+        settings["shares_gpus"] = setup.shares_gpus
         try:
             self._launcher = subprocess.Popen(
                 [*how.command, boot.__file__, json.dumps(settings)],

@@ -23,20 +23,24 @@ namespace {
 // What a member tells the others before the set's first NCCL call.
 struct Card {
   Gpu::Place gpu;
+  NcclSharing sharing;
   int nccl_version;        // 0 without NCCL
   nccl::UniqueId nccl_id;  // only the first member's counts
 };
 
 std::string why_not_nccl(const std::vector<Card>& cards, const std::vector<int>& ranks) {
   const auto name = [&](size_t member) { return std::to_string(ranks[member]); };
-  std::map<Gpu::Place, size_t> users;
+  const bool may_share =
+      std::ranges::all_of(cards, [](const Card& card) { return card.sharing.allowed; });
+  std::map<std::pair<Gpu::Place, uint64_t>, size_t> users;
   for (size_t member = 0; member < cards.size(); ++member) {
     const Card& card = cards[member];
     if (card.nccl_version == 0) return "rank " + name(member) + " cannot load NCCL";
     if (card.nccl_version != cards[0].nccl_version) {
       return "ranks " + name(0) + " and " + name(member) + " have different versions of NCCL";
     }
-    if (const auto [user, is_new] = users.emplace(card.gpu, member); !is_new) {
+    const auto [user, is_new] = users.emplace(std::pair(card.gpu, card.sharing.host), member);
+    if (!is_new && !may_share) {
       return "ranks " + name(user->second) + " and " + name(member) + " share a GPU";
     }
   }
@@ -145,7 +149,10 @@ class GpuHost::SetBackend final : public Backend {
   // Makes the communicator, if NCCL can serve these members.
   Task meet() {
     const std::optional<nccl::Library>& nccl = process_.nccl_;
-    Card own{.gpu = busy_gpu_->place(), .nccl_version = nccl ? nccl->version : 0, .nccl_id = {}};
+    Card own{.gpu = busy_gpu_->place(),
+             .sharing = process_.sharing_,
+             .nccl_version = nccl ? nccl->version : 0,
+             .nccl_id = {}};
     if (nccl && self_ == 0) own.nccl_id = new_unique_id(*nccl, *busy_gpu_);
     std::vector<Card> cards(ranks_.size());
     Job job;
@@ -198,6 +205,7 @@ std::unique_ptr<GpuEvent> GpuHost::admit(int ordinal, cuda::Stream stream) {
     gpu_ = std::make_shared<const Gpu>(ordinal);
     try {
       if (!nccl_paths_.empty() && !nccl_) nccl_ = load_nccl(nccl_paths_);
+      if (nccl_) sharing_ = sharing_from_environment(*nccl_);
     } catch (const std::runtime_error& error) {
       why_no_nccl_ = error.what();
     }

@@ -37,10 +37,11 @@ class GpuHost {
   const std::vector<std::string> nccl_paths_;
   const Kernels& kernels_;
 
-  // The next three are set together, once. A job with a GPU tensor may read NCCL's two freely.
+  // The next four are set together, once. A job with a GPU tensor may read NCCL's three freely.
   std::mutex mutex_;
   std::shared_ptr<const Gpu> gpu_;
   std::optional<nccl::Library> nccl_;
+  NcclSharing sharing_;
   std::string why_no_nccl_;
 
   // The driving thread's.

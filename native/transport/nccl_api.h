@@ -16,6 +16,8 @@ namespace hvd::nccl {
 // Earlier releases keep a non-blocking call's state in the thread that made it, and whichever
 // thread drives progress makes them here.
 constexpr int kOldestVersion = 22700;
+// The first to know NCCL_MULTI_RANK_GPU_ENABLE.
+constexpr int kOldestThatSharesGpus = 23000;
 
 using Result = int;
 using Comm = ncclComm*;

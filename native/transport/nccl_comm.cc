@@ -1,7 +1,9 @@
 #include "transport/nccl_comm.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
+#include <string_view>
 #include <utility>
 
 #include "transport/shared_library.h"
@@ -59,6 +61,16 @@ nccl::UniqueId new_unique_id(const nccl::Library& library, const Gpu& gpu) {
   nccl::UniqueId id{};
   check_call(library, library.get_unique_id(&id), "ncclGetUniqueId");
   return id;
+}
+
+NcclSharing sharing_from_environment(const nccl::Library& library) {
+  // NOLINTBEGIN(concurrency-mt-unsafe): NCCL reads them in the same way.
+  const char* const host = std::getenv("NCCL_HOSTID");
+  const char* const enable = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+  // NOLINTEND(concurrency-mt-unsafe)
+  return {.host = host == nullptr ? 0 : std::hash<std::string_view>()(host) | 1U,
+          .allowed = library.version >= nccl::kOldestThatSharesGpus && enable != nullptr &&
+                     std::strtoll(enable, nullptr, 0) != 0};
 }
 
 NcclComm::NcclComm(const nccl::Library& library, std::shared_ptr<const Gpu> gpu,

@@ -16,6 +16,13 @@ namespace hvd {
 nccl::Library load_nccl(const std::vector<std::string>& paths);
 nccl::UniqueId new_unique_id(const nccl::Library& library, const Gpu& gpu);
 
+// NCCL refuses two ranks on one GPU, unless their `host` differs or every member is `allowed`.
+struct NcclSharing {
+  uint64_t host = 0;     // a hash of NCCL_HOSTID, or 0 without one
+  bool allowed = false;  // by NCCL_MULTI_RANK_GPU_ENABLE
+};
+NcclSharing sharing_from_environment(const nccl::Library& library);
+
 // An NCCL communicator whose calls never block. It arrives when NCCL has finished with the latest
 // call and, after `completion()`, when the GPU has too. Polling throws NCCL's asynchronous errors.
 class NcclComm final : public Pollable {

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from gpu import toolchain
+from gpu.rank import NCCL_LOG
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -49,3 +50,12 @@ def test_more_ranks_than_gpus_are_refused(hvdbench):
     result = hvdbench("-np 100")
     assert result.returncode == 2
     assert "100 ranks need a GPU each" in result.stderr
+
+
+def test_ranks_may_share_a_gpu_and_still_use_nccl(hvdbench, tmp_path):
+    flags = "-np 2 --share-gpus yes --sizes 1k --arrays cupy --peers cupyx --repeats 1"
+    log = NCCL_LOG | {"NCCL_DEBUG_FILE": str(tmp_path / "nccl.%p.log")}
+    assert hvdbench(f"{flags} --json r.json", SIMULATED_GPU_COUNT="1", **log).returncode == 0
+    rows = json.loads((tmp_path / "r.json").read_text())["rows"]
+    assert [(row["binding"], row["status"]) for row in rows] == [("sharing 1 GPU", "ok")] * 2
+    assert len(list(tmp_path.glob("nccl.*.log"))) == 4  # both ranks of both rows

@@ -57,7 +57,6 @@ def test_lists_may_be_split_repeated_or_in_capitals():
         (["--dtypes", "float128"], "unknown name 'float128'; choose from float16"),
         (["--backends", "gloo"], "unknown name 'gloo'; choose from shm, shm-nopull, tcp, mpi"),
         (["--device", "cuda", "--arrays", "numpy"], "choose from cupy, torch"),
-        (["--device", "cuda", "--workloads", "mlp"], "train on the CPU only"),
         (["--in-flight", "10,000"], "commas separate counts"),
         (["--in-flight", "1000001"], "above the limit of 1000000"),
         (["--only", "small"], "give one with --matrix"),

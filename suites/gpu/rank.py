@@ -2,23 +2,18 @@
 
 import ctypes
 import os
-import threading
+import re
+from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
 import hvdlib
 
-NCCL_CALLS = (
-    "ncclAllReduce",
-    "ncclReduce",
-    "ncclReduceScatter",
-    "ncclBroadcast",
-    "ncclAllGather",
-    "ncclSend",
-    "ncclRecv",
-)
+# NCCL's own log is the witness of the route, which hvdlib cannot fake.
+NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "COLL", "NCCL_DEBUG_FILE": "nccl.%p.log"}
 
 
 def is_simulated():
@@ -39,7 +34,10 @@ def start(device=None, **options):
 
 def usable(dtypes):
     """Real CuPy has no bfloat16 before version 14."""
-    return [dtype for dtype in dtypes if is_simulated() or dtype != "bfloat16"]
+    import cupy
+
+    has_bfloat16 = is_simulated() or int(cupy.__version__.partition(".")[0]) >= 14
+    return [dtype for dtype in dtypes if has_bfloat16 or dtype != "bfloat16"]
 
 
 def fetched(array):
@@ -76,17 +74,34 @@ def counter(name):
     return read(name.encode())
 
 
+def nccl_calls():
+    """How often this process has made each of NCCL's calls that move data."""
+    log = Path(f"nccl.{os.getpid()}.log")
+    text = log.read_text(errors="replace") if log.exists() else ""
+    return Counter(f"nccl{name}" for name in re.findall(r"NCCL INFO (\w+): opCount", text))
+
+
 def route(function, *arguments, **options):
-    """The NCCL calls that it makes, and "host" if it copies to pinned memory."""
-    names = {name: name for name in NCCL_CALLS} | {"host": "bytes to pinned memory"}
-    before = {label: counter(name) for label, name in names.items()}
+    """The NCCL calls that it makes, and "host" if it copies to pinned memory.
+
+    Hardware does not show those copies, so there "host" means that NCCL had no part.
+    """
+    copied = counter("bytes to pinned memory") if is_simulated() else None
+    before = nccl_calls()
     function(*arguments, **options)
-    return {label for label, name in names.items() if counter(name) != before[label]}
+    calls = set(nccl_calls() - before)
+    through_host = counter("bytes to pinned memory") != copied if is_simulated() else not calls
+    return calls | {"host"} if through_host else calls
 
 
 def held(stream):
     """Work that is queued on the CuPy stream within the block starts only after it."""
-    return held_by_handle(stream.ptr) if is_simulated() else _held_by_a_host_function(stream)
+    return held_by_handle(stream.ptr)
+
+
+def held_by_handle(handle):
+    hold = _held_by_the_simulation if is_simulated() else _held_by_a_flag
+    return hold(ctypes.c_void_p(handle))
 
 
 def hold_until_synchronized(handle):
@@ -104,19 +119,22 @@ def late_compression(handle, copy):
 
 
 @contextmanager
-def held_by_handle(handle):
-    driver().simHold(ctypes.c_void_p(handle), 1)
+def _held_by_the_simulation(stream):
+    driver().simHold(stream, 1)
     try:
         yield
     finally:
-        driver().simHold(ctypes.c_void_p(handle), 0)
+        driver().simHold(stream, 0)
 
 
 @contextmanager
-def _held_by_a_host_function(stream):
-    release = threading.Event()
-    stream.launch_host_func(lambda _: release.wait(), None)
+def _held_by_a_flag(stream):
+    """Not by a host function, which would hold up those of every other stream."""
+    flag, mapped, at_least = ctypes.POINTER(ctypes.c_uint32)(), 2, 0
+    assert driver().cuMemHostAlloc(ctypes.byref(flag), ctypes.c_size_t(4), mapped) == 0
+    flag[0] = 0
+    assert driver().cuStreamWaitValue32_v2(stream, flag, 1, at_least) == 0
     try:
         yield
     finally:
-        release.set()
+        flag[0] = 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hvdlib as hvd
-from gpu.rank import counter, driver, fetched, held, nccl, start
+from gpu.rank import counter, driver, fetched, held, nccl, nccl_calls, start
 from lifecycle.inside_rank import caught, fetch, post, send, until
 from lifecycle.whole_jobs import assert_lost
 
@@ -84,6 +84,30 @@ def test_a_killed_rank_stops_the_survivors_kernels(simulated):
         assert_lost(job.results[rank], 1, "killed", "'gradient'")
 
 
+def test_a_rank_that_dies_within_nccl_is_named_and_the_others_go_on(on_gpus):
+    def program(rank):
+        cupy = start()
+        pair = hvd.add_process_set([0, 2])
+        tensor = hvd.allreduce(cupy.asarray(np.zeros(1 << 22, "float32")))
+
+        def reduce_until_it_fails():
+            while True:
+                hvd.allreduce_(tensor, name="gradient")
+
+        if rank == 1:
+            hvd.allreduce_async_(tensor, name="gradient")
+            until(lambda: nccl_calls()["ncclAllReduce"] == 2, "the call of NCCL")
+            signal.raise_signal(signal.SIGKILL)
+        error = caught(reduce_until_it_fails)
+        assert fetched(hvd.allreduce(cupy.asarray([rank + 0.0]), process_set=pair)) == 1
+        return error
+
+    job = on_gpus(program, 3).wait()
+    assert job.statuses == [0, -signal.SIGKILL, 0]
+    for rank in (0, 2):
+        assert_lost(job.results[rank], 1)
+
+
 def test_an_asynchronous_nccl_error_reaches_every_rank(simulated):
     results = simulated(stuck_in_a_kernel(lambda: nccl().simNcclFail(6)), 3).succeed()
     assert type(results[1]) is hvd.HorovodInternalError
@@ -139,8 +163,10 @@ def test_a_loss_is_reported_while_the_programs_stream_is_still_busy(on_gpus):
     def program(rank):
         cupy = start()
         tensor = hvd.allreduce(cupy.asarray(np.ones(3)))
+        late = cupy.empty(3)
         with cupy.cuda.Stream(non_blocking=True) as stream, held(stream):
-            handle = hvd.allreduce_async(tensor, name="late")
+            cupy.copyto(late, tensor)
+            handle = hvd.allreduce_async(late, name="late")
             hvd.barrier()
             if rank == 1:
                 signal.raise_signal(signal.SIGKILL)

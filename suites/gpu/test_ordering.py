@@ -100,3 +100,18 @@ def test_host_and_gpu_tensors_in_one_round_stay_apart(on_gpus):
         assert [fetched(result)[0] for result in results[1::2]] == [1, 3, 5]
 
     on_gpus(program, 2).succeed()
+
+
+def test_a_job_can_start_again_and_drop_process_sets(on_gpus):
+    def program(rank):
+        for _ in range(2):
+            cupy = start()
+            tensor, pair = cupy.asarray(np.full(3, rank + 1.0)), hvd.add_process_set([0, 1])
+            if pair.included():
+                assert fetched(hvd.allreduce(tensor, process_set=pair)).tolist() == [1.5] * 3
+            assert fetched(hvd.allreduce(tensor, op=hvd.Sum)).tolist() == [6] * 3
+            hvd.remove_process_set(pair)
+            assert fetched(hvd.allgather(tensor[:1])).tolist() == [1, 2, 3]
+            hvd.shutdown()
+
+    on_gpus(program, 3).succeed()

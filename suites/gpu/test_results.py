@@ -17,7 +17,7 @@ from collectives.oracle import (
     reduced,
     share,
 )
-from gpu.rank import fetched, start, usable
+from gpu.rank import fetched, is_simulated, route, start, usable
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -64,7 +64,10 @@ def test_reductions(on_gpus, size, via, backend):
                 results += [result] if want is expected else []
         return [result.tobytes() for result in results]
 
-    first, *others = on_gpus(program, size, via, backend=backend).succeed()
+    # NCCL also scales for a rank that is alone.
+    first, *others = on_gpus(
+        program, size, via, uses_nccl=backend == "auto", backend=backend
+    ).succeed()
     assert all(other == first for other in others)
 
 
@@ -145,7 +148,7 @@ def test_adasum_sees_the_whole_tensor(on_gpus):
         result = hvd.allreduce(cupy.asarray([a, b][rank]), op=hvd.Adasum)
         np.testing.assert_allclose(fetched(result), expected, atol=1e-12)
 
-    on_gpus(program, 2).succeed()
+    on_gpus(program, 2, uses_nccl=False).succeed()
 
 
 def test_views_compression_and_a_group_too_large_for_one_nccl_group(on_gpus):
@@ -178,3 +181,17 @@ def test_a_rank_that_has_joined_needs_no_gpu(on_gpus):
         assert fetched(hvd.allreduce(cupy.asarray(np.ones(1)), op=hvd.Sum)) == 3
 
     on_gpus(program, 3).succeed()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(is_simulated(), reason="the simulation keeps its GPUs' memory on the host")
+@pytest.mark.parametrize(("backend", "way"), [("auto", "ncclAllReduce"), ("shm", "host")])
+def test_more_elements_than_an_int_can_count(hardware, backend, way):
+    def program(rank):
+        cupy = start()
+        tensor = cupy.full(2**31 + 5, rank + 1, "uint8")
+        tensor[-1] = 10 * (rank + 1)
+        assert route(hvd.allreduce_, tensor, op=hvd.Sum) == {way}
+        assert [int(tensor[:-1].min()), int(tensor[:-1].max()), int(tensor[-1])] == [3, 3, 30]
+
+    hardware(program, 2, backend=backend).succeed()

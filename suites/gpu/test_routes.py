@@ -1,4 +1,4 @@
-"""Which way the data goes, and what is left behind. Only the simulation can tell."""
+"""Which way the data goes, and what is left behind."""
 
 import gc
 
@@ -7,20 +7,22 @@ import numpy as np
 import pytest
 
 import hvdlib as hvd
-from gpu.rank import counter, driver, fetched, route, start
+from gpu.rank import counter, driver, fetched, is_simulated, route, start, usable
 from lifecycle.inside_rank import caught
 
 pytestmark = pytest.mark.ranks(1)
 
 
-def test_nccl_serves_what_it_can(simulated):
+def test_nccl_serves_what_it_can(on_gpus):
     def program(rank):
         cupy = start()
 
         def ones(count, dtype="float32"):
             return cupy.asarray(np.ones(count, dtype))
 
-        for dtype in ("float16", ml_dtypes.bfloat16, "float32", "float64", "complex64"):
+        for dtype in usable(
+            ["float16", np.dtype(ml_dtypes.bfloat16), "float32", "float64", "complex64"]
+        ):
             assert route(hvd.allreduce, ones(4, dtype)) == {"ncclAllReduce"}
         assert route(hvd.allreduce, ones(4), postscale_factor=0.3) == {"ncclAllReduce"}
         assert route(hvd.allreduce, ones(4, "int64"), op=hvd.Max) == {"ncclAllReduce"}
@@ -32,13 +34,49 @@ def test_nccl_serves_what_it_can(simulated):
         assert route(hvd.reducescatter, ones(5)) == {"ncclReduce"}
         assert route(hvd.allreduce, ones(4, "int16"), op=hvd.Sum) == {"host"}
         assert route(hvd.allreduce, ones(4), op=hvd.Max) == {"host"}
-        groups = counter("groups")
-        hvd.grouped_allreduce([ones(n) for n in range(1, 100)])
-        assert counter("groups") == groups + 1
+        if is_simulated():
+            groups = counter("groups")
+            hvd.grouped_allreduce([ones(n) for n in range(1, 100)])
+            assert counter("groups") == groups + 1
 
-    job = simulated(program, 2, backend="nccl")
+    job = on_gpus(program, 2, backend="nccl")
     job.succeed()
     assert job.output == ""
+
+
+def sum_on_one_gpu(rank):
+    tensor = start(0).asarray(np.full(3, rank + 1.0))
+    way = route(hvd.allreduce_, tensor, op=hvd.Sum)
+    assert fetched(tensor).tolist() == [3, 3, 3]
+    return way, hvd.nccl_built()
+
+
+ALLOW = "NCCL_MULTI_RANK_GPU_ENABLE=1"
+
+
+@pytest.mark.parametrize("where", ["simulated", pytest.param("hardware", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("variables", "nccl_from_version"),
+    [
+        (["NCCL_MULTI_RANK_GPU_ENABLE=0"] * 2, None),
+        (["NCCL_HOSTID=a", "NCCL_HOSTID=b"], 22700),
+        (["NCCL_HOSTID=a", "NCCL_HOSTID=a"], None),
+        ([ALLOW, ALLOW], 23000),
+        ([ALLOW, "NCCL_MULTI_RANK_GPU_ENABLE="], None),
+    ],
+    ids=["refused", "two hosts", "one host", "allowed", "allowed by one"],
+)
+def test_ranks_on_one_gpu_use_nccl_if_it_accepts_them(request, where, variables, nccl_from_version):
+    job = request.getfixturevalue(where)(sum_on_one_gpu, 2, wrap=lambda r: ["env", variables[r]])
+    for way, version in job.succeed():
+        accepted = nccl_from_version is not None and version >= nccl_from_version
+        assert way == {"ncclAllReduce" if accepted else "host"}
+        assert ("ranks 0 and 1 share a GPU" in job.output) != accepted
+
+
+def test_an_older_nccl_cannot_be_allowed_to_share_a_gpu(simulated):
+    job = simulated(sum_on_one_gpu, 2, NCCL_MULTI_RANK_GPU_ENABLE=1, SIMULATED_NCCL_VERSION=22907)
+    assert job.succeed() == [({"host"}, 22907)] * 2
 
 
 @pytest.mark.parametrize(

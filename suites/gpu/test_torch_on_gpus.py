@@ -2,30 +2,27 @@
 
 import copy
 import sys
+import time
 from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
 import pytest
 
-import hvdlib
 from gpu import toolchain
 from gpu.rank import held_by_handle, hold_until_synchronized, is_simulated, late_compression, route
 
 pytestmark = pytest.mark.ranks(1)
 
 
-@pytest.fixture(params=["simulated", pytest.param("hardware", marks=pytest.mark.gpu)])
-def on_gpus(request, launch):
+@pytest.fixture
+def on_gpus(on_gpus, request):
     if find_spec("torch") is None:
         pytest.skip("torch is not installed")
-    if request.param == "simulated":
-        start = request.getfixturevalue("simulated")
-        device = {"SIMULATED_TORCH_DEVICE": toolchain.simulated_torch_device()}
-        return lambda program, **settings: start(program, 2, "plain", **device, **settings)
-    if not hvdlib.cuda_built():
-        pytest.skip("no CUDA driver is installed")
-    return lambda program, **settings: launch(program, 2, "plain", **settings)
+    device = {}
+    if request.node.get_closest_marker("gpu") is None:
+        device["SIMULATED_TORCH_DEVICE"] = toolchain.simulated_torch_device()
+    return lambda program, **settings: on_gpus(program, 2, **device, **settings)
 
 
 def start():
@@ -68,16 +65,16 @@ def test_collectives_and_their_gradients(on_gpus):
         with pytest.raises(hvd.MismatchError, match="CPU or GPU"):
             hvd.allreduce(own if rank else own.cpu())
 
+        late = torch.zeros(4).cuda()
+        hvd.allreduce(late)  # CUDA waits for every stream when it loads a kernel
+        stream, alone = torch.cuda.Stream(), [hvd.add_process_set([r]) for r in range(2)]
+        with torch.cuda.stream(stream), held_by_handle(stream.cuda_stream):
+            handle = hvd.allreduce_async(late.copy_(own))
+            for _ in range(20):
+                hvd.allreduce(torch.ones(1), process_set=alone[rank])
+            assert not hvd.poll(handle)
+        check(hvd.synchronize(handle), [5, 6, 7, 8])
         if is_simulated():
-            late = torch.zeros(4).cuda()
-            torch.cuda.current_stream().synchronize()
-            stream, alone = torch.cuda.Stream(), [hvd.add_process_set([r]) for r in range(2)]
-            with torch.cuda.stream(stream), held_by_handle(stream.cuda_stream):
-                handle = hvd.allreduce_async(late.copy_(own))
-                for _ in range(20):
-                    hvd.allreduce(torch.ones(1), process_set=alone[rank])
-                assert not hvd.poll(handle)
-            check(hvd.synchronize(handle), [5, 6, 7, 8])
             with torch.cuda.stream(stream):
                 compression = late_compression(stream.cuda_stream, torch.clone)
                 decompressed = hvd.allreduce(own, compression=compression)
@@ -141,6 +138,88 @@ def test_training_equals_one_process_on_the_joined_batch(on_gpus):
         assert hvd.diverged_parameters(model.state_dict()) == []
 
     on_gpus(program).succeed(120)
+
+
+def test_batch_norms_on_parallel_branches_train_as_in_one_process(on_gpus):
+    def program(rank):
+        torch, hvd = start()
+        nn = torch.nn
+
+        class Branches(nn.Module):
+            """Its norms have equal sizes, so ranks that swapped two would get no error."""
+
+            def __init__(self):
+                super().__init__()
+                self.short, self.long = (
+                    nn.Sequential(*[self.block() for _ in range(depth)]) for depth in (1, 2)
+                )
+
+            def block(self):
+                return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh())
+
+            def forward(self, batch, slow):
+                short = self.short(batch)
+                if slow:  # as a kernel may be on one rank
+                    short.register_hook(lambda _: time.sleep(0.05))
+                return (short + self.long(batch)).square().mean()
+
+        def train(model, optimizer, batches, slow):
+            for batch in batches:
+                optimizer.zero_grad()
+                model(batch, slow).backward()
+                optimizer.step()
+
+        torch.manual_seed(0)
+        reference, batches = Branches().double(), torch.randn(8, 8, 4, dtype=torch.float64)
+        model = hvd.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(reference)).cuda()
+        options = {"lr": 0.1, "foreach": False}
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), **options))
+        train(model, optimizer, batches[:, rank::2].cuda(), slow=rank == 1)
+        train(reference, torch.optim.SGD(reference.parameters(), **options), batches, slow=False)
+        for name, expected in reference.state_dict().items():
+            torch.testing.assert_close(model.state_dict()[name].cpu(), expected)
+
+    on_gpus(program).succeed(120)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(is_simulated(), reason="the simulated device has no autocast or graphs")
+def test_mixed_precision_and_a_captured_graph(hardware):
+    def program(rank):
+        torch, hvd = start()
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), hvd.SyncBatchNorm(8))
+        model = model.cuda().to(memory_format=torch.channels_last)
+        optimizer = hvd.DistributedOptimizer(torch.optim.AdamW(model.parameters(), fused=True))
+        scaler, weights = torch.amp.GradScaler(init_scale=256), []
+        torch.manual_seed(rank)
+        for step in range(3):
+            optimizer.zero_grad()
+            with torch.autocast("cuda"):
+                loss = model(torch.randn(4, 3, 8, 8, device="cuda")).float().sin().mean()
+            overflows = (step, rank) == (1, 1)
+            scaler.scale(loss * (1e30 if overflows else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            weights.append(model[0].weight.tolist())
+        # Both ranks skip the step in which one overflowed.
+        assert weights[0] == weights[1] != weights[2]
+        assert scaler.get_scale() == 128
+
+        tensor, graph = torch.full([3], rank + 1.0, device="cuda"), torch.cuda.CUDAGraph()
+        handle = hvd.allreduce_async(tensor.clone(), op=hvd.Sum)
+        with torch.cuda.graph(graph):
+            tensor += 1
+            with pytest.raises(ValueError, match="CUDA graph"):
+                hvd.allreduce(tensor)
+        graph.replay()
+        assert hvd.synchronize(handle).tolist() == [3] * 3
+        assert hvd.allreduce(tensor, op=hvd.Sum).tolist() == [5] * 3
+        return weights
+
+    pytest.importorskip("torch")
+    first, second = hardware(program, 2).succeed(120)
+    assert first == second
 
 
 def test_sparse_tensors_and_gradients(on_gpus):
@@ -229,8 +308,7 @@ def test_keras_fits_as_one_process_does_on_the_joined_batch(on_gpus):
 
         total = hvd.allreduce(keras.ops.convert_to_tensor([2.0]) if rank else [1.0], op=hvd.Sum)
         assert (total.is_cuda, total.tolist()) == (rank == 1, [3])
-        if is_simulated():
-            gradients = [keras.ops.ones_like(v) for v in model.trainable_weights]
-            assert route(model.optimizer.apply, gradients) == {"ncclAllReduce"}
+        gradients = [keras.ops.ones_like(v) for v in model.trainable_weights]
+        assert route(model.optimizer.apply, gradients) == {"ncclAllReduce"}
 
     on_gpus(program, KERAS_BACKEND="torch").succeed(120)

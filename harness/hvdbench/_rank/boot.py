@@ -17,18 +17,21 @@ def _import_this_hvdbench() -> None:
     sys.modules["hvdbench"] = importlib.util.module_from_spec(spec)
 
 
-def _bind(cpus: list[int]) -> None:
-    """Bind before any library starts, as an MPI launcher would."""
+def _take_place(cpus: list[int], shares_gpus: bool) -> None:
+    """Before any library starts, as a launcher would."""
     names = ("HVDLIB_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
     rank = next((int(os.environ[name]) for name in names if name in os.environ), None)
     if cpus and rank is not None:
         os.sched_setaffinity(0, {cpus[rank]})
+    if shares_gpus:
+        # Every version of NCCL accepts ranks on one GPU if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", HVDLIB_ALLOW_GPU_SHARING="1")
 
 
 if __name__ == "__main__":
     try:
         settings = json.loads(sys.argv[1])
-        _bind(settings["cpus"])
+        _take_place(settings["cpus"], settings["shares_gpus"])
         _import_this_hvdbench()
         importlib.import_module("hvdbench._rank.server").serve(settings)
     except Exception:

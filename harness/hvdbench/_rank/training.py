@@ -25,11 +25,12 @@ def _build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
 class Training:
     held_bytes = result_bytes = 0
 
-    def __init__(self, library: Library, name: str, alone: bool) -> None:
+    def __init__(self, library: Library, name: str, device: str, alone: bool) -> None:
         torch.set_num_threads(1)
-        self._name, self._rank = name, library.rank
+        self._name, self._rank, self._device = name, library.rank, device
         self._members = [library.rank] if alone else list(range(library.size))
         self._model, self._shape = _build(name)
+        self._model.to(device)
         self._inputs = self._batch(library.rank)
         self._forward: Any = self._model
         self._optimizer: Any = torch.optim.SGD(self._model.parameters(), lr=_RATE)
@@ -40,7 +41,7 @@ class Training:
     def check(self) -> int:
         """Compares a step's gradients with those that this rank computes alone for every batch."""
         twin, _ = _build(self._name)
-        twin.load_state_dict(self._model.state_dict())
+        twin.to(self._device).load_state_dict(self._model.state_dict())
         for member in self._members:
             torch.manual_seed(member)  # For dropout.
             twin(self._batch(member)).square().mean().backward()
@@ -56,7 +57,8 @@ class Training:
         return wrong
 
     def _batch(self, rank: int) -> torch.Tensor:
-        return torch.randn(self._shape, generator=torch.Generator().manual_seed(rank + 1))
+        generator = torch.Generator().manual_seed(rank + 1)
+        return torch.randn(self._shape, generator=generator).to(self._device)
 
     def _step(self) -> None:
         self._optimizer.zero_grad()

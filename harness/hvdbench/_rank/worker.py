@@ -42,7 +42,7 @@ class Worker:
     def __init__(self, setup: Message, place: Place) -> None:
         adapter = importlib.import_module(f"hvdbench._rank.with_{setup['library']}")
         self.library: Library = adapter.load(setup, place)
-        self._on_host = setup["device"] == "cpu"
+        self._device: str = setup["device"]
         self._interface: str = setup.get("interface", "")
         self._cases: dict[str, Case] = {}
         self._baseline = 0
@@ -61,7 +61,7 @@ class Worker:
     def answer(self, request: Message, alive: Callable[[], object]) -> Message:
         """`alive` is called now and then while a long sample advances."""
         step, key = request["step"], request["row"]
-        measurable = memory.reset_peak() and self._on_host
+        measurable = memory.reset_peak() and self._device == "cpu"
         if step == "prepare":
             try:
                 self._cases[key] = self._make_case(**request["case"])
@@ -90,7 +90,7 @@ class Worker:
         library = self.library
         if operation in MODELS:
             training = importlib.import_module("hvdbench._rank.training")
-            case: Case = training.Training(library, operation, alone=style == "bound")
+            case: Case = training.Training(library, operation, self._device, alone=style == "bound")
             return case
         if dtype == "bfloat16":
             self._learn_bfloat16()

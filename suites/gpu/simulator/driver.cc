@@ -145,6 +145,11 @@ bool is_pinned(const void* host, size_t bytes) {
   return false;
 }
 
+int device_count() {
+  const char* const given = std::getenv("SIMULATED_GPU_COUNT");
+  return given != nullptr ? std::atoi(given) : 8;
+}
+
 }  // namespace
 
 namespace sim {
@@ -214,11 +219,11 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   if (!state.initialised) return CUDA_ERROR_NOT_INITIALIZED;
   *device = ordinal;
-  return ordinal >= 0 && ordinal < 8 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return ordinal >= 0 && ordinal < device_count() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  *count = 8;
+  *count = device_count();
   return state.initialised ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 

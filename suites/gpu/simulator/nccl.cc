@@ -142,7 +142,26 @@ void run_kernel(Link& link, const std::vector<Call>& calls) try {
   sim::count("kernels aborted");
 }
 
-std::string folder() { return std::getenv("SIMULATED_NCCL_FOLDER"); }
+std::string variable(const char* name) {
+  const char* const value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+std::string folder() { return variable("SIMULATED_NCCL_FOLDER"); }
+
+int version() {
+  const std::string given = variable("SIMULATED_NCCL_VERSION");
+  return given.empty() ? NCCL_VERSION_CODE : std::stoi(given);
+}
+
+// As the real one does with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=COLL.
+void log_call(const std::string& function) {
+  std::string path = variable("NCCL_DEBUG_FILE");
+  if (const size_t at = path.find("%p"); at != std::string::npos) {
+    path.replace(at, 2, std::to_string(getpid()));
+  }
+  std::ofstream(path, std::ios::app) << "NCCL INFO " << function.substr(4) << ": opCount 0\n";
+}
 
 }  // namespace
 
@@ -198,12 +217,13 @@ void launch(ncclComm& comm) {
 
 ncclResult_t connect(ncclComm& comm) {
   std::vector<std::string> processes;
-  std::set<int> devices;
+  std::set<std::string> devices;
+  const bool may_share = version() >= 23000 && variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
   for (int rank = 0; rank < comm.link->size; ++rank) {
-    int device = 0;
+    std::string device;
     std::istringstream card(read_file(comm.link->prefix + ".card" + std::to_string(rank)));
     if (!(card >> processes.emplace_back() >> device)) return ncclInProgress;
-    if (!devices.insert(device).second) return ncclInvalidUsage;
+    if (!devices.insert(device).second && !may_share) return ncclInvalidUsage;
   }
   comm.processes = processes;
   return ncclSuccess;
@@ -219,7 +239,7 @@ ncclResult_t add(const char* name, Call call, ncclComm_t comm, cudaStream_t stre
   }
   if (group_comm != nullptr && group_comm != comm) sim::violation("two communicators in a group");
   if (comm->calls.size() == 2048) return ncclInvalidUsage;
-  sim::count(name);
+  log_call(name);
   ncclGroupStart();
   group_comm = comm;
   comm->calls.push_back(call);
@@ -232,9 +252,8 @@ ncclResult_t add(const char* name, Call call, ncclComm_t comm, cudaStream_t stre
 
 extern "C" {
 
-ncclResult_t ncclGetVersion(int* version) {
-  const char* const given = std::getenv("SIMULATED_NCCL_VERSION");
-  *version = given != nullptr ? std::atoi(given) : NCCL_VERSION_CODE;
+ncclResult_t ncclGetVersion(int* code) {
+  *code = version();
   return ncclSuccess;
 }
 
@@ -268,7 +287,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   link->size = size;
   link->rank = rank;
   link->device = sim::current_device();
-  const std::string card = std::to_string(getpid()) + " " + std::to_string(link->device);
+  const std::string card = std::to_string(getpid()) + " " + std::to_string(link->device) + "@" +
+                           variable("NCCL_HOSTID");
   write_file(link->prefix + ".card" + std::to_string(rank), card, nullptr, 0);
   *comm = new ncclComm;
   (*comm)->link = link;

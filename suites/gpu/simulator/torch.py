@@ -14,6 +14,7 @@ import torch  # noqa: E402
 
 sys.path[:] = _path
 import torch_nccl  # noqa: E402
+from cupy import cuda  # noqa: E402
 
 
 class Stream(torch.Stream):
@@ -37,10 +38,10 @@ torch.cuda.Stream = Stream
 torch.cuda.current_stream = _current_stream
 torch.cuda.stream = lambda stream: stream
 torch.cuda.set_device = torch.accelerator.set_device_index
-torch.cuda.device_count = lambda: 8
+torch.cuda.device_count = cuda.runtime.getDeviceCount
 torch.cuda.is_available = lambda: True
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
-torch._C._cuda_getDeviceCount = lambda: 8
+torch._C._cuda_getDeviceCount = cuda.runtime.getDeviceCount
 torch._C._cuda_getCurrentRawStream = lambda device: _current_stream(device).cuda_stream
 torch.cuda.synchronize = lambda: _current_stream().synchronize()
 torch.distributed.init_process_group = torch_nccl.init_process_group

@@ -11,4 +11,4 @@ def call(name, *arguments):
     assert result == 0 or name.startswith("sim"), f"{name} gave {result}"
 
 
-call("cuInit", 0)
+library.cuInit(0)

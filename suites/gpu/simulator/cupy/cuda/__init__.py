@@ -2,11 +2,19 @@ import ctypes
 from functools import cache
 from types import SimpleNamespace
 
-from cupy._driver import call, pointer
+from cupy._driver import call, library, pointer
 
 _devices = [0]
 _streams = []
-runtime = SimpleNamespace(getDeviceCount=lambda: 8, CUDARuntimeError=RuntimeError)
+
+
+def _count_devices():
+    if status := library.cuDeviceGetCount(ctypes.byref(count := ctypes.c_int())):
+        raise RuntimeError(f"cuDeviceGetCount gave {status}")
+    return count.value
+
+
+runtime = SimpleNamespace(getDeviceCount=_count_devices, CUDARuntimeError=RuntimeError)
 
 
 @cache

@@ -1,7 +1,6 @@
 """CuPy's binding of NCCL on the simulated one. Each call returns once it has been queued."""
 
 import ctypes
-import os
 
 from cupy import cuda
 from cupy._driver import pointer, size
@@ -12,7 +11,7 @@ NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64 = range(6, 9)
 NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN = range(4)
 _IN_PROGRESS = 7
 
-_library = ctypes.CDLL(os.environ["HVDLIB_NCCL_LIBRARY"])
+_library = ctypes.CDLL("libnccl.so.2")
 _communicators = []
 
 
