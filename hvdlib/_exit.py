@@ -9,6 +9,7 @@ exits in the usual way, with its handlers and its own status.
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import multiprocessing.util  # Its exit handler, which waits for children, must run after hvdlib's.
 import os
@@ -22,21 +23,24 @@ from typing import Any
 
 from hvdlib import _lingering, _runtime
 from hvdlib._bootstrap.identity import release_lifelines
+from hvdlib._bootstrap.notices import MOST_SECONDS_FOR_HELPERS, WAITING_FOR_HELPERS
 from hvdlib._errors import describe
 
 _FOR_THREADS = ("threading", "_shutdown")
 _FOR_CHILDREN = ("multiprocessing.util", "_exit_function")
+_WAITING_PACKAGES = ("threading", "multiprocessing", "selectors")
 _SIGNAL = signal.SIGURG  # Ignored by default, so a late one does no harm.
 _LOOK_SECONDS = 0.2
 _BLOCKED_SECONDS = 0.5
 _GRACE_AFTER_FAILURE = 5.0
-_MOST_AFTER_FAILURE = 60.0  # For helpers that keep writing: a checkpoint, or only a log.
+_ANNOUNCE_AFTER_FAILURE = 1.0
 # Helpers are at work if they use this much of a core, or write this much in a period.
 _WORKING_CPU_SHARE = 0.05
 _WORKING_BYTES = 1 << 20
 
 _rank_pid: int | None = None
 _deadlock_seconds = 0.0
+_finalizer: multiprocessing.util.Finalize[..., None] | None = None
 
 
 class _AbandonedError(BaseException):
@@ -45,7 +49,7 @@ class _AbandonedError(BaseException):
 
 def watch_main_thread(deadlock_seconds: float = 0.0) -> None:
     """Without `deadlock_seconds`, helpers are abandoned only after a failure or when blocked."""
-    global _rank_pid, _deadlock_seconds
+    global _rank_pid, _deadlock_seconds, _finalizer
     if _rank_pid is None:
         wait_for_threads = vars(threading)["_shutdown"]
 
@@ -56,6 +60,15 @@ def watch_main_thread(deadlock_seconds: float = 0.0) -> None:
 
         vars(threading)["_shutdown"] = shutdown
     _rank_pid, _deadlock_seconds = os.getpid(), deadlock_seconds
+    if multiprocessing.parent_process() and not (_finalizer and _finalizer.still_active()):
+        _finalizer = multiprocessing.util.Finalize(None, _leave_if_raising, exitpriority=1000)
+
+
+def _leave_if_raising() -> None:
+    """Before Python 3.12.4, a child of multiprocessing waits for its own children first."""
+    error = sys.exc_info()[1]
+    if error is not None and (not isinstance(error, SystemExit) or error.code):
+        _leave("failed")
 
 
 def _uncaught_error() -> BaseException | None:
@@ -88,6 +101,17 @@ def _on_main_thread_end(caller: FrameType | None) -> None:
         _leave(f"raised {describe(error)}")
 
 
+def _awaited(wait: tuple[str, str]) -> str:
+    threads = [each for each in _lingering.threads() if not each.daemon]
+    helpers = multiprocessing.active_children() if wait == _FOR_CHILDREN else threads
+    return ", ".join(each.name for each in helpers) or "unread queues"
+
+
+def _say(message: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"{message}\n")
+
+
 def _handles_signals() -> bool:
     handlers = map(signal.getsignal, signal.valid_signals() - {_SIGNAL})
     return any(callable(each) and each is not signal.default_int_handler for each in handlers)
@@ -98,6 +122,7 @@ class _Watch:
         self._has_failed = has_failed
         self._abandoned: tuple[str, str] | None = None  # The wait to interrupt.
         self._has_left = False
+        self._announce_at = time.monotonic() + _ANNOUNCE_AFTER_FAILURE if has_failed else math.inf
         self._blocked_state: dict[str, Any] | None = None
         self._effort: _lingering.Effort | None = None
         self._questions = 0
@@ -120,16 +145,23 @@ class _Watch:
                 self._abandon(wait, reason)
             if wait == self._abandoned:
                 signal.pthread_kill(main, _SIGNAL)
+            elif time.monotonic() >= self._announce_at:
+                self._announce_at = math.inf
+                _say(WAITING_FOR_HELPERS + _awaited(wait))
 
     def _wait_of(self, frame: FrameType | None) -> tuple[str, str] | None:
-        places = map(_lingering.where, _lingering.stack(frame))
+        """Short of a failure, work within the wait, as in a finalizer, is no waiting."""
+        places = list(map(_lingering.where, _lingering.stack(frame)))
+        is_working = places and places[0][0].partition(".")[0] not in _WAITING_PACKAGES
+        if is_working and not self._has_failed:
+            return None
         return next((place for place in places if place in (_FOR_THREADS, _FOR_CHILDREN)), None)
 
     def _reason_to_abandon(self, wait: tuple[str, str]) -> str:
         now, limit = time.monotonic(), _deadlock_seconds
         is_blocked = self._are_blocked(now, wait)
         if self._has_failed:
-            is_over = is_blocked or now - self._began >= _MOST_AFTER_FAILURE
+            is_over = is_blocked or now - self._began >= MOST_SECONDS_FOR_HELPERS
             is_over = is_over or self._were_idle(now, _GRACE_AFTER_FAILURE, cpu_counts=False)
             return "the program has failed" if is_over else ""
         may_go_on = wait == _FOR_THREADS and not self._has_left and _lingering.may_communicate()
@@ -177,14 +209,7 @@ class _Watch:
 
     def _abandon(self, wait: tuple[str, str], reason: str) -> None:
         children = multiprocessing.active_children() if wait == _FOR_CHILDREN else []
-        threads = [each for each in _lingering.threads() if not each.daemon]
-        names = ", ".join(each.name for each in (children if wait == _FOR_CHILDREN else threads))
-        message = (
-            f"hvdlib: the main thread has ended; not waiting for {names or 'unread queues'}, "
-            f"since {reason}\n"
-        )
-        with suppress(OSError, ValueError, AttributeError):
-            sys.stderr.write(message)
+        _say(f"hvdlib: the main thread has ended; not waiting for {_awaited(wait)}, since {reason}")
         self._abandoned = wait
         self._blocked_state = None
         for child in children:

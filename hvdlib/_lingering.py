@@ -118,6 +118,8 @@ def blocked_state(awaits_children: bool) -> dict[str, Any] | None:
 
     Two equal results mean that none has run in between, and so that none ever will.
     """
+    if sys._current_frames().keys() - {thread.ident for thread in threading.enumerate()}:
+        return None  # A native library's thread is running Python.
     tasks = []
     for thread, frames in _stacks():
         if frames and where(frames[0]) == ("multiprocessing.connection", "_send"):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 import socket
 import struct
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,14 @@ from hvdlib._errors import PeerLostError
 
 _CREDENTIALS = struct.Struct("=iII")
 _LOST = (errno.ENOTCONN, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)
+# At the peak of `init`, when Python and the engine both hold each socket.
+_DESCRIPTORS_FOR_A_PEER = 10
+_OTHER_DESCRIPTORS = 256
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count, hard)), hard))
 
 
 class Mesh:
@@ -79,6 +88,7 @@ class Mesh:
         """
         if self._size == 1:
             return
+        _allow_descriptors(_DESCRIPTORS_FOR_A_PEER * self._size + _OTHER_DESCRIPTORS)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self._address(self._rank))
             listener.listen(socket.SOMAXCONN)

@@ -11,6 +11,10 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
+# A failed rank says this on stderr, which reaches hvdrun from any host, and is then given the time.
+WAITING_FOR_HELPERS = "hvdlib: the program has failed; waiting for "
+MOST_SECONDS_FOR_HELPERS = 60.0  # For those that keep writing: a checkpoint, or only a log.
+
 
 def _address(secret: str, topic: str) -> str:
     return "\0hvdlib-notice-" + hashlib.sha256(ascii((secret, topic)).encode()).hexdigest()[:32]

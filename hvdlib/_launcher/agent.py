@@ -69,11 +69,12 @@ class _Agent:
         self._selector.register(signals, selectors.EVENT_READ)
         while self._ranks.are_busy():
             self._copy_output(None if self._ranks.running else POLL_SECONDS)
-            if ended := self._ranks.collect():
-                self._copy_output(0)  # Last words come before the news of the exit.
-            for rank, code in ended:
-                unasked = rank in self._ranks.died_unasked
-                self._send({"kind": "exit", "rank": rank, "code": code, "unasked": unasked})
+            while ended := self._ranks.collect():
+                # Last words come before the news of the exit. This may take another's SIGCHLD.
+                self._copy_output(0)
+                for rank, code in ended:
+                    unasked = rank in self._ranks.died_unasked
+                    self._send({"kind": "exit", "rank": rank, "code": code, "unasked": unasked})
         end = time.monotonic() + GRACE_FOR_OUTPUT
         while self._pipes and (left := end - time.monotonic()) > 0:
             self._copy_output(left)

@@ -27,6 +27,7 @@ from hvdlib._launcher.task import CALL_BACK, MOST_PICKLE_BYTES, pickled
 
 # For what the ranks sent last to arrive, after hvdrun has ended.
 _PARTING_SECONDS = 30
+_GRACE_AFTER_ERROR = 10  # In the caller, such as its own timeout.
 
 
 class _Refusing(argparse.ArgumentParser):
@@ -92,9 +93,15 @@ def _launch(arguments: Sequence[str], invitation: str) -> int:
     with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as hvdrun:
         try:
             return hvdrun.wait()
-        except BaseException:
+        except BaseException as error:
             hvdrun.terminate()
-            hvdrun.wait()
+            # These two come of a signal, whose sender decides how long the ranks get.
+            is_signal = isinstance(error, KeyboardInterrupt | SystemExit)
+            try:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    hvdrun.wait(None if is_signal else _GRACE_AFTER_ERROR)
+            finally:
+                hvdrun.kill()
             raise
 
 

@@ -51,6 +51,14 @@ def _catches(pid: int, number: int) -> bool:
     return bool(fields) and fields[0] != b"Z" and bool(int(fields[31]) >> (number - 1) & 1)
 
 
+def _command(pid: int) -> bytes:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as command:
+            return command.read()
+    except OSError:
+        return b""
+
+
 def is_exiting(pid: int) -> bool:
     """The kernel may take seconds to free the memory of such a process."""
     fields = _stat(pid)
@@ -113,9 +121,21 @@ class Guardian:
                 _send(-group, number)
 
     def find_catchers(self, number: int) -> set[int]:
-        """Those that `signal_job` reaches and that have a handler for this signal."""
+        """Those that `signal_job` reaches and that have a handler for this signal.
+
+        A fork of such a process, as in a pool, has only inherited the handler, and may never end.
+        """
         groups = {self._process.pid, *self._ranks}
-        return {pid for pid, _, group in _processes() if group in groups and _catches(pid, number)}
+        parents = {
+            pid: parent
+            for pid, parent, group in _processes()
+            if group in groups and _catches(pid, number)
+        }
+        return {
+            pid
+            for pid, parent in parents.items()
+            if parent not in parents or _command(pid) != _command(parent)
+        }
 
     def has_any(self, pids: Collection[int]) -> bool:
         """Whether one of these is still a living process of the job."""

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from hvdlib._bootstrap.notices import MOST_SECONDS_FOR_HELPERS
 from hvdlib._launcher.outcome import Exit, History
 from hvdlib._launcher.output import Relay
 from hvdlib._launcher.plan import Plan
@@ -79,9 +80,15 @@ class Job:
         since = self._signalled_at
         if since is None:
             if not any(each.was_signalled and not each.finished for each in self.sites.remotes):
-                return self._deadline
+                return self._deadline and self._deadline + self._time_for_helpers()
             since = self._deadline
         return since + self._grace_period if since and self._grace_period else None
+
+    def _time_for_helpers(self) -> float:
+        """A rank that has raised may still be writing a checkpoint when its peers exit."""
+        running = (r for site in (self.sites.local, *self.sites.remotes) for r in site.running)
+        errors = filter(None, map(self._relay.errors.get, running))
+        return MOST_SECONDS_FOR_HELPERS if any(each.waits_for_helpers for each in errors) else 0
 
     def _next_look(self) -> float | None:
         """When `_look` is due if nothing happens."""

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from hvdlib._bootstrap.notices import WAITING_FOR_HELPERS
 from hvdlib._launcher.ranks import StartError
 
 # How long, and up to what length, an unfinished line waits for its end before it is shown.
@@ -55,6 +56,7 @@ class Stream:
         copy: Path | None = None,
     ) -> None:
         self.tail = b""
+        self.waits_for_helpers = False
         self.due: float | None = None
         self.muted = False
         self.broken = False
@@ -75,7 +77,9 @@ class Stream:
             return
         if self._copy is not None:
             self._append(self._copy, data)
-        self.tail = (self.tail + data)[-_TAIL_BYTES:]
+        recent = self.tail + data
+        self.tail = recent[-_TAIL_BYTES:]
+        self.waits_for_helpers |= self._target == 2 and WAITING_FOR_HELPERS.encode() in recent
         lines, newline, self._held = (self._held + data).rpartition(b"\n")
         if newline:
             self._show(lines + newline)

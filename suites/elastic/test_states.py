@@ -189,8 +189,9 @@ class TestOnOneBackend:
         sampler.set_epoch(3)
         assert list(sampler) == [4 + hvd.rank(), 6 + hvd.rank()]
 
+    @pytest.mark.parametrize("reset_after", [2, 4, 8])
     @pytest.mark.parametrize("sets_first", [False, True])
-    def test_one_epoch_number_may_serve_several_passes(self, hvd, sets_first):
+    def test_one_epoch_number_may_serve_several_passes(self, hvd, sets_first, reset_after):
         sampler = ElasticSampler(range(4))
         state = TorchState(sampler=sampler, passes=0, seen=[])
 
@@ -199,10 +200,11 @@ class TestOnOneBackend:
             for state.passes in range(state.passes, 3):  # noqa: B020
                 if sets_first:
                     sampler.set_epoch(0)
+                next(iter(sampler), None)
                 for sample in sampler:
                     state.seen += hvd.allgather_object(sample)
                     sampler.record_batch(0, 1)
-                    if len(state.seen) == 4 + 4 * sets_first:
+                    if len(state.seen) == reset_after:
                         state.on_hosts_updated()
                     state.commit()
                 if not sets_first:

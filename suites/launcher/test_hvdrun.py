@@ -412,6 +412,20 @@ def test_the_sender_of_sigterm_decides_how_long_the_ranks_get(start):
         assert job.finish()[:2] == (0 if name == "alone" else 143, "[0]<stdout>:saved\n"), name
 
 
+def test_a_fork_that_only_inherited_the_handler_is_not_waited_for(start):
+    source = """
+        parent = os.getpid()
+        signal.signal(signal.SIGTERM, lambda *_: os.getpid() == parent and sys.exit(143))
+        if child := os.fork():
+            print(parent, child)
+        idle()
+    """
+    job = start(1, python(source))
+    job.watch()
+    job.process.terminate()
+    assert job.finish()[0] == 143
+
+
 def test_a_grace_period_limits_it(start):
     job = start(1, ["--grace-period", "0.5", *python(SAVING)])
     job.watch()

@@ -96,3 +96,28 @@ def test_horovod_run_finds_the_scripts_modules_and_ends_with_its_caller(tmp_path
         with open(os.pidfd_open(pid)) as rank:
             caller.kill()
             assert select.select([rank], [], [], 60)[0]
+
+
+@pytest.mark.parametrize(("error", "times"), [("TimeoutError", 1), ("KeyboardInterrupt", 2)])
+def test_an_interrupted_caller_is_not_held_by_ranks_that_ignore_sigterm(error, times):
+    source = f"""if True:
+        import os, signal, hvdlib
+        def interrupt(*_):
+            raise {error}
+        def train():
+            signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"ignored\\n"))
+            print("training")
+            while True:
+                signal.pause()
+        signal.signal(signal.SIGALRM, interrupt)
+        hvdlib.run(train)
+    """
+    command = [sys.executable, "-c", source]
+    with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE) as caller:
+        try:
+            for _ in range(times):
+                caller.stdout.readline()
+                caller.send_signal(signal.SIGALRM)
+            assert caller.wait(60) != 0
+        finally:
+            caller.kill()

@@ -1,7 +1,7 @@
 """A rank's main thread ends while its other threads or its children live on."""
 
 import atexit
-import multiprocessing
+import multiprocessing.util
 import queue
 import signal
 import sys
@@ -173,13 +173,16 @@ def test_a_signal_handler_may_wake_a_thread_to_communicate(launch):
     assert job.posted("saved") == [1]
 
 
-def test_a_rank_that_multiprocessing_started_tells_its_peers_too(launch):
+@pytest.mark.parametrize("make", ["thread", "process"])
+def test_a_rank_that_multiprocessing_started_tells_its_peers_too(launch, make):
     def program(rank):
         def run():
             hvdlib.init()
             if rank == 0:
                 return post("error", caught(hvdlib.barrier))
-            threading.Thread(target=fetch, args=["error"]).start()
+            fork = multiprocessing.get_context("fork")
+            helper = threading.Thread if make == "thread" else fork.Process
+            helper(target=fetch, args=["error"]).start()
             raise KeyError
 
         child = multiprocessing.get_context("fork").Process(target=run)
@@ -205,3 +208,39 @@ def test_a_helper_that_is_writing_is_waited_for(launch, make):
     job = launch(program, 1, "hvdrun", deadlock_time_seconds=0.4)
     job.succeed()
     assert job.posted("saved")
+
+
+def test_hvdrun_lets_a_failed_rank_finish_its_checkpoint(launch):
+    def program(rank):
+        def save():
+            for _ in range(160):  # which outlasts the time that hvdrun gives to other ranks
+                Path("checkpoint").write_bytes(bytes(1 << 20))
+                print("saving" * 100, file=sys.stderr)
+                time.sleep(0.05)
+            post("saved", True)
+
+        hvdlib.init()
+        if rank == 0:
+            hvdlib.barrier()
+        threading.Thread(target=save, name="saver").start()
+        raise KeyError
+
+    job = launch(program, 2, "hvdrun").wait()
+    assert job.posted("saved")
+    assert "the program has failed; waiting for saver" in job.output
+    assert "rank 1 failed first" in job.output
+
+
+def test_a_slow_finalizer_is_not_taken_for_a_blocked_helper(launch):
+    def program(_):
+        def upload():
+            time.sleep(2)
+            post("uploaded", True)
+
+        hvdlib.init()
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        multiprocessing.util.Finalize(None, upload, exitpriority=0)
+
+    job = launch(program, 1, "hvdrun")
+    job.succeed()
+    assert job.posted("uploaded")

@@ -1,6 +1,7 @@
 """Which job `init` joins."""
 
 import os
+import resource
 import signal
 import socket
 import sys
@@ -200,3 +201,12 @@ def test_init_works_off_the_main_thread_and_keeps_the_programs_signal_handlers(l
         return hvdlib.allreduce(np.ones(1), op=hvdlib.Sum).item(), handlers() == before
 
     assert launch(program, 2, "plain").succeed() == [(2, True)] * 2
+
+
+def test_a_low_soft_limit_of_descriptors_is_raised(launch):
+    def program(_):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (24, 1024))
+        hvdlib.init()
+        return hvdlib.allreduce(np.ones(1), op=hvdlib.Sum).item()
+
+    assert launch(program, 6, "plain").succeed() == [6] * 6

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sized
 
 from torch.utils.data import Sampler
 
+from hvdlib import _native
 from hvdlib._queries import rank, size
 
 
@@ -21,8 +22,10 @@ class ElasticSampler(Sampler[int]):
     # The epoch and count to go on from, between a sync and the next recorded batch. Iterating
     # does not end that time, since a program may look at batches without training on them.
     _resume_at: tuple[int, int] | None = None
-    _was_set = False
-    _reuses_epochs = False  # The program gives one number to several passes.
+    # An epoch that is resumed at its end gets no batch recorded, and the next pass may have the
+    # same number. That pass has begun when a line iterates again after `set_epoch`.
+    _lines_since_set: frozenset[str] = frozenset()
+    _lines_before_set: frozenset[str] = frozenset()
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
         self.dataset = dataset
@@ -37,17 +40,14 @@ class ElasticSampler(Sampler[int]):
         if self._resume_at is not None and epoch == self._resume_at[0]:
             self.epoch, self.processed_num = self._resume_at
         else:
-            if self.processed_num and self._resume_at is None:
-                self._reuses_epochs = epoch == self.epoch
             self.epoch, self.processed_num = epoch, 0
-        self._was_set = True
+        self._lines_before_set |= self._lines_since_set
         self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Notes that every rank has trained on one more batch of this size."""
         self.processed_num += batch_size * size()
         self._resume_at = None
-        self._reuses_epochs |= not self._was_set
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self.epoch, "processed_num": self.processed_num}
@@ -67,8 +67,12 @@ class ElasticSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         self.reset()
-        if self._reuses_epochs and not self.num_samples:
-            self._resume_at = None  # No batch will be recorded, and the next pass is a new one.
+        if self._resume_at is not None and not self.num_samples:
+            line = _native.call_site()
+            self._lines_since_set |= {line}
+            if line in self._lines_before_set:
+                self._resume_at, self.processed_num = None, 0
+                self.reset()
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(int(self.seed + self.epoch)).shuffle(order)
@@ -81,3 +85,4 @@ class ElasticSampler(Sampler[int]):
 
     def _resume(self) -> None:
         self._resume_at = self.epoch, self.processed_num
+        self._lines_since_set = self._lines_before_set = frozenset()

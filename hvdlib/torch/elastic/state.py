@@ -86,8 +86,6 @@ class SamplerStateHandler(StateHandler):
         super().sync()
         sampler = self.value
         if isinstance(sampler, ElasticSampler):  # A program may register its own kind.
-            habits = broadcast_object((sampler._was_set, sampler._reuses_epochs))
-            sampler._was_set, sampler._reuses_epochs = habits
             sampler._resume()
         sampler.reset()
 
