@@ -40,7 +40,7 @@ _WORKING_BYTES = 1 << 20
 
 _rank_pid: int | None = None
 _deadlock_seconds = 0.0
-_finalizer: multiprocessing.util.Finalize[..., None] | None = None
+_finalizer: multiprocessing.util.Finalize[None] | None = None
 
 
 class _AbandonedError(BaseException):
