@@ -63,7 +63,8 @@ const MemoryIndex::Access* MemoryIndex::search(const Accesses& accesses, Key fro
     if (key.cell != from.cell || key.offset >= to_offset) break;
     if (access.operation != except && overlap(access.layout, layout)) return &access;
     // Any number of operations may read one tensor.
-    const bool has_twins = ++item != accesses.end() && item->first == key && !access.writes;
+    ++item;
+    const bool has_twins = item != accesses.end() && item->first == key && !access.writes;
     if (has_twins) item = accesses.upper_bound(key);
   }
   return nullptr;

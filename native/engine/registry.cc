@@ -89,7 +89,7 @@ void Registry::release(Operation& operation) {
   const std::scoped_lock lock(mutex_);
   if (operation.has_handle) unreleased_.erase(operation.id);
   const auto set = sets_.find(operation.set);
-  if (std::exchange(operation.holds_name, false) && set != sets_.end()) {
+  if (std::exchange(operation.holds_name, false) && operation.name && set != sets_.end()) {
     set->second.names.erase(*operation.name);
   }
 }
