@@ -8,9 +8,8 @@ from typing import Any, Generic
 
 import numpy as np
 
-from hvdlib import _handles, _native, _runtime
+from hvdlib import _handles, _runtime
 from hvdlib._arrays import ArrayLibrary, Layout, T
-from hvdlib._call_stacks.description import describe
 from hvdlib._process_set import Binding, ProcessSet, global_process_set, usable
 from hvdlib._warnings import warn_caller
 
@@ -21,8 +20,6 @@ ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(
 PROGRAM, ADAPTER, SUMMONS, TRANSFER = range(4)
 
 _BY_KEYWORD = "pass options by keyword, as in op=hvd.Sum"
-
-_native.set_stack_describer(describe)
 
 
 def note_rejection(process_set: ProcessSet, name: object) -> None:

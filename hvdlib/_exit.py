@@ -36,7 +36,8 @@ _GRACE_AFTER_FAILURE = 5.0
 _ANNOUNCE_AFTER_FAILURE = 1.0
 # Helpers are at work if they use this much of a core, or write this much in a period.
 _WORKING_CPU_SHARE = 0.05
-_WORKING_BYTES = 1 << 20
+_WORKING_BYTES = 256  # More than the engine's own wake-ups.
+_WORKING_BYTES_AFTER_FAILURE = 1 << 20
 
 _rank_pid: int | None = None
 _deadlock_seconds = 0.0
@@ -162,7 +163,7 @@ class _Watch:
         is_blocked = self._are_blocked(now, wait)
         if self._has_failed:
             is_over = is_blocked or now - self._began >= MOST_SECONDS_FOR_HELPERS
-            is_over = is_over or self._were_idle(now, _GRACE_AFTER_FAILURE, cpu_counts=False)
+            is_over = is_over or self._were_idle(now, _GRACE_AFTER_FAILURE)
             return "the program has failed" if is_over else ""
         may_go_on = wait == _FOR_THREADS and not self._has_left and _lingering.may_communicate()
         # A signal handler may be what wakes a thread to communicate, as for a last checkpoint.
@@ -179,7 +180,7 @@ class _Watch:
                 f"ended its main thread, and no other has used hvdlib for {limit:g} s "
                 "(HVDLIB_DEADLOCK_TIME_SECONDS)"
             )
-        if self._were_idle(now, 2 * limit, cpu_counts=True):
+        if self._were_idle(now, 2 * limit):
             return f"they have been idle for {2 * limit:g} s (twice HVDLIB_DEADLOCK_TIME_SECONDS)"
         return ""
 
@@ -196,20 +197,22 @@ class _Watch:
             self._questions = runtime.job.session.questions_heard()
         return self._questions != before
 
-    def _were_idle(self, now: float, seconds: float, cpu_counts: bool) -> bool:
+    def _were_idle(self, now: float, seconds: float) -> bool:
         """Judges one period of that length after another."""
         if self._effort is not None and now - self._idle_since < seconds:
             return False
         before, after = self._effort, _lingering.effort()
         self._effort, self._idle_since = after, now
-        if before is None or after.written_bytes - before.written_bytes >= _WORKING_BYTES:
+        least = _WORKING_BYTES_AFTER_FAILURE if self._has_failed else _WORKING_BYTES
+        if before is None or after.written_bytes - before.written_bytes >= least:
             return False
         cpu_share = (after.cpu_seconds - before.cpu_seconds) / seconds
-        return not cpu_counts or cpu_share < _WORKING_CPU_SHARE
+        return self._has_failed or cpu_share < _WORKING_CPU_SHARE
 
     def _abandon(self, wait: tuple[str, str], reason: str) -> None:
         children = multiprocessing.active_children() if wait == _FOR_CHILDREN else []
         _say(f"hvdlib: the main thread has ended; not waiting for {_awaited(wait)}, since {reason}")
+        _lingering.flush_files()
         self._abandoned = wait
         self._blocked_state = None
         for child in children:

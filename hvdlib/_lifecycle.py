@@ -13,6 +13,7 @@ from hvdlib import _exit, _handles, _native, _runtime, _timeline
 from hvdlib._bootstrap.identity import release_lifelines, was_launched
 from hvdlib._bootstrap.membership import Membership, own_membership
 from hvdlib._bootstrap.start import start
+from hvdlib._call_stacks import description
 from hvdlib._errors import PeerLostError, describe
 from hvdlib._process_set import ProcessSet
 from hvdlib._registration import RepeatedSetError, register_all
@@ -107,6 +108,9 @@ def _join_generation(
 
 def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> _runtime.Runtime:
     settings = read_settings(os.environ)
+    _native.set_stack_describer(
+        description.ignore if settings.check == "lenient" else description.describe
+    )
     job = start(settings, comm, agreed)
     _forget_runtime()
     runtime = _runtime.active = _runtime.Runtime(job, settings, arguments)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
+import io
 import multiprocessing
 import os
+import queue
 import re
+import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -75,6 +81,7 @@ def _names_within_reach(frames: list[FrameType]) -> Iterator[str]:
     packages = {_package(frame.f_globals) for frame in frames}
     pending = [(f.f_code, f.f_globals, list(f.f_locals.values())) for f in frames]
     seen: set[CodeType] = set()
+    collectives = _collectives()
     while pending:
         code, scope, values = pending.pop()
         if code in seen:
@@ -82,13 +89,15 @@ def _names_within_reach(frames: list[FrameType]) -> Iterator[str]:
         seen.add(code)
         if _package(scope) in sys.stdlib_module_names:
             # A timer, a scheduler or a pool holds what it is going to call.
-            values = _with_attributes(values, ("function", "action", "fn"))
+            values = _with_attributes([*values, *_queued(values)], ("function", "action", "fn"))
         else:
             yield from code.co_names
             pending += [(c, scope, values) for c in code.co_consts if isinstance(c, CodeType)]
             values = _with_attributes([*values, *map(scope.get, code.co_names)], code.co_names)
         for value in values:
-            function = value.__func__ if type(value) is MethodType else value
+            function = value.func if type(value) is partial else value
+            function = function.__func__ if type(function) is MethodType else function
+            yield collectives.get(id(function), "")
             if type(function) is not FunctionType:
                 continue
             # Other libraries have their own uses for such words as broadcast and fit.
@@ -96,7 +105,22 @@ def _names_within_reach(frames: list[FrameType]) -> Iterator[str]:
             is_library = package == "hvdlib" or "-packages" in function.__code__.co_filename
             if package in packages or not (is_library or package in sys.stdlib_module_names):
                 owner = [value.__self__] if type(value) is MethodType else []
-                pending.append((function.__code__, function.__globals__, [*values, *owner]))
+                enclosed = gc.get_referents(*function.__closure__ or ())
+                reach = [*values, *owner, *enclosed]
+                pending.append((function.__code__, function.__globals__, reach))
+
+
+def _collectives() -> dict[int, str]:
+    """Their names by `id`, for a thread that has been handed one."""
+    modules = filter(None, map(sys.modules.get, ("hvdlib", "hvdlib.torch", "hvdlib.tensorflow")))
+    members = (member for module in modules for member in list(vars(module).items()))
+    return {id(value): name for name, value in members if _COMMUNICATES.fullmatch(name)}
+
+
+def _queued(values: list[Any]) -> list[Any]:
+    """A pool's tasks that have not begun. Some versions of Python keep them in a list."""
+    held = gc.get_referents(*[value for value in values if type(value) is queue.SimpleQueue])
+    return [task for each in held for task in (each if type(each) is list else [each])]
 
 
 def _package(scope: dict[str, Any]) -> str:
@@ -120,6 +144,8 @@ def blocked_state(awaits_children: bool) -> dict[str, Any] | None:
     """
     if sys._current_frames().keys() - {thread.ident for thread in threading.enumerate()}:
         return None  # A native library's thread is running Python.
+    if signal.getitimer(signal.ITIMER_REAL)[0]:
+        return None
     tasks = []
     for thread, frames in _stacks():
         if frames and where(frames[0]) == ("multiprocessing.connection", "_send"):
@@ -170,6 +196,15 @@ def effort() -> Effort:
         except (OSError, ValueError):
             continue
     return Effort(ticks / os.sysconf("SC_CLK_TCK") - time.thread_time(), written)
+
+
+def flush_files() -> None:
+    """Python never closes those that an abandoned thread holds. A pipe's flush might block."""
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                if os.path.isfile(each.fileno()):
+                    each.flush()
 
 
 def _field(path: Path, name: str) -> int:

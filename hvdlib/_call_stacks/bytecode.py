@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
@@ -16,7 +17,9 @@ _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_ABSOLUTE"}
 _RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
 _RAISES = {"RAISE_VARARGS", "RERAISE"}
-_QUITTING_NAMES = {"exit", "_exit", "quit", "abort", "Abort", "SystemExit"}
+_QUITTING_NAMES = {"exit", "_exit", "quit", "abort", "Abort", "SystemExit", "fail"}
+# What a guard such as `if hvd.size() == 1: return x` reads. It comes out the same at every call.
+_JOB_FACTS = re.compile(r"(?i)(get_)?world_size|is_initialized|(is_)?distributed")
 
 
 @dataclass
@@ -31,6 +34,9 @@ class Block:
     successors: list[int] = field(default_factory=list)
     calls: bool = False
     iterates: bool = False  # it heads a `for` loop, and its last successor leaves that
+    guards: bool = False  # it branches on facts of the job alone
+    stores: set[str] = field(default_factory=set)  # variables that take a call's result
+    tests: str | None = None  # the last variable that it stores, if that is such a one
 
 
 class Bytecode:
@@ -50,6 +56,7 @@ class Bytecode:
         self.blocks = self._split(namespace)
         self._firsts = sorted(self.blocks)
         self._loads = self._find_loads(namespace)
+        self._note_data(namespace)
 
     def position(self, last_instruction: int) -> int:
         index = max(bisect_right(self._offsets, last_instruction) - 1, 0)
@@ -71,6 +78,11 @@ class Bytecode:
         line = self._lines.get(position, 0)
         last = getattr(getattr(step, "positions", None), "end_lineno", None) or line
         return {load for each in range(line, last + 1) for load in self._loads.get(each, ())}
+
+    def last_line_calling(self, name: str) -> int:
+        """The first offset of the last line that names a function."""
+        lines = [line for line, loads in self._loads.items() if name in {n for _, n in loads}]
+        return min(offset for offset, line in self._lines.items() if line == max(lines))
 
     def _find_copies(self) -> dict[int, int]:
         """The compiler repeats `while` conditions, `finally` clauses and short endings."""
@@ -127,6 +139,22 @@ class Bytecode:
                 merged[first] = block
         return merged
 
+    def _note_data(self, namespace: Mapping[str, object]) -> None:
+        read: dict[int, list[bool]] = defaultdict(list)  # by line: which values are the job's facts
+        for before, step in zip([self._steps[0], *self._steps], self._steps, strict=False):
+            block = self.blocks[self.block_at(step.offset)]
+            facts = read[self._lines.get(step.offset, 0)]
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                of_module = type(namespace.get(_loaded_name(before) or "")) is ModuleType
+                facts[-1:] = [_is_job_fact(step.argval, of_module)]
+            elif step.opname.startswith("LOAD_") and "CONST" not in step.opname:
+                facts += [] if type(step.argval) is int else [_is_job_fact(str(step.argval), True)]
+            elif step.opname.startswith("STORE_"):
+                block.tests = str(step.argval) if _is_call(before) else None
+                block.stores.update(filter(None, [block.tests]))
+            elif "JUMP" in step.opname and "_IF_" in step.opname:
+                block.guards = bool(facts) and all(facts)
+
     def _find_loads(self, namespace: Mapping[str, object]) -> dict[int, set[tuple[str, str]]]:
         loads = defaultdict(set)
         variable = None
@@ -148,6 +176,11 @@ def _is_call(step: dis.Instruction) -> bool:
     return step.opname.startswith("CALL") and not step.opname.startswith("CALL_INTRINSIC")
 
 
+def _is_job_fact(name: str, stands_alone: bool) -> bool:
+    """`size` is the job's as a variable or a module's function, but not as an array's attribute."""
+    return bool(_JOB_FACTS.fullmatch(name)) or (name == "size" and stands_alone)
+
+
 def _loaded_name(step: dis.Instruction) -> str | None:
     return step.argval if step.opname.startswith("LOAD_") and type(step.argval) is str else None
 
@@ -156,8 +189,11 @@ def _may_quit(step: dis.Instruction, namespace: Mapping[str, object]) -> bool:
     if (name := _loaded_name(step)) is None:
         return False
     value = namespace.get(name)
-    names = value.__code__.co_names if type(value) is FunctionType else (name,)
-    return not _QUITTING_NAMES.isdisjoint(names)
+    if type(value) is not FunctionType:
+        return name in _QUITTING_NAMES or name == "ArgumentParser" or name.endswith("parser")
+    code = value.__code__
+    never_returns = _RETURNS.isdisjoint(dis.opname[opcode] for opcode in code.co_code[::2])
+    return never_returns or not _QUITTING_NAMES.isdisjoint(code.co_names)
 
 
 def _names_an_error(step: dis.Instruction) -> bool:

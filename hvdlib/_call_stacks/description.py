@@ -7,9 +7,8 @@ peer's frames inside that function, which meet some of these *conditions*:
 - `_FIXED`: each is called by a name that means the same on every rank, and comes to its call for
   certain and once. This includes having no such frames.
 - `_CERTAIN`: the same, but a callee may be a method that differs between ranks.
-- A digest of their positions, none in a loop. It says that both ranks use the same helper.
 
-The last two count only where the first rank's call is one that the program can bypass. Otherwise
+The second counts only where the first rank's call is one that the program can bypass. Otherwise
 `role.send(); role.receive()` would be refused, although each rank communicates in only one.
 """
 
@@ -17,6 +16,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,7 +63,6 @@ class _Inside:
 
     fixed: bool = True
     certain: bool = True
-    digest: int | None = 0
     returns: bool = True
 
 
@@ -85,38 +84,55 @@ def describe(frames: list[FrameType]) -> tuple[int, list[Frame]]:
         _functions[id(code)] = function
         position = function.bytecode.position(frame.f_lasti)
         outlook = function.outlook(position)
-        is_named = callee is None or _note_call(inside, function, position, callee)
-        helper = [] if inside.digest is None or not is_named else [inside.digest]
-        conditions = [_FIXED] * inside.fixed + [_CERTAIN] * inside.certain + helper
+        if callee is not None:
+            _note_call(inside, function, position, callee)
+        conditions = [_FIXED] * inside.fixed + [_CERTAIN] * inside.certain
+        start = _start_of_proof(function.bytecode, position)
         ahead = [
-            (condition, span.first, span.last)
+            (_CERTAIN if span.avoidable else _FIXED, max(span.first, start), span.last)
             for span in (outlook.ahead[:_MOST_SPANS] if inside.returns else ())
-            for condition in ([_CERTAIN, *helper] if span.avoidable else [_FIXED])
-            if span.first <= span.last
+            if max(span.first, start) <= span.last
         ]
         site = f"{code.co_filename}:{frame.f_lineno}"
         # In a recursion, only the innermost frames correspond for certain.
         described.setdefault(
             function.digest, Frame(function.digest, position, site, conditions, ahead)
         )
-        inside.certain &= outlook.certain and not outlook.repeats
+        inside.certain &= outlook.certain and not outlook.repeats and not _is_cached(frame)
         inside.fixed &= inside.certain
         inside.returns &= outlook.returns
-        is_single = inside.digest is not None and not outlook.repeats
-        inside.digest = _digest((inside.digest, function.digest, position)) if is_single else None
         callee = code
     stack = [frame for frame in reversed(described.values()) if frame.conditions or frame.ahead]
     return _digest([frame._replace(site="") for frame in stack]), stack
 
 
-def _note_call(inside: _Inside, caller: _Function, position: int, callee: CodeType) -> bool:
-    """Returns whether the call names `callee`. A signal handler, say, runs at any position."""
+def ignore(frames: list[FrameType]) -> tuple[int, list[Frame]]:
+    """Stands in for `describe`, and proves nothing."""
+    return describe([])
+
+
+def _start_of_proof(bytecode: Bytecode, position: int) -> int:
+    """Ranks that take turns wait at different barriers. That mixes no data, and may even out."""
+    is_barrier = any(name == "barrier" for _, name in bytecode.names_at(position))
+    return bytecode.last_line_calling("barrier") if is_barrier else 0
+
+
+def _is_cached(frame: FrameType) -> bool:
+    """`functools.cache` has no frame that would show its branch."""
+    name, *attributes = getattr(frame.f_code, "co_qualname", frame.f_code.co_name).split(".")
+    value = frame.f_globals.get(name)
+    for attribute in attributes:
+        value = inspect.getattr_static(value, attribute, None)
+    return hasattr(type(value), "cache_info")
+
+
+def _note_call(inside: _Inside, caller: _Function, position: int, callee: CodeType) -> None:
+    """The call need not name `callee`: a signal handler, say, runs at any position."""
     names = caller.bytecode.names_at(position)
     owners = {owner for owner, name in names if name == callee.co_name}
     is_named = bool(owners or (names and callee.co_name in _IMPLIED))
     inside.certain &= is_named
     inside.fixed &= "" in owners or ("self" in owners and _share_class(caller.code, callee))
-    return is_named
 
 
 def _share_class(*codes: CodeType) -> bool:

@@ -27,8 +27,8 @@ class Span:
 class Outlook:
     ahead: list[Span]
     returns: bool  # to its caller, for certain
-    repeats: bool  # the position is in a loop
-    certain: bool  # every call of the function comes here
+    repeats: bool  # the position is in a loop, or primes one
+    certain: bool  # every call of the function in this job comes here
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,28 @@ class Flow:
         return Outlook(
             ahead,
             returns=RETURN in ends and QUIT not in ends,
-            repeats=bool(loops),
-            certain=block in _must_pass(self._entry, _END, self._within(whole)),
+            repeats=bool(loops) or self._primes_a_loop(self._blocks[block]),
+            certain=block in _must_pass(self._entry, _END, self._guarded(whole, block)),
+        )
+
+    def _guarded(self, whole: _Level, block: int) -> Edges:
+        """A guard that has let one call through to `block` lets all."""
+        edges, leading = self._within(whole), _reachable([block], self._predecessors.__getitem__)
+
+        def through(first: int) -> Iterable[int]:
+            is_guard = first != block and first in leading and self._blocks[first].guards
+            return [each for each in edges(first) if each in leading or not is_guard]
+
+        return through
+
+    def _primes_a_loop(self, block: Block) -> bool:
+        """As in `active = allreduce(0)` before `while active: active = allreduce(0)`."""
+        return any(
+            block.tests in self._blocks[each].stores
+            for loop in self._loops
+            if loop.head in block.successors and block.first not in loop.blocks
+            for each in loop.blocks
+            if not self._blocks[loop.head].iterates
         )
 
     def _ahead_in(self, level: _Level, block: int, position: int) -> Iterator[Span]:
@@ -83,7 +103,8 @@ class Flow:
         inner = [loop for loop in self._loops if len(loop.blocks) < len(level.blocks)]
         for first in firsts:
             block = self._blocks.get(first)
-            if block and block.calls and not any(first in loop.blocks for loop in inner):
+            is_looped = any(first in loop.blocks for loop in inner)
+            if block and block.calls and not is_looped and not self._primes_a_loop(block):
                 yield block
 
     def _before_in_every_iteration(self, loop: _Level, block: int) -> list[int]:

@@ -113,7 +113,8 @@ class SyncBatchNorm(_BatchNorm):
 
     def _sum(self, local: Tensor) -> Tensor:
         # The gradient of a sum over ranks is the sum of the ranks' gradients, as allreduce has it.
-        return allreduce(local.cpu(), op=Sum, process_set=self.process_set).to(local.device)
+        # It stays on its device: autograd's threads would order CPU nodes differently on each rank.
+        return allreduce(local, op=Sum, process_set=self.process_set)
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         if not self.track_running_stats or self.num_batches_tracked is None:

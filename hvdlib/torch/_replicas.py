@@ -121,9 +121,17 @@ class _Parcel:
 
 def _broadcast(tensors: list[Tensor], root_rank: int, name: str, process_set: ProcessSet) -> None:
     """`tensors` lie on the same kinds of device on all ranks."""
+    tensors = list(map(_unexpanded, tensors))
     groups = [[t for t in tensors if t.is_cpu], [t for t in tensors if not t.is_cpu]]
     for group in [group for group in groups if group] or [[]]:
         collectives._call(BROADCAST, group, root_rank, name, process_set, in_place=True)
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """Each element of a buffer that `expand` has made, once."""
+    if tensor.layout != torch.strided or 0 not in tensor.stride():
+        return tensor
+    return tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
 
 
 def _agreed(params: Any, caller: str, process_set: ProcessSet) -> list[tuple[str, Tensor]]:

@@ -167,7 +167,11 @@ void locate(Request& request, size_t members) {
   known().scratch = std::move(path);
 }
 
-void set_stack_describer(py::object describe) { known().describe = std::move(describe); }
+void set_stack_describer(py::object describe) {
+  if (describe.is(known().describe)) return;
+  known().describe = std::move(describe);
+  std::exchange(known().stacks, {}).clear();
+}
 
 void add_library_folder(const std::string& folder) {
   std::exchange(known().stacks, {}).clear();

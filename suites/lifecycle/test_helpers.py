@@ -1,9 +1,11 @@
 """A rank's main thread ends while its other threads or its children live on."""
 
 import atexit
+import functools
 import multiprocessing.util
 import queue
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -102,7 +104,9 @@ def test_an_exception_before_init_ends_the_rank_too(launch):
     assert_lost(launch(program, 2, "hvdrun").wait().results[0], 1, "exited without joining")
 
 
-@pytest.mark.parametrize("evidence", ["its code", "a method", "an earlier call"])
+@pytest.mark.parametrize(
+    "evidence", ["its code", "a method", "an argument", "a queued task", "an earlier call"]
+)
 def test_a_thread_may_communicate_after_a_long_pause(launch, evidence):
     def program(rank):
         class Model:
@@ -126,12 +130,22 @@ def test_a_thread_may_communicate_after_a_long_pause(launch, evidence):
             pause()
             post(f"total {rank}", steps[0]())
 
+        def handed(reduce):
+            pause()
+            post(f"total {rank}", reduce(np.ones(1)).item())
+
+        hvdlib.init()
+        if evidence == "a queued task":
+            pool = ThreadPoolExecutor(1)
+            pool.submit(time.sleep, 2 * rank)
+            pool.submit(lambda: post(f"total {rank}", Model().step()))
+            return
         target, *arguments = {
+            "an argument": [handed, functools.partial(hvdlib.allreduce, op=hvdlib.Sum)],
             "its code": [plain],
             "a method": [indirect, types.SimpleNamespace(model=Model())],
             "an earlier call": [opaque, [Model().step]],
         }[evidence]
-        hvdlib.init()
         threading.Thread(target=target, args=arguments).start()
 
     job = launch(program, 2, "hvdrun", deadlock_time_seconds=0.6)
@@ -164,8 +178,8 @@ def test_a_signal_handler_may_wake_a_thread_to_communicate(launch):
 
         hvdlib.init()
         asked = threading.Event()
-        signal.signal(signal.SIGALRM, lambda *_: asked.set())
-        signal.alarm(2)
+        signal.signal(signal.SIGUSR1, lambda *_: asked.set())
+        subprocess.Popen(["sh", "-c", "sleep 2; kill -USR1 $PPID"])
         threading.Thread(target=save).start()
 
     job = launch(program, 1, "hvdrun")
@@ -197,7 +211,7 @@ def test_a_helper_that_is_writing_is_waited_for(launch, make):
     def program(_):
         def save():
             for _ in range(40):
-                Path("checkpoint").write_bytes(bytes(1 << 20))
+                Path("checkpoint").write_bytes(bytes(1000))
                 time.sleep(0.05)
             post("saved", True)
 
@@ -208,6 +222,34 @@ def test_a_helper_that_is_writing_is_waited_for(launch, make):
     job = launch(program, 1, "hvdrun", deadlock_time_seconds=0.4)
     job.succeed()
     assert job.posted("saved")
+
+
+def test_what_a_blocked_thread_has_written_reaches_its_file(launch):
+    def program(_):
+        def log():
+            with open("log", "w") as file:
+                file.write("the last loss")
+                threading.Event().wait()
+
+        hvdlib.init()
+        threading.Thread(target=log).start()
+
+    job = launch(program, 1, "hvdrun")
+    job.succeed()
+    assert (job.folder / "log").read_text() == "the last loss"
+
+
+def test_a_pending_alarm_may_wake_a_thread(launch):
+    def program(_):
+        hvdlib.init()
+        asked = threading.Event()
+        signal.signal(signal.SIGALRM, lambda *_: asked.set())
+        signal.alarm(2)
+        threading.Thread(target=lambda: post("woken", asked.wait())).start()
+
+    job = launch(program, 1, "hvdrun")
+    job.succeed()
+    assert job.posted("woken")
 
 
 def test_hvdrun_lets_a_failed_rank_finish_its_checkpoint(launch):

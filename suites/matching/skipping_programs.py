@@ -3,7 +3,9 @@
 Each is called with `rank`, and with `total(n)`, an allreduce that returns the sum.
 """
 
+import argparse
 import contextlib
+import functools
 import signal
 import sys
 
@@ -44,11 +46,28 @@ def leave():
     sys.exit()
 
 
+def complain():
+    raise Done
+
+
+def primed_drain(total):
+    active = total(0)
+    while active:
+        active = total(0)
+
+
+@functools.cache
+def cached(total):
+    return total(1)
+
+
 class Done(Exception):
     pass
 
 
 class Trainer:
+    world_size, is_open = 2, True
+
     def __init__(self, total):
         self.total = total
 
@@ -57,6 +76,15 @@ class Trainer:
 
     def sync(self):
         self.total(2)
+
+    def average(self):
+        if self.world_size > 1:
+            self.total(2)
+
+    def close(self):
+        if self.is_open:
+            self.is_open = False
+            self.total(4)
 
 
 @skips
@@ -168,6 +196,24 @@ def through_a_helper_with_a_guard(rank, total):
 
 
 @skips
+def through_a_method_with_a_guard(rank, total):
+    trainer = Trainer(total)
+    if rank == 0:
+        trainer.average()
+    trainer.average()
+
+
+@skips
+def before_a_counting_loop(rank, total):
+    if rank == 0:
+        total(1)
+    total(2)
+    steps = 2
+    while steps:
+        steps = abs(steps - 1)
+
+
+@skips
 def condition_inside_a_helper(rank, total):
     log_on(total, rank == 0)
     helper(total, 2)
@@ -275,6 +321,63 @@ def draining_helper(rank, total):
     for _ in range(3 * rank):
         helper(total, 1)
     drain(total)
+
+
+@pairs
+def primed_draining_loop(rank, total):
+    for _ in range(3 * rank):
+        total(1)
+    active = total(0)
+    while active:
+        active = total(0)
+
+
+@pairs
+def primed_draining_helper(rank, total):
+    for _ in range(3 * rank):
+        total(1)
+    primed_drain(total)
+
+
+@pairs
+def helper_that_communicates_once(rank, total):
+    trainer = Trainer(total)
+    if rank == 0:
+        trainer.close()
+    trainer.close()
+
+
+@pairs
+def cached_helper(rank, total):
+    if rank == 0:
+        cached(total)
+    cached(total)
+
+
+@pairs
+def helper_that_an_argument_turns_off(rank, total):
+    if rank == 0:
+        log_on(total, True)
+    log_on(total, rank != 0)
+
+
+@pairs
+def raising_function_after_the_call(rank, total):
+    with contextlib.suppress(Done):
+        if rank == 0:
+            total(1)
+            complain()
+        total(2)
+
+
+@pairs
+def usage_error_after_the_call(rank, total):
+    parser = argparse.ArgumentParser()
+    with contextlib.suppress(SystemExit):
+        if rank == 0:
+            total(1)
+            parser.error("no such file")
+        total(2)
 
 
 @pairs

@@ -3,6 +3,7 @@
 import re
 import sys
 import textwrap
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -57,6 +58,41 @@ def test_the_error_names_the_ranks_and_both_lines(hvd, form):
         step()
     here = re.escape(__file__)
     caught.match(f"ranks 0, 2 skipped the call at {here}:{line} and went on to {here}:{line + 1}")
+
+
+def test_a_lenient_job_draws_no_conclusion_from_call_sites(start):
+    for check in ("default", "lenient", "default"):
+        hvd = start(check=check)
+        with nullcontext() if check == "lenient" else pytest.raises(hvd.MismatchError):
+            assert shifted(hvd) == [3, 5]
+        hvd.shutdown()
+
+
+def shifted(hvd):
+    totals = [hvd.allreduce(1, op=hvd.Sum)] if hvd.rank() == 0 else []
+    totals.append(hvd.allreduce(2, op=hvd.Sum))
+    return totals if hvd.rank() == 0 else [*totals, hvd.allreduce(3, op=hvd.Sum)]
+
+
+@pytest.mark.ranks(3)
+def test_ranks_may_take_turns_between_barriers(hvd):
+    for _ in range(hvd.rank()):
+        hvd.barrier()
+    hvd.barrier()
+    for _ in range(hvd.size() - hvd.rank() - 1):
+        hvd.barrier()
+    assert hvd.allreduce(np.array(1), op=hvd.Sum) == 3
+
+
+def test_a_skipped_barrier_is_refused(hvd):
+    def program():
+        if hvd.rank() == 0:
+            hvd.barrier()
+        hvd.barrier()
+        hvd.barrier()
+
+    with pytest.raises(hvd.MismatchError, match="rank 1 skipped"):
+        program()
 
 
 def test_one_name_pairs_them(hvd):

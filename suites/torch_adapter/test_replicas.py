@@ -148,3 +148,10 @@ def test_diverged_parameters_names_those_that_differ_by_one_bit_or_a_swap(hvd, w
     if world.rank == 2:
         model[2].bias.data = model[2].bias.data.flip(0)
     assert hvd.diverged_parameters(model.named_parameters()) == ["1.weight", "2.bias"]
+
+
+def test_a_buffer_that_is_expanded_is_broadcast_too(hvd):
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("mask", (torch.arange(5.0) + hvd.rank()).expand(3, 5))
+    hvd.broadcast_parameters(model.state_dict(), 1)
+    assert model.mask.tolist() == [[1, 2, 3, 4, 5]] * 3
