@@ -28,6 +28,7 @@ from hvdlib._errors import describe
 
 _FOR_THREADS = ("threading", "_shutdown")
 _FOR_CHILDREN = ("multiprocessing.util", "_exit_function")
+_CHILD_ENTRY = ("multiprocessing.process", "_bootstrap")
 _WAITING_PACKAGES = ("threading", "multiprocessing", "selectors")
 _SIGNAL = signal.SIGURG  # Ignored by default, so a late one does no harm.
 _LOOK_SECONDS = 0.2
@@ -67,8 +68,10 @@ def watch_main_thread(deadlock_seconds: float = 0.0) -> None:
 
 def _leave_if_raising() -> None:
     """Before Python 3.12.4, a child of multiprocessing waits for its own children first."""
-    error = sys.exc_info()[1]
-    if error is not None and (not isinstance(error, SystemExit) or error.code):
+    _, error, trace = sys.exc_info()
+    # A fork inherits the error that its parent was handling.
+    is_own = trace is not None and _lingering.where(trace.tb_frame) == _CHILD_ENTRY
+    if is_own and (not isinstance(error, SystemExit) or error.code):
         _leave("failed")
 
 
@@ -109,8 +112,10 @@ def _awaited(wait: tuple[str, str]) -> str:
 
 
 def _say(message: str) -> None:
-    with suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"{message}\n")
+    """Past `sys.stderr`, which the program may have replaced, or a helper may hold."""
+    if sys.__stderr__ is not None:  # Otherwise descriptor 2 may be any file.
+        with suppress(OSError):
+            os.write(2, os.fsencode(f"{message}\n"))
 
 
 def _handles_signals() -> bool:

@@ -95,8 +95,7 @@ def _names_within_reach(frames: list[FrameType]) -> Iterator[str]:
             pending += [(c, scope, values) for c in code.co_consts if isinstance(c, CodeType)]
             values = _with_attributes([*values, *map(scope.get, code.co_names)], code.co_names)
         for value in values:
-            function = value.func if type(value) is partial else value
-            function = function.__func__ if type(function) is MethodType else function
+            function = _function(value)
             yield collectives.get(id(function), "")
             if type(function) is not FunctionType:
                 continue
@@ -110,6 +109,11 @@ def _names_within_reach(frames: list[FrameType]) -> Iterator[str]:
                 pending.append((function.__code__, function.__globals__, reach))
 
 
+def _function(value: Any) -> Any:
+    function = value.func if type(value) is partial else value
+    return function.__func__ if type(function) is MethodType else function
+
+
 def _collectives() -> dict[int, str]:
     """Their names by `id`, for a thread that has been handed one."""
     modules = filter(None, map(sys.modules.get, ("hvdlib", "hvdlib.torch", "hvdlib.tensorflow")))
@@ -118,9 +122,15 @@ def _collectives() -> dict[int, str]:
 
 
 def _queued(values: list[Any]) -> list[Any]:
-    """A pool's tasks that have not begun. Some versions of Python keep them in a list."""
-    held = gc.get_referents(*[value for value in values if type(value) is queue.SimpleQueue])
-    return [task for each in held for task in (each if type(each) is list else [each])]
+    """A pool's tasks that have not begun, one for each function: there may be millions."""
+    tasks = {}
+    for held in gc.get_referents(*[each for each in values if type(each) is queue.SimpleQueue]):
+        # Some versions of Python keep them in a list.
+        for task in held if type(held) is list else [held]:
+            if type(task).__module__ == "concurrent.futures.thread":
+                function = _function(vars(task).get("fn"))
+                tasks[id(function.__code__ if type(function) is FunctionType else function)] = task
+    return list(tasks.values())
 
 
 def _package(scope: dict[str, Any]) -> str:
@@ -202,7 +212,7 @@ def flush_files() -> None:
     """Python never closes those that an abandoned thread holds. A pipe's flush might block."""
     for each in gc.get_objects():
         if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with suppress(OSError, ValueError):
+            with suppress(Exception):  # It may wrap anything, such as a closed gzip file.
                 if os.path.isfile(each.fileno()):
                     each.flush()
 

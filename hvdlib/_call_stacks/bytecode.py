@@ -19,7 +19,8 @@ _RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
 _RAISES = {"RAISE_VARARGS", "RERAISE"}
 _QUITTING_NAMES = {"exit", "_exit", "quit", "abort", "Abort", "SystemExit", "fail"}
 # What a guard such as `if hvd.size() == 1: return x` reads. It comes out the same at every call.
-_JOB_FACTS = re.compile(r"(?i)(get_)?world_size|is_initialized|(is_)?distributed")
+_JOB_FACTS = re.compile(r"(?i)(get_)?world_size|(is_)?distributed")
+_STARTS_OR_ENDS_A_JOB = {"init", "shutdown", "init_process_group", "destroy_process_group"}
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Bytecode:
         self.blocks = self._split(namespace)
         self._firsts = sorted(self.blocks)
         self._loads = self._find_loads(namespace)
-        self._note_data(namespace)
+        self._note_data(namespace, _STARTS_OR_ENDS_A_JOB.isdisjoint(code.co_names))
 
     def position(self, last_instruction: int) -> int:
         index = max(bisect_right(self._offsets, last_instruction) - 1, 0)
@@ -139,17 +140,23 @@ class Bytecode:
                 merged[first] = block
         return merged
 
-    def _note_data(self, namespace: Mapping[str, object]) -> None:
+    def _note_data(self, namespace: Mapping[str, object], keeps_job: bool) -> None:
+        # Common names, which are the job's facts only as a module's function or a variable.
+        functions = {"size", "is_initialized"} if keeps_job else {"size"}
+        variables = {"size"}
         read: dict[int, list[bool]] = defaultdict(list)  # by line: which values are the job's facts
         for before, step in zip([self._steps[0], *self._steps], self._steps, strict=False):
             block = self.blocks[self.block_at(step.offset)]
             facts = read[self._lines.get(step.offset, 0)]
             if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 of_module = type(namespace.get(_loaded_name(before) or "")) is ModuleType
-                facts[-1:] = [_is_job_fact(step.argval, of_module)]
+                facts[-1:] = [_is_job_fact(step.argval, functions if of_module else set())]
             elif step.opname.startswith("LOAD_") and "CONST" not in step.opname:
-                facts += [] if type(step.argval) is int else [_is_job_fact(str(step.argval), True)]
+                if type(step.argval) is not int:
+                    facts.append(_is_job_fact(str(step.argval), variables))
             elif step.opname.startswith("STORE_"):
+                if step.opname != "STORE_ATTR" and not (facts and all(facts)):
+                    variables.discard(str(step.argval))
                 block.tests = str(step.argval) if _is_call(before) else None
                 block.stores.update(filter(None, [block.tests]))
             elif "JUMP" in step.opname and "_IF_" in step.opname:
@@ -176,9 +183,8 @@ def _is_call(step: dis.Instruction) -> bool:
     return step.opname.startswith("CALL") and not step.opname.startswith("CALL_INTRINSIC")
 
 
-def _is_job_fact(name: str, stands_alone: bool) -> bool:
-    """`size` is the job's as a variable or a module's function, but not as an array's attribute."""
-    return bool(_JOB_FACTS.fullmatch(name)) or (name == "size" and stands_alone)
+def _is_job_fact(name: str, others: set[str]) -> bool:
+    return name in others or bool(_JOB_FACTS.fullmatch(name))
 
 
 def _loaded_name(step: dis.Instruction) -> str | None:

@@ -87,8 +87,7 @@ class Job:
     def _time_for_helpers(self) -> float:
         """A rank that has raised may still be writing a checkpoint when its peers exit."""
         running = set(self.sites.local.running).union(*(r.running for r in self.sites.remotes))
-        errors = filter(None, map(self._relay.errors.get, running))
-        return MOST_SECONDS_FOR_HELPERS if any(each.waits_for_helpers for each in errors) else 0
+        return MOST_SECONDS_FOR_HELPERS if any(map(self._relay.waits_for_helpers, running)) else 0
 
     def _next_look(self) -> float | None:
         """When `_look` is due if nothing happens."""

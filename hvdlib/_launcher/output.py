@@ -79,7 +79,7 @@ class Stream:
             self._append(self._copy, data)
         recent = self.tail + data
         self.tail = recent[-_TAIL_BYTES:]
-        self.waits_for_helpers |= self._target == 2 and WAITING_FOR_HELPERS.encode() in recent
+        self.waits_for_helpers |= WAITING_FOR_HELPERS.encode() in recent
         lines, newline, self._held = (self._held + data).rpartition(b"\n")
         if newline:
             self._show(lines + newline)
@@ -150,6 +150,7 @@ class Relay:
 
     def __init__(self, size: int, folder: str | None, timestamps: bool) -> None:
         self.errors: dict[int, Stream] = {}  # Each rank's stderr.
+        self.outputs: dict[int, Stream] = {}  # And its stdout.
         self.write_errors: list[str] = []  # One for each destination and cause.
         self.lost_output = False
         self._outlives_reader = folder is not None
@@ -185,9 +186,13 @@ class Relay:
         label, screen = f"[{rank}]<{name}>:", self._screens[target]
         stream = Stream(label, target, screen, self._timestamps, self._note_error, copy)
         self._streams.append(stream)
-        if target == 2:
-            self.errors[rank] = stream
+        (self.errors if target == 2 else self.outputs)[rank] = stream
         return stream
+
+    def waits_for_helpers(self, rank: int) -> bool:
+        """A wrapper script may have joined the rank's stderr to its stdout."""
+        streams = self.errors.get(rank), self.outputs.get(rank)
+        return any(each is not None and each.waits_for_helpers for each in streams)
 
     def open_other(self, name: str) -> Stream:
         """For the messages of ssh or mpirun."""

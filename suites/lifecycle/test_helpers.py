@@ -2,8 +2,11 @@
 
 import atexit
 import functools
+import gzip
 import multiprocessing.util
+import os
 import queue
+import resource
 import signal
 import subprocess
 import sys
@@ -232,6 +235,8 @@ def test_what_a_blocked_thread_has_written_reaches_its_file(launch):
                 threading.Event().wait()
 
         hvdlib.init()
+        with gzip.open("data.gz", "wt") as sys.closed_file:  # whose fileno() is an AttributeError
+            pass
         threading.Thread(target=log).start()
 
     job = launch(program, 1, "hvdrun")
@@ -252,7 +257,49 @@ def test_a_pending_alarm_may_wake_a_thread(launch):
     assert job.posted("woken")
 
 
-def test_hvdrun_lets_a_failed_rank_finish_its_checkpoint(launch):
+def test_a_long_queue_of_tasks_is_drained_in_little_memory(launch):
+    def program(_):
+        def peak():
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+        hvdlib.init()
+        pool, done = ThreadPoolExecutor(1), []
+        pool.submit(time.sleep, 3)
+        for index in range(5000):
+            pool.submit(lambda index=index: done.append(index))
+        before = peak()
+        pool.submit(lambda: post("outcome", [len(done), peak() - before]))
+
+    job = launch(program, 1, "hvdrun")
+    job.succeed()
+    count, growth = job.posted("outcome")
+    assert count == 5000
+    assert growth < 50 << 20
+
+
+def test_a_rank_forked_while_its_parent_handles_an_error_has_not_failed(launch):
+    def program(rank):
+        def train():
+            threading.main_thread().join()
+            post(f"total {rank}", hvdlib.allreduce(1, op=hvdlib.Sum))
+
+        def run():
+            hvdlib.init()
+            threading.Thread(target=train).start()
+
+        try:
+            raise KeyError
+        except KeyError:
+            child = multiprocessing.get_context("fork").Process(target=run)
+            child.start()
+        child.join()
+
+    job = launch(program, 2, "plain").wait()
+    assert [job.posted(f"total {rank}") for rank in range(2)] == [2, 2]
+
+
+@pytest.mark.parametrize("is_redirected", [False, True])
+def test_hvdrun_lets_a_failed_rank_finish_its_checkpoint(launch, is_redirected):
     def program(rank):
         def save():
             for _ in range(160):  # which outlasts the time that hvdrun gives to other ranks
@@ -264,6 +311,9 @@ def test_hvdrun_lets_a_failed_rank_finish_its_checkpoint(launch):
         hvdlib.init()
         if rank == 0:
             hvdlib.barrier()
+        if is_redirected:
+            os.dup2(1, 2)
+            sys.stderr = Path("log").open("w")  # noqa: SIM115
         threading.Thread(target=save, name="saver").start()
         raise KeyError
 

@@ -9,6 +9,8 @@ import functools
 import signal
 import sys
 
+import hvdlib
+
 SKIPPING, PAIRING = [], []
 
 
@@ -30,6 +32,18 @@ def guarded_helper(total, value, size=2):
     if size == 1:
         return value
     return total(value)
+
+
+def library_guarded_helper(total):
+    size = hvdlib.size()
+    if hvdlib.is_initialized() and size > 1:
+        total(2)
+
+
+def flush(total, pending):
+    size = len(pending)
+    if size > 0:
+        total(pending.pop())
 
 
 def log_on(total, is_logging):
@@ -66,7 +80,7 @@ class Done(Exception):
 
 
 class Trainer:
-    world_size, is_open = 2, True
+    world_size, is_open, is_initialized = 2, True, False
 
     def __init__(self, total):
         self.total = total
@@ -80,6 +94,11 @@ class Trainer:
     def average(self):
         if self.world_size > 1:
             self.total(2)
+
+    def prepare(self):
+        if not self.is_initialized:
+            self.total(4)
+            self.is_initialized = True
 
     def close(self):
         if self.is_open:
@@ -201,6 +220,13 @@ def through_a_method_with_a_guard(rank, total):
     if rank == 0:
         trainer.average()
     trainer.average()
+
+
+@skips
+def through_a_helper_that_asks_the_library(rank, total):
+    if rank == 0:
+        library_guarded_helper(total)
+    library_guarded_helper(total)
 
 
 @skips
@@ -345,6 +371,22 @@ def helper_that_communicates_once(rank, total):
     if rank == 0:
         trainer.close()
     trainer.close()
+
+
+@pairs
+def helper_that_initializes_once(rank, total):
+    trainer = Trainer(total)
+    if rank == 0:
+        trainer.prepare()
+    trainer.prepare()
+
+
+@pairs
+def helper_with_a_size_of_its_own(rank, total):
+    pending = [1]
+    if rank == 0:
+        flush(total, pending)
+    flush(total, pending)
 
 
 @pairs

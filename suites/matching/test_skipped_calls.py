@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import hvdlib
 from matching.skipping_programs import PAIRING, SKIPPING
 
 pytestmark = pytest.mark.ranks(2)
@@ -93,6 +94,22 @@ def test_a_skipped_barrier_is_refused(hvd):
 
     with pytest.raises(hvd.MismatchError, match="rank 1 skipped"):
         program()
+
+
+def close():
+    if not hvdlib.is_initialized():
+        return None
+    total = hvdlib.allreduce(1, op=hvdlib.Sum)
+    hvdlib.shutdown()
+    return total
+
+
+def test_a_rank_may_shut_down_early_and_then_again(start):
+    totals = []
+    if start().rank() == 0:
+        totals.append(close())
+    totals.append(close())
+    assert totals[0] == 2
 
 
 def test_one_name_pairs_them(hvd):
