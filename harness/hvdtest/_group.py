@@ -41,6 +41,7 @@ class Group:
         self.deaths: dict[int, Died] = {}  # In the order they were noticed.
         self.check: Callable[[], None] = lambda: None  # May raise to end a wait.
         self._one_host = one_host
+        self._was_stopped = False
         self._selector = selectors.DefaultSelector()
         self._workers: dict[int, Connection] = {}
         self._guardians: dict[int, Connection] = {}
@@ -135,9 +136,11 @@ class Group:
     def raise_if_interrupted(self) -> None:
         """For an idle group, whose launcher may be told to stop while another runs a test."""
         while event := self.next_event(0):
-            match event[1]:
-                case Quit() | Died(status=None):
-                    raise KeyboardInterrupt
+            if isinstance(event[1], Quit):
+                raise KeyboardInterrupt
+        if self._was_stopped:
+            self._was_stopped = False
+            raise KeyboardInterrupt
 
     def _read(self, connection: Connection, hello: Hello) -> None:
         try:
@@ -150,6 +153,7 @@ class Group:
             self._file(hello.rank, message)
 
     def _file(self, rank: int, message: object) -> None:
+        self._was_stopped |= isinstance(message, Died) and message.status is None
         if isinstance(message, Capturing):
             if self._one_host:
                 with contextlib.suppress(OSError):

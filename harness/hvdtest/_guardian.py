@@ -164,6 +164,9 @@ class _Guardian:
         if self._death is None:
             self._signal(signal.SIGKILL)
             self._announce(None)
+        else:
+            # The launcher's signal may have reached the worker first, and passed for a crash.
+            self._connection.send(Died(None))
         _lineage.kill_descendants()
 
     def _reap(self) -> None:

@@ -83,8 +83,8 @@ def test_training_without_averaged_gradients_is_wrong():
     pytest.importorskip("torch")
     from hvdbench._rank.training import Training
 
-    assert Training(Pretender(), "transformer", alone=True).check() == 0
-    assert Training(Pretender(), "transformer", alone=False).check() > 10**6
+    assert Training(Pretender(), "transformer", "cpu", alone=True).check() == 0
+    assert Training(Pretender(), "transformer", "cpu", alone=False).check() > 10**6
 
 
 def test_a_sample_covers_the_work_that_its_calls_enqueue_and_no_other(monkeypatch):

@@ -96,11 +96,17 @@ def test_killed_launcher(project):
     assert project.finish(process).outcomes == {"test_hang": "failed"}
 
 
-def test_terminating_the_launcher_stops_tests_outside_its_job(project):
+@pytest.mark.parametrize("ranks_die_first", [False, True])
+def test_terminating_the_launcher_stops_tests_outside_its_job(project, ranks_die_first):
     project.write(
         """
+        import os
         import threading
         import pytest
+
+        def test_launched(world):
+            with open("ranks", "a") as file:
+                file.write(f"{os.getpid()}\\n")
 
         @pytest.mark.ranks(1)
         def test_hang():
@@ -110,6 +116,9 @@ def test_terminating_the_launcher_stops_tests_outside_its_job(project):
     )
     process = project.start(project.command(np=2))
     project.wait_until((project.path / "ready").exists)
+    for pid in project.lines("ranks") if ranks_die_first else []:
+        os.kill(int(pid), signal.SIGTERM)
+        project.wait_until(lambda pid=pid: not os.path.exists(f"/proc/{pid}"))
     process.terminate()
     project.wait_until(lambda: not project.processes())
-    assert "passed" not in project.finish(process).out
+    assert project.finish(process).outcomes.get("test_hang") != "passed"

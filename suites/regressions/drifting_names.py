@@ -1,6 +1,6 @@
 """Operations without a name get one from the library, and ranks must arrive at the same."""
 
-from regressions.reproduction import expect, expect_error, expect_no_result, reproduction
+from regressions.reproduction import expect, expect_error, reproduction
 
 DRIFTED = r"ranks 0, 1(, 2)?: hang \(allreduce.noname.1, allreduce.noname.2\)"
 SILENT = r"ranks 0, 1: got \[11.0, 11.0\] instead of an error"
@@ -23,7 +23,7 @@ def rank_0_skips_the_weight(hvd, rank, bias_values, complaint):
 
     def step():
         if rank.number != 0:
-            expect_no_result(weight())
+            expect(weight(), "an error")
         return bias()
 
     expect_error(hvd.HorovodInternalError, complaint, step)

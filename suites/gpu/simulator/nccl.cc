@@ -7,10 +7,12 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cerrno>
 #include <cstdio>
 #include <fstream>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <random>
 #include <set>
@@ -184,9 +186,14 @@ namespace {
 thread_local int group_depth = 0;
 thread_local ncclComm_t group_comm = nullptr;
 
+// For each pair of processes, the communicators of the kernels that this one has launched. Whoever
+// launches the nth first leaves a link to its communicator, and the other takes that away.
+std::map<std::string, std::vector<std::string>> launches;
+std::mutex launches_mutex;
+
 // The nth kernel that two processes share must be of the same communicator in both.
 void check_order(const ncclComm& comm) {
-  static std::map<std::string, long> launches;
+  const std::scoped_lock lock(launches_mutex);
   std::set<int> peers;
   for (const Call& call : comm.calls) {
     for (int rank = 0; rank < comm.link->size; ++rank) {
@@ -197,12 +204,28 @@ void check_order(const ncclComm& comm) {
   for (const int peer : peers) {
     const auto [low, high] = std::minmax(comm.processes[peer], comm.processes[comm.link->rank]);
     const std::string pair = folder() + "/order." + low + "." + high + ".";
-    const std::string path = pair + std::to_string(launches[pair]++);
-    if (symlink(comm.link->prefix.c_str(), path.c_str()) == 0) continue;
-    std::string other(4096, '\0');
-    other.resize(readlink(path.c_str(), other.data(), other.size()));
-    unlink(path.c_str());
-    if (other != comm.link->prefix) sim::violation("two ranks launch kernels in different orders");
+    const std::string path = pair + std::to_string(launches[pair].size());
+    const std::string taken = path + ".taken";
+    launches[pair].push_back(comm.link->prefix);
+    while (symlink(comm.link->prefix.c_str(), path.c_str()) != 0 && errno == EEXIST) {
+      if (rename(path.c_str(), taken.c_str()) != 0) continue;  // It has just been withdrawn.
+      std::string other(4096, '\0');
+      other.resize(readlink(taken.c_str(), other.data(), other.size()));
+      unlink(taken.c_str());
+      if (other == comm.link->prefix) break;
+      sim::violation("two ranks launch kernels in different orders");
+    }
+  }
+}
+
+// An aborted kernel waits for nobody, so a peer that has not launched it need not.
+void withdraw_launches(const ncclComm& comm) {
+  const std::scoped_lock lock(launches_mutex);
+  for (auto& [pair, own] : launches) {
+    while (!own.empty() && own.back() == comm.link->prefix &&
+           unlink((pair + std::to_string(own.size() - 1)).c_str()) == 0) {
+      own.pop_back();
+    }
   }
 }
 
@@ -309,6 +332,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  withdraw_launches(*comm);
   comm->link->aborted = true;
   sim::wait_for_device();
   sim::count("communicators", -1);
