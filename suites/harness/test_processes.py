@@ -104,9 +104,8 @@ def test_terminating_the_launcher_stops_tests_outside_its_job(project, ranks_die
         import threading
         import pytest
 
-        def test_launched(world):
-            with open("ranks", "a") as file:
-                file.write(f"{os.getpid()}\\n")
+        with open("importers", "a") as file:  # The launched ranks come first.
+            file.write(f"{os.getpid()}\\n")
 
         @pytest.mark.ranks(1)
         def test_hang():
@@ -116,9 +115,9 @@ def test_terminating_the_launcher_stops_tests_outside_its_job(project, ranks_die
     )
     process = project.start(project.command(np=2))
     project.wait_until((project.path / "ready").exists)
-    for pid in project.lines("ranks") if ranks_die_first else []:
+    for pid in project.lines("importers")[:2] if ranks_die_first else []:
         os.kill(int(pid), signal.SIGTERM)
         project.wait_until(lambda pid=pid: not os.path.exists(f"/proc/{pid}"))
     process.terminate()
     project.wait_until(lambda: not project.processes())
-    assert project.finish(process).outcomes.get("test_hang") != "passed"
+    assert "passed" not in project.finish(process).out
