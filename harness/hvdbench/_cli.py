@@ -25,10 +25,13 @@ _DEFAULT_RANKS = 2
 def _refuse_under_mpirun(run: Run, world: World) -> None:
     if run.ranks not in (None, [world.size]):
         raise GroupFailure(f"--ranks differs from mpirun's {world.size}; leave out one of the two")
-    if run.share_gpus:
-        raise GroupFailure("--share-gpus needs hvdbench to start its own ranks; leave out mpirun")
-    if run.mpi_envs or run.horovods or run.layouts:
-        flag = "--hosts" if run.layouts else "--mpi-env" if run.mpi_envs else "--horovod"
+    given = {
+        "--share-gpus": run.share_gpus,
+        "--hosts": run.layouts,
+        "--mpi-env": run.mpi_envs,
+        "--horovod": run.horovods,
+    }
+    if flag := next(filter(given.get, given), None):
         raise GroupFailure(f"{flag} needs hvdbench to start its own ranks; leave out mpirun")
 
 

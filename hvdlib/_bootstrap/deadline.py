@@ -10,6 +10,12 @@ from hvdlib._errors import PeerLostError, name_ranks
 _LONGEST_PAUSE = 0.02
 
 
+def refuse_if_any(exited: list[int]) -> None:
+    if exited:
+        message = f"init failed: {name_ranks(exited)} exited without joining"
+        raise PeerLostError(message, exited) from None
+
+
 class Deadline:
     def __init__(self, seconds: float) -> None:
         """0 means no limit."""
@@ -36,9 +42,7 @@ class Deadline:
         )
 
     def refuse_if_any_exited(self) -> None:
-        if gone := self.exited_ranks():
-            message = f"init failed: {name_ranks(gone)} exited without joining"
-            raise PeerLostError(message, gone) from None
+        refuse_if_any(self.exited_ranks())
 
     def interval(self, awaited: Iterable[int]) -> float:
         """How long to wait before asking again. Raises if the job cannot start any more."""

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hvdlib._bootstrap import notices
-from hvdlib._bootstrap.deadline import Deadline
+from hvdlib._bootstrap.deadline import Deadline, refuse_if_any
 from hvdlib._bootstrap.notices import is_held
-from hvdlib._errors import PeerLostError, name_ranks
+from hvdlib._errors import PeerLostError
 
 WORKER = "HVDLIB_WORKER"  # Takes the place of rank and size in an elastic job.
 _OWN = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET")
@@ -95,8 +95,8 @@ def starting_mpi() -> Iterator[None]:
     if not (secret and rank.isdecimal() and size.isdecimal()):
         yield
         return
-    if "mpi4py.MPI" not in sys.modules and (gone := notices.exited(secret, range(int(size)))):
-        raise PeerLostError(f"init failed: {name_ranks(gone)} exited without joining", gone)
+    if "mpi4py.MPI" not in sys.modules:
+        refuse_if_any(notices.exited(secret, range(int(size))))
     with notices.hold(notices.starting_mpi(secret, int(rank))):
         yield
 

@@ -82,8 +82,8 @@ class Bytecode:
 
     def last_line_calling(self, name: str) -> int:
         """The first offset of the last line that names a function."""
-        lines = [line for line, loads in self._loads.items() if name in {n for _, n in loads}]
-        return min(offset for offset, line in self._lines.items() if line == max(lines))
+        last = max(line for line, loads in self._loads.items() if name in {n for _, n in loads})
+        return min(offset for offset, line in self._lines.items() if line == last)
 
     def _find_copies(self) -> dict[int, int]:
         """The compiler repeats `while` conditions, `finally` clauses and short endings."""

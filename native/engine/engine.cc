@@ -5,7 +5,7 @@
 
 #include "engine/callers.h"
 #include "engine/describe.h"
-#include "engine/thread.h"
+#include "transport/thread.h"
 
 namespace hvd {
 namespace {

@@ -13,7 +13,7 @@
 #include <string>
 #include <utility>
 
-#include "engine/thread.h"
+#include "transport/thread.h"
 
 namespace hvd {
 namespace {

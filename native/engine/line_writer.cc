@@ -12,7 +12,7 @@
 #include <tuple>
 #include <utility>
 
-#include "engine/thread.h"
+#include "transport/thread.h"
 
 namespace hvd {
 namespace {

@@ -9,7 +9,7 @@
 #include <system_error>
 #include <utility>
 
-#include "engine/thread.h"
+#include "transport/thread.h"
 
 namespace hvd {
 namespace {

@@ -9,13 +9,13 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
-#include <csignal>
 #include <new>
 #include <set>
 #include <system_error>
 #include <thread>
 
 #include "transport/bytes.h"
+#include "transport/thread.h"
 
 namespace hvd {
 namespace {
@@ -50,17 +50,12 @@ class SharedHeap::All {
   void start_collector() {
     const std::scoped_lock lock(mutex_);
     if (collecting_) return;
-    sigset_t every;
-    sigset_t previous;
-    sigfillset(&every);
-    pthread_sigmask(SIG_SETMASK, &every, &previous);
     try {
-      std::thread([this] { run_collector(); }).detach();
+      start_thread("hvdlib-heap", [this] { run_collector(); }).detach();
       collecting_ = true;
     } catch (const std::system_error&) {
       collecting_ = false;  // the heap's next call collects them instead
     }
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   }
 
  private:
@@ -91,7 +86,6 @@ class SharedHeap::All {
   }
 
   void run_collector() {
-    pthread_setname_np(pthread_self(), "hvdlib-heap");
     while (true) {
       std::this_thread::sleep_for(std::chrono::milliseconds(50));
       const std::scoped_lock lock(mutex_);

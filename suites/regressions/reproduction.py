@@ -55,11 +55,6 @@ def expect_error(kind, pattern, call):
         if isinstance(error, kind) and re.search(pattern, str(error), re.DOTALL | re.IGNORECASE):
             return
         raise WrongOutcomeError(f"raised the wrong error, {describe(error)}") from error
-    expect_no_result(result)
-
-
-def expect_no_result(result):
-    """For the value of a call that should have raised."""
     result = result.tolist() if hasattr(result, "tolist") else result
     raise WrongOutcomeError(f"got {result} instead of an error")
 

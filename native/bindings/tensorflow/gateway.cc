@@ -6,7 +6,7 @@
 #include "bindings/tensorflow/c_api.h"
 #include "bindings/tensorflow/interrupts.h"
 #include "engine/describe.h"
-#include "engine/thread.h"
+#include "transport/thread.h"
 
 namespace hvd::tf {
 namespace {
