@@ -7,6 +7,7 @@ from hvdlib._devices.choice import local_device
 from hvdlib._devices.for_cupy import pin_device
 from hvdlib._errors import (
     DeviceError,
+    DivergenceError,
     HorovodInternalError,
     MismatchError,
     PeerLostError,
@@ -65,6 +66,7 @@ __all__ = [
     "Average",
     "Compression",
     "DeviceError",
+    "DivergenceError",
     "HorovodInternalError",
     "Max",
     "Min",

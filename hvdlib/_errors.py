@@ -24,6 +24,26 @@ class MismatchError(HorovodInternalError):
     __module__ = "hvdlib"
 
 
+class DivergenceError(MismatchError):
+    """The ranks in `ranks` do not all hold the same `parameter`, a weight or a learning rate.
+
+    `gap` is the largest difference, which arose between the two numbers of `steps` taken.
+    """
+
+    __module__ = "hvdlib"
+
+    def __init__(
+        self,
+        message: str = "",
+        ranks: Iterable[int] = (),
+        parameter: str = "",
+        gap: float = 0.0,
+        steps: tuple[int, int] = (0, 0),
+    ) -> None:
+        super().__init__(message, ranks)
+        self.parameter, self.gap, self.steps = parameter, gap, steps
+
+
 class PeerLostError(HorovodInternalError):
     """The operation needs the ranks in `ranks`, which have shut down, failed or died."""
 

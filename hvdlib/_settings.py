@@ -77,6 +77,7 @@ class Settings:
 
     backend: str = _setting("auto", _one_of("auto", "shm", "tcp", "mpi", "nccl"), shared=True)
     check: str = _setting("default", _one_of("default", "strict", "lenient"), shared=True)
+    replica_check: str = _setting("error", _one_of("error", "warn", "off"), shared=True)
     simd: str = _setting("auto", _one_of("auto", *_native.simd_levels()), shared=True)
     fusion_threshold: int = _setting(64 << 20, _byte_count, shared=True, horovod=True)
     cache_capacity: int = _setting(16384, _capacity, shared=True, horovod=True)

@@ -25,10 +25,10 @@ from typing import NamedTuple
 import torch
 
 from hvdlib import _native
+from hvdlib._agreement import exchange
 from hvdlib._calls import ADAPTER, SUMMONS
 from hvdlib._errors import MismatchError, PeerLostError, StallError
 from hvdlib._process_set import ProcessSet, global_process_set, usable
-from hvdlib.torch._agreement import exchange
 from hvdlib.torch._internals import after_backward, enclosing_node
 from hvdlib.torch._reducer import Reducer
 from hvdlib.torch._slots import Slot

@@ -20,10 +20,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hvdlib._agreement import counted_exchange, first_difference
 from hvdlib._calls import Sum
 from hvdlib._errors import HorovodInternalError, MismatchError, name_ranks
 from hvdlib._process_set import Binding
-from hvdlib.torch._agreement import counted_exchange, first_difference
 from hvdlib.torch._buckets import Bucket, Recipe, divide
 from hvdlib.torch._slots import ABSENT, DENSE, SPARSE, Slot, watch_lazy
 from hvdlib.torch._sparse import sparse_allreduce_async

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hvdlib._agreement import exchange, first_difference
 from hvdlib._calls import BROADCAST, Max
 from hvdlib._objects import broadcast_object
 from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib.torch._agreement import exchange, first_difference
 from hvdlib.torch._collectives import allreduce_, collectives
 from hvdlib.torch._tensors import DTYPES, describe, refuse_unsupported
 

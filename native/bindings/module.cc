@@ -26,6 +26,13 @@ std::vector<std::string> simd_levels() {
   return names;
 }
 
+// The caller keeps the memory alive.
+uint64_t checksum(uintptr_t address, size_t bytes) {
+  static const Kernels* const kFastest = usable_kernels().front();
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return kFastest->checksum(reinterpret_cast<const std::byte*>(address), bytes);
+}
+
 // These handlers run last-in first-out, so this one runs just before mpi4py's MPI_Finalize.
 void limit_finalization() {
   Py_AtExit([] {
@@ -176,6 +183,7 @@ PYBIND11_MODULE(_native, module) {
   hvd::bind_session(module);
   hvd::tf::bind(module);
   module.def("simd_levels", &hvd::simd_levels);
+  module.def("checksum", &hvd::checksum);
   module.def("nccl_version",
              [](const std::vector<std::string>& paths) { return hvd::load_nccl(paths).version; });
   module.def("shortcut", &hvd::make_shortcut);

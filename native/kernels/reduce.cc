@@ -61,6 +61,7 @@ constexpr Kernels kernels_of(std::string_view name) {
         const DefaultFloatMode mode;
         Simd.narrow(dtype, data, out, count);
       },
+      [](const std::byte* data, size_t bytes) { return Simd.checksum(data, bytes); },
   };
 }
 

@@ -40,10 +40,13 @@ struct Kernels {
   void (*reduce)(const Reduction& reduction, std::span<const std::byte* const> sources,
                  std::byte* out, std::byte* copy, size_t count);
 
-  // The rest serve real floating dtypes.
+  // The next three serve real floating dtypes.
   bool (*all_finite)(DType dtype, const std::byte* data, size_t count);
   void (*widen)(DType dtype, const std::byte* data, double* out, size_t count);
   void (*narrow)(DType dtype, const double* data, std::byte* out, size_t count);
+
+  // Depends on every byte and its position, at the speed of memory. It is not cryptographic.
+  uint64_t (*checksum)(const std::byte* data, size_t bytes);
 };
 
 // The sets that this processor can run, fastest first. The last is "portable".

@@ -256,8 +256,39 @@ void narrow(DType dtype, const double* data, std::byte* out, size_t count) {
   });
 }
 
+// Each word of a stripe has a lane of its own, whatever the vector width. Every step is a bijection
+// of the lane, so a change to a single word always shows.
+uint64_t checksum(const std::byte* data, size_t bytes) {
+  constexpr size_t kStripe = 512;
+  constexpr size_t kVectors = kStripe / kVectorBytes;
+  Words lanes[kVectors] = {};  // NOLINT(modernize-avoid-c-arrays)
+  const auto absorb = [&](const std::byte* stripe) {
+    _Pragma("GCC unroll 32") for (size_t i = 0; i < kVectors; ++i) {
+      Words word;
+      __builtin_memcpy(&word, stripe + i * kVectorBytes, kVectorBytes);
+      word = (lanes[i] ^ word) * 0x9E3779B1U;
+      lanes[i] = (word ^ (word >> 15U)) * 0x85EBCA6BU + 1U;
+    }
+  };
+  size_t offset = 0;
+  for (; offset + kStripe <= bytes; offset += kStripe) absorb(data + offset);
+  if (offset < bytes) {
+    std::byte tail[kStripe] = {};  // NOLINT(modernize-avoid-c-arrays)
+    __builtin_memcpy(tail, data + offset, bytes - offset);
+    absorb(tail);
+  }
+  uint64_t pairs[kStripe / sizeof(uint64_t)];  // NOLINT(modernize-avoid-c-arrays)
+  __builtin_memcpy(pairs, lanes, kStripe);
+  uint64_t sum = bytes;
+  for (const uint64_t pair : pairs) {
+    sum = (sum ^ pair) * 0x9E3779B97F4A7C15U;
+    sum ^= sum >> 32U;
+  }
+  return sum;
+}
+
 }  // namespace
 
-constinit const SimdKernels kSimd{reduce, all_finite, widen, narrow};
+constinit const SimdKernels kSimd{reduce, all_finite, widen, narrow, checksum};
 
 }  // namespace hvd::HVD_ISA

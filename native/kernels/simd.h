@@ -20,6 +20,7 @@ struct SimdKernels {
   decltype(Kernels::all_finite) all_finite;
   decltype(Kernels::widen) widen;
   decltype(Kernels::narrow) narrow;
+  decltype(Kernels::checksum) checksum;
 };
 
 namespace avx512 {

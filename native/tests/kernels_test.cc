@@ -1,5 +1,6 @@
 #include <cfenv>
 #include <random>
+#include <set>
 #include <string>
 
 #include "kernels/reduce.h"
@@ -370,6 +371,34 @@ TEST(kernels_narrow_with_one_rounding) {
       const Column got = narrowed(*kernels, dtype, values);
       for (size_t i = 0; i < got.size(); ++i) CHECK(same(dtype, got[i], encode(dtype, values[i])));
     }
+  }
+}
+
+TEST(kernels_agree_on_checksums_that_depend_on_every_bit_and_position) {
+  Random random = seeded();
+  const Kernels& portable = *usable_kernels().back();
+  for (const size_t size : {0U, 1U, 511U, 512U, 513U, 1600U}) {
+    std::vector<std::byte> bytes(size);
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
+    std::set<uint64_t> seen;
+    const auto is_new = [&](const std::vector<std::byte>& data) {
+      const uint64_t sum = portable.checksum(data.data(), data.size());
+      for (const Kernels* kernels : usable_kernels()) {
+        CHECK(kernels->checksum(data.data(), data.size()) == sum);
+      }
+      return seen.insert(sum).second;
+    };
+    CHECK(is_new(bytes));
+    for (size_t i = 0; i < size; ++i) {
+      std::vector<std::byte> changed = bytes;
+      changed[i] ^= static_cast<std::byte>(1U << (i / 4 % 8));
+      CHECK(is_new(changed));
+      if (i < 512) continue;
+      changed[i - 512] ^= static_cast<std::byte>(1U << (i / 4 % 8));  // in the same lane
+      CHECK(is_new(changed));
+    }
+    bytes.push_back(std::byte{0});
+    CHECK(is_new(bytes));
   }
 }
 
