@@ -126,3 +126,9 @@ def usable(process_set: ProcessSet) -> Binding:
     if binding is None or binding.index is None:
         raise unusable(process_set)
     return binding
+
+
+def has_peers(process_set: ProcessSet) -> bool:
+    """False on a rank outside the set, and in a set of one. Raises if it is not registered."""
+    binding = process_set._binding or usable(process_set)
+    return binding.index is not None and len(binding.ranks) > 1

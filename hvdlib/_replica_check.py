@@ -126,8 +126,7 @@ class ReplicaCheck:
 
     def before_step(self) -> None:
         if self.enabled and self._all_equal_at is None:
-            self.compare(everything=True)
-            self._due = self.steps + 1
+            self.compare()
 
     def after_step(self, steps: int = 1) -> None:
         if self.enabled:
@@ -143,30 +142,29 @@ class ReplicaCheck:
         total = sum(size * item_bytes for size, item_bytes in layout)
         parts = next((n for n in _PART_COUNTS if n * PART_BYTES >= total), CYCLE_STEPS)
         interval = CYCLE_STEPS // parts
-        part = self.steps // interval % parts
-        everything |= (
-            layout != self._layout
-            or self._all_equal_at is None
-            or not self._part_equal_at  # The first step has yet to be verified.
-            or self.steps > self._due  # Several steps were counted at once, past a part's turn.
-        )
-        span = (0, total) if everything else (total * part // parts, total * (part + 1) // parts)
-        pieces = list(_pieces(layout, *span))
+        # Steps may be counted several at a time, past the turns of several parts.
+        turns = range(min(self._due, self.steps) // interval, self.steps // interval + 1)
+        everything |= layout != self._layout or not self._part_equal_at or len(turns) >= parts
+        due = range(parts) if everything else [turn % parts for turn in turns]
+        spans = [(total * part // parts, total * (part + 1) // parts) for part in due]
+        pieces = [
+            p for span in ([(0, total)] if everything else spans) for p in _pieces(layout, *span)
+        ]
         own = (layout, dict(replica.rates()), replica.checksums(pieces))
         given = exchange(own, _NAME, self._process_set)
-        known = list(self._part_equal_at.values()) if everything else [self._part_equal_at[part]]
+        known = [step for part, step in self._part_equal_at.items() if everything or part in due]
         since = min(known, default=self._all_equal_at)
         self._refuse_other_layouts(weights, [layout for layout, _, _ in given.values()])
         self.compare_rates({rank: rates for rank, (_, rates, _) in given.items()})
         if len(given) > 1:
             self._settle(replica, pieces, {rank: g[2] for rank, g in given.items()}, since)
-        if self._all_equal_at is None:
-            self._all_equal_at = self.steps
-        elif everything:
-            self._part_equal_at = dict.fromkeys(range(parts), self.steps)
-        else:
-            self._part_equal_at[part] = self.steps
         self._layout, self._due = layout, (self.steps // interval + 1) * interval
+        if self._all_equal_at is None:
+            self._all_equal_at, self._due = self.steps, self.steps + 1
+        elif everything:
+            self._part_equal_at = dict.fromkeys(due, self.steps)
+        else:
+            self._part_equal_at.update(dict.fromkeys(due, self.steps))
 
     def compare_rates(self, given: Mapping[int, Mapping[str, float]]) -> None:
         """Takes each rank's rates. It does not communicate."""
@@ -181,7 +179,8 @@ class ReplicaCheck:
             message = (
                 f"ranks disagree about {name}, by {gap:.3g}, {self._when(self._rates_equal_at)}"
                 f"{sides}\nLikely causes: a scheduler was stepped on only some ranks, or follows "
-                "a loss that was not averaged; only some ranks loaded the optimizer's state."
+                "a loss that was not averaged; only some ranks loaded the optimizer's state; a rank "
+                "that called join() missed steps of its scheduler."
             )
             self._fail(message, list(given), name, gap, self._rates_equal_at)
         self._rates_equal_at = self.steps

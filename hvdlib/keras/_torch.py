@@ -11,10 +11,9 @@ from torch import Tensor
 import hvdlib.torch as collectives
 from hvdlib._arrays import Array
 from hvdlib._calls import Sum
-from hvdlib._process_set import ProcessSet, usable
+from hvdlib._process_set import ProcessSet, has_peers, usable
 from hvdlib.keras._options import Options
 from hvdlib.keras._variables import native
-from hvdlib.torch._meetings import has_peers
 from hvdlib.torch._tensors import untraced
 
 Gradients = list[Tensor | None]

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hvdlib._calls import Sum
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._process_set import ProcessSet, global_process_set, has_peers
 from hvdlib._warnings import warn_caller
 from hvdlib.torch._collectives import allreduce
-from hvdlib.torch._meetings import has_peers
 from hvdlib.torch._tensors import is_lazy
 
 

@@ -28,7 +28,7 @@ from hvdlib import _native
 from hvdlib._agreement import exchange
 from hvdlib._calls import ADAPTER, SUMMONS
 from hvdlib._errors import MismatchError, PeerLostError, StallError
-from hvdlib._process_set import ProcessSet, global_process_set, usable
+from hvdlib._process_set import ProcessSet, global_process_set, has_peers, usable
 from hvdlib.torch._internals import after_backward, enclosing_node
 from hvdlib.torch._reducer import Reducer
 from hvdlib.torch._slots import Slot
@@ -203,12 +203,6 @@ def _answer_summons(key: int, again: bool) -> bool:
 
 
 _native.set_summons_handler(_answer_summons)
-
-
-def has_peers(process_set: ProcessSet) -> bool:
-    """False on a rank outside the set, and in a set of one. Raises if it is not registered."""
-    binding = process_set._binding or usable(process_set)
-    return binding.index is not None and len(binding.ranks) > 1
 
 
 def meet(reducers: Iterable[Reducer], stage: int, due: Callable[[Reducer], bool]) -> None:

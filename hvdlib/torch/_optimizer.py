@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from hvdlib._calls import Adasum, Average, Max, Min, Product, Sum
 from hvdlib._compression import Compressor, NoCompression
-from hvdlib._process_set import ProcessSet, global_process_set, unusable
+from hvdlib._process_set import ProcessSet, global_process_set, has_peers, unusable
 from hvdlib.torch import _internals, _meetings
 from hvdlib.torch._buckets import Recipe
 from hvdlib.torch._collectives import allreduce_
@@ -203,7 +203,7 @@ class _GradientWrapper(Wrapper):
     def _hvd_evaluate(self, closure: Closure, losses: list[tuple[Any, Any]]) -> Any:
         """An optimizer such as LBFGS decides by the loss, so all ranks must show it the same."""
         loss, recipe = closure(), self._hvd_options.recipe
-        if self._hvd_skipping or not _meetings.has_peers(recipe.process_set):
+        if self._hvd_skipping or not has_peers(recipe.process_set):
             return loss
         self._hvd_meet(_meetings.STEP)
         is_tensor = isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()
@@ -222,7 +222,7 @@ class _AdasumWrapper(Wrapper):
 
     def _hvd_before_unscaling(self) -> None:
         """Spreads an overflow, so that all ranks skip the step."""
-        if not _meetings.has_peers(self.process_set):
+        if not has_peers(self.process_set):
             return
         gradients = (p.grad for p in _parameters(self._hvd_original) if p.grad is not None)
         values = [g._values() if g.is_sparse else g for g in gradients]
@@ -233,7 +233,7 @@ class _AdasumWrapper(Wrapper):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         recipe = self._hvd_options.recipe
-        if not _meetings.has_peers(recipe.process_set):
+        if not has_peers(recipe.process_set):
             return self._hvd_step(*args, **kwargs)
         parameters = [p.detach() for p in _parameters(self) if p.requires_grad]
         starts = [parameter.clone() for parameter in parameters]

@@ -1,0 +1,79 @@
+"""torch's tensors, as the replica check sees them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hvdlib._arrays import Array
+from hvdlib._process_set import ProcessSet
+from hvdlib._replica_check import Piece, Weight
+from hvdlib.torch._checksums import checksums, dense_strides, in_memory_order
+from hvdlib.torch._collectives import broadcast_
+
+
+class TorchReplica:
+    """The tensors have the same strides on all ranks. `state_of(index)` gives the optimizer's
+    tensors for a weight, in the same order on all ranks."""
+
+    def __init__(
+        self,
+        named: Sequence[tuple[str, Tensor]],
+        rates: Mapping[str, float],
+        process_set: ProcessSet,
+        state_of: Callable[[int], Iterable[Tensor]],
+        update_error: float = 0.0,
+    ) -> None:
+        self._tensors = [tensor for _, tensor in named]
+        self._rates, self._process_set, self._state_of = rates, process_set, state_of
+        self.weights = [
+            Weight(name, tensor.numel(), tensor.element_size(), _eps(tensor.dtype), update_error)
+            for name, tensor in named
+        ]
+
+    def rates(self) -> Mapping[str, float]:
+        return self._rates
+
+    def checksums(self, pieces: Sequence[Piece]) -> list[int]:
+        return checksums([self._filled(piece) for piece in pieces])
+
+    def read(self, piece: Piece) -> Array:
+        values = in_memory_order(self._filled(piece))
+        narrow = values.is_floating_point() and values.element_size() < 4
+        # A copy, since NumPy would leave the weight's own memory unable to be resized.
+        return values.to("cpu", torch.float32 if narrow else values.dtype, copy=True).numpy()
+
+    def copy_from(self, root_rank: int, piece: Piece) -> None:
+        weight = self._tensors[piece.weight]
+        state = [t for t in self._state_of(piece.weight) if _is_like(t, weight)]
+        for tensor in (weight, *state):
+            whole = _dense(tensor)
+            part = in_memory_order(whole)[piece.start : piece.stop]
+            broadcast_(part, root_rank, "replica check", self._process_set)
+            if whole is not tensor:
+                tensor.detach().copy_(whole)
+
+    def _filled(self, piece: Piece) -> Tensor:
+        whole = _dense(self._tensors[piece.weight])
+        if piece.stop - piece.start == whole.numel():
+            return whole
+        return in_memory_order(whole)[piece.start : piece.stop]
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    fills_memory = tensor.is_contiguous() or tensor.stride() == dense_strides(tensor)
+    return tensor if fills_memory else tensor.detach().clone()
+
+
+def _is_like(state: Tensor, weight: Tensor) -> bool:
+    if state.layout is not torch.strided or type(state) not in (Tensor, torch.nn.Parameter):
+        return False
+    return state.shape == weight.shape and dense_strides(state) == dense_strides(weight)
+
+
+@functools.cache
+def _eps(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
