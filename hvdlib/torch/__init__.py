@@ -78,11 +78,8 @@ from hvdlib.torch._collectives import (
 from hvdlib.torch._compression import Compression
 from hvdlib.torch._device import pin_device
 from hvdlib.torch._optimizer import DistributedOptimizer
-from hvdlib.torch._replicas import (
-    broadcast_optimizer_state,
-    broadcast_parameters,
-    diverged_parameters,
-)
+from hvdlib.torch._optimizer_state import broadcast_optimizer_state
+from hvdlib.torch._replicas import broadcast_parameters, diverged_parameters
 from hvdlib.torch._sparse import sparse_allreduce_async
 from hvdlib.torch._tensors import empty
 

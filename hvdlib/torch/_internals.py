@@ -53,3 +53,9 @@ def owns_memory(tensor: Tensor) -> bool:
 def forget_unscaling(scaler: Any, optimizer: object) -> None:
     """After a step that failed, a GradScaler would take the next gradients for unscaled already."""
     scaler._per_optimizer_states.pop(id(optimizer), None)
+
+
+def storage_users(tensor: Tensor) -> tuple[int, int]:
+    """What identifies a dense tensor's storage, and how many tensors use that."""
+    storage = tensor.untyped_storage()
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1

@@ -119,11 +119,11 @@ def refuse_unsupported(tensor: Any) -> None:
     if tensor.dtype not in DTYPES:
         supported = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in DTYPES))
         raise ValueError(f"dtype {tensor.dtype} is not supported; use one of {supported}")
-    if type(tensor) is not Tensor and not _has_memory(tensor):
+    if type(tensor) is not Tensor and not has_memory(tensor):
         raise ValueError(f"a {type(tensor).__name__} has no memory of its own to communicate")
 
 
-def _has_memory(tensor: Tensor) -> bool:
+def has_memory(tensor: Tensor) -> bool:
     """False for lazy parameters, fake tensors and wrappers such as DTensor."""
     dispatch: Any = type(tensor).__torch_dispatch__
     return dispatch is Tensor.__torch_dispatch__ and not is_lazy(tensor)

@@ -12,7 +12,13 @@ from hvdlib._objects import broadcast_object
 from hvdlib._queries import rank
 from hvdlib.elastic import ObjectState
 from hvdlib.torch._optimizer import Wrapper
-from hvdlib.torch._replicas import broadcast_optimizer_state, broadcast_parameters
+from hvdlib.torch._optimizer_state import (
+    broadcast_optimizer_state,
+    live_entries,
+    load_in_place,
+)
+from hvdlib.torch._replicas import broadcast_module
+from hvdlib.torch._write_back import is_extra_state
 from hvdlib.torch.elastic.sampler import ElasticSampler
 
 __all__ = [
@@ -37,12 +43,12 @@ class StateHandler:
 
     def restore(self) -> None:
         # An optimizer would keep the very tensors that it loads, and go on to change them.
-        self.value.load_state_dict(copy.deepcopy(self._saved))
+        load_in_place(self.value, copy.deepcopy(self._saved))
 
     def sync(self) -> None:
         received = broadcast_object(self.value.state_dict() if rank() == 0 else None)
         if rank() != 0:
-            self.value.load_state_dict(received)
+            load_in_place(self.value, received)
 
     def set_value(self, value: Any) -> None:
         self.value = value
@@ -51,24 +57,25 @@ class StateHandler:
 
 class ModelStateHandler(StateHandler):
     def restore(self) -> None:
-        self.value.load_state_dict(self._saved)
+        # A module may keep the extra state that it loads, and go on to change it.
+        saved = copy.copy(self._saved)
+        saved.update({k: copy.deepcopy(v) for k, v in saved.items() if is_extra_state(k)})
+        self.value.load_state_dict(saved)
         self.value.zero_grad()
 
     def sync(self) -> None:
-        entries = self.value.state_dict()
-        tensors = {name: e for name, e in entries.items() if isinstance(e, torch.Tensor)}
-        broadcast_parameters(tensors, 0)
-        # What modules give as their extra state.
-        others = broadcast_object({name: e for name, e in entries.items() if name not in tensors})
-        if others and rank() != 0:
-            self.value.load_state_dict(others, strict=False)
+        broadcast_module(self.value, 0)
 
 
 class OptimizerStateHandler(StateHandler):
     """Gradients are no part of the state: those of an unfinished step are dropped."""
 
+    def save(self) -> None:
+        saved = self.value.state_dict()
+        self._saved, self._live = copy.deepcopy((saved, live_entries(self.value, saved)))
+
     def restore(self) -> None:
-        super().restore()
+        load_in_place(self.value, *copy.deepcopy((self._saved, self._live)))
         self._abandon_step()
 
     def sync(self) -> None:
