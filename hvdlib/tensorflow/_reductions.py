@@ -32,15 +32,18 @@ def allreduce(
         op = _arguments.reduce_op(op, average)
         attributes = _arguments.reduction(op, prescale, postscale, ranks)
         results = list(as_group(tensors))
-        sparse = {i: t for i, t in enumerate(results) if isinstance(t, tf.IndexedSlices)}
+        sparse = {i: _tensors_in(t) for i, t in enumerate(results) if _is_sparse(t)}
         scales = not for_gradients and (prescale != 1 or postscale != 1)
         if sparse and (scales or op not in (Average, Sum)):
             raise NotImplementedError(
                 "IndexedSlices take only op=Average or op=Sum, and no scale factors; "
                 "convert them to dense tensors first"
             )
+        if op == Average:
+            # As in a dense average, a rank's own duplicates add up in the dtype.
+            sparse = {i: _coalesced(t) if t.dtype.is_integer else t for i, t in sparse.items()}
         packed = {
-            i: compression.compress(_arguments.dense(t.values if i in sparse else t))
+            i: compression.compress(_arguments.dense(sparse[i].values if i in sparse else t))
             for i, t in enumerate(results)
         }
     shared = {"ranks": ranks, "skip_alone": for_gradients}
@@ -58,8 +61,8 @@ def allreduce(
         size = _ops.query("peers", ranks) if op == Average else None
         for i, values, indices in zip(sparse, outputs[:-1:2], outputs[1::2], strict=True):
             values = compression.decompress(values, packed[i][1])
-            values = values if size is None else divided(values, size)
-            results[i] = tf.IndexedSlices(values, indices, sparse[i].dense_shape)
+            gathered = tf.IndexedSlices(values, indices, sparse[i].dense_shape)
+            results[i] = gathered if size is None else divided(gathered, size)
     return results
 
 
@@ -91,7 +94,40 @@ def reducescatter(
 
 def divided(value: Any, count: tf.Tensor) -> Any:
     """Keeps the dtype, so integers are truncated as in a dense average."""
-    if isinstance(value, tf.IndexedSlices):
+    if _is_sparse(value):
+        if value.dtype.is_integer:
+            return _divided_sums(value, count)
         return tf.IndexedSlices(divided(value.values, count), value.indices, value.dense_shape)
     divisor = tf.cast(count, value.dtype)
     return tf.truncatediv(value, divisor) if value.dtype.is_integer else value / divisor
+
+
+def _is_sparse(value: Any) -> bool:
+    return isinstance(value, tf.IndexedSlices)
+
+
+def _tensors_in(slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    """The program may have made them of arrays or lists."""
+    values, indices = _arguments.dense(slices.values), _arguments.dense(slices.indices)
+    return tf.IndexedSlices(values, indices, slices.dense_shape)
+
+
+def _coalesced(slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    indices, rows = tf.unique(slices.indices)
+    sums = tf.math.unsorted_segment_sum(slices.values, rows, tf.size(indices))
+    return tf.IndexedSlices(sums, indices, slices.dense_shape)
+
+
+def _divided_sums(slices: tf.IndexedSlices, count: tf.Tensor) -> tf.IndexedSlices:
+    """Truncates once for each row. Quotients and remainders add up apart, and cannot overflow."""
+    wide = tf.uint64 if slices.dtype == tf.uint64 else tf.int64
+    values, divisor = tf.cast(slices.values, wide), tf.cast(count, wide)
+    indices, rows = tf.unique(slices.indices)
+    quotients, remainders = (
+        tf.math.unsorted_segment_sum(part, rows, tf.size(indices))
+        for part in (values // divisor, values % divisor)
+    )
+    result = quotients + remainders // divisor
+    if wide == tf.int64:  # from rounding down to rounding toward zero
+        result += tf.cast((result < 0) & (remainders % divisor > 0), wide)
+    return tf.IndexedSlices(tf.cast(result, slices.dtype), indices, slices.dense_shape)

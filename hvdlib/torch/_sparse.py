@@ -19,11 +19,15 @@ from hvdlib.torch._collectives import grouped_allgather_async
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
-    """Returns a function that waits and gives the result, a COO tensor that is not coalesced."""
+    """Returns a function that waits and gives the result, a COO tensor. Only an average of
+    integers is coalesced."""
     if problem := _problem(tensor, op):
         note_rejection(process_set, name)
         raise ValueError(problem)
     shape, entries = tensor.shape, tensor.detach()
+    truncates = op == Average and not (tensor.is_floating_point() or tensor.is_complex())
+    if truncates:  # as in a dense average, a rank's own duplicates add up in the dtype
+        entries = entries.coalesce()
     # It has no rows, and is there so that the engine compares the ranks' shapes and ops.
     signature = torch.empty((0, op, *shape), dtype=torch.uint8, device=tensor.device)
     parts = [entries._indices().t(), entries._values(), signature]
@@ -33,16 +37,31 @@ def sparse_allreduce_async(
     @cache
     def wait() -> Tensor:
         indices, values, _ = synchronize(handle)
-        if op == Average:
-            exact = values.is_floating_point() or values.is_complex()
-            values.div_(members, rounding_mode=None if exact else "trunc")
-        result = torch.sparse_coo_tensor(
-            indices.t().contiguous(), values, shape, device=values.device, check_invariants=False
-        )
+        indices = indices.t().contiguous()
+        if truncates:
+            result = _integer_average(indices, values, shape, members)
+        else:
+            result = _coo(indices, values.div_(members) if op == Average else values, shape)
         _streams.complete(result)
         return result
 
     return wait
+
+
+def _coo(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=values.device, check_invariants=False
+    )
+
+
+def _integer_average(indices: Tensor, values: Tensor, shape: torch.Size, members: int) -> Tensor:
+    """Truncates once for each index. Quotients and remainders add up apart, and cannot overflow."""
+    wide = values.long()
+    quotients = _coo(indices, wide // members, shape).coalesce()
+    remainders = _coo(indices, wide % members, shape).coalesce().values()
+    result = quotients.values() + remainders // members
+    result += (result < 0) & (remainders % members > 0)  # from rounding down to toward zero
+    return _coo(quotients.indices(), result.to(values.dtype), shape).coalesce()
 
 
 def _problem(tensor: Any, op: int) -> str | None:
@@ -51,4 +70,6 @@ def _problem(tensor: Any, op: int) -> str | None:
         return f"sparse_allreduce_async takes a sparse COO tensor, not {given}"
     if op not in (Average, Sum):
         return f"a sparse allreduce takes op=Average or op=Sum, not {op!r}"
+    if op == Average and tensor.dtype == torch.bool:
+        return "booleans have no average; use op=Sum"
     return None
