@@ -15,7 +15,20 @@ class Compressor(Protocol):
     def decompress(self, tensor: Any, context: Any, /) -> Any: ...
 
 
-class NoCompression:
+class BaseCompressor:
+    """Programs derive their own from this, which they know as `compression.Compressor`."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        """The tensor to send, and what `decompress` needs to know."""
+        raise NotImplementedError("a subclass of Compressor must define compress(tensor)")
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        raise NotImplementedError("a subclass of Compressor must define decompress(tensor, ctx)")
+
+
+class NoCompression(BaseCompressor):
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
         return tensor, None
@@ -25,7 +38,7 @@ class NoCompression:
         return tensor
 
 
-class Float16Compression:
+class Float16Compression(BaseCompressor):
     """Sends float32 and float64 as float16, and leaves other dtypes alone."""
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -18,6 +19,8 @@ _STAND_IN_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_pa
 # These, and their public submodules, are hvdlib's modules of the same name where it has them.
 _FRAMEWORKS = ("torch", "tensorflow", "keras")
 
+_PACKAGES = ("horovod", "horovod.common")
+
 # The modules that hvdlib has no twin of: where their names come from. None takes all public ones.
 _ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
     "horovod": {"hvdlib": ["run"]},
@@ -25,23 +28,21 @@ _ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
     "horovod.common.elastic": {"hvdlib.elastic": None},
     "horovod.common.exceptions": {
         "hvdlib": ["HorovodInternalError"],
-        "hvdlib.compat._exceptions": ["HorovodVersionMismatchError"],
+        "hvdlib.compat._common": ["HorovodVersionMismatchError"],
         "hvdlib.elastic": ["HostsUpdatedInterrupt"],
     },
     "horovod.common.process_sets": {
         "hvdlib": ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]
     },
+    "horovod.common.util": {
+        "hvdlib": ["mpi_built"],
+        "hvdlib._features": [
+            *("ccl_built", "cuda_built", "ddl_built", "gloo_built", "nccl_built", "rocm_built")
+        ],
+        "hvdlib.compat._common": None,
+    },
     "horovod.ray": {"hvdlib.ray": None},
     "horovod.runner": {"hvdlib": ["run"]},
-    "horovod.tensorflow.compression": {"hvdlib.tensorflow": ["Compression"]},
-    "horovod.tensorflow.functions": {"hvdlib.tensorflow": None},
-    "horovod.tensorflow.mpi_ops": {"hvdlib.tensorflow": None},
-    "horovod.tensorflow.sync_batch_norm": {"hvdlib.keras": ["SyncBatchNormalization"]},
-    "horovod.torch.compression": {"hvdlib.torch": ["Compression"]},
-    "horovod.torch.functions": {"hvdlib.torch": None},
-    "horovod.torch.mpi_ops": {"hvdlib.torch": None},
-    "horovod.torch.optimizer": {"hvdlib.torch": ["DistributedOptimizer"]},
-    "horovod.torch.sync_batch_norm": {"hvdlib.torch": ["SyncBatchNorm"]},
 }
 
 
@@ -54,7 +55,7 @@ class _Finder(MetaPathFinder, Loader):
         if fullname not in _ASSEMBLED and not _has_twin(fullname):
             # Without a `name`, since `from horovod import x` would replace the message.
             raise ModuleNotFoundError(f"{fullname} is not supported by hvdlib, which replaces it")
-        return ModuleSpec(fullname, self, is_package=fullname in ("horovod", "horovod.common"))
+        return ModuleSpec(fullname, self, is_package=fullname in _PACKAGES)
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
@@ -63,9 +64,19 @@ class _Finder(MetaPathFinder, Loader):
             return
         if name == "horovod":
             vars(module)["__version__"] = _HOROVOD_VERSION
+        if name in _PACKAGES:
+            vars(module)["__getattr__"] = functools.partial(_submodule, name)
         for origin, wanted in _ASSEMBLED[name].items():
             source = importlib.import_module(origin)
             vars(module).update({key: getattr(source, key) for key in wanted or source.__all__})
+
+
+def _submodule(package: str, attribute: str) -> ModuleType:
+    """Horovod imports these by itself, so programs use them without an import of their own."""
+    name = f"{package}.{attribute}"
+    if name not in _ASSEMBLED or name == "horovod.ray":
+        raise AttributeError(f"module {package!r} has no attribute {attribute!r}")
+    return importlib.import_module(name)
 
 
 def _twin(name: str) -> str:

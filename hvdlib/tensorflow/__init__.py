@@ -21,6 +21,7 @@ from hvdlib import (
     Product,
     StallError,
     Sum,
+    _submodules,
     add_process_set,
     cross_rank,
     cross_size,
@@ -153,6 +154,7 @@ _library.install()
 _pairing.install()
 _derivatives.install()
 _portable.install()
+_submodules.provide(__name__, _submodules.TENSORFLOW)
 
 
 def __getattr__(name: str) -> _Any:

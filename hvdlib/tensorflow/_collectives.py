@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdlib._calls import Average, as_group, refuse_misplaced
+from hvdlib._calls import Average, Sum, as_group, refuse_misplaced
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _arguments, _ops, _reductions, _schema
@@ -38,6 +38,22 @@ def allreduce(
     how = (average, op, prescale_factor, postscale_factor)
     group = _reductions.allreduce([tensor], how, compression, name, ignore_name_scope, process_set)
     return group[0]
+
+
+def sum_by_default(
+    tensor: Any,
+    name: str | None = None,
+    op: int = Sum,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """`mpi_ops._allreduce`, which programs call although it is private."""
+    how = (None, op, prescale_factor, postscale_factor)
+    return _reductions.allreduce(
+        [tensor], how, NoCompression, name, ignore_name_scope, process_set
+    )[0]
 
 
 def grouped_allreduce(

@@ -14,6 +14,7 @@ from hvdlib import (
     Product,
     StallError,
     Sum,
+    _submodules,
     add_process_set,
     allgather_object,
     broadcast_object,
@@ -162,3 +163,5 @@ __all__ = [
     "stop_timeline",
     "synchronize",
 ]
+
+_submodules.provide(__name__, _submodules.TORCH)

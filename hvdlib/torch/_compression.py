@@ -7,10 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from hvdlib._compression import NoCompression
+from hvdlib._compression import BaseCompressor, NoCompression
 
 
-class _Cast:
+class _Cast(BaseCompressor):
     """Sends floating tensors as `dtype`, and leaves the others alone."""
 
     dtype: ClassVar[torch.dtype]

@@ -15,6 +15,7 @@ from collectives.oracle import (
     reduced,
     share,
 )
+from collectives.sparse import integer_slices
 from tensorflow_adapter.modes import (
     assert_all_close,
     assert_all_equal,
@@ -167,6 +168,17 @@ def test_indexed_slices_stay_sparse(hvd, world, mode, op):
     )
 
 
+@each_mode
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_an_average_of_integer_slices_equals_the_dense_one(hvd, world, mode, dtype):
+    inputs, expected = integer_slices(dtype, world.size)
+
+    def function(indices, values):
+        return hvd.allreduce(tf.IndexedSlices(values, indices, tf.constant(expected.shape)))
+
+    assert_all_equal(run(mode, function, *inputs[world.rank]), expected)
+
+
 @eager_and_graphs
 def test_process_sets(hvd, world, mode, outer_ranks):
     inputs = [numbers("float32", (4, 2), rank) for rank in (0, 2)]
@@ -246,3 +258,17 @@ def test_a_large_eager_result_is_a_tensor_of_its_own(hvd, world):
     tensors = [tf.fill([1 << 15], float(world.rank + step)) for step in range(3)]
     means = [hvd.allreduce(tensor) for tensor in tensors]
     assert_all_equal(means, [np.full(1 << 15, step + 1, "float32") for step in range(3)])
+
+
+def test_horovods_submodules_and_a_compressor_of_the_programs_own(hvd, world):
+    from hvdlib.tensorflow.sync_batch_norm import SyncBatchNormalization
+
+    class Rounding(hvd.compression.Compressor):
+        compress = staticmethod(lambda tensor: (tf.round(tensor), None))
+        decompress = staticmethod(hvd.compression.NoneCompressor.decompress)
+
+    assert hvd.mpi_ops.allreduce(world.rank + 0.9, compression=Rounding) == 2
+    assert hvd.mpi_ops._allreduce(world.rank + 1) == 6
+    assert hvd.functions.broadcast_variables is hvd.broadcast_variables
+    assert hvd.compression.FP16Compressor is hvd.Compression.fp16
+    assert SyncBatchNormalization is hvd.SyncBatchNormalization
