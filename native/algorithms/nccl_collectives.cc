@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <optional>
 
@@ -31,11 +32,22 @@ std::optional<nccl::DataType> type_of(DType dtype) {
   return kTypes.at(static_cast<size_t>(dtype));
 }
 
+double factor_of(const Reduction& reduction) {
+  const double divisor = reduction.op == ReduceOp::kAverage ? reduction.ranks : 1;
+  return reduction.prescale * reduction.postscale / divisor;
+}
+
+// NCCL keeps partial results in the tensor's dtype, where the host keeps them in float32, whose
+// range bfloat16 shares. Two ranks have no partial result.
+bool may_overflow_early(const Reduction& reduction) {
+  if (reduction.dtype != DType::kFloat16 || reduction.ranks <= 2) return false;
+  return reduction.op == ReduceOp::kProduct || std::abs(factor_of(reduction)) * reduction.ranks > 1;
+}
+
 std::optional<Arithmetic> scaled_sum(const Kernels& kernels, const Reduction& reduction,
                                      Arithmetic arithmetic) {
   const DType part = part_of(reduction.dtype);
-  const double divisor = reduction.op == ReduceOp::kAverage ? reduction.ranks : 1;
-  const double factor = reduction.prescale * reduction.postscale / divisor;
+  const double factor = factor_of(reduction);
   // Above 1, an input could overflow although the result fits.
   if (!is_real_float(part) || !(std::abs(factor) <= 1)) return std::nullopt;
   double rounded = 0;
@@ -50,7 +62,7 @@ std::optional<Arithmetic> arithmetic_of(const Kernels& kernels, const Job& job) 
   if (job.kind != Kind::kAllreduce && job.kind != Kind::kReducescatter) return Arithmetic();
   const Reduction& reduction = job.reduction;
   const std::optional<nccl::DataType> type = type_of(part_of(reduction.dtype));
-  if (!type) return std::nullopt;
+  if (!type || may_overflow_early(reduction)) return std::nullopt;
   const auto with = [&](nccl::Op op) {
     return Arithmetic{.type = *type, .element = size_of(part_of(reduction.dtype)), .op = op};
   };
@@ -65,7 +77,11 @@ std::optional<Arithmetic> arithmetic_of(const Kernels& kernels, const Job& job) 
   // NCCL's integer average overflows, and its floating-point minimum and maximum ignore NaN.
   const bool integer = is_integer(reduction.dtype);
   if (op == ReduceOp::kSum) return with(nccl::kSum);
-  if (op == ReduceOp::kAverage && !integer) return with(nccl::kAvg);
+  if (op == ReduceOp::kAverage && !integer) {
+    // NCCL multiplies by 1/n rounded to the dtype, which in 16 bits would bias every element alike.
+    const bool is_exact = std::has_single_bit(static_cast<unsigned>(reduction.ranks));
+    if (is_exact || size_of(reduction.dtype) > 2) return with(nccl::kAvg);
+  }
   if (op == ReduceOp::kMin && integer) return with(nccl::kMin);
   if (op == ReduceOp::kMax && integer) return with(nccl::kMax);
   if (op == ReduceOp::kProduct && !is_complex(reduction.dtype)) return with(nccl::kProd);

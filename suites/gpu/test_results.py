@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -138,6 +139,29 @@ def test_what_nccl_would_get_wrong_is_right(on_gpus):
         assert tiny == np.float16(65536e-7)
 
     on_gpus(program, 2).succeed()
+
+
+def test_16_bits_neither_overflow_on_the_way_nor_get_a_biased_average(on_gpus):
+    def program(rank):
+        cupy = start()
+
+        def results(values, dtype, **how):
+            # Each order of the ranks, so that one of them starts with the two that overflow.
+            own = cupy.asarray(np.roll(np.array(values, dtype), rank))
+            both = hvd.allreduce(own, **how), hvd.reducescatter(own, **how)
+            return {float(value) for result in both for value in fetched(result)}
+
+        assert results([60000, 60000, -60000], "float16", op=hvd.Sum) == {60000}
+        assert results([512, 512, 2**-10], "float16", op=hvd.Product) == {256}
+        for dtype in usable(["float16", np.dtype(ml_dtypes.bfloat16)]):
+            for value in range(129, 256, 7):
+                assert results([value] * 3, dtype) == {value}
+        halves, pair = cupy.asarray(np.ones(3, "float16")), hvd.add_process_set([0, 1])
+        assert route(hvd.allreduce, halves, op=hvd.Sum, prescale_factor=0.25) == {"ncclAllReduce"}
+        if pair.included():
+            assert route(hvd.allreduce, halves, op=hvd.Sum, process_set=pair) == {"ncclAllReduce"}
+
+    on_gpus(program, 3).succeed()
 
 
 def test_adasum_sees_the_whole_tensor(on_gpus):
