@@ -103,7 +103,9 @@ def _broadcast(
             writes += plan or []
             stuck += [entry.name] if plan is None else []
         _refuse_stuck(stuck, root_rank, process_set)
-    unshared = [(entry, digest(entry.value)) for entry in direct if not sharing.shares(entry.value)]
+    # Memory that is borrowed, as from NumPy, cannot be resized. Its owner may well live on.
+    owners = [entry for entry in direct if entry.value.untyped_storage().resizable()]
+    unshared = [(entry, digest(entry.value)) for entry in owners if not sharing.shares(entry.value)]
     broadcast_dense([entry.value for entry in direct], root_rank, _BROADCAST, process_set)
     for write in writes:
         write()

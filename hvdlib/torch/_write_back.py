@@ -34,23 +34,21 @@ class Sharing:
     """What a `state_dict` shares. Make it before taking further references to the values."""
 
     def __init__(self, entries: Mapping[Any, Any] | list[Any]) -> None:
-        self._objects: set[int] = set()
+        self._references: dict[int, int] = {}  # from outside the state_dict
         self._tensors: dict[int, Tensor] = {}
-        self._visit(entries, {id(entries)})
+        self._visit(entries)
         self._memory = self._with_shared_memory()
 
-    def _visit(self, container: Any, seen: set[int]) -> None:
+    def _visit(self, container: Any) -> None:
         for key in list(container) if isinstance(container, Mapping) else range(len(container)):
-            is_shared = sys.getrefcount(container[key]) > 2  # the container's, and the argument
+            references = sys.getrefcount(container[key]) - 1  # without the argument itself
             value = container[key]
-            if id(value) not in seen:
-                seen.add(id(value))
-                if is_shared:
-                    self._objects.add(id(value))
-                if isinstance(value, Tensor):
-                    self._tensors[id(value)] = value
-                elif isinstance(value, dict | list | tuple):
-                    self._visit(value, seen)
+            is_new = id(value) not in self._references
+            self._references[id(value)] = self._references.get(id(value), references) - 1
+            if isinstance(value, Tensor):
+                self._tensors[id(value)] = value
+            elif is_new and isinstance(value, dict | list | tuple):
+                self._visit(value)
             del value
 
     def _with_shared_memory(self) -> set[int]:
@@ -63,7 +61,7 @@ class Sharing:
         return {id(t) for t in strided if (users := storage_users(t))[1] > uses[users[0]]}
 
     def shares(self, value: object) -> bool:
-        return id(value) in self._objects or self.shares_memory(value)
+        return self._references.get(id(value), 0) > 0 or self.shares_memory(value)
 
     def shares_memory(self, value: object) -> bool:
         return id(value) in self._memory

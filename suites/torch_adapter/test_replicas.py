@@ -213,13 +213,14 @@ def test_extra_state_that_can_be_reached_is_updated_in_place(hvd, world, build):
         lambda n: n,
         lambda n: n or None,
         lambda n: {"n": n},
+        lambda n: [{"n": n}] * 2,
         lambda n: SimpleNamespace(n=n),
         lambda n: torch.tensor(n),
         lambda n: torch.tensor([n, n]).view(2, 1),
         lambda n: torch.frombuffer(bytearray([n] * (n + 1)), dtype=torch.uint8),
         lambda n: torch.tensor([n + 1]).to_sparse(),
     ],
-    ids=["number", "None", "dict", "object", "tensor", "view", "bytes", "sparse"],
+    ids=["number", "None", "dict", "twice", "object", "tensor", "view", "bytes", "sparse"],
 )
 def test_extra_state_that_is_a_copy_and_differs_is_refused(hvd, world, give):
     model = nn.Sequential(Holder(world.rank // 2, give))
@@ -244,6 +245,13 @@ def test_a_copy_that_a_hook_made_is_refused_but_a_checkpoint_is_overwritten(hvd,
     if sys.version_info >= (3, 11):  # Before, a caller keeps its arguments alive.
         with pytest.raises(hvd.MismatchError, match="about 'weight':"):
             hvd.broadcast_parameters(dict(model.state_dict()), 1)
+
+
+def test_the_programs_own_tensors_are_overwritten_however_it_holds_them(hvd, world):
+    array, kept = np.full(2, world.rank), {"epoch": torch.tensor(world.rank)}
+    hvd.broadcast_parameters(kept, 1)
+    hvd.broadcast_parameters({"array": torch.from_numpy(array), "kept": kept["epoch"]}, 2)
+    assert (array.tolist(), kept["epoch"].item()) == ([2, 2], 1)
 
 
 def unusual_tensors(seed):
