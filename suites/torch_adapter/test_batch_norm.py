@@ -1,17 +1,20 @@
 """SyncBatchNorm against torch's own layer, in float64, on the joined batch."""
 
 import copy
+import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from hvdlib.torch import SyncBatchNorm
 from torch_adapter.reference import OnRanks, batch, bits, sgd
 
-pytestmark = pytest.mark.ranks(4)
+pytestmark = [pytest.mark.ranks(4), pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript)")]
 
 
 def compare(world, sizes, extent=(), mean=0, dtype=torch.float32, tolerance=2e-5, **options):
@@ -128,10 +131,29 @@ def test_what_the_converter_keeps_and_leaves():
     assert converted.weight is frozen.weight
     assert copy.deepcopy(converted).process_set is converted.process_set
     assert type(SyncBatchNorm.convert_sync_batchnorm(nn.InstanceNorm1d(2))) is nn.InstanceNorm1d
-    with pytest.warns(UserWarning, match="WithActivation"):
-        assert type(SyncBatchNorm.convert_sync_batchnorm(WithActivation(2))) is WithActivation
+    model = nn.Sequential(nn.BatchNorm1d(2), WithActivation(2))
+    with pytest.raises(ValueError, match=r"'1', a WithActivation: it has a forward\(\) of its own"):
+        SyncBatchNorm.convert_sync_batchnorm(model)
+    assert type(model[0]) is nn.BatchNorm1d
     with pytest.raises(ValueError, match="forward pass"):
         SyncBatchNorm.convert_sync_batchnorm(nn.LazyBatchNorm1d())
+
+
+@pytest.mark.ranks(1)
+def test_the_converter_keeps_attributes_and_hooks():
+    layer, seen = nn.BatchNorm1d(2), []
+    layer.qconfig, layer.bias = "a qconfig", None
+    layer.register_buffer("extra", torch.ones(1), persistent=False)
+    handle = layer.register_forward_hook(lambda module, *_: seen.append(module))
+    layer._register_load_state_dict_pre_hook(lambda m, *_: seen.append(m), with_module=True)
+    state = layer.state_dict()
+    layer = SyncBatchNorm.convert_sync_batchnorm(layer).eval()
+    assert (layer.qconfig, layer.bias, layer.extra.item()) == ("a qconfig", None, 1)
+    layer.load_state_dict(state)
+    layer(torch.ones(2, 2))
+    handle.remove()
+    layer(torch.ones(2, 2))
+    assert seen == [layer, layer]
 
 
 WITHOUT_HVDLIB = """
@@ -143,6 +165,8 @@ exported = torch.export.load("model.pt2").module()
 torch.testing.assert_close(exported(saved["images"]), saved["result"])
 saved["plain"].load_state_dict(saved["state"])
 torch.testing.assert_close(saved["plain"].eval()(saved["images"]), saved["result"])
+for model in (torch.jit.load("scripted.pt"), torch.jit.load("traced.pt"), saved["fx"]):
+    torch.testing.assert_close(model(saved["images"]), saved["result"])
 assert type(saved["optimizer"]) is torch.optim.SGD and len(saved["optimizer"].state) == 8
 """
 
@@ -157,7 +181,173 @@ def test_what_is_saved_loads_without_hvdlib(hvd, world):
         exported = torch.export.export(model.eval(), (images,))
         torch.export.save(exported, world.tmp_path / "model.pt2")
         saved = {"images": images, "result": model(images), "state": model.state_dict()}
+        saved["fx"] = torch.fx.symbolic_trace(model)
+        torch.jit.script(model).save(world.tmp_path / "scripted.pt")
+        torch.jit.trace(model, images).save(world.tmp_path / "traced.pt")
         torch.save(
             saved | {"plain": network(), "optimizer": optimizer}, world.tmp_path / "saved.pt"
         )
         subprocess.run([sys.executable, "-c", WITHOUT_HVDLIB], cwd=world.tmp_path, check=True)
+
+
+@pytest.mark.ranks(2)
+def test_a_scripted_or_traced_model_trains_synchronised_or_not_at_all(hvd, world):
+    model, images = SyncBatchNorm.convert_sync_batchnorm(network()), batch(0, shape=(6, 2, 3, 3))
+    own = images[world.rank :: 2]
+    result = torch.fx.symbolic_trace(model)(own)
+    torch.testing.assert_close(result, network()(images)[world.rank :: 2])
+    for trace in (torch.jit.trace, torch.export.export):
+        with pytest.raises(RuntimeError, match=r"call eval\(\) first"):
+            trace(model, (own,))
+    with pytest.raises(torch.jit.Error, match="cannot synchronise"):
+        torch.jit.script(model)(own)
+    for part, inputs in [(model, own), (model[1], batch(0, shape=(2, 4)))]:
+        traced = torch.fx.symbolic_trace(part.eval())
+        torch.testing.assert_close(torch.jit.script(traced)(inputs), part(inputs))
+        with pytest.raises(AssertionError, match="cannot train"):
+            traced.train()(inputs)
+    bare = SyncBatchNorm(2, momentum=None, affine=False, track_running_stats=False).eval()
+    torch.testing.assert_close(torch.jit.script(bare)(own), bare(own))
+
+
+def norm():
+    return SyncBatchNorm(3, dtype=torch.float64)
+
+
+def reloaded(module):
+    return pickle.loads(pickle.dumps(module))
+
+
+def on_two_lines(rank):
+    first = norm()
+    second = norm()
+    return first, second
+
+
+def with_copy(duplicate):
+    model = nn.Sequential(norm())
+    return model, duplicate(model)
+
+
+def in_any_order(rank):
+    heads = nn.ModuleDict({name: norm() for name in "ab"[:: -1 if rank else 1]})
+    return heads["a"], heads["b"], heads
+
+
+def loaded_on_one_rank(rank):
+    heads = nn.ModuleList([norm(), norm()])
+    return reloaded(heads) if rank else heads
+
+
+PAIRS = {
+    "list": lambda rank: [norm() for _ in range(2)],
+    "two lines": on_two_lines,
+    "clones": lambda rank: [copy.deepcopy(layer) for layer in [norm()] * 2],
+    "deep copy": lambda rank: with_copy(copy.deepcopy),
+    "pickle": lambda rank: with_copy(reloaded),
+    "loaded on one rank": loaded_on_one_rank,
+    "built in any order": in_any_order,
+    "last of more models": lambda rank: (
+        *(models := [nn.ModuleList([norm(), norm()]) for _ in range(rank + 1)])[-1],
+        models,
+    ),
+    "other sizes": lambda rank: [norm(), nn.Sequential(nn.ZeroPad1d(1), SyncBatchNorm(5).double())],
+}
+
+
+def assert_synchronised(layer, ranks, rank):
+    inputs = batch(1, shape=(2 * len(ranks), 3))
+    mine = slice(ranks.index(rank), None, len(ranks))
+    own, joined = inputs[mine].clone().requires_grad_(), inputs.requires_grad_()
+    layer(own).sin().sum().backward()
+    nn.BatchNorm1d(3).double()(joined).sin().sum().backward()
+    torch.testing.assert_close(own.grad, joined.grad[mine])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", PAIRS)
+def test_replicas_pair_and_different_layers_do_not(hvd, world, kind):
+    spare = [norm() for _ in range(world.rank)]
+    layers = PAIRS[kind](world.rank)
+    for _ in ("before they have paired", "and after"):
+        with pytest.raises(hvd.MismatchError, match=r"(different|not in the same) SyncBatchNorm"):
+            layers[world.rank](batch(0, shape=(2, 3)))
+        assert_synchronised(layers[0], [0, 1], world.rank)
+        layers[1](batch(0, shape=(2, 3)))
+    del spare
+
+
+@pytest.mark.ranks(3)
+def test_layers_pair_across_joins_and_replacements(hvd, world):
+    template = nn.Sequential(norm())
+    model = hvd.broadcast_object(template)
+    for active in ([0, 1], [1, 2], [0, 1, 2]):
+        if world.rank in active:
+            assert_synchronised(model, active, world.rank)
+        hvd.join()
+    if world.rank == 2:  # as a worker that starts later does
+        model = nn.Sequential(nn.Sequential(norm()))
+    assert_synchronised(model, [0, 1, 2], world.rank)
+
+
+@pytest.mark.ranks(2)
+def test_one_ranks_copy_stands_for_the_layer_only_while_it_is_exact(hvd, world):
+    layer = norm()
+    assert_synchronised(layer, [0, 1], world.rank)
+    stale = copy.deepcopy(layer) if world.rank else layer
+    assert_synchronised(layer, [0, 1], world.rank)
+    with pytest.raises(hvd.MismatchError, match="different SyncBatchNorm layers"):
+        stale(batch(0, shape=(2, 3)))
+    assert_synchronised(hvd.broadcast_object(layer), [0, 1], world.rank)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_part_in_backward_are_refused(hvd, world):
+    layer, inputs = norm(), batch(world.rank, shape=(2, 3)).requires_grad_()
+    with pytest.raises(hvd.MismatchError, match="different calls of one"):
+        [layer(inputs), layer(inputs + 1)][world.rank].sum().backward()
+    # Five channels and a count are as many numbers as the two moments of three.
+    result, wide = layer(inputs), SyncBatchNorm(5)
+    with pytest.raises(hvd.MismatchError, match="forward while others run one backward"):
+        wide(torch.ones(2, 5)) if world.rank else result.sum().backward()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_and_second_derivatives(hvd, world, reentrant):
+    def gradient(layer, inputs):
+        def twice(values):
+            return layer(layer(values).tanh()).sin()
+
+        inputs = inputs.clone().requires_grad_()
+        [slope] = torch.autograd.grad(twice(inputs).sum(), inputs, create_graph=True)
+        (slope.square() + checkpoint(twice, inputs, use_reentrant=reentrant)).sum().backward()
+        return inputs.grad
+
+    inputs, mine = batch(0, shape=(6, 3)), slice(world.rank, None, 2)
+    expected = gradient(nn.BatchNorm1d(3).double(), inputs)
+    torch.testing.assert_close(gradient(norm(), inputs[mine]), expected[mine])
+
+
+@pytest.mark.ranks(2)
+def test_a_pickle_holds_only_what_batch_norm_has_and_the_process_set(hvd, world):
+    """So it has been in every release, whose pickles therefore load."""
+    layer = norm()
+    assert_synchronised(layer, [0, 1], world.rank)
+    assert vars(layer).keys() == {*vars(nn.BatchNorm1d(3)), "process_set"}
+    for protocol in (1, pickle.HIGHEST_PROTOCOL):
+        assert_synchronised(pickle.loads(pickle.dumps(layer, protocol)), [0, 1], world.rank)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torchs_own_layer_warns_once_that_nothing_synchronises_it(hvd, compiled):
+    model, inputs = nn.Sequential(nn.SyncBatchNorm(2), nn.SyncBatchNorm(2)), torch.randn(3, 2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.eval()(inputs)
+        assert not caught
+        forward = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+        for _ in range(2):
+            forward.train()(inputs)
+    assert sum("convert_sync_batchnorm" in str(warning.message) for warning in caught) == 1
