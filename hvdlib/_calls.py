@@ -118,6 +118,8 @@ class Caller(Generic[T]):
         if gathered is None:
             return results
         if kind == JOIN:
+            if runtime := _runtime.active:
+                runtime.joins += 1
             return [gathered]
         return self._adopt(kind, gathered)
 

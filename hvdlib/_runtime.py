@@ -30,6 +30,7 @@ class Runtime:
         self.restored: dict[tuple[int, ...], int] = {}  # ids, until the program adds the set again
         self.is_catching_up = False  # the peers have long been past what the program now runs
         self.timeline: Any = None
+        self.joins = 0  # that have ended; after one, the ranks have taken different steps
         self._keys = itertools.count(1)
         self._bind(global_process_set, 0, list(range(len(job.hosts))), 0)
 
