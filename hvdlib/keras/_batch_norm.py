@@ -82,23 +82,6 @@ class _ForKeras3(_Synchronized):
         return joint_moments(backend_of(keras_of(self)), inputs, mask, axes, False, self._sum)
 
 
-class _ForEarlyKeras3(_ForKeras3):
-    """Its first releases compute the moments within `call`."""
-
-    def call(self: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        ops = keras_of(self).ops
-        if not (training and self.trainable):
-            return super().call(inputs, training=False)  # type: ignore[misc]
-        values = ops.cast(inputs, self.variable_dtype)
-        mean, variance = self._moments(values, mask)
-        for moving, latest in ((self.moving_mean, mean), (self.moving_variance, variance)):
-            moving.assign(moving * self.momentum + latest * (1 - self.momentum))
-        outputs = ops.batch_normalization(
-            values, mean, variance, self.axis, self.beta, self.gamma, self.epsilon
-        )
-        return ops.cast(outputs, self.compute_dtype)
-
-
 class _ForTfKeras(_Synchronized):
     def _synchronize(self, process_set: ProcessSet) -> None:
         if getattr(self, "virtual_batch_size", None) is not None:
@@ -126,10 +109,7 @@ class _ForTfKeras(_Synchronized):
 def layer_class(library: Any) -> Any:
     base = library.layers.BatchNormalization
     mixin: type = _ForTfKeras if library.__name__ == "tf_keras" else _ForKeras3
-    if library.__version__.startswith("3.0.") and not hasattr(base, "_moments"):
-        mixin = _ForEarlyKeras3
-    else:
-        private(base, "_moments", library)
+    private(base, "_moments", library)
     # Every format records a layer by the name and module of its class.
     attributes = {
         "__module__": f"{library.__name__}.layers".replace("tf_keras", "keras"),

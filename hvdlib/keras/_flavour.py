@@ -29,10 +29,11 @@ keras = _import_keras()
 
 
 def _refuse_unsupported() -> None:
-    if keras.__name__ == "keras" and int(keras.__version__.partition(".")[0]) < 3:
+    version = tuple(map(int, keras.__version__.split(".")[:2]))
+    if keras.__name__ == "keras" and version < (3, 7):
         raise ImportError(
-            f"hvdlib.keras needs Keras 3, not {keras.__version__}; for Keras 2, install tf-keras "
-            "and set TF_USE_LEGACY_KERAS=1"
+            f"hvdlib.keras needs Keras 3.7 or later, not {keras.__version__}; for Keras 2, install "
+            "tf-keras and set TF_USE_LEGACY_KERAS=1"
         )
     if keras.backend.backend() not in _BACKENDS:
         raise ImportError(

@@ -49,9 +49,10 @@ def test_other_backends_are_refused(hvd, keras, monkeypatch, name):
 
 
 @only("tensorflow")
-def test_keras_2_is_refused(hvd, keras, monkeypatch):
-    monkeypatch.setattr(keras, "__version__", "2.15.0")
-    with pytest.raises(ImportError, match=r"not 2\.15\.0; for Keras 2, install tf-keras"):
+@pytest.mark.parametrize("version", ["2.15.0", "3.6.0"])
+def test_an_older_keras_is_refused(hvd, keras, monkeypatch, version):
+    monkeypatch.setattr(keras, "__version__", version)
+    with pytest.raises(ImportError, match=f"3.7 or later, not {version}; for Keras 2, install"):
         runpy.run_path(hvd._flavour.__file__)
 
 
