@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from hvdlib._calls import Max
 from hvdlib._numpy_api import allreduce
 from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib._warnings import warn_caller
 from hvdlib.keras._callback import Callback, Logs, is_member
+from hvdlib.keras._fit import Fit, watch_fits
 from hvdlib.keras._flavour import backend_of, keras_of, private
+from hvdlib.keras._layers import layers_of
 from hvdlib.keras._optimizer_kinds import build, is_built, is_optimizer
 from hvdlib.keras._options import check_process_set
-from hvdlib.keras._replicas import NAME, distributions, optimizers_of, overwrite, variables_of
-from hvdlib.keras._variables import LocalVariables, as_list
+from hvdlib.keras._replicas import NAME, broadcast_model, optimizers_of, overwrite, variables_of
+from hvdlib.keras._variables import LocalVariables, as_list, identity
 
 
 class BroadcastGlobalVariablesCallback(Callback):
     """Gives every rank the weights and optimizer state of `root_rank`, before the first update of
-    each `fit`.
+    each `fit`, and checks from then on that the ranks' trainable weights stay the same.
 
     `local_variables` (variables or layers), and those of a distributed optimizer, are left alone,
     and so are their slots. `device` has no effect.
@@ -39,27 +41,32 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.root_rank = root_rank
         self.process_set = process_set
         self._local = LocalVariables()
+        self._start_checks: Callable[[], None] = lambda: None
         for variable in as_list(local_variables):
             self._local.add(variable)
 
     def register_local_var(self, var: Any) -> None:
         self._local.add(var)
 
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        watch_fits(keras_of(model))
+
+    def checked_by(self, fit: Fit) -> None:
+        self._start_checks = fit.watch(self.process_set)
+
     def on_train_begin(self, logs: Logs = None) -> None:
         if not is_member(self.process_set):
             return
         model = self.model
         if backend_of(keras_of(model)).in_v1_graph():
-            self._broadcast()
+            self._begin()
             return
-        if any(not each.has_stepped for each in distributions(optimizers_of(model))):
-            # A step that was traced before its optimizer was wrapped would never reduce.
-            model.make_train_function(force=True)
         if self._on_any_rank(not _is_complete(model) or _lacks_slots(model)):
             self._intercept_first_step()
         else:
             self._build_optimizer()
-            self._broadcast()
+            self._begin()
 
     def _intercept_first_step(self) -> None:
         """No callback is told what the batches look like, and building takes that."""
@@ -80,7 +87,7 @@ class BroadcastGlobalVariablesCallback(Callback):
                 if not model.built and type(model).call is not library.Model.call:
                     model(library.utils.unpack_x_y_sample_weight(first)[0])
             self._build_optimizer()
-            return self._broadcast_around(lambda: train_function(batches))
+            return self._broadcast_around(lambda: train_function(batches), is_traced)
 
         vars(first_step)["intercepted"] = train_function
         vars(model)["train_function"] = first_step
@@ -95,29 +102,67 @@ class BroadcastGlobalVariablesCallback(Callback):
         ):
             build(optimizer, model.trainable_weights)
 
-    def _broadcast_around(self, step: Callable[[], Any]) -> Any:
+    def _broadcast_around(self, step: Callable[[], Any], is_traced: bool) -> Any:
         """An eager step may yet create variables."""
-        weights, sent = len(self.model.weights), self._broadcast()
-        logs = step()
-        if len(self.model.weights) > weights:
-            warn_caller(
-                "the model created weights during its first step, so they are broadcast only "
-                "after it; build all its layers before fit()"
-            )
+        sent = len(self._begin())
+        observing = _observing_new_weights(keras_of(self.model), self._broadcast_new)
+        with nullcontext() if is_traced else observing:
+            logs = step()
         if self._on_any_rank(len(self._shared()) > sent):
             self._broadcast()
         return logs
 
+    def _broadcast_new(self, weights: list[Any]) -> None:
+        shared = set(map(identity, self._shared()))
+        chosen = [weight for weight in weights if identity(weight) in shared]
+        overwrite(backend_of(keras_of(self.model)), chosen, self.root_rank, self.process_set)
+
     def _on_any_rank(self, condition: bool) -> bool:
         return bool(allreduce(condition, name=NAME, op=Max, process_set=self.process_set))
 
-    def _broadcast(self) -> int:
-        shared = self._shared()
-        overwrite(backend_of(keras_of(self.model)), shared, self.root_rank, self.process_set)
-        return len(shared)
+    def _begin(self) -> list[Any]:
+        shared = self._broadcast()
+        self._start_checks()
+        return shared
+
+    def _broadcast(self) -> list[Any]:
+        model = self.model
+        return broadcast_model(
+            model, optimizers_of(model), self._local, self.root_rank, self.process_set
+        )
 
     def _shared(self) -> list[Any]:
         return variables_of(self.model, optimizers_of(self.model), self._local.identities())
+
+
+@contextmanager
+def _observing_new_weights(library: Any, observer: Callable[[list[Any]], None]) -> Iterator[None]:
+    """`observer` gets each weight once it has a value, and before its layer computes with it."""
+    cls, backend = library.layers.Layer, backend_of(library)
+    pending: list[Any] = []
+    add_weight, maybe_build = cls.add_weight, private(cls, "_maybe_build", library)
+
+    def report() -> None:
+        # Keras 3 builds inner layers in a symbolic call, and initialises their weights after it.
+        ready = all(getattr(weight, "_value", weight) is not None for weight in pending)
+        if pending and ready and not backend.is_tracing():
+            observer(pending.copy())
+            pending.clear()
+
+    def add_and_report(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        pending.append(weight := add_weight(layer, *args, **kwargs))
+        report()
+        return weight
+
+    def build_and_report(layer: Any, *args: Any, **kwargs: Any) -> None:
+        maybe_build(layer, *args, **kwargs)
+        report()
+
+    cls.add_weight, cls._maybe_build = add_and_report, build_and_report
+    try:
+        yield
+    finally:
+        cls.add_weight, cls._maybe_build = add_weight, maybe_build
 
 
 def _has_own_step(model: Any) -> bool:
@@ -130,4 +175,4 @@ def _lacks_slots(model: Any) -> bool:
 
 
 def _is_complete(model: Any) -> bool:
-    return all(layer.built for layer in private(model, "_flatten_layers")())
+    return all(layer.built for layer in layers_of(model))

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hvdlib._warnings import warn_caller
 from hvdlib.keras._flavour import backend_of, keras_of
-from hvdlib.keras._optimizer_kinds import family, scales_loss
+from hvdlib.keras._monitor import OptimizerMonitor
+from hvdlib.keras._optimizer_kinds import family, is_built, is_legacy, scales_loss
 from hvdlib.keras._options import Options
-from hvdlib.keras._variables import LocalVariables, identity
+from hvdlib.keras._slots import own_variables
+from hvdlib.keras._variables import LocalVariables, identity, native
 
 Apply = Callable[[list[Any]], Any]
 
@@ -22,8 +23,12 @@ def distribution_of(optimizer: Any) -> Distribution | None:
 
 
 class Distribution:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, optimizer: Any, options: Options) -> None:
+        self._optimizer = optimizer
         self.options = options
+        self.monitor = OptimizerMonitor(
+            optimizer, options.process_set, options.backward_passes_per_step
+        )
         self.local = LocalVariables()
         # True while Keras applies reduced gradients, which may take it through a hook again.
         self.applying = False
@@ -37,10 +42,13 @@ class Distribution:
         before = self.local.identities()
         self.local.add(var)
         if self._traced and self.local.identities() != before:
-            warn_caller(
-                "a step of this optimizer is already traced, and goes on reducing the gradient of "
-                "this variable; compile the model again, or make a new tf.function"
-            )
+            self.retrace("register_local_var was called")
+
+    def retrace(self, since: str) -> None:
+        """Renews the traced steps of the optimizer."""
+        used = [m for m in family(self._optimizer) if is_legacy(m) or is_built(m)]
+        state = [native(variable) for member in used for variable in own_variables(member)]
+        backend_of(keras_of(self._optimizer)).retrace_updates(state, since)
 
     def step(
         self,
@@ -62,11 +70,14 @@ class Distribution:
             origins = [backend.REDUCED] * len(gradients)
         update = partial(self._update, outermost, variables, origins, apply)
         if self.options.backward_passes_per_step == 1:
-            return update(gradients)
-        key = tuple(map(identity, variables))
-        if key not in self.windows:
-            self.windows[key] = backend.Window(outermost, gradients, variables)
-        return self.windows[key].add(gradients, self.options, update)
+            result = update(gradients)
+        else:
+            key = tuple(map(identity, variables))
+            if key not in self.windows:
+                self.windows[key] = backend.Window(outermost, gradients, variables)
+            result = self.windows[key].add(gradients, self.options, update)
+        self.monitor.note_pass(variables)
+        return result
 
     def _update(
         self,

@@ -37,7 +37,7 @@ def attach(optimizer: Any, distribution: Distribution) -> None:
     else:
         hooks = {"apply": _apply}
         _hook_class(library.optimizers.LossScaleOptimizer, "apply", _apply)
-    if distribution.options.backward_passes_per_step > 1 and library.backend.backend() != "torch":
+    if library.backend.backend() != "torch":
         hooks["_trackable_children"] = _trackable_children
     # Past __setattr__, which would track them as state.
     attributes = vars(optimizer)
@@ -174,11 +174,12 @@ def _unzip(grads_and_vars: Any) -> tuple[list[Any], list[Any]]:
 def _trackable_children(
     original: Any, optimizer: Any, save_type: str = "checkpoint", **kwargs: Any
 ) -> Any:
-    """A saved train step needs the sums that it adds to. Checkpoints do without them, and so stay
-    those of a plain optimizer."""
+    """A saved train step needs the sums and counts that it adds to. Checkpoints do without them,
+    and so stay those of a plain optimizer."""
     children = dict(original(optimizer, save_type, **kwargs))
     if save_type == "savedmodel":
-        windows = vars(optimizer)[ATTRIBUTE].windows.values()
-        held = [variable for window in windows for variable in window.variables]
+        distribution = vars(optimizer)[ATTRIBUTE]
+        held = [v for window in distribution.windows.values() for v in window.variables]
+        held += [e.counter for e in distribution.monitor.events.values() if e.counter is not None]
         children |= {f"_accumulator_{index}": variable for index, variable in enumerate(held)}
     return children

@@ -103,7 +103,7 @@ class LearningRateScheduleCallback(Callback):
         if not self.momentum_correction or old in (0, new := self._rate()):
             return
         if self._scale_velocities is None:
-            slots = velocities(unwrapped(self.model.optimizer), self.model.trainable_weights)
+            slots = velocities(unwrapped(self.model.optimizer), self.model)
             if not slots:
                 return
             self._scale_velocities = backend.scaler(slots)

@@ -9,6 +9,7 @@ from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib._warnings import warn_caller
 from hvdlib.keras._distribution import Distribution, distribution_of
+from hvdlib.keras._fit import watch_fits
 from hvdlib.keras._flavour import backend_of, keras_of
 from hvdlib.keras._hooks import attach
 from hvdlib.keras._optimizer_kinds import family, is_optimizer, unwrapped
@@ -67,8 +68,10 @@ def DistributedOptimizer(
         process_set,
         scale_local_gradients,
     )
-    distribution = Distribution(options)
+    distribution = Distribution(unwrapped(optimizer), options)
     attach(unwrapped(optimizer), distribution)
+    distribution.retrace("its optimizer was made distributed")
+    watch_fits(keras_of(optimizer))
     vars(optimizer)["register_local_var"] = distribution.register_local_var
     return optimizer
 

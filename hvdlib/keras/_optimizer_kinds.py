@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from hvdlib.keras._flavour import is_tf_keras, keras_of, private
+from hvdlib.keras._flavour import backend_of, is_tf_keras, keras_of, private
+from hvdlib.keras._variables import is_variable
 
 
 def is_legacy(optimizer: Any) -> bool:
@@ -33,6 +34,25 @@ def family(optimizer: Any) -> list[Any]:
     if isinstance(optimizer, multi):
         return [optimizer, *optimizer.optimizers]
     return [optimizer]
+
+
+def learning_rate(optimizer: Any) -> float | None:
+    """That of the next step, of an optimizer that delegates to no other."""
+    library = keras_of(optimizer)
+    backend = backend_of(library)
+    if is_legacy(optimizer):
+        rate = getattr(optimizer, "learning_rate", None)
+    elif is_tf_keras(optimizer):
+        rate = private(optimizer, "_learning_rate")
+    else:
+        rate = optimizer.learning_rate
+    if is_variable(rate):
+        return float(backend.get_number(rate))
+    if rate is None or backend.in_v1_graph():  # where evaluating it would add nodes each time
+        return None
+    if isinstance(rate, library.optimizers.schedules.LearningRateSchedule):
+        rate = rate(optimizer.iterations)
+    return float(rate() if callable(rate) else rate)
 
 
 def is_built(optimizer: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,10 +14,11 @@ from hvdlib._numpy_api import allreduce, broadcast
 from hvdlib._objects import allgather_object, broadcast_object
 from hvdlib._process_set import ProcessSet, global_process_set, usable
 from hvdlib.keras._distribution import Distribution, distribution_of
-from hvdlib.keras._flavour import backend_of, keras
+from hvdlib.keras._flavour import backend_of, keras, keras_of
+from hvdlib.keras._layers import after_broadcast, layers_of, refresh, refuse_other_tables
 from hvdlib.keras._optimizer_kinds import family, is_optimizer
 from hvdlib.keras._slots import shared_state
-from hvdlib.keras._variables import as_list, identity, is_variable, label
+from hvdlib.keras._variables import LocalVariables, as_list, identity, is_variable, label
 
 NAME = "broadcast_variables"
 
@@ -25,26 +27,53 @@ def broadcast_variables(
     variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
 ) -> None:
     """Overwrites the variables with those of `root_rank`. For custom loops, outside any graph."""
-    variables = list(variables)
+    # tf-keras lists its lookup tables among the weights.
+    variables = [variable for variable in variables if not hasattr(variable, "get_tensors")]
     if strangers := [variable for variable in variables if not is_variable(variable)]:
         raise ValueError(f"expected variables, not {strangers[0]!r}")
     overwrite(backend_of(keras), variables, root_rank, process_set)
+    after_broadcast(variables, process_set)
 
 
-def overwrite(backend: Any, variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
+def broadcast_model(
+    model: Any,
+    optimizers: list[Any],
+    local: LocalVariables,
+    root_rank: int,
+    process_set: ProcessSet,
+) -> list[Any]:
+    """Makes all that the ranks share equal, and returns those variables."""
+    refuse_other_tables({0: model}, process_set)
+    shared = variables_of(model, optimizers, local.identities())
+    changed = overwrite(backend_of(keras_of(model)), shared, root_rank, process_set)
+    refresh(layers_of(model), shared)
+    for each in (local, *(distribution.local for distribution in distributions(optimizers))):
+        each.overwritten |= {identity(variable): label(variable) for variable in changed}
+    return shared
+
+
+def overwrite(
+    backend: Any, variables: list[Any], root_rank: int, process_set: ProcessSet
+) -> list[Any]:
+    """Returns the variables that have changed on some rank."""
     _refuse_mismatch(variables, process_set)
     is_root = global_process_set.rank() == root_rank
-    for variable in variables:
+    changed = np.zeros(len(variables), np.uint8)
+    for index, variable in enumerate(variables):
         value = backend.read(variable)
-        send: Any = broadcast_object if value.dtype.kind in "OSU" else broadcast
+        is_plain = value.dtype.kind not in "OSU" and None not in list(variable.shape)
+        send: Any = broadcast if is_plain else broadcast_object
         received = send(value, root_rank, NAME, process_set)
         if not is_root:
+            changed[index] = not np.array_equal(value, received)
             backend.write(variable, received)
+    changed = allreduce(changed, name=NAME, op=Max, process_set=process_set)
+    return list(itertools.compress(variables, changed))
 
 
 def _refuse_mismatch(variables: list[Any], process_set: ProcessSet) -> None:
     # Names are left out of the comparison: they depend on what else a rank has built.
-    shapes = [list(variable.shape) for variable in variables]
+    shapes = [[-1 if n is None else n for n in variable.shape] for variable in variables]
     own = np.array([hash(tuple(map(tuple, shapes))) >> 1], np.int64)
     highest, lowest = allreduce(np.append(own, -own), name=NAME, op=Max, process_set=process_set)
     if highest == -lowest:

@@ -45,6 +45,15 @@ def _state(optimizer: Any) -> list[Any]:
     return [*optimizer.variables, *filter(is_variable, [private(optimizer, "_learning_rate")])]
 
 
+def slots_of(optimizer: Any, weight: Any) -> list[Any]:
+    return list(_slots(optimizer, weight)) if is_built(optimizer) else []
+
+
+def own_variables(optimizer: Any) -> list[Any]:
+    """Those that exist. Each update writes some of them."""
+    return list(optimizer.weights if is_legacy(optimizer) else optimizer.variables)
+
+
 def _slots(optimizer: Any, weight: Any) -> Iterator[Any]:
     """Keras records no owner, but optimizers keep slots in a list that follows the weights, or in a
     dict by weight."""
@@ -80,14 +89,15 @@ def _refuse_orphans(
             )
 
 
-def velocities(optimizer: Any, weights: list[Any]) -> list[Any]:
+def velocities(optimizer: Any, model: Any) -> list[Any]:
     """The slots of SGD and RMSprop that add up steps with the learning rate already in them."""
     kinds = keras_of(optimizer).optimizers
     if is_legacy(optimizer):
+        # A model has no weights to ask for until its first step, and then no slots either.
         if "momentum" not in optimizer.get_slot_names():
             return []
         found = []
-        for weight in weights:
+        for weight in model.trainable_weights:
             with suppress(KeyError):
                 found.append(optimizer.get_slot(weight, "momentum"))
         return found

@@ -9,8 +9,10 @@ import numpy as np
 from hvdlib._process_set import global_process_set
 from hvdlib.elastic import ObjectState
 from hvdlib.keras._flavour import backend_of, keras_of
+from hvdlib.keras._layers import layers_of, refresh
 from hvdlib.keras._optimizer_kinds import build, is_built, is_optimizer
-from hvdlib.keras._replicas import distributions, optimizers_of, overwrite, variables_of
+from hvdlib.keras._replicas import broadcast_model, distributions, optimizers_of, variables_of
+from hvdlib.keras._variables import LocalVariables
 
 
 class KerasState(ObjectState):
@@ -42,12 +44,12 @@ class KerasState(ObjectState):
     def restore(self) -> None:
         for variable, value in self._saved_variables:
             self._backend().write(variable, value)
+        refresh(layers_of(self.model), [variable for variable, _ in self._saved_variables])
         self._drop_gradients()
         super().restore()
 
     def sync(self) -> None:
-        shared = variables_of(self.model, self._optimizers(), local=set())
-        overwrite(self._backend(), shared, 0, global_process_set)
+        broadcast_model(self.model, self._optimizers(), LocalVariables(), 0, global_process_set)
         self._drop_gradients()
         super().sync()
 

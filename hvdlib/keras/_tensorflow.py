@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +15,12 @@ from hvdlib._arrays import Array
 from hvdlib._calls import Sum
 from hvdlib._compression import NoCompression
 from hvdlib._process_set import ProcessSet
+from hvdlib.keras import _tensorflow_calls, _tensorflow_graphs
 from hvdlib.keras._flavour import is_tf_keras, keras_of, private
 from hvdlib.keras._optimizer_kinds import build
 from hvdlib.keras._options import Options
+from hvdlib.keras._tensorflow_graphs import new_variable
+from hvdlib.keras._tensorflow_replica import TensorFlowReplica
 from hvdlib.keras._variables import label, native
 from hvdlib.tensorflow import _ops, _provenance, _reductions
 from hvdlib.tensorflow._gradient_reduction import Reduction, reduce_by_origin
@@ -25,6 +29,11 @@ Compression = collectives.Compression
 RAW, REDUCED = _provenance.Origin.LOCAL, _provenance.Origin.REDUCED
 origins = _provenance.take_origins
 note_reduced = _provenance.note_reduced
+Event = _tensorflow_graphs.Event
+retrace_everything = _tensorflow_graphs.retrace_everything
+retrace_updates = _tensorflow_graphs.retrace_updates
+
+_tensorflow_calls.install()
 
 # Ranks that differ in which gradients they have get an error that shows this name, and the shapes.
 _NAME = "gradients (None as shape [0])"
@@ -146,7 +155,13 @@ def _in_keras_session() -> bool:
     return in_v1_graph() and "tf_keras" in sys.modules
 
 
+Replica = functools.partial(TensorFlowReplica, read=read, write=write)
+
+
 def get_number(variable: Any) -> float:
+    if tf.executing_eagerly():
+        held = native(variable)
+        return float(_tensorflow_graphs.read_handle(held.handle, held.dtype))
     return float(read(variable))
 
 
@@ -187,7 +202,7 @@ class Window:
         with tf.init_scope():
             # Not every optimizer can create its variables inside a conditional.
             build(optimizer, variables)
-            self._count = tf.Variable(0, trainable=False, dtype=tf.int64, name="passes")
+            self._count = new_variable(0, trainable=False, dtype=tf.int64, name="passes")
             self._sums = {
                 index: _zeros_like(native(variables[index]))
                 for index, gradient in enumerate(gradients)
@@ -235,4 +250,4 @@ class Window:
 
 def _zeros_like(variable: tf.Variable) -> tf.Variable:
     with tf.device(variable.device):
-        return tf.Variable(tf.zeros(variable.shape, variable.dtype), False, name="accumulated")
+        return new_variable(tf.zeros(variable.shape, variable.dtype), False, name="accumulated")

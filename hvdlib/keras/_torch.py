@@ -14,12 +14,14 @@ from hvdlib._calls import Sum
 from hvdlib._process_set import ProcessSet, has_peers, usable
 from hvdlib.keras._options import Options
 from hvdlib.keras._variables import native
+from hvdlib.torch._replica_check import TorchReplica
 from hvdlib.torch._tensors import untraced
 
 Gradients = list[Tensor | None]
 
 Compression = collectives.Compression
 RAW, REDUCED = "raw", "reduced"
+Replica = TorchReplica
 
 float64 = torch.float64
 broadcast_like = Tensor.expand_as
@@ -74,6 +76,21 @@ def is_tracing() -> bool:
 
 def in_v1_graph() -> bool:
     return False
+
+
+def retrace_updates(variables: list[Tensor], since: str) -> None:
+    """torch.compile notices by itself what has changed."""
+
+
+retrace_everything = retrace_updates
+
+
+class Event:
+    def __init__(self, action: Callable[[int, bool], None], is_step: bool = False) -> None:
+        self.action = action
+
+    def happen(self) -> None:
+        self.action(1, False)
 
 
 def origins(gradients: Gradients, variables: list[Any]) -> list[str]:

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import sys
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
+from hvdlib._process_set import ProcessSet
 from hvdlib.keras._flavour import keras_of
 
 _CLASSES = (("keras", "Variable"), ("tensorflow", "Variable"), ("torch.nn", "Parameter"))
+
+_ById = weakref.WeakValueDictionary[int, Any]
+_local: _ById = weakref.WeakValueDictionary()
+_shared_within: weakref.WeakKeyDictionary[ProcessSet, _ById] = weakref.WeakKeyDictionary()
 
 
 def _is_instance(thing: object, module: str, name: str) -> bool:
@@ -41,17 +48,51 @@ def as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
+def _identities(members: Iterable[Any]) -> set[int]:
+    groups = (member.weights if is_layer(member) else [member] for member in members)
+    return {identity(variable) for group in groups for variable in group}
+
+
+def declare_local(member: Any) -> None:
+    """From now on, no check expects this variable or layer to be the same on the ranks."""
+    _local[id(member)] = member
+
+
+def declare_shared_within(process_set: ProcessSet, variables: list[Any]) -> None:
+    """The same, but for a check among the members of this set."""
+    known = _shared_within.setdefault(process_set, weakref.WeakValueDictionary())
+    known.update({id(variable): variable for variable in filter(is_variable, variables)})
+
+
+def local_layers() -> list[Any]:
+    return list(filter(is_layer, _local.values()))
+
+
+def may_differ(process_set: ProcessSet) -> set[int]:
+    """The identities of the variables that the set's members need not share."""
+    others = (known for key, known in _shared_within.items() if key is not process_set)
+    return _identities(member for known in (_local, *others) for member in known.values())
+
+
 class LocalVariables:
     """Holds variables, and layers, whose variables need not exist yet."""
 
     def __init__(self) -> None:
         self._members: list[Any] = []
+        # Labels of the variables in which a broadcast has replaced some rank's values, by identity.
+        self.overwritten: dict[int, str] = {}
 
     def add(self, member: Any) -> None:
         if not (is_variable(member) or is_layer(member)):
             raise ValueError(f"a local variable must be a variable or a layer, not {member!r}")
+        if self.overwritten and (lost := _identities([member]) & self.overwritten.keys()):
+            raise ValueError(
+                f"register_local_var comes too late for {self.overwritten[min(lost)]}: the "
+                "broadcast has already replaced each rank's own values with the root's. Register "
+                "it, or its layer, before fit() or the elastic state's first sync"
+            )
         self._members.append(member)
+        declare_local(member)
 
     def identities(self) -> set[int]:
-        groups = (member.weights if is_layer(member) else [member] for member in self._members)
-        return {identity(variable) for group in groups for variable in group}
+        return _identities(self._members)

@@ -9,7 +9,6 @@ from keras_adapter.training import (
     assert_close,
     assert_identical_on_ranks,
     before_first_update,
-    randomise,
     state,
     values,
 )
@@ -29,15 +28,6 @@ def test_the_first_update_starts_from_the_roots_weights(trainer, hvd, keras, wor
     optimizer = hvd.DistributedOptimizer(adam([0.5, 0.05][world.rank]))
     model = trainer.train(trainer.model(seed=world.rank), optimizer, data, [broadcast(1)])
     trainer.check(model, trainer.reference(trainer.model(seed=1), adam(0.05), data))
-
-
-def test_an_optimizer_that_is_wrapped_after_a_fit(trainer, hvd, keras, world, broadcast):
-    """The step of the first fit is traced without the reduction."""
-    data, sgd = trainer.data(), keras.optimizers.SGD
-    model = trainer.train(trainer.model(), sgd(0.1), data)
-    hvd.DistributedOptimizer(model.optimizer)
-    trainer.fit(randomise(model, world.rank), data, callbacks=[broadcast(0)])
-    trainer.check(model, trainer.reference(trainer.model(), sgd(0.1), data))
 
 
 def unbuilt(keras, seed, cls=None):
@@ -239,6 +229,47 @@ def test_broadcast_variables(trainer, hvd, keras, world):
         hvd.broadcast_variables([1], 0)
     with pytest.raises(ValueError, match=r"root_rank must be one of the ranks \[0, 1\], not 2"):
         hvd.broadcast_variables(variables, 2)
+
+
+@pytest.mark.parametrize("through", ["callback", "optimizer"])
+def test_registering_what_the_broadcast_has_overwritten(
+    trainer, hvd, keras, world, broadcast, through
+):
+    shard, alike = keras.layers.Dense(3, name="shard"), keras.layers.Dense(3)
+    model, callback = trainer.model(shard, alike), broadcast(0)
+    shard.bias.assign(shard.bias + world.rank)
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD())
+    trainer.train(model, optimizer, trainer.data(steps=1), [callback], run_eagerly=True)
+    register = (callback if through == "callback" else optimizer).register_local_var
+    for late in (shard, shard.bias):
+        with pytest.raises(ValueError, match=r"register_local_var comes too late for .*shard/bias"):
+            register(late)
+    register(alike)
+
+
+@only("tensorflow", "tf_keras")
+def test_weights_that_an_eager_step_creates(trainer, hvd, keras, world, broadcast):
+    def train(seed, wrap, data, callbacks):
+        class OwnLayers(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.inner = unbuilt(keras, seed)
+
+            def train_step(self, data):
+                self.inner(data[0])
+                trainer.step(self.inner, self.optimizer, *data)
+                return {}
+
+        model = OwnLayers()
+        model.compile(wrap(keras.optimizers.Adam(0.05)), run_eagerly=True)
+        x, y = (part.reshape(-1, part.shape[-1]) for part in data)
+        model.fit(x, y, batch_size=len(x) // 4, shuffle=False, verbose=0, callbacks=callbacks)
+        return model.inner
+
+    data = trainer.data()
+    own = [part[:, world.rank] for part in data]
+    model = train(world.rank, hvd.DistributedOptimizer, own, [broadcast(1)])
+    trainer.check(model, train(1, lambda optimizer: optimizer, data, None))
 
 
 def test_local_variables_are_checked(broadcast):

@@ -155,3 +155,21 @@ def test_best_model_checkpoint(trainer, hvd, keras, tmp_path):
 
     of_horovod_keras = hvd.callbacks.BestModelCheckpoint("loss", 0, "min", 5)
     assert (of_horovod_keras.save_weights_only, of_horovod_keras.save_freq) == (False, 5)
+
+
+@pytest.mark.parametrize("kind", ["current", pytest.param("legacy", marks=only("tf_keras"))])
+def test_warmup_of_a_model_that_is_not_built(trainer, hvd, keras, kind):
+    def train(*first):
+        dense = keras.layers.Dense(2, kernel_initializer="ones")
+        sgd = (keras.optimizers.legacy if kind == "legacy" else keras.optimizers).SGD
+        callbacks = [
+            hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+            hvd.callbacks.LearningRateWarmupCallback(0.1, 1),
+        ]
+        model, optimizer = (
+            keras.Sequential([*first, dense]),
+            hvd.DistributedOptimizer(sgd(1.0, 0.9)),
+        )
+        return trainer.train(model, optimizer, trainer.data(), callbacks, run_eagerly=bool(first))
+
+    trainer.check(train(), train(keras.Input([3])))

@@ -266,6 +266,35 @@ def test_state_from_before_wrapping_is_kept(trainer, hvd, keras):
     trainer.check(model, trainer.reference(reference, reference.optimizer, later))
 
 
+def test_wrapped_after_a_fit(trainer, hvd, keras):
+    """The step of the first fit is traced without the reduction."""
+    data, sgd = trainer.data(), keras.optimizers.SGD
+    model = trainer.train(trainer.model(), sgd(0.1), data)
+    hvd.DistributedOptimizer(model.optimizer)
+    trainer.fit(randomise(model, 0), data)
+    trainer.check(model, trainer.reference(trainer.model(), sgd(0.1), data))
+
+
+@only("tensorflow", "tf_keras")
+@pytest.mark.parametrize("kind", ["current", LEGACY])
+def test_functions_traced_before_a_change_trace_again(trainer, hvd, keras, tf, world, kind):
+    sgd = (keras.optimizers.legacy if kind == "legacy" else keras.optimizers).SGD
+    weight, optimizer = trainer.variable([0]), sgd(1.0)
+    inner = tf.function(lambda g: optimizer.apply_gradients([(g, weight)]) is None)
+    step, own = tf.function(lambda g: inner(g)), tf.constant([1.0 + world.rank])
+    concrete = step.get_concrete_function(own)
+    reader = tf.function(lambda: optimizer.iterations + 0).get_concrete_function()
+
+    hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2)
+    with pytest.raises(ValueError, match="traced before its optimizer was made distributed"):
+        concrete(own)
+    step(own), step(own)
+    assert (numpy(weight), reader()) == ([-3], 1)
+    optimizer.register_local_var(weight)
+    step(own), step(own)
+    assert numpy(weight) == [-3 - (1 + world.rank)]
+
+
 def test_wrapped_and_traced_at_size_one(trainer, hvd, keras, world):
     """SGD without momentum has no state, so resetting the weights undoes the first fit."""
     data = trainer.data()

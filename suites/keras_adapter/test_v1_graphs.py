@@ -5,7 +5,12 @@ import contextlib
 import numpy as np
 import pytest
 
-from keras_adapter.training import assert_close, assert_identical_on_ranks, before_first_update
+from keras_adapter.training import (
+    assert_close,
+    assert_identical_on_ranks,
+    before_first_update,
+    randomise,
+)
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.flavours("tf_keras")]
 
@@ -44,9 +49,10 @@ def test_fit(trainer, hvd, keras, world, graph_mode, window):
 def test_local_variables_and_their_slots_are_untouched(trainer, hvd, keras, world, graph_mode):
     with graph_mode():
         local = keras.layers.Dense(3, use_bias=False)
-        model, optimizer = trainer.model(local, seed=world.rank), keras.optimizers.legacy.Adam()
+        model, optimizer = trainer.model(local), keras.optimizers.legacy.Adam()
         hvd.DistributedOptimizer(optimizer).register_local_var(local.kernel)
         trainer.train(model, optimizer, trainer.data(steps=1))
+        randomise(model, world.rank)
         slots = [optimizer.get_slot(w, name) for name in ("m", "v") for w in model.weights]
         variables, is_local = model.weights + slots, [w is local.kernel for w in model.weights] * 3
         keras.backend.batch_set_value([(s, np.full(s.shape, 1 + world.rank)) for s in slots])
@@ -77,3 +83,11 @@ def test_collectives_give_values(trainer, hvd, world, graph_mode):
         weights = model.get_weights()
         assert hvd.allreduce(float(world.rank)) == 0.5
     assert_close(weights, trainer.model(seed=1).get_weights(), 0)
+
+
+def test_a_graph_built_before_wrapping_is_refused(trainer, hvd, keras, graph_mode):
+    with graph_mode():
+        model = trainer.train(trainer.model(), keras.optimizers.legacy.SGD(), trainer.data())
+        hvd.DistributedOptimizer(model.optimizer)
+        with pytest.raises(ValueError, match="built before its optimizer was wrapped"):
+            trainer.fit(model, trainer.data())
