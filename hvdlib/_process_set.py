@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from hvdlib import _native
 from hvdlib._bootstrap.start import is_communicator
 from hvdlib._errors import HorovodInternalError
+
+_Query = TypeVar("_Query", bound=Callable[..., Any])
+
+# Each hears of every rank or size that is read: how to read it again, and what it is now.
+number_observers: list[Callable[[Callable[[], Any], Any], None]] = []
+
+
+def observed(query: _Query) -> _Query:
+    """For numbers that a compiled graph would keep, although a later `init` may change them."""
+
+    @functools.wraps(query)
+    def read(*arguments: Any) -> Any:
+        answer = query(*arguments)
+        # Any other set is known by its ranks, and so cannot change.
+        if not arguments or arguments[0] is global_process_set:
+            for observer in number_observers:
+                observer(query.__get__(*arguments) if arguments else query, answer)
+        return answer
+
+    return cast(_Query, read)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +71,13 @@ class ProcessSet:
     def process_set_id(self) -> int | None:
         return None if self._binding is None else self._binding.id
 
+    @observed
     def size(self) -> int | None:
         """The number of members, or None if the set is not registered."""
         self._refuse_if_stale()
         return None if self._binding is None else len(self._binding.ranks)
 
+    @observed
     def rank(self) -> int | None:
         """This rank's index among the members, or None if the set is not registered."""
         self._refuse_if_stale()

@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from importlib.util import find_spec
 
+from hvdlib._process_set import observed
 from hvdlib._runtime import current
 
 
+@observed
 def rank() -> int:
     return current().job.rank
 
 
+@observed
 def size() -> int:
     return len(current().job.hosts)
 
 
+@observed
 def local_rank() -> int:
     """This rank's position among those on its host. In an elastic job they are in slot order, so
     that a worker gets the position of the one that it replaces."""
@@ -24,6 +28,7 @@ def local_rank() -> int:
     return sorted(local, key=job.slots.__getitem__ if job.slots else None).index(job.rank)
 
 
+@observed
 def local_size() -> int:
     job = current().job
     return job.hosts.count(job.hosts[job.rank])
@@ -34,11 +39,13 @@ def _cross_hosts() -> list[str]:
     return [host for host, ranks in Counter(current().job.hosts).items() if ranks > position]
 
 
+@observed
 def cross_rank() -> int:
     """This host's position among those that have a rank with this `local_rank`."""
     return _cross_hosts().index(current().job.hosts[rank()])
 
 
+@observed
 def cross_size() -> int:
     return len(_cross_hosts())
 

@@ -51,7 +51,16 @@ from hvdlib._features import (
     nccl_built,
     rocm_built,
 )
-from hvdlib.tensorflow import _derivatives, _library, _pairing, _portable, elastic
+from hvdlib.tensorflow import (
+    _derivatives,
+    _library,
+    _order,
+    _pairing,
+    _portable,
+    _threads,
+    _traced_numbers,
+    elastic,
+)
 from hvdlib.tensorflow._collectives import (
     allgather,
     allreduce,
@@ -152,6 +161,9 @@ __all__ = [
 # These run again after a failed import and in a reload, so each does its work only once.
 _library.install()
 _pairing.install()
+_order.install()
+_threads.install()
+_traced_numbers.install()
 _derivatives.install()
 _portable.install()
 _submodules.provide(__name__, _submodules.TENSORFLOW)

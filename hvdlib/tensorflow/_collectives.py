@@ -14,7 +14,7 @@ import tensorflow as tf
 from hvdlib._calls import Average, Sum, as_group, refuse_misplaced
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib.tensorflow import _arguments, _ops, _reductions, _schema
+from hvdlib.tensorflow import _arguments, _ops, _order, _reductions, _schema
 
 _NO_SPLITS = np.empty(0, np.int32)
 
@@ -185,6 +185,7 @@ def join() -> tf.Tensor:
 
     Until all have joined, this rank adds nothing to reductions and no rows to allgather.
     """
+    _order.check_traced()  # while the ranks that have traced fewer nodes are excused
     return _ops.join()
 
 

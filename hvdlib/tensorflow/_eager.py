@@ -6,7 +6,8 @@ waits in one cannot run signal handlers.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -46,18 +47,33 @@ _caller = _Caller(_Arrays())
 
 
 def run(op_type: str, inputs: Sequence[tf.Tensor], attributes: dict[str, Any]) -> list[tf.Tensor]:
-    began_in_job = in_job()
-    try:
+    with translating():
         if op_type == _schema.QUERY:
             return [tf.constant(_answer(**attributes), tf.int32)]
         process_set = registered(attributes.get("ranks", ()))
         if attributes.get("skip_alone") and _peers(process_set) == 1:
             return _skip(op_type, inputs)
         results = _communicate(op_type, inputs, attributes, process_set)
-    except (HorovodInternalError, ValueError) as error:
-        raise translated(error, began_in_job) from error
     dtype = tf.int32 if op_type == _schema.JOIN else None
     return [tf.constant(result, dtype) for result in results]
+
+
+def run_on_arrays(op_type: str, arrays: list[Array], attributes: dict[str, Any]) -> Any:
+    """For the library's own ops with `skip_alone`, which need no tensors."""
+    with translating():
+        process_set = registered(attributes["ranks"])
+        if _peers(process_set) == 1:
+            return arrays
+        return _communicate(op_type, arrays, attributes, process_set)
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    began_in_job = in_job()
+    try:
+        yield
+    except (HorovodInternalError, ValueError) as error:
+        raise translated(error, began_in_job) from error
 
 
 def translated(error: Exception, began_in_job: bool) -> tf.errors.OpError:

@@ -14,7 +14,15 @@ from hvdlib._calls import Average
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._process_set import ProcessSet, global_process_set, unusable
 from hvdlib._warnings import warn_caller
-from hvdlib.tensorflow import _arguments, _internals, _ops, _pairing, _provenance, _reductions
+from hvdlib.tensorflow import (
+    _arguments,
+    _internals,
+    _ops,
+    _order,
+    _pairing,
+    _provenance,
+    _reductions,
+)
 from hvdlib.tensorflow._provenance import Origin, identity
 
 
@@ -60,11 +68,13 @@ def reduce_gradients(
     how: Reduction,
     local_variables: Iterable[Any] = (),
     name: str = "gradients",
+    is_keyed: bool = False,
 ) -> list[Any]:
     """A result for each gradient, which is None, a dense tensor or `IndexedSlices`.
 
     The size is read when the graph runs. Outside the process set, and as its only member, a rank
-    keeps its values. Gradients of `local_variables` are only divided by the size.
+    keeps its values. Gradients of `local_variables` are only divided by the size. With
+    `is_keyed` the variables are in the order of a dict's sorted keys, which needs no check.
     """
     results = list(gradients)
     if _internals.is_saving():
@@ -75,6 +85,11 @@ def reduce_gradients(
         label = f"{name}.{number}" if number else name
         reduced = _reduce_group([results[i] for i in group], how, label)
         for i, gradient in zip(group, reduced, strict=True):
+            results[i] = gradient
+    if shared and not is_keyed:
+        listed, reduced = [variables[i] for i in shared], [results[i] for i in shared]
+        checked = _order.verify_variables(listed, name, _ops.ranks_of(how.process_set), reduced)
+        for i, gradient in zip(shared, checked, strict=True):
             results[i] = gradient
     kept = [i for i, v in enumerate(variables) if identity(v) in local and results[i] is not None]
     if kept and how.scale_local_gradients:

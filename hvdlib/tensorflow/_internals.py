@@ -43,11 +43,17 @@ _create_op = find("framework.func_graph", "FuncGraph._create_op_internal")
 _get_function = find("framework.ops", "Graph._get_function")
 _graph_of = find("eager.polymorphic_function.atomic_function", "AtomicFunction.graph").fget
 _add_control_inputs = find("framework.ops", "Operation._add_control_inputs")
+_Dependencies = find("framework.auto_control_deps", "AutomaticControlDependencies")
 _run_independently = find(
     "framework.auto_control_deps", "AutomaticControlDependencies.run_independently"
 )
 _DoNotConvert = find("autograph.core.config", "DoNotConvert")
 find("autograph.core.config", "CONVERSION_RULES")
+# The code of the frame within which a function is traced.
+TRACER = find("framework.func_graph", "func_graph_from_py_func.__code__")
+_ConcreteFunction = find("eager.polymorphic_function.concrete_function", "ConcreteFunction")
+find("eager.polymorphic_function.concrete_function", "ConcreteFunction._call_flat")
+_Cache = find("eager.polymorphic_function.tracing_compilation", "function_cache_lib.FunctionCache")
 
 
 def create_op(op_type: str, arguments: dict[str, Any]) -> tf.Operation:
@@ -76,14 +82,74 @@ def function_graph(caller: tf.Graph, name: str) -> tf.Graph | None:
 
 def observe_function_ops(observer: Callable[[tf.Operation], None]) -> None:
     """From now on, `observer` sees each op just after it is added to a function's graph."""
+    plain = _FuncGraph._create_op_internal
 
-    @functools.wraps(_create_op)
+    @functools.wraps(plain)
     def create(*args: Any, **kwargs: Any) -> tf.Operation:
-        operation = _create_op(*args, **kwargs)
+        operation = plain(*args, **kwargs)
         observer(operation)
         return operation
 
     _FuncGraph._create_op_internal = create
+
+
+def observe_v1_ops(observer: Callable[[tf.Operation], None]) -> None:
+    """The same for graphs that are no function's."""
+    plain = tf.Graph._create_op_internal
+
+    @functools.wraps(plain)
+    def create(graph: tf.Graph, *args: Any, **kwargs: Any) -> tf.Operation:
+        operation = plain(graph, *args, **kwargs)
+        if not isinstance(graph, _FuncGraph):
+            observer(operation)
+        return operation
+
+    tf.Graph._create_op_internal = create
+
+
+def observe_ends_of_traces(observer: Callable[[], None]) -> None:
+    """When `observer` is called, the function has its outputs, and can still take nodes."""
+    plain = _Dependencies.__exit__
+
+    @functools.wraps(plain)
+    def leave(manager: Any, kind: Any, *error: Any) -> Any:
+        if kind is None:
+            observer()
+        return plain(manager, kind, *error)
+
+    _Dependencies.__exit__ = leave
+
+
+def wrap_eager_calls(wrapper: Callable[[tf.Graph, Callable[[], Any]], Any]) -> None:
+    """`wrapper` gets the graph of each function that is about to run, and a way to run it."""
+    plain = _ConcreteFunction._call_flat
+
+    @functools.wraps(plain)
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(plain, function, *args, **kwargs)
+        return wrapper(function.graph, run) if tf.executing_eagerly() else run()
+
+    _ConcreteFunction._call_flat = call
+
+
+def retrace_if(is_stale: Callable[[tf.Graph], bool]) -> None:
+    plain = _Cache.lookup
+
+    @functools.wraps(plain)
+    def lookup(*args: Any, **kwargs: Any) -> Any:
+        found = plain(*args, **kwargs)
+        return None if isinstance(found, _ConcreteFunction) and is_stale(found.graph) else found
+
+    _Cache.lookup = lookup
+
+
+def serial_number(variable: tf.Variable) -> int:
+    """Greater for an eager variable that was made later. In a v1 graph the name tells."""
+    return int(getattr(getattr(variable, "_handle", None), "_id", 0))
+
+
+def has_handle(variable: tf.Variable, tensor: tf.Tensor) -> bool:
+    return getattr(variable, "_handle", None) is tensor
 
 
 def exempt_from_autograph(package: str) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
 from hvdlib import _objects
-from hvdlib._errors import HorovodInternalError
 from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib.tensorflow._eager import in_job, translated
+from hvdlib.tensorflow._eager import translating
 
 
 def broadcast_object(
@@ -20,7 +20,8 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The object of `root_rank`. What the other ranks pass is ignored."""
-    with _as_tensorflows_errors():
+    _refuse_tracing("broadcast_object")
+    with translating():
         return _objects.broadcast_object(obj, root_rank, name, process_set)
 
 
@@ -40,14 +41,14 @@ def allgather_object(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Every member's object, in rank order."""
-    with _as_tensorflows_errors():
+    _refuse_tracing("allgather_object")
+    with translating():
         return _objects.allgather_object(obj, name, process_set)
 
 
-@contextmanager
-def _as_tensorflows_errors() -> Iterator[None]:
-    began_in_job = in_job()
-    try:
-        yield
-    except (HorovodInternalError, ValueError) as error:
-        raise translated(error, began_in_job) from error
+def _refuse_tracing(function: str) -> None:
+    if tf.inside_function() and not tf.executing_eagerly():
+        raise RuntimeError(
+            f"{function}() runs in Python, so within a tf.function it would run only when that is "
+            "traced; call it outside, or under tf.init_scope() if that is what you mean"
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -16,6 +16,8 @@ from hvdlib.tensorflow import _alone, _eager, _internals, _pairing, _schema, _si
 
 _NOT_IN_NODE_NAMES = re.compile(r"[^A-Za-z0-9_.-]")
 _differentiating = ContextVar("differentiating", default=False)
+_Observer = Callable[[tf.Operation, _pairing.Key], list[tf.Tensor]]
+_observer: _Observer | None = None
 
 
 def is_saving() -> bool:
@@ -58,12 +60,25 @@ def collective(
     elif is_saving():
         return _alone.run(op_type, inputs, attributes)
     else:
-        operation = _add_collective(op_type, inputs, name, ignore_name_scope, attributes)
-        inputs, outputs = list(operation.inputs), list(operation.outputs)
+        operation, key = _add_collective(op_type, inputs, name, ignore_name_scope, attributes)
+        _record(op_type, operation.inputs, attributes, list(operation.outputs))
+        return list(operation.outputs) if _observer is None else _observer(operation, key)
+    _record(op_type, inputs, attributes, outputs)
+    return outputs
+
+
+def observe_collectives(observer: _Observer) -> None:
+    """It gets each new node and its key but for the count, and gives the outputs to use."""
+    global _observer
+    _observer = observer
+
+
+def _record(
+    op_type: str, inputs: Sequence[tf.Tensor], attributes: dict[str, Any], outputs: list[tf.Tensor]
+) -> None:
     if _internals.is_recording():
         flat = tuple(itertools.chain.from_iterable(attributes.items()))
         _internals.record_gradient(op_type, list(inputs), flat, outputs)
-    return outputs
 
 
 def join() -> tf.Tensor:
@@ -93,14 +108,16 @@ def _add_collective(
     name: str | None,
     ignore_name_scope: bool,
     attributes: dict[str, Any],
-) -> tf.Operation:
+) -> tuple[tf.Operation, _pairing.Key]:
     ranks = tuple(attributes["ranks"])
-    key = _pairing.new_key(name or op_type.removeprefix("Hvdlib").lower(), ignore_name_scope, ranks)
+    scoped = _pairing.scoped(name or op_type.removeprefix("Hvdlib").lower(), ignore_name_scope)
+    key = _pairing.new_key(scoped, ignore_name_scope, ranks)
+    site = attributes.pop("site", None) or _sites.of_next_node()
     attributes["key"] = _encoded(key)
     arguments = {
         **attributes,
         "per_iteration": _pairing.in_v1_graph(),
-        "site": _encoded(_sites.of_next_node()),
+        "site": _encoded(site),
         "name": f"{op_type}_{_NOT_IN_NODE_NAMES.sub('_', name)}" if name else None,
     }
     if op_type == _schema.ALLTOALL:
@@ -109,7 +126,7 @@ def _add_collective(
         arguments["tensors"] = list(inputs)
     operation = _add_node(op_type, arguments)
     _pairing.hold(operation, [(key, ranks)])
-    return operation
+    return operation, (scoped, ranks)
 
 
 def _encoded(text: str) -> bytes:

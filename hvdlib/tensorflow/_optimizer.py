@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -176,7 +177,8 @@ class _Accumulates(_Distributed):
         # The gradients are needed on every pass, since computing them is what accumulates.
         with tf.control_dependencies([g for g, _ in pairs if g is not None]):
             is_due = tf.equal(self._passes_so_far(), 0)
-        steps = [_when(is_due, lambda: _after(self._optimizer.apply_gradients(pairs)))]
+        with _control_flow_for([variable for _, variable in pairs]):
+            steps = [_when(is_due, lambda: _after(self._optimizer.apply_gradients(pairs)))]
         if global_step is not None:
             with _after(*steps):
                 steps.append(tf.compat.v1.assign_add(global_step, 1))
@@ -207,10 +209,25 @@ class _CombinesUpdates(_Distributed):
             combined = reduce_gradients(changes, shared, self._reduction, name="updates")
             return _after_assigning(shared, list(map(tf.add, starts, combined)))
 
-        with _after(_when(tf.equal(number, 0), remember)):
-            update = self._optimizer.apply_gradients(pairs, global_step)
-        with _after(update):
-            return tf.group(_when(tf.equal(number, self._passes - 1), combine), name=name)
+        with _control_flow_for(shared):
+            with _after(_when(tf.equal(number, 0), remember)):
+                update = self._optimizer.apply_gradients(pairs, global_step)
+            with _after(update):
+                return tf.group(_when(tf.equal(number, self._passes - 1), combine), name=name)
+
+
+@contextmanager
+def _control_flow_for(variables: list[Any]) -> Iterator[None]:
+    """A branch of the new control flow is a function, which cannot write to reference variables."""
+    has_references = any(variable.dtype != variable.dtype.base_dtype for variable in variables)
+    if not (has_references and tf.compat.v1.control_flow_v2_enabled()):
+        yield
+        return
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        yield
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
 
 
 def _after(*effects: Any) -> Any:

@@ -35,7 +35,7 @@ _unapplied: dict[int, weakref.WeakSet[Any]] = {}
 
 def identity(variable: Any) -> int:
     """Equal for a Keras variable and the `tf.Variable` within it."""
-    return id(_unwrapped(variable))
+    return id(unwrapped(variable))
 
 
 def note_reduced(gradients: Iterable[Any], variables: Iterable[Any]) -> None:
@@ -48,7 +48,7 @@ def note_reduced(gradients: Iterable[Any], variables: Iterable[Any]) -> None:
                 setattr(part, _MARK, True)
         key = identity(variable)
         if key not in _unapplied:
-            weakref.finalize(_unwrapped(variable), _unapplied.pop, key, None)
+            weakref.finalize(unwrapped(variable), _unapplied.pop, key, None)
         _unapplied.setdefault(key, weakref.WeakSet()).add(place)
 
 
@@ -69,7 +69,7 @@ def take_origins(gradients: Iterable[Any], variables: Iterable[Any]) -> list[Ori
     return origins
 
 
-def _unwrapped(variable: Any) -> Any:
+def unwrapped(variable: Any) -> Any:
     inner = None if isinstance(variable, tf.Variable) else getattr(variable, "_value", None)
     return inner if isinstance(inner, tf.Variable) else variable
 

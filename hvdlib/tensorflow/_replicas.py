@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvdlib._calls import as_group
 from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib.tensorflow import _ops, _order, _pairing
 from hvdlib.tensorflow._collectives import grouped_broadcast
 
 
@@ -24,6 +25,9 @@ def broadcast_(
         if not hasattr(variable, "assign"):
             raise ValueError(f"only variables can be broadcast in place, not {type(variable)}")
     values = grouped_broadcast(group, root_rank, name, False, process_set)
+    if group:
+        key = _pairing.scoped(name or "broadcast", tf.executing_eagerly())
+        values = _order.verify_variables(group, key, _ops.ranks_of(process_set), values)
     assigned = [variable.assign(value) for variable, value in zip(group, values, strict=True)]
     if tf.compat.v1.executing_eagerly_outside_functions():
         return values

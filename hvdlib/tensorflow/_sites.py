@@ -28,6 +28,10 @@ def install() -> None:
         _native.add_library_folder(folder)
 
 
+def is_library(path: str) -> bool:
+    return path.startswith(_LIBRARIES)
+
+
 def of_next_node() -> str:
     site = _native.call_site()
     if "__autograph_generated_file" in site:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
 
@@ -69,7 +70,10 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
             unconnected_gradients = use_generic_names  # its place in tf.GradientTape.gradient
         local = self._wrapped.gradient(target, sources, output_gradients, unconnected_gradients)
         flat = tf.nest.flatten(sources)
-        reduced = reduce_gradients(tf.nest.flatten(local), flat, self._reduction, self._local())
+        is_keyed = isinstance(sources, Mapping) and len(flat) == len(sources)
+        reduced = reduce_gradients(
+            tf.nest.flatten(local), flat, self._reduction, self._local(), is_keyed=is_keyed
+        )
         _provenance.note_reduced(reduced, flat)
         return tf.nest.pack_sequence_as(local, reduced)
 

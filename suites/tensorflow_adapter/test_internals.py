@@ -30,9 +30,14 @@ PRIVATE = [
     ("framework.ops", "Graph._get_function"),
     ("eager.polymorphic_function.atomic_function", "AtomicFunction.graph"),
     ("framework.ops", "Operation._add_control_inputs"),
+    ("framework.auto_control_deps", "AutomaticControlDependencies"),
     ("framework.auto_control_deps", "AutomaticControlDependencies.run_independently"),
     ("autograph.core.config", "DoNotConvert"),
     ("autograph.core.config", "CONVERSION_RULES"),
+    ("framework.func_graph", "func_graph_from_py_func.__code__"),
+    ("eager.polymorphic_function.concrete_function", "ConcreteFunction"),
+    ("eager.polymorphic_function.concrete_function", "ConcreteFunction._call_flat"),
+    ("eager.polymorphic_function.tracing_compilation", "function_cache_lib.FunctionCache"),
 ]
 
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.ranks(2)
 RATE, STEPS = 0.125, 4
 
 
-@pytest.fixture(params=["eager", "function", "v1", "v1 behaviour"])
+@pytest.fixture(params=["eager", "function", "v1", "v1 references", "v1 behaviour"])
 def mode(request):
     """The last has reference variables and the old control flow, as TensorFlow 1 had."""
     if request.param == "v1 behaviour":

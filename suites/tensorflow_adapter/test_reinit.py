@@ -79,3 +79,47 @@ def test_a_graph_finds_its_process_set_by_the_ranks(hvd, world, frozen, mode):
     if world.rank == 1:
         assert list(step()) == [1]
     hvd.shutdown()
+
+
+@pytest.mark.parametrize("where", ["directly", "in a callee", "in a branch"])
+def test_a_function_that_has_read_a_number_is_traced_again_when_that_changes(hvd, world, where):
+    traces = []
+
+    def read():
+        traces.append(None)
+        return tf.constant([hvd.size(), hvd.global_process_set.rank()])
+
+    inner = {
+        "directly": read,
+        "in a callee": tf.function(read, autograph=False),
+        "in a branch": lambda: tf.cond(hvd.size_op() > 0, read, read),
+    }[where]
+    function = tf.function(lambda: inner(), autograph=False)
+    for ranks, changed in [([0, 1], True), ([0, 1], False), ([world.rank], True), ([0, 1], True)]:
+        traces.clear()
+        hvd.shutdown()
+        hvd.init(ranks)
+        assert list(function()) == [len(ranks), ranks.index(world.rank)]
+        assert bool(traces) == changed
+
+
+def test_a_concrete_function_refuses_to_run_with_an_old_number(hvd, world, frozen):
+    step = frozen("function", lambda _: hvd.allreduce(1.0, op=hvd.Sum) / hvd.size())
+    assert step() == 1
+    hvd.shutdown()
+    hvd.init([world.rank])
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"size\(\) was 2, and now it is 1"):
+        step()
+
+
+def test_the_object_functions_refuse_to_be_traced(hvd, world):
+    for function in (hvd.broadcast_object, hvd.allgather_object):
+        with pytest.raises(RuntimeError, match="only when that is traced"):
+            tf.function(function, autograph=False)(1)
+
+    @tf.function(autograph=False)
+    def once():
+        with tf.init_scope():
+            return hvd.broadcast_object(world.rank, 1)
+
+    assert once() == 1
