@@ -1,0 +1,29 @@
+"""Libraries that were written for Horovod, unchanged. `ci/extended clients` installs them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lifecycle.whole_jobs import clean_environment, tool
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a module of this folder under hvdlib.compat, and gives what each of two ranks saved."""
+    import torch
+
+    def run(module, *arguments, launcher=True):
+        command = [sys.executable, "-m", "hvdlib.compat", "-m", f"clients.{module}", *arguments]
+        done = subprocess.run(
+            [tool("hvdrun"), "-np", "2"] * launcher + command,
+            cwd=tmp_path,
+            env=clean_environment(OMP_NUM_THREADS=1),
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return [torch.load(Path(tmp_path, f"rank{rank}.pt")) for rank in range(2)]
+
+    return run
