@@ -104,7 +104,7 @@ def _plain_parts(value: Any) -> list[str]:
         return [repr(value.name)]
     if isinstance(value, str | bytes):
         return [repr(str(value)[:100])]
-    return [str(value)] if isinstance(value, numbers.Integral) and type(value) is not bool else []
+    return [str(value)] if type(value) is not bool and isinstance(value, numbers.Integral) else []
 
 
 def sources(operation: tf.Operation) -> Numbered | None:
