@@ -179,8 +179,8 @@ class ReplicaCheck:
             message = (
                 f"ranks disagree about {name}, by {gap:.3g}, {self._when(self._rates_equal_at)}"
                 f"{sides}\nLikely causes: a scheduler was stepped on only some ranks, or follows "
-                "a loss that was not averaged; only some ranks loaded the optimizer's state; a rank "
-                "that called join() missed steps of its scheduler."
+                "a loss that was not averaged; only some ranks loaded the optimizer's state; a "
+                "rank that called join() missed steps of its scheduler."
             )
             self._fail(message, list(given), name, gap, self._rates_equal_at)
         self._rates_equal_at = self.steps

@@ -72,13 +72,12 @@ from hvdlib.torch._collectives import (
     grouped_allreduce_async_,
     grouped_reducescatter,
     grouped_reducescatter_async,
-    join,
     reducescatter,
     reducescatter_async,
 )
 from hvdlib.torch._compression import Compression
 from hvdlib.torch._device import pin_device
-from hvdlib.torch._optimizer import DistributedOptimizer
+from hvdlib.torch._optimizer import DistributedOptimizer, join
 from hvdlib.torch._optimizer_state import broadcast_optimizer_state
 from hvdlib.torch._replicas import broadcast_parameters, diverged_parameters
 from hvdlib.torch._sparse import sparse_allreduce_async

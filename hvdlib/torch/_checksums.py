@@ -56,7 +56,7 @@ def _row_sums(tensors: list[Tensor], device: torch.device) -> np.typing.NDArray[
     room = _BATCH_BYTES
     for tensor in tensors:
         data = in_memory_order(tensor).view(torch.uint8)
-        for part in data.split(_BATCH_BYTES) if len(data) > _BATCH_BYTES else [data]:
+        for part in (data[i : i + _BATCH_BYTES] for i in range(0, len(data), _BATCH_BYTES)):
             if len(part) > room:
                 batches.append([])
                 room = _BATCH_BYTES

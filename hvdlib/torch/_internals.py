@@ -1,25 +1,36 @@
-"""The parts of torch that have no public equivalent."""
+"""The parts of torch that have no public equivalent, and the two that hvdlib patches."""
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# The method in which GradScaler reads an optimizer's gradients.
-UNSCALE = "_unscale_grads_"
-
 _NEEDED = (
     "autograd.Variable._execution_engine.queue_callback",
     "_C._current_autograd_node",
+    "_C._current_graph_task_id",
+    "_C._is_cow_tensor",
+    "_C._storage_address",
     "_C._storage_Use_Count",
+    "_C._will_engine_execute_node",
+    "_lazy_clone",
     "UntypedStorage._cdata",
+    "Tensor._use_count",
     "Tensor._version",
-    f"amp.GradScaler.{UNSCALE}",
+    "amp.GradScaler._unscale_grads_",
+    "utils.swap_tensors",
 )
+_C: Any = torch._C
+
+# Called with the scaler and the optimizer, before a GradScaler looks for overflows.
+on_unscale: list[Callable[[Any, Any], None]] = []
+# Called with each tensor that swap_tensors has given other contents, which have no hooks.
+on_swap: list[Callable[[Tensor], None]] = []
 
 
 def require() -> None:
@@ -29,8 +40,31 @@ def require() -> None:
         except AttributeError:
             raise ImportError(
                 f"DistributedOptimizer needs torch.{name}, which torch {torch.__version__} lacks; "
-                "upgrade hvdlib, or use torch 2.3 to 2.13"
+                "upgrade hvdlib, or use a release of torch that it supports"
             ) from None
+    _patch()
+
+
+@functools.cache
+def _patch() -> None:
+    """torch announces neither of these."""
+    scaler: Any = torch.amp.GradScaler
+    unscale, swap = scaler._unscale_grads_, torch.utils.swap_tensors
+
+    @functools.wraps(unscale)
+    def announced_unscale(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        for callback in on_unscale:
+            callback(self, optimizer)
+        return unscale(self, optimizer, *args, **kwargs)
+
+    @functools.wraps(swap)
+    def announced_swap(t1: Tensor, t2: Tensor) -> None:
+        swap(t1, t2)  # type: ignore[no-untyped-call]
+        for callback in on_swap:
+            callback(t1)
+            callback(t2)
+
+    scaler._unscale_grads_, torch.utils.swap_tensors = announced_unscale, announced_swap
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -40,22 +74,100 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def enclosing_node() -> Any:
     """In such a callback: the node of another pass within which this one ran, or None."""
-    return torch._C._current_autograd_node()
+    return _C._current_autograd_node()
+
+
+def accumulates() -> bool:
+    """In a parameter's hook: whether this is backward(), and not autograd.grad()."""
+    return _accumulates(_C._current_graph_task_id())
+
+
+@functools.lru_cache(maxsize=4)
+def _accumulates(task: int) -> bool:
+    try:
+        _C._will_engine_execute_node(_C._current_autograd_node())
+    except RuntimeError:  # which it raises for a leaf in autograd.grad()
+        return False
+    return True
+
+
+def watch(parameter: Tensor, before: Callable[..., None], after: Callable[..., None]) -> list[Any]:
+    """Hooks autograd's addition to `.grad`, also of a frozen parameter, in case it thaws."""
+    if not (parameter.is_floating_point() or parameter.is_complex()):
+        return []
+    vars(before)["__torch_unserializable__"] = True  # or torch.save would warn of it
+    trainable, parameter.requires_grad = parameter.requires_grad, True
+    handles = [
+        parameter.register_hook(before),  # type: ignore[no-untyped-call]
+        parameter.register_post_accumulate_grad_hook(after),  # type: ignore[no-untyped-call]
+    ]
+    parameter.requires_grad = trainable
+    return handles
+
+
+def watch_lazy(parameter: Any, after: Callable[[Tensor], None]) -> Any:
+    """Hooks a lazy module's parameter, which refuses all methods until a forward pass makes it."""
+    lazy_class, parameter.__class__ = parameter.__class__, torch.nn.Parameter
+    trainable, parameter.requires_grad = parameter.requires_grad, True
+    handle = parameter.register_post_accumulate_grad_hook(after)
+    parameter.requires_grad, parameter.__class__ = trainable, lazy_class
+    return handle
+
+
+def restore_hooks(parameter: Any) -> None:
+    """After a swap the Python object still lists its hooks, and assigning installs them again."""
+    if parameter._backward_hooks and (parameter.is_floating_point() or parameter.is_complex()):
+        parameter._backward_hooks = parameter._backward_hooks
+        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+def identities(tensors: Iterable[Tensor]) -> list[int]:
+    """They change if a tensor is replaced or swapped."""
+    return list(map(_identity, tensors))
+
+
+_identity = operator.attrgetter("_cdata")
+
+
+def stamp(tensor: Tensor) -> tuple[int, int]:
+    """It changes with each write that torch counts, and with the tensor's memory."""
+    if tensor.layout is not torch.strided or tensor.is_inference():
+        return 0 if tensor.is_inference() else tensor._version, tensor._cdata
+    return tensor._version, _C._storage_address(tensor)
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors lie in this one's memory, itself included."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
 
 
 def owns_memory(tensor: Tensor) -> bool:
     """Whether no other tensor or array can see what is written to this one."""
     storage = tensor.untyped_storage()
     # The tensor is one user, and `storage` the other. Borrowed memory cannot be resized.
-    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2
+    return storage.resizable() and _C._storage_Use_Count(storage._cdata) == 2
+
+
+def is_shared(gradient: Tensor) -> bool:
+    """Whether it has users besides Python and one parameter, such as a second parameter."""
+    return bool(gradient._use_count() > 2)  # type: ignore[attr-defined]
+
+
+def mark_copy_on_write(gradient: Tensor) -> bool:
+    """The next write removes the mark, and copies nothing, since the other party is gone.
+
+    Returns False for memory that another library may write behind torch's back.
+    """
+    if is_shared(gradient) or not owns_memory(gradient) or gradient.is_shared():
+        return False
+    torch._lazy_clone(gradient)
+    return True
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return bool(_C._is_cow_tensor(tensor))
 
 
 def forget_unscaling(scaler: Any, optimizer: object) -> None:
     """After a step that failed, a GradScaler would take the next gradients for unscaled already."""
     scaler._per_optimizer_states.pop(id(optimizer), None)
-
-
-def storage_users(tensor: Tensor) -> tuple[int, int]:
-    """What identifies a dense tensor's storage, and how many tensors use that."""
-    storage = tensor.untyped_storage()
-    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1

@@ -217,14 +217,14 @@ bool Session::wait(Operation& operation) {
   // Giving up the GIL can cost a whole switch interval, which a finished operation need not pay.
   if (operation.done()) return target.poll(operation);
   bool heeds_summons = static_cast<bool>(summons_handler());
-  for (bool again = false;; again = true) {
+  while (true) {
     bool done = false;
     const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
       done = target.wait(operation, interrupted, heeds_summons);
     });
     if (done || !undisturbed) return undisturbed;
     const auto answered = py::reinterpret_steal<py::object>(
-        PyObject_CallFunction(summons_handler().ptr(), "Ii", operation.set, again ? 1 : 0));
+        PyObject_CallFunction(summons_handler().ptr(), "I", operation.set));
     if (!answered) return false;
     heeds_summons = answered.ptr() == Py_True;
   }

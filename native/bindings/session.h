@@ -38,8 +38,8 @@ struct Placement {
   size_t staging_offset;
 };
 
-// handler(set, again) runs on a waiting thread that is summoned (see Role), and returns whether it
-// has answered. `again` says that this wait has called it before.
+// handler(set) runs on a waiting thread that is summoned (see Role), and returns whether it has
+// answered. If it raises, the wait ends as on Ctrl-C.
 void set_summons_handler(pybind11::object handler);
 // Called with "wait" between a blocking call's submission and its wait. None removes it.
 void set_wait_observer(pybind11::object observer);

@@ -1,0 +1,99 @@
+"""Follows autograd through a backward pass."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+
+from hvdlib._process_set import has_peers
+from hvdlib.torch import _internals
+from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, Gradient
+from hvdlib.torch._optimizer.reducer import Reducer
+from hvdlib.torch._optimizer.sync import has_failed, recover, sync_after_backward
+
+
+class _Pass:
+    """A running backward pass. Only autograd holds it, so it is gone once the pass has raised."""
+
+    def __init__(self) -> None:
+        self.reached: list[Reducer] = []
+        self.threads = {threading.get_ident()}
+        self._caller = _program_thread()
+        _internals.after_backward(self._end)
+
+    def admit_thread(self) -> None:
+        """Autograd has threads of its own for GPUs, which are no threads of the program."""
+        if (caller := _program_thread()) is not None:
+            if self._caller is not None:
+                raise RuntimeError(
+                    "two threads run backward() through parameters of a DistributedOptimizer at "
+                    "once, so the ranks could not tell which gradients belong together"
+                )
+            self._caller = caller
+        self.threads.add(threading.get_ident())
+
+    def _end(self) -> None:
+        global _running
+        outer = _internals.enclosing_node()
+        if outer is not None:
+            # A reentrant checkpoint has run a pass of its own, within this node of the real one.
+            def resume(*_: object) -> None:
+                hook.remove()
+                _internals.after_backward(self._end)
+
+            hook = outer.register_hook(resume)
+            return
+        try:
+            complete = [reducer for reducer in self.reached if reducer.completes_window]
+            for reducer in self.reached:
+                if reducer not in complete:
+                    reducer.end_local_pass()
+            sync_after_backward(complete)
+        finally:
+            _running = None
+            for reducer in self.reached:
+                reducer.current_pass = None
+
+
+_running: weakref.ref[_Pass] | None = None
+
+
+def _program_thread() -> threading.Thread | None:
+    ident = threading.get_ident()
+    known = (t for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
+    return next((thread for thread in known if thread.ident == ident), None)
+
+
+def before_gradient(gradient: Gradient) -> None:
+    reducer = gradient.owner
+    if reducer is None:
+        return
+    if reducer.in_flight and has_failed(reducer):
+        recover(reducer)
+    was_local = gradient.state is LOCAL
+    gradient.before_backward()
+    if was_local and gradient.state is EMPTY and reducer.current_pass is None:
+        reducer.passes = 0  # The program has discarded the window, as with a module's zero_grad().
+
+
+def after_gradient(gradient: Gradient) -> None:
+    global _running
+    reducer = gradient.owner
+    if reducer is None:
+        return
+    current = None if _running is None else _running()
+    if current is not None and threading.get_ident() not in current.threads:
+        current.admit_thread()
+    if current is None or reducer not in current.reached:
+        process_set = reducer.options.process_set
+        if process_set._binding is None or not has_peers(process_set):
+            gradient.clear()
+            return
+        if current is None:
+            current = _Pass()
+            _running = weakref.ref(current)
+        reducer.follow_binding()
+        current.reached.append(reducer)
+        reducer.current_pass = weakref.ref(current)
+        reducer.begin_pass()
+    reducer.receive(gradient)

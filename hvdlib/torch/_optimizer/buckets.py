@@ -1,0 +1,185 @@
+"""Dense gradients that are reduced as one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvdlib._compression import NoCompression
+from hvdlib.torch._internals import is_shared, owns_memory
+from hvdlib.torch._optimizer.gradient import LOCAL, Gradient
+from hvdlib.torch._optimizer.options import Options, PendingAllreduce
+from hvdlib.torch._optimizer.seal import is_plain
+from hvdlib.torch._tensors import shared_bytes
+
+# Large enough to hide the cost of a call, and small enough to be reduced while still in cache.
+BUCKET_BYTES = 4 << 20
+# From this size a copy costs more than handing the engine another tensor.
+LARGE_BYTES = 128 << 10
+_ALIGNMENT = 64
+
+
+class Launched(NamedTuple):
+    buffer: Tensor  # in which it is reduced
+    target: Tensor | None  # the program's tensor, which gets the result
+    graph: Tensor | None  # the local gradient, from backward(create_graph=True)
+    is_given: bool  # or else this rank sends zeros
+    passed: bool  # a backward pass has added to it since the last round
+    contributed: bool  # or before that
+
+
+class Bucket:
+    """Small gradients are copied into one block of shared memory and back, all together: after
+    each of backward's matrix products the interpreter's caches are cold, and the same work costs
+    several times as much. A large one is still in cache, and reducing it where it lies costs less
+    than the copy alone would. On a GPU every gradient counts as large.
+    """
+
+    def __init__(self, name: str, gradients: list[Gradient]) -> None:
+        self.name = name
+        self.gradients = gradients
+        self.pending: PendingAllreduce | None = None
+        self.launched: dict[Gradient, Launched] = {}
+        self._forms: list[object] = []
+        self._views: dict[Gradient, Tensor] = {}
+        self._blocks: list[Tensor] = []  # one for each dtype
+
+    def _arrange(self) -> None:
+        small = [g for g in self.gradients if g.device.type == "cpu" and _size(g) < LARGE_BYTES]
+        self._views, self._blocks = {}, []
+        for dtype in dict.fromkeys(gradient.dtype for gradient in small):
+            sizes = {gradient: _size(gradient) for gradient in small if gradient.dtype == dtype}
+            block, start = torch.frombuffer(shared_bytes(sum(sizes.values())), dtype=dtype), 0
+            self._blocks.append(block.zero_())  # the padding is reduced too
+            for gradient, size in sizes.items():
+                shape = gradient.parameter.shape
+                self._views[gradient] = block.as_strided(shape, gradient.strides, start)
+                start += size // dtype.itemsize
+
+    def launch(
+        self,
+        options: Options,
+        claimed: set[int],
+        weights: Mapping[Gradient, float],
+        without: Container[Gradient] = (),
+    ) -> None:
+        """Sends zeros for absent gradients, and for those `without`, which it leaves alone.
+
+        `claimed` has the addresses that already get a result in this round.
+        """
+        for gradient in self.gradients:
+            gradient.measure()
+            gradient.join_stream()
+        if (forms := [gradient.form for gradient in self.gradients]) != self._forms:
+            self._arrange()
+            self._forms = list(forms)
+        buffers, launched = [], {}
+        for gradient in self.gradients:
+            if gradient in without:
+                buffers.append(self._buffer(gradient).zero_())
+            else:
+                launched[gradient] = self._take(gradient, weights.get(gradient, 1.0), claimed)
+                buffers.append(launched[gradient].buffer)
+        # A compressor sees one gradient at a time, as it may depend on the shape or the range.
+        if options.compression is NoCompression:
+            large = (
+                b for g, b in zip(self.gradients, buffers, strict=True) if g not in self._views
+            )
+            buffers = [*self._blocks, *(b.as_strided((b.numel(),), (1,)) for b in large)]
+        self.pending, self.launched = PendingAllreduce(options, buffers, self.name), launched
+        for gradient in launched:
+            gradient.launch()
+
+    def _buffer(self, gradient: Gradient) -> Tensor:
+        if (view := self._views.get(gradient)) is not None:
+            return view
+        shape, strides = gradient.parameter.shape, gradient.strides
+        return torch.empty_strided(shape, strides, dtype=gradient.dtype, device=gradient.device)
+
+    def _take(self, gradient: Gradient, weight: float, claimed: set[int]) -> Launched:
+        passed = gradient.state is LOCAL
+        earlier = gradient.result is not None and gradient.result.contributed
+        target = None if gradient.is_fresh else _claim(gradient, claimed)
+        is_large = gradient not in self._views
+        if weight == 1 and is_large and (own := _overwritable(gradient, target)) is not None:
+            return Launched(own, target, None, True, passed, earlier)
+        buffer, local = self._buffer(gradient), gradient.contribution(weight)
+        if local is None:
+            return Launched(buffer.zero_(), target, None, False, passed, earlier)
+        graph = local if local.requires_grad else None
+        buffer.copy_(local if is_plain(local) else local.detach().to_dense())
+        return Launched(buffer, target, graph, True, passed, earlier)
+
+    def wait(self) -> dict[Gradient, Launched]:
+        pending, launched, self.pending, self.launched = self.pending, self.launched, None, {}
+        assert pending is not None
+        try:
+            pending.wait()
+        except BaseException:
+            self._forms = []  # The engine may still write into the block.
+            raise
+        return launched
+
+    def result(self, gradient: Gradient, launched: Launched) -> Tensor:
+        buffer, target, graph = launched[:3]
+        if graph is not None:
+            with torch.enable_grad():
+                return buffer + (graph - graph.detach())
+        if target is not None:
+            return target if target is buffer else target.copy_(buffer)
+        return buffer.clone() if gradient in self._views else buffer
+
+
+def _claim(gradient: Gradient, claimed: set[int]) -> Tensor | None:
+    """`.grad`, if the result can go there. The program may hold it, or a view of it."""
+    tensor = gradient.parameter.grad
+    if tensor is None or not is_plain(tensor) or tensor.dtype != gradient.dtype:
+        return None
+    address = tensor.data_ptr()
+    if address in claimed or address == gradient.parameter.data_ptr():
+        return None
+    if 0 in tensor.stride() or tensor.is_inference():
+        return None
+    claimed.add(address)
+    return tensor
+
+
+def _overwritable(gradient: Gradient, target: Tensor | None) -> Tensor | None:
+    """`.grad`, if it can be reduced where it lies."""
+    tensor = gradient.parameter.grad
+    if tensor is None or not is_plain(tensor):
+        return None
+    if tensor.dtype != gradient.dtype or tensor.stride() != gradient.strides:
+        return None
+    if gradient.is_fresh:
+        # The original goes unless a hook has kept it. Autograd, too, may have made it a view of a
+        # gradient that the rest of the pass still needs.
+        gradient.parameter.grad = tensor = tensor.detach()
+    elif target is None or is_shared(tensor):
+        return None
+    return tensor if owns_memory(tensor) else None
+
+
+def _size(gradient: Gradient) -> int:
+    count = max(gradient.parameter.numel(), 1) * gradient.dtype.itemsize
+    return count + -count % _ALIGNMENT
+
+
+def divide(indices: Iterable[int], gradients: Sequence[Gradient]) -> list[tuple[int, ...]]:
+    """Cuts the gradients with these indices, in this order, into runs that each fill a bucket."""
+    runs: list[list[int]] = []
+    # A bucket holds the gradients of one kind of device.
+    filling: dict[str, list[int]] = {}
+    room: Counter[str] = Counter()
+    for index in indices:
+        kind = gradients[index].device.type
+        if room[kind] <= 0:
+            filling[kind], room[kind] = [], BUCKET_BYTES
+            runs.append(filling[kind])
+        filling[kind].append(index)
+        room[kind] -= _size(gradients[index])
+    return [tuple(run) for run in runs]

@@ -1,0 +1,156 @@
+"""Follows an optimizer's parameters as they are added, removed, made or swapped."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hvdlib.torch import _internals
+from hvdlib.torch._optimizer.gradient import EMPTY, STEPPED, Gradient, checksums_of
+from hvdlib.torch._optimizer.options import named_in_order, parameters_of
+from hvdlib.torch._optimizer.report import Stage
+from hvdlib.torch._optimizer.seal import Seal
+from hvdlib.torch._tensors import is_lazy
+
+if TYPE_CHECKING:
+    from hvdlib.torch._optimizer.reducer import Reducer
+
+Hook = Callable[[Gradient], None]
+
+# By id of the parameter. Two reducers must never move the same gradient.
+_gradients: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
+
+
+class Parameters:
+    def __init__(
+        self, optimizer: Optimizer | None, names: dict[Tensor, str], hooks: tuple[Hook, Hook]
+    ) -> None:
+        """`hooks` run before and after autograd adds to a gradient."""
+        self._optimizer, self._names, self._hooks = optimizer, names, hooks
+        self._listed: dict[Gradient, str] = {}
+        self._identities: list[int] | None = None
+        self._lazy: set[int] = set()  # ids of the parameters that were hooked while lazy
+
+    def __iter__(self) -> Any:
+        return iter(self._listed)
+
+    def refresh(self, reducer: Reducer) -> dict[Gradient, str]:
+        """Their gradients and names, in an order that all ranks share."""
+        if self._optimizer is not None:
+            identities = _internals.identities(parameters_of(self._optimizer))
+            if identities != self._identities or self._lazy:
+                self._relist(reducer, named_in_order(self._optimizer, self._names))
+                self._identities = identities
+        return self._listed
+
+    def release(self, reducer: Reducer) -> None:
+        self._optimizer = None
+        self._relist(reducer, [])
+
+    def _relist(self, reducer: Reducer, named: list[tuple[str, Tensor]]) -> None:
+        own, listed = weakref.ref(reducer), {}
+        for name, parameter in named:
+            if is_lazy(parameter):
+                self._await_birth(own, parameter)
+            elif parameter.is_leaf:
+                self._lazy.discard(id(parameter))
+                gradient = self._gradient(parameter)
+                listed[gradient] = name
+                if own not in gradient.owners:  # Only a new optimizer takes a parameter over.
+                    is_new = self._identities is None
+                    gradient.owners.insert(len(gradient.owners) if is_new else 0, own)
+                if gradient.owner is reducer:
+                    gradient.name = name
+        for gradient in self._listed.keys() - listed.keys():
+            gradient.owners.remove(own)
+        self._listed = listed
+
+    def _gradient(self, parameter: Tensor) -> Gradient:
+        if (gradient := _gradients.get(id(parameter))) is None:
+            gradient = _gradients[id(parameter)] = Gradient(parameter)
+            gradient.watch(*self._hooks)
+        _internals.restore_hooks(parameter)
+        return gradient
+
+    def _await_birth(self, own: weakref.ref[Reducer], parameter: Tensor) -> None:
+        """A first gradient shows that a lazy module has made its parameters."""
+        after = self._hooks[1]
+
+        def born(parameter: Tensor) -> None:
+            if (reducer := own()) is not None and id(parameter) not in _gradients:
+                reducer.refresh()
+                if (gradient := _gradients.get(id(parameter))) is not None:
+                    after(gradient)
+
+        if id(parameter) not in self._lazy:
+            self._lazy.add(id(parameter))
+            weakref.finalize(self, _internals.watch_lazy(parameter, born).remove)
+
+
+def _after_swap(tensor: Tensor) -> None:
+    if id(tensor) in _gradients:
+        _internals.restore_hooks(tensor)
+
+
+_internals.on_swap.append(_after_swap)
+
+
+def survey(gradients: Iterable[Gradient], stage: Stage) -> int | None:
+    """None if a round is due. Otherwise a digest of every byte that the program may have changed
+    in the reduced gradients; where the ranks' digests are equal, so are their gradients."""
+    digest, doubted = [], []
+    for gradient in gradients:
+        tensor, result = gradient.observe(), gradient.result
+        if tensor is None and gradient.state is EMPTY:
+            digest.append(-1)
+        elif tensor is None or result is None or result.copy is not None:
+            return None
+        elif result.seal.is_intact(tensor):
+            digest.append(0)
+        else:
+            gradient.measure()
+            digest.append(1)
+            doubted.append((gradient, result, tensor, result.seal.is_broken(tensor)))
+    sums = checksums_of([(gradient, tensor) for gradient, _, tensor, _ in doubted])
+    for (_, result, tensor, broken), checksum in zip(doubted, sums, strict=True):
+        may_be_new = result.stepped or (result.filled is not None and stage is Stage.SYNCHRONIZE)
+        if may_be_new and (broken or (broken is None and checksum != result.seal.checksum)):
+            return None
+        result.latest = checksum, tensor._version
+    return hash((*digest, *sums))
+
+
+def note_step(gradients: Iterable[Gradient], is_exact: bool) -> None:
+    """Seals the gradients as the optimizer left them, which may have written into them.
+
+    Unless `is_exact`, a checksum from before the step serves if torch has counted no write.
+    """
+    stepped = []
+    for gradient in gradients:
+        tensor = gradient.observe()
+        gradient.step()
+        result = gradient.result
+        if gradient.state is STEPPED and result is not None and tensor is not None:
+            (checksum, version), result.latest = result.latest, (None, -1)
+            if not result.seal.is_intact(tensor):
+                is_valid = not is_exact and version == tensor._version
+                result.seal = Seal(tensor, checksum if is_valid else None)
+                stepped.append(gradient)
+    complete_seals(stepped)
+
+
+def complete_seals(gradients: Iterable[Gradient]) -> None:
+    open_seals = [
+        (gradient, tensor, gradient.result.seal)
+        for gradient in gradients
+        if gradient.result is not None
+        and gradient.result.seal.needs_checksum
+        and (tensor := gradient.parameter.grad) is not None
+    ]
+    sums = checksums_of([(gradient, tensor) for gradient, tensor, _ in open_seals])
+    for (_, _, seal), checksum in zip(open_seals, sums, strict=True):
+        seal.checksum = checksum

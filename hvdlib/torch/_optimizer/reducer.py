@@ -1,0 +1,318 @@
+"""Reduces the gradients of one optimizer.
+
+A *round* gives all ranks the same gradients. Buckets that fill up during the last backward pass of
+a step are launched early, under names that all ranks have agreed on. The round itself then
+exchanges a report, launches the rest and waits. The *plan* says which gradients share a bucket. It
+grows as parameters get their first dense gradient, so frozen and sparse ones take no room.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdlib._agreement import counted_exchange, first_difference
+from hvdlib._calls import Average
+from hvdlib._errors import HorovodInternalError, MismatchError, name_ranks
+from hvdlib._process_set import Binding, global_process_set, usable
+from hvdlib.torch._optimizer.buckets import Bucket, divide
+from hvdlib.torch._optimizer.contract import Decision, Round
+from hvdlib.torch._optimizer.gradient import ABSENT, DENSE, IN_FLIGHT, LOCAL, SPARSE, Gradient
+from hvdlib.torch._optimizer.options import Options, PendingAllreduce
+from hvdlib.torch._optimizer.parameters import Parameters, complete_seals
+from hvdlib.torch._optimizer.report import Report, Standing, describe_held
+from hvdlib.torch._optimizer.seal import Seal, is_plain
+from hvdlib.torch._sparse import sparse_allreduce_async
+
+
+class Reducer:
+    def __init__(self, parameters: Parameters, options: Options, passes_per_step: int) -> None:
+        self.parameters = parameters
+        self.options = options
+        self.passes_per_step = passes_per_step
+        self.passes = 0  # that reached this rank's parameters since the last round
+        self.rounds = 0
+        self.syncs_passes = True  # False within no_sync()
+        self.is_window_short = False  # The last pass was to be reduced by a later one.
+        self.number: int | None = None  # agreed by the ranks, and part of every name
+        self.binding: Binding | None = None  # for which `number` and the plan hold
+        self.current_pass: weakref.ref[Any] | None = None
+        self.in_flight = False
+        self.gradients: list[Gradient] = []  # those that this reducer owns
+        self._arrivals: dict[Gradient, int] = {}  # in this pass, in order
+        self._reused: set[Gradient] = set()  # by reentrant checkpoints, so they come twice
+        self._awaited: dict[Bucket, set[Gradient]] = {}
+        self._full: Bucket | None = None
+        self._claimed: set[int] = set()
+        self._forget_plan()
+
+    def refresh(self) -> list[Reducer]:
+        """Catches up with the optimizer's parameters, and returns the reducers that own them."""
+        listed = self.parameters.refresh(self)
+        owners = [gradient.owner for gradient in listed]
+        if owners.count(self) != len(listed):
+            listed = {g: name for g, name in listed.items() if g.owner is self}
+        owned = list(listed)
+        if owned[: len(self.gradients)] != self.gradients:
+            self._forget_plan()
+        if owned != self.gradients:
+            self.gradients = owned
+            for gradient, name in listed.items():
+                gradient.name = name
+        return [owner for owner in dict.fromkeys([self, *owners]) if owner is not None]
+
+    def follow_binding(self) -> None:
+        """What the ranks agreed on does not outlast an init(), after which they may be others."""
+        binding = self.options.process_set._binding
+        if self.binding is not binding:
+            self.binding, self.number, self.rounds = binding, None, 0
+            self._forget_plan()
+
+    def _forget_plan(self) -> None:
+        self._plan: list[tuple[int, ...]] = []
+        self._buckets: list[Bucket] = []
+        self._bucket_of: dict[Gradient, Bucket] = {}
+        self._end_round()
+
+    def _end_round(self) -> None:
+        self.in_flight, self._claimed, self._full, self._awaited = False, set(), None, {}
+        for gradient in self.gradients:
+            gradient.was_discarded = False
+            if gradient.state is IN_FLIGHT:  # No rank had a gradient, or the allreduce failed.
+                gradient.clear()
+                if gradient.parameter.grad is not None:
+                    gradient.after_backward()
+
+    @property
+    def completes_window(self) -> bool:
+        return self.syncs_passes and self.passes >= self.passes_per_step
+
+    def begin_pass(self) -> None:
+        self.refresh()
+        self.passes += 1
+        self._arrivals, self._full, self._awaited = {}, None, {}
+        if self.completes_window:
+            self._awaited = {
+                bucket: {g for g in bucket.gradients if g.parameter.requires_grad}
+                for bucket in self._buckets
+                if self._reused.isdisjoint(bucket.gradients)
+            }
+
+    def receive(self, gradient: Gradient) -> None:
+        gradient.after_backward()
+        if gradient in self._arrivals:
+            self._reused.add(gradient)
+        self._arrivals[gradient] = len(self._arrivals)
+        # A full bucket waits for the next gradient, so the program's hooks on the last have run.
+        full, self._full = self._full, None
+        if full is not None:
+            self._launch_early(full)
+        bucket = self._bucket_of.get(gradient)
+        if bucket is None or gradient.kind != DENSE:
+            return
+        if (awaited := self._awaited.get(bucket)) and gradient in awaited:
+            awaited.remove(gradient)
+            if not awaited:
+                self._full = bucket
+
+    def _launch_early(self, bucket: Bucket) -> None:
+        """Unless it holds a reduced gradient, whose weight only the round can tell."""
+        if all(g.observe() is None or g.result is None for g in bucket.gradients):
+            bucket.launch(self.options, self._claimed, {})
+            self.in_flight = True
+
+    def end_local_pass(self) -> None:
+        self.is_window_short = self.syncs_passes
+        for gradient in self._arrivals:
+            gradient.join_stream()
+            gradient.after_local_pass()
+
+    def reduce(self, standing: Standing, failed: bool) -> None:
+        try:
+            while self._round(standing, failed):
+                pass
+        finally:
+            self.rounds, self._arrivals, self.is_window_short = self.rounds + 1, {}, False
+
+    def forget_gradients(self) -> None:
+        """A view is zeroed and stays, since the program may reach it through a larger buffer."""
+        for gradient in self.gradients:
+            tensor = gradient.parameter.grad
+            if tensor is not None and tensor._base is not None and is_plain(tensor):
+                tensor.zero_()
+            else:
+                gradient.parameter.grad = None
+            gradient.clear()
+        self._end_round()
+
+    def _round(self, standing: Standing, failed: bool) -> bool:
+        """Returns whether another is needed."""
+        self.refresh()
+        own, process_set = self._report(standing, failed), self.options.process_set
+        reports, active = counted_exchange(own, f"optimizer {self.number}: gradients", process_set)
+        launched = {index for report in reports.values() for index in report.launched}
+        try:
+            lists = {rank: report.parameters for rank, report in reports.items()}
+            if error := first_difference("an optimizer's parameters", lists):
+                raise error
+            # A rank that sat in join() may have missed part of the plan.
+            self._extend_plan(max((r.plan for r in reports.values()), key=len)[len(self._plan) :])
+            if ranks := [rank for rank, report in reports.items() if report.failed]:
+                text = (
+                    f"backward() raised on {name_ranks(ranks)}, so this step's gradients are lost"
+                )
+                raise HorovodInternalError(text, ranks)
+            terms = Round(reports, active, len(usable(process_set).ranks), self.options.op)
+            decision = terms.decide(global_process_set.rank() or 0)
+        except HorovodInternalError:
+            self._abandon(launched)
+            if failed:
+                return False
+            raise
+        proposed = dict.fromkeys(i for report in reports.values() for i in report.unplanned)
+        new = [i for i in proposed if self.gradients[i] not in self._bucket_of]
+        self._extend_plan(divide([i for i in new if decision.kinds[i] == DENSE], self.gradients))
+        self._transfer(decision, launched, own)
+        return any(report.late for report in reports.values())
+
+    def _report(self, standing: Standing, failed: bool) -> Report:
+        gradients = self.gradients
+        descriptions = [gradient.measure() for gradient in gradients]
+        early = {g: sent for bucket in self._buckets for g, sent in bucket.launched.items()}
+        waiting = [gradient for gradient in gradients if gradient not in early]
+        for gradient in waiting:
+            gradient.join_stream()
+            gradient.observe()
+        held = describe_held(gradients) if any(g.result is not None for g in waiting) else {}
+        kinds = [
+            (DENSE if early[g].is_given else ABSENT) if g in early else g.kind for g in gradients
+        ]
+        unplanned = [
+            index
+            for index in reversed(range(len(gradients)))
+            if kinds[index] == DENSE and gradients[index] not in self._bucket_of
+        ]
+        unplanned.sort(key=lambda index: self._arrivals.get(gradients[index], 0))
+        return Report(
+            descriptions,
+            list(self._plan),
+            bytes(kinds),
+            bytes(early[g].passed if g in early else g.state is LOCAL for g in gradients),
+            held,
+            [index for index, gradient in enumerate(gradients) if gradient.was_discarded],
+            [index for index, bucket in enumerate(self._buckets) if bucket.pending is not None],
+            unplanned,
+            any(gradient.parameter.grad is not None for gradient in early),
+            failed,
+            standing,
+        )
+
+    def _extend_plan(self, runs: Iterable[tuple[int, ...]]) -> None:
+        for run in runs:
+            members = [self.gradients[index] for index in run]
+            contents = members[0].name + (f" to {members[-1].name}" if len(members) > 1 else "")
+            name = f"optimizer {self.number}, bucket {len(self._plan)}: {contents}"
+            self._plan.append(run)
+            self._buckets.append(Bucket(name, members))
+            self._bucket_of.update(dict.fromkeys(members, self._buckets[-1]))
+
+    def _transfer(self, decision: Decision, launched: set[int], own: Report) -> None:
+        gradients, options = self.gradients, self.options
+        if decision.only_averages:  # What has been reduced is not compressed a second time.
+            options = Options(options.process_set, Average, sparse_as_dense=options.sparse_as_dense)
+        weights = {gradients[index]: weight for index, weight in decision.weights.items()}
+        moving = {
+            gradients[index]: index
+            for index, kind in enumerate(decision.kinds)
+            if kind != ABSENT and index not in decision.unchanged
+        }
+        sparse = {g: index for g, index in moving.items() if decision.kinds[index] >= SPARSE}
+        without = {g for g in gradients if g not in moving or g in sparse}
+
+        def settle(gradient: Gradient, result: Tensor, contributed: bool) -> None:
+            index = moving[gradient]
+            earlier = decision.inherited.get(index)
+            filled = not decision.passed[index] if earlier is None else earlier.filled
+            gradient.settle(result, contributed, filled)
+            if earlier is not None and earlier.stepped:
+                gradient.step()
+
+        try:
+            for number, bucket in enumerate(self._buckets):
+                is_needed = number in launched or not without.issuperset(bucket.gradients)
+                if bucket.pending is None and is_needed:
+                    self.in_flight = True
+                    bucket.launch(options, self._claimed, weights, without)
+            waits = {
+                g: _start_sparse(g, decision.kinds[i], weights.get(g, 1.0), options, self.number)
+                for g, i in sparse.items()
+            }
+            for bucket in self._buckets:
+                for gradient, sent in (bucket.wait() if bucket.pending else {}).items():
+                    if gradient not in without:
+                        result = bucket.result(gradient, sent)
+                        settle(gradient, result, sent.passed or sent.contributed)
+            for gradient, wait in waits.items():
+                index = sparse[gradient]
+                earlier = index in own.held and own.held[index].contributed
+                settle(gradient, wait(), bool(own.passed[index]) or earlier)
+        finally:
+            if not any(bucket.pending for bucket in self._buckets):
+                self._end_round()
+        self._review_held(decision, own)
+        complete_seals([g for g, index in moving.items() if not decision.passed[index]])
+
+    def _review_held(self, decision: Decision, own: Report) -> None:
+        """Those that did not travel."""
+        for index, held in own.held.items():
+            gradient = self.gradients[index]
+            result, tensor = gradient.result, gradient.parameter.grad
+            if index in decision.unchanged and result is not None and tensor is not None:
+                result.seal = Seal(tensor, held.checksum)
+            elif decision.kinds[index] == ABSENT:
+                gradient.parameter.grad = None
+                gradient.clear()
+                gradient.was_discarded = False
+
+    def _abandon(self, launched: set[int]) -> None:
+        """Completes what any rank has launched, which frees the names, and drops all gradients."""
+        begun = [bucket for index, bucket in enumerate(self._buckets) if index in launched]
+        for bucket in begun:
+            if bucket.pending is None:
+                bucket.launch(self.options, set(), {}, bucket.gradients)
+        for bucket in begun:
+            for gradient, sent in bucket.launched.items():
+                gradient.parameter.grad = sent.target
+            with suppress(MismatchError):
+                bucket.wait()
+        self.forget_gradients()
+
+
+def _start_sparse(
+    gradient: Gradient, kind: int, weight: float, options: Options, number: int | None
+) -> Callable[[], Tensor]:
+    name, shape = f"optimizer {number}: {gradient.name}", gradient.parameter.shape
+    local, sparse_dims = gradient.contribution(weight), kind - SPARSE
+    if local is None:
+        indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device=gradient.device)
+        values = torch.empty(
+            (0, *shape[sparse_dims:]), dtype=gradient.dtype, device=gradient.device
+        )
+        local = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
+    gradient.launch()
+    if not options.sparse_as_dense:
+        wait = sparse_allreduce_async(local.coalesce(), name, options.op, options.process_set)
+        return lambda: wait().coalesce()
+    dense = local.detach().to_dense()
+    pending = PendingAllreduce(options, [dense], name)
+
+    def sparse_again() -> Tensor:
+        pending.wait()
+        return dense.to_sparse(sparse_dims)
+
+    return sparse_again

@@ -1,0 +1,86 @@
+"""What each rank tells the others in a round."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from hvdlib.torch._optimizer.gradient import Gradient, checksums_of
+from hvdlib.torch._optimizer.seal import is_zero
+
+
+class Stage(IntEnum):
+    """Where a rank is in its training step."""
+
+    BACKWARD = 0
+    SYNCHRONIZE = 1
+    STEP = 2
+
+
+class Standing(NamedTuple):
+    """How up to date a rank's reduced gradients are. The lowest is the most recent."""
+
+    is_outside_pass: bool  # It has not just ended a pass through this optimizer's parameters.
+    missed: bool  # Its program has not had the chance to change the last round's result.
+    stage: int
+
+
+class Held(NamedTuple):
+    """A reduced gradient that a rank holds, alone or beneath what a backward pass has added."""
+
+    checksum: int
+    changed: bool
+    is_zero: bool
+    stepped: bool
+    filled: bool
+    replaced: bool
+    contributed: bool
+    is_buried: bool
+
+
+class Report(NamedTuple):
+    parameters: list[str]
+    plan: list[tuple[int, ...]]
+    kinds: bytes
+    passed: bytes  # whether a backward pass has added to each gradient since the last round
+    held: dict[int, Held]
+    discarded: list[int]
+    launched: list[int]  # buckets
+    unplanned: list[int]  # in the order in which their gradients came
+    late: bool  # a gradient came after its bucket had left
+    failed: bool  # backward raised after launching
+    standing: Standing
+
+
+def describe_held(gradients: Sequence[Gradient]) -> dict[int, Held]:
+    """By index. Call it after `observe` and `measure`."""
+    found = []
+    for index, gradient in enumerate(gradients):
+        result, tensor = gradient.result, gradient.parameter.grad
+        if result is None or tensor is None:
+            continue
+        if result.copy is None:
+            found.append((index, gradient, result, tensor, result.seal.is_broken(tensor)))
+        elif not gradient.was_edited_locally:
+            found.append((index, gradient, result, result.copy, result.was_broken))
+        elif is_zero(tensor):
+            gradient.clear()
+        else:
+            result.is_buried = True
+            found.append((index, gradient, result, result.copy, result.was_broken))
+    sums = checksums_of([(gradient, tensor) for _, gradient, _, tensor, _ in found])
+    held = {}
+    for (index, gradient, result, tensor, broken), checksum in zip(found, sums, strict=True):
+        filled = result.filled is not None
+        held[index] = Held(
+            checksum,
+            checksum != result.seal.checksum if broken is None else broken,
+            is_zero(tensor),
+            result.stepped,
+            filled,
+            filled and gradient.is_replaced(result),
+            result.contributed,
+            result.is_buried,
+        )
+    return held

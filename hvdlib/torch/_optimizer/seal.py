@@ -1,0 +1,95 @@
+"""Tells whether a gradient has been written, by whatever means.
+
+A version counter does not see writes through `.data` or NumPy. So a large gradient on the CPU is
+marked copy-on-write, which any write undoes and which costs nothing until then. Of the others, all
+bytes go into a checksum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hvdlib.torch import _internals
+from hvdlib.torch._checksums import checksums
+
+# Below this a checksum costs less than the mark.
+MARK_BYTES = 32 << 10
+
+
+class Seal:
+    __slots__ = ("_is_marked", "_stamp", "checksum")
+
+    def __init__(self, gradient: Tensor, checksum: int | None = None) -> None:
+        self.checksum = checksum
+        self._stamp = _internals.stamp(gradient)
+        self._is_marked = (
+            is_plain(gradient)
+            and gradient.is_cpu
+            and gradient.nbytes >= MARK_BYTES
+            and _internals.mark_copy_on_write(gradient)
+        )
+
+    @property
+    def needs_checksum(self) -> bool:
+        """Until it has one, it sees only the writes that torch counts."""
+        return not self._is_marked and self.checksum is None
+
+    def is_intact(self, gradient: Tensor) -> bool:
+        """True only if nothing has been written. It does not read the gradient."""
+        return (
+            self._is_marked
+            and not self.was_overwritten(gradient)
+            and _internals.is_copy_on_write(gradient)
+        )
+
+    def was_overwritten(self, gradient: Tensor) -> bool:
+        """True only if something has been written. It does not read the gradient."""
+        return self._stamp != _internals.stamp(gradient)
+
+    def is_broken(self, gradient: Tensor) -> bool | None:
+        """None if that depends on the checksum."""
+        if self.is_intact(gradient):
+            return False
+        return (
+            None if self.checksum is not None else self._is_marked or self.was_overwritten(gradient)
+        )
+
+
+def is_plain(gradient: Tensor) -> bool:
+    return (
+        type(gradient) is Tensor
+        and gradient.layout is torch.strided
+        and not (gradient.requires_grad or gradient.is_conj() or gradient.is_neg())
+    )
+
+
+def gradient_checksums(gradients: Sequence[tuple[Tensor, tuple[int, ...]]]) -> list[int]:
+    """Takes each gradient with the strides in which all ranks lay it out."""
+    parts = [_parts(gradient, strides) for gradient, strides in gradients]
+    sums = iter(checksums([tensor for group in parts for tensor in group]))
+    return [next(sums) if len(group) == 1 else hash((next(sums), next(sums))) for group in parts]
+
+
+def _parts(gradient: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, ...]:
+    if is_plain(gradient) and gradient.stride() == strides:
+        return (gradient,)
+    gradient = gradient.detach()
+    if gradient.is_sparse:
+        return gradient._indices().contiguous(), gradient._values().contiguous()
+    dense = torch.empty_strided(
+        gradient.shape, strides, dtype=gradient.dtype, device=gradient.device
+    )
+    return (dense.copy_(gradient.to_dense()),)
+
+
+def is_zero(gradient: Tensor) -> bool:
+    values = gradient.detach()._values() if gradient.is_sparse else gradient.detach().to_dense()
+    if values.numel() == 0:
+        return True
+    if values.is_cpu and values.as_strided((), ()).item():  # spares most of them the rest
+        return False
+    real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return not torch.stack(torch.aminmax(real)).any()

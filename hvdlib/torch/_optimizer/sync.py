@@ -1,0 +1,237 @@
+"""Decides when gradients are reduced, for all optimizers of a process set together.
+
+Ranks differ in which optimizers a backward pass reaches, and a pass that reaches none goes
+unnoticed. So no rank can tell alone whether a round is due. Instead the ranks *sync*: at the end of
+a pass that completes an optimizer's gradients, in synchronize() and in step(). Each sends a request
+that says how far it has come and which rounds it needs, and all run the rounds of those that have
+come least far. A rank that is ahead stays and syncs again until the others have caught up.
+
+A rank may wait in one of the program's collectives instead, which the others will submit only
+after their sync. The engine sees that and summons it.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from hvdlib import _native
+from hvdlib._agreement import exchange
+from hvdlib._calls import ADAPTER, SUMMONS
+from hvdlib._errors import MismatchError, PeerLostError, StallError
+from hvdlib._process_set import ProcessSet, global_process_set, has_peers, usable
+from hvdlib.torch._optimizer.idle_ranks import Absence
+from hvdlib.torch._optimizer.reducer import Reducer
+from hvdlib.torch._optimizer.report import Stage
+
+_NAME = "optimizers: end of backward(), synchronize() or step()"
+
+# A reducer's agreed number or -1, whether it is a deep copy, and how many of its sort were made
+# after it. Counting from the newest makes it irrelevant what a process did before this job.
+Key = tuple[int, bool, int]
+# None if a reducer needs a round, and otherwise a digest of its gradients.
+Survey = Callable[[Reducer], int | None]
+
+
+class _Request(NamedTuple):
+    stage: int
+    digests: list[tuple[Key, int | None]]
+    missed: list[Key]
+    next_number: int
+    note: object
+
+
+class ReducerGroup:
+    """The reducers of one process set."""
+
+    def __init__(self) -> None:
+        self.absence = Absence()
+        self._serials: weakref.WeakKeyDictionary[Reducer, tuple[bool, int]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._enrolled: Counter[bool] = Counter()
+        self._binding: object = None
+        self._next_number = 0
+        self._thread: int | None = None  # the one that trains; None during a sync
+
+    @property
+    def reducers(self) -> list[Reducer]:
+        return sorted(self._serials, key=self._serials.__getitem__)
+
+    def enrol(self, reducer: Reducer, is_copy: bool) -> None:
+        self._enrolled[is_copy] += 1
+        self._serials[reducer] = is_copy, self._enrolled[is_copy]
+        self._thread = threading.get_ident()
+
+    def remove(self, reducer: Reducer) -> None:
+        self._serials.pop(reducer, None)
+        self.absence.missed.discard(reducer)
+
+    def sync(
+        self, reducers: list[Reducer], stage: Stage, survey: Survey, note: object = None
+    ) -> dict[int, object]:
+        """Returns each rank's `note`, as `exchange` does."""
+        process_set = reducers[0].options.process_set
+        self.follow_binding(process_set)
+        if stage is not Stage.BACKWARD:
+            self.absence.raise_postponed()
+        self.absence.forget_postponed()
+        while True:
+            requests, served = self._sync_once(process_set, reducers, stage, survey, note)
+            for reducer in served:
+                reducer.passes = 0
+            if all(request.stage >= stage for request in requests.values()):
+                break
+            self.absence.missed.update(served)
+        if stage is not Stage.BACKWARD:
+            self.absence.missed.clear()
+        return {rank: request.note for rank, request in requests.items()}
+
+    def answer(self, process_set: ProcessSet) -> bool:
+        """Attends the others' sync from within a wait. Returns whether it can again."""
+        reducers = self.reducers
+        if self._thread != threading.get_ident() or any(map(_is_in_pass, reducers)):
+            return False
+        self.follow_binding(process_set)
+        failed = [reducer for reducer in reducers if has_failed(reducer)]
+        return self.absence.answer(
+            lambda: self._sync_once(process_set, failed, Stage.BACKWARD, is_due, None)[1]
+        )
+
+    def follow_binding(self, process_set: ProcessSet) -> None:
+        if (binding := usable(process_set)) is not self._binding:
+            self._binding, self._next_number, self.absence = binding, 0, Absence()
+            for reducer in self._serials:
+                reducer.follow_binding()
+
+    def _sync_once(
+        self,
+        process_set: ProcessSet,
+        reducers: list[Reducer],
+        stage: Stage,
+        survey: Survey,
+        note: object,
+    ) -> tuple[dict[int, _Request], list[Reducer]]:
+        """Returns the ranks' requests, and the reducers that ran a round."""
+        digests = sorted((self.key(reducer), survey(reducer)) for reducer in reducers)
+        missed = sorted(map(self.key, self.absence.missed))
+        own = _Request(int(stage), digests, missed, self._next_number, note)
+        # On a GPU, backward ends on a thread of autograd's.
+        is_backward = stage is Stage.BACKWARD
+        trainer, self._thread = self._thread if is_backward else threading.get_ident(), None
+        try:
+            requests = exchange(own, _NAME, process_set, SUMMONS if is_backward else ADAPTER)
+            self._next_number = max(request.next_number for request in requests.values())
+            served = self._due(requests)
+            for reducer in served:
+                self.run(reducer, stage, reducer in reducers)
+        finally:
+            self._thread = trainer
+        return requests, served
+
+    def _due(self, requests: Mapping[int, _Request]) -> list[Reducer]:
+        """In the order in which they were made, which is the same on all ranks."""
+        earliest = min(request.stage for request in requests.values())
+        digests: dict[Reducer, list[int | None]] = {}
+        for request in requests.values():
+            for key, digest in request.digests if request.stage == earliest else ():
+                digests.setdefault(self.find(key), []).append(digest)
+        due = {
+            reducer
+            for reducer, given in digests.items()
+            if None in given or (len(given) == len(requests) and len(set(given)) > 1)
+        }
+        if earliest != Stage.BACKWARD:
+            missed = Counter(self.find(key) for r in requests.values() for key in r.missed)
+            due.update(reducer for reducer, count in missed.items() if count < len(requests))
+        return sorted(due, key=self._serials.__getitem__)
+
+    def run(self, reducer: Reducer, stage: Stage, is_own: bool) -> None:
+        reducer.follow_binding()
+        if reducer.number is None:
+            reducer.number = self._next_number
+            self._next_number += 1
+        standing = self.absence.standing(reducer, stage, is_own)
+        self.absence.missed.discard(reducer)
+        reducer.reduce(standing, has_failed(reducer))
+
+    def _number(self, reducer: Reducer) -> int:
+        if reducer.binding is not self._binding or reducer.number is None:
+            return -1
+        return reducer.number
+
+    def key(self, reducer: Reducer) -> Key:
+        is_copy, serial = self._serials[reducer]
+        return self._number(reducer), is_copy, self._enrolled[is_copy] - serial
+
+    def find(self, key: Key) -> Reducer:
+        number = key[0]
+        for reducer in self._serials:
+            if number >= 0 and self._number(reducer) == number:
+                return reducer
+        for reducer in self._serials:
+            if self.key(reducer)[1:] == key[1:]:
+                if number >= 0 and self._number(reducer) < 0:  # agreed while this rank had joined
+                    reducer.follow_binding()
+                    reducer.number, self._next_number = number, max(self._next_number, number + 1)
+                return reducer
+        rank = global_process_set.rank() or 0
+        raise MismatchError(
+            f"rank {rank} lacks a DistributedOptimizer that another rank is using; all ranks of a "
+            "process set must wrap the same optimizers in the same order, and keep them",
+            [rank],
+        )
+
+
+_groups: weakref.WeakKeyDictionary[ProcessSet, ReducerGroup] = weakref.WeakKeyDictionary()
+
+
+def group_of(process_set: ProcessSet) -> ReducerGroup:
+    if process_set not in _groups:
+        _groups[process_set] = ReducerGroup()
+    return _groups[process_set]
+
+
+def _answer_summons(key: int) -> bool:
+    for process_set, group in list(_groups.items()):
+        if process_set._binding is not None and process_set._binding.key == key:
+            return group.answer(process_set)
+    return False
+
+
+_native.set_summons_handler(_answer_summons)
+
+
+def is_due(_: Reducer) -> None:
+    """The survey of a reducer that needs a round."""
+
+
+def sync_after_backward(reducers: Iterable[Reducer]) -> None:
+    by_set: dict[ProcessSet, list[Reducer]] = {}
+    for reducer in reducers:
+        if has_peers(reducer.options.process_set):
+            by_set.setdefault(reducer.options.process_set, []).append(reducer)
+    # One order on all ranks, or overlapping sets would wait for each other in a circle.
+    for process_set in sorted(by_set, key=lambda process_set: usable(process_set).key):
+        _groups[process_set].sync(by_set[process_set], Stage.BACKWARD, is_due)
+
+
+def recover(reducer: Reducer) -> None:
+    """Completes the reductions that a backward pass launched before it raised."""
+    reducer.follow_binding()
+    if has_failed(reducer):
+        # If these are why it raised, the program knows, and may be cleaning up before a restart.
+        with suppress(PeerLostError, StallError):
+            sync_after_backward([reducer])
+
+
+def has_failed(reducer: Reducer) -> bool:
+    return reducer.in_flight and not _is_in_pass(reducer)
+
+
+def _is_in_pass(reducer: Reducer) -> bool:
+    return reducer.current_pass is not None and reducer.current_pass() is not None

@@ -1,0 +1,133 @@
+"""Runs the replica check of an optimizer, just before it steps."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hvdlib._agreement import exchange, first_difference
+from hvdlib._calls import Adasum
+from hvdlib._replica_check import ReplicaCheck
+from hvdlib.torch._optimizer.options import Options, named_in_order
+from hvdlib.torch._optimizer.reducer import Reducer
+from hvdlib.torch._optimizer.sync import Key, ReducerGroup
+from hvdlib.torch._replica_check import TorchReplica
+from hvdlib.torch._tensors import describe, is_lazy
+
+_CAUSES = (
+    "broadcast_parameters() was not called; only some ranks loaded a checkpoint; the ranks list "
+    "their parameters in different orders, and named_parameters was not given",
+    "the optimizer adds noise or changes .grad within step(); its state or options differ, for "
+    "lack of broadcast_optimizer_state(); the program changes weights, loads a checkpoint or steps "
+    "on only some ranks; the model changes its weights in forward, as Embedding(max_norm=...) "
+    "does; gradients differed within skip_synchronize()",
+)
+_NAME = "replica check"
+_BFLOAT16_ROUNDING = 2.0**-8
+
+
+class Step(NamedTuple):
+    """What a rank is about to do. It travels with the sync, at no further cost."""
+
+    key: Key
+    count: int
+    rates: dict[str, float]
+
+
+class Verifier:
+    def __init__(self, optimizer: Optimizer, options: Options) -> None:
+        self.optimizer, self.options = optimizer, options
+        self.scaler: Any = None  # The GradScaler that last unscaled its gradients.
+        self.steps = 0  # also while the check is off
+        self._trainable: set[str] = set()
+        replica = functools.partial(Verifier._replica, weakref.proxy(self))
+        self.check = ReplicaCheck(options.process_set, replica, _CAUSES)
+
+    def announce(self, key: Key) -> Step | None:
+        return Step(key, self.check.steps, self._rates(False)) if self.check.enabled else None
+
+    def count_step(self) -> None:
+        self.steps += 1
+        self.check.steps += 1
+
+    def weights(self) -> list[tuple[str, Tensor]]:
+        named = named_in_order(self.optimizer, self.options.names)
+        return [(name, parameter) for name, parameter in named if not is_lazy(parameter)]
+
+    def _rates(self, may_wait: bool) -> dict[str, float]:
+        """`may_wait`: also those that have to be fetched from a GPU."""
+        groups, rates = self.optimizer.param_groups, {}
+        for index, group in enumerate(groups):
+            rate = group.get("lr")
+            is_tensor = isinstance(rate, Tensor) and rate.numel() == 1 and (may_wait or rate.is_cpu)
+            if is_tensor or isinstance(rate, Real):
+                where = f" of parameter group {index}" if len(groups) > 1 else ""
+                rates[f"the learning rate{where}"] = float(rate)  # type: ignore[arg-type]
+        if may_wait and self.scaler is not None:
+            rates["the GradScaler's scale"] = self.scaler.get_scale()
+        return rates
+
+    def _replica(self) -> TorchReplica:
+        """A weight counts from the time at which any rank trains it."""
+        named, process_set = self.weights(), self.options.process_set
+        self._trainable.update(n for n, p in named if p.requires_grad or p.grad is not None)
+        own = [f"{name}, {describe(parameter)}" for name, parameter in named]
+        given = exchange((own, sorted(self._trainable)), _NAME, process_set)
+        lists = {rank: descriptions for rank, (descriptions, _) in given.items()}
+        if error := first_difference("an optimizer's parameters", lists):
+            raise error
+        self._trainable.update(*(names for _, names in given.values()))
+        named = [(name, parameter) for name, parameter in named if name in self._trainable]
+
+        def state_of(index: int) -> list[Tensor]:
+            # With Adasum, each rank's state follows its own gradients.
+            state = (
+                {} if self.options.op == Adasum else self.optimizer.state.get(named[index][1], {})
+            )
+            return [state[key] for key in sorted(state, key=str) if isinstance(state[key], Tensor)]
+
+        rates = self._rates(True)
+        # Muon computes its updates in bfloat16, whatever the weights' dtype.
+        is_coarse = isinstance(self.optimizer, getattr(torch.optim, "Muon", ()))
+        error_of_update = (
+            _BFLOAT16_ROUNDING * max(self._rates(False).values(), default=0) * is_coarse
+        )
+        return TorchReplica(named, rates, process_set, state_of, error_of_update)
+
+
+verifiers: weakref.WeakKeyDictionary[Reducer, Verifier] = weakref.WeakKeyDictionary()
+
+
+def verify(group: ReducerGroup, announced: Mapping[int, object]) -> None:
+    steps = {rank: step for rank, step in announced.items() if isinstance(step, Step)}
+    if len(steps) < len(announced):
+        return
+    stepping = {group.find(step.key) for step in steps.values()}
+    if len(stepping) == 1:
+        check = verifiers[stepping.pop()].check
+        _compare_if_due(check, [step.count for step in steps.values()], slack=0)
+        check.compare_rates({rank: step.rates for rank, step in steps.items()})
+        return
+    # The ranks step their optimizers in different orders, so a count may be one ahead.
+    checks = [verifiers[reducer].check for reducer in group.reducers if reducer in stepping]
+    own = [check.steps if check.enabled else None for check in checks]
+    counts = exchange(own, _NAME, next(iter(stepping)).options.process_set)
+    for check, given in zip(checks, zip(*counts.values(), strict=True), strict=True):
+        if None not in given:
+            _compare_if_due(check, list(given), slack=1)
+
+
+def _compare_if_due(check: ReplicaCheck, counts: list[int], slack: int) -> None:
+    if max(counts) - min(counts) > slack:
+        check.restart(max(counts))
+    elif max(counts) != min(counts):
+        return
+    if check.steps_until_due == 0:
+        check.compare()
