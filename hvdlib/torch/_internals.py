@@ -136,9 +136,10 @@ def stamp(tensor: Tensor) -> tuple[int, int]:
     return tensor._version, _C._storage_address(tensor)
 
 
-def storage_users(tensor: Tensor) -> int:
-    """How many tensors lie in this one's memory, itself included."""
-    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
+def storage_users(tensor: Tensor) -> tuple[int, int]:
+    """What identifies a dense tensor's storage, and how many tensors use that."""
+    storage = tensor.untyped_storage()
+    return storage._cdata, _C._storage_Use_Count(storage._cdata) - 1
 
 
 def owns_memory(tensor: Tensor) -> bool:
@@ -158,7 +159,7 @@ def mark_copy_on_write(gradient: Tensor) -> bool:
 
     Returns False for memory that another library may write behind torch's back.
     """
-    if is_shared(gradient) or not owns_memory(gradient) or gradient.is_shared():
+    if is_shared(gradient) or not owns_memory(gradient):
         return False
     torch._lazy_clone(gradient)
     return True

@@ -6,7 +6,6 @@ import inspect
 import re
 import weakref
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -129,7 +128,7 @@ def test_buckets_leave_while_backward_is_still_running(hvd, world):
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_small_and_lasting_gradients_lie_in_memory_that_is_allocated_once(
+def test_shared_memory_is_allocated_once_and_large_gradients_stay_where_they_are(
     hvd, world, monkeypatch, set_to_none
 ):
     model, allocated, born_at = mlp(), [], {}
@@ -138,7 +137,7 @@ def test_small_and_lasting_gradients_lie_in_memory_that_is_allocated_once(
         allocated.append(hvdlib.empty(count, "uint8"))
         return allocated[-1]
 
-    monkeypatch.setattr("hvdlib.torch._places.shared_bytes", allocate)
+    monkeypatch.setattr("hvdlib.torch._optimizer.buckets.shared_bytes", allocate)
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(
             lambda p: born_at.update({p: p.grad.data_ptr()})
@@ -149,12 +148,9 @@ def test_small_and_lasting_gradients_lie_in_memory_that_is_allocated_once(
         error(model, world.rank, step).backward()
         optimizer.step()
         counts.append(len(allocated))
-    assert len(set(counts if set_to_none else counts[1:])) == 1
-    for name, parameter in model.named_parameters():
-        if set_to_none and name in ("0.weight", "2.weight"):
-            assert parameter.grad.data_ptr() == born_at[parameter]
-        else:
-            assert any(np.shares_memory(parameter.grad.numpy(), memory) for memory in allocated)
+    assert set(counts) == {counts[0]} != {0}
+    for layer in (model[0], model[2]):
+        assert layer.weight.grad.data_ptr() == born_at[layer.weight]
 
 
 def test_a_large_gradient_that_shares_memory_is_not_reduced_where_it_lies(hvd, world):
@@ -188,7 +184,7 @@ def test_a_large_gradient_that_a_hook_keeps_stays_local(hvd, world):
         assert not torch.equal(kept[-1], model[2].weight.grad)
 
 
-def test_gradients_that_are_kept_every_step_pin_one_bucket_at_most(hvd, world, monkeypatch):
+def test_gradients_that_are_kept_every_step_pin_no_shared_memory(hvd, world, monkeypatch):
     allocated = []
 
     def allocate(count):
@@ -203,9 +199,9 @@ def test_gradients_that_are_kept_every_step_pin_one_bucket_at_most(hvd, world, m
             kept.append(model[4].bias.grad.detach())
             counts.append(len(allocated))
         run.record(*kept)
-        assert counts[-1] <= counts[0] + 1
+        assert counts[-1] == counts[0]
 
-    monkeypatch.setattr("hvdlib.torch._places.shared_bytes", allocate)
+    monkeypatch.setattr("hvdlib.torch._optimizer.buckets.shared_bytes", allocate)
     assert_same_training(world, program)
 
 

@@ -68,7 +68,7 @@ def before_gradient(gradient: Gradient) -> None:
     reducer = gradient.owner
     if reducer is None:
         return
-    if reducer.in_flight and has_failed(reducer):
+    if reducer.round_has_begun and has_failed(reducer):
         recover(reducer)
     was_local = gradient.state is LOCAL
     gradient.before_backward()

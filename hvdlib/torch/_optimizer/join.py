@@ -15,14 +15,13 @@ from hvdlib.torch._optimizer import sync
 from hvdlib.torch._optimizer.gradient import LOCAL
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.report import Stage
-from hvdlib.torch._optimizer.verification import verifiers
-from hvdlib.torch._replicas import broadcast_optimizer_state, broadcast_parameters
+from hvdlib.torch._optimizer.verification import Verifier, verifiers
+from hvdlib.torch._optimizer_state import broadcast_optimizer_state
+from hvdlib.torch._replicas import broadcast_parameters
 
 _NAME = "optimizers after join()"
 
 wrappers: weakref.WeakKeyDictionary[Reducer, weakref.ref[Optimizer]] = weakref.WeakKeyDictionary()
-# The steps and rounds that all ranks had taken at the end of the last join.
-_aligned: weakref.WeakKeyDictionary[Reducer, tuple[object, int, int]] = weakref.WeakKeyDictionary()
 
 
 def join(device: int = -1) -> int:
@@ -41,7 +40,7 @@ def join(device: int = -1) -> int:
         sync.recover(reducer)
     sync.sync_after_backward(list(filter(_has_local_passes, group.reducers)))
     last = collectives.join(device)
-    if group.reducers:
+    if group.was_used:
         _align(group, last)
     return last
 
@@ -51,42 +50,39 @@ def _has_local_passes(reducer: Reducer) -> bool:
     return any(g.observe() is not None and g.state is LOCAL for g in reducer.gradients)
 
 
-def _progress(reducer: Reducer) -> tuple[int, int]:
-    binding, steps, rounds = _aligned.get(reducer, (None, 0, 0))
-    if binding is not reducer.binding:
-        steps = rounds = 0
-    return verifiers[reducer].steps - steps, reducer.rounds - rounds
-
-
 def _align(group: sync.ReducerGroup, last: int) -> None:
-    own = {group.key(r): _progress(r) for r in group.reducers if any(_progress(r))}
+    alive = {r: wrapper for r in group.reducers if (wrapper := wrappers[r]()) is not None}
+    own = {group.key(reducer): (reducer.steps, reducer.rounds) for reducer in alive}
     given = exchange(own, _NAME, global_process_set)
-    progress: dict[Reducer, dict[int, tuple[int, int]]] = {}
-    for rank, by_key in given.items():
-        for key, counts in by_key.items():
-            progress.setdefault(group.find(key), dict.fromkeys(given, (0, 0)))[rank] = counts
-    for reducer in group.reducers:
-        by_rank = progress.get(reducer, {})
-        if len(set(by_rank.values())) > 1:
-            source = max(by_rank, key=lambda rank: (by_rank[rank], rank == last))
-            _copy_optimizer(reducer, source, len({steps for steps, _ in by_rank.values()}) > 1)
-            _copy_gradients(group, reducer, source)
-        _aligned[reducer] = reducer.binding, verifiers[reducer].steps, reducer.rounds
+    for key, (reducer, wrapper) in zip(own, alive.items(), strict=True):
+        keys = {rank: sync.match(key, keys) for rank, keys in given.items()}
+        progress = {rank: given[rank][key] for rank, key in keys.items() if key is not None}
+        # One that some ranks lack has been dropped, and awaits the others' garbage collection.
+        if len(progress) == len(given) and len(set(progress.values())) > 1:
+            source = max(progress, key=lambda rank: (progress[rank], rank == last))
+            group.find(keys[source] or key)  # which tells this rank its number
+            if len({steps for steps, _ in progress.values()}) > 1:
+                _copy_optimizer(wrapper, verifiers[reducer], source)
+            _copy_counters(verifiers[reducer], source)
+            if reducer.number is not None:
+                _copy_gradients(group, reducer, source)
+        reducer.steps = reducer.rounds = 0
 
 
-def _copy_optimizer(reducer: Reducer, source: int, has_stepped: bool) -> None:
-    verifier, wrapper = verifiers[reducer], wrappers[reducer]()
-    scaler = verifier.scaler
-    own = verifier.check.steps, None if scaler is None else scaler.state_dict()
+def _copy_optimizer(wrapper: Optimizer, verifier: Verifier, source: int) -> None:
+    broadcast_parameters(verifier.weights(), source)
+    if verifier.options.op != Adasum:  # whose state follows each rank's own gradients
+        broadcast_optimizer_state(wrapper, source)
+
+
+def _copy_counters(verifier: Verifier, source: int) -> None:
+    scaler, check = verifier.scaler, verifier.check
+    own = check.steps, None if scaler is None else scaler.state_dict()
     steps, scaler_state = broadcast_object(own, source, _NAME)
     if scaler is not None and scaler_state:
         scaler.load_state_dict(scaler_state)
-    if has_stepped and wrapper is not None:
-        broadcast_parameters(verifier.weights(), source)
-        if reducer.options.op != Adasum:  # whose state follows each rank's own gradients
-            broadcast_optimizer_state(wrapper, source)
-    if verifier.check.enabled:
-        verifier.check.restart(steps)
+    if check.enabled:
+        check.restart(steps)
 
 
 def _copy_gradients(group: sync.ReducerGroup, reducer: Reducer, source: int) -> None:

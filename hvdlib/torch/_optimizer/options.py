@@ -72,7 +72,7 @@ class PendingAllreduce:
             result = self._compression.decompress(packed, context)
             if result is not tensor:
                 tensor.copy_(result)
-        self._tensors = self._packed = []  # or the gradients would seem to have aliases
+        self._tensors, self._packed = [], []  # or the gradients would seem to have aliases
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -36,13 +36,13 @@ class Reducer:
         self.options = options
         self.passes_per_step = passes_per_step
         self.passes = 0  # that reached this rank's parameters since the last round
-        self.rounds = 0
+        self.steps = self.rounds = 0  # since init() or the last join()
         self.syncs_passes = True  # False within no_sync()
         self.is_window_short = False  # The last pass was to be reduced by a later one.
         self.number: int | None = None  # agreed by the ranks, and part of every name
         self.binding: Binding | None = None  # for which `number` and the plan hold
         self.current_pass: weakref.ref[Any] | None = None
-        self.in_flight = False
+        self.round_has_begun = False  # A bucket has filled, so the peers must hear of a failure.
         self.gradients: list[Gradient] = []  # those that this reducer owns
         self._arrivals: dict[Gradient, int] = {}  # in this pass, in order
         self._reused: set[Gradient] = set()  # by reentrant checkpoints, so they come twice
@@ -70,7 +70,7 @@ class Reducer:
         """What the ranks agreed on does not outlast an init(), after which they may be others."""
         binding = self.options.process_set._binding
         if self.binding is not binding:
-            self.binding, self.number, self.rounds = binding, None, 0
+            self.binding, self.number, self.steps, self.rounds = binding, None, 0, 0
             self._forget_plan()
 
     def _forget_plan(self) -> None:
@@ -80,7 +80,7 @@ class Reducer:
         self._end_round()
 
     def _end_round(self) -> None:
-        self.in_flight, self._claimed, self._full, self._awaited = False, set(), None, {}
+        self.round_has_begun, self._claimed, self._full, self._awaited = False, set(), None, {}
         for gradient in self.gradients:
             gradient.was_discarded = False
             if gradient.state is IN_FLIGHT:  # No rank had a gradient, or the allreduce failed.
@@ -122,9 +122,9 @@ class Reducer:
 
     def _launch_early(self, bucket: Bucket) -> None:
         """Unless it holds a reduced gradient, whose weight only the round can tell."""
+        self.round_has_begun = True
         if all(g.observe() is None or g.result is None for g in bucket.gradients):
             bucket.launch(self.options, self._claimed, {})
-            self.in_flight = True
 
     def end_local_pass(self) -> None:
         self.is_window_short = self.syncs_passes
@@ -246,7 +246,7 @@ class Reducer:
             for number, bucket in enumerate(self._buckets):
                 is_needed = number in launched or not without.issuperset(bucket.gradients)
                 if bucket.pending is None and is_needed:
-                    self.in_flight = True
+                    self.round_has_begun = True
                     bucket.launch(options, self._claimed, weights, without)
             waits = {
                 g: _start_sparse(g, decision.kinds[i], weights.get(g, 1.0), options, self.number)

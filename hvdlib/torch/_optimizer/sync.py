@@ -15,7 +15,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -62,10 +62,16 @@ class ReducerGroup:
     def reducers(self) -> list[Reducer]:
         return sorted(self._serials, key=self._serials.__getitem__)
 
+    @property
+    def was_used(self) -> bool:
+        """Unlike `reducers`, it does not depend on when a rank collects its garbage."""
+        return bool(+self._enrolled)
+
     def enrol(self, reducer: Reducer, is_copy: bool) -> None:
         self._enrolled[is_copy] += 1
         self._serials[reducer] = is_copy, self._enrolled[is_copy]
         self._thread = threading.get_ident()
+        reducer.follow_binding()
 
     def remove(self, reducer: Reducer) -> None:
         self._serials.pop(reducer, None)
@@ -169,22 +175,28 @@ class ReducerGroup:
         return self._number(reducer), is_copy, self._enrolled[is_copy] - serial
 
     def find(self, key: Key) -> Reducer:
-        number = key[0]
-        for reducer in self._serials:
-            if number >= 0 and self._number(reducer) == number:
-                return reducer
-        for reducer in self._serials:
-            if self.key(reducer)[1:] == key[1:]:
-                if number >= 0 and self._number(reducer) < 0:  # agreed while this rank had joined
-                    reducer.follow_binding()
-                    reducer.number, self._next_number = number, max(self._next_number, number + 1)
-                return reducer
+        own = {self.key(reducer): reducer for reducer in self._serials}
+        if (found := match(key, own)) is not None:
+            reducer, number = own[found], key[0]
+            if number >= 0 > found[0]:  # agreed while this rank had joined
+                reducer.follow_binding()
+                reducer.number, self._next_number = number, max(self._next_number, number + 1)
+            return reducer
         rank = global_process_set.rank() or 0
         raise MismatchError(
             f"rank {rank} lacks a DistributedOptimizer that another rank is using; all ranks of a "
             "process set must wrap the same optimizers in the same order, and keep them",
             [rank],
         )
+
+
+def match(key: Key, keys: Collection[Key]) -> Key | None:
+    """Another rank's key for the same reducer."""
+    if key in keys:
+        return key
+    numbered = (other for other in keys if other[0] == key[0] >= 0)
+    aged = (other for other in keys if other[1:] == key[1:] and -1 in (other[0], key[0]))
+    return next(numbered, None) or next(aged, None)
 
 
 _groups: weakref.WeakKeyDictionary[ProcessSet, ReducerGroup] = weakref.WeakKeyDictionary()
@@ -230,7 +242,7 @@ def recover(reducer: Reducer) -> None:
 
 
 def has_failed(reducer: Reducer) -> bool:
-    return reducer.in_flight and not _is_in_pass(reducer)
+    return reducer.round_has_begun and not _is_in_pass(reducer)
 
 
 def _is_in_pass(reducer: Reducer) -> bool:

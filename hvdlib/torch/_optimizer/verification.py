@@ -37,7 +37,7 @@ class Step(NamedTuple):
     """What a rank is about to do. It travels with the sync, at no further cost."""
 
     key: Key
-    count: int
+    taken: int
     rates: dict[str, float]
 
 
@@ -45,17 +45,12 @@ class Verifier:
     def __init__(self, optimizer: Optimizer, options: Options) -> None:
         self.optimizer, self.options = optimizer, options
         self.scaler: Any = None  # The GradScaler that last unscaled its gradients.
-        self.steps = 0  # also while the check is off
         self._trainable: set[str] = set()
         replica = functools.partial(Verifier._replica, weakref.proxy(self))
         self.check = ReplicaCheck(options.process_set, replica, _CAUSES)
 
     def announce(self, key: Key) -> Step | None:
         return Step(key, self.check.steps, self._rates(False)) if self.check.enabled else None
-
-    def count_step(self) -> None:
-        self.steps += 1
-        self.check.steps += 1
 
     def weights(self) -> list[tuple[str, Tensor]]:
         named = named_in_order(self.optimizer, self.options.names)
@@ -112,7 +107,7 @@ def verify(group: ReducerGroup, announced: Mapping[int, object]) -> None:
     stepping = {group.find(step.key) for step in steps.values()}
     if len(stepping) == 1:
         check = verifiers[stepping.pop()].check
-        _compare_if_due(check, [step.count for step in steps.values()], slack=0)
+        _compare_if_due(check, [step.taken for step in steps.values()], slack=0)
         check.compare_rates({rank: step.rates for rank, step in steps.items()})
         return
     # The ranks step their optimizers in different orders, so a count may be one ahead.

@@ -206,10 +206,10 @@ class Wrapper(Optimizer):
     def _hvd_before_step(self, how: Callable[..., int | None]) -> None:
         if not self._hvd_has_peers:
             return
-        if self._hvd_is_skipping and _runtime.current().settings.replica_check == "off":
-            return
         group = sync.group_of(self.process_set)
         group.follow_binding(self.process_set)
+        if self._hvd_is_skipping and _runtime.current().settings.replica_check == "off":
+            return
         step = self._hvd_verifier.announce(group.key(self._hvd_reducer))
         how = _survey_nothing if self._hvd_is_skipping else how
         verification.verify(group, self._hvd_sync(Stage.STEP, how, step))
@@ -222,7 +222,8 @@ class Wrapper(Optimizer):
 
     @_uncompiled
     def _hvd_after_step(self) -> None:
-        self._hvd_verifier.count_step()
+        self._hvd_verifier.check.steps += 1
+        self._hvd_reducer.steps += 1
         for reducer in self._hvd_reducer.refresh():
             reducer.passes = 0
         note_step(self._hvd_reducer.parameters, is_exact=self._hvd_options.op != Average)
