@@ -101,9 +101,10 @@ class Fit:
         before = self._steps_before
         return [each for each in optimizer_monitors() if each.total_steps != before.get(each, 0)]
 
-    def _other_weights(self) -> list[Any]:
+    def _other_weights(self) -> dict[int, Any]:
         covered = {key for monitor in self._stepped() for event in monitor.events for key in event}
-        return [w for w in self._model.trainable_weights if identity(w) not in covered]
+        weights = self._model.trainable_weights
+        return {identity(weight): weight for weight in weights if identity(weight) not in covered}
 
     def _plain_optimizers(self) -> list[Any]:
         found = optimizers_of(self._model)
@@ -112,6 +113,9 @@ class Fit:
     def _batch_end(self, hook: Callable[..., None], batch: int, logs: Any = None) -> None:
         # The callbacks come first, since one may be what keeps the weights equal.
         hook(batch, logs)
+        self._count(batch)
+
+    def _count(self, batch: int) -> None:
         steps, self._batch = batch - (self._batch if batch > self._batch else -1), batch
         for monitor in self._own:
             monitor.count(steps)

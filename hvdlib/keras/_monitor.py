@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -31,12 +32,12 @@ _of_optimizers: weakref.WeakValueDictionary[int, OptimizerMonitor] = weakref.Wea
 
 
 class Monitor:
-    """Compares the `variables()` of the ranks, and the rates of their `optimizers()`."""
+    """Compares the ranks' `variables()`, given by identity, and the rates of `optimizers()`."""
 
     def __init__(
         self,
         process_set: ProcessSet,
-        variables: Callable[[], list[Any]],
+        variables: Callable[[], dict[int, Any]],
         optimizers: Callable[[], list[Any]],
         causes: tuple[str, str] = _CAUSES,
     ) -> None:
@@ -44,9 +45,14 @@ class Monitor:
         self._variables, self._optimizers = variables, optimizers
         self._check = ReplicaCheck(process_set, self._replica, causes)
         self._binding: object = None
+        self._runtime: Any = None
         self._joins = 0
+        # Steps that can be counted before the check has to hear of them, and those that have been.
+        self._quiet_steps = self._unreported = 0
         self._is_starting = False
-        self._cached: tuple[list[int], Replica] | None = None
+        self._keys: list[int] = []
+        self._cached: Replica | None = None
+        self._members: list[Any] = []
         self._rates: dict[str, float] = {}
 
     @property
@@ -54,9 +60,9 @@ class Monitor:
         if not self._check.enabled:
             return False
         # New ranks, and those that have sat out steps in join(), have not counted along.
-        binding, joins = self.process_set._binding, _runtime.current().joins
-        if binding is not self._binding or joins != self._joins:
-            self._binding, self._joins = binding, joins
+        binding, runtime = self.process_set._binding, _runtime.current()
+        if binding is not self._binding or runtime.joins != self._joins:
+            self._binding, self._runtime, self._joins = binding, runtime, runtime.joins
             self._restart()
         return True
 
@@ -71,36 +77,58 @@ class Monitor:
                 self._is_starting = False
 
     def count(self, steps: int) -> None:
-        if self.enabled:
-            self._check.after_step(steps)
+        # Most steps end here, which has to take no time beside the shortest of them.
+        if (
+            self._unreported + steps < self._quiet_steps
+            and self.process_set._binding is self._binding
+            and self._runtime.joins == self._joins
+        ):
+            self._unreported += steps
+        elif self.enabled:
+            self._report(steps)
 
     def compare_everything(self) -> None:
         if self.enabled:
+            self._check.steps += self._take_unreported()
             self._check.compare(everything=True)
 
+    def _report(self, steps: int) -> None:
+        self._check.after_step(self._take_unreported() + steps)
+        # With nothing to compare, the next comparison is that at the end of fit.
+        self._quiet_steps = self._check.steps_until_due if self._keys else sys.maxsize
+
+    def _take_unreported(self) -> int:
+        steps, self._unreported, self._quiet_steps = self._unreported, 0, 0
+        return steps
+
     def _restart(self) -> None:
+        self._take_unreported()
         self._check.restart(0)
 
     def _replica(self) -> Replica:
         # What a broadcast has just written needs no reading.
-        given = [] if self._is_starting else self._variables()
+        given = {} if self._is_starting else self._variables()
         left_out = may_differ(self.process_set) if given else set()
-        variables = [variable for variable in given if identity(variable) not in left_out]
-        members = [m for each in self._optimizers() for m in family(each) if family(m) == [m]]
+        keys = [key for key in given if key not in left_out]
+        if self._cached is None or keys != self._keys:
+            self._keys, self._cached = keys, self._new_replica([given[key] for key in keys])
         self._rates.clear()
-        for index, member in enumerate(members if variables else ()):
+        for index, member in enumerate(self._members if keys else ()):
             if (rate := learning_rate(member)) is not None:
                 self._rates["the learning rate" + f" of optimizer {index}" * (index > 0)] = rate
+        return self._cached
+
+    def _new_replica(self, variables: list[Any]) -> Replica:
+        members = [m for each in self._optimizers() for m in family(each) if family(m) == [m]]
+        self._members = members
 
         def state_of(index: int) -> list[Any]:
             return [native(slot) for m in members for slot in slots_of(m, variables[index])]
 
-        key = [*map(id, variables), *map(id, members)]
-        if self._cached is None or self._cached[0] != key:
-            backend = backend_of(keras_of(members[0] if members else None))
-            named = [(label(variable), native(variable)) for variable in variables]
-            self._cached = key, backend.Replica(named, self._rates, self.process_set, state_of)
-        return self._cached[1]
+        backend = backend_of(keras_of(members[0] if members else None))
+        named = [(label(variable), native(variable)) for variable in variables]
+        replica: Replica = backend.Replica(named, self._rates, self.process_set, state_of)
+        return replica
 
 
 class OptimizerMonitor(Monitor):
@@ -111,7 +139,7 @@ class OptimizerMonitor(Monitor):
     """
 
     def __init__(self, optimizer: Any, process_set: ProcessSet, passes_per_update: int) -> None:
-        super().__init__(process_set, lambda: list(self.variables.values()), lambda: [optimizer])
+        super().__init__(process_set, lambda: self.variables, lambda: [optimizer])
         self.variables: dict[int, Any] = {}
         self.total_steps = 0
         # By the variables updated.
@@ -119,6 +147,7 @@ class OptimizerMonitor(Monitor):
         self._backend = backend_of(keras_of(optimizer))
         self._passes_per_update = passes_per_update
         self._passes: Counter[object] = Counter()
+        self._latest: tuple[object, list[Any], bool] = None, [], False
         self._is_comparing = False
         _of_optimizers[next(_serial_numbers)] = self
 
@@ -141,19 +170,23 @@ class OptimizerMonitor(Monitor):
 
     def _count_passes(self, key: object, variables: list[Any], count: int, in_loop: bool) -> None:
         self.total_steps += count
-        if not self.enabled:
-            return
+        self._latest = key, variables, in_loop
+        if key not in self._passes:
+            self._quiet_steps = 0
+        self.count(count)
+
+    def _report(self, steps: int) -> None:
+        key, variables, in_loop = self._latest
         earlier = self._passes[key]
-        self._passes[key] = earlier + count
+        self._passes[key] = earlier + steps
         if not earlier:
             self.variables |= {identity(variable): variable for variable in variables}
-        if not self._is_comparing:
-            # The program had no chance to broadcast within a call, unless that loops over batches.
-            if earlier + count <= self._passes_per_update or not (earlier or in_loop):
-                self._check.steps += count
-                return
-            self._is_comparing = True
-        self._check.after_step(count)
+        # The program had no chance to broadcast within a call, unless that loops over batches.
+        self._is_comparing |= earlier + steps > self._passes_per_update and bool(earlier or in_loop)
+        if self._is_comparing:
+            super()._report(steps)
+        else:
+            self._check.steps += steps
 
     def _restart(self) -> None:
         super()._restart()

@@ -84,6 +84,10 @@ class _Notes:
     refusal: str | None = None
 
     def act(self) -> None:
+        if not self.counted and JOIN not in self.fixed:
+            for event, count in self.fixed.items():
+                event.action(count, False)
+            return
         counts = {event: (count, False) for event, count in self.fixed.items()}
         for event in self.counted:
             if count := event.take_count():
