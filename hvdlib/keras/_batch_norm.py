@@ -10,6 +10,7 @@ from hvdlib import _runtime
 from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib._warnings import warn_caller
 from hvdlib.keras._flavour import backend_of, keras, keras_of, private
+from hvdlib.keras._layer_labels import new_label
 from hvdlib.keras._moments import joint_moments
 from hvdlib.keras._options import check_process_set
 
@@ -38,13 +39,17 @@ class _Synchronized:
 
     def _synchronize(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
+        if "_label" not in vars(self):
+            # Past __setattr__, which would track it as state.
+            vars(self)["_label"] = new_label(self.name)  # type: ignore[attr-defined]
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()  # type: ignore[misc]
         return config | {_CARRIER: {**config[_CARRIER], _MARK: _scope(self.process_set)}}
 
     def _sum(self, tensor: Any) -> Any:
-        return backend_of(keras_of(self)).sum_over_ranks(tensor, self.process_set, "moments")
+        label = vars(self)["_label"]
+        return backend_of(keras_of(self)).sum_moments(tensor, self.process_set, label)
 
     @staticmethod
     def convert_sync_batchnorm(model: Any, process_set: ProcessSet = global_process_set) -> Any:

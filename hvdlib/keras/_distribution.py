@@ -10,6 +10,7 @@ from hvdlib.keras._flavour import backend_of, keras_of
 from hvdlib.keras._monitor import OptimizerMonitor
 from hvdlib.keras._optimizer_kinds import family, is_built, is_legacy, scales_loss
 from hvdlib.keras._options import Options
+from hvdlib.keras._recorded import recording_name
 from hvdlib.keras._slots import own_variables
 from hvdlib.keras._variables import LocalVariables, identity, native
 
@@ -35,6 +36,10 @@ class Distribution:
         # By the variables updated, since one optimizer may take turns between several lists.
         self.windows: dict[tuple[int, ...], Any] = {}
         self.has_stepped = False
+        # Made by from_config, and so not yet given any options by the program.
+        self.is_inherited = False
+        self.expects_local_variables = False
+        self._names: dict[tuple[str, bool], str] = {}
         self._traced = False
 
     def register_local_var(self, var: Any) -> None:
@@ -43,6 +48,12 @@ class Distribution:
         self.local.add(var)
         if self._traced and self.local.identities() != before:
             self.retrace("register_local_var was called")
+
+    def recording_name(self, name: str) -> str:
+        key = name, bool(self.local) or self.expects_local_variables
+        if key not in self._names:
+            self._names[key] = recording_name(name, self.options, key[1])
+        return self._names[key]
 
     def retrace(self, since: str) -> None:
         """Renews the traced steps of the optimizer."""
@@ -98,6 +109,11 @@ class Distribution:
         self, outermost: Any, gradients: list[Any], variables: list[Any], origins: list[Any]
     ) -> list[Any]:
         backend, options = backend_of(keras_of(outermost)), self.options
+        if self.expects_local_variables and not self.local:
+            raise ValueError(
+                "the optimizer that this one was saved or copied from had local variables; give "
+                "them to register_local_var again before the first step"
+            )
         local = self.local.identities()
         is_local = [identity(variable) in local for variable in variables]
         if any(is_local) and not all(is_local):

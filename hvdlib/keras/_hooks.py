@@ -37,6 +37,7 @@ def attach(optimizer: Any, distribution: Distribution) -> None:
     else:
         hooks = {"apply": _apply}
         _hook_class(library.optimizers.LossScaleOptimizer, "apply", _apply)
+    hooks["get_config"] = _get_config
     if library.backend.backend() != "torch":
         hooks["_trackable_children"] = _trackable_children
     # Past __setattr__, which would track them as state.
@@ -169,6 +170,13 @@ def _reduce_early(distribution: Distribution, optimizer: Any, grads_and_vars: An
 def _unzip(grads_and_vars: Any) -> tuple[list[Any], list[Any]]:
     pairs = list(grads_and_vars)
     return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
+
+
+def _get_config(original: Any, optimizer: Any) -> Any:
+    config = original(optimizer)
+    if isinstance(config.get("name"), str):
+        return config | {"name": vars(optimizer)[ATTRIBUTE].recording_name(config["name"])}
+    return config
 
 
 def _trackable_children(

@@ -11,9 +11,10 @@ from hvdlib._process_set import ProcessSet, global_process_set
 from hvdlib._warnings import warn_caller
 from hvdlib.keras._batch_norm import loading_for
 from hvdlib.keras._flavour import is_tf_keras, keras
-from hvdlib.keras._optimizer import DistributedOptimizer
-from hvdlib.keras._optimizer_kinds import build, is_optimizer
+from hvdlib.keras._optimizer import distribute_as_recorded
+from hvdlib.keras._optimizer_kinds import build, is_optimizer, unwrapped
 from hvdlib.keras._options import check_process_set
+from hvdlib.keras._recorded import record_in_name
 
 
 def load_model(
@@ -23,15 +24,17 @@ def load_model(
     compression: Compressor = NoCompression,
     legacy_opts: bool = False,
     *,
-    process_set: ProcessSet = global_process_set,
+    process_set: ProcessSet | None = None,
     **options: Any,
 ) -> Any:
     """Loads a model to go on training it: its optimizer comes back distributed, with its state, and
     its SyncBatchNormalization layers synchronised.
 
-    A file holds no options of `DistributedOptimizer`, so give them again as keywords.
-    `legacy_opts` is not needed, since the file says which kind of optimizer it has.
+    The options of `DistributedOptimizer` that decide the result are those that were saved, unless
+    given as keywords. `legacy_opts` is not needed, since the file says which kind it has.
     """
+    is_set_given = process_set is not None
+    process_set = global_process_set if process_set is None else process_set
     check_process_set(process_set)
     objects: dict[str, Any] = {cls.__name__: cls for cls in custom_optimizers or ()}
     objects |= custom_objects or {}
@@ -43,13 +46,19 @@ def load_model(
     if not is_optimizer(getattr(model, "optimizer", None)):
         warn_caller(f"{filepath} holds no optimizer; compile the model with a DistributedOptimizer")
         return model
+    record = record_in_name(str(unwrapped(model.optimizer).get_config().get("name")))
+    if record.has_process_set and not is_set_given:
+        raise ValueError(
+            f"the optimizer in {filepath} reduced over a process set; give load_model its "
+            "process_set, which may be global_process_set"
+        )
     if not is_tf_keras(model) and str(filepath).endswith((".h5", ".hdf5")):
         with keras.utils.custom_object_scope(objects):
             _restore_from_hdf5(model, filepath)
     elif is_tf_keras(model) and importlib.import_module("tensorflow").io.gfile.isdir(filepath):
         _restore_from_saved_model(model, filepath)
-    DistributedOptimizer(
-        model.optimizer, compression=compression, process_set=process_set, **options
+    distribute_as_recorded(
+        model.optimizer, record, compression=compression, process_set=process_set, **options
     )
     if not is_tf_keras(model) and keras.backend.backend() == "tensorflow":
         # The file records what "auto" came to on the machine that wrote it.

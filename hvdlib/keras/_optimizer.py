@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hvdlib._calls import Average, refuse_misplaced
@@ -12,8 +14,10 @@ from hvdlib.keras._distribution import Distribution, distribution_of
 from hvdlib.keras._fit import watch_fits
 from hvdlib.keras._flavour import backend_of, keras_of
 from hvdlib.keras._hooks import attach
-from hvdlib.keras._optimizer_kinds import family, is_optimizer, unwrapped
+from hvdlib.keras._optimizer_kinds import family, is_legacy, is_optimizer, unwrapped
 from hvdlib.keras._options import Options
+from hvdlib.keras._recorded import Record, plain_name, record_in_memory
+from hvdlib.keras._shares import weigh_losses
 from hvdlib.keras._signatures import or_positionally
 from hvdlib.keras._variables import as_list, is_layer
 
@@ -48,7 +52,8 @@ def DistributedOptimizer(
     """
     if not is_optimizer(optimizer):
         raise ValueError(f"expected an instance of a Keras optimizer, not {optimizer!r}")
-    if any(map(distribution_of, family(optimizer))):
+    inherited = distribution_of(unwrapped(optimizer))
+    if any(map(distribution_of, family(optimizer))) and not (inherited and inherited.is_inherited):
         raise ValueError(
             "this optimizer is already distributed, or holds one that is; for one from "
             "load_model, give the options to load_model"
@@ -71,9 +76,44 @@ def DistributedOptimizer(
     distribution = Distribution(unwrapped(optimizer), options)
     attach(unwrapped(optimizer), distribution)
     distribution.retrace("its optimizer was made distributed")
-    watch_fits(keras_of(optimizer))
+    for patch in (watch_fits, weigh_losses, _distribute_copies):
+        patch(keras_of(optimizer))
     vars(optimizer)["register_local_var"] = distribution.register_local_var
     return optimizer
+
+
+def distribute_as_recorded(optimizer: Any, record: Record, **options: Any) -> Distribution:
+    inner = unwrapped(optimizer)
+    attribute = "_name" if is_legacy(inner) else "name"
+    if isinstance(name := getattr(inner, attribute, None), str):
+        setattr(inner, attribute, plain_name(name))
+    DistributedOptimizer(optimizer, **record.options | options)
+    distribution = distribution_of(inner)
+    assert distribution is not None
+    distribution.expects_local_variables = record.has_local_variables
+    return distribution
+
+
+@functools.cache
+def _distribute_copies(library: Any) -> None:
+    """As in Horovod, `from_config` of a distributed optimizer's config gives a distributed one."""
+    bases = [library.optimizers.Optimizer]
+    if library.__name__ == "tf_keras":
+        bases.append(library.optimizers.legacy.Optimizer)
+    for base in bases:
+        base.from_config = classmethod(_distributing(base.from_config.__func__))
+
+
+def _distributing(plain: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plain)
+    def from_config(cls: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        record = record_in_memory(config.get("name"))
+        optimizer = plain(cls, config, *args, **kwargs)
+        if record is not None:
+            distribute_as_recorded(optimizer, record).is_inherited = True
+        return optimizer
+
+    return from_config
 
 
 def PartialDistributedOptimizer(

@@ -14,9 +14,11 @@ import hvdlib.tensorflow as collectives
 from hvdlib._arrays import Array
 from hvdlib._calls import Sum
 from hvdlib._compression import NoCompression
-from hvdlib._process_set import ProcessSet
+from hvdlib._errors import MismatchError
+from hvdlib._process_set import ProcessSet, usable
 from hvdlib.keras import _tensorflow_calls, _tensorflow_graphs
 from hvdlib.keras._flavour import is_tf_keras, keras_of, private
+from hvdlib.keras._layer_labels import Label, differ
 from hvdlib.keras._optimizer_kinds import build
 from hvdlib.keras._options import Options
 from hvdlib.keras._tensorflow_graphs import new_variable
@@ -78,6 +80,57 @@ def sum_over_ranks(tensor: tf.Tensor, process_set: ProcessSet, name: str) -> tf.
     return _reductions.allreduce([tensor], how, NoCompression, name, False, process_set, True)[0]
 
 
+def sum_moments(tensor: tf.Tensor, process_set: ProcessSet, label: Label) -> tf.Tensor:
+    if _ops.is_saving():
+        return tensor
+    if not tf.executing_eagerly():
+        # The node of a gradient pairs by that of its forward pass.
+        return _sum_with_label(tensor, process_set, label)
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def total(own: tf.Tensor) -> Any:
+        def backward(incoming: tf.Tensor) -> tf.Tensor:
+            return sum_moments(incoming, process_set, label.backward())
+
+        return _sum_with_label(own, process_set, label), backward
+
+    return total(tensor)
+
+
+def _sum_with_label(tensor: tf.Tensor, process_set: ProcessSet, label: Label) -> tf.Tensor:
+    header = np.array(label.header())
+    message = tf.concat([tf.reshape(tensor, [-1]), header], 0)
+    total, sums = tf.split(sum_over_ranks(message, process_set, "moments"), [-1, len(header)])
+    differs = differ(header, sums.numpy() if tf.executing_eagerly() else sums)
+    refusal = _refuse_if(differs, label.refusal(), process_set)
+    # A function runs it in any case. Waiting for it would order layers that need no order.
+    with tf.control_dependencies(refusal if in_v1_graph() else []):
+        return tf.reshape(total, tf.shape(tensor))
+
+
+def _refuse_if(condition: Any, message: str, process_set: ProcessSet) -> list[tf.Operation]:
+    """`condition` is the same on all ranks. In a graph, the result holds the node that raises."""
+    if not tf.executing_eagerly():
+        return [tf.raw_ops.Assert(condition=~condition, data=[message])]
+    if condition:
+        raise MismatchError(message, usable(process_set).ranks)
+    return []
+
+
+def has_rows(output: Any) -> bool:
+    return tf.is_tensor(output) and bool(output.shape.rank)
+
+
+def weigh_gradient(loss: tf.Tensor, batch: Any, process_set: ProcessSet) -> tf.Tensor:
+    """`loss`, with a gradient that is scaled by the batch's size over the ranks' mean."""
+    rows = batch.nrows() if isinstance(batch, tf.RaggedTensor) else tf.shape(batch)[0]
+    own = tf.stack([tf.cast(rows, tf.float64), 1.0])
+    joined, ranks = tf.unstack(sum_over_ranks(own, process_set, "batch size"), 2)
+    weight = tf.cast(tf.math.divide_no_nan(own[0] * ranks, joined), loss.dtype)
+    fixed = tf.stop_gradient(loss)
+    return tf.where(tf.equal(weight, 1), loss, fixed + (loss - fixed) * weight)
+
+
 def run_collective(function: str, value: Any, **arguments: Any) -> Any:
     result = getattr(collectives, function)(native(value), **arguments)
     is_fed = tf.is_symbolic_tensor(value)
@@ -117,7 +170,40 @@ def reduce(
         process_set=options.process_set,
     )
     tensors = [g if g is None or tf.is_tensor(g) else tf.convert_to_tensor(g) for g in gradients]
-    return reduce_by_origin(tensors, variables, origins, how, name=_NAME)
+    results = reduce_by_origin(tensors, variables, origins, how, name=_NAME)
+    doubtful = [
+        (own, result)
+        for own, result, origin in zip(tensors, results, origins, strict=True)
+        if own is not None and origin is _provenance.Origin.PROBABLY_REDUCED
+    ]
+    if options.op != Sum or not doubtful or _ops.is_saving():
+        return results
+    with tf.control_dependencies(_refuse_unreduced(doubtful, options.process_set)):
+        return [_identity(result) for result in results]
+
+
+def _refuse_unreduced(pairs: list[tuple[Any, Any]], process_set: ProcessSet) -> list[tf.Operation]:
+    """Takes gradients and their averages. A gradient that was reduced already equals its own."""
+    differs = []
+    for pair in pairs:
+        own, average = (tf.cast(tf.convert_to_tensor(each), tf.float32) for each in pair)
+        gap, scale = tf.reduce_max(tf.abs(own - average)), tf.reduce_max(tf.abs(average))
+        differs.append(gap > _rounding(pair[0].dtype) * tf.abs(scale))
+    count = sum_over_ranks(tf.cast(tf.reduce_any(differs), tf.int32), process_set, "unreduced")
+    message = (
+        "ranks disagree about a gradient that was taken for a distributed tape's, so with op=Sum "
+        "it is unknown which part of it has yet to be summed. Apply the tape's gradients before "
+        "any others of the same variable, and add no rank's own terms to them"
+    )
+    return _refuse_if(count > 0, message, process_set)
+
+
+def _rounding(dtype: tf.DType) -> float:
+    return 2.0**-5 if dtype.size < 4 else 1e-4
+
+
+def _identity(gradient: Any) -> Any:
+    return None if gradient is None else tf.identity(gradient)
 
 
 def divide_by_size(gradient: Any, process_set: ProcessSet) -> Any:

@@ -5,15 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import hvdlib.torch as collectives
 from hvdlib._arrays import Array
 from hvdlib._calls import Sum
+from hvdlib._errors import MismatchError
+from hvdlib._numpy_api import allreduce
 from hvdlib._process_set import ProcessSet, has_peers, usable
+from hvdlib.keras._flavour import keras
+from hvdlib.keras._layer_labels import Label, differ
 from hvdlib.keras._options import Options
 from hvdlib.keras._variables import native
+from hvdlib.torch._layer_sums import Call, next_sum
 from hvdlib.torch._replica_check import TorchReplica
 from hvdlib.torch._tensors import untraced
 
@@ -25,6 +31,7 @@ Replica = TorchReplica
 
 float64 = torch.float64
 broadcast_like = Tensor.expand_as
+flatten = keras.tree.flatten
 stack = torch.stack
 truth = Tensor.bool
 where = torch.where
@@ -52,12 +59,41 @@ def squeeze(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     return tensor.squeeze(tuple(axes))
 
 
-def sum_over_ranks(tensor: Tensor, process_set: ProcessSet, name: str) -> Tensor:
+def sum_moments(tensor: Tensor, process_set: ProcessSet, label: Label) -> Tensor:
     """Differentiable. A rank outside the set keeps its own."""
     # Keras finds output shapes by running a model on the meta device.
     if tensor.is_meta or not has_peers(process_set):
         return tensor
-    return collectives.allreduce(tensor.cpu(), op=Sum, process_set=process_set).to(tensor.device)
+    total: Tensor = outside_compiler(_sum_moments)(tensor, process_set, label)
+    return total
+
+
+def _sum_moments(tensor: Tensor, process_set: ProcessSet, label: Label) -> Tensor:
+    header = label.header()
+    message = torch.cat([tensor.flatten(), tensor.new_tensor(header)])
+    # Its node stays on the device, and checks that gradients belong to the same forward call.
+    total = next_sum(message, Call(process_set, 0))
+    if differ(np.array(header), np.array(total[tensor.numel() :].tolist())):
+        raise MismatchError(label.refusal(), usable(process_set).ranks)
+    return total[: tensor.numel()].view(tensor.shape)
+
+
+def has_rows(output: Any) -> bool:
+    return isinstance(output, Tensor) and output.dim() > 0 and not output.is_meta
+
+
+def weigh_gradient(loss: Tensor, batch: Tensor, process_set: ProcessSet) -> Tensor:
+    """`loss`, with a gradient that is scaled by the batch's size over the ranks' mean."""
+    weight = outside_compiler(_relative_size)(len(batch), process_set)
+    return loss if weight == 1 else loss.detach() + (loss - loss.detach()) * weight
+
+
+def _relative_size(rows: int, process_set: ProcessSet) -> float:
+    if not has_peers(process_set):
+        return 1
+    own = np.array([rows, 1], np.int64)
+    joined, ranks = allreduce(own, name="batch size", op=Sum, process_set=process_set).tolist()
+    return float(rows * ranks / max(joined, 1))
 
 
 def run_collective(function: str, value: Any, **arguments: Any) -> Any:
@@ -136,7 +172,9 @@ def divide_by_size(gradient: Tensor, process_set: ProcessSet) -> Tensor:
 def share_overflow(gradient: Tensor, others: list[Tensor], process_set: ProcessSet) -> Tensor:
     """`gradient`, turned into NaN if it or one of `others` is not finite on some rank."""
     zero_or_nan = torch.stack([(g.to_dense() * 0).sum().float() for g in (gradient, *others)]).sum()
-    return gradient.to_dense() + sum_over_ranks(zero_or_nan, process_set, "overflow")
+    if has_peers(process_set):
+        zero_or_nan = collectives.allreduce(zero_or_nan.cpu(), op=Sum, process_set=process_set)
+    return gradient.to_dense() + zero_or_nan.detach()
 
 
 def read(variable: Any) -> Array:

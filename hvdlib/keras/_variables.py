@@ -94,5 +94,8 @@ class LocalVariables:
         self._members.append(member)
         declare_local(member)
 
+    def __bool__(self) -> bool:
+        return bool(self._members)
+
     def identities(self) -> set[int]:
         return _identities(self._members)

@@ -143,6 +143,49 @@ def test_fit_with_two_layers_of_default_names(trainer, hvd, keras):
     trainer.check(model, trainer.reference(plain, sgd(0.1), data))
 
 
+@pytest.mark.parametrize("names", [(None, None), ("norm", "norm"), ("left", "right")], ids=str)
+@pytest.mark.parametrize("mode", ["torch"] if FLAVOUR == "torch" else ["eager", "traced"])
+def test_different_layers_do_not_pair(trainer, hvd, world, request, mode, names):
+    heads = [hvd.SyncBatchNormalization(name=name, momentum=0.0) for name in names]
+    x, error = trainer.tensor([[100 * world.rank]]), hvd.MismatchError
+    for head in heads:
+        head.build((None, 1))
+
+    def run(number):
+        return heads[number](x, training=True)
+
+    if mode == "traced":
+        tf = request.getfixturevalue("tf")
+        run, error = tf.function(run, autograph=False), tf.errors.InvalidArgumentError
+    # In a graph these have different keys, and never meet.
+    if (mode, names[0]) != ("traced", "left"):
+        with pytest.raises(error, match=f"here it is .{{1,2}}{heads[world.rank].name}"):
+            run(world.rank)
+    run(1)
+    assert numpy(heads[1].moving_mean) == [50]
+
+
+def test_gradients_of_different_layers_do_not_pair(trainer, hvd, world):
+    heads = [hvd.SyncBatchNormalization() for _ in range(2)]
+    weight = trainer.variable([1])
+
+    def model(x, training):
+        return [head(weight * trainer.tensor(x), training=True) for head in heads][world.rank]
+
+    with pytest.raises(hvd.MismatchError, match="in the same order, forward and backward"):
+        trainer.gradients(model, [[1.0], [2.0]], 1.0, [weight])
+
+
+def test_a_rank_may_have_built_more_layers(trainer, hvd, world, monkeypatch):
+    monkeypatch.setattr(hvd._layer_labels, "_census", hvd._layer_labels._census)
+    monkeypatch.setattr(hvd._layer_labels, "_built", hvd._layer_labels._built.copy())
+    layers = [
+        hvd.SyncBatchNormalization(name=f"bn_{n}", momentum=0.0) for n in range(1 + world.rank)
+    ]
+    layers[-1](trainer.tensor([[100 * world.rank]]), training=True)
+    assert numpy(layers[-1].moving_mean) == [50]
+
+
 def test_inference_and_frozen_layers_never_communicate(trainer, hvd, keras):
     layer, x = hvd.SyncBatchNormalization(), trainer.data()[0][0, 0]
     model, plain = trainer.model(layer), trainer.model(keras.layers.BatchNormalization())

@@ -63,6 +63,48 @@ def test_fit_with_other_ways_to_execute(trainer, hvd, keras, options):
     trainer.check(model, trainer.reference(trainer.model(), sgd(0.1), data))
 
 
+@pytest.mark.parametrize(
+    "scaled_by", ["hvdlib", "sample_weight", on_torch("loss_weights"), on_torch("loss")]
+)
+def test_unequal_batches(trainer, hvd, keras, world, scaled_by):
+    """Of 2 and 6 samples. A program that scales by its share is not scaled again."""
+    data, sgd = trainer.data(steps=1), keras.optimizers.SGD
+    x, y = (np.split(part.reshape(8, -1), [2])[world.rank] for part in data)
+    share, mse = 2 * len(x) / 8, keras.losses.MeanSquaredError()
+    model = trainer.model(hvd.SyncBatchNormalization())
+    model.compile(
+        hvd.DistributedOptimizer(sgd(0.5)),
+        (lambda *pair: share * mse(*pair)) if scaled_by == "loss" else mse,
+        loss_weights=[share] if scaled_by == "loss_weights" else None,
+    )
+    weights = np.full(len(x), share) if scaled_by == "sample_weight" else None
+    loss = model.train_on_batch(x, y, sample_weight=weights)
+    plain = trainer.model(keras.layers.BatchNormalization())
+    if scaled_by == "hvdlib":
+        outputs = numpy(plain(data[0].reshape(8, -1), training=True))
+        assert loss == pytest.approx(np.square(np.split(outputs, [2])[world.rank] - y).mean(), 1e-4)
+        randomise(plain, 0)
+    trainer.check(model, trainer.reference(plain, sgd(0.5), data))
+
+
+@pytest.mark.parametrize("kind", ["current", LEGACY])
+def test_an_optimizer_made_from_the_config(trainer, hvd, keras, world, kind):
+    def update(optimizer):
+        weight = trainer.variable([0])
+        optimizer.apply_gradients([(trainer.tensor([1 + world.rank]), weight)])
+        return numpy(weight)
+
+    sgd = (keras.optimizers.legacy if kind == "legacy" else keras.optimizers).SGD
+    original = hvd.DistributedOptimizer(sgd(1.0), op=hvd.Sum)
+    assert update(sgd.from_config(original.get_config() | {"learning_rate": 2.0})) == [-6]
+    assert update(keras.optimizers.deserialize(keras.optimizers.serialize(original))) == [-3]
+    assert update(hvd.DistributedOptimizer(sgd.from_config(original.get_config()))) == [-1.5]
+    assert update(sgd.from_config(sgd(1.0).get_config())) == [-1 - world.rank]
+    original.register_local_var(trainer.variable([0]))
+    with pytest.raises(ValueError, match="give them to register_local_var again"):
+        update(sgd.from_config(original.get_config()))
+
+
 def test_custom_train_step(trainer, hvd, keras):
     class Custom(keras.Model):
         def train_step(self, data):

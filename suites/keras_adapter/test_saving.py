@@ -95,6 +95,36 @@ def test_options_and_custom_optimizers(trainer, hvd, keras, world):
     trainer.check(resumed, trainer.reference(trainer.model(), Custom(0.1), data, window=2))
 
 
+@pytest.mark.parametrize(
+    "name", ["model.keras", "model.h5", pytest.param("saved_model", marks=only("tf_keras"))]
+)
+def test_the_options_that_decide_the_result_come_back(trainer, hvd, keras, world, name):
+    data, model, sgd = trainer.data(), trainer.model(), keras.optimizers.SGD
+    options = {"op": hvd.Sum, "backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    model.compile(hvd.DistributedOptimizer(sgd(0.05), **options), keras.losses.MeanSquaredError())
+    model.optimizer.build(model.trainable_weights)
+    path = save_on_root(model, world, name, **({} if "." in name else {"save_traces": False}))
+    resumed = hvd.load_model(path)
+    assert resumed.optimizer.name == model.optimizer.name
+    trainer.loop(resumed, resumed.optimizer, data)
+    trainer.check(resumed, trainer.reference(trainer.model(), sgd(0.1), data, window=2))
+
+
+def test_a_process_set_and_local_variables_must_be_given_again(trainer, hvd, keras, world):
+    alone, model = hvd.add_process_set([0]), trainer.model()
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(), process_set=alone), "mse")
+    model.optimizer.register_local_var(model.layers[1])
+    model.optimizer.build(model.trainable_weights)
+    path = save_on_root(model, world, "model.keras")
+    with pytest.raises(ValueError, match="give load_model its process_set"):
+        hvd.load_model(path)
+    resumed = hvd.load_model(path, process_set=alone)
+    with pytest.raises(ValueError, match="give them to register_local_var again"):
+        trainer.loop(resumed, resumed.optimizer, trainer.data())
+    resumed.optimizer.register_local_var(resumed.layers[1])
+    trainer.loop(resumed, resumed.optimizer, trainer.data())
+
+
 @pytest.mark.usefixtures("mixed_float16")
 def test_resuming_with_loss_scaling(trainer, hvd, keras, world):
     x, y = trainer.data()

@@ -58,6 +58,23 @@ def test_plain_and_distributed_tapes_in_turn(trainer, hvd_tf, keras, tf, world, 
         assert numpy(weight) == [-3 * count]
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_gradient_that_is_only_partly_reduced(trainer, hvd_tf, keras, tf, world, traced):
+    weight, own = trainer.variable([0]), tf.constant([1.0 + world.rank])
+    optimizer = hvd_tf.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd_tf.Sum)
+
+    def step(own):
+        with tf.GradientTape() as tape:
+            loss = weight * own
+        [gradient] = hvd_tf.DistributedGradientTape(tape, op=hvd_tf.Sum).gradient(loss, [weight])
+        optimizer.apply_gradients([(gradient + own, weight)])
+
+    error = tf.errors.InvalidArgumentError if traced else hvd_tf.MismatchError
+    with pytest.raises(error, match="which part of it has yet to be summed"):
+        (tf.function(step) if traced else step)(own)
+    assert numpy(weight) == [0]
+
+
 @pytest.mark.flavours("tf_keras")
 @pytest.mark.parametrize("method", ["compute_gradients", "aggregate_gradients", "get_gradients"])
 def test_an_optimizer_that_hands_out_gradients(trainer, hvd, keras, tf, world, method):
