@@ -22,6 +22,7 @@ def saved_model_after_fit(hvd, rank):
         rank.outsider.start()
     x = np.random.default_rng(rank.number).normal(size=(8, 3)).astype("float32")
     model = tf.keras.Sequential([tf.keras.Input([3]), tf.keras.layers.Dense(2)])
+    model.set_weights([np.full(weight.shape, 0.5) for weight in model.weights])
     model.compile(hvd.DistributedOptimizer(tf.keras.optimizers.Adam()), "mse")
     model.fit(x, x[:, :2], batch_size=4, verbose=0)
     if rank.number != 0:
