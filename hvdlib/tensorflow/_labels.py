@@ -9,7 +9,7 @@ import itertools
 import numbers
 import os
 import sys
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from hvdlib.tensorflow import _internals, _pairing, _sites
 # How many tensors around a node are looked at. Labels only add evidence, and graphs are large.
 _NEIGHBOURS = 48
 _INPUTS = ("Placeholder", "VarHandleOp", "VariableV2")
+_DICTS = (dict, OrderedDict, defaultdict)
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
 _UNPACKS = ("UNPACK_SEQUENCE", "UNPACK_EX", "EXTENDED_ARG")
 
@@ -61,22 +62,58 @@ class Call(NamedTuple):
     stack: tuple[str, ...]  # outermost first
     # By loop variable. Text is in quotes.
     loops: dict[str, str]
+    # The variables that the result is about to be assigned to.
+    targets: str
 
 
 def of_call() -> Call:
+    frames = list(_program_frames())
     lines, loops = [], {}
-    frame: FrameType | None = sys._getframe(1)
+    for depth, frame in enumerate(frames):
+        function = f"{os.path.basename(_path(frame))}:{frame.f_code.co_name}"
+        lines.append(f"{function}:{frame.f_lineno}")
+        for name in _loop_variables(frame.f_code):
+            value = frame.f_locals.get(name)
+            for place, text in enumerate(_plain_parts(value) or _key_of(value, frames)):
+                loops[f"{depth}:{function}:{name}:{place}"] = text
+    targets = [_targets(frame.f_code).get(frame.f_lasti, "") for frame in frames]
+    return Call(tuple(reversed(lines)), loops, " ".join(filter(None, targets)))
+
+
+def _program_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not _internals.TRACER:
-        # Autograph's copy of a function has a random file name, but keeps its globals.
-        path = str(frame.f_globals.get("__file__"))
-        if not _sites.is_library(path):
-            function = f"{os.path.basename(path)}:{frame.f_code.co_name}"
-            lines.append(f"{function}:{frame.f_lineno}")
-            for name in _loop_variables(frame.f_code):
-                for place, text in enumerate(_plain_parts(frame.f_locals.get(name))):
-                    loops[f"{len(lines)}:{function}:{name}:{place}"] = text
+        if not _sites.is_library(_path(frame)):
+            yield frame
         frame = frame.f_back
-    return Call(tuple(reversed(lines)), loops)
+
+
+def _path(frame: FrameType) -> str:
+    """Autograph's copy of a function has a random file name, but keeps its globals."""
+    return str(frame.f_globals.get("__file__"))
+
+
+def _key_of(value: Any, frames: Sequence[FrameType]) -> list[str]:
+    """For a loop over the values of a dict that the program's functions have a name for."""
+    if tf.is_tensor(value) or isinstance(value, np.ndarray | float) or callable(value):
+        for frame in frames:
+            visible = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+            for table in (seen for seen in visible if type(seen) in _DICTS):
+                keys = [key for key, held in list(table.items()) if held is value]
+                if len(keys) == 1:
+                    return _plain_parts(keys[0])
+    return []
+
+
+@functools.lru_cache(1024)
+def _targets(code: CodeType) -> dict[int, str]:
+    """For each position in a call whose result is assigned to a variable, that variable."""
+    return {
+        position: store.argval if isinstance(store.argval, str) else store.argval[0]
+        for call, store in itertools.pairwise(dis.get_instructions(code))
+        if call.opname.startswith("CALL") and store.opname.startswith(_STORES)
+        for position in range(call.offset, store.offset)
+    }
 
 
 @functools.lru_cache(1024)
@@ -123,9 +160,13 @@ def flow(operation: tf.Operation) -> str | None:
     """How the node's inputs are computed, and which of the function's results it leads to."""
     results = {id(tensor): n for n, tensor in enumerate(getattr(operation.graph, "outputs", ()))}
     reached = [results[id(t)] for t in _nearest(operation.outputs, _later) if id(t) in results]
-    if not reached or any(map(_is_zero, operation.inputs)):  # zeros stand in for a peer's part
+    if not reached:
         return None
     return repr([reached[0], *map(_described, _nearest(operation.inputs, _earlier))])
+
+
+def sends_zeros(operation: tf.Operation) -> bool:
+    return any(map(_is_zero, operation.inputs))
 
 
 def _nearest(start: Iterable[Any], step: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:

@@ -41,6 +41,10 @@ class _Node:
         self.scope = _labels.numbered(_pairing.requested_scope())
 
     @functools.cached_property
+    def sends_zeros(self) -> bool:
+        return _labels.sends_zeros(self.operation)
+
+    @functools.cached_property
     def flow(self) -> str | None:
         return _labels.flow(self.operation)
 
@@ -152,6 +156,11 @@ def _columns(nodes: Sequence[_Node]) -> dict[str, list[str]]:
         sources = [node.source for node in nodes if node.source is not None]
         if len(sources) == len(nodes) and _all_differ(sources):
             columns["source"] = _labels.ranked(sources)
+    # Zeros stand in for a peer's part, and then what one rank calls its own is another's result.
+    if any(node.sends_zeros for node in nodes):
+        return columns
+    if all(node.call.targets for node in nodes):
+        columns["target"] = [node.call.targets for node in nodes]
     if not _pairing.in_v1_graph():
         flows = [node.flow for node in nodes if node.flow is not None]
         if len(flows) == len(nodes):

@@ -52,6 +52,21 @@ def over_numbers(keys, given):
     return dict(zip(keys, sums, strict=True))
 
 
+def over_values(keys, given):
+    constants = {key: tf.constant(FACTORS[key] * (hvdlib.rank() + 1)) for key in keys}
+    return dict(zip(keys, [total(value) for value in constants.values()], strict=True))
+
+
+def written_twice(keys, given):
+    if keys == "ab":
+        a = total(hvdlib.rank() + 1)
+        b = total(10 * hvdlib.rank() + 10)
+    else:
+        b = total(10 * hvdlib.rank() + 10)
+        a = total(hvdlib.rank() + 1)
+    return {"a": a, "b": b}
+
+
 def mapped(keys, given):
     return dict(zip(keys, map(total, map(given.get, keys)), strict=True))
 
@@ -117,7 +132,8 @@ def within_a_callee(keys, given):
 
 
 IN_ANY_GRAPH = [
-    *(over_keys, over_items_with_one_name, over_numbers, mapped, over_functions),
+    *(over_keys, over_items_with_one_name, over_numbers, over_values, mapped, over_functions),
+    written_twice,
     *(numbered_layers, default_layers, beside_a_line_of_the_ranks_own, within_a_callee),
 ]
 IN_FUNCTIONS = [by_position, calls_in_scopes, calls_in_a_loop, branches_in_a_loop]
@@ -189,6 +205,15 @@ def test_what_ranks_may_do_differently(hvd, world, mode):
             theirs, mine = total(tf.zeros_like(x)), total(x)
         return mine, theirs
 
+    def masked(x, y):
+        if rank == 0:
+            mine = total(x)
+            theirs = total(x * 0)
+        else:
+            theirs = total(x * 0)
+            mine = total(x)
+        return mine, theirs
+
     def rotated(x, y):
         sums = [total(part) for part in tf.unstack(tf.stack([x, y]))]
         return sums[rank], sums[1 - rank]
@@ -196,6 +221,7 @@ def test_what_ranks_may_do_differently(hvd, world, mode):
     programs = [
         (branches, (41, 34)),
         (exchange, (rank + 1, 2 - rank)),
+        (masked, (rank + 1, 2 - rank)),
         (rotated, [(3, 30), (30, 3)][rank]),
         (lambda x, y: [total(x * int(r == rank)) for r in ranks], [1, 2]),
         (lambda x, y: [total(x * n) for n in range(rank, rank + 2)], [2, 5]),
