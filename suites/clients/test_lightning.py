@@ -43,8 +43,17 @@ def assert_equals_one_process(
         {"gradient_clip_val": 0.1},
         {"accumulate_grad_batches": 2},
         {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1},
+        {"counts": [2, 4]},
+        {"counts": [4, 1]},
     ],
-    ids=["plain", "clipping", "accumulation", "both, with a short window"],
+    ids=[
+        "plain",
+        "clipping",
+        "accumulation",
+        "both, with a short window",
+        "0 ends early",
+        "1 ends early",
+    ],
 )
 def test_fit_with_validation_and_a_scheduler(run, options):
     options = {"epochs": 3, "counts": [4, 4], **options}
@@ -53,12 +62,10 @@ def test_fit_with_validation_and_a_scheduler(run, options):
     assert [result["loss"] for result in results] == pytest.approx([validation] * 2)
 
 
-@pytest.mark.parametrize("counts", [[2, 4], [4, 1]], ids=str)
-def test_uneven_batches(run, counts):
-    """Lightning calls join() when it averages the validation loss. A rank that ran out early has
-    validated before that, with older weights, so that loss has no reference."""
-    options = {"epochs": 2, "counts": counts}
-    assert_equals_one_process(run("with_lightning", json.dumps(options)), **options)
+def test_uneven_batches_with_only_the_join_of_the_strategys_teardown(run):
+    options = {"epochs": 1, "counts": [1, 4]}
+    results = run("with_lightning", json.dumps({**options, "bare": True}))
+    assert_equals_one_process(results, **options)
 
 
 def test_resuming_from_a_checkpoint(run):
