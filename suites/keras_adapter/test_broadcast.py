@@ -72,7 +72,7 @@ def test_a_custom_step_with_two_optimizers(trainer, hvd, keras, world, broadcast
                 self(data[0])
                 for layer, optimizer in zip((self.first, self.second), self.pair, strict=True):
                     trainer.step(self, optimizer, *data, layer.trainable_weights)
-                return {}
+                return {"loss": 0.0}
 
         model = unbuilt(keras, seed, TwoOptimizers)
         model.compile(loss="mse", run_eagerly=eagerly or not callbacks)
@@ -258,7 +258,7 @@ def test_weights_that_an_eager_step_creates(trainer, hvd, keras, world, broadcas
             def train_step(self, data):
                 self.inner(data[0])
                 trainer.step(self.inner, self.optimizer, *data)
-                return {}
+                return {"loss": 0.0}
 
         model = OwnLayers()
         model.compile(wrap(keras.optimizers.Adam(0.05)), run_eagerly=True)

@@ -65,7 +65,7 @@ def test_passes_compiled_apart_from_the_update(trainer, hvd, keras, tf):
         def train_step(self, data):
             pairs = zip(self.gradients(*data), self.trainable_weights, strict=True)
             self.optimizer.apply_gradients(pairs)
-            return {}
+            return {"loss": 0.0}
 
     data, sgd = trainer.data(), keras.optimizers.SGD
     model = trainer.train(trainer.model(cls=Split), hvd.DistributedOptimizer(sgd(0.1)), data)

@@ -12,6 +12,13 @@ only = pytest.mark.flavours
 on_tensorflow = only("tensorflow", "tf_keras")
 
 
+@pytest.fixture(autouse=True)
+def outside_tensorflow(keras, monkeypatch):
+    """Keras 3.7 takes the entry that hides TensorFlow from the torch flavour for the module."""
+    if FLAVOUR == "torch":
+        monkeypatch.setattr("keras.src.utils.backend_utils.in_tf_graph", lambda: False)
+
+
 def with_statistics(trainer, seed):
     layer = trainer.keras.layers.Normalization()
     model = trainer.model(layer)
@@ -97,9 +104,9 @@ TABLES = {
 )
 def test_tables_that_differ_are_refused(trainer, hvd, keras, world, kind):
     def holding(number):
-        model = trainer.model()
-        model.table = getattr(keras.layers, kind)(name="words", **TABLES[kind](number))
-        return model
+        holder = keras.layers.Activation("linear")
+        holder.table = getattr(keras.layers, kind)(name="words", **TABLES[kind](number))
+        return trainer.model(holder)
 
     def begin(model, **options):
         callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0, **options)
@@ -111,7 +118,7 @@ def test_tables_that_differ_are_refused(trainer, hvd, keras, world, kind):
         send(holding(0))
         with pytest.raises(hvd.MismatchError, match=r"(?s)layer 'words'.*rank 0: \d.*rank 1: \d"):
             send(model)
-    begin(model, local_variables=model.table)
+    begin(model, local_variables=model.layers[2].table)
 
 
 @on_tensorflow

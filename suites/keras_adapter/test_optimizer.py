@@ -109,7 +109,7 @@ def test_custom_train_step(trainer, hvd, keras):
     class Custom(keras.Model):
         def train_step(self, data):
             trainer.step(self, self.optimizer, *data)
-            return {}
+            return {"loss": 0.0}
 
     data, adam = trainer.data(), keras.optimizers.Adam
     model = trainer.train(trainer.model(cls=Custom), hvd.DistributedOptimizer(adam(0.05)), data)
@@ -192,8 +192,6 @@ def test_two_optimizers_with_different_windows(trainer, hvd, keras, world, reque
 
 @only("tensorflow", "torch")
 def test_accumulation_by_keras(trainer, hvd, keras):
-    if "gradient_accumulation_steps" not in keras.optimizers.SGD().get_config():
-        pytest.skip("this Keras does not accumulate")
     data, sgd = trainer.data(), keras.optimizers.SGD
     optimizer = sgd(0.5, momentum=0.5, clipnorm=0.1, gradient_accumulation_steps=2)
     model = trainer.train(trainer.model(), hvd.DistributedOptimizer(optimizer), data)

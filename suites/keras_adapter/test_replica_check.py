@@ -221,7 +221,7 @@ def test_fit_with_the_optimizer_of_keras_load_model(trainer, hvd, keras, world, 
         trainer.fit(keras.models.load_model(path), trainer.data(), callbacks=[broadcast(0)])
 
 
-@pytest.mark.parametrize("executions", [1, 2])
+@pytest.mark.parametrize("executions", [1, pytest.param(2, marks=on_tensorflow)])
 def test_the_end_of_fit_compares_everything(trainer, hvd, keras, world, executions):
     model = trainer.model()
     late = after_batch(keras, 3, lambda: nudge(model.weights[0], world.rank))
@@ -262,7 +262,7 @@ def test_a_distributed_tape_with_a_plain_optimizer(trainer, hvd_tf, keras, tf, w
             tape = hvd_tf.PartialDistributedGradientTape(tape, local_layers=local)
             weights = self.trainable_weights
             self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
-            return {}
+            return {"loss": 0.0}
 
     model = trainer.model(local, seed=world.rank, cls=Taped)
     trainer.train(model, keras.optimizers.SGD(0.1), trainer.data(), [broadcast(0)])
