@@ -3,12 +3,11 @@
     hvdrun -np 2 python suites/keras_adapter/replica_check_cost.py
 
 Within one `fit`, it times everything that the check does after each step. The rank that arrives
-last waits for nobody, so each call counts with its shortest time on any rank. The figure is the
-median over whole cycles of the check.
+last waits for nobody, so each call counts with its shortest time on any rank. The figure is the sum
+of a cycle's calls over as many steps, with medians for both, so that other load adds to neither.
 """
 
 import argparse
-import statistics
 import time
 
 import numpy as np
@@ -54,13 +53,11 @@ def measure(depth, units, batch, rows, cycles):
     broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
     model.fit(x, y, batch, verbose=0, callbacks=[broadcast])
 
-    starts = [start for start, _ in calls]
+    per_step = len(calls) // steps
+    step = np.median(np.diff([start for start, _ in calls[::per_step]]))
     taken = np.min(hvd.allgather_object([seconds for _, seconds in calls]), axis=0)
-    length = CYCLE_STEPS * (len(calls) // steps)
-    firsts = range(length, length * (cycles + 1), length)
-    totals = [starts[first + length] - starts[first] for first in firsts]
-    spent = [taken[first : first + length].sum() for first in firsts]
-    return statistics.median(totals) / CYCLE_STEPS, statistics.median(np.divide(spent, totals))
+    by_cycle = taken[CYCLE_STEPS * per_step : -per_step].reshape(cycles, -1)
+    return step, np.median(by_cycle, axis=0).sum() / (CYCLE_STEPS * step)
 
 
 def main():
