@@ -1,4 +1,4 @@
-"""The parts of torch that have no public equivalent, and the two that hvdlib patches."""
+"""The parts of torch that have no public equivalent, and the three that hvdlib patches."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _C: Any = torch._C
 on_unscale: list[Callable[[Any, Any], None]] = []
 # Called with each tensor that swap_tensors has given other contents, which have no hooks.
 on_swap: list[Callable[[Tensor], None]] = []
+# Called after a module's zero_grad().
+on_zero_grad: list[Callable[[], None]] = []
 
 
 def require() -> None:
@@ -47,9 +49,10 @@ def require() -> None:
 
 @functools.cache
 def _patch() -> None:
-    """torch announces neither of these."""
+    """torch announces none of these."""
     scaler: Any = torch.amp.GradScaler
-    unscale, swap = scaler._unscale_grads_, torch.utils.swap_tensors
+    module: Any = torch.nn.Module
+    unscale, swap, zero_grad = scaler._unscale_grads_, torch.utils.swap_tensors, module.zero_grad
 
     @functools.wraps(unscale)
     def announced_unscale(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +67,13 @@ def _patch() -> None:
             callback(t1)
             callback(t2)
 
+    @functools.wraps(zero_grad)
+    def announced_zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
+        zero_grad(self, *args, **kwargs)
+        for callback in () if torch.compiler.is_compiling() else on_zero_grad:
+            callback()
+
+    module.zero_grad = announced_zero_grad
     scaler._unscale_grads_, torch.utils.swap_tensors = announced_unscale, announced_swap
 
 

@@ -7,7 +7,7 @@ import weakref
 
 from hvdlib._process_set import has_peers
 from hvdlib.torch import _internals
-from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, Gradient
+from hvdlib.torch._optimizer.gradient import Gradient
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.sync import has_failed, recover, sync_after_backward
 
@@ -70,10 +70,7 @@ def before_gradient(gradient: Gradient) -> None:
         return
     if reducer.round_has_begun and has_failed(reducer):
         recover(reducer)
-    was_local = gradient.state is LOCAL
     gradient.before_backward()
-    if was_local and gradient.state is EMPTY and reducer.current_pass is None:
-        reducer.passes = 0  # The program has discarded the window, as with a module's zero_grad().
 
 
 def after_gradient(gradient: Gradient) -> None:

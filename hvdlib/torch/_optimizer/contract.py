@@ -7,13 +7,15 @@ matters whether a program that changed a reduced gradient has edited it or fille
 
     reduced from       stepped   changed alike on all ranks    changed differently
     a backward pass    no        edited                        edited
+    a backward pass    in part   edited                        ambiguous
     a backward pass    yes       ambiguous                     filled anew
     filled by hand     no        step(): edited                step(): ambiguous
                                  synchronize(): ambiguous      synchronize(): filled anew
     filled by hand     yes       ambiguous, unless assigned    filled anew
 
-A gradient that is alike on all ranks was filled anew if others of the optimizer were. Everything
-here follows from the reports alone, so all ranks decide the same.
+"In part" means that another optimizer shares it, or that others of this one await their step. A
+gradient that is alike on all ranks was filled anew if others of the optimizer were. Everything here
+follows from the reports alone, so all ranks decide the same.
 """
 
 from __future__ import annotations
@@ -49,19 +51,27 @@ class Decision:
 
 
 class Round:
-    def __init__(self, reports: Mapping[int, Report], active: int, size: int, op: int) -> None:
+    def __init__(
+        self, reports: Mapping[int, Report], active: int, members: list[int], op: int
+    ) -> None:
         """If all `active` ranks have sent the same report, `reports` holds it only once."""
-        self._reports, self._size, self._op = reports, size, op
+        self._reports, self._members, self._size, self._op = reports, members, len(members), op
         self._copies = active // len(reports)
         self._current = idle_ranks.current_ranks(reports)
         self._stage = min(reports[rank].standing.stage for rank in self._current)
         self._indices = sorted({index for report in reports.values() for index in report.held})
+        self._has_unused_results = any(
+            not (held.stepped or held.filled or held.is_zero)
+            for rank in self._current
+            for held in reports[rank].held.values()
+        )
 
     def decide(self, rank: int) -> Decision:
         reports = self._reports
         kinds = zip(*(report.kinds for report in reports.values()), strict=True)
         passed = zip(*(report.passed for report in reports.values()), strict=True)
         decision = Decision(list(map(_common_kind, kinds)), list(map(any, passed)))
+        self._refuse_restored()
         if not self._indices:
             return decision
         idle_ranks.refuse_uneven_discard(reports, self._current)
@@ -75,6 +85,21 @@ class Round:
         for index, by_rank in meanings.items():
             self._weigh(decision, index, by_rank, rank)
         return decision
+
+    def _is_indifferent(self, count: int) -> bool:
+        """Whether the op leaves a gradient as it is, if `count` ranks all give it."""
+        if self._op == Average:
+            return count == self._size
+        return self._op in (Min, Max) or count == 1
+
+    def _refuse_restored(self) -> None:
+        """The program may have discarded a reduced gradient, and put back one derived from it."""
+        count = len(self._current) * self._copies
+        if count > 1 and not self._is_indifferent(count):
+            first, *others = (self._reports[rank].discarded for rank in self._current)
+            refilled = {index: sum_ for index, sum_ in first.items() if sum_ is not None}
+            if refilled and all(refilled.items() <= other.items() for other in others):
+                raise self._ambiguity(min(refilled))
 
     def _holders(self, index: int) -> list[int]:
         return [
@@ -103,20 +128,22 @@ class Round:
             return None
         is_alike = len(held) == len(holders) and len({h.checksum for h in held}) == 1
         stepped, filled = any(h.stepped for h in held), all(h.filled for h in held)
-        changed = all(h.changed for h in held)
-        if not (stepped or filled) or (is_alike and (held[0].is_zero or not changed)):
+        changed = all(h.changed or h.is_zero for h in held)
+        if not (stepped or filled) or (is_alike and not changed) or all(h.is_zero for h in held):
             return Meaning.REDUCED
         count = len(holders) * self._copies
-        if self._op in (Min, Max) or (self._op == Average and count == self._size):
+        if self._is_indifferent(count):
             return Meaning.REDUCED if is_alike else Meaning.LOCAL  # Both give the same.
         is_explicit = self._stage == Stage.SYNCHRONIZE
+        if not filled and (self._has_unused_results or any(h.is_shared for h in held)):
+            return Meaning.REDUCED if is_alike else Meaning.AMBIGUOUS  # A step is yet to come.
         if not is_alike:
             return Meaning.LOCAL if stepped or (is_explicit and changed) else Meaning.AMBIGUOUS
         if not stepped and not is_explicit:
             return Meaning.REDUCED
         if is_refill or (filled and (count == 1 or (stepped and all(h.replaced for h in held)))):
             return Meaning.LOCAL
-        return Meaning.REDUCED if not filled and self._op == Average else Meaning.AMBIGUOUS
+        return Meaning.AMBIGUOUS
 
     def _weigh(
         self, decision: Decision, index: int, meanings: dict[int, Meaning], rank: int
@@ -146,9 +173,9 @@ class Round:
         return MismatchError(
             f"the gradient of {name} has been reduced and then changed. It is ambiguous whether it "
             f"now holds an edit of that result or a new local gradient, which matters since {why}. "
-            "Call the optimizer's zero_grad() on all ranks before filling in new gradients, and "
-            "make edits before the first step(), and the same on all ranks",
-            self._reports if self._copies == 1 else (),
+            "Edit it before any step() or zero_grad(), or compute it under no_sync(); before "
+            "filling in new gradients, call the optimizer's zero_grad() on all ranks",
+            self._members,
         )
 
 

@@ -58,7 +58,7 @@ class Result:
     """What is known of the reduced gradient that `.grad` holds."""
 
     seal: Seal
-    contributed: bool  # A backward pass of this rank is in it.
+    contributed: bool  # A backward pass of this rank is in it, from after the last synchronize().
     filled: weakref.ref[Any] | None  # Its memory, if no rank's backward pass is in it.
     stepped: bool = False
     latest: tuple[int | None, int] = (None, -1)  # its checksum and version at the last sync
@@ -96,6 +96,10 @@ class Gradient:
                 return reducer
             self.owners.pop()
         return None
+
+    @property
+    def is_shared(self) -> bool:
+        return sum(owner() is not None for owner in self.owners) > 1
 
     def watch(self, before: Callable[[Gradient], None], after: Callable[[Gradient], None]) -> None:
         """The hooks go when this does."""
@@ -138,13 +142,20 @@ class Gradient:
         if gradient is None:
             if self.state is not EMPTY:
                 self.clear()
-        elif self.state is LOCAL:
-            seal = self._local_seal
-            if seal is not None and seal.was_overwritten(gradient) and is_zero(gradient):
-                self.clear()
+        elif self._local_seal is not None:
+            self._clear_if_zeroed(self._local_seal, gradient)
         elif self.state is EMPTY and self._cleared_result is not None:
             self._recognise(gradient, self._cleared_result)
         return gradient
+
+    def observe_zeros(self) -> None:
+        """As `observe`, and also reads a reduced gradient that may have been zeroed."""
+        if (gradient := self.observe()) is not None and self.result is not None:
+            self._clear_if_zeroed(self.result.seal, gradient)
+
+    def _clear_if_zeroed(self, seal: Seal, gradient: Tensor) -> None:
+        if seal.was_overwritten(gradient) and is_zero(gradient):
+            self.clear()
 
     def _recognise(self, gradient: Tensor, result: Result) -> None:
         """A program may assign the same tensor in every step, which by now holds the result."""

@@ -41,6 +41,12 @@ class Absence:
         in_pass = stage is Stage.BACKWARD and is_due
         return Standing(not in_pass, reducer in self.missed, int(stage))
 
+    def note_synchronized(self, reducers: Iterable[Reducer]) -> None:
+        """All ranks have run the same passes, so none of this rank's can have come too early."""
+        for gradient in (gradient for reducer in reducers for gradient in reducer.gradients):
+            if gradient.result is not None:
+                gradient.result.contributed = False
+
     def answer(self, attend: Callable[[], Iterable[Reducer]]) -> bool:
         """Attends a sync from within another collective's wait. Returns whether it can again.
 

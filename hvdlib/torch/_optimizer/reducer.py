@@ -25,8 +25,8 @@ from hvdlib.torch._optimizer.contract import Decision, Round
 from hvdlib.torch._optimizer.gradient import ABSENT, DENSE, IN_FLIGHT, LOCAL, SPARSE, Gradient
 from hvdlib.torch._optimizer.options import Options, PendingAllreduce
 from hvdlib.torch._optimizer.parameters import Parameters, complete_seals
-from hvdlib.torch._optimizer.report import Report, Standing, describe_held
-from hvdlib.torch._optimizer.seal import Seal, is_plain
+from hvdlib.torch._optimizer.report import Report, Standing, describe_discarded, describe_held
+from hvdlib.torch._optimizer.seal import Seal, is_plain, is_zero
 from hvdlib.torch._sparse import sparse_allreduce_async
 
 
@@ -167,7 +167,7 @@ class Reducer:
                     f"backward() raised on {name_ranks(ranks)}, so this step's gradients are lost"
                 )
                 raise HorovodInternalError(text, ranks)
-            terms = Round(reports, active, len(usable(process_set).ranks), self.options.op)
+            terms = Round(reports, active, usable(process_set).ranks, self.options.op)
             decision = terms.decide(global_process_set.rank() or 0)
         except HorovodInternalError:
             self._abandon(launched)
@@ -204,7 +204,7 @@ class Reducer:
             bytes(kinds),
             bytes(early[g].passed if g in early else g.state is LOCAL for g in gradients),
             held,
-            [index for index, gradient in enumerate(gradients) if gradient.was_discarded],
+            describe_discarded(gradients),
             [index for index, bucket in enumerate(self._buckets) if bucket.pending is not None],
             unplanned,
             any(gradient.parameter.grad is not None for gradient in early),
@@ -234,10 +234,15 @@ class Reducer:
         sparse = {g: index for g, index in moving.items() if decision.kinds[index] >= SPARSE}
         without = {g for g in gradients if g not in moving or g in sparse}
 
+        had_pass = any(decision.passed)
+
         def settle(gradient: Gradient, result: Tensor, contributed: bool) -> None:
             index = moving[gradient]
             earlier = decision.inherited.get(index)
-            filled = not decision.passed[index] if earlier is None else earlier.filled
+            if earlier is not None:
+                filled = earlier.filled
+            else:  # Zeros that zero_grad() left belong to the pass that missed them.
+                filled = not decision.passed[index] and not (had_pass and is_zero(result))
             gradient.settle(result, contributed, filled)
             if earlier is not None and earlier.stepped:
                 gradient.step()
@@ -265,7 +270,7 @@ class Reducer:
             if not any(bucket.pending for bucket in self._buckets):
                 self._end_round()
         self._review_held(decision, own)
-        complete_seals([g for g, index in moving.items() if not decision.passed[index]])
+        complete_seals([g for g in moving if g.result is not None and g.result.filled is not None])
 
     def _review_held(self, decision: Decision, own: Report) -> None:
         """Those that did not travel."""
@@ -307,7 +312,8 @@ def _start_sparse(
     gradient.launch()
     if not options.sparse_as_dense:
         wait = sparse_allreduce_async(local.coalesce(), name, options.op, options.process_set)
-        return lambda: wait().coalesce()
+        # Autograd resizes it to add to it, which the engine's memory does not allow.
+        return lambda: wait().clone() if wait().is_coalesced() else wait().coalesce()
     dense = local.detach().to_dense()
     pending = PendingAllreduce(options, [dense], name)
 

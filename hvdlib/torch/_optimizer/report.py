@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from hvdlib.torch._optimizer.gradient import Gradient, checksums_of
+from hvdlib.torch._optimizer.gradient import EMPTY, Gradient, checksums_of
 from hvdlib.torch._optimizer.seal import is_zero
 
 
@@ -37,6 +37,7 @@ class Held(NamedTuple):
     replaced: bool
     contributed: bool
     is_buried: bool
+    is_shared: bool  # between optimizers
 
 
 class Report(NamedTuple):
@@ -45,7 +46,7 @@ class Report(NamedTuple):
     kinds: bytes
     passed: bytes  # whether a backward pass has added to each gradient since the last round
     held: dict[int, Held]
-    discarded: list[int]
+    discarded: dict[int, int | None]  # with the checksum of what the program put in its place
     launched: list[int]  # buckets
     unplanned: list[int]  # in the order in which their gradients came
     late: bool  # a gradient came after its bucket had left
@@ -60,7 +61,9 @@ def describe_held(gradients: Sequence[Gradient]) -> dict[int, Held]:
         result, tensor = gradient.result, gradient.parameter.grad
         if result is None or tensor is None:
             continue
-        if result.copy is None:
+        if result.copy is None and result.stepped and is_zero(tensor):
+            gradient.clear()
+        elif result.copy is None:
             found.append((index, gradient, result, tensor, result.seal.is_broken(tensor)))
         elif not gradient.was_edited_locally:
             found.append((index, gradient, result, result.copy, result.was_broken))
@@ -82,5 +85,19 @@ def describe_held(gradients: Sequence[Gradient]) -> dict[int, Held]:
             filled and gradient.is_replaced(result),
             result.contributed,
             result.is_buried,
+            gradient.is_shared,
         )
     return held
+
+
+def describe_discarded(gradients: Sequence[Gradient]) -> dict[int, int | None]:
+    discarded = {index: g for index, g in enumerate(gradients) if g.was_discarded}
+    refilled = {
+        index: (gradient, tensor)
+        for index, gradient in discarded.items()
+        if gradient.state is EMPTY
+        and (tensor := gradient.parameter.grad) is not None
+        and not is_zero(tensor)
+    }
+    sums = dict(zip(refilled, checksums_of(list(refilled.values())), strict=True))
+    return {index: sums.get(index) for index in discarded}

@@ -95,6 +95,8 @@ class ReducerGroup:
             self.absence.missed.update(served)
         if stage is not Stage.BACKWARD:
             self.absence.missed.clear()
+        if stage is Stage.SYNCHRONIZE:
+            self.absence.note_synchronized(reducers)
         return {rank: request.note for rank, request in requests.items()}
 
     def answer(self, process_set: ProcessSet) -> bool:
