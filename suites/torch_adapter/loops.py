@@ -224,9 +224,8 @@ class OnRanks(Trainer):
 
     def run(self):
         for number, (actions, lengths) in enumerate(self.loop.epochs):
-            for self.clock, (name, *arguments) in enumerate(
-                actions[: lengths[self.rank]], 100 * number
-            ):
+            for index, (name, *arguments) in enumerate(actions[: lengths[self.rank]]):
+                self.clock = 100 * number + index
                 getattr(self, name)(*arguments)
             if len(set(lengths)) > 1:
                 hvd.join()

@@ -122,3 +122,31 @@ def test_a_lost_peer_is_an_error_in_backward_and_a_restart_recovers(start, world
 
     start()
     assert_same_training(world, program)
+
+
+@pytest.mark.parametrize("afterwards", ["step", "zero_grad"])
+@pytest.mark.parametrize("wait", ["blocking", "handle"])
+def test_a_round_that_fails_while_a_rank_waits_in_another_collective(hvd, world, wait, afterwards):
+    """Rank 1's pass raises, and rank 2 has none. The collective is not to blame."""
+
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()))
+        run.train(optimizer, model, loss_of(model))
+        if isinstance(run, OnRanks):
+            optimizer.zero_grad()
+            if world.rank != 2:
+                with pytest.raises(MemoryError if world.rank else hvd.HorovodInternalError):
+                    failing_pass(model, world.rank == 1)
+                optimizer.zero_grad()
+            one = torch.ones(())
+            if wait == "handle":
+                assert hvd.synchronize(hvd.allreduce_async(one, op=hvd.Sum)) == 3
+            else:
+                assert hvd.allreduce(one, op=hvd.Sum) == 3
+            if world.rank == 2 and afterwards == "step":
+                with pytest.raises(hvd.HorovodInternalError, match="raised on rank 1"):
+                    optimizer.step()
+        run.train(optimizer, model, loss_of(model))
+
+    assert_same_training(world, program)

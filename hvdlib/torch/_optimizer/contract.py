@@ -128,7 +128,7 @@ class Round:
             return None
         is_alike = len(held) == len(holders) and len({h.checksum for h in held}) == 1
         stepped, filled = any(h.stepped for h in held), all(h.filled for h in held)
-        changed = all(h.changed or h.is_zero for h in held)
+        changed = all(h.changed for h in held)
         if not (stepped or filled) or (is_alike and not changed) or all(h.is_zero for h in held):
             return Meaning.REDUCED
         count = len(holders) * self._copies
@@ -138,7 +138,7 @@ class Round:
         if not filled and (self._has_unused_results or any(h.is_shared for h in held)):
             return Meaning.REDUCED if is_alike else Meaning.AMBIGUOUS  # A step is yet to come.
         if not is_alike:
-            return Meaning.LOCAL if stepped or (is_explicit and changed) else Meaning.AMBIGUOUS
+            return Meaning.LOCAL if stepped or is_explicit else Meaning.AMBIGUOUS
         if not stepped and not is_explicit:
             return Meaning.REDUCED
         if is_refill or (filled and (count == 1 or (stepped and all(h.replaced for h in held)))):

@@ -38,10 +38,11 @@ def join(device: int = -1) -> int:
     group.follow_binding(global_process_set)
     for reducer in group.reducers:
         sync.recover(reducer)
-    sync.sync_after_backward(list(filter(_has_local_passes, group.reducers)))
+    unfinished = list(filter(_has_local_passes, group.reducers))
+    sync.sync_after_backward(unfinished)
     last = collectives.join(device)
     if group.was_used:
-        _align(group, last)
+        _align(group, last, unfinished)
     return last
 
 
@@ -50,9 +51,9 @@ def _has_local_passes(reducer: Reducer) -> bool:
     return any(g.observe() is not None and g.state is LOCAL for g in reducer.gradients)
 
 
-def _align(group: sync.ReducerGroup, last: int) -> None:
+def _align(group: sync.ReducerGroup, last: int, unfinished: list[Reducer]) -> None:
     alive = {r: wrapper for r in group.reducers if (wrapper := wrappers[r]()) is not None}
-    own = {group.key(reducer): (reducer.steps, reducer.rounds) for reducer in alive}
+    own = {group.key(r): (r.steps, r.syncs, r not in unfinished) for r in alive}
     given = exchange(own, _NAME, global_process_set)
     for key, (reducer, wrapper) in zip(own, alive.items(), strict=True):
         keys = {rank: sync.match(key, keys) for rank, keys in given.items()}
@@ -61,12 +62,12 @@ def _align(group: sync.ReducerGroup, last: int) -> None:
         if len(progress) == len(given) and len(set(progress.values())) > 1:
             source = max(progress, key=lambda rank: (progress[rank], rank == last))
             group.find(keys[source] or key)  # which tells this rank its number
-            if len({steps for steps, _ in progress.values()}) > 1:
+            if len({steps for steps, _, _ in progress.values()}) > 1:
                 _copy_optimizer(wrapper, verifiers[reducer], source)
             _copy_counters(verifiers[reducer], source)
             if reducer.number is not None:
                 _copy_gradients(group, reducer, source)
-        reducer.steps = reducer.rounds = 0
+        reducer.steps = reducer.syncs = 0
 
 
 def _copy_optimizer(wrapper: Optimizer, verifier: Verifier, source: int) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
-from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, REDUCED, STEPPED, Gradient, checksums_of
+from hvdlib.torch._optimizer.gradient import EMPTY, STEPPED, Gradient, checksums_of
 from hvdlib.torch._optimizer.options import named_in_order, parameters_of
 from hvdlib.torch._optimizer.report import Stage
 from hvdlib.torch._optimizer.seal import Seal
@@ -99,7 +99,7 @@ def _after_swap(tensor: Tensor) -> None:
 def _after_zero_grad() -> None:
     """Otherwise what the program fills in next would pass for an edit of the reduced gradient."""
     for gradient in list(_gradients.values()):
-        if (state := gradient.state) is REDUCED or state is LOCAL:
+        if gradient.state is not EMPTY:
             gradient.observe_zeros()
             if gradient.state is EMPTY and (reducer := gradient.owner) is not None:
                 reducer.passes = 0

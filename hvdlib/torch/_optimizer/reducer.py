@@ -36,7 +36,7 @@ class Reducer:
         self.options = options
         self.passes_per_step = passes_per_step
         self.passes = 0  # that reached this rank's parameters since the last round
-        self.steps = self.rounds = 0  # since init() or the last join()
+        self.steps = self.syncs = 0  # since init() or the last join()
         self.syncs_passes = True  # False within no_sync()
         self.is_window_short = False  # The last pass was to be reduced by a later one.
         self.number: int | None = None  # agreed by the ranks, and part of every name
@@ -70,7 +70,7 @@ class Reducer:
         """What the ranks agreed on does not outlast an init(), after which they may be others."""
         binding = self.options.process_set._binding
         if self.binding is not binding:
-            self.binding, self.number, self.steps, self.rounds = binding, None, 0, 0
+            self.binding, self.number, self.steps, self.syncs = binding, None, 0, 0
             self._forget_plan()
 
     def _forget_plan(self) -> None:
@@ -137,7 +137,7 @@ class Reducer:
             while self._round(standing, failed):
                 pass
         finally:
-            self.rounds, self._arrivals, self.is_window_short = self.rounds + 1, {}, False
+            self.syncs, self._arrivals, self.is_window_short = self.syncs + 1, {}, False
 
     def forget_gradients(self) -> None:
         """A view is zeroed and stays, since the program may reach it through a larger buffer."""

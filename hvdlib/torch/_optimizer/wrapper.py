@@ -194,6 +194,8 @@ class Wrapper(Optimizer):
                 )
         was_edited = not self._hvd_has_warned and any(map(_has_edited_window, reducers))
         notes = sync.group_of(self.process_set).sync(reducers, stage, lambda r: how(r, stage), note)
+        for reducer in reducers:
+            reducer.syncs += 1
         if was_edited:
             self._hvd_has_warned = True
             warn_caller(
