@@ -9,8 +9,8 @@ except ModuleNotFoundError as error:
         "hvdlib.torch needs PyTorch: pip install torch", name="torch"
     ) from None
 
-if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 3):
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
     raise ImportError(
-        f"hvdlib.torch needs PyTorch 2.3 or later, not {torch.__version__}: "
-        "pip install 'torch>=2.3'"
+        f"hvdlib.torch needs PyTorch 2.8 or later, not {torch.__version__}: "
+        "pip install 'torch>=2.8'"
     )
