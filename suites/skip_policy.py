@@ -73,6 +73,7 @@ EXPECTED: dict[str, Callable[[], bool]] = {
     "needs MPICH's mpirun": lambda: _in_tox("openmpi", "system"),
     "needs Horovod's clients": lambda: not _in_tox("clients"),
     "this Keras has no MultiOptimizer": lambda: _in_tox("oldest"),
+    "this torch cannot define a device": lambda: _in_tox("oldest"),
     "needs root": _is_not_root,
     "cannot make a PID namespace": lambda: _is_not_root() or _forbids_namespaces(),
     "cannot simulate hosts": _cannot_have_hosts,

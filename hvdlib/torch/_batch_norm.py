@@ -19,7 +19,6 @@ from hvdlib.torch._tensors import is_lazy, untraced
 
 _unsynced_warning.install()
 
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 _SUMS = first_sum, next_sum
 _MEMBERS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _NOT_KEPT = ("process_set", "process_group", "_compiled_call_impl")
@@ -130,7 +129,7 @@ class SyncBatchNorm(_BatchNorm):
             return self._record(input)
         if not self.training or not has_peers(self.process_set):
             return super().forward(input)
-        if torch.jit.is_tracing() or _is_exporting():  # type: ignore[attr-defined, no-untyped-call]
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError(
                 "a traced or exported SyncBatchNorm cannot synchronise the ranks; call eval() first"
             )

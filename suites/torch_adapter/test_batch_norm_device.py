@@ -1,6 +1,7 @@
 """SyncBatchNorm on a device that the engine does not know, whose backward pass has a thread."""
 
 import pytest
+from torch.utils import backend_registration
 
 from lifecycle.whole_jobs import launch
 
@@ -10,6 +11,9 @@ pytestmark = pytest.mark.ranks(1)
 
 
 def test_the_backward_allreduce_stays_on_the_tensors_device(launch):
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot define a device in Python")
+
     # In a job of its own, since a device cannot be unregistered.
     def program(rank):
         import threading
