@@ -147,7 +147,7 @@ IN_FUNCTIONS = [by_position, calls_in_scopes, calls_in_a_loop, branches_in_a_loo
 def test_collectives_traced_in_different_orders(world, mode, program):
     def sums(keys):
         own = np.int32(world.rank + 1)
-        return run(mode, lambda a, b: program(keys, {"a": a, "b": b}), own, own * 10)
+        return run(mode, lambda a, b: program(keys, {"a": a, "b": b}), own, own * np.int32(10))
 
     assert sums("ab") == sums("ba") == SUMS
     if (mode, program) == ("v1", calls_in_scopes):  # there the scope is part of the key
