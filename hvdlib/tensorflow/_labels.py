@@ -97,7 +97,8 @@ def _key_of(value: Any, frames: Sequence[FrameType]) -> list[str]:
     """For a loop over the values of a dict that the program's functions have a name for."""
     if tf.is_tensor(value) or isinstance(value, np.ndarray | float) or callable(value):
         for frame in frames:
-            visible = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+            visible: list[Any] = [*frame.f_locals.values()]
+            visible += map(frame.f_globals.get, frame.f_code.co_names)
             for table in (seen for seen in visible if type(seen) in _DICTS):
                 keys = [key for key, held in list(table.items()) if held is value]
                 if len(keys) == 1:
