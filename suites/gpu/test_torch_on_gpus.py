@@ -140,6 +140,36 @@ def test_training_equals_one_process_on_the_joined_batch(on_gpus):
     on_gpus(program).succeed(120)
 
 
+def test_changed_gradients_and_diverged_weights_are_found_in_any_element(on_gpus):
+    def program(rank):
+        torch, hvd = start()
+        sizes = {torch.float32: 5000, torch.bfloat16: 3, torch.float64: 1}
+        weights = [torch.zeros(n, dtype=d).cuda().requires_grad_() for d, n in sizes.items()]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1, foreach=False))
+        for step, changed in enumerate(weights):
+            optimizer.zero_grad(set_to_none=step == 1)
+            for _ in range(2):
+                sum((weight * rank).sum() for weight in weights).backward()
+            changed.grad.data[-2:] *= 1 - 2 * rank  # two signs, which a plain sum could miss
+            optimizer.step()
+        for weight in weights:
+            assert weight.cpu().tolist() == ([-3] * len(weight) + [-2, -2])[-len(weight) :]
+
+        def take_100_steps():
+            for _ in range(100):
+                optimizer.step()
+
+        optimizer.zero_grad()
+        weights[0].data[4097] += 2.0**-22 * rank  # rounding
+        take_100_steps()
+        assert hvd.diverged_parameters(weights) == []
+        weights[0].data[4097] += 0.5 * rank
+        with pytest.raises(hvd.DivergenceError, match=r"'parameter 0'.* by up to 0\.5,"):
+            take_100_steps()
+
+    on_gpus(program).succeed(120)
+
+
 def test_batch_norms_on_parallel_branches_train_as_in_one_process(on_gpus):
     def program(rank):
         torch, hvd = start()
