@@ -34,7 +34,7 @@ class Loop:
 def loops(draw, size):
     op, window = draw(st.sampled_from([hvd.Average, hvd.Sum])), draw(st.sampled_from([1, 1, 2, 3]))
     scaled, careful = draw(st.integers(0, 4)) == 0, draw(st.integers(0, 3)) > 0
-    epochs = []
+    joins, epochs = draw(st.booleans()), []
     for epoch in range(draw(st.integers(1, 2))):
         actions, stops = [], []
         for _ in range(draw(st.integers(1, 4))):
@@ -43,11 +43,11 @@ def loops(draw, size):
             else:
                 stops.append(len(actions))
             start = len(actions)
-            actions += draw(one_step(size, window, scaled, careful, actions))
+            actions += draw(one_step(size, window, scaled, careful, joins, actions))
             if stops:
                 stops += [i + 1 for i in range(start, len(actions)) if actions[i][0] == "backward"]
         lengths = [len(actions)] * size
-        if stops and draw(st.booleans()):
+        if stops and joins:
             lengths = [draw(st.sampled_from([*stops, len(actions)])) for _ in lengths]
             lengths[draw(st.integers(0, size - 1))] = len(actions)
         epochs.append((tuple(actions), tuple(lengths)))
@@ -60,7 +60,7 @@ ANY_CLEARS = CLEARS | st.just(("clear", "data", False))
 
 
 @st.composite
-def one_step(draw, size, window, scaled, careful, before):
+def one_step(draw, size, window, scaled, careful, joins, before):
     was_skipped = not before or before[-1][0] == "skip"
     if not scaled and draw(st.integers(0, 4)) == 0:
         had_passes = any(action[0] == "backward" for action in before)
@@ -84,7 +84,9 @@ def one_step(draw, size, window, scaled, careful, before):
             actions.append(("synchronize",))
         actions += [("unscale",)] * scaled + [edit] + [("log",)] * draw(st.booleans())
     if not scaled and draw(st.integers(0, 4)) == 0:
-        return [*actions, *[("synchronize",)] * (careful and is_missed), ("skip",)]
+        # A rank that joins hands over its local gradients, and cannot know of a skip to come.
+        must_synchronize = (careful and is_missed) or (joins and not is_reduced)
+        return [*actions, *[("synchronize",)] * must_synchronize, ("skip",)]
     return [*actions, ("step", draw(st.booleans()))]
 
 

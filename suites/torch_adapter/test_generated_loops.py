@@ -29,8 +29,6 @@ def train(loop):
     trainer = OnRanks(loop)
     try:
         trainer.run()
-        for optimizer in trainer.optimizers:
-            optimizer.detach()
         hvdlib.barrier()
     except hvdlib.HorovodInternalError as error:
         hvdlib.shutdown()

@@ -150,3 +150,13 @@ def test_a_round_that_fails_while_a_rank_waits_in_another_collective(hvd, world,
         run.train(optimizer, model, loss_of(model))
 
     assert_same_training(world, program)
+
+
+def test_all_ranks_hear_that_one_has_detached_an_optimizer_that_they_use(hvd, world):
+    model = mlp()
+    optimizer = DistributedOptimizer(sgd(model.parameters()))
+    if world.rank == 0:
+        optimizer.detach()
+    with pytest.raises(hvd.HorovodInternalError, match="lacks a DistributedOptimizer"):
+        error(model, 0).backward() if world.rank else hvd.barrier()
+    hvd.shutdown()

@@ -24,6 +24,7 @@ from hvdlib._agreement import exchange
 from hvdlib._calls import ADAPTER, SUMMONS
 from hvdlib._errors import MismatchError, PeerLostError, StallError
 from hvdlib._process_set import ProcessSet, global_process_set, has_peers, usable
+from hvdlib._supervision import abort
 from hvdlib.torch._optimizer.idle_ranks import Absence
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.report import Stage
@@ -185,11 +186,12 @@ class ReducerGroup:
                 reducer.number, self._next_number = number, max(self._next_number, number + 1)
             return reducer
         rank = global_process_set.rank() or 0
-        raise MismatchError(
-            f"rank {rank} lacks a DistributedOptimizer that another rank is using; all ranks of a "
-            "process set must wrap the same optimizers in the same order, and keep them",
-            [rank],
+        reason = (
+            "lacks a DistributedOptimizer that another rank is using; all ranks of a process set "
+            "must wrap the same optimizers in the same order, and keep them"
         )
+        abort(reason)  # The others do not know, and would wait in the round.
+        raise MismatchError(f"rank {rank} {reason}", [rank])
 
 
 def match(key: Key, keys: Collection[Key]) -> Key | None:
