@@ -118,7 +118,7 @@ class ReplicaCheck:
         if binding is not self._binding:  # The ranks may be others, which count from their start.
             self._binding, self._has_warned = binding, False
             self.restart(0)
-        return not self._has_warned and _runtime.current().settings.replica_check != "off"
+        return _runtime.current().settings.replica_check != "off"
 
     @property
     def steps_until_due(self) -> int:
@@ -168,7 +168,7 @@ class ReplicaCheck:
 
     def compare_rates(self, given: Mapping[int, Mapping[str, float]]) -> None:
         """Takes each rank's rates. It does not communicate."""
-        for name, first in next(iter(given.values())).items():
+        for name, first in next(iter(given.values())).items() if len(given) > 1 else ():
             holders: dict[float, list[int]] = {}
             for rank, rates in given.items():
                 holders.setdefault(rates.get(name, first), []).append(rank)
@@ -276,4 +276,5 @@ def _tolerance(weight: Weight, scale: float, steps: int) -> float:
 
 
 def _is_close(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=_RATE_TOLERANCE, abs_tol=1e-15)
+    is_close = math.isclose(first, second, rel_tol=_RATE_TOLERANCE, abs_tol=1e-15)
+    return is_close or (math.isnan(first) and math.isnan(second))

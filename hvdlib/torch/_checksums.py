@@ -1,4 +1,4 @@
-"""Checksums of whole tensors, which are equal on all ranks for equal bits."""
+"""Checksums of whole tensors, which are equal for equal bits on the same kind of device."""
 
 from __future__ import annotations
 

@@ -179,6 +179,11 @@ def is_copy_on_write(tensor: Tensor) -> bool:
     return bool(_C._is_cow_tensor(tensor))
 
 
-def forget_unscaling(scaler: Any, optimizer: object) -> None:
-    """After a step that failed, a GradScaler would take the next gradients for unscaled already."""
-    scaler._per_optimizer_states.pop(id(optimizer), None)
+def forget_unscaling(scaler: Any) -> None:
+    scaler._per_optimizer_states.clear()
+
+
+def forget_fused_scale(optimizer: object) -> None:
+    """GradScaler lends a fused optimizer these for one step, and leaves them if that raises."""
+    for name in ("grad_scale", "found_inf"):
+        vars(optimizer).pop(name, None)

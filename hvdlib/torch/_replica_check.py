@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from hvdlib._arrays import Array
+from hvdlib._calls import BROADCAST
 from hvdlib._process_set import ProcessSet
 from hvdlib._replica_check import Piece, Weight
 from hvdlib.torch._checksums import checksums, dense_strides, in_memory_order
-from hvdlib.torch._collectives import broadcast_
+from hvdlib.torch._collectives import collectives
 
 
 class TorchReplica:
@@ -49,10 +50,12 @@ class TorchReplica:
     def copy_from(self, root_rank: int, piece: Piece) -> None:
         weight = self._tensors[piece.weight]
         state = [t for t in self._state_of(piece.weight) if _is_like(t, weight)]
-        for tensor in (weight, *state):
-            whole = _dense(tensor)
-            part = in_memory_order(whole)[piece.start : piece.stop]
-            broadcast_(part, root_rank, "replica check", self._process_set)
+        tensors = [weight, *state]
+        wholes = list(map(_dense, tensors))
+        parts = [in_memory_order(whole)[piece.start : piece.stop] for whole in wholes]
+        # As one group, so that state which only some ranks have is an error.
+        collectives._call(BROADCAST, parts, root_rank, "replica check", self._process_set, True)
+        for tensor, whole in zip(tensors, wholes, strict=True):
             if whole is not tensor:
                 tensor.detach().copy_(whole)
 
@@ -71,7 +74,8 @@ def _dense(tensor: Tensor) -> Tensor:
 def _is_like(state: Tensor, weight: Tensor) -> bool:
     if state.layout is not torch.strided or type(state) not in (Tensor, torch.nn.Parameter):
         return False
-    return state.shape == weight.shape and dense_strides(state) == dense_strides(weight)
+    is_alike = (state.shape, state.device) == (weight.shape, weight.device)
+    return is_alike and dense_strides(state) == dense_strides(weight)
 
 
 @functools.cache

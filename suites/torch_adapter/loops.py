@@ -82,6 +82,7 @@ def one_step(draw, size, window, scaled, careful, joins, before):
         edit = draw(st.sampled_from(edits + [("noise", draw(WAYS))] * 2 * is_complete))
         if not is_reduced or (is_missed and edit[0] == "noise") or draw(st.booleans()):
             actions.append(("synchronize",))
+            is_reduced, is_missed = True, False
         actions += [("unscale",)] * scaled + [edit] + [("log",)] * draw(st.booleans())
     if not scaled and draw(st.integers(0, 4)) == 0:
         # A rank that joins hands over its local gradients, and cannot know of a skip to come.

@@ -3,8 +3,8 @@
     hvdrun -np 2 python suites/torch_adapter/replica_check_cost.py
 
 It times everything that the check does in each step. The rank that arrives last waits for nobody,
-so each call counts with its shortest time on any rank. The figure is the sum of a cycle's calls over
-as many steps, with medians for both.
+so each call counts with its shortest time on any rank. The figure is the sum of a cycle's calls
+over as many steps, with medians for both.
 """
 
 import time

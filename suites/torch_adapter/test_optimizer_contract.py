@@ -416,3 +416,79 @@ def test_a_scheduler_that_missed_steps_in_join_is_an_error(hvd, world):
     epoch()
     with pytest.raises(hvd.DivergenceError, match=r"join\(\) missed steps of its scheduler"):
         epoch()
+
+
+def test_join_passes_over_an_optimizer_that_one_rank_has_kept_from_an_earlier_job(
+    hvd, start, world
+):
+    kept = [one_weight(1) for _ in range(world.rank)]
+    hvd.shutdown()
+    start()
+    assert hvd.join() in range(world.size)
+    assert hvd.allreduce(torch.tensor(len(kept)), op=Sum) == 3
+
+
+def test_a_gradient_that_is_filled_in_while_the_others_run_a_pass_that_they_discard(hvd, world):
+    weight, optimizer = one_weight(1)
+
+    def train():
+        if world.rank:
+            weight.sum().backward()
+        optimizer.zero_grad()
+        weight.grad = torch.full([1], 1.0 + world.rank)
+        optimizer.step()
+
+    with pytest.raises(hvd.MismatchError, match=r"call synchronize\(\) first"):
+        train()
+
+
+@both_sizes
+def test_a_gradient_from_autograd_grad_is_reduced_in_the_buffer_that_it_is_put_in(world, size):
+    weight, optimizer = one_weight(size)
+    flat = torch.zeros(size + 1)
+    weight.grad = flat[1:].copy_(*torch.autograd.grad(weight.sum() * world.rank * 2, weight))
+    optimizer.synchronize()
+    flat.mul_(0.25)
+    optimizer.step()
+    assert weight.tolist() == [-0.5] * size
+
+
+@pytest.mark.parametrize("touch", [torch.Tensor.numpy, torch.Tensor.neg_])
+def test_gradients_that_are_read_or_changed_after_the_last_step_before_join(hvd, world, touch):
+    weight, optimizer = one_weight(1000)
+    for _ in range(1 + world.rank):
+        optimizer.zero_grad()
+        (weight * 3).sum().backward()
+        optimizer.step()
+        touch(weight.grad)
+    hvd.join()
+    assert weight.tolist() == [-6] * 1000
+
+
+def test_an_older_optimizer_is_reached_while_a_newer_one_reduces_what_was_its(world):
+    def program(run):
+        model = mlp(0, (5, 7, 6, 6, 6))
+        older = run.wrap(sgd(model.parameters()))
+        run.train(older, model, loss_of(model))
+        newer = run.wrap(sgd(model[2:].parameters()))
+        for step in STEPS:
+            model[0].requires_grad_(step > 1)
+            model.zero_grad()
+            run.loss(loss_of(model), step).backward()
+            newer.step()
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
+def test_clearing_part_of_a_model_leaves_the_window_open(world):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()), backward_passes_per_step=2)
+        for part in range(2):
+            model[4].zero_grad()
+            run.loss(loss_of(model), part).backward()
+        run.record(*(parameter.grad for parameter in model.parameters()))
+        optimizer.step()
+
+    assert_same_training(world, program)

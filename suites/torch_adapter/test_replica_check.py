@@ -215,3 +215,30 @@ def test_the_check_can_warn_once_or_be_off(start, world, monkeypatch, recwarn, m
     warned = [w for w in recwarn if "ranks disagree about the weight" in str(w.message)]
     assert [w.filename for w in warned] == [__file__] * (mode == "warn")
     assert len(hvdlib.torch.diverged_parameters(model.named_parameters())) == 6
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("then", ["optimizer.zero_grad", "model.zero_grad", "retry"])
+def test_a_scaler_goes_on_correctly_after_the_error(hvd, world, fused, then):
+    model, scaler = nn.Linear(1, 1, bias=False), torch.amp.GradScaler("cpu")
+    model.weight.data.fill_(world.rank)
+    optimizer = DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.5, fused=fused))
+    scaler.scale(model.weight.sum()).backward()
+    with pytest.raises(DivergenceError):
+        scaler.step(optimizer)
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    if then != "retry":
+        (optimizer if "optimizer" in then else model).zero_grad()
+        scaler.scale(model.weight.sum()).backward()
+    scaler.step(optimizer)
+    assert model.weight.item() == -0.5
+
+
+def test_scalers_that_differ_and_rates_that_are_nan_everywhere(hvd, world):
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = DistributedOptimizer(torch.optim.SGD([weight], torch.nan))
+    optimizer.step()
+    scaler = torch.amp.GradScaler("cpu", 2.0 ** (world.rank == 1))
+    scaler.scale(weight.sum()).backward()
+    with pytest.raises(DivergenceError, match="GradScaler's scale"):
+        scaler.step(optimizer)

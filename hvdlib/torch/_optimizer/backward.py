@@ -56,6 +56,8 @@ class _Pass:
 
 
 _running: weakref.ref[_Pass] | None = None
+# A model on the CPU and a GPU gets its gradients on two threads.
+_lock = threading.RLock()
 
 
 def _program_thread() -> threading.Thread | None:
@@ -74,10 +76,13 @@ def before_gradient(gradient: Gradient) -> None:
 
 
 def after_gradient(gradient: Gradient) -> None:
+    if (reducer := gradient.owner) is not None:
+        with _lock:
+            _receive(reducer, gradient)
+
+
+def _receive(reducer: Reducer, gradient: Gradient) -> None:
     global _running
-    reducer = gradient.owner
-    if reducer is None:
-        return
     current = None if _running is None else _running()
     if current is not None and threading.get_ident() not in current.threads:
         current.admit_thread()

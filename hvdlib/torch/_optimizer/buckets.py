@@ -29,7 +29,6 @@ class Launched(NamedTuple):
     graph: Tensor | None  # the local gradient, from backward(create_graph=True)
     is_given: bool  # or else this rank sends zeros
     passed: bool  # a backward pass has added to it since the last round
-    contributed: bool  # or before that
 
 
 class Bucket:
@@ -102,17 +101,16 @@ class Bucket:
 
     def _take(self, gradient: Gradient, weight: float, claimed: set[int]) -> Launched:
         passed = gradient.state is LOCAL
-        earlier = gradient.result is not None and gradient.result.contributed
         target = None if gradient.is_fresh else _claim(gradient, claimed)
         is_large = gradient not in self._views
         if weight == 1 and is_large and (own := _overwritable(gradient, target)) is not None:
-            return Launched(own, target, None, True, passed, earlier)
+            return Launched(own, target, None, True, passed)
         buffer, local = self._buffer(gradient), gradient.contribution(weight)
         if local is None:
-            return Launched(buffer.zero_(), target, None, False, passed, earlier)
+            return Launched(buffer.zero_(), target, None, False, passed)
         graph = local if local.requires_grad else None
         buffer.copy_(local if is_plain(local) else local.detach().to_dense())
-        return Launched(buffer, target, graph, True, passed, earlier)
+        return Launched(buffer, target, graph, True, passed)
 
     def wait(self) -> dict[Gradient, Launched]:
         pending, launched, self.pending, self.launched = self.pending, self.launched, None, {}

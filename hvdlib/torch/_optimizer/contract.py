@@ -45,6 +45,7 @@ class Decision:
     kinds: list[int]
     passed: list[bool]  # on any rank
     weights: dict[int, float] = field(default_factory=dict)  # of this rank's reduced gradient
+    refilled: set[int] = field(default_factory=set)  # on this rank, so it counts as local
     unchanged: set[int] = field(default_factory=set)  # equal on all ranks, so it does not travel
     inherited: dict[int, Held] = field(default_factory=dict)  # whose history the result goes on
     only_averages: bool = False  # Nothing is local, so the optimizer's op does not apply.
@@ -151,6 +152,8 @@ class Round:
         reports = self._reports
         counted = [r for r in reports if meanings.get(r) is not Meaning.STALE]
         decision.kinds[index] = _common_kind(tuple(reports[r].kinds[index] for r in counted))
+        if meanings.get(rank) is Meaning.LOCAL:
+            decision.refilled.add(index)
         held = {r: reports[r].held[index] for r in meanings}
         reduced = [r for r, meaning in meanings.items() if meaning is Meaning.REDUCED]
         if reduced and not decision.passed[index] and Meaning.LOCAL not in meanings.values():

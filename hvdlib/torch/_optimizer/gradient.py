@@ -58,7 +58,7 @@ class Result:
     """What is known of the reduced gradient that `.grad` holds."""
 
     seal: Seal
-    contributed: bool  # A backward pass of this rank is in it, from after the last synchronize().
+    contributed: bool  # This rank has added to some rank's pass in it, since synchronize().
     filled: weakref.ref[Any] | None  # Its memory, if no rank's backward pass is in it.
     stepped: bool = False
     latest: tuple[int | None, int] = (None, -1)  # its checksum and version at the last sync
@@ -143,19 +143,11 @@ class Gradient:
             if self.state is not EMPTY:
                 self.clear()
         elif self._local_seal is not None:
-            self._clear_if_zeroed(self._local_seal, gradient)
+            if self._local_seal.was_overwritten(gradient) and is_zero(gradient):
+                self.clear()
         elif self.state is EMPTY and self._cleared_result is not None:
             self._recognise(gradient, self._cleared_result)
         return gradient
-
-    def observe_zeros(self) -> None:
-        """As `observe`, and also reads a reduced gradient that may have been zeroed."""
-        if (gradient := self.observe()) is not None and self.result is not None:
-            self._clear_if_zeroed(self.result.seal, gradient)
-
-    def _clear_if_zeroed(self, seal: Seal, gradient: Tensor) -> None:
-        if seal.was_overwritten(gradient) and is_zero(gradient):
-            self.clear()
 
     def _recognise(self, gradient: Tensor, result: Result) -> None:
         """A program may assign the same tensor in every step, which by now holds the result."""
@@ -180,11 +172,22 @@ class Gradient:
         seal, gradient = self._local_seal, self.parameter.grad
         return seal is not None and gradient is not None and self._has_changed(seal, gradient)
 
+    @property
+    def was_surely_edited_locally(self) -> bool:
+        """The same, but a lost mark does not count, since reading through NumPy loses it too."""
+        seal, gradient = self._local_seal, self.parameter.grad
+        if seal is None or gradient is None:
+            return False
+        return seal.was_overwritten(gradient) or (
+            seal.checksum is not None and self.was_edited_locally
+        )
+
     def before_backward(self) -> None:
         """Autograd has computed a gradient, which it will add to `.grad` or return."""
         gradient = self.observe()
         if gradient is None:
-            self.is_fresh = self.is_fresh or self.state is not IN_FLIGHT
+            if self.state is not IN_FLIGHT:
+                self.is_fresh = _internals.accumulates()
         elif (result := self.result) is not None and _internals.accumulates():
             if result.copy is not None:
                 if self.was_edited_locally:

@@ -121,8 +121,8 @@ def _keepers(reports: Mapping[int, Report], index: int, holders: list[int]) -> l
         rank
         for rank, report in reports.items()
         if (held := report.held.get(index)) is not None
-        and not (held.stepped or held.filled or held.is_zero)
-        and (rank in holders or held.contributed)
+        and not (held.stepped or held.is_zero)
+        and (held.contributed or (rank in holders and not held.filled))
     ]
 
 

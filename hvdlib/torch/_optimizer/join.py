@@ -13,6 +13,7 @@ from hvdlib._process_set import global_process_set, has_peers
 from hvdlib.torch._collectives import collectives
 from hvdlib.torch._optimizer import sync
 from hvdlib.torch._optimizer.gradient import LOCAL
+from hvdlib.torch._optimizer.parameters import reseal
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.report import Stage
 from hvdlib.torch._optimizer.verification import Verifier, verifiers
@@ -41,8 +42,7 @@ def join(device: int = -1) -> int:
     unfinished = list(filter(_has_local_passes, group.reducers))
     sync.sync_after_backward(unfinished)
     last = collectives.join(device)
-    if group.was_used:
-        _align(group, last, unfinished)
+    _align(group, last, unfinished)
     return last
 
 
@@ -82,6 +82,7 @@ def _copy_counters(verifier: Verifier, source: int) -> None:
     steps, scaler_state = broadcast_object(own, source, _NAME)
     if scaler is not None and scaler_state:
         scaler.load_state_dict(scaler_state)
+    verifier.scaler_state = scaler_state if scaler is None else None
     if check.enabled:
         check.restart(steps)
 
@@ -89,6 +90,7 @@ def _copy_counters(verifier: Verifier, source: int) -> None:
 def _copy_gradients(group: sync.ReducerGroup, reducer: Reducer, source: int) -> None:
     """The program may go on to step on them, or to add to them."""
     if global_process_set.rank() == source:
+        reseal(reducer.gradients)
         group.absence.missed.discard(reducer)
     else:
         reducer.forget_gradients()

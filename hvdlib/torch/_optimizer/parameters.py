@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
-from hvdlib.torch._optimizer.gradient import EMPTY, STEPPED, Gradient, checksums_of
+from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, STEPPED, Gradient, checksums_of
 from hvdlib.torch._optimizer.options import named_in_order, parameters_of
 from hvdlib.torch._optimizer.report import Stage
-from hvdlib.torch._optimizer.seal import Seal
+from hvdlib.torch._optimizer.seal import Seal, are_zero
 from hvdlib.torch._tensors import is_lazy
 
 if TYPE_CHECKING:
@@ -33,16 +33,16 @@ class Parameters:
         self._optimizer, self._names, self._hooks = optimizer, names, hooks
         self._listed: dict[Gradient, str] = {}
         self._identities: list[int] | None = None
-        self._lazy: set[int] = set()  # ids of the parameters that were hooked while lazy
+        self._lazy: dict[int, Tensor] = {}  # by id
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Gradient]:
         return iter(self._listed)
 
     def refresh(self, reducer: Reducer) -> dict[Gradient, str]:
         """Their gradients and names, in an order that all ranks share."""
         if self._optimizer is not None:
             identities = _internals.identities(parameters_of(self._optimizer))
-            if identities != self._identities or self._lazy:
+            if identities != self._identities or not all(map(is_lazy, self._lazy.values())):
                 self._relist(reducer, named_in_order(self._optimizer, self._names))
                 self._identities = identities
         return self._listed
@@ -53,11 +53,11 @@ class Parameters:
 
     def _relist(self, reducer: Reducer, named: list[tuple[str, Tensor]]) -> None:
         own, listed = weakref.ref(reducer), {}
+        self._lazy = {key: parameter for key, parameter in self._lazy.items() if is_lazy(parameter)}
         for name, parameter in named:
             if is_lazy(parameter):
                 self._await_birth(own, parameter)
             elif parameter.is_leaf:
-                self._lazy.discard(id(parameter))
                 gradient = self._gradient(parameter)
                 listed[gradient] = name
                 if own not in gradient.owners:  # Only a new optimizer takes a parameter over.
@@ -87,7 +87,7 @@ class Parameters:
                     after(gradient)
 
         if id(parameter) not in self._lazy:
-            self._lazy.add(id(parameter))
+            self._lazy[id(parameter)] = parameter
             weakref.finalize(self, _internals.watch_lazy(parameter, born).remove)
 
 
@@ -98,11 +98,21 @@ def _after_swap(tensor: Tensor) -> None:
 
 def _after_zero_grad() -> None:
     """Otherwise what the program fills in next would pass for an edit of the reduced gradient."""
-    for gradient in list(_gradients.values()):
-        if gradient.state is not EMPTY:
-            gradient.observe_zeros()
-            if gradient.state is EMPTY and (reducer := gradient.owner) is not None:
-                reducer.passes = 0
+    used = [gradient for gradient in list(_gradients.values()) if gradient.state is not EMPTY]
+    written = {
+        gradient: tensor
+        for gradient in used
+        if (tensor := gradient.observe()) is not None
+        and gradient.result is not None
+        and gradient.result.seal.was_overwritten(tensor)
+    }
+    for gradient, is_zero in zip(written, are_zero(list(written.values())), strict=True):
+        if is_zero:
+            gradient.clear()
+    for reducer in {gradient.owner for gradient in used if gradient.state is EMPTY}:
+        if reducer is not None and not any(g.state is LOCAL for g in reducer.gradients):
+            reducer.passes = 0
+            reducer.begin_step()
 
 
 _internals.on_swap.append(_after_swap)
@@ -151,6 +161,14 @@ def note_step(gradients: Iterable[Gradient], is_exact: bool) -> None:
                 result.seal = Seal(tensor, checksum if is_valid else None)
                 stepped.append(gradient)
     complete_seals(stepped)
+
+
+def reseal(gradients: Sequence[Gradient]) -> None:
+    """Takes the reduced gradients as they are now for unchanged."""
+    for gradient in gradients:
+        if (tensor := gradient.observe()) is not None and gradient.result is not None:
+            gradient.result.seal = Seal(tensor)
+    complete_seals(gradients)
 
 
 def complete_seals(gradients: Iterable[Gradient]) -> None:

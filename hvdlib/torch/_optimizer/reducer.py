@@ -8,6 +8,7 @@ grows as parameters get their first dense gradient, so frozen and sparse ones ta
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -47,7 +48,8 @@ class Reducer:
         self._arrivals: dict[Gradient, int] = {}  # in this pass, in order
         self._reused: set[Gradient] = set()  # by reentrant checkpoints, so they come twice
         self._awaited: dict[Bucket, set[Gradient]] = {}
-        self._full: Bucket | None = None
+        self._full: dict[int, Bucket] = {}  # by the thread that filled it
+        self.on_next_step: Callable[[], None] | None = None
         self._claimed: set[int] = set()
         self._forget_plan()
 
@@ -80,8 +82,10 @@ class Reducer:
         self._end_round()
 
     def _end_round(self) -> None:
-        self.round_has_begun, self._claimed, self._full, self._awaited = False, set(), None, {}
+        self.round_has_begun, self._claimed, self._full, self._awaited = False, set(), {}, {}
         for gradient in self.gradients:
+            if gradient.owner is not self:  # A newer optimizer has taken it over.
+                continue
             gradient.was_discarded = False
             if gradient.state is IN_FLIGHT:  # No rank had a gradient, or the allreduce failed.
                 gradient.clear()
@@ -92,10 +96,17 @@ class Reducer:
     def completes_window(self) -> bool:
         return self.syncs_passes and self.passes >= self.passes_per_step
 
+    def begin_step(self) -> None:
+        """The program has turned to new gradients."""
+        action, self.on_next_step = self.on_next_step, None
+        if action is not None:
+            action()
+
     def begin_pass(self) -> None:
+        self.begin_step()
         self.refresh()
         self.passes += 1
-        self._arrivals, self._full, self._awaited = {}, None, {}
+        self._arrivals, self._full, self._awaited = {}, {}, {}
         if self.completes_window:
             self._awaited = {
                 bucket: {g for g in bucket.gradients if g.parameter.requires_grad}
@@ -109,8 +120,7 @@ class Reducer:
             self._reused.add(gradient)
         self._arrivals[gradient] = len(self._arrivals)
         # A full bucket waits for the next gradient, so the program's hooks on the last have run.
-        full, self._full = self._full, None
-        if full is not None:
+        if self._full and (full := self._full.pop(threading.get_ident(), None)) is not None:
             self._launch_early(full)
         bucket = self._bucket_of.get(gradient)
         if bucket is None or gradient.kind != DENSE:
@@ -118,7 +128,7 @@ class Reducer:
         if (awaited := self._awaited.get(bucket)) and gradient in awaited:
             awaited.remove(gradient)
             if not awaited:
-                self._full = bucket
+                self._full[threading.get_ident()] = bucket
 
     def _launch_early(self, bucket: Bucket) -> None:
         """Unless it holds a reduced gradient, whose weight only the round can tell."""
@@ -235,15 +245,18 @@ class Reducer:
         without = {g for g in gradients if g not in moving or g in sparse}
 
         had_pass = any(decision.passed)
+        contributed = {
+            i for i in moving.values() if had_pass and self._contributes(i, own, decision)
+        }
 
-        def settle(gradient: Gradient, result: Tensor, contributed: bool) -> None:
+        def settle(gradient: Gradient, result: Tensor) -> None:
             index = moving[gradient]
-            earlier = decision.inherited.get(index)
-            if earlier is not None:
+            if (earlier := decision.inherited.get(index)) is not None:
                 filled = earlier.filled
             else:  # Zeros that zero_grad() left belong to the pass that missed them.
                 filled = not decision.passed[index] and not (had_pass and is_zero(result))
-            gradient.settle(result, contributed, filled)
+            had_contributed = index in own.held and own.held[index].contributed
+            gradient.settle(result, index in contributed or had_contributed, filled)
             if earlier is not None and earlier.stepped:
                 gradient.step()
 
@@ -260,17 +273,22 @@ class Reducer:
             for bucket in self._buckets:
                 for gradient, sent in (bucket.wait() if bucket.pending else {}).items():
                     if gradient not in without:
-                        result = bucket.result(gradient, sent)
-                        settle(gradient, result, sent.passed or sent.contributed)
+                        settle(gradient, bucket.result(gradient, sent))
             for gradient, wait in waits.items():
-                index = sparse[gradient]
-                earlier = index in own.held and own.held[index].contributed
-                settle(gradient, wait(), bool(own.passed[index]) or earlier)
+                settle(gradient, wait())
         finally:
             if not any(bucket.pending for bucket in self._buckets):
                 self._end_round()
         self._review_held(decision, own)
         complete_seals([g for g in moving if g.result is not None and g.result.filled is not None])
+
+    def _contributes(self, index: int, own: Report, decision: Decision) -> bool:
+        """Whether this rank adds to a backward pass, from one of its own or from ahead of it."""
+        if own.passed[index] or not own.standing.is_outside_pass:
+            return bool(own.passed[index])
+        tensor = self.gradients[index].parameter.grad
+        is_local = index not in own.held or index in decision.refilled
+        return is_local and tensor is not None and not is_zero(tensor)
 
     def _review_held(self, decision: Decision, own: Report) -> None:
         """Those that did not travel."""

@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from hvdlib.torch._optimizer.gradient import EMPTY, Gradient, checksums_of
-from hvdlib.torch._optimizer.seal import is_zero
+from hvdlib.torch._optimizer.seal import are_zero, is_zero
 
 
 class Stage(IntEnum):
@@ -61,9 +61,7 @@ def describe_held(gradients: Sequence[Gradient]) -> dict[int, Held]:
         result, tensor = gradient.result, gradient.parameter.grad
         if result is None or tensor is None:
             continue
-        if result.copy is None and result.stepped and is_zero(tensor):
-            gradient.clear()
-        elif result.copy is None:
+        if result.copy is None:
             found.append((index, gradient, result, tensor, result.seal.is_broken(tensor)))
         elif not gradient.was_edited_locally:
             found.append((index, gradient, result, result.copy, result.was_broken))
@@ -73,13 +71,19 @@ def describe_held(gradients: Sequence[Gradient]) -> dict[int, Held]:
             result.is_buried = True
             found.append((index, gradient, result, result.copy, result.was_broken))
     sums = checksums_of([(gradient, tensor) for _, gradient, _, tensor, _ in found])
+    zeros = are_zero([tensor for _, _, _, tensor, _ in found])
     held = {}
-    for (index, gradient, result, tensor, broken), checksum in zip(found, sums, strict=True):
+    for (index, gradient, result, _, broken), checksum, zero in zip(
+        found, sums, zeros, strict=True
+    ):
+        if zero and result.stepped and result.copy is None:
+            gradient.clear()
+            continue
         filled = result.filled is not None
         held[index] = Held(
             checksum,
             checksum != result.seal.checksum if broken is None else broken,
-            is_zero(tensor),
+            zero,
             result.stepped,
             filled,
             filled and gradient.is_replaced(result),

@@ -86,10 +86,24 @@ def _parts(gradient: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, ...]:
 
 
 def is_zero(gradient: Tensor) -> bool:
-    values = gradient.detach()._values() if gradient.is_sparse else gradient.detach().to_dense()
-    if values.numel() == 0:
-        return True
-    if values.is_cpu and values.as_strided((), ()).item():  # spares most of them the rest
-        return False
-    real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    return not torch.stack(torch.aminmax(real)).any()
+    return are_zero([gradient])[0]
+
+
+def are_zero(gradients: Sequence[Tensor]) -> list[bool]:
+    """All that lie on a GPU share one wait."""
+    verdicts, on_gpu = [], {}
+    for index, gradient in enumerate(gradients):
+        values = gradient.detach()._values() if gradient.is_sparse else gradient.detach().to_dense()
+        verdicts.append(values.numel() == 0)
+        # On the CPU, the first element spares most of them the rest.
+        if not verdicts[-1] and not (values.is_cpu and values.as_strided((), ()).item()):
+            real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+            nonzero = torch.stack(torch.aminmax(real)).any()
+            if nonzero.is_cpu:
+                verdicts[-1] = not nonzero
+            else:
+                on_gpu[index] = nonzero
+    if on_gpu:
+        for index, nonzero in zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True):
+            verdicts[index] = not nonzero
+    return verdicts

@@ -63,11 +63,6 @@ class ReducerGroup:
     def reducers(self) -> list[Reducer]:
         return sorted(self._serials, key=self._serials.__getitem__)
 
-    @property
-    def was_used(self) -> bool:
-        """Unlike `reducers`, it does not depend on when a rank collects its garbage."""
-        return bool(+self._enrolled)
-
     def enrol(self, reducer: Reducer, is_copy: bool) -> None:
         self._enrolled[is_copy] += 1
         self._serials[reducer] = is_copy, self._enrolled[is_copy]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -45,27 +44,32 @@ class Verifier:
     def __init__(self, optimizer: Optimizer, options: Options) -> None:
         self.optimizer, self.options = optimizer, options
         self.scaler: Any = None  # The GradScaler that last unscaled its gradients.
+        self.scaler_state: Any = None  # from a join() before this rank had used its scaler
         self._trainable: set[str] = set()
         replica = functools.partial(Verifier._replica, weakref.proxy(self))
         self.check = ReplicaCheck(options.process_set, replica, _CAUSES)
 
     def announce(self, key: Key) -> Step | None:
-        return Step(key, self.check.steps, self._rates(False)) if self.check.enabled else None
+        return Step(key, self.check.steps, self._rates()) if self.check.enabled else None
 
     def weights(self) -> list[tuple[str, Tensor]]:
         named = named_in_order(self.optimizer, self.options.names)
         return [(name, parameter) for name, parameter in named if not is_lazy(parameter)]
 
-    def _rates(self, may_wait: bool) -> dict[str, float]:
-        """`may_wait`: also those that have to be fetched from a GPU."""
+    def note_scaler(self, scaler: Any) -> None:
+        # Under another scale it has scaled this step's loss already, which the check will report.
+        if self.scaler_state and self.scaler_state["scale"] == scaler.get_scale():
+            scaler.load_state_dict(self.scaler_state)
+        self.scaler, self.scaler_state = scaler, None
+
+    def _rates(self) -> dict[str, float]:
         groups, rates = self.optimizer.param_groups, {}
         for index, group in enumerate(groups):
             rate = group.get("lr")
-            is_tensor = isinstance(rate, Tensor) and rate.numel() == 1 and (may_wait or rate.is_cpu)
-            if is_tensor or isinstance(rate, Real):
+            if isinstance(rate, float | int) or (isinstance(rate, Tensor) and rate.numel() == 1):
                 where = f" of parameter group {index}" if len(groups) > 1 else ""
-                rates[f"the learning rate{where}"] = float(rate)  # type: ignore[arg-type]
-        if may_wait and self.scaler is not None:
+                rates[f"the learning rate{where}"] = float(rate)
+        if self.scaler is not None:
             rates["the GradScaler's scale"] = self.scaler.get_scale()
         return rates
 
@@ -88,13 +92,10 @@ class Verifier:
             )
             return [state[key] for key in sorted(state, key=str) if isinstance(state[key], Tensor)]
 
-        rates = self._rates(True)
         # Muon computes its updates in bfloat16, whatever the weights' dtype.
         is_coarse = isinstance(self.optimizer, getattr(torch.optim, "Muon", ()))
-        error_of_update = (
-            _BFLOAT16_ROUNDING * max(self._rates(False).values(), default=0) * is_coarse
-        )
-        return TorchReplica(named, rates, process_set, state_of, error_of_update)
+        rate = max(float(group["lr"]) for group in self.optimizer.param_groups) if is_coarse else 0
+        return TorchReplica(named, self._rates(), process_set, state_of, _BFLOAT16_ROUNDING * rate)
 
 
 verifiers: weakref.WeakKeyDictionary[Reducer, Verifier] = weakref.WeakKeyDictionary()

@@ -20,11 +20,13 @@ from torch.optim import Optimizer
 from hvdlib import _runtime
 from hvdlib._calls import Adasum, Average, Max
 from hvdlib._compression import Compressor, NoCompression
+from hvdlib._errors import HorovodInternalError
 from hvdlib._process_set import ProcessSet, global_process_set, has_peers
 from hvdlib._warnings import warn_caller
 from hvdlib.torch import _internals
 from hvdlib.torch._collectives import allreduce_
 from hvdlib.torch._optimizer import backward, sync, verification
+from hvdlib.torch._optimizer.gradient import IN_FLIGHT
 from hvdlib.torch._optimizer.join import wrappers
 from hvdlib.torch._optimizer.options import (
     Options,
@@ -214,7 +216,11 @@ class Wrapper(Optimizer):
             return
         step = self._hvd_verifier.announce(group.key(self._hvd_reducer))
         how = _survey_nothing if self._hvd_is_skipping else how
-        verification.verify(group, self._hvd_sync(Stage.STEP, how, step))
+        try:
+            verification.verify(group, self._hvd_sync(Stage.STEP, how, step))
+        except HorovodInternalError:
+            self._hvd_abandon_step(at_once=False)
+            raise
 
     def _hvd_step(self, *args: Any, **kwargs: Any) -> Any:
         vars(self._hvd_original)["_opt_called"] = True  # or its scheduler warns of a missed step
@@ -234,9 +240,11 @@ class Wrapper(Optimizer):
     def _hvd_before_zero_grad(self) -> None:
         for reducer in self._hvd_reducers():
             reducer.passes = 0
+            reducer.begin_step()
         sync.group_of(self.process_set).absence.forget_postponed()
         for gradient in self._hvd_reducer.parameters:
-            gradient.clear()
+            if gradient.state is not IN_FLIGHT:  # as it may be if a hook calls this
+                gradient.clear()
 
     def _hvd_evaluate(self, closure: Closure, losses: list[tuple[Any, Any]]) -> Any:
         """An optimizer such as LBFGS decides by the loss, so all ranks must show it the same."""
@@ -257,11 +265,20 @@ class Wrapper(Optimizer):
 
     def _hvd_before_unscaling(self) -> None:
         """GradScaler may skip step(), so this is the last moment for a reduction that is due."""
-        self._hvd_sync(Stage.SYNCHRONIZE, _survey_all)
+        try:
+            self._hvd_sync(Stage.SYNCHRONIZE, _survey_all)
+        except HorovodInternalError:
+            self._hvd_abandon_step(at_once=False)
+            raise
 
-    def _hvd_abandon_step(self) -> None:
-        if self._hvd_verifier.scaler is not None:
-            _internals.forget_unscaling(self._hvd_verifier.scaler, self)
+    def _hvd_abandon_step(self, at_once: bool = True) -> None:
+        """A GradScaler would take the next gradients for unscaled already. Until there are such,
+        the program may still try this step again."""
+        _internals.forget_fused_scale(self)
+        if (scaler := self._hvd_verifier.scaler) is not None:
+            self._hvd_reducer.on_next_step = functools.partial(_internals.forget_unscaling, scaler)
+        if at_once:
+            self._hvd_reducer.begin_step()
 
 
 class _AdasumWrapper(Wrapper):
@@ -320,7 +337,7 @@ def _survey_nothing(*_: object) -> int:
 
 def _has_edited_window(reducer: Reducer) -> bool:
     return reducer.is_window_short and any(
-        gradient.observe() is not None and gradient.was_edited_locally
+        gradient.observe() is not None and gradient.was_surely_edited_locally
         for gradient in reducer.gradients
     )
 
@@ -331,7 +348,7 @@ def _before_unscaling(scaler: Any, optimizer: Any) -> None:
     sharing = [w for w in known if w is not None and w.param_groups is optimizer.param_groups]
     wrapper = optimizer if isinstance(optimizer, Wrapper) else next(reversed(sharing), None)
     if isinstance(wrapper, Wrapper):
-        wrapper._hvd_verifier.scaler = scaler
+        wrapper._hvd_verifier.note_scaler(scaler)
         wrapper._hvd_before_unscaling()
 
 
