@@ -140,10 +140,8 @@ _identity = operator.attrgetter("_cdata")
 
 
 def stamp(tensor: Tensor) -> tuple[int, int]:
-    """It changes with each write that torch counts, and with the tensor's memory."""
-    if tensor.layout is not torch.strided or tensor.is_inference():
-        return 0 if tensor.is_inference() else tensor._version, tensor._cdata
-    return tensor._version, _C._storage_address(tensor)
+    """It changes with each write that torch counts, and differs between tensors."""
+    return 0 if tensor.is_inference() else tensor._version, tensor._cdata
 
 
 def storage_users(tensor: Tensor) -> tuple[int, int]:
@@ -164,19 +162,20 @@ def is_shared(gradient: Tensor) -> bool:
     return bool(gradient._use_count() > 2)  # type: ignore[attr-defined]
 
 
-def mark_copy_on_write(gradient: Tensor) -> bool:
+def mark_copy_on_write(gradient: Tensor) -> int:
     """The next write removes the mark, and copies nothing, since the other party is gone.
 
-    Returns False for memory that another library may write behind torch's back.
+    Returns what identifies the memory, or 0 if another library may write it behind torch's back.
     """
     if is_shared(gradient) or not owns_memory(gradient):
-        return False
+        return 0
     torch._lazy_clone(gradient)
-    return True
+    return int(_C._storage_address(gradient))
 
 
-def is_copy_on_write(tensor: Tensor) -> bool:
-    return bool(_C._is_cow_tensor(tensor))
+def is_copy_on_write(tensor: Tensor, memory: int) -> bool:
+    is_same = tensor.layout is torch.strided and _C._storage_address(tensor) == memory
+    return bool(is_same and _C._is_cow_tensor(tensor))
 
 
 def forget_unscaling(scaler: Any) -> None:

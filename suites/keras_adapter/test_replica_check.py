@@ -179,6 +179,23 @@ def test_join(trainer, hvd, world, request, traced_if, traced):
         [step() for _ in range(100)]
 
 
+@pytest.mark.ranks(3)
+def test_a_warning_that_a_joined_rank_has_missed(trainer, hvd, world, start, recwarn):
+    hvd.shutdown()
+    start(replica_check="warn")
+    descent = Descent(trainer, [0])
+    descent.step()
+    nudge(descent.weights[0], world.rank)
+    for _ in range(3 if world.rank else 0):
+        descent.step()
+    hvdlib.join()
+    hvd.broadcast_variables(descent.weights, 1)
+    for _ in range(4):
+        descent.step()
+    assert_identical_on_ranks(world, values(descent.weights))
+    assert sum("ranks disagree" in str(w.message) for w in recwarn) == (world.rank > 0)
+
+
 def test_a_fit_that_ends_early_to_join(trainer, hvd, keras, world, broadcast):
     data = [part[: 2 + world.rank] for part in trainer.data()]
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))

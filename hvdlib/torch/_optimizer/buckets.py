@@ -68,11 +68,8 @@ class Bucket:
     ) -> None:
         """Sends zeros for absent gradients, and for those `without`, which it leaves alone.
 
-        `claimed` has the addresses that already get a result in this round.
+        Each gradient has been prepared. `claimed` has the addresses that already get a result.
         """
-        for gradient in self.gradients:
-            gradient.measure()
-            gradient.join_stream()
         if (forms := [gradient.form for gradient in self.gradients]) != self._forms:
             self._arrange()
             self._forms = list(forms)
@@ -101,6 +98,10 @@ class Bucket:
 
     def _take(self, gradient: Gradient, weight: float, claimed: set[int]) -> Launched:
         passed = gradient.state is LOCAL
+        if gradient.is_fresh and (view := self._views.get(gradient)) is not None:
+            tensor = gradient.parameter.grad
+            if tensor is not None and not (tensor.requires_grad or tensor.is_sparse):  # the usual
+                return Launched(view.copy_(tensor), None, None, True, passed)
         target = None if gradient.is_fresh else _claim(gradient, claimed)
         is_large = gradient not in self._views
         if weight == 1 and is_large and (own := _overwritable(gradient, target)) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hvdlib.torch._optimizer.reducer import Reducer
 
 
-class State(Enum):
+class State(IntEnum):
     EMPTY = auto()  # If `.grad` holds anything, the program put it there, and it is local.
     LOCAL = auto()  # A backward pass has added to it, perhaps on top of a reduced gradient.
     IN_FLIGHT = auto()  # Its bucket has it. What `.grad` holds meanwhile came too late.
@@ -28,7 +28,7 @@ class State(Enum):
     STEPPED = auto()  # The same, after an optimizer has used it.
 
 
-class Event(Enum):
+class Event(IntEnum):
     BACKWARD = auto()
     LAUNCH = auto()
     REDUCE = auto()
@@ -61,7 +61,6 @@ class Result:
     contributed: bool  # This rank has added to some rank's pass in it, since synchronize().
     filled: weakref.ref[Any] | None  # Its memory, if no rank's backward pass is in it.
     stepped: bool = False
-    latest: tuple[int | None, int] = (None, -1)  # its checksum and version at the last sync
     # Once a pass adds to it, a copy and the seal's verdict from just before.
     copy: Tensor | None = None
     was_broken: bool | None = None
@@ -91,15 +90,11 @@ class Gradient:
 
     @property
     def owner(self) -> Reducer | None:
-        while self.owners:
-            if (reducer := self.owners[-1]()) is not None:
-                return reducer
-            self.owners.pop()
-        return None
+        return self.owners[-1]() if self.owners else None
 
     @property
     def is_shared(self) -> bool:
-        return sum(owner() is not None for owner in self.owners) > 1
+        return len(self.owners) > 1
 
     def watch(self, before: Callable[[Gradient], None], after: Callable[[Gradient], None]) -> None:
         """The hooks go when this does."""
@@ -152,14 +147,14 @@ class Gradient:
     def _recognise(self, gradient: Tensor, result: Result) -> None:
         """A program may assign the same tensor in every step, which by now holds the result."""
         self._cleared_result = None
-        if not self.is_replaced(result) and not self._has_changed(result.seal, gradient):
+        if not self.is_replaced(result) and not self.has_changed(result.seal, gradient):
             self.result, self.state = result, STEPPED if result.stepped else REDUCED
 
     def is_replaced(self, result: Result) -> bool:
         gradient = self.parameter.grad
         return gradient is None or result.filled is None or result.filled() is not _memory(gradient)
 
-    def _has_changed(self, seal: Seal, gradient: Tensor) -> bool:
+    def has_changed(self, seal: Seal, gradient: Tensor) -> bool:
         broken = seal.is_broken(gradient)
         if broken is None:
             self.measure()
@@ -170,7 +165,7 @@ class Gradient:
     def was_edited_locally(self) -> bool:
         """Whether the program has changed it since the last pass, which reduced nothing."""
         seal, gradient = self._local_seal, self.parameter.grad
-        return seal is not None and gradient is not None and self._has_changed(seal, gradient)
+        return seal is not None and gradient is not None and self.has_changed(seal, gradient)
 
     @property
     def was_surely_edited_locally(self) -> bool:
@@ -220,6 +215,14 @@ class Gradient:
             if self.parameter.grad is not None:
                 _streams.follow(self._stream, self.parameter.grad)
             self._stream = None
+
+    def prepare(self) -> None:
+        """Catches up with the program, before its bucket is launched."""
+        self.measure()
+        if self._stream is not None:
+            self.join_stream()
+        if self.state is not LOCAL or self._local_seal is not None or self.result is not None:
+            self.observe()
 
     def contribution(self, weight: float) -> Tensor | None:
         """`.grad`, in which the reduced gradient counts `weight` times."""

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
-from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, STEPPED, Gradient, checksums_of
+from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, Gradient, checksums_of
 from hvdlib.torch._optimizer.options import named_in_order, parameters_of
 from hvdlib.torch._optimizer.report import Stage
-from hvdlib.torch._optimizer.seal import Seal, are_zero
+from hvdlib.torch._optimizer.seal import Seal, are_zero, cpu_checksum
 from hvdlib.torch._tensors import is_lazy
 
 if TYPE_CHECKING:
@@ -26,11 +26,14 @@ _gradients: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictio
 
 
 class Parameters:
+    changes = 0  # to any gradient's owners
+
     def __init__(
         self, optimizer: Optimizer | None, names: dict[Tensor, str], hooks: tuple[Hook, Hook]
     ) -> None:
         """`hooks` run before and after autograd adds to a gradient."""
         self._optimizer, self._names, self._hooks = optimizer, names, hooks
+        self._reducer: weakref.ref[Reducer] | None = None
         self._listed: dict[Gradient, str] = {}
         self._identities: list[int] | None = None
         self._lazy: dict[int, Tensor] = {}  # by id
@@ -52,7 +55,10 @@ class Parameters:
         self._relist(reducer, [])
 
     def _relist(self, reducer: Reducer, named: list[tuple[str, Tensor]]) -> None:
-        own, listed = weakref.ref(reducer), {}
+        Parameters.changes += 1
+        if self._reducer is None:
+            self._reducer = weakref.ref(reducer, _disown)
+        own, listed = self._reducer, {}
         self._lazy = {key: parameter for key, parameter in self._lazy.items() if is_lazy(parameter)}
         for name, parameter in named:
             if is_lazy(parameter):
@@ -91,6 +97,12 @@ class Parameters:
             weakref.finalize(self, _internals.watch_lazy(parameter, born).remove)
 
 
+def _disown(dead: weakref.ref[Reducer]) -> None:
+    Parameters.changes += 1
+    for gradient in list(_gradients.values()):
+        gradient.owners = [owner for owner in gradient.owners if owner is not dead]
+
+
 def _after_swap(tensor: Tensor) -> None:
     if id(tensor) in _gradients:
         _internals.restore_hooks(tensor)
@@ -122,26 +134,33 @@ _internals.on_zero_grad.append(_after_zero_grad)
 def survey(gradients: Iterable[Gradient], stage: Stage) -> int | None:
     """None if a round is due. Otherwise a digest of every byte that the program may have changed
     in the reduced gradients; where the ranks' digests are equal, so are their gradients."""
-    digest, doubted = [], []
+    digest, read, unusual = [], [], []
     for gradient in gradients:
         tensor, result = gradient.observe(), gradient.result
-        if tensor is None and gradient.state is EMPTY:
+        if tensor is None:
             digest.append(-1)
-        elif tensor is None or result is None or result.copy is not None:
+        elif result is None or result.copy is not None:
             return None
         elif result.seal.is_intact(tensor):
             digest.append(0)
         else:
-            gradient.measure()
+            may_be_new = result.stepped or (
+                result.filled is not None and stage is Stage.SYNCHRONIZE
+            )
+            if may_be_new and gradient.has_changed(result.seal, tensor):
+                return None
+            if (checksum := cpu_checksum(tensor, gradient.strides)) is None:
+                gradient.measure()
+                unusual.append((gradient, tensor, result.seal))
+            else:
+                read.append((result.seal, tensor, checksum))
             digest.append(1)
-            doubted.append((gradient, result, tensor, result.seal.is_broken(tensor)))
-    sums = checksums_of([(gradient, tensor) for gradient, _, tensor, _ in doubted])
-    for (_, result, tensor, broken), checksum in zip(doubted, sums, strict=True):
-        may_be_new = result.stepped or (result.filled is not None and stage is Stage.SYNCHRONIZE)
-        if may_be_new and (broken or (broken is None and checksum != result.seal.checksum)):
-            return None
-        result.latest = checksum, tensor._version
-    return hash((*digest, *sums))
+    sums = checksums_of([(gradient, tensor) for gradient, tensor, _ in unusual])
+    read += [(seal, tensor, sum_) for (_, tensor, seal), sum_ in zip(unusual, sums, strict=True)]
+    for seal, tensor, checksum in read:
+        seal.renew(tensor, checksum)
+        digest.append(checksum)
+    return hash(tuple(digest))
 
 
 def note_step(gradients: Iterable[Gradient], is_exact: bool) -> None:
@@ -149,18 +168,16 @@ def note_step(gradients: Iterable[Gradient], is_exact: bool) -> None:
 
     Unless `is_exact`, a checksum from before the step serves if torch has counted no write.
     """
-    stepped = []
+    doubted = []
     for gradient in gradients:
         tensor = gradient.observe()
         gradient.step()
-        result = gradient.result
-        if gradient.state is STEPPED and result is not None and tensor is not None:
-            (checksum, version), result.latest = result.latest, (None, -1)
-            if not result.seal.is_intact(tensor):
-                is_valid = not is_exact and version == tensor._version
-                result.seal = Seal(tensor, checksum if is_valid else None)
-                stepped.append(gradient)
-    complete_seals(stepped)
+        if (result := gradient.result) is not None and tensor is not None and result.copy is None:
+            seal = result.seal
+            has_checksum = not is_exact and seal.checksum is not None
+            if seal.was_overwritten(tensor) if has_checksum else not seal.is_intact(tensor):
+                doubted.append(gradient)
+    reseal(doubted)
 
 
 def reseal(gradients: Sequence[Gradient]) -> None:

@@ -45,9 +45,10 @@ class Reducer:
         self.current_pass: weakref.ref[Any] | None = None
         self.round_has_begun = False  # A bucket has filled, so the peers must hear of a failure.
         self.gradients: list[Gradient] = []  # those that this reducer owns
+        self._owned_all_at = -1
         self._arrivals: dict[Gradient, int] = {}  # in this pass, in order
         self._reused: set[Gradient] = set()  # by reentrant checkpoints, so they come twice
-        self._awaited: dict[Bucket, set[Gradient]] = {}
+        self._awaited: dict[Bucket | None, set[Gradient]] = {}
         self._full: dict[int, Bucket] = {}  # by the thread that filled it
         self.on_next_step: Callable[[], None] | None = None
         self._claimed: set[int] = set()
@@ -56,9 +57,11 @@ class Reducer:
     def refresh(self) -> list[Reducer]:
         """Catches up with the optimizer's parameters, and returns the reducers that own them."""
         listed = self.parameters.refresh(self)
+        if self._owned_all_at == (changes := Parameters.changes):
+            return [self]
         owners = [gradient.owner for gradient in listed]
-        if owners.count(self) != len(listed):
-            listed = {g: name for g, name in listed.items() if g.owner is self}
+        self._owned_all_at = changes if owners.count(self) == len(listed) else -1
+        listed = {g: name for g, name in listed.items() if g.owner is self}
         owned = list(listed)
         if owned[: len(self.gradients)] != self.gradients:
             self._forget_plan()
@@ -84,10 +87,9 @@ class Reducer:
     def _end_round(self) -> None:
         self.round_has_begun, self._claimed, self._full, self._awaited = False, set(), {}, {}
         for gradient in self.gradients:
-            if gradient.owner is not self:  # A newer optimizer has taken it over.
-                continue
             gradient.was_discarded = False
-            if gradient.state is IN_FLIGHT:  # No rank had a gradient, or the allreduce failed.
+            # No rank had a gradient, or the allreduce failed; or a newer optimizer has it now.
+            if gradient.state is IN_FLIGHT and gradient.owner is self:
                 gradient.clear()
                 if gradient.parameter.grad is not None:
                     gradient.after_backward()
@@ -123,17 +125,21 @@ class Reducer:
         if self._full and (full := self._full.pop(threading.get_ident(), None)) is not None:
             self._launch_early(full)
         bucket = self._bucket_of.get(gradient)
-        if bucket is None or gradient.kind != DENSE:
-            return
-        if (awaited := self._awaited.get(bucket)) and gradient in awaited:
+        if (
+            (awaited := self._awaited.get(bucket))
+            and gradient in awaited
+            and gradient.kind == DENSE
+        ):
             awaited.remove(gradient)
-            if not awaited:
+            if bucket is not None and not awaited:
                 self._full[threading.get_ident()] = bucket
 
     def _launch_early(self, bucket: Bucket) -> None:
         """Unless it holds a reduced gradient, whose weight only the round can tell."""
         self.round_has_begun = True
-        if all(g.observe() is None or g.result is None for g in bucket.gradients):
+        if all(g.result is None or g.observe() is None for g in bucket.gradients):
+            for gradient in bucket.gradients:
+                gradient.prepare()
             bucket.launch(self.options, self._claimed, {})
 
     def end_local_pass(self) -> None:
@@ -192,12 +198,10 @@ class Reducer:
 
     def _report(self, standing: Standing, failed: bool) -> Report:
         gradients = self.gradients
-        descriptions = [gradient.measure() for gradient in gradients]
         early = {g: sent for bucket in self._buckets for g, sent in bucket.launched.items()}
         waiting = [gradient for gradient in gradients if gradient not in early]
         for gradient in waiting:
-            gradient.join_stream()
-            gradient.observe()
+            gradient.prepare()
         held = describe_held(gradients) if any(g.result is not None for g in waiting) else {}
         kinds = [
             (DENSE if early[g].is_given else ABSENT) if g in early else g.kind for g in gradients
@@ -209,7 +213,7 @@ class Reducer:
         ]
         unplanned.sort(key=lambda index: self._arrivals.get(gradients[index], 0))
         return Report(
-            descriptions,
+            [gradient.description for gradient in gradients],
             list(self._plan),
             bytes(kinds),
             bytes(early[g].passed if g in early else g.state is LOCAL for g in gradients),

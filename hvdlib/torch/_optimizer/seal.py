@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hvdlib import _native
 from hvdlib.torch import _internals
 from hvdlib.torch._checksums import checksums
 
@@ -20,29 +21,33 @@ MARK_BYTES = 32 << 10
 
 
 class Seal:
-    __slots__ = ("_is_marked", "_stamp", "checksum")
+    __slots__ = ("_marked_memory", "_stamp", "checksum")
 
     def __init__(self, gradient: Tensor, checksum: int | None = None) -> None:
         self.checksum = checksum
         self._stamp = _internals.stamp(gradient)
-        self._is_marked = (
-            is_plain(gradient)
+        self._marked_memory = 0
+        if (
+            gradient.numel() * gradient.itemsize >= MARK_BYTES
             and gradient.is_cpu
-            and gradient.nbytes >= MARK_BYTES
-            and _internals.mark_copy_on_write(gradient)
-        )
+            and is_plain(gradient)
+        ):
+            self._marked_memory = _internals.mark_copy_on_write(gradient)
+
+    def renew(self, gradient: Tensor, checksum: int) -> None:
+        self.checksum, self._stamp, self._marked_memory = checksum, _internals.stamp(gradient), 0
 
     @property
     def needs_checksum(self) -> bool:
         """Until it has one, it sees only the writes that torch counts."""
-        return not self._is_marked and self.checksum is None
+        return not self._marked_memory and self.checksum is None
 
     def is_intact(self, gradient: Tensor) -> bool:
         """True only if nothing has been written. It does not read the gradient."""
         return (
-            self._is_marked
+            self._marked_memory != 0
             and not self.was_overwritten(gradient)
-            and _internals.is_copy_on_write(gradient)
+            and _internals.is_copy_on_write(gradient, self._marked_memory)
         )
 
     def was_overwritten(self, gradient: Tensor) -> bool:
@@ -54,7 +59,9 @@ class Seal:
         if self.is_intact(gradient):
             return False
         return (
-            None if self.checksum is not None else self._is_marked or self.was_overwritten(gradient)
+            None
+            if self.checksum is not None
+            else self._marked_memory != 0 or self.was_overwritten(gradient)
         )
 
 
@@ -64,6 +71,14 @@ def is_plain(gradient: Tensor) -> bool:
         and gradient.layout is torch.strided
         and not (gradient.requires_grad or gradient.is_conj() or gradient.is_neg())
     )
+
+
+def cpu_checksum(gradient: Tensor, strides: tuple[int, ...]) -> int | None:
+    """The usual case of `gradient_checksums`, at a fraction of its cost. None for any other."""
+    is_usual = type(gradient) is Tensor and gradient.is_cpu and gradient.layout is torch.strided
+    if is_usual and gradient.stride() == strides and not gradient.is_conj():
+        return _native.checksum(gradient.data_ptr(), gradient.nbytes)
+    return None
 
 
 def gradient_checksums(gradients: Sequence[tuple[Tensor, tuple[int, ...]]]) -> list[int]:
