@@ -32,7 +32,7 @@ _PART_COUNTS = [count for count in range(1, CYCLE_STEPS + 1) if CYCLE_STEPS % co
 # What unlike processors may round differently in one step, in units of the last place.
 _ULPS_PER_STEP = 8
 # 16-bit weights are updated in float32, and rarely round differently at all.
-_ULPS_OF_16_BITS = 4
+_ULPS_OF_16_BITS = 2
 # A weight near zero keeps the rounding errors of the larger values that it came from.
 _SMALLEST_SCALE = 2.0**-7
 _RATE_TOLERANCE = 1e-5
@@ -271,7 +271,7 @@ def _pieces(layout: Sequence[tuple[int, int]], first: int, last: int) -> Iterato
 def _tolerance(weight: Weight, scale: float, steps: int) -> float:
     relative = _ULPS_PER_STEP * (steps + 1) * min(weight.eps, _FLOAT32_EPS)
     if weight.eps > _FLOAT32_EPS:
-        relative += _ULPS_OF_16_BITS * weight.eps
+        relative += min(steps, _ULPS_OF_16_BITS) * weight.eps
     return relative * max(scale, _SMALLEST_SCALE) + steps * weight.update_error
 
 

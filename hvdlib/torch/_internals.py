@@ -169,7 +169,10 @@ def mark_copy_on_write(gradient: Tensor) -> int:
     """
     if is_shared(gradient) or not owns_memory(gradient):
         return 0
-    torch._lazy_clone(gradient)
+    try:
+        torch._lazy_clone(gradient)
+    except RuntimeError:  # It lies in shared memory, or has an allocator of its own.
+        return 0
     return int(_C._storage_address(gradient))
 
 

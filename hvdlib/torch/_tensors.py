@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -141,6 +142,16 @@ def is_lazy(tensor: Tensor) -> bool:
 def untraced(function: F) -> F:
     """Keeps torch.compile out of it. This imports the compiler, so call it only when compiling."""
     return cast(F, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
+
+
+def uncompiled(function: F) -> F:
+    """The same as a decorator, which does not import the compiler."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (untraced(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return cast(F, call)
 
 
 def shared_bytes(count: int) -> Array:

@@ -492,3 +492,24 @@ def test_clearing_part_of_a_model_leaves_the_window_open(world):
         optimizer.step()
 
     assert_same_training(world, program)
+
+
+@both_ops
+def test_a_window_starts_anew_when_the_program_sets_the_gradients_to_none(world, op):
+    weight, optimizer = one_weight(1, op=op, backward_passes_per_step=2)
+    weight.sum().backward()
+    weight.grad = None
+    for _ in range(2):
+        (weight * world.rank).sum().backward()
+    assert weight.grad.item() == (6 if op == Sum else 2)
+    optimizer.step()
+
+
+@both_ops
+def test_after_a_step_gradients_can_be_read_shared_and_added_to(world, op):
+    weight, optimizer = one_weight(1000, op=op)
+    for step, use in enumerate([torch.Tensor.share_memory_, torch.Tensor.numpy, len], 1):
+        weight.sum().backward()
+        optimizer.step()
+        use(weight.grad)
+        assert set(weight.grad.tolist()) == {step * (3 if op == Sum else 1)}

@@ -216,6 +216,24 @@ def test_a_compiled_model_and_a_compiled_step(world):
     assert_same_training(world, program)
 
 
+def test_a_compiled_function_that_calls_backward_and_step(world):
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()))
+
+        @torch.compile(backend="eager")
+        def update(loss):
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for step in STEPS:
+            update(run.loss(loss_of(model), step))
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_dataloader_workers_that_are_forked_every_epoch(world):
     def program(run):

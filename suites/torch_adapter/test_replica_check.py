@@ -242,3 +242,40 @@ def test_scalers_that_differ_and_rates_that_are_nan_everywhere(hvd, world):
     scaler.scale(weight.sum()).backward()
     with pytest.raises(DivergenceError, match="GradScaler's scale"):
         scaler.step(optimizer)
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_small_differences_in_bfloat16_are_no_rounding(hvd, world, steps_before):
+    weight = torch.ones(9, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = DistributedOptimizer(torch.optim.SGD([weight]))
+    step_without_gradients(optimizer, steps_before)
+    if steps_before:
+        weight.data[4] += 2.0**-7 * (world.rank == 0)
+        step_without_gradients(optimizer, 100)
+        assert weight.tolist() == [1] * 9
+    weight.data[4] += (0.03 if steps_before else 2.0**-7) * (world.rank == 0)
+    with pytest.raises(DivergenceError):
+        step_without_gradients(optimizer, 100)
+
+
+@pytest.mark.parametrize("stepped", ["the original", "the one inside", "one around it"])
+def test_updates_that_pass_the_wrapper_by(hvd, world, stepped):
+    class Around(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {})
+            self.inner, self.param_groups = inner, inner.param_groups
+
+        def step(self):
+            self.inner.step()
+
+    model = mlp()
+    plain = sgd(model.parameters())
+    wrapper = DistributedOptimizer(Around(plain) if stepped == "the one inside" else plain)
+    optimizer = Around(wrapper) if stepped == "one around it" else plain
+    train(optimizer, model, 3)
+    model[0].bias.data += world.rank
+    with pytest.raises(DivergenceError) as caught:
+        train(optimizer, model, 100)
+    assert caught.value.steps[1] == 96
+    hvd.shutdown()
+    plain.step()

@@ -10,6 +10,7 @@ from hvdlib.torch import _internals
 from hvdlib.torch._optimizer.gradient import Gradient
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.sync import has_failed, recover, sync_after_backward
+from hvdlib.torch._tensors import uncompiled
 
 
 class _Pass:
@@ -32,11 +33,13 @@ class _Pass:
             self._caller = caller
         self.threads.add(threading.get_ident())
 
+    @uncompiled
     def _end(self) -> None:
         global _running
         outer = _internals.enclosing_node()
         if outer is not None:
             # A reentrant checkpoint has run a pass of its own, within this node of the real one.
+            @uncompiled
             def resume(*_: object) -> None:
                 hook.remove()
                 _internals.after_backward(self._end)
@@ -97,5 +100,5 @@ def _receive(reducer: Reducer, gradient: Gradient) -> None:
         reducer.follow_binding()
         current.reached.append(reducer)
         reducer.current_pass = weakref.ref(current)
-        reducer.begin_pass()
+        reducer.begin_pass(gradient)
     reducer.receive(gradient)

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from hvdlib.torch import _internals, _streams
 from hvdlib.torch._checksums import dense_strides
 from hvdlib.torch._optimizer.seal import Seal, gradient_checksums, is_zero
-from hvdlib.torch._tensors import describe, refuse_unsupported
+from hvdlib.torch._tensors import describe, refuse_unsupported, untraced
 
 if TYPE_CHECKING:
     from hvdlib.torch._optimizer.reducer import Reducer
@@ -101,7 +102,13 @@ class Gradient:
         reference = weakref.ref(self)
 
         def hook(action: Callable[[Gradient], None]) -> Callable[[Tensor], None]:
-            return lambda _: None if (gradient := reference()) is None else action(gradient)
+            def run(_: Tensor) -> None:
+                if is_compiling():  # A compiled function has called backward().
+                    untraced(run)(_)
+                elif (gradient := reference()) is not None:
+                    action(gradient)
+
+            return run
 
         for handle in _internals.watch(self.parameter, hook(before), hook(after)):
             weakref.finalize(self, handle.remove)

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
-from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, Gradient, checksums_of
+from hvdlib.torch._optimizer.gradient import EMPTY, Gradient, checksums_of
 from hvdlib.torch._optimizer.options import named_in_order, parameters_of
 from hvdlib.torch._optimizer.report import Stage
-from hvdlib.torch._optimizer.seal import Seal, are_zero, cpu_checksum
-from hvdlib.torch._tensors import is_lazy
+from hvdlib.torch._optimizer.seal import are_zero, cpu_checksum
+from hvdlib.torch._tensors import is_lazy, uncompiled
 
 if TYPE_CHECKING:
     from hvdlib.torch._optimizer.reducer import Reducer
@@ -86,6 +86,7 @@ class Parameters:
         """A first gradient shows that a lazy module has made its parameters."""
         after = self._hooks[1]
 
+        @uncompiled
         def born(parameter: Tensor) -> None:
             if (reducer := own()) is not None and id(parameter) not in _gradients:
                 reducer.refresh()
@@ -122,8 +123,7 @@ def _after_zero_grad() -> None:
         if is_zero:
             gradient.clear()
     for reducer in {gradient.owner for gradient in used if gradient.state is EMPTY}:
-        if reducer is not None and not any(g.state is LOCAL for g in reducer.gradients):
-            reducer.passes = 0
+        if reducer is not None:
             reducer.begin_step()
 
 
@@ -166,17 +166,18 @@ def survey(gradients: Iterable[Gradient], stage: Stage) -> int | None:
 def note_step(gradients: Iterable[Gradient], is_exact: bool) -> None:
     """Seals the gradients as the optimizer left them, which may have written into them.
 
-    Unless `is_exact`, a checksum from before the step serves if torch has counted no write.
+    The seal tells a new local gradient from the reduced one. That matters for a sum, for which it
+    `is_exact`, and for gradients that the program fills in. Others are not read again.
     """
     doubted = []
     for gradient in gradients:
         tensor = gradient.observe()
         gradient.step()
         if (result := gradient.result) is not None and tensor is not None and result.copy is None:
-            seal = result.seal
-            has_checksum = not is_exact and seal.checksum is not None
-            if seal.was_overwritten(tensor) if has_checksum else not seal.is_intact(tensor):
+            if is_exact or result.filled is not None:
                 doubted.append(gradient)
+            elif result.seal.checksum is None or result.seal.was_overwritten(tensor):
+                result.seal.renew(tensor, None)
     reseal(doubted)
 
 
@@ -184,7 +185,7 @@ def reseal(gradients: Sequence[Gradient]) -> None:
     """Takes the reduced gradients as they are now for unchanged."""
     for gradient in gradients:
         if (tensor := gradient.observe()) is not None and gradient.result is not None:
-            gradient.result.seal = Seal(tensor)
+            gradient.result.seal.renew(tensor, None)
     complete_seals(gradients)
 
 

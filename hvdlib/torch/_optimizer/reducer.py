@@ -23,11 +23,19 @@ from hvdlib._errors import HorovodInternalError, MismatchError, name_ranks
 from hvdlib._process_set import Binding, global_process_set, usable
 from hvdlib.torch._optimizer.buckets import Bucket, divide
 from hvdlib.torch._optimizer.contract import Decision, Round
-from hvdlib.torch._optimizer.gradient import ABSENT, DENSE, IN_FLIGHT, LOCAL, SPARSE, Gradient
+from hvdlib.torch._optimizer.gradient import (
+    ABSENT,
+    DENSE,
+    EMPTY,
+    IN_FLIGHT,
+    LOCAL,
+    SPARSE,
+    Gradient,
+)
 from hvdlib.torch._optimizer.options import Options, PendingAllreduce
 from hvdlib.torch._optimizer.parameters import Parameters, complete_seals
 from hvdlib.torch._optimizer.report import Report, Standing, describe_discarded, describe_held
-from hvdlib.torch._optimizer.seal import Seal, is_plain, is_zero
+from hvdlib.torch._optimizer.seal import is_plain, is_zero
 from hvdlib.torch._sparse import sparse_allreduce_async
 
 
@@ -104,9 +112,12 @@ class Reducer:
         if action is not None:
             action()
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, first: Gradient) -> None:
         self.begin_step()
         self.refresh()
+        others = (gradient for gradient in self.gradients if gradient is not first)
+        if self.passes and first.state is EMPTY and all(map(_is_empty, others)):
+            self.passes = 0  # The program has discarded the window.
         self.passes += 1
         self._arrivals, self._full, self._awaited = {}, {}, {}
         if self.completes_window:
@@ -300,7 +311,7 @@ class Reducer:
             gradient = self.gradients[index]
             result, tensor = gradient.result, gradient.parameter.grad
             if index in decision.unchanged and result is not None and tensor is not None:
-                result.seal = Seal(tensor, held.checksum)
+                result.seal.renew(tensor, held.checksum)
             elif decision.kinds[index] == ABSENT:
                 gradient.parameter.grad = None
                 gradient.clear()
@@ -318,6 +329,10 @@ class Reducer:
             with suppress(MismatchError):
                 bucket.wait()
         self.forget_gradients()
+
+
+def _is_empty(gradient: Gradient) -> bool:
+    return gradient.observe() is None or gradient.state is EMPTY
 
 
 def _start_sparse(

@@ -23,8 +23,8 @@ MARK_BYTES = 32 << 10
 class Seal:
     __slots__ = ("_marked_memory", "_stamp", "checksum")
 
-    def __init__(self, gradient: Tensor, checksum: int | None = None) -> None:
-        self.checksum = checksum
+    def __init__(self, gradient: Tensor) -> None:
+        self.checksum: int | None = None
         self._stamp = _internals.stamp(gradient)
         self._marked_memory = 0
         if (
@@ -34,7 +34,10 @@ class Seal:
         ):
             self._marked_memory = _internals.mark_copy_on_write(gradient)
 
-    def renew(self, gradient: Tensor, checksum: int) -> None:
+    def renew(self, gradient: Tensor, checksum: int | None) -> None:
+        """Removes the mark, with which torch cannot move or grow the gradient's storage."""
+        if self._marked_memory and gradient.layout is torch.strided:
+            gradient.data_ptr()
         self.checksum, self._stamp, self._marked_memory = checksum, _internals.stamp(gradient), 0
 
     @property

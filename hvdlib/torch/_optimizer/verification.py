@@ -26,7 +26,7 @@ _CAUSES = (
     "the optimizer adds noise or changes .grad within step(); its state or options differ, for "
     "lack of broadcast_optimizer_state(); the program changes weights, loads a checkpoint or steps "
     "on only some ranks; the model changes its weights in forward, as Embedding(max_norm=...) "
-    "does; gradients differed within skip_synchronize()",
+    "does; gradients differed within skip_synchronize(), or in a step() of the unwrapped optimizer",
 )
 _NAME = "replica check"
 _BFLOAT16_ROUNDING = 2.0**-8

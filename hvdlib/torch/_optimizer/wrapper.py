@@ -16,6 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from hvdlib import _runtime
 from hvdlib._calls import Adasum, Average, Max
@@ -39,18 +43,10 @@ from hvdlib.torch._optimizer.options import (
 from hvdlib.torch._optimizer.parameters import Parameters, note_step, survey
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.report import Stage
-from hvdlib.torch._tensors import untraced
+from hvdlib.torch._tensors import uncompiled
 
 Closure = Callable[[], Any]
 _SHARED = ("state", "param_groups")
-
-
-def _uncompiled(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (untraced(method) if torch.compiler.is_compiling() else method)(*args, **kwargs)
-
-    return call
 
 
 def _delegated(name: str) -> Any:
@@ -73,6 +69,7 @@ class Wrapper(Optimizer):
         """Takes the place of `__init__`."""
         self._hvd_original, self._hvd_options = original, options
         self._hvd_is_skipping = self._hvd_is_detached = self._hvd_has_warned = False
+        self._hvd_is_stepping = self._hvd_was_bypassed = False
         # With Adasum, no gradient is reduced.
         hooks = backward.before_gradient, backward.after_gradient
         parameters = Parameters(None if options.op == Adasum else original, options.names, hooks)
@@ -101,9 +98,12 @@ class Wrapper(Optimizer):
         """Makes `.grad` the reduced gradient on every rank. It reduces only what has changed."""
         self._hvd_sync(Stage.SYNCHRONIZE, _survey_all)
 
-    @contextmanager
-    def skip_synchronize(self) -> Iterator[None]:
+    def skip_synchronize(self) -> AbstractContextManager[None]:
         """Within it, step() reduces nothing. It is never needed after synchronize()."""
+        return self._hvd_skipping()
+
+    @contextmanager
+    def _hvd_skipping(self) -> Iterator[None]:
         before, self._hvd_is_skipping = self._hvd_is_skipping, True
         try:
             yield
@@ -174,6 +174,11 @@ class Wrapper(Optimizer):
         return wrapper
 
     @property
+    def _hvd_is_running(self) -> bool:
+        """After shutdown(), the program may go on with the original."""
+        return self.process_set._binding is not None
+
+    @property
     def _hvd_has_peers(self) -> bool:
         return not self._hvd_is_detached and has_peers(self.process_set)
 
@@ -183,7 +188,7 @@ class Wrapper(Optimizer):
             sync.recover(reducer)
         return reducers
 
-    @_uncompiled
+    @uncompiled
     def _hvd_sync(self, stage: Stage, how: Callable[..., int | None], note: object = None) -> Any:
         if not self._hvd_has_peers:
             return None
@@ -206,7 +211,7 @@ class Wrapper(Optimizer):
             )
         return notes
 
-    @_uncompiled
+    @uncompiled
     def _hvd_before_step(self, how: Callable[..., int | None]) -> None:
         if not self._hvd_has_peers:
             return
@@ -224,11 +229,15 @@ class Wrapper(Optimizer):
 
     def _hvd_step(self, *args: Any, **kwargs: Any) -> Any:
         vars(self._hvd_original)["_opt_called"] = True  # or its scheduler warns of a missed step
-        result = super().step(*args, **kwargs)
+        self._hvd_is_stepping, self._hvd_was_bypassed = True, False
+        try:
+            result = super().step(*args, **kwargs)
+        finally:
+            self._hvd_is_stepping = False
         self._hvd_after_step()
         return result
 
-    @_uncompiled
+    @uncompiled
     def _hvd_after_step(self) -> None:
         self._hvd_verifier.check.steps += 1
         self._hvd_reducer.steps += 1
@@ -236,7 +245,7 @@ class Wrapper(Optimizer):
             reducer.passes = 0
         note_step(self._hvd_reducer.parameters, is_exact=self._hvd_options.op != Average)
 
-    @_uncompiled
+    @uncompiled
     def _hvd_before_zero_grad(self) -> None:
         for reducer in self._hvd_reducers():
             reducer.passes = 0
@@ -287,7 +296,7 @@ class _AdasumWrapper(Wrapper):
     def synchronize(self) -> None:
         """Does nothing."""
 
-    def skip_synchronize(self) -> AbstractContextManager[None]:  # type: ignore[override]
+    def skip_synchronize(self) -> AbstractContextManager[None]:
         raise AssertionError("op=Adasum combines the ranks' updates in step(), and cannot skip it")
 
     def _hvd_before_unscaling(self) -> None:
@@ -342,17 +351,45 @@ def _has_edited_window(reducer: Reducer) -> bool:
     )
 
 
+def _wrapper_of(optimizer: Any) -> Wrapper | None:
+    """Also of the original, and of an optimizer of the program's own that shares its groups."""
+    if isinstance(optimizer, Wrapper):
+        return optimizer
+    groups = getattr(optimizer, "param_groups", None)
+    known = reversed([reference() for reference in wrappers.values()])
+    return next((w for w in known if isinstance(w, Wrapper) and w.param_groups is groups), None)
+
+
 def _before_unscaling(scaler: Any, optimizer: Any) -> None:
-    """The scaler may have been given a wrapper of the program's own, which shares the groups."""
-    known = [reference() for reference in wrappers.values()]
-    sharing = [w for w in known if w is not None and w.param_groups is optimizer.param_groups]
-    wrapper = optimizer if isinstance(optimizer, Wrapper) else next(reversed(sharing), None)
-    if isinstance(wrapper, Wrapper):
+    if (wrapper := _wrapper_of(optimizer)) is not None and wrapper._hvd_is_running:
         wrapper._hvd_verifier.note_scaler(scaler)
         wrapper._hvd_before_unscaling()
 
 
-_internals.on_unscale.append(_before_unscaling)
+def _before_any_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling() or isinstance(optimizer, Wrapper):
+        return
+    if (wrapper := _wrapper_of(optimizer)) is not None:
+        wrapper._hvd_was_bypassed = not wrapper._hvd_is_stepping
+
+
+def _after_any_step(optimizer: Optimizer, *_: object) -> None:
+    """The replica check also follows updates that pass the wrapper by, as SAM's do."""
+    if torch.compiler.is_compiling() or isinstance(optimizer, Wrapper):
+        return
+    wrapper = _wrapper_of(optimizer)
+    if wrapper is not None and wrapper._hvd_was_bypassed and wrapper._hvd_is_running:
+        wrapper._hvd_was_bypassed = False
+        wrapper._hvd_verifier.check.steps += wrapper._hvd_verifier.check.enabled
+        with wrapper._hvd_skipping():
+            wrapper._hvd_before_step(_survey_nothing)
+
+
+@functools.cache
+def _watch_torch() -> None:
+    _internals.on_unscale.append(_before_unscaling)
+    register_optimizer_step_pre_hook(_before_any_step)
+    register_optimizer_step_post_hook(_after_any_step)
 
 
 def DistributedOptimizer(
@@ -376,6 +413,7 @@ def DistributedOptimizer(
     Ranks outside `process_set` train alone.
     """
     _internals.require()
+    _watch_torch()
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer)}")
     if num_groups != 0:
