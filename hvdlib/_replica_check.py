@@ -183,6 +183,9 @@ class ReplicaCheck:
                 "rank that called join() missed steps of its scheduler."
             )
             self._fail(message, list(given), name, gap, self._rates_equal_at)
+        self.note_equal_rates()
+
+    def note_equal_rates(self) -> None:
         self._rates_equal_at = self.steps
 
     def _refuse_other_layouts(self, weights: Sequence[Weight], layouts: list[object]) -> None:

@@ -48,7 +48,8 @@ def join(device: int = -1) -> int:
 
 def _has_local_passes(reducer: Reducer) -> bool:
     reducer.refresh()
-    return any(g.observe() is not None and g.state is LOCAL for g in reducer.gradients)
+    is_local = (g.observe() is not None and g.state is LOCAL for g in reducer.gradients)
+    return reducer.passes > 0 and any(is_local)
 
 
 def _align(group: sync.ReducerGroup, last: int, unfinished: list[Reducer]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
-from hvdlib.torch._optimizer.gradient import EMPTY, Gradient, checksums_of
+from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, Gradient, checksums_of
 from hvdlib.torch._optimizer.options import named_in_order, parameters_of
 from hvdlib.torch._optimizer.report import Stage
 from hvdlib.torch._optimizer.seal import are_zero, cpu_checksum
@@ -123,7 +123,8 @@ def _after_zero_grad() -> None:
         if is_zero:
             gradient.clear()
     for reducer in {gradient.owner for gradient in used if gradient.state is EMPTY}:
-        if reducer is not None:
+        if reducer is not None and not any(g.state is LOCAL for g in reducer.gradients):
+            reducer.passes = 0
             reducer.begin_step()
 
 

@@ -26,7 +26,6 @@ from hvdlib.torch._optimizer.contract import Decision, Round
 from hvdlib.torch._optimizer.gradient import (
     ABSENT,
     DENSE,
-    EMPTY,
     IN_FLIGHT,
     LOCAL,
     SPARSE,
@@ -84,6 +83,7 @@ class Reducer:
         binding = self.options.process_set._binding
         if self.binding is not binding:
             self.binding, self.number, self.steps, self.syncs = binding, None, 0, 0
+            self.passes = 0
             self._forget_plan()
 
     def _forget_plan(self) -> None:
@@ -116,7 +116,7 @@ class Reducer:
         self.begin_step()
         self.refresh()
         others = (gradient for gradient in self.gradients if gradient is not first)
-        if self.passes and first.state is EMPTY and all(map(_is_empty, others)):
+        if self.passes and first.is_fresh and all(g.parameter.grad is None for g in others):
             self.passes = 0  # The program has discarded the window.
         self.passes += 1
         self._arrivals, self._full, self._awaited = {}, {}, {}
@@ -329,10 +329,6 @@ class Reducer:
             with suppress(MismatchError):
                 bucket.wait()
         self.forget_gradients()
-
-
-def _is_empty(gradient: Gradient) -> bool:
-    return gradient.observe() is None or gradient.state is EMPTY
 
 
 def _start_sparse(

@@ -101,7 +101,14 @@ class Verifier:
 verifiers: weakref.WeakKeyDictionary[Reducer, Verifier] = weakref.WeakKeyDictionary()
 
 
-def verify(group: ReducerGroup, announced: Mapping[int, object]) -> None:
+def verify(own: ReplicaCheck, group: ReducerGroup, announced: Mapping[int, Any]) -> None:
+    if len(announced) == 1:  # All ranks have said the same.
+        [step] = announced.values()
+        if step is not None:
+            if own.steps_until_due == 0:
+                own.compare()
+            own.note_equal_rates()
+        return
     steps = {rank: step for rank, step in announced.items() if isinstance(step, Step)}
     if len(steps) < len(announced):
         return
@@ -113,8 +120,8 @@ def verify(group: ReducerGroup, announced: Mapping[int, object]) -> None:
         return
     # The ranks step their optimizers in different orders, so a count may be one ahead.
     checks = [verifiers[reducer].check for reducer in group.reducers if reducer in stepping]
-    own = [check.steps if check.enabled else None for check in checks]
-    counts = exchange(own, _NAME, next(iter(stepping)).options.process_set)
+    taken = [check.steps if check.enabled else None for check in checks]
+    counts = exchange(taken, _NAME, next(iter(stepping)).options.process_set)
     for check, given in zip(checks, zip(*counts.values(), strict=True), strict=True):
         if None not in given:
             _compare_if_due(check, list(given), slack=1)

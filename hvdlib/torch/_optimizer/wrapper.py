@@ -222,7 +222,9 @@ class Wrapper(Optimizer):
         step = self._hvd_verifier.announce(group.key(self._hvd_reducer))
         how = _survey_nothing if self._hvd_is_skipping else how
         try:
-            verification.verify(group, self._hvd_sync(Stage.STEP, how, step))
+            verification.verify(
+                self._hvd_verifier.check, group, self._hvd_sync(Stage.STEP, how, step)
+            )
         except HorovodInternalError:
             self._hvd_abandon_step(at_once=False)
             raise
