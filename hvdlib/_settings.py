@@ -35,6 +35,11 @@ def _switch(text: str) -> bool:
     return _one_of(*_ON, *_OFF)(text) in _ON
 
 
+def _replica_check(text: str) -> str:
+    synonyms = {"warning": "warn", **dict.fromkeys(_ON, "error"), **dict.fromkeys(_OFF, "off")}
+    return _one_of("error", "warn", "off")(synonyms.get(text.lower(), text))
+
+
 def _timeline_path(text: str) -> str:
     if text.lower() in _ON:
         raise ValueError("the path of a file, such as timeline.json")
@@ -77,7 +82,7 @@ class Settings:
 
     backend: str = _setting("auto", _one_of("auto", "shm", "tcp", "mpi", "nccl"), shared=True)
     check: str = _setting("default", _one_of("default", "strict", "lenient"), shared=True)
-    replica_check: str = _setting("error", _one_of("error", "warn", "off"), shared=True)
+    replica_check: str = _setting("error", _replica_check, shared=True)
     simd: str = _setting("auto", _one_of("auto", *_native.simd_levels()), shared=True)
     fusion_threshold: int = _setting(64 << 20, _byte_count, shared=True, horovod=True)
     cache_capacity: int = _setting(16384, _capacity, shared=True, horovod=True)

@@ -206,9 +206,11 @@ def test_only_the_members_of_the_process_set_are_compared(hvd, world):
     hvd.remove_process_set(ends)
 
 
-@pytest.mark.parametrize("mode", ["warn", "off"])
-def test_the_check_can_warn_once_or_be_off(start, world, monkeypatch, recwarn, mode):
-    monkeypatch.setenv("HVDLIB_REPLICA_CHECK", mode)
+@pytest.mark.parametrize(
+    ("text", "mode"), [("warn", "warn"), (" Warning", "warn"), ("off", "off"), ("0", "off")]
+)
+def test_the_check_can_warn_once_or_be_off(start, world, monkeypatch, recwarn, text, mode):
+    monkeypatch.setenv("HVDLIB_REPLICA_CHECK", text)
     start()
     model = mlp(world.rank)
     train(wrapped(model), model, 100)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-
 from torch.optim import Optimizer
 
 from hvdlib._agreement import exchange
@@ -15,14 +13,13 @@ from hvdlib.torch._optimizer import sync
 from hvdlib.torch._optimizer.gradient import LOCAL
 from hvdlib.torch._optimizer.parameters import reseal
 from hvdlib.torch._optimizer.reducer import Reducer
+from hvdlib.torch._optimizer.registry import wrappers
 from hvdlib.torch._optimizer.report import Stage
 from hvdlib.torch._optimizer.verification import Verifier, verifiers
 from hvdlib.torch._optimizer_state import broadcast_optimizer_state
 from hvdlib.torch._replicas import broadcast_parameters
 
 _NAME = "optimizers after join()"
-
-wrappers: weakref.WeakKeyDictionary[Reducer, weakref.ref[Optimizer]] = weakref.WeakKeyDictionary()
 
 
 def join(device: int = -1) -> int:

@@ -7,7 +7,6 @@ import functools
 import math
 import numbers
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -16,10 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from hvdlib import _runtime
 from hvdlib._calls import Adasum, Average, Max
@@ -29,9 +24,8 @@ from hvdlib._process_set import ProcessSet, global_process_set, has_peers
 from hvdlib._warnings import warn_caller
 from hvdlib.torch import _internals
 from hvdlib.torch._collectives import allreduce_
-from hvdlib.torch._optimizer import backward, sync, verification
+from hvdlib.torch._optimizer import backward, registry, sync, verification
 from hvdlib.torch._optimizer.gradient import IN_FLIGHT
-from hvdlib.torch._optimizer.join import wrappers
 from hvdlib.torch._optimizer.options import (
     Options,
     PendingAllreduce,
@@ -69,13 +63,14 @@ class Wrapper(Optimizer):
         """Takes the place of `__init__`."""
         self._hvd_original, self._hvd_options = original, options
         self._hvd_is_skipping = self._hvd_is_detached = self._hvd_has_warned = False
-        self._hvd_is_stepping = self._hvd_was_bypassed = False
+        self._hvd_is_stepping = self._hvd_is_bypassed = False
         # With Adasum, no gradient is reduced.
         hooks = backward.before_gradient, backward.after_gradient
         parameters = Parameters(None if options.op == Adasum else original, options.names, hooks)
         self._hvd_reducer = reducer = Reducer(parameters, options, passes)
         self._hvd_verifier = verification.Verifier(original, options)
-        verification.verifiers[reducer], wrappers[reducer] = self._hvd_verifier, weakref.ref(self)
+        verification.verifiers[reducer] = self._hvd_verifier
+        registry.register(reducer, self)
         reducer.refresh()
         sync.group_of(options.process_set).enrol(reducer, is_copy)
 
@@ -174,11 +169,6 @@ class Wrapper(Optimizer):
         return wrapper
 
     @property
-    def _hvd_is_running(self) -> bool:
-        """After shutdown(), the program may go on with the original."""
-        return self.process_set._binding is not None
-
-    @property
     def _hvd_has_peers(self) -> bool:
         return not self._hvd_is_detached and has_peers(self.process_set)
 
@@ -231,7 +221,7 @@ class Wrapper(Optimizer):
 
     def _hvd_step(self, *args: Any, **kwargs: Any) -> Any:
         vars(self._hvd_original)["_opt_called"] = True  # or its scheduler warns of a missed step
-        self._hvd_is_stepping, self._hvd_was_bypassed = True, False
+        self._hvd_is_stepping, self._hvd_is_bypassed = True, False
         try:
             result = super().step(*args, **kwargs)
         finally:
@@ -246,6 +236,14 @@ class Wrapper(Optimizer):
         for reducer in self._hvd_reducer.refresh():
             reducer.passes = 0
         note_step(self._hvd_reducer.parameters, is_exact=self._hvd_options.op != Average)
+
+    def _hvd_after_bypass(self) -> None:
+        """Another optimizer has stepped in its place, as in SAM. The replica check follows that."""
+        self._hvd_is_bypassed = False
+        if (check := self._hvd_verifier.check).enabled:
+            check.steps += 1
+            with self._hvd_skipping():
+                self._hvd_before_step(_survey_nothing)
 
     @uncompiled
     def _hvd_before_zero_grad(self) -> None:
@@ -353,47 +351,6 @@ def _has_edited_window(reducer: Reducer) -> bool:
     )
 
 
-def _wrapper_of(optimizer: Any) -> Wrapper | None:
-    """Also of the original, and of an optimizer of the program's own that shares its groups."""
-    if isinstance(optimizer, Wrapper):
-        return optimizer
-    groups = getattr(optimizer, "param_groups", None)
-    known = reversed([reference() for reference in wrappers.values()])
-    return next((w for w in known if isinstance(w, Wrapper) and w.param_groups is groups), None)
-
-
-def _before_unscaling(scaler: Any, optimizer: Any) -> None:
-    if (wrapper := _wrapper_of(optimizer)) is not None and wrapper._hvd_is_running:
-        wrapper._hvd_verifier.note_scaler(scaler)
-        wrapper._hvd_before_unscaling()
-
-
-def _before_any_step(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or isinstance(optimizer, Wrapper):
-        return
-    if (wrapper := _wrapper_of(optimizer)) is not None:
-        wrapper._hvd_was_bypassed = not wrapper._hvd_is_stepping
-
-
-def _after_any_step(optimizer: Optimizer, *_: object) -> None:
-    """The replica check also follows updates that pass the wrapper by, as SAM's do."""
-    if torch.compiler.is_compiling() or isinstance(optimizer, Wrapper):
-        return
-    wrapper = _wrapper_of(optimizer)
-    if wrapper is not None and wrapper._hvd_was_bypassed and wrapper._hvd_is_running:
-        wrapper._hvd_was_bypassed = False
-        wrapper._hvd_verifier.check.steps += wrapper._hvd_verifier.check.enabled
-        with wrapper._hvd_skipping():
-            wrapper._hvd_before_step(_survey_nothing)
-
-
-@functools.cache
-def _watch_torch() -> None:
-    _internals.on_unscale.append(_before_unscaling)
-    register_optimizer_step_pre_hook(_before_any_step)
-    register_optimizer_step_post_hook(_after_any_step)
-
-
 def DistributedOptimizer(
     optimizer: Optimizer,
     named_parameters: Iterable[tuple[str, Tensor]] | None = None,
@@ -415,7 +372,6 @@ def DistributedOptimizer(
     Ranks outside `process_set` train alone.
     """
     _internals.require()
-    _watch_torch()
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer)}")
     if num_groups != 0:
