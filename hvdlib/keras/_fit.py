@@ -67,7 +67,8 @@ class Fit:
                 "this model's graph was built before its optimizer was wrapped, and would not "
                 "reduce gradients; compile the model again"
             )
-        sets = dict.fromkeys(monitor.process_set for monitor in monitors if monitor.enabled)
+        # Only the broadcast callback shows that the ranks' calls of fit begin together.
+        sets = dict.fromkeys(monitor.process_set for monitor in self._own if monitor.enabled)
         self._in_step = list(filter(self._takes_equal_steps, sets))
         hooks["on_train_end"] = functools.partial(self._end, callbacks.on_train_end)
         if self._in_session:
@@ -96,6 +97,13 @@ class Fit:
         parameters = getattr(self._callbacks, "params", None) or {}
         length = [parameters.get(name) for name in ("steps", "samples", "epochs")]
         return len(exchange(repr(length), "length of fit", process_set)) == 1 and any(length[:2])
+
+    def _has_ended_early(self) -> bool:
+        """As when its data has run out, so that it too may be about to call join()."""
+        steps = (getattr(self._callbacks, "params", None) or {}).get("steps")
+        at_once = int(getattr(self._model, "steps_per_execution", None) or 1)
+        is_short = not self._in_session and steps is not None and self._batch + at_once < steps
+        return is_short or bool(getattr(self._model, "stop_training", False))
 
     def _stepped(self) -> list[OptimizerMonitor]:
         before = self._steps_before
@@ -131,6 +139,6 @@ class Fit:
     def _end(self, hook: Callable[..., None], logs: Any = None) -> None:
         # Before the callbacks, which may restore the best weights on some ranks only.
         for monitor in (*self._stepped(), *self._own):
-            if monitor.process_set in self._in_step:
+            if monitor.process_set in self._in_step and not self._has_ended_early():
                 monitor.compare_everything()
         hook(logs)

@@ -172,6 +172,8 @@ def _retrace(variables: list[tf.Variable], since: str, everything: bool) -> None
 
 def _uses(function: Any, handles: set[int], to_write: bool) -> bool:
     graph = function.graph
+    if graph._output_names is not None:  # Restored from a file, so no live layer went into it.
+        return False
     used = {id(inner) for outer, inner in graph.captures if id(outer) in handles}
     if used and to_write:
         used -= {id(graph.inputs[index]) for index in _read_only_inputs(graph)}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -117,9 +117,35 @@ def check_traced() -> None:
     groups = {(tuple(nodes), key[1]): key for key, nodes in sorted(traced.unchecked.items())}
     traced.unchecked.clear()
     for (nodes, ranks), key in groups.items():
-        if len(nodes) > 1:
-            after = [node.operation for node in nodes]
-            _order_check.add_nodes(_order_of(key, nodes), key[0], ranks, after, nodes[-1].site)
+        if len(nodes) == 1:
+            continue
+        check = functools.partial(_order_check.add_nodes, _order_of(key, nodes), key[0], ranks)
+        after, site = [node.operation for node in nodes], nodes[-1].site
+        if not key[0].endswith(_CONDITIONAL):
+            check(after, site)
+        elif all(runs := [_runs(node.operation, key) for node in nodes]):
+            _check_if_two_run(functools.partial(check, [], site), after, runs)
+
+
+def _runs(operation: tf.Operation, key: Key) -> list[tf.Tensor]:
+    """The conditions under which a branch runs the collective; none if that is not known."""
+    if operation.type != "If":
+        return []
+    plain = key[0].removesuffix(_CONDITIONAL), key[1]
+    branches = [set() if b is None else _traced(b).keys for b in _pairing.callees(operation)]
+    if any(key in keys for keys in branches):
+        return []
+    condition = tf.cast(operation.inputs[0], tf.bool)
+    return [c for c, keys in zip((condition, ~condition), branches, strict=True) if plain in keys]
+
+
+def _check_if_two_run(
+    check: Callable[[], tf.Tensor], after: list[tf.Operation], runs: list[list[tf.Tensor]]
+) -> None:
+    """A rank that takes none of the branches may be running the function alone."""
+    count = tf.add_n([tf.cast(tf.reduce_all(c), tf.int32) for each in runs for c in each])
+    with tf.control_dependencies(after):
+        tf.cond(count > 1, lambda: tf.size(check()), lambda: 0)
 
 
 def _order_of(key: Key, nodes: Sequence[_Node]) -> _order_check.Order:

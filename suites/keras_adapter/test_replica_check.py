@@ -196,6 +196,38 @@ def test_a_warning_that_a_joined_rank_has_missed(trainer, hvd, world, start, rec
     assert sum("ranks disagree" in str(w.message) for w in recwarn) == (world.rank > 0)
 
 
+def test_a_fit_that_one_rank_stops_to_join(trainer, hvd, keras, world, broadcast):
+    model, optimizer = trainer.model(), hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))
+    stop = after_batch(keras, 1, lambda: setattr(model, "stop_training", world.rank == 0))
+    trainer.train(model, optimizer, trainer.data(), [broadcast(0), stop])
+    assert hvdlib.join() == 1
+
+
+def test_fits_that_do_not_begin_together(trainer, hvd, keras, world):
+    data, cut = trainer.data(), 1 + world.rank
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))
+    model = trainer.train(trainer.model(), optimizer, [part[:cut] for part in data])
+    trainer.fit(model, [part[cut:] for part in data])
+    assert_identical_on_ranks(world, model.get_weights())
+
+
+@only("tensorflow")
+def test_a_restored_function_outlives_a_broadcast_that_changes_a_layer(
+    hvd, keras, tf, world, broadcast
+):
+    backbone, folder = tf.Module(), str(world.tmp_path / str(world.rank))
+    backbone.factor = tf.Variable(2.0)
+    rows = [tf.TensorSpec([None, 1])]
+    backbone.serve = tf.function(lambda x: x * backbone.factor, input_signature=rows)
+    tf.saved_model.save(backbone, folder)
+    x, norm = np.array([[0], [2]], "float32") + world.rank, keras.layers.Normalization()
+    norm.adapt(x)
+    model = keras.Sequential([keras.Input([1]), norm, keras.layers.TFSMLayer(folder)])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mse")
+    model.fit(x, x, verbose=0, callbacks=[broadcast(0)])
+    np.testing.assert_allclose(model(x), 2 * (x - 1), atol=1e-5)
+
+
 def test_a_fit_that_ends_early_to_join(trainer, hvd, keras, world, broadcast):
     data = [part[: 2 + world.rank] for part in trainer.data()]
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))
@@ -239,7 +271,7 @@ def test_fit_with_the_optimizer_of_keras_load_model(trainer, hvd, keras, world, 
 
 
 @pytest.mark.parametrize("executions", [1, pytest.param(2, marks=on_tensorflow)])
-def test_the_end_of_fit_compares_everything(trainer, hvd, keras, world, executions):
+def test_the_end_of_fit_compares_everything(trainer, hvd, keras, world, broadcast, executions):
     model = trainer.model()
     late = after_batch(keras, 3, lambda: nudge(model.weights[0], world.rank))
     if executions > 1:  # Releases differ in how they number such batches.
@@ -248,7 +280,9 @@ def test_the_end_of_fit_compares_everything(trainer, hvd, keras, world, executio
         )
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))
     with pytest.raises(hvd.DivergenceError, match=r"kernel.* and 4\."):
-        trainer.train(model, optimizer, trainer.data(), [late], steps_per_execution=executions)
+        trainer.train(
+            model, optimizer, trainer.data(), [broadcast(0), late], steps_per_execution=executions
+        )
 
 
 @pytest.mark.usefixtures("mixed_float16")

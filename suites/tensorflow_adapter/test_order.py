@@ -252,6 +252,17 @@ def test_a_branch_that_one_rank_has_and_never_takes(world):
     assert run("function", function, 1) == 2
 
 
+def test_one_rank_alone_runs_a_function_without_taking_its_branches(world):
+    @traced
+    def function(x, training):
+        for _ in range(2):
+            x = tf.cond(training, lambda x=x: total(x), lambda x=x: x)
+        return x
+
+    for training in [False] * world.rank + [True]:
+        assert function(tf.constant(1), tf.constant(training)) == (4 if training else 1)
+
+
 def variables_of(kind, rank):
     """By key. Rank 1 has made more than its peer, and named ones in the opposite order."""
     if kind == "named":

@@ -265,7 +265,7 @@ def test_updates_that_pass_the_wrapper_by(hvd, world, stepped):
     class Around(torch.optim.Optimizer):
         def __init__(self, inner):
             super().__init__(inner.param_groups, {})
-            self.inner, self.param_groups = inner, inner.param_groups
+            self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
 
         def step(self):
             self.inner.step()
@@ -274,6 +274,8 @@ def test_updates_that_pass_the_wrapper_by(hvd, world, stepped):
     plain = sgd(model.parameters())
     wrapper = DistributedOptimizer(Around(plain) if stepped == "the one inside" else plain)
     optimizer = Around(wrapper) if stepped == "one around it" else plain
+    train(optimizer, model, 1 + world.rank)
+    hvd.join()
     train(optimizer, model, 3)
     model[0].bias.data += world.rank
     with pytest.raises(DivergenceError) as caught:

@@ -240,6 +240,7 @@ class Wrapper(Optimizer):
     def _hvd_after_bypass(self) -> None:
         """Another optimizer has stepped in its place, as in SAM. The replica check follows that."""
         self._hvd_is_bypassed = False
+        self._hvd_reducer.steps += 1
         if (check := self._hvd_verifier.check).enabled:
             check.steps += 1
             with self._hvd_skipping():
