@@ -85,7 +85,8 @@ TENSORFLOW = """
 
     @tf.function
     def step():
-        log("trace")
+        with tf.init_scope():  # The log reads size(), which within the function would retrace it.
+            log("trace")
         own = tf.cast(hvd.rank_op() + 1, tf.float32)
         with tf.GradientTape() as tape:
             loss = weight * own

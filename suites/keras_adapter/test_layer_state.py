@@ -103,8 +103,12 @@ TABLES = {
     "kind", [*(pytest.param(k, marks=on_tensorflow) for k in list(TABLES)[:3]), *list(TABLES)[3:]]
 )
 def test_tables_that_differ_are_refused(trainer, hvd, keras, world, kind):
+    class Holder(keras.layers.Layer):
+        def call(self, inputs):
+            return inputs
+
     def holding(number):
-        holder = keras.layers.Activation("linear")
+        holder = Holder()
         holder.table = getattr(keras.layers, kind)(name="words", **TABLES[kind](number))
         return trainer.model(holder)
 
