@@ -85,8 +85,7 @@ TENSORFLOW = """
 
     @tf.function
     def step():
-        with tf.init_scope():  # The log reads size(), which within the function would retrace it.
-            log("trace")
+        log("trace", with_place=False)  # A function that reads size() is traced again.
         own = tf.cast(hvd.rank_op() + 1, tf.float32)
         with tf.GradientTape() as tape:
             loss = weight * own

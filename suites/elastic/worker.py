@@ -11,8 +11,9 @@ import hvdlib
 NUMBER = int(os.environ["HOROVOD_RANK"])  # Before init, the worker's own.
 
 
-def log(event, **details):
-    place = {"rank": hvdlib.rank(), "size": hvdlib.size()} if hvdlib.is_initialized() else {}
+def log(event, with_place=True, **details):
+    with_place = with_place and hvdlib.is_initialized()
+    place = {"rank": hvdlib.rank(), "size": hvdlib.size()} if with_place else {}
     own = {"event": event, "worker": NUMBER, "pid": os.getpid(), "time": time.monotonic()}
     with open("log", "a") as file:
         file.write(json.dumps(own | place | details) + "\n")
