@@ -18,6 +18,7 @@ _NEEDED = (
     "_C._storage_address",
     "_C._storage_Use_Count",
     "_C._will_engine_execute_node",
+    "_foreach_copy_",
     "_lazy_clone",
     "UntypedStorage._cdata",
     "Tensor._use_count",
@@ -141,7 +142,14 @@ _identity = operator.attrgetter("_cdata")
 
 def stamp(tensor: Tensor) -> tuple[int, int]:
     """It changes with each write that torch counts, and differs between tensors."""
-    return 0 if tensor.is_inference() else tensor._version, tensor._cdata
+    try:
+        return tensor._version, tensor._cdata
+    except RuntimeError:  # An inference tensor counts none.
+        return 0, tensor._cdata
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
 
 
 def storage_users(tensor: Tensor) -> tuple[int, int]:

@@ -65,6 +65,8 @@ _lock = threading.RLock()
 
 def _program_thread() -> threading.Thread | None:
     ident = threading.get_ident()
+    if (main := threading.main_thread()).ident == ident:
+        return main
     known = (t for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
     return next((thread for thread in known if thread.ident == ident), None)
 
@@ -81,10 +83,14 @@ def before_gradient(gradient: Gradient) -> None:
 def after_gradient(gradient: Gradient) -> None:
     if (reducer := gradient.owner) is not None:
         with _lock:
-            _receive(reducer, gradient)
+            current = None if reducer.current_pass is None else reducer.current_pass()
+            is_known = current is not None and threading.get_ident() in current.threads
+            if is_known or _enter_pass(reducer, gradient):
+                reducer.receive(gradient)
 
 
-def _receive(reducer: Reducer, gradient: Gradient) -> None:
+def _enter_pass(reducer: Reducer, gradient: Gradient) -> bool:
+    """Returns whether the gradient is to be reduced."""
     global _running
     current = None if _running is None else _running()
     if current is not None and threading.get_ident() not in current.threads:
@@ -93,7 +99,7 @@ def _receive(reducer: Reducer, gradient: Gradient) -> None:
         process_set = reducer.options.process_set
         if process_set._binding is None or not has_peers(process_set):
             gradient.clear()
-            return
+            return False
         if current is None:
             current = _Pass()
             _running = weakref.ref(current)
@@ -101,4 +107,4 @@ def _receive(reducer: Reducer, gradient: Gradient) -> None:
         current.reached.append(reducer)
         reducer.current_pass = weakref.ref(current)
         reducer.begin_pass(gradient)
-    reducer.receive(gradient)
+    return True

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hvdlib._compression import NoCompression
-from hvdlib.torch._internals import is_shared, owns_memory
+from hvdlib.torch._internals import copy_each, is_shared, owns_memory
 from hvdlib.torch._optimizer.gradient import LOCAL, Gradient
 from hvdlib.torch._optimizer.options import Options, PendingAllreduce
 from hvdlib.torch._optimizer.seal import is_plain
@@ -46,6 +46,8 @@ class Bucket:
         self._forms: list[object] = []
         self._views: dict[Gradient, Tensor] = {}
         self._blocks: list[Tensor] = []  # one for each dtype
+        self._large: list[int] = []  # the positions of those without a view
+        self._fresh: dict[Gradient, Launched] = {}  # what a new, small gradient is launched as
 
     def _arrange(self) -> None:
         small = [g for g in self.gradients if g.device.type == "cpu" and _size(g) < LARGE_BYTES]
@@ -58,6 +60,10 @@ class Bucket:
                 shape = gradient.parameter.shape
                 self._views[gradient] = block.as_strided(shape, gradient.strides, start)
                 start += size // dtype.itemsize
+        self._large = [
+            i for i, gradient in enumerate(self.gradients) if gradient not in self._views
+        ]
+        self._fresh = {g: Launched(view, None, None, True, True) for g, view in self._views.items()}
 
     def launch(
         self,
@@ -73,18 +79,23 @@ class Bucket:
         if (forms := [gradient.form for gradient in self.gradients]) != self._forms:
             self._arrange()
             self._forms = list(forms)
-        buffers, launched = [], {}
+        buffers, launched, views, sources = [], {}, [], []
         for gradient in self.gradients:
             if gradient in without:
                 buffers.append(self._buffer(gradient).zero_())
+                continue
+            if (sent := self._fresh.get(gradient)) and (tensor := _fresh(gradient)) is not None:
+                views.append(sent.buffer)
+                sources.append(tensor)
             else:
-                launched[gradient] = self._take(gradient, weights.get(gradient, 1.0), claimed)
-                buffers.append(launched[gradient].buffer)
+                sent = self._take(gradient, weights.get(gradient, 1.0), claimed)
+            launched[gradient] = sent
+            buffers.append(sent.buffer)
+        if views:
+            copy_each(views, sources)
         # A compressor sees one gradient at a time, as it may depend on the shape or the range.
         if options.compression is NoCompression:
-            large = (
-                b for g, b in zip(self.gradients, buffers, strict=True) if g not in self._views
-            )
+            large = [buffers[index] for index in self._large]
             buffers = [*self._blocks, *(b.as_strided((b.numel(),), (1,)) for b in large)]
         self.pending, self.launched = PendingAllreduce(options, buffers, self.name), launched
         for gradient in launched:
@@ -98,10 +109,6 @@ class Bucket:
 
     def _take(self, gradient: Gradient, weight: float, claimed: set[int]) -> Launched:
         passed = gradient.state is LOCAL
-        if gradient.is_fresh and (view := self._views.get(gradient)) is not None:
-            tensor = gradient.parameter.grad
-            if tensor is not None and not (tensor.requires_grad or tensor.is_sparse):  # the usual
-                return Launched(view.copy_(tensor), None, None, True, passed)
         target = None if gradient.is_fresh else _claim(gradient, claimed)
         is_large = gradient not in self._views
         if weight == 1 and is_large and (own := _overwritable(gradient, target)) is not None:
@@ -124,13 +131,21 @@ class Bucket:
         return launched
 
     def result(self, gradient: Gradient, launched: Launched) -> Tensor:
-        buffer, target, graph = launched[:3]
+        buffer, target, graph, _, _ = launched
         if graph is not None:
             with torch.enable_grad():
                 return buffer + (graph - graph.detach())
         if target is not None:
             return target if target is buffer else target.copy_(buffer)
         return buffer.clone() if gradient in self._views else buffer
+
+
+def _fresh(gradient: Gradient) -> Tensor | None:
+    """`.grad`, if the running pass has made it, and its values are all that counts."""
+    tensor = gradient.parameter.grad
+    if gradient.is_fresh and gradient.state is LOCAL and tensor is not None:
+        return None if tensor.requires_grad or tensor.is_sparse else tensor
+    return None
 
 
 def _claim(gradient: Gradient, claimed: set[int]) -> Tensor | None:

@@ -69,9 +69,11 @@ class Round:
 
     def decide(self, rank: int) -> Decision:
         reports = self._reports
-        kinds = zip(*(report.kinds for report in reports.values()), strict=True)
-        passed = zip(*(report.passed for report in reports.values()), strict=True)
-        decision = Decision(list(map(_common_kind, kinds)), list(map(any, passed)))
+        first, *others = reports.values()
+        decision = Decision(list(first.kinds), list(map(bool, first.passed)))
+        for other in others:
+            decision.kinds = list(map(_common_kind, zip(decision.kinds, other.kinds, strict=True)))
+            decision.passed = list(map(any, zip(decision.passed, other.passed, strict=True)))
         self._refuse_restored()
         if not self._indices:
             return decision

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from hvdlib.torch import _internals, _streams
 from hvdlib.torch._checksums import dense_strides
@@ -103,7 +103,7 @@ class Gradient:
 
         def hook(action: Callable[[Gradient], None]) -> Callable[[Tensor], None]:
             def run(_: Tensor) -> None:
-                if is_compiling():  # A compiled function has called backward().
+                if is_dynamo_compiling():  # A compiled function has called backward().
                     untraced(run)(_)
                 elif (gradient := reference()) is not None:
                     action(gradient)
@@ -186,8 +186,9 @@ class Gradient:
 
     def before_backward(self) -> None:
         """Autograd has computed a gradient, which it will add to `.grad` or return."""
-        gradient = self.observe()
-        if gradient is None:
+        if self.state is EMPTY and self.parameter.grad is None:
+            self.is_fresh = _internals.accumulates()
+        elif (gradient := self.observe()) is None:
             if self.state is not IN_FLIGHT:
                 self.is_fresh = _internals.accumulates()
         elif (result := self.result) is not None and _internals.accumulates():
@@ -280,4 +281,4 @@ def _memory(gradient: Tensor) -> Any:
 
 
 def checksums_of(pairs: list[tuple[Gradient, Tensor]]) -> list[int]:
-    return gradient_checksums([(tensor, gradient.strides) for gradient, tensor in pairs])
+    return gradient_checksums([(tensor, g.strides) for g, tensor in pairs]) if pairs else []

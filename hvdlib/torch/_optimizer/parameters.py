@@ -179,7 +179,8 @@ def note_step(gradients: Iterable[Gradient], is_exact: bool) -> None:
                 doubted.append(gradient)
             elif result.seal.checksum is None or result.seal.was_overwritten(tensor):
                 result.seal.renew(tensor, None)
-    reseal(doubted)
+    if doubted:
+        reseal(doubted)
 
 
 def reseal(gradients: Sequence[Gradient]) -> None:

@@ -136,12 +136,8 @@ class Reducer:
         if self._full and (full := self._full.pop(threading.get_ident(), None)) is not None:
             self._launch_early(full)
         bucket = self._bucket_of.get(gradient)
-        if (
-            (awaited := self._awaited.get(bucket))
-            and gradient in awaited
-            and gradient.kind == DENSE
-        ):
-            awaited.remove(gradient)
+        if (awaited := self._awaited.get(bucket)) and gradient.kind == DENSE:
+            awaited.discard(gradient)
             if bucket is not None and not awaited:
                 self._full[threading.get_ident()] = bucket
 
@@ -201,9 +197,10 @@ class Reducer:
             if failed:
                 return False
             raise
-        proposed = dict.fromkeys(i for report in reports.values() for i in report.unplanned)
-        new = [i for i in proposed if self.gradients[i] not in self._bucket_of]
-        self._extend_plan(divide([i for i in new if decision.kinds[i] == DENSE], self.gradients))
+        if proposed := dict.fromkeys(i for report in reports.values() for i in report.unplanned):
+            new = [i for i in proposed if self.gradients[i] not in self._bucket_of]
+            dense = [i for i in new if decision.kinds[i] == DENSE]
+            self._extend_plan(divide(dense, self.gradients))
         self._transfer(decision, launched, own)
         return any(report.late for report in reports.values())
 
@@ -257,12 +254,15 @@ class Reducer:
             if kind != ABSENT and index not in decision.unchanged
         }
         sparse = {g: index for g, index in moving.items() if decision.kinds[index] >= SPARSE}
-        without = {g for g in gradients if g not in moving or g in sparse}
+        without = set(gradients).difference(moving).union(sparse)
 
         had_pass = any(decision.passed)
-        contributed = {
-            i for i in moving.values() if had_pass and self._contributes(i, own, decision)
-        }
+        contributed = {index for index, held in own.held.items() if held.contributed}
+        if had_pass:
+            passed = own.passed
+            contributed.update(
+                i for i in moving.values() if passed[i] or self._adds_ahead(i, own, decision)
+            )
 
         def settle(gradient: Gradient, result: Tensor) -> None:
             index = moving[gradient]
@@ -270,8 +270,7 @@ class Reducer:
                 filled = earlier.filled
             else:  # Zeros that zero_grad() left belong to the pass that missed them.
                 filled = not decision.passed[index] and not (had_pass and is_zero(result))
-            had_contributed = index in own.held and own.held[index].contributed
-            gradient.settle(result, index in contributed or had_contributed, filled)
+            gradient.settle(result, index in contributed, filled)
             if earlier is not None and earlier.stepped:
                 gradient.step()
 
@@ -297,10 +296,10 @@ class Reducer:
         self._review_held(decision, own)
         complete_seals([g for g in moving if g.result is not None and g.result.filled is not None])
 
-    def _contributes(self, index: int, own: Report, decision: Decision) -> bool:
-        """Whether this rank adds to a backward pass, from one of its own or from ahead of it."""
-        if own.passed[index] or not own.standing.is_outside_pass:
-            return bool(own.passed[index])
+    def _adds_ahead(self, index: int, own: Report, decision: Decision) -> bool:
+        """Whether this rank adds to the others' backward pass from ahead of it."""
+        if not own.standing.is_outside_pass:
+            return False
         tensor = self.gradients[index].parameter.grad
         is_local = index not in own.held or index in decision.refilled
         return is_local and tensor is not None and not is_zero(tensor)

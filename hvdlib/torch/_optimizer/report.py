@@ -96,6 +96,8 @@ def describe_held(gradients: Sequence[Gradient]) -> dict[int, Held]:
 
 def describe_discarded(gradients: Sequence[Gradient]) -> dict[int, int | None]:
     discarded = {index: g for index, g in enumerate(gradients) if g.was_discarded}
+    if not discarded:
+        return {}
     refilled = {
         index: (gradient, tensor)
         for index, gradient in discarded.items()

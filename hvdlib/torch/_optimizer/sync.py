@@ -61,7 +61,10 @@ class ReducerGroup:
 
     @property
     def reducers(self) -> list[Reducer]:
-        return sorted(self._serials, key=self._serials.__getitem__)
+        return sorted(self._serials, key=self._serial)
+
+    def _serial(self, reducer: Reducer) -> tuple[bool, int]:
+        return self._serials[reducer]
 
     def enrol(self, reducer: Reducer, is_copy: bool) -> None:
         self._enrolled[is_copy] += 1
@@ -121,7 +124,8 @@ class ReducerGroup:
         note: object,
     ) -> tuple[dict[int, _Request], list[Reducer]]:
         """Returns the ranks' requests, and the reducers that ran a round."""
-        digests = sorted((self.key(reducer), survey(reducer)) for reducer in reducers)
+        surveys = {reducer: survey(reducer) for reducer in reducers}
+        digests = sorted((self.key(reducer), digest) for reducer, digest in surveys.items())
         missed = sorted(map(self.key, self.absence.missed))
         own = _Request(int(stage), digests, missed, self._next_number, note)
         # On a GPU, backward ends on a thread of autograd's.
@@ -130,7 +134,10 @@ class ReducerGroup:
         try:
             requests = exchange(own, _NAME, process_set, SUMMONS if is_backward else ADAPTER)
             self._next_number = max(request.next_number for request in requests.values())
-            served = self._due(requests)
+            if len(requests) == 1:  # All have asked the same, and missed the same.
+                served = sorted((r for r in reducers if surveys[r] is None), key=self._serial)
+            else:
+                served = self._due(requests)
             for reducer in served:
                 self.run(reducer, stage, reducer in reducers)
         finally:
@@ -152,7 +159,7 @@ class ReducerGroup:
         if earliest != Stage.BACKWARD:
             missed = Counter(self.find(key) for r in requests.values() for key in r.missed)
             due.update(reducer for reducer, count in missed.items() if count < len(requests))
-        return sorted(due, key=self._serials.__getitem__)
+        return sorted(due, key=self._serial)
 
     def run(self, reducer: Reducer, stage: Stage, is_own: bool) -> None:
         reducer.follow_binding()
