@@ -126,8 +126,20 @@ def weigh_gradient(loss: tf.Tensor, batch: Any, process_set: ProcessSet) -> tf.T
     rows = batch.nrows() if isinstance(batch, tf.RaggedTensor) else tf.shape(batch)[0]
     own = tf.stack([tf.cast(rows, tf.float64), 1.0])
     joined, ranks = tf.unstack(sum_over_ranks(own, process_set, "batch size"), 2)
-    weight = tf.cast(tf.math.divide_no_nan(own[0] * ranks, joined), loss.dtype)
-    fixed = tf.stop_gradient(loss)
+    return _scale_gradient(loss, tf.math.divide_no_nan(own[0] * ranks, joined))
+
+
+def weigh_by_entries(loss: tf.Tensor, mask: Any, process_set: ProcessSet, name: str) -> tf.Tensor:
+    """The same, by the mask's entries in a row over those in a row of the joined batch."""
+    own_entries = tf.math.count_nonzero(mask, dtype=tf.float64)
+    own_rows = tf.cast(tf.shape(mask)[0], tf.float64)
+    joined = sum_over_ranks(tf.stack([own_entries, own_rows]), process_set, name)
+    entries, rows = tf.unstack(joined, 2)
+    return _scale_gradient(loss, tf.math.divide_no_nan(own_entries * rows, entries * own_rows))
+
+
+def _scale_gradient(loss: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    fixed, weight = tf.stop_gradient(loss), tf.cast(weight, loss.dtype)
     return tf.where(tf.equal(weight, 1), loss, fixed + (loss - fixed) * weight)
 
 

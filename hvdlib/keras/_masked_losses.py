@@ -1,0 +1,76 @@
+"""Weights a masked loss by the rank's share of the valid entries, over which Keras takes its mean.
+
+The weight is relative to the rank's share of the samples, which `_shares` or the program applies to
+the whole loss.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from hvdlib._process_set import ProcessSet
+from hvdlib.keras._flavour import backend_of, private
+
+MEANS = ("auto", "sum_over_batch_size", "mean")
+# The function that is given a loss's entries and their final mask.
+_REDUCERS = {
+    "keras": ("keras.src.losses.loss", "reduce_weighted_values"),
+    "tf_keras": ("tf_keras.src.utils.losses_utils", "apply_valid_mask"),
+}
+
+
+@dataclass
+class _Step:
+    process_set: ProcessSet
+    weighted: int = 0
+    depth: int = 0  # A loss may call others.
+    mask: Any = None
+
+
+# Set while a train step computes its loss. torch.compile loses writes to a `threading.local`.
+_current: ContextVar[_Step | None] = ContextVar("train step", default=None)
+
+
+def weighing_masks(process_set: ProcessSet, compute_loss: Callable[[], Any]) -> Any:
+    token = _current.set(_Step(process_set))
+    try:
+        return compute_loss()
+    finally:
+        _current.reset(token)
+
+
+def patch_losses(library: Any) -> None:
+    path, name = _REDUCERS[library.__name__]
+    module, backend = importlib.import_module(path), backend_of(library)
+    plain_reduce, plain_call = private(module, name, library), library.losses.Loss.__call__
+
+    @functools.wraps(plain_reduce)
+    def reduce(
+        values: Any, sample_weight: Any = None, mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (step := _current.get()) is not None:
+            # A function that returns one number has taken a mean of its own.
+            step.mask = mask if mask is not None and backend.has_rows(values) else None
+        return plain_reduce(values, sample_weight, mask, *args, **kwargs)
+
+    @functools.wraps(plain_call)
+    def call(loss: Any, *args: Any, **kwargs: Any) -> Any:
+        if (step := _current.get()) is None:
+            return plain_call(loss, *args, **kwargs)
+        step.depth += 1
+        value = plain_call(loss, *args, **kwargs)
+        step.depth -= 1
+        if step.depth or step.mask is None or loss.reduction not in MEANS:
+            return value
+        step.weighted += 1
+        name = f"valid entries of loss {step.weighted}"
+        return backend.weigh_by_entries(value, step.mask, step.process_set, name)
+
+    vars(call)["autograph_info__"] = vars(reduce)["autograph_info__"] = None
+    setattr(module, name, reduce)
+    library.losses.Loss.__call__ = call
