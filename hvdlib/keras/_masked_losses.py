@@ -16,7 +16,8 @@ from typing import Any
 from hvdlib._process_set import ProcessSet
 from hvdlib.keras._flavour import backend_of, private
 
-MEANS = ("auto", "sum_over_batch_size", "mean")
+# Without sample weights, each of these is the mean over the valid entries.
+MEANS = ("auto", "sum_over_batch_size", "mean", "mean_with_sample_weight")
 # The function that is given a loss's entries and their final mask.
 _REDUCERS = {
     "keras": ("keras.src.losses.loss", "reduce_weighted_values"),
@@ -28,7 +29,7 @@ _REDUCERS = {
 class _Step:
     process_set: ProcessSet
     weighted: int = 0
-    depth: int = 0  # A loss may call others.
+    depth: int = 0  # A loss may call others, but need not do so on all ranks.
     mask: Any = None
 
 
@@ -53,10 +54,18 @@ def patch_losses(library: Any) -> None:
     def reduce(
         values: Any, sample_weight: Any = None, mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if (step := _current.get()) is not None:
-            # A function that returns one number has taken a mean of its own.
-            step.mask = mask if mask is not None and backend.has_rows(values) else None
-        return plain_reduce(values, sample_weight, mask, *args, **kwargs)
+        result = plain_reduce(values, sample_weight, mask, *args, **kwargs)
+        if (step := _current.get()) is None:
+            return result
+        # A function that returns one number has taken a mean of its own.
+        is_mean = backend.has_rows(values) and (
+            sample_weight is None or kwargs.get("reduction") != "mean_with_sample_weight"
+        )
+        step.mask = backend.valid_entries(values, mask) if is_mean else None
+        if library.__name__ == "tf_keras" and mask is not None:
+            # These are weights, and NaN if nothing is valid. Other ranks may have valid entries.
+            return backend.where(library.backend.any(mask), result, 0)
+        return result
 
     @functools.wraps(plain_call)
     def call(loss: Any, *args: Any, **kwargs: Any) -> Any:

@@ -121,18 +121,26 @@ def has_rows(output: Any) -> bool:
     return tf.is_tensor(output) and bool(output.shape.rank)
 
 
+def _rows(batch: Any) -> tf.Tensor:
+    rows = batch.nrows() if isinstance(batch, tf.RaggedTensor) else tf.shape(batch)[0]
+    return tf.cast(rows, tf.float64)
+
+
+def valid_entries(values: Any, mask: Any) -> Any:
+    """None if all rows have equally many."""
+    return tf.ones_like(values) if mask is None and isinstance(values, tf.RaggedTensor) else mask
+
+
 def weigh_gradient(loss: tf.Tensor, batch: Any, process_set: ProcessSet) -> tf.Tensor:
     """`loss`, with a gradient that is scaled by the batch's size over the ranks' mean."""
-    rows = batch.nrows() if isinstance(batch, tf.RaggedTensor) else tf.shape(batch)[0]
-    own = tf.stack([tf.cast(rows, tf.float64), 1.0])
+    own = tf.stack([_rows(batch), 1.0])
     joined, ranks = tf.unstack(sum_over_ranks(own, process_set, "batch size"), 2)
     return _scale_gradient(loss, tf.math.divide_no_nan(own[0] * ranks, joined))
 
 
 def weigh_by_entries(loss: tf.Tensor, mask: Any, process_set: ProcessSet, name: str) -> tf.Tensor:
     """The same, by the mask's entries in a row over those in a row of the joined batch."""
-    own_entries = tf.math.count_nonzero(mask, dtype=tf.float64)
-    own_rows = tf.cast(tf.shape(mask)[0], tf.float64)
+    own_entries, own_rows = tf.reduce_sum(tf.cast(mask, tf.float64)), _rows(mask)
     joined = sum_over_ranks(tf.stack([own_entries, own_rows]), process_set, name)
     entries, rows = tf.unstack(joined, 2)
     return _scale_gradient(loss, tf.math.divide_no_nan(own_entries * rows, entries * own_rows))

@@ -82,6 +82,10 @@ def has_rows(output: Any) -> bool:
     return isinstance(output, Tensor) and output.dim() > 0 and not output.is_meta
 
 
+def valid_entries(values: Tensor, mask: Tensor | None) -> Tensor | None:
+    return mask
+
+
 def weigh_gradient(loss: Tensor, batch: Tensor, process_set: ProcessSet) -> Tensor:
     """`loss`, with a gradient that is scaled by the batch's size over the ranks' mean."""
     weight = outside_compiler(_relative_ratio)(len(batch), 1, process_set, "batch size")

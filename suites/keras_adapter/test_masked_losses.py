@@ -13,8 +13,8 @@ TOKENS = np.array([[1, 0, 0], [2, 0, 0], [3, 1, 2], [2, 3, 0]])
 LABELS = np.array([[1, 2, 0], [2, 1, 1], [0, 0, 2], [0, 0, 0]])
 
 
-def tagger(keras, mask_zero, heads):
-    tokens = keras.Input([None], dtype="int64")
+def tagger(keras, mask_zero, heads, ragged=False):
+    tokens = keras.Input([None], dtype="int64", **({"ragged": True} if ragged else {}))
     hidden = keras.layers.Embedding(4, 3, mask_zero=mask_zero)(tokens)
     head = [keras.layers.Dense(3, "softmax", kernel_regularizer="l2")(hidden) for _ in range(heads)]
     return randomise(keras.Model(tokens, head if heads > 1 else head[0]), 0)
@@ -22,6 +22,8 @@ def tagger(keras, mask_zero, heads):
 
 def losses(keras, kind):
     entropy = keras.losses.SparseCategoricalCrossentropy
+    if kind == "mean_with_sample_weight":
+        return entropy(reduction=kind)
     function, whole = keras.losses.sparse_categorical_crossentropy, entropy()
     return {
         "plain": entropy(),
@@ -48,6 +50,7 @@ EVERY = ("tensorflow", "torch", "tf_keras")
         case("ignore_class", False),
         case("ignore_class", True),
         case("ignore_class", False, cut=3),  # Rank 1 has no valid entry.
+        case("mean_with_sample_weight", True, cut=3),
         case("function", False),
         case("nested", True),
         case("two", False, flavours=EVERY, loss_weights=[2.0, 0.5]),
@@ -66,6 +69,25 @@ def test_the_gradient_is_the_joined_batchs(
     model, logged = train(hvd.DistributedOptimizer(sgd(0.5)), own)
     trainer.check(model, train(sgd(0.5), np.arange(4))[0])
     np.testing.assert_allclose(logged, train(sgd(0.5), own)[1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["all padding", pytest.param("ragged", marks=only("tf_keras"))])
+def test_rows_of_any_length(trainer, hvd, keras, world, kind):
+    """Rank 1 has nothing but padding, or fewer entries in a ragged tensor."""
+
+    def train(optimizer, rows):
+        model = tagger(keras, kind != "ragged", 1, ragged=kind == "ragged")
+        model.compile(optimizer, losses(keras, "plain"))
+        batch = [(part * [[1], [1], [0], [0]])[rows] for part in (TOKENS, LABELS)]
+        if kind == "ragged":
+            import tensorflow as tf
+
+            batch = [tf.RaggedTensor.from_tensor(p, np.array([3, 2, 1, 1])[rows]) for p in batch]
+        model.train_on_batch(*batch)
+        return model
+
+    own, sgd = np.split(np.arange(4), 2)[world.rank], keras.optimizers.SGD
+    trainer.check(train(hvd.DistributedOptimizer(sgd(0.5)), own), train(sgd(0.5), np.arange(4)))
 
 
 @only("torch")
