@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+import threading
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,16 +33,21 @@ class _Step:
     mask: Any = None
 
 
-# Set while a train step computes its loss. torch.compile loses writes to a `threading.local`.
-_current: ContextVar[_Step | None] = ContextVar("train step", default=None)
+# By thread, while a train step computes its loss.
+_steps: dict[int, _Step] = {}
+
+
+def _current() -> _Step | None:
+    """While there is none, torch.compile sees through this, unlike through a `ContextVar`."""
+    return _steps.get(threading.get_ident()) if _steps else None
 
 
 def weighing_masks(process_set: ProcessSet, compute_loss: Callable[[], Any]) -> Any:
-    token = _current.set(_Step(process_set))
+    _steps[threading.get_ident()] = _Step(process_set)
     try:
         return compute_loss()
     finally:
-        _current.reset(token)
+        _steps.pop(threading.get_ident(), None)
 
 
 def patch_losses(library: Any) -> None:
@@ -55,7 +60,7 @@ def patch_losses(library: Any) -> None:
         values: Any, sample_weight: Any = None, mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         result = plain_reduce(values, sample_weight, mask, *args, **kwargs)
-        if (step := _current.get()) is None:
+        if (step := _current()) is None:
             return result
         # A function that returns one number has taken a mean of its own.
         is_mean = backend.has_rows(values) and (
@@ -69,7 +74,7 @@ def patch_losses(library: Any) -> None:
 
     @functools.wraps(plain_call)
     def call(loss: Any, *args: Any, **kwargs: Any) -> Any:
-        if (step := _current.get()) is None:
+        if (step := _current()) is None:
             return plain_call(loss, *args, **kwargs)
         step.depth += 1
         value = plain_call(loss, *args, **kwargs)

@@ -75,7 +75,7 @@ def _weighted(model: Any, compute: Callable[[], Any], outputs: Any, sample_weigh
     backend, process_set = backend_of(keras_of(model)), distribution.options.process_set
     if not backend.outside_compiler(_has_keras_step)(model):
         return compute()
-    loss = weighing_masks(process_set, compute)
+    loss = backend.outside_compiler(weighing_masks)(process_set, compute)
     output = next((each for each in backend.flatten(outputs) if each is not None), None)
     if loss is None or output is None or not backend.has_rows(output):
         return loss

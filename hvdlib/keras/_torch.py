@@ -94,7 +94,7 @@ def weigh_gradient(loss: Tensor, batch: Tensor, process_set: ProcessSet) -> Tens
 
 def weigh_by_entries(loss: Tensor, mask: Tensor, process_set: ProcessSet, name: str) -> Tensor:
     """The same, by the mask's entries in a row over those in a row of the joined batch."""
-    weight = outside_compiler(_relative_ratio)(mask.count_nonzero(), len(mask), process_set, name)
+    weight = _relative_ratio(int(mask.count_nonzero()), len(mask), process_set, name)
     return _scale_gradient(loss, weight)
 
 
@@ -102,13 +102,13 @@ def _scale_gradient(loss: Tensor, weight: float) -> Tensor:
     return loss if weight == 1 else loss.detach() + (loss - loss.detach()) * weight
 
 
-def _relative_ratio(count: int | Tensor, per: int, process_set: ProcessSet, name: str) -> float:
+def _relative_ratio(count: int, per: int, process_set: ProcessSet, name: str) -> float:
     """This rank's `count / per`, over the same ratio of the ranks' sums."""
     if not has_peers(process_set):
         return 1
-    own = np.array([int(count), per], np.int64)
+    own = np.array([count, per], np.int64)
     counts, pers = allreduce(own, name=name, op=Sum, process_set=process_set).tolist()
-    return float(int(count) * pers / max(counts * per, 1))
+    return float(count * pers / max(counts * per, 1))
 
 
 def run_collective(function: str, value: Any, **arguments: Any) -> Any:

@@ -110,7 +110,8 @@ def test_tables_that_differ_are_refused(trainer, hvd, keras, world, kind):
     def holding(number):
         holder = Holder()
         holder.table = getattr(keras.layers, kind)(name="words", **TABLES[kind](number))
-        return trainer.model(holder)
+        # Not randomised, which in tf-keras would overwrite the IDF weights.
+        return keras.Sequential([keras.Input([FEATURES]), holder, keras.layers.Dense(2)])
 
     def begin(model, **options):
         callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0, **options)
@@ -122,7 +123,7 @@ def test_tables_that_differ_are_refused(trainer, hvd, keras, world, kind):
         send(holding(0))
         with pytest.raises(hvd.MismatchError, match=r"(?s)layer 'words'.*rank 0: \d.*rank 1: \d"):
             send(model)
-    begin(model, local_variables=model.layers[2].table)
+    begin(model, local_variables=model.layers[0].table)
 
 
 @on_tensorflow

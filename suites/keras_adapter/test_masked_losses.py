@@ -1,5 +1,7 @@
 """A masked loss is a mean over the valid entries, of which the ranks have unequal numbers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -16,15 +18,16 @@ LABELS = np.array([[1, 2, 0], [2, 1, 1], [0, 0, 2], [0, 0, 0]])
 def tagger(keras, mask_zero, heads, ragged=False):
     tokens = keras.Input([None], dtype="int64", **({"ragged": True} if ragged else {}))
     hidden = keras.layers.Embedding(4, 3, mask_zero=mask_zero)(tokens)
-    head = [keras.layers.Dense(3, "softmax", kernel_regularizer="l2")(hidden) for _ in range(heads)]
+    head = [keras.layers.Dense(3, kernel_regularizer="l2")(hidden) for _ in range(heads)]
     return randomise(keras.Model(tokens, head if heads > 1 else head[0]), 0)
 
 
 def losses(keras, kind):
-    entropy = keras.losses.SparseCategoricalCrossentropy
+    entropy = partial(keras.losses.SparseCategoricalCrossentropy, from_logits=True)
     if kind == "mean_with_sample_weight":
         return entropy(reduction=kind)
-    function, whole = keras.losses.sparse_categorical_crossentropy, entropy()
+    function = partial(keras.losses.sparse_categorical_crossentropy, from_logits=True)
+    whole = entropy()
     return {
         "plain": entropy(),
         "ignore_class": entropy(ignore_class=0),

@@ -216,7 +216,7 @@ def test_a_restored_function_outlives_a_broadcast_that_changes_a_layer(
     hvd, keras, tf, world, broadcast
 ):
     backbone, folder = tf.Module(), str(world.tmp_path / str(world.rank))
-    backbone.factor = tf.Variable(2.0)
+    backbone.factor = tf.Variable(2.0, trainable=False)  # Keras 3.7 cannot train a restored one.
     rows = [tf.TensorSpec([None, 1])]
     backbone.serve = tf.function(lambda x: x * backbone.factor, input_signature=rows)
     tf.saved_model.save(backbone, folder)

@@ -74,7 +74,7 @@ def one_step(draw, size, window, scaled, careful, joins, before):
         # Editing what an earlier step has left is ambiguous, unless a pass has added to it.
         first = [True] if careful and not actions else []
         reach = first + draw(st.lists(st.booleans(), min_size=1, max_size=3 - len(first)))
-        passes, is_reduced, is_complete = draw(_passes(size, window, scaled, careful, reach))
+        passes, is_reduced, is_complete = draw(_passes(size, window, scaled, careful, joins, reach))
         is_missed = not all(reach)
         actions += passes
     if draw(st.booleans()):
@@ -92,7 +92,7 @@ def one_step(draw, size, window, scaled, careful, joins, before):
 
 
 @st.composite
-def _passes(draw, size, window, scaled, careful, reach):
+def _passes(draw, size, window, scaled, careful, joins, reach):
     """Also whether they leave the gradients reduced, and have reached every weight."""
     actions, is_reduced, is_missed, is_complete = [], window == 1, not all(reach), False
     branches = st.frozensets(st.integers(0, BRANCHES - 1), max_size=3)
@@ -105,7 +105,11 @@ def _passes(draw, size, window, scaled, careful, reach):
         is_complete |= everyone
         if number < len(reach) and draw(st.integers(0, 3)) == 0:
             between = draw(ANY_CLEARS | st.tuples(st.just("scale"), WAYS))
-            actions += [("synchronize",)] * (not is_reduced or (is_missed and careful)) + [between]
+            # A rank that was missed can object only if it stays, and to an edit only if the next
+            # pass adds to the edited gradients. Otherwise the loop is the same as a right one.
+            is_evident = not joins and (between[0] == "clear" or reach[number])
+            must_synchronize = not is_reduced or (is_missed and (careful or not is_evident))
+            actions += [("synchronize",)] * must_synchronize + [between]
             is_complete &= between[0] != "clear"
     return actions, is_reduced, is_complete
 

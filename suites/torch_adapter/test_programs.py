@@ -38,8 +38,9 @@ HOROVOD_SCRIPT = """
 
     assert hvd is hvdlib.torch and hvd.__spec__.name == "hvdlib.torch"
     assert HorovodInternalError is hvd.HorovodInternalError
-    assert not (hvd.nccl_built() or hvd.cuda_built() or hvd.rocm_built())
-    assert not (hvd.ddl_built() or hvd.ccl_built())
+    if torch.version.cuda is None:  # Its CUDA builds bring NCCL along.
+        assert not (hvd.nccl_built() or hvd.cuda_built())
+    assert not (hvd.rocm_built() or hvd.ddl_built() or hvd.ccl_built())
     hvd.init()
     assert hvd.gloo_built() and hvd.gloo_enabled() and not hvd.mpi_enabled()
     torch.set_num_threads(1)
