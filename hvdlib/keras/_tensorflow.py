@@ -133,17 +133,19 @@ def valid_entries(values: Any, mask: Any) -> Any:
 
 def weigh_gradient(loss: tf.Tensor, batch: Any, process_set: ProcessSet) -> tf.Tensor:
     """`loss`, with a gradient that is scaled by the batch's size over the ranks' mean."""
-    own = tf.stack([_rows(batch), 1.0])
-    joined, ranks = tf.unstack(sum_over_ranks(own, process_set, "batch size"), 2)
-    return _scale_gradient(loss, tf.math.divide_no_nan(own[0] * ranks, joined))
+    return _scale_gradient(loss, _relative_ratio(_rows(batch), 1.0, process_set, "batch size"))
 
 
 def weigh_by_entries(loss: tf.Tensor, mask: Any, process_set: ProcessSet, name: str) -> tf.Tensor:
     """The same, by the mask's entries in a row over those in a row of the joined batch."""
-    own_entries, own_rows = tf.reduce_sum(tf.cast(mask, tf.float64)), _rows(mask)
-    joined = sum_over_ranks(tf.stack([own_entries, own_rows]), process_set, name)
-    entries, rows = tf.unstack(joined, 2)
-    return _scale_gradient(loss, tf.math.divide_no_nan(own_entries * rows, entries * own_rows))
+    entries = tf.reduce_sum(tf.cast(mask, tf.float64))
+    return _scale_gradient(loss, _relative_ratio(entries, _rows(mask), process_set, name))
+
+
+def _relative_ratio(count: tf.Tensor, per: Any, process_set: ProcessSet, name: str) -> tf.Tensor:
+    """This rank's `count / per`, over the same ratio of the ranks' sums."""
+    counts, pers = tf.unstack(sum_over_ranks(tf.stack([count, per]), process_set, name), 2)
+    return tf.math.divide_no_nan(count * pers, counts * per)
 
 
 def _scale_gradient(loss: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:

@@ -83,7 +83,7 @@ def before_gradient(gradient: Gradient) -> None:
 def after_gradient(gradient: Gradient) -> None:
     if (reducer := gradient.owner) is not None:
         with _lock:
-            current = None if reducer.current_pass is None else reducer.current_pass()
+            current = reducer.running_pass
             is_known = current is not None and threading.get_ident() in current.threads
             if is_known or _enter_pass(reducer, gradient):
                 reducer.receive(gradient)

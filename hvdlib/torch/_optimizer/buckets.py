@@ -46,8 +46,7 @@ class Bucket:
         self._forms: list[object] = []
         self._views: dict[Gradient, Tensor] = {}
         self._blocks: list[Tensor] = []  # one for each dtype
-        self._large: list[int] = []  # the positions of those without a view
-        self._fresh: dict[Gradient, Launched] = {}  # what a new, small gradient is launched as
+        self._usual: dict[Gradient, Launched] = {}  # what a new, small gradient is launched as
 
     def _arrange(self) -> None:
         small = [g for g in self.gradients if g.device.type == "cpu" and _size(g) < LARGE_BYTES]
@@ -60,10 +59,7 @@ class Bucket:
                 shape = gradient.parameter.shape
                 self._views[gradient] = block.as_strided(shape, gradient.strides, start)
                 start += size // dtype.itemsize
-        self._large = [
-            i for i, gradient in enumerate(self.gradients) if gradient not in self._views
-        ]
-        self._fresh = {g: Launched(view, None, None, True, True) for g, view in self._views.items()}
+        self._usual = {g: Launched(view, None, None, True, True) for g, view in self._views.items()}
 
     def launch(
         self,
@@ -84,7 +80,7 @@ class Bucket:
             if gradient in without:
                 buffers.append(self._buffer(gradient).zero_())
                 continue
-            if (sent := self._fresh.get(gradient)) and (tensor := _fresh(gradient)) is not None:
+            if (sent := self._usual.get(gradient)) and (tensor := _fresh(gradient)) is not None:
                 views.append(sent.buffer)
                 sources.append(tensor)
             else:
@@ -95,7 +91,9 @@ class Bucket:
             copy_each(views, sources)
         # A compressor sees one gradient at a time, as it may depend on the shape or the range.
         if options.compression is NoCompression:
-            large = [buffers[index] for index in self._large]
+            large = (
+                b for g, b in zip(self.gradients, buffers, strict=True) if g not in self._views
+            )
             buffers = [*self._blocks, *(b.as_strided((b.numel(),), (1,)) for b in large)]
         self.pending, self.launched = PendingAllreduce(options, buffers, self.name), launched
         for gradient in launched:

@@ -186,9 +186,8 @@ class Gradient:
 
     def before_backward(self) -> None:
         """Autograd has computed a gradient, which it will add to `.grad` or return."""
-        if self.state is EMPTY and self.parameter.grad is None:
-            self.is_fresh = _internals.accumulates()
-        elif (gradient := self.observe()) is None:
+        gradient = self.observe()
+        if gradient is None:
             if self.state is not IN_FLIGHT:
                 self.is_fresh = _internals.accumulates()
         elif (result := self.result) is not None and _internals.accumulates():

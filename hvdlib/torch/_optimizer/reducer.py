@@ -103,6 +103,11 @@ class Reducer:
                     gradient.after_backward()
 
     @property
+    def running_pass(self) -> Any:
+        """None once it has ended or raised."""
+        return None if self.current_pass is None else self.current_pass()
+
+    @property
     def completes_window(self) -> bool:
         return self.syncs_passes and self.passes >= self.passes_per_step
 

@@ -61,10 +61,7 @@ class ReducerGroup:
 
     @property
     def reducers(self) -> list[Reducer]:
-        return sorted(self._serials, key=self._serial)
-
-    def _serial(self, reducer: Reducer) -> tuple[bool, int]:
-        return self._serials[reducer]
+        return sorted(self._serials, key=self._serials.__getitem__)
 
     def enrol(self, reducer: Reducer, is_copy: bool) -> None:
         self._enrolled[is_copy] += 1
@@ -101,7 +98,7 @@ class ReducerGroup:
     def answer(self, process_set: ProcessSet) -> bool:
         """Attends the others' sync from within a wait. Returns whether it can again."""
         reducers = self.reducers
-        if self._thread != threading.get_ident() or any(map(_is_in_pass, reducers)):
+        if self._thread != threading.get_ident() or any(r.running_pass for r in reducers):
             return False
         self.follow_binding(process_set)
         failed = [reducer for reducer in reducers if has_failed(reducer)]
@@ -135,7 +132,8 @@ class ReducerGroup:
             requests = exchange(own, _NAME, process_set, SUMMONS if is_backward else ADAPTER)
             self._next_number = max(request.next_number for request in requests.values())
             if len(requests) == 1:  # All have asked the same, and missed the same.
-                served = sorted((r for r in reducers if surveys[r] is None), key=self._serial)
+                served = [reducer for reducer in reducers if surveys[reducer] is None]
+                served.sort(key=self._serials.__getitem__)
             else:
                 served = self._due(requests)
             for reducer in served:
@@ -159,7 +157,7 @@ class ReducerGroup:
         if earliest != Stage.BACKWARD:
             missed = Counter(self.find(key) for r in requests.values() for key in r.missed)
             due.update(reducer for reducer, count in missed.items() if count < len(requests))
-        return sorted(due, key=self._serial)
+        return sorted(due, key=self._serials.__getitem__)
 
     def run(self, reducer: Reducer, stage: Stage, is_own: bool) -> None:
         reducer.follow_binding()
@@ -248,8 +246,4 @@ def recover(reducer: Reducer) -> None:
 
 
 def has_failed(reducer: Reducer) -> bool:
-    return reducer.round_has_begun and not _is_in_pass(reducer)
-
-
-def _is_in_pass(reducer: Reducer) -> bool:
-    return reducer.current_pass is not None and reducer.current_pass() is not None
+    return reducer.round_has_begun and reducer.running_pass is None
