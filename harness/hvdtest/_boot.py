@@ -22,8 +22,10 @@ from hvdtest._spawn import BOOT, ORDERS_VARIABLE, Origin
 if TYPE_CHECKING:
     import pytest
 
+    from hvdtest._worker import Worker
 
-def enter_launched_job(config: pytest.Config, identity: Identity) -> None:
+
+def enter_launched_job(config: pytest.Config, identity: Identity) -> Worker:
     """Make this pytest a worker. Rank 0 also starts the controller, as a process of its own.
 
     The report then survives whatever happens to rank 0, including a hang with the GIL held.
@@ -46,7 +48,9 @@ def enter_launched_job(config: pytest.Config, identity: Identity) -> None:
 
     from hvdtest._worker import join
 
-    join(link, identity).install(config)
+    worker = join(link, identity)
+    worker.install(config)
+    return worker
 
 
 def _start_controller(
@@ -118,7 +122,7 @@ def _be_controller(orders: dict[str, Any]) -> int:
     import pytest
 
     from hvdtest._crew import Crew
-    from hvdtest._launched import Launched
+    from hvdtest._remote import Remote
 
     sys.stdout = io.TextIOWrapper(
         io.BufferedWriter(_Terminal(1, "w", closefd=False)),
@@ -127,8 +131,10 @@ def _be_controller(orders: dict[str, Any]) -> int:
         line_buffering=True,
     )
     crew = Crew(group, None)
+    master = "127.0.0.1" if identity.one_host else invitation.address
+    plugin = Remote(None, crew, identity.launcher, master)
     with _coverage.measured(orders["coverage"]):
-        status = int(pytest.main(orders["arguments"], plugins=[Launched(crew, identity.launcher)]))
+        status = int(pytest.main(orders["arguments"], plugins=[plugin]))
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()

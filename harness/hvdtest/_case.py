@@ -26,10 +26,22 @@ class Spec:
         return self == Spec(mpi=self.mpi)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
+    """Compared by identity, since pytest lets one id occur twice."""
+
     nodeid: str
     location: tuple[str, int | None, str]
     path: str
     spec: Spec
     problem: str | None = None  # What is wrong with the marker.
+    marked: bool = False  # It has the `ranks` marker.
+    uses_world: bool = False
+    reruns: int = 0  # As pytest-rerunfailures allows.
+    nodes: tuple[str, ...] = ()  # Its collectors and itself, as --collect-only shows them.
+
+    @property
+    def function(self) -> str:
+        """The id without its parameters."""
+        path, _, rest = self.nodeid.partition("::")
+        return f"{path}::{rest.partition('[')[0]}"

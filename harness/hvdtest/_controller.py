@@ -1,265 +1,230 @@
-"""Deciding which group runs each test, and starting, reusing and replacing groups."""
+"""Running the cases of a session on groups, and logging one result for each."""
 
 from __future__ import annotations
 
-import builtins
-import contextlib
-import itertools
 import os
-import re
 import shlex
-import threading
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import pytest
 
-from hvdtest import _coverage, _stand_in
+from hvdtest import _matching, _reporter, _trial
 from hvdtest import _messages as m
+from hvdtest._breakdown import QuitError
 from hvdtest._case import Case
-from hvdtest._channel import Listener
-from hvdtest._crew import Crew, DifferenceError
-from hvdtest._group import Group, StartError
-from hvdtest._round import Ending, QuitError, Rounds
-from hvdtest._settings import LAUNCHED_SIZE, SETTINGS
-from hvdtest._spawn import Origin, Processes, find_launcher
-from hvdtest._trial import Trial, describe_trouble
+from hvdtest._crew import Crew
+from hvdtest._crews import Crews, kind
+from hvdtest._group import StartError
+from hvdtest._matching import Test
+from hvdtest._reporter import REPORTING
+from hvdtest._settings import SETTINGS
+from hvdtest._spawn import Origin
+from hvdtest._test_run import TestRun
 from hvdtest._verdict import Judge
 
-# Starting, collecting and exiting get at least this long, however short the tests' timeout.
-_LEAST_PATIENCE = 120.0
-_LAUNCHED = "launched"
+_MOST_NAMED = 5
 
-Log = Callable[[pytest.TestReport], None]
+Amend = Callable[[pytest.TestReport], pytest.TestReport]
 
-# All lanes share these. pytest's reporters and counts are for one thread at a time.
-REPORTING = threading.RLock()
-_serial = itertools.count()
+
+def key_of(case: Case) -> Hashable:
+    """Cases with equal keys share a group."""
+    return (kind(case.spec), case if case.spec.fresh else None)
 
 
 class Controller:
-    def __init__(self, session: pytest.Session, launched: Crew | None = None) -> None:
+    def __init__(self, session: pytest.Session, origin: Origin | None = None) -> None:
         self.launched_loss: str | None = None  # Why the user's own ranks can run no more.
-        self.check: Callable[[], None] = lambda: None  # Called during waits for other groups.
+        self.crews = Crews(session, origin)
+        self.crews.on_delay = self._show_early
         self._session = session
-        self._config = config = session.config
-        self._settings = config.stash[SETTINGS]
-        self._origin = Origin(config.invocation_params.args, config.invocation_params.dir)
-        self._launched = launched
-        self._crews: dict[Hashable, Crew] = {_LAUNCHED: launched} if launched else {}
-        self._unstartable: dict[Hashable, str] = {}
-        self._files: dict[Hashable, set[str]] = {}
-        self._following: dict[str, Case] = {}
-        self._last = session.items[-1].nodeid if session.items else None
-        self.patience = max(self._settings.timeout, _LEAST_PATIENCE)
+        self._config = session.config
+        self._is_xdist_worker = hasattr(session.config, "workerinput")
+        self._planned: dict[Hashable, list[Case]] = {}
+        self._known: dict[Hashable, list[Case]] = {}
+        self._assigned: dict[Crew, dict[Case, list[Test]]] = {}
+        self._ahead = "all"
+        self._last: Case | None = None
+        self._key: Hashable = None
 
-    def plan(self, cases: Sequence[Case]) -> None:
-        """Learn the order of the tests, so that ranks collect and keep no more than they need."""
-        previous: dict[Hashable, Case] = {}
+    def plan(self, cases: Sequence[Case], others: Sequence[Case] = (), ahead: str = "all") -> None:
+        """Learn the order of the cases. The `others` were collected too, but are not ours to run."""
+        # xdist decides test by test which worker runs it.
+        self._ahead = "none" if self._is_xdist_worker else ahead
+        self._last = cases[-1] if cases else None
         for case in cases:
             if case.problem is None:
-                key = self._key(case)
-                self._files.setdefault(key, set()).add(case.path)
-                if key in previous:
-                    self._following[previous[key].nodeid] = case
-                previous[key] = case
+                self._planned.setdefault(key_of(case), []).append(case)
+        for case in (*cases, *others):
+            self._known.setdefault(kind(case.spec), []).append(case)
 
-    def uses_launched_ranks(self, case: Case) -> bool:
-        return self._key(case) == _LAUNCHED
-
-    def welcome(self, files: Iterable[str] | None) -> m.Welcome:
-        return m.Welcome(
-            basetemp=str(self._basetemp() / f"group{next(_serial)}"),
-            files=None if files is None else frozenset(files),
-            launched_size=self._config.stash.get(LAUNCHED_SIZE, None),
-            coverage=_coverage.describe(),
-        )
-
-    def run(self, case: Case, log: Log) -> pytest.TestReport:
-        """Log the test's reports, except that of its teardown, which is returned."""
-        judge = Judge(self._config, case, self._replay_advice(case))
-        key = self._key(case)
+    def run(self, case: Case, hook: Any, amend: Amend = lambda report: report) -> None:
+        """Run and log the tests that stand for `case`. `amend` may replace the last teardown."""
+        key = key_of(case)
+        if key != self._key:
+            self.crews.rest(but=key)
+            self._key = key
         try:
-            try:
-                crew = self._prepare(key, case)
-            except StartError as error:
-                if isinstance(error, DifferenceError):
-                    self._session.shouldfail = "the ranks collected different tests"
-                log(judge.blame(judge.passed("setup"), str(error)))
-                return judge.passed("teardown")
-            return self._run_on(crew, key, case, judge, log)
+            position = 0
+            while position < (count := self._run_one(case, position, hook, amend)):
+                position += 1
+                if position == count or self.launched_loss:
+                    break
         except QuitError as error:
-            if error.status is None:
-                raise KeyboardInterrupt from None
-            self._discard(key, str(error))
-            pytest.exit(str(error), error.status)
+            if error.status is not None:
+                self._lose(key, str(error))
+            raise error.as_pytest_would() from None
 
-    def _run_on(
-        self, crew: Crew, key: Hashable, case: Case, judge: Judge, log: Log
-    ) -> pytest.TestReport:
-        def show_early(results: dict[int, m.Arrived]) -> None:
-            text = judge.merge("call", Ending(dict(results))).longreprtext
-            self.say(f"{case.nodeid} has failed; waiting for ranks that are still busy\n{text}")
+    def _run_one(self, case: Case, position: int, hook: Any, amend: Amend) -> int:
+        """Run one of the tests that stand for `case`, and return how many there are."""
+        key, shown, count = key_of(case), case, 0
+        reports: list[pytest.TestReport] = []
+        started = False
+        for spent in range(case.reruns + 1):
+            try:
+                crew, tests = self._prepare(key, case)
+            except StartError as error:
+                judge = self._judge(shown)
+                reports += [judge.blame(judge.passed("setup"), str(error)), judge.passed("teardown")]
+                break
+            if position >= (count := len(tests)):
+                judge = self._judge(shown)
+                reason = f"its {case.spec.size} rank(s) do not collect it"
+                reports += [judge.skipped(reason), judge.passed("teardown")]
+                break
+            if not started:
+                shown, started = case if self._is_xdist_worker else tests[position].case, True
+                with REPORTING:
+                    self._session.testscollected += position > 0
+                    hook.pytest_runtest_logstart(nodeid=shown.nodeid, location=shown.location)
+            run = crew.pacer.run(tests[position])
+            made = self._conclude(crew, key, run, self._judge(shown))
+            # pytest-rerunfailures cannot rerun a test on ranks that are gone, but new ones can.
+            attempts = spent + max((at.attempt for at in run.positions.values()), default=1)
+            if not (run.breakdown and crew.processes and attempts <= case.reruns):
+                reports += made
+                break
+            reports.append(lost := next(report for report in made if report.failed))
+            lost.outcome = "rerun"  # type: ignore[assignment]
+        if position + 1 >= count:
+            self._retire_if_last(key, case, reports[-1], self._judge(shown))
+            reports[-1] = amend(reports[-1])
+        with REPORTING:
+            if not started:
+                hook.pytest_runtest_logstart(nodeid=shown.nodeid, location=shown.location)
+            for report in reports:
+                hook.pytest_runtest_logreport(report=report)
+            hook.pytest_runtest_logfinish(nodeid=shown.nodeid, location=shown.location)
+        return count
 
-        def log_with_context(report: pytest.TestReport) -> None:
-            if trial.loss and crew.processes is not None and (output := crew.processes.log()):
-                report.sections.append(("Output of the launcher", output))
-            log(report)
-            # The summary may be a long way off, unless the loss or the last test ends the run.
-            goes_on = crew is not self._launched and case.nodeid != self._last
-            if trial.blocked and report.failed and goes_on:
-                self.say(f"{case.nodeid} has failed; replacing its ranks\n{report.longreprtext}")
-
-        spec = case.spec
-        rounds = Rounds(
-            crew.group,
-            range(spec.size),
-            timeout=spec.timeout or self._settings.timeout,
-            grace=self._settings.grace,
-            faults=spec.faults,
-            on_delay=show_early if crew is self._launched else None,
-        )
-        following = self._following.get(case.nodeid)
-        # Fixtures belong to the ranks that set them up, so none survives a change of size.
-        shares_fixtures = following is not None and following.spec.size == spec.size
-        name = re.sub(r"\W", "_", case.nodeid.rpartition("::")[2])[:30]
-        folder = self._basetemp() / f"{name}-world{next(_serial)}"
-        order = m.Run(
-            case, following.nodeid if following and shares_fixtures else None, str(folder)
-        )
-        trial = Trial(crew.group, rounds, judge, log_with_context)
-        teardown = trial.run(order, setup_only=self._config.getoption("setuponly", False))
-        self.pass_on(trial.warnings, "runtest", case.nodeid)
-        if trial.loss:
-            self._discard(key, trial.loss)
-        elif following is None and crew is not self._launched and (problem := self._retire(key)):
-            judge.blame(teardown, problem)
-        return teardown
-
-    def _key(self, case: Case) -> Hashable:
-        """Tests with equal keys share a group."""
-        spec = case.spec
-        if spec.fresh:
-            return ("fresh", case.nodeid)
-        if spec.simulated_gpus:
-            return ("simulated GPUs", spec.size, spec.mpi)
-        if self._launched and spec.mpi and 1 < spec.size <= self._launched.group.size:
-            return _LAUNCHED
-        return (spec.size, spec.mpi)
-
-    def _prepare(self, key: Hashable, case: Case) -> Crew:
+    def _prepare(self, key: Hashable, case: Case) -> tuple[Crew, list[Test]]:
         if case.problem is not None:
             raise StartError(case.problem)
-        if key in self._unstartable:
-            raise StartError(self._unstartable[key])
-        if key not in self._crews:
-            try:
-                self._start(key, case)
-            except StartError as error:
-                text = str(error)
-                if (crew := self._crews.get(key)) and crew.processes:
-                    text += f"\n\n{crew.processes.log()}".rstrip()
-                self._discard(key, text)
-                self._unstartable[key] = text
-                raise type(error)(text) from None
-        crew = self._crews[key]
-        if case.nodeid not in crew.nodeids:
-            raise StartError(crew.explain_absence(case.nodeid))
-        if crew.size_in_use != case.spec.size:
-            everyone = range(crew.group.size)
-            rounds = Rounds(crew.group, everyone, timeout=self.patience, grace=self.patience)
-            if trouble := describe_trouble(rounds.play(m.Resize(case.spec.size))):
-                self._discard(key, loss := f"the job could not change to {case.spec.size} ranks")
-                raise StartError(f"{loss}\n{trouble}")
-            crew.size_in_use = case.spec.size
-        return crew
+        planned = self._planned[key]
+        files = {other.path for other in planned}
+        crew = self.crews.get(key) or self.crews.start(key, case.spec, files)
+        if crew not in self._assigned:
+            alike = kind(case.spec)
+            wanted = key in self.crews.whole
+            own = [
+                test
+                for test in crew.tests
+                if kind(test.case.spec) == alike
+                and test.case.problem is None
+                and (wanted or test.case.path in files)
+            ]
+            known = [other for other in self._known[alike] if other.path in files]
+            assigned = self._assigned[crew] = _matching.assign(known, own)
+            _matching.link([test for other in planned for test in assigned[other]], self._ahead)
+        tests = self._assigned[crew][case]
+        is_partial = not tests or any(len(test.indices) < case.spec.size for test in tests)
+        if is_partial and key not in self.crews.whole and (errors := crew.collection_errors()):
+            raise StartError("\n".join(["the ranks could not collect this test", *errors]))
+        if len(tests) > 1 and self._is_xdist_worker:
+            size = case.spec.size
+            raise StartError(
+                f"on {size} ranks there are tests that xdist has not collected, such as "
+                f"{tests[-1].case.nodeid}. Run with --ranks={size}, or without xdist"
+            )
+        return crew, tests
 
-    def _start(self, key: Hashable, case: Case) -> None:
-        spec = case.spec
-        if spec.simulated_gpus:
-            spec = replace(spec, env=_stand_in.environment(self._basetemp() / "cuda", spec.env))
-        launcher = find_launcher(self._settings.launcher) if spec.mpi else None
-        quiet = self._config.getoption("capture", None) == "fd"
-        listener = Listener.open()
-        try:
-            processes = Processes(self._origin, spec, launcher, listener.invitation, quiet=quiet)
-        except BaseException:
-            listener.close()
-            raise
-        crew = self._crews[key] = Crew(Group(spec.size, one_host=True), processes)
-        crew.group.check = self.check
-        crew.group.admit(listener, self.patience, processes.check)
-        crew.collect(self.welcome(self._files.get(key, {case.path})), self.patience)
+    def _conclude(
+        self, crew: Crew, key: Hashable, run: TestRun, judge: Judge
+    ) -> list[pytest.TestReport]:
+        """Make a test's reports, and leave the group fit for the next."""
+        case = run.test.case
+        reports = _trial.reports(run, judge)
+        records = {rank: end.records for rank, end in run.finished.items()}
+        _reporter.pass_on(self._config, records, crew.group.size, "runtest", reports[0].nodeid)
+        for end in run.finished.values():
+            self._session.shouldfail = self._session.shouldfail or end.shouldfail
+            self._session.shouldstop = self._session.shouldstop or end.shouldstop
+        loss = run.breakdown.headline if run.breakdown else None
+        if not (crew.pacer.loss or case.spec.fresh) and (problem := self._tidy(crew, run)):
+            loss = "the ranks could not be readied for the next test"
+            judge.blame(reports[-1], f"{loss}\n{problem}")
+        if loss is None:
+            return reports
+        failed = [report for report in reports if report.failed]
+        if crew.processes and (output := crew.processes.log()):
+            for report in {id(r): r for r in (*failed, reports[-1])}.values():
+                report.sections = [*report.sections, ("Output of the launcher", output)]
+        # The summary may be a long way off, unless the loss or the last test ends the run.
+        is_last = self._last is not None and case.nodeid == self._last.nodeid
+        if run.breakdown and run.breakdown.kind == "blocked" and crew.processes and not is_last:
+            text = f"{case.nodeid} has failed; replacing its ranks\n{failed[-1].longreprtext}"
+            _reporter.say(self._config, text)
+        self._lose(key, loss)
+        return reports
 
-    def _discard(self, key: Hashable, reason: str) -> None:
-        if crew := self._crews.pop(key, None):
-            crew.dismiss()
-        if key == _LAUNCHED:
-            self.launched_loss = reason
-
-    def _retire(self, key: Hashable) -> str:
-        problem = self._crews[key].finish(self.patience)
-        self._crews.pop(key).dismiss()
+    def _tidy(self, crew: Crew, run: TestRun) -> str:
+        if (order := _trial.tidying(run)) is None:
+            return ""
+        pacer = crew.pacer
+        if order.hvdlib and not pacer.is_level and not pacer.done:
+            # The tests that ranks have begun since have met a broken runtime, and will run again.
+            pacer.level()
+            if pacer.loss:
+                return pacer.loss.headline
+            order = m.Tidy(start_afresh=True, all_fixtures=True, hvdlib=order.hvdlib)
+        if not pacer.is_level:
+            return ""
+        problem, dropped = crew.tidy(order, self.crews.patience)
+        if dropped and not run.stops:
+            case = run.test.case
+            more = f" and {len(dropped) - _MOST_NAMED} more" * (len(dropped) > _MOST_NAMED)
+            text = f"dropped messages left on world.comm: {', '.join(dropped[:_MOST_NAMED])}{more}"
+            warning = m.RecordedWarning("UserWarning", text, case.path, (case.location[1] or 0) + 1)
+            _reporter.warn(self._config, warning, "", "runtest", case.nodeid)
         return problem
 
-    @contextlib.contextmanager
-    def closing(self) -> Iterator[None]:
-        """End every group on leaving, however that comes about."""
-        interrupted = False
-        try:
-            yield
-        except KeyboardInterrupt as error:
-            interrupted = not isinstance(error, self._session.Interrupted)
-            raise
-        finally:
-            self._close(interrupted)
+    def _retire_if_last(
+        self, key: Hashable, case: Case, teardown: pytest.TestReport, judge: Judge
+    ) -> None:
+        is_last = case.problem is None and case is self._planned[key][-1]
+        if is_last and key not in self.crews.whole and self.crews.get(key):
+            if problem := self.crews.retire(key):
+                judge.blame(teardown, problem)
 
-    def _close(self, interrupted: bool) -> None:
-        """What goes wrong now belongs to no test, and fails the session."""
-        try:
-            for key, crew in list(self._crews.items()):
-                if interrupted:
-                    crew.interrupt(self._settings.grace)
-                elif problem := self._retire(key):
-                    self.say(problem)
-                    with REPORTING:
-                        self._session.testsfailed += 1
-                    if not self._session.shouldfail:
-                        self._session.shouldfail = problem.partition("\n")[0]
-        finally:
-            while self._crews:
-                self._crews.popitem()[1].dismiss()
+    def _lose(self, key: Hashable, reason: str) -> None:
+        if (crew := self.crews.get(key)) and crew.processes is None:
+            self.launched_loss = reason
+        self.crews.discard(key)
 
-    def pass_on(self, recorded: Iterable[m.RecordedWarning], when: str, nodeid: str) -> None:
-        """Show the ranks' warnings, once each."""
-        for warning in dict.fromkeys(recorded):
-            category = getattr(builtins, warning.category, None) or type(
-                warning.category, (Warning,), {}
-            )
-            message = warnings.WarningMessage(
-                category(warning.message), category, warning.filename, warning.lineno
-            )
-            details = {"warning_message": message, "when": when, "nodeid": nodeid, "location": None}
-            with REPORTING:
-                self._config.hook.pytest_warning_recorded.call_historic(kwargs=details)
+    def _show_early(self, run: TestRun) -> None:
+        case = run.test.case
+        results = _trial.phase(run, "setup") | _trial.phase(run, "call")
+        text = self._judge(case).merge("call", results).longreprtext
+        news = f"{case.nodeid} has failed; waiting for ranks that are still busy\n{text}"
+        _reporter.say(self._config, news)
 
-    def say(self, text: str) -> None:
-        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-            with REPORTING:
-                terminal.write(f"\n{text}\n", flush=True)
-
-    def _replay_advice(self, case: Case) -> str:
+    def _judge(self, case: Case) -> Judge:
         if case.spec.seed is None:
-            return ""
-        file = os.path.relpath(case.path, self._origin.folder)
+            return Judge(self._config, case)
+        file = os.path.relpath(case.path, self.crews.origin.folder)
         test = f"{file}::{case.nodeid.partition('::')[2]}"
         command = ["pytest", test, f"--ranks-seed={case.spec.seed}"]
-        if self._settings.sizes:
-            command.append(f"--ranks={','.join(map(str, self._settings.sizes))}")
-        return f"Replay this schedule with: {shlex.join(command)}"
-
-    def _basetemp(self) -> Path:
-        factory: pytest.TempPathFactory = self._config._tmp_path_factory  # type: ignore[attr-defined]
-        return factory.getbasetemp()
+        if sizes := self._config.stash[SETTINGS].sizes:
+            command.append(f"--ranks={','.join(map(str, sizes))}")
+        return Judge(self._config, case, f"Replay this schedule with: {shlex.join(command)}")

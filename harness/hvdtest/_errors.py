@@ -24,6 +24,10 @@ _LOST_PEER = re.compile(
 )
 
 
+# Set on the copy of a peer's exception.
+COPIED = "_hvdtest_copied"
+
+
 def is_echo(error: BaseException) -> bool:
     """Whether `error` says only that another rank went away."""
     peer_lost = getattr(sys.modules.get("hvdlib"), "PeerLostError", PeerStoppedError)
@@ -31,7 +35,7 @@ def is_echo(error: BaseException) -> bool:
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
         seen.add(id(link))
-        if isinstance(link, PeerStoppedError | peer_lost):
+        if isinstance(link, PeerStoppedError | peer_lost) or hasattr(link, COPIED):
             return True
         if isinstance(link, RuntimeError) and _LOST_PEER.search(str(link)):
             return True

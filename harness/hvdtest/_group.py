@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from hvdtest._channel import Connection, Handshake, Listener
-from hvdtest._messages import Capturing, Died, Hello, Inspect, Opened, Pending, Quit, Stack
+from hvdtest._messages import Capturing, Died, Goodbye, Hello, Inspect, Opened, Pending, Quit, Stack
 
 # How often a wait looks up to call `Group.check`.
 _TICK = 0.25
@@ -39,8 +39,9 @@ class Group:
     def __init__(self, size: int, *, one_host: bool) -> None:
         self.size = size
         self.deaths: dict[int, Died] = {}  # In the order they were noticed.
+        self.goodbyes: dict[int, Goodbye] = {}
+        self.one_host = one_host
         self.check: Callable[[], None] = lambda: None  # May raise to end a wait.
-        self._one_host = one_host
         self._was_stopped = False
         self._selector = selectors.DefaultSelector()
         self._workers: dict[int, Connection] = {}
@@ -123,11 +124,7 @@ class Group:
         """Return the next (rank, message), or `None` once the monotonic `deadline` has passed."""
         while not self._events:
             left = deadline - time.monotonic()
-            ready = self._selector.select(max(0, min(left, _TICK)))
-            # What a worker said before it died must come before the news of its death.
-            for key, _ in sorted(ready, key=lambda pair: pair[0].data[1].role == "guardian"):
-                self._read(*key.data)
-            if not ready:
+            if not self._read_ready(max(0, min(left, _TICK))):
                 if left <= 0:
                     return None
                 self.check()
@@ -135,12 +132,17 @@ class Group:
 
     def raise_if_interrupted(self) -> None:
         """For an idle group, whose launcher may be told to stop while another runs a test."""
-        while event := self.next_event(0):
-            if isinstance(event[1], Quit):
-                raise KeyboardInterrupt
+        self._read_ready(0)
         if self._was_stopped:
             self._was_stopped = False
             raise KeyboardInterrupt
+
+    def _read_ready(self, timeout: float) -> bool:
+        ready = self._selector.select(timeout)
+        # What a worker said before it died must come before the news of its death.
+        for key, _ in sorted(ready, key=lambda pair: pair[0].data[1].role == "guardian"):
+            self._read(*key.data)
+        return bool(ready)
 
     def _read(self, connection: Connection, hello: Hello) -> None:
         try:
@@ -153,9 +155,11 @@ class Group:
             self._file(hello.rank, message)
 
     def _file(self, rank: int, message: object) -> None:
-        self._was_stopped |= isinstance(message, Died) and message.status is None
+        self._was_stopped |= isinstance(message, Died | Quit) and message.status is None
+        if isinstance(message, Goodbye):
+            self.goodbyes[rank] = message
         if isinstance(message, Capturing):
-            if self._one_host:
+            if self.one_host:
                 with contextlib.suppress(OSError):
                     files = self._captures[rank] = {}
                     for name, path in message.paths.items():
@@ -165,9 +169,10 @@ class Group:
             self._events.append((rank, message))
 
     def inspect(self, ranks: Iterable[int]) -> Evidence:
-        """Question ranks that are being given up. Whatever else they still say is dropped."""
+        """Question ranks that are being given up. Whatever else they say stays to be read."""
         ranks = list(ranks)
         evidence = Evidence()
+        others = []
         self.tell(ranks, Inspect())
         self.tell_guardians(ranks, Inspect())
         deadline = time.monotonic() + _INSPECTION_PATIENCE
@@ -179,6 +184,9 @@ class Group:
                     evidence.stacks[rank] = text
                 case (rank, Pending(operations)):
                     evidence.pending[rank] = operations
+                case event:
+                    others.append(event)
+        self._events.extendleft(reversed(others))
         for rank in ranks:
             if rank in self.deaths:
                 evidence.stacks[rank] = self.deaths[rank].stack

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -36,6 +35,11 @@ def abort(reason: str) -> None:
 
 def pending_operations() -> tuple[str, ...]:
     return tuple(_supervision().pending_operations()) if is_initialized() else ()
+
+
+def pending_among_all() -> set[str]:
+    """With process sets it is not known whom an operation waits for."""
+    return set() if _process_sets() else set(pending_operations())
 
 
 def is_broken() -> bool:
@@ -92,12 +96,11 @@ class Ledger:
     """Tells what belongs to the running test from what imports and wider fixtures set up."""
 
     def __init__(self) -> None:
-        self._from_import = False
         self._lasting = False
         self._lasting_sets: list[list[int]] = []
 
     def note_collection(self) -> None:
-        self._from_import = self._lasting = is_initialized()
+        self._lasting = is_initialized()
 
     def note_test_start(self) -> None:
         self._lasting &= is_initialized()
@@ -127,13 +130,3 @@ class Ledger:
             *(f"pending operation {line}" for line in pending_operations()),
             *(f"process set {ranks}" for ranks in sets),
         )
-
-    def resize(self, rank: int, size: int, launched: int) -> None:
-        """Collective over all launched ranks. Those left out each become a job of one."""
-        if size == launched:
-            os.environ.pop("HVDLIB_RANKS", None)
-        else:
-            members = range(size) if rank < size else [rank]
-            os.environ["HVDLIB_RANKS"] = ",".join(map(str, members))
-        # Fixtures have been torn down and will call init again. An import happens only once.
-        reset(restart=self._from_import)

@@ -25,7 +25,7 @@ import pytest
 
 from hvdtest import _hvdlib, _results
 from hvdtest._errors import PeerStoppedError, is_echo
-from hvdtest._messages import Arrived
+from hvdtest._messages import Result
 from hvdtest._names import name_ranks
 from hvdtest._seat import RankSeat
 
@@ -199,15 +199,15 @@ class _Steps:
             _hvdlib.reset(restart=was_initialized)
         return error, ends
 
-    def _ending(self, end: _End) -> Arrived:
+    def _ending(self, end: _End) -> Result:
         """What the controller shows if the other ranks never reach the end of this example."""
         if end.kind == "passed":
-            return Arrived()
+            return Result()
         text = end.text if end.kind in ("failed", "echo") else f"{end.kind} an example"
         item = self._item
         report = pytest.TestReport(item.nodeid, item.location, {}, "failed", text, "call")
         data = _results.serialize(item.config, report)
-        return Arrived("failed" if end.kind == "failed" else "echo", data)
+        return Result("failed" if end.kind == "failed" else "echo", data)
 
 
 class _Feed:

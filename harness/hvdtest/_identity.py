@@ -23,6 +23,7 @@ _MPI_IDENTITY = re.compile(
     | OMPI_(NUM_APP_CTX|APP_CTX_NUM_PROCS|FIRST_RANKS)
     | OMPI_MCA_(ess.*|pmix|num_procs|initial_wdir|shmem_RUNTIME_QUERY_hint)
     | OMPI_MCA_orte_(.*_uri|ess_.*|.*session_dir|launch|app_num|num_.*|precondition_transports)
+    | TORCHELASTIC_.*
     | SLURM_(PROCID|LOCALID|NODEID|GTIDS|TASK_PID|STEPID|STEP_.*|SRUN_COMM_.*|PMI.*)
     """,
     re.VERBOSE,
@@ -60,6 +61,11 @@ def detect(env: Mapping[str, str]) -> Identity | None:
 
     if {"HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET"} <= env.keys():
         return read("hvdrun", "HVDLIB_RANK", "HVDLIB_SIZE", env["HVDLIB_SECRET"], True)
+    if "TORCHELASTIC_RUN_ID" in env:
+        parts = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT")
+        job = ascii([env.get(name) for name in parts])
+        one_host = env.get("LOCAL_WORLD_SIZE") == env.get("WORLD_SIZE")
+        return read("torchrun", "RANK", "WORLD_SIZE", job, one_host)
     if "OMPI_COMM_WORLD_RANK" in env:
         job = env.get("PMIX_NAMESPACE", "") + env.get("PMIX_SERVER_TMPDIR", str(os.getppid()))
         one_host = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == env.get("OMPI_COMM_WORLD_SIZE")

@@ -26,7 +26,6 @@ def run_in_lanes(
     session: pytest.Session,
     count: int,
     cases: Sequence[Case],
-    run: Callable[[Controller, Case], None],
     check: Callable[[], None],
 ) -> None:
     """`check` is called on this thread alone. What it or a lane raises interrupts every lane."""
@@ -54,14 +53,14 @@ def run_in_lanes(
                 raise KeyboardInterrupt
 
         controller = Controller(session)
-        controller.check = check_lane
-        controller.plan(cases)
-        with controller.closing():
+        controller.crews.check = check_lane
+        controller.plan(cases, ahead="file")
+        with controller.crews.closing():
             for case in take():
                 check_lane()
                 if session.shouldfail or session.shouldstop:
                     break
-                run(controller, case)
+                controller.run(case, session.config.hook)
             all_idle.wait()
 
     with ThreadPoolExecutor(count, "hvdtest lane") as pool:

@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import _thread
 import faulthandler
+import itertools
 import os
 import queue
 import select
 import signal
 import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Callable
 from types import FrameType
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
-from hvdtest import _hvdlib
+from hvdtest import _hvdlib, _mpi
 from hvdtest._channel import Connection
-from hvdtest._messages import Abort, Busy, Inspect, JoinAndAbort, Pending, Starting, Watch
+from hvdtest._messages import (
+    Abort,
+    Busy,
+    Finished,
+    Inspect,
+    JoinAndAbort,
+    NeedsEveryone,
+    Pending,
+    Rest,
+    Starting,
+    Watch,
+)
 from hvdtest._pmi import Relay
 
 _Message = TypeVar("_Message")
+_PROGRESS_INTERVAL = 0.0005
 _PULSE_INTERVAL_MS = 200
 # An init that all ranks have entered is over sooner than this.
 _PULSES_OF_A_WAIT = 4
@@ -40,6 +54,9 @@ class Link:
         self._pulsed = False  # Set by the test's thread, cleared by the listener.
         self._watching = False  # Set by the listener, cleared by the test's thread.
         self._pulses_in_init: Counter[FrameType] = Counter()  # The listener's own.
+        self._pending: deque[set[str]] = deque(maxlen=_PULSES_OF_A_WAIT)  # Likewise.
+        self._serials = itertools.count()
+        self._pid = os.getpid()
         self.record_stacks()
         signal.signal(_PULSE_SIGNAL, self._pulse)
         threading.Thread(target=self._listen, name="hvdtest", daemon=True).start()
@@ -49,17 +66,46 @@ class Link:
         faulthandler.enable(self._stacks)
         faulthandler.register(DUMP_SIGNAL, self._stacks)
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the worker, which has no listener."""
+        return os.getpid() != self._pid
+
     def send(self, message: object) -> None:
+        if self.is_inherited:
+            return
         if self._relay is not None:
             self._relay.halt_if_aborted()
-        self._watching = False
+        if isinstance(message, Finished):
+            self._watching = False
         self._connection.send(message)
 
     def receive(self) -> object:
-        """Sleep until the next order. If the controller dies, the guardian ends this wait."""
-        while isinstance(message := self._inbox.get(), JoinAndAbort):
-            _hvdlib.join_and_abort()
-        return message
+        """Wait for the next order. If the controller dies, the guardian ends this wait."""
+        resting = False
+        while True:
+            try:
+                message = self._inbox.get(timeout=None if resting else _PROGRESS_INTERVAL)
+            except queue.Empty:
+                resting = not _mpi.make_progress()
+                continue
+            if isinstance(message, Rest):
+                resting = True
+            elif isinstance(message, JoinAndAbort):
+                _hvdlib.join_and_abort()
+            else:
+                return message
+
+    def ask(self, request: Callable[[int], object]) -> Any:
+        """Send `request(serial)`. An answer with another serial is to a wait that a signal ended."""
+        serial = next(self._serials)
+        self.send(request(serial))
+        while getattr(answer := self.receive(), "serial", serial) != serial:
+            pass
+        if not hasattr(answer, "serial"):
+            self._inbox.put(answer)
+            raise KeyboardInterrupt  # The controller has given the test up.
+        return answer
 
     def expect(self, kind: type[_Message]) -> _Message:
         """Skip to the next order of one kind; those before it were overtaken by an interrupt."""
@@ -90,6 +136,7 @@ class Link:
             case Watch():
                 self._watching, self._pulsed = True, False
                 self._pulses_in_init.clear()
+                self._pending.clear()
             case _:
                 self._inbox.put(message)
 
@@ -104,6 +151,9 @@ class Link:
                 self._connection.send(Starting(waits))
         elif self._pulsed:
             self._connection.send(Busy())
+        self._pending.append(_hvdlib.pending_among_all())
+        if len(self._pending) == _PULSES_OF_A_WAIT and set.intersection(*self._pending):
+            self._connection.send(NeedsEveryone())
         self._pulsed = False
         _thread.interrupt_main(signal.Signals(_PULSE_SIGNAL))
 

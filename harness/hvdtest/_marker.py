@@ -9,10 +9,11 @@ from typing import Any
 
 import pytest
 from _pytest import python
+from _pytest.mark.structures import get_unpacked_marks
 from _pytest.scope import Scope
 from _pytest.unittest import TestCaseFunction
 
-from hvdtest import _gpus
+from hvdtest import _gpus, _other_plugins
 from hvdtest._case import Case, Spec
 from hvdtest._faults import Fault, is_fatal
 from hvdtest._settings import SETTINGS
@@ -81,7 +82,39 @@ def describe(item: pytest.Item) -> Case:
         spec, problem = _resolve(item), None
     except MarkerError as error:
         spec, problem = Spec(), f"bad ranks marker: {error}"
-    return Case(item.nodeid, item.location, str(item.path), spec, problem)
+    return Case(
+        item.nodeid,
+        item.location,
+        str(item.path),
+        spec,
+        problem,
+        marked=_find(item) is not None,
+        uses_world=uses_world(item),
+        reruns=_other_plugins.reruns(item),
+        nodes=tuple(map(str, item.listchain()[1:])) if item.config.option.collectonly else (),
+    )
+
+
+def uses_world(item: pytest.Item) -> bool:
+    """Many projects have a fixture of that name."""
+    info = getattr(item, "_fixtureinfo", None)
+    definitions = info.name2fixturedefs.get("world") if info else None
+    return bool(definitions) and definitions[-1].func.__module__ == "hvdtest.plugin"  # type: ignore[index]
+
+
+def asks_for_hvdtest(item: pytest.Item) -> bool:
+    return _find(item) is not None or uses_world(item)
+
+
+def is_always_skipped(item: pytest.Item) -> bool:
+    """A skip mark from elsewhere, such as a conftest file, may depend on the job's size."""
+    owners = (getattr(item, "function", None), getattr(item, "cls", None))
+    marks = [mark for owner in filter(None, owners) for mark in get_unpacked_marks(owner)]
+    return any(mark.name == "skip" for mark in marks)
+
+
+def _find(item: pytest.Item) -> pytest.Mark | None:
+    return None if item.config.stash[SETTINGS].foreign_marker else item.get_closest_marker("ranks")
 
 
 def _resolve(item: pytest.Item) -> Spec:
@@ -122,7 +155,7 @@ def _named_variants(item: pytest.Item) -> dict[str, _Variant]:
 
 def _read(item: pytest.Item) -> tuple[Spec, list[_Variant]]:
     settings = item.config.stash[SETTINGS]
-    mark = item.get_closest_marker("ranks")
+    mark = _find(item)
     sizes, options = (mark.args, dict(mark.kwargs)) if mark else ((), {})
     for size in sizes:
         _require(type(size) is int and size >= 1, "a size", size, "a positive integer")

@@ -3,23 +3,73 @@
 A rank is two processes with a connection each: the *worker* runs tests, and its *guardian*
 watches it. The *controller* runs no multi-rank test; it directs the ranks and reports. One test is
 
-    Run -> Arrived(setup) -> Call -> Arrived(call) -> TearDown -> Arrived(teardown)
+    Run -> Hold(SET_UP) -> Proceed -> Arrived(CALLED) -> Finished
 
-and the controller sends each order only once every rank has answered the one before. Messages hold
-plain data, so the controller never imports a test's modules to read one.
+Messages hold plain data, so the controller never imports a test's modules to read one.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple
 
-from hvdtest._case import Case
+from hvdtest._case import Case, Spec
 
 Phase = Literal["setup", "call", "teardown"]
 
-# "echo" is a failure that another rank brought about, "excused" one that does not count.
-Outcome = Literal["passed", "xpassed", "skipped", "xfailed", "failed", "echo", "excused"]
+# Another rank brings about "echo", by going away, and "refused", by missing an exchange on the
+# control channel. "excused" is a failure that was declared, and "unmet" that of a body which ran to
+# its end, such as a strict xfail that passed.
+Outcome = Literal[
+    "passed", "unmet", "skipped", "xfailed", "failed", "echo", "refused", "excused"
+]
+
+
+class Step(IntEnum):
+    STARTED = 0
+    SET_UP = 1
+    CALLED = 2  # Also after a set-up that did not pass.
+    TORN_DOWN = 3
+
+
+class Position(NamedTuple):
+    """How far a rank has come in a test. Plugins that rerun tests make several attempts."""
+
+    attempt: int
+    step: Step
+
+
+@dataclass(frozen=True)
+class Result:
+    """One phase or subtest on one rank. A silent pass has no report, except on the first rank."""
+
+    outcome: Outcome = "passed"
+    report: dict[str, Any] | None = None
+    when: Phase = "call"
+    duration: float = 0.0
+    attempt: int = 1
+    subtest: bool = False
+    rerun_as: str | None = None  # The outcome that a plugin gave a failure that it tries again.
+
+
+@dataclass(frozen=True)
+class PeerError:
+    """An exception that the other ranks raise too."""
+
+    rank: int
+    name: str
+    text: str
+    pickled_class: bytes | None
+
+
+@dataclass(frozen=True)
+class Records:
+    """What a rank has to add to the run's report, beside results."""
+
+    warnings: tuple[RecordedWarning, ...] = ()
+    suite_properties: tuple[tuple[str, str], ...] = ()
+    test_attributes: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -59,34 +109,81 @@ class Capturing:
 
 @dataclass(frozen=True)
 class Collected:
-    nodeids: list[str]
     cases: list[Case]
     reports: list[dict[str, Any]]
     failures: list[str]
     deselected: list[str]
-    warnings: list[RecordedWarning]
+    records: Records
     error: str | None
 
 
 @dataclass(frozen=True)
-class Arrived:
-    """This rank has finished a phase, or the order it was given between tests."""
+class Reported:
+    """The result of a phase so far, to be shown if this rank never finishes the test."""
 
+    result: Result
+
+
+@dataclass(frozen=True)
+class Arrived:
+    position: Position
     outcome: Outcome = "passed"
-    report: dict[str, Any] | None = None
-    library: LibraryState = LibraryState()
-    leaks: tuple[str, ...] = ()
-    subtests: tuple[Arrived, ...] = ()
-    warnings: tuple[RecordedWarning, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hold:
+    """As `Arrived`, but waits for `Proceed`. With `retries`, `error` is one to try again after."""
+
+    serial: int
+    position: Position
+    outcome: Outcome = "passed"
+    retries: bool = False
+    error: PeerError | None = None
+    uses_hvdlib: bool = False
+
+
+@dataclass(frozen=True)
+class InWideFixture:
+    """While `now`, this rank sets up a fixture that outlives the test."""
+
+    now: bool
+
+
+@dataclass(frozen=True)
+class Timer:
+    """pytest-timeout's limit of `limit` seconds has `left` to go; `None` once it is cancelled."""
+
+    limit: float
+    left: float | None
+
+
+@dataclass(frozen=True)
+class Finished:
+    """`results` are what the rank's pytest logged."""
+
+    results: tuple[Result, ...]
+    library: LibraryState
+    leaks: tuple[str, ...]
+    has_communicator: bool
+    records: Records
+    shouldfail: str | bool
+    shouldstop: str | bool
+
+
+@dataclass(frozen=True)
+class Tidied:
+    error: str | None
+    dropped: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Gather:
     """A contribution to an exchange. `ending` says how a hypothesis example ended here."""
 
+    serial: int
     purpose: Literal["gather", "draw", "example"]
     payload: bytes
-    ending: Arrived | None = None
+    ending: Result | None = None
 
 
 @dataclass(frozen=True)
@@ -109,10 +206,13 @@ class Starting:
 
 
 @dataclass(frozen=True)
-class Reporting:
-    """While `now`, this rank formats a traceback. That can be slow, but waits for no peer."""
+class NeedsEveryone:
+    """An hvdlib operation among all ranks has long been pending here."""
 
-    now: bool
+
+@dataclass(frozen=True)
+class Reporting:
+    """This rank has begun to format a traceback. That can be slow, but waits for no peer."""
 
 
 @dataclass(frozen=True)
@@ -130,8 +230,15 @@ class Quit:
 
 @dataclass(frozen=True)
 class Goodbye:
+    """`status` is the exit status if the suite's own hooks chose it, and `output` may say why."""
+
     coverage: bytes | None
     error: str | None
+    status: int | None
+    failed: bool  # pytest's status was not 0 before those hooks.
+    output: str
+    summary: str  # What conftest files add to the terminal's summary.
+    records: Records
 
 
 # From a guardian.
@@ -160,6 +267,8 @@ class Welcome:
     files: frozenset[str] | None
     launched_size: int | None
     coverage: dict[str, Any] | None
+    options: dict[str, Any]  # Those that the controller has drawn at random.
+    master: tuple[str, int]  # For torch.distributed.
 
 
 @dataclass(frozen=True)
@@ -168,39 +277,42 @@ class Opened:
 
 
 @dataclass(frozen=True)
-class Resize:
-    """The following tests use the first `size` ranks."""
-
-    size: int
-
-
-@dataclass(frozen=True)
 class Run:
-    case: Case
-    following: str | None
+    """`index` and `following` count in this rank's own collection."""
+
+    spec: Spec
+    index: int
+    following: int | None
     folder: str
+    first: bool  # This is the lowest of the ranks that run the test.
 
 
 @dataclass(frozen=True)
-class Call:
-    pass
+class Proceed:
+    """`error` replaces this rank's pass. `hvdlib` says what to do about the runtime first."""
+
+    serial: int
+    error: PeerError | None = None
+    hvdlib: Literal["abort", "restart", "shutdown"] | None = None
 
 
 @dataclass(frozen=True)
-class TearDown:
-    abort: str | None
-    all_fixtures: bool
-    failed: bool
+class Tidy:
+    """Given between tests, when no rank runs one."""
+
+    start_afresh: bool = False  # The last test may have left communicators and stores in any state.
+    all_fixtures: bool = False
+    hvdlib: Literal["restart", "shutdown"] | None = None
 
 
 @dataclass(frozen=True)
-class Recover:
-    restart: bool
-    all_fixtures: bool
+class Rest:
+    """No rank runs a test, so MPI needs no progress until the next order."""
 
 
 @dataclass(frozen=True)
 class Gathered:
+    serial: int
     payloads: list[bytes | None]
     aborted: bool
 
@@ -209,6 +321,7 @@ class Gathered:
 class Refused:
     """The exchange that this rank waits in can no longer complete."""
 
+    serial: int
     reason: str
 
 
@@ -219,7 +332,7 @@ class Fire:
 
 @dataclass(frozen=True)
 class Watch:
-    """Send `Busy` while the test advances, until this rank next sends anything else."""
+    """Send `Busy` while the test advances, until this rank has finished it."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The plugin for a pytest that no launcher started, or for one of its xdist workers."""
+"""The plugin for a pytest that collects for itself, or for one of its xdist workers."""
 
 from __future__ import annotations
 
@@ -14,16 +14,20 @@ from hvdtest._controller import Controller
 class Plain:
     """Sends `cases` to groups of ranks, and leaves every other test to pytest."""
 
-    def __init__(self, session: pytest.Session, cases: dict[pytest.Item, Case]) -> None:
+    def __init__(self, controller: Controller, cases: dict[pytest.Item, Case]) -> None:
         self._cases = cases
-        self._controller = Controller(session)
-        self._controller.plan(list(cases.values()))
+        self._controller = controller
 
     # Innermost, so that the ranks' coverage is in before pytest-cov's wrapper reports it.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
-        with self._controller.closing():
+        with self._controller.crews.closing():
             return (yield)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        """The ranks have timers of their own."""
+        return True if item in self._cases else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -31,17 +35,21 @@ class Plain:
     ) -> bool | None:
         if (case := self._cases.get(item)) is None:
             return None
-        hook = item.ihook
-        hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        teardown = self._controller.run(case, lambda r: hook.pytest_runtest_logreport(report=r))
-        # An ordinary test before this one has kept the fixtures that the two seemed to share.
-        local = pytest.CallInfo.from_call(
-            lambda: item.session._setupstate.teardown_exact(nextitem),
-            "teardown",
-            reraise=(pytest.exit.Exception, KeyboardInterrupt),
-        )
-        if local.excinfo is not None and not teardown.failed:
-            teardown = pytest.TestReport.from_item_and_call(item, local)
-        hook.pytest_runtest_logreport(report=teardown)
-        hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+        def end_fixtures(teardown: pytest.TestReport) -> pytest.TestReport:
+            """An ordinary test before this one has kept those that the two seemed to share."""
+            local = pytest.CallInfo.from_call(
+                lambda: item.session._setupstate.teardown_exact(nextitem),
+                "teardown",
+                reraise=(pytest.exit.Exception, KeyboardInterrupt),
+            )
+            if local.excinfo is None or teardown.failed:
+                return teardown
+            report = pytest.TestReport.from_item_and_call(item, local)
+            report.nodeid = teardown.nodeid
+            return report
+
+        self._controller.run(case, item.ihook, end_fixtures)
+        if nextitem not in self._cases:
+            self._controller.crews.rest()
         return True

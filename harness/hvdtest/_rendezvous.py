@@ -1,7 +1,8 @@
 """How ranks that the user launched learn where the controller listens.
 
 On one host, rank 0 leaves the invitation in a folder that only this user can read, so MPI is not
-touched. Across hosts it travels by mpi4py or, under srun, through the shared home folder.
+touched. Across hosts it travels by mpi4py or, under srun and torchrun, through the shared home
+folder.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ def listen(identity: Identity) -> Listener:
 
 
 def needs_mpi(identity: Identity) -> bool:
-    return not identity.one_host and identity.launcher != "srun"
+    return not identity.one_host and identity.launcher == "mpirun"
 
 
 def meet(identity: Identity, invitation: Invitation | None) -> tuple[Connection, Connection]:

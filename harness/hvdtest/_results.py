@@ -7,25 +7,30 @@ from typing import Any
 
 import pytest
 
-from hvdtest._errors import InjectedFaultError, is_echo
+from hvdtest._errors import InjectedFaultError, PeerStoppedError, is_echo
 from hvdtest._messages import Outcome, RecordedWarning
 
 
 def classify(report: pytest.TestReport, error: BaseException | None) -> Outcome:
     if isinstance(error, InjectedFaultError):
         return "excused"
-    if error is not None and is_echo(error):
-        return "echo"
     if report.skipped:
         return "xfailed" if hasattr(report, "wasxfail") else "skipped"
     if report.passed:
         return "passed"
-    # A strict xfail that passed here is no failure if another rank failed as expected.
-    if error is None and str(report.longrepr).startswith("[XPASS(strict)]"):
-        return "xpassed"
+    if error is not None and is_echo(error):
+        return "refused" if _is_refusal(error) else "echo"
+    if error is None and report.when == "call":
+        return "unmet"
     if isinstance(error, pytest.fail.Exception) and str(error).startswith("Unexpected success"):
-        return "xpassed"
+        return "unmet"
     return "failed"
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    return isinstance(error, PeerStoppedError) or (
+        error is not None and isinstance(error.__cause__, PeerStoppedError)
+    )
 
 
 def serialize(

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import pickle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from hvdtest import _mpi
 from hvdtest._case import Spec
 from hvdtest._errors import PeerStoppedError
 from hvdtest._identity import Identity
 from hvdtest._link import Link
-from hvdtest._messages import Arrived, Gather, Gathered, Refused, Run
+from hvdtest._messages import Gather, Refused, Result, Run
 from hvdtest._schedule import Schedule
 
 if TYPE_CHECKING:
@@ -26,52 +26,48 @@ class RankSeat:
         self.rank = identity.rank
         self.size = identity.size
         self.schedule = Schedule(link, self.rank, Spec())
+        self.in_test = False
+        self.communicators: list[Intracomm] = []  # Never freed, as a fixture may still hold one.
         self._link = link
-        self._identity = identity
+        self._launcher = identity.launcher
         self._folder = Path()
-        self._communicators: dict[int, Intracomm] = {}
+        self._current: Intracomm | None = None
 
     def begin(self, order: Run) -> None:
-        self.size = order.case.spec.size
-        self.schedule = Schedule(self._link, self.rank, order.case.spec)
+        self.schedule = Schedule(self._link, self.rank, order.spec)
         self._folder = Path(order.folder)
-
-    def wake_mpi(self) -> None:
-        """MPI_Init waits for every launched rank, so it must happen before some go to sleep."""
-        if self._identity.launcher != "hvdrun":
-            # mpi4py raises RuntimeError when it finds no MPI library. Then no test can use it.
-            with contextlib.suppress(ImportError, RuntimeError):
-                _initialized_mpi()
 
     def communicator(self) -> Intracomm:
         __tracebackhide__ = True
-        if self.size not in self._communicators:
-            self._communicators[self.size] = self._create_communicator()
-        return self._communicators[self.size]
+        if not self._current:  # Also if a test has freed it.
+            self._current = self._create_communicator()
+            self.communicators.append(self._current)
+        return self._current
 
-    def forget_communicators(self) -> None:
-        """A failed test may leave messages behind. Not freed, as a fixture may still hold one."""
-        self._communicators.clear()
+    def drop_messages(self) -> tuple[str, ...]:
+        return tuple(text for comm in self.communicators for text in _mpi.drop_messages(comm))
+
+    def forget_communicator(self) -> None:
+        """A failed test may leave it in the middle of a collective."""
+        self._current = None
 
     def _create_communicator(self) -> Intracomm:
         __tracebackhide__ = True
-        if self.size > 1 and self._identity.launcher == "hvdrun":
+        if self.size > 1 and self._launcher in ("hvdrun", "torchrun"):
             raise RuntimeError(
                 "world.comm needs ranks started by an MPI launcher. These are plain processes, "
-                "because of mpi=False, a fault that removes a rank, --ranks-launcher=none or "
-                "hvdrun, or because mpirun or mpi4py was not found"
+                "because of mpi=False, a fault that removes a rank, --ranks-launcher=none, "
+                "hvdrun or torchrun, or because mpirun or mpi4py was not found"
             )
-        mpi = _initialized_mpi()
-        everyone: Intracomm = mpi.COMM_WORLD
-        if everyone.size != self._identity.size:
+        everyone: Intracomm = _initialized_mpi().COMM_WORLD
+        if everyone.size != self.size:
             raise RuntimeError(
-                f"MPI sees {everyone.size} rank(s) where {self._identity.size} were started: "
+                f"MPI sees {everyone.size} rank(s) where {self.size} were started: "
                 "mpi4py does not use the MPI library that the launcher belongs to"
             )
+        # Unlike Dup, this cannot pair up with a collective that the test has on COMM_WORLD.
         group = everyone.Get_group()
-        members = group.Incl(range(self.size))
-        communicator = everyone.Create_group(members)
-        members.Free()
+        communicator = everyone.Create_group(group)
         group.Free()
         return communicator
 
@@ -91,18 +87,17 @@ class RankSeat:
         self,
         purpose: Literal["gather", "draw", "example"],
         value: object,
-        ending: Arrived | None = None,
+        ending: Result | None = None,
     ) -> tuple[list[Any], bool]:
         """Return every rank's value, and whether hvdlib was aborted to get them all here."""
         __tracebackhide__ = True
-        self._link.send(Gather(purpose, pickle.dumps(value), ending))
-        match self._link.receive():
-            case Gathered(payloads, aborted):
-                return [None if p is None else pickle.loads(p) for p in payloads], aborted
-            case Refused(reason):
-                raise PeerStoppedError(reason)
-            case other:
-                raise RuntimeError(f"world.gather() was used outside a test, and met {other}")
+        if not self.in_test or self._link.is_inherited:
+            raise RuntimeError("world.gather() was used outside a test")
+        payload = pickle.dumps(value)
+        answer = self._link.ask(lambda serial: Gather(serial, purpose, payload, ending))
+        if isinstance(answer, Refused):
+            raise PeerStoppedError(answer.reason)
+        return [None if p is None else pickle.loads(p) for p in answer.payloads], answer.aborted
 
 
 def _initialized_mpi() -> Any:

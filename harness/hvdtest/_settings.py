@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import argparse
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -20,6 +22,7 @@ _SETTINGS = {
     "ranks_grace": ("SECONDS", "3", "how long ranks may stay blocked after a peer has failed"),
     "ranks_launcher": ("COMMAND", "auto", "what starts ranks: auto, none or an mpirun command"),
     "ranks_lanes": ("N", "1", "under a launcher, run N tests that need other ranks at a time"),
+    "ranks_emulate": ("PLUGIN", "", "run a suite of pytest-mpi, mpi-pytest or pytest-isolate-mpi"),
     "ranks_seeds": ("N", "", "run each multi-rank test under N perturbed schedules"),
     "ranks_seed": ("SEED", "", "run each multi-rank test under this one perturbed schedule"),
 }
@@ -34,6 +37,8 @@ class Settings:
     lanes: int
     seeds: int | None
     seed: int | None
+    has_timeout: bool  # The user has set it.
+    foreign_marker: bool  # The project has a `ranks` marker of its own.
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -41,24 +46,101 @@ SETTINGS = pytest.StashKey[Settings]()
 SEAT = pytest.StashKey[Seat]()
 # The size of the job that the user launched, in every process that takes part in such a run.
 LAUNCHED_SIZE = pytest.StashKey[int]()
+# The exit status that the ranks' sessions have chosen.
+EXIT_STATUS = pytest.StashKey[int]()
 
 
 def add_options(parser: pytest.Parser) -> None:
+    """All but `--ranks`, a name that a project may want for itself."""
+    for name in _SETTINGS:
+        if name != "ranks":
+            _add_option(parser, name)
+        if name not in parser._inidict:
+            parser.addini(name, _help(name), default="")
+
+
+def add_size_option(parser: pytest.Parser) -> None:
+    """Call once the project has added its options."""
+    if _size_option_owner(parser) is None:
+        _add_option(parser, "ranks")
+
+
+def _add_option(parser: pytest.Parser, name: str) -> None:
     group = parser.getgroup("hvdtest", "tests on several ranks")
-    for name, (metavar, default, text) in _SETTINGS.items():
-        described = f"{text} (default: {default})" if default else text
-        group.addoption(_flag(name), dest=name, metavar=metavar, help=described)
-        parser.addini(name, described, default=default)
+    group.addoption(_flag(name), dest=_dest(name), metavar=_SETTINGS[name][0], help=_help(name))
+
+
+def _help(name: str) -> str:
+    _, default, text = _SETTINGS[name]
+    return f"{text} (default: {default})" if default else text
+
+
+def _dest(name: str) -> str:
+    return f"hvdtest_{name}"
+
+
+def _size_option_owner(parser: pytest.Parser) -> str | None:
+    options = (o for group in (parser._anonymous, *parser._groups) for o in group.options)
+    return next((option.dest for option in options if "--ranks" in option.names()), None)
+
+
+def _owns_ini_key(parser: pytest.Parser, name: str) -> bool:
+    return parser._inidict[name][0] == _help(name)
+
+
+def has_own_sizes(parser: pytest.Parser, *, given: bool) -> bool:
+    """Whether `--ranks`, if that is `given`, or else the ini key, is hvdtest's."""
+    return _size_option_owner(parser) == _dest("ranks") if given else _owns_ini_key(parser, "ranks")
+
+
+def peek_at_size_option(
+    config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> str | None:
+    """Return the value of `--ranks`, which pytest has so far taken for a path."""
+    if _size_option_owner(parser) is not None:
+        return None
+    own = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    own.add_argument("--ranks", nargs="?")
+    value: str | None = own.parse_known_args(args)[0].ranks
+    paths = config.known_args_namespace.file_or_dir
+    if "--ranks" in args and value in paths and not (config.invocation_params.dir / value).exists():
+        paths.remove(value)
+    return value
+
+
+def release_size_option(parser: pytest.Parser) -> None:
+    """Once the command line is read, for conftest files that are loaded during collection."""
+    if _size_option_owner(parser) == _dest("ranks") and hasattr(parser, "optparser"):
+        parser.optparser._option_string_actions.pop("--ranks", None)
+
+
+def early(config: pytest.Config, name: str) -> str:
+    """A setting's text, before conftest files are loaded."""
+    return _text(config, config.known_args_namespace, name)
+
+
+def is_configured(config: pytest.Config) -> bool:
+    return any(early(config, name) for name in _SETTINGS)
+
+
+def _text(config: pytest.Config, options: argparse.Namespace, name: str) -> str:
+    if (option := getattr(options, _dest(name), None)) is not None:
+        return str(option).strip()
+    if not _owns_ini_key(config._parser, name):
+        return ""
+    text = str(config.getini(name)).strip()
+    config._inicache.pop(name, None)  # A conftest file may yet give the key another meaning.
+    return text
 
 
 def read_settings(config: pytest.Config) -> Settings:
     def read(name: str, parse: Callable[[str], _T], expected: str) -> _T | None:
-        option = config.getoption(name)
-        text = str(config.getini(name) if option is None else option) or _SETTINGS[name][1]
+        text = _text(config, config.option, name) or _SETTINGS[name][1]
         try:
             return parse(text) if text else None
         except ValueError:
-            source = f"the ini setting {name}" if option is None else _flag(name)
+            given = getattr(config.option, _dest(name), None) is not None
+            source = _flag(name) if given else f"the ini setting {name}"
             raise pytest.UsageError(f"{source} is {text!r}, not {expected}") from None
 
     sizes = read("ranks", _sizes, "a list of positive integers such as 4 or 2,3")
@@ -72,6 +154,9 @@ def read_settings(config: pytest.Config) -> Settings:
         lanes=read("ranks_lanes", lambda text: _integer(text, 1), "a positive integer") or 1,
         seeds=read("ranks_seeds", lambda text: _integer(text, 1), "a positive integer"),
         seed=read("ranks_seed", lambda text: _integer(text, 0), "an integer from 0 up"),
+        has_timeout=bool(_text(config, config.option, "ranks_timeout")),
+        foreign_marker=not has_own_sizes(config._parser, given=True)
+        and any(re.match(r"ranks\b(?!\(\*sizes)", line) for line in config.getini("markers")),
     )
 
 

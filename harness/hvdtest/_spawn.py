@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hvdtest import _torch
 from hvdtest._case import Spec
 from hvdtest._channel import Invitation
 from hvdtest._group import StartError, tail
@@ -59,7 +60,7 @@ class Origin:
     def __init__(self, arguments: tuple[str, ...], folder: Path) -> None:
         self.arguments = arguments
         self.folder = folder
-        self.env = anonymous(os.environ)
+        self.env = anonymous(_torch.without_torchrun(os.environ))
         self.path = list(sys.path)
 
     def environment(self, changes: Mapping[str, str | None], **orders: Any) -> dict[str, str]:

@@ -16,14 +16,15 @@ from _pytest._code.code import (
     ReprTraceback,
 )
 
-from hvdtest import _stacks
+from hvdtest._breakdown import Breakdown, explain
 from hvdtest._case import Case
-from hvdtest._messages import Arrived, Phase
+from hvdtest._messages import Phase, Result
 from hvdtest._names import fold, name_ranks
-from hvdtest._round import Breakdown, Ending
 
 # The first of these that any rank reports is the outcome of the phase.
-_PRECEDENCE = ("failed", "xfailed", "skipped", "echo", "xpassed", "passed", "excused")
+_PRECEDENCE = ("failed", "echo", "unmet", "xfailed", "skipped", "refused", "passed", "excused")
+_CAUSES = ("failed", "unmet")
+_ECHOES = ("echo", "refused")
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 _Link = tuple[ReprTraceback, ReprFileLocation | None, str | None]
@@ -40,6 +41,12 @@ class Judge:
     def passed(self, when: Phase) -> pytest.TestReport:
         return pytest.TestReport(self._case.nodeid, self._case.location, {}, "passed", None, when)
 
+    def skipped(self, reason: str, when: Phase = "setup") -> pytest.TestReport:
+        report = self.passed(when)
+        report.outcome = "skipped"
+        report.longrepr = (self._case.path, (self._case.location[1] or 0) + 1, f"Skipped: {reason}")
+        return report
+
     def blame(self, report: pytest.TestReport, text: str) -> pytest.TestReport:
         """Fail `report` for a reason that the plugin found, keeping any failure it has."""
         if report.failed:
@@ -48,42 +55,48 @@ class Judge:
         self._fail(report, [], self._crash(text.partition("\n")[0]), [text])
         return report
 
-    def merge(self, when: Phase, ending: Ending) -> pytest.TestReport:
-        results, breakdown = ending.results, ending.breakdown
+    def merge(
+        self, when: Phase, results: Mapping[int, Result], breakdown: Breakdown | None = None
+    ) -> pytest.TestReport:
         reports = {rank: self._load(result) for rank, result in results.items() if result.report}
         by_outcome = fold({rank: result.outcome for rank, result in results.items()})
         outcome = next((o for o in _PRECEDENCE if o in by_outcome), "passed")
-        deciding = by_outcome.get(outcome, [])  # type: ignore[call-overload]
+        alike = _CAUSES if outcome in _CAUSES else (outcome,)
+        deciding = sorted(rank for rank, result in results.items() if result.outcome in alike)
         first = next((reports[rank] for rank in deciding if rank in reports), None)
         merged = copy.copy(first) if first else self.passed(when)
         _combine(merged, reports, _sections(reports, breakdown, when))
+        merged.when = when
+        merged.duration = max((result.duration for result in results.values()), default=0.0)
+        merged.stop = merged.start + merged.duration
 
-        if breakdown is not None and breakdown.kind != "blocked":
-            failures = {rank: reports[rank] for rank in by_outcome.get("failed", [])}
+        if breakdown is not None and (breakdown.kind != "blocked" or not merged.failed):
+            failures = {r: reports[r] for r in reports if results[r].outcome in _CAUSES}
             crash = self._crash(breakdown.headline)
-            self._fail(merged, self._tracebacks(failures), crash, explain(breakdown))
-        elif outcome in ("failed", "echo") and merged.failed:
-            self._merge_failures(merged, {rank: reports[rank] for rank in deciding}, ending)
-        elif outcome == "skipped" and len(deciding) < self._case.spec.size:
-            assert isinstance(merged.longrepr, tuple)
-            path, line, reason = merged.longrepr
-            merged.longrepr = (path, line, f"{reason} (on {name_ranks(deciding)})")
+            notes = [*explain(breakdown), *_name_skips(results)]
+            self._fail(merged, self._tracebacks(failures), crash, notes)
         elif outcome == "excused":
             merged.outcome, merged.longrepr = "passed", None
+        elif merged.failed:
+            failures = {rank: reports[rank] for rank in deciding}
+            self._merge_failures(merged, failures, results, breakdown)
+        elif isinstance(merged.longrepr, tuple) and len(deciding) < self._case.spec.size:
+            path, line, reason = merged.longrepr
+            merged.longrepr = (path, line, f"{reason} (on {name_ranks(deciding)})")
         return merged
 
-    def merge_subtests(self, results: Mapping[int, Arrived]) -> Iterator[pytest.TestReport]:
-        matched: dict[tuple[str, int], dict[int, Arrived]] = {}
-        for rank, result in sorted(results.items()):
+    def merge_subtests(self, results: Mapping[int, list[Result]]) -> Iterator[pytest.TestReport]:
+        matched: dict[tuple[str, int], dict[int, Result]] = {}
+        for rank, logged in sorted(results.items()):
             seen: Counter[str] = Counter()
-            for subtest in result.subtests:
+            for subtest in logged:
                 name = str(self._load(subtest).head_line)
                 seen[name] += 1
                 matched.setdefault((name, seen[name]), {})[rank] = subtest
         for subtests in matched.values():
-            yield self.merge("call", Ending(subtests))
+            yield self.merge("call", subtests)
 
-    def _load(self, result: Arrived) -> pytest.TestReport:
+    def _load(self, result: Result) -> pytest.TestReport:
         assert result.report is not None
         # Loading takes the data apart, and a result may be shown early and then merged.
         data = copy.deepcopy(result.report) if result.report["longrepr"] else dict(result.report)
@@ -93,15 +106,19 @@ class Judge:
         return report
 
     def _merge_failures(
-        self, merged: pytest.TestReport, failures: dict[int, pytest.TestReport], ending: Ending
+        self,
+        merged: pytest.TestReport,
+        failures: dict[int, pytest.TestReport],
+        results: Mapping[int, Result],
+        breakdown: Breakdown | None,
     ) -> None:
         notes = []
-        others = {r: result.outcome for r, result in ending.results.items() if r not in failures}
-        for outcome, ranks in fold(others).items():
-            if outcome == "echo":
-                notes.append(f"{name_ranks(ranks)} failed only because of this")
-        if ending.breakdown is not None:
-            notes += explain(ending.breakdown)
+        others = {rank: result.outcome for rank, result in results.items() if rank not in failures}
+        if echoes := [rank for rank, outcome in others.items() if outcome in _ECHOES]:
+            notes.append(f"{name_ranks(echoes)} failed only because of this")
+        notes += _name_skips(results)
+        if breakdown is not None:
+            notes += explain(breakdown)
         if self._case.spec.size == 1 and not notes and not self._advice:
             return
         first = next(iter(_fold_failures(failures).values()))
@@ -138,18 +155,13 @@ class Judge:
         vars(report).pop("wasxfail", None)
 
 
-def explain(breakdown: Breakdown) -> list[str]:
-    """The paragraphs that say where each rank was."""
-    evidence = breakdown.evidence
-    paragraphs = [breakdown.headline]
-    stacks = {rank: _stacks.readable(dump) for rank, dump in evidence.stacks.items()}
-    for stack, ranks in fold(stacks).items():
-        if stack:
-            paragraphs.append(f"Stack of {name_ranks(ranks)} (most recent call last):\n{stack}")
-    for operations, ranks in fold(evidence.pending).items():
-        if operations:
-            paragraphs.append("\n  ".join([f"Pending on {name_ranks(ranks)}:", *operations]))
-    return paragraphs
+def _name_skips(results: Mapping[int, Result]) -> list[str]:
+    by_outcome = fold({rank: result.outcome for rank, result in results.items()})
+    return [
+        f"{name_ranks(ranks)} had {outcome}"
+        for outcome, ranks in by_outcome.items()
+        if outcome in ("skipped", "xfailed")
+    ]
 
 
 def _text(text: str) -> _Link:

@@ -8,16 +8,15 @@ import os
 import traceback
 import warnings
 from collections.abc import Callable, Generator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
-from _pytest.runner import call_and_report
 
-from hvdtest import _coverage, _hvdlib, _hypothesis, _identity, _marker, _results
+from hvdtest import _conftests, _coverage, _hvdlib, _identity, _junit, _marker, _results, _torch
 from hvdtest import _messages as m
 from hvdtest._link import Link, capture_paths
+from hvdtest._phases import Phases
 from hvdtest._seat import RankSeat
 from hvdtest._settings import LAUNCHED_SIZE, SEAT
 
@@ -43,9 +42,15 @@ class Worker:
     def __init__(self, link: Link, identity: _identity.Identity, welcome: m.Welcome) -> None:
         if identity.size > 1:
             _identity.claim()
+        _torch.export(identity, welcome.master)
         self._link = link
         self._identity = identity
         self._welcome = welcome
+        self._basetemp = Path(welcome.basetemp)
+        self._basetemp.mkdir(parents=True, exist_ok=True)
+        shared = self._basetemp if identity.one_host else None
+        self._stores = _torch.Stores(identity.rank, identity.size, shared)
+        self._stores.install()
         self._seat = RankSeat(link, identity)
         self._ledger = _hvdlib.Ledger()
         self._meter = _coverage.start(welcome.coverage)
@@ -53,11 +58,10 @@ class Worker:
         self._collect_reports: list[dict[str, Any]] = []
         self._collect_failures: list[str] = []
         self._deselected: list[str] = []
-        self._leaks: tuple[str, ...] = ()
         self._warnings: list[m.RecordedWarning] = []
-        self._subtests: list[m.Arrived] = []
-        self._error: BaseException | None = None  # Behind the report that was made last.
-        self._teardown = m.Arrived()
+        self._junit: _junit.Recorder | None = None
+        self._terminal = _Terminal()
+        self._summary = ""
 
     def installer(self) -> object:
         """A plugin for `pytest.main` that calls `install` in time."""
@@ -67,7 +71,8 @@ class Worker:
             @pytest.hookimpl(wrapper=True, tryfirst=True)
             def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
                 worker.install(early_config)
-                return (yield)
+                with worker.telling_of_errors():
+                    return (yield)
 
         return Installer()
 
@@ -77,29 +82,55 @@ class Worker:
         config.stash[SEAT] = self._seat
         if self._welcome.launched_size is not None:
             config.stash[LAUNCHED_SIZE] = self._welcome.launched_size
+        self._phases = Phases(config, self._link, self._seat, self._ledger)
         config.pluginmanager.register(self, "hvdtest-worker")
         config.add_cleanup(self._link.record_stacks)
 
+    @contextlib.contextmanager
+    def telling_of_errors(self) -> Generator[None]:
+        """Around what pytest does outside a session, where it would only print them."""
+        try:
+            yield
+        except Exception as error:
+            cause = getattr(error, "cause", None)  # Of a conftest file's failure to load.
+            text = _conftests.describe_failure(cause) if cause else "\n".join(map(str, error.args))
+            self._link.send(m.Quit(text, int(pytest.ExitCode.USAGE_ERROR)))
+            os._exit(self._link.expect(m.Exit).status)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        for name, value in _CONTROLLER_OPTIONS.items():
+        if config.getoption("xmlpath", None):
+            self._junit = _junit.Recorder(config)
+        for name, value in (_CONTROLLER_OPTIONS | self._welcome.options).items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
-        basetemp = Path(self._welcome.basetemp)
-        basetemp.mkdir(parents=True, exist_ok=True)
-        config.option.basetemp = str(basetemp / f"rank{self._identity.rank}")
+        rank = f"rank{self._identity.rank}"
+        config.option.basetemp = str(self._basetemp / rank)
         logs = config.pluginmanager.has_plugin("logging")
         if logs and (log_file := config.option.log_file or config.getini("log_file")):
-            config.option.log_file = f"{log_file}.{basetemp.name}.rank{self._identity.rank}"
-        return (yield)
+            config.option.log_file = f"{log_file}.{self._basetemp.name}.{rank}"
+        try:
+            return (yield)
+        except pytest.UsageError:
+            with self.telling_of_errors():
+                raise
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
         self._link.record_stacks()  # pytest has pointed faulthandler at stderr.
+        # Only now, so that its hooks wrap those of pytest's own plugins.
+        session.config.pluginmanager.register(self._phases, "hvdtest-phases")
         # Assertion messages need a terminal reporter, so it is muted rather than removed.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
-            terminal._tw._file = _Mute()
+            terminal._tw._file = self._terminal
+        _conftests.wrap_summaries(session.config, self._keeping_summary)
         return (yield)
+
+    @contextlib.contextmanager
+    def _keeping_summary(self) -> Generator[None]:
+        start = self._terminal.tell()
+        yield
+        self._summary += self._terminal.getvalue()[start:]
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         wanted = self._welcome.files
@@ -139,16 +170,13 @@ class Worker:
             if session.config.pluginmanager.has_plugin(name):
                 session.config.pluginmanager.unregister(name=name)
         self._ledger.note_collection()
-        items = [] if error else session.items
-        plans = self._identity.rank == 0 and self._welcome.files is None
         self._link.send(
             m.Collected(
-                nodeids=[item.nodeid for item in items],
-                cases=[_marker.describe(item) for item in items] if plans else [],
+                cases=[] if error else [_marker.describe(item) for item in session.items],
                 reports=self._collect_reports,
                 failures=self._collect_failures,
                 deselected=self._deselected,
-                warnings=list(self._take_warnings()),
+                records=self._take_records(),
                 error=error,
             )
         )
@@ -156,119 +184,49 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = {item.nodeid: item for item in session.items}
+        items = list(session.items)
         while not isinstance(order := self._link.receive(), m.Finish):
-            match order:
-                case m.Run():
-                    following = items.get(order.following) if order.following else None
-                    self._run(order, items[order.case.nodeid], following)
-                case m.Resize(size):
-                    self._between_tests(lambda: self._resize(session, size))
-                case m.Recover():
-                    self._between_tests(lambda: _recover(session, order))
+            if isinstance(order, m.Run):
+                following = None if order.following is None else items[order.following]
+                self._link.send(self._run(order, items[order.index], following))
+            elif isinstance(order, m.Tidy):
+                error = _attempt(lambda: self._tidy(session, order))
+                self._link.send(m.Tidied(error, self._seat.drop_messages()))
         return True
 
-    def _run(self, order: m.Run, item: pytest.Item, following: pytest.Item | None) -> None:
-        self._seat.begin(order)
-        self._ledger.note_test_start()
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        # pytest hands over a test's warnings only once the whole protocol is over.
-        self._link.send(replace(self._teardown, leaks=self._leaks, warnings=self._take_warnings()))
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        if isinstance(item, pytest.Function) and not item._request:
-            item._initrequest()
-        with self._seat.schedule.observing():
-            self._link.send(self._phase(item, "setup"))
-            if isinstance(order := self._link.receive(), m.Call):
-                with _hypothesis.in_step(item, self._seat):
-                    result = self._phase(item, "call")
-                self._link.send(result)
-                order = self._link.receive()
-            if not isinstance(order, m.TearDown):
-                raise KeyboardInterrupt  # The controller has given the test up.
-            if order.abort:
-                _hvdlib.abort(order.abort)
-            following = None if order.all_fixtures else nextitem
-            self._teardown = self._phase(item, "teardown", nextitem=following)
-        if order.failed:
-            self._seat.forget_communicators()
-        if isinstance(item, pytest.Function):  # Let go of fixture values, as pytest does.
-            item._request = False  # type: ignore[assignment]
-            item.funcargs = None  # type: ignore[assignment]
-        return True
-
-    def _phase(self, item: pytest.Item, when: m.Phase, **arguments: Any) -> m.Arrived:
-        report = call_and_report(item, when, log=False, **arguments)
-        subtests, self._subtests = tuple(self._subtests), []
-        # A silent pass would add nothing to rank 0's report.
-        silent = report.passed and not report.sections and not report.user_properties
-        data = None if silent and self._seat.rank else _results.serialize(item.config, report)
-        return m.Arrived(self._outcome(report), data, self._ledger.state(), subtests=subtests)
-
-    def _outcome(self, report: pytest.TestReport) -> m.Outcome:
-        error, self._error = self._error, None
-        return _results.classify(report, error)
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        __tracebackhide__ = True
-        # Under xdist the controller can only guess which test comes to this group next.
-        item.session._setupstate.teardown_exact(item)
-        return (yield)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> None:
-        """Look for leaks after the test's own fixtures have ended, and before wider ones do."""
-        self._leaks = ()
-        if entry := item.session._setupstate.stack.get(item):
-            entry[0].insert(0, self._note_leaks)
-
-    def _note_leaks(self) -> None:
-        self._leaks = self._ledger.leaks()
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        if call.excinfo is not None:
-            self._link.send(m.Reporting(now=True))
-        report = yield
-        self._error = call.excinfo.value if call.excinfo else None
-        return report
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Only subtests get here: the three phases are logged by the controller."""
-        self._link.send(m.Reporting(now=False))
-        self._subtests.append(
-            m.Arrived(self._outcome(report), _results.serialize(self._config, report))
+    def _run(self, order: m.Run, item: pytest.Item, following: pytest.Item | None) -> m.Finished:
+        results, leaks = self._phases.run(order, item, following)
+        return m.Finished(
+            results,
+            self._ledger.state(),
+            leaks,
+            has_communicator=bool(self._seat.communicators),
+            records=self._take_records(),
+            shouldfail=item.session.shouldfail,
+            shouldstop=item.session.shouldstop,
         )
 
-    def pytest_configure(self, config: pytest.Config) -> None:
-        self._config = config
+    def _tidy(self, session: pytest.Session, order: m.Tidy) -> None:
+        if order.start_afresh:
+            self._seat.forget_communicator()
+            self._stores.start_afresh()
+        if order.hvdlib:
+            _hvdlib.abort("the test left hvdlib in a state that the next must not inherit")
+        if order.all_fixtures:
+            # Their finalizers may meet an aborted runtime, and the test has been blamed already.
+            self._seat.in_test = True
+            _attempt(lambda: session._setupstate.teardown_exact(None))
+            self._seat.in_test = False
+        if order.hvdlib:
+            _hvdlib.reset(restart=order.hvdlib == "restart")
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
-        __tracebackhide__ = True
-        if fixturedef.scope == "function":
-            return (yield)
-        try:
-            with self._seat.schedule.paused():
-                return (yield)
-        finally:
-            self._ledger.note_wide_fixture()
-
-    def _between_tests(self, work: Callable[[], None]) -> None:
-        error = _attempt(work)
-        self._link.send(m.Arrived("failed", {"longrepr": error}) if error else m.Arrived())
-
-    def _resize(self, session: pytest.Session, size: int) -> None:
-        session._setupstate.teardown_exact(None)
-        self._seat.wake_mpi()
-        self._ledger.resize(self._identity.rank, size, self._identity.size)
-
-    def _take_warnings(self) -> tuple[m.RecordedWarning, ...]:
+    def _take_records(self) -> m.Records:
         taken, self._warnings = tuple(dict.fromkeys(self._warnings)), []
-        return taken
+        if (junit := self._junit) is None:
+            return m.Records(taken)
+        records = m.Records(taken, tuple(junit.properties), tuple(junit.attributes))
+        junit.properties, junit.attributes = [], []
+        return records
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(error := excinfo.value, pytest.exit.Exception):
@@ -281,10 +239,31 @@ class Worker:
         self._link.send(m.Quit(f"internal error\n{excrepr}", int(pytest.ExitCode.INTERNAL_ERROR)))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
+        self._seat.in_test = True
         error = _attempt(lambda: session._setupstate.teardown_exact(None))
-        yield
-        self._link.send(m.Goodbye(_coverage.finish(self._meter), error))
+        self._seat.in_test = False
+        self._terminal.keep()
+        try:
+            yield
+        except pytest.exit.Exception as leaving:
+            print(leaving.msg, file=self._terminal)
+            session.exitstatus = exitstatus if leaving.returncode is None else leaving.returncode
+        except (Exception, SystemExit, pytest.fail.Exception):
+            error = traceback.format_exc(limit=-2)
+        explained = self._phases.failures_logged + len(self._collect_failures)
+        chosen = session.exitstatus != exitstatus or session.testsfailed > explained
+        self._link.send(
+            m.Goodbye(
+                _coverage.finish(self._meter),
+                error,
+                status=int(session.exitstatus) if chosen else None,
+                failed=exitstatus != 0,
+                output=self._terminal.getvalue(),
+                summary=self._summary,
+                records=self._take_records(),
+            )
+        )
         # Launchers kill a job when one rank exits with a failure, so wait until all is reported.
         session.exitstatus = self._link.expect(m.Exit).status
 
@@ -297,15 +276,6 @@ def join(link: Link, identity: _identity.Identity) -> Worker:
     return Worker(link, identity, order)
 
 
-def _recover(session: pytest.Session, order: m.Recover) -> None:
-    _hvdlib.abort("the test left hvdlib in a state that the next must not inherit")
-    if order.all_fixtures:
-        # Their finalizers meet an aborted runtime, and the test has been blamed already.
-        with contextlib.suppress(Exception):
-            session._setupstate.teardown_exact(None)
-    _hvdlib.reset(restart=order.restart)
-
-
 def _attempt(work: Callable[[], None]) -> str | None:
     try:
         work()
@@ -314,6 +284,13 @@ def _attempt(work: Callable[[], None]) -> str | None:
     return None
 
 
-class _Mute(io.StringIO):
+class _Terminal(io.StringIO):
+    """Drops what a rank's terminal reporter writes, until the session ends."""
+
+    _keeps = False
+
+    def keep(self) -> None:
+        self._keeps = True
+
     def write(self, text: str) -> int:
-        return len(text)
+        return super().write(text) if self._keeps else len(text)

@@ -5,40 +5,41 @@ PYTEST_DONT_REWRITE
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from hvdtest import _identity, _marker, _settings
+from hvdtest import _junit, _marker, _settings, _startup, _torch
 from hvdtest._gpus import SimulatedGpus
 from hvdtest._world import OnlySeat, World
 
 __all__ = ["simulated_gpus", "world"]
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     _settings.add_options(parser)
+    if pluginmanager._conftest_plugins:  # Named in `pytest_plugins`, too late for the next hook.
+        _settings.add_size_option(parser)
 
 
 # Outermost: before output is captured, and before a conftest file can initialise MPI.
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    try:
-        identity = _identity.unclaimed(os.environ)
-        if identity is not None and identity.size > 1:
-            from hvdtest._boot import enter_launched_job
-
-            enter_launched_job(early_config, identity)
-    except (OSError, ValueError) as error:
-        raise pytest.UsageError(f"hvdtest cannot join the launcher's job: {error}") from error
-    return (yield)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    yield from _startup.load_conftests(early_config, parser, args)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _marker.DESCRIPTION)
     config.stash[_settings.SETTINGS] = _settings.read_settings(config)
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    _settings.release_size_option(session.config._parser)
+    if _settings.SEAT not in session.config.stash:
+        _junit.label_output(session.config)
 
 
 @pytest.hookimpl(trylast=True)
@@ -56,18 +57,59 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
-    if _settings.SEAT in config.stash or config.option.collectonly:
+    if _settings.SEAT in config.stash or config.pluginmanager.has_plugin(_startup.REMOTE):
         return
+    if rival := config.stash.get(_startup.LEFT_TO, None):
+        if item := next(filter(_marker.asks_for_hvdtest, session.items), None):
+            raise pytest.UsageError(
+                f"{item.nodeid} needs hvdtest, which leaves a launcher's ranks to {rival} unless "
+                "it is asked not to. Add `ranks_launcher = auto` to the ini file, or "
+                f"`ranks_emulate = {rival}` if the suite uses that plugin too"
+            )
+    elif not config.option.collectonly:
+        _send_to_ranks(session)
+
+
+def _send_to_ranks(session: pytest.Session) -> None:
+    settings = session.config.stash[_settings.SETTINGS]
+    described = {
+        item: _marker.describe(item)
+        for item in session.items
+        if settings.sizes or _marker.asks_for_hvdtest(item)
+    }
     cases = {
         item: case
-        for item in session.items
-        if not item.get_closest_marker("skip")
-        and ((case := _marker.describe(item)).problem or not case.spec.is_ordinary)
+        for item, case in described.items()
+        if (case.problem or not case.spec.is_ordinary) and not _marker.is_always_skipped(item)
     }
     if cases:
+        from hvdtest._controller import Controller
         from hvdtest._plain import Plain
 
-        config.pluginmanager.register(Plain(session, cases), "hvdtest-plain")
+        controller = Controller(session)
+        others = [case for item, case in described.items() if item not in cases]
+        controller.plan(list(cases.values()), others)
+        session.config.pluginmanager.register(Plain(controller, cases), "hvdtest-plain")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
+    """A test of `ranks(1, 2)` calls `init_process_group()` at size 1 too."""
+    if _settings.SEAT in item.config.stash or not _marker.asks_for_hvdtest(item):
+        return (yield)
+    stores = _torch.Stores()
+    stores.install()
+    try:
+        return (yield)
+    finally:
+        stores.uninstall()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    codes = pytest.ExitCode
+    if session.exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED):
+        session.exitstatus = session.config.stash.get(_settings.EXIT_STATUS, session.exitstatus)
 
 
 @pytest.fixture(scope="session")

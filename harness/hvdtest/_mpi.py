@@ -1,0 +1,53 @@
+"""What a worker asks of mpi4py on its own account. It never starts MPI to do so."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from hvdtest import _hvdlib
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+# Some libraries poll their slower transports only on every few calls.
+_PROBES = 16
+_WORKER_THREADS = 2  # The tests' and the listener.
+
+
+def _running() -> Any:
+    mpi = sys.modules.get("mpi4py.MPI")
+    is_running = hasattr(mpi, "Is_finalized") and mpi.Is_initialized() and not mpi.Is_finalized()  # type: ignore[union-attr]
+    return mpi if is_running else None
+
+
+def make_progress() -> bool:
+    """Let MPI serve peers, whose sends and one-sided calls need it. False if it cannot."""
+    if (mpi := _running()) is None:
+        return False
+    if mpi.Query_thread() != mpi.THREAD_MULTIPLE:
+        shared = threading.active_count() > _WORKER_THREADS or _hvdlib.is_initialized()
+        if shared or not mpi.Is_thread_main():
+            return False
+    # A probe that matches a waiting message may return without making progress.
+    rare_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) - 1
+    for _ in range(_PROBES):
+        mpi.COMM_WORLD.Iprobe(mpi.ANY_SOURCE, rare_tag)
+    return True
+
+
+def drop_messages(communicator: Intracomm) -> list[str]:
+    """Take the messages that nobody received out of matching, and describe them."""
+    if (mpi := _running()) is None or not communicator:
+        return []
+    dropped = []
+    status = mpi.Status()
+    misses = 0
+    while misses < _PROBES:
+        # Never received: the sender of a large one may have released its buffer.
+        if communicator.Improbe(status=status) is None:
+            misses += 1
+        else:
+            dropped.append(f"from rank {status.source} with tag {status.tag}")
+    return dropped

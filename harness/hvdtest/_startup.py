@@ -1,0 +1,82 @@
+"""Deciding, before pytest has read its command line, what part this process plays."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from hvdtest import _emulation, _identity, _settings
+
+if TYPE_CHECKING:
+    from hvdtest._worker import Worker
+
+# Set when hvdtest leaves a launched job to another plugin, to that plugin's name.
+LEFT_TO = pytest.StashKey[str]()
+REMOTE = "hvdtest-remote"
+# Options with which pytest runs no session.
+_INFORMATIVE = ("help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
+
+
+def load_conftests(
+    config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    """The body of a wrapper of `pytest_load_initial_conftests`."""
+    size_option = _settings.peek_at_size_option(config, parser, args)
+    known = config.known_args_namespace
+    if emulated := _settings.early(config, "ranks_emulate"):
+        _emulation.install(emulated, config, parser)
+    is_child = _emulation.is_rival_child(os.environ)
+    worker = None if is_child else _join_launched_job(config, asked=size_option is not None)
+    if worker is not None:
+        with worker.telling_of_errors():
+            yield
+        _settings.add_size_option(parser)
+        return
+    sizes = size_option or _settings.early(config, "ranks")
+    is_launched = config.pluginmanager.has_plugin(REMOTE)
+    wants_ranks = sizes not in ("", "1") and not is_child and _settings.SEAT not in config.stash
+    if not (is_launched or wants_ranks) or any(getattr(known, n, None) for n in _INFORMATIVE):
+        yield
+        _settings.add_size_option(parser)
+        return
+
+    from hvdtest._conftests import tolerated
+    from hvdtest._remote import Remote
+    from hvdtest._spawn import Origin
+
+    origin = Origin(config.invocation_params.args, config.invocation_params.dir)
+    loaded = False
+    with tolerated():
+        yield
+        loaded = True
+    _settings.add_size_option(parser)
+    if not loaded:
+        # The ranks will tell if it fails there too. Its options and ini keys are for them to check.
+        unknown = parser.parse_known_and_unknown_args(args)[1]
+        args[:] = [argument for argument in args if argument not in unknown]
+        for name in config._get_unknown_ini_keys():
+            parser.addini(name, argparse.SUPPRESS)
+    if not is_launched and _settings.has_own_sizes(parser, given=size_option is not None):
+        config.pluginmanager.register(Remote(origin), REMOTE)
+
+
+def _join_launched_job(config: pytest.Config, *, asked: bool) -> Worker | None:
+    try:
+        identity = _identity.unclaimed(os.environ)
+        # `python -m mpi4py.futures` runs the program on rank 0 alone.
+        if identity is None or identity.size == 1 or "mpi4py.futures" in sys.orig_argv:
+            return None
+        rival = _emulation.rival(config.pluginmanager)
+        if rival and not (asked or _settings.is_configured(config)):
+            config.stash[LEFT_TO] = rival
+            return None
+        from hvdtest._boot import enter_launched_job
+
+        return enter_launched_job(config, identity)
+    except (OSError, ValueError) as error:
+        raise pytest.UsageError(f"hvdtest cannot join the launcher's job: {error}") from error
