@@ -29,7 +29,9 @@ _CLOSING = ("pytest_sessionfinish", "pytest_unconfigure")
 
 def describe_failure(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not any(p in frame.filename for p in ("_pytest", "importlib"))]
+    own = [
+        frame for frame in frames if not any(p in frame.filename for p in ("_pytest", "importlib"))
+    ]
     lines = [*traceback.format_list(own), *traceback.format_exception_only(error)]
     return "a conftest file failed to load\n" + "".join(lines).rstrip()
 

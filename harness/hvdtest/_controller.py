@@ -49,7 +49,7 @@ class Controller:
         self._key: Hashable = None
 
     def plan(self, cases: Sequence[Case], others: Sequence[Case] = (), ahead: str = "all") -> None:
-        """Learn the order of the cases. The `others` were collected too, but are not ours to run."""
+        """Learn the order of the cases. The `others` were collected too, but do not run here."""
         # xdist decides test by test which worker runs it.
         self._ahead = "none" if self._is_xdist_worker else ahead
         self._last = cases[-1] if cases else None
@@ -86,7 +86,10 @@ class Controller:
                 crew, tests = self._prepare(key, case)
             except StartError as error:
                 judge = self._judge(shown)
-                reports += [judge.blame(judge.passed("setup"), str(error)), judge.passed("teardown")]
+                reports += [
+                    judge.blame(judge.passed("setup"), str(error)),
+                    judge.passed("teardown"),
+                ]
                 break
             if position >= (count := len(tests)):
                 judge = self._judge(shown)
@@ -203,9 +206,9 @@ class Controller:
         self, key: Hashable, case: Case, teardown: pytest.TestReport, judge: Judge
     ) -> None:
         is_last = case.problem is None and case is self._planned[key][-1]
-        if is_last and key not in self.crews.whole and self.crews.get(key):
-            if problem := self.crews.retire(key):
-                judge.blame(teardown, problem)
+        is_over = is_last and key not in self.crews.whole and self.crews.get(key)
+        if is_over and (problem := self.crews.retire(key)):
+            judge.blame(teardown, problem)
 
     def _lose(self, key: Hashable, reason: str) -> None:
         if (crew := self.crews.get(key)) and crew.processes is None:

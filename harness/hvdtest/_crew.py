@@ -144,7 +144,9 @@ class Crew:
                 said = {r: goodbyes[r].output.strip().rpartition("\n")[0].strip() for r in ranks}
                 headline = f"the session of {name_ranks(ranks)} ended with exit status {status}"
                 return status, "\n\n".join([headline, *_label(said)])
-        idle = [r for r, end in goodbyes.items() if end.status is None and not self.collected[r].cases]
+        idle = [
+            r for r, end in goodbyes.items() if end.status is None and not self.collected[r].cases
+        ]
         if needs_tests and self.tests and idle:
             return 5, f"{name_ranks(idle)} collected no tests, which is pytest's exit status 5"
         return None

@@ -97,7 +97,7 @@ class Link:
                 return message
 
     def ask(self, request: Callable[[int], object]) -> Any:
-        """Send `request(serial)`. An answer with another serial is to a wait that a signal ended."""
+        """Send `request(serial)`. Answers with other serials are to waits that a signal ended."""
         serial = next(self._serials)
         self.send(request(serial))
         while getattr(answer := self.receive(), "serial", serial) != serial:

@@ -83,7 +83,7 @@ def assign(planned: Sequence[Case], tests: Sequence[Test]) -> dict[Case, list[Te
 
 
 def link(tests: Sequence[Test], ahead: str) -> None:
-    """Note the order in which `tests` run. Ranks may run `ahead` through "all", a "file" or "none"."""
+    """Note the order of `tests`. Ranks may run `ahead` through "all", a "file" or "none"."""
     following: dict[int, int] = {}
     later: Test | None = None
     for test in reversed(tests):

@@ -21,9 +21,7 @@ Phase = Literal["setup", "call", "teardown"]
 # Another rank brings about "echo", by going away, and "refused", by missing an exchange on the
 # control channel. "excused" is a failure that was declared, and "unmet" that of a body which ran to
 # its end, such as a strict xfail that passed.
-Outcome = Literal[
-    "passed", "unmet", "skipped", "xfailed", "failed", "echo", "refused", "excused"
-]
+Outcome = Literal["passed", "unmet", "skipped", "xfailed", "failed", "echo", "refused", "excused"]
 
 
 class Step(IntEnum):

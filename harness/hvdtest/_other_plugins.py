@@ -48,10 +48,11 @@ def describe_failure(error: BaseException | None, rank: int) -> PeerError | None
 def copy_failure(error: PeerError) -> BaseException:
     """An exception that passes the same filters as the one that a peer raised."""
     members = {COPIED: True, "__init__": lambda _: None, "__str__": lambda _: error.text}
-    with contextlib.suppress(Exception):
-        copy: BaseException = type(error.name, (pickle.loads(error.pickled_class or b""),), members)()
-        return copy
-    copy = type(error.name, (Exception,), members)()
+    copy: BaseException
+    try:
+        copy = type(error.name, (pickle.loads(error.pickled_class or b""),), members)()
+    except Exception:  # The class is local, final or needs arguments.
+        copy = type(error.name, (Exception,), members)()
     return copy
 
 

@@ -30,7 +30,7 @@ _TICK = 0.1
 
 @dataclass(frozen=True)
 class _Suspect:
-    """A test that `rank` finished only once the others had gone on, perhaps by their later calls."""
+    """A test that `rank` finished only after the others went on, perhaps by their later calls."""
 
     run: TestRun
     rank: int
@@ -168,9 +168,11 @@ class Pacer:
 
     def _learn_from(self, run: TestRun, rank: int, now: float) -> None:
         """A rank that finishes on the heels of what a peer does in a later test needed that."""
-        if run not in self._waited or run.failing or run.overtaken and not run.set_up - {rank}:
+        if run not in self._waited or run.failing:
             return
-        if any(self._last_event.get(other, 0) > now - MOMENT for other in run.finished if other != rank):
+        if any(
+            self._last_event.get(other, 0) > now - MOMENT for other in run.finished if other != rank
+        ):
             self._between_tests.note(in_vain=True)
             if self._suspect is None and self._waited[run] >= min(Patience.FULL, run.timeout / 2):
                 self._suspect = _Suspect(run, rank)
@@ -267,7 +269,9 @@ class Pacer:
         if self._crashed:
             deaths = {r: death for r, death in self._group.deaths.items() if r not in removed}
             kind, headline = "crash", describe_deaths(deaths)
-        elsewhere = {r: other.test.case.nodeid for r, other in self._current.items() if other is not run}
+        elsewhere = {
+            r: other.test.case.nodeid for r, other in self._current.items() if other is not run
+        }
         notes = [f"{name_ranks(ranks)}: in {nodeid}" for nodeid, ranks in fold(elsewhere).items()]
         suspect = self._suspect
         if suspect and kind != "crash" and self._is_still_behind(suspect, run):

@@ -23,7 +23,7 @@ from hvdtest._seat import RankSeat
 
 __tracebackhide__ = True
 
-# After these a rank waits before teardown, whose collectives would pair with those of a peer's body.
+# After these a rank waits before teardown, whose collectives would pair with a peer's body.
 _HELD = ("failed", "echo", "refused", "excused")
 
 

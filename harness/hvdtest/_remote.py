@@ -140,7 +140,9 @@ class Remote:
             with controller.crews.closing():
                 errors = session.testsfailed
                 if errors and not config.option.continue_on_collection_errors:
-                    raise session.Interrupted(f"{errors} error{'s' * (errors > 1)} during collection")
+                    raise session.Interrupted(
+                        f"{errors} error{'s' * (errors > 1)} during collection"
+                    )
                 if not config.option.collectonly:
                     self._run(session, controller, in_turn, list(aside))
         finally:
@@ -239,7 +241,9 @@ def _stand_ins(session: pytest.Session, cases: Sequence[Case]) -> list[pytest.It
     for case in cases:
         for depth, text in enumerate(case.nodes[:-1]):
             if (chain := case.nodes[: depth + 1]) not in collectors:
-                collectors[chain] = _StandIn.from_parent(collectors[chain[:-1]], name=text, nodeid="")
+                collectors[chain] = _StandIn.from_parent(
+                    collectors[chain[:-1]], name=text, nodeid=""
+                )
                 collectors[chain].text = text
         name = case.nodeid.rpartition("::")[2]
         parent = collectors[case.nodes[:-1]]

@@ -103,7 +103,8 @@ def peek_at_size_option(
     own.add_argument("--ranks", nargs="?")
     value: str | None = own.parse_known_args(args)[0].ranks
     paths = config.known_args_namespace.file_or_dir
-    if "--ranks" in args and value in paths and not (config.invocation_params.dir / value).exists():
+    is_apart = "--ranks" in args and value in paths
+    if value and is_apart and not (config.invocation_params.dir / value).exists():
         paths.remove(value)
     return value
 

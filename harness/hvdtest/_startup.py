@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Set when hvdtest leaves a launched job to another plugin, to that plugin's name.
 LEFT_TO = pytest.StashKey[str]()
 REMOTE = "hvdtest-remote"
+INSTALLER = "hvdtest-installer"
 # Options with which pytest runs no session.
 _INFORMATIVE = ("help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
@@ -39,7 +40,8 @@ def load_conftests(
         return
     sizes = size_option or _settings.early(config, "ranks")
     is_launched = config.pluginmanager.has_plugin(REMOTE)
-    wants_ranks = sizes not in ("", "1") and not is_child and _settings.SEAT not in config.stash
+    is_rank = config.pluginmanager.has_plugin(INSTALLER)
+    wants_ranks = sizes not in ("", "1") and not is_child and not is_rank
     if not (is_launched or wants_ranks) or any(getattr(known, n, None) for n in _INFORMATIVE):
         yield
         _settings.add_size_option(parser)

@@ -235,7 +235,9 @@ class TestRun:
     def _note_desertion(self) -> None:
         waiting = name_ranks(set(self.stuck) - self.stops.keys())
         outcomes = " or ".join(sorted(set(self.stops.values()).intersection(_SKIPS)))
-        self.desertion = f"{waiting} waited in hvdlib for {name_ranks(self.stops)}, which {outcomes}"
+        self.desertion = (
+            f"{waiting} waited in hvdlib for {name_ranks(self.stops)}, which {outcomes}"
+        )
 
     def _extend(self) -> None:
         now = time.monotonic()

@@ -42,7 +42,9 @@ def export(identity: Identity, master: tuple[str, int]) -> None:
     place = {"RANK": str(identity.rank), "WORLD_SIZE": str(identity.size)}
     os.environ.update(place)
     for name, sources in (("RANK", _LOCAL_RANKS), ("WORLD_SIZE", _LOCAL_SIZES)):
-        local = place[name] if identity.one_host else next(filter(None, map(os.getenv, sources)), "")
+        local = (
+            place[name] if identity.one_host else next(filter(None, map(os.getenv, sources)), "")
+        )
         if local:
             os.environ[f"LOCAL_{name}"] = local
     os.environ.setdefault("MASTER_ADDR", master[0])
@@ -70,7 +72,8 @@ class Stores:
             self._patch(sys.modules[_MODULE])
         else:
             sys.meta_path.insert(0, finder := _AfterImport(self._patch))
-            self._undo.callback(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))
+            self._undo.enter_context(contextlib.suppress(ValueError))
+            self._undo.callback(sys.meta_path.remove, finder)
 
     def uninstall(self) -> None:
         self._undo.close()

@@ -19,6 +19,7 @@ from hvdtest._link import Link, capture_paths
 from hvdtest._phases import Phases
 from hvdtest._seat import RankSeat
 from hvdtest._settings import LAUNCHED_SIZE, SEAT
+from hvdtest._startup import INSTALLER
 
 # Options that report, start processes or prompt. They are for the controller alone.
 _CONTROLLER_OPTIONS = {
@@ -68,6 +69,8 @@ class Worker:
         worker = self
 
         class Installer:
+            __name__ = INSTALLER
+
             @pytest.hookimpl(wrapper=True, tryfirst=True)
             def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
                 worker.install(early_config)
