@@ -6,13 +6,14 @@ Ids, parameters and the very existence of a test may depend on the rank and on t
 from __future__ import annotations
 
 import difflib
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 from hvdtest._case import Case
-from hvdtest._names import name_ranks
+from hvdtest._names import fold, name_ranks
 
 
 @dataclass(eq=False)
@@ -29,18 +30,22 @@ class Test:
 def align(collections: Mapping[int, Sequence[Case]]) -> list[Test]:
     """Merge the ranks' lists, keeping each one's order: that is how they pair without hvdtest."""
     tests: list[Test] = []
-    for rank, cases in sorted(collections.items()):
-        own = [Test(case, {rank: index}) for index, case in enumerate(cases)]
-        known, new = _keys(test.case for test in tests), _keys(cases)
-        spans: Sequence[tuple[str, int, int, int, int]] = [("equal", 0, len(known), 0, len(new))]
-        if known != new:
-            spans = difflib.SequenceMatcher(None, known, new, autojunk=False).get_opcodes()
+    for new, ranks in fold({rank: _keys(cases) for rank, cases in collections.items()}).items():
+        cases = collections[ranks[0]]
+        own = [Test(case, dict.fromkeys(ranks, index)) for index, case in enumerate(cases)]
+        matcher = difflib.SequenceMatcher(None, _keys(t.case for t in tests), new, autojunk=False)
         merged = []
-        for _, start, end, own_start, own_end in spans:
+        for tag, start, end, own_start, own_end in matcher.get_opcodes():
             for first, second in zip_longest(tests[start:end], own[own_start:own_end]):
-                if first and second:
+                if (
+                    first
+                    and second
+                    and (tag == "equal" or _unnumbered(first) == _unnumbered(second))
+                ):
                     first.indices |= second.indices
-                merged.append(first or second)
+                    merged.append(first)
+                else:
+                    merged += filter(None, (first, second))
         tests = merged
     counts = Counter(test.case.nodeid for test in tests)
     for test in tests:
@@ -49,13 +54,19 @@ def align(collections: Mapping[int, Sequence[Case]]) -> list[Test]:
     return tests
 
 
-def _keys(cases: Iterable[Case]) -> list[tuple[str, int]]:
+def _keys(cases: Iterable[Case]) -> tuple[tuple[str, int], ...]:
     seen: Counter[str] = Counter()
     keys = []
     for case in cases:
         keys.append((case.function, seen[case.function]))
         seen[case.function] += 1
-    return keys
+    return tuple(keys)
+
+
+def _unnumbered(test: Test) -> str:
+    """Its name, less the number of its rank."""
+    name = test.case.function.partition("::")[2]
+    return test.case.path + re.sub(rf"(?<!\d){min(test.indices)}(?!\d)", "#", name)
 
 
 def assign(planned: Sequence[Case], tests: Sequence[Test]) -> dict[Case, list[Test]]:

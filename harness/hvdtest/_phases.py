@@ -150,6 +150,7 @@ class Phases:
         self, step: Step, outcome: m.Outcome = "passed", error: m.PeerError | None = None
     ) -> m.PeerError | None:
         if self._order is None or self._seat.size == 1 or self._link.is_inherited:
+            self._link.send(m.Arrived(self._at(step), outcome))
             return None
         began = time.perf_counter()
         details = (self._at(step), outcome, self._retries, error, _hvdlib.is_initialized())

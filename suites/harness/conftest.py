@@ -169,3 +169,16 @@ def project(pytester, monkeypatch):
 def np(request):
     """Both ways to run: plain pytest, and `mpirun -np 3 pytest`."""
     return request.param
+
+
+@pytest.fixture(params=["--ranks", "mpirun"])
+def on_two(request, project):
+    """Runs a suite that does not know hvdtest on two ranks, in each way."""
+
+    def run(*args, **options):
+        if request.param == "mpirun":
+            return project.run(*args, np=2, **options)
+        return project.run("--ranks", "2", *args, **options)
+
+    run.replaces_ranks = request.param == "--ranks"
+    return run

@@ -57,6 +57,7 @@ class Reference:
 
     def key(self, name):
         """An id that only some ranks have may be reported under any id of its function."""
+        name = name.partition("@rank")[0]  # Ranks that run it at different times report apart.
         return name if all(name in names for names in self.started) else function(name)
 
     def keys(self, *groups):

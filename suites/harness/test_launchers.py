@@ -165,9 +165,11 @@ def test_bad_markers_fail_only_their_tests(project):
     ],
 )
 def test_launcher_trouble_is_named(project, launcher, words):
-    project.write("def test_comm(world): world.comm")
+    project.write("import pytest\n@pytest.mark.ranks(2)\ndef test_comm(world): world.comm")
+    assert words in project.run(f"--ranks-launcher={launcher}")["test_comm"].text
     run = project.run("-oranks=2", f"--ranks-launcher={launcher}")
-    assert words in run["test_comm"].text
+    assert run.status != 0
+    assert words in run.out
 
 
 @pytest.mark.parametrize(

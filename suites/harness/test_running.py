@@ -266,7 +266,7 @@ def test_warnings_properties_and_subtests_reach_the_report(project, np):
     assert all(f'name="from{rank}"' in project.junit.read_text() for rank in range(3))
     (line,) = [line for line in run.out.splitlines() if line.startswith("SUBFAILED")]
     assert "test_subtests - rank 2: assert (1, 2)" in line
-    assert "test_subtests - contains 1 failed subtest" in run.out
+    assert "test_subtests - rank 2: contains 1 failed subtest" in run.out
     assert run.status == 1
 
 

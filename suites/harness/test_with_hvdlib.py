@@ -67,7 +67,9 @@ def test_a_failure_beside_a_collective_costs_one_test(project, np, start):
         """,
     )
     run = project.run(np=np)
-    assert list(run.outcomes.values()) == ["failed", "skipped", "passed", "passed"]
+    assert list(run.outcomes.values()) == ["failed", "failed", "passed", "passed"]
+    assert "rank 0" in run["test_skip"].text
+    assert "skipped" in run["test_skip"].text
     failure = run["test_failure"]
     assert failure.message.startswith("rank 1: AssertionError: the cause")
     assert "ranks 0, 2 failed only because of this" in failure.text
