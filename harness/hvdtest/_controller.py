@@ -24,6 +24,10 @@ from hvdtest._test_run import TestRun
 from hvdtest._verdict import Judge
 
 _MOST_NAMED = 5
+_ALONE = (
+    "MPI sees each rank as a job of one: no mpirun was found that belongs to mpi4py's MPI\n"
+    "Name it with --ranks-launcher, or pass --ranks-launcher=none if the tests need no MPI."
+)
 
 Amend = Callable[[pytest.TestReport], pytest.TestReport]
 
@@ -163,6 +167,10 @@ class Controller:
         for end in run.finished.values():
             self._session.shouldfail = self._session.shouldfail or end.shouldfail
             self._session.shouldstop = self._session.shouldstop or end.shouldstop
+        wants_mpi = case.spec.mpi and self._config.stash[SETTINGS].launcher != "none"
+        is_alone = crew.group.size > 1 and any(end.mpi_size == 1 for end in run.finished.values())
+        if wants_mpi and is_alone and crew.processes and not reports[-2].failed:
+            judge.blame(reports[-2], _ALONE)
         loss = run.breakdown.headline if run.breakdown else None
         if not (crew.pacer.loss or case.spec.fresh) and (problem := self._tidy(crew, run)):
             loss = "the ranks could not be readied for the next test"

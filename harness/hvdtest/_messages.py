@@ -163,6 +163,7 @@ class Finished:
     library: LibraryState
     leaks: tuple[str, ...]
     has_communicator: bool
+    mpi_size: int | None
     records: Records
     shouldfail: str | bool
     shouldstop: str | bool

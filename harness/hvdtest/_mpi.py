@@ -22,6 +22,10 @@ def _running() -> Any:
     return mpi if is_running else None
 
 
+def world_size() -> int | None:
+    return None if (mpi := _running()) is None else int(mpi.COMM_WORLD.size)
+
+
 def make_progress() -> bool:
     """Let MPI serve peers, whose sends and one-sided calls need it. False if it cannot."""
     if (mpi := _running()) is None:

@@ -9,7 +9,7 @@ import sys
 import time
 import unittest
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
@@ -48,12 +48,11 @@ def describe_failure(error: BaseException | None, rank: int) -> PeerError | None
 def copy_failure(error: PeerError) -> BaseException:
     """An exception that passes the same filters as the one that a peer raised."""
     members = {COPIED: True, "__init__": lambda _: None, "__str__": lambda _: error.text}
-    copy: BaseException
     try:
         copy = type(error.name, (pickle.loads(error.pickled_class or b""),), members)()
     except Exception:  # The class is local, final or needs arguments.
         copy = type(error.name, (Exception,), members)()
-    return copy
+    return cast(BaseException, copy)
 
 
 class RankTimer:

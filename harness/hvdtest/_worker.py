@@ -13,7 +13,17 @@ from typing import Any
 
 import pytest
 
-from hvdtest import _conftests, _coverage, _hvdlib, _identity, _junit, _marker, _results, _torch
+from hvdtest import (
+    _conftests,
+    _coverage,
+    _hvdlib,
+    _identity,
+    _junit,
+    _marker,
+    _mpi,
+    _results,
+    _torch,
+)
 from hvdtest import _messages as m
 from hvdtest._link import Link, capture_paths
 from hvdtest._phases import Phases
@@ -204,6 +214,7 @@ class Worker:
             self._ledger.state(),
             leaks,
             has_communicator=bool(self._seat.communicators),
+            mpi_size=_mpi.world_size(),
             records=self._take_records(),
             shouldfail=item.session.shouldfail,
             shouldstop=item.session.shouldstop,

@@ -172,6 +172,26 @@ def test_launcher_trouble_is_named(project, launcher, words):
     assert words in run.out
 
 
+def test_ranks_that_mpi_does_not_connect_are_no_pass(project):
+    project.write(
+        """
+        from mpi4py import MPI
+
+        def test_sum(): assert MPI.COMM_WORLD.allreduce(1) == MPI.COMM_WORLD.size
+        """,
+        foreign="""
+        import os, subprocess, sys
+
+        job = os.environ | {"HVDLIB_SIZE": "2", "HVDLIB_SECRET": "shared"}
+        for rank in [subprocess.Popen(sys.argv[3:], env=job | {"HVDLIB_RANK": r}) for r in "01"]:
+            rank.wait()
+        """,
+    )
+    run = project.run("--ranks=2", f"--ranks-launcher={sys.executable} foreign.py")
+    assert run["test_sum"].message.startswith("MPI sees each rank as a job of one")
+    assert project.run("--ranks=2", "--ranks-launcher=none").status == 0
+
+
 @pytest.mark.parametrize(
     ("action", "options", "words"),
     [
