@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [slow, seeded, model, loops, fuzz, openmpi, tf216, oldest, clients, package, soak]
+        part: [slow, seeded, model, loops, fuzz, openmpi, tf216, oldest, clients, outside, verdicts, package, soak]
     env:
       # PyPI's torch is a CUDA build of several GB, and these runners have no GPU.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -50,7 +50,7 @@ def _hooks(config: pytest.Config) -> Iterator[tuple[str, pluggy.HookImpl]]:
     """Those of conftest files, and of the plugins that are defined in them."""
     conftests = config.pluginmanager._conftest_plugins
     namespaces = {id(vars(module)) for module in conftests}
-    for name, caller in list(vars(config.hook).items()):
+    for name, caller in list(vars(config.pluginmanager.hook).items()):
         for hook in caller.get_hookimpls():
             namespace = getattr(hook.function, "__globals__", None)
             if any(hook.plugin is module for module in conftests) or id(namespace) in namespaces:
