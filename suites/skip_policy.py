@@ -105,8 +105,7 @@ def pytest_runtest_makereport(
     return report
 
 
-# Innermost, so that hvdtest passes on the changed report.
-@pytest.hookimpl(wrapper=True, trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     report = yield
     if report.skipped:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from itertools import chain, zip_longest
 from typing import Any
 
 import pytest
@@ -46,22 +47,25 @@ class Controller:
         self._config = session.config
         self._is_xdist_worker = hasattr(session.config, "workerinput")
         self._planned: dict[Hashable, list[Case]] = {}
-        self._known: dict[Hashable, list[Case]] = {}
+        self._unrun: list[Case] = []
+        self._before_others: set[Case] = set()
         self._assigned: dict[Crew, dict[Case, list[Test]]] = {}
         self._ahead = "all"
         self._last: Case | None = None
         self._key: Hashable = None
 
-    def plan(self, cases: Sequence[Case], others: Sequence[Case] = (), ahead: str = "all") -> None:
-        """Learn the order of the cases. The `others` were collected too, but do not run here."""
+    def plan(self, cases: Sequence[Case], unrun: Collection[Case] = (), ahead: str = "all") -> None:
+        """Learn the order of the session's cases. Those that are `unrun` are left to others."""
         # xdist decides test by test which worker runs it.
         self._ahead = "none" if self._is_xdist_worker else ahead
-        self._last = cases[-1] if cases else None
-        for case in cases:
-            if case.problem is None:
+        for case, following in zip_longest(cases, cases[1:]):
+            if case in unrun:
+                self._unrun.append(case)
+            elif case.problem is None:
+                self._last = case
                 self._planned.setdefault(key_of(case), []).append(case)
-        for case in (*cases, *others):
-            self._known.setdefault(kind(case.spec), []).append(case)
+                if following and key_of(following) != key_of(case):
+                    self._before_others.add(case)
 
     def run(self, case: Case, hook: Any, amend: Amend = lambda report: report) -> None:
         """Run and log the tests that stand for `case`. `amend` may replace the last teardown."""
@@ -76,7 +80,7 @@ class Controller:
                 if position == count or self.launched_loss:
                     break
         except QuitError as error:
-            if error.status is not None:
+            if error.status:
                 self._lose(key, str(error))
             raise error.as_pytest_would() from None
 
@@ -109,7 +113,8 @@ class Controller:
             made = self._conclude(crew, key, run, self._judge(shown))
             # pytest-rerunfailures cannot rerun a test on ranks that are gone, but new ones can.
             attempts = spent + max((at.attempt for at in run.positions.values()), default=1)
-            if not (run.breakdown and crew.processes and attempts <= case.reruns):
+            is_replaceable = crew.processes is not None and not run.cut_others_short
+            if not (run.breakdown and is_replaceable and attempts <= case.reruns):
                 reports += made
                 break
             reports.append(lost := next(report for report in made if report.failed))
@@ -132,18 +137,7 @@ class Controller:
         files = {other.path for other in planned}
         crew = self.crews.get(key) or self.crews.start(key, case.spec, files)
         if crew not in self._assigned:
-            alike = kind(case.spec)
-            wanted = key in self.crews.whole
-            own = [
-                test
-                for test in crew.tests
-                if kind(test.case.spec) == alike
-                and test.case.problem is None
-                and (wanted or test.case.path in files)
-            ]
-            known = [other for other in self._known[alike] if other.path in files]
-            assigned = self._assigned[crew] = _matching.assign(known, own)
-            _matching.link([test for other in planned for test in assigned[other]], self._ahead)
+            self._assigned[crew] = self._assign(crew, planned, files)
         tests = self._assigned[crew][case]
         is_partial = not tests or any(len(test.indices) < case.spec.size for test in tests)
         if is_partial and key not in self.crews.whole and (errors := crew.collection_errors()):
@@ -155,6 +149,22 @@ class Controller:
                 f"{tests[-1].case.nodeid}. Run with --ranks={size}, or without xdist"
             )
         return crew, tests
+
+    def _assign(self, crew: Crew, planned: list[Case], files: set[str]) -> dict[Case, list[Test]]:
+        def alike(cases: Iterable[Case]) -> list[Case]:
+            needs = kind(planned[0].spec)
+            return [c for c in cases if kind(c.spec) == needs and c.path in files and not c.problem]
+
+        own = set(alike(test.case for test in crew.tests))
+        tests = [test for test in crew.tests if test.case in own]
+        # Fresh groups are alike, and each takes only its own share of these.
+        known = alike(chain(*self._planned.values()))
+        assigned = _matching.assign(known, alike(self._unrun), tests)
+        _matching.link([test for case in planned for test in assigned[case]], self._ahead)
+        for case in self._before_others.intersection(planned):
+            for test in assigned[case][-1:]:
+                test.precedes_others = not test.is_last
+        return assigned
 
     def _conclude(
         self, crew: Crew, key: Hashable, run: TestRun, judge: Judge
@@ -194,7 +204,6 @@ class Controller:
             return ""
         pacer = crew.pacer
         if order.hvdlib and not pacer.is_level and not pacer.done:
-            # The tests that ranks have begun since have met a broken runtime, and will run again.
             pacer.level()
             if pacer.loss:
                 return pacer.loss.headline

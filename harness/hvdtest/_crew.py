@@ -55,7 +55,10 @@ class Crew:
                     wait = _COLLECTION_GRACE if _errors(collected) else lag
                     deadline = min(deadline, time.monotonic() + wait)
                 case (rank, m.Quit() as message):
-                    raise QuitError(rank, message)
+                    self.pacer.leave(rank, message)
+                    if len(self.pacer.done) == self.group.size:
+                        raise QuitError(rank, message)
+                    self.collected[rank] = m.Collected([], [], [], [], m.Records(), None)
                 case (_, m.Died()):
                     raise self._start_error(describe_deaths(self.group.deaths), late)
                 case None:
@@ -128,7 +131,11 @@ class Crew:
             while self.group.alive and (event := self.group.next_event(deadline)):
                 if isinstance(event[1], m.Died) and event[1].status != 0:
                     break
-        deaths = {r: d for r, d in self.group.deaths.items() if r in ranks and d.status != 0}
+        deaths = {
+            r: d
+            for r, d in self.group.unplanned_deaths.items()
+            if d.status != 0 or r not in goodbyes
+        }
         exits = self.orderly and self.processes is not None
         late = [rank for rank in self.group.alive if exits or rank not in goodbyes]
         if deaths or late:
@@ -144,9 +151,8 @@ class Crew:
                 said = {r: goodbyes[r].output.strip().rpartition("\n")[0].strip() for r in ranks}
                 headline = f"the session of {name_ranks(ranks)} ended with exit status {status}"
                 return status, "\n\n".join([headline, *_label(said)])
-        idle = [
-            r for r, end in goodbyes.items() if end.status is None and not self.collected[r].cases
-        ]
+        unchanged = [rank for rank, end in goodbyes.items() if end.failed and end.status is None]
+        idle = [rank for rank in unchanged if not self.collected[rank].cases]
         if needs_tests and self.tests and idle:
             return 5, f"{name_ranks(idle)} collected no tests, which is pytest's exit status 5"
         return None

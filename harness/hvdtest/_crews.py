@@ -121,10 +121,10 @@ class Crews:
     def retire(self, key: Hashable) -> str:
         """End a group's sessions, and return what fails the run though no test has failed."""
         crew = self._crews[key]
-        crew.pacer.level()
-        if crew.pacer.loss:  # In a test that the run has stopped short of.
+        crew.pacer.level(for_good=True)
+        if loss := crew.pacer.loss:
             self.discard(key)
-            return ""
+            return f"in a test that ranks had begun when the run stopped, {loss.headline}"
         problems = [crew.finish(self._lag)]
         records = {rank: goodbye.records for rank, goodbye in crew.group.goodbyes.items()}
         _reporter.pass_on(self._config, records, crew.group.size, "config", "")
@@ -158,6 +158,7 @@ class Crews:
                     _reporter.say(self._config, problem)
                     with _reporter.REPORTING:
                         self._session.testsfailed += 1
+                        self._config.stash.setdefault(EXIT_STATUS, 1)
                     if not self._session.shouldfail:
                         self._session.shouldfail = problem.partition("\n")[0]
         except QuitError as error:

@@ -24,6 +24,7 @@ _LOST_PEER = re.compile(
 )
 
 
+_OWN_ABORT = re.compile(r"aborted: the test (did not pass|stopped on rank)")
 # Set on the copy of a peer's exception.
 COPIED = "_hvdtest_copied"
 
@@ -38,6 +39,8 @@ def is_echo(error: BaseException) -> bool:
         if isinstance(link, PeerStoppedError | peer_lost) or hasattr(link, COPIED):
             return True
         if isinstance(link, RuntimeError) and _LOST_PEER.search(str(link)):
+            return True
+        if _OWN_ABORT.search(str(link)) and not isinstance(link, AssertionError):
             return True
         if isinstance(members := getattr(link, "exceptions", None), tuple):
             return all(is_echo(member) for member in members)

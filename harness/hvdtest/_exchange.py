@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 
 from hvdtest import _messages as m
@@ -10,6 +11,9 @@ from hvdtest._messages import Step
 from hvdtest._names import fold, name_ranks
 from hvdtest._test_run import TestRun
 
+# How long a test without the marker waits for all ranks to start hypothesis.
+_UNASKED = 5.0
+
 
 class Exchange:
     """Calls pair up in the order they are made, as MPI's do, while all ranks can still make one."""
@@ -17,6 +21,7 @@ class Exchange:
     def __init__(self, group: Group) -> None:
         self.waiting: dict[int, m.Gather] = {}
         self._group = group
+        self._asked_at: dict[int, float] = {}
 
     def settle_between_tests(self, gone: Collection[int]) -> None:
         if self.waiting and gone:
@@ -24,11 +29,13 @@ class Exchange:
         elif self.waiting and len(self.waiting) == len(self._group.alive):
             self._complete(aborted=False)
 
-    def settle(self, runs: Mapping[int, TestRun], done: Collection[int]) -> None:
+    def settle(self, runs: Mapping[int, TestRun], done: Collection[int], now: float) -> None:
         """`runs` has the test that each rank is in. Those that are `done` will run no more."""
         for rank in list(self.waiting):
             if rank not in runs:
                 self._refuse([rank], "its tests are over and those of others are not")
+            elif self.waiting[rank].purpose == "agree":
+                self._give_up_on_steps(rank, runs[rank], done, now)
             elif gone := _gone(rank, runs[rank], self._group, done):
                 culprits = _blame(gone, runs[rank])
                 self._refuse([rank], f"{culprits} left without joining in")
@@ -36,6 +43,8 @@ class Exchange:
             return
         run = runs[first := next(iter(self.waiting))]
         purposes = fold({rank: gather.purpose for rank, gather in self.waiting.items()})
+        if "agree" in purposes and len(purposes) > 1:
+            return  # Until those that want to run hypothesis are told to do so alone.
         if (ahead := purposes.pop("example", None)) and purposes:
             behind = [rank for ranks in purposes.values() for rank in ranks]
             self._refuse(behind, f"{_blame(ahead, run)} left the example without joining in")
@@ -49,8 +58,17 @@ class Exchange:
                 for rank in ahead:
                     run.shown[rank].pop("call", None)
 
+    def _give_up_on_steps(self, rank: int, run: TestRun, done: Collection[int], now: float) -> None:
+        """Peers may lack the test, skip it, serve or take another branch."""
+        patience = min(math.inf if run.test.case.marked else _UNASKED, run.timeout / 2)
+        is_over = now > self._asked_at.setdefault(rank, now) + patience
+        if run.unstepped or is_over or _gone(rank, run, self._group, done):
+            run.unstepped = True
+            self._refuse([rank], "some do not run hypothesis here")
+
     def _complete(self, *, aborted: bool) -> None:
         waiting, self.waiting = self.waiting, {}
+        self._asked_at.clear()
         payloads = [waiting[r].payload if r in waiting else None for r in range(self._group.size)]
         for rank, gather in waiting.items():
             self._group.tell([rank], m.Gathered(gather.serial, payloads, aborted))
@@ -58,6 +76,7 @@ class Exchange:
     def _refuse(self, ranks: list[int], reason: str) -> None:
         for rank in ranks:
             serial = self.waiting.pop(rank).serial
+            self._asked_at.pop(rank, None)
             self._group.tell([rank], m.Refused(serial, f"waited for all ranks, but {reason}"))
 
 

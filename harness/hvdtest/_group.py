@@ -42,6 +42,7 @@ class Group:
         self.goodbyes: dict[int, Goodbye] = {}
         self.one_host = one_host
         self.check: Callable[[], None] = lambda: None  # May raise to end a wait.
+        self._written_off: set[int] = set()
         self._was_stopped = False
         self._selector = selectors.DefaultSelector()
         self._workers: dict[int, Connection] = {}
@@ -52,6 +53,10 @@ class Group:
     @property
     def alive(self) -> list[int]:
         return [rank for rank in range(self.size) if rank not in self.deaths]
+
+    @property
+    def unplanned_deaths(self) -> dict[int, Died]:
+        return {rank: end for rank, end in self.deaths.items() if rank not in self._written_off}
 
     def admit(self, listener: Listener, patience: float, check: Callable[[], None]) -> None:
         """Accept both connections of every rank, then stop listening."""
@@ -119,6 +124,7 @@ class Group:
     def write_off(self, rank: int) -> None:
         """Count `rank` as dead from now on, and raise no event when it does die."""
         self.deaths[rank] = Died(None)
+        self._written_off.add(rank)
 
     def next_event(self, deadline: float) -> tuple[int, object] | None:
         """Return the next (rank, message), or `None` once the monotonic `deadline` has passed."""

@@ -24,6 +24,8 @@ from hvdtest._test_run import MOMENT, TestRun
 _UNASKED = 0.05
 # How long a rank that stopped waits for peers, before it goes on in case they need it to.
 AFTER_A_STOP = 3.0
+# How long one that passed waits to learn whether all must make another attempt.
+_FOR_A_FAILURE = 10.0
 
 
 class Patience:
@@ -106,7 +108,8 @@ class Holds:
         if error and self._is_in_later_attempt(error.rank, hold):
             # Its new attempt may be what let this rank finish, and is then about to end too.
             return now if run.positions[error.rank].step >= Step.CALLED else since + MOMENT
-        if not behind:
+        has_waited = hold.position.step > Step.CALLED and any(map(self._is_in_body, behind))
+        if not behind or has_waited:
             return now
         if in_setup:
             return since + self._patience.seconds
@@ -116,7 +119,10 @@ class Holds:
             if hold.error and not run.aborted:
                 run.abort([error.rank])
             return math.inf
-        return since + min(AFTER_A_STOP if hold.error else math.inf, run.timeout / 2)
+        return since + min(AFTER_A_STOP if hold.error else _FOR_A_FAILURE, run.timeout / 4)
+
+    def _is_in_body(self, rank: int) -> bool:
+        return self._run.positions[rank].step < Step.CALLED
 
     def _is_in_later_attempt(self, rank: int, hold: m.Hold) -> bool:
         return self._run.positions[rank].attempt > hold.position.attempt

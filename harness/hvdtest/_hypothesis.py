@@ -84,7 +84,19 @@ class _Steps:
         self._run_engine = runner.run_engine
         self._searching = False
 
+    @functools.cached_property
+    def _is_agreed(self) -> bool:
+        """Unless all ranks take part, each runs an engine of its own."""
+        try:
+            self._seat.exchange("agree", None)
+        except PeerStoppedError:
+            return False
+        return True
+
     def search(self, state: Any) -> None:
+        if not self._is_agreed:
+            self._run_engine(state)
+            return
         _adapt_settings(state)
         if self._seat.rank > 0:
             self._follow(state)
@@ -99,6 +111,8 @@ class _Steps:
 
     def execute(self, state: Any, data: Any, **options: Any) -> Any:
         """Stands in for `execute_once`, on the leader and for explicit examples on every rank."""
+        if not self._is_agreed:
+            return self._execute_once(state, data, **options)
         run = functools.partial(self._run, state, data, **options)
         if not self._searching:
             _adapt_settings(state)

@@ -24,6 +24,7 @@ class Test:
     indices: dict[int, int]
     following: dict[int, int] = field(default_factory=dict)  # Each rank's next test.
     successor: Test | None = None  # The group's next test, if a rank may start it early.
+    precedes_others: bool = False  # Tests outside the group come before its successor.
     is_last: bool = False
 
 
@@ -69,23 +70,26 @@ def _unnumbered(test: Test) -> str:
     return test.case.path + re.sub(rf"(?<!\d){min(test.indices)}(?!\d)", "#", name)
 
 
-def assign(planned: Sequence[Case], tests: Sequence[Test]) -> dict[Case, list[Test]]:
+def assign(
+    planned: Sequence[Case], unrun: Sequence[Case], tests: Sequence[Test]
+) -> dict[Case, list[Test]]:
     """Say which of a group's tests stand for each case that another process collected.
 
     Equal ids pair up first, and then the remaining parameters of a function. A test that is still
-    left over runs along with its neighbour. A case that the group lacks gets an empty list.
+    left over runs along with a `planned` neighbour. A case that the group lacks gets an empty list.
     """
     owners: dict[Test, Case] = {}
     for attribute in ("nodeid", "function"):
         free: dict[Hashable, deque[Case]] = defaultdict(deque)
         taken = set(owners.values())
-        for case in planned:
+        for case in (*planned, *unrun):
             if case not in taken:
                 free[getattr(case, attribute)].append(case)
         for test in tests:
             if test not in owners and (queue := free[getattr(test.case, attribute)]):
                 owners[test] = queue.popleft()
     assigned: dict[Case, list[Test]] = {case: [] for case in planned}
+    tests = [test for test in tests if test not in owners or owners[test] in assigned]
     neighbour = next((owners[test] for test in tests if test in owners), planned[0])
     for test in tests:
         neighbour = owners.get(test, neighbour)

@@ -24,6 +24,10 @@ Phase = Literal["setup", "call", "teardown"]
 Outcome = Literal["passed", "unmet", "skipped", "xfailed", "failed", "echo", "refused", "excused"]
 
 
+# "agree" asks whether all ranks are about to run hypothesis, "draw" and "example" are its steps.
+Purpose = Literal["gather", "agree", "draw", "example"]
+
+
 class Step(IntEnum):
     STARTED = 0
     SET_UP = 1
@@ -180,7 +184,7 @@ class Gather:
     """A contribution to an exchange. `ending` says how a hypothesis example ended here."""
 
     serial: int
-    purpose: Literal["gather", "draw", "example"]
+    purpose: Purpose
     payload: bytes
     ending: Result | None = None
 

@@ -59,7 +59,8 @@ class Pacer:
         self._crashed: TestRun | None = None
         self._quit: QuitError | None = None
         self._quitters: set[int] = set()
-        self._levelling = False
+        self._kept: dict[Test, TestRun] = {}
+        self._levelling, self._may_finish = False, True
 
     @property
     def is_level(self) -> bool:
@@ -70,6 +71,8 @@ class Pacer:
         """Return once `test` is over on all ranks, or the group is lost. Raises `QuitError`."""
         if self._runs and self._runs[0].test is not test:
             self.level()
+        if kept := self._kept.pop(test, None):
+            return kept
         if not self._runs:
             self._open(test)
             self._runs[0].breakdown = self.loss
@@ -77,7 +80,9 @@ class Pacer:
             for run in self._current.values():  # They may have waited for us all this time.
                 run.clock = time.monotonic()
         first = self._runs[0]
-        self._pump(lambda: first.is_complete and not self._is_suspect(first))
+        self._pump(
+            lambda: first.is_complete and first is not self._crashed and not self._is_suspect(first)
+        )
         self._handed_out_at = time.monotonic()
         if self._quit and len(self._quitters) == self._group.size and not first.finished:
             raise self._quit
@@ -86,14 +91,22 @@ class Pacer:
             self._between_tests.note(in_vain=False)
         return self._runs.popleft()
 
-    def level(self) -> None:
-        """Let the other ranks catch up with those ahead, and forget the tests that this takes."""
-        self._levelling = True
-        self._pump(self._is_idle)
-        self._levelling = False
+    def level(self, *, for_good: bool = False) -> None:
+        """Let the other ranks catch up with those ahead.
+
+        The tests that this takes keep their results, but for those that only met a broken runtime.
+        """
+        self._levelling, self._may_finish = True, for_good
+        self._pump(lambda: self._is_idle() and self._crashed is None)
+        self._levelling, self._may_finish = False, True
+        for run in self._runs:
+            outcomes = {result.outcome for end in run.finished.values() for result in end.results}
+            if "echo" not in outcomes or outcomes & {"failed", "unmet"}:
+                self._kept[run.test] = run
         self._runs.clear()
         self._holds.clear()
         self._waited.clear()
+        self._suspect = None
 
     def _is_idle(self) -> bool:
         return not self._current and not any(self._backlog.values())
@@ -110,7 +123,7 @@ class Pacer:
             now = time.monotonic()
             if event is not None:
                 self._handle(*event, now)
-            self.exchange.settle(self._current, self.done)
+            self.exchange.settle(self._current, self.done, now)
             active = sorted(set(self._current.values()), key=lambda run: run.number)
             alarms = [now + _TICK, self._dispatch(now)]
             for run in active:
@@ -131,7 +144,7 @@ class Pacer:
             self._current.pop(rank, None)
             self._backlog[rank].clear()
         elif isinstance(message, m.Quit):
-            self._leave(rank, message)
+            self.leave(rank, message)
         if (run := self._current.get(rank)) is None:
             return
         holds = self._holds[run]
@@ -153,7 +166,7 @@ class Pacer:
     def _run_of(self, rank: int) -> TestRun:
         return self._current.get(rank) or next(iter(self._backlog[rank]), self._runs[-1])
 
-    def _leave(self, rank: int, message: m.Quit) -> None:
+    def leave(self, rank: int, message: m.Quit) -> None:
         """A rank may end its session early and well, say when it has served. The others go on."""
         if message.status != 0:
             raise QuitError(rank, message)
@@ -200,7 +213,8 @@ class Pacer:
                 self._current[rank].start(rank)
                 self._last_event[rank] = now
         last = self._runs[-1]
-        goes_on = last.test.successor or last.test.is_last
+        successor = None if last.test.successor in self._kept else last.test.successor
+        goes_on = successor or (last.test.is_last and self._may_finish)
         if not idle or not goes_on or self._crashed or self._is_idle():
             return math.inf
         self._idle_since = min(self._idle_since, now)
@@ -208,8 +222,8 @@ class Pacer:
             return due
         if last.running:
             self._waited[last] = wait if last.late else 0.0
-        if last.test.successor:
-            self._open(last.test.successor)
+        if successor:
+            self._open(successor)
             return now
         ranks = {r for r in self._group.alive if r not in self._current and not self._backlog[r]}
         self._group.tell(ranks - self.done, m.Finish())
@@ -222,18 +236,15 @@ class Pacer:
         return previous is not None and previous.needs_rescue and bool(previous.late)
 
     def _wait_after(self, run: TestRun) -> float:
-        if not run.running:
-            return AFTER_A_STOP if self._levelling and self._has_late_ranks() else 0.0
-        seconds = self._between_tests.seconds
-        if not run.in_fixture.issuperset(run.running):
-            if run.is_exclusive or any(end.library.soiled for end in run.finished.values()):
-                return math.inf
-            if run.stops or self._levelling:
-                seconds = AFTER_A_STOP
-        return min(seconds, run.timeout / 2)
-
-    def _has_late_ranks(self) -> bool:
-        return any(run.late for run in self._current.values())
+        """How long idle ranks wait, before they go on from the last test that has been begun."""
+        # Those in a wide fixture may be waiting for a rank that first needs it in a later test.
+        is_anyone_late = any(rank not in its.in_fixture for rank, its in self._current.items())
+        is_soiled = any(end.library.soiled for end in run.finished.values())
+        if is_anyone_late and (run.is_exclusive or is_soiled or run.test.precedes_others):
+            return math.inf
+        if is_anyone_late and (self._levelling or (run.stops and run.running)):
+            return min(AFTER_A_STOP, run.timeout / 2)
+        return min(self._between_tests.seconds, run.timeout / 2) if run.running else 0.0
 
     def _timeout(self, active: list[TestRun]) -> tuple[float, TestRun | None]:
         """Only the earliest test is timed: later ones may be waiting for its ranks."""
@@ -261,18 +272,19 @@ class Pacer:
             self._give_up(overdue, "timeout", f"timed out after {overdue.timeout:g} s on {late}")
 
     def _give_up(self, run: TestRun, kind: Kind, headline: str) -> None:
-        run = self._crashed or run
-        removed = run.test.indices.keys() - run.ranks
-        dead = [rank for rank in self._group.deaths if rank not in removed]
+        crashed = self._crashed
+        run = crashed if crashed and crashed.number <= run.number else run
+        dead = self._group.unplanned_deaths
         serving = [rank for rank, other in self._current.items() if other.serves(rank)]
         evidence = self._group.inspect(sorted({*run.stuck, *dead, *serving}))
-        if self._crashed:
-            deaths = {r: death for r, death in self._group.deaths.items() if r not in removed}
-            kind, headline = "crash", describe_deaths(deaths)
         elsewhere = {
             r: other.test.case.nodeid for r, other in self._current.items() if other is not run
         }
         notes = [f"{name_ranks(ranks)}: in {nodeid}" for nodeid, ranks in fold(elsewhere).items()]
+        if crashed is run:
+            kind, headline = "crash", describe_deaths(self._group.unplanned_deaths)
+        elif crashed:
+            notes.append(f"In {crashed.test.case.nodeid}, {describe_deaths(dead)}.")
         suspect = self._suspect
         if suspect and kind != "crash" and self._is_still_behind(suspect, run):
             notes.insert(0, f"In {run.test.case.nodeid}, {headline}.")
@@ -286,7 +298,7 @@ class Pacer:
             self._runs.pop()
         for earlier in self._runs:
             if earlier is not run and not earlier.is_complete:
-                earlier.cut_short_by = run.test.case.nodeid
+                earlier.cut_short_by, run.cut_others_short = run.test.case.nodeid, True
 
     def _is_still_behind(self, suspect: _Suspect, run: TestRun) -> bool:
         """Then each of its calls has paired with one that a peer made in a later test."""

@@ -32,6 +32,7 @@ class Phases:
         self, config: pytest.Config, link: Link, seat: RankSeat, ledger: _hvdlib.Ledger
     ) -> None:
         self.failures_logged = 0
+        self._wide_fixtures = 0  # Being set up, one within another.
         self._config = config
         self._link = link
         self._seat = seat
@@ -212,10 +213,12 @@ class Phases:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
         if fixturedef.scope == "function":
             return (yield)
+        self._wide_fixtures += 1
         self._link.send(m.InWideFixture(now=True))
         try:
             with self._seat.schedule.paused():
                 return (yield)
         finally:
             self._ledger.note_wide_fixture()
-            self._link.send(m.InWideFixture(now=False))
+            self._wide_fixtures -= 1
+            self._link.send(m.InWideFixture(now=self._wide_fixtures > 0))

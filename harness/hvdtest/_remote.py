@@ -96,7 +96,8 @@ class Remote:
             try:
                 started[size] = crews.start(key, Spec(size), (), self._launched)
             except QuitError as error:
-                crews.discard(key)
+                if error.status:
+                    crews.discard(key)
                 raise error.as_pytest_would() from None
             except StartError as error:
                 _reporter.say(session.config, str(error))
@@ -135,7 +136,7 @@ class Remote:
             return None
         aside = self._put_off(config)
         in_turn = [case for case in self._cases if case not in aside]
-        controller.plan(in_turn, list(aside))
+        controller.plan(in_turn)
         try:
             with controller.crews.closing():
                 errors = session.testsfailed

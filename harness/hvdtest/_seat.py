@@ -5,14 +5,14 @@ from __future__ import annotations
 import atexit
 import pickle
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hvdtest import _mpi
 from hvdtest._case import Spec
 from hvdtest._errors import PeerStoppedError
 from hvdtest._identity import Identity
 from hvdtest._link import Link
-from hvdtest._messages import Gather, Refused, Result, Run
+from hvdtest._messages import Gather, Purpose, Refused, Result, Run
 from hvdtest._schedule import Schedule
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class RankSeat:
 
     def exchange(
         self,
-        purpose: Literal["gather", "draw", "example"],
+        purpose: Purpose,
         value: object,
         ending: Result | None = None,
     ) -> tuple[list[Any], bool]:

@@ -68,6 +68,8 @@ class TestRun:
         self.desertion: str | None = None
         self.breakdown: Breakdown | None = None
         self.cut_short_by: str | None = None  # A later test, in which the group was lost.
+        self.cut_others_short = False
+        self.unstepped = False  # Its ranks each run hypothesis for themselves.
         self.began = self.clock = time.monotonic()  # The limits count from `clock`.
         self._group = group
         self._limits = limits

@@ -65,7 +65,7 @@ class Worker:
         self._seat = RankSeat(link, identity)
         self._ledger = _hvdlib.Ledger()
         self._meter = _coverage.start(welcome.coverage)
-        self._capturing = False
+        self._capturing = self._has_finished = False
         self._collect_reports: list[dict[str, Any]] = []
         self._collect_failures: list[str] = []
         self._deselected: list[str] = []
@@ -95,6 +95,7 @@ class Worker:
         config.stash[SEAT] = self._seat
         if self._welcome.launched_size is not None:
             config.stash[LAUNCHED_SIZE] = self._welcome.launched_size
+        self._config = config
         self._phases = Phases(config, self._link, self._seat, self._ledger)
         config.pluginmanager.register(self, "hvdtest-worker")
         config.add_cleanup(self._link.record_stacks)
@@ -123,10 +124,15 @@ class Worker:
         if logs and (log_file := config.option.log_file or config.getini("log_file")):
             config.option.log_file = f"{log_file}.{self._basetemp.name}.{rank}"
         try:
-            return (yield)
+            status = yield
         except pytest.UsageError:
             with self.telling_of_errors():
                 raise
+        if self._has_finished:
+            return status
+        # `pytest.exit` or an error came before the session had started.
+        self._link.send(m.Goodbye(None, None, None, False, "", "", m.Records()))
+        return self._await_exit()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
@@ -158,12 +164,13 @@ class Worker:
             if collector.config.getoption("capture", None) == "fd":
                 self._link.send(m.Capturing(capture_paths()))
                 self._link.expect(m.Opened)
-        report = yield
+        return (yield)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self._collect_reports.append(_results.serialize(collector.config, report))
+            self._collect_reports.append(_results.serialize(self._config, report))
         if report.failed:
             self._collect_failures.append(report.longreprtext)
-        return report
 
     def pytest_deselected(self, items: list[pytest.Item]) -> None:
         self._deselected += [item.nodeid for item in items]
@@ -266,7 +273,9 @@ class Worker:
         except (Exception, SystemExit, pytest.fail.Exception):
             error = traceback.format_exc(limit=-2)
         explained = self._phases.failures_logged + len(self._collect_failures)
-        chosen = session.exitstatus != exitstatus or session.testsfailed > explained
+        usual = (pytest.ExitCode.NO_TESTS_COLLECTED, 0, 1 if explained else 0)
+        chosen = session.exitstatus != exitstatus or exitstatus not in usual
+        chosen |= session.testsfailed > explained
         self._link.send(
             m.Goodbye(
                 _coverage.finish(self._meter),
@@ -278,8 +287,12 @@ class Worker:
                 records=self._take_records(),
             )
         )
-        # Launchers kill a job when one rank exits with a failure, so wait until all is reported.
-        session.exitstatus = self._link.expect(m.Exit).status
+        session.exitstatus = self._await_exit()
+
+    def _await_exit(self) -> int:
+        """Launchers kill a job when one rank exits with a failure, so the report comes first."""
+        self._has_finished = True
+        return self._link.expect(m.Exit).status
 
 
 def join(link: Link, identity: _identity.Identity) -> Worker:

@@ -71,12 +71,10 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def _send_to_ranks(session: pytest.Session) -> None:
-    settings = session.config.stash[_settings.SETTINGS]
-    described = {
-        item: _marker.describe(item)
-        for item in session.items
-        if settings.sizes or _marker.asks_for_hvdtest(item)
-    }
+    has_sizes = session.config.stash[_settings.SETTINGS].sizes
+    if not (has_sizes or any(map(_marker.asks_for_hvdtest, session.items))):
+        return
+    described = {item: _marker.describe(item) for item in session.items}
     cases = {
         item: case
         for item, case in described.items()
@@ -87,8 +85,8 @@ def _send_to_ranks(session: pytest.Session) -> None:
         from hvdtest._plain import Plain
 
         controller = Controller(session)
-        others = [case for item, case in described.items() if item not in cases]
-        controller.plan(list(cases.values()), others)
+        unrun = {case for item, case in described.items() if item not in cases}
+        controller.plan(list(described.values()), unrun)
         session.config.pluginmanager.register(Plain(controller, cases), "hvdtest-plain")
 
 

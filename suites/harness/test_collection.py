@@ -89,9 +89,17 @@ def test_a_marked_test_has_the_parameters_and_the_world_of_its_own_size(project,
         def test_world(size): assert comm.allreduce(1) == size == 2
 
         def test_unskipped(): assert False
+
+        @pytest.mark.skip
+        def test_never(): pass
+
+        if comm.size == 2:
+            def test_defined(): assert False
         """,
     )
     assert project.run(np=np).outcomes == {
+        "test_never": "skipped",
+        "test_defined": "failed",
         "test_root[0]": "passed",
         "test_root[1]": "failed",
         **({"test_root[2]": "skipped"} if np else {}),
@@ -220,6 +228,50 @@ def test_a_failure_is_forgiven_only_if_every_rank_does_so(project, on_two, forgi
     gate = f"    if comm.rank in {forgiving}: session.exitstatus = 0"
     write(project, conftest=GATE + " " * 8 + gate, test_it="def test_it(): assert False")
     assert on_two().status == status
+
+
+ODD_ENDINGS = {
+    "error after the tests": """
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtestloop():
+            result = yield
+            assert comm.rank == 0
+            return result
+        """,
+    "exit in a hook": """
+        def pytest_sessionfinish():
+            if comm.rank == 1: __import__("os")._exit(7)
+        """,
+    "teardown after pytest.exit": """
+        @pytest.fixture(scope="session", autouse=True)
+        def wide():
+            yield
+            assert comm.rank == 0
+
+        def pytest_runtest_call(): pytest.exit("enough", 0)
+        """,
+    "nothing on one rank": """
+        def pytest_collection_modifyitems(items):
+            if comm.rank == 1: items.clear()
+        """,
+}
+
+
+@pytest.mark.parametrize("ending", ODD_ENDINGS)
+def test_a_session_that_ends_badly_on_one_rank_fails_the_run(project, on_two, ending):
+    write(project, conftest=ODD_ENDINGS[ending], test_it="def test_it(): pass")
+    run = on_two()
+    assert run.status != 0
+    assert "rank 1" in run.out
+
+
+@pytest.mark.parametrize("hook", ["pytest_sessionstart", "pytest_collection_finish"])
+def test_a_rank_may_leave_before_the_tests(project, on_two, hook):
+    leave = f"def {hook}():\n    if comm.rank == 1: pytest.exit('not needed', 0)"
+    write(project, conftest=leave, test_it="def test_bad(): assert False\ndef test_good(): pass")
+    run = on_two()
+    assert (run.status, run.outcomes) == (1, {"test_bad": "failed", "test_good": "passed"})
+    assert on_two("-k", "good").status == 0
 
 
 def test_a_marked_test_s_ranks_can_fail_the_session(project):

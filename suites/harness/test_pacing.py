@@ -68,7 +68,8 @@ def test_waiting_ranks_serve_their_peers(project, on_two):
 
 SERVED = """
         @pytest.fixture(scope="{scope}")
-        def ask():
+        def ask(request):
+            request.getfixturevalue("tmp_path_factory")
             if comm.rank == 0:
                 yield lambda question: comm.sendrecv(question, 1)
                 comm.send(None, 1)
@@ -279,6 +280,83 @@ def test_a_test_that_met_a_broken_runtime_runs_again(project, on_two):
         """,
     )
     assert on_two().outcomes == {"test_slow": "failed", "test_next": "passed"}
+
+
+def test_a_failure_ahead_outlives_the_restart_that_it_causes(project):
+    write(
+        project,
+        """
+        import hvdlib as hvd
+        hvd.init()
+
+        def test_slow():
+            while comm.rank == 1 and not os.path.exists("failed"):
+                time.sleep(0.01)
+            if comm.rank == 1:
+                pytest.raises(hvd.PeerLostError, hvd.allreduce, np.ones(1))
+
+        @pytest.fixture
+        def note():
+            yield
+            open("failed", "w").close()
+
+        def test_fails_once(note): assert comm.rank or os.path.exists("failed")
+        """,
+    )
+    assert project.run("--ranks=2").outcomes == {"test_slow": "passed", "test_fails_once": "failed"}
+
+
+def test_a_hang_is_not_hidden_by_a_crash_ahead(project):
+    write(
+        project,
+        """
+        def test_hang(): comm.rank == 0 or comm.recv()
+        def test_crash(): comm.rank == 1 or os._exit(3)
+        """,
+    )
+    run = project.run("--ranks=2", "--ranks-timeout=4")
+    assert run.outcomes == {"test_hang": "failed", "test_crash": "failed"}
+
+
+def test_a_rank_ahead_stops_at_a_test_that_uses_world(project):
+    write(
+        project,
+        """
+        def test_first(world): world.comm
+
+        def test_slow():
+            while comm.rank == 1 and not os.path.exists("ahead"):
+                time.sleep(0.01)
+
+        def test_leaves(world):
+            if world.rank == 0:
+                world.comm.send("stale", 1)
+                open("ahead", "w").close()
+
+        def test_finds_none(world): assert world.comm.sendrecv("new", 1 - world.rank) == "new"
+        """,
+    )
+    assert project.run("--ranks=2").status == 0
+
+
+def test_hypothesis_runs_on_the_ranks_that_reach_it(project):
+    write(
+        project,
+        """
+        from hypothesis import given, strategies as st
+
+        @pytest.mark.skipif(comm.rank == 1, reason="only the root")
+        @given(st.integers())
+        def test_skipped(n): assert n < 5
+
+        def test_branch():
+            if comm.rank == 0:
+                given(st.integers())(lambda n: None)()
+            comm.Barrier()
+        """,
+    )
+    run = project.run("--ranks=2", "--ranks-timeout=8")
+    assert run.outcomes == {"test_skipped": "failed", "test_branch": "passed"}
 
 
 @pytest.mark.parametrize("scope", ["function", "session"])
