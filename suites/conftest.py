@@ -18,7 +18,7 @@ def backend(request):
 
 
 @pytest.fixture
-def start(request, monkeypatch, backend):
+def start(world, monkeypatch, backend):
     """Initialises hvdlib on the test's ranks, with settings given as keywords."""
 
     def choose(**settings):
@@ -27,7 +27,7 @@ def start(request, monkeypatch, backend):
 
     base = {"backend": backend}
     if backend == "two-level":
-        base = {"backend": "auto", "host_id": request.getfixturevalue("world").rank == 1}
+        base = {"backend": "auto", "host_id": world.rank == 1}
     choose(**base)
 
     def init(**settings):
@@ -36,6 +36,7 @@ def start(request, monkeypatch, backend):
         return hvdlib
 
     yield init
+    world.barrier()  # Tests look at their runtime after their last collective.
     hvdlib.shutdown()
 
 
