@@ -5,7 +5,6 @@ from __future__ import annotations
 import hmac
 import json
 import os
-import pickle
 import secrets
 import shutil
 import socket
@@ -14,6 +13,7 @@ import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import HIGHEST_PROTOCOL, dumps, loads  # By name: tests patch the module.
 
 _LENGTH = struct.Struct("!Q")
 _NONCE_BYTES = _PROOF_BYTES = 32
@@ -55,7 +55,7 @@ class Connection:
 
     def send(self, message: object) -> None:
         """A lost peer is not an error here: the receiving side finds out, and acts on it."""
-        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        body = dumps(message, HIGHEST_PROTOCOL)
         with self._sending:
             try:
                 self._socket.sendall(_LENGTH.pack(len(body)) + body)
@@ -78,7 +78,7 @@ class Connection:
             end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
             if len(self._buffer) < end:
                 break
-            messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
+            messages.append(loads(self._buffer[_LENGTH.size : end]))
             del self._buffer[:end]
         return messages
 

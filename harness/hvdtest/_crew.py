@@ -85,7 +85,7 @@ class Crew:
             answers = self._await(m.Tidied, everyone, {}, time.monotonic() + patience)
             problems = _label({rank: answer.error for rank, answer in answers.items()})
             if late := [rank for rank in everyone if rank not in answers]:
-                problems += self._explain_loss(self.group.deaths, late)
+                problems += self._explain_loss(self.group.deaths, late, patience)
             found = [f"{text} to rank {r}" for r in sorted(answers) for text in answers[r].dropped]
             dropped += found
             # A sender may hold more, which it had no room to deliver.
@@ -111,8 +111,11 @@ class Crew:
                     answers[rank] = answer
         return answers
 
-    def _explain_loss(self, deaths: dict[int, m.Died], late: list[int]) -> list[str]:
-        headline = describe_deaths(deaths) if deaths else f"timed out on {name_ranks(late)}"
+    def _explain_loss(
+        self, deaths: dict[int, m.Died], late: list[int], patience: float
+    ) -> list[str]:
+        timeout = f"timed out after {patience:g} s on {name_ranks(late)}"
+        headline = describe_deaths(deaths) if deaths else timeout
         return explain(Breakdown("crash", headline, self.group.inspect({*deaths, *late})))
 
     def finish(self, patience: float) -> str:
@@ -139,7 +142,7 @@ class Crew:
         exits = self.orderly and self.processes is not None
         late = [rank for rank in self.group.alive if exits or rank not in goodbyes]
         if deaths or late:
-            problems += self._explain_loss(deaths, late)
+            problems += self._explain_loss(deaths, late, patience)
         return "\n\n".join(["the ranks did not exit cleanly", *problems]) if problems else ""
 
     def chosen_status(self, *, needs_tests: bool) -> tuple[int, str] | None:

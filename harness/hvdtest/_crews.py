@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdtest import _coverage, _other_plugins, _reporter, _stand_in, _torch
+from hvdtest import _coverage, _last_failed, _other_plugins, _reporter, _stand_in, _torch
 from hvdtest import _messages as m
 from hvdtest._breakdown import QuitError
 from hvdtest._case import Spec
@@ -80,6 +80,9 @@ class Crews:
             self.discard(key)
             self._unstartable[key] = text
             raise StartError(text) from None
+        collections = {rank: collected.cases for rank, collected in crew.collected.items()}
+        with _reporter.REPORTING:
+            _last_failed.remember(self._config, crew.tests, collections)
         return crew
 
     def _spawn(self, key: Hashable, spec: Spec) -> Crew:

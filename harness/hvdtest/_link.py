@@ -13,6 +13,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from os import getpid
 from types import FrameType
 from typing import IO, Any, TypeVar
 
@@ -59,7 +60,7 @@ class Link:
         self._pid = os.getpid()
         self.record_stacks()
         signal.signal(_PULSE_SIGNAL, self._pulse)
-        threading.Thread(target=self._listen, name="hvdtest", daemon=True).start()
+        _thread.start_new_thread(self._listen, ())  # Unseen by tests that count threads.
 
     def record_stacks(self) -> None:
         """Have crashes, and the guardian's requests, write every thread's stack to its file."""
@@ -69,7 +70,7 @@ class Link:
     @property
     def is_inherited(self) -> bool:
         """Whether this process is a fork of the worker, which has no listener."""
-        return os.getpid() != self._pid
+        return getpid() != self._pid
 
     def send(self, message: object) -> None:
         if self.is_inherited:

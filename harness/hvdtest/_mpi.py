@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from hvdtest import _hvdlib
@@ -13,13 +14,25 @@ if TYPE_CHECKING:
 
 # Some libraries poll their slower transports only on every few calls.
 _PROBES = 16
-_WORKER_THREADS = 2  # The tests' and the listener.
+_NAMES = (
+    "COMM_WORLD",
+    "Is_initialized",
+    "Is_finalized",
+    "Is_thread_main",
+    "Query_thread",
+    "Status",
+)
+# Taken before a test can put a mock in their place.
+_genuine = SimpleNamespace()
 
 
 def _running() -> Any:
-    mpi = sys.modules.get("mpi4py.MPI")
-    is_running = hasattr(mpi, "Is_finalized") and mpi.Is_initialized() and not mpi.Is_finalized()  # type: ignore[union-attr]
-    return mpi if is_running else None
+    if not vars(_genuine):
+        members = getattr(sys.modules.get("mpi4py.MPI"), "__dict__", {})
+        if any(getattr(members.get(name), "__module__", "") != "mpi4py.MPI" for name in _NAMES):
+            return None
+        vars(_genuine).update(members)
+    return _genuine if _genuine.Is_initialized() and not _genuine.Is_finalized() else None
 
 
 def world_size() -> int | None:
@@ -31,7 +44,7 @@ def make_progress() -> bool:
     if (mpi := _running()) is None:
         return False
     if mpi.Query_thread() != mpi.THREAD_MULTIPLE:
-        shared = threading.active_count() > _WORKER_THREADS or _hvdlib.is_initialized()
+        shared = threading.active_count() > 1 or _hvdlib.is_initialized()
         if shared or not mpi.Is_thread_main():
             return False
     # A probe that matches a waiting message may return without making progress.

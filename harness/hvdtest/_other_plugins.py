@@ -6,9 +6,9 @@ import contextlib
 import pickle
 import signal
 import sys
-import time
 import unittest
 from collections.abc import Callable, Iterator
+from time import monotonic
 from typing import Any, cast
 
 import pytest
@@ -78,7 +78,7 @@ class RankTimer:
             self._send(Timer(self._limit, None))
 
     def _start(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
+        self._deadline = monotonic() + seconds
         self._send(Timer(self._limit, seconds))
 
     @contextlib.contextmanager
@@ -87,7 +87,7 @@ class RankTimer:
         if self._deadline is None:
             yield
             return
-        left = self._deadline - time.monotonic()
+        left = self._deadline - monotonic()
         alarm = signal.setitimer(signal.ITIMER_REAL, 0)
         self.pytest_timeout_cancel_timer()
         yield

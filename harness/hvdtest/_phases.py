@@ -7,9 +7,9 @@ This plugin only watches, tells the controller, and at a few points waits for it
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import pytest
@@ -153,7 +153,7 @@ class Phases:
         if self._order is None or self._seat.size == 1 or self._link.is_inherited:
             self._link.send(m.Arrived(self._at(step), outcome))
             return None
-        began = time.perf_counter()
+        began = perf_counter()
         details = (self._at(step), outcome, self._retries, error, _hvdlib.is_initialized())
         with self._timer.paused():
             answer: m.Proceed = self._link.ask(lambda serial: m.Hold(serial, *details))
@@ -161,7 +161,7 @@ class Phases:
             _hvdlib.abort("the test did not pass")
         if answer.hvdlib in ("restart", "shutdown"):
             _hvdlib.reset(restart=answer.hvdlib == "restart")
-        self._held += time.perf_counter() - began
+        self._held += perf_counter() - began
         return answer.error
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import atexit
-import pickle
 from pathlib import Path
+from pickle import dumps, loads
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hvdtest import _mpi
@@ -93,11 +93,11 @@ class RankSeat:
         __tracebackhide__ = True
         if not self.in_test or self._link.is_inherited:
             raise RuntimeError("world.gather() was used outside a test")
-        payload = pickle.dumps(value)
+        payload = dumps(value)
         answer = self._link.ask(lambda serial: Gather(serial, purpose, payload, ending))
         if isinstance(answer, Refused):
             raise PeerStoppedError(answer.reason)
-        return [None if p is None else pickle.loads(p) for p in answer.payloads], answer.aborted
+        return [None if p is None else loads(p) for p in answer.payloads], answer.aborted
 
 
 def _initialized_mpi() -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import math
 import re
 from collections.abc import Callable
@@ -129,9 +130,12 @@ def _text(config: pytest.Config, options: argparse.Namespace, name: str) -> str:
         return str(option).strip()
     if not _owns_ini_key(config._parser, name):
         return ""
-    text = str(config.getini(name)).strip()
+    try:
+        value = config.getini(name)
+    except TypeError:  # A number or a list, in pytest's native TOML table.
+        value = config._inicfg[name].value
     config._inicache.pop(name, None)  # A conftest file may yet give the key another meaning.
-    return text
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -156,9 +160,19 @@ def read_settings(config: pytest.Config) -> Settings:
         seeds=read("ranks_seeds", lambda text: _integer(text, 1), "a positive integer"),
         seed=read("ranks_seed", lambda text: _integer(text, 0), "an integer from 0 up"),
         has_timeout=bool(_text(config, config.option, "ranks_timeout")),
-        foreign_marker=not has_own_sizes(config._parser, given=True)
-        and any(re.match(r"ranks\b(?!\(\*sizes)", line) for line in config.getini("markers")),
+        foreign_marker=_has_foreign_marker(config),
     )
+
+
+def _has_foreign_marker(config: pytest.Config) -> bool:
+    """Registering it says little, since suites do so to run without hvdtest too."""
+    if not any(re.match(r"ranks\b(?!\(\*sizes)", line) for line in config.getini("markers")):
+        return False
+    functions = [
+        f for module in config.pluginmanager._conftest_plugins for f in vars(module).values()
+    ]
+    is_read = any(inspect.isfunction(f) and "ranks" in f.__code__.co_consts for f in functions)
+    return is_read or not has_own_sizes(config._parser, given=True)
 
 
 def _flag(name: str) -> str:

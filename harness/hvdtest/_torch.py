@@ -1,8 +1,9 @@
 """Making `torch.distributed.init_process_group()` work in a test, without importing torch.
 
-Ranks get torchrun's variables. Those alone would serve one `init_process_group`: a second finds the
-first one's keys in the store, or its server still closing. So each gets a store of its own, by way
-of torch's private table of rendezvous handlers.
+Ranks get torchrun's variables when torch is imported; other suites might take them for a sign of
+torchrun. Those alone would serve one `init_process_group`: a second finds the first one's keys in
+the store, or its server still closing. So each gets a store of its own, by way of torch's private
+table of rendezvous handlers.
 """
 
 from __future__ import annotations
@@ -36,28 +37,31 @@ def without_torchrun(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not (launched and name in _TORCHRUN)}
 
 
-def export(identity: Identity, master: tuple[str, int]) -> None:
-    if identity.size == 1 or identity.launcher == "torchrun":
-        return
+def variables(identity: Identity, master: tuple[str, int]) -> dict[str, str]:
+    """What torchrun would have set."""
+    if identity.size == 1:
+        return {}
+    if identity.launcher == "torchrun":
+        return {name: os.environ[name] for name in _TORCHRUN if name in os.environ}
     place = {"RANK": str(identity.rank), "WORLD_SIZE": str(identity.size)}
-    os.environ.update(place)
     for name, sources in (("RANK", _LOCAL_RANKS), ("WORLD_SIZE", _LOCAL_SIZES)):
-        local = (
-            place[name] if identity.one_host else next(filter(None, map(os.getenv, sources)), "")
-        )
-        if local:
-            os.environ[f"LOCAL_{name}"] = local
-    os.environ.setdefault("MASTER_ADDR", master[0])
-    os.environ.setdefault("MASTER_PORT", str(master[1]))
+        given = next(filter(None, map(os.getenv, sources)), "")
+        if local := place[name] if identity.one_host else given:
+            place[f"LOCAL_{name}"] = local
+    for name in place:  # The shell's values would be the same on all ranks.
+        os.environ.pop(name, None)
+    defaults = {"MASTER_ADDR": master[0], "MASTER_PORT": str(master[1])}
+    return place | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
 class Stores:
     """The ranks' n-th rendezvous share a store: a file in `folder`, or keys on the master."""
 
-    def __init__(self, rank: int = 0, size: int = 1, folder: Path | None = None) -> None:
-        self._place = (rank, size)
+    def __init__(self, exported: Mapping[str, str], folder: Path | None = None) -> None:
+        self._exported = exported
+        self._place = (int(exported.get("RANK", 0)), int(exported.get("WORLD_SIZE", 1)))
         self._folder = folder
-        self._master = _master()
+        self._master = _master(exported or os.environ)
         self._pid = os.getpid()
         self._generation = self._count = 0
         self._server: Any = None  # Kept, so that it serves every later rendezvous.
@@ -79,6 +83,8 @@ class Stores:
         self._undo.close()
 
     def _patch(self, module: ModuleType) -> None:
+        for name, value in self._exported.items():
+            os.environ.setdefault(name, value)
         handlers = module._rendezvous_handlers
         original = handlers["env"]
         handlers["env"] = lambda url, **options: self._rendezvous(original, url, options)
@@ -91,7 +97,9 @@ class Stores:
         query = dict(parse_qsl(urlparse(url).query))
         rank = int(query.get("rank") or os.environ.get("RANK") or self._place[0])
         size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or self._place[1])
-        chosen_by_test = _master() != self._master or os.getpid() != self._pid
+        chosen_by_test = (
+            _master(os.environ) not in (self._master, (None, None)) or os.getpid() != self._pid
+        )
         if size == 1 and not chosen_by_test:
             yield distributed.HashStore(), rank, size
             return
@@ -108,8 +116,8 @@ class Stores:
         yield store, rank, size
 
 
-def _master() -> tuple[str | None, str | None]:
-    return os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+def _master(env: Mapping[str, str]) -> tuple[str | None, str | None]:
+    return env.get("MASTER_ADDR"), env.get("MASTER_PORT")
 
 
 class _AfterImport:

@@ -122,7 +122,8 @@ class Judge:
         if self._case.spec.size == 1 and not notes and not self._advice:
             return
         first = next(iter(_fold_failures(failures).values()))
-        crash = getattr(merged.longrepr, "reprcrash", None) or self._crash(merged.longreprtext)
+        text = "doctest failed" if "[doctest]" in self._case.location[2] else merged.longreprtext
+        crash = getattr(merged.longrepr, "reprcrash", None) or self._crash(text)
         crash = ReprFileLocation(crash.path, crash.lineno, f"{name_ranks(first)}: {crash.message}")
         self._fail(merged, self._tracebacks(failures), crash, notes)
 

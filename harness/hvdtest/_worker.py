@@ -19,6 +19,7 @@ from hvdtest import (
     _hvdlib,
     _identity,
     _junit,
+    _last_failed,
     _marker,
     _mpi,
     _results,
@@ -53,14 +54,13 @@ class Worker:
     def __init__(self, link: Link, identity: _identity.Identity, welcome: m.Welcome) -> None:
         if identity.size > 1:
             _identity.claim()
-        _torch.export(identity, welcome.master)
         self._link = link
         self._identity = identity
         self._welcome = welcome
         self._basetemp = Path(welcome.basetemp)
         self._basetemp.mkdir(parents=True, exist_ok=True)
         shared = self._basetemp if identity.one_host else None
-        self._stores = _torch.Stores(identity.rank, identity.size, shared)
+        self._stores = _torch.Stores(_torch.variables(identity, welcome.master), shared)
         self._stores.install()
         self._seat = RankSeat(link, identity)
         self._ledger = _hvdlib.Ledger()
@@ -142,6 +142,7 @@ class Worker:
         # Assertion messages need a terminal reporter, so it is muted rather than removed.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             terminal._tw._file = self._terminal
+        _last_failed.translate(session.config, self._identity.rank, self._identity.size)
         _conftests.wrap_summaries(session.config, self._keeping_summary)
         return (yield)
 
@@ -190,6 +191,7 @@ class Worker:
             if session.config.pluginmanager.has_plugin(name):
                 session.config.pluginmanager.unregister(name=name)
         self._ledger.note_collection()
+        _mpi.make_progress()  # Finds mpi4py, before any test has patched it.
         self._link.send(
             m.Collected(
                 cases=[] if error else [_marker.describe(item) for item in session.items],

@@ -95,7 +95,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
     """A test of `ranks(1, 2)` calls `init_process_group()` at size 1 too."""
     if _settings.SEAT in item.config.stash or not _marker.asks_for_hvdtest(item):
         return (yield)
-    stores = _torch.Stores()
+    stores = _torch.Stores({})
     stores.install()
     try:
         return (yield)

@@ -307,6 +307,69 @@ def test_a_project_keeps_its_own_ranks_option(project, folder):
         assert project.run("--ranks", "3").outcomes == {"test_it": "passed", "test_own": "passed"}
 
 
+def test_a_project_keeps_a_ranks_marker_that_it_reads(project, on_two):
+    write(
+        project,
+        conftest="""
+        def pytest_configure(config):
+            config.addinivalue_line("markers", "ranks(*numbers): run only on these")
+
+        def pytest_runtest_setup(item):
+            if comm.rank not in item.get_closest_marker("ranks").args:
+                pytest.skip("not here")
+        """,
+        test_it="@pytest.mark.ranks(1)\ndef test_it(): assert False",
+    )
+    assert on_two().outcomes == {"test_it": "failed"}
+
+
+def test_last_failed_finds_a_test_by_each_rank_s_own_id(project, on_two):
+    write(
+        project,
+        test_it="""
+        @pytest.mark.parametrize("n", [10 * comm.rank, 10 * comm.rank + 1])
+        def test_a(n): assert comm.allreduce(n) == 10 or n != 11
+
+        def test_b(): assert False
+        """,
+    )
+    on_two()
+    run = on_two("--lf")
+    assert run.outcomes == {"test_a[1]": "failed", "test_b": "failed"}
+    assert run["test_a[1]"].message.startswith("rank 1: assert (12 == 10")
+
+
+def test_a_suite_sees_nothing_of_the_plugin_and_may_mock_what_that_uses(project, on_two):
+    write(
+        project,
+        test_it="""
+        import os, threading
+        from unittest import mock
+
+        @pytest.fixture(params=["mpi4py.MPI.COMM_WORLD", "pickle.dumps", "os.getpid"])
+        def mocked(request):
+            with mock.patch(request.param, side_effect=OSError) as patched:
+                threading.Event().wait(0.03 * comm.rank)
+                yield
+                assert not patched.mock_calls
+
+        def test_mocked(mocked): pass
+
+        def test_alone():
+            assert threading.active_count() == 1
+            assert "WORLD_SIZE" not in os.environ
+        """,
+    )
+    assert list(on_two().outcomes.values()) == ["passed"] * 4
+
+
+def test_settings_may_be_toml_values(project):
+    (project.path / "tox.ini").unlink()
+    project.pytester.makepyprojecttoml("[tool.pytest]\nranks = [2, 3]\nranks_timeout = 20")
+    project.write("def test_it(): pass")
+    assert list(project.run().tests) == ["test_it[ranks2]", "test_it[ranks3]"]
+
+
 def test_the_size_is_not_taken_for_a_path(project):
     project.pytester.makeini("[pytest]\ntestpaths = checks")
     project.write(
