@@ -14,14 +14,7 @@ if TYPE_CHECKING:
 
 # Some libraries poll their slower transports only on every few calls.
 _PROBES = 16
-_NAMES = (
-    "COMM_WORLD",
-    "Is_initialized",
-    "Is_finalized",
-    "Is_thread_main",
-    "Query_thread",
-    "Status",
-)
+_NAMES = ("Is_initialized", "Is_finalized", "Is_thread_main", "Query_thread", "Status")
 # Taken before a test can put a mock in their place.
 _genuine = SimpleNamespace()
 
@@ -29,7 +22,8 @@ _genuine = SimpleNamespace()
 def _running() -> Any:
     if not vars(_genuine):
         members = getattr(sys.modules.get("mpi4py.MPI"), "__dict__", {})
-        if any(getattr(members.get(name), "__module__", "") != "mpi4py.MPI" for name in _NAMES):
+        used = [type(members.get("COMM_WORLD")), *map(members.get, _NAMES)]
+        if any(getattr(member, "__module__", "") != "mpi4py.MPI" for member in used):
             return None
         vars(_genuine).update(members)
     return _genuine if _genuine.Is_initialized() and not _genuine.Is_finalized() else None

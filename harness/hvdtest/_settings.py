@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import inspect
 import math
 import re
@@ -102,11 +103,11 @@ def peek_at_size_option(
         return None
     own = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     own.add_argument("--ranks", nargs="?")
-    value: str | None = own.parse_known_args(args)[0].ranks
-    paths = config.known_args_namespace.file_or_dir
-    is_apart = "--ranks" in args and value in paths
-    if value and is_apart and not (config.invocation_params.dir / value).exists():
-        paths.remove(value)
+    known, others = own.parse_known_args(args)
+    value: str | None = known.ranks
+    if value and not (config.invocation_params.dir / value).exists():
+        parsed = parser.parse_known_args(others, copy.copy(config.option))
+        config.known_args_namespace.file_or_dir = parsed.file_or_dir
     return value
 
 
@@ -132,7 +133,7 @@ def _text(config: pytest.Config, options: argparse.Namespace, name: str) -> str:
         return ""
     try:
         value = config.getini(name)
-    except TypeError:  # A number or a list, in pytest's native TOML table.
+    except (TypeError, pytest.UsageError):  # A number or a list, in pytest's native TOML table.
         value = config._inicfg[name].value
     config._inicache.pop(name, None)  # A conftest file may yet give the key another meaning.
     return ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()

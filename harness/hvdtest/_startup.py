@@ -60,7 +60,9 @@ def load_conftests(
     if not loaded:
         # The ranks will tell if it fails there too. Its options and ini keys are for them to check.
         unknown = parser.parse_known_and_unknown_args(args)[1]
-        args[:] = [argument for argument in args if argument not in unknown]
+        args[:] = [
+            argument for argument in args if not (argument in unknown and argument[:1] == "-")
+        ]
         for name in config._get_unknown_ini_keys():
             parser.addini(name, argparse.SUPPRESS)
     if not is_launched and _settings.has_own_sizes(parser, given=size_option is not None):

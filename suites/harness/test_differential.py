@@ -54,6 +54,7 @@ class Reference:
     failed: list
     called: dict
     out: str
+    bug: str | None
 
     def key(self, name):
         """An id that only some ranks have may be reported under any id of its function."""
@@ -103,7 +104,9 @@ def run_reference(project, suite):
         process.terminate()
         out = project.finish(process).out
         project.wait_until(lambda: not project.processes())
-    return Reference(ending, events("started"), events("failed"), take_calls(project), out)
+    return Reference(
+        ending, events("started"), events("failed"), take_calls(project), out, suite.bug
+    )
 
 
 def disagreements(reference, run, called):
@@ -125,6 +128,8 @@ def disagreements(reference, run, called):
         yield f"{sorted(missing)} are not in the report"
     for process in sorted({*called, *reference.called}):
         ours, theirs = called.get(process, []), reference.called.get(process, [])
+        if reference.bug == "set-up fails":  # A rank that hears of it in time leaves the body out.
+            ours, theirs = ([n for n in names if n != "test_broken"] for names in (ours, theirs))
         if ours != theirs:
             yield f"{process} has {sorted({*ours} ^ {*theirs}) or ours}, unlike the reference"
 
