@@ -55,6 +55,10 @@ class Group:
         return [rank for rank in range(self.size) if rank not in self.deaths]
 
     @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    @property
     def unplanned_deaths(self) -> dict[int, Died]:
         return {rank: end for rank, end in self.deaths.items() if rank not in self._written_off}
 

@@ -67,6 +67,8 @@ class Holds:
 
     def release(self, now: float) -> float:
         """Let go the ranks whose time has come, and return when the next one's does."""
+        if not self._waiting:
+            return math.inf
         ends = {rank: self._end(rank, *waiting, now) for rank, waiting in self._waiting.items()}
         answers = {rank: self._answer(rank) for rank, end in ends.items() if end <= now}
         for rank, answer in answers.items():

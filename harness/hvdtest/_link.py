@@ -34,6 +34,8 @@ from hvdtest._messages import (
 from hvdtest._pmi import Relay
 
 _Message = TypeVar("_Message")
+# Most orders come sooner, and polling would only take the core from the ranks that are at work.
+_USUAL_WAIT = 0.01
 _PROGRESS_INTERVAL = 0.0005
 _PULSE_INTERVAL_MS = 200
 # An init that all ranks have entered is over sooner than this.
@@ -83,15 +85,15 @@ class Link:
 
     def receive(self) -> object:
         """Wait for the next order. If the controller dies, the guardian ends this wait."""
-        resting = False
+        timeout: float | None = _USUAL_WAIT
         while True:
             try:
-                message = self._inbox.get(timeout=None if resting else _PROGRESS_INTERVAL)
+                message = self._inbox.get(timeout=timeout)
             except queue.Empty:
-                resting = not _mpi.make_progress()
+                timeout = _PROGRESS_INTERVAL if _mpi.make_progress() else None
                 continue
             if isinstance(message, Rest):
-                resting = True
+                timeout = None
             elif isinstance(message, JoinAndAbort):
                 _hvdlib.join_and_abort()
             else:

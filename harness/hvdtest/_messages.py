@@ -288,6 +288,7 @@ class Run:
     following: int | None
     folder: str
     first: bool  # This is the lowest of the ranks that run the test.
+    has_failed: bool  # On a rank that began it earlier.
 
 
 @dataclass(frozen=True)

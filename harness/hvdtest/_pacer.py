@@ -123,6 +123,8 @@ class Pacer:
             now = time.monotonic()
             if event is not None:
                 self._handle(*event, now)
+                if isinstance(event[1], m.Hold | m.Arrived) and self._group.has_events:
+                    continue  # Acting once on all of them is cheaper.
             self.exchange.settle(self._current, self.done, now)
             active = sorted(set(self._current.values()), key=lambda run: run.number)
             alarms = [now + _TICK, self._dispatch(now)]
@@ -150,13 +152,14 @@ class Pacer:
         holds = self._holds[run]
         if isinstance(message, m.Hold):
             holds.add(rank, message)
-            for other in self._current.values():
-                other.overtaken |= other.number < run.number and rank in run.set_up
         elif isinstance(message, m.Arrived):
             holds.drop(rank)
             run.arrive(rank, holds.place(rank, message.position), message.outcome)
         else:
             run.handle(rank, message)
+        if rank in run.set_up:
+            for other in self._current.values():
+                other.overtaken |= other.number < run.number
         if isinstance(message, m.Finished):
             holds.drop(rank)
             self._learn_from(run, rank, now)

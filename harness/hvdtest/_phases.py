@@ -46,6 +46,7 @@ class Phases:
         self._attempt = 0
         self._retries = False  # If this attempt fails there may be another.
         self._in_phase = False  # Reports that are made meanwhile are of subtests.
+        self._asks_before_body = bool(order and order.has_failed)
         self._held = 0.0
         self._errors: dict[str, BaseException | None] = {}
         self._last: pytest.TestReport | None = None
@@ -88,7 +89,9 @@ class Phases:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         with self._phase(item, Step.CALLED), _hypothesis.in_step(item, self._seat):
-            if (error := self._hold(Step.SET_UP)) and self._retries:
+            # Without a fixture, a peer's set-up is too unlikely to fail to be worth a wait.
+            error = self._hold(Step.SET_UP, waits=self._asks_before_body or self._retries)
+            if error and self._retries:
                 raise _other_plugins.copy_failure(error)
             if error:
                 raise PeerStoppedError(f"not run, as rank {error.rank} had failed")
@@ -100,10 +103,8 @@ class Phases:
         outcome: m.Outcome = "passed"
         if self._last is not None and not self._retries:
             outcome = _results.classify(self._last, self._errors.get(self._last.when or ""))
-        if outcome in _HELD or (self._order and self._order.spec.faults):
-            self._hold(Step.CALLED, outcome)
-        else:
-            self._link.send(m.Arrived(self._at(Step.CALLED), outcome))
+        has_faults = bool(self._order and self._order.spec.faults)
+        self._hold(Step.CALLED, outcome, waits=outcome in _HELD or has_faults)
         # Look for leaks after the test's own fixtures have ended, and before wider ones do.
         if entry := item.session._setupstate.stack.get(item):
             entry[0].insert(0, self._note_leaks)
@@ -148,9 +149,14 @@ class Phases:
         return m.Position(self._attempt, step)
 
     def _hold(
-        self, step: Step, outcome: m.Outcome = "passed", error: m.PeerError | None = None
+        self,
+        step: Step,
+        outcome: m.Outcome = "passed",
+        error: m.PeerError | None = None,
+        *,
+        waits: bool = True,
     ) -> m.PeerError | None:
-        if self._order is None or self._seat.size == 1 or self._link.is_inherited:
+        if not waits or self._order is None or self._seat.size == 1 or self._link.is_inherited:
             self._link.send(m.Arrived(self._at(step), outcome))
             return None
         began = perf_counter()
@@ -211,6 +217,8 @@ class Phases:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        is_parameter = fixturedef.func.__module__ == "_pytest.python"
+        self._asks_before_body |= not is_parameter
         if fixturedef.scope == "function":
             return (yield)
         self._wide_fixtures += 1

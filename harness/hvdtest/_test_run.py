@@ -128,6 +128,7 @@ class TestRun:
             test.following.get(rank),
             self._folder,
             first=rank == self.ranks[0],
+            has_failed=bool(self.failing),
         )
         self._group.tell([rank], order)
         self.positions[rank] = _START
