@@ -39,7 +39,6 @@ _CONTROLLER_OPTIONS = {
     "report_log": None,
     "pastebin": None,
     "cacheclear": False,
-    "no_summary": True,
     "usepdb": False,
     "trace": False,
     "maxfail": 0,
@@ -267,6 +266,10 @@ class Worker:
         error = _attempt(lambda: session._setupstate.teardown_exact(None))
         self._seat.in_test = False
         self._terminal.keep()
+        # The summary's hooks must run, but pytest's own parts of it are the controller's to write.
+        vars(session.config.option).update(tbstyle="no", disable_warnings=True, durations=None)
+        if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.reportchars = ""
         try:
             yield
         except pytest.exit.Exception as leaving:
