@@ -1,7 +1,7 @@
 """Measure what hvdtest adds to each test: `python suites/harness/overhead.py [--ranks N]`.
 
-The suite is empty tests that request `world`. Time is taken in the reporting process from the end
-of the first test to the start of the last, so start-up and exit are counted apart.
+The suite is empty tests that request `world` and an empty fixture. Time is taken from the end of
+the first test to the start of the last, so start-up and exit are counted apart.
 """
 
 import argparse
@@ -17,8 +17,12 @@ from pathlib import Path
 SUITE = """
 import pytest
 
+@pytest.fixture
+def nothing():
+    yield
+
 @pytest.mark.parametrize("number", range({tests}))
-def test_nothing(world, number):
+def test_nothing(world, nothing, number):
     pass
 """
 
