@@ -1,0 +1,89 @@
+"""What earlier versions stored opens whole. `write_samples.py` wrote the samples, on two ranks."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from compatibility.write_samples import INPUTS
+
+pytestmark = pytest.mark.ranks(2)
+
+
+@pytest.fixture
+def backend():
+    return "shm"
+
+
+@pytest.fixture(params=["4fa0b57", "fd7a13f"])
+def samples(request):
+    return Path(__file__).with_name("samples") / request.param
+
+
+@pytest.fixture
+def expected(samples):
+    return json.loads((samples / "expected.json").read_text())
+
+
+def test_a_pickled_torch_model_and_its_checkpoint(hvd, world, samples, expected):
+    import torch
+
+    import hvdlib.torch
+
+    stored = torch.load(samples / "checkpoint.pt", weights_only=False)
+    model, optimizer = stored["model"], stored["optimizer"]
+    assert type(model[1]) is hvdlib.torch.SyncBatchNorm
+    np.testing.assert_allclose(model.eval()(torch.tensor(INPUTS)).tolist(), expected["torch"], 1e-5)
+    assert optimizer.state[model[0].weight]["momentum_buffer"].tolist() == expected["momentum"]
+    assert stored["sampler"].state_dict() == expected["sampler"]
+    assert stored["flags"].compression is hvdlib.torch.Compression.fp16
+    assert stored["flags"].op == hvd.Adasum
+    assert model.reduce(torch.tensor([world.rank + 1.0])).item() == 1.5
+
+    values = torch.tensor(INPUTS[:, :2])
+    reference = torch.nn.BatchNorm1d(2)
+    reference.load_state_dict(model[1].state_dict())
+    own = model[1].train()(values.chunk(2)[world.rank])
+    torch.testing.assert_close(own, reference(values).chunk(2)[world.rank])
+
+
+def test_a_keras_file(hvd, samples, expected):
+    import hvdlib.keras
+
+    model = hvdlib.keras.load_model(samples / "model.keras")
+    assert isinstance(model.layers[-1], hvdlib.keras.SyncBatchNormalization)
+    assert [variable.numpy().tolist() for variable in model.optimizer.variables] == expected["adam"]
+    np.testing.assert_allclose(model(INPUTS), expected["keras"], 1e-5)
+
+
+def test_a_saved_model(samples, expected):
+    import tensorflow as tf
+
+    model = tf.saved_model.load(str(samples / "saved_model"))
+    np.testing.assert_allclose(model.serve(INPUTS), expected["keras"], 1e-5)
+
+
+def test_a_saved_graph_that_holds_the_ops(hvd, world, samples):
+    import tensorflow as tf
+
+    import hvdlib.tensorflow  # noqa: F401
+
+    inputs = [INPUTS, INPUTS + 100]
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        graph = tf.compat.v1.saved_model.load(session, ["serve"], str(samples / "graph"))
+        signature = graph.signature_def["serving_default"]
+        fetches = {name: output.name for name, output in signature.outputs.items()}
+        results = session.run(fetches, {signature.inputs["x"].name: inputs[world.rank]})
+    own = slice(2 * world.rank, 2 * world.rank + 2)
+    np.testing.assert_equal(
+        results,
+        {
+            "allreduce": sum(inputs),
+            "allgather": np.concatenate(inputs),
+            "broadcast": inputs[1],
+            "alltoall": np.concatenate([rows[own] for rows in inputs]),
+            "reducescatter": sum(inputs)[own],
+            "size": 2,
+        },
+    )
