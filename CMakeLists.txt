@@ -48,7 +48,7 @@ function(hvd_add_folder target folder)
 endfunction()
 
 add_library(hvd_engine STATIC)
-foreach(layer transport algorithms backends engine)
+foreach(layer common transport algorithms backends engine)
   hvd_add_folder(hvd_engine ${layer})
 endforeach()
 target_link_libraries(hvd_engine PUBLIC hvd_kernels Threads::Threads ${CMAKE_DL_LIBS})

@@ -4,7 +4,7 @@
 
 #include "algorithms/pull_move.h"
 
-#include "algorithms/staged.h"
+#include "algorithms/host/staged.h"
 
 namespace hvd {
 namespace {

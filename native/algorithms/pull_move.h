@@ -1,8 +1,8 @@
 #pragma once
 
-#include "algorithms/job.h"
+#include "algorithms/collective.h"
 #include "algorithms/task.h"
-#include "transport/peer_memory.h"
+#include "transport/shm/peer_memory.h"
 
 namespace hvd {
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "transport/bytes.h"
+#include "common/bytes.h"
 
 namespace hvd {
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "algorithms/job.h"
+#include "algorithms/collective.h"
 #include "algorithms/task.h"
 #include "transport/channel.h"
 

@@ -14,8 +14,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "algorithms/nccl_collectives.h"
-#include "algorithms/through_host.h"
+#include "algorithms/gpu/nccl_collectives.h"
+#include "algorithms/gpu/through_host.h"
 
 namespace hvd {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "backends/backend.h"
-#include "backends/turns.h"
-#include "transport/nccl_comm.h"
+#include "backends/launch_order.h"
+#include "transport/cuda/nccl_comm.h"
 
 namespace hvd {
 

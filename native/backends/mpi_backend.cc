@@ -4,10 +4,10 @@
 #include <numeric>
 #include <optional>
 
-#include "algorithms/staged.h"
-#include "algorithms/staged_reduce.h"
-#include "transport/mpi_wire.h"
-#include "transport/tree_mailbox.h"
+#include "algorithms/host/staged.h"
+#include "algorithms/host/staged_reduce.h"
+#include "transport/mpi/transport.h"
+#include "transport/network_channel.h"
 #include "transport/wire_staging.h"
 
 namespace hvd {

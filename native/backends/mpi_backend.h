@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backends/backend.h"
-#include "transport/mpi_library.h"
+#include "transport/mpi/library.h"
 
 namespace hvd {
 

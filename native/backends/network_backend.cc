@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "algorithms/two_level.h"
-#include "transport/tree_mailbox.h"
+#include "algorithms/network/two_level.h"
+#include "transport/network_channel.h"
 #include "transport/wire_staging.h"
 
 namespace hvd {

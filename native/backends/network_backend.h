@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "algorithms/topology.h"
+#include "algorithms/network/topology.h"
 #include "backends/backend.h"
-#include "transport/wire.h"
+#include "transport/transport.h"
 
 namespace hvd {
 

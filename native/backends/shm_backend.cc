@@ -6,11 +6,11 @@
 #include <map>
 #include <utility>
 
-#include "algorithms/pull_allreduce.h"
+#include "algorithms/host/cma.h"
+#include "algorithms/host/staged.h"
 #include "algorithms/pull_move.h"
-#include "algorithms/staged.h"
 #include "backends/path_choice.h"
-#include "transport/peer_memory.h"
+#include "transport/shm/peer_memory.h"
 
 namespace hvd {
 namespace {

@@ -5,10 +5,10 @@
 #include <memory>
 #include <vector>
 
-#include "algorithms/direct_allreduce.h"
+#include "algorithms/host/zero_copy.h"
 #include "backends/backend.h"
-#include "transport/shm_arena.h"
-#include "transport/shm_channel.h"
+#include "transport/shm/arena.h"
+#include "transport/shm/channel.h"
 
 namespace hvd {
 

@@ -6,13 +6,13 @@
 
 #include <csignal>
 
-#include "bindings/call_site.h"
-#include "bindings/session.h"
-#include "bindings/shortcut.h"
-#include "bindings/tensors.h"
-#include "bindings/text.h"
-#include "engine/callers.h"
-#include "engine/describe.h"
+#include "bindings/python/call_site.h"
+#include "bindings/python/fast_path.h"
+#include "bindings/python/session.h"
+#include "bindings/python/tensors.h"
+#include "bindings/python/text.h"
+#include "engine/calling_threads.h"
+#include "engine/operations/describe.h"
 
 namespace py = pybind11;
 using py::literals::operator""_a;

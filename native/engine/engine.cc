@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/callers.h"
-#include "engine/describe.h"
-#include "transport/thread.h"
+#include "common/thread.h"
+#include "engine/calling_threads.h"
+#include "engine/operations/describe.h"
 
 namespace hvd {
 namespace {

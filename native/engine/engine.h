@@ -7,10 +7,10 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/backoff.h"
-#include "engine/registry.h"
+#include "common/backoff.h"
+#include "engine/monitor/watchdog.h"
+#include "engine/operations/registry.h"
 #include "engine/set_runner.h"
-#include "engine/watchdog.h"
 
 namespace hvd {
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "engine/summary.h"
+#include "engine/negotiation/cache_bits.h"
 
 // A round's message for a mailbox that merges: a summary, and then, for each member that has any
 // announcements, its number, their length and their bytes. Without announcements its size does not

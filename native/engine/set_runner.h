@@ -7,10 +7,10 @@
 #include <optional>
 
 #include "backends/backend.h"
-#include "engine/departure.h"
-#include "engine/matcher.h"
-#include "engine/planner.h"
-#include "engine/registry.h"
+#include "engine/monitor/peer_exit.h"
+#include "engine/negotiation/matcher.h"
+#include "engine/negotiation/planner.h"
+#include "engine/operations/registry.h"
 
 namespace hvd {
 

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "kernels/float_mode.h"
+#include "kernels/implementations.h"
 #include "kernels/scalar.h"
-#include "kernels/simd.h"
 
 #if defined(HVD_HAS_AVX2)
 #include <cpuid.h>

@@ -4,9 +4,8 @@
 // and stores only after the last read, so an output may be a source. Steps cover a block of
 // vectors while they can, then one vector, then one element.
 
-#include "kernels/simd.h"
-
-#include "kernels/claim.h"
+#include "kernels/implementations.h"
+#include "kernels/prefetch.h"
 #include "kernels/rules.h"
 
 namespace hvd::HVD_ISA {

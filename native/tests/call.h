@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/operation.h"
+#include "engine/operations/operation.h"
 
 namespace hvd::test {
 

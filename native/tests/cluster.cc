@@ -6,11 +6,11 @@
 
 #include <array>
 
-#include "algorithms/staged.h"
+#include "algorithms/host/staged.h"
 #include "backends/network_backend.h"
 #include "tests/requests.h"
-#include "transport/shm_channel.h"
-#include "transport/tcp.h"
+#include "transport/shm/channel.h"
+#include "transport/tcp/transport.h"
 
 namespace hvd::test {
 namespace {

@@ -1,11 +1,11 @@
 #include <limits>
 
-#include "engine/ballot.h"
-#include "engine/summary.h"
+#include "common/frame_queue.h"
+#include "engine/negotiation/cache_bits.h"
+#include "engine/negotiation/request_table.h"
 #include "tests/check.h"
-#include "tests/dice.h"
+#include "tests/random.h"
 #include "tests/requests.h"
-#include "transport/frame_queue.h"
 
 namespace hvd::test {
 namespace {

@@ -3,13 +3,13 @@
 
 #include <cstdlib>
 
-#include "engine/departure.h"
-#include "engine/describe.h"
-#include "engine/matcher.h"
 #include "engine/merged_message.h"
-#include "engine/stall.h"
+#include "engine/monitor/peer_exit.h"
+#include "engine/monitor/stall.h"
+#include "engine/negotiation/matcher.h"
+#include "engine/operations/describe.h"
 #include "tests/check.h"
-#include "tests/dice.h"
+#include "tests/random.h"
 #include "tests/requests.h"
 
 namespace hvd::test {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "engine/matcher.h"
+#include "engine/negotiation/matcher.h"
 #include "tests/requests.h"
 #include "transport/channel.h"
 

@@ -5,8 +5,8 @@
 #include <array>
 
 #include "tests/check.h"
-#include "tests/dice.h"
 #include "tests/matcher_group.h"
+#include "tests/random.h"
 
 namespace hvd::test {
 namespace {

@@ -1,6 +1,6 @@
 #include "tests/check.h"
-#include "tests/dice.h"
 #include "tests/matcher_group.h"
+#include "tests/random.h"
 
 namespace hvd::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/planner.h"
+#include "engine/negotiation/planner.h"
 
 #include "tests/check.h"
 #include "tests/requests.h"

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "tests/cluster.h"
-#include "tests/dice.h"
+#include "tests/random.h"
 
 namespace hvd::test {
 namespace {

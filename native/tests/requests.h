@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/request.h"
+#include "engine/operations/request.h"
 
 namespace hvd::test {
 

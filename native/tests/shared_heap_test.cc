@@ -1,4 +1,4 @@
-#include "transport/shared_heap.h"
+#include "transport/shm/shared_heap.h"
 
 #include <fstream>
 

@@ -1,4 +1,4 @@
-#include "engine/stall.h"
+#include "engine/monitor/stall.h"
 
 #include "tests/check.h"
 #include "tests/requests.h"

@@ -3,12 +3,12 @@
 #include <deque>
 #include <map>
 
-#include "algorithms/topology.h"
+#include "algorithms/network/topology.h"
 #include "engine/set_runner.h"
 #include "tests/check.h"
-#include "tests/dice.h"
+#include "tests/random.h"
 #include "tests/requests.h"
-#include "transport/tree_mailbox.h"
+#include "transport/network_channel.h"
 
 namespace hvd::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "transport/bytes.h"
+#include "common/bytes.h"
 
 // The two channels that join the members of one process set. Both move in lockstep: every member
 // sends its part of step t, then reads the others' parts once all have arrived. Neither blocks.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "transport/wire.h"
+#include "transport/transport.h"
 
 namespace hvd {
 

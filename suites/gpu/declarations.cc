@@ -5,7 +5,7 @@
 
 #include <string_view>
 
-#include "transport/nccl_api.h"
+#include "transport/cuda/nccl_api.h"
 
 namespace {
 

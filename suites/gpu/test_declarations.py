@@ -31,11 +31,11 @@ def test_they_agree_with_the_installed_toolkit():
 
 
 def test_wrong_declarations_would_be_noticed(tmp_path):
-    (tmp_path / "transport").mkdir()
-    shutil.copy(ROOT / "native/transport/nccl_api.h", tmp_path / "transport")
-    text = (ROOT / "native/transport/cuda_api.h").read_text()
+    (tmp_path / "transport/cuda").mkdir(parents=True)
+    shutil.copy(ROOT / "native/transport/cuda/nccl_api.h", tmp_path / "transport/cuda")
+    text = (ROOT / "native/transport/cuda/cuda_api.h").read_text()
     text = text.replace("Result(Event, Stream)", "Result(Stream, Event)")
-    (tmp_path / "transport/cuda_api.h").write_text(text.replace("cuMemFree_v2", "cuMemFree"))
+    (tmp_path / "transport/cuda/cuda_api.h").write_text(text.replace("cuMemFree_v2", "cuMemFree"))
     failed = re.findall(
         r"static.assert(?:ion)? failed.*?(cu\w+)", check(tmp_path, headers()).stderr
     )

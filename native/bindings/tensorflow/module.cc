@@ -5,12 +5,12 @@
 #include <tuple>
 #include <utility>
 
-#include "bindings/session.h"
+#include "bindings/python/session.h"
+#include "bindings/python/text.h"
+#include "bindings/tensorflow/async_op_runner.h"
 #include "bindings/tensorflow/c_api.h"
-#include "bindings/tensorflow/gateway.h"
 #include "bindings/tensorflow/interrupts.h"
 #include "bindings/tensorflow/ops.h"
-#include "bindings/text.h"
 
 namespace py = pybind11;
 

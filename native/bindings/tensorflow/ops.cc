@@ -3,7 +3,7 @@
 #include <limits>
 #include <memory>
 
-#include "bindings/tensorflow/collective.h"
+#include "bindings/tensorflow/kernels.h"
 #include "bindings/tensorflow/query.h"
 
 namespace hvd::tf {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "algorithms/job.h"
+#include "algorithms/collective.h"
 
 namespace hvd::tf {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "bindings/tensorflow/gateway.h"
+#include "bindings/tensorflow/async_op_runner.h"
 
 namespace hvd::tf {
 namespace {

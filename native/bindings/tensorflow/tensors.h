@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "bindings/tensorflow/c_api.h"
-#include "engine/operation.h"
+#include "engine/operations/operation.h"
 
 namespace hvd::tf {
 

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "algorithms/collective.h"
+#include "algorithms/task.h"
+#include "transport/cuda/nccl_comm.h"
+
+namespace hvd {
+
+// Whether NCCL has the job's dtype and op, and gives the result that the host would, up to
+// rounding. All members answer alike.
+bool nccl_can_run(const Kernels& kernels, const Job& job);
+
+// Ends when the GPU has finished.
+Task run_with_nccl(NcclComm& comm, const Kernels& kernels, const Job& job);
+
+}  // namespace hvd

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "algorithms/collective.h"
+#include "algorithms/network/topology.h"
+#include "algorithms/task.h"
+#include "transport/transport.h"
+
+namespace hvd {
+
+// A buffer cut into *rails*, each of which has one *carrier* on every host. There are as many rails
+// as the largest host has members, so all members carry a share, and those of a smaller host carry
+// several rails. A small buffer is one rail.
+class Rails {
+ public:
+  Rails(const Topology& topology, size_t bytes);
+
+  // What each member of this host carries.
+  const std::vector<Range>& shares() const { return shares_; }
+  Range own_share() const { return shares_[topology_.position[topology_.self]]; }
+
+  // In both, `data` holds this member's share alone, and all carriers end with the same bits.
+  // `scratch` is as large. The reduction must be associative and unscaled.
+  Task allreduce(Wire& wire, const Kernels& kernels, Reduction reduction, std::byte* data,
+                 std::byte* scratch) const;
+  Task broadcast(Wire& wire, size_t root_host, std::byte* data) const;
+
+ private:
+  struct Rail {
+    size_t index;
+    Range range;  // within the share
+  };
+
+  size_t position_on(size_t host, size_t rail) const;
+  size_t carrier(size_t host, const Rail& rail) const;
+  Task ring(Wire& wire, const Kernels& kernels, Reduction reduction, std::byte* data,
+            std::byte* scratch) const;
+  Task recursive_doubling(Wire& wire, const Kernels& kernels, Reduction reduction, std::byte* data,
+                          std::byte* scratch) const;
+
+  const Topology& topology_;
+  const bool is_small_;
+  const size_t count_;
+  std::vector<Range> shares_;
+  std::vector<Rail> own_;
+};
+
+}  // namespace hvd

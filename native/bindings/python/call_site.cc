@@ -1,0 +1,182 @@
+#include "bindings/python/call_site.h"
+
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <bit>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
+
+#include "bindings/python/text.h"
+
+namespace py = pybind11;
+
+namespace hvd {
+namespace {
+
+struct Code {
+  py::object object;  // keeps its address from being reused
+  std::string path;
+  bool in_library = false;
+  std::unordered_map<int, Site> sites;  // by instruction
+};
+
+// The code and the instruction of every frame, innermost first.
+using Path = std::vector<std::pair<PyCodeObject*, int>>;
+
+struct PathHash {
+  size_t operator()(const Path& path) const {
+    uint64_t hash = 0;
+    for (const auto& [code, instruction] : path) {
+      hash = std::rotl(hash, 11) + reinterpret_cast<uintptr_t>(code) +
+             (static_cast<uint64_t>(instruction) * 0x9E3779B97F4A7C15U);
+    }
+    return hash;
+  }
+};
+
+struct Stack {
+  py::list codes;  // keeps their addresses from being reused
+  Site site;
+  std::shared_ptr<const CallStack> description;
+};
+
+constexpr size_t kMostKnown = 4096;  // programs can make new code without end
+
+struct Known {
+  std::vector<std::string> library_folders;
+  std::unordered_map<PyObject*, Code> codes;
+  std::unordered_map<Path, Stack, PathHash> stacks;
+  py::object describe;
+  Path scratch;
+};
+
+Known& known() {
+  // Never destroyed, because the interpreter is gone by then.
+  static auto* const instance = new Known;
+  return *instance;
+}
+
+Code& code_of(PyFrameObject* frame) {
+  auto object =
+      py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  auto& codes = known().codes;
+  if (const auto found = codes.find(object.ptr()); found != codes.end()) return found->second;
+
+  if (codes.size() >= kMostKnown) std::exchange(codes, {}).clear();
+  Code code{.object = object, .path = encode_text(object.attr("co_filename")), .sites = {}};
+  code.in_library = std::ranges::any_of(known().library_folders, [&](const std::string& folder) {
+    return code.path.starts_with(folder);
+  });
+  return codes.try_emplace(object.ptr(), std::move(code)).first->second;
+}
+
+int position_in(PyFrameObject* frame) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return PyFrame_GetLasti(frame);  // finding the line means decoding a table
+#else
+  return frame->f_lasti;
+#endif
+}
+
+template <typename Visit>
+void for_each_frame(Visit visit) {
+  PyFrameObject* frame = PyEval_GetFrame();
+  while (frame != nullptr) {
+    visit(frame);
+    frame = PyFrame_GetBack(frame);
+    Py_XDECREF(frame);  // it is running, and so stays
+  }
+}
+
+void trace_path(Path& path) {
+  path.clear();
+  for_each_frame([&](PyFrameObject* frame) {
+    PyCodeObject* const code = PyFrame_GetCode(frame);
+    Py_DECREF(code);
+    path.emplace_back(code, position_in(frame));
+  });
+}
+
+Stack describe_stack() {
+  using Span = std::tuple<uint64_t, uint32_t, uint32_t>;
+  using Frame = std::tuple<uint64_t, uint32_t, py::str, std::vector<uint64_t>, std::vector<Span>>;
+  Stack stack{.codes = py::list(), .site = call_site(), .description = {}};
+  py::list frames;
+  for_each_frame([&](PyFrameObject* frame) {
+    const Code& code = code_of(frame);
+    stack.codes.append(code.object);
+    if (!code.in_library) frames.append(py::handle(reinterpret_cast<PyObject*>(frame)));
+  });
+  auto [digest, described] =
+      known().describe(frames).cast<std::pair<uint64_t, std::vector<Frame>>>();
+  CallStack description{.digest = digest, .frames = {}};
+  for (auto& [function, position, site, conditions, ahead] : described) {
+    description.frames.push_back(
+        {function, position, encode_text(site), std::move(conditions), {}});
+    for (const auto& [condition, first, last] : ahead) {
+      description.frames.back().ahead.push_back({condition, first, last});
+    }
+  }
+  stack.description = std::make_shared<const CallStack>(std::move(description));
+  return stack;
+}
+
+}  // namespace
+
+Site call_site() {
+  auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (held) {
+    auto* const frame = reinterpret_cast<PyFrameObject*>(held.ptr());
+    if (code_of(frame).in_library) {
+      auto* const caller = reinterpret_cast<PyObject*>(PyFrame_GetBack(frame));
+      if (caller != nullptr) {
+        held = py::reinterpret_steal<py::object>(caller);
+        continue;
+      }
+    }
+    Code& code = code_of(frame);
+    Site& site = code.sites[position_in(frame)];
+    if (!site) {
+      site = std::make_shared<const std::string>(code.path + ":" +
+                                                 std::to_string(PyFrame_GetLineNumber(frame)));
+    }
+    return site;
+  }
+  return nullptr;
+}
+
+void locate(Request& request, size_t members) {
+  if (request.name || members == 1 || request.signature.kind == Kind::kJoin) {
+    request.site = call_site();
+    return;
+  }
+  auto& stacks = known().stacks;
+  // Making a frame object can start a garbage collection, and so any other call.
+  Path path = std::move(known().scratch);
+  trace_path(path);
+  auto found = stacks.find(path);
+  if (found == stacks.end()) {
+    Stack stack = describe_stack();
+    if (stacks.size() >= kMostKnown) std::exchange(stacks, {}).clear();
+    found = stacks.try_emplace(path, std::move(stack)).first;
+  }
+  request.site = found->second.site;
+  request.stack = found->second.description;
+  known().scratch = std::move(path);
+}
+
+void set_stack_describer(py::object describe) {
+  if (describe.is(known().describe)) return;
+  known().describe = std::move(describe);
+  std::exchange(known().stacks, {}).clear();
+}
+
+void add_library_folder(const std::string& folder) {
+  std::exchange(known().stacks, {}).clear();
+  known().library_folders.push_back(folder);
+  std::exchange(known().codes, {}).clear();
+}
+
+}  // namespace hvd

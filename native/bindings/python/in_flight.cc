@@ -1,0 +1,173 @@
+#include "bindings/python/in_flight.h"
+
+#include <pybind11/stl.h>
+
+#include <stdexcept>
+#include <utility>
+
+#include "bindings/python/call_site.h"
+#include "bindings/python/session.h"
+#include "engine/operations/describe.h"
+
+namespace py = pybind11;
+
+namespace hvd {
+namespace {
+
+// A hvdlib._arrays.Layout.
+Layout read_layout(py::handle value) {
+  const auto fields = value.cast<py::tuple>();
+  return Layout::strided(fields[0].cast<int64_t>(), fields[1].cast<int64_t>(),
+                         fields[2].cast<std::vector<int64_t>>(),
+                         fields[3].cast<std::vector<int64_t>>());
+}
+
+// Any output but the input itself is new, and out of the program's reach until the end.
+MemoryIndex::Access access_of(const Operation& operation, size_t tensor) {
+  const Buffer& buffer = operation.buffers[tensor];
+  return {.layout = Layout::contiguous(buffer.in, operation.input_bytes(tensor)),
+          .writes = buffer.in == buffer.out,
+          .operation = &operation,
+          .tensor = tensor};
+}
+
+std::string refusal(const MemoryIndex::Access& other, const Operation* claimant, size_t tensor) {
+  if (other.operation == claimant) {
+    return "tensors " + std::to_string(other.tensor) + " and " + std::to_string(tensor) +
+           " of the group share memory, so they cannot be reduced in place";
+  }
+  const bool grouped = claimant != nullptr && claimant->buffers.size() > 1;
+  return (claimant != nullptr ? describe_call(*claimant) : "the call at " + text_of(call_site())) +
+         (grouped ? ": tensor " + std::to_string(tensor) : ": its tensor") + " and one that " +
+         describe_call(*other.operation) + (other.writes ? " writes" : " reads") +
+         " share memory, and that operation is in flight. Synchronize it first, or pass a copy";
+}
+
+}  // namespace
+
+void InFlight::submit(Hold& hold, py::handle originals, bool blocking) {
+  Operation& operation = *hold.operation;
+  claim(hold, originals, blocking);
+  operation.has_handle = !blocking && operation.role == Role::kProgram;
+  // A barrier must not wait for a GPU, whose stream may be waiting for the program.
+  operation.ends_last = blocking && !handles_.empty() && gpu_handles_ == 0;
+  while (true) {
+    try {
+      session_.engine().submit(hold.operation, blocking);
+      break;
+    } catch (const NameInFlight& taken) {
+      if (!try_release(taken.holder)) throw;
+    }
+  }
+  if (!operation.has_handle || operation.id == 0) return;
+  handles_.emplace(operation.id, &hold);
+  if (operation.signature.on_gpu) ++gpu_handles_;
+}
+
+void InFlight::claim(Hold& hold, py::handle originals, bool blocking) {
+  const Operation& operation = *hold.operation;
+  if (blocking && operation.buffers.size() == 1 && originals.is_none() && index_.empty() &&
+      unlisted_ == nullptr) {
+    unlisted_ = &operation;
+    return;
+  }
+  for (size_t tensor = 0; tensor < operation.buffers.size(); ++tensor) {
+    MemoryIndex::Access access = access_of(operation, tensor);
+    if (!originals.is_none() && originals.contains(tensor)) {
+      access.layout = read_layout(originals[py::int_(tensor)]);
+    }
+    if (access.layout.run == 0) continue;
+    make_room(access.layout, access.writes, &operation, tensor);
+    hold.entries_.push_back(index_.add(std::move(access)));
+  }
+}
+
+void InFlight::check(py::handle layout, bool writes) {
+  const Layout memory = read_layout(layout);
+  if (writes && overlaps_itself(memory)) {
+    throw std::invalid_argument(
+        "the tensor overlaps itself, as an expanded or broadcast view does, so it cannot be "
+        "written in place; copy it first");
+  }
+  make_room(memory, writes, nullptr, 0);
+}
+
+void InFlight::make_room(const Layout& layout, bool writes, const Operation* claimant,
+                         size_t tensor) {
+  // One broadcast writes the same bytes each time, as it does to tied weights.
+  const bool repeats = claimant != nullptr && claimant->signature.kind == Kind::kBroadcast;
+  while (const auto other = find_conflict(layout, writes, repeats ? claimant : nullptr)) {
+    const std::string message = refusal(*other, claimant, tensor);  // while the other one lives
+    if (!try_release(other->operation->id)) throw std::invalid_argument(message);
+  }
+}
+
+std::optional<MemoryIndex::Access> InFlight::find_conflict(const Layout& layout, bool writes,
+                                                           const Operation* except) const {
+  if (unlisted_ != nullptr) {
+    MemoryIndex::Access access = access_of(*unlisted_, 0);
+    if ((writes || access.writes) && overlap(access.layout, layout)) return access;
+  }
+  const MemoryIndex::Access* const found = index_.find_conflict(layout, writes, except);
+  return found != nullptr ? std::optional(*found) : std::nullopt;
+}
+
+// If the operation has failed, that is raised: the program would go on as if it had not.
+bool InFlight::try_release(uint64_t id) {
+  const auto found = handles_.find(id);
+  if (found == handles_.end() || id > waited_.id) return false;
+  const std::shared_ptr<Operation> operation = found->second->operation;
+  const bool decided = operation->set == waited_.set &&
+                       (operation->name ? waited_.after_named : waited_.after_unnamed);
+  const bool ended = decided ? operation->done() && operation->round <= waited_.round
+                             : session_.wait_unless_unmatched(*operation);
+  if (!ended || !release(id)) return false;
+  session_.raise_if_failed(*operation);
+  return true;
+}
+
+void InFlight::note_wait(Hold& hold, bool blocking) {
+  end(hold);
+  if (handles_.empty()) return;
+  const Operation& operation = *hold.operation;
+  const bool ordered = blocking && operation.ends_last && !operation.failure;
+  if (operation.id > waited_.id) {
+    waited_ = {.id = operation.id,
+               .set = operation.set,
+               .round = operation.round,
+               .after_named = ordered && !operation.may_have_overtaken,
+               .after_unnamed = ordered && !operation.name};
+  }
+  if (!ordered) return;
+  for (const uint64_t id : session_.engine().registry().ended_before(operation)) release(id);
+}
+
+void InFlight::end(Hold& hold) {
+  if (hold.write_back) hold.write_back(hold.handle);
+  drop(hold);
+}
+
+bool InFlight::release(uint64_t id) {
+  auto found = handles_.find(id);
+  if (found == handles_.end()) return true;
+  if (found->second->handle == 0) return false;  // its call has yet to return, on another thread
+  if (const py::object write_back = found->second->write_back) {
+    write_back(found->second->handle);
+    found = handles_.find(id);  // any Python code may have run
+    if (found == handles_.end()) return true;
+  }
+  session_.engine().registry().release(*found->second->operation);
+  drop(*found->second);
+  return true;
+}
+
+void InFlight::drop(Hold& hold) {
+  if (unlisted_ == hold.operation.get()) unlisted_ = nullptr;
+  for (const MemoryIndex::Entry& entry : hold.entries_) index_.remove(entry);
+  hold.entries_.clear();
+  const bool had_handle =
+      hold.operation && hold.operation->has_handle && handles_.erase(hold.operation->id) != 0;
+  if (had_handle && hold.operation->signature.on_gpu) --gpu_handles_;
+}
+
+}  // namespace hvd

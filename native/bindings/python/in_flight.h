@@ -1,0 +1,85 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "bindings/python/memory_index.h"
+
+namespace hvd {
+
+class Session;
+
+// Keeps two operations from using one name, or memory that either writes. Needs the GIL.
+//
+// An operation holds both until the program has *seen* it end, so that a refusal does not depend on
+// timing: through its own wait or poll, or because a later blocking call has returned. Such a call
+// ends after all that its set's members submitted before it. Where the rounds cannot tell that, as
+// for a call on another set, whoever next wants the name or memory waits for the operation instead.
+class InFlight {
+ public:
+  // One operation's share, from before it is submitted.
+  class Hold {
+   public:
+    explicit Hold(InFlight& owner) : owner_(owner) {}
+    Hold(const Hold&) = delete;
+    Hold& operator=(const Hold&) = delete;
+    ~Hold() { owner_.drop(*this); }
+
+    std::shared_ptr<Operation> operation;
+    // write_back(handle) is the framework's part of an in-place operation, such as copying the
+    // result to a tensor that the engine could not use as it lies. It runs before the hold ends.
+    pybind11::object write_back;
+    uint64_t handle = 0;
+
+   private:
+    friend class InFlight;
+
+    InFlight& owner_;
+    std::vector<MemoryIndex::Entry> entries_;
+  };
+
+  explicit InFlight(Session& session) : session_(session) {}
+
+  // Throws std::invalid_argument if the operation may not start. `originals` is None, or gives by
+  // index the layouts of the tensors that it writes through a copy.
+  void submit(Hold& hold, pybind11::handle originals, bool blocking);
+  // The same check for a tensor that is about to be copied.
+  void check(pybind11::handle layout, bool writes);
+  // After a wait for the operation has returned.
+  void note_wait(Hold& hold, bool blocking);
+  // After the program has seen the operation end.
+  void end(Hold& hold);
+
+ private:
+  struct Waited {
+    uint64_t id = 0;
+    SetKey set = 0;
+    uint64_t round = 0;
+    // Whether it was sure to end after the earlier operations of these kinds.
+    bool after_named = false;
+    bool after_unnamed = false;
+  };
+
+  void claim(Hold& hold, pybind11::handle originals, bool blocking);
+  void make_room(const Layout& layout, bool writes, const Operation* claimant, size_t tensor);
+  std::optional<MemoryIndex::Access> find_conflict(const Layout& layout, bool writes,
+                                                   const Operation* except) const;
+  bool try_release(uint64_t id);
+  bool release(uint64_t id);
+  void drop(Hold& hold);
+
+  Session& session_;
+  MemoryIndex index_;
+  // A blocking call on one tensor that found nothing in flight. It is too quick to pay for the
+  // index.
+  const Operation* unlisted_ = nullptr;
+  std::unordered_map<uint64_t, Hold*> handles_;  // by id
+  size_t gpu_handles_ = 0;
+  Waited waited_;  // the latest operation whose wait has returned
+};
+
+}  // namespace hvd

@@ -1,0 +1,399 @@
+#include "bindings/python/session.h"
+
+#include <pybind11/stl.h>
+
+#include <tuple>
+#include <utility>
+
+#include "backends/network_backend.h"
+#include "bindings/python/call_site.h"
+#include "bindings/python/tensors.h"
+#include "bindings/python/text.h"
+#include "engine/operations/describe.h"
+#include "transport/mpi/transport.h"
+#include "transport/tcp/transport.h"
+
+namespace py = pybind11;
+
+namespace hvd {
+namespace {
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* const kernels : usable_kernels()) {
+    if (kernels->name == name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the kernels named " + name);
+}
+
+// Takes the GIL back outside any destructor. Python ends a daemon thread that asks for it during
+// finalisation by unwinding its stack, which would abort the process from within one.
+template <typename Body>
+void without_gil(Body body) {
+  PyThreadState* const thread = PyEval_SaveThread();
+  std::exception_ptr error;
+  try {
+    body(thread);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(thread);
+  if (error) std::rethrow_exception(error);
+}
+
+std::vector<Descriptor> copies_of(const std::vector<int>& sockets) {
+  std::vector<Descriptor> copies;
+  copies.reserve(sockets.size());
+  for (const int fd : sockets) copies.push_back(fd < 0 ? Descriptor() : Descriptor::duplicate(fd));
+  return copies;
+}
+
+py::handle& summons_handler() {
+  static py::handle handler;
+  return handler;
+}
+
+py::handle& wait_observer() {
+  static py::handle observer;
+  return observer;
+}
+
+}  // namespace
+
+void set_wait_observer(py::object observer) {
+  std::exchange(wait_observer(), observer.is_none() ? py::handle() : observer.release()).dec_ref();
+}
+
+void set_summons_handler(py::object handler) {
+  std::exchange(summons_handler(), handler.release()).dec_ref();
+}
+
+void copy_gathered(const GpuMemory& memory, py::handle tensor) {
+  std::byte* const destination = data_of(tensor);
+  const std::optional<GpuPlace> place = gpu_place_of(tensor);
+  if (!place) throw py::type_error("expected a GPU tensor");
+  without_gil([&](auto) { memory.copy_to(destination, place->stream); });
+}
+
+Session::Session(const SessionOptions& options, py::tuple errors)
+    : rank_(options.engine.rank),
+      main_thread_(options.main_thread),
+      only_thread_(options.only_thread),
+      errors_(std::move(errors)),
+      kernels_(kernels_named(options.simd)),
+      gpus_(std::make_unique<GpuHost>(options.engine.rank, options.nccl_paths, kernels_)) {
+  if (options.memfd >= 0) {
+    Heaps heaps{.own = process_heap(), .peers = {}};
+    for (const int fd : options.heaps) {
+      heaps.peers.push_back(fd < 0 ? nullptr
+                                   : std::make_shared<PeerHeap>(Descriptor::duplicate(fd)));
+    }
+    host_ = std::make_unique<ShmHost>(Descriptor::duplicate(options.memfd),
+                                      static_cast<size_t>(options.engine.rank), options.pids,
+                                      options.tuning, kernels_, std::move(heaps));
+  }
+  engine_ = std::make_unique<Engine>(options.engine, kernels_,
+                                     host_ ? host_->doorbell() : std::make_shared<Doorbell>(),
+                                     copies_of(options.sockets));
+}
+
+Session::~Session() {
+  if (!inherited()) return;
+  std::ignore = engine_.release();
+  std::ignore = host_.release();
+  std::ignore = gpus_.release();
+}
+
+Engine& Session::engine() const {
+  if (inherited()) {
+    raise({.kind = FailureKind::kAborted,
+           .message = "this process was forked from a rank, and cannot take part in its job",
+           .ranks = {}},
+          "");
+  }
+  return *engine_;
+}
+
+Engine& Session::engine_to_drive() const {
+  if (only_thread_ != 0 && PyThread_get_thread_ident() != only_thread_) {
+    raise({.kind = FailureKind::kAborted,
+           .message = "MPI was initialised for one thread, and this is another; ask mpi4py for "
+                      "thread_level='multiple'",
+           .ranks = {}},
+          "");
+  }
+  return engine();
+}
+
+void Session::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend) {
+  backend = gpus_->extend(std::move(backend), key, ranks);
+  without_gil([&](auto) { engine_->add_set(key, ranks, std::move(backend)); });
+}
+
+void Session::add_shm_set(SetKey key, const std::vector<int>& ranks) {
+  std::ignore = engine();
+  if (std::unique_ptr<Backend> backend = host_->open(ranks))
+    add_set(key, ranks, std::move(backend));
+}
+
+Placement Session::place(std::vector<int> labels, std::vector<int> local_ranks) {
+  const size_t offset = host_->reserve_staging(local_ranks.size());
+  return {std::move(labels), std::move(local_ranks), offset};
+}
+
+void Session::add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set,
+                          const std::optional<Placement>& placement) {
+  std::ignore = engine_to_drive();
+  if (!placement) return add_set(key, set.ranks, open_mpi_backend(mpi, set, kernels_));
+  add_network_set(key, set.ranks, *placement,
+                  std::make_unique<MpiMessenger>(mpi, set.job_comm, set.tag, set.ranks),
+                  std::make_unique<MpiWire>(mpi, set.set_comm));
+}
+
+void Session::add_tcp_set(SetKey key, const std::vector<int>& ranks,
+                          const std::optional<Placement>& placement,
+                          const std::vector<int>& for_rounds, const std::vector<int>& for_data) {
+  std::ignore = engine();
+  add_network_set(key, ranks, placement.value_or(Placement{ranks, {}, 0}),
+                  std::make_unique<TcpMessenger>(copies_of(for_rounds), ranks),
+                  std::make_unique<TcpWire>(copies_of(for_data), ranks, !placement));
+}
+
+void Session::add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
+                              std::unique_ptr<Messenger> messenger, std::unique_ptr<Wire> wire) {
+  const auto self = static_cast<size_t>(std::ranges::find(ranks, rank_) - ranks.begin());
+  Network network{
+      .topology = {placement.labels, self},
+      .messenger = std::move(messenger),
+      .wire = std::move(wire),
+      .local =
+          host_ ? host_->open_staging(placement.staging_offset, placement.local_ranks) : nullptr};
+  add_set(key, ranks, open_network_backend(std::move(network), kernels_));
+}
+
+void Session::remove_set(SetKey key) {
+  Engine& target = engine_to_drive();
+  without_gil([&](auto) { target.remove_set(key); });
+}
+
+void Session::submit(InFlight::Hold& hold, const Call& call, bool will_wait) {
+  Engine& target = engine_to_drive();
+  try {
+    const std::shared_ptr<Operation>& operation = hold.operation = make_operation(call);
+    if (const std::optional<GpuPlace> place = gpu_place_of(call)) {
+      operation->signature.on_gpu = true;
+      // The first one waits for the whole GPU, whose streams may have Python callbacks to run.
+      without_gil([&](auto) { operation->ready = gpus_->admit(place->ordinal, place->stream); });
+    }
+    in_flight_.submit(hold, call.originals, will_wait);
+  } catch (const std::exception&) {
+    const bool named = PyUnicode_Check(call.name.ptr()) && PyUnicode_GetLength(call.name.ptr()) > 0;
+    if (!named) target.registry().reject(call.set, call_site());
+    throw;
+  }
+}
+
+// Calls body(interrupted) without the GIL. Returns whether no signal handler raised.
+template <typename Body>
+bool Session::interruptibly(Body body) const {
+  struct Signals {
+    PyThreadState* thread;
+    bool raised;
+  } signals{.thread = nullptr, .raised = false};
+  without_gil([&](PyThreadState* thread) {
+    signals.thread = thread;
+    body([this, &signals] {
+      if (PyThread_get_thread_ident() != main_thread_) return false;
+      PyEval_RestoreThread(signals.thread);
+      signals.raised = PyErr_CheckSignals() != 0;
+      PyEval_SaveThread();
+      return signals.raised;
+    });
+  });
+  return !signals.raised;
+}
+
+bool Session::wait(Operation& operation) {
+  Engine& target = engine_to_drive();
+  // Giving up the GIL can cost a whole switch interval, which a finished operation need not pay.
+  if (operation.done()) return target.poll(operation);
+  bool heeds_summons = static_cast<bool>(summons_handler());
+  while (true) {
+    bool done = false;
+    const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
+      done = target.wait(operation, interrupted, heeds_summons);
+    });
+    if (done || !undisturbed) return undisturbed;
+    const auto answered = py::reinterpret_steal<py::object>(
+        PyObject_CallFunction(summons_handler().ptr(), "I", operation.set));
+    if (!answered) return false;
+    heeds_summons = answered.ptr() == Py_True;
+  }
+}
+
+// Peers that have submitted it answer from their background threads, which take a moment to wake.
+bool Session::wait_unless_unmatched(Operation& operation) {
+  constexpr std::chrono::seconds kPatience{2};
+  Engine& target = engine_to_drive();
+  bool done = false;
+  const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
+    uint64_t activity = target.registry().activity();
+    auto deadline = Backoff::Clock::now() + kPatience;
+    done = target.wait(operation, [&] {
+      const uint64_t earlier = std::exchange(activity, target.registry().activity());
+      if (activity != earlier || operation.state.load() != Operation::State::kPending) {
+        deadline = Backoff::Clock::now() + kPatience;
+      }
+      return interrupted() || Backoff::Clock::now() > deadline;
+    });
+  });
+  if (!undisturbed) throw py::error_already_set();
+  return done;
+}
+
+bool Session::poll(Operation& operation) {
+  Engine& target = engine_to_drive();
+  bool done = false;
+  without_gil([&](auto) { done = target.poll(operation); });
+  return done;
+}
+
+void Session::raise_if_failed(const Operation& operation) const {
+  if (operation.failure) raise(*operation.failure, describe_call(operation) + " failed: ");
+}
+
+py::object Session::result(Operation& operation, const py::list& inputs) const {
+  raise_if_failed(operation);
+  if (operation.signature.kind == Kind::kJoin) return py::int_(operation.last_joined);
+  if (!operation.signature.has_extents()) return py::none();
+  py::list results;
+  for (size_t index = 0; index < operation.gathered.size(); ++index) {
+    Gathered& gathered = operation.gathered[index];
+    results.append(
+        py::make_tuple(export_gathered(inputs[index], operation.signature.tensors[index], gathered),
+                       gathered.rows));
+  }
+  operation.gathered.clear();
+  return results;
+}
+
+py::object Session::run(const Call& call) {
+  InFlight::Hold hold(in_flight_);
+  submit(hold, call, true);
+  wait_or_abort(hold);
+  return result(*hold.operation, call.inputs);
+}
+
+void Session::run(const std::shared_ptr<Operation>& operation) {
+  Engine& target = engine_to_drive();
+  InFlight::Hold hold(in_flight_);
+  hold.operation = operation;
+  try {
+    in_flight_.submit(hold, py::none(), true);
+  } catch (const std::exception&) {
+    if (!operation->name) target.registry().reject(operation->set, operation->site);
+    throw;
+  }
+  wait_or_abort(hold);
+  raise_if_failed(*operation);
+}
+
+// The operation goes on meanwhile, as an asynchronous one does. Returns what the observer raised.
+std::exception_ptr Session::announce_wait(Operation& operation) {
+  if (!wait_observer()) return nullptr;
+  const auto observer = py::reinterpret_borrow<py::object>(wait_observer());
+  poll(operation);
+  try {
+    observer("wait");
+  } catch (const py::error_already_set&) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
+void Session::wait_or_abort(InFlight::Hold& hold) {
+  Operation& operation = *hold.operation;
+  // The engine uses the caller's tensors until the wait is over, so the error is held until then.
+  const std::exception_ptr raised = announce_wait(operation);
+  if (wait(operation)) {
+    in_flight_.note_wait(hold, true);
+    if (raised) std::rethrow_exception(raised);
+    return;
+  }
+  const py::error_already_set interruption;
+  abort("was interrupted by " + encode_text(interruption.type().attr("__name__")) + " in " +
+        describe_call(operation));
+  engine().registry().release(operation);
+  throw py::error_already_set(interruption);
+}
+
+void Session::abort(const std::string& how) {
+  if (inherited()) return;
+  without_gil([&](auto) { engine_->abort(how); });
+}
+
+void Session::shutdown(const std::string& how) {
+  if (inherited()) return;
+  // Draining calls MPI.
+  if (only_thread_ != 0 && PyThread_get_thread_ident() != only_thread_) abort(how);
+  const bool finished = interruptibly([&](const Engine::Interrupted& interrupted) {
+    if (engine_->shutdown(how, interrupted)) gpus_->close();
+  });
+  if (!finished) throw py::error_already_set();
+}
+
+bool Session::trace_to(int fd) {
+  Trace& trace = engine().registry().trace();
+  bool flushed = false;
+  without_gil(
+      [&](auto) { flushed = trace.write_to(fd < 0 ? Descriptor() : Descriptor::duplicate(fd)); });
+  return flushed;
+}
+
+void Session::raise(const Failure& failure, const std::string& context) const {
+  const py::object type = errors_[static_cast<size_t>(failure.kind)];
+  const py::object error = type(decode_text(context + failure.message), failure.ranks);
+  py::set_error(type, error);
+  throw py::error_already_set();
+}
+
+Work::Work(std::shared_ptr<Session> session, const Call& call)
+    : session_(std::move(session)),
+      inputs_(call.inputs),
+      outputs_(call.outputs),
+      originals_(py::reinterpret_borrow<py::object>(call.originals)),
+      hold_(session_->in_flight()) {
+  session_->submit(hold_, call, false);
+}
+
+Work::~Work() {
+  if (done() || session_->inherited()) return;
+  // The engine may still use this memory. The core holds on to its work, so this is a last resort.
+  inputs_.release();
+  outputs_.release();
+}
+
+bool Work::poll() {
+  if (!session_->poll(*hold_.operation)) return false;
+  session_->in_flight().end(hold_);
+  return true;
+}
+
+void Work::wait() {
+  if (!session_->wait(*hold_.operation)) throw py::error_already_set();
+  session_->in_flight().note_wait(hold_, false);
+}
+
+void Work::set_handle(uint64_t handle, py::object write_back) {
+  hold_.handle = handle;
+  if (!write_back.is_none()) hold_.write_back = std::move(write_back);
+}
+
+size_t Work::input_bytes() const {
+  size_t bytes = 0;
+  for (size_t index = 0; index < hold_.operation->buffers.size(); ++index) {
+    bytes += hold_.operation->input_bytes(index);
+  }
+  return bytes;
+}
+
+}  // namespace hvd

@@ -1,0 +1,154 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/gpu_backend.h"
+#include "backends/mpi_backend.h"
+#include "backends/shm_backend.h"
+#include "bindings/python/call.h"
+#include "bindings/python/in_flight.h"
+#include "engine/engine.h"
+#include "transport/transport.h"
+
+namespace hvd {
+
+struct SessionOptions {
+  EngineOptions engine;
+  std::string simd;
+  std::vector<int> sockets;  // by rank, -1 for this one; the session uses copies
+  // For shared memory.
+  int memfd = -1;
+  std::vector<pid_t> pids;
+  std::vector<int> heaps;  // by rank, -1 for this one
+  ShmTuning tuning{};
+  std::vector<std::string> nccl_paths;
+  unsigned long main_thread = 0;  // the one that runs signal handlers
+  unsigned long only_thread = 0;  // the one that MPI allows, if it allows only one
+};
+
+// Where the members of a set that spans hosts are.
+struct Placement {
+  std::vector<int> labels;  // by member; equal for those of one host
+  std::vector<int> local_ranks;
+  size_t staging_offset;
+};
+
+// handler(set) runs on a waiting thread that is summoned (see Role), and returns whether it has
+// answered. If it raises, the wait ends as on Ctrl-C.
+void set_summons_handler(pybind11::object handler);
+// Called with "wait" between a blocking call's submission and its wait. None removes it.
+void set_wait_observer(pybind11::object observer);
+
+// Copies a gathered result into a GPU tensor of its size, and waits for that.
+void copy_gathered(const GpuMemory& memory, pybind11::handle tensor);
+
+// An Engine as Python sees it: it releases the GIL to wait, runs signal handlers, and raises.
+class Session {
+ public:
+  // `errors` holds an exception class for each FailureKind, built from a message and ranks.
+  Session(const SessionOptions& options, pybind11::tuple errors);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  void add_shm_set(SetKey key, const std::vector<int>& ranks);
+  // Every rank of this host calls it, in the same order.
+  Placement place(std::vector<int> labels, std::vector<int> local_ranks);
+  // Without a placement, no two members share memory. The session uses copies of the sockets.
+  void add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set,
+                   const std::optional<Placement>& placement);
+  void add_tcp_set(SetKey key, const std::vector<int>& ranks,
+                   const std::optional<Placement>& placement, const std::vector<int>& for_rounds,
+                   const std::vector<int>& for_data);
+  void remove_set(SetKey key);
+
+  void submit(InFlight::Hold& hold, const Call& call, bool will_wait);
+  // Returns false, with the exception set, if a signal or summons handler raised one.
+  bool wait(Operation& operation);
+  // Gives up on an operation that the peers do not seem to have submitted. Returns whether it is
+  // done.
+  bool wait_unless_unmatched(Operation& operation);
+  bool poll(Operation& operation);
+  void raise_if_failed(const Operation& operation) const;
+  // Raises the operation's error, or gives None, the last rank to join, or a list with the result
+  // and the senders' row counts for each gathered tensor.
+  pybind11::object result(Operation& operation, const pybind11::list& inputs) const;
+  // Submit, wait and result. An interrupted call cannot be resumed, so it aborts the job.
+  pybind11::object run(const Call& call);
+  // The same for a host operation that gathers nothing.
+  void run(const std::shared_ptr<Operation>& operation);
+
+  void abort(const std::string& how);
+  void shutdown(const std::string& how);
+  // See Trace::write_to. -1 stands for no file.
+  bool trace_to(int fd);
+
+  // True in a forked child, where engine() raises.
+  bool inherited() const { return fork_depth() != fork_depth_; }
+  Engine& engine() const;
+  InFlight& in_flight() { return in_flight_; }
+  unsigned long only_thread() const { return only_thread_; }
+
+ private:
+  Engine& engine_to_drive() const;
+  std::exception_ptr announce_wait(Operation& operation);
+  void wait_or_abort(InFlight::Hold& hold);
+  void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
+  void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
+                       std::unique_ptr<Messenger> messenger, std::unique_ptr<Wire> wire);
+  template <typename Body>
+  bool interruptibly(Body body) const;
+  [[noreturn]] void raise(const Failure& failure, const std::string& context) const;
+
+  const uint32_t fork_depth_ = fork_depth();
+  const int rank_;
+  const unsigned long main_thread_;
+  const unsigned long only_thread_;
+  const pybind11::tuple errors_;
+  const Kernels& kernels_;
+  std::unique_ptr<ShmHost> host_;
+  std::unique_ptr<GpuHost> gpus_;
+  std::unique_ptr<Engine> engine_;
+  InFlight in_flight_{*this};
+};
+
+// What a member needs to run an operation on a process set.
+struct Route {
+  std::shared_ptr<Session> session;
+  SetKey set;
+  size_t members;
+};
+
+// An operation in flight, and the objects that keep its memory valid.
+class Work {
+ public:
+  Work(std::shared_ptr<Session> session, const Call& call);
+  Work(const Work&) = delete;
+  Work& operator=(const Work&) = delete;
+  ~Work();
+
+  // Unlike `poll`, this does not count as having seen the end.
+  bool done() const { return hold_.operation->done(); }
+  bool poll();
+  // If it is interrupted, the operation goes on and can be waited for again.
+  void wait();
+  // Once, after the operation is done.
+  pybind11::object result() { return session_->result(*hold_.operation, inputs_); }
+  size_t input_bytes() const;
+  // See InFlight::Hold. `write_back` may be None.
+  void set_handle(uint64_t handle, pybind11::object write_back);
+
+ private:
+  std::shared_ptr<Session> session_;
+  pybind11::list inputs_;
+  pybind11::list outputs_;
+  pybind11::object originals_;
+  InFlight::Hold hold_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <optional>
+
+#include "engine/operations/operation.h"
+#include "transport/shm/shared_heap.h"
+
+// Tensors cross as C-contiguous NumPy arrays or DLPack capsules, without a copy. A capsule is only
+// read, never consumed, so it keeps its tensor alive for as long as it is referenced. A GPU tensor
+// is a tuple: its capsule, the handle of the program's current stream, and the tensor itself.
+
+namespace hvd {
+
+// Fills `type` and returns the data. Throws std::invalid_argument for a dtype that is not
+// supported.
+std::byte* view_tensor(pybind11::handle tensor, TensorType& type);
+std::byte* data_of(pybind11::handle tensor);
+
+// An ndarray itself, of a dtype that is supported, which can be used as it lies.
+bool is_plain_array(pybind11::handle tensor);
+inline bool is_capsule(pybind11::handle tensor) { return PyCapsule_CheckExact(tensor.ptr()); }
+
+struct GpuPlace {
+  int ordinal;
+  cuda::Stream stream;
+
+  bool operator==(const GpuPlace&) const = default;
+};
+std::optional<GpuPlace> gpu_place_of(pybind11::handle tensor);
+
+// Hands the memory over to a new array or capsule, whichever `like` is. For a GPU tensor the
+// result is (GpuMemory, shape, like's tensor), to be copied into the framework's own memory.
+pybind11::object export_gathered(pybind11::handle like, TensorType type, Gathered& gathered);
+
+// Needs the GIL. A forked child gets a heap of its own.
+std::shared_ptr<SharedHeap> process_heap();
+// A uint8 array in that heap.
+pybind11::object shared_bytes(size_t bytes);
+
+}  // namespace hvd

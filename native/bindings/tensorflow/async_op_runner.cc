@@ -1,0 +1,189 @@
+#include "bindings/tensorflow/async_op_runner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "bindings/tensorflow/c_api.h"
+#include "bindings/tensorflow/interrupts.h"
+#include "common/thread.h"
+#include "engine/operations/describe.h"
+
+namespace hvd::tf {
+namespace {
+
+// Longer than a hand-over and the return from it take, so that ranks which fell out of step by one
+// get back in step.
+constexpr std::chrono::microseconds kMoment{200};
+
+// Without a thread pool TensorFlow runs the rest of the graph from within `resume`, so a loop would
+// use up the stack.
+constexpr int kMostNesting = 8;
+thread_local int nesting = 0;
+
+const char* const kNotInitialised = "hvdlib is not initialised; call init() first";
+
+// A forked child makes its own, since the parent's lock may have been held. None is destroyed:
+// TensorFlow's threads outlive static objects.
+struct Current {
+  const uint32_t depth = fork_depth();
+  std::mutex mutex;
+  std::shared_ptr<const Job> job;
+};
+std::atomic<Current*> current{nullptr};
+
+}  // namespace
+
+const Members& Roster::find(const std::vector<int>& ranks) const {
+  if (ranks.empty()) return sets.front();
+  // The global set comes last: a job that has shrunk may have another with the same ranks.
+  const auto found = std::ranges::find(sets.rbegin(), sets.rend(), ranks, &Members::ranks);
+  if (found != sets.rend()) return *found;
+  throw std::invalid_argument("the process set of " + describe_ranks(ranks) +
+                              " is not registered; call add_process_set() on every rank");
+}
+
+struct Gateway::Parcel {
+  std::function<void()> resume;
+  uint64_t earlier_interrupts = interrupts();
+  bool done = false;
+  bool handed_over = false;
+};
+
+void Gateway::run(const std::shared_ptr<Operation>& operation, std::function<void()> resume) {
+  if (only_thread_ != 0) {
+    throw Error(Code::kFailedPrecondition,
+                "MPI was initialised for one thread, and TensorFlow runs graphs on others; ask "
+                "mpi4py for thread_level='multiple'");
+  }
+  const auto parcel = std::make_shared<Parcel>(Parcel{.resume = std::move(resume)});
+  enter();
+  try {
+    operation->on_done = [this, parcel](Operation&) { note_done(parcel); };
+    engine_.submit(operation, true);
+  } catch (const std::exception&) {
+    operation->on_done = nullptr;
+    leave();
+    throw;
+  }
+  // Behind another operation, this thread is better spent on submitting more to be fused.
+  if (handed_over_.load() == 0 && kernels_.load() == 1) {
+    const auto deadline = Backoff::Clock::now() + kMoment;
+    engine_.drive([&] { return operation->done() || Backoff::Clock::now() > deadline; }, nullptr);
+  }
+  const bool handed_over = hand_over(parcel);
+  leave();
+  if (handed_over) return;
+  ++nesting;
+  std::exchange(parcel->resume, nullptr)();
+  --nesting;
+}
+
+void Gateway::enter() {
+  const std::scoped_lock lock(mutex_);
+  if (closed_.load()) throw Error(Code::kFailedPrecondition, kNotInitialised);
+  if (!courier_.joinable()) {
+    courier_ = start_thread("hvdlib-graphs", [self = shared_from_this()] { self->run_courier(); });
+  }
+  kernels_.fetch_add(1);
+}
+
+void Gateway::leave() {
+  if (kernels_.fetch_sub(1) == 1 && closed_.load()) kernels_.notify_all();
+}
+
+void Gateway::note_done(const std::shared_ptr<Parcel>& parcel) {
+  const std::scoped_lock lock(mutex_);
+  parcel->done = true;
+  if (!parcel->handed_over) return;
+  finished_.push_back(parcel);
+  has_finished_.store(true);
+  engine_.wake();
+}
+
+bool Gateway::hand_over(const std::shared_ptr<Parcel>& parcel) {
+  bool done = false;
+  {
+    const std::scoped_lock lock(mutex_);
+    done = parcel->done;
+    if (done && nesting < kMostNesting) return false;
+    parcel->handed_over = true;
+    if (handed_over_.fetch_add(1) == 0) known_interrupts_.store(parcel->earlier_interrupts);
+  }
+  if (done) note_done(parcel);
+  bell_.ring();
+  return true;
+}
+
+void Gateway::run_courier() {
+  const auto has_work = [this] { return handed_over_.load() != 0; };
+  const auto ends = [&] { return closed_.load() && kernels_.load() == 0 && !has_work(); };
+  while (!ends()) {
+    if (!has_work()) {
+      bell_.sleep_if([&] { return !has_work() && !ends(); }, std::chrono::hours(1));
+    } else if (!deliver() && !engine_.drive([this] { return has_finished_.load(); },
+                                            [this] { return interrupted(); })) {
+      engine_.abort("was interrupted by KeyboardInterrupt in a TensorFlow graph");
+    }
+  }
+}
+
+// Only a signal during this wait counts, because the program may have handled an earlier one.
+bool Gateway::interrupted() {
+  const uint64_t now = interrupts();
+  return known_interrupts_.exchange(now) != now && holds_up_keyboard_interrupt();
+}
+
+bool Gateway::deliver() {
+  if (!has_finished_.load()) return false;
+  std::vector<std::shared_ptr<Parcel>> parcels;
+  {
+    const std::scoped_lock lock(mutex_);
+    parcels.swap(finished_);
+    has_finished_.store(false);
+    handed_over_.fetch_sub(parcels.size());
+  }
+  for (const auto& parcel : parcels) std::exchange(parcel->resume, nullptr)();
+  return true;
+}
+
+void Gateway::close() {
+  std::thread courier;
+  {
+    const std::scoped_lock lock(mutex_);
+    closed_.store(true);
+    courier.swap(courier_);
+  }
+  for (size_t count = 0; (count = kernels_.load()) != 0;) kernels_.wait(count);
+  bell_.ring();
+  if (courier.get_id() == std::this_thread::get_id()) {
+    // An op that it has resumed is shutting down. All that it finds afterwards is finished.
+    courier.detach();
+  } else if (courier.joinable()) {
+    courier.join();
+  }
+}
+
+std::shared_ptr<const Job> current_job() {
+  Current* const state = current.load();
+  if (state == nullptr || state->depth != fork_depth()) return nullptr;
+  const std::scoped_lock lock(state->mutex);
+  return state->job;
+}
+
+std::shared_ptr<const Job> require_job() {
+  if (std::shared_ptr<const Job> job = current_job()) return job;
+  const Current* const state = current.load();
+  const bool forked = state != nullptr && state->depth != fork_depth() && state->job;
+  throw Error(Code::kFailedPrecondition,
+              forked ? "this process was forked from a rank, and cannot take part in its job"
+                     : kNotInitialised);
+}
+
+void set_current_job(std::shared_ptr<const Job> job) {
+  if (current.load() == nullptr || current.load()->depth != fork_depth()) current = new Current;
+  Current& state = *current.load();
+  const std::scoped_lock lock(state.mutex);
+  state.job.swap(job);
+}
+
+}  // namespace hvd::tf

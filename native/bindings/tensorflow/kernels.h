@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bindings/tensorflow/async_op_runner.h"
+#include "bindings/tensorflow/tensors.h"
+
+namespace hvd::tf {
+
+// The kernel of a collective's node. hvdlib/tensorflow/_schema.py describes the attributes.
+class Collective {
+ public:
+  Collective(Kind kind, const Attributes& attributes);
+
+  // Several runs may be under way at once.
+  void compute(Context* context, DoneCallback* done) const;
+
+ private:
+  std::shared_ptr<Operation> describe_run(const Tensors& tensors) const;
+  void check(const Signature& signature, const Members& set) const;
+  void bind(Operation& operation, const Tensors& tensors, const Members& set) const;
+  std::vector<int64_t> read_splits(const Tensors& tensors, int64_t rows, size_t members) const;
+  void skip(const Operation& operation, const Tensors& tensors) const;
+
+  Signature signature_;  // without the tensors
+  std::optional<std::string> key_;
+  Site site_;
+  std::vector<int> ranks_;
+  bool per_iteration_ = false;
+  bool skip_alone_ = false;
+  bool even_ = false;
+};
+
+}  // namespace hvd::tf

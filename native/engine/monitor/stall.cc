@@ -1,0 +1,206 @@
+// A rank *waits for* the members that have not submitted an operation that it is blocked in, and
+// for those that do not answer. It is *stuck* if it has long been quiet and waits for a rank that
+// is stuck or unresponsive. The stuck ranks are the greatest set that satisfies this, so a cycle of
+// waits is stuck, while a chain that ends at a busy rank is not.
+
+#include "engine/monitor/stall.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "engine/operations/describe.h"
+
+namespace hvd {
+namespace {
+
+using Row = std::array<std::string, 5>;
+
+std::string seconds_text(double seconds) {
+  const long tenths = std::lround(seconds * 10);
+  if (tenths >= 100) return std::to_string(tenths / 10) + " s";
+  return std::to_string(tenths / 10) + "." + std::to_string(tenths % 10) + " s";
+}
+
+std::string align(const std::vector<Row>& rows) {
+  std::array<size_t, std::tuple_size_v<Row>> widths{};
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths.at(i) = std::max(widths.at(i), row.at(i).size());
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    text += "\n";
+    for (size_t i = 0; i < row.size(); ++i) {
+      text += "  " + row.at(i) + std::string(widths.at(i) - row.at(i).size(), ' ');
+    }
+    text.erase(text.find_last_not_of(' ') + 1);
+  }
+  return text;
+}
+
+// Groups the ranks that have equal values, in order of first appearance.
+template <typename Value>
+class Folded {
+ public:
+  void add(size_t rank, const Value& value) {
+    const auto [at, is_new] = index_.try_emplace(value, groups.size());
+    if (is_new) groups.emplace_back(value, std::vector<int>());
+    groups[at->second].second.push_back(static_cast<int>(rank));
+  }
+  std::vector<std::pair<Value, std::vector<int>>> groups;
+
+ private:
+  std::map<Value, size_t> index_;
+};
+
+class WaitGraph {
+ public:
+  WaitGraph(const std::vector<RankView>& views, const StallLimits& limits)
+      : views_(views), limits_(limits) {}
+
+  std::vector<int> missing_from(const Status::Entry& entry) const {
+    std::vector<int> missing;
+    for (const int rank : entry.members) {
+      const RankView& view = views_[static_cast<size_t>(rank)];
+      const bool present = entry.matched != 0 || !view.status ||
+                           (entry.set == 0 && view.status->joined != 0) ||
+                           std::ranges::binary_search(view.status->keys, entry.key);
+      if (!view.departed && (unresponsive(view) || !present)) missing.push_back(rank);
+    }
+    return missing;
+  }
+
+  // For each stuck rank, the stuck or unresponsive ranks that it waits for.
+  std::map<int, std::set<int>> stuck_ranks() const {
+    const double long_enough = limits_.deadlock / 3;
+    std::map<int, std::set<int>> stuck;
+    for (size_t rank = 0; rank < views_.size(); ++rank) {
+      const RankView& view = views_[rank];
+      if (view.departed || unresponsive(view) || !view.status) continue;
+      for (const Status::Entry& entry : view.status->entries) {
+        if (entry.blocking == 0 || view.status->quiet_seconds < long_enough) continue;
+        for (const int other : missing_from(entry)) stuck[static_cast<int>(rank)].insert(other);
+      }
+    }
+    const auto may_come = [&](int rank) {
+      return !stuck.contains(rank) &&
+             views_[static_cast<size_t>(rank)].silent_seconds < long_enough;
+    };
+    do {
+      for (auto& [rank, awaited] : stuck) std::erase_if(awaited, may_come);
+    } while (std::erase_if(stuck, [](const auto& pair) { return pair.second.empty(); }) != 0);
+    return stuck;
+  }
+
+  std::string table() const {
+    Folded<Row> rows;
+    Folded<std::vector<std::string>> histories;
+    for (size_t rank = 0; rank < views_.size(); ++rank) {
+      for (const Row& row : rows_of(views_[rank])) rows.add(rank, row);
+      const std::optional<Status>& status = views_[rank].status;
+      if (status && !status->recent.empty()) histories.add(rank, status->recent);
+    }
+    std::vector<Row> lines{{"who", "name", "operation", "called at", "missing"}};
+    for (const auto& [row, ranks] : rows.groups) {
+      lines.push_back(row);
+      lines.back().front() = describe_ranks(ranks);
+    }
+    std::string text = align(lines);
+    for (const auto& [history, ranks] : histories.groups) {
+      text += "\nLast operations of " + describe_ranks(ranks) + ", oldest first:";
+      for (const std::string& line : history) text += "\n  " + line;
+    }
+    return text;
+  }
+
+ private:
+  bool unresponsive(const RankView& view) const {
+    return view.silent_seconds >= limits_.shortest() / 4;
+  }
+
+  std::vector<Row> rows_of(const RankView& view) const {
+    const auto note = [](const char* text) { return Row{"", "-", text, "-", "-"}; };
+    if (view.departed) return {note("has left the job")};
+    if (unresponsive(view) || !view.status) return {note("unresponsive: stopped, or cut off")};
+    std::vector<Row> rows;
+    const std::vector<Status::Entry>& entries = view.status->entries;
+    if (entries.empty() || entries.front().seconds == 0)
+      rows.push_back(note("busy outside hvdlib"));
+    for (const Status::Entry& entry : entries) {
+      const std::vector<int> missing = missing_from(entry);
+      rows.push_back({"", entry.name, entry.call + (entry.seconds == 0 ? " (not awaited)" : ""),
+                      entry.site, missing.empty() ? "-" : describe_ranks(missing)});
+    }
+    return rows;
+  }
+
+  const std::vector<RankView>& views_;
+  const StallLimits& limits_;
+};
+
+bool awaits(const RankView& view, uint64_t key) {
+  return view.status && !view.departed && view.silent_seconds == 0 &&
+         std::ranges::any_of(view.status->entries, [key](const Status::Entry& entry) {
+           return entry.key == key && entry.seconds > 0;
+         });
+}
+
+}  // namespace
+
+Status read_status(Reader& reader, size_t ranks) {
+  auto status = reader.get<Status>();
+  for (const Status::Entry& entry : status.entries) {
+    for (const int rank : entry.members) require_sound(static_cast<size_t>(rank) < ranks);
+  }
+  return status;
+}
+
+double StallLimits::shortest() const {
+  double least = 0;
+  for (const double limit : {warning, deadlock, any_wait}) {
+    if (limit > 0 && (least == 0 || limit < least)) least = limit;
+  }
+  return least;
+}
+
+std::optional<Diagnosis> diagnose(size_t self, const std::vector<RankView>& views,
+                                  const StallLimits& limits) {
+  const std::optional<Status>& own = views[self].status;
+  if (!own || own->entries.empty()) return std::nullopt;
+  const Status::Entry& longest =
+      *std::ranges::max_element(own->entries, {}, &Status::Entry::seconds);
+  const WaitGraph graph(views, limits);
+  Diagnosis diagnosis;
+  diagnosis.missing = graph.missing_from(longest);
+  // An operation that all have submitted is only stalled while its data does not move.
+  const double waited =
+      diagnosis.missing.empty() ? std::min(longest.seconds, own->quiet_seconds) : longest.seconds;
+  const auto passed = [](double seconds, double limit) { return limit > 0 && seconds >= limit; };
+
+  diagnosis.headline = "rank " + std::to_string(self) + " has waited " + seconds_text(waited) +
+                       " in " + longest.call + " (" + longest.name + ") at " + longest.site;
+  if (!diagnosis.missing.empty()) diagnosis.headline += " for " + describe_ranks(diagnosis.missing);
+
+  std::map<int, std::set<int>> stuck;
+  if (passed(std::min(waited, own->quiet_seconds), limits.deadlock)) stuck = graph.stuck_ranks();
+  if (stuck.contains(static_cast<int>(self))) {
+    std::set<int> awaited;
+    for (const auto& [rank, others] : stuck) awaited.insert(others.begin(), others.end());
+    diagnosis.missing.assign(awaited.begin(), awaited.end());
+    diagnosis.headline += ", and the wait cannot end (HVDLIB_DEADLOCK_TIME_SECONDS)";
+    diagnosis.fatal = true;
+  } else if (passed(waited, limits.any_wait)) {
+    diagnosis.headline += ", which is past HVDLIB_STALL_SHUTDOWN_TIME_SECONDS";
+    diagnosis.fatal = true;
+  } else if (!passed(waited, limits.warning)) {
+    return std::nullopt;
+  }
+  diagnosis.speaks = std::none_of(views.begin(), views.begin() + static_cast<ptrdiff_t>(self),
+                                  [&](const RankView& view) { return awaits(view, longest.key); });
+  diagnosis.table = graph.table();
+  return diagnosis;
+}
+
+}  // namespace hvd

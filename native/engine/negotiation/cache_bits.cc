@@ -1,0 +1,72 @@
+#include "engine/negotiation/cache_bits.h"
+
+#include <algorithm>
+
+namespace hvd {
+namespace {
+
+// Small, so that a short allreduce and its summary fit in one cache line.
+struct Header {
+  uint16_t named;
+  uint16_t unnamed;
+  uint16_t flags;
+};
+
+constexpr unsigned kDiverged = 1;
+constexpr unsigned kJoined = 2;
+constexpr unsigned kCarriesPayload = 4;
+constexpr unsigned kNeedsStaging = 8;
+constexpr unsigned kSummons = 16;
+
+template <typename T>
+void read_array(Reader& reader, size_t count, std::vector<T>& items) {
+  const ByteView bytes = reader.take(count * sizeof(T));
+  items.resize(count);
+  copy_bytes(items.data(), bytes.data(), bytes.size());
+}
+
+}  // namespace
+
+void Summary::merge(const Summary& other) {
+  const bool both_carry = carries_payload && other.carries_payload;
+  const bool either_stages = needs_staging || other.needs_staging;
+  const bool either_summons = summons || other.summons;
+  if (joined) {
+    *this = other;
+  } else if (!other.joined) {
+    named.resize(std::min(named.size(), other.named.size()));
+    for (size_t word = 0; word < named.size(); ++word) named[word] &= other.named[word];
+
+    const auto [mine, theirs] = std::ranges::mismatch(unnamed, other.unnamed);
+    diverged =
+        (mine != unnamed.end() || diverged) && (theirs != other.unnamed.end() || other.diverged);
+    unnamed.erase(mine, unnamed.end());
+  }
+  carries_payload = both_carry;
+  needs_staging = either_stages;
+  summons = either_summons;
+}
+
+void Summary::write(Writer& writer) const {
+  writer.put(Header{.named = static_cast<uint16_t>(named.size()),
+                    .unnamed = static_cast<uint16_t>(unnamed.size()),
+                    .flags = static_cast<uint16_t>(
+                        (diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
+                        (carries_payload ? kCarriesPayload : 0U) |
+                        (needs_staging ? kNeedsStaging : 0U) | (summons ? kSummons : 0U))});
+  writer.append(named.data(), named.size() * sizeof(uint64_t));
+  writer.append(unnamed.data(), unnamed.size() * sizeof(Slot));
+}
+
+void Summary::read(Reader& reader) {
+  const auto header = reader.get<Header>();
+  diverged = (header.flags & kDiverged) != 0;
+  joined = (header.flags & kJoined) != 0;
+  carries_payload = (header.flags & kCarriesPayload) != 0;
+  needs_staging = (header.flags & kNeedsStaging) != 0;
+  summons = (header.flags & kSummons) != 0;
+  read_array(reader, header.named, named);
+  read_array(reader, header.unnamed, unnamed);
+}
+
+}  // namespace hvd

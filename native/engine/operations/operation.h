@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "engine/operations/request.h"
+#include "engine/operations/result_memory.h"
+#include "transport/cuda/gpu.h"
+
+namespace hvd {
+
+// Identifies a process set for the life of an engine; numbers are never reused. 0 is the whole job.
+using SetKey = uint32_t;
+
+// Contiguous memory of one tensor. The submitter keeps it valid until the operation is done.
+struct Buffer {
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;  // may equal `in`; null for the kinds that gather
+};
+
+// The output of allgather or alltoall, whose size is known only once the ranks have matched.
+struct Gathered {
+  ResultMemory memory;
+  std::unique_ptr<GpuMemory> gpu_memory;  // in its place, for GPU tensors
+  std::vector<int64_t> rows;              // by sending member
+};
+
+// An adapter may wait for the other members at a point that their programs can miss, such as the
+// end of a backward pass. A member that waits in the program's next collective instead is then
+// *summoned*: its wait ends early, so that its adapter can answer first.
+enum class Role : uint8_t {
+  kProgram,
+  kAdapter,
+  kSummons,   // an adapter's, and its thread submits nothing more until this is done
+  kTransfer,  // an adapter's that may stay pending across a summons
+};
+
+struct Operation : Request {
+  enum class State : uint8_t { kPending, kMatched, kDone };
+
+  SetKey set = 0;
+  Role role = Role::kProgram;
+  bool has_handle = false;  // the program may never ask for its end
+  // It ends only after all that was matched with it or before it.
+  bool ends_last = false;
+  std::vector<Buffer> buffers;
+  std::unique_ptr<GpuEvent> ready;  // for GPU tensors: the program's stream is done with them
+  // Runs on the thread that drives progress or, after shutdown, inside submit. It may submit, but
+  // must not wait or throw.
+  std::function<void(Operation&)> on_done;
+
+  std::atomic<State> state{State::kPending};
+  std::atomic<int> waiters{0};
+  mutable std::atomic<bool> polled{false};  // since the watchdog last looked
+  bool done() const { return state.load() == State::kDone; }
+  // Whether the program is held up by it.
+  bool blocks() const { return has_callback || waiters.load() != 0; }
+
+  // The driving thread's until the operation is done, and then the submitter's.
+  std::shared_ptr<const Failure> failure;
+  std::vector<Gathered> gathered;
+  int last_joined = -1;
+  uint64_t round = 0;  // that matched it
+  // Named operations that all members submitted before it may have been left for a later round.
+  bool may_have_overtaken = false;
+  size_t jobs_left = 0;
+  bool needs_staging = false;  // it has a large tensor that the peers cannot read in place
+
+  // The Registry's, under its lock.
+  uint64_t id = 0;
+  size_t index = 0;
+  bool holds_name = false;
+  bool has_callback = false;
+};
+
+}  // namespace hvd

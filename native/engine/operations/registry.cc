@@ -1,0 +1,203 @@
+#include "engine/operations/registry.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "engine/operations/describe.h"
+
+namespace hvd {
+
+void Registry::open_set(SetKey set, std::vector<int> ranks) {
+  const std::scoped_lock lock(mutex_);
+  sets_[set].ranks = std::move(ranks);
+}
+
+void Registry::close_set(SetKey set) {
+  const std::scoped_lock lock(mutex_);
+  sets_.erase(set);
+}
+
+std::vector<int> Registry::ranks_of(SetKey set) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = sets_.find(set);
+  return found == sets_.end() ? std::vector<int>() : found->second.ranks;
+}
+
+void Registry::enrol(Operation& operation, SetState& set) const {
+  if (set.joining) {
+    throw std::invalid_argument(describe_call(operation) + ": this rank is waiting in join()");
+  }
+  if (operation.signature.kind == Kind::kJoin) {
+    set.joining = true;
+  } else if (operation.name) {
+    const auto [holder, is_new] =
+        set.names.try_emplace(*operation.name, NameHolder{admitted_ + 1, operation.site});
+    if (!is_new) {
+      throw NameInFlight(describe_call(operation) + ": this name is already in flight, from " +
+                             text_of(holder->second.site) +
+                             ". Synchronize that operation first, or use another name",
+                         holder->second.id);
+    }
+    operation.holds_name = true;
+  } else {
+    operation.sequence = set.next_sequence++;
+    operation.only_set = operation.set == 0 || sets_.size() <= 2;
+    operation.rejected = std::exchange(set.rejected, 0);
+    operation.rejected_site = std::move(set.rejected_site);
+  }
+}
+
+void Registry::close(const Failure& failure) {
+  const std::scoped_lock lock(mutex_);
+  closed_by_ = std::make_shared<Failure>(failure);
+}
+
+void Registry::admit(const std::shared_ptr<Operation>& operation) {
+  std::unique_lock lock(mutex_);
+  if (closed_by_) {
+    operation->failure = closed_by_;
+    lock.unlock();
+    complete(*operation);
+    return;
+  }
+  const auto set = sets_.find(operation->set);
+  if (set == sets_.end()) {
+    throw std::invalid_argument(describe_call(*operation) + ": the process set has been removed");
+  }
+  enrol(*operation, set->second);
+  operation->id = ++admitted_;
+  operation->has_callback = operation->on_done != nullptr;
+  operation->index = outstanding_.size();
+  outstanding_.push_back(operation);
+  submitted_.push_back(operation.get());
+  trace_.submitted(*operation);
+  has_outstanding_.store(true);
+  has_submitted_.store(true);
+}
+
+void Registry::reject(SetKey set, Site site) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = sets_.find(set);
+  if (found == sets_.end()) return;
+  ++found->second.rejected;
+  found->second.rejected_site = std::move(site);
+}
+
+void Registry::release(Operation& operation) {
+  if (!operation.name && !operation.has_handle) return;
+  const std::scoped_lock lock(mutex_);
+  if (operation.has_handle) unreleased_.erase(operation.id);
+  const auto set = sets_.find(operation.set);
+  if (std::exchange(operation.holds_name, false) && operation.name && set != sets_.end()) {
+    set->second.names.erase(*operation.name);
+  }
+}
+
+std::vector<uint64_t> Registry::ended_before(const Operation& blocking) const {
+  std::vector<uint64_t> ids;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, earlier] : unreleased_) {
+    if (id > blocking.id) break;
+    if (earlier->done() && (earlier->set != blocking.set || earlier->round <= blocking.round)) {
+      ids.push_back(id);
+    }
+  }
+  return ids;
+}
+
+bool Registry::in_summoned_set(const Operation& operation) const {
+  const std::scoped_lock lock(mutex_);
+  // A rank in join() answers everything by itself.
+  return summoned_.contains(operation.set) && operation.role == Role::kProgram &&
+         operation.signature.kind != Kind::kJoin &&
+         operation.state.load() == Operation::State::kPending;
+}
+
+void Registry::note_summons(SetKey set, bool summoned) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (summoned) {
+      summoned_.insert(set);
+    } else {
+      summoned_.erase(set);
+    }
+    summoned_count_.store(summoned_.size());
+  }
+  doorbell_.ring();
+}
+
+void Registry::take_submitted(std::vector<Operation*>& into) {
+  into.clear();
+  note_activity();
+  const std::scoped_lock lock(mutex_);
+  into.swap(submitted_);
+  has_submitted_.store(false, std::memory_order_relaxed);
+}
+
+void Registry::matched(Operation& operation, uint64_t ordinal) {
+  operation.state.store(Operation::State::kMatched, std::memory_order_relaxed);
+  trace_.matched(operation, ordinal);
+}
+
+void Registry::finish(Operation& operation, std::shared_ptr<const Failure> failure) {
+  if (failure) operation.gathered.clear();
+  operation.ready.reset();
+  operation.failure = std::move(failure);
+  trace_.finished(operation);
+  note_activity();
+
+  std::shared_ptr<Operation> owner;
+  {
+    const std::scoped_lock lock(mutex_);
+    owner = std::move(outstanding_[operation.index]);
+    if (operation.index + 1 != outstanding_.size()) {
+      outstanding_.back()->index = operation.index;
+      outstanding_[operation.index] = std::move(outstanding_.back());
+    }
+    outstanding_.pop_back();
+    has_outstanding_.store(!outstanding_.empty(), std::memory_order_relaxed);
+    recent_[finished_++ % recent_.size()] = owner;
+    if (operation.has_handle && !operation.failure) {
+      unreleased_.emplace_hint(unreleased_.end(), operation.id, owner);
+    }
+    if (operation.signature.kind == Kind::kJoin) {
+      if (const auto set = sets_.find(operation.set); set != sets_.end()) {
+        set->second.joining = false;
+      }
+    }
+  }
+  complete(operation);
+}
+
+void Registry::complete(Operation& operation) {
+  const std::function<void(Operation&)> on_done = std::exchange(operation.on_done, nullptr);
+  if (on_done) release(operation);
+  operation.state.store(Operation::State::kDone);
+  doorbell_.ring();
+  if (on_done) on_done(operation);
+}
+
+void Registry::resume_after_join(SetKey set, uint64_t next_sequence) {
+  const std::scoped_lock lock(mutex_);
+  SetState& state = sets_.at(set);
+  state.next_sequence = next_sequence;
+  state.rejected = 0;
+  state.rejected_site = nullptr;
+}
+
+Registry::Snapshot Registry::snapshot() const {
+  Snapshot snapshot;
+  {
+    const std::scoped_lock lock(mutex_);
+    snapshot.outstanding.assign(outstanding_.begin(), outstanding_.end());
+    for (size_t age = 0; age < recent_.size(); ++age) {
+      const auto& operation = recent_[(finished_ + age) % recent_.size()];
+      if (operation) snapshot.recent.push_back(operation);
+    }
+  }
+  std::ranges::sort(snapshot.outstanding, {}, [](const auto& operation) { return operation->id; });
+  return snapshot;
+}
+
+}  // namespace hvd

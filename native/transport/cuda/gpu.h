@@ -1,0 +1,105 @@
+#pragma once
+
+#include <memory>
+
+#include "transport/channel.h"
+#include "transport/cuda/cuda_api.h"
+
+namespace hvd {
+
+// One GPU, in the primary context that the frameworks use too. Any thread may call it, and keeps
+// its own current context. Device addresses are pointers that must not be dereferenced.
+class Gpu {
+ public:
+  static constexpr size_t kPinnedBytes = size_t{8} << 20;
+
+  // Makes the GPU's context current while it lives, and allows calls although the program is
+  // capturing a graph on some stream.
+  class Scope {
+   public:
+    explicit Scope(const Gpu& gpu);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const Gpu& gpu_;
+    cuda::Result entered_;  // after a failure the next call fails too, and is reported
+    int capture_mode_ = cuda::kCaptureModeRelaxed;
+  };
+
+  // `ordinal` counts the visible devices.
+  explicit Gpu(int ordinal);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  ~Gpu() { release(); }
+
+  int ordinal() const { return ordinal_; }
+  // Equal for two ranks, on any hosts, if they share a GPU or are MIG instances of one.
+  using Place = std::array<char, 64>;
+  const Place& place() const { return place_; }
+  // Both are for the job whose turn it is. The stream never waits for one of the program's.
+  cuda::Stream stream() const { return stream_; }
+  std::byte* pinned() const { return pinned_; }
+
+  // These queue a copy on stream().
+  void copy_to_host(std::byte* to, const std::byte* from, size_t bytes) const;
+  void copy_to_device(std::byte* to, const std::byte* from, size_t bytes) const;
+  void copy_on_device(std::byte* to, const std::byte* from, size_t bytes) const;
+  // Waits until stream() touches no memory any more.
+  void quiesce() const noexcept;
+
+  bool is_capturing(cuda::Stream stream) const;
+
+ private:
+  friend class GpuEvent;
+  friend class GpuMemory;
+  void check(cuda::Result result, const char* call) const;
+  void acquire();
+  void release() noexcept;
+
+  const cuda::Driver& driver_;
+  const int ordinal_;
+  cuda::Device device_ = 0;
+  Place place_{};
+  cuda::Context context_ = nullptr;
+  cuda::Stream stream_ = nullptr;
+  cuda::Stream memory_stream_ = nullptr;  // only allocates and frees, so it is never held up
+  std::byte* pinned_ = nullptr;
+};
+
+// Arrives when a stream has done the work that it had at the latest `record`.
+class GpuEvent final : public Pollable {
+ public:
+  explicit GpuEvent(std::shared_ptr<const Gpu> gpu);
+  ~GpuEvent() override;
+
+  GpuEvent& record(cuda::Stream stream);
+  bool arrived() override;
+  const std::shared_ptr<const Gpu>& gpu() const { return gpu_; }
+
+ private:
+  std::shared_ptr<const Gpu> gpu_;
+  cuda::Event event_ = nullptr;
+};
+
+// Device memory that any stream may use at once. No stream may still use it when it is destroyed.
+class GpuMemory {
+ public:
+  GpuMemory(std::shared_ptr<const Gpu> gpu, size_t bytes);
+  GpuMemory(const GpuMemory&) = delete;
+  GpuMemory& operator=(const GpuMemory&) = delete;
+  ~GpuMemory();
+
+  std::byte* data() const;
+  // Copies all of it behind the work on `stream`, and waits for that.
+  void copy_to(std::byte* destination, cuda::Stream stream) const;
+
+ private:
+  std::shared_ptr<const Gpu> gpu_;
+  size_t bytes_;
+  cuda::Address address_ = 0;
+  bool pooled_ = true;
+};
+
+}  // namespace hvd

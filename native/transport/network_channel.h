@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "transport/transport.h"
+
+namespace hvd {
+
+// One member's neighbours in a round.
+struct TreePlace {
+  // `hosts` numbers each member's host, in order of first appearance.
+  static TreePlace of(const std::vector<size_t>& hosts, size_t self);
+
+  std::optional<size_t> parent;
+  std::vector<size_t> children;
+  std::vector<size_t> partners;  // only without a parent
+};
+
+// A round in which messages are merged on their way. They go up a binomial tree within each host,
+// the hosts' first members exchange them by recursive doubling, and the result comes back down.
+// So a member sends and receives O(log hosts + log ranks of its host) messages, and only one member
+// of each host uses the network.
+class TreeMailbox final : public Mailbox {
+ public:
+  TreeMailbox(std::unique_ptr<Messenger> messenger, TreePlace place)
+      : messenger_(std::move(messenger)), place_(std::move(place)) {}
+
+  bool merge_with(const Merge& merge) override;
+  size_t payload_limit() const override { return 0; }
+  bool peer_posted() override;
+  void post(ByteView head, ByteView payload) override;
+  bool arrived() override;
+  ByteView message(size_t /*member*/) const override { return merged_; }
+
+  bool idle() const { return passed_down_; }
+
+ private:
+  std::optional<ByteView> take(size_t member);
+  bool gather();
+  bool exchange();
+
+  const std::unique_ptr<Messenger> messenger_;
+  const TreePlace place_;
+  Merge merge_;
+  std::optional<std::pair<size_t, Bytes>> early_;  // what peer_posted found, and from whom
+  Bytes merged_;
+  size_t children_heard_ = 0;
+  size_t sent_ = 0;  // to the partners or the parent
+  size_t heard_ = 0;
+  bool passed_down_ = true;
+  Bytes taken_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "common/descriptor.h"
+#include "common/doorbell.h"
+
+namespace hvd {
+
+// A mapped part of the arena. Its pages start as zeros and cost nothing until they are touched.
+class ShmRegion {
+ public:
+  ShmRegion(int fd, size_t offset, size_t bytes, size_t users);
+  ShmRegion(const ShmRegion&) = delete;
+  ShmRegion& operator=(const ShmRegion&) = delete;
+  // The last of the users to let go returns the pages to the system.
+  ~ShmRegion();
+
+  static size_t footprint(size_t bytes);
+  std::byte* data() const { return base_ + kHeaderBytes; }
+
+ private:
+  static constexpr size_t kHeaderBytes = 4096;
+
+  std::byte* base_;
+  size_t mapped_bytes_;
+  size_t users_;
+};
+
+// One memfd that all ranks of a host share. It has no name, so it vanishes with the last of them.
+// Every rank reserves the same sizes in the same order, and so computes the same offsets.
+class ShmArena {
+ public:
+  ShmArena(Descriptor memfd, size_t ranks);
+
+  size_t reserve(size_t bytes);
+  std::unique_ptr<ShmRegion> map(size_t offset, size_t bytes, size_t users) const;
+  Doorbell& doorbell(size_t rank) const;
+
+ private:
+  Descriptor memfd_;
+  size_t end_ = 0;
+  std::unique_ptr<ShmRegion> doorbells_;
+};
+
+}  // namespace hvd

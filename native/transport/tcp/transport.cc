@@ -1,0 +1,130 @@
+#include "transport/tcp/transport.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <stdexcept>
+#include <utility>
+
+namespace hvd {
+
+void Breakage::note(int rank) {
+  constexpr auto kTimeToHearOfLoss = std::chrono::seconds(5);
+  const auto now = std::chrono::steady_clock::now();
+  if (!since_) since_ = now;
+  if (now - *since_ < kTimeToHearOfLoss) return;
+  throw std::runtime_error("its connection to rank " + std::to_string(rank) + " broke");
+}
+
+TcpWire::TcpWire(std::vector<Descriptor> sockets, std::vector<int> ranks, bool may_nap)
+    : peers_(sockets.size()), ranks_(std::move(ranks)), may_nap_(may_nap) {
+  for (size_t member = 0; member < sockets.size(); ++member) {
+    peers_[member].socket = std::move(sockets[member]);
+  }
+}
+
+std::byte* TcpWire::allocate(size_t bytes) {
+  return memory_.emplace_back(new std::byte[bytes]).get();
+}
+
+TcpWire::Peer& TcpWire::busy(size_t member) {
+  if (peers_[member].idle()) busy_.push_back(member);
+  return peers_[member];
+}
+
+void TcpWire::send(size_t member, ByteView data) {
+  if (!data.empty()) busy(member).sends.push_back(data);
+}
+
+void TcpWire::receive(size_t member, std::span<std::byte> data) {
+  if (!data.empty()) busy(member).receives.push_back(data);
+}
+
+// The tensors that the transfers point into go back to the program.
+void TcpWire::abandon() {
+  for (const size_t member : std::exchange(busy_, {})) {
+    peers_[member].sends.clear();
+    peers_[member].receives.clear();
+  }
+}
+
+template <typename Span, typename Call>
+void TcpWire::pump(size_t member, std::deque<Span>& queue, Call call) {
+  while (!queue.empty()) {
+    Span& rest = queue.front();
+    const ssize_t bytes =
+        call(peers_[member].socket.get(), rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (bytes <= 0) {
+      if (bytes == 0 || (errno != EAGAIN && errno != EINTR)) breakage_.note(ranks_[member]);
+      return;
+    }
+    moved_ = true;
+    rest = rest.subspan(static_cast<size_t>(bytes));
+    if (!rest.empty()) return;
+    queue.pop_front();
+  }
+}
+
+// Polling through a long transfer would take the processor from the ranks that it waits for.
+void TcpWire::watch(std::vector<pollfd>& sockets) const {
+  constexpr size_t kLongTransfer = size_t{64} << 10;
+  const auto is_long = [this](size_t member) {
+    const Peer& peer = peers_[member];
+    return !peer.sends.empty() ||
+           (!peer.receives.empty() && peer.receives.front().size() >= kLongTransfer);
+  };
+  if (!may_nap_ || idle_polls_ <= 2 || idle_polls_ >= 16 || std::ranges::none_of(busy_, is_long)) {
+    return;
+  }
+  for (const size_t member : busy_) {
+    const Peer& peer = peers_[member];
+    const int events = (peer.sends.empty() ? 0 : POLLOUT) + (peer.receives.empty() ? 0 : POLLIN);
+    sockets.push_back(
+        {.fd = peer.socket.get(), .events = static_cast<short>(events), .revents = 0});
+  }
+}
+
+bool TcpWire::arrived() {
+  moved_ = false;
+  for (const size_t member : busy_) pump(member, peers_[member].sends, ::send);
+  for (const size_t member : busy_) pump(member, peers_[member].receives, ::recv);
+  std::erase_if(busy_, [this](size_t member) { return peers_[member].idle(); });
+  idle_polls_ = moved_ ? 0 : idle_polls_ + 1;
+  return busy_.empty();
+}
+
+TcpMessenger::TcpMessenger(std::vector<Descriptor> sockets, std::vector<int> ranks)
+    : ranks_(std::move(ranks)) {
+  for (Descriptor& socket : sockets) links_.emplace_back(std::move(socket));
+}
+
+// Closing with unread input would reset the connection, and could lose what was last sent.
+TcpMessenger::~TcpMessenger() {
+  for (Link& link : links_) link.receive();
+}
+
+void TcpMessenger::send(size_t member, ByteView message) {
+  links_[member].send(Raw{message});
+  if (links_[member].wants_flush()) unflushed_.push_back(member);
+}
+
+bool TcpMessenger::flush() {
+  std::erase_if(unflushed_, [this](size_t member) {
+    links_[member].flush();
+    return !links_[member].open() || !links_[member].wants_flush();
+  });
+  return unflushed_.empty();
+}
+
+std::optional<ByteView> TcpMessenger::receive(size_t member, bool needed) {
+  Link& link = links_[member];
+  if (const std::optional<ByteView> frame = link.next_frame()) return frame;
+  link.receive();
+  const std::optional<ByteView> frame = link.next_frame();
+  if (!frame && needed && !link.open()) breakage_.note(ranks_[member]);
+  return frame;
+}
+
+}  // namespace hvd
