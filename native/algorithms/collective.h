@@ -1,12 +1,81 @@
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
-#include "algorithms/stream.h"
+#include "common/bytes.h"
 #include "kernels/reduce.h"
 
 namespace hvd {
+
+struct Range {
+  size_t begin = 0;
+  size_t end = 0;
+
+  size_t size() const { return end - begin; }
+  // The index-th stretch of `bytes` bytes, which is empty past the end.
+  Range piece(size_t index, size_t bytes) const {
+    const size_t first = std::min(end, begin + (index * bytes));
+    return {.begin = first, .end = std::min(end, first + bytes)};
+  }
+};
+
+inline void append_range(std::vector<Range>& ranges, size_t bytes) {
+  const size_t begin = ranges.empty() ? 0 : ranges.back().end;
+  ranges.push_back({.begin = begin, .end = begin + bytes});
+}
+
+constexpr size_t pieces_in(size_t total, size_t piece) { return (total + piece - 1) / piece; }
+
+// Tensors seen as one run of bytes, which fuses them without copying them together.
+// On a rank that has joined, both pointers of a segment are null.
+class Stream {
+ public:
+  struct Segment {
+    const std::byte* in;
+    std::byte* out;
+    Range range;
+  };
+
+  void append(const std::byte* in, std::byte* out, size_t bytes) {
+    segments_.push_back({.in = in, .out = out, .range = {.begin = size(), .end = size() + bytes}});
+  }
+  size_t size() const { return segments_.empty() ? 0 : segments_.back().range.end; }
+  const std::vector<Segment>& segments() const { return segments_; }
+
+  // Calls visit(segment, offset in the segment, offset in the range, bytes) for each overlap.
+  template <typename Visit>
+  void for_each(Range range, Visit visit) const {
+    auto segment = std::ranges::partition_point(
+        segments_, [&](const Segment& s) { return s.range.end <= range.begin; });
+    for (size_t at = range.begin; at < range.end; ++segment) {
+      const size_t bytes = std::min(range.end, segment->range.end) - at;
+      if (bytes != 0) visit(*segment, at - segment->range.begin, at - range.begin, bytes);
+      at += bytes;
+    }
+  }
+
+  void read_input(Range range, std::byte* to) const {
+    for_each(range, [to](const Segment& segment, size_t inside, size_t offset, size_t bytes) {
+      if (segment.in != nullptr) copy_bytes(to + offset, segment.in + inside, bytes);
+    });
+  }
+  void write_output(Range range, const std::byte* from) const {
+    for_each(range, [from](const Segment& segment, size_t inside, size_t offset, size_t bytes) {
+      if (segment.out != nullptr) copy_bytes(segment.out + inside, from + offset, bytes);
+    });
+  }
+  void copy_through(Range range) const {
+    for_each(range, [](const Segment& segment, size_t inside, size_t /*offset*/, size_t bytes) {
+      copy_bytes(segment.out + inside, segment.in + inside, bytes);
+    });
+  }
+
+ private:
+  std::vector<Segment> segments_;
+};
 
 class GpuEvent;
 

@@ -5,10 +5,8 @@
 #include <optional>
 
 #include "algorithms/host/staged.h"
-#include "algorithms/host/staged_reduce.h"
 #include "transport/mpi/transport.h"
 #include "transport/network_channel.h"
-#include "transport/wire_staging.h"
 
 namespace hvd {
 namespace {

@@ -4,7 +4,6 @@
 
 #include "algorithms/network/two_level.h"
 #include "transport/network_channel.h"
-#include "transport/wire_staging.h"
 
 namespace hvd {
 namespace {

@@ -8,7 +8,6 @@
 
 #include "algorithms/host/cma.h"
 #include "algorithms/host/staged.h"
-#include "algorithms/pull_move.h"
 #include "backends/path_choice.h"
 #include "transport/shm/peer_memory.h"
 

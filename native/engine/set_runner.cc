@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/merged_message.h"
+#include "engine/negotiation/cache_bits.h"
 
 namespace hvd {
 namespace {

@@ -2,9 +2,19 @@
 
 #include <cstddef>
 
-#include "kernels/job.h"
+#include "kernels/reduce.h"
 
 namespace hvd {
+
+// The arguments of Kernels::reduce. It has no member functions, for the reason given below.
+struct ReduceJob {
+  Reduction reduction;
+  const std::byte* const* sources;
+  size_t source_count;
+  std::byte* out;
+  std::byte* copy;
+  size_t count;
+};
 
 // Up to here the sums of 16-bit integers are exact in float32.
 inline constexpr size_t kMaxSimdAverageSources = 256;
@@ -15,7 +25,7 @@ inline constexpr size_t kMaxSimdAverageSources = 256;
 // and its headers call only builtins, intrinsics and functions in their own instruction set's
 // namespace: nothing from std, and nothing from dtype.h.
 struct SimdKernels {
-  // Takes no complex dtype, and nothing that scalar.h takes.
+  // Takes no complex dtype, and nothing that the scalar functions take.
   void (*reduce)(const ReduceJob& job);
   decltype(Kernels::all_finite) all_finite;
   decltype(Kernels::widen) widen;
@@ -35,5 +45,15 @@ extern const SimdKernels kSimd;
 namespace portable {
 extern const SimdKernels kSimd;
 }
+
+// The reductions that every instruction set shares. Both need a DefaultFloatMode.
+namespace scalar {
+
+// Those that need 128 bits: integers with scale factors, and averages whose sums outgrow a lane.
+void reduce_integers(const ReduceJob& job);
+
+void multiply_complex(const ReduceJob& job);
+
+}  // namespace scalar
 
 }  // namespace hvd

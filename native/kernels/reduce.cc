@@ -4,7 +4,6 @@
 
 #include "kernels/float_mode.h"
 #include "kernels/implementations.h"
-#include "kernels/scalar.h"
 
 #if defined(HVD_HAS_AVX2)
 #include <cpuid.h>

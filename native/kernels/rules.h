@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "kernels/formats.h"
-#include "kernels/job.h"
+#include "kernels/implementations.h"
 
 namespace hvd::HVD_ISA {
 

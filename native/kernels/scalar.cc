@@ -1,10 +1,10 @@
-#include "kernels/scalar.h"
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
 #include <type_traits>
+
+#include "kernels/implementations.h"
 
 namespace hvd::scalar {
 namespace {

@@ -1,4 +1,4 @@
-// Compiled once for each instruction set; simd.h says what it may call.
+// Compiled once for each instruction set; implementations.h says what it may call.
 //
 // A reduction makes one pass. A step reads the same few vectors of every source into registers,
 // and stores only after the last read, so an output may be a source. Steps cover a block of

@@ -3,9 +3,9 @@
 
 #include <cstdlib>
 
-#include "engine/merged_message.h"
 #include "engine/monitor/peer_exit.h"
 #include "engine/monitor/stall.h"
+#include "engine/negotiation/cache_bits.h"
 #include "engine/negotiation/matcher.h"
 #include "engine/operations/describe.h"
 #include "tests/check.h"

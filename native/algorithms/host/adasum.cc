@@ -4,13 +4,11 @@
 // and a last pass takes the weighted sum. Memory is bounded, and the result is rounded once.
 // A member without a partner passes up unchanged, and one that has joined counts as zeros.
 
-#include "algorithms/host/adasum.h"
-
 #include <array>
 #include <limits>
 #include <numeric>
 
-#include "algorithms/host/staged_reduce.h"
+#include "algorithms/host/staged.h"
 
 namespace hvd {
 namespace {

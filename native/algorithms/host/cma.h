@@ -10,4 +10,8 @@ namespace hvd {
 // contribute. If any member cannot read any other, all take the staged path instead.
 Task pull_allreduce(Staging& staging, PeerMemory& memory, const Kernels& kernels, const Job& job);
 
+// Broadcast, allgather or alltoall of one tensor, with no member absent. Falls back to staging
+// unless every member can read its peers.
+Task pull_move(Staging& staging, PeerMemory& memory, const Kernels& kernels, const Job& job);
+
 }  // namespace hvd

@@ -5,9 +5,6 @@
 
 #include <stdexcept>
 
-#include "algorithms/host/adasum.h"
-#include "algorithms/host/staged_reduce.h"
-
 namespace hvd {
 namespace {
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <span>
+
 #include "algorithms/collective.h"
 #include "algorithms/task.h"
 
@@ -7,5 +10,28 @@ namespace hvd {
 
 // Runs any job through the staging lanes. Backends use it wherever they have nothing faster.
 Task run_staged(Staging& staging, const Kernels& kernels, const Job& job);
+
+// Turns `bytes` bytes of each contributing member's input, in member order, into a result. It
+// stores that in `out` and in `copy`, each of which may be null.
+using Combine = std::function<void(std::span<const std::byte* const> sources, std::byte* out,
+                                   std::byte* copy, size_t bytes)>;
+
+// Both arguments must outlive the result.
+Combine combine_with(const Kernels& kernels, const Reduction& reduction);
+
+// Near-equal shares of `range`, one for each member, that split no element or cache line.
+std::vector<Range> even_shares(Range range, size_t members);
+
+enum class Results : uint8_t {
+  kDiscard,    // `combine` runs for its side effects
+  kScatter,    // each owner's output is its share alone
+  kAllgather,  // every member's output is the whole
+};
+
+Task staged_reduce(Staging& staging, const Job& job, std::vector<Range> shares, Combine combine,
+                   Results results);
+
+// Allreduce of one tensor with ReduceOp::kAdasum.
+Task adasum(Staging& staging, const Kernels& kernels, const Job& job);
 
 }  // namespace hvd

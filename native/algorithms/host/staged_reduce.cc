@@ -7,10 +7,9 @@
 // Every element is computed once, by its owner, so all members get the same bits. A member writes
 // and reads 2S(N-1)/N bytes of lanes, in one step more than there are pieces.
 
-#include "algorithms/host/staged_reduce.h"
-
 #include <utility>
 
+#include "algorithms/host/staged.h"
 #include "kernels/prefetch.h"
 
 namespace hvd {

@@ -6,7 +6,7 @@
 
 #include <stdexcept>
 
-#include "algorithms/host/staged_reduce.h"
+#include "algorithms/host/staged.h"
 
 namespace hvd {
 namespace {

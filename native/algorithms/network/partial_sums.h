@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "algorithms/host/staged_reduce.h"
+#include "algorithms/host/staged.h"
 
 namespace hvd {
 

@@ -9,7 +9,7 @@
 #include <array>
 #include <bit>
 
-#include "algorithms/host/staged_reduce.h"
+#include "algorithms/host/staged.h"
 
 namespace hvd {
 namespace {

@@ -4,7 +4,6 @@
 #include <memory>
 
 #include "bindings/tensorflow/kernels.h"
-#include "bindings/tensorflow/query.h"
 
 namespace hvd::tf {
 namespace {
