@@ -17,7 +17,7 @@ Average, Sum, Adasum, Min, Max, Product = range(6)
 # The engine's Kind.
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
 # The engine's Role.
-PROGRAM, ADAPTER, SUMMONS, TRANSFER = range(4)
+PROGRAM, ADAPTER, SYNC_REQUEST, TRANSFER = range(4)
 
 _BY_KEYWORD = "pass options by keyword, as in op=hvd.Sum"
 

@@ -199,7 +199,7 @@ class _Watch:
         """Whether a peer in a long wait has asked after this rank since the last call."""
         before = self._questions
         if (runtime := _runtime.active) is not None:
-            self._questions = runtime.job.session.questions_heard()
+            self._questions = runtime.job.session.status_requests()
         return self._questions != before
 
     def _were_idle(self, now: float, seconds: float) -> bool:

@@ -42,7 +42,7 @@ class Binding:
     key: int  # the engine's, never reused
     ranks: list[int]
     index: int | None  # of this rank; None if it is no member
-    route: object  # the same for `_native.shortcut`
+    route: object  # the same for `_native.fast_path`
 
 
 class ProcessSet:

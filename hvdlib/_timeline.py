@@ -54,7 +54,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
             runtime.timeline.close()
             runtime.timeline = None
         raise ValueError(f"cannot write the timeline, on {problems[0]}")
-    runtime.job.session.trace_to(runtime.timeline.fileno())
+    runtime.job.session.write_timeline_to(runtime.timeline.fileno())
 
 
 def stop_timeline() -> None:
@@ -66,7 +66,7 @@ def close(runtime: _runtime.Runtime) -> None:
     file, runtime.timeline = runtime.timeline, None
     if file is None:
         return
-    if not runtime.job.session.trace_to(-1):
+    if not runtime.job.session.write_timeline_to(-1):
         _stalled_files.append(file)
         warn_caller("the timeline is incomplete: its file system does not respond")
         return

@@ -55,7 +55,7 @@ class Job:
         if self.backend.startswith("shm+"):
             numbers = {host: number for number, host in enumerate(self.hosts)}
             labels = [numbers[self.hosts[rank]] for rank in ranks]
-            placement = self.session.place(labels, local)
+            placement = self.session.reserve_placement(labels, local)
         if self.tcp is None:
             assert self.mpi is not None
             self.mpi.add_set(self.session, key, ranks, placement)

@@ -135,7 +135,7 @@ _GRADIENTS = {
     REDUCESCATTER: _of_reducescatter,
 }
 
-_shortcut = _native.shortcut(
+_fast_path = _native.fast_path(
     lambda *_, **__: None, ALLREDUCE, True, True, vars(_runtime), global_process_set
 )
 
@@ -156,7 +156,7 @@ def allreduce_(
         and prescale_factor == 1.0
         and not is_compiling()
         and (capsule := plain_capsule(tensor)) is not None
-        and _shortcut(capsule, name=name, op=op, process_set=process_set) is not None
+        and _fast_path(capsule, name=name, op=op, process_set=process_set) is not None
     ):
         increment_version(tensor)
         return tensor

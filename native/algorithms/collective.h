@@ -31,7 +31,7 @@ constexpr size_t pieces_in(size_t total, size_t piece) { return (total + piece -
 
 // Tensors seen as one run of bytes, which fuses them without copying them together.
 // On a rank that has joined, both pointers of a segment are null.
-class Stream {
+class SegmentList {
  public:
   struct Segment {
     const std::byte* in;
@@ -89,11 +89,11 @@ enum class Kind : uint8_t {
   kJoin,
 };
 
-// One movement of data that all members have agreed on. Only allreduce and broadcast are fused;
-// the other kinds have one segment.
-struct Job {
+// One movement of data that all members have agreed on. It serves one tensor of an Operation or,
+// for allreduce and broadcast, several that are fused. The other kinds have one segment.
+struct Collective {
   Kind kind = Kind::kAllreduce;
-  Stream data;
+  SegmentList data;
   Reduction reduction;
   size_t root = 0;
   // By member, whether it has joined and so has no input. Empty if none has.
@@ -104,7 +104,7 @@ struct Job {
   std::vector<Range> incoming;
   // The most bytes that any member has for any other, which sets the number of steps.
   size_t longest = 0;
-  // Every member can read every other's tensor where it lies. Such a job is never fused.
+  // Every member can read every other's tensor where it lies. Such a collective is never fused.
   bool shared = false;
   // The tensors are in GPU memory, and may be touched once these events have arrived. A member
   // that has joined has none.

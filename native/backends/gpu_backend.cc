@@ -1,5 +1,6 @@
-// A GPU job waits for the program's streams, takes its turn, and runs on NCCL or through the host.
-// The members agree on each of these stages through the set's host backend.
+// A GPU collective waits for the program's streams and for its place in the LaunchOrder, and then
+// runs on NCCL or through the host. The members agree on each of these stages through the set's
+// host backend.
 //
 // So an NCCL kernel starts only when every member has its input and is about to launch too. It
 // never holds the GPU while a peer computes, and it cannot wait for a peer that waits for this
@@ -21,25 +22,25 @@ namespace hvd {
 namespace {
 
 // What a member tells the others before the set's first NCCL call.
-struct Card {
-  Gpu::Place gpu;
+struct PeerInfo {
+  Gpu::Identity gpu;
   NcclSharing sharing;
   int nccl_version;        // 0 without NCCL
   nccl::UniqueId nccl_id;  // only the first member's counts
 };
 
-std::string why_not_nccl(const std::vector<Card>& cards, const std::vector<int>& ranks) {
+std::string why_not_nccl(const std::vector<PeerInfo>& peers, const std::vector<int>& ranks) {
   const auto name = [&](size_t member) { return std::to_string(ranks[member]); };
   const bool may_share =
-      std::ranges::all_of(cards, [](const Card& card) { return card.sharing.allowed; });
-  std::map<std::pair<Gpu::Place, uint64_t>, size_t> users;
-  for (size_t member = 0; member < cards.size(); ++member) {
-    const Card& card = cards[member];
-    if (card.nccl_version == 0) return "rank " + name(member) + " cannot load NCCL";
-    if (card.nccl_version != cards[0].nccl_version) {
+      std::ranges::all_of(peers, [](const PeerInfo& peer) { return peer.sharing.allowed; });
+  std::map<std::pair<Gpu::Identity, uint64_t>, size_t> users;
+  for (size_t member = 0; member < peers.size(); ++member) {
+    const PeerInfo& peer = peers[member];
+    if (peer.nccl_version == 0) return "rank " + name(member) + " cannot load NCCL";
+    if (peer.nccl_version != peers[0].nccl_version) {
       return "ranks " + name(0) + " and " + name(member) + " have different versions of NCCL";
     }
-    const auto [user, is_new] = users.emplace(std::pair(card.gpu, card.sharing.host), member);
+    const auto [user, is_new] = users.emplace(std::pair(peer.gpu, peer.sharing.host), member);
     if (!is_new && !may_share) {
       return "ranks " + name(user->second) + " and " + name(member) + " share a GPU";
     }
@@ -47,16 +48,17 @@ std::string why_not_nccl(const std::vector<Card>& cards, const std::vector<int>&
   return "";
 }
 
-bool moves_nothing(const Job& job) {
-  const bool gathers = job.kind == Kind::kAllgather || job.kind == Kind::kAlltoall;
-  return (gathers ? job.longest : job.data.size()) == 0;
+bool moves_nothing(const Collective& collective) {
+  const bool gathers = collective.kind == Kind::kAllgather || collective.kind == Kind::kAlltoall;
+  return (gathers ? collective.longest : collective.data.size()) == 0;
 }
 
 }  // namespace
 
-class GpuHost::SetBackend final : public Backend {
+class GpuResources::SetBackend final : public Backend {
  public:
-  SetBackend(GpuHost& process, std::unique_ptr<Backend> host, uint32_t set, std::vector<int> ranks)
+  SetBackend(GpuResources& process, std::unique_ptr<Backend> host, uint32_t set,
+             std::vector<int> ranks)
       : process_(process),
         host_(std::move(host)),
         set_(set),
@@ -64,111 +66,116 @@ class GpuHost::SetBackend final : public Backend {
         self_(static_cast<size_t>(std::ranges::find(ranks_, process.rank_) - ranks_.begin())) {}
 
   ~SetBackend() override {
-    if (comm_ && process_.turns_.taken()) process_.retired_.push_back(std::move(comm_));
+    if (comm_ && process_.launch_order_.taken()) process_.retired_.push_back(std::move(comm_));
   }
 
-  Mailbox& mailbox() override { return host_->mailbox(); }
-  Task run(const Job& job) override { return job.on_gpu ? run_on_gpu(job) : host_->run(job); }
+  ControlChannel& control() override { return host_->control(); }
+  Task run(const Collective& collective) override {
+    return collective.on_gpu ? run_on_gpu(collective) : host_->run(collective);
+  }
   bool shares(ByteView memory) const override { return host_->shares(memory); }
-  void record(Mark mark) override { host_->record(mark); }
-  Mark recorded_by(size_t member) const override { return host_->recorded_by(member); }
+  void record(Progress progress) override { host_->record(progress); }
+  Progress recorded_by(size_t member) const override { return host_->recorded_by(member); }
 
   void abandon() override {
     host_->abandon();
     if (!busy_gpu_) return;
     comm_.reset();
-    std::exchange(busy_gpu_, nullptr)->quiesce();
+    std::exchange(busy_gpu_, nullptr)->synchronize();
   }
 
  private:
-  Task run_on_gpu(const Job& job) {
-    for (GpuEvent* const ready : job.ready) {
+  Task run_on_gpu(const Collective& collective) {
+    for (GpuEvent* const ready : collective.ready) {
       Pollable& input = *ready;
       co_await input;
     }
-    if (moves_nothing(job)) co_return;
+    if (moves_nothing(collective)) co_return;
 
-    Ticket ticket(process_.turns_, set_);
-    Ticket::Proposal proposal = ticket.proposal();
+    PendingLaunch launch(process_.launch_order_, set_);
+    PendingLaunch::Proposal proposal = launch.proposal();
     Task agreement = agree(proposal);
     co_await agreement;
-    ticket.settle(proposal);
-    co_await ticket;
+    launch.accept(proposal);
+    co_await launch;
     if (proposal.contested != 0) {
-      Task all_have_the_turn = agree(proposal);
-      co_await all_have_the_turn;
+      Task all_may_launch = agree(proposal);
+      co_await all_may_launch;
     }
 
     process_.retired_.clear();
-    busy_gpu_ = job.ready.empty() ? nullptr : job.ready.front()->gpu();
-    Task transfer = move_data(job);
+    busy_gpu_ = collective.ready.empty() ? nullptr : collective.ready.front()->gpu();
+    Task transfer = move_data(collective);
     co_await transfer;
     busy_gpu_ = nullptr;
   }
 
-  Task move_data(const Job& job) {
-    if (is_copy(job)) {
-      for (const Stream::Segment& tensor : job.data.segments()) {
+  Task move_data(const Collective& collective) {
+    if (is_copy(collective)) {
+      for (const SegmentList::Segment& tensor : collective.data.segments()) {
         busy_gpu_->copy_on_device(tensor.out, tensor.in, tensor.range.size());
       }
       GpuEvent copied(busy_gpu_);
       co_await copied.record(busy_gpu_->stream());
       co_return;
     }
-    const bool suits_nccl = !process_.nccl_paths_.empty() && nccl_can_run(process_.kernels_, job);
-    if (suits_nccl && !std::exchange(has_met_, true)) {
-      Task meeting = meet();
-      co_await meeting;
+    const bool suits_nccl =
+        !process_.nccl_paths_.empty() && nccl_can_run(process_.kernels_, collective);
+    if (suits_nccl && !std::exchange(tried_nccl_, true)) {
+      Task connection = connect_nccl();
+      co_await connection;
     }
-    Task task = suits_nccl && comm_ ? run_on_nccl(job) : run_on_host(job);
+    Task task = suits_nccl && comm_ ? run_on_nccl(collective) : run_on_host(collective);
     co_await task;
   }
 
-  bool is_copy(const Job& job) const {
-    return ranks_.size() == 1 && job.reduction.prescale == 1.0 && job.reduction.postscale == 1.0;
+  bool is_copy(const Collective& collective) const {
+    return ranks_.size() == 1 && collective.reduction.prescale == 1.0 &&
+           collective.reduction.postscale == 1.0;
   }
 
-  Task run_on_host(const Job& job) {
-    return run_through_host({.gpu = busy_gpu_,
-                             .members = ranks_.size(),
-                             .self = self_,
-                             .run_on_host = [this](const Job& step) { return host_->run(step); },
-                             .whole = whole_},
-                            job);
+  Task run_on_host(const Collective& collective) {
+    return run_through_host(
+        {.gpu = busy_gpu_,
+         .members = ranks_.size(),
+         .self = self_,
+         .run_on_host = [this](const Collective& step) { return host_->run(step); },
+         .whole = whole_},
+        collective);
   }
 
-  Task run_on_nccl(const Job& job) {
-    Task task = run_with_nccl(*comm_, process_.kernels_, job);
+  Task run_on_nccl(const Collective& collective) {
+    Task task = run_with_nccl(*comm_, process_.kernels_, collective);
     co_await task;
     // A member that is done may leave, but its peers' kernels may still need its NCCL threads.
-    Ticket::Proposal unused{};
+    PendingLaunch::Proposal unused{};
     Task all_are_done = agree(unused);
     co_await all_are_done;
   }
 
   // Makes the communicator, if NCCL can serve these members.
-  Task meet() {
+  Task connect_nccl() {
     const std::optional<nccl::Library>& nccl = process_.nccl_;
-    Card own{.gpu = busy_gpu_->place(),
-             .sharing = process_.sharing_,
-             .nccl_version = nccl ? nccl->version : 0,
-             .nccl_id = {}};
+    PeerInfo own{.gpu = busy_gpu_->identity(),
+                 .sharing = process_.sharing_,
+                 .nccl_version = nccl ? nccl->version : 0,
+                 .nccl_id = {}};
     if (nccl && self_ == 0) own.nccl_id = new_unique_id(*nccl, *busy_gpu_);
-    std::vector<Card> cards(ranks_.size());
-    Job job;
-    job.kind = Kind::kAllgather;
-    job.data.append(reinterpret_cast<const std::byte*>(&own),
-                    reinterpret_cast<std::byte*>(cards.data()), sizeof(Card));
-    job.longest = sizeof(Card);
-    append_range(job.outgoing, sizeof(Card));
-    for (size_t member = 0; member < cards.size(); ++member)
-      append_range(job.incoming, sizeof(Card));
-    Task exchange = host_->run(job);
+    std::vector<PeerInfo> peers(ranks_.size());
+    Collective collective;
+    collective.kind = Kind::kAllgather;
+    collective.data.append(reinterpret_cast<const std::byte*>(&own),
+                           reinterpret_cast<std::byte*>(peers.data()), sizeof(PeerInfo));
+    collective.longest = sizeof(PeerInfo);
+    append_range(collective.outgoing, sizeof(PeerInfo));
+    for (size_t member = 0; member < peers.size(); ++member)
+      append_range(collective.incoming, sizeof(PeerInfo));
+    Task exchange = host_->run(collective);
     co_await exchange;
 
-    const std::string obstacle = why_not_nccl(cards, ranks_);
+    const std::string obstacle = why_not_nccl(peers, ranks_);
     if (nccl && obstacle.empty()) {
-      comm_ = std::make_unique<NcclComm>(*nccl, busy_gpu_, cards[0].nccl_id, cards.size(), self_);
+      comm_ = std::make_unique<NcclComm>(*nccl, busy_gpu_, peers[0].nccl_id, peers.size(), self_);
       Pollable& connected = *comm_;
       co_await connected;
     } else if (self_ == 0) {
@@ -178,28 +185,28 @@ class GpuHost::SetBackend final : public Backend {
     }
   }
 
-  Task agree(Ticket::Proposal& proposal) {
+  Task agree(PendingLaunch::Proposal& proposal) {
     const std::span<std::byte> bytes = std::as_writable_bytes(std::span(&proposal, 1));
-    Job job;
-    job.reduction = {
+    Collective collective;
+    collective.reduction = {
         .dtype = DType::kUInt64, .op = ReduceOp::kMax, .ranks = static_cast<int>(ranks_.size())};
-    job.data.append(bytes.data(), bytes.data(), bytes.size());
-    Task task = host_->run(job);
+    collective.data.append(bytes.data(), bytes.data(), bytes.size());
+    Task task = host_->run(collective);
     co_await task;
   }
 
-  GpuHost& process_;
+  GpuResources& process_;
   const std::unique_ptr<Backend> host_;
   const uint32_t set_;
   const std::vector<int> ranks_;
   const size_t self_;
-  bool has_met_ = false;
+  bool tried_nccl_ = false;
   std::unique_ptr<NcclComm> comm_;
   std::shared_ptr<const Gpu> busy_gpu_;  // set while this set may have work on its stream
   std::vector<std::byte> whole_;
 };
 
-std::unique_ptr<GpuEvent> GpuHost::admit(int ordinal, cuda::Stream stream) {
+std::unique_ptr<GpuEvent> GpuResources::admit(int ordinal, cuda::Stream stream) {
   const std::scoped_lock lock(mutex_);
   if (!gpu_) {
     gpu_ = std::make_shared<const Gpu>(ordinal);
@@ -223,14 +230,14 @@ std::unique_ptr<GpuEvent> GpuHost::admit(int ordinal, cuda::Stream stream) {
   return ready;
 }
 
-void GpuHost::close() {
+void GpuResources::close() {
   const std::scoped_lock lock(mutex_);
   retired_.clear();
   gpu_.reset();
 }
 
-std::unique_ptr<Backend> GpuHost::extend(std::unique_ptr<Backend> host, uint32_t set,
-                                         std::vector<int> ranks) {
+std::unique_ptr<Backend> GpuResources::extend(std::unique_ptr<Backend> host, uint32_t set,
+                                              std::vector<int> ranks) {
   return std::make_unique<SetBackend>(*this, std::move(host), set, std::move(ranks));
 }
 

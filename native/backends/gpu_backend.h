@@ -14,10 +14,10 @@ namespace hvd {
 
 // What the process sets of one rank share for GPU tensors. Nothing of CUDA is loaded until the
 // first one comes. It must outlive the backends.
-class GpuHost {
+class GpuResources {
  public:
   // `nccl_paths` are for load_nccl. Without any, on all ranks, everything goes through the host.
-  GpuHost(int rank, std::vector<std::string> nccl_paths, const Kernels& kernels)
+  GpuResources(int rank, std::vector<std::string> nccl_paths, const Kernels& kernels)
       : rank_(rank), nccl_paths_(std::move(nccl_paths)), kernels_(kernels) {}
 
   // Any thread. Returns an event behind the work that the program has put on `stream` so far.
@@ -37,7 +37,8 @@ class GpuHost {
   const std::vector<std::string> nccl_paths_;
   const Kernels& kernels_;
 
-  // The next four are set together, once. A job with a GPU tensor may read NCCL's three freely.
+  // The next four are set together, once. A collective with a GPU tensor may read NCCL's three
+  // freely.
   std::mutex mutex_;
   std::shared_ptr<const Gpu> gpu_;
   std::optional<nccl::Library> nccl_;
@@ -45,7 +46,7 @@ class GpuHost {
   std::string why_no_nccl_;
 
   // The driving thread's.
-  Turns turns_;
+  LaunchOrder launch_order_;
   std::vector<std::unique_ptr<NcclComm>> retired_;  // wait until no kernel is running
 };
 

@@ -7,29 +7,30 @@
 
 #include "transport/channel.h"
 
-// A process runs one GPU job at a time, since NCCL kernels that ranks launch in different orders
-// wait for each other for ever. The jobs of overlapping process sets are ordered by timestamps
-// (Skeen's algorithm): each member proposes one above all that it has seen, the largest counts, and
-// a job's turn comes when no other could still get a smaller one.
+// A process runs one GPU collective at a time, since NCCL kernels that ranks launch in different
+// orders wait for each other for ever. The collectives of overlapping process sets are ordered by
+// timestamps (Skeen's algorithm): each member proposes one above all that it has seen, the largest
+// counts, and a collective may launch when no other could still get a smaller one.
 
 namespace hvd {
 
-class Ticket;
+class PendingLaunch;
 
 // One for each process. Only the thread that drives progress uses it.
-class Turns {
+class LaunchOrder {
  public:
   bool taken() const { return holder_ != nullptr; }
 
  private:
-  friend class Ticket;
+  friend class PendingLaunch;
   uint64_t clock_ = 0;
-  std::vector<const Ticket*> tickets_;
-  const Ticket* holder_ = nullptr;
+  std::vector<const PendingLaunch*> pending_;
+  const PendingLaunch* holder_ = nullptr;
 };
 
-// One job's place in the order. It arrives when the job has the turn, which it keeps until the end.
-class Ticket final : public Pollable {
+// One collective's place in the order. It arrives when the collective may launch, and holds the
+// others back until it is destroyed.
+class PendingLaunch final : public Pollable {
  public:
   // What the members reduce with Max.
   struct Proposal {
@@ -38,40 +39,42 @@ class Ticket final : public Pollable {
   };
 
   // `set` breaks ties, and is the same on all members.
-  Ticket(Turns& turns, uint32_t set) : turns_(turns), place_(++turns.clock_, set) {
-    // If no member has another job, all hold the turn already and need not meet again.
-    if (turns_.tickets_.empty()) turns_.holder_ = this;
-    turns_.tickets_.push_back(this);
+  PendingLaunch(LaunchOrder& order, uint32_t set) : order_(order), position_(++order.clock_, set) {
+    // If no member has another collective, all may launch already and need no second agreement.
+    if (order_.pending_.empty()) order_.holder_ = this;
+    order_.pending_.push_back(this);
   }
-  ~Ticket() override {
-    std::erase(turns_.tickets_, this);
-    give_up_turn();
+  ~PendingLaunch() override {
+    std::erase(order_.pending_, this);
+    stand_back();
   }
 
   Proposal proposal() const {
-    return {.time = place_.first, .contested = turns_.holder_ == this ? 0U : 1U};
+    return {.time = position_.first, .contested = order_.holder_ == this ? 0U : 1U};
   }
 
-  void settle(Proposal agreed) {
-    place_.first = agreed.time;
-    turns_.clock_ = std::max(turns_.clock_, agreed.time);
-    if (agreed.contested != 0) give_up_turn();
+  void accept(Proposal agreed) {
+    position_.first = agreed.time;
+    order_.clock_ = std::max(order_.clock_, agreed.time);
+    if (agreed.contested != 0) stand_back();
   }
 
-  // Only after `settle`.
+  // Only after `accept`.
   bool arrived() override {
-    const auto is_earlier = [this](const Ticket* other) { return other->place_ < place_; };
-    if (!turns_.taken() && std::ranges::none_of(turns_.tickets_, is_earlier)) turns_.holder_ = this;
-    return turns_.holder_ == this;
+    const auto is_earlier = [this](const PendingLaunch* other) {
+      return other->position_ < position_;
+    };
+    if (!order_.taken() && std::ranges::none_of(order_.pending_, is_earlier)) order_.holder_ = this;
+    return order_.holder_ == this;
   }
 
  private:
-  void give_up_turn() {
-    if (turns_.holder_ == this) turns_.holder_ = nullptr;
+  void stand_back() {
+    if (order_.holder_ == this) order_.holder_ = nullptr;
   }
 
-  Turns& turns_;
-  std::pair<uint64_t, uint32_t> place_;
+  LaunchOrder& order_;
+  std::pair<uint64_t, uint32_t> position_;
 };
 
 }  // namespace hvd

@@ -13,50 +13,51 @@ namespace {
 
 constexpr size_t kChunkBytes = size_t{1} << 20;
 
-TreePlace flat_place(const MpiSet& set) {
+TreeNeighbours flat_neighbours(const MpiSet& set) {
   std::vector<size_t> hosts(set.ranks.size());
   std::iota(hosts.begin(), hosts.end(), 0);
-  return TreePlace::of(hosts, set.self);
+  return TreeNeighbours::of(hosts, set.self);
 }
 
 class MpiBackend final : public Backend {
  public:
   MpiBackend(const MpiLibrary& mpi, const MpiSet& set, const Kernels& kernels)
       : constants_(mpi.constants),
-        mailbox_(std::make_unique<MpiMessenger>(mpi, set.job_comm, set.tag, set.ranks),
-                 flat_place(set)),
-        wire_(mpi, set.set_comm),
-        staging_(wire_, set.ranks.size(), set.self),
-        chunk_(wire_.allocate(kChunkBytes)),
+        control_(std::make_unique<MpiControlTransport>(mpi, set.job_comm, set.tag, set.ranks),
+                 flat_neighbours(set)),
+        transport_(mpi, set.set_comm),
+        channel_(transport_, set.ranks.size(), set.self),
+        chunk_(transport_.allocate(kChunkBytes)),
         kernels_(kernels) {}
 
   // Peers that have finished an open round may have begun to send its data.
   ~MpiBackend() override {
-    if (!mailbox_.idle()) wire_.abandon();
+    if (!control_.idle()) transport_.abandon();
   }
 
-  Mailbox& mailbox() override { return mailbox_; }
+  ControlChannel& control() override { return control_; }
 
-  Task run(const Job& job) override {
-    if (job.kind == Kind::kBroadcast) return broadcast(job);
-    if (const std::optional<MpiHandle> datatype = summable_as(job)) return sum(job, *datatype);
-    return run_staged(staging_, kernels_, job);
+  Task run(const Collective& collective) override {
+    if (collective.kind == Kind::kBroadcast) return broadcast(collective);
+    if (const std::optional<MpiHandle> datatype = summable_as(collective))
+      return sum(collective, *datatype);
+    return run_staged(channel_, kernels_, collective);
   }
 
-  void abandon() override { wire_.abandon(); }
+  void abandon() override { transport_.abandon(); }
 
-  // An MPI launcher ends the whole job when a rank is killed, so nobody would read a mark.
-  void record(Mark /*mark*/) override {}
-  Mark recorded_by(size_t /*member*/) const override { return {}; }
+  // An MPI launcher ends the whole job when a rank is killed, so nobody would read its progress.
+  void record(Progress /*progress*/) override {}
+  Progress recorded_by(size_t /*member*/) const override { return {}; }
 
  private:
   // MPI may sum only where it keeps our promises. It has no half precision, its minimum ignores
   // NaN, its integer sums overflow before an average, and some vendors saturate narrow integers.
-  std::optional<MpiHandle> summable_as(const Job& job) const {
-    const Reduction& reduction = job.reduction;
+  std::optional<MpiHandle> summable_as(const Collective& collective) const {
+    const Reduction& reduction = collective.reduction;
     const bool sums = reduction.op == ReduceOp::kSum;
-    if (job.kind != Kind::kAllreduce || !job.absent.empty() || reduction.prescale != 1.0 ||
-        (!sums && reduction.op != ReduceOp::kAverage)) {
+    if (collective.kind != Kind::kAllreduce || !collective.absent.empty() ||
+        reduction.prescale != 1.0 || (!sums && reduction.op != ReduceOp::kAverage)) {
       return std::nullopt;
     }
     if (reduction.dtype == DType::kFloat32) return constants_.float32;
@@ -67,53 +68,53 @@ class MpiBackend final : public Backend {
     return std::nullopt;
   }
 
-  Task sum(const Job& job, MpiHandle datatype) {
-    const DType dtype = job.reduction.dtype;
-    const Range whole{.begin = 0, .end = job.data.size()};
+  Task sum(const Collective& collective, MpiHandle datatype) {
+    const DType dtype = collective.reduction.dtype;
+    const Range whole{.begin = 0, .end = collective.data.size()};
     for (size_t index = 0; index < pieces_in(whole.size(), kChunkBytes); ++index) {
       const Range chunk = whole.piece(index, kChunkBytes);
       const size_t count = chunk.size() / size_of(dtype);
-      job.data.read_input(chunk, chunk_);
-      co_await wire_.sum(chunk_, count, datatype);
+      collective.data.read_input(chunk, chunk_);
+      co_await transport_.sum(chunk_, count, datatype);
       if (is_integer(dtype) || kernels_.all_finite(dtype, chunk_, count)) {
-        scale_into_output(job, chunk);
+        scale_into_output(collective, chunk);
         continue;
       }
       // The sum may have overflowed where the result fits. MPI gives all members the same sum, so
       // all come here, and their inputs are still intact.
-      Task redo = staged_reduce(staging_, job, even_shares(chunk, staging_.layout().members),
-                                combine_with(kernels_, job.reduction), Results::kAllgather);
+      Task redo = staged_reduce(channel_, collective, even_shares(chunk, channel_.layout().members),
+                                combine_with(kernels_, collective.reduction), Results::kAllgather);
       co_await redo;
     }
   }
 
-  void scale_into_output(const Job& job, Range chunk) const {
-    job.data.for_each(
-        chunk, [&](const Stream::Segment& segment, size_t inside, size_t offset, size_t bytes) {
-          const std::array<const std::byte*, 1> total{chunk_ + offset};
-          kernels_.reduce(job.reduction, total, segment.out + inside, nullptr,
-                          bytes / size_of(job.reduction.dtype));
-        });
+  void scale_into_output(const Collective& collective, Range chunk) const {
+    collective.data.for_each(chunk, [&](const SegmentList::Segment& segment, size_t inside,
+                                        size_t offset, size_t bytes) {
+      const std::array<const std::byte*, 1> total{chunk_ + offset};
+      kernels_.reduce(collective.reduction, total, segment.out + inside, nullptr,
+                      bytes / size_of(collective.reduction.dtype));
+    });
   }
 
-  Task broadcast(const Job& job) {
-    const Range whole{.begin = 0, .end = job.data.size()};
-    const bool is_root = staging_.layout().self == job.root;
+  Task broadcast(const Collective& collective) {
+    const Range whole{.begin = 0, .end = collective.data.size()};
+    const bool is_root = channel_.layout().self == collective.root;
     for (size_t index = 0; index < pieces_in(whole.size(), kChunkBytes); ++index) {
       const Range chunk = whole.piece(index, kChunkBytes);
       if (is_root) {
-        job.data.read_input(chunk, chunk_);
-        job.data.copy_through(chunk);
+        collective.data.read_input(chunk, chunk_);
+        collective.data.copy_through(chunk);
       }
-      co_await wire_.broadcast({chunk_, chunk.size()}, job.root);
-      if (!is_root) job.data.write_output(chunk, chunk_);
+      co_await transport_.broadcast({chunk_, chunk.size()}, collective.root);
+      if (!is_root) collective.data.write_output(chunk, chunk_);
     }
   }
 
   const MpiConstants constants_;
-  TreeMailbox mailbox_;
-  MpiWire wire_;
-  WireStaging staging_;
+  TreeControlChannel control_;
+  MpiDataTransport transport_;
+  NetworkDataChannel channel_;
   std::byte* const chunk_;
   const Kernels& kernels_;
 };

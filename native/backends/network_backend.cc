@@ -8,10 +8,11 @@
 namespace hvd {
 namespace {
 
-// For a member that is alone on its host. Of its lanes, only the first byte is ever used.
-class Solitude final : public Staging {
+// For a member that is alone on its host. Of its buffers, only the first byte is ever used.
+class SingleMemberChannel final : public DataChannel {
  public:
-  Solitude() : Staging({.members = 1, .self = 0, .lane_bytes = kAll, .shared_bytes = kAll}) {}
+  SingleMemberChannel()
+      : DataChannel({.members = 1, .self = 0, .peer_bytes = kAll, .shared_bytes = kAll}) {}
 
   std::byte* to(size_t /*member*/) override { return &byte_; }
   std::byte* to_all() override { return &byte_; }
@@ -28,30 +29,30 @@ class Solitude final : public Staging {
 class NetworkBackend final : public Backend {
  public:
   NetworkBackend(Network network, const Kernels& kernels)
-      : wire_(std::move(network.wire)),
-        local_(network.local ? std::move(network.local) : std::make_unique<Solitude>()),
-        mailbox_(std::move(network.messenger),
-                 TreePlace::of(network.topology.host_of, network.topology.self)),
-        flat_(*wire_, network.topology.members(), network.topology.self),
-        algorithms_(std::move(network.topology), *local_, *wire_, flat_, kernels) {}
+      : transport_(std::move(network.transport)),
+        local_(network.local ? std::move(network.local) : std::make_unique<SingleMemberChannel>()),
+        control_(std::move(network.control_transport),
+                 TreeNeighbours::of(network.topology.host_of, network.topology.self)),
+        flat_(*transport_, network.topology.members(), network.topology.self),
+        algorithms_(std::move(network.topology), *local_, *transport_, flat_, kernels) {}
 
   ~NetworkBackend() override {
-    if (!mailbox_.idle()) wire_->abandon();
+    if (!control_.idle()) transport_->abandon();
   }
 
-  Mailbox& mailbox() override { return mailbox_; }
-  Task run(const Job& job) override { return algorithms_.run(job); }
-  void abandon() override { wire_->abandon(); }
+  ControlChannel& control() override { return control_; }
+  Task run(const Collective& collective) override { return algorithms_.run(collective); }
+  void abandon() override { transport_->abandon(); }
 
-  // A rank that is killed leaves no mark, so whatever is in flight then fails.
-  void record(Mark /*mark*/) override {}
-  Mark recorded_by(size_t /*member*/) const override { return {}; }
+  // A rank that is killed leaves no record of its progress, so whatever is in flight then fails.
+  void record(Progress /*progress*/) override {}
+  Progress recorded_by(size_t /*member*/) const override { return {}; }
 
  private:
-  const std::unique_ptr<Wire> wire_;
-  const std::unique_ptr<Staging> local_;
-  TreeMailbox mailbox_;
-  WireStaging flat_;
+  const std::unique_ptr<DataTransport> transport_;
+  const std::unique_ptr<DataChannel> local_;
+  TreeControlChannel control_;
+  NetworkDataChannel flat_;
   TwoLevel algorithms_;
 };
 

@@ -10,9 +10,10 @@ namespace hvd {
 
 struct Network {
   Topology topology;
-  std::unique_ptr<Messenger> messenger;
-  std::unique_ptr<Wire> wire;
-  std::unique_ptr<Staging> local;  // joins the members of this host; null if there is only this one
+  std::unique_ptr<ControlTransport> control_transport;
+  std::unique_ptr<DataTransport> transport;
+  std::unique_ptr<DataChannel>
+      local;  // joins the members of this host; null if there is only this one
 };
 
 // Shared memory within hosts, and TCP or MPI between them. With one member on each host it is the

@@ -14,21 +14,21 @@
 namespace hvd {
 namespace {
 
-struct alignas(128) SharedMark {
+struct alignas(128) SharedProgress {
   std::atomic<uint64_t> rounds;
-  std::atomic<uint64_t> jobs;
+  std::atomic<uint64_t> collectives;
 };
 
-// A set's region holds the marks, then the mailbox, then the staging lanes.
-size_t mailbox_offset(size_t members) { return members * sizeof(SharedMark); }
-size_t staging_offset(size_t members) {
-  return mailbox_offset(members) + ShmMailbox::footprint(members);
+// A set's region holds the members' progress, then the control channel, then the data channel.
+size_t control_offset(size_t members) { return members * sizeof(SharedProgress); }
+size_t channel_offset(size_t members) {
+  return control_offset(members) + ShmControlChannel::footprint(members);
 }
 
-// A measure of the job that is the same on all members.
-size_t common_size(const Job& job) {
-  const bool gathers = job.kind == Kind::kAllgather || job.kind == Kind::kAlltoall;
-  return gathers ? job.longest : job.data.size();
+// A measure of the collective that is the same on all members.
+size_t common_size(const Collective& collective) {
+  const bool gathers = collective.kind == Kind::kAllgather || collective.kind == Kind::kAlltoall;
+  return gathers ? collective.longest : collective.data.size();
 }
 
 class ShmBackend final : public Backend {
@@ -38,19 +38,20 @@ class ShmBackend final : public Backend {
              const Kernels& kernels, Heaps heaps)
       : arena_(std::move(arena)),
         region_(std::move(region)),
-        marks_(reinterpret_cast<SharedMark*>(region_->data())),
-        mailbox_(region_->data() + mailbox_offset(pids.size()), peers),
-        staging_(region_->data() + staging_offset(pids.size()), peers, tuning.chunk_bytes),
+        progress_(reinterpret_cast<SharedProgress*>(region_->data())),
+        control_(region_->data() + control_offset(pids.size()), peers),
+        channel_(region_->data() + channel_offset(pids.size()), peers, tuning.chunk_bytes),
         memory_(pids),
         heaps_(std::move(heaps)),
         tuning_(tuning),
         kernels_(kernels) {}
 
-  Mailbox& mailbox() override { return mailbox_; }
+  ControlChannel& control() override { return control_; }
 
-  Task run(const Job& job) override {
-    if (!job.shared && !worth_pulling(job)) return run_staged(staging_, kernels_, job);
-    return tuning_.measure_paths ? run_faster_path(job) : read_peers(job);
+  Task run(const Collective& collective) override {
+    if (!collective.shared && !worth_cma(collective))
+      return run_staged(channel_, kernels_, collective);
+    return tuning_.measure_paths ? run_faster_path(collective) : read_peers(collective);
   }
 
   bool shares(ByteView memory) const override {
@@ -59,57 +60,61 @@ class ShmBackend final : public Backend {
 
   void abandon() override { memory_.revoke(); }
 
-  void record(Mark mark) override {
-    SharedMark& own = marks_[staging_.layout().self];
-    own.rounds.store(mark.rounds, std::memory_order_release);
-    own.jobs.store(mark.jobs, std::memory_order_release);
+  void record(Progress progress) override {
+    SharedProgress& own = progress_[channel_.layout().self];
+    own.rounds.store(progress.rounds, std::memory_order_release);
+    own.collectives.store(progress.collectives, std::memory_order_release);
   }
-  Mark recorded_by(size_t member) const override {
-    return {.rounds = marks_[member].rounds.load(), .jobs = marks_[member].jobs.load()};
+  Progress recorded_by(size_t member) const override {
+    return {.rounds = progress_[member].rounds.load(),
+            .collectives = progress_[member].collectives.load()};
   }
 
  private:
-  Task read_peers(const Job& job) {
-    if (job.shared) return direct_allreduce(staging_, heaps_, kernels_, job);
-    if (job.kind != Kind::kAllreduce) return pull_move(staging_, memory_, kernels_, job);
-    return pull_allreduce(staging_, memory_, kernels_, job);
+  Task read_peers(const Collective& collective) {
+    if (collective.shared) return zero_copy_allreduce(channel_, heaps_, kernels_, collective);
+    if (collective.kind != Kind::kAllreduce)
+      return cma_move(channel_, memory_, kernels_, collective);
+    return cma_allreduce(channel_, memory_, kernels_, collective);
   }
 
   // One member chooses for all. It is not a broadcast's root, which finishes before the others.
-  Task run_faster_path(const Job& job) {
+  Task run_faster_path(const Collective& collective) {
     using Clock = std::chrono::steady_clock;
-    const auto [members, self, lane_bytes, shared_bytes] = staging_.layout();
-    PathChoice& choice = choices_[{job.kind, job.shared}];
-    const size_t chooser = job.kind == Kind::kBroadcast ? (job.root + 1) % members : 0;
-    bool reads = self == chooser && choice.should_read(common_size(job));
-    *staging_.to_all() = static_cast<std::byte>(reads);
+    const auto [members, self, peer_bytes, shared_bytes] = channel_.layout();
+    PathChoice& choice = choices_[{collective.kind, collective.shared}];
+    const size_t chooser =
+        collective.kind == Kind::kBroadcast ? (collective.root + 1) % members : 0;
+    bool reads = self == chooser && choice.should_read(common_size(collective));
+    *channel_.to_all() = static_cast<std::byte>(reads);
     const StepSizes unused_by_shm;
-    co_await staging_.exchange(unused_by_shm);
-    if (self != chooser) reads = *staging_.shared_by(chooser) != std::byte{0};
+    co_await channel_.exchange(unused_by_shm);
+    if (self != chooser) reads = *channel_.shared_by(chooser) != std::byte{0};
 
     const Clock::time_point start = Clock::now();
-    Task task = reads ? read_peers(job) : run_staged(staging_, kernels_, job);
+    Task task = reads ? read_peers(collective) : run_staged(channel_, kernels_, collective);
     co_await task;
     if (self != chooser) co_return;
-    choice.note(common_size(job), reads,
+    choice.note(common_size(collective), reads,
                 std::chrono::duration<double>(Clock::now() - start).count());
   }
 
-  bool worth_pulling(const Job& job) const {
-    // Moving bytes saves a whole copy by pulling, which pays far sooner than for a reduction.
+  bool worth_cma(const Collective& collective) const {
+    // Moving bytes saves a whole copy with CMA, which pays far sooner than for a reduction.
     constexpr size_t kLeastToMove = size_t{32} << 10;
-    const bool moves = job.kind != Kind::kAllreduce;
-    const size_t least = moves && tuning_.measure_paths ? kLeastToMove : tuning_.pull_threshold;
-    return tuning_.pull_threshold != 0 && common_size(job) >= least &&
-           job.kind != Kind::kReducescatter && job.reduction.op != ReduceOp::kAdasum &&
-           job.data.segments().size() == 1 && job.absent.empty();
+    const bool moves = collective.kind != Kind::kAllreduce;
+    const size_t least = moves && tuning_.measure_paths ? kLeastToMove : tuning_.cma_threshold;
+    return tuning_.cma_threshold != 0 && common_size(collective) >= least &&
+           collective.kind != Kind::kReducescatter &&
+           collective.reduction.op != ReduceOp::kAdasum && collective.data.segments().size() == 1 &&
+           collective.absent.empty();
   }
 
   std::shared_ptr<ShmArena> arena_;  // holds the doorbells
   std::unique_ptr<ShmRegion> region_;
-  SharedMark* marks_;
-  ShmMailbox mailbox_;
-  ShmStaging staging_;
+  SharedProgress* progress_;
+  ShmControlChannel control_;
+  ShmDataChannel channel_;
   PeerMemory memory_;
   Heaps heaps_;
   ShmTuning tuning_;
@@ -117,11 +122,11 @@ class ShmBackend final : public Backend {
   const Kernels& kernels_;
 };
 
-class MappedStaging final : public ShmStaging {
+class MappedDataChannel final : public ShmDataChannel {
  public:
-  MappedStaging(std::shared_ptr<ShmArena> arena, std::unique_ptr<ShmRegion> region,
-                const ShmPeers& peers, size_t chunk_bytes)
-      : ShmStaging(region->data(), peers, chunk_bytes),
+  MappedDataChannel(std::shared_ptr<ShmArena> arena, std::unique_ptr<ShmRegion> region,
+                    const ShmPeers& peers, size_t chunk_bytes)
+      : ShmDataChannel(region->data(), peers, chunk_bytes),
         arena_(std::move(arena)),
         region_(std::move(region)) {}
 
@@ -132,8 +137,8 @@ class MappedStaging final : public ShmStaging {
 
 }  // namespace
 
-ShmHost::ShmHost(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuning tuning,
-                 const Kernels& kernels, Heaps heaps)
+ShmResources::ShmResources(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuning tuning,
+                           const Kernels& kernels, Heaps heaps)
     : arena_(std::make_shared<ShmArena>(std::move(memfd), pids.size())),
       rank_(rank),
       pids_(std::move(pids)),
@@ -143,7 +148,7 @@ ShmHost::ShmHost(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuni
   heaps_.peers.resize(pids_.size());
 }
 
-ShmPeers ShmHost::peers_of(const std::vector<int>& ranks) const {
+ShmPeers ShmResources::peers_of(const std::vector<int>& ranks) const {
   const auto self = std::ranges::find(ranks, static_cast<int>(rank_));
   ShmPeers peers{.self = static_cast<size_t>(self - ranks.begin()), .doorbells = {}};
   for (const int rank : ranks) {
@@ -152,21 +157,22 @@ ShmPeers ShmHost::peers_of(const std::vector<int>& ranks) const {
   return peers;
 }
 
-size_t ShmHost::reserve_staging(size_t members) {
-  return members < 2 ? 0 : arena_->reserve(ShmStaging::footprint(members, tuning_.chunk_bytes));
+size_t ShmResources::reserve_channel(size_t members) {
+  return members < 2 ? 0 : arena_->reserve(ShmDataChannel::footprint(members, tuning_.chunk_bytes));
 }
 
-std::unique_ptr<Staging> ShmHost::open_staging(size_t offset, const std::vector<int>& ranks) const {
+std::unique_ptr<DataChannel> ShmResources::open_channel(size_t offset,
+                                                        const std::vector<int>& ranks) const {
   if (ranks.size() < 2) return nullptr;
-  const size_t bytes = ShmStaging::footprint(ranks.size(), tuning_.chunk_bytes);
-  return std::make_unique<MappedStaging>(arena_, arena_->map(offset, bytes, ranks.size()),
-                                         peers_of(ranks), tuning_.chunk_bytes);
+  const size_t bytes = ShmDataChannel::footprint(ranks.size(), tuning_.chunk_bytes);
+  return std::make_unique<MappedDataChannel>(arena_, arena_->map(offset, bytes, ranks.size()),
+                                             peers_of(ranks), tuning_.chunk_bytes);
 }
 
-std::unique_ptr<Backend> ShmHost::open(const std::vector<int>& ranks) {
+std::unique_ptr<Backend> ShmResources::open(const std::vector<int>& ranks) {
   const size_t members = ranks.size();
   const size_t bytes =
-      staging_offset(members) + ShmStaging::footprint(members, tuning_.chunk_bytes);
+      channel_offset(members) + ShmDataChannel::footprint(members, tuning_.chunk_bytes);
   const size_t offset = arena_->reserve(bytes);
   const ShmPeers peers = peers_of(ranks);
   if (peers.self == members) return nullptr;

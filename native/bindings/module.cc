@@ -73,12 +73,12 @@ void bind_options(py::module_& module) {
            "compare_sites"_a, "stall_seconds"_a, "oversubscribed"_a, "main_thread"_a)
       .def("use_shm",
            [](SessionOptions& options, int memfd, std::vector<pid_t> pids, std::vector<int> heaps,
-              size_t chunk_bytes, size_t pull_threshold, bool measure_paths) {
+              size_t chunk_bytes, size_t cma_threshold, bool measure_paths) {
              options.memfd = memfd;
              options.pids = std::move(pids);
              options.heaps = std::move(heaps);
              options.tuning = {.chunk_bytes = chunk_bytes,
-                               .pull_threshold = pull_threshold,
+                               .cma_threshold = cma_threshold,
                                .measure_paths = measure_paths};
            })
       .def("watch_exits",
@@ -125,7 +125,7 @@ void bind_session(py::module_& module) {
              session.add_mpi_set(key, mpi, {job_comm, tag, set_comm, std::move(ranks), self},
                                  placement);
            })
-      .def("place", &Session::place)
+      .def("reserve_placement", &Session::reserve_placement)
       .def("add_tcp_set", &Session::add_tcp_set)
       .def("remove_set", &Session::remove_set)
       .def("run",
@@ -156,14 +156,14 @@ void bind_session(py::module_& module) {
            [](Session& session, py::handle layout, bool writes) {
              if (!session.inherited()) session.in_flight().check(layout, writes);
            })
-      .def("trace_to", &Session::trace_to)
+      .def("write_timeline_to", &Session::write_timeline_to)
       .def("abort", [](Session& session, py::handle how) { session.abort(encode_text(how)); })
       .def("shutdown", [](Session& session, py::handle how) { session.shutdown(encode_text(how)); })
       .def("inherited", &Session::inherited)
       .def("broken", [](const Session& session) { return session.engine().broken(); })
       .def("stalled", [](const Session& session) { return session.engine().stalled(); })
-      .def("questions_heard",
-           [](const Session& session) { return session.engine().questions_heard(); })
+      .def("status_requests",
+           [](const Session& session) { return session.engine().status_requests(); })
       .def("pending_operations", &pending_operations);
 }
 
@@ -175,8 +175,8 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
       if (error) std::rethrow_exception(std::move(error));
-    } catch (const std::invalid_argument& refusal) {
-      py::set_error(PyExc_ValueError, hvd::decode_text(refusal.what()));
+    } catch (const std::invalid_argument& invalid) {
+      py::set_error(PyExc_ValueError, hvd::decode_text(invalid.what()));
     }
   });
   hvd::bind_options(module);
@@ -186,14 +186,14 @@ PYBIND11_MODULE(_native, module) {
   module.def("checksum", &hvd::checksum);
   module.def("nccl_version",
              [](const std::vector<std::string>& paths) { return hvd::load_nccl(paths).version; });
-  module.def("shortcut", &hvd::make_shortcut);
+  module.def("fast_path", &hvd::make_fast_path);
   module.def("shared_bytes", &hvd::shared_bytes);
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
-  module.def("set_summons_handler", &hvd::set_summons_handler);
+  module.def("set_sync_request_handler", &hvd::set_sync_request_handler);
   module.def("set_wait_observer", &hvd::set_wait_observer);
   module.def("limit_finalization", &hvd::limit_finalization);
   module.def("set_stack_describer", &hvd::set_stack_describer);
-  module.def("calling_threads", &hvd::Callers::thread_ids);
+  module.def("calling_threads", &hvd::CallingThreads::thread_ids);
   module.def("call_site", [] { return hvd::decode_text(hvd::text_of(hvd::call_site())); });
   module.def("add_library_folder",
              [](py::handle folder) { hvd::add_library_folder(hvd::encode_text(folder)); });

@@ -63,8 +63,8 @@ class Writer {
   Bytes& out_;
 };
 
-inline void require_sound(bool message_makes_sense) {
-  if (!message_makes_sense) throw std::runtime_error("a peer sent a senseless control message");
+inline void require_valid(bool message_is_valid) {
+  if (!message_is_valid) throw std::runtime_error("a peer sent an invalid control message");
 }
 
 // The inverse of Writer. Throws rather than read past the end.

@@ -40,7 +40,7 @@ std::string write_all(int fd, std::string_view text) {
 struct LineWriter::State {
   using Clock = std::chrono::steady_clock;
 
-  void run(const Descriptor& file, const std::string& farewell);
+  void run(const Descriptor& file, const std::string& failure_prefix);
 
   std::mutex mutex;  // guards the rest
   std::condition_variable changed;
@@ -53,7 +53,7 @@ struct LineWriter::State {
   bool finished = false;
 };
 
-void LineWriter::State::run(const Descriptor& file, const std::string& farewell) {
+void LineWriter::State::run(const Descriptor& file, const std::string& failure_prefix) {
   std::unique_lock lock(mutex);
   while (true) {
     changed.wait(lock, [this] { return closing || !batches.empty() || !failure.empty(); });
@@ -71,20 +71,21 @@ void LineWriter::State::run(const Descriptor& file, const std::string& farewell)
     moved_at = Clock::now();
     if (failure.empty()) changed.notify_all();
   }
-  const std::string message = failure.empty() ? "" : farewell + ": " + failure + "\n";
+  const std::string message = failure.empty() ? "" : failure_prefix + ": " + failure + "\n";
   batches.clear();
   lock.unlock();
-  if (!farewell.empty()) std::ignore = write_all(STDERR_FILENO, message);
+  if (!failure_prefix.empty()) std::ignore = write_all(STDERR_FILENO, message);
   lock.lock();
   finished = true;
   changed.notify_all();
 }
 
-LineWriter::LineWriter(Descriptor file, std::string farewell)
+LineWriter::LineWriter(Descriptor file, std::string failure_prefix)
     : state_(std::make_shared<State>()),
-      thread_(start_thread("hvdlib-writer",
-                           [state = state_, file = std::move(file),
-                            farewell = std::move(farewell)] { state->run(file, farewell); })) {}
+      thread_(start_thread("hvdlib-writer", [state = state_, file = std::move(file),
+                                             failure_prefix = std::move(failure_prefix)] {
+        state->run(file, failure_prefix);
+      })) {}
 
 LineWriter::~LineWriter() {
   std::unique_lock lock(state_->mutex);
@@ -120,11 +121,11 @@ void LineWriter::append(std::string_view lines) {
   state.changed.notify_all();
 }
 
-bool LineWriter::flush(std::chrono::milliseconds patience) {
+bool LineWriter::flush(std::chrono::milliseconds timeout) {
   State& state = *state_;
   std::unique_lock lock(state.mutex);
   const size_t target = state.appended;
-  return state.changed.wait_until(lock, state.moved_at + patience, [&] {
+  return state.changed.wait_until(lock, state.moved_at + timeout, [&] {
     return state.finished || (state.written >= target && state.failure.empty());
   });
 }

@@ -14,9 +14,9 @@ namespace hvd {
 // nothing else. Any thread may call it.
 class LineWriter {
  public:
-  // If the file fails or falls 64 MiB behind, writing ends and stderr gets `farewell` and the
+  // If the file fails or falls 64 MiB behind, writing ends and stderr gets `failure_prefix` and the
   // cause.
-  LineWriter(Descriptor file, std::string farewell);
+  LineWriter(Descriptor file, std::string failure_prefix);
   LineWriter(const LineWriter&) = delete;
   LineWriter& operator=(const LineWriter&) = delete;
   // Drops what is not written yet. A thread that is stuck in the file is left behind.
@@ -24,9 +24,9 @@ class LineWriter {
 
   // Never waits. `lines` go into one write, so they stay whole among other processes' appends.
   void append(std::string_view lines);
-  // Waits for what has been appended, at most until `patience` after the file last took any, so a
+  // Waits for what has been appended, at most until `timeout` after the file last took any, so a
   // file that has stalled costs only one wait. Returns whether the writer is done with it.
-  bool flush(std::chrono::milliseconds patience);
+  bool flush(std::chrono::milliseconds timeout);
 
  private:
   struct State;

@@ -16,7 +16,7 @@ using std::chrono_literals::operator""s;
 
 constexpr auto kInterruptPeriod = 50ms;
 // A shutdown gives up on peers that leave it this long without any progress.
-constexpr auto kDrainPatience = 10s;
+constexpr auto kDrainTimeout = 10s;
 
 Backoff::Policy policy_for(const EngineOptions& options, bool background) {
   const Backoff::Duration spin = options.oversubscribed ? 0us : 20us;
@@ -42,7 +42,7 @@ class Engine::Driving {
   ~Driving() {
     const bool others = engine_.drivers_.fetch_sub(1) > 1;
     if (others || engine_.background_has_work()) engine_.doorbell_->ring();
-    if (engine_.background_has_work()) engine_.parking_.ring();
+    if (engine_.background_has_work()) engine_.background_doorbell_.ring();
   }
 
  private:
@@ -57,7 +57,7 @@ void Engine::leave_notice(Edit edit) {
     has_notices_.store(true);
   }
   doorbell_->ring();
-  parking_.ring();
+  background_doorbell_.ring();
 }
 
 Engine::Engine(const EngineOptions& options, const Kernels& kernels,
@@ -71,14 +71,14 @@ Engine::Engine(const EngineOptions& options, const Kernels& kernels,
       watchdog_(
           static_cast<size_t>(options.rank), std::move(sockets), options.exit_sockets,
           options.stall, registry_,
-          {.departed =
-               [this](const Departure& departure) {
+          {.exited =
+               [this](const PeerExit& peer_exit) {
                  broken_.store(true);
                  leave_notice([&](Notices& n) {
                    // A stall ends the whole job: the ranks that it holds up need not share a set
                    // with the one that saw it.
-                   if (departure.cause.kind == FailureKind::kStall) n.stall = departure.cause;
-                   n.departures.push_back(departure);
+                   if (peer_exit.cause.kind == FailureKind::kStall) n.stall = peer_exit.cause;
+                   n.peer_exits.push_back(peer_exit);
                  });
                },
            .draining =
@@ -101,7 +101,7 @@ void Engine::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<
                                             options_.matching, kernels_, registry_);
   const Driving driving(*this);
   const std::scoped_lock lock(drive_mutex_);
-  for (const Departure& departure : departures_) runner->lose(departure);
+  for (const PeerExit& peer_exit : peer_exits_) runner->note_peer_exit(peer_exit);
   for (const int rank : draining_) runner->answer_for(rank);
   if (ended_) runner->close(*ended_);
   if (runner->owes_answers()) owes_answers_.store(true);
@@ -124,17 +124,17 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, bool will_wait)
   if (options_.compare_sites && !operation->name) {
     operation->signature.strict_site = file_and_line(text_of(operation->site));
   }
-  Callers::add_this_thread();
+  CallingThreads::add_this_thread();
   registry_.admit(operation);
   doorbell_->ring();
-  if (!will_wait) parking_.ring();
+  if (!will_wait) background_doorbell_.ring();
 }
 
-bool Engine::wait(Operation& operation, const Interrupted& interrupted, bool heeds_summons) {
+bool Engine::wait(Operation& operation, const Interrupted& interrupted, bool answers_sync) {
   const Driving driving(*this);
   operation.waiters.fetch_add(1, std::memory_order_relaxed);
   const bool ended = drive_until(
-      [&] { return operation.done() || (heeds_summons && registry_.is_held_up(operation)); },
+      [&] { return operation.done() || (answers_sync && registry_.is_held_up(operation)); },
       waiter_policy_, interrupted);
   operation.waiters.fetch_sub(1, std::memory_order_relaxed);
   const bool done = ended && operation.done();
@@ -160,28 +160,28 @@ bool Engine::poll(Operation& operation) {
 
 void Engine::collect(Operation& operation) {
   registry_.release(operation);
-  registry_.trace().flush();
+  registry_.timeline().flush();
 }
 
 template <typename Done>
 bool Engine::drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted) {
-  constexpr uint64_t kTurnsPerReading = 64;
+  constexpr uint64_t kPollsPerReading = 64;
   Backoff backoff(policy);
-  Backoff::Clock::time_point next_question;
-  for (uint64_t turn = 1; !done(); ++turn) {
+  Backoff::Clock::time_point next_check;
+  for (uint64_t polled = 1; !done(); ++polled) {
     bool slept = false;
     if (try_advance()) {
       backoff.reset();
-    } else if (!nap() && !backoff.pause()) {
+    } else if (!sleep_on_sockets() && !backoff.pause()) {
       const bool polls = !options_.peers_ring_doorbell || needs_polling_.load();
       slept = doorbell_->sleep_if([&] { return !done() && !try_advance(); }, backoff.sleep(polls));
       if (!slept) backoff.reset();
     }
-    if (!interrupted || (!slept && turn % kTurnsPerReading != 0)) continue;
+    if (!interrupted || (!slept && polled % kPollsPerReading != 0)) continue;
     const Backoff::Clock::time_point now = Backoff::Clock::now();
-    if (next_question == Backoff::Clock::time_point()) next_question = now + kInterruptPeriod;
-    if (now < next_question) continue;
-    next_question = now + kInterruptPeriod;
+    if (next_check == Backoff::Clock::time_point()) next_check = now + kInterruptPeriod;
+    if (now < next_check) continue;
+    next_check = now + kInterruptPeriod;
     if (interrupted()) return false;
   }
   return true;
@@ -193,7 +193,7 @@ bool Engine::try_advance() {
 }
 
 // Sleeps briefly on the sockets of long transfers, if there are any, while others may drive.
-bool Engine::nap() {
+bool Engine::sleep_on_sockets() {
   if (options_.peers_ring_doorbell) return false;
   std::vector<pollfd> sockets;
   if (const std::unique_lock lock(drive_mutex_, std::try_to_lock); lock.owns_lock()) {
@@ -226,7 +226,7 @@ bool Engine::advance() {
     if (needs_polling != needs_polling_.load()) needs_polling_.store(needs_polling);
     if (owes_answers != owes_answers_.load()) owes_answers_.store(owes_answers);
   } catch (const std::exception& error) {
-    depart(lost_by(std::string("failed: ") + error.what()));
+    leave_job(lost_by(std::string("failed: ") + error.what()));
     moved = true;
   }
   return moved;
@@ -250,14 +250,14 @@ void Engine::take_notices() {
     notices = std::exchange(notices_, {});
     has_notices_.store(false);
   }
-  if (notices.stall) depart(*notices.stall);
+  if (notices.stall) leave_job(*notices.stall);
   if (ended_) return;
   for (const auto& [key, set] : sets_) {
     for (const int rank : notices.draining) set->answer_for(rank);
-    for (const Departure& departure : notices.departures) set->lose(departure);
+    for (const PeerExit& peer_exit : notices.peer_exits) set->note_peer_exit(peer_exit);
   }
   draining_.insert(draining_.end(), notices.draining.begin(), notices.draining.end());
-  departures_.insert(departures_.end(), notices.departures.begin(), notices.departures.end());
+  peer_exits_.insert(peer_exits_.end(), notices.peer_exits.begin(), notices.peer_exits.end());
 }
 
 bool Engine::background_has_work() const {
@@ -271,7 +271,8 @@ void Engine::run_background() {
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
   const auto stands_aside = [this] { return !background_has_work() || stopping_.load(); };
   while (!stopping_.load()) {
-    parking_.sleep_if([this] { return !background_has_work() && !stopping_.load(); }, 3600s);
+    background_doorbell_.sleep_if([this] { return !background_has_work() && !stopping_.load(); },
+                                  3600s);
     drive_until(stands_aside, background_policy_, nullptr);
     if (drivers_.load() != 0) doorbell_->ring();
   }
@@ -284,21 +285,21 @@ Failure Engine::own_failure(const Failure& cause) const {
           .ranks = {options_.rank}};
 }
 
-void Engine::depart(const Failure& cause) {
+void Engine::leave_job(const Failure& cause) {
   if (ended_) return;
   ended_ = own_failure(cause);
   stalled_.store(cause.kind == FailureKind::kStall);
   broken_.store(true);
-  Departure departure{.rank = options_.rank, .cause = cause, .secondary = 0, .marks = {}};
+  PeerExit peer_exit{.rank = options_.rank, .cause = cause, .secondary = 0, .progress_by_set = {}};
   for (const auto& [key, set] : sets_) {
-    departure.marks.push_back({.set = key, .mark = set->mark()});
+    peer_exit.progress_by_set.push_back({.set = key, .progress = set->progress()});
     const std::optional<Failure>& loss = set->first_loss();
-    if (!loss || departure.secondary != 0 || cause.kind == FailureKind::kStall) continue;
-    departure.secondary = 1;
-    departure.cause = lost_by("left the job after " + loss->message);
+    if (!loss || peer_exit.secondary != 0 || cause.kind == FailureKind::kStall) continue;
+    peer_exit.secondary = 1;
+    peer_exit.cause = lost_by("left the job after " + loss->message);
   }
   // First, because a program that is handed its error may exit at once.
-  watchdog_.announce_departure(departure);
+  watchdog_.announce_exit(peer_exit);
   for (const auto& [key, set] : sets_) set->close(*ended_);
 }
 
@@ -306,7 +307,7 @@ void Engine::abort(const std::string& how) {
   const Driving driving(*this);
   const std::scoped_lock lock(drive_mutex_);
   take_submitted();
-  depart(lost_by(how));
+  leave_job(lost_by(how));
 }
 
 void Engine::drain(const std::string& how, const Interrupted& interrupted) {
@@ -328,7 +329,7 @@ void Engine::drain(const std::string& how, const Interrupted& interrupted) {
     if (std::exchange(activity, registry_.activity()) != registry_.activity()) {
       active_at = Backoff::Clock::now();
     }
-    return Backoff::Clock::now() - active_at > kDrainPatience || interrupted();
+    return Backoff::Clock::now() - active_at > kDrainTimeout || interrupted();
   });
 }
 
@@ -337,14 +338,14 @@ bool Engine::shutdown(const std::string& how, const Interrupted& interrupted) {
   if (stopped_) return false;
   stopping_.store(true);
   const Driving driving(*this);
-  parking_.ring();
+  background_doorbell_.ring();
   doorbell_->ring();
   if (background_.joinable()) background_.join();
   drain(how, interrupted);
   if (std::exchange(stopped_, true)) return false;
   {
     const std::scoped_lock lock(drive_mutex_);
-    depart(lost_by(how));
+    leave_job(lost_by(how));
     sets_.clear();
   }
   watchdog_.stop();

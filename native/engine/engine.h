@@ -32,7 +32,7 @@ struct EngineOptions {
 // watchdog's, then the registry's or notice_mutex_.
 class Engine {
  public:
-  // Asked a few times a second during a wait; true ends the wait.
+  // Called a few times a second during a wait; true ends the wait.
   using Interrupted = std::function<bool()>;
 
   // `sockets` are by rank, with an empty one for this rank.
@@ -48,8 +48,8 @@ class Engine {
   // Throws std::invalid_argument if the operation may not start. A caller that is about to wait
   // says so, and no other thread is woken.
   void submit(const std::shared_ptr<Operation>& operation, bool will_wait);
-  // Both return whether the operation is done. A wait that `heeds_summons` also ends on one.
-  bool wait(Operation& operation, const Interrupted& interrupted, bool heeds_summons = false);
+  // Both return whether the operation is done. A wait that `answers_sync` also ends on one.
+  bool wait(Operation& operation, const Interrupted& interrupted, bool answers_sync = false);
   bool poll(Operation& operation);
   // Waits for any condition, and returns whether it holds. Whoever makes it hold calls `wake`.
   bool drive(const std::function<bool()>& done, const Interrupted& interrupted);
@@ -65,13 +65,13 @@ class Engine {
   // Whether this rank has aborted, or knows that a peer has left.
   bool broken() const { return broken_.load(); }
   bool stalled() const { return stalled_.load(); }
-  uint64_t questions_heard() const { return watchdog_.questions_heard(); }
+  uint64_t status_requests() const { return watchdog_.status_requests(); }
   Registry& registry() { return registry_; }
 
  private:
   class Driving;
   struct Notices {
-    std::vector<Departure> departures;
+    std::vector<PeerExit> peer_exits;
     std::vector<int> draining;
     std::optional<Failure> stall;
   };
@@ -80,7 +80,7 @@ class Engine {
   bool drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted);
   void collect(Operation& operation);
   bool try_advance();
-  bool nap();
+  bool sleep_on_sockets();
   void run_background();
   bool background_has_work() const;
   template <typename Edit>
@@ -91,7 +91,7 @@ class Engine {
   bool advance();
   void take_submitted();
   void take_notices();
-  void depart(const Failure& cause);
+  void leave_job(const Failure& cause);
   Failure own_failure(const Failure& cause) const;
 
   const EngineOptions options_;
@@ -99,7 +99,7 @@ class Engine {
   const Backoff::Policy background_policy_;
   const Kernels& kernels_;
   const std::shared_ptr<Doorbell> doorbell_;  // wakes whoever drives
-  Doorbell parking_;                          // wakes the background thread when it does not
+  Doorbell background_doorbell_;              // wakes the background thread when it does not
   Registry registry_;
 
   std::atomic<int> drivers_{0};  // the program's threads that are in the engine
@@ -118,7 +118,7 @@ class Engine {
 
   std::mutex drive_mutex_;  // guards the next five
   std::map<SetKey, std::unique_ptr<SetRunner>> sets_;
-  std::vector<Departure> departures_;
+  std::vector<PeerExit> peer_exits_;
   std::vector<int> draining_;
   std::optional<Failure> ended_;
   std::vector<Operation*> submitted_;

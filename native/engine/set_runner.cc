@@ -12,7 +12,7 @@ size_t index_of(const std::vector<int>& ranks, int rank) {
   return static_cast<size_t>(std::ranges::find(ranks, rank) - ranks.begin());
 }
 
-// The data that can travel with a summary, if the operation is small enough.
+// The data that can travel with the cache bits, if the operation is small enough.
 std::optional<ByteView> payload_of(const Operation& operation, size_t limit) {
   const Signature& signature = operation.signature;
   if (signature.kind != Kind::kAllreduce || signature.op == ReduceOp::kAdasum || signature.on_gpu ||
@@ -42,41 +42,41 @@ SetRunner::SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_p
       ranks_(std::move(ranks)),
       self_(index_of(ranks_, rank)),
       backend_(std::move(backend)),
-      mailbox_(backend_->mailbox()),
-      merges_(mailbox_.merge_with(merge_messages)),
+      control_(backend_->control()),
+      merges_(control_.merge_with(merge_messages)),
       fusion_threshold_(options.fusion_threshold),
       kernels_(kernels),
       registry_(registry),
       matcher_(ranks_, self_, options.cache_capacity),
-      announcements_(ranks_.size()),
+      uncached_(ranks_.size()),
       payloads_(ranks_.size()) {}
 
 bool SetRunner::advance() {
   const bool moved = advance_round();
-  return advance_job() || moved;
+  return advance_collective() || moved;
 }
 
 bool SetRunner::advance_round() {
   if (!rounds_allowed()) return fail_unmatched();
   const bool posts = !open_ && wants_round();
   if (posts) post_round();
-  if (!open_ || !mailbox_.arrived()) return posts;
+  if (!open_ || !control_.arrived()) return posts;
   finish_round();
   return true;
 }
 
 bool SetRunner::wants_round() {
   if (!fresh_.empty() || matcher_.has_news() || (quiet_rounds_ && may_still_match())) return true;
-  if (summons() && !posted_summons_) return true;
-  return (matcher_.pending() != 0 || answering_) && mailbox_.peer_posted();
+  if (requests_sync() && !posted_sync_request_) return true;
+  return (matcher_.pending() != 0 || answering_) && control_.peer_posted();
 }
 
-// Unless the mailbox merges them, a message is a summary, a 16-bit length, that many bytes of
-// announcements, and any payload.
+// Unless the control channel merges them, a message is the cache bits, a 16-bit length, that many
+// bytes of uncached requests, and any payload.
 void SetRunner::post_round() {
   std::optional<ByteView> payload;
-  if (fresh_.size() == 1 && matcher_.pending() == 0 && mailbox_.payload_limit() != 0) {
-    payload = payload_of(*fresh_.front(), mailbox_.payload_limit());
+  if (fresh_.size() == 1 && matcher_.pending() == 0 && control_.payload_limit() != 0) {
+    payload = payload_of(*fresh_.front(), control_.payload_limit());
   }
   for (Operation* const operation : fresh_) {
     operation->needs_staging = needs_staging(*operation, *backend_);
@@ -85,70 +85,72 @@ void SetRunner::post_round() {
     matcher_.add(*operation);
   }
   fresh_.clear();
-  matcher_.summarize(summary_);
-  summary_.carries_payload = payload.has_value();
-  summary_.needs_staging = needing_staging_ != 0;
-  summary_.summons = posted_summons_ = summons();
+  matcher_.fill_cache_bits(cache_bits_);
+  cache_bits_.carries_payload = payload.has_value();
+  cache_bits_.needs_staging = needing_staging_ != 0;
+  cache_bits_.requests_sync = posted_sync_request_ = requests_sync();
 
   head_.clear();
   Writer writer(head_);
-  summary_.write(writer);
-  const ByteView announcements =
-      matcher_.take_announcements(Mailbox::kHeadBytes - head_.size() - sizeof(uint16_t));
+  cache_bits_.write(writer);
+  const ByteView uncached =
+      matcher_.take_uncached(ControlChannel::kHeadBytes - head_.size() - sizeof(uint16_t));
   if (merges_) {
-    write_merged(summary_, self_, announcements, head_);
+    write_merged(cache_bits_, self_, uncached, head_);
   } else {
-    writer.put(static_cast<uint16_t>(announcements.size()));
-    writer.append(announcements.data(), announcements.size());
+    writer.put(static_cast<uint16_t>(uncached.size()));
+    writer.append(uncached.data(), uncached.size());
   }
   open_ = true;
-  mailbox_.post(head_, payload.value_or(ByteView()));
+  control_.post(head_, payload.value_or(ByteView()));
 }
 
 void SetRunner::read_each_message() {
   for (size_t member = 0; member < ranks_.size(); ++member) {
-    // A peer that reads this member's slot may have taken its cache line away.
-    Reader reader(member == self_ ? ByteView(head_) : mailbox_.message(member));
-    (member == 0 ? merged_ : summary_).read(reader);
-    if (member != 0) merged_.merge(summary_);
-    announcements_[member] = reader.take(reader.get<uint16_t>());
+    // A peer that reads this member's message may have taken its cache line away.
+    Reader reader(member == self_ ? ByteView(head_) : control_.message(member));
+    (member == 0 ? merged_ : cache_bits_).read(reader);
+    if (member != 0) merged_.merge(cache_bits_);
+    uncached_[member] = reader.take(reader.get<uint16_t>());
     payloads_[member] = reader.rest().data();
   }
 }
 
 void SetRunner::finish_round() {
   if (merges_) {
-    read_merged(mailbox_.message(self_), merged_, announcements_);
+    read_merged(control_.message(self_), merged_, uncached_);
   } else {
     read_each_message();
   }
-  require_sound(!merges_ || !merged_.carries_payload);
-  const bool changed = matcher_.apply(merged_, announcements_, matches_);
+  require_valid(!merges_ || !merged_.carries_payload);
+  const bool changed = matcher_.apply(merged_, uncached_, matches_);
   if (quiet_rounds_ && may_still_match()) quiet_rounds_ = changed ? 0 : *quiet_rounds_ + 1;
   open_ = false;
-  ++mark_.rounds;
-  backend_->record(mark_);
-  // A summons cannot match without this member, so the verdict holds until a later round.
-  note_summons(merged_.summons && pending(Role::kAdapter) + pending(Role::kSummons) == 0);
+  ++progress_.rounds;
+  backend_->record(progress_);
+  // A sync request cannot match without this member, so this holds until a later round.
+  note_sync_request(merged_.requests_sync &&
+                    pending(Role::kAdapter) + pending(Role::kSyncRequest) == 0);
   if (!matches_.empty()) dispatch_matches(merged_.carries_payload);
 }
 
-void SetRunner::note_summons(bool summoned) {
-  if (std::exchange(summoned_, summoned) != summoned) registry_.note_summons(key_, summoned);
+void SetRunner::note_sync_request(bool sync_requested) {
+  if (std::exchange(sync_requested_, sync_requested) != sync_requested)
+    registry_.note_sync_request(key_, sync_requested);
 }
 
 // Each match stays in `matches_` until it is finished or planned, so that close() finds it if
 // planning throws.
 void SetRunner::dispatch_matches(bool payloads_arrived) {
-  Planner planner(ranks_, self_, fusion_threshold_, jobs_);
-  // A member that had more to announce than fits has filled at least half of its message.
+  Planner planner(ranks_, self_, fusion_threshold_, collectives_);
+  // A member that had more uncached requests than fit has filled at least half of its message.
   const bool backlog = std::ranges::any_of(
-      announcements_, [](ByteView stretch) { return stretch.size() >= Mailbox::kHeadBytes / 2; });
+      uncached_, [](ByteView stretch) { return stretch.size() >= ControlChannel::kHeadBytes / 2; });
   for (Match& match : matches_) {
     auto* const operation = static_cast<Operation*>(match.request);
     ++matched_;
     if (operation != nullptr) {
-      operation->round = mark_.rounds;
+      operation->round = progress_.rounds;
       operation->may_have_overtaken = backlog || matcher_.postponed();
       registry_.matched(*operation, matched_);
       if (operation->needs_staging) --needing_staging_;
@@ -160,13 +162,13 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
     if (match.failure) {
       registry_.finish(*operation, std::make_shared<Failure>(std::move(*match.failure)));
     } else if (operation->signature.kind == Kind::kJoin) {
-      end_last(*operation);  // this rank must still help with the jobs before it
+      end_last(*operation);  // this rank must still help with the collectives before it
       operation->last_joined = matcher_.last_joined();
       registry_.resume_after_join(key_, matcher_.unnamed_matched());
     } else {
       if (payloads_arrived) reduce_payloads(*operation);
       if (operation->ends_last) end_last(*operation);
-      if (operation->jobs_left == 0) registry_.finish(*operation);
+      if (operation->collectives_left == 0) registry_.finish(*operation);
     }
   }
   matches_.clear();
@@ -175,14 +177,14 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
 
 void SetRunner::end_last(Operation& operation) {
   last_.push_back(&operation);
-  ++operation.jobs_left;
+  ++operation.collectives_left;
 }
 
-// A job of kind kJoin is this member's alone, and only keeps a place in the queue.
+// A collective of kind kJoin is this member's alone, and only keeps a place in the queue.
 void SetRunner::queue_last() {
   if (last_.empty()) return;
-  jobs_.emplace_back().job.kind = Kind::kJoin;
-  jobs_.back().operations = std::exchange(last_, {});
+  collectives_.emplace_back().collective.kind = Kind::kJoin;
+  collectives_.back().operations = std::exchange(last_, {});
 }
 
 // Every member had only this operation pending, and sent its data along. All reduce it in member
@@ -191,41 +193,42 @@ void SetRunner::reduce_payloads(Operation& operation) {
   const TensorType& type = operation.signature.tensors.front();
   const Buffer& buffer = operation.buffers.front();
   // What was sent, in case the program has written to its input since.
-  payloads_[self_] = mailbox_.message(self_).data() + head_.size();
+  payloads_[self_] = control_.message(self_).data() + head_.size();
   kernels_.reduce(operation.signature.reduction(type.dtype, ranks_.size()), payloads_, buffer.out,
                   nullptr, type.bytes() / size_of(type.dtype));
 }
 
-bool SetRunner::advance_job() {
-  if (jobs_.empty()) return false;
-  if (jobs_.front().job.kind != Kind::kJoin) {
-    if (mark_.jobs >= limit_.jobs) {
-      fail_jobs();
+bool SetRunner::advance_collective() {
+  if (collectives_.empty()) return false;
+  if (collectives_.front().collective.kind != Kind::kJoin) {
+    if (progress_.collectives >= limit_.collectives) {
+      fail_collectives();
       return true;
     }
-    if (!task_) task_.emplace(backend_->run(jobs_.front().job));
+    if (!task_) task_.emplace(backend_->run(collectives_.front().collective));
     if (!task_->advance()) return false;
     registry_.note_activity();
     if (!task_->done()) return true;
     task_.reset();
-    ++mark_.jobs;
-    backend_->record(mark_);
+    ++progress_.collectives;
+    backend_->record(progress_);
   }
-  for (Operation* const operation : jobs_.front().operations) {
-    if (--operation->jobs_left == 0) registry_.finish(*operation);
+  for (Operation* const operation : collectives_.front().operations) {
+    if (--operation->collectives_left == 0) registry_.finish(*operation);
   }
-  jobs_.pop_front();
+  collectives_.pop_front();
   return true;
 }
 
-void SetRunner::lose(const Departure& departure) {
-  const size_t member = index_of(ranks_, departure.rank);
+void SetRunner::note_peer_exit(const PeerExit& peer_exit) {
+  const size_t member = index_of(ranks_, peer_exit.rank);
   if (member == ranks_.size()) return;
-  const auto told = std::ranges::find(departure.marks, key_, &Departure::SetMark::set);
-  const Mark mark = told != departure.marks.end() ? told->mark : backend_->recorded_by(member);
-  losses_.push_back({.departure = departure, .mark = mark});
-  limit_.rounds = std::min(limit_.rounds, mark.rounds);
-  limit_.jobs = std::min(limit_.jobs, mark.jobs);
+  const auto told = std::ranges::find(peer_exit.progress_by_set, key_, &PeerExit::SetProgress::set);
+  const Progress progress =
+      told != peer_exit.progress_by_set.end() ? told->progress : backend_->recorded_by(member);
+  losses_.push_back({.peer_exit = peer_exit, .progress = progress});
+  limit_.rounds = std::min(limit_.rounds, progress.rounds);
+  limit_.collectives = std::min(limit_.collectives, progress.collectives);
 }
 
 void SetRunner::answer_for(int rank) { answering_ |= index_of(ranks_, rank) != ranks_.size(); }
@@ -245,21 +248,21 @@ void SetRunner::close(const Failure& failure) {
   losses_.clear();
   quiet_rounds_.reset();
   limit_ = {};
-  // An operation that was only partly planned is failed with its jobs.
+  // An operation that was only partly planned is failed with its collectives.
   for (const Match& match : std::exchange(matches_, {})) {
     auto* const operation = static_cast<Operation*>(match.request);
-    if (operation != nullptr && operation->jobs_left == 0) fresh_.push_back(operation);
+    if (operation != nullptr && operation->collectives_left == 0) fresh_.push_back(operation);
   }
   queue_last();
-  fail_jobs();
+  fail_collectives();
   fail_unmatched();
 }
 
 bool SetRunner::fail_unmatched() {
   const bool was_open = std::exchange(open_, false);
-  note_summons(false);
+  note_sync_request(false);
   if (fresh_.empty() && matcher_.pending() == 0) return was_open;
-  const std::shared_ptr<const Failure> failure = failure_at(&Mark::rounds);
+  const std::shared_ptr<const Failure> failure = failure_at(&Progress::rounds);
   for (Request* const request : matcher_.take_pending()) {
     registry_.finish(*static_cast<Operation*>(request), failure);
   }
@@ -268,23 +271,23 @@ bool SetRunner::fail_unmatched() {
   return true;
 }
 
-void SetRunner::fail_jobs() {
-  if (jobs_.empty()) return;
+void SetRunner::fail_collectives() {
+  if (collectives_.empty()) return;
   backend_->abandon();
   task_.reset();
-  const std::shared_ptr<const Failure> failure = failure_at(&Mark::jobs);
-  for (const PlannedJob& planned : std::exchange(jobs_, {})) {
+  const std::shared_ptr<const Failure> failure = failure_at(&Progress::collectives);
+  for (const PlannedCollective& planned : std::exchange(collectives_, {})) {
     for (Operation* const operation : planned.operations) {
-      if (--operation->jobs_left == 0) registry_.finish(*operation, failure);
+      if (--operation->collectives_left == 0) registry_.finish(*operation, failure);
     }
   }
 }
 
 // Blames the members that left before the point that this one has reached.
-std::shared_ptr<const Failure> SetRunner::failure_at(uint64_t Mark::* counter) {
-  std::vector<const Departure*> needed;
+std::shared_ptr<const Failure> SetRunner::failure_at(uint64_t Progress::* counter) {
+  std::vector<const PeerExit*> needed;
   for (const Loss& loss : losses_) {
-    if (loss.mark.*counter <= mark_.*counter) needed.push_back(&loss.departure);
+    if (loss.progress.*counter <= progress_.*counter) needed.push_back(&loss.peer_exit);
   }
   if (needed.empty()) return own_failure_;
   auto failure = std::make_shared<const Failure>(blame(std::move(needed)));

@@ -19,8 +19,9 @@ struct MatchingOptions {
   size_t cache_capacity = 4096;
 };
 
-// One process set on one rank: its rounds, and the jobs that they agree on. Rounds go on while a
-// job runs. Nothing here blocks, and only the thread that drives progress may call it.
+// One process set on one rank: its rounds, and the collectives that they agree on. Rounds go on
+// while a collective runs. Nothing here blocks, and only the thread that drives progress may call
+// it.
 //
 // A round starts when some member has news. A member with nothing pending does not answer, because
 // nothing can be ready without it. So an idle set costs nothing, and no timer is needed.
@@ -33,40 +34,42 @@ class SetRunner {
   // Returns whether anything happened.
   bool advance();
   // A GPU cannot ring the doorbell.
-  bool needs_polling() const { return !jobs_.empty() && jobs_.front().job.on_gpu; }
+  bool needs_polling() const {
+    return !collectives_.empty() && collectives_.front().collective.on_gpu;
+  }
   void watch(std::vector<pollfd>& sockets) const {
     if (task_) task_->watch(sockets);
   }
 
   // Whatever the rank had finished can still finish here. Everything else fails.
-  void lose(const Departure& departure);
+  void note_peer_exit(const PeerExit& peer_exit);
   // The rank is shutting down and needs rounds answered, even by members with nothing pending.
   void answer_for(int rank);
   bool owes_answers() const { return answering_ && rounds_allowed(); }
   // Starts the rounds that find what every member has already submitted. The set goes on working,
   // and answering other members that drain, until it is closed.
   void drain();
-  bool drained() const { return jobs_.empty() && !may_still_match(); }
+  bool drained() const { return collectives_.empty() && !may_still_match(); }
   // Fails everything, now and from now on.
   void close(const Failure& failure);
 
-  Mark mark() const { return mark_; }
+  Progress progress() const { return progress_; }
   // The first error that a lost peer caused here.
   const std::optional<Failure>& first_loss() const { return first_loss_; }
 
  private:
   static constexpr uint64_t kUnlimited = std::numeric_limits<uint64_t>::max();
   struct Loss {
-    Departure departure;
-    Mark mark;
+    PeerExit peer_exit;
+    Progress progress;
   };
 
-  bool rounds_allowed() const { return mark_.rounds < limit_.rounds; }
+  bool rounds_allowed() const { return progress_.rounds < limit_.rounds; }
   bool may_still_match() const;
   bool advance_round();
   size_t& pending(Role role) { return by_role_.at(static_cast<size_t>(role)); }
-  bool summons() { return pending(Role::kSummons) != 0 && pending(Role::kProgram) == 0; }
-  void note_summons(bool summoned);
+  bool requests_sync() { return pending(Role::kSyncRequest) != 0 && pending(Role::kProgram) == 0; }
+  void note_sync_request(bool sync_requested);
   bool wants_round();
   void post_round();
   void read_each_message();
@@ -75,18 +78,18 @@ class SetRunner {
   void dispatch_matches(bool payloads_arrived);
   void end_last(Operation& operation);
   void queue_last();
-  bool advance_job();
+  bool advance_collective();
 
   bool fail_unmatched();
-  void fail_jobs();
-  std::shared_ptr<const Failure> failure_at(uint64_t Mark::* counter);
+  void fail_collectives();
+  std::shared_ptr<const Failure> failure_at(uint64_t Progress::* counter);
 
   const SpareResultUser spare_result_user_;
   const SetKey key_;
   const std::vector<int> ranks_;
   const size_t self_;
   const std::unique_ptr<Backend> backend_;
-  Mailbox& mailbox_;
+  ControlChannel& control_;
   const bool merges_;
   const size_t fusion_threshold_;
   const Kernels& kernels_;
@@ -96,16 +99,16 @@ class SetRunner {
   Matcher matcher_;
   size_t needing_staging_ = 0;       // of the matcher's operations
   std::array<size_t, 4> by_role_{};  // likewise
-  bool posted_summons_ = false;
-  bool summoned_ = false;
+  bool posted_sync_request_ = false;
+  bool sync_requested_ = false;
   bool open_ = false;  // this member has posted a round that has not finished
-  std::deque<PlannedJob> jobs_;
+  std::deque<PlannedCollective> collectives_;
   std::vector<Operation*> last_;  // of this round's matches, those that wait for the others
-  std::optional<Task> task_;      // runs the front job
-  Mark mark_;
+  std::optional<Task> task_;      // runs the front collective
+  Progress progress_;
   uint64_t matched_ = 0;
 
-  Mark limit_{.rounds = kUnlimited, .jobs = kUnlimited};
+  Progress limit_{.rounds = kUnlimited, .collectives = kUnlimited};
   std::vector<Loss> losses_;
   std::optional<Failure> first_loss_;
   std::shared_ptr<const Failure> own_failure_;
@@ -114,9 +117,9 @@ class SetRunner {
 
   // Kept between rounds only to save allocations.
   Bytes head_;
-  Summary merged_;
-  Summary summary_;
-  std::vector<ByteView> announcements_;
+  CacheBits merged_;
+  CacheBits cache_bits_;
+  std::vector<ByteView> uncached_;
   std::vector<const std::byte*> payloads_;
   std::vector<Match> matches_;
 };

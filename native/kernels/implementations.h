@@ -7,7 +7,7 @@
 namespace hvd {
 
 // The arguments of Kernels::reduce. It has no member functions, for the reason given below.
-struct ReduceJob {
+struct ReduceArguments {
   Reduction reduction;
   const std::byte* const* sources;
   size_t source_count;
@@ -26,7 +26,7 @@ inline constexpr size_t kMaxSimdAverageSources = 256;
 // namespace: nothing from std, and nothing from dtype.h.
 struct SimdKernels {
   // Takes no complex dtype, and nothing that the scalar functions take.
-  void (*reduce)(const ReduceJob& job);
+  void (*reduce)(const ReduceArguments& args);
   decltype(Kernels::all_finite) all_finite;
   decltype(Kernels::widen) widen;
   decltype(Kernels::narrow) narrow;
@@ -50,9 +50,9 @@ extern const SimdKernels kSimd;
 namespace scalar {
 
 // Those that need 128 bits: integers with scale factors, and averages whose sums outgrow a lane.
-void reduce_integers(const ReduceJob& job);
+void reduce_integers(const ReduceArguments& args);
 
-void multiply_complex(const ReduceJob& job);
+void multiply_complex(const ReduceArguments& args);
 
 }  // namespace scalar
 

@@ -11,8 +11,8 @@ constexpr size_t kCacheLine = 64;
 // read and then written would otherwise cross between cores twice: first as a copy, then as
 // ownership. The addresses need not be valid. It is static so that each instruction set has its
 // own.
-[[gnu::always_inline]] static inline void claim_lines(const std::byte* data, size_t ahead,
-                                                      size_t bytes) {
+[[gnu::always_inline]] static inline void prefetch_for_writing(const std::byte* data, size_t ahead,
+                                                               size_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(data) + ahead;
   for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
 #if defined(__x86_64__)

@@ -16,30 +16,30 @@ bool is_scaled(const Reduction& reduction) {
   return reduction.prescale != 1.0 || reduction.postscale != 1.0;
 }
 
-bool needs_scalar_integers(const ReduceJob& job) {
-  const Reduction& reduction = job.reduction;
+bool needs_scalar_integers(const ReduceArguments& args) {
+  const Reduction& reduction = args.reduction;
   if (!is_integer(reduction.dtype)) return false;
   if (is_scaled(reduction)) return true;
   return reduction.op == ReduceOp::kAverage &&
-         (size_of(reduction.dtype) == 8 || job.source_count > kMaxSimdAverageSources ||
-          job.source_count > static_cast<size_t>(reduction.ranks));
+         (size_of(reduction.dtype) == 8 || args.source_count > kMaxSimdAverageSources ||
+          args.source_count > static_cast<size_t>(reduction.ranks));
 }
 
 template <const SimdKernels& Simd>
 void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, std::byte* out,
             std::byte* copy, size_t count) {
   const DefaultFloatMode mode;
-  ReduceJob job{reduction, sources.data(), sources.size(), out, copy, count};
-  if (needs_scalar_integers(job)) {
-    scalar::reduce_integers(job);
+  ReduceArguments args{reduction, sources.data(), sources.size(), out, copy, count};
+  if (needs_scalar_integers(args)) {
+    scalar::reduce_integers(args);
   } else if (!is_complex(reduction.dtype)) {
-    Simd.reduce(job);
+    Simd.reduce(args);
   } else if (reduction.op == ReduceOp::kProduct) {
-    scalar::multiply_complex(job);
+    scalar::multiply_complex(args);
   } else {
-    job.reduction.dtype = part_of(reduction.dtype);
-    job.count *= 2;
-    Simd.reduce(job);
+    args.reduction.dtype = part_of(reduction.dtype);
+    args.count *= 2;
+    Simd.reduce(args);
   }
 }
 

@@ -36,7 +36,8 @@ struct Kernels {
 
   // Combines `count` elements of one or more sources, in order, into `out` and, unless it is null,
   // into `copy`. Either may be one of the sources; no other overlap is allowed. Not for kAdasum.
-  // Given a `copy`, it expects the sources to be overwritten next, and claims their cache lines.
+  // Given a `copy`, it expects the sources to be overwritten next, and fetches their cache lines
+  // for writing.
   void (*reduce)(const Reduction& reduction, std::span<const std::byte* const> sources,
                  std::byte* out, std::byte* copy, size_t count);
 

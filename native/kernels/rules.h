@@ -120,15 +120,15 @@ struct Scaled : Rule {
 // One part of the average at `offset`, computed with room to spare. Equal inputs give themselves.
 // The room suffices for any prescale below 2^96.
 template <class Format, Extent E>
-[[gnu::noinline]] typename Format::Lanes roomy_average(const ReduceJob& job, size_t offset,
+[[gnu::noinline]] typename Format::Lanes roomy_average(const ReduceArguments& args, size_t offset,
                                                        size_t part) {
-  const Reduction& reduction = job.reduction;
+  const Reduction& reduction = args.reduction;
   const double ranks = reduction.ranks;
   if constexpr (sizeof(typename Format::Element) < 8) {
     WideFloats sum{};
-    for (size_t s = 0; s < job.source_count; ++s) {
+    for (size_t s = 0; s < args.source_count; ++s) {
       const WideFloats wide =
-          to_float64(Format::unpack(load<Format, E>(job.sources[s] + offset), part));
+          to_float64(Format::unpack(load<Format, E>(args.sources[s] + offset), part));
       sum.low += wide.low * reduction.prescale;
       sum.high += wide.high * reduction.prescale;
     }
@@ -140,8 +140,8 @@ template <class Format, Extent E>
     constexpr double kRoom = 0x1p128;
     Doubles sum{};
     Doubles error{};
-    for (size_t s = 0; s < job.source_count; ++s) {
-      const Doubles term = load<Format, E>(job.sources[s] + offset) / kRoom * reduction.prescale;
+    for (size_t s = 0; s < args.source_count; ++s) {
+      const Doubles term = load<Format, E>(args.sources[s] + offset) / kRoom * reduction.prescale;
       const Doubles next = sum + term;
       const Doubles added = next - sum;
       error += (sum - (next - added)) + (term - added);

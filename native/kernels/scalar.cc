@@ -20,9 +20,9 @@ T load(const std::byte* data, size_t index) {
 }
 
 template <class T>
-void store(const ReduceJob& job, size_t index, T value) {
-  std::memcpy(job.out + index * sizeof(T), &value, sizeof(T));
-  if (job.copy != nullptr) std::memcpy(job.copy + index * sizeof(T), &value, sizeof(T));
+void store(const ReduceArguments& args, size_t index, T value) {
+  std::memcpy(args.out + index * sizeof(T), &value, sizeof(T));
+  if (args.copy != nullptr) std::memcpy(args.copy + index * sizeof(T), &value, sizeof(T));
 }
 
 template <class T, class Wide>
@@ -104,14 +104,14 @@ template <class T>
   return saturate<T>(scale_exactly(value, factor, divisor));
 }
 
-// The job comes by value here and below, so that stores to `out` cannot alias its fields.
+// The arguments come by value here and below, so that stores to `out` cannot alias them.
 template <class T>
-void average(const ReduceJob job) {
-  const Divisor ranks(job.reduction.ranks);
-  for (size_t i = 0; i < job.count; ++i) {
+void average(const ReduceArguments args) {
+  const Divisor ranks(args.reduction.ranks);
+  for (size_t i = 0; i < args.count; ++i) {
     Int128 sum = 0;
-    for (size_t s = 0; s < job.source_count; ++s) sum += load<T>(job.sources[s], i);
-    store(job, i, saturate<T>(ranks.divide(sum)));
+    for (size_t s = 0; s < args.source_count; ++s) sum += load<T>(args.sources[s], i);
+    store(args, i, saturate<T>(ranks.divide(sum)));
   }
 }
 
@@ -132,33 +132,33 @@ Int128 combine(ReduceOp op, Int128 a, T b) {
 }
 
 template <class T>
-void reduce_scaled(const ReduceJob job) {
-  const Reduction& reduction = job.reduction;
+void reduce_scaled(const ReduceArguments args) {
+  const Reduction& reduction = args.reduction;
   const int divisor = reduction.op == ReduceOp::kAverage ? reduction.ranks : 1;
   const Divisor exact(divisor);
-  for (size_t i = 0; i < job.count; ++i) {
+  for (size_t i = 0; i < args.count; ++i) {
     Int128 total = 0;
-    for (size_t s = 0; s < job.source_count; ++s) {
-      T value = load<T>(job.sources[s], i);
+    for (size_t s = 0; s < args.source_count; ++s) {
+      T value = load<T>(args.sources[s], i);
       if (reduction.prescale != 1.0) value = scale<T>(value, reduction.prescale, 1);
       total = s == 0 ? value : combine(reduction.op, total, value);
     }
     if (reduction.postscale != 1.0) {
-      store(job, i, scale<T>(total, reduction.postscale, divisor));
+      store(args, i, scale<T>(total, reduction.postscale, divisor));
     } else {
-      store(job, i, saturate<T>(divisor == 1 ? total : exact.divide(total)));
+      store(args, i, saturate<T>(divisor == 1 ? total : exact.divide(total)));
     }
   }
 }
 
 template <class T>
-void reduce_as(const ReduceJob& job) {
-  const Reduction& reduction = job.reduction;
+void reduce_as(const ReduceArguments& args) {
+  const Reduction& reduction = args.reduction;
   if (reduction.op == ReduceOp::kAverage && reduction.prescale == 1.0 &&
       reduction.postscale == 1.0) {
-    average<T>(job);
+    average<T>(args);
   } else {
-    reduce_scaled<T>(job);
+    reduce_scaled<T>(args);
   }
 }
 
@@ -175,46 +175,46 @@ struct Complex {
 
 // The textbook formula, as in NumPy; std::complex would call a library to recover infinities.
 template <class T>
-void multiply_as(const ReduceJob job) {
-  const Reduction& reduction = job.reduction;
-  for (size_t i = 0; i < job.count; ++i) {
-    auto a = load<Complex<T>>(job.sources[0], i).scaled(reduction.prescale);
-    for (size_t s = 1; s < job.source_count; ++s) {
-      const auto b = load<Complex<T>>(job.sources[s], i).scaled(reduction.prescale);
+void multiply_as(const ReduceArguments args) {
+  const Reduction& reduction = args.reduction;
+  for (size_t i = 0; i < args.count; ++i) {
+    auto a = load<Complex<T>>(args.sources[0], i).scaled(reduction.prescale);
+    for (size_t s = 1; s < args.source_count; ++s) {
+      const auto b = load<Complex<T>>(args.sources[s], i).scaled(reduction.prescale);
       a = {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
     }
-    store(job, i, a.scaled(reduction.postscale));
+    store(args, i, a.scaled(reduction.postscale));
   }
 }
 
 }  // namespace
 
-void reduce_integers(const ReduceJob& job) {
-  switch (job.reduction.dtype) {
+void reduce_integers(const ReduceArguments& args) {
+  switch (args.reduction.dtype) {
     case DType::kInt8:
-      return reduce_as<int8_t>(job);
+      return reduce_as<int8_t>(args);
     case DType::kUInt8:
-      return reduce_as<uint8_t>(job);
+      return reduce_as<uint8_t>(args);
     case DType::kInt16:
-      return reduce_as<int16_t>(job);
+      return reduce_as<int16_t>(args);
     case DType::kUInt16:
-      return reduce_as<uint16_t>(job);
+      return reduce_as<uint16_t>(args);
     case DType::kInt32:
-      return reduce_as<int32_t>(job);
+      return reduce_as<int32_t>(args);
     case DType::kUInt32:
-      return reduce_as<uint32_t>(job);
+      return reduce_as<uint32_t>(args);
     case DType::kInt64:
-      return reduce_as<int64_t>(job);
+      return reduce_as<int64_t>(args);
     default:
-      return reduce_as<uint64_t>(job);
+      return reduce_as<uint64_t>(args);
   }
 }
 
-void multiply_complex(const ReduceJob& job) {
-  if (job.reduction.dtype == DType::kComplex64) {
-    multiply_as<float>(job);
+void multiply_complex(const ReduceArguments& args) {
+  if (args.reduction.dtype == DType::kComplex64) {
+    multiply_as<float>(args);
   } else {
-    multiply_as<double>(job);
+    multiply_as<double>(args);
   }
 }
 

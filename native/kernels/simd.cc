@@ -22,10 +22,10 @@ HVD_INLINE Lanes sum_of(const Lanes* values) {
 }
 
 // Whether the step was done: one of several vectors leaves non-finite totals to smaller steps.
-// `job` is a copy of `original` whose address is never taken, so that it can live in registers.
+// `args` is a copy of `original` whose address is never taken, so that it can live in registers.
 template <size_t Vectors, Extent E, class Rule>
 // NOLINTNEXTLINE(bugprone-easily-swappable-parameters)
-HVD_INLINE bool step(const Rule& rule, const ReduceJob& job, const ReduceJob& original,
+HVD_INLINE bool step(const Rule& rule, const ReduceArguments& args, const ReduceArguments& original,
                      size_t offset) {
   using Format = typename Rule::Format;
   using Lanes = typename Format::Lanes;
@@ -34,14 +34,14 @@ HVD_INLINE bool step(const Rule& rule, const ReduceJob& job, const ReduceJob& or
   constexpr size_t kStride = sizeof(typename Format::Packed);
 
   Lanes totals[kTotals];
-  const std::byte* data = job.sources[0] + offset;
+  const std::byte* data = args.sources[0] + offset;
   HVD_UNROLL
   for (size_t t = 0; t < kTotals; ++t) {
     totals[t] =
         rule.prepare(Format::unpack(load<Format, E>(data + t / kParts * kStride), t % kParts));
   }
-  for (size_t s = 1; s < job.source_count; ++s) {
-    data = job.sources[s] + offset;
+  for (size_t s = 1; s < args.source_count; ++s) {
+    data = args.sources[s] + offset;
     HVD_UNROLL
     for (size_t t = 0; t < kTotals; ++t) {
       const Lanes values = Format::unpack(load<Format, E>(data + t / kParts * kStride), t % kParts);
@@ -68,128 +68,129 @@ HVD_INLINE bool step(const Rule& rule, const ReduceJob& job, const ReduceJob& or
       }
     }
     packed[v] = Format::pack(results);
-    store<Format, E>(job.out + offset + v * kStride, packed[v]);
+    store<Format, E>(args.out + offset + v * kStride, packed[v]);
   }
-  if (job.copy != nullptr) {
+  if (args.copy != nullptr) {
     constexpr size_t kAhead = 1024;
-    for (size_t s = 0; Vectors > 1 && s < job.source_count; ++s) {
-      claim_lines(job.sources[s] + offset, kAhead, Vectors * kStride);
+    for (size_t s = 0; Vectors > 1 && s < args.source_count; ++s) {
+      prefetch_for_writing(args.sources[s] + offset, kAhead, Vectors * kStride);
     }
     HVD_UNROLL
     for (size_t v = 0; v < Vectors; ++v)
-      store<Format, E>(job.copy + offset + v * kStride, packed[v]);
+      store<Format, E>(args.copy + offset + v * kStride, packed[v]);
   }
   return true;
 }
 
 template <class Rule>
-[[gnu::noinline]] void run(const ReduceJob& original) {
+[[gnu::noinline]] void run(const ReduceArguments& original) {
   using Format = typename Rule::Format;
   constexpr size_t kElement = sizeof(typename Format::Element);
   constexpr size_t kVector = sizeof(typename Format::Packed);
   constexpr size_t kBlockVectors = Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector;
   constexpr size_t kBlock = kBlockVectors * kVector;
 
-  const ReduceJob job = original;
-  const Rule rule(job.reduction);
-  const size_t bytes = job.count * kElement;
+  const ReduceArguments args = original;
+  const Rule rule(args.reduction);
+  const size_t bytes = args.count * kElement;
   size_t offset = 0;
   while (bytes - offset >= kVector) {
     while (bytes - offset >= kBlock &&
-           step<kBlockVectors, Extent::kVector>(rule, job, original, offset)) {
+           step<kBlockVectors, Extent::kVector>(rule, args, original, offset)) {
       offset += kBlock;
     }
     for (size_t v = 0; v < kBlockVectors && bytes - offset >= kVector; ++v, offset += kVector) {
-      step<1, Extent::kVector>(rule, job, original, offset);
+      step<1, Extent::kVector>(rule, args, original, offset);
     }
   }
-  for (; offset < bytes; offset += kElement) step<1, Extent::kElement>(rule, job, original, offset);
+  for (; offset < bytes; offset += kElement)
+    step<1, Extent::kElement>(rule, args, original, offset);
 }
 
-void reduce_bools(const ReduceJob& job) {
-  if (job.reduction.op == ReduceOp::kSum || job.reduction.op == ReduceOp::kMax) {
-    run<Logical<ReduceOp::kMax>>(job);
+void reduce_bools(const ReduceArguments& args) {
+  if (args.reduction.op == ReduceOp::kSum || args.reduction.op == ReduceOp::kMax) {
+    run<Logical<ReduceOp::kMax>>(args);
   } else {
-    run<Logical<ReduceOp::kMin>>(job);
+    run<Logical<ReduceOp::kMin>>(args);
   }
 }
 
 template <class T>
-void reduce_integers(const ReduceJob& job) {
+void reduce_integers(const ReduceArguments& args) {
   using Wrapping = Plain<std::make_unsigned_t<T>>;
-  switch (job.reduction.op) {
+  switch (args.reduction.op) {
     case ReduceOp::kAverage:
-      if constexpr (sizeof(T) < 8) run<IntegerAverage<T>>(job);
+      if constexpr (sizeof(T) < 8) run<IntegerAverage<T>>(args);
       return;
     case ReduceOp::kMin:
-      return run<Unscaled<Plain<T>, ReduceOp::kMin>>(job);
+      return run<Unscaled<Plain<T>, ReduceOp::kMin>>(args);
     case ReduceOp::kMax:
-      return run<Unscaled<Plain<T>, ReduceOp::kMax>>(job);
+      return run<Unscaled<Plain<T>, ReduceOp::kMax>>(args);
     case ReduceOp::kProduct:
-      return run<Unscaled<Wrapping, ReduceOp::kProduct>>(job);
+      return run<Unscaled<Wrapping, ReduceOp::kProduct>>(args);
     default:
-      return run<Unscaled<Wrapping, ReduceOp::kSum>>(job);
+      return run<Unscaled<Wrapping, ReduceOp::kSum>>(args);
   }
 }
 
 template <class Rule>
-void run_scaled(const ReduceJob& job) {
-  if (job.reduction.prescale == 1.0 && job.reduction.postscale == 1.0) {
-    run<Rule>(job);
+void run_scaled(const ReduceArguments& args) {
+  if (args.reduction.prescale == 1.0 && args.reduction.postscale == 1.0) {
+    run<Rule>(args);
   } else {
-    run<Scaled<Rule>>(job);
+    run<Scaled<Rule>>(args);
   }
 }
 
 template <class Format>
-void reduce_floats(const ReduceJob& job) {
-  const Reduction& reduction = job.reduction;
+void reduce_floats(const ReduceArguments& args) {
+  const Reduction& reduction = args.reduction;
   const auto ranks = static_cast<unsigned>(reduction.ranks);
   switch (reduction.op) {
     case ReduceOp::kAverage:
       if (reduction.prescale == 1.0 && reduction.postscale == 1.0 && (ranks & (ranks - 1)) == 0) {
-        return run<FloatAverage<Format, Division::kByReciprocal>>(job);
+        return run<FloatAverage<Format, Division::kByReciprocal>>(args);
       }
-      return run_scaled<FloatAverage<Format, Division::kTrue>>(job);
+      return run_scaled<FloatAverage<Format, Division::kTrue>>(args);
     case ReduceOp::kMin:
-      return run_scaled<Unscaled<Format, ReduceOp::kMin>>(job);
+      return run_scaled<Unscaled<Format, ReduceOp::kMin>>(args);
     case ReduceOp::kMax:
-      return run_scaled<Unscaled<Format, ReduceOp::kMax>>(job);
+      return run_scaled<Unscaled<Format, ReduceOp::kMax>>(args);
     case ReduceOp::kProduct:
-      return run_scaled<Unscaled<Format, ReduceOp::kProduct>>(job);
+      return run_scaled<Unscaled<Format, ReduceOp::kProduct>>(args);
     default:
-      return run_scaled<Unscaled<Format, ReduceOp::kSum>>(job);
+      return run_scaled<Unscaled<Format, ReduceOp::kSum>>(args);
   }
 }
 
-void reduce(const ReduceJob& job) {
-  switch (job.reduction.dtype) {
+void reduce(const ReduceArguments& args) {
+  switch (args.reduction.dtype) {
     case DType::kBool:
-      return reduce_bools(job);
+      return reduce_bools(args);
     case DType::kInt8:
-      return reduce_integers<int8_t>(job);
+      return reduce_integers<int8_t>(args);
     case DType::kUInt8:
-      return reduce_integers<uint8_t>(job);
+      return reduce_integers<uint8_t>(args);
     case DType::kInt16:
-      return reduce_integers<int16_t>(job);
+      return reduce_integers<int16_t>(args);
     case DType::kUInt16:
-      return reduce_integers<uint16_t>(job);
+      return reduce_integers<uint16_t>(args);
     case DType::kInt32:
-      return reduce_integers<int32_t>(job);
+      return reduce_integers<int32_t>(args);
     case DType::kUInt32:
-      return reduce_integers<uint32_t>(job);
+      return reduce_integers<uint32_t>(args);
     case DType::kInt64:
-      return reduce_integers<int64_t>(job);
+      return reduce_integers<int64_t>(args);
     case DType::kUInt64:
-      return reduce_integers<uint64_t>(job);
+      return reduce_integers<uint64_t>(args);
     case DType::kFloat16:
-      return reduce_floats<Float16>(job);
+      return reduce_floats<Float16>(args);
     case DType::kBFloat16:
-      return reduce_floats<BFloat16>(job);
+      return reduce_floats<BFloat16>(args);
     case DType::kFloat32:
-      return reduce_floats<Plain<float>>(job);
+      return reduce_floats<Plain<float>>(args);
     default:
-      return reduce_floats<Plain<double>>(job);
+      return reduce_floats<Plain<double>>(args);
   }
 }
 

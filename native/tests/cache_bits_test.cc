@@ -8,107 +8,108 @@ namespace hvd::test {
 namespace {
 
 // Few distinct slots, so that windows often share a prefix.
-Summary random_summary(Dice& dice) {
-  Summary summary;
-  summary.carries_payload = !dice.one_in(3);
-  summary.needs_staging = dice.one_in(4);
-  summary.summons = dice.one_in(4);
-  summary.joined = dice.one_in(6);
-  if (summary.joined) return summary;
-  summary.diverged = dice.one_in(4);
-  summary.named.resize(dice.below(4));
-  for (uint64_t& word : summary.named) word = uint64_t{dice.below(256)} << (8 * dice.below(8));
-  summary.unnamed.resize(dice.below(4));
-  for (Summary::Slot& slot : summary.unnamed) slot = dice.one_in(4) ? 300 : 1;
-  return summary;
+CacheBits random_cache_bits(Random& random) {
+  CacheBits cache_bits;
+  cache_bits.carries_payload = !random.one_in(3);
+  cache_bits.needs_staging = random.one_in(4);
+  cache_bits.requests_sync = random.one_in(4);
+  cache_bits.joined = random.one_in(6);
+  if (cache_bits.joined) return cache_bits;
+  cache_bits.diverged = random.one_in(4);
+  cache_bits.named.resize(random.below(4));
+  for (uint64_t& word : cache_bits.named)
+    word = uint64_t{random.below(256)} << (8 * random.below(8));
+  cache_bits.unnamed.resize(random.below(4));
+  for (CacheBits::Slot& slot : cache_bits.unnamed) slot = random.one_in(4) ? 300 : 1;
+  return cache_bits;
 }
 
-Summary merged(Summary a, const Summary& b) {
+CacheBits merged(CacheBits a, const CacheBits& b) {
   a.merge(b);
   return a;
 }
 
-Summary window(std::vector<Summary::Slot> slots) {
-  Summary summary;
-  summary.unnamed = std::move(slots);
-  return summary;
+CacheBits window(std::vector<CacheBits::Slot> slots) {
+  CacheBits cache_bits;
+  cache_bits.unnamed = std::move(slots);
+  return cache_bits;
 }
 
-Bytes encoded(const Summary& summary) {
+Bytes encoded(const CacheBits& cache_bits) {
   Bytes bytes;
   Writer writer(bytes);
-  summary.write(writer);
+  cache_bits.write(writer);
   return bytes;
 }
 
-TEST(summary_merge_is_associative_commutative_and_idempotent) {
-  Dice dice(1);
+TEST(cache_bits_merge_is_associative_commutative_and_idempotent) {
+  Random random(1);
   for (int trial = 0; trial < 5000; ++trial) {
-    const Summary a = random_summary(dice);
-    const Summary b = random_summary(dice);
-    const Summary c = random_summary(dice);
+    const CacheBits a = random_cache_bits(random);
+    const CacheBits b = random_cache_bits(random);
+    const CacheBits c = random_cache_bits(random);
     CHECK(merged(merged(a, b), c) == merged(a, merged(b, c)));
     CHECK(merged(a, b) == merged(b, a));
     CHECK(merged(a, a) == a);
   }
 }
 
-TEST(summary_of_a_joined_member_is_the_identity_but_for_the_payload) {
-  Dice dice(2);
-  Summary joined;
+TEST(cache_bits_of_a_joined_member_are_the_identity_but_for_the_payload) {
+  Random random(2);
+  CacheBits joined;
   joined.joined = true;
   for (int trial = 0; trial < 200; ++trial) {
-    const Summary a = random_summary(dice);
-    Summary expected = a;
+    const CacheBits a = random_cache_bits(random);
+    CacheBits expected = a;
     expected.carries_payload = false;
     CHECK(merged(a, joined) == expected);
     CHECK(merged(joined, a) == expected);
   }
 }
 
-TEST(summary_merge_keeps_the_named_slots_that_both_have) {
-  Summary a;
-  Summary b;
+TEST(cache_bits_merge_keeps_the_named_slots_that_both_have) {
+  CacheBits a;
+  CacheBits b;
   a.named = {0b0110, 0b1, 0b1};
   b.named = {0b1100, 0b1};
   CHECK_EQ(merged(a, b).named, (std::vector<uint64_t>{0b0100, 0b1}));
 }
 
-TEST(summary_needs_staging_if_any_member_does) {
-  Summary staged;
+TEST(cache_bits_need_staging_if_any_member_does) {
+  CacheBits staged;
   staged.needs_staging = true;
-  CHECK(merged(Summary(), staged).needs_staging);
+  CHECK(merged(CacheBits(), staged).needs_staging);
 }
 
-TEST(summary_diverges_only_where_every_member_has_an_operation) {
-  const Summary differing = merged(window({4, 5, 6}), window({4, 7, 6}));
-  CHECK_EQ(differing.unnamed, std::vector<Summary::Slot>{4});
+TEST(cache_bits_diverge_only_where_every_member_has_an_operation) {
+  const CacheBits differing = merged(window({4, 5, 6}), window({4, 7, 6}));
+  CHECK_EQ(differing.unnamed, std::vector<CacheBits::Slot>{4});
   CHECK(differing.diverged);
   CHECK(merged(differing, window({4, 5})).diverged);
   CHECK(merged(differing, window({4})) == window({4}));
   CHECK(merged(window({4, 5}), window({4})) == window({4}));
 }
 
-TEST(summary_survives_a_round_trip_into_a_used_summary) {
-  Dice dice(3);
-  Summary copy;
+TEST(cache_bits_survive_a_round_trip_into_a_used_object) {
+  Random random(3);
+  CacheBits copy;
   for (int trial = 0; trial < 500; ++trial) {
-    const Summary summary = random_summary(dice);
-    const Bytes bytes = encoded(summary);
+    const CacheBits cache_bits = random_cache_bits(random);
+    const Bytes bytes = encoded(cache_bits);
     Reader reader(bytes);
     copy.read(reader);
-    CHECK(copy == summary);
+    CHECK(copy == cache_bits);
     CHECK(reader.rest().empty());
   }
 }
 
-TEST(summary_at_its_largest_leaves_half_the_head_for_announcements) {
-  Summary largest;
-  largest.named.assign(Summary::kMaxSlots / 64, ~uint64_t{0});
-  largest.unnamed.assign(Summary::kWindow, Summary::kMaxSlots - 1);
+TEST(cache_bits_at_their_largest_leave_half_the_head_for_uncached_requests) {
+  CacheBits largest;
+  largest.named.assign(CacheBits::kMaxSlots / 64, ~uint64_t{0});
+  largest.unnamed.assign(CacheBits::kWindow, CacheBits::kMaxSlots - 1);
   const Bytes bytes = encoded(largest);
-  CHECK(bytes.size() <= Mailbox::kHeadBytes / 2);
-  Summary copy;
+  CHECK(bytes.size() <= ControlChannel::kHeadBytes / 2);
+  CacheBits copy;
   Reader reader(bytes);
   copy.read(reader);
   CHECK(copy == largest);

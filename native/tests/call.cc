@@ -15,61 +15,61 @@ std::byte* bytes_of(std::pmr::vector<double>& values) {
 
 }  // namespace
 
-Call::Call(const Collective& collective, const std::vector<int>& ranks, int rank,
+Call::Call(const CallSpec& spec, const std::vector<int>& ranks, int rank,
            std::pmr::memory_resource* memory)
-    : collective_(collective),
+    : spec_(spec),
       ranks_(ranks),
       self_(static_cast<size_t>(std::ranges::find(ranks, rank) - ranks.begin())) {
   Operation& operation = *operation_;
   Signature& signature = operation.signature;
-  operation.set = collective.set;
-  operation.name = collective.name;
-  signature.kind = collective.kind;
-  if (collective.adasum) signature.op = ReduceOp::kAdasum;
-  if (collective.kind == Kind::kBroadcast) signature.root = ranks[root()];
-  if (collective.kind == Kind::kBarrier || collective.kind == Kind::kJoin) return;
+  operation.set = spec.set;
+  operation.name = spec.name;
+  signature.kind = spec.kind;
+  if (spec.adasum) signature.op = ReduceOp::kAdasum;
+  if (spec.kind == Kind::kBroadcast) signature.root = ranks[root()];
+  if (spec.kind == Kind::kBarrier || spec.kind == Kind::kJoin) return;
 
-  for (size_t tensor = 0; tensor < collective.tensors; ++tensor) {
+  for (size_t tensor = 0; tensor < spec.tensors; ++tensor) {
     Values& in = inputs_.emplace_back(input(self_, tensor), memory);
     const auto rows = static_cast<int64_t>(in.size());
     Buffer& buffer = operation.buffers.emplace_back();
     buffer.in = bytes_of(in);
-    const bool gathers = signature.has_extents();
+    const bool gathers = signature.has_row_counts();
     signature.tensors.push_back(
         {.dtype = DType::kFloat64, .shape = {gathers ? TensorType::kAnyRows : rows}});
-    if (collective.kind == Kind::kAllgather) operation.extents.push_back(rows);
+    if (spec.kind == Kind::kAllgather) operation.row_counts.push_back(rows);
     if (gathers) continue;
-    buffer.out = bytes_of(
-        collective.in_place ? in : outputs_.emplace_back(expected(tensor).size(), -1.0, memory));
+    buffer.out =
+        bytes_of(spec.in_place ? in : outputs_.emplace_back(expected(tensor).size(), -1.0, memory));
   }
-  for (size_t to = 0; collective.kind == Kind::kAlltoall && to < ranks.size(); ++to) {
-    operation.extents.push_back(static_cast<int64_t>(split(self_, to)));
+  for (size_t to = 0; spec.kind == Kind::kAlltoall && to < ranks.size(); ++to) {
+    operation.row_counts.push_back(static_cast<int64_t>(split(self_, to)));
   }
 }
 
 // Uneven, and sometimes none.
 size_t Call::split(size_t from, size_t to) const {
-  return collective_.length * ((from + (2 * to) + collective_.salt) % 3) / 2;
+  return spec_.length * ((from + (2 * to) + spec_.salt) % 3) / 2;
 }
 
 // Integers, so that sums are exact. Adasum gets equal inputs, which it leaves as they are.
 Call::Values Call::input(size_t member, size_t tensor) const {
-  if (std::ranges::count(collective_.joined, ranks_[member]) != 0) return {};
-  size_t length = collective_.length;
-  if (collective_.kind == Kind::kAllgather) length = split(member, tensor);
-  if (collective_.kind == Kind::kAlltoall) {
+  if (std::ranges::count(spec_.joined, ranks_[member]) != 0) return {};
+  size_t length = spec_.length;
+  if (spec_.kind == Kind::kAllgather) length = split(member, tensor);
+  if (spec_.kind == Kind::kAlltoall) {
     length = 0;
     for (size_t to = 0; to < ranks_.size(); ++to) length += split(member, to);
   }
-  const size_t own = collective_.adasum ? 0 : size_t{100000} << member;
+  const size_t own = spec_.adasum ? 0 : size_t{100000} << member;
   Values values(length);
-  std::iota(values.begin(), values.end(), own + (31 * collective_.salt) + (7 * tensor));
+  std::iota(values.begin(), values.end(), own + (31 * spec_.salt) + (7 * tensor));
   return values;
 }
 
 Call::Values Call::reduced(size_t tensor) const {
-  if (collective_.adasum) return input(self_, tensor);
-  Values sum(collective_.length);
+  if (spec_.adasum) return input(self_, tensor);
+  Values sum(spec_.length);
   for (size_t member = 0; member < ranks_.size(); ++member) {
     const Values values = input(member, tensor);
     std::transform(values.begin(), values.end(), sum.begin(), sum.begin(), std::plus());
@@ -78,13 +78,12 @@ Call::Values Call::reduced(size_t tensor) const {
 }
 
 Call::Values Call::expected(size_t tensor) const {
-  if (collective_.kind == Kind::kAllreduce) return reduced(tensor);
-  if (collective_.kind == Kind::kBroadcast) return input(root(), tensor);
+  if (spec_.kind == Kind::kAllreduce) return reduced(tensor);
+  if (spec_.kind == Kind::kBroadcast) return input(root(), tensor);
   const size_t members = ranks_.size();
-  if (collective_.kind == Kind::kReducescatter) {
+  if (spec_.kind == Kind::kReducescatter) {
     const auto start = [&](size_t member) {
-      return (member * (collective_.length / members)) +
-             std::min(member, collective_.length % members);
+      return (member * (spec_.length / members)) + std::min(member, spec_.length % members);
     };
     const Values sum = reduced(tensor);
     return {sum.data() + start(self_), sum.data() + start(self_ + 1)};
@@ -94,7 +93,7 @@ Call::Values Call::expected(size_t tensor) const {
     const Values values = input(from, tensor);
     const double* first = values.data();
     size_t count = values.size();
-    if (collective_.kind == Kind::kAlltoall) {
+    if (spec_.kind == Kind::kAlltoall) {
       for (size_t to = 0; to < self_; ++to) first += split(from, to);
       count = split(from, self_);
     }
@@ -104,8 +103,8 @@ Call::Values Call::expected(size_t tensor) const {
 }
 
 Call::Values Call::result(size_t tensor) const {
-  if (!operation_->signature.has_extents()) {
-    return (collective_.in_place ? inputs_ : outputs_)[tensor];
+  if (!operation_->signature.has_row_counts()) {
+    return (spec_.in_place ? inputs_ : outputs_)[tensor];
   }
   const Gathered& gathered = operation_->gathered.at(tensor);
   const auto* const first = reinterpret_cast<const double*>(gathered.memory.get());
@@ -120,7 +119,7 @@ std::string Call::outcome() const {
   }
   for (size_t tensor = 0; tensor < inputs_.size(); ++tensor) {
     if (result(tensor) != expected(tensor)) return "wrong";
-    if (!collective_.in_place && inputs_[tensor] != input(self_, tensor)) return "wrong";
+    if (!spec_.in_place && inputs_[tensor] != input(self_, tensor)) return "wrong";
   }
   return "right";
 }

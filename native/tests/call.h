@@ -10,7 +10,7 @@
 namespace hvd::test {
 
 // A collective on float64 vectors, as all ranks see it.
-struct Collective {
+struct CallSpec {
   Kind kind = Kind::kAllreduce;
   size_t length = 1;
   std::optional<std::string> name = std::nullopt;
@@ -26,7 +26,7 @@ struct Collective {
 // One rank's part in a collective: its tensors, and what they should hold afterwards.
 class Call {
  public:
-  Call(const Collective& collective, const std::vector<int>& ranks, int rank,
+  Call(const CallSpec& spec, const std::vector<int>& ranks, int rank,
        std::pmr::memory_resource* memory);
 
   const std::shared_ptr<Operation>& operation() const { return operation_; }
@@ -39,14 +39,14 @@ class Call {
  private:
   using Values = std::pmr::vector<double>;
 
-  size_t root() const { return collective_.salt % ranks_.size(); }
+  size_t root() const { return spec_.salt % ranks_.size(); }
   size_t split(size_t from, size_t to) const;
   Values input(size_t member, size_t tensor) const;
   Values expected(size_t tensor) const;
   Values reduced(size_t tensor) const;
   Values result(size_t tensor) const;
 
-  Collective collective_;
+  CallSpec spec_;
   std::vector<int> ranks_;
   size_t self_;
   std::vector<Values> inputs_;

@@ -24,11 +24,11 @@ const Kernels& kernels() {
 
 struct SetMemory {
   explicit SetMemory(size_t members)
-      : mailbox(ShmMailbox::footprint(members)),
-        staging(ShmStaging::footprint(members, kChunkBytes)) {}
+      : control(ShmControlChannel::footprint(members)),
+        channel(ShmDataChannel::footprint(members, kChunkBytes)) {}
 
-  Bytes mailbox;
-  Bytes staging;
+  Bytes control;
+  Bytes channel;
 };
 
 class OneMappingBackend final : public Backend {
@@ -36,23 +36,23 @@ class OneMappingBackend final : public Backend {
   OneMappingBackend(std::shared_ptr<SetMemory> memory, const ShmPeers& peers, bool fails)
       : fails_(fails),
         memory_(std::move(memory)),
-        mailbox_(memory_->mailbox.data(), peers),
-        staging_(memory_->staging.data(), peers, kChunkBytes) {}
+        control_(memory_->control.data(), peers),
+        channel_(memory_->channel.data(), peers, kChunkBytes) {}
 
-  Mailbox& mailbox() override { return mailbox_; }
-  Task run(const Job& job) override {
+  ControlChannel& control() override { return control_; }
+  Task run(const Collective& collective) override {
     if (fails_) throw std::runtime_error("the backend broke");
-    return run_staged(staging_, kernels(), job);
+    return run_staged(channel_, kernels(), collective);
   }
   void abandon() override {}
-  void record(Mark /*mark*/) override {}
-  Mark recorded_by(size_t /*member*/) const override { return {}; }
+  void record(Progress /*progress*/) override {}
+  Progress recorded_by(size_t /*member*/) const override { return {}; }
 
  private:
   bool fails_;
   std::shared_ptr<SetMemory> memory_;
-  ShmMailbox mailbox_;
-  ShmStaging staging_;
+  ShmControlChannel control_;
+  ShmDataChannel channel_;
 };
 
 std::vector<std::vector<Descriptor>> connect_all(size_t size) {
@@ -70,7 +70,7 @@ std::vector<std::vector<Descriptor>> connect_all(size_t size) {
 }
 
 Engine::Interrupted past_deadline() {
-  return [deadline = std::chrono::steady_clock::now() + kPatience] {
+  return [deadline = std::chrono::steady_clock::now() + kTimeout] {
     return !CHECK(std::chrono::steady_clock::now() < deadline);
   };
 }
@@ -108,17 +108,17 @@ Cluster::Cluster(const ClusterOptions& options)
   for (auto& heap : heaps_) heap = std::make_unique<Heap>();
   ShmTuning tuning{};
   tuning.chunk_bytes = kChunkBytes;
-  tuning.pull_threshold = options.memory == Memory::kMemfdPulling ? kChunkBytes : 0;
+  tuning.cma_threshold = options.memory == Memory::kMemfdWithCma ? kChunkBytes : 0;
   for (size_t rank = 0; rank < size; ++rank) {
-    if (options.memory == Memory::kMemfd || options.memory == Memory::kMemfdPulling) {
+    if (options.memory == Memory::kMemfd || options.memory == Memory::kMemfdWithCma) {
       Heaps heaps{.own = heaps_[rank]->shared, .peers = {}};
       for (const auto& heap : heaps_) {
         heaps.peers.push_back(
             std::make_shared<PeerHeap>(Descriptor::duplicate(heap->shared->fd())));
       }
-      hosts_.push_back(std::make_unique<ShmHost>(Descriptor::duplicate(memfd.get()), rank,
-                                                 std::vector(size, getpid()), tuning, kernels(),
-                                                 heaps));
+      hosts_.push_back(std::make_unique<ShmResources>(Descriptor::duplicate(memfd.get()), rank,
+                                                      std::vector(size, getpid()), tuning,
+                                                      kernels(), heaps));
     }
     doorbells_.push_back(hosts_.empty() ? std::make_shared<Doorbell>() : hosts_.back()->doorbell());
     std::vector<Descriptor> sockets;
@@ -172,20 +172,20 @@ void Cluster::add_network_set(SetKey key, const std::vector<int>& ranks) {
   auto for_rounds = connect_all(ranks.size());
   auto for_data = connect_all(ranks.size());
   for (const std::vector<size_t>& members : Topology(labels, 0).hosts) {
-    Bytes& lanes = lanes_.emplace_back(ShmStaging::footprint(members.size(), kChunkBytes));
+    Bytes& buffers = buffers_.emplace_back(ShmDataChannel::footprint(members.size(), kChunkBytes));
     ShmPeers peers{};
     for (const size_t member : members) {
       peers.doorbells.push_back(doorbells_[static_cast<size_t>(ranks[member])].get());
     }
     for (const size_t member : members) {
-      Network network{
-          .topology = {labels, member},
-          .messenger = std::make_unique<TcpMessenger>(std::move(for_rounds[member]), ranks),
-          .wire =
-              std::make_unique<TcpWire>(std::move(for_data[member]), ranks, members.size() == 1),
-          .local = nullptr};
+      Network network{.topology = {labels, member},
+                      .control_transport = std::make_unique<TcpControlTransport>(
+                          std::move(for_rounds[member]), ranks),
+                      .transport = std::make_unique<TcpDataTransport>(std::move(for_data[member]),
+                                                                      ranks, members.size() == 1),
+                      .local = nullptr};
       if (members.size() > 1) {
-        network.local = std::make_unique<ShmStaging>(lanes.data(), peers, kChunkBytes);
+        network.local = std::make_unique<ShmDataChannel>(buffers.data(), peers, kChunkBytes);
       }
       (*this)[ranks[member]].add_set(key, ranks,
                                      open_network_backend(std::move(network), kernels()));
@@ -194,17 +194,17 @@ void Cluster::add_network_set(SetKey key, const std::vector<int>& ranks) {
   }
 }
 
-Call& Cluster::prepare(int rank, const Collective& collective) {
+Call& Cluster::prepare(int rank, const CallSpec& spec) {
   const auto index = static_cast<size_t>(rank);
-  const bool in_heap = std::ranges::count(collective.in_heap_on, rank) != 0;
-  Call call(collective, sets_.at(collective.set), rank,
+  const bool in_heap = std::ranges::count(spec.in_heap_on, rank) != 0;
+  Call call(spec, sets_.at(spec.set), rank,
             in_heap ? heaps_[index].get() : std::pmr::new_delete_resource());
   const std::scoped_lock lock(call_mutexes_[index]);
   return calls_[index].emplace_back(std::move(call));
 }
 
-Call& Cluster::start(int rank, const Collective& collective) {
-  Call& call = prepare(rank, collective);
+Call& Cluster::start(int rank, const CallSpec& spec) {
+  Call& call = prepare(rank, spec);
   (*this)[rank].submit(call.operation(), false);
   return call;
 }
@@ -215,8 +215,8 @@ std::string Cluster::wait(int rank, Call& call) {
   return call.outcome();
 }
 
-std::string Cluster::run(int rank, const Collective& collective) {
-  Call& call = prepare(rank, collective);
+std::string Cluster::run(int rank, const CallSpec& spec) {
+  Call& call = prepare(rank, spec);
   (*this)[rank].submit(call.operation(), true);
   return wait(rank, call);
 }

@@ -16,9 +16,9 @@ enum class Memory : uint8_t {
   // The shared-memory channels at one address for all ranks. ThreadSanitizer compares addresses, so
   // only here does it see the accesses of two ranks meet.
   kOneMapping,
-  // The shm backend, which maps one memfd once for each rank; and the same with the pull path.
+  // The shm backend, which maps one memfd once for each rank; and the same with CMA.
   kMemfd,
-  kMemfdPulling,
+  kMemfdWithCma,
   // Sockets between the `hosts`, and one mapping within each.
   kNetwork,
 };
@@ -30,7 +30,7 @@ struct ClusterOptions {
   bool background_thread = true;
   StallLimits stall{.warning = 0, .deadlock = 0, .any_wait = 0};
   bool long_sleeps = true;
-  // With kOneMapping: the rank whose backend throws when it is given a job.
+  // With kOneMapping: the rank whose backend throws when it is given a collective.
   int failing_rank = -1;
   std::vector<int> hosts = {};  // a label for each rank
 };
@@ -51,13 +51,13 @@ class Cluster {
   SetKey add_set(const std::vector<int>& ranks);
 
   // The calls live as long as the cluster.
-  Call& prepare(int rank, const Collective& collective);
-  Call& start(int rank, const Collective& collective);
+  Call& prepare(int rank, const CallSpec& spec);
+  Call& start(int rank, const CallSpec& spec);
   // Both return the call's outcome.
   std::string wait(int rank, Call& call);
-  std::string run(int rank, const Collective& collective);
+  std::string run(int rank, const CallSpec& spec);
 
-  // One turn of the rank's engine.
+  // One step of the rank's engine.
   bool poll(int rank, Call& call) { return (*this)[rank].poll(*call.operation()); }
   void shutdown(int rank);
   // Closes the rank's sockets without a word, as its death would.
@@ -75,8 +75,8 @@ class Cluster {
   std::vector<std::deque<Call>> calls_;  // by rank, so that their locks do not order two ranks
   std::vector<std::mutex> call_mutexes_;
   std::vector<std::shared_ptr<Doorbell>> doorbells_;
-  std::deque<Bytes> lanes_;
-  std::vector<std::unique_ptr<ShmHost>> hosts_;
+  std::deque<Bytes> buffers_;
+  std::vector<std::unique_ptr<ShmResources>> hosts_;
   std::vector<std::unique_ptr<Engine>> engines_;
 };
 

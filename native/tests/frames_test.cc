@@ -33,35 +33,35 @@ Bytes encoded(const T& value) {
 }
 
 TEST(reader_refuses_a_record_cut_at_any_byte) {
-  const Claim claim{.signature = signature_of(Kind::kBroadcast, {2, 0, 3}),
-                    .site = std::string("a\0b.py:1", 8),
-                    .rejected = 2,
-                    .rejected_site = "c.py:2"};
-  const Bytes bytes = encoded(claim);
-  CHECK(Reader(bytes).get<Claim>() == claim);
+  const RequestInfo info{.signature = signature_of(Kind::kBroadcast, {2, 0, 3}),
+                         .site = std::string("a\0b.py:1", 8),
+                         .rejected = 2,
+                         .rejected_site = "c.py:2"};
+  const Bytes bytes = encoded(info);
+  CHECK(Reader(bytes).get<RequestInfo>() == info);
   for (size_t length = 0; length < bytes.size(); ++length) {
-    CHECK(refuses([&] { Reader(cut(bytes, length)).get<Claim>(); }));
+    CHECK(refuses([&] { Reader(cut(bytes, length)).get<RequestInfo>(); }));
   }
 }
 
-TEST(reader_refuses_a_summary_cut_at_any_byte) {
-  Summary summary;
-  summary.named = {1, 2};
-  summary.unnamed = {3, 4, 5};
+TEST(reader_refuses_cache_bits_cut_at_any_byte) {
+  CacheBits cache_bits;
+  cache_bits.named = {1, 2};
+  cache_bits.unnamed = {3, 4, 5};
   Bytes bytes;
   Writer writer(bytes);
-  summary.write(writer);
+  cache_bits.write(writer);
   for (size_t length = 0; length < bytes.size(); ++length) {
     const Bytes front = cut(bytes, length);
     Reader reader(front);
-    CHECK(refuses([&] { summary.read(reader); }));
+    CHECK(refuses([&] { cache_bits.read(reader); }));
   }
 }
 
 TEST(reader_does_not_allocate_for_a_length_that_the_input_cannot_hold) {
   const Bytes bytes = encoded(std::numeric_limits<uint32_t>::max());
   CHECK(refuses([&] { Reader(bytes).get<std::string>(); }));
-  CHECK(refuses([&] { Reader(bytes).get<std::vector<Claim>>(); }));
+  CHECK(refuses([&] { Reader(bytes).get<std::vector<RequestInfo>>(); }));
 }
 
 TEST(frame_queue_holds_back_a_frame_until_its_last_byte) {
@@ -84,7 +84,7 @@ TEST(frame_queue_keeps_frames_whole_and_in_order_however_they_are_split) {
   const auto text = [](size_t index) {
     return std::string(index * 7 % 50, static_cast<char>(index));
   };
-  Dice dice(1);
+  Random random(1);
   FrameQueue sender;
   FrameQueue receiver;
   size_t sent = 0;
@@ -94,9 +94,9 @@ TEST(frame_queue_keeps_frames_whole_and_in_order_however_they_are_split) {
     return frame && CHECK_EQ(Reader(*frame).get<std::string>(), text(received++));
   };
   while (sent < kFrames || !sender.empty()) {
-    if (sent < kFrames && dice.one_in(2)) sender.push_frame(text(sent++));
-    receiver.push_bytes(sender.pop_bytes(dice.below(40)));
-    if (dice.one_in(2)) receive();
+    if (sent < kFrames && random.one_in(2)) sender.push_frame(text(sent++));
+    receiver.push_bytes(sender.pop_bytes(random.below(40)));
+    if (random.one_in(2)) receive();
   }
   while (receive()) {
   }

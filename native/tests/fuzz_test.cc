@@ -15,10 +15,10 @@
 namespace hvd::test {
 namespace {
 
-Bytes mutated(Bytes bytes, Dice& dice) {
-  for (size_t edits = 1 + dice.below(3); edits > 0 && !bytes.empty(); --edits) {
-    const auto at = bytes.begin() + static_cast<ptrdiff_t>(dice.below(bytes.size()));
-    const size_t choice = dice.below(10);
+Bytes mutated(Bytes bytes, Random& random) {
+  for (size_t edits = 1 + random.below(3); edits > 0 && !bytes.empty(); --edits) {
+    const auto at = bytes.begin() + static_cast<ptrdiff_t>(random.below(bytes.size()));
+    const size_t choice = random.below(10);
     if (choice == 0) {
       bytes.erase(at, bytes.end());
     } else if (choice == 1) {
@@ -27,7 +27,8 @@ Bytes mutated(Bytes bytes, Dice& dice) {
       const Bytes tail(at, bytes.end());
       bytes.insert(bytes.end(), tail.begin(), tail.end());
     } else {
-      *at = static_cast<std::byte>(dice.pick<size_t>({0, 1, 2, 6, 0x7F, 0xFF, dice.below(256)}));
+      *at =
+          static_cast<std::byte>(random.pick<size_t>({0, 1, 2, 6, 0x7F, 0xFF, random.below(256)}));
     }
   }
   return {bytes.begin(), bytes.end()};  // with no spare room, so that a read past the end shows
@@ -39,11 +40,11 @@ void fuzz(const Bytes& valid, Decode decode) {
   const char* const wanted = std::getenv("FUZZ_TRIALS");  // NOLINT(concurrency-mt-unsafe)
   const size_t trials = wanted != nullptr ? std::stoul(wanted) : 3000;
   decode(valid);
-  Dice dice(valid.size());
+  Random random(valid.size());
   size_t refused = 0;
   for (size_t trial = 0; trial < trials; ++trial) {
     try {
-      decode(mutated(valid, dice));
+      decode(mutated(valid, random));
     } catch (const std::exception&) {
       ++refused;
     }
@@ -52,30 +53,30 @@ void fuzz(const Bytes& valid, Decode decode) {
 }
 
 // A member with cached and new operations of several kinds pending.
-struct Voter {
-  explicit Voter(size_t index) : self(index), matcher({0, 1}, index, 8) {}
+struct Member {
+  explicit Member(size_t index) : self(index), matcher({0, 1}, index, 8) {}
 
   Bytes post() {
-    Summary summary;
-    matcher.summarize(summary);
+    CacheBits cache_bits;
+    matcher.fill_cache_bits(cache_bits);
     Bytes message;
-    write_merged(summary, self, matcher.take_announcements(8192), message);
+    write_merged(cache_bits, self, matcher.take_uncached(8192), message);
     return message;
   }
   void finish(Bytes own, ByteView other) {
     merge_messages(own, other);
-    Summary merged;
-    std::vector<ByteView> announcements(2);
-    read_merged(own, merged, announcements);
-    matcher.apply(merged, announcements, matches);
+    CacheBits merged;
+    std::vector<ByteView> uncached(2);
+    read_merged(own, merged, uncached);
+    matcher.apply(merged, uncached, matches);
   }
   void add(std::optional<std::string> name, Signature signature,
-           std::vector<int64_t> extents = {}) {
+           std::vector<int64_t> row_counts = {}) {
     Request& request = requests.emplace_back();
     request.sequence = name || signature.kind == Kind::kJoin ? 0 : sequence++;
     request.name = std::move(name);
     request.signature = std::move(signature);
-    request.extents = std::move(extents);
+    request.row_counts = std::move(row_counts);
     matcher.add(request);
   }
 
@@ -89,15 +90,15 @@ struct Voter {
 // Member 0 hears `tamper`'s version of what member 1 says in their second round.
 template <typename Tamper>
 void second_round(bool first_has_joined, Tamper tamper) {
-  std::array<Voter, 2> members{Voter(0), Voter(1)};
-  for (Voter& member : members) {
+  std::array<Member, 2> members{Member(0), Member(1)};
+  for (Member& member : members) {
     member.add("cached", allreduce_of(3));
     member.add(std::nullopt, allreduce_of(4));
   }
   const std::array first{members[0].post(), members[1].post()};
   members[0].finish(first[0], first[1]);
   members[1].finish(first[1], first[0]);
-  for (Voter& member : members) {
+  for (Member& member : members) {
     if (first_has_joined && member.self == 0) {
       member.add(std::nullopt, signature_of(Kind::kJoin));
       continue;
@@ -115,11 +116,11 @@ void second_round(bool first_has_joined, Tamper tamper) {
     if (match.failure) continue;
     const Signature& signature = match.signature();
     CHECK(!describe(signature).empty());
-    for (size_t member = 0; signature.has_extents() && member < 2; ++member) {
+    for (size_t member = 0; signature.has_row_counts() && member < 2; ++member) {
       if (!match.absent.empty() && match.absent[member]) continue;
       const size_t count = signature.kind == Kind::kAlltoall ? 2 : signature.tensors.size();
-      CHECK_EQ(match.extents.at(member).size(), count);
-      for (const int64_t rows : match.extents[member]) CHECK(rows >= 0);
+      CHECK_EQ(match.row_counts.at(member).size(), count);
+      for (const int64_t rows : match.row_counts[member]) CHECK(rows >= 0);
     }
   }
 }
@@ -135,10 +136,10 @@ TEST(fuzz_rounds_and_requests) {
 }
 
 TEST(fuzz_frames_of_the_watchdog) {
-  Departure departure;
-  departure.rank = 1;
-  departure.cause = {.kind = FailureKind::kPeerLost, .message = "shut down", .ranks = {1}};
-  departure.marks = {{.set = 0, .mark = {.rounds = 3, .jobs = 2}}};
+  PeerExit peer_exit;
+  peer_exit.rank = 1;
+  peer_exit.cause = {.kind = FailureKind::kPeerLost, .message = "shut down", .ranks = {1}};
+  peer_exit.progress_by_set = {{.set = 0, .progress = {.rounds = 3, .collectives = 2}}};
   Status status;
   status.entries.push_back({.key = 7,
                             .set = 0,
@@ -153,7 +154,7 @@ TEST(fuzz_frames_of_the_watchdog) {
   status.quiet_seconds = 99;
   status.recent = {"earlier"};
   FrameQueue valid;
-  valid.push_frame(std::vector{departure});
+  valid.push_frame(std::vector{peer_exit});
   valid.push_frame(status);
 
   fuzz(Bytes(valid.unread().begin(), valid.unread().end()), [&](const Bytes& bytes) {
@@ -161,7 +162,7 @@ TEST(fuzz_frames_of_the_watchdog) {
     frames.push_bytes(bytes);
     if (const std::optional<ByteView> frame = frames.pop_frame()) {
       Reader reader(*frame);
-      for (const Departure& decoded : read_departures(reader, 2)) {
+      for (const PeerExit& decoded : read_peer_exits(reader, 2)) {
         CHECK(decoded.rank >= 0 && decoded.rank < 2 && decoded.cause.kind <= FailureKind::kAborted);
       }
     }

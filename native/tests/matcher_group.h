@@ -15,7 +15,7 @@ class MatcherGroup {
   struct Round {
     std::vector<std::vector<Match>> matches;  // by member
     std::vector<bool> changed;
-    size_t announced_bytes = 0;
+    size_t uncached_bytes = 0;
   };
 
   MatcherGroup(const std::vector<int>& ranks, size_t cache_capacity) : sequences_(ranks.size()) {
@@ -46,25 +46,25 @@ class MatcherGroup {
     return std::ranges::all_of(matchers_, [](const Matcher& m) { return m.pending() == 0; });
   }
 
-  // Each member may announce `budget()` bytes.
+  // Each member may send `budget()` bytes of uncached requests.
   template <typename Budget>
   Round hold_round(Budget budget) {
     Round round;
-    Summary merged;
+    CacheBits merged;
     merged.joined = true;
     std::vector<Bytes> sent;
     for (Matcher& matcher : matchers_) {
-      Summary summary;
-      matcher.summarize(summary);
-      merged.merge(summary);
-      const ByteView bytes = matcher.take_announcements(budget());
+      CacheBits cache_bits;
+      matcher.fill_cache_bits(cache_bits);
+      merged.merge(cache_bits);
+      const ByteView bytes = matcher.take_uncached(budget());
       sent.emplace_back(bytes.begin(), bytes.end());
-      round.announced_bytes += bytes.size();
+      round.uncached_bytes += bytes.size();
     }
-    const std::vector<ByteView> announcements(sent.begin(), sent.end());
+    const std::vector<ByteView> uncached(sent.begin(), sent.end());
     for (size_t member = 0; member < size(); ++member) {
       std::vector<Match>& matches = round.matches.emplace_back();
-      round.changed.push_back(matchers_[member].apply(merged, announcements, matches));
+      round.changed.push_back(matchers_[member].apply(merged, uncached, matches));
       if (!matches.empty() && matches.back().signature().kind == Kind::kJoin) {
         sequences_[member] = matchers_[member].unnamed_matched();
       }

@@ -15,13 +15,13 @@ using Script = std::vector<Request>;
 
 enum class Twist : uint8_t { kNone, kMismatch, kExtraRejected, kCounterpartRejected, kJoin };
 
-Signature random_signature(Dice& dice, const std::vector<int>& ranks) {
-  const Kind kind = dice.one_in(2)
+Signature random_signature(Random& random, const std::vector<int>& ranks) {
+  const Kind kind = random.one_in(2)
                         ? Kind::kAllreduce
-                        : dice.pick<Kind>({Kind::kAllgather, Kind::kBroadcast, Kind::kAlltoall,
-                                           Kind::kReducescatter, Kind::kBarrier});
-  Signature signature = signature_of(kind, {static_cast<int64_t>(dice.below(2))});
-  if (kind == Kind::kBroadcast) signature.root = dice.pick(ranks);
+                        : random.pick<Kind>({Kind::kAllgather, Kind::kBroadcast, Kind::kAlltoall,
+                                             Kind::kReducescatter, Kind::kBarrier});
+  Signature signature = signature_of(kind, {static_cast<int64_t>(random.below(2))});
+  if (kind == Kind::kBroadcast) signature.root = random.pick(ranks);
   return signature;
 }
 
@@ -31,32 +31,32 @@ class Program {
     size_t successes = 0;
     size_t failures = 0;
     size_t with_absent = 0;
-    size_t unannounced = 0;
+    size_t unsent = 0;
   };
 
   Program(uint64_t seed, Tally& tally)
-      : dice_(seed),
+      : random_(seed),
         ranks_(odd_ranks(1 + (seed % 8))),
-        group_(ranks_, dice_.pick<size_t>({0, 1, 2, 3, 5, 64, 64})),
-        budget_(dice_.pick<size_t>({24, 200, Mailbox::kHeadBytes})),
+        group_(ranks_, random_.pick<size_t>({0, 1, 2, 3, 5, 64, 64})),
+        budget_(random_.pick<size_t>({24, 200, ControlChannel::kHeadBytes})),
         tally_(tally) {
-    for (Signature& signature : usual_) signature = random_signature(dice_, ranks_);
+    for (Signature& signature : usual_) signature = random_signature(random_, ranks_);
   }
 
   bool run_phase() {
     write_scripts();
     std::vector<size_t> next(ranks_.size());
-    for (int turn = 0; CHECK(turn < 100000); ++turn) {
+    for (int step = 0; CHECK(step < 100000); ++step) {
       bool all_submitted = true;
       for (size_t member = 0; member < ranks_.size(); ++member) {
         const Script& script = scripts_[member];
-        for (size_t n = dice_.below(4); n > 0 && next[member] < script.size(); --n) {
+        for (size_t n = random_.below(4); n > 0 && next[member] < script.size(); --n) {
           group_.submit(member, script[next[member]++]);
         }
         all_submitted &= next[member] == script.size();
       }
       if (group_.round_is_due()) {
-        if (!check_round(group_.hold_round([&] { return dice_.below(budget_); }))) return false;
+        if (!check_round(group_.hold_round([&] { return random_.below(budget_); }))) return false;
       } else if (all_submitted) {
         return CHECK(group_.idle()) && CHECK_EQ(unmatched_, 0);
       }
@@ -75,7 +75,7 @@ class Program {
   // Each call has a site of its own, which tells whether the right calls were paired.
   Request new_call(size_t habit) {
     Request request;
-    request.signature = dice_.one_in(6) ? random_signature(dice_, ranks_) : usual_.at(habit);
+    request.signature = random_.one_in(6) ? random_signature(random_, ranks_) : usual_.at(habit);
     request.site = site_at("train.py:" + std::to_string(++calls_));
     return request;
   }
@@ -84,33 +84,33 @@ class Program {
     Script named;
     Script unnamed;
     for (size_t habit = 0; habit < usual_.size(); ++habit) {
-      if (dice_.one_in(2)) named.emplace_back(new_call(habit)).name = std::to_string(habit);
-      if (!dice_.one_in(3)) unnamed.push_back(new_call(dice_.below(3)));
+      if (random_.one_in(2)) named.emplace_back(new_call(habit)).name = std::to_string(habit);
+      if (!random_.one_in(3)) unnamed.push_back(new_call(random_.below(3)));
     }
-    const auto twist = static_cast<Twist>(dice_.below(5));
-    const size_t odd_member = dice_.below(ranks_.size());
+    const auto twist = static_cast<Twist>(random_.below(5));
+    const size_t odd_member = random_.below(ranks_.size());
     scripts_.clear();
     unmatched_ = 0;
     for (size_t member = 0; member < ranks_.size(); ++member) {
       Script own_named = named;
       Script script = unnamed;
-      dice_.shuffle(own_named);
+      random_.shuffle(own_named);
       if (twist == Twist::kJoin) {
-        own_named.resize(dice_.below(named.size() + 1));
-        script.resize(dice_.below(unnamed.size() + 1));
+        own_named.resize(random_.below(named.size() + 1));
+        script.resize(random_.below(unnamed.size() + 1));
       }
       if (member == odd_member && !script.empty()) reject_a_call(twist, script);
       for (const Request& request : own_named) {
-        script.insert(script.begin() + static_cast<ptrdiff_t>(dice_.below(script.size() + 1)),
+        script.insert(script.begin() + static_cast<ptrdiff_t>(random_.below(script.size() + 1)),
                       request);
       }
       for (Request& request : script) {
-        if (twist == Twist::kMismatch && member == odd_member && dice_.one_in(3)) {
-          request.signature = usual_.at(dice_.below(3));
+        if (twist == Twist::kMismatch && member == odd_member && random_.one_in(3)) {
+          request.signature = usual_.at(random_.below(3));
         }
-        if (request.signature.has_extents()) {
+        if (request.signature.has_row_counts()) {
           const size_t count = request.signature.kind == Kind::kAlltoall ? ranks_.size() : 1;
-          request.extents.assign(count, (calls_ * 100) + ranks_[member]);
+          request.row_counts.assign(count, (calls_ * 100) + ranks_[member]);
         }
       }
       if (twist == Twist::kJoin) script.emplace_back().signature.kind = Kind::kJoin;
@@ -122,8 +122,8 @@ class Program {
   // Where the call was the counterpart of the peers', one more at the end evens the counts.
   void reject_a_call(Twist twist, Script& unnamed) {
     if (twist != Twist::kExtraRejected && twist != Twist::kCounterpartRejected) return;
-    const size_t at = dice_.below(unnamed.size());
-    Site site = site_at("extra.py:1");
+    const size_t at = random_.below(unnamed.size());
+    CallSite site = site_at("extra.py:1");
     if (twist == Twist::kCounterpartRejected) {
       site = unnamed[at].site;
       unnamed.erase(unnamed.begin() + static_cast<ptrdiff_t>(at));
@@ -145,7 +145,7 @@ class Program {
       for (const std::vector<Match>& own : round.matches) matches.push_back(&own[index]);
       if (!check_alike(matches) || !check_right(matches)) return false;
     }
-    if (round.announced_bytes == 0) tally_.unannounced += count;
+    if (round.uncached_bytes == 0) tally_.unsent += count;
     return true;
   }
 
@@ -153,7 +153,8 @@ class Program {
     const Match& first = *matches.front();
     return std::ranges::all_of(matches, [&](const Match* match) {
       return CHECK_EQ(match->failure.has_value(), first.failure.has_value()) &&
-             CHECK_EQ(match->absent, first.absent) && CHECK_EQ(match->extents, first.extents) &&
+             CHECK_EQ(match->absent, first.absent) &&
+             CHECK_EQ(match->row_counts, first.row_counts) &&
              (first.failure ? CHECK_EQ(must(match->failure).message, must(first.failure).message)
                             : CHECK(match->signature() == first.signature()));
     });
@@ -183,8 +184,8 @@ class Program {
       --unmatched_;
       if (!CHECK(request->name == model.name && request->sequence == model.sequence)) return false;
       must_fail |= request->site != model.site || request->signature != model.signature;
-      if (!match.failure && model.signature.has_extents() &&
-          !CHECK_EQ(match.extents.at(member), request->extents)) {
+      if (!match.failure && model.signature.has_row_counts() &&
+          !CHECK_EQ(match.row_counts.at(member), request->row_counts)) {
         return false;
       }
     }
@@ -193,7 +194,7 @@ class Program {
     return CHECK_EQ(match.failure.has_value(), must_fail);
   }
 
-  Dice dice_;
+  Random random_;
   std::vector<int> ranks_;
   MatcherGroup group_;
   size_t budget_;
@@ -215,8 +216,7 @@ TEST(matcher_gives_all_members_the_right_matches_in_random_programs) {
       return;
     }
   }
-  for (const size_t count :
-       {tally.successes, tally.failures, tally.with_absent, tally.unannounced}) {
+  for (const size_t count : {tally.successes, tally.failures, tally.with_absent, tally.unsent}) {
     CHECK(count > 200);
   }
 }

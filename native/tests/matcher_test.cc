@@ -7,15 +7,15 @@ namespace {
 
 struct Outcome {
   size_t rounds = 0;
-  size_t announced_bytes = 0;
+  size_t uncached_bytes = 0;
   std::vector<Match> matches;  // of member 0
 };
 
-Outcome settle(MatcherGroup& group) {
+Outcome run_rounds(MatcherGroup& group) {
   Outcome outcome;
   while (group.round_is_due() && CHECK(++outcome.rounds < 1000)) {
-    MatcherGroup::Round round = group.hold_round([] { return Mailbox::kHeadBytes; });
-    outcome.announced_bytes += round.announced_bytes;
+    MatcherGroup::Round round = group.hold_round([] { return ControlChannel::kHeadBytes; });
+    outcome.uncached_bytes += round.uncached_bytes;
     for (Match& match : round.matches.front()) outcome.matches.push_back(std::move(match));
   }
   return outcome;
@@ -46,7 +46,7 @@ void submit_everywhere(MatcherGroup& group, const Request& request) {
 
 Outcome run_everywhere(MatcherGroup& group, const Request& request) {
   submit_everywhere(group, request);
-  return settle(group);
+  return run_rounds(group);
 }
 
 std::vector<bool> failures(const Outcome& outcome) {
@@ -56,14 +56,14 @@ std::vector<bool> failures(const Outcome& outcome) {
   return failed;
 }
 
-TEST(matcher_needs_one_round_and_no_announcements_for_a_repeated_step) {
-  Dice dice(1);
+TEST(matcher_needs_one_round_and_no_uncached_requests_for_a_repeated_step) {
+  Random random(1);
   std::vector<int> layers = first_ranks(70);
   for (size_t size = 1; size <= 8; ++size) {
     MatcherGroup group(first_ranks(size), layers.size() + 3);
     for (int step = 0; step < 3; ++step) {
       for (size_t member = 0; member < size; ++member) {
-        dice.shuffle(layers);
+        random.shuffle(layers);
         for (const int layer : layers) {
           group.submit(member, named(std::to_string(layer), allreduce_of(layer)));
         }
@@ -71,11 +71,11 @@ TEST(matcher_needs_one_round_and_no_announcements_for_a_repeated_step) {
           group.submit(member, unnamed(allreduce_of(index % 3)));
         }
       }
-      const Outcome outcome = settle(group);
+      const Outcome outcome = run_rounds(group);
       CHECK_EQ(failures(outcome), std::vector<bool>(layers.size() + 6, false));
       if (step == 0) continue;
       CHECK_EQ(outcome.rounds, 1);
-      CHECK_EQ(outcome.announced_bytes, 0);
+      CHECK_EQ(outcome.uncached_bytes, 0);
     }
   }
 }
@@ -83,12 +83,12 @@ TEST(matcher_needs_one_round_and_no_announcements_for_a_repeated_step) {
 TEST(matcher_moves_the_unnamed_window_without_new_submissions) {
   MatcherGroup group(first_ranks(2), 4);
   const Request request = unnamed(allreduce_of(1));
-  const size_t count = (2 * Summary::kWindow) + 1;
+  const size_t count = (2 * CacheBits::kWindow) + 1;
   run_everywhere(group, request);
   for (size_t index = 0; index < count; ++index) submit_everywhere(group, request);
-  const Outcome outcome = settle(group);
+  const Outcome outcome = run_rounds(group);
   CHECK_EQ(outcome.rounds, 3);
-  CHECK_EQ(outcome.announced_bytes, 0);
+  CHECK_EQ(outcome.uncached_bytes, 0);
   if (!CHECK_EQ(outcome.matches.size(), count)) return;
   for (size_t index = 0; index < count; ++index) {
     CHECK_EQ(outcome.matches[index].request->sequence, index + 1);
@@ -100,7 +100,7 @@ TEST(matcher_keeps_a_recurring_name_cached_among_names_used_once) {
   const Request recurring = named("loss", allreduce_of(1));
   run_everywhere(group, recurring);
   for (int step = 0; step < 20; ++step) {
-    CHECK_EQ(run_everywhere(group, recurring).announced_bytes, 0);
+    CHECK_EQ(run_everywhere(group, recurring).uncached_bytes, 0);
     run_everywhere(group, named(std::to_string(step), allreduce_of(1)));
   }
 }
@@ -113,9 +113,9 @@ TEST(matcher_finds_a_waiting_operation_whose_slot_was_evicted) {
   CHECK_EQ(run_everywhere(group, named("other", allreduce_of(1))).matches.size(), 1);
   // This has the slot now, and must not pair with what waited there.
   group.submit(1, named("other", allreduce_of(1)));
-  CHECK(settle(group).matches.empty());
+  CHECK(run_rounds(group).matches.empty());
   group.submit(1, early);
-  const Outcome outcome = settle(group);
+  const Outcome outcome = run_rounds(group);
   CHECK(outcome.matches.size() == 1 && outcome.matches.front().request == &waiting);
 }
 
@@ -141,7 +141,7 @@ TEST(matcher_compares_every_part_of_a_signature_that_is_cached) {
       group.submit(0, usual);
       group.submit(1, odd);
       group.submit(2, usual);
-      const Failure failure = must(settle(group).matches.at(0).failure);
+      const Failure failure = must(run_rounds(group).matches.at(0).failure);
       CHECK(failure.kind == FailureKind::kMismatch);
       CHECK(mentions(failure.message, "disagree on the " + what));
       CHECK(mentions(failure.message, "ranks 2, 9: ") && mentions(failure.message, "rank 5: "));
@@ -155,20 +155,20 @@ TEST(matcher_stays_in_step_after_an_extra_rejected_call) {
   run_everywhere(group, request);
   group.submit(0, after_rejection(request, "train.py:9"));
   group.submit(1, request);
-  CHECK_EQ(failures(settle(group)), std::vector{false});
-  CHECK_EQ(run_everywhere(group, request).announced_bytes, 0);
+  CHECK_EQ(failures(run_rounds(group)), std::vector{false});
+  CHECK_EQ(run_everywhere(group, request).uncached_bytes, 0);
 }
 
-TEST(matcher_does_not_pair_the_next_turn_of_a_loop_with_a_rejected_one) {
+TEST(matcher_does_not_pair_the_next_iteration_of_a_loop_with_a_rejected_one) {
   MatcherGroup group(first_ranks(2), 8);
   const Request request = unnamed(allreduce_of(1), "train.py:4");
   run_everywhere(group, request);
   group.submit(0, after_rejection(request, "train.py:4"));
   group.submit(1, request);
-  CHECK_EQ(failures(settle(group)), std::vector{true});
+  CHECK_EQ(failures(run_rounds(group)), std::vector{true});
 }
 
-// The second pair is announced by both at once, and the first at first by one member alone.
+// The second pair is sent uncached by both at once, and the first at first by one member alone.
 TEST(matcher_does_not_pair_a_new_signature_that_follows_a_rejected_call) {
   MatcherGroup group(first_ranks(2), 8);
   run_everywhere(group, unnamed(allreduce_of(1)));
@@ -176,7 +176,7 @@ TEST(matcher_does_not_pair_a_new_signature_that_follows_a_rejected_call) {
   group.submit(0, unnamed(allreduce_of(2), "train.py:3"));
   group.submit(1, unnamed(allreduce_of(1), "train.py:1"));
   group.submit(1, unnamed(allreduce_of(2), "train.py:2"));
-  CHECK_EQ(failures(settle(group)), (std::vector{true, true}));
+  CHECK_EQ(failures(run_rounds(group)), (std::vector{true, true}));
 }
 
 TEST(matcher_hands_back_each_pending_request_once) {

@@ -8,11 +8,11 @@ namespace {
 constexpr size_t kBytes = size_t{1} << 20;
 
 // How many of the runs read the peers, where the two paths take these times.
-int reads_among(int runs, PathChoice& choice, size_t bytes, double reading, double staging) {
+int reads_among(int runs, PathChoice& choice, size_t bytes, double reading, double channel) {
   int reads = 0;
   for (int run = 0; run < runs; ++run) {
     const bool read = choice.should_read(bytes);
-    choice.note(bytes, read, read ? reading : staging);
+    choice.note(bytes, read, read ? reading : channel);
     reads += read ? 1 : 0;
   }
   return reads;

@@ -1,4 +1,4 @@
-// Ranks that shut down, abort or die, at moments chosen by turn or left to race.
+// Ranks that shut down, abort or die, at a chosen step, or left to race.
 
 #include <array>
 #include <set>
@@ -12,14 +12,14 @@ namespace {
 
 enum class End : uint8_t { kAbort, kDeath };
 
-// Rank 1 ends after the ranks have taken `turns` turns in all. Returns the survivors' outcomes.
-std::set<std::string> end_after(size_t turns, End end, Memory memory, const Collective& collective,
+// Rank 1 ends after the ranks have taken `steps` steps in all. Returns the survivors' outcomes.
+std::set<std::string> end_after(size_t steps, End end, Memory memory, const CallSpec& spec,
                                 bool& had_finished) {
   Cluster cluster({.size = 3, .memory = memory, .background_thread = false});
-  const std::array<Call*, 3> calls{&cluster.start(0, collective), &cluster.start(1, collective),
-                                   &cluster.start(2, collective)};
-  for (size_t turn = 0; turn < turns; ++turn) {
-    cluster.poll(static_cast<int>(turn % 3), *calls[turn % 3]);
+  const std::array<Call*, 3> calls{&cluster.start(0, spec), &cluster.start(1, spec),
+                                   &cluster.start(2, spec)};
+  for (size_t step = 0; step < steps; ++step) {
+    cluster.poll(static_cast<int>(step % 3), *calls[step % 3]);
   }
   had_finished = calls[1]->operation()->done();
   if (end == End::kDeath) {
@@ -37,12 +37,12 @@ std::set<std::string> end_after(size_t turns, End end, Memory memory, const Coll
   return {outcomes.begin(), outcomes.end()};
 }
 
-void end_at_every_turn(End end, Memory memory, const Collective& collective) {
+void end_at_every_step(End end, Memory memory, const CallSpec& spec) {
   const std::set<std::string> right{"right"};
   bool had_finished = false;
-  for (size_t turns = 0; !had_finished && CHECK(turns < 100); ++turns) {
-    std::set<std::string> outcomes = end_after(turns, end, memory, collective, had_finished);
-    if (turns == 0) {
+  for (size_t steps = 0; !had_finished && CHECK(steps < 100); ++steps) {
+    std::set<std::string> outcomes = end_after(steps, end, memory, spec, had_finished);
+    if (steps == 0) {
       CHECK_EQ(outcomes, std::set<std::string>{"lost [1]"});
     } else if (had_finished) {
       CHECK_EQ(outcomes, right);
@@ -54,21 +54,21 @@ void end_at_every_turn(End end, Memory memory, const Collective& collective) {
   }
 }
 
-TEST(departure_by_abort_at_any_turn_gives_the_result_or_an_error) {
-  end_at_every_turn(End::kAbort, Memory::kOneMapping, {});
-  end_at_every_turn(End::kAbort, Memory::kOneMapping, {.length = 3000, .in_place = true});
-  end_at_every_turn(End::kAbort, Memory::kOneMapping, {.kind = Kind::kAlltoall, .length = 1000});
-  end_at_every_turn(End::kAbort, Memory::kMemfdPulling, {.length = 6000, .in_place = true});
+TEST(peer_exit_by_abort_at_any_step_gives_the_result_or_an_error) {
+  end_at_every_step(End::kAbort, Memory::kOneMapping, {});
+  end_at_every_step(End::kAbort, Memory::kOneMapping, {.length = 3000, .in_place = true});
+  end_at_every_step(End::kAbort, Memory::kOneMapping, {.kind = Kind::kAlltoall, .length = 1000});
+  end_at_every_step(End::kAbort, Memory::kMemfdWithCma, {.length = 6000, .in_place = true});
 }
 
-TEST(departure_by_death_at_any_turn_gives_the_result_or_an_error) {
-  end_at_every_turn(End::kDeath, Memory::kMemfd, {});
-  end_at_every_turn(End::kDeath, Memory::kMemfd, {.length = 3000});
+TEST(peer_exit_by_death_at_any_step_gives_the_result_or_an_error) {
+  end_at_every_step(End::kDeath, Memory::kMemfd, {});
+  end_at_every_step(End::kDeath, Memory::kMemfd, {.length = 3000});
 }
 
-TEST(departure_by_abort_may_race_with_transfers) {
+TEST(peer_exit_by_abort_may_race_with_transfers) {
   for (size_t trial = 0; trial < 16; ++trial) {
-    const Memory memory = trial % 2 == 0 ? Memory::kOneMapping : Memory::kMemfdPulling;
+    const Memory memory = trial % 2 == 0 ? Memory::kOneMapping : Memory::kMemfdWithCma;
     Cluster cluster({.size = 3, .memory = memory});
     in_parallel(3, [&](int rank) {
       std::vector<Call*> calls;
@@ -89,7 +89,7 @@ TEST(departure_by_abort_may_race_with_transfers) {
   }
 }
 
-TEST(departure_by_an_exception_fails_every_operation_and_tells_the_peers_why) {
+TEST(peer_exit_by_an_exception_fails_every_operation_and_tells_the_peers_why) {
   Cluster cluster({.failing_rank = 1});
   in_parallel(2, [&](int rank) {
     const std::array<Call*, 2> calls{&cluster.start(rank, {.name = show(rank)}),
@@ -101,7 +101,7 @@ TEST(departure_by_an_exception_fails_every_operation_and_tells_the_peers_why) {
   });
 }
 
-TEST(departure_leaves_the_sets_without_that_rank_working) {
+TEST(peer_exit_leaves_the_sets_without_that_rank_working) {
   Cluster cluster({.size = 3});
   const SetKey others = cluster.add_set({0, 2});
   cluster.shutdown(1);
@@ -111,7 +111,7 @@ TEST(departure_leaves_the_sets_without_that_rank_working) {
   });
 }
 
-TEST(departure_is_blamed_on_the_first_rank_to_leave) {
+TEST(peer_exit_is_blamed_on_the_first_rank_to_leave) {
   Cluster cluster({.size = 3});
   cluster[2].abort("gave up");
   CHECK_EQ(cluster.run(1, {}), "lost [2]");
@@ -124,11 +124,11 @@ TEST(shutdown_completes_what_every_rank_has_submitted) {
     Cluster cluster({.size = 3});
     std::atomic<int> ready{0};
     in_parallel(3, [&](int rank) {
-      Dice dice(seed);
+      Random random(seed);
       std::vector<Call*> calls;
       for (size_t index = 0; index < 5; ++index) {
-        const auto kind = dice.pick<Kind>({Kind::kAllreduce, Kind::kAllgather, Kind::kBarrier});
-        calls.push_back(&cluster.start(rank, {.kind = kind, .length = dice.below(2000)}));
+        const auto kind = random.pick<Kind>({Kind::kAllreduce, Kind::kAllgather, Kind::kBarrier});
+        calls.push_back(&cluster.start(rank, {.kind = kind, .length = random.below(2000)}));
       }
       Call& lonely = cluster.start(rank, {.name = show(rank)});
       ++ready;
@@ -142,12 +142,12 @@ TEST(shutdown_completes_what_every_rank_has_submitted) {
 }
 
 TEST(shutdown_right_after_an_operation_does_not_fail_it_on_a_slower_rank) {
-  for (const Collective& last :
-       {Collective{}, {.length = 3000}, {.kind = Kind::kBarrier}, {.kind = Kind::kJoin}}) {
+  for (const CallSpec& last :
+       {CallSpec{}, {.length = 3000}, {.kind = Kind::kBarrier}, {.kind = Kind::kJoin}}) {
     Cluster cluster({.background_thread = false});
     Call& slow = cluster.start(1, last);
     Call& fast = cluster.start(0, last);
-    for (int turn = 0; !fast.operation()->done() && CHECK(turn < 100); ++turn) {
+    for (int step = 0; !fast.operation()->done() && CHECK(step < 100); ++step) {
       cluster.poll(1, slow);
       cluster.poll(0, fast);
     }
@@ -184,9 +184,9 @@ TEST(shutdown_may_race_with_threads_that_submit_and_wait) {
         return;
       }
       const int rank = index % 2;
-      const Collective collective{.length = index < 2 ? 1U : 1500U, .name = show(index / 2)};
+      const CallSpec spec{.length = index < 2 ? 1U : 1500U, .name = show(index / 2)};
       std::string outcome;
-      while ((outcome = cluster.run(rank, collective)) == "right") {
+      while ((outcome = cluster.run(rank, spec)) == "right") {
         completed.fetch_add(1, std::memory_order_relaxed);
       }
       CHECK_EQ(outcome, rank == 0 ? "aborted [0]" : "lost [0]");

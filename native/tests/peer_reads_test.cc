@@ -1,5 +1,5 @@
 // The paths that read the peers' tensors where they lie, stepped by hand. With no engine, no word
-// of a departure can arrive in time to hide what a member read.
+// of a peer's exit can arrive in time to hide what a member read.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -17,7 +17,7 @@ namespace {
 constexpr size_t kMembers = 3;
 constexpr size_t kLength = 5000;
 
-enum class Path : uint8_t { kPull, kDirect };
+enum class Path : uint8_t { kCma, kZeroCopy };
 
 using HeapList = std::array<std::shared_ptr<SharedHeap>, kMembers>;
 
@@ -27,13 +27,13 @@ struct Member {
          std::vector<pid_t> pids) {
     ShmTuning tuning{};
     tuning.chunk_bytes = 4096;
-    tuning.pull_threshold = 1;
+    tuning.cma_threshold = 1;
     Heaps heaps{.own = all.at(rank), .peers = {}};
     for (const auto& heap : all) {
       heaps.peers.push_back(std::make_shared<PeerHeap>(Descriptor::duplicate(heap->fd())));
     }
-    ShmHost host(Descriptor::duplicate(memfd.get()), rank, std::move(pids), tuning,
-                 *usable_kernels().front(), heaps);
+    ShmResources host(Descriptor::duplicate(memfd.get()), rank, std::move(pids), tuning,
+                      *usable_kernels().front(), heaps);
     backend = host.open(first_ranks(kMembers));
 
     // Each member's tensor lies at another offset in its heap.
@@ -42,10 +42,10 @@ struct Member {
     values = {reinterpret_cast<uint64_t*>(block_) + rank, kLength};
     for (size_t index = 0; index < kLength; ++index) values[index] = index << rank;
     const std::span<std::byte> bytes = std::as_writable_bytes(values);
-    job.reduction.dtype = DType::kUInt64;
-    job.shared = path == Path::kDirect;
-    job.data.append(bytes.data(), bytes.data(), bytes.size());
-    task = std::make_unique<Task>(backend->run(job));
+    collective.reduction.dtype = DType::kUInt64;
+    collective.shared = path == Path::kZeroCopy;
+    collective.data.append(bytes.data(), bytes.data(), bytes.size());
+    task = std::make_unique<Task>(backend->run(collective));
   }
   Member(const Member&) = delete;
   Member& operator=(const Member&) = delete;
@@ -62,7 +62,7 @@ struct Member {
 
   std::span<uint64_t> values;
   std::unique_ptr<Backend> backend;
-  Job job;
+  Collective collective;
   std::unique_ptr<Task> task;
 
  private:
@@ -88,10 +88,10 @@ void advance_until_nothing_moves(std::deque<Member>& members) {
   }
 }
 
-void take_back_at_every_turn(Path path) {
-  for (size_t turns = 0; CHECK(turns < 100); ++turns) {
+void take_back_at_every_step(Path path) {
+  for (size_t steps = 0; CHECK(steps < 100); ++steps) {
     std::deque<Member> members = start_members(path, getpid());
-    for (size_t turn = 0; turn < turns; ++turn) members[turn % kMembers].advance();
+    for (size_t step = 0; step < steps; ++step) members[step % kMembers].advance();
     Member& owner = members.front();
     const bool had_finished = owner.done();
     owner.backend->abandon();
@@ -106,16 +106,16 @@ void take_back_at_every_turn(Path path) {
   }
 }
 
-TEST(pull_never_accepts_memory_that_its_owner_has_taken_back) {
-  take_back_at_every_turn(Path::kPull);
+TEST(cma_never_accepts_memory_that_its_owner_has_taken_back) {
+  take_back_at_every_step(Path::kCma);
 }
 
-TEST(direct_never_accepts_memory_that_its_owner_has_taken_back) {
-  take_back_at_every_turn(Path::kDirect);
+TEST(zero_copy_never_accepts_memory_that_its_owner_has_taken_back) {
+  take_back_at_every_step(Path::kZeroCopy);
 }
 
-TEST(pull_falls_back_on_all_members_if_one_cannot_see_another) {
-  std::deque<Member> members = start_members(Path::kPull, 0);
+TEST(cma_falls_back_on_all_members_if_one_cannot_see_another) {
+  std::deque<Member> members = start_members(Path::kCma, 0);
   advance_until_nothing_moves(members);
   for (const Member& member : members) CHECK(member.done() && member.holds_the_sum());
 }

@@ -6,7 +6,7 @@
 namespace hvd::test {
 namespace {
 
-using Sizes = std::vector<std::vector<size_t>>;  // of the segments, by job
+using Sizes = std::vector<std::vector<size_t>>;  // of the segments, by collective
 
 constexpr size_t kRoomy = size_t{64} << 20;
 
@@ -29,7 +29,7 @@ struct Rig {
   }
 
   void plan_matches(const std::vector<Match>& matches) {
-    Planner planner(ranks, 1, fusion_threshold, jobs);
+    Planner planner(ranks, 1, fusion_threshold, collectives);
     for (const Match& match : matches) planner.add(match);
   }
 
@@ -39,9 +39,9 @@ struct Rig {
     for (const Signature& signature : signatures) matches.push_back(match_for(signature));
     plan_matches(matches);
     Sizes sizes;
-    for (const PlannedJob& planned : jobs) {
+    for (const PlannedCollective& planned : collectives) {
       sizes.emplace_back();
-      for (const auto& segment : planned.job.data.segments()) {
+      for (const auto& segment : planned.collective.data.segments()) {
         sizes.back().push_back(segment.range.size());
       }
     }
@@ -52,7 +52,7 @@ struct Rig {
   bool joined;
   std::vector<int> ranks{2, 4, 6};
   std::deque<Operation> operations;
-  std::deque<PlannedJob> jobs;
+  std::deque<PlannedCollective> collectives;
 };
 
 std::vector<size_t> ends(const std::vector<Range>& ranges) {
@@ -95,8 +95,8 @@ TEST(planner_fuses_broadcasts_by_root) {
   Rig rig(kRoomy);
   CHECK_EQ(rig.plan({broadcast_from(6), broadcast_from(2), broadcast_from(6)}),
            (Sizes{{4, 4}, {4}}));
-  CHECK_EQ(rig.jobs.front().job.root, 2);
-  CHECK_EQ(rig.jobs.back().job.root, 0);
+  CHECK_EQ(rig.collectives.front().collective.root, 2);
+  CHECK_EQ(rig.collectives.back().collective.root, 0);
 }
 
 TEST(planner_never_fuses_adasum_reducescatter_or_a_large_tensor) {
@@ -109,8 +109,8 @@ TEST(planner_never_fuses_adasum_reducescatter_or_a_large_tensor) {
            (Sizes{{4, 8}, {16 << 20}}));
 }
 
-// Members differ in how many earlier jobs they still have queued.
-TEST(planner_does_not_fuse_with_the_jobs_of_an_earlier_round) {
+// Members differ in how many earlier collectives they still have queued.
+TEST(planner_does_not_fuse_with_the_collectives_of_an_earlier_round) {
   Rig rig(kRoomy);
   rig.plan({allreduce_of(1)});
   CHECK_EQ(rig.plan({allreduce_of(2), allreduce_of(3)}), (Sizes{{4}, {8, 12}}));
@@ -121,7 +121,7 @@ TEST(planner_does_not_fuse_across_a_join) {
   std::vector<Match> matches{rig.match_for(allreduce_of(1)), rig.match_for(allreduce_of(1))};
   matches.back().absent = {true, false, false};
   rig.plan_matches(matches);
-  CHECK_EQ(rig.jobs.size(), 2);
+  CHECK_EQ(rig.collectives.size(), 2);
 }
 
 TEST(planner_plans_alike_on_a_member_that_has_joined) {
@@ -129,7 +129,7 @@ TEST(planner_plans_alike_on_a_member_that_has_joined) {
                                        allreduce_of(9), broadcast_from(2)};
   Rig joined(40, true);
   CHECK_EQ(joined.plan(tensors), Rig(40).plan(tensors));
-  for (const PlannedJob& planned : joined.jobs) CHECK(planned.operations.empty());
+  for (const PlannedCollective& planned : joined.collectives) CHECK(planned.operations.empty());
 }
 
 TEST(planner_counts_a_group_once_for_each_tensor) {
@@ -138,36 +138,36 @@ TEST(planner_counts_a_group_once_for_each_tensor) {
   group.tensors.push_back({.dtype = DType::kFloat32, .shape = {}});
   Rig rig(kRoomy);
   CHECK_EQ(rig.plan({group}), (Sizes{{4, 4}, {8}}));
-  CHECK_EQ(rig.operations.front().jobs_left, 3);
-  CHECK_EQ(rig.jobs.front().operations.size(), 2);
-  CHECK_EQ(rig.jobs.back().operations.size(), 1);
+  CHECK_EQ(rig.operations.front().collectives_left, 3);
+  CHECK_EQ(rig.collectives.front().operations.size(), 2);
+  CHECK_EQ(rig.collectives.back().operations.size(), 1);
 }
 
 TEST(planner_gives_the_spare_rows_of_a_reducescatter_to_the_first_members) {
   Rig rig(kRoomy);
   rig.plan({signature_of(Kind::kReducescatter, {5, 2})});
-  CHECK_EQ(ends(rig.jobs.front().job.outgoing), (std::vector<size_t>{16, 32, 40}));
+  CHECK_EQ(ends(rig.collectives.front().collective.outgoing), (std::vector<size_t>{16, 32, 40}));
 }
 
 TEST(planner_gathers_no_rows_from_a_member_that_has_joined) {
   Rig rig(kRoomy);
   Match match = rig.match_for(signature_of(Kind::kAllgather, {TensorType::kAnyRows, 2}));
   match.absent = {true, false, false};
-  match.extents = {{}, {1}, {3}};
+  match.row_counts = {{}, {1}, {3}};
   rig.plan_matches({match});
-  CHECK_EQ(ends(rig.jobs.front().job.incoming), (std::vector<size_t>{0, 8, 32}));
+  CHECK_EQ(ends(rig.collectives.front().collective.incoming), (std::vector<size_t>{0, 8, 32}));
   CHECK_EQ(rig.operations.front().gathered.at(0).rows, (std::vector<int64_t>{0, 1, 3}));
 }
 
 TEST(planner_sizes_an_alltoall_by_the_longest_part_of_any_member) {
   Rig rig(kRoomy);
   Match match = rig.match_for(signature_of(Kind::kAlltoall, {TensorType::kAnyRows}));
-  match.extents = {{0, 1, 9}, {2, 3, 4}, {5, 0, 6}};
+  match.row_counts = {{0, 1, 9}, {2, 3, 4}, {5, 0, 6}};
   rig.plan_matches({match});
-  const Job& job = rig.jobs.front().job;
-  CHECK_EQ(ends(job.outgoing), (std::vector<size_t>{8, 20, 36}));
-  CHECK_EQ(ends(job.incoming), (std::vector<size_t>{4, 16, 16}));
-  CHECK_EQ(job.longest, 36);
+  const Collective& collective = rig.collectives.front().collective;
+  CHECK_EQ(ends(collective.outgoing), (std::vector<size_t>{8, 20, 36}));
+  CHECK_EQ(ends(collective.incoming), (std::vector<size_t>{4, 16, 16}));
+  CHECK_EQ(collective.longest, 36);
 }
 
 }  // namespace

@@ -11,18 +11,18 @@ namespace {
 constexpr std::array kKinds{Kind::kAllreduce, Kind::kAllgather,     Kind::kBroadcast,
                             Kind::kAlltoall,  Kind::kReducescatter, Kind::kBarrier};
 
-Collective random_collective(Dice& dice) {
-  Collective collective{
-      .kind = dice.one_in(2) ? Kind::kAllreduce : kKinds.at(dice.below(kKinds.size())),
-      .length = dice.pick<size_t>({0, 1, 37, 2100}),
-      .salt = dice.below(100)};
-  collective.in_place = collective.kind == Kind::kAllreduce && dice.one_in(2);
-  return collective;
+CallSpec random_collective(Random& random) {
+  CallSpec spec{
+      .kind = random.one_in(2) ? Kind::kAllreduce : kKinds.at(random.below(kKinds.size())),
+      .length = random.pick<size_t>({0, 1, 37, 2100}),
+      .salt = random.below(100)};
+  spec.in_place = spec.kind == Kind::kAllreduce && random.one_in(2);
+  return spec;
 }
 
 // The lengths are none, less than a cache line for each member, and several steps.
-std::vector<Collective> every_collective() {
-  std::vector<Collective> all;
+std::vector<CallSpec> every_collective() {
+  std::vector<CallSpec> all;
   for (const size_t length : {0U, 5U, 4501U}) {
     for (const Kind kind : kKinds) all.push_back({.kind = kind, .length = length, .salt = length});
     all.push_back({.length = length, .salt = 1, .in_place = true});
@@ -35,13 +35,13 @@ std::vector<Collective> every_collective() {
 }
 
 TEST(protocol_runs_every_collective) {
-  const std::vector<Collective> collectives = every_collective();
+  const std::vector<CallSpec> collectives = every_collective();
   for (const ClusterOptions& options :
        {ClusterOptions{.size = 1},
         {.size = 2},
         {.size = 5},
         {.size = 3, .memory = Memory::kMemfd},
-        {.size = 3, .memory = Memory::kMemfdPulling},
+        {.size = 3, .memory = Memory::kMemfdWithCma},
         {.size = 5, .memory = Memory::kNetwork, .hosts = {0, 1, 2, 3, 4}},
         {.size = 6, .memory = Memory::kNetwork, .hosts = {7, 3, 7, 5, 7, 3}}}) {
     Cluster cluster(options);
@@ -54,7 +54,7 @@ TEST(protocol_runs_every_collective) {
   }
 }
 
-TEST(protocol_reuses_its_slots_for_small_allreduces_in_a_row) {
+TEST(protocol_reuses_its_buffers_for_small_allreduces_in_a_row) {
   Cluster cluster({.size = 3});
   in_parallel(3, [&](int rank) {
     for (size_t step = 0; step < 200; ++step) {
@@ -79,19 +79,19 @@ TEST(protocol_finishes_a_small_allreduce_in_one_exchange) {
 TEST(protocol_matches_bursts_that_ranks_submit_in_different_orders) {
   Cluster cluster({.size = 3});
   in_parallel(3, [&](int rank) {
-    Dice shared(1);
-    Dice own(static_cast<uint64_t>(rank));
-    std::vector<Collective> burst;
-    // The long names spread the announcements over several rounds.
+    Random shared(1);
+    Random own(static_cast<uint64_t>(rank));
+    std::vector<CallSpec> burst;
+    // The long names spread the uncached requests over several rounds.
     for (size_t index = 0; index < 30; ++index) {
       burst.emplace_back(random_collective(shared)).name = show(index) + std::string(600, 'n');
     }
     for (int step = 0; step < 3; ++step) {
       own.shuffle(burst);
       std::vector<Call*> calls;
-      for (Collective& collective : burst) {
-        collective.salt += 3;
-        calls.push_back(&cluster.start(rank, collective));
+      for (CallSpec& spec : burst) {
+        spec.salt += 3;
+        calls.push_back(&cluster.start(rank, spec));
       }
       own.shuffle(calls);
       for (Call* const call : calls) CHECK_EQ(cluster.wait(rank, *call), "right");
@@ -101,18 +101,18 @@ TEST(protocol_matches_bursts_that_ranks_submit_in_different_orders) {
 
 // Each rank first waits on a set whose other member is waiting on another.
 TEST(protocol_advances_overlapping_sets_while_a_rank_waits_on_one) {
-  for (const Memory memory : {Memory::kOneMapping, Memory::kMemfdPulling}) {
+  for (const Memory memory : {Memory::kOneMapping, Memory::kMemfdWithCma}) {
     Cluster cluster({.size = 3, .memory = memory, .background_thread = false});
     const std::vector<SetKey> with_next{cluster.add_set({0, 1}), cluster.add_set({1, 2}),
                                         cluster.add_set({0, 2})};
     in_parallel(3, [&](int rank) {
       const auto index = static_cast<size_t>(rank);
       for (size_t step = 0; step < 8; ++step) {
-        Collective collective{.length = step % 2 == 0 ? 1U : 3000U, .salt = step};
-        collective.set = with_next[index];
-        Call& first = cluster.start(rank, collective);
-        collective.set = with_next[(index + 2) % 3];
-        Call& second = cluster.start(rank, collective);
+        CallSpec spec{.length = step % 2 == 0 ? 1U : 3000U, .salt = step};
+        spec.set = with_next[index];
+        Call& first = cluster.start(rank, spec);
+        spec.set = with_next[(index + 2) % 3];
+        Call& second = cluster.start(rank, spec);
         CHECK_EQ(cluster.wait(rank, first), "right");
         CHECK_EQ(cluster.wait(rank, second), "right");
       }
@@ -126,15 +126,15 @@ TEST(protocol_serves_several_threads_on_each_rank) {
     in_parallel(6, [&](int index) {
       const int rank = index % 2;
       const int thread = index / 2;
-      Dice dice(static_cast<uint64_t>(thread));
+      Random random(static_cast<uint64_t>(thread));
       for (int step = 0; step < 30; ++step) {
-        Collective collective = random_collective(dice);
-        collective.name = show(thread);
+        CallSpec spec = random_collective(random);
+        spec.name = show(thread);
         if ((step + rank) % 3 != 0) {
-          CHECK_EQ(cluster.run(rank, collective), "right");
+          CHECK_EQ(cluster.run(rank, spec), "right");
           continue;
         }
-        Call& call = cluster.start(rank, collective);
+        Call& call = cluster.start(rank, spec);
         CHECK(eventually([&] { return cluster.poll(rank, call); }));
         CHECK_EQ(call.outcome(), "right");
       }
@@ -148,14 +148,14 @@ TEST(protocol_runs_a_chain_of_callbacks_that_reuse_one_name) {
   std::atomic<int> finished{0};
   std::function<void(int, size_t)> submit;
   Cluster cluster({.size = 3});
-  submit = [&](int rank, size_t link) {
-    Dice dice(link);
-    Collective collective = random_collective(dice);
-    collective.name = "link";
-    Call& call = cluster.prepare(rank, collective);
-    call.operation()->on_done = [&, rank, link](Operation& /*operation*/) {
-      if (CHECK_EQ(call.outcome(), "right") && link < kLinks) {
-        submit(rank, link + 1);
+  submit = [&](int rank, size_t socket) {
+    Random random(socket);
+    CallSpec spec = random_collective(random);
+    spec.name = "link";
+    Call& call = cluster.prepare(rank, spec);
+    call.operation()->on_done = [&, rank, socket](Operation& /*operation*/) {
+      if (CHECK_EQ(call.outcome(), "right") && socket < kLinks) {
+        submit(rank, socket + 1);
       } else {
         ++finished;
       }
@@ -173,9 +173,9 @@ TEST(protocol_lets_ranks_with_uneven_work_join_and_go_on) {
       std::vector<int> joined;
       for (int batch = 0; batch <= rank; joined.push_back(batch++)) {
         for (const Kind kind : {Kind::kAllreduce, Kind::kAllgather, Kind::kBroadcast}) {
-          const Collective collective{
+          const CallSpec spec{
               .kind = kind, .length = epoch * 1000 + 1, .salt = 2, .joined = joined};
-          CHECK_EQ(cluster.run(rank, collective), "right");
+          CHECK_EQ(cluster.run(rank, spec), "right");
         }
       }
       Call& join = cluster.start(rank, {.kind = Kind::kJoin});

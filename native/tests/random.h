@@ -8,9 +8,9 @@
 namespace hvd::test {
 
 // Seeded choices that are the same with every standard library, unlike <random>'s distributions.
-class Dice {
+class Random {
  public:
-  explicit Dice(uint64_t seed) : state_(seed) {}
+  explicit Random(uint64_t seed) : state_(seed) {}
 
   size_t below(size_t bound) {
     state_ = (state_ * 6364136223846793005U) + 1442695040888963407U;

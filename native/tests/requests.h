@@ -16,7 +16,9 @@ inline std::vector<int> first_ranks(size_t count) {
   return ranks;
 }
 
-inline Site site_at(const std::string& place) { return std::make_shared<const std::string>(place); }
+inline CallSite site_at(const std::string& site) {
+  return std::make_shared<const std::string>(site);
+}
 
 inline Signature signature_of(Kind kind) {
   Signature signature;

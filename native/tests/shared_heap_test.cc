@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kUnit = 65536;  // a multiple of any page size
 
-// Only the direct path maps a heap read-only.
+// Only the zero-copy path maps a heap read-only.
 bool a_peer_heap_is_mapped() {
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
@@ -70,21 +70,21 @@ TEST(heap_can_be_read_by_a_peer_as_it_grows_and_after_a_block_is_freed) {
   heap.release(small);
 }
 
-TEST(direct_path_is_taken_only_when_every_member_uses_its_heap) {
+TEST(zero_copy_path_is_taken_only_when_every_member_uses_its_heap) {
   Cluster cluster({.size = 3, .memory = Memory::kMemfd});
   const SetKey outer = cluster.add_set({0, 2});
-  Collective collective{.length = 5001, .in_heap_on = {0, 2}};
-  in_parallel(3, [&](int rank) { CHECK_EQ(cluster.run(rank, collective), "right"); });
+  CallSpec spec{.length = 5001, .in_heap_on = {0, 2}};
+  in_parallel(3, [&](int rank) { CHECK_EQ(cluster.run(rank, spec), "right"); });
   CHECK(!a_peer_heap_is_mapped());
-  collective.set = outer;
-  in_parallel(2, [&](int index) { CHECK_EQ(cluster.run(2 * index, collective), "right"); });
+  spec.set = outer;
+  in_parallel(2, [&](int index) { CHECK_EQ(cluster.run(2 * index, spec), "right"); });
   CHECK(a_peer_heap_is_mapped());
 }
 
-TEST(direct_path_mixes_with_the_others_in_a_burst) {
-  Cluster cluster({.size = 3, .memory = Memory::kMemfdPulling});
+TEST(zero_copy_path_mixes_with_the_others_in_a_burst) {
+  Cluster cluster({.size = 3, .memory = Memory::kMemfdWithCma});
   const std::vector<int> all = first_ranks(3);
-  const std::vector<Collective> burst{
+  const std::vector<CallSpec> burst{
       {.length = 5001, .salt = 1, .in_heap_on = all},
       {.length = 7, .salt = 2, .in_heap_on = all},
       {.length = 4096, .salt = 3, .tensors = 2, .in_place = true, .in_heap_on = all},

@@ -29,12 +29,12 @@ long watched_syscall(long number, void* a, long b, long c, const timespec* limit
   static const auto real = reinterpret_cast<long (*)(long, ...)>(dlsym(RTLD_NEXT, "syscall"));
   const bool stretched = stretching.load(std::memory_order_relaxed) && number == SYS_futex &&
                          static_cast<int>(b) == FUTEX_WAIT && limit != nullptr &&
-                         limit->tv_sec < kPatience.count();
+                         limit->tv_sec < kTimeout.count();
   if (!stretched) return real(number, a, b, c, limit, e, f);
 
-  const timespec patience{.tv_sec = kPatience.count(), .tv_nsec = 0};
+  const timespec timeout{.tv_sec = kTimeout.count(), .tv_nsec = 0};
   sleeping.fetch_add(1, std::memory_order_relaxed);
-  const long result = real(number, a, b, c, &patience, e, f);
+  const long result = real(number, a, b, c, &timeout, e, f);
   const bool was_woken = result == 0 || errno != ETIMEDOUT;
   sleeping.fetch_sub(1, std::memory_order_relaxed);
   CHECK(was_woken);

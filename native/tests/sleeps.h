@@ -8,10 +8,10 @@
 namespace hvd::test {
 
 // No test waits this long unless it has hung.
-constexpr std::chrono::seconds kPatience{10};
+constexpr std::chrono::seconds kTimeout{10};
 
 // A doorbell's sleeps are short, so a lost wake-up would only cost time. While one of these exists
-// they last for kPatience, and one that runs out fails the test.
+// they last for kTimeout, and one that runs out fails the test.
 class LongSleeps {
  public:
   LongSleeps();
@@ -19,13 +19,13 @@ class LongSleeps {
   LongSleeps& operator=(const LongSleeps&) = delete;
   ~LongSleeps();
 
-  // The threads in such a sleep. A parked background thread is not among them.
+  // The threads in such a sleep. An idle background thread is not among them.
   static int sleepers();
 };
 
 template <typename Condition>
 bool eventually(Condition condition) {
-  const auto deadline = std::chrono::steady_clock::now() + (2 * kPatience);
+  const auto deadline = std::chrono::steady_clock::now() + (2 * kTimeout);
   while (!condition()) {
     if (std::chrono::steady_clock::now() > deadline) return false;
     std::this_thread::yield();

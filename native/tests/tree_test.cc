@@ -25,9 +25,9 @@ struct Ether {
   std::vector<Traffic> sent;
 };
 
-class MemoryMessenger final : public Messenger {
+class MemoryControlTransport final : public ControlTransport {
  public:
-  MemoryMessenger(Ether& ether, size_t self) : ether_(ether), self_(self) {}
+  MemoryControlTransport(Ether& ether, size_t self) : ether_(ether), self_(self) {}
 
   void send(size_t member, ByteView message) override {
     ether_.queues[{self_, member}].emplace_back(message.begin(), message.end());
@@ -54,17 +54,17 @@ class MemoryMessenger final : public Messenger {
 class RoundsOnly final : public Backend {
  public:
   RoundsOnly(Ether& ether, size_t self)
-      : mailbox_(std::make_unique<MemoryMessenger>(ether, self), TreePlace::of(ether.hosts, self)) {
-  }
+      : control_(std::make_unique<MemoryControlTransport>(ether, self),
+                 TreeNeighbours::of(ether.hosts, self)) {}
 
-  Mailbox& mailbox() override { return mailbox_; }
-  Task run(const Job& /*job*/) override { co_return; }
+  ControlChannel& control() override { return control_; }
+  Task run(const Collective& /*collective*/) override { co_return; }
   void abandon() override {}
-  void record(Mark /*mark*/) override {}
-  Mark recorded_by(size_t /*member*/) const override { return {}; }
+  void record(Progress /*progress*/) override {}
+  Progress recorded_by(size_t /*member*/) const override { return {}; }
 
  private:
-  TreeMailbox mailbox_;
+  TreeControlChannel control_;
 };
 
 class Simulation {
@@ -95,7 +95,7 @@ class Simulation {
   }
 
   // Until a pass over all ranks neither moves one nor sends anything.
-  void settle() {
+  void run_rounds() {
     for (bool moved = true; moved;) {
       const size_t before = total_messages();
       moved = false;
@@ -139,7 +139,7 @@ Traffic cost_of_a_repeated_step(size_t hosts, size_t ranks_of_a_host) {
   Traffic peak;
   for (size_t step = 1; step <= 2; ++step) {
     for (size_t rank = 0; rank < labels.size(); ++rank) simulation.submit(rank, "gradients");
-    simulation.settle();
+    simulation.run_rounds();
     CHECK_EQ(simulation.succeeded, step * labels.size());
     peak = simulation.take_peak();
   }
@@ -158,11 +158,11 @@ TEST(tree_costs_a_repeated_step_log_hosts_messages_of_one_size) {
 }
 
 TEST(tree_matches_whoever_comes_last_on_hosts_of_any_shape) {
-  Dice dice(3);
+  Random random(3);
   for (size_t trial = 0; trial < 40; ++trial) {
-    std::vector<int> labels(1 + dice.below(14));
-    const size_t hosts = 1 + dice.below(7);
-    for (int& label : labels) label = static_cast<int>(dice.below(hosts));
+    std::vector<int> labels(1 + random.below(14));
+    const size_t hosts = 1 + random.below(7);
+    for (int& label : labels) label = static_cast<int>(random.below(hosts));
     Simulation simulation(labels);
     for (size_t step = 0; step < 3; ++step) {
       // Ranks with something pending and no news must be woken, wherever they are in the tree.
@@ -170,12 +170,12 @@ TEST(tree_matches_whoever_comes_last_on_hosts_of_any_shape) {
       for (size_t rank = 0; rank < labels.size(); ++rank) {
         for (const char* name : {"a", "b", "odd"}) calls.emplace_back(rank, name);
       }
-      dice.shuffle(calls);
+      random.shuffle(calls);
       for (const auto& [rank, name] : calls) {
         simulation.submit(rank, name, name == "odd" && rank == 1 ? 1 : 0);
-        if (dice.one_in(2)) simulation.settle();
+        if (random.one_in(2)) simulation.run_rounds();
       }
-      simulation.settle();
+      simulation.run_rounds();
       const size_t mismatched = labels.size() > 1 ? labels.size() : 0;
       CHECK_EQ(std::exchange(simulation.failed, 0), mismatched);
       CHECK_EQ(std::exchange(simulation.succeeded, 0), (3 * labels.size()) - mismatched);

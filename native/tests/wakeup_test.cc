@@ -12,9 +12,8 @@ bool asleep(int threads) {
 }
 
 // Waits for the call on a thread of its own.
-std::jthread expect(Cluster& cluster, int rank, const Collective& collective,
-                    const std::string& outcome) {
-  return std::jthread([=, &cluster] { CHECK_EQ(cluster.run(rank, collective), outcome); });
+std::jthread expect(Cluster& cluster, int rank, const CallSpec& spec, const std::string& outcome) {
+  return std::jthread([=, &cluster] { CHECK_EQ(cluster.run(rank, spec), outcome); });
 }
 
 TEST(wakeup_is_not_lost_between_the_last_look_and_the_sleep) {
@@ -73,7 +72,7 @@ TEST(wakeup_comes_from_the_removal_of_the_set) {
 TEST(wakeup_hands_work_to_the_background_thread_when_the_last_waiter_leaves) {
   Cluster cluster({});
   for (size_t step = 0; step < 50; ++step) {
-    const Collective left_behind{.length = 1500, .name = "left behind", .salt = step};
+    const CallSpec left_behind{.length = 1500, .name = "left behind", .salt = step};
     Call* call = nullptr;
     in_parallel(2, [&](int rank) {
       if (rank == 0) call = &cluster.start(0, left_behind);

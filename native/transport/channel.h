@@ -28,7 +28,7 @@ class Pollable {
 };
 
 // Carries the matching rounds: one message from each member to all.
-class Mailbox : public Pollable {
+class ControlChannel : public Pollable {
  public:
   static constexpr size_t kHeadBytes = 8192;
 
@@ -53,19 +53,19 @@ struct StepSizes {
   std::vector<size_t> shared;    // in the member's to_all()
 };
 
-// Carries tensor data through bounded buffers, called lanes. A member has one lane for each peer
-// and one that all peers read. What arrived in a step stays readable until the next exchange, while
-// the outgoing lanes are filled.
-class Staging : public Pollable {
+// Carries tensor data through bounded buffers. A member has one buffer for each peer and one that
+// all peers read. What arrived in a step stays readable until the next exchange, while the outgoing
+// buffers are filled.
+class DataChannel : public Pollable {
  public:
   struct Layout {
     size_t members;
     size_t self;
-    size_t lane_bytes;    // a multiple of 64
-    size_t shared_bytes;  // at least lane_bytes
+    size_t peer_bytes;    // a multiple of 64
+    size_t shared_bytes;  // at least peer_bytes
   };
 
-  explicit Staging(const Layout& layout) : layout_(layout) {}
+  explicit DataChannel(const Layout& layout) : layout_(layout) {}
   const Layout& layout() const { return layout_; }
 
   virtual std::byte* to(size_t member) = 0;
@@ -87,8 +87,8 @@ class Staging : public Pollable {
   Layout layout_;
 };
 
-// Splits a budget into one lane for each member.
-constexpr size_t lane_bytes_for(size_t budget, size_t members) {
+// Splits a budget into one buffer for each member.
+constexpr size_t buffer_bytes_for(size_t budget, size_t members) {
   constexpr size_t kSmallest = 4096;
   const size_t share = budget / members / kSmallest * kSmallest;
   return share < kSmallest ? kSmallest : share;

@@ -10,9 +10,9 @@
 namespace hvd {
 
 // One member's neighbours in a round.
-struct TreePlace {
+struct TreeNeighbours {
   // `hosts` numbers each member's host, in order of first appearance.
-  static TreePlace of(const std::vector<size_t>& hosts, size_t self);
+  static TreeNeighbours of(const std::vector<size_t>& hosts, size_t self);
 
   std::optional<size_t> parent;
   std::vector<size_t> children;
@@ -23,10 +23,10 @@ struct TreePlace {
 // the hosts' first members exchange them by recursive doubling, and the result comes back down.
 // So a member sends and receives O(log hosts + log ranks of its host) messages, and only one member
 // of each host uses the network.
-class TreeMailbox final : public Mailbox {
+class TreeControlChannel final : public ControlChannel {
  public:
-  TreeMailbox(std::unique_ptr<Messenger> messenger, TreePlace place)
-      : messenger_(std::move(messenger)), place_(std::move(place)) {}
+  TreeControlChannel(std::unique_ptr<ControlTransport> transport, TreeNeighbours neighbours)
+      : transport_(std::move(transport)), neighbours_(std::move(neighbours)) {}
 
   bool merge_with(const Merge& merge) override;
   size_t payload_limit() const override { return 0; }
@@ -42,8 +42,8 @@ class TreeMailbox final : public Mailbox {
   bool gather();
   bool exchange();
 
-  const std::unique_ptr<Messenger> messenger_;
-  const TreePlace place_;
+  const std::unique_ptr<ControlTransport> transport_;
+  const TreeNeighbours neighbours_;
   Merge merge_;
   std::optional<std::pair<size_t, Bytes>> early_;  // what peer_posted found, and from whom
   Bytes merged_;
@@ -55,49 +55,49 @@ class TreeMailbox final : public Mailbox {
 };
 
 // Steps in which every member sends straight to every other.
-class WireStaging final : public Staging {
+class NetworkDataChannel final : public DataChannel {
  public:
-  WireStaging(Wire& wire, size_t members, size_t self)
-      : Staging({.members = members,
-                 .self = self,
-                 .lane_bytes = lane_bytes_for(kStepBytes, members),
-                 .shared_bytes = lane_bytes_for(kStepBytes, members)}),
-        wire_(wire),
-        lanes_(wire.allocate(((3 * members) + 1) * layout().lane_bytes)) {}
+  NetworkDataChannel(DataTransport& transport, size_t members, size_t self)
+      : DataChannel({.members = members,
+                     .self = self,
+                     .peer_bytes = buffer_bytes_for(kStepBytes, members),
+                     .shared_bytes = buffer_bytes_for(kStepBytes, members)}),
+        transport_(transport),
+        buffers_(transport.allocate(((3 * members) + 1) * layout().peer_bytes)) {}
 
-  std::byte* to(size_t member) override { return lane(kOutgoing, member); }
-  std::byte* to_all() override { return lane(kOutgoing, layout().members); }
-  const std::byte* from(size_t member) const override { return lane(kIncoming, member); }
-  const std::byte* shared_by(size_t member) const override { return lane(kShared, member); }
-  bool arrived() override { return wire_.arrived(); }
+  std::byte* to(size_t member) override { return buffer(kOutgoing, member); }
+  std::byte* to_all() override { return buffer(kOutgoing, layout().members); }
+  const std::byte* from(size_t member) const override { return buffer(kIncoming, member); }
+  const std::byte* shared_by(size_t member) const override { return buffer(kShared, member); }
+  bool arrived() override { return transport_.arrived(); }
 
   Pollable& exchange(const StepSizes& sizes) override {
-    const auto [members, self, lane_bytes, shared_bytes] = layout();
+    const auto [members, self, peer_bytes, shared_bytes] = layout();
     // Each begins with its successor, so that they do not all send to one member at once.
     for (size_t distance = 1; distance < members; ++distance) {
       const size_t peer = (self + distance) % members;
       if (!sizes.sent.empty()) {
-        wire_.send(peer, {to(peer), sizes.sent[peer]});
-        wire_.receive(peer, {lane(kIncoming, peer), sizes.received[peer]});
+        transport_.send(peer, {to(peer), sizes.sent[peer]});
+        transport_.receive(peer, {buffer(kIncoming, peer), sizes.received[peer]});
       }
       if (!sizes.shared.empty()) {
-        wire_.send(peer, {to_all(), sizes.shared[self]});
-        wire_.receive(peer, {lane(kShared, peer), sizes.shared[peer]});
+        transport_.send(peer, {to_all(), sizes.shared[self]});
+        transport_.receive(peer, {buffer(kShared, peer), sizes.shared[peer]});
       }
     }
-    return wire_;
+    return transport_;
   }
 
  private:
   static constexpr size_t kStepBytes = size_t{1} << 20;
   enum Bank : uint8_t { kIncoming, kShared, kOutgoing };
 
-  std::byte* lane(Bank bank, size_t index) const {
-    return lanes_ + (((bank * layout().members) + index) * layout().lane_bytes);
+  std::byte* buffer(Bank bank, size_t index) const {
+    return buffers_ + (((bank * layout().members) + index) * layout().peer_bytes);
   }
 
-  Wire& wire_;
-  std::byte* lanes_;
+  DataTransport& transport_;
+  std::byte* buffers_;
 };
 
 }  // namespace hvd

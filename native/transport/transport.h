@@ -10,11 +10,11 @@ namespace hvd {
 
 // Carries tensor data. Transfers between two members pair up in order, and both know their sizes.
 // It arrives when all that were posted are done.
-class Wire : public Pollable {
+class DataTransport : public Pollable {
  public:
   // Transfers must lie in memory from here, which MPI may still touch after a failure.
   virtual std::byte* allocate(size_t bytes) = 0;
-  // Unless this is true: the wire then touches memory only while it is polled.
+  // Unless this is true: the transport then touches memory only while it is polled.
   virtual bool takes_any_memory() const { return false; }
   virtual void send(size_t member, ByteView data) = 0;
   virtual void receive(size_t member, std::span<std::byte> data) = 0;
@@ -23,12 +23,12 @@ class Wire : public Pollable {
 };
 
 // Carries control messages, whose size the receiver does not know.
-class Messenger {
+class ControlTransport {
  public:
-  Messenger() = default;
-  Messenger(const Messenger&) = delete;
-  Messenger& operator=(const Messenger&) = delete;
-  virtual ~Messenger() = default;
+  ControlTransport() = default;
+  ControlTransport(const ControlTransport&) = delete;
+  ControlTransport& operator=(const ControlTransport&) = delete;
+  virtual ~ControlTransport() = default;
 
   virtual void send(size_t member, ByteView message) = 0;
   // Returns whether the peers can get all that was sent without this member's help.

@@ -192,7 +192,7 @@ def test_results_outlive_later_operations_and_shutdown(hvd):
     assert [result.tolist() for result in results] == [[turn] * 6 for turn in range(5)] * 2
 
 
-def test_the_shortcut_takes_only_what_the_general_path_would(hvd):
+def test_the_fast_path_takes_only_what_the_general_path_would(hvd):
     array = np.arange(6.0) + hvd.rank()
     with pytest.raises(ValueError, match="only a NumPy array"):
         hvd.allreduce_(array[::2].__dlpack__(), name="capsule")

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from hvdlib import _native
 from hvdlib._agreement import exchange
-from hvdlib._calls import ADAPTER, SUMMONS
+from hvdlib._calls import ADAPTER, SYNC_REQUEST
 from hvdlib._errors import MismatchError, PeerLostError, StallError
 from hvdlib._process_set import ProcessSet, global_process_set, has_peers, usable
 from hvdlib._supervision import abort
@@ -129,7 +129,7 @@ class ReducerGroup:
         is_backward = stage is Stage.BACKWARD
         trainer, self._thread = self._thread if is_backward else threading.get_ident(), None
         try:
-            requests = exchange(own, _NAME, process_set, SUMMONS if is_backward else ADAPTER)
+            requests = exchange(own, _NAME, process_set, SYNC_REQUEST if is_backward else ADAPTER)
             self._next_number = max(request.next_number for request in requests.values())
             if len(requests) == 1:  # All have asked the same, and missed the same.
                 served = [reducer for reducer in reducers if surveys[reducer] is None]
@@ -219,7 +219,7 @@ def _answer_summons(key: int) -> bool:
     return False
 
 
-_native.set_summons_handler(_answer_summons)
+_native.set_sync_request_handler(_answer_summons)
 
 
 def is_due(_: Reducer) -> None:

@@ -1,5 +1,5 @@
-// Each job is one NCCL group, so fused tensors need no buffer. What NCCL offers only for equal
-// sizes is made of sends and receives, or of one reduce for each member.
+// Each collective is one NCCL group, so fused tensors need no buffer. What NCCL offers only for
+// equal sizes is made of sends and receives, or of one reduce for each member.
 
 #include "algorithms/gpu/nccl_collectives.h"
 
@@ -58,9 +58,10 @@ std::optional<Arithmetic> scaled_sum(const Kernels& kernels, const Reduction& re
   return arithmetic;
 }
 
-std::optional<Arithmetic> arithmetic_of(const Kernels& kernels, const Job& job) {
-  if (job.kind != Kind::kAllreduce && job.kind != Kind::kReducescatter) return Arithmetic();
-  const Reduction& reduction = job.reduction;
+std::optional<Arithmetic> arithmetic_of(const Kernels& kernels, const Collective& collective) {
+  if (collective.kind != Kind::kAllreduce && collective.kind != Kind::kReducescatter)
+    return Arithmetic();
+  const Reduction& reduction = collective.reduction;
   const std::optional<nccl::DataType> type = type_of(part_of(reduction.dtype));
   if (!type || may_overflow_early(reduction)) return std::nullopt;
   const auto with = [&](nccl::Op op) {
@@ -92,23 +93,23 @@ bool all_equal(const std::vector<Range>& ranges) {
   return std::ranges::all_of(ranges, [&](Range r) { return r.size() == ranges.front().size(); });
 }
 
-// The NCCL calls for one tensor of a job.
+// The NCCL calls for one tensor of a collective.
 class Calls {
  public:
-  Calls(const NcclComm& comm, const Job& job, const Arithmetic& arithmetic)
-      : comm_(comm), nccl_(comm.library()), job_(job), arithmetic_(arithmetic) {}
+  Calls(const NcclComm& comm, const Collective& collective, const Arithmetic& arithmetic)
+      : comm_(comm), nccl_(comm.library()), collective_(collective), arithmetic_(arithmetic) {}
 
-  void make(const Stream::Segment& tensor) const {
+  void make(const SegmentList::Segment& tensor) const {
     const size_t count = tensor.range.size() / arithmetic_.element;
-    if (job_.kind == Kind::kAllgather && all_equal(job_.incoming)) {
+    if (collective_.kind == Kind::kAllgather && all_equal(collective_.incoming)) {
       call("ncclAllGather", nccl_.all_gather, tensor.in, tensor.out, count, arithmetic_.type);
-    } else if (job_.kind == Kind::kAllgather || job_.kind == Kind::kAlltoall) {
+    } else if (collective_.kind == Kind::kAllgather || collective_.kind == Kind::kAlltoall) {
       send_and_receive(tensor);
-    } else if (job_.kind == Kind::kReducescatter) {
+    } else if (collective_.kind == Kind::kReducescatter) {
       reduce_and_scatter(tensor);
-    } else if (count != 0 && job_.kind == Kind::kBroadcast) {
+    } else if (count != 0 && collective_.kind == Kind::kBroadcast) {
       call("ncclBroadcast", nccl_.broadcast, tensor.in, tensor.out, count, arithmetic_.type,
-           static_cast<int>(job_.root));
+           static_cast<int>(collective_.root));
     } else if (count != 0) {
       call("ncclAllReduce", nccl_.all_reduce, tensor.in, tensor.out, count, arithmetic_.type,
            arithmetic_.op);
@@ -121,10 +122,10 @@ class Calls {
     comm_.check(function(arguments..., comm_.handle(), comm_.gpu().stream()), name);
   }
 
-  void send_and_receive(const Stream::Segment& tensor) const {
+  void send_and_receive(const SegmentList::Segment& tensor) const {
     for (size_t member = 0; member < comm_.members(); ++member) {
-      const Range sent = job_.outgoing[job_.kind == Kind::kAlltoall ? member : 0];
-      const Range received = job_.incoming[member];
+      const Range sent = collective_.outgoing[collective_.kind == Kind::kAlltoall ? member : 0];
+      const Range received = collective_.incoming[member];
       const int peer = static_cast<int>(member);
       if (member == comm_.self()) {
         comm_.gpu().copy_on_device(tensor.out + received.begin, tensor.in + sent.begin,
@@ -141,14 +142,15 @@ class Calls {
     }
   }
 
-  void reduce_and_scatter(const Stream::Segment& tensor) const {
-    if (all_equal(job_.outgoing)) {
+  void reduce_and_scatter(const SegmentList::Segment& tensor) const {
+    if (all_equal(collective_.outgoing)) {
       call("ncclReduceScatter", nccl_.reduce_scatter, tensor.in, tensor.out,
-           job_.outgoing.front().size() / arithmetic_.element, arithmetic_.type, arithmetic_.op);
+           collective_.outgoing.front().size() / arithmetic_.element, arithmetic_.type,
+           arithmetic_.op);
       return;
     }
     for (size_t member = 0; member < comm_.members(); ++member) {
-      const Range share = job_.outgoing[member];
+      const Range share = collective_.outgoing[member];
       if (share.size() == 0) continue;
       call("ncclReduce", nccl_.reduce, tensor.in + share.begin,
            member == comm_.self() ? tensor.out : nullptr, share.size() / arithmetic_.element,
@@ -158,27 +160,27 @@ class Calls {
 
   const NcclComm& comm_;
   const nccl::Library& nccl_;
-  const Job& job_;
+  const Collective& collective_;
   const Arithmetic& arithmetic_;
 };
 
 }  // namespace
 
-bool nccl_can_run(const Kernels& kernels, const Job& job) {
+bool nccl_can_run(const Kernels& kernels, const Collective& collective) {
   // A rank that has joined may never have touched a GPU.
-  return job.absent.empty() && arithmetic_of(kernels, job).has_value();
+  return collective.absent.empty() && arithmetic_of(kernels, collective).has_value();
 }
 
-Task run_with_nccl(NcclComm& comm, const Kernels& kernels, const Job& job) {
-  Arithmetic arithmetic = arithmetic_of(kernels, job).value_or(Arithmetic());
+Task run_with_nccl(NcclComm& comm, const Kernels& kernels, const Collective& collective) {
+  Arithmetic arithmetic = arithmetic_of(kernels, collective).value_or(Arithmetic());
   if (arithmetic.factor) {
     comm.check(
         comm.library().create_scaled_sum(&arithmetic.op, arithmetic.factor->data(), arithmetic.type,
                                          nccl::kScalarHostImmediate, comm.handle()),
         "ncclRedOpCreatePreMulSum");
   }
-  const Calls calls(comm, job, arithmetic);
-  const std::vector<Stream::Segment>& tensors = job.data.segments();
+  const Calls calls(comm, collective, arithmetic);
+  const std::vector<SegmentList::Segment>& tensors = collective.data.segments();
   for (size_t first = 0; first < tensors.size(); first += kCallsPerGroup) {
     const size_t end = std::min(first + kCallsPerGroup, tensors.size());
     Pollable& launched = comm.group([&] {

@@ -6,11 +6,11 @@
 
 namespace hvd {
 
-// Whether NCCL has the job's dtype and op, and gives the result that the host would, up to
+// Whether NCCL has the collective's dtype and op, and gives the result that the host would, up to
 // rounding. All members answer alike.
-bool nccl_can_run(const Kernels& kernels, const Job& job);
+bool nccl_can_run(const Kernels& kernels, const Collective& collective);
 
 // Ends when the GPU has finished.
-Task run_with_nccl(NcclComm& comm, const Kernels& kernels, const Job& job);
+Task run_with_nccl(NcclComm& comm, const Kernels& kernels, const Collective& collective);
 
 }  // namespace hvd

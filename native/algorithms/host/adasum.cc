@@ -28,14 +28,14 @@ double dot(const Block& a, const Block& b, size_t count) {
 
 class Tree {
  public:
-  Tree(const Kernels& kernels, const Job& job, size_t members)
+  Tree(const Kernels& kernels, const Collective& collective, size_t members)
       : kernels_(kernels),
-        job_(job),
-        element_(size_of(job.reduction.dtype)),
+        collective_(collective),
+        element_(size_of(collective.reduction.dtype)),
         weights_(members, 1.0),
         source_of_(members) {
     for (size_t member = 1; member < members; ++member) {
-      source_of_[member] = source_of_[member - 1] + (job.contributes(member - 1) ? 1 : 0);
+      source_of_[member] = source_of_[member - 1] + (collective.contributes(member - 1) ? 1 : 0);
     }
   }
 
@@ -64,7 +64,7 @@ class Tree {
   }
 
   void write_root(Sources sources, std::byte* out, std::byte* copy, size_t bytes) const {
-    const Reduction& reduction = job_.reduction;
+    const Reduction& reduction = collective_.reduction;
     for (size_t offset = 0; offset < bytes; offset += kBlock * element_) {
       const size_t count = std::min(kBlock, (bytes - offset) / element_);
       Block root = evaluate(everyone(), sources, offset, count);
@@ -82,16 +82,16 @@ class Tree {
     Block sum{};
     Block input;
     for (size_t member = node.begin; member < node.end; ++member) {
-      if (!job_.contributes(member)) continue;
-      kernels_.widen(job_.reduction.dtype, sources[source_of_[member]] + offset, input.data(),
-                     count);
+      if (!collective_.contributes(member)) continue;
+      kernels_.widen(collective_.reduction.dtype, sources[source_of_[member]] + offset,
+                     input.data(), count);
       for (size_t i = 0; i < count; ++i) sum[i] += weights_[member] * input[i];
     }
     return sum;
   }
 
   const Kernels& kernels_;
-  const Job& job_;
+  const Collective& collective_;
   size_t element_;
   std::vector<double> weights_;
   std::vector<size_t> source_of_;  // by member; the sources leave out those that have joined
@@ -99,15 +99,16 @@ class Tree {
 
 }  // namespace
 
-Task adasum(Staging& staging, const Kernels& kernels, const Job& job) {
-  const size_t members = staging.layout().members;
-  const std::vector<Range> shares = even_shares({.begin = 0, .end = job.data.size()}, members);
-  Tree tree(kernels, job, members);
+Task adasum(DataChannel& channel, const Kernels& kernels, const Collective& collective) {
+  const size_t members = channel.layout().members;
+  const std::vector<Range> shares =
+      even_shares({.begin = 0, .end = collective.data.size()}, members);
+  Tree tree(kernels, collective, members);
 
   for (size_t width = 1; width < members; width *= 2) {
     std::vector<Dots> pairs(pieces_in(members, 2 * width));
     Task measure = staged_reduce(
-        staging, job, shares,
+        channel, collective, shares,
         [&](Sources sources, std::byte* /*out*/, std::byte* /*copy*/, size_t bytes) {
           tree.add_dots(width, sources, bytes, pairs);
         },
@@ -115,18 +116,18 @@ Task adasum(Staging& staging, const Kernels& kernels, const Job& job) {
     co_await measure;
 
     const std::span<std::byte> dots = std::as_writable_bytes(std::span(pairs));
-    Job total;
+    Collective total;
     total.reduction.dtype = DType::kFloat64;
     total.data.append(dots.data(), dots.data(), dots.size());
     Task add_up =
-        staged_reduce(staging, total, even_shares({.begin = 0, .end = dots.size()}, members),
+        staged_reduce(channel, total, even_shares({.begin = 0, .end = dots.size()}, members),
                       combine_with(kernels, total.reduction), Results::kAllgather);
     co_await add_up;
     tree.merge_level(width, pairs);
   }
 
   Task apply = staged_reduce(
-      staging, job, shares,
+      channel, collective, shares,
       [&tree](Sources sources, std::byte* out, std::byte* copy, size_t bytes) {
         tree.write_root(sources, out, copy, bytes);
       },

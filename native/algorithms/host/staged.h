@@ -8,8 +8,9 @@
 
 namespace hvd {
 
-// Runs any job through the staging lanes. Backends use it wherever they have nothing faster.
-Task run_staged(Staging& staging, const Kernels& kernels, const Job& job);
+// The *staged* algorithms copy every byte through the data channel's buffers. They can run any
+// collective, so backends use them wherever they have nothing faster.
+Task run_staged(DataChannel& channel, const Kernels& kernels, const Collective& collective);
 
 // Turns `bytes` bytes of each contributing member's input, in member order, into a result. It
 // stores that in `out` and in `copy`, each of which may be null.
@@ -28,10 +29,10 @@ enum class Results : uint8_t {
   kAllgather,  // every member's output is the whole
 };
 
-Task staged_reduce(Staging& staging, const Job& job, std::vector<Range> shares, Combine combine,
-                   Results results);
+Task staged_reduce(DataChannel& channel, const Collective& collective, std::vector<Range> shares,
+                   Combine combine, Results results);
 
 // Allreduce of one tensor with ReduceOp::kAdasum.
-Task adasum(Staging& staging, const Kernels& kernels, const Job& job);
+Task adasum(DataChannel& channel, const Kernels& kernels, const Collective& collective);
 
 }  // namespace hvd

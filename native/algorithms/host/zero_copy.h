@@ -15,6 +15,7 @@ struct Heaps {
 };
 
 // Allreduce of one tensor whose input and output lie in the shared heap, on every member.
-Task direct_allreduce(Staging& staging, const Heaps& heaps, const Kernels& kernels, const Job& job);
+Task zero_copy_allreduce(DataChannel& channel, const Heaps& heaps, const Kernels& kernels,
+                         const Collective& collective);
 
 }  // namespace hvd

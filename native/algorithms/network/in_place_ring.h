@@ -13,12 +13,13 @@ struct RingBuffers {
   std::byte* sum;
 };
 
-// Whether `direct_ring` can run this allreduce, and is the faster way to.
-bool suits_direct_ring(const Wire& wire, const Topology& topology, const Job& job,
-                       const PartialSums& sums);
+// Whether `in_place_ring` can run this allreduce, and is the faster way to.
+bool suits_in_place_ring(const DataTransport& transport, const Topology& topology,
+                         const Collective& collective, const PartialSums& sums);
 
-// Adds to `unsound` the ranges whose total is not finite. Their inputs are still intact.
-Task direct_ring(Wire& wire, const Topology& topology, const Kernels& kernels, const Job& job,
-                 PartialSums sums, RingBuffers buffers, std::vector<Range>& unsound);
+// Adds to `overflowed` the ranges whose total is not finite. Their inputs are still intact.
+Task in_place_ring(DataTransport& transport, const Topology& topology, const Kernels& kernels,
+                   const Collective& collective, PartialSums sums, RingBuffers buffers,
+                   std::vector<Range>& overflowed);
 
 }  // namespace hvd

@@ -52,7 +52,7 @@ void PartialSums::begin(std::span<const std::byte* const> inputs, std::byte* par
   }
 }
 
-bool PartialSums::is_sound(const std::byte* total, size_t bytes) const {
+bool PartialSums::is_finite(const std::byte* total, size_t bytes) const {
   if (!sums(whole_.op) || !is_float(whole_.dtype)) return true;
   const DType part = part_of(between_.dtype);
   return kernels_->all_finite(part, total, bytes * growth() / size_of(part));

@@ -19,7 +19,7 @@ class PartialSums {
   void begin(std::span<const std::byte* const> inputs, std::byte* partial, size_t bytes) const;
   const Reduction& between_hosts() const { return between_; }
   // False if the total may have overflowed where the result fits.
-  bool is_sound(const std::byte* total, size_t bytes) const;
+  bool is_finite(const std::byte* total, size_t bytes) const;
   // The result takes the total's place.
   void finish(std::byte* total, size_t bytes) const;
 

@@ -7,22 +7,22 @@
 
 namespace hvd {
 
-// A buffer cut into *rails*, each of which has one *carrier* on every host. There are as many rails
-// as the largest host has members, so all members carry a share, and those of a smaller host carry
+// A buffer cut into *rails*, each of which has one *owner* on every host. There are as many rails
+// as the largest host has members, so all members have a share, and those of a smaller host own
 // several rails. A small buffer is one rail.
 class Rails {
  public:
   Rails(const Topology& topology, size_t bytes);
 
-  // What each member of this host carries.
+  // What each member of this host owns.
   const std::vector<Range>& shares() const { return shares_; }
   Range own_share() const { return shares_[topology_.position[topology_.self]]; }
 
-  // In both, `data` holds this member's share alone, and all carriers end with the same bits.
+  // In both, `data` holds this member's share alone, and all owners end with the same bits.
   // `scratch` is as large. The reduction must be associative and unscaled.
-  Task allreduce(Wire& wire, const Kernels& kernels, Reduction reduction, std::byte* data,
-                 std::byte* scratch) const;
-  Task broadcast(Wire& wire, size_t root_host, std::byte* data) const;
+  Task allreduce(DataTransport& transport, const Kernels& kernels, Reduction reduction,
+                 std::byte* data, std::byte* scratch) const;
+  Task broadcast(DataTransport& transport, size_t root_host, std::byte* data) const;
 
  private:
   struct Rail {
@@ -31,11 +31,11 @@ class Rails {
   };
 
   size_t position_on(size_t host, size_t rail) const;
-  size_t carrier(size_t host, const Rail& rail) const;
-  Task ring(Wire& wire, const Kernels& kernels, Reduction reduction, std::byte* data,
+  size_t owner(size_t host, const Rail& rail) const;
+  Task ring(DataTransport& transport, const Kernels& kernels, Reduction reduction, std::byte* data,
             std::byte* scratch) const;
-  Task recursive_doubling(Wire& wire, const Kernels& kernels, Reduction reduction, std::byte* data,
-                          std::byte* scratch) const;
+  Task recursive_doubling(DataTransport& transport, const Kernels& kernels, Reduction reduction,
+                          std::byte* data, std::byte* scratch) const;
 
   const Topology& topology_;
   const bool is_small_;

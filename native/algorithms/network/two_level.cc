@@ -1,7 +1,7 @@
 // Allreduce and broadcast take a chunk through three stages:
 //
-//   collect   within each host, every carrier gets its share of the host's data (see Rails);
-//   cross     the carriers of each rail reduce or broadcast it between the hosts;
+//   collect   within each host, every owner gets its share of the host's data (see Rails);
+//   cross     the owners of each rail reduce or broadcast it between the hosts;
 //   spread    within each host, every member gets all shares.
 //
 // While chunk t crosses, chunk t-1 is spread and chunk t+1 collected, so the network and the
@@ -21,12 +21,12 @@ namespace {
 constexpr size_t kChunkBytes = size_t{1} << 20;
 static_assert(kRingPartBytes <= kChunkBytes);
 
-// Each member of the host holds its share of `stream`, which starts at `offset`, at `own`.
-Task spread(Staging& local, const Stream& stream, size_t offset, const std::vector<Range>& shares,
-            const std::byte* own) {
-  const auto [members, self, lane_bytes, shared_bytes] = local.layout();
+// Each member of the host holds its share of `outputs`, which starts at `offset`, at `own`.
+Task spread(DataChannel& local, const SegmentList& outputs, size_t offset,
+            const std::vector<Range>& shares, const std::byte* own) {
+  const auto [members, self, peer_bytes, shared_bytes] = local.layout();
   const auto write = [&](Range piece, const std::byte* from) {
-    stream.write_output({.begin = offset + piece.begin, .end = offset + piece.end}, from);
+    outputs.write_output({.begin = offset + piece.begin, .end = offset + piece.end}, from);
   };
   size_t longest = 0;
   for (const Range& share : shares) longest = std::max(longest, members == 1 ? 0 : share.size());
@@ -67,16 +67,16 @@ class Both final : public Pollable {
 class TwoLevel::Pipeline {
  public:
   // Without `sums`, it broadcasts.
-  Pipeline(TwoLevel& owner, const Job& job, std::optional<PartialSums> sums)
-      : owner_(owner),
-        topology_(owner.topology_),
-        job_(job),
+  Pipeline(TwoLevel& parent, const Collective& collective, std::optional<PartialSums> sums)
+      : parent_(parent),
+        topology_(parent.topology_),
+        collective_(collective),
         sums_(sums),
         growth_(sums ? sums->growth() : 1) {}
 
-  size_t chunks() const { return pieces_in(job_.data.size(), kChunkBytes / growth_); }
+  size_t chunks() const { return pieces_in(collective_.data.size(), kChunkBytes / growth_); }
   // All members find the same ones.
-  const std::vector<Range>& unsound_chunks() const { return unsound_; }
+  const std::vector<Range>& overflowed_chunks() const { return overflowed_; }
 
   // Spreads the chunk before `index`, and collects the one after it into the same buffer.
   Task work_around(size_t index) {
@@ -92,14 +92,14 @@ class TwoLevel::Pipeline {
 
   Task collect(size_t index) {
     const Rails rails = rails_of(index);
-    Job local;
+    Collective local;
     if (!sums_) {
-      if (topology_.host_of[job_.root] != topology_.own_host()) co_return;
+      if (topology_.host_of[collective_.root] != topology_.own_host()) co_return;
       local.absent.assign(topology_.local().size(), true);
-      local.absent[topology_.position[job_.root]] = false;
+      local.absent[topology_.position[collective_.root]] = false;
     }
-    job_.data.for_each(chunk(index), [&](const Stream::Segment& segment, size_t inside,
-                                         size_t /*offset*/, size_t bytes) {
+    collective_.data.for_each(chunk(index), [&](const SegmentList::Segment& segment, size_t inside,
+                                                size_t /*offset*/, size_t bytes) {
       const bool gives = local.contributes(topology_.position[topology_.self]);
       local.data.append(gives ? segment.in + inside : nullptr, nullptr, bytes);
     });
@@ -115,23 +115,24 @@ class TwoLevel::Pipeline {
       next += bytes * growth_;
     };
     Task task =
-        staged_reduce(owner_.local_, local, tensor_shares(rails), combine, Results::kDiscard);
+        staged_reduce(parent_.local_, local, tensor_shares(rails), combine, Results::kDiscard);
     co_await task;
   }
 
   Task cross(size_t index) {
     const Rails rails = rails_of(index);
-    Task task = sums_ ? rails.allreduce(owner_.wire_, owner_.kernels_, sums_->between_hosts(),
-                                        buffer(index), owner_.buffers_[2])
-                      : rails.broadcast(owner_.wire_, topology_.host_of[job_.root], buffer(index));
+    Task task = sums_ ? rails.allreduce(parent_.transport_, parent_.kernels_,
+                                        sums_->between_hosts(), buffer(index), parent_.buffers_[2])
+                      : rails.broadcast(parent_.transport_, topology_.host_of[collective_.root],
+                                        buffer(index));
     co_await task;
   }
 
  private:
   Range chunk(size_t index) const {
-    return Range{.begin = 0, .end = job_.data.size()}.piece(index, kChunkBytes / growth_);
+    return Range{.begin = 0, .end = collective_.data.size()}.piece(index, kChunkBytes / growth_);
   }
-  std::byte* buffer(size_t index) const { return owner_.buffers_.at(index % 2); }
+  std::byte* buffer(size_t index) const { return parent_.buffers_.at(index % 2); }
   Rails rails_of(size_t index) const { return {topology_, chunk(index).size() * growth_}; }
 
   std::vector<Range> tensor_shares(const Rails& rails) const {
@@ -141,71 +142,80 @@ class TwoLevel::Pipeline {
   }
 
   Task spread_chunk(size_t index) {
-    Staging& local = owner_.local_;
+    DataChannel& local = parent_.local_;
     const std::vector<Range> shares = tensor_shares(rails_of(index));
     if (sums_) {
-      // A host's carriers cover all rails, so every host comes to the same verdict.
+      // A host's owners cover all rails, so every host comes to the same conclusion.
       const size_t bytes = shares[local.layout().self].size();
-      bool sound = sums_->is_sound(buffer(index), bytes);
-      *local.to_all() = static_cast<std::byte>(sound);
+      bool finite = sums_->is_finite(buffer(index), bytes);
+      *local.to_all() = static_cast<std::byte>(finite);
       const StepSizes unused_by_shm;
       co_await local.exchange(unused_by_shm);
       for (size_t member = 0; member < shares.size(); ++member) {
-        sound &= *local.shared_by(member) != std::byte{0};
+        finite &= *local.shared_by(member) != std::byte{0};
       }
-      if (!sound) {
-        unsound_.push_back(chunk(index));
+      if (!finite) {
+        overflowed_.push_back(chunk(index));
         co_return;
       }
       sums_->finish(buffer(index), bytes);
     }
-    Task task = spread(local, job_.data, chunk(index).begin, shares, buffer(index));
+    Task task = spread(local, collective_.data, chunk(index).begin, shares, buffer(index));
     co_await task;
   }
 
-  TwoLevel& owner_;
+  TwoLevel& parent_;
   const Topology& topology_;
-  const Job& job_;
+  const Collective& collective_;
   const std::optional<PartialSums> sums_;
   const size_t growth_;
-  std::vector<Range> unsound_;
+  std::vector<Range> overflowed_;
 };
 
-TwoLevel::TwoLevel(Topology topology, Staging& local, Wire& wire, Staging& flat,
-                   const Kernels& kernels)
-    : topology_(std::move(topology)), local_(local), wire_(wire), flat_(flat), kernels_(kernels) {
+TwoLevel::TwoLevel(Topology topology, DataChannel& local, DataTransport& transport,
+                   DataChannel& flat, const Kernels& kernels)
+    : topology_(std::move(topology)),
+      local_(local),
+      transport_(transport),
+      flat_(flat),
+      kernels_(kernels) {
   // An allgather's step has a piece of at least one cache line for each member.
   const size_t bytes = std::max(kChunkBytes, 64 * topology_.members());
-  for (std::byte*& buffer : buffers_) buffer = wire.allocate(bytes);
+  for (std::byte*& buffer : buffers_) buffer = transport.allocate(bytes);
 }
 
-Task TwoLevel::run(const Job& job) {
-  if (job.kind == Kind::kBroadcast && job.absent.empty()) return run_pipeline(job, std::nullopt);
-  if (job.kind == Kind::kAllgather && topology_.largest_host > 1) return allgather(job);
-  const bool reduces = job.kind == Kind::kAllreduce || job.kind == Kind::kReducescatter;
-  const std::optional<PartialSums> sums =
-      reduces && job.absent.empty() ? PartialSums::of(kernels_, job.reduction) : std::nullopt;
-  if (!sums) return run_staged(flat_, kernels_, job);
+Task TwoLevel::run(const Collective& collective) {
+  if (collective.kind == Kind::kBroadcast && collective.absent.empty())
+    return run_pipeline(collective, std::nullopt);
+  if (collective.kind == Kind::kAllgather && topology_.largest_host > 1)
+    return allgather(collective);
+  const bool reduces =
+      collective.kind == Kind::kAllreduce || collective.kind == Kind::kReducescatter;
+  const std::optional<PartialSums> sums = reduces && collective.absent.empty()
+                                              ? PartialSums::of(kernels_, collective.reduction)
+                                              : std::nullopt;
+  if (!sums) return run_staged(flat_, kernels_, collective);
   // Flat, a host sends as much as each of its members would alone. Partial results that are twice
   // as wide, or that all hosts get although one needs them, must make up for that.
-  const size_t waste = sums->growth() * (job.kind == Kind::kReducescatter ? 2 : 1);
-  if (waste > 1 && waste >= topology_.largest_host) return run_staged(flat_, kernels_, job);
-  if (job.kind == Kind::kReducescatter) return reducescatter(job, *sums);
-  if (suits_direct_ring(wire_, topology_, job, *sums)) return run_ring(job, *sums);
-  return run_pipeline(job, sums);
+  const size_t waste = sums->growth() * (collective.kind == Kind::kReducescatter ? 2 : 1);
+  if (waste > 1 && waste >= topology_.largest_host) return run_staged(flat_, kernels_, collective);
+  if (collective.kind == Kind::kReducescatter) return reducescatter(collective, *sums);
+  if (suits_in_place_ring(transport_, topology_, collective, *sums))
+    return run_ring(collective, *sums);
+  return run_pipeline(collective, sums);
 }
 
-Task TwoLevel::run_ring(const Job& job, PartialSums sums) {
-  std::vector<Range> unsound;
+Task TwoLevel::run_ring(const Collective& collective, PartialSums sums) {
+  std::vector<Range> overflowed;
   const RingBuffers buffers{.received = buffers_[0], .sum = buffers_[1]};
-  Task ring = direct_ring(wire_, topology_, kernels_, job, sums, buffers, unsound);
+  Task ring = in_place_ring(transport_, topology_, kernels_, collective, sums, buffers, overflowed);
   co_await ring;
-  Task again = redo(job, unsound);
+  Task again = redo(collective, overflowed);
   co_await again;
 }
 
-Task TwoLevel::run_pipeline(const Job& job, std::optional<PartialSums> sums) {
-  Pipeline pipeline(*this, job, sums);
+Task TwoLevel::run_pipeline(const Collective& collective, std::optional<PartialSums> sums) {
+  Pipeline pipeline(*this, collective, sums);
   if (pipeline.chunks() == 0) co_return;
   Task first = pipeline.collect(0);
   co_await first;
@@ -215,35 +225,35 @@ Task TwoLevel::run_pipeline(const Job& job, std::optional<PartialSums> sums) {
   }
   Task last = pipeline.work_around(pipeline.chunks());
   co_await last;
-  Task again = redo(job, pipeline.unsound_chunks());
+  Task again = redo(collective, pipeline.overflowed_chunks());
   co_await again;
 }
 
-Task TwoLevel::redo(const Job& job, const std::vector<Range>& ranges) {
+Task TwoLevel::redo(const Collective& collective, const std::vector<Range>& ranges) {
   for (const Range& range : ranges) {
-    Task flat = staged_reduce(flat_, job, even_shares(range, topology_.members()),
-                              combine_with(kernels_, job.reduction), Results::kAllgather);
+    Task flat = staged_reduce(flat_, collective, even_shares(range, topology_.members()),
+                              combine_with(kernels_, collective.reduction), Results::kAllgather);
     co_await flat;
   }
 }
 
 // An allreduce of which each member keeps its own rows.
-Task TwoLevel::reducescatter(const Job& job, PartialSums sums) {
-  const Stream::Segment& tensor = job.data.segments().front();
-  const Range own = job.outgoing[topology_.self];
-  Job whole;
-  whole.reduction = job.reduction;
+Task TwoLevel::reducescatter(const Collective& collective, PartialSums sums) {
+  const SegmentList::Segment& tensor = collective.data.segments().front();
+  const Range own = collective.outgoing[topology_.self];
+  Collective whole;
+  whole.reduction = collective.reduction;
   whole.data.append(tensor.in, nullptr, own.begin);
   whole.data.append(tensor.in + own.begin, tensor.out, own.size());
-  whole.data.append(tensor.in + own.end, nullptr, job.data.size() - own.end);
+  whole.data.append(tensor.in + own.end, nullptr, collective.data.size() - own.end);
   Task task = run_pipeline(whole, sums);
   co_await task;
 }
 
 // In each step a member sends a piece of its rows to one member of every other host, and each
 // member then spreads what it holds. So a byte enters each host once.
-Task TwoLevel::allgather(const Job& job) {
-  const Stream::Segment& tensor = job.data.segments().front();
+Task TwoLevel::allgather(const Collective& collective) {
+  const SegmentList::Segment& tensor = collective.data.segments().front();
   const size_t self = topology_.self;
   const size_t piece_bytes = std::max<size_t>(kChunkBytes / topology_.members(), 64);
   const auto holder = [this](size_t source, size_t host) {
@@ -255,13 +265,13 @@ Task TwoLevel::allgather(const Job& job) {
     held[topology_.position[holder(source, topology_.own_host())]].push_back(source);
   }
 
-  for (size_t step = 0; step < pieces_in(job.longest, piece_bytes); ++step) {
-    Stream outputs;
+  for (size_t step = 0; step < pieces_in(collective.longest, piece_bytes); ++step) {
+    SegmentList outputs;
     std::vector<Range> shares;
     for (const std::vector<size_t>& sources : held) {
       const size_t begin = outputs.size();
       for (const size_t source : sources) {
-        const Range piece = job.incoming[source].piece(step, piece_bytes);
+        const Range piece = collective.incoming[source].piece(step, piece_bytes);
         outputs.append(nullptr, tensor.out == nullptr ? nullptr : tensor.out + piece.begin,
                        piece.size());
       }
@@ -269,18 +279,19 @@ Task TwoLevel::allgather(const Job& job) {
     }
     std::byte* next = buffers_[0];
     for (const size_t source : held[topology_.position[self]]) {
-      const std::span<std::byte> piece(next, job.incoming[source].piece(step, piece_bytes).size());
+      const std::span<std::byte> piece(next,
+                                       collective.incoming[source].piece(step, piece_bytes).size());
       next += piece.size();
       if (source != self) {
-        wire_.receive(source, piece);
+        transport_.receive(source, piece);
         continue;
       }
-      job.data.read_input(tensor.range.piece(step, piece_bytes), piece.data());
+      collective.data.read_input(tensor.range.piece(step, piece_bytes), piece.data());
       for (size_t host = 0; host < topology_.hosts.size(); ++host) {
-        if (host != topology_.own_host()) wire_.send(holder(self, host), piece);
+        if (host != topology_.own_host()) transport_.send(holder(self, host), piece);
       }
     }
-    co_await wire_;
+    co_await transport_;
     Task task = spread(local_, outputs, 0, shares, buffers_[0]);
     co_await task;
   }

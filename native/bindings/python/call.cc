@@ -54,24 +54,24 @@ void read_reduction(const py::tuple& detail, size_t members, Signature& signatur
   }
 }
 
-void take_extents(Operation& operation) {
+void take_row_counts(Operation& operation) {
   for (TensorType& type : operation.signature.tensors) {
     if (type.shape.empty()) type.shape.push_back(1);
-    operation.extents.push_back(std::exchange(type.shape.front(), TensorType::kAnyRows));
+    operation.row_counts.push_back(std::exchange(type.shape.front(), TensorType::kAnyRows));
   }
 }
 
 }  // namespace
 
-std::optional<GpuPlace> gpu_place_of(const Call& call) {
+std::optional<GpuLocation> gpu_location_of(const Call& call) {
   if (call.inputs.empty()) return std::nullopt;
-  const std::optional<GpuPlace> place = gpu_place_of(call.inputs[0]);
+  const std::optional<GpuLocation> location = gpu_location_of(call.inputs[0]);
   for (size_t index = 1; index < call.inputs.size(); ++index) {
-    if (gpu_place_of(call.inputs[index]) == place) continue;
+    if (gpu_location_of(call.inputs[index]) == location) continue;
     throw std::invalid_argument("tensors 0 and " + std::to_string(index) +
                                 " of the group are on different devices");
   }
-  return place;
+  return location;
 }
 
 std::shared_ptr<Operation> make_operation(const Call& call) {
@@ -88,10 +88,10 @@ std::shared_ptr<Operation> make_operation(const Call& call) {
   for (size_t index = 0; index < count; ++index) {
     Buffer& buffer = operation->buffers[index];
     buffer.in = view_tensor(call.inputs[index], signature.tensors[index]);
-    if (!signature.has_extents()) buffer.out = data_of(call.outputs[index]);
+    if (!signature.has_row_counts()) buffer.out = data_of(call.outputs[index]);
   }
 
-  if (signature.has_extents()) take_extents(*operation);
+  if (signature.has_row_counts()) take_row_counts(*operation);
   if (call.kind == Kind::kAllreduce || call.kind == Kind::kReducescatter) {
     const auto detail = call.detail.cast<py::tuple>();
     read_reduction(detail, call.members, signature);
@@ -99,7 +99,7 @@ std::shared_ptr<Operation> make_operation(const Call& call) {
   } else if (call.kind == Kind::kBroadcast) {
     signature.root = call.detail.cast<int32_t>();
   } else if (call.kind == Kind::kAlltoall) {
-    operation->extents = call.detail.cast<std::vector<int64_t>>();
+    operation->row_counts = call.detail.cast<std::vector<int64_t>>();
   }
   return operation;
 }

@@ -25,7 +25,7 @@ struct Call {
 };
 
 // Where the call's tensors lie, if that is a GPU. Throws std::invalid_argument if they differ.
-std::optional<GpuPlace> gpu_place_of(const Call& call);
+std::optional<GpuLocation> gpu_location_of(const Call& call);
 
 // Throws std::invalid_argument or a TypeError for a call that has no meaning.
 std::shared_ptr<Operation> make_operation(const Call& call);

@@ -19,7 +19,7 @@ struct Code {
   py::object object;  // keeps its address from being reused
   std::string path;
   bool in_library = false;
-  std::unordered_map<int, Site> sites;  // by instruction
+  std::unordered_map<int, CallSite> sites;  // by instruction
 };
 
 // The code and the instruction of every frame, innermost first.
@@ -38,7 +38,7 @@ struct PathHash {
 
 struct Stack {
   py::list codes;  // keeps their addresses from being reused
-  Site site;
+  CallSite site;
   std::shared_ptr<const CallStack> description;
 };
 
@@ -125,7 +125,7 @@ Stack describe_stack() {
 
 }  // namespace
 
-Site call_site() {
+CallSite call_site() {
   auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (held) {
     auto* const frame = reinterpret_cast<PyFrameObject*>(held.ptr());
@@ -137,7 +137,7 @@ Site call_site() {
       }
     }
     Code& code = code_of(frame);
-    Site& site = code.sites[position_in(frame)];
+    CallSite& site = code.sites[position_in(frame)];
     if (!site) {
       site = std::make_shared<const std::string>(code.path + ":" +
                                                  std::to_string(PyFrame_GetLineNumber(frame)));

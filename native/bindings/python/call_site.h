@@ -11,7 +11,7 @@
 namespace hvd {
 
 // The innermost Python line that is not in a library folder. Cheap once that line has been seen.
-Site call_site();
+CallSite call_site();
 // Sets the request's site and, if it is unnamed and has peers to be compared with, its stack.
 void locate(Request& request, size_t members);
 // describe(frames) gets the program's frames of each new stack. See hvdlib._call_stacks.

@@ -17,7 +17,7 @@ namespace hvd {
 namespace {
 
 // It lives as long as the process, like the function that it stands for.
-struct Shortcut {
+struct FastPath {
   PyObject head;
   vectorcallfunc call;
   PyObject* attributes;
@@ -55,10 +55,10 @@ py::object route_of(PyObject* process_set) {
   return route && PyCapsule_CheckExact(route.ptr()) ? route : py::object();
 }
 
-Py_ssize_t positionals(const Shortcut& self) { return self.kind == Kind::kBroadcast ? 2 : 1; }
+Py_ssize_t positionals(const FastPath& self) { return self.kind == Kind::kBroadcast ? 2 : 1; }
 
 // Returns the process set, or null for a keyword or a value that needs the general path.
-PyObject* read_keywords(const Shortcut& self, PyObject* const* values, PyObject* keywords,
+PyObject* read_keywords(const FastPath& self, PyObject* const* values, PyObject* keywords,
                         Operation& operation) {
   PyObject* process_set = self.default_set;
   const bool reduces = self.kind == Kind::kAllreduce || self.kind == Kind::kReducescatter;
@@ -109,12 +109,12 @@ bool complete(Operation& operation, const Route& route, PyObject* const* argumen
   if (type.shape.empty()) return false;
   const int64_t rows = std::exchange(type.shape.front(), TensorType::kAnyRows);
   const int64_t parts = signature.kind == Kind::kAlltoall ? members : 1;
-  operation.extents.assign(static_cast<size_t>(parts), rows / parts);
+  operation.row_counts.assign(static_cast<size_t>(parts), rows / parts);
   return rows % parts == 0;
 }
 
 // Empty if the call needs the general path.
-py::object try_call(const Shortcut& self, PyObject* const* arguments, PyObject* keywords) {
+py::object try_call(const FastPath& self, PyObject* const* arguments, PyObject* keywords) {
   const py::handle tensor = arguments[0];
   auto operation = std::make_shared<Operation>();
   Signature& signature = operation->signature;
@@ -133,7 +133,7 @@ py::object try_call(const Shortcut& self, PyObject* const* arguments, PyObject* 
 
   auto result = py::reinterpret_borrow<py::object>(tensor);
   try {
-    if (!self.in_place && !signature.has_extents()) {
+    if (!self.in_place && !signature.has_row_counts()) {
       std::vector<int64_t> shape = type.shape;
       if (self.kind == Kind::kReducescatter) shape.front() /= static_cast<int64_t>(route.members);
       result = py::array(py::reinterpret_borrow<py::array>(tensor).dtype(), std::move(shape));
@@ -142,20 +142,20 @@ py::object try_call(const Shortcut& self, PyObject* const* arguments, PyObject* 
     return {};  // the general path records a call that it has to refuse
   }
   Buffer& buffer = operation->buffers.emplace_back(Buffer{.in = data, .out = nullptr});
-  if (!signature.has_extents()) buffer.out = self.in_place ? data : data_of(result);
+  if (!signature.has_row_counts()) buffer.out = self.in_place ? data : data_of(result);
   operation->set = route.set;
   locate(*operation, route.members);
   const auto observer =
       py::reinterpret_borrow<py::object>(PyDict_GetItem(self.runtime, names().observer));
   if (observer && !observer.is_none()) observer("submit");
   route.session->run(operation);
-  if (!signature.has_extents()) return result;
+  if (!signature.has_row_counts()) return result;
   return export_gathered(tensor, signature.tensors.front(), operation->gathered.front());
 }
 
-PyObject* call_shortcut(PyObject* callable, PyObject* const* arguments, size_t count,
-                        PyObject* keywords) {
-  const Shortcut& self = *reinterpret_cast<Shortcut*>(callable);
+PyObject* call_fast_path(PyObject* callable, PyObject* const* arguments, size_t count,
+                         PyObject* keywords) {
+  const FastPath& self = *reinterpret_cast<FastPath*>(callable);
   try {
     if (PyVectorcall_NARGS(count) == positionals(self)) {
       if (py::object result = try_call(self, arguments, keywords)) return result.release().ptr();
@@ -167,11 +167,11 @@ PyObject* call_shortcut(PyObject* callable, PyObject* const* arguments, size_t c
   return PyObject_Vectorcall(self.general, arguments, count, keywords);
 }
 
-PyObject* shortcut_type() {
+PyObject* fast_path_type() {
   static std::array members{
-      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(Shortcut, call), READONLY, nullptr},
-      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(Shortcut, attributes), READONLY, nullptr},
-      PyMemberDef{"__weaklistoffset__", T_PYSSIZET, offsetof(Shortcut, weak_references), READONLY,
+      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(FastPath, call), READONLY, nullptr},
+      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(FastPath, attributes), READONLY, nullptr},
+      PyMemberDef{"__weaklistoffset__", T_PYSSIZET, offsetof(FastPath, weak_references), READONLY,
                   nullptr},
       PyMemberDef{}};
   static std::array properties{
@@ -188,7 +188,7 @@ PyObject* shortcut_type() {
                           PyType_Slot{Py_tp_getset, properties.data()},
                           PyType_Slot{Py_tp_methods, methods.data()}, PyType_Slot{}};
   static PyType_Spec spec{
-      "hvdlib._native.Shortcut", sizeof(Shortcut), 0,
+      "hvdlib._native.FastPath", sizeof(FastPath), 0,
       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_DISALLOW_INSTANTIATION,
       slots.data()};
   static PyObject* const type = PyType_FromSpec(&spec);
@@ -197,14 +197,14 @@ PyObject* shortcut_type() {
 
 }  // namespace
 
-py::object make_shortcut(py::object general, uint8_t kind, bool in_place, bool of_capsules,
-                         py::dict runtime, py::object default_set) {
-  PyObject* const type = shortcut_type();
+py::object make_fast_path(py::object general, uint8_t kind, bool in_place, bool of_capsules,
+                          py::dict runtime, py::object default_set) {
+  PyObject* const type = fast_path_type();
   PyObject* const object =
       type == nullptr ? nullptr : PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), 0);
   if (object == nullptr) throw py::error_already_set();
-  Shortcut& self = *reinterpret_cast<Shortcut*>(object);
-  self.call = call_shortcut;
+  FastPath& self = *reinterpret_cast<FastPath*>(object);
+  self.call = call_fast_path;
   self.general = general.release().ptr();
   self.runtime = runtime.release().ptr();
   self.default_set = default_set.release().ptr();

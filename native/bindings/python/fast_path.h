@@ -11,8 +11,8 @@ namespace hvd {
 //
 // `runtime` is the namespace that holds `observer`. It takes NumPy arrays or else, in place,
 // capsules that the caller knows to be contiguous.
-pybind11::object make_shortcut(pybind11::object general, uint8_t kind, bool in_place,
-                               bool of_capsules, pybind11::dict runtime,
-                               pybind11::object default_set);
+pybind11::object make_fast_path(pybind11::object general, uint8_t kind, bool in_place,
+                                bool of_capsules, pybind11::dict runtime,
+                                pybind11::object default_set);
 
 }  // namespace hvd

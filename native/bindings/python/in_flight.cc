@@ -31,13 +31,15 @@ MemoryIndex::Access access_of(const Operation& operation, size_t tensor) {
           .tensor = tensor};
 }
 
-std::string refusal(const MemoryIndex::Access& other, const Operation* claimant, size_t tensor) {
-  if (other.operation == claimant) {
+std::string describe_conflict(const MemoryIndex::Access& other, const Operation* requester,
+                              size_t tensor) {
+  if (other.operation == requester) {
     return "tensors " + std::to_string(other.tensor) + " and " + std::to_string(tensor) +
            " of the group share memory, so they cannot be reduced in place";
   }
-  const bool grouped = claimant != nullptr && claimant->buffers.size() > 1;
-  return (claimant != nullptr ? describe_call(*claimant) : "the call at " + text_of(call_site())) +
+  const bool grouped = requester != nullptr && requester->buffers.size() > 1;
+  return (requester != nullptr ? describe_call(*requester)
+                               : "the call at " + text_of(call_site())) +
          (grouped ? ": tensor " + std::to_string(tensor) : ": its tensor") + " and one that " +
          describe_call(*other.operation) + (other.writes ? " writes" : " reads") +
          " share memory, and that operation is in flight. Synchronize it first, or pass a copy";
@@ -45,27 +47,27 @@ std::string refusal(const MemoryIndex::Access& other, const Operation* claimant,
 
 }  // namespace
 
-void InFlight::submit(Hold& hold, py::handle originals, bool blocking) {
-  Operation& operation = *hold.operation;
-  claim(hold, originals, blocking);
+void InFlight::submit(Reservation& reservation, py::handle originals, bool blocking) {
+  Operation& operation = *reservation.operation;
+  reserve(reservation, originals, blocking);
   operation.has_handle = !blocking && operation.role == Role::kProgram;
   // A barrier must not wait for a GPU, whose stream may be waiting for the program.
   operation.ends_last = blocking && !handles_.empty() && gpu_handles_ == 0;
   while (true) {
     try {
-      session_.engine().submit(hold.operation, blocking);
+      session_.engine().submit(reservation.operation, blocking);
       break;
     } catch (const NameInFlight& taken) {
       if (!try_release(taken.holder)) throw;
     }
   }
   if (!operation.has_handle || operation.id == 0) return;
-  handles_.emplace(operation.id, &hold);
+  handles_.emplace(operation.id, &reservation);
   if (operation.signature.on_gpu) ++gpu_handles_;
 }
 
-void InFlight::claim(Hold& hold, py::handle originals, bool blocking) {
-  const Operation& operation = *hold.operation;
+void InFlight::reserve(Reservation& reservation, py::handle originals, bool blocking) {
+  const Operation& operation = *reservation.operation;
   if (blocking && operation.buffers.size() == 1 && originals.is_none() && index_.empty() &&
       unlisted_ == nullptr) {
     unlisted_ = &operation;
@@ -78,7 +80,7 @@ void InFlight::claim(Hold& hold, py::handle originals, bool blocking) {
     }
     if (access.layout.run == 0) continue;
     make_room(access.layout, access.writes, &operation, tensor);
-    hold.entries_.push_back(index_.add(std::move(access)));
+    reservation.entries_.push_back(index_.add(std::move(access)));
   }
 }
 
@@ -92,12 +94,13 @@ void InFlight::check(py::handle layout, bool writes) {
   make_room(memory, writes, nullptr, 0);
 }
 
-void InFlight::make_room(const Layout& layout, bool writes, const Operation* claimant,
+void InFlight::make_room(const Layout& layout, bool writes, const Operation* requester,
                          size_t tensor) {
   // One broadcast writes the same bytes each time, as it does to tied weights.
-  const bool repeats = claimant != nullptr && claimant->signature.kind == Kind::kBroadcast;
-  while (const auto other = find_conflict(layout, writes, repeats ? claimant : nullptr)) {
-    const std::string message = refusal(*other, claimant, tensor);  // while the other one lives
+  const bool repeats = requester != nullptr && requester->signature.kind == Kind::kBroadcast;
+  while (const auto other = find_conflict(layout, writes, repeats ? requester : nullptr)) {
+    const std::string message =
+        describe_conflict(*other, requester, tensor);  // while the other one lives
     if (!try_release(other->operation->id)) throw std::invalid_argument(message);
   }
 }
@@ -126,10 +129,10 @@ bool InFlight::try_release(uint64_t id) {
   return true;
 }
 
-void InFlight::note_wait(Hold& hold, bool blocking) {
-  end(hold);
+void InFlight::note_wait(Reservation& reservation, bool blocking) {
+  end(reservation);
   if (handles_.empty()) return;
-  const Operation& operation = *hold.operation;
+  const Operation& operation = *reservation.operation;
   const bool ordered = blocking && operation.ends_last && !operation.failure;
   if (operation.id > waited_.id) {
     waited_ = {.id = operation.id,
@@ -142,9 +145,9 @@ void InFlight::note_wait(Hold& hold, bool blocking) {
   for (const uint64_t id : session_.engine().registry().ended_before(operation)) release(id);
 }
 
-void InFlight::end(Hold& hold) {
-  if (hold.write_back) hold.write_back(hold.handle);
-  drop(hold);
+void InFlight::end(Reservation& reservation) {
+  if (reservation.write_back) reservation.write_back(reservation.handle);
+  drop(reservation);
 }
 
 bool InFlight::release(uint64_t id) {
@@ -161,13 +164,13 @@ bool InFlight::release(uint64_t id) {
   return true;
 }
 
-void InFlight::drop(Hold& hold) {
-  if (unlisted_ == hold.operation.get()) unlisted_ = nullptr;
-  for (const MemoryIndex::Entry& entry : hold.entries_) index_.remove(entry);
-  hold.entries_.clear();
-  const bool had_handle =
-      hold.operation && hold.operation->has_handle && handles_.erase(hold.operation->id) != 0;
-  if (had_handle && hold.operation->signature.on_gpu) --gpu_handles_;
+void InFlight::drop(Reservation& reservation) {
+  if (unlisted_ == reservation.operation.get()) unlisted_ = nullptr;
+  for (const MemoryIndex::Entry& entry : reservation.entries_) index_.remove(entry);
+  reservation.entries_.clear();
+  const bool had_handle = reservation.operation && reservation.operation->has_handle &&
+                          handles_.erase(reservation.operation->id) != 0;
+  if (had_handle && reservation.operation->signature.on_gpu) --gpu_handles_;
 }
 
 }  // namespace hvd

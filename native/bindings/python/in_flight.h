@@ -21,17 +21,18 @@ class Session;
 // for a call on another set, whoever next wants the name or memory waits for the operation instead.
 class InFlight {
  public:
-  // One operation's share, from before it is submitted.
-  class Hold {
+  // One operation's name and memory, from before it is submitted.
+  class Reservation {
    public:
-    explicit Hold(InFlight& owner) : owner_(owner) {}
-    Hold(const Hold&) = delete;
-    Hold& operator=(const Hold&) = delete;
-    ~Hold() { owner_.drop(*this); }
+    explicit Reservation(InFlight& owner) : owner_(owner) {}
+    Reservation(const Reservation&) = delete;
+    Reservation& operator=(const Reservation&) = delete;
+    ~Reservation() { owner_.drop(*this); }
 
     std::shared_ptr<Operation> operation;
     // write_back(handle) is the framework's part of an in-place operation, such as copying the
-    // result to a tensor that the engine could not use as it lies. It runs before the hold ends.
+    // result to a tensor that the engine could not use as it lies. It runs before the reservation
+    // ends.
     pybind11::object write_back;
     uint64_t handle = 0;
 
@@ -46,13 +47,13 @@ class InFlight {
 
   // Throws std::invalid_argument if the operation may not start. `originals` is None, or gives by
   // index the layouts of the tensors that it writes through a copy.
-  void submit(Hold& hold, pybind11::handle originals, bool blocking);
+  void submit(Reservation& reservation, pybind11::handle originals, bool blocking);
   // The same check for a tensor that is about to be copied.
   void check(pybind11::handle layout, bool writes);
   // After a wait for the operation has returned.
-  void note_wait(Hold& hold, bool blocking);
+  void note_wait(Reservation& reservation, bool blocking);
   // After the program has seen the operation end.
-  void end(Hold& hold);
+  void end(Reservation& reservation);
 
  private:
   struct Waited {
@@ -64,20 +65,20 @@ class InFlight {
     bool after_unnamed = false;
   };
 
-  void claim(Hold& hold, pybind11::handle originals, bool blocking);
-  void make_room(const Layout& layout, bool writes, const Operation* claimant, size_t tensor);
+  void reserve(Reservation& reservation, pybind11::handle originals, bool blocking);
+  void make_room(const Layout& layout, bool writes, const Operation* requester, size_t tensor);
   std::optional<MemoryIndex::Access> find_conflict(const Layout& layout, bool writes,
                                                    const Operation* except) const;
   bool try_release(uint64_t id);
   bool release(uint64_t id);
-  void drop(Hold& hold);
+  void drop(Reservation& reservation);
 
   Session& session_;
   MemoryIndex index_;
   // A blocking call on one tensor that found nothing in flight. It is too quick to pay for the
   // index.
   const Operation* unlisted_ = nullptr;
-  std::unordered_map<uint64_t, Hold*> handles_;  // by id
+  std::unordered_map<uint64_t, Reservation*> handles_;  // by id
   size_t gpu_handles_ = 0;
   Waited waited_;  // the latest operation whose wait has returned
 };

@@ -87,9 +87,9 @@ const MemoryIndex::Access* MemoryIndex::search_strided(const Class& kind, const 
       accesses.lower_bound({.cell = (layout.begin / cell_bytes) - 1, .offset = 0, .end = 0});
   while (item != accesses.end() && item->first.cell <= layout.end() / cell_bytes) {
     const int64_t cell = item->first.cell;
-    for (const int64_t turn : {int64_t{0}, kind.period}) {
-      const Key from{.cell = cell, .offset = low - turn, .end = 0};
-      if (const Access* const found = search(accesses, from, high - turn, layout, except)) {
+    for (const int64_t wrap : {int64_t{0}, kind.period}) {
+      const Key from{.cell = cell, .offset = low - wrap, .end = 0};
+      if (const Access* const found = search(accesses, from, high - wrap, layout, except)) {
         return found;
       }
     }

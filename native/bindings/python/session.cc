@@ -47,7 +47,7 @@ std::vector<Descriptor> copies_of(const std::vector<int>& sockets) {
   return copies;
 }
 
-py::handle& summons_handler() {
+py::handle& sync_request_handler() {
   static py::handle handler;
   return handler;
 }
@@ -63,15 +63,15 @@ void set_wait_observer(py::object observer) {
   std::exchange(wait_observer(), observer.is_none() ? py::handle() : observer.release()).dec_ref();
 }
 
-void set_summons_handler(py::object handler) {
-  std::exchange(summons_handler(), handler.release()).dec_ref();
+void set_sync_request_handler(py::object handler) {
+  std::exchange(sync_request_handler(), handler.release()).dec_ref();
 }
 
 void copy_gathered(const GpuMemory& memory, py::handle tensor) {
   std::byte* const destination = data_of(tensor);
-  const std::optional<GpuPlace> place = gpu_place_of(tensor);
-  if (!place) throw py::type_error("expected a GPU tensor");
-  without_gil([&](auto) { memory.copy_to(destination, place->stream); });
+  const std::optional<GpuLocation> location = gpu_location_of(tensor);
+  if (!location) throw py::type_error("expected a GPU tensor");
+  without_gil([&](auto) { memory.copy_to(destination, location->stream); });
 }
 
 Session::Session(const SessionOptions& options, py::tuple errors)
@@ -80,26 +80,26 @@ Session::Session(const SessionOptions& options, py::tuple errors)
       only_thread_(options.only_thread),
       errors_(std::move(errors)),
       kernels_(kernels_named(options.simd)),
-      gpus_(std::make_unique<GpuHost>(options.engine.rank, options.nccl_paths, kernels_)) {
+      gpus_(std::make_unique<GpuResources>(options.engine.rank, options.nccl_paths, kernels_)) {
   if (options.memfd >= 0) {
     Heaps heaps{.own = process_heap(), .peers = {}};
     for (const int fd : options.heaps) {
       heaps.peers.push_back(fd < 0 ? nullptr
                                    : std::make_shared<PeerHeap>(Descriptor::duplicate(fd)));
     }
-    host_ = std::make_unique<ShmHost>(Descriptor::duplicate(options.memfd),
-                                      static_cast<size_t>(options.engine.rank), options.pids,
-                                      options.tuning, kernels_, std::move(heaps));
+    shm_ = std::make_unique<ShmResources>(Descriptor::duplicate(options.memfd),
+                                          static_cast<size_t>(options.engine.rank), options.pids,
+                                          options.tuning, kernels_, std::move(heaps));
   }
   engine_ = std::make_unique<Engine>(options.engine, kernels_,
-                                     host_ ? host_->doorbell() : std::make_shared<Doorbell>(),
+                                     shm_ ? shm_->doorbell() : std::make_shared<Doorbell>(),
                                      copies_of(options.sockets));
 }
 
 Session::~Session() {
   if (!inherited()) return;
   std::ignore = engine_.release();
-  std::ignore = host_.release();
+  std::ignore = shm_.release();
   std::ignore = gpus_.release();
 }
 
@@ -131,12 +131,11 @@ void Session::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr
 
 void Session::add_shm_set(SetKey key, const std::vector<int>& ranks) {
   std::ignore = engine();
-  if (std::unique_ptr<Backend> backend = host_->open(ranks))
-    add_set(key, ranks, std::move(backend));
+  if (std::unique_ptr<Backend> backend = shm_->open(ranks)) add_set(key, ranks, std::move(backend));
 }
 
-Placement Session::place(std::vector<int> labels, std::vector<int> local_ranks) {
-  const size_t offset = host_->reserve_staging(local_ranks.size());
+Placement Session::reserve_placement(std::vector<int> labels, std::vector<int> local_ranks) {
+  const size_t offset = shm_->reserve_channel(local_ranks.size());
   return {std::move(labels), std::move(local_ranks), offset};
 }
 
@@ -145,8 +144,8 @@ void Session::add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set,
   std::ignore = engine_to_drive();
   if (!placement) return add_set(key, set.ranks, open_mpi_backend(mpi, set, kernels_));
   add_network_set(key, set.ranks, *placement,
-                  std::make_unique<MpiMessenger>(mpi, set.job_comm, set.tag, set.ranks),
-                  std::make_unique<MpiWire>(mpi, set.set_comm));
+                  std::make_unique<MpiControlTransport>(mpi, set.job_comm, set.tag, set.ranks),
+                  std::make_unique<MpiDataTransport>(mpi, set.set_comm));
 }
 
 void Session::add_tcp_set(SetKey key, const std::vector<int>& ranks,
@@ -154,19 +153,20 @@ void Session::add_tcp_set(SetKey key, const std::vector<int>& ranks,
                           const std::vector<int>& for_rounds, const std::vector<int>& for_data) {
   std::ignore = engine();
   add_network_set(key, ranks, placement.value_or(Placement{ranks, {}, 0}),
-                  std::make_unique<TcpMessenger>(copies_of(for_rounds), ranks),
-                  std::make_unique<TcpWire>(copies_of(for_data), ranks, !placement));
+                  std::make_unique<TcpControlTransport>(copies_of(for_rounds), ranks),
+                  std::make_unique<TcpDataTransport>(copies_of(for_data), ranks, !placement));
 }
 
 void Session::add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
-                              std::unique_ptr<Messenger> messenger, std::unique_ptr<Wire> wire) {
+                              std::unique_ptr<ControlTransport> control_transport,
+                              std::unique_ptr<DataTransport> transport) {
   const auto self = static_cast<size_t>(std::ranges::find(ranks, rank_) - ranks.begin());
-  Network network{
-      .topology = {placement.labels, self},
-      .messenger = std::move(messenger),
-      .wire = std::move(wire),
-      .local =
-          host_ ? host_->open_staging(placement.staging_offset, placement.local_ranks) : nullptr};
+  Network network{.topology = {placement.labels, self},
+                  .control_transport = std::move(control_transport),
+                  .transport = std::move(transport),
+                  .local = shm_
+                               ? shm_->open_channel(placement.channel_offset, placement.local_ranks)
+                               : nullptr};
   add_set(key, ranks, open_network_backend(std::move(network), kernels_));
 }
 
@@ -175,16 +175,17 @@ void Session::remove_set(SetKey key) {
   without_gil([&](auto) { target.remove_set(key); });
 }
 
-void Session::submit(InFlight::Hold& hold, const Call& call, bool will_wait) {
+void Session::submit(InFlight::Reservation& reservation, const Call& call, bool will_wait) {
   Engine& target = engine_to_drive();
   try {
-    const std::shared_ptr<Operation>& operation = hold.operation = make_operation(call);
-    if (const std::optional<GpuPlace> place = gpu_place_of(call)) {
+    const std::shared_ptr<Operation>& operation = reservation.operation = make_operation(call);
+    if (const std::optional<GpuLocation> location = gpu_location_of(call)) {
       operation->signature.on_gpu = true;
       // The first one waits for the whole GPU, whose streams may have Python callbacks to run.
-      without_gil([&](auto) { operation->ready = gpus_->admit(place->ordinal, place->stream); });
+      without_gil(
+          [&](auto) { operation->ready = gpus_->admit(location->ordinal, location->stream); });
     }
-    in_flight_.submit(hold, call.originals, will_wait);
+    in_flight_.submit(reservation, call.originals, will_wait);
   } catch (const std::exception&) {
     const bool named = PyUnicode_Check(call.name.ptr()) && PyUnicode_GetLength(call.name.ptr()) > 0;
     if (!named) target.registry().reject(call.set, call_site());
@@ -216,32 +217,32 @@ bool Session::wait(Operation& operation) {
   Engine& target = engine_to_drive();
   // Giving up the GIL can cost a whole switch interval, which a finished operation need not pay.
   if (operation.done()) return target.poll(operation);
-  bool heeds_summons = static_cast<bool>(summons_handler());
+  bool answers_sync = static_cast<bool>(sync_request_handler());
   while (true) {
     bool done = false;
     const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
-      done = target.wait(operation, interrupted, heeds_summons);
+      done = target.wait(operation, interrupted, answers_sync);
     });
     if (done || !undisturbed) return undisturbed;
     const auto answered = py::reinterpret_steal<py::object>(
-        PyObject_CallFunction(summons_handler().ptr(), "I", operation.set));
+        PyObject_CallFunction(sync_request_handler().ptr(), "I", operation.set));
     if (!answered) return false;
-    heeds_summons = answered.ptr() == Py_True;
+    answers_sync = answered.ptr() == Py_True;
   }
 }
 
 // Peers that have submitted it answer from their background threads, which take a moment to wake.
 bool Session::wait_unless_unmatched(Operation& operation) {
-  constexpr std::chrono::seconds kPatience{2};
+  constexpr std::chrono::seconds kTimeout{2};
   Engine& target = engine_to_drive();
   bool done = false;
   const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
     uint64_t activity = target.registry().activity();
-    auto deadline = Backoff::Clock::now() + kPatience;
+    auto deadline = Backoff::Clock::now() + kTimeout;
     done = target.wait(operation, [&] {
       const uint64_t earlier = std::exchange(activity, target.registry().activity());
       if (activity != earlier || operation.state.load() != Operation::State::kPending) {
-        deadline = Backoff::Clock::now() + kPatience;
+        deadline = Backoff::Clock::now() + kTimeout;
       }
       return interrupted() || Backoff::Clock::now() > deadline;
     });
@@ -264,7 +265,7 @@ void Session::raise_if_failed(const Operation& operation) const {
 py::object Session::result(Operation& operation, const py::list& inputs) const {
   raise_if_failed(operation);
   if (operation.signature.kind == Kind::kJoin) return py::int_(operation.last_joined);
-  if (!operation.signature.has_extents()) return py::none();
+  if (!operation.signature.has_row_counts()) return py::none();
   py::list results;
   for (size_t index = 0; index < operation.gathered.size(); ++index) {
     Gathered& gathered = operation.gathered[index];
@@ -277,28 +278,28 @@ py::object Session::result(Operation& operation, const py::list& inputs) const {
 }
 
 py::object Session::run(const Call& call) {
-  InFlight::Hold hold(in_flight_);
-  submit(hold, call, true);
-  wait_or_abort(hold);
-  return result(*hold.operation, call.inputs);
+  InFlight::Reservation reservation(in_flight_);
+  submit(reservation, call, true);
+  wait_or_abort(reservation);
+  return result(*reservation.operation, call.inputs);
 }
 
 void Session::run(const std::shared_ptr<Operation>& operation) {
   Engine& target = engine_to_drive();
-  InFlight::Hold hold(in_flight_);
-  hold.operation = operation;
+  InFlight::Reservation reservation(in_flight_);
+  reservation.operation = operation;
   try {
-    in_flight_.submit(hold, py::none(), true);
+    in_flight_.submit(reservation, py::none(), true);
   } catch (const std::exception&) {
     if (!operation->name) target.registry().reject(operation->set, operation->site);
     throw;
   }
-  wait_or_abort(hold);
+  wait_or_abort(reservation);
   raise_if_failed(*operation);
 }
 
 // The operation goes on meanwhile, as an asynchronous one does. Returns what the observer raised.
-std::exception_ptr Session::announce_wait(Operation& operation) {
+std::exception_ptr Session::notify_observer(Operation& operation) {
   if (!wait_observer()) return nullptr;
   const auto observer = py::reinterpret_borrow<py::object>(wait_observer());
   poll(operation);
@@ -310,12 +311,12 @@ std::exception_ptr Session::announce_wait(Operation& operation) {
   return nullptr;
 }
 
-void Session::wait_or_abort(InFlight::Hold& hold) {
-  Operation& operation = *hold.operation;
+void Session::wait_or_abort(InFlight::Reservation& reservation) {
+  Operation& operation = *reservation.operation;
   // The engine uses the caller's tensors until the wait is over, so the error is held until then.
-  const std::exception_ptr raised = announce_wait(operation);
+  const std::exception_ptr raised = notify_observer(operation);
   if (wait(operation)) {
-    in_flight_.note_wait(hold, true);
+    in_flight_.note_wait(reservation, true);
     if (raised) std::rethrow_exception(raised);
     return;
   }
@@ -341,11 +342,12 @@ void Session::shutdown(const std::string& how) {
   if (!finished) throw py::error_already_set();
 }
 
-bool Session::trace_to(int fd) {
-  Trace& trace = engine().registry().trace();
+bool Session::write_timeline_to(int fd) {
+  Timeline& timeline = engine().registry().timeline();
   bool flushed = false;
-  without_gil(
-      [&](auto) { flushed = trace.write_to(fd < 0 ? Descriptor() : Descriptor::duplicate(fd)); });
+  without_gil([&](auto) {
+    flushed = timeline.write_to(fd < 0 ? Descriptor() : Descriptor::duplicate(fd));
+  });
   return flushed;
 }
 
@@ -361,8 +363,8 @@ Work::Work(std::shared_ptr<Session> session, const Call& call)
       inputs_(call.inputs),
       outputs_(call.outputs),
       originals_(py::reinterpret_borrow<py::object>(call.originals)),
-      hold_(session_->in_flight()) {
-  session_->submit(hold_, call, false);
+      reservation_(session_->in_flight()) {
+  session_->submit(reservation_, call, false);
 }
 
 Work::~Work() {
@@ -373,25 +375,25 @@ Work::~Work() {
 }
 
 bool Work::poll() {
-  if (!session_->poll(*hold_.operation)) return false;
-  session_->in_flight().end(hold_);
+  if (!session_->poll(*reservation_.operation)) return false;
+  session_->in_flight().end(reservation_);
   return true;
 }
 
 void Work::wait() {
-  if (!session_->wait(*hold_.operation)) throw py::error_already_set();
-  session_->in_flight().note_wait(hold_, false);
+  if (!session_->wait(*reservation_.operation)) throw py::error_already_set();
+  session_->in_flight().note_wait(reservation_, false);
 }
 
 void Work::set_handle(uint64_t handle, py::object write_back) {
-  hold_.handle = handle;
-  if (!write_back.is_none()) hold_.write_back = std::move(write_back);
+  reservation_.handle = handle;
+  if (!write_back.is_none()) reservation_.write_back = std::move(write_back);
 }
 
 size_t Work::input_bytes() const {
   size_t bytes = 0;
-  for (size_t index = 0; index < hold_.operation->buffers.size(); ++index) {
-    bytes += hold_.operation->input_bytes(index);
+  for (size_t index = 0; index < reservation_.operation->buffers.size(); ++index) {
+    bytes += reservation_.operation->input_bytes(index);
   }
   return bytes;
 }

@@ -35,12 +35,12 @@ struct SessionOptions {
 struct Placement {
   std::vector<int> labels;  // by member; equal for those of one host
   std::vector<int> local_ranks;
-  size_t staging_offset;
+  size_t channel_offset;
 };
 
-// handler(set) runs on a waiting thread that is summoned (see Role), and returns whether it has
-// answered. If it raises, the wait ends as on Ctrl-C.
-void set_summons_handler(pybind11::object handler);
+// handler(set) runs on a waiting thread that gets a sync request (see Role), and returns whether it
+// has answered. If it raises, the wait ends as on Ctrl-C.
+void set_sync_request_handler(pybind11::object handler);
 // Called with "wait" between a blocking call's submission and its wait. None removes it.
 void set_wait_observer(pybind11::object observer);
 
@@ -58,7 +58,7 @@ class Session {
 
   void add_shm_set(SetKey key, const std::vector<int>& ranks);
   // Every rank of this host calls it, in the same order.
-  Placement place(std::vector<int> labels, std::vector<int> local_ranks);
+  Placement reserve_placement(std::vector<int> labels, std::vector<int> local_ranks);
   // Without a placement, no two members share memory. The session uses copies of the sockets.
   void add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set,
                    const std::optional<Placement>& placement);
@@ -67,8 +67,8 @@ class Session {
                    const std::vector<int>& for_data);
   void remove_set(SetKey key);
 
-  void submit(InFlight::Hold& hold, const Call& call, bool will_wait);
-  // Returns false, with the exception set, if a signal or summons handler raised one.
+  void submit(InFlight::Reservation& reservation, const Call& call, bool will_wait);
+  // Returns false, with the exception set, if a signal or sync request handler raised one.
   bool wait(Operation& operation);
   // Gives up on an operation that the peers do not seem to have submitted. Returns whether it is
   // done.
@@ -85,8 +85,8 @@ class Session {
 
   void abort(const std::string& how);
   void shutdown(const std::string& how);
-  // See Trace::write_to. -1 stands for no file.
-  bool trace_to(int fd);
+  // See Timeline::write_to. -1 stands for no file.
+  bool write_timeline_to(int fd);
 
   // True in a forked child, where engine() raises.
   bool inherited() const { return fork_depth() != fork_depth_; }
@@ -96,11 +96,12 @@ class Session {
 
  private:
   Engine& engine_to_drive() const;
-  std::exception_ptr announce_wait(Operation& operation);
-  void wait_or_abort(InFlight::Hold& hold);
+  std::exception_ptr notify_observer(Operation& operation);
+  void wait_or_abort(InFlight::Reservation& reservation);
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
   void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
-                       std::unique_ptr<Messenger> messenger, std::unique_ptr<Wire> wire);
+                       std::unique_ptr<ControlTransport> control_transport,
+                       std::unique_ptr<DataTransport> transport);
   template <typename Body>
   bool interruptibly(Body body) const;
   [[noreturn]] void raise(const Failure& failure, const std::string& context) const;
@@ -111,8 +112,8 @@ class Session {
   const unsigned long only_thread_;
   const pybind11::tuple errors_;
   const Kernels& kernels_;
-  std::unique_ptr<ShmHost> host_;
-  std::unique_ptr<GpuHost> gpus_;
+  std::unique_ptr<ShmResources> shm_;
+  std::unique_ptr<GpuResources> gpus_;
   std::unique_ptr<Engine> engine_;
   InFlight in_flight_{*this};
 };
@@ -133,14 +134,14 @@ class Work {
   ~Work();
 
   // Unlike `poll`, this does not count as having seen the end.
-  bool done() const { return hold_.operation->done(); }
+  bool done() const { return reservation_.operation->done(); }
   bool poll();
   // If it is interrupted, the operation goes on and can be waited for again.
   void wait();
   // Once, after the operation is done.
-  pybind11::object result() { return session_->result(*hold_.operation, inputs_); }
+  pybind11::object result() { return session_->result(*reservation_.operation, inputs_); }
   size_t input_bytes() const;
-  // See InFlight::Hold. `write_back` may be None.
+  // See InFlight::Reservation. `write_back` may be None.
   void set_handle(uint64_t handle, pybind11::object write_back);
 
  private:
@@ -148,7 +149,7 @@ class Work {
   pybind11::list inputs_;
   pybind11::list outputs_;
   pybind11::object originals_;
-  InFlight::Hold hold_;
+  InFlight::Reservation reservation_;
 };
 
 }  // namespace hvd

@@ -22,13 +22,13 @@ std::byte* data_of(pybind11::handle tensor);
 bool is_plain_array(pybind11::handle tensor);
 inline bool is_capsule(pybind11::handle tensor) { return PyCapsule_CheckExact(tensor.ptr()); }
 
-struct GpuPlace {
+struct GpuLocation {
   int ordinal;
   cuda::Stream stream;
 
-  bool operator==(const GpuPlace&) const = default;
+  bool operator==(const GpuLocation&) const = default;
 };
-std::optional<GpuPlace> gpu_place_of(pybind11::handle tensor);
+std::optional<GpuLocation> gpu_location_of(pybind11::handle tensor);
 
 // Hands the memory over to a new array or capsule, whichever `like` is. For a GPU tensor the
 // result is (GpuMemory, shape, like's tensor), to be copied into the framework's own memory.

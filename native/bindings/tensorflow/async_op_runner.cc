@@ -13,7 +13,7 @@ namespace {
 
 // Longer than a hand-over and the return from it take, so that ranks which fell out of step by one
 // get back in step.
-constexpr std::chrono::microseconds kMoment{200};
+constexpr std::chrono::microseconds kInlineWait{200};
 
 // Without a thread pool TensorFlow runs the rest of the graph from within `resume`, so a loop would
 // use up the stack.
@@ -27,38 +27,38 @@ const char* const kNotInitialised = "hvdlib is not initialised; call init() firs
 struct Current {
   const uint32_t depth = fork_depth();
   std::mutex mutex;
-  std::shared_ptr<const Job> job;
+  std::shared_ptr<const JobState> job;
 };
 std::atomic<Current*> current{nullptr};
 
 }  // namespace
 
-const Members& Roster::find(const std::vector<int>& ranks) const {
+const ProcessSetInfo& RankInfo::find(const std::vector<int>& ranks) const {
   if (ranks.empty()) return sets.front();
   // The global set comes last: a job that has shrunk may have another with the same ranks.
-  const auto found = std::ranges::find(sets.rbegin(), sets.rend(), ranks, &Members::ranks);
+  const auto found = std::ranges::find(sets.rbegin(), sets.rend(), ranks, &ProcessSetInfo::ranks);
   if (found != sets.rend()) return *found;
   throw std::invalid_argument("the process set of " + describe_ranks(ranks) +
                               " is not registered; call add_process_set() on every rank");
 }
 
-struct Gateway::Parcel {
+struct AsyncOpRunner::PendingOp {
   std::function<void()> resume;
   uint64_t earlier_interrupts = interrupts();
   bool done = false;
   bool handed_over = false;
 };
 
-void Gateway::run(const std::shared_ptr<Operation>& operation, std::function<void()> resume) {
+void AsyncOpRunner::run(const std::shared_ptr<Operation>& operation, std::function<void()> resume) {
   if (only_thread_ != 0) {
     throw Error(Code::kFailedPrecondition,
                 "MPI was initialised for one thread, and TensorFlow runs graphs on others; ask "
                 "mpi4py for thread_level='multiple'");
   }
-  const auto parcel = std::make_shared<Parcel>(Parcel{.resume = std::move(resume)});
+  const auto op = std::make_shared<PendingOp>(PendingOp{.resume = std::move(resume)});
   enter();
   try {
-    operation->on_done = [this, parcel](Operation&) { note_done(parcel); };
+    operation->on_done = [this, op](Operation&) { note_done(op); };
     engine_.submit(operation, true);
   } catch (const std::exception&) {
     operation->on_done = nullptr;
@@ -67,59 +67,60 @@ void Gateway::run(const std::shared_ptr<Operation>& operation, std::function<voi
   }
   // Behind another operation, this thread is better spent on submitting more to be fused.
   if (handed_over_.load() == 0 && kernels_.load() == 1) {
-    const auto deadline = Backoff::Clock::now() + kMoment;
+    const auto deadline = Backoff::Clock::now() + kInlineWait;
     engine_.drive([&] { return operation->done() || Backoff::Clock::now() > deadline; }, nullptr);
   }
-  const bool handed_over = hand_over(parcel);
+  const bool handed_over = hand_over(op);
   leave();
   if (handed_over) return;
   ++nesting;
-  std::exchange(parcel->resume, nullptr)();
+  std::exchange(op->resume, nullptr)();
   --nesting;
 }
 
-void Gateway::enter() {
+void AsyncOpRunner::enter() {
   const std::scoped_lock lock(mutex_);
   if (closed_.load()) throw Error(Code::kFailedPrecondition, kNotInitialised);
-  if (!courier_.joinable()) {
-    courier_ = start_thread("hvdlib-graphs", [self = shared_from_this()] { self->run_courier(); });
+  if (!completion_thread_.joinable()) {
+    completion_thread_ =
+        start_thread("hvdlib-graphs", [self = shared_from_this()] { self->run_completions(); });
   }
   kernels_.fetch_add(1);
 }
 
-void Gateway::leave() {
+void AsyncOpRunner::leave() {
   if (kernels_.fetch_sub(1) == 1 && closed_.load()) kernels_.notify_all();
 }
 
-void Gateway::note_done(const std::shared_ptr<Parcel>& parcel) {
+void AsyncOpRunner::note_done(const std::shared_ptr<PendingOp>& op) {
   const std::scoped_lock lock(mutex_);
-  parcel->done = true;
-  if (!parcel->handed_over) return;
-  finished_.push_back(parcel);
+  op->done = true;
+  if (!op->handed_over) return;
+  finished_.push_back(op);
   has_finished_.store(true);
   engine_.wake();
 }
 
-bool Gateway::hand_over(const std::shared_ptr<Parcel>& parcel) {
+bool AsyncOpRunner::hand_over(const std::shared_ptr<PendingOp>& op) {
   bool done = false;
   {
     const std::scoped_lock lock(mutex_);
-    done = parcel->done;
+    done = op->done;
     if (done && nesting < kMostNesting) return false;
-    parcel->handed_over = true;
-    if (handed_over_.fetch_add(1) == 0) known_interrupts_.store(parcel->earlier_interrupts);
+    op->handed_over = true;
+    if (handed_over_.fetch_add(1) == 0) known_interrupts_.store(op->earlier_interrupts);
   }
-  if (done) note_done(parcel);
-  bell_.ring();
+  if (done) note_done(op);
+  doorbell_.ring();
   return true;
 }
 
-void Gateway::run_courier() {
+void AsyncOpRunner::run_completions() {
   const auto has_work = [this] { return handed_over_.load() != 0; };
   const auto ends = [&] { return closed_.load() && kernels_.load() == 0 && !has_work(); };
   while (!ends()) {
     if (!has_work()) {
-      bell_.sleep_if([&] { return !has_work() && !ends(); }, std::chrono::hours(1));
+      doorbell_.sleep_if([&] { return !has_work() && !ends(); }, std::chrono::hours(1));
     } else if (!deliver() && !engine_.drive([this] { return has_finished_.load(); },
                                             [this] { return interrupted(); })) {
       engine_.abort("was interrupted by KeyboardInterrupt in a TensorFlow graph");
@@ -128,50 +129,50 @@ void Gateway::run_courier() {
 }
 
 // Only a signal during this wait counts, because the program may have handled an earlier one.
-bool Gateway::interrupted() {
+bool AsyncOpRunner::interrupted() {
   const uint64_t now = interrupts();
   return known_interrupts_.exchange(now) != now && holds_up_keyboard_interrupt();
 }
 
-bool Gateway::deliver() {
+bool AsyncOpRunner::deliver() {
   if (!has_finished_.load()) return false;
-  std::vector<std::shared_ptr<Parcel>> parcels;
+  std::vector<std::shared_ptr<PendingOp>> ops;
   {
     const std::scoped_lock lock(mutex_);
-    parcels.swap(finished_);
+    ops.swap(finished_);
     has_finished_.store(false);
-    handed_over_.fetch_sub(parcels.size());
+    handed_over_.fetch_sub(ops.size());
   }
-  for (const auto& parcel : parcels) std::exchange(parcel->resume, nullptr)();
+  for (const auto& op : ops) std::exchange(op->resume, nullptr)();
   return true;
 }
 
-void Gateway::close() {
-  std::thread courier;
+void AsyncOpRunner::close() {
+  std::thread thread;
   {
     const std::scoped_lock lock(mutex_);
     closed_.store(true);
-    courier.swap(courier_);
+    thread.swap(completion_thread_);
   }
   for (size_t count = 0; (count = kernels_.load()) != 0;) kernels_.wait(count);
-  bell_.ring();
-  if (courier.get_id() == std::this_thread::get_id()) {
+  doorbell_.ring();
+  if (thread.get_id() == std::this_thread::get_id()) {
     // An op that it has resumed is shutting down. All that it finds afterwards is finished.
-    courier.detach();
-  } else if (courier.joinable()) {
-    courier.join();
+    thread.detach();
+  } else if (thread.joinable()) {
+    thread.join();
   }
 }
 
-std::shared_ptr<const Job> current_job() {
+std::shared_ptr<const JobState> current_job() {
   Current* const state = current.load();
   if (state == nullptr || state->depth != fork_depth()) return nullptr;
   const std::scoped_lock lock(state->mutex);
   return state->job;
 }
 
-std::shared_ptr<const Job> require_job() {
-  if (std::shared_ptr<const Job> job = current_job()) return job;
+std::shared_ptr<const JobState> require_job() {
+  if (std::shared_ptr<const JobState> job = current_job()) return job;
   const Current* const state = current.load();
   const bool forked = state != nullptr && state->depth != fork_depth() && state->job;
   throw Error(Code::kFailedPrecondition,
@@ -179,7 +180,7 @@ std::shared_ptr<const Job> require_job() {
                      : kNotInitialised);
 }
 
-void set_current_job(std::shared_ptr<const Job> job) {
+void set_current_job(std::shared_ptr<const JobState> job) {
   if (current.load() == nullptr || current.load()->depth != fork_depth()) current = new Current;
   Current& state = *current.load();
   const std::scoped_lock lock(state.mutex);

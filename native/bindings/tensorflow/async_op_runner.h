@@ -12,7 +12,7 @@
 
 namespace hvd::tf {
 
-struct Members {
+struct ProcessSetInfo {
   int id;  // the program's number for the set
   SetKey key;
   std::vector<int> ranks;
@@ -20,25 +20,26 @@ struct Members {
 };
 
 // Where this rank stands. Graphs read it when they run, so they outlive an init.
-struct Roster {
+struct RankInfo {
   int rank = 0;
   int local_rank = 0;
   int local_size = 1;
-  std::vector<Members> sets;  // the global one first
+  std::vector<ProcessSetInfo> sets;  // the global one first
 
   // No ranks stand for the global set. Throws if the set is not registered.
-  const Members& find(const std::vector<int>& ranks) const;
+  const ProcessSetInfo& find(const std::vector<int>& ranks) const;
 };
 
 // Takes kernels' operations to the engine of one init, without holding up their threads.
 //
 // A kernel drives its operation for a moment, which is enough when the peers are in step. After
-// that the *courier* thread drives it and resumes the graph. The engine's own callback cannot do
+// that the *completion thread* drives it and resumes the graph. The engine's own callback cannot do
 // so: it runs under the engine's lock, and TensorFlow may run any op from within it.
-class Gateway : public std::enable_shared_from_this<Gateway> {
+class AsyncOpRunner : public std::enable_shared_from_this<AsyncOpRunner> {
  public:
   // `only_thread` is the one that MPI allows, or 0.
-  Gateway(Engine& engine, unsigned long only_thread) : engine_(engine), only_thread_(only_thread) {}
+  AsyncOpRunner(Engine& engine, unsigned long only_thread)
+      : engine_(engine), only_thread_(only_thread) {}
 
   // Unless it throws, `resume` is called once the operation is done, with no lock held.
   void run(const std::shared_ptr<Operation>& operation, std::function<void()> resume);
@@ -46,17 +47,17 @@ class Gateway : public std::enable_shared_from_this<Gateway> {
   void close();
 
  private:
-  struct Parcel;
+  struct PendingOp;
 
   void enter();
   void leave();
-  void note_done(const std::shared_ptr<Parcel>& parcel);
-  bool hand_over(const std::shared_ptr<Parcel>& parcel);
-  void run_courier();
+  void note_done(const std::shared_ptr<PendingOp>& op);
+  bool hand_over(const std::shared_ptr<PendingOp>& op);
+  void run_completions();
   bool interrupted();
   bool deliver();
 
-  Doorbell bell_;  // wakes the courier when it has nothing to drive
+  Doorbell doorbell_;  // wakes the completion thread when it has nothing to drive
   Engine& engine_;
   const unsigned long only_thread_;
   std::atomic<size_t> kernels_{0};  // that are using the engine
@@ -65,21 +66,21 @@ class Gateway : public std::enable_shared_from_this<Gateway> {
   std::atomic<bool> has_finished_{false};
   std::atomic<bool> closed_{false};
 
-  std::mutex mutex_;  // guards the next two, and every Parcel
-  std::vector<std::shared_ptr<Parcel>> finished_;
-  std::thread courier_;
+  std::mutex mutex_;  // guards the next two, and every PendingOp
+  std::vector<std::shared_ptr<PendingOp>> finished_;
+  std::thread completion_thread_;
 };
 
-struct Job {
-  std::shared_ptr<Gateway> gateway;
-  Roster roster;
+struct JobState {
+  std::shared_ptr<AsyncOpRunner> runner;
+  RankInfo rank_info;
 };
 
 // Null before init, after shutdown and in a forked child.
-std::shared_ptr<const Job> current_job();
+std::shared_ptr<const JobState> current_job();
 // Throws where that would be null.
-std::shared_ptr<const Job> require_job();
+std::shared_ptr<const JobState> require_job();
 // Needs the GIL.
-void set_current_job(std::shared_ptr<const Job> job);
+void set_current_job(std::shared_ptr<const JobState> job);
 
 }  // namespace hvd::tf

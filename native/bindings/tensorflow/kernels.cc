@@ -31,7 +31,7 @@ std::string without_serial_numbers(const std::string& node_name) {
   return kept;
 }
 
-TensorType scattered(TensorType type, const Members& set) {
+TensorType scattered(TensorType type, const ProcessSetInfo& set) {
   const auto members = static_cast<int64_t>(set.ranks.size());
   int64_t& rows = type.shape.front();
   rows = (rows / members) + (std::cmp_less(set.index.value_or(0), rows % members) ? 1 : 0);
@@ -46,7 +46,7 @@ void set_results(Operation& operation, const Tensors& tensors) {
   }
   const Signature& signature = operation.signature;
   if (signature.kind == Kind::kJoin) tensors.set<int32_t>(0, {}, {{operation.last_joined}});
-  if (!signature.has_extents()) return;
+  if (!signature.has_row_counts()) return;
 
   const size_t count = operation.gathered.size();
   std::vector<int64_t> rows;
@@ -70,7 +70,7 @@ constexpr int kUnknownSet = -3;
 
 }  // namespace
 
-Collective::Collective(Kind kind, const Attributes& attributes)
+CollectiveKernel::CollectiveKernel(Kind kind, const Attributes& attributes)
     : site_(std::make_shared<const std::string>(attributes.text("site"))) {
   signature_.kind = kind;
   if (kind == Kind::kJoin) return;
@@ -94,7 +94,7 @@ Collective::Collective(Kind kind, const Attributes& attributes)
   if (kind == Kind::kAlltoall) even_ = attributes.flag("even");
 }
 
-void Collective::compute(Context* context, DoneCallback* done) const {
+void CollectiveKernel::compute(Context* context, DoneCallback* done) const {
   struct Run {
     Tensors tensors;
     std::function<void()> done;
@@ -102,17 +102,17 @@ void Collective::compute(Context* context, DoneCallback* done) const {
   const std::shared_ptr<Run> run(new Run{.tensors = Tensors(context), .done = keep(done)});
   const Tensors& tensors = run->tensors;
   try {
-    const std::shared_ptr<const Job> job = require_job();
-    const Members& set = job->roster.find(ranks_);
+    const std::shared_ptr<const JobState> job = require_job();
+    const ProcessSetInfo& set = job->rank_info.find(ranks_);
     const std::shared_ptr<Operation> operation = describe_run(tensors);
     if (!skip_alone_ || (set.index && set.ranks.size() > 1)) {
       if (!set.index) {
-        throw std::invalid_argument("rank " + std::to_string(job->roster.rank) +
+        throw std::invalid_argument("rank " + std::to_string(job->rank_info.rank) +
                                     " is not in the process set of " + describe_ranks(set.ranks));
       }
       check(operation->signature, set);
       bind(*operation, tensors, set);
-      job->gateway->run(operation, [run, operation] {
+      job->runner->run(operation, [run, operation] {
         try {
           set_results(*operation, run->tensors);
         } catch (const std::exception& error) {
@@ -129,7 +129,7 @@ void Collective::compute(Context* context, DoneCallback* done) const {
   run->done();
 }
 
-std::shared_ptr<Operation> Collective::describe_run(const Tensors& tensors) const {
+std::shared_ptr<Operation> CollectiveKernel::describe_run(const Tensors& tensors) const {
   auto operation = std::make_shared<Operation>();
   operation->signature = signature_;
   operation->name = key_;
@@ -149,7 +149,7 @@ std::shared_ptr<Operation> Collective::describe_run(const Tensors& tensors) cons
   return operation;
 }
 
-void Collective::check(const Signature& signature, const Members& set) const {
+void CollectiveKernel::check(const Signature& signature, const ProcessSetInfo& set) const {
   const Kind kind = signature.kind;
   const size_t members = set.ranks.size();
   if (kind == Kind::kBroadcast && std::ranges::count(set.ranks, signature.root) == 0) {
@@ -174,14 +174,15 @@ void Collective::check(const Signature& signature, const Members& set) const {
   }
 }
 
-void Collective::bind(Operation& operation, const Tensors& tensors, const Members& set) const {
+void CollectiveKernel::bind(Operation& operation, const Tensors& tensors,
+                            const ProcessSetInfo& set) const {
   operation.set = set.key;
   Signature& signature = operation.signature;
   for (size_t index = 0; index < signature.tensors.size(); ++index) {
     TensorType& type = signature.tensors[index];
-    if (signature.has_extents()) {
+    if (signature.has_row_counts()) {
       if (type.shape.empty()) type.shape.push_back(1);
-      operation.extents.push_back(std::exchange(type.shape.front(), TensorType::kAnyRows));
+      operation.row_counts.push_back(std::exchange(type.shape.front(), TensorType::kAnyRows));
     } else if (signature.kind == Kind::kReducescatter) {
       operation.buffers[index].out = tensors.allocate(index, scattered(type, set));
     } else {
@@ -189,12 +190,12 @@ void Collective::bind(Operation& operation, const Tensors& tensors, const Member
     }
   }
   if (signature.kind == Kind::kAlltoall) {
-    operation.extents = read_splits(tensors, operation.extents.front(), set.ranks.size());
+    operation.row_counts = read_splits(tensors, operation.row_counts.front(), set.ranks.size());
   }
 }
 
-std::vector<int64_t> Collective::read_splits(const Tensors& tensors, int64_t rows,
-                                             size_t members) const {
+std::vector<int64_t> CollectiveKernel::read_splits(const Tensors& tensors, int64_t rows,
+                                                   size_t members) const {
   const auto parts = static_cast<int64_t>(members);
   if (even_) {
     if (rows % parts == 0) return std::vector(members, rows / parts);
@@ -216,21 +217,21 @@ std::vector<int64_t> Collective::read_splits(const Tensors& tensors, int64_t row
                               std::to_string(rows) + " rows of the tensor: " + given);
 }
 
-void Collective::skip(const Operation& operation, const Tensors& tensors) const {
+void CollectiveKernel::skip(const Operation& operation, const Tensors& tensors) const {
   std::vector<int64_t> rows;
   for (const TensorType& type : operation.signature.tensors) {
     tensors.pass_through(rows.size());
     rows.push_back(type.shape.empty() ? 1 : type.shape.front());
   }
-  if (signature_.has_extents()) tensors.set<int64_t>(rows.size(), {std::ssize(rows)}, rows);
+  if (signature_.has_row_counts()) tensors.set<int64_t>(rows.size(), {std::ssize(rows)}, rows);
 }
 
-Query::Query(const Attributes& attributes)
+QueryKernel::QueryKernel(const Attributes& attributes)
     : what_(attributes.text("what")),
       set_id_(attributes.integer("process_set_id")),
       ranks_(attributes.integers("ranks")) {}
 
-void Query::compute(Context* context) const {
+void QueryKernel::compute(Context* context) const {
   const Tensors tensors(context);
   try {
     tensors.set<int32_t>(0, {}, {{answer()}});
@@ -239,17 +240,17 @@ void Query::compute(Context* context) const {
   }
 }
 
-int64_t Query::answer() const {
+int64_t QueryKernel::answer() const {
   if (what_ == "included" && !current_job()) return kBeforeInit;
-  const std::shared_ptr<const Job> job = require_job();
-  const Roster& roster = job->roster;
-  if (what_ == "rank") return roster.rank;
-  if (what_ == "local_rank") return roster.local_rank;
-  if (what_ == "local_size") return roster.local_size;
+  const std::shared_ptr<const JobState> job = require_job();
+  const RankInfo& rank_info = job->rank_info;
+  if (what_ == "rank") return rank_info.rank;
+  if (what_ == "local_rank") return rank_info.local_rank;
+  if (what_ == "local_size") return rank_info.local_size;
 
-  const int id = ranks_.empty() ? set_id_ : roster.find(ranks_).id;
-  const auto set = std::ranges::find(roster.sets, id, &Members::id);
-  if (set == roster.sets.end()) {
+  const int id = ranks_.empty() ? set_id_ : rank_info.find(ranks_).id;
+  const auto set = std::ranges::find(rank_info.sets, id, &ProcessSetInfo::id);
+  if (set == rank_info.sets.end()) {
     if (what_ == "included") return kUnknownSet;
     throw std::invalid_argument("no process set has the id " + std::to_string(id));
   }

@@ -10,33 +10,33 @@
 namespace hvd::tf {
 
 // The kernel of a collective's node. hvdlib/tensorflow/_schema.py describes the attributes.
-class Collective {
+class CollectiveKernel {
  public:
-  Collective(Kind kind, const Attributes& attributes);
+  CollectiveKernel(Kind kind, const Attributes& attributes);
 
   // Several runs may be under way at once.
   void compute(Context* context, DoneCallback* done) const;
 
  private:
   std::shared_ptr<Operation> describe_run(const Tensors& tensors) const;
-  void check(const Signature& signature, const Members& set) const;
-  void bind(Operation& operation, const Tensors& tensors, const Members& set) const;
+  void check(const Signature& signature, const ProcessSetInfo& set) const;
+  void bind(Operation& operation, const Tensors& tensors, const ProcessSetInfo& set) const;
   std::vector<int64_t> read_splits(const Tensors& tensors, int64_t rows, size_t members) const;
   void skip(const Operation& operation, const Tensors& tensors) const;
 
   Signature signature_;  // without the tensors
   std::optional<std::string> key_;
-  Site site_;
+  CallSite site_;
   std::vector<int> ranks_;
   bool per_iteration_ = false;
   bool skip_alone_ = false;
   bool even_ = false;
 };
 
-// The kernel that reads this rank's place in the job.
-class Query {
+// The kernel that reads this rank's number, or a process set's size.
+class QueryKernel {
  public:
-  explicit Query(const Attributes& attributes);
+  explicit QueryKernel(const Attributes& attributes);
 
   void compute(Context* context) const;
 

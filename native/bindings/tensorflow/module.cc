@@ -19,7 +19,8 @@ namespace {
 
 using SetFields = std::tuple<int, SetKey, std::vector<int>, std::optional<size_t>>;
 
-// The session whose engine the current gateway uses. Only a thread with the GIL may let go of it.
+// The session whose engine the current AsyncOpRunner uses. Only a thread with the GIL may let go of
+// it.
 std::shared_ptr<Session>& attached() {
   static auto* const session = new std::shared_ptr<Session>;
   return *session;
@@ -28,24 +29,27 @@ std::shared_ptr<Session>& attached() {
 // Follows the session's shutdown.
 void detach() {
   const std::shared_ptr<Session> session = std::exchange(attached(), nullptr);
-  const std::shared_ptr<const Job> job = current_job();
+  const std::shared_ptr<const JobState> job = current_job();
   set_current_job(nullptr);
   if (!job) return;
   PyThreadState* const thread = PyEval_SaveThread();
-  job->gateway->close();
+  job->runner->close();
   PyEval_RestoreThread(thread);
 }
 
 void attach(const std::shared_ptr<Session>& session, int rank, int local_rank, int local_size,
             const std::vector<SetFields>& sets) {
   if (attached() != session) detach();
-  const std::shared_ptr<const Job> earlier = current_job();
-  Job job{.gateway = earlier ? earlier->gateway
-                             : std::make_shared<Gateway>(session->engine(), session->only_thread()),
-          .roster = {.rank = rank, .local_rank = local_rank, .local_size = local_size, .sets = {}}};
-  for (const SetFields& set : sets) job.roster.sets.push_back(std::make_from_tuple<Members>(set));
+  const std::shared_ptr<const JobState> earlier = current_job();
+  JobState job{
+      .runner = earlier
+                    ? earlier->runner
+                    : std::make_shared<AsyncOpRunner>(session->engine(), session->only_thread()),
+      .rank_info = {.rank = rank, .local_rank = local_rank, .local_size = local_size, .sets = {}}};
+  for (const SetFields& set : sets)
+    job.rank_info.sets.push_back(std::make_from_tuple<ProcessSetInfo>(set));
   attached() = session;
-  set_current_job(std::make_shared<const Job>(std::move(job)));
+  set_current_job(std::make_shared<const JobState>(std::move(job)));
 }
 
 }  // namespace

@@ -71,10 +71,10 @@ constexpr Callbacks kCallbacks{.infer_shapes =
                                        api.SetStatus(status, Code::kInvalidArgument, error.what());
                                      }
                                    },
-                               .create = create<Collective, kKind>};
+                               .create = create<CollectiveKernel, kKind>};
 
 Callbacks callbacks_for(std::optional<Kind> kind) {
-  if (!kind) return {kCallbacks<Kind::kJoin>.infer_shapes, create<Query>};
+  if (!kind) return {kCallbacks<Kind::kJoin>.infer_shapes, create<QueryKernel>};
   if (kind == Kind::kAllreduce) return kCallbacks<Kind::kAllreduce>;
   if (kind == Kind::kAllgather) return kCallbacks<Kind::kAllgather>;
   if (kind == Kind::kBroadcast) return kCallbacks<Kind::kBroadcast>;
@@ -85,11 +85,11 @@ Callbacks callbacks_for(std::optional<Kind> kind) {
 }
 
 void compute_collective(void* kernel, Context* context, DoneCallback* done) {
-  static_cast<const Collective*>(kernel)->compute(context, done);
+  static_cast<const CollectiveKernel*>(kernel)->compute(context, done);
 }
 
 void compute_query(void* kernel, Context* context) {
-  static_cast<const Query*>(kernel)->compute(context);
+  static_cast<const QueryKernel*>(kernel)->compute(context);
 }
 
 }  // namespace
@@ -108,8 +108,9 @@ void register_op(const OpDefinition& definition, std::optional<Kind> kind) {
   call(api.RegisterOpDefinition, op);
   call(api.RegisterKernelBuilder, name,
        kind ? api.NewAsyncKernelBuilder(name, "CPU", callbacks.create, compute_collective,
-                                        destroy<Collective>)
-            : api.NewKernelBuilder(name, "CPU", callbacks.create, compute_query, destroy<Query>));
+                                        destroy<CollectiveKernel>)
+            : api.NewKernelBuilder(name, "CPU", callbacks.create, compute_query,
+                                   destroy<QueryKernel>));
 }
 
 }  // namespace hvd::tf

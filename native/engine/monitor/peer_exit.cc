@@ -4,25 +4,25 @@
 
 namespace hvd {
 
-std::vector<Departure> read_departures(Reader& reader, size_t ranks) {
-  auto departures = reader.get<std::vector<Departure>>();
-  for (const Departure& departure : departures) {
-    require_sound(static_cast<size_t>(departure.rank) < ranks &&
-                  departure.cause.kind <= FailureKind::kAborted);
+std::vector<PeerExit> read_peer_exits(Reader& reader, size_t ranks) {
+  auto peer_exits = reader.get<std::vector<PeerExit>>();
+  for (const PeerExit& peer_exit : peer_exits) {
+    require_valid(static_cast<size_t>(peer_exit.rank) < ranks &&
+                  peer_exit.cause.kind <= FailureKind::kAborted);
   }
-  return departures;
+  return peer_exits;
 }
 
-Failure blame(std::vector<const Departure*> departures) {
-  const auto secondary = [](const Departure* departure) { return departure->secondary != 0; };
-  if (!std::ranges::all_of(departures, secondary)) std::erase_if(departures, secondary);
-  std::ranges::sort(departures, {}, &Departure::rank);
+Failure blame(std::vector<const PeerExit*> peer_exits) {
+  const auto secondary = [](const PeerExit* peer_exit) { return peer_exit->secondary != 0; };
+  if (!std::ranges::all_of(peer_exits, secondary)) std::erase_if(peer_exits, secondary);
+  std::ranges::sort(peer_exits, {}, &PeerExit::rank);
 
   Failure failure{.kind = FailureKind::kPeerLost, .message = "", .ranks = {}};
-  for (const Departure* const departure : departures) {
+  for (const PeerExit* const peer_exit : peer_exits) {
     if (!failure.ranks.empty()) failure.message += "; ";
-    failure.message += "rank " + std::to_string(departure->rank) + " " + departure->cause.message;
-    failure.ranks.push_back(departure->rank);
+    failure.message += "rank " + std::to_string(peer_exit->rank) + " " + peer_exit->cause.message;
+    failure.ranks.push_back(peer_exit->rank);
   }
   return failure;
 }

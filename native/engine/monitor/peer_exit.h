@@ -9,11 +9,11 @@
 
 namespace hvd {
 
-// A rank's end: shutdown, abort or death.
-struct Departure {
-  struct SetMark {
+// How a rank left the job: by shutdown, abort or death.
+struct PeerExit {
+  struct SetProgress {
     uint64_t set;
-    Mark mark;
+    Progress progress;
   };
 
   int32_t rank = 0;
@@ -23,17 +23,17 @@ struct Departure {
   // It left after losing a peer itself, so that peer deserves the blame.
   uint8_t secondary = 0;
   // Missing where the rank could not tell.
-  std::vector<SetMark> marks;
+  std::vector<SetProgress> progress_by_set;
 
   static void fields(auto& self, auto visit) {
-    visit(self.rank, self.cause, self.secondary, self.marks);
+    visit(self.rank, self.cause, self.secondary, self.progress_by_set);
   }
 };
 
 // Throws if they name a rank or a kind of failure that does not exist.
-std::vector<Departure> read_departures(Reader& reader, size_t ranks);
+std::vector<PeerExit> read_peer_exits(Reader& reader, size_t ranks);
 
 // The error for an operation that needed these ranks.
-Failure blame(std::vector<const Departure*> departures);
+Failure blame(std::vector<const PeerExit*> peer_exits);
 
 }  // namespace hvd

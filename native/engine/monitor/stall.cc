@@ -67,7 +67,7 @@ class WaitGraph {
       const bool present = entry.matched != 0 || !view.status ||
                            (entry.set == 0 && view.status->joined != 0) ||
                            std::ranges::binary_search(view.status->keys, entry.key);
-      if (!view.departed && (unresponsive(view) || !present)) missing.push_back(rank);
+      if (!view.exited && (unresponsive(view) || !present)) missing.push_back(rank);
     }
     return missing;
   }
@@ -78,7 +78,7 @@ class WaitGraph {
     std::map<int, std::set<int>> stuck;
     for (size_t rank = 0; rank < views_.size(); ++rank) {
       const RankView& view = views_[rank];
-      if (view.departed || unresponsive(view) || !view.status) continue;
+      if (view.exited || unresponsive(view) || !view.status) continue;
       for (const Status::Entry& entry : view.status->entries) {
         if (entry.blocking == 0 || view.status->quiet_seconds < long_enough) continue;
         for (const int other : missing_from(entry)) stuck[static_cast<int>(rank)].insert(other);
@@ -122,7 +122,7 @@ class WaitGraph {
 
   std::vector<Row> rows_of(const RankView& view) const {
     const auto note = [](const char* text) { return Row{"", "-", text, "-", "-"}; };
-    if (view.departed) return {note("has left the job")};
+    if (view.exited) return {note("has left the job")};
     if (unresponsive(view) || !view.status) return {note("unresponsive: stopped, or cut off")};
     std::vector<Row> rows;
     const std::vector<Status::Entry>& entries = view.status->entries;
@@ -141,7 +141,7 @@ class WaitGraph {
 };
 
 bool awaits(const RankView& view, uint64_t key) {
-  return view.status && !view.departed && view.silent_seconds == 0 &&
+  return view.status && !view.exited && view.silent_seconds == 0 &&
          std::ranges::any_of(view.status->entries, [key](const Status::Entry& entry) {
            return entry.key == key && entry.seconds > 0;
          });
@@ -152,7 +152,7 @@ bool awaits(const RankView& view, uint64_t key) {
 Status read_status(Reader& reader, size_t ranks) {
   auto status = reader.get<Status>();
   for (const Status::Entry& entry : status.entries) {
-    for (const int rank : entry.members) require_sound(static_cast<size_t>(rank) < ranks);
+    for (const int rank : entry.members) require_valid(static_cast<size_t>(rank) < ranks);
   }
   return status;
 }
@@ -197,8 +197,9 @@ std::optional<Diagnosis> diagnose(size_t self, const std::vector<RankView>& view
   } else if (!passed(waited, limits.warning)) {
     return std::nullopt;
   }
-  diagnosis.speaks = std::none_of(views.begin(), views.begin() + static_cast<ptrdiff_t>(self),
-                                  [&](const RankView& view) { return awaits(view, longest.key); });
+  diagnosis.prints_table =
+      std::none_of(views.begin(), views.begin() + static_cast<ptrdiff_t>(self),
+                   [&](const RankView& view) { return awaits(view, longest.key); });
   diagnosis.table = graph.table();
   return diagnosis;
 }

@@ -51,15 +51,15 @@ Status read_status(Reader& reader, size_t ranks);
 
 struct RankView {
   std::optional<Status> status;
-  double silent_seconds = 0;  // for which it has left a question unanswered
-  bool departed = false;
+  double silent_seconds = 0;  // for which it has left a status request unanswered
+  bool exited = false;
 };
 
 struct Diagnosis {
   // Ends the job; otherwise this is a warning.
   bool fatal = false;
   // No lower rank waits for the same operation, so this one should print the whole table.
-  bool speaks = true;
+  bool prints_table = true;
   std::string headline;
   std::string table;
   std::vector<int> missing;

@@ -16,11 +16,11 @@ namespace {
 
 constexpr const char* kKilled = "ended without shutting down: it was killed or crashed";
 
-Departure lost(size_t rank, std::string how) {
-  Departure departure;
-  departure.rank = static_cast<int32_t>(rank);
-  departure.cause = {.kind = FailureKind::kPeerLost, .message = std::move(how), .ranks = {}};
-  return departure;
+PeerExit lost(size_t rank, std::string how) {
+  PeerExit peer_exit;
+  peer_exit.rank = static_cast<int32_t>(rank);
+  peer_exit.cause = {.kind = FailureKind::kPeerLost, .message = std::move(how), .ranks = {}};
+  return peer_exit;
 }
 
 }  // namespace
@@ -35,26 +35,26 @@ Watchdog::Watchdog(size_t rank, std::vector<Descriptor> sockets,
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       exits_(exit_sockets, wake_.get()) {
   for (Descriptor& socket : sockets) {
-    peers_.push_back({.link = Link(std::move(socket)), .view = {}, .asked_at = {}});
+    peers_.push_back({.connection = FramedSocket(std::move(socket)), .view = {}, .asked_at = {}});
   }
   thread_ = start_thread("hvdlib-watchdog", [this] { run(); });
 }
 
 void Watchdog::announce_draining() {
   const std::scoped_lock lock(mutex_);
-  for (Peer& peer : peers_) peer.link.send(Message::kDraining);
+  for (Peer& peer : peers_) peer.connection.send(Message::kDraining);
   wake();
 }
 
-void Watchdog::announce_departure(const Departure& departure) {
+void Watchdog::announce_exit(const PeerExit& peer_exit) {
   const std::scoped_lock lock(mutex_);
-  if (std::exchange(departed_, true)) return;
+  if (std::exchange(exited_, true)) return;
   // Passing on the earlier losses lets a peer blame the first cause, whichever socket it reads
   // first.
-  std::vector<Departure> news = departure.secondary != 0 ? departures_ : std::vector<Departure>();
-  std::erase_if(news, [](const Departure& earlier) { return earlier.secondary != 0; });
-  news.push_back(departure);
-  for (Peer& peer : peers_) peer.link.send(Message::kDepartures, news);
+  std::vector<PeerExit> news = peer_exit.secondary != 0 ? peer_exits_ : std::vector<PeerExit>();
+  std::erase_if(news, [](const PeerExit& earlier) { return earlier.secondary != 0; });
+  news.push_back(peer_exit);
+  for (Peer& peer : peers_) peer.connection.send(Message::kPeerExits, news);
   wake();
 }
 
@@ -69,8 +69,8 @@ void Watchdog::stop() {
   stderr_.reset();
   const std::scoped_lock lock(mutex_);
   for (Peer& peer : peers_) {
-    peer.link.flush();
-    peer.link.receive();  // closing with unread input would reset the connection
+    peer.connection.flush();
+    peer.connection.receive();  // closing with unread input would reset the connection
   }
   peers_.clear();
   wake_ = Descriptor();
@@ -124,8 +124,9 @@ void Watchdog::await_traffic(double seconds) {
     const std::scoped_lock lock(mutex_);
     watched.push_back({.fd = wake_.get(), .events = POLLIN, .revents = 0});
     for (const Peer& peer : peers_) {
-      const auto events = static_cast<short>(peer.link.wants_flush() ? POLLIN | POLLOUT : POLLIN);
-      watched.push_back({.fd = peer.link.fd(), .events = events, .revents = 0});
+      const auto events =
+          static_cast<short>(peer.connection.wants_flush() ? POLLIN | POLLOUT : POLLIN);
+      watched.push_back({.fd = peer.connection.fd(), .events = events, .revents = 0});
     }
   }
   poll(watched.data(), watched.size(), static_cast<int>(seconds * 1000) + 1);
@@ -134,18 +135,19 @@ void Watchdog::await_traffic(double seconds) {
 }
 
 void Watchdog::read_from(size_t rank) {
-  Link& link = peers_[rank].link;
-  if (!link.open()) return;
+  FramedSocket& connection = peers_[rank].connection;
+  if (!connection.open()) return;
   try {
-    link.flush();
-    link.receive();
-    while (const std::optional<ByteView> frame = link.next_frame()) handle(rank, *frame);
-    if (link.open()) return;
-    record(lost(rank, link.timed_out() ? "can no longer be reached: its host or the network has "
-                                         "failed (HVDLIB_LINK_TIMEOUT_SECONDS)"
-                                       : kKilled));
+    connection.flush();
+    connection.receive();
+    while (const std::optional<ByteView> frame = connection.next_frame()) handle(rank, *frame);
+    if (connection.open()) return;
+    record(lost(rank, connection.timed_out()
+                          ? "can no longer be reached: its host or the network has "
+                            "failed (HVDLIB_LINK_TIMEOUT_SECONDS)"
+                          : kKilled));
   } catch (const std::exception& error) {
-    link = Link(Descriptor());
+    connection = FramedSocket(Descriptor());
     record(lost(rank, std::string("can no longer be understood: ") + error.what()));
   }
 }
@@ -154,15 +156,15 @@ void Watchdog::handle(size_t rank, ByteView frame) {
   Peer& peer = peers_[rank];
   Reader reader(frame);
   switch (reader.get<Message>()) {
-    case Message::kDepartures:
-      for (const Departure& departure : read_departures(reader, peers_.size())) record(departure);
+    case Message::kPeerExits:
+      for (const PeerExit& peer_exit : read_peer_exits(reader, peers_.size())) record(peer_exit);
       return;
     case Message::kDraining:
       listener_.draining(static_cast<int>(rank));
       return;
-    case Message::kQuestion:
-      ++questions_heard_;
-      peer.link.send(Message::kStatus, waits_.status(now_));
+    case Message::kStatusRequest:
+      ++status_requests_;
+      peer.connection.send(Message::kStatus, waits_.status(now_));
       return;
     case Message::kStatus:
       peer.view.status = read_status(reader, peers_.size());
@@ -172,17 +174,17 @@ void Watchdog::handle(size_t rank, ByteView frame) {
   throw std::runtime_error("it sent an unknown message");
 }
 
-void Watchdog::record(const Departure& departure) {
-  const auto rank = static_cast<size_t>(departure.rank);
-  if (rank == rank_ || std::exchange(peers_.at(rank).view.departed, true)) return;
-  departures_.push_back(departure);
-  job_stalled_ |= departure.cause.kind == FailureKind::kStall;
-  listener_.departed(departure);
+void Watchdog::record(const PeerExit& peer_exit) {
+  const auto rank = static_cast<size_t>(peer_exit.rank);
+  if (rank == rank_ || std::exchange(peers_.at(rank).view.exited, true)) return;
+  peer_exits_.push_back(peer_exit);
+  job_stalled_ |= peer_exit.cause.kind == FailureKind::kStall;
+  listener_.exited(peer_exit);
 }
 
 std::string Watchdog::check_waits() {
   const double waited = waits_.sample(now_);
-  if (waited < limits_.shortest() / 2 || departed_ || job_stalled_) {
+  if (waited < limits_.shortest() / 2 || exited_ || job_stalled_) {
     next_warning_ = 0;
     for (Peer& peer : peers_) peer.view.status.reset();
     return "";
@@ -191,9 +193,9 @@ std::string Watchdog::check_waits() {
   for (Peer& peer : peers_) {
     peer.view.silent_seconds = peer.asked_at ? now_ - *peer.asked_at : 0;
     views.push_back(peer.view);
-    if (peer.asked_at || !peer.link.open()) continue;
+    if (peer.asked_at || !peer.connection.open()) continue;
     peer.asked_at = now_;
-    peer.link.send(Message::kQuestion);
+    peer.connection.send(Message::kStatusRequest);
   }
   views[rank_].status = waits_.status(now_);
   const std::optional<Diagnosis> diagnosis = diagnose(rank_, views, limits_);
@@ -207,8 +209,8 @@ std::string Watchdog::check_waits() {
   // Ever more rarely: a peer may well spend an hour evaluating.
   if (waited < next_warning_) return "";
   next_warning_ = 4 * waited;
-  return "hvdlib warning: " + diagnosis->headline + (diagnosis->speaks ? diagnosis->table : "") +
-         "\n";
+  return "hvdlib warning: " + diagnosis->headline +
+         (diagnosis->prints_table ? diagnosis->table : "") + "\n";
 }
 
 }  // namespace hvd

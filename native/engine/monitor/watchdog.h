@@ -20,7 +20,7 @@ class Watchdog {
  public:
   // These run on the watchdog's thread with its lock held, so they must only leave word.
   struct Listener {
-    std::function<void(const Departure&)> departed;
+    std::function<void(const PeerExit&)> exited;
     std::function<void(int rank)> draining;
     std::function<void(const Failure&)> stalled;
   };
@@ -34,16 +34,16 @@ class Watchdog {
 
   void announce_draining();
   // Only the first call has an effect.
-  void announce_departure(const Departure& departure);
+  void announce_exit(const PeerExit& peer_exit);
   // Ends the thread and closes the sockets.
   void stop();
   // Grows for as long as some peer has been waiting long for an operation.
-  uint64_t questions_heard() const { return questions_heard_.load(); }
+  uint64_t status_requests() const { return status_requests_.load(); }
 
  private:
-  enum class Message : uint8_t { kDepartures, kDraining, kQuestion, kStatus };
+  enum class Message : uint8_t { kPeerExits, kDraining, kStatusRequest, kStatus };
   struct Peer {
-    Link link;
+    FramedSocket connection;
     RankView view;
     std::optional<double> asked_at;
   };
@@ -52,7 +52,7 @@ class Watchdog {
   void await_traffic(double seconds);
   void read_from(size_t rank);
   void handle(size_t rank, ByteView frame);
-  void record(const Departure& departure);
+  void record(const PeerExit& peer_exit);
   // Returns a warning to print, if one is due.
   std::string check_waits();
   void print(const std::string& warning);
@@ -67,13 +67,13 @@ class Watchdog {
   double now_ = 0;
   double next_warning_ = 0;
   std::optional<LineWriter> stderr_;
-  std::atomic<uint64_t> questions_heard_{0};  // any thread may read it
+  std::atomic<uint64_t> status_requests_{0};  // any thread may read it
 
   std::mutex mutex_;  // guards the rest
   Descriptor wake_;
   std::vector<Peer> peers_;
-  std::vector<Departure> departures_;  // in the order learnt, so causes precede their effects
-  bool departed_ = false;
+  std::vector<PeerExit> peer_exits_;  // in the order learnt, so causes precede their effects
+  bool exited_ = false;
   bool job_stalled_ = false;
   bool stopping_ = false;
   ExitWatch exits_;

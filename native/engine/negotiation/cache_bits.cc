@@ -5,7 +5,7 @@
 namespace hvd {
 namespace {
 
-// Small, so that a short allreduce and its summary fit in one cache line.
+// Small, so that a short allreduce and its cache bits fit in one cache line.
 struct Header {
   uint16_t named;
   uint16_t unnamed;
@@ -16,7 +16,7 @@ constexpr unsigned kDiverged = 1;
 constexpr unsigned kJoined = 2;
 constexpr unsigned kCarriesPayload = 4;
 constexpr unsigned kNeedsStaging = 8;
-constexpr unsigned kSummons = 16;
+constexpr unsigned kRequestsSync = 16;
 
 template <typename T>
 void read_array(Reader& reader, size_t count, std::vector<T>& items) {
@@ -27,10 +27,10 @@ void read_array(Reader& reader, size_t count, std::vector<T>& items) {
 
 }  // namespace
 
-void Summary::merge(const Summary& other) {
+void CacheBits::merge(const CacheBits& other) {
   const bool both_carry = carries_payload && other.carries_payload;
   const bool either_stages = needs_staging || other.needs_staging;
-  const bool either_summons = summons || other.summons;
+  const bool either_requests_sync = requests_sync || other.requests_sync;
   if (joined) {
     *this = other;
   } else if (!other.joined) {
@@ -44,49 +44,50 @@ void Summary::merge(const Summary& other) {
   }
   carries_payload = both_carry;
   needs_staging = either_stages;
-  summons = either_summons;
+  requests_sync = either_requests_sync;
 }
 
-void Summary::write(Writer& writer) const {
-  writer.put(Header{.named = static_cast<uint16_t>(named.size()),
-                    .unnamed = static_cast<uint16_t>(unnamed.size()),
-                    .flags = static_cast<uint16_t>(
-                        (diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
-                        (carries_payload ? kCarriesPayload : 0U) |
-                        (needs_staging ? kNeedsStaging : 0U) | (summons ? kSummons : 0U))});
+void CacheBits::write(Writer& writer) const {
+  writer.put(
+      Header{.named = static_cast<uint16_t>(named.size()),
+             .unnamed = static_cast<uint16_t>(unnamed.size()),
+             .flags = static_cast<uint16_t>((diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
+                                            (carries_payload ? kCarriesPayload : 0U) |
+                                            (needs_staging ? kNeedsStaging : 0U) |
+                                            (requests_sync ? kRequestsSync : 0U))});
   writer.append(named.data(), named.size() * sizeof(uint64_t));
   writer.append(unnamed.data(), unnamed.size() * sizeof(Slot));
 }
 
-void Summary::read(Reader& reader) {
+void CacheBits::read(Reader& reader) {
   const auto header = reader.get<Header>();
   diverged = (header.flags & kDiverged) != 0;
   joined = (header.flags & kJoined) != 0;
   carries_payload = (header.flags & kCarriesPayload) != 0;
   needs_staging = (header.flags & kNeedsStaging) != 0;
-  summons = (header.flags & kSummons) != 0;
+  requests_sync = (header.flags & kRequestsSync) != 0;
   read_array(reader, header.named, named);
   read_array(reader, header.unnamed, unnamed);
 }
 
-void write_merged(const Summary& summary, size_t member, ByteView announcements, Bytes& out) {
+void write_merged(const CacheBits& cache_bits, size_t member, ByteView uncached, Bytes& out) {
   out.clear();
   Writer writer(out);
-  summary.write(writer);
-  if (announcements.empty()) return;
+  cache_bits.write(writer);
+  if (uncached.empty()) return;
   writer.put(static_cast<uint32_t>(member));
-  writer.put(static_cast<uint16_t>(announcements.size()));
-  writer.append(announcements.data(), announcements.size());
+  writer.put(static_cast<uint16_t>(uncached.size()));
+  writer.append(uncached.data(), uncached.size());
 }
 
 void merge_messages(Bytes& into, ByteView other) {
   Reader first(into);
   Reader second(other);
-  Summary merged;
-  Summary summary;
+  CacheBits merged;
+  CacheBits cache_bits;
   merged.read(first);
-  summary.read(second);
-  merged.merge(summary);
+  cache_bits.read(second);
+  merged.merge(cache_bits);
   Bytes both;
   Writer writer(both);
   merged.write(writer);
@@ -94,14 +95,14 @@ void merge_messages(Bytes& into, ByteView other) {
   into = std::move(both);
 }
 
-void read_merged(ByteView message, Summary& summary, std::span<ByteView> announcements) {
+void read_merged(ByteView message, CacheBits& cache_bits, std::span<ByteView> uncached) {
   Reader reader(message);
-  summary.read(reader);
-  std::ranges::fill(announcements, ByteView());
+  cache_bits.read(reader);
+  std::ranges::fill(uncached, ByteView());
   while (!reader.rest().empty()) {
     const size_t member = reader.get<uint32_t>();
-    require_sound(member < announcements.size());
-    announcements[member] = reader.take(reader.get<uint16_t>());
+    require_valid(member < uncached.size());
+    uncached[member] = reader.take(reader.get<uint16_t>());
   }
 }
 

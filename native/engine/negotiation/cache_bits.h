@@ -1,6 +1,6 @@
-// A round's message for a mailbox that merges: a summary, and then, for each member that has any
-// announcements, its number, their length and their bytes. Without announcements its size does not
-// depend on how many members it speaks for.
+// A round's message for a control channel that merges: the cache bits, and then, for each member
+// that has any uncached requests, its number, their length and their bytes. Without uncached
+// requests its size does not depend on how many members it speaks for.
 
 #pragma once
 
@@ -12,9 +12,10 @@
 
 namespace hvd {
 
-// What a member has pending among the cached signatures. Its size is bounded whatever the number of
-// ranks, and `merge` is associative and commutative, so summaries can be combined in any tree.
-struct Summary {
+// The cache bit vector: what a member has pending among the cached signatures. Its size is bounded
+// whatever the number of ranks, and `merge` is associative and commutative, so these can be
+// combined in any tree.
+struct CacheBits {
   using Slot = uint16_t;
   static constexpr size_t kMaxSlots = 16384;
   static constexpr size_t kWindow = 256;
@@ -27,25 +28,25 @@ struct Summary {
   bool diverged = false;
   // The member has joined and agrees to anything: the identity of `merge`.
   bool joined = false;
-  // The member has one operation pending, and its data follows the summary.
+  // The member has one operation pending, and its data follows the cache bits.
   bool carries_payload = false;
   // The member has a large tensor pending that its peers cannot read where it lies.
   bool needs_staging = false;
-  // The member has a summons pending and none of the program's operations, so none can match.
-  bool summons = false;
+  // The member has a sync request pending and none of the program's operations, so none can match.
+  bool requests_sync = false;
 
   // Leaves what both have pending.
-  void merge(const Summary& other);
+  void merge(const CacheBits& other);
 
   void write(Writer& writer) const;
   void read(Reader& reader);
 
-  bool operator==(const Summary&) const = default;
+  bool operator==(const CacheBits&) const = default;
 };
 
-void write_merged(const Summary& summary, size_t member, ByteView announcements, Bytes& out);
+void write_merged(const CacheBits& cache_bits, size_t member, ByteView uncached, Bytes& out);
 void merge_messages(Bytes& into, ByteView other);
-// `announcements` is by member, and points into the message.
-void read_merged(ByteView message, Summary& summary, std::span<ByteView> announcements);
+// `uncached` is by member, and points into the message.
+void read_merged(ByteView message, CacheBits& cache_bits, std::span<ByteView> uncached);
 
 }  // namespace hvd

@@ -13,37 +13,37 @@ constexpr size_t kWordBits = 64;
 
 uint64_t bit_of(size_t slot) { return uint64_t{1} << (slot % kWordBits); }
 
-struct Announcement {
+struct UncachedRequest {
   uint8_t named = 0;
   std::string name;
   uint64_t sequence = 0;
-  Claim claim;
-  std::vector<int64_t> extents;
+  RequestInfo info;
+  std::vector<int64_t> row_counts;
   bool only_set = true;
   uint64_t stack_digest = 0;
   std::vector<CallFrame> frames;  // unless the members know them
 
   static void fields(auto& self, auto visit) {
-    visit(self.named, self.name, self.sequence, self.claim, self.extents, self.only_set,
+    visit(self.named, self.name, self.sequence, self.info, self.row_counts, self.only_set,
           self.stack_digest, self.frames);
   }
 };
 
-bool makes_sense(const Announcement& announcement, size_t members) {
-  const Signature& signature = announcement.claim.signature;
+bool is_valid(const UncachedRequest& uncached, size_t members) {
+  const Signature& signature = uncached.info.signature;
   const auto is_count = [](int64_t length) { return length >= 0; };
   const auto is_tensor = [&](const TensorType& type) {
-    const ptrdiff_t rows = signature.has_extents() ? 1 : 0;
+    const ptrdiff_t rows = signature.has_row_counts() ? 1 : 0;
     const bool needs_rows = rows != 0 || signature.kind == Kind::kReducescatter;
     return static_cast<size_t>(type.dtype) < kDTypes.size() &&
            !(needs_rows && type.shape.empty()) &&
            std::all_of(type.shape.begin() + rows, type.shape.end(), is_count);
   };
-  size_t extents = signature.kind == Kind::kAllgather ? signature.tensors.size() : 0;
-  if (signature.kind == Kind::kAlltoall) extents = members;
+  size_t row_counts = signature.kind == Kind::kAllgather ? signature.tensors.size() : 0;
+  if (signature.kind == Kind::kAlltoall) row_counts = members;
   return signature.kind <= Kind::kJoin && signature.op <= ReduceOp::kProduct &&
-         announcement.extents.size() == extents &&
-         std::ranges::all_of(announcement.extents, is_count) &&
+         uncached.row_counts.size() == row_counts &&
+         std::ranges::all_of(uncached.row_counts, is_count) &&
          std::ranges::all_of(signature.tensors, is_tensor);
 }
 
@@ -54,7 +54,7 @@ Matcher::Matcher(std::vector<int> ranks, size_t self, size_t cache_capacity)
       self_(self),
       cache_(cache_capacity,
              [this](Slot slot) {
-               announce_waiting(slot);
+               send_waiting(slot);
                postponed_ = true;
              }),
       inboxes_(ranks_.size()) {}
@@ -63,11 +63,11 @@ void Matcher::add(Request& request) {
   ++pending_;
   news_ = true;
   if (request.signature.kind == Kind::kJoin) {
-    // From the join on, this member's summary says nothing, so its real requests go ahead of it.
-    for (size_t slot = 0; slot < waiting_.size(); ++slot) announce_waiting(static_cast<Slot>(slot));
-    announce_unnamed(unnamed_.size());
+    // From the join on, this member's cache bits say nothing, so its real requests go ahead of it.
+    for (size_t slot = 0; slot < waiting_.size(); ++slot) send_waiting(static_cast<Slot>(slot));
+    send_unnamed(unnamed_.size());
     join_ = &request;
-    announce(request);
+    send_uncached(request);
   } else if (!request.name) {
     unnamed_.push_back(&request);
   } else if (const std::optional<Slot> slot = cache_.find(request)) {
@@ -78,34 +78,35 @@ void Matcher::add(Request& request) {
     waiting_[*slot] = &request;
     waiting_bits_[*slot / kWordBits] |= bit_of(*slot);
   } else {
-    announce(request);
+    send_uncached(request);
   }
 }
 
-void Matcher::announce(Request& request) {
-  if (request.name) announced_.emplace(*request.name, &request);
+void Matcher::send_uncached(Request& request) {
+  if (request.name) sent_.emplace(*request.name, &request);
   const bool is_new = request.stack && !stacks_.contains(request.stack->digest);
-  outbox_.push_frame(
-      Announcement{.named = static_cast<uint8_t>(request.name.has_value()),
-                   .name = request.name.value_or(""),
-                   .sequence = request.sequence,
-                   .claim = {.signature = request.signature,
-                             .site = text_of(request.site),
-                             .rejected = request.rejected,
-                             .rejected_site = request.rejected_site ? *request.rejected_site : ""},
-                   .extents = request.extents,
-                   .only_set = request.only_set,
-                   .stack_digest = request.stack_digest(),
-                   .frames = is_new ? request.stack->frames : std::vector<CallFrame>()});
+  outbox_.push_frame(UncachedRequest{
+      .named = static_cast<uint8_t>(request.name.has_value()),
+      .name = request.name.value_or(""),
+      .sequence = request.sequence,
+      .info = {.signature = request.signature,
+               .site = text_of(request.site),
+               .rejected = request.rejected,
+               .rejected_site = request.rejected_site ? *request.rejected_site : ""},
+      .row_counts = request.row_counts,
+      .only_set = request.only_set,
+      .stack_digest = request.stack_digest(),
+      .frames = is_new ? request.stack->frames : std::vector<CallFrame>()});
 }
 
-// Always the oldest, so that their ballots close in order and none slips past one that fails.
-void Matcher::announce_unnamed(size_t count) {
-  for (; announced_unnamed_ < count; ++announced_unnamed_) announce(*unnamed_[announced_unnamed_]);
+// Always the oldest, so that their request tables close in order and none slips past one that
+// fails.
+void Matcher::send_unnamed(size_t count) {
+  for (; sent_unnamed_ < count; ++sent_unnamed_) send_uncached(*unnamed_[sent_unnamed_]);
 }
 
-void Matcher::announce_waiting(Slot slot) {
-  if (Request* const request = take_waiting(slot)) announce(*request);
+void Matcher::send_waiting(Slot slot) {
+  if (Request* const request = take_waiting(slot)) send_uncached(*request);
 }
 
 Request* Matcher::take_waiting(Slot slot) {
@@ -114,66 +115,66 @@ Request* Matcher::take_waiting(Slot slot) {
   return std::exchange(waiting_[slot], nullptr);
 }
 
-void Matcher::summarize(Summary& summary) {
+void Matcher::fill_cache_bits(CacheBits& cache_bits) {
   news_ = false;
-  summary.joined = !joined_.empty() && joined_[self_];
-  summary.diverged = false;
-  summary.named = waiting_bits_;
-  while (!summary.named.empty() && summary.named.back() == 0) summary.named.pop_back();
+  cache_bits.joined = !joined_.empty() && joined_[self_];
+  cache_bits.diverged = false;
+  cache_bits.named = waiting_bits_;
+  while (!cache_bits.named.empty() && cache_bits.named.back() == 0) cache_bits.named.pop_back();
 
-  summary.unnamed.clear();
-  const size_t window = std::min(unnamed_.size(), Summary::kWindow);
-  for (size_t index = announced_unnamed_; index < window; ++index) {
+  cache_bits.unnamed.clear();
+  const size_t window = std::min(unnamed_.size(), CacheBits::kWindow);
+  for (size_t index = sent_unnamed_; index < window; ++index) {
     const Request& request = *unnamed_[index];
     const std::optional<Slot> slot = cache_.find(request);
-    if (!slot || request.rejected != 0 || suspicious_ ||
-        ballots_.contains({std::nullopt, request.sequence})) {
-      announce_unnamed(index + 1);
+    if (!slot || request.rejected != 0 || was_out_of_step_ ||
+        tables_.contains({std::nullopt, request.sequence})) {
+      send_unnamed(index + 1);
     } else {
-      summary.unnamed.push_back(*slot);
+      cache_bits.unnamed.push_back(*slot);
     }
   }
-  if (announced_unnamed_ != 0) summary.unnamed.clear();
+  if (sent_unnamed_ != 0) cache_bits.unnamed.clear();
 }
 
-bool Matcher::apply(const Summary& merged, std::span<const ByteView> announcements,
+bool Matcher::apply(const CacheBits& merged, std::span<const ByteView> uncached,
                     std::vector<Match>& matches) {
   const size_t earlier = matches.size();
   postponed_ = false;
   match_cached(merged, matches);
   bool changed = merged.diverged;
   for (size_t member = 0; member < ranks_.size(); ++member) {
-    if (announcements[member].empty()) continue;
+    if (uncached[member].empty()) continue;
     changed = true;
-    inboxes_[member].push_bytes(announcements[member]);
+    inboxes_[member].push_bytes(uncached[member]);
     while (const std::optional<ByteView> frame = inboxes_[member].pop_frame()) {
       receive(member, *frame, matches);
     }
   }
   changed |= matches.size() != earlier;
-  // The window has moved, or may now hold an operation that a peer has announced.
+  // The window has moved, or may now hold an operation that a peer has sent uncached.
   news_ |= changed && !unnamed_.empty();
   return changed;
 }
 
-void Matcher::match_cached(const Summary& merged, std::vector<Match>& matches) {
+void Matcher::match_cached(const CacheBits& merged, std::vector<Match>& matches) {
   const bool excused = !joined_.empty() && joined_[self_];
   for (size_t word = 0; word < merged.named.size(); ++word) {
     for (uint64_t bits = merged.named[word]; bits != 0; bits &= bits - 1) {
       const auto slot =
           static_cast<Slot>((word * kWordBits) + static_cast<size_t>(std::countr_zero(bits)));
       Request* const request = take_waiting(slot);
-      require_sound(excused || request != nullptr);
+      require_valid(excused || request != nullptr);
       emit_cached(slot, request, matches);
     }
   }
-  require_sound(excused || merged.unnamed.size() + (merged.diverged ? 1 : 0) <= unnamed_.size());
+  require_valid(excused || merged.unnamed.size() + (merged.diverged ? 1 : 0) <= unnamed_.size());
   for (const Slot slot : merged.unnamed) {
     emit_cached(slot, excused ? nullptr : unnamed_.front(), matches);
     if (!excused) unnamed_.pop_front();
     ++unnamed_matched_;
   }
-  if (merged.diverged && !excused) announce_unnamed(1);
+  if (merged.diverged && !excused) send_unnamed(1);
 }
 
 void Matcher::emit_cached(Slot slot, Request* request, std::vector<Match>& matches) {
@@ -187,29 +188,29 @@ void Matcher::emit_cached(Slot slot, Request* request, std::vector<Match>& match
   }
   if (joined_.empty()) return;
   match.absent = joined_;
-  match.failure = join_objection(signature, joined_, ranks_);
+  match.failure = find_join_error(signature, joined_, ranks_);
 }
 
 void Matcher::receive(size_t member, ByteView frame, std::vector<Match>& matches) {
-  auto announcement = Reader(frame).get<Announcement>();
-  require_sound(makes_sense(announcement, ranks_.size()));
-  if (announcement.claim.signature.kind == Kind::kJoin) {
+  auto uncached = Reader(frame).get<UncachedRequest>();
+  require_valid(is_valid(uncached, ranks_.size()));
+  if (uncached.info.signature.kind == Kind::kJoin) {
     receive_join(member, matches);
     return;
   }
-  Key key{std::nullopt, announcement.sequence};
-  if (announcement.named != 0) {
-    cache_.forget(announcement.name);
-    key = {std::move(announcement.name), 0};
+  Key key{std::nullopt, uncached.sequence};
+  if (uncached.named != 0) {
+    cache_.forget(uncached.name);
+    key = {std::move(uncached.name), 0};
   }
-  const auto ballot = ballots_.try_emplace(std::move(key), ranks_).first;
-  ballot->second.add(member, std::move(announcement.claim), std::move(announcement.extents));
-  if (announcement.named == 0) {
-    CallStack stack{.digest = announcement.stack_digest, .frames = std::move(announcement.frames)};
-    ballot->second.add_origin(member, {.entry = stacks_.intern(std::move(stack), frame.size()),
-                                       .only_set = announcement.only_set});
+  const auto table = tables_.try_emplace(std::move(key), ranks_).first;
+  table->second.add(member, std::move(uncached.info), std::move(uncached.row_counts));
+  if (uncached.named == 0) {
+    CallStack stack{.digest = uncached.stack_digest, .frames = std::move(uncached.frames)};
+    table->second.add_origin(member, {.entry = stacks_.intern(std::move(stack), frame.size()),
+                                      .only_set = uncached.only_set});
   }
-  close_if_complete(ballot, matches);
+  close_if_complete(table, matches);
 }
 
 void Matcher::receive_join(size_t member, std::vector<Match>& matches) {
@@ -217,58 +218,58 @@ void Matcher::receive_join(size_t member, std::vector<Match>& matches) {
   joined_[member] = true;
   postponed_ = true;
   last_joined_ = ranks_[member];
-  for (auto ballot = ballots_.begin(); ballot != ballots_.end();) {
-    ballot = close_if_complete(ballot, matches);
+  for (auto table = tables_.begin(); table != tables_.end();) {
+    table = close_if_complete(table, matches);
   }
   if (std::find(joined_.begin(), joined_.end(), false) != joined_.end()) {
     news_ |= pending_ != 0;  // cached operations may have waited for this member alone
     return;
   }
-  require_sound(join_ != nullptr);
+  require_valid(join_ != nullptr);
   joined_.clear();
   matches.emplace_back().request = std::exchange(join_, nullptr);
   --pending_;
 }
 
-Matcher::Ballots::iterator Matcher::close_if_complete(Ballots::iterator entry,
-                                                      std::vector<Match>& matches) {
-  auto& [key, ballot] = *entry;
-  if (!ballot.complete(joined_)) return std::next(entry);
+Matcher::RequestTables::iterator Matcher::close_if_complete(RequestTables::iterator entry,
+                                                            std::vector<Match>& matches) {
+  auto& [key, table] = *entry;
+  if (!table.complete(joined_)) return std::next(entry);
   const std::optional<std::string>& name = std::get<0>(key);
   if (!name) {
-    suspicious_ = ballot.out_of_step(suspicious_);
+    was_out_of_step_ = table.out_of_step(was_out_of_step_);
     ++unnamed_matched_;
   }
   Match& match = matches.emplace_back();
-  match.failure = ballot.objection(!name && suspicious_);
-  match.absent = ballot.absent();
-  match.extents = ballot.take_extents();
-  SignatureCache::Stacks stacks{.all = ballot.close_origins(), .own = {}};
+  match.failure = table.find_error(!name && was_out_of_step_);
+  match.absent = table.absent();
+  match.row_counts = table.take_row_counts();
+  SignatureCache::Stacks stacks{.all = table.close_origins(), .own = {}};
   if (!match.absent.empty() && match.absent[self_]) {
-    match.signature_if_joined = ballot.signature();
+    match.signature_if_joined = table.signature();
   } else {
-    match.request = take_announced(name);
+    match.request = take_sent(name);
     stacks.own = match.request->stack_digest();
     --pending_;
   }
-  if (!match.failure && !ballot.signature().has_extents()) {
-    cache_.insert(name, ballot.signature(), stacks);
+  if (!match.failure && !table.signature().has_row_counts()) {
+    cache_.insert(name, table.signature(), stacks);
   }
-  return ballots_.erase(entry);
+  return tables_.erase(entry);
 }
 
-Request* Matcher::take_announced(const std::optional<std::string>& name) {
-  require_sound(name ? announced_.contains(*name) : announced_unnamed_ != 0);
-  if (name) return announced_.extract(*name).mapped();
+Request* Matcher::take_sent(const std::optional<std::string>& name) {
+  require_valid(name ? sent_.contains(*name) : sent_unnamed_ != 0);
+  if (name) return sent_.extract(*name).mapped();
   Request* const request = unnamed_.front();
   unnamed_.pop_front();
-  --announced_unnamed_;
+  --sent_unnamed_;
   return request;
 }
 
 std::vector<Request*> Matcher::take_pending() {
   std::vector<Request*> requests = std::exchange(waiting_, {});
-  for (const auto& [name, request] : std::exchange(announced_, {})) requests.push_back(request);
+  for (const auto& [name, request] : std::exchange(sent_, {})) requests.push_back(request);
   for (Request* const request : std::exchange(unnamed_, {})) requests.push_back(request);
   requests.push_back(std::exchange(join_, nullptr));
   std::erase(requests, nullptr);

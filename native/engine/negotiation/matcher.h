@@ -18,8 +18,8 @@ struct Match {
   Request* request = nullptr;  // this member's; null if it has joined
   std::optional<Signature> signature_if_joined;
   std::optional<Failure> failure;
-  std::vector<bool> absent;                   // by member; empty if nobody has joined
-  std::vector<std::vector<int64_t>> extents;  // by member, for the kinds that have them
+  std::vector<bool> absent;                      // by member; empty if nobody has joined
+  std::vector<std::vector<int64_t>> row_counts;  // by member, for the kinds that have them
 
   const Signature& signature() const {
     return signature_if_joined ? *signature_if_joined : request->signature;
@@ -28,12 +28,12 @@ struct Match {
 
 // Decides which operations of one process set are ready. It does no I/O and reads no clock.
 //
-// In a round, each member gives a Summary and a stretch of *announcements*: full requests for what
-// the cache cannot express. All members then `apply` the same input to the same replicated state,
-// and so get the same matches in the same order, with no coordinator.
+// In a round, each member gives its CacheBits and a stretch of *uncached requests*: full
+// descriptions of what the cache cannot express. All members then `apply` the same input to the
+// same replicated state, and so get the same matches in the same order, with no coordinator.
 //
-// Invariant: once any member has announced an operation, every member announces it. So ranks that
-// disagree always end up on one Ballot, where they are compared.
+// Invariant: once any member has sent an operation uncached, every member does. So ranks that
+// disagree always end up in one RequestTable, where they are compared.
 class Matcher {
  public:
   Matcher(std::vector<int> ranks, size_t self, size_t cache_capacity);
@@ -41,16 +41,16 @@ class Matcher {
   Matcher& operator=(const Matcher&) = delete;
   ~Matcher() = default;
 
-  // Not between `summarize` and `apply`. The request lives until it is matched or taken back.
+  // Not between `fill_cache_bits` and `apply`. The request lives until it is matched or taken back.
   void add(Request& request);
   size_t pending() const { return pending_; }
   // Whether this member has a reason to start a round.
   bool has_news() const { return pending_ != 0 && (news_ || !outbox_.empty()); }
 
-  void summarize(Summary& summary);
-  ByteView take_announcements(size_t at_most) { return outbox_.pop_bytes(at_most); }
+  void fill_cache_bits(CacheBits& cache_bits);
+  ByteView take_uncached(size_t at_most) { return outbox_.pop_bytes(at_most); }
   // Appends to `matches`. Returns whether the round changed anything.
-  bool apply(const Summary& merged, std::span<const ByteView> announcements,
+  bool apply(const CacheBits& merged, std::span<const ByteView> uncached,
              std::vector<Match>& matches);
 
   // Whether a join or an eviction in the last round may have put cached operations off to the next.
@@ -64,21 +64,22 @@ class Matcher {
   uint64_t unnamed_matched() const { return unnamed_matched_; }
 
  private:
-  using Slot = Summary::Slot;
+  using Slot = CacheBits::Slot;
   using Key = std::tuple<std::optional<std::string>, uint64_t>;  // a name, or a sequence number
-  using Ballots = std::map<Key, Ballot>;
+  using RequestTables = std::map<Key, RequestTable>;
 
-  void announce(Request& request);
-  void announce_unnamed(size_t count);
-  void announce_waiting(Slot slot);
+  void send_uncached(Request& request);
+  void send_unnamed(size_t count);
+  void send_waiting(Slot slot);
   Request* take_waiting(Slot slot);
 
-  void match_cached(const Summary& merged, std::vector<Match>& matches);
+  void match_cached(const CacheBits& merged, std::vector<Match>& matches);
   void emit_cached(Slot slot, Request* request, std::vector<Match>& matches);
   void receive(size_t member, ByteView frame, std::vector<Match>& matches);
   void receive_join(size_t member, std::vector<Match>& matches);
-  Ballots::iterator close_if_complete(Ballots::iterator entry, std::vector<Match>& matches);
-  Request* take_announced(const std::optional<std::string>& name);
+  RequestTables::iterator close_if_complete(RequestTables::iterator entry,
+                                            std::vector<Match>& matches);
+  Request* take_sent(const std::optional<std::string>& name);
 
   const std::vector<int> ranks_;
   const size_t self_;
@@ -86,19 +87,19 @@ class Matcher {
   // Equal on all members after each round.
   SignatureCache cache_;
   StackTable stacks_;
-  Ballots ballots_;
+  RequestTables tables_;
   std::vector<FrameQueue> inboxes_;
   std::vector<bool> joined_;  // by member; empty if nobody has
   int last_joined_ = -1;
   uint64_t unnamed_matched_ = 0;
-  bool suspicious_ = false;
+  bool was_out_of_step_ = false;
   bool postponed_ = false;
 
   // This member's pending requests. Each is in exactly one place.
   std::vector<Request*> waiting_;  // named and cached, by slot
-  std::unordered_map<std::string, Request*> announced_;
+  std::unordered_map<std::string, Request*> sent_;
   std::deque<Request*> unnamed_;  // by sequence
-  size_t announced_unnamed_ = 0;  // how many at the front
+  size_t sent_unnamed_ = 0;       // how many at the front
   Request* join_ = nullptr;
 
   std::vector<uint64_t> waiting_bits_;

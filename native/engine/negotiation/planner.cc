@@ -7,14 +7,15 @@
 namespace hvd {
 namespace {
 
-// A tensor of this size fills the pipeline by itself, and alone it can take the pull path.
-constexpr size_t kTravelsAlone = size_t{4} << 20;
-// How many of the newest jobs a tensor may fuse with, which keeps planning linear.
+// A tensor of this size fills the pipeline by itself, and alone it can be read by CMA.
+constexpr size_t kNeverFusedBytes = size_t{4} << 20;
+// How many of the newest collectives a tensor may fuse with, which keeps planning linear.
 constexpr size_t kFusionReach = 16;
 
-bool fusable(const Job& job) {
-  return job.kind == Kind::kBroadcast ||
-         (job.kind == Kind::kAllreduce && job.reduction.op != ReduceOp::kAdasum && !job.shared);
+bool fusable(const Collective& collective) {
+  return collective.kind == Kind::kBroadcast ||
+         (collective.kind == Kind::kAllreduce && collective.reduction.op != ReduceOp::kAdasum &&
+          !collective.shared);
 }
 
 std::byte* allocate_for(Gathered& gathered, const Operation& operation, size_t bytes) {
@@ -39,80 +40,85 @@ void Planner::add(const Match& match, bool all_shared) {
   for (size_t index = 0; index < signature.tensors.size(); ++index) {
     const TensorType& type = signature.tensors[index];
     Buffer buffer = operation != nullptr ? operation->buffers[index] : Buffer{};
-    Job job;
-    job.kind = signature.kind;
-    job.absent = match.absent;
-    job.on_gpu = signature.on_gpu;
-    job.shared = all_shared && job.absent.empty() && worth_sharing(signature, type);
+    Collective collective;
+    collective.kind = signature.kind;
+    collective.absent = match.absent;
+    collective.on_gpu = signature.on_gpu;
+    collective.shared = all_shared && collective.absent.empty() && worth_sharing(signature, type);
     size_t bytes = 0;
-    if (signature.has_extents()) {
-      Gathered gathered = lay_out_gather(job, match, index);
-      bytes = job.outgoing.back().end;
+    if (signature.has_row_counts()) {
+      Gathered gathered = lay_out_gather(collective, match, index);
+      bytes = collective.outgoing.back().end;
       if (operation != nullptr) {
-        buffer.out = allocate_for(gathered, *operation, job.incoming.back().end);
+        buffer.out = allocate_for(gathered, *operation, collective.incoming.back().end);
         operation->gathered.push_back(std::move(gathered));
       }
-    } else if (job.kind == Kind::kBroadcast) {
+    } else if (collective.kind == Kind::kBroadcast) {
       bytes = type.bytes();
-      job.root = static_cast<size_t>(std::ranges::find(ranks_, signature.root) - ranks_.begin());
+      collective.root =
+          static_cast<size_t>(std::ranges::find(ranks_, signature.root) - ranks_.begin());
     } else {
       bytes = type.bytes();
-      job.reduction = signature.reduction(type.dtype, ranks_.size());
-      if (job.kind == Kind::kReducescatter) split_rows(job, type);
+      collective.reduction = signature.reduction(type.dtype, ranks_.size());
+      if (collective.kind == Kind::kReducescatter) split_rows(collective, type);
     }
-    PlannedJob& planned = place(std::move(job), bytes);
-    planned.job.data.append(buffer.in, buffer.out, bytes);
+    PlannedCollective& planned = fuse_or_append(std::move(collective), bytes);
+    planned.collective.data.append(buffer.in, buffer.out, bytes);
     if (operation == nullptr) continue;
     if (operation->ready &&
         (planned.operations.empty() || planned.operations.back() != operation)) {
-      planned.job.ready.push_back(operation->ready.get());
+      planned.collective.ready.push_back(operation->ready.get());
     }
     planned.operations.push_back(operation);
-    ++operation->jobs_left;
+    ++operation->collectives_left;
   }
 }
 
-PlannedJob& Planner::place(Job job, size_t bytes) {
-  if (fusable(job) && bytes < kTravelsAlone && fusion_threshold_ != 0) {
-    const size_t reach = std::min(kFusionReach, queue_.size() - earlier_jobs_);
+PlannedCollective& Planner::fuse_or_append(Collective collective, size_t bytes) {
+  if (fusable(collective) && bytes < kNeverFusedBytes && fusion_threshold_ != 0) {
+    const size_t reach = std::min(kFusionReach, queue_.size() - earlier_collectives_);
     for (size_t age = 1; age <= reach; ++age) {
-      PlannedJob& planned = queue_[queue_.size() - age];
-      const Job& other = planned.job;
-      if (!other.shared && other.kind == job.kind && other.reduction == job.reduction &&
-          other.on_gpu == job.on_gpu && other.root == job.root && other.absent == job.absent &&
+      PlannedCollective& planned = queue_[queue_.size() - age];
+      const Collective& other = planned.collective;
+      if (!other.shared && other.kind == collective.kind &&
+          other.reduction == collective.reduction && other.on_gpu == collective.on_gpu &&
+          other.root == collective.root && other.absent == collective.absent &&
           other.data.size() + bytes <= fusion_threshold_ &&
-          other.data.segments().front().range.size() < kTravelsAlone) {
+          other.data.segments().front().range.size() < kNeverFusedBytes) {
         return planned;
       }
     }
   }
-  return queue_.emplace_back(PlannedJob{.job = std::move(job), .operations = {}});
+  return queue_.emplace_back(
+      PlannedCollective{.collective = std::move(collective), .operations = {}});
 }
 
 // The first members get one row more when the rows do not divide evenly.
-void Planner::split_rows(Job& job, const TensorType& type) const {
+void Planner::split_rows(Collective& collective, const TensorType& type) const {
   const auto rows = static_cast<size_t>(type.shape.front());
   const size_t members = ranks_.size();
   for (size_t member = 0; member < members; ++member) {
-    append_range(job.outgoing,
+    append_range(collective.outgoing,
                  ((rows / members) + (member < rows % members ? 1 : 0)) * type.row_bytes());
   }
 }
 
-Gathered Planner::lay_out_gather(Job& job, const Match& match, size_t tensor) const {
+Gathered Planner::lay_out_gather(Collective& collective, const Match& match, size_t tensor) const {
   const size_t row_bytes = match.signature().tensors[tensor].row_bytes();
   const auto bytes_of = [row_bytes](int64_t rows) { return static_cast<size_t>(rows) * row_bytes; };
-  const bool all_to_all = job.kind == Kind::kAlltoall;
+  const bool all_to_all = collective.kind == Kind::kAlltoall;
   Gathered gathered;
   for (size_t member = 0; member < ranks_.size(); ++member) {
-    const std::vector<int64_t>& extents = match.extents[member];
-    const int64_t rows = job.contributes(member) ? extents[all_to_all ? self_ : tensor] : 0;
+    const std::vector<int64_t>& row_counts = match.row_counts[member];
+    const int64_t rows =
+        collective.contributes(member) ? row_counts[all_to_all ? self_ : tensor] : 0;
     gathered.rows.push_back(rows);
-    append_range(job.incoming, bytes_of(rows));
-    job.longest = std::max(job.longest, bytes_of(all_to_all ? std::ranges::max(extents) : rows));
-    if (all_to_all) append_range(job.outgoing, bytes_of(match.extents[self_][member]));
+    append_range(collective.incoming, bytes_of(rows));
+    collective.longest =
+        std::max(collective.longest, bytes_of(all_to_all ? std::ranges::max(row_counts) : rows));
+    if (all_to_all) append_range(collective.outgoing, bytes_of(match.row_counts[self_][member]));
   }
-  if (!all_to_all) append_range(job.outgoing, job.incoming[self_].size());
+  if (!all_to_all) append_range(collective.outgoing, collective.incoming[self_].size());
   return gathered;
 }
 

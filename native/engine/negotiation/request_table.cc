@@ -27,8 +27,8 @@ std::string_view difference(const Signature& a, const Signature& b) {
 
 }  // namespace
 
-std::optional<Failure> join_objection(const Signature& signature, const std::vector<bool>& absent,
-                                      const std::vector<int>& ranks) {
+std::optional<Failure> find_join_error(const Signature& signature, const std::vector<bool>& absent,
+                                       const std::vector<int>& ranks) {
   const bool needs_all =
       signature.kind == Kind::kAlltoall || signature.kind == Kind::kReducescatter;
   std::vector<int> needed;
@@ -42,20 +42,20 @@ std::optional<Failure> join_objection(const Signature& signature, const std::vec
                  .ranks = needed};
 }
 
-void Ballot::add(size_t member, Claim claim, std::vector<int64_t> extents) {
-  require_sound(missing_[member]);
+void RequestTable::add(size_t member, RequestInfo info, std::vector<int64_t> row_counts) {
+  require_valid(missing_[member]);
   missing_[member] = false;
   ++received_;
-  if (claim.signature.has_extents()) {
-    extents_.resize(ranks_.size());
-    extents_[member] = std::move(extents);
+  if (info.signature.has_row_counts()) {
+    row_counts_.resize(ranks_.size());
+    row_counts_[member] = std::move(row_counts);
   }
-  auto vote = std::ranges::find(votes_, claim, &Vote::claim);
-  if (vote == votes_.end()) vote = votes_.insert(vote, {.claim = std::move(claim), .ranks = {}});
-  vote->ranks.insert(std::ranges::upper_bound(vote->ranks, ranks_[member]), ranks_[member]);
+  auto group = std::ranges::find(groups_, info, &Group::info);
+  if (group == groups_.end()) group = groups_.insert(group, {.info = std::move(info), .ranks = {}});
+  group->ranks.insert(std::ranges::upper_bound(group->ranks, ranks_[member]), ranks_[member]);
 }
 
-void Ballot::add_origin(size_t member, Origin origin) {
+void RequestTable::add_origin(size_t member, Origin origin) {
   // A sum, because the members come in any order.
   const uint64_t mixed = (origin.entry->stack.digest + member + 1) * 0x9E3779B97F4A7C15U;
   origins_digest_ += (mixed ^ (mixed >> 32U)) * 0xD6E8FEB86659FD93U;
@@ -66,7 +66,7 @@ void Ballot::add_origin(size_t member, Origin origin) {
   callers->ranks.insert(std::ranges::upper_bound(callers->ranks, ranks_[member]), ranks_[member]);
 }
 
-uint64_t Ballot::close_origins() {
+uint64_t RequestTable::close_origins() {
   const auto like_first = [this](const Callers& callers) {
     return callers.origin.entry == callers_.front().origin.entry;
   };
@@ -77,7 +77,7 @@ uint64_t Ballot::close_origins() {
   return origins_digest_;
 }
 
-bool Ballot::complete(const std::vector<bool>& joined) const {
+bool RequestTable::complete(const std::vector<bool>& joined) const {
   if (received_ == ranks_.size()) return true;
   if (joined.empty()) return false;
   for (size_t member = 0; member < ranks_.size(); ++member) {
@@ -86,35 +86,35 @@ bool Ballot::complete(const std::vector<bool>& joined) const {
   return true;
 }
 
-std::vector<bool> Ballot::absent() const {
+std::vector<bool> RequestTable::absent() const {
   return received_ == ranks_.size() ? std::vector<bool>() : missing_;
 }
 
 // If a rank rejected a call that the others did not, either the call was an extra one or it was
 // their counterpart. It was extra if all are now at one site, and it was not made there.
-bool Ballot::out_of_step(bool suspicious) const {
-  const Claim& first = votes_.front().claim;
-  const auto any = [this](auto test) { return std::ranges::any_of(votes_, test, &Vote::claim); };
-  const bool differ = any([&](const Claim& c) {
+bool RequestTable::out_of_step(bool was_out_of_step) const {
+  const RequestInfo& first = groups_.front().info;
+  const auto any = [this](auto test) { return std::ranges::any_of(groups_, test, &Group::info); };
+  const bool differ = any([&](const RequestInfo& c) {
     return c.rejected != first.rejected ||
            file_and_line(c.rejected_site) != file_and_line(first.rejected_site);
   });
-  if (!differ && !suspicious) return false;
+  if (!differ && !was_out_of_step) return false;
   const std::string_view site = file_and_line(first.site);
-  return any([&](const Claim& c) {
+  return any([&](const RequestInfo& c) {
     return file_and_line(c.site) != site ||
            (differ && c.rejected != 0 && file_and_line(c.rejected_site) == site);
   });
 }
 
-std::string Ballot::reason(bool out_of_step) const {
+std::string RequestTable::reason(bool out_of_step) const {
   if (out_of_step) {
     return "the ranks' unnamed operations may be out of step, because a call was rejected on only "
            "some of them. Name the operations, or make the next call at one line on all ranks";
   }
-  for (const Vote& vote : votes_) {
-    if (vote.claim.signature != signature()) {
-      return "ranks disagree on the " + std::string(difference(vote.claim.signature, signature()));
+  for (const Group& group : groups_) {
+    if (group.info.signature != signature()) {
+      return "ranks disagree on the " + std::string(difference(group.info.signature, signature()));
     }
   }
   return skipped_call();
@@ -122,7 +122,7 @@ std::string Ballot::reason(bool out_of_step) const {
 
 // A rank in several sets may run a peer's line on another of them, as in an exchange with its left
 // and right neighbours, unless it has been seen to run it on this one.
-std::string Ballot::skipped_call() const {
+std::string RequestTable::skipped_call() const {
   for (const Callers& behind : callers_) {
     for (const Callers& ahead : callers_) {
       const StackTable::Entry& later = *ahead.origin.entry;
@@ -141,24 +141,24 @@ std::string Ballot::skipped_call() const {
   return "";
 }
 
-std::optional<Failure> Ballot::objection(bool out_of_step) const {
+std::optional<Failure> RequestTable::find_error(bool out_of_step) const {
   Failure failure{.kind = FailureKind::kMismatch, .message = reason(out_of_step), .ranks = {}};
-  if (failure.message.empty()) return join_objection(signature(), absent(), ranks_);
+  if (failure.message.empty()) return find_join_error(signature(), absent(), ranks_);
 
   size_t focus = 0;
-  std::vector<const Vote*> in_rank_order;
-  for (const Vote& vote : votes_) {
-    in_rank_order.push_back(&vote);
-    if (vote.claim.signature.tensors != signature().tensors) {
-      focus = first_differing_tensor(vote.claim.signature, signature());
+  std::vector<const Group*> in_rank_order;
+  for (const Group& group : groups_) {
+    in_rank_order.push_back(&group);
+    if (group.info.signature.tensors != signature().tensors) {
+      focus = first_differing_tensor(group.info.signature, signature());
     }
   }
-  std::ranges::sort(in_rank_order, {}, [](const Vote* vote) { return vote->ranks.front(); });
-  for (const Vote* const vote : in_rank_order) {
-    const Claim& claim = vote->claim;
-    failure.message += "\n  " + describe_ranks(vote->ranks) + ": " +
-                       describe(claim.signature, focus) + ", at " + claim.site;
-    if (claim.rejected != 0) failure.message += ", after a rejected call at " + claim.rejected_site;
+  std::ranges::sort(in_rank_order, {}, [](const Group* group) { return group->ranks.front(); });
+  for (const Group* const group : in_rank_order) {
+    const RequestInfo& info = group->info;
+    failure.message += "\n  " + describe_ranks(group->ranks) + ": " +
+                       describe(info.signature, focus) + ", at " + info.site;
+    if (info.rejected != 0) failure.message += ", after a rejected call at " + info.rejected_site;
   }
   failure.ranks = ranks_;
   return failure;

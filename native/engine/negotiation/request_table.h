@@ -9,13 +9,13 @@
 namespace hvd {
 
 // What ranks are compared on, and quoted with when they differ.
-struct Claim {
+struct RequestInfo {
   Signature signature;
   std::string site;
   uint32_t rejected = 0;
   std::string rejected_site;
 
-  bool operator==(const Claim&) const = default;
+  bool operator==(const RequestInfo&) const = default;
   static void fields(auto& self, auto visit) {
     visit(self.signature, self.site, self.rejected, self.rejected_site);
   }
@@ -30,36 +30,37 @@ struct Origin {
 };
 
 // Why an operation cannot run without the members that have joined, if it cannot.
-std::optional<Failure> join_objection(const Signature& signature, const std::vector<bool>& absent,
-                                      const std::vector<int>& ranks);
+std::optional<Failure> find_join_error(const Signature& signature, const std::vector<bool>& absent,
+                                       const std::vector<int>& ranks);
 
 // The full requests for one operation, as they come in from the members.
-class Ballot {
+class RequestTable {
  public:
-  // `ranks` are the members' ranks in the job, and outlive the ballot.
-  explicit Ballot(const std::vector<int>& ranks) : ranks_(ranks), missing_(ranks.size(), true) {}
+  // `ranks` are the members' ranks in the job, and outlive the request table.
+  explicit RequestTable(const std::vector<int>& ranks)
+      : ranks_(ranks), missing_(ranks.size(), true) {}
 
-  void add(size_t member, Claim claim, std::vector<int64_t> extents);
+  void add(size_t member, RequestInfo info, std::vector<int64_t> row_counts);
   void add_origin(size_t member, Origin origin);
   bool complete(const std::vector<bool>& joined) const;
 
   // Whether a rejected call has put some rank's unnamed operations out of step with the others'.
-  // After that has happened once, `suspicious` demands equal call sites.
-  bool out_of_step(bool suspicious) const;
+  // After that has happened once, `was_out_of_step` demands equal call sites.
+  bool out_of_step(bool was_out_of_step) const;
   // Why the operation cannot run, if it cannot.
-  std::optional<Failure> objection(bool out_of_step) const;
+  std::optional<Failure> find_error(bool out_of_step) const;
 
   // A digest of which member called from which stack. If that was one for all, it is marked so.
   uint64_t close_origins();
 
-  const Signature& signature() const { return votes_.front().claim.signature; }
+  const Signature& signature() const { return groups_.front().info.signature; }
   // By member; empty if nobody is.
   std::vector<bool> absent() const;
-  std::vector<std::vector<int64_t>> take_extents() { return std::move(extents_); }
+  std::vector<std::vector<int64_t>> take_row_counts() { return std::move(row_counts_); }
 
  private:
-  struct Vote {
-    Claim claim;
+  struct Group {
+    RequestInfo info;
     std::vector<int> ranks;  // sorted
   };
 
@@ -72,12 +73,12 @@ class Ballot {
   std::string skipped_call() const;
 
   const std::vector<int>& ranks_;
-  std::vector<Vote> votes_;
+  std::vector<Group> groups_;
   std::vector<Callers> callers_;
   uint64_t origins_digest_ = 0;
   std::vector<bool> missing_;
   size_t received_ = 0;
-  std::vector<std::vector<int64_t>> extents_;
+  std::vector<std::vector<int64_t>> row_counts_;
 };
 
 }  // namespace hvd

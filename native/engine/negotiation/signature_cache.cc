@@ -35,7 +35,7 @@ uint64_t hash_of(const Signature& signature, uint64_t digest) {
   return hash ^ digest;
 }
 
-void unlist(auto& index, uint64_t hash, Summary::Slot slot) {
+void unlist(auto& index, uint64_t hash, CacheBits::Slot slot) {
   const auto [first, last] = index.equal_range(hash);
   const auto found = std::find_if(first, last, [slot](auto& item) { return item.second == slot; });
   if (found != last) index.erase(found);
@@ -44,7 +44,7 @@ void unlist(auto& index, uint64_t hash, Summary::Slot slot) {
 }  // namespace
 
 SignatureCache::SignatureCache(size_t capacity, std::function<void(Slot)> on_evict)
-    : capacity_(std::min(capacity, Summary::kMaxSlots)), on_evict_(std::move(on_evict)) {}
+    : capacity_(std::min(capacity, CacheBits::kMaxSlots)), on_evict_(std::move(on_evict)) {}
 
 std::optional<SignatureCache::Slot> SignatureCache::find(const Request& request) const {
   if (request.name) {

@@ -19,7 +19,7 @@ namespace hvd {
 // finds it by its own stack, so members that list one slot are where they were then.
 class SignatureCache {
  public:
-  using Slot = Summary::Slot;
+  using Slot = CacheBits::Slot;
   // Digests of call stacks.
   struct Stacks {
     uint64_t all = 0;

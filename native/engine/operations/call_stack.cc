@@ -6,7 +6,7 @@
 namespace hvd {
 namespace {
 
-// Past this, a stack travels with each announcement.
+// Past this, a stack travels with each uncached request.
 constexpr size_t kStackTableBytes = size_t{2} << 20;
 
 bool comes_to(const CallFrame& behind, const CallFrame& ahead) {

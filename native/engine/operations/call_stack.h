@@ -43,8 +43,8 @@ struct SkippedCall {
 };
 std::optional<SkippedCall> find_skipped_call(const CallStack& behind, const CallStack& ahead);
 
-// The stacks that a process set's members have announced, so that each travels only once. It is
-// equal on all members. Nothing is ever forgotten, since a digest may be on its way.
+// The stacks that a process set's members have sent, so that each travels only once. It is equal on
+// all members. Nothing is ever forgotten, since a digest may be on its way.
 class StackTable {
  public:
   struct Entry {

@@ -13,7 +13,7 @@ std::string shortest_text(double value) {
 }
 
 // Control characters would cut a message short or break a table.
-std::string quoted(std::string_view name) {
+std::string quote_name(std::string_view name) {
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string text = "'";
   for (const char c : name) {
@@ -83,7 +83,7 @@ std::string describe(const Signature& signature, size_t focus) {
 }
 
 std::string describe_name(const Request& request) {
-  if (request.name) return quoted(*request.name);
+  if (request.name) return quote_name(*request.name);
   return "unnamed #" + std::to_string(request.sequence + 1);
 }
 
@@ -93,7 +93,7 @@ std::string describe_call(const Request& request) {
   return text + " at " + text_of(request.site);
 }
 
-std::string text_of(const Site& site) { return site ? *site : "an unknown place"; }
+std::string text_of(const CallSite& site) { return site ? *site : "an unknown place"; }
 
 std::string_view file_and_line(std::string_view site) {
   const size_t slash = site.rfind('/');

@@ -23,7 +23,7 @@ std::string describe_name(const Request& request);
 // "allreduce 'loss' at train.py:12"
 std::string describe_call(const Request& request);
 
-std::string text_of(const Site& site);
+std::string text_of(const CallSite& site);
 // Without the folder, which may differ between hosts.
 std::string_view file_and_line(std::string_view site);
 

@@ -28,13 +28,13 @@ struct Gathered {
 };
 
 // An adapter may wait for the other members at a point that their programs can miss, such as the
-// end of a backward pass. A member that waits in the program's next collective instead is then
-// *summoned*: its wait ends early, so that its adapter can answer first.
+// end of a backward pass. That wait is a *sync request*. If a member waits in the program's next
+// collective instead, its wait ends early, so that its adapter can answer first.
 enum class Role : uint8_t {
   kProgram,
   kAdapter,
-  kSummons,   // an adapter's, and its thread submits nothing more until this is done
-  kTransfer,  // an adapter's that may stay pending across a summons
+  kSyncRequest,  // an adapter's, and its thread submits nothing more until this is done
+  kTransfer,     // an adapter's that may stay pending across a sync request
 };
 
 struct Operation : Request {
@@ -65,7 +65,7 @@ struct Operation : Request {
   uint64_t round = 0;  // that matched it
   // Named operations that all members submitted before it may have been left for a later round.
   bool may_have_overtaken = false;
-  size_t jobs_left = 0;
+  size_t collectives_left = 0;
   bool needs_staging = false;  // it has a large tensor that the peers cannot read in place
 
   // The Registry's, under its lock.

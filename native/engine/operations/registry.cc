@@ -24,7 +24,7 @@ std::vector<int> Registry::ranks_of(SetKey set) const {
   return found == sets_.end() ? std::vector<int>() : found->second.ranks;
 }
 
-void Registry::enrol(Operation& operation, SetState& set) const {
+void Registry::identify(Operation& operation, SetState& set) const {
   if (set.joining) {
     throw std::invalid_argument(describe_call(operation) + ": this rank is waiting in join()");
   }
@@ -65,18 +65,18 @@ void Registry::admit(const std::shared_ptr<Operation>& operation) {
   if (set == sets_.end()) {
     throw std::invalid_argument(describe_call(*operation) + ": the process set has been removed");
   }
-  enrol(*operation, set->second);
+  identify(*operation, set->second);
   operation->id = ++admitted_;
   operation->has_callback = operation->on_done != nullptr;
   operation->index = outstanding_.size();
   outstanding_.push_back(operation);
   submitted_.push_back(operation.get());
-  trace_.submitted(*operation);
+  timeline_.submitted(*operation);
   has_outstanding_.store(true);
   has_submitted_.store(true);
 }
 
-void Registry::reject(SetKey set, Site site) {
+void Registry::reject(SetKey set, CallSite site) {
   const std::scoped_lock lock(mutex_);
   const auto found = sets_.find(set);
   if (found == sets_.end()) return;
@@ -106,23 +106,23 @@ std::vector<uint64_t> Registry::ended_before(const Operation& blocking) const {
   return ids;
 }
 
-bool Registry::in_summoned_set(const Operation& operation) const {
+bool Registry::blocks_sync_request(const Operation& operation) const {
   const std::scoped_lock lock(mutex_);
   // A rank in join() answers everything by itself.
-  return summoned_.contains(operation.set) && operation.role == Role::kProgram &&
+  return sync_requested_.contains(operation.set) && operation.role == Role::kProgram &&
          operation.signature.kind != Kind::kJoin &&
          operation.state.load() == Operation::State::kPending;
 }
 
-void Registry::note_summons(SetKey set, bool summoned) {
+void Registry::note_sync_request(SetKey set, bool sync_requested) {
   {
     const std::scoped_lock lock(mutex_);
-    if (summoned) {
-      summoned_.insert(set);
+    if (sync_requested) {
+      sync_requested_.insert(set);
     } else {
-      summoned_.erase(set);
+      sync_requested_.erase(set);
     }
-    summoned_count_.store(summoned_.size());
+    sync_requested_count_.store(sync_requested_.size());
   }
   doorbell_.ring();
 }
@@ -137,14 +137,14 @@ void Registry::take_submitted(std::vector<Operation*>& into) {
 
 void Registry::matched(Operation& operation, uint64_t ordinal) {
   operation.state.store(Operation::State::kMatched, std::memory_order_relaxed);
-  trace_.matched(operation, ordinal);
+  timeline_.matched(operation, ordinal);
 }
 
 void Registry::finish(Operation& operation, std::shared_ptr<const Failure> failure) {
   if (failure) operation.gathered.clear();
   operation.ready.reset();
   operation.failure = std::move(failure);
-  trace_.finished(operation);
+  timeline_.finished(operation);
   note_activity();
 
   std::shared_ptr<Operation> owner;

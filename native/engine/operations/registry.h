@@ -27,7 +27,7 @@ class Registry {
     std::vector<std::shared_ptr<const Operation>> recent;  // oldest first
   };
 
-  Registry(int rank, Doorbell& doorbell) : doorbell_(doorbell), trace_(rank) {}
+  Registry(int rank, Doorbell& doorbell) : doorbell_(doorbell), timeline_(rank) {}
 
   void open_set(SetKey set, std::vector<int> ranks);
   void close_set(SetKey set);
@@ -39,7 +39,7 @@ class Registry {
   // Throws std::invalid_argument, and changes nothing, if the operation may not start.
   void admit(const std::shared_ptr<Operation>& operation);
   // Notes an unnamed call that was refused, so that the next one is matched with care.
-  void reject(SetKey set, Site site);
+  void reject(SetKey set, CallSite site);
   // The submitter has seen the operation end, so its name is free again. Freeing it any earlier
   // would make a repeated name an error on some ranks and not on others, by timing.
   void release(Operation& operation);
@@ -48,13 +48,13 @@ class Registry {
   // is the same on all members.
   std::vector<uint64_t> ended_before(const Operation& blocking) const;
 
-  // Whether the operation cannot end before this rank has answered a summons.
+  // Whether the operation cannot end before this rank has answered a sync request.
   bool is_held_up(const Operation& operation) const {
-    return summoned_count_.load() != 0 && in_summoned_set(operation);
+    return sync_requested_count_.load() != 0 && blocks_sync_request(operation);
   }
 
   // For the thread that drives progress.
-  void note_summons(SetKey set, bool summoned);
+  void note_sync_request(SetKey set, bool sync_requested);
   bool has_submitted() const { return has_submitted_.load(); }
   void take_submitted(std::vector<Operation*>& into);
   void matched(Operation& operation, uint64_t ordinal);
@@ -69,36 +69,36 @@ class Registry {
   // Changes whenever an operation starts, moves data or ends.
   uint64_t activity() const { return activity_.load(std::memory_order_relaxed); }
   Snapshot snapshot() const;
-  Trace& trace() { return trace_; }
+  Timeline& timeline() { return timeline_; }
 
  private:
   struct NameHolder {
     uint64_t id;
-    Site site;
+    CallSite site;
   };
   struct SetState {
     std::vector<int> ranks;
     std::unordered_map<std::string, NameHolder> names;
     uint64_t next_sequence = 0;
     uint32_t rejected = 0;
-    Site rejected_site;
+    CallSite rejected_site;
     bool joining = false;
   };
 
-  void enrol(Operation& operation, SetState& set) const;
+  void identify(Operation& operation, SetState& set) const;
   void complete(Operation& operation);
-  bool in_summoned_set(const Operation& operation) const;
+  bool blocks_sync_request(const Operation& operation) const;
 
   Doorbell& doorbell_;
-  Trace trace_;
+  Timeline timeline_;
   std::atomic<bool> has_submitted_{false};
   std::atomic<bool> has_outstanding_{false};
   std::atomic<uint64_t> activity_{0};  // written by the driving thread alone
-  std::atomic<size_t> summoned_count_{0};
+  std::atomic<size_t> sync_requested_count_{0};
 
   mutable std::mutex mutex_;  // guards the rest
   std::map<SetKey, SetState> sets_;
-  std::set<SetKey> summoned_;
+  std::set<SetKey> sync_requested_;
   std::vector<std::shared_ptr<Operation>> outstanding_;
   std::vector<Operation*> submitted_;
   std::map<uint64_t, std::shared_ptr<const Operation>> unreleased_;  // that succeeded, by id

@@ -24,10 +24,10 @@ Reduction Signature::reduction(DType dtype, size_t ranks) const {
 
 size_t Request::input_bytes(size_t tensor) const {
   const TensorType& type = signature.tensors[tensor];
-  if (!signature.has_extents()) return type.bytes();
+  if (!signature.has_row_counts()) return type.bytes();
   const int64_t rows = signature.kind == Kind::kAllgather
-                           ? extents[tensor]
-                           : std::accumulate(extents.begin(), extents.end(), int64_t{0});
+                           ? row_counts[tensor]
+                           : std::accumulate(row_counts.begin(), row_counts.end(), int64_t{0});
   return static_cast<size_t>(rows) * type.row_bytes();
 }
 

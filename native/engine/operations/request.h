@@ -12,7 +12,7 @@
 namespace hvd {
 
 // "path:line" of a call in the user's program. May be null.
-using Site = std::shared_ptr<const std::string>;
+using CallSite = std::shared_ptr<const std::string>;
 
 struct TensorType {
   static constexpr int64_t kAnyRows = -1;  // as first dimension, where ranks may differ in it
@@ -38,7 +38,7 @@ struct Signature {
   bool on_gpu = false;
   std::string strict_site;  // empty unless call sites are always compared
 
-  bool has_extents() const { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
+  bool has_row_counts() const { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
   Reduction reduction(DType dtype, size_t ranks) const;
 
   bool operator==(const Signature&) const = default;
@@ -54,15 +54,15 @@ struct Request {
   std::optional<std::string> name;
   uint64_t sequence = 0;  // if unnamed: how many unnamed operations of the set came before
   // What ranks may differ in: the rows of each tensor (allgather), or for each member (alltoall).
-  std::vector<int64_t> extents;
-  Site site;
+  std::vector<int64_t> row_counts;
+  CallSite site;
   std::shared_ptr<const CallStack> stack;  // if unnamed and called from Python
   // Whether a line that a peer runs on this set can be taken to mean this set here too: it is the
   // global one, or this rank's only other.
   bool only_set = true;
   // The unnamed calls that this rank rejected since its last accepted one, and the latest of them.
   uint32_t rejected = 0;
-  Site rejected_site;
+  CallSite rejected_site;
 
   // What is sent of one tensor.
   size_t input_bytes(size_t tensor) const;

@@ -56,7 +56,7 @@ std::string negotiating(const Operation& operation) { return "NEGOTIATE_" + runn
 
 }  // namespace
 
-bool Trace::write_to(Descriptor file) {
+bool Timeline::write_to(Descriptor file) {
   // A full disk must not end the training.
   std::shared_ptr<LineWriter> writer =
       file ? std::make_shared<LineWriter>(std::move(file), "hvdlib: the timeline ends here")
@@ -70,14 +70,14 @@ bool Trace::write_to(Descriptor file) {
   return !writer || writer->flush(std::chrono::seconds(5));
 }
 
-void Trace::await_writer() {
+void Timeline::await_writer() {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<LineWriter> writer = writer_;
   lock.unlock();
   if (writer) writer->flush(std::chrono::milliseconds(100));
 }
 
-void Trace::write_submitted(const Operation& operation) {
+void Timeline::write_submitted(const Operation& operation) {
   const int64_t now = microseconds();
   const std::string arguments = "\"call\":" + json_string(describe(operation.signature)) +
                                 ",\"site\":" + json_string(text_of(operation.site));
@@ -87,7 +87,7 @@ void Trace::write_submitted(const Operation& operation) {
          true);
 }
 
-void Trace::write_matched(const Operation& operation, uint64_t ordinal) {
+void Timeline::write_matched(const Operation& operation, uint64_t ordinal) {
   const int64_t now = microseconds();
   const std::string match = std::to_string(operation.set) + ":" + std::to_string(ordinal);
   append(operation,
@@ -95,7 +95,7 @@ void Trace::write_matched(const Operation& operation, uint64_t ordinal) {
              event('b', now, operation, running(operation), "\"match\":" + json_string(match)));
 }
 
-void Trace::write_finished(const Operation& operation) {
+void Timeline::write_finished(const Operation& operation) {
   const int64_t now = microseconds();
   const bool ran = operation.state.load() == Operation::State::kMatched;
   const std::string error =
@@ -104,8 +104,8 @@ void Trace::write_finished(const Operation& operation) {
                         event('e', now, operation, title(operation), error));
 }
 
-std::string Trace::event(char phase, int64_t now, const Operation& operation,
-                         const std::string& name, const std::string& arguments) const {
+std::string Timeline::event(char phase, int64_t now, const Operation& operation,
+                            const std::string& name, const std::string& arguments) const {
   const std::string rank = std::to_string(rank_);
   return std::string(R"({"ph":")") + phase + R"(","cat":"hvdlib","name":)" + json_string(name) +
          R"(,"pid":)" + rank + R"(,"tid":)" + rank + R"(,"id2":{"local":")" +
@@ -113,7 +113,7 @@ std::string Trace::event(char phase, int64_t now, const Operation& operation,
          arguments + "}},\n";
 }
 
-void Trace::append(const Operation& operation, const std::string& lines, bool begins) {
+void Timeline::append(const Operation& operation, const std::string& lines, bool begins) {
   const std::scoped_lock lock(mutex_);
   if (begins && first_id_ == 0) first_id_ = operation.id;
   if (writer_ && first_id_ != 0 && operation.id >= first_id_) writer_->append(lines);

@@ -12,11 +12,11 @@ namespace hvd {
 
 // This rank's part of a timeline in Chrome's trace format. All ranks append to one file, whole
 // lines at a time. Events come under the engine's locks, so recording one never waits for the file.
-class Trace {
+class Timeline {
  public:
-  explicit Trace(int rank) : rank_(rank) {}
+  explicit Timeline(int rank) : rank_(rank) {}
 
-  // An empty descriptor ends the trace. Returns false if the earlier file has stalled.
+  // An empty descriptor ends the timeline. Returns false if the earlier file has stalled.
   bool write_to(Descriptor file);
   // Waits a moment for the events so far, so that they are in the file if the program then crashes.
   void flush() {
@@ -47,7 +47,7 @@ class Trace {
   std::atomic<bool> enabled_{false};
   std::mutex mutex_;  // guards the rest
   std::shared_ptr<LineWriter> writer_;
-  uint64_t first_id_ = 0;  // earlier operations began before the trace did
+  uint64_t first_id_ = 0;  // earlier operations began before the timeline did
 };
 
 }  // namespace hvd

@@ -50,8 +50,9 @@ void Gpu::acquire() {
   check(driver_.init(0), "cuInit");
   check(driver_.device_get(&device_, ordinal_), "cuDeviceGet");
   constexpr int kBootIdBytes = 36;
-  std::ifstream("/proc/sys/kernel/random/boot_id").read(place_.data(), kBootIdBytes);
-  check(driver_.device_bus_id(place_.data() + kBootIdBytes, sizeof(Place) - kBootIdBytes, device_),
+  std::ifstream("/proc/sys/kernel/random/boot_id").read(identity_.data(), kBootIdBytes);
+  check(driver_.device_bus_id(identity_.data() + kBootIdBytes, sizeof(Identity) - kBootIdBytes,
+                              device_),
         "cuDeviceGetPCIBusId");
   check(driver_.context_retain(&context_, device_), "cuDevicePrimaryCtxRetain");
   const Scope scope(*this);
@@ -107,7 +108,7 @@ void Gpu::copy_on_device(std::byte* to, const std::byte* from, size_t bytes) con
         "cuMemcpyDtoDAsync");
 }
 
-void Gpu::quiesce() const noexcept {
+void Gpu::synchronize() const noexcept {
   const Scope scope(*this);
   driver_.stream_synchronize(stream_);
 }

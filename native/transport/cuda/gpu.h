@@ -36,9 +36,10 @@ class Gpu {
 
   int ordinal() const { return ordinal_; }
   // Equal for two ranks, on any hosts, if they share a GPU or are MIG instances of one.
-  using Place = std::array<char, 64>;
-  const Place& place() const { return place_; }
-  // Both are for the job whose turn it is. The stream never waits for one of the program's.
+  using Identity = std::array<char, 64>;
+  const Identity& identity() const { return identity_; }
+  // Both are for the one collective that is running. The stream never waits for one of the
+  // program's.
   cuda::Stream stream() const { return stream_; }
   std::byte* pinned() const { return pinned_; }
 
@@ -47,7 +48,7 @@ class Gpu {
   void copy_to_device(std::byte* to, const std::byte* from, size_t bytes) const;
   void copy_on_device(std::byte* to, const std::byte* from, size_t bytes) const;
   // Waits until stream() touches no memory any more.
-  void quiesce() const noexcept;
+  void synchronize() const noexcept;
 
   bool is_capturing(cuda::Stream stream) const;
 
@@ -61,7 +62,7 @@ class Gpu {
   const cuda::Driver& driver_;
   const int ordinal_;
   cuda::Device device_ = 0;
-  Place place_{};
+  Identity identity_{};
   cuda::Context context_ = nullptr;
   cuda::Stream stream_ = nullptr;
   cuda::Stream memory_stream_ = nullptr;  // only allocates and frees, so it is never held up

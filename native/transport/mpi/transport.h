@@ -13,10 +13,11 @@
 namespace hvd {
 
 // On a communicator of exactly the members, which it frees if nothing can be left in it.
-class MpiWire final : public Wire {
+class MpiDataTransport final : public DataTransport {
  public:
-  MpiWire(const MpiLibrary& mpi, MpiHandle comm) : mpi_(mpi), comm_(comm), requests_(mpi_) {}
-  ~MpiWire() override;
+  MpiDataTransport(const MpiLibrary& mpi, MpiHandle comm)
+      : mpi_(mpi), comm_(comm), requests_(mpi_) {}
+  ~MpiDataTransport() override;
 
   std::byte* allocate(size_t bytes) override;
   void send(size_t member, ByteView data) override;
@@ -38,12 +39,12 @@ class MpiWire final : public Wire {
 
 // Frames cut into pieces of a known maximum size. The communicator outlives the job and the tag is
 // never used again, so a piece that nobody received cannot be mistaken for a later one.
-class MpiMessenger final : public Messenger {
+class MpiControlTransport final : public ControlTransport {
  public:
   // `ranks` are the members', in `comm`.
-  MpiMessenger(const MpiLibrary& mpi, MpiHandle comm, int tag, std::vector<int> ranks)
+  MpiControlTransport(const MpiLibrary& mpi, MpiHandle comm, int tag, std::vector<int> ranks)
       : mpi_(mpi), comm_(comm), tag_(tag), ranks_(std::move(ranks)), sends_(mpi_) {}
-  ~MpiMessenger() override;
+  ~MpiControlTransport() override;
 
   void send(size_t member, ByteView message) override;
   bool flush() override;

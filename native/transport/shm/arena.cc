@@ -29,8 +29,8 @@ ShmRegion::ShmRegion(int fd, size_t offset, size_t bytes, size_t users)
 }
 
 ShmRegion::~ShmRegion() {
-  auto& departed = *reinterpret_cast<std::atomic<size_t>*>(base_);
-  if (departed.fetch_add(1) + 1 == users_) madvise(base_, mapped_bytes_, MADV_REMOVE);
+  auto& released = *reinterpret_cast<std::atomic<size_t>*>(base_);
+  if (released.fetch_add(1) + 1 == users_) madvise(base_, mapped_bytes_, MADV_REMOVE);
   munmap(base_, mapped_bytes_);
 }
 

@@ -12,95 +12,95 @@ struct ShmPeers {
   std::vector<Doorbell*> doorbells;  // by member
 };
 
-// Lockstep over shared memory. Each member owns two slots and fills them in turn. A slot starts
-// with the number of the step that it holds, so a short message shares its cache line with the
-// flag. Two slots suffice: a member fills step t+1 only after all have published t, and each
-// published t only after it had finished reading t-1.
-class ShmSlots {
+// Lockstep over shared memory. Each member owns a buffer of two halves and fills them in turn. A
+// half starts with the number of the step that it holds, so a short message shares its cache line
+// with the flag. Two halves suffice: a member fills step t+1 only after all have published t, and
+// each published t only after it had finished reading t-1.
+class ShmDoubleBuffer {
  public:
   static constexpr size_t kFlagBytes = sizeof(uint64_t);
 
-  ShmSlots(std::byte* base, size_t slot_bytes, ShmPeers peers);
+  ShmDoubleBuffer(std::byte* base, size_t half_bytes, ShmPeers peers);
 
-  std::byte* outgoing() const { return slot(peers_.self, step_ + 1); }
+  std::byte* outgoing() const { return half(peers_.self, step_ + 1); }
   void publish();
   bool arrived();
   bool peer_ahead() const;
-  std::byte* incoming(size_t member) const { return slot(member, step_); }
+  std::byte* incoming(size_t member) const { return half(member, step_); }
 
  private:
-  std::byte* slot(size_t member, uint64_t step) const {
-    return base_ + ((2 * member + step % 2) * slot_bytes_);
+  std::byte* half(size_t member, uint64_t step) const {
+    return base_ + ((2 * member + step % 2) * half_bytes_);
   }
   std::atomic<uint64_t>& flag(size_t member, uint64_t step) const {
-    return *reinterpret_cast<std::atomic<uint64_t>*>(slot(member, step));
+    return *reinterpret_cast<std::atomic<uint64_t>*>(half(member, step));
   }
 
   std::byte* base_;
-  size_t slot_bytes_;
+  size_t half_bytes_;
   ShmPeers peers_;
   uint64_t step_ = 0;
   size_t seen_ = 0;  // members below this have published step_
 };
 
-class ShmMailbox final : public Mailbox {
+class ShmControlChannel final : public ControlChannel {
  public:
-  static size_t footprint(size_t members) { return 2 * members * kSlotBytes; }
+  static size_t footprint(size_t members) { return 2 * members * kHalfBytes; }
 
-  ShmMailbox(std::byte* base, const ShmPeers& peers);
+  ShmControlChannel(std::byte* base, const ShmPeers& peers);
 
   size_t payload_limit() const override { return kPayloadBytes; }
-  bool peer_posted() override { return slots_.peer_ahead(); }
+  bool peer_posted() override { return buffer_.peer_ahead(); }
   void post(ByteView head, ByteView payload) override;
-  bool arrived() override { return slots_.arrived(); }
+  bool arrived() override { return buffer_.arrived(); }
   ByteView message(size_t member) const override;
 
  private:
-  // Beyond this, staging is faster, because no member reads all of every other's data.
+  // Beyond this, the staged path is faster, because no member reads all of every other's data.
   static constexpr size_t kPayloadBytes = 4096;
-  static constexpr size_t kSlotBytes = 128 + kHeadBytes + kPayloadBytes;
+  static constexpr size_t kHalfBytes = 128 + kHeadBytes + kPayloadBytes;
 
-  ShmSlots slots_;
+  ShmDoubleBuffer buffer_;
 };
 
-class ShmStaging : public Staging {
+class ShmDataChannel : public DataChannel {
  public:
   static size_t footprint(size_t members, size_t chunk_bytes) {
-    return 2 * members * slot_bytes(layout_for(members, 0, chunk_bytes));
+    return 2 * members * half_bytes(layout_for(members, 0, chunk_bytes));
   }
 
-  ShmStaging(std::byte* base, const ShmPeers& peers, size_t chunk_bytes);
+  ShmDataChannel(std::byte* base, const ShmPeers& peers, size_t chunk_bytes);
 
-  std::byte* to(size_t member) override { return slots_.outgoing() + lane_offset(member); }
-  std::byte* to_all() override { return slots_.outgoing() + kFirstLane; }
+  std::byte* to(size_t member) override { return buffer_.outgoing() + buffer_offset(member); }
+  std::byte* to_all() override { return buffer_.outgoing() + kFirstBuffer; }
   Pollable& exchange(const StepSizes& sizes) override;
-  bool arrived() override { return slots_.arrived(); }
+  bool arrived() override { return buffer_.arrived(); }
   const std::byte* from(size_t member) const override {
-    return slots_.incoming(member) + lane_offset(layout().self);
+    return buffer_.incoming(member) + buffer_offset(layout().self);
   }
   const std::byte* shared_by(size_t member) const override {
-    return slots_.incoming(member) + kFirstLane;
+    return buffer_.incoming(member) + kFirstBuffer;
   }
   size_t overlapping_piece(size_t total) const override;
-  // A reply overwrites the lane that it answers. Each cache line then crosses between the cores
-  // once each way, instead of twice, as it would in two lanes that are each written and read.
+  // A reply overwrites the buffer that it answers. Each cache line then crosses between the cores
+  // once each way, instead of twice, as it would in two buffers that are each written and read.
   std::byte* reply_to(size_t member) override {
-    return slots_.incoming(member) + lane_offset(layout().self);
+    return buffer_.incoming(member) + buffer_offset(layout().self);
   }
   const std::byte* reply_from(size_t member) override { return to(member); }
 
  private:
-  static constexpr size_t kFirstLane = 128;
+  static constexpr size_t kFirstBuffer = 128;
 
   static Layout layout_for(size_t members, size_t self, size_t chunk_bytes);
-  static size_t slot_bytes(const Layout& layout) {
-    return kFirstLane + layout.shared_bytes + (layout.members * layout.lane_bytes);
+  static size_t half_bytes(const Layout& layout) {
+    return kFirstBuffer + layout.shared_bytes + (layout.members * layout.peer_bytes);
   }
-  size_t lane_offset(size_t member) const {
-    return kFirstLane + layout().shared_bytes + (member * layout().lane_bytes);
+  size_t buffer_offset(size_t member) const {
+    return kFirstBuffer + layout().shared_bytes + (member * layout().peer_bytes);
   }
 
-  ShmSlots slots_;
+  ShmDoubleBuffer buffer_;
 };
 
 }  // namespace hvd

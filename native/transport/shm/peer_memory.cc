@@ -26,26 +26,26 @@ iovec remote_range(uintptr_t address, size_t bytes) {
 
 PeerMemory::PeerMemory(std::vector<pid_t> pids) : pids_(std::move(pids)), nonce_(random_nonce()) {}
 
-PeerMemory::Permit PeerMemory::permit() const {
+PeerMemory::AccessToken PeerMemory::token() const {
   return {.address = reinterpret_cast<uintptr_t>(&nonce_), .nonce = nonce_.load()};
 }
 
-PeerMemory::Read PeerMemory::read(size_t member, const Permit& permit, uintptr_t from,
+PeerMemory::Read PeerMemory::read(size_t member, const AccessToken& token, uintptr_t from,
                                   std::byte* to, size_t bytes) const {
   if (pids_[member] <= 0) return Read::kRefused;
   uint64_t nonce = 0;
   const std::array<iovec, 2> local{{{to, bytes}, {&nonce, sizeof nonce}}};
   const std::array<iovec, 2> remote{remote_range(from, bytes),
-                                    remote_range(permit.address, sizeof nonce)};
+                                    remote_range(token.address, sizeof nonce)};
   const ssize_t got = process_vm_readv(pids_[member], local.data(), 2, remote.data(), 2, 0);
   if (std::cmp_equal(got, bytes + sizeof nonce)) {
-    return nonce == permit.nonce ? Read::kDone : Read::kOwnerGone;
+    return nonce == token.nonce ? Read::kDone : Read::kOwnerGone;
   }
   // A failure is to be expected if the owner has died or freed the buffer: its nonce tells.
   if (process_vm_readv(pids_[member], &local[1], 1, &remote[1], 1, 0) < 0) {
     return errno == ESRCH || errno == EFAULT ? Read::kOwnerGone : Read::kRefused;
   }
-  return nonce == permit.nonce ? Read::kRefused : Read::kOwnerGone;
+  return nonce == token.nonce ? Read::kRefused : Read::kOwnerGone;
 }
 
 std::byte* PeerMemory::scratch(size_t bytes) {

@@ -16,7 +16,7 @@ namespace hvd {
 // yet given its buffers back to the program.
 class PeerMemory {
  public:
-  struct Permit {
+  struct AccessToken {
     uintptr_t address;
     uint64_t nonce;
   };
@@ -28,10 +28,11 @@ class PeerMemory {
   PeerMemory& operator=(const PeerMemory&) = delete;
   ~PeerMemory() { revoke(); }
 
-  Permit permit() const;
+  AccessToken token() const;
   void revoke() { nonce_.store(0); }
 
-  Read read(size_t member, const Permit& permit, uintptr_t from, std::byte* to, size_t bytes) const;
+  Read read(size_t member, const AccessToken& token, uintptr_t from, std::byte* to,
+            size_t bytes) const;
 
   // Scratch space for what was read, kept between operations so that it stays in the cache.
   std::byte* scratch(size_t bytes);

@@ -46,7 +46,7 @@ class SharedHeap::All {
     heaps_.erase(&heap);
   }
 
-  // Nothing announces a child's end, so a thread looks for it while blocks are kept for children.
+  // Nothing signals a child's end, so a thread looks for it while blocks are kept for children.
   void start_collector() {
     const std::scoped_lock lock(mutex_);
     if (collecting_) return;
@@ -193,23 +193,23 @@ void SharedHeap::before_fork() {
   }
   if (in_use.empty()) return;
   try {
-    newborn_.emplace(std::move(in_use));
+    forking_child_.emplace(std::move(in_use));
   } catch (const std::system_error&) {
-    newborn_.reset();  // with no way to follow the child, its blocks are kept for good
+    forking_child_.reset();  // with no way to follow the child, its blocks are kept for good
   }
 }
 
 void SharedHeap::after_fork_in_parent() {
-  if (!newborn_) return;
-  newborn_->unmap_flags();
-  children_.push_back(std::move(*newborn_));
-  newborn_.reset();
+  if (!forking_child_) return;
+  forking_child_->unmap_flags();
+  children_.push_back(std::move(*forking_child_));
+  forking_child_.reset();
 }
 
 // The flags of earlier generations stay mapped, so that this process still counts for them if its
 // parent ends first.
 void SharedHeap::after_fork_in_child() {
-  std::byte* flag = newborn_ ? newborn_->flags() : nullptr;
+  std::byte* flag = forking_child_ ? forking_child_->flags() : nullptr;
   for (auto next = blocks_.begin(); next != blocks_.end();) {
     auto& [start, block] = *next;
     if (block.released) {
@@ -221,7 +221,7 @@ void SharedHeap::after_fork_in_child() {
     block.flag = flag == nullptr ? nullptr : flag++;
     ++next;
   }
-  newborn_.reset();
+  forking_child_.reset();
   children_.clear();
   kept_for_children_ = 0;
 }

@@ -61,8 +61,8 @@ class SharedHeap {
   GapList gaps_;
   size_t file_bytes_ = 0;
   std::vector<ChildBlocks> children_;
-  std::optional<ChildBlocks> newborn_;  // during a fork
-  size_t kept_for_children_ = 0;        // blocks
+  std::optional<ChildBlocks> forking_child_;  // during a fork
+  size_t kept_for_children_ = 0;              // blocks
 };
 
 // A peer's heap, mapped read-only and as far as it has been needed.

@@ -14,18 +14,18 @@ bool is_silence() { return errno == ETIMEDOUT || errno == EHOSTUNREACH || errno 
 
 }  // namespace
 
-void Link::flush() {
+void FramedSocket::flush() {
   while (open() && wants_flush()) {
     const ByteView bytes = outgoing_.unread();
     const ssize_t sent = ::send(fd(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0 && may_succeed_later()) return;
     timed_out_ |= sent < 0 && is_silence();
-    // After an error the link stays open until the peer's last words have been read.
+    // After an error the socket stays open until the peer's last words have been read.
     outgoing_.pop_bytes(sent < 0 ? bytes.size() : static_cast<size_t>(sent));
   }
 }
 
-void Link::receive() {
+void FramedSocket::receive() {
   std::array<std::byte, 4096> buffer{};
   while (open()) {
     const ssize_t got = recv(fd(), buffer.data(), buffer.size(), MSG_DONTWAIT);

@@ -6,9 +6,9 @@
 namespace hvd {
 
 // Frames over a connected, authenticated stream socket. Never blocks.
-class Link {
+class FramedSocket {
  public:
-  explicit Link(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit FramedSocket(Descriptor socket) : socket_(std::move(socket)) {}
 
   template <typename... Fields>
   void send(const Fields&... fields) {
@@ -19,7 +19,7 @@ class Link {
   void flush();
   bool wants_flush() const { return !outgoing_.empty(); }
 
-  // Takes in what has arrived, and closes the link if the peer has.
+  // Takes in what has arrived, and closes the socket if the peer has.
   void receive();
   std::optional<ByteView> next_frame() { return incoming_.pop_frame(); }
 

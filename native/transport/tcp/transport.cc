@@ -10,7 +10,7 @@
 
 namespace hvd {
 
-void Breakage::note(int rank) {
+void BrokenConnection::note(int rank) {
   constexpr auto kTimeToHearOfLoss = std::chrono::seconds(5);
   const auto now = std::chrono::steady_clock::now();
   if (!since_) since_ = now;
@@ -18,32 +18,33 @@ void Breakage::note(int rank) {
   throw std::runtime_error("its connection to rank " + std::to_string(rank) + " broke");
 }
 
-TcpWire::TcpWire(std::vector<Descriptor> sockets, std::vector<int> ranks, bool may_nap)
-    : peers_(sockets.size()), ranks_(std::move(ranks)), may_nap_(may_nap) {
+TcpDataTransport::TcpDataTransport(std::vector<Descriptor> sockets, std::vector<int> ranks,
+                                   bool may_sleep)
+    : peers_(sockets.size()), ranks_(std::move(ranks)), may_sleep_(may_sleep) {
   for (size_t member = 0; member < sockets.size(); ++member) {
     peers_[member].socket = std::move(sockets[member]);
   }
 }
 
-std::byte* TcpWire::allocate(size_t bytes) {
+std::byte* TcpDataTransport::allocate(size_t bytes) {
   return memory_.emplace_back(new std::byte[bytes]).get();
 }
 
-TcpWire::Peer& TcpWire::busy(size_t member) {
+TcpDataTransport::Peer& TcpDataTransport::busy(size_t member) {
   if (peers_[member].idle()) busy_.push_back(member);
   return peers_[member];
 }
 
-void TcpWire::send(size_t member, ByteView data) {
+void TcpDataTransport::send(size_t member, ByteView data) {
   if (!data.empty()) busy(member).sends.push_back(data);
 }
 
-void TcpWire::receive(size_t member, std::span<std::byte> data) {
+void TcpDataTransport::receive(size_t member, std::span<std::byte> data) {
   if (!data.empty()) busy(member).receives.push_back(data);
 }
 
 // The tensors that the transfers point into go back to the program.
-void TcpWire::abandon() {
+void TcpDataTransport::abandon() {
   for (const size_t member : std::exchange(busy_, {})) {
     peers_[member].sends.clear();
     peers_[member].receives.clear();
@@ -51,13 +52,13 @@ void TcpWire::abandon() {
 }
 
 template <typename Span, typename Call>
-void TcpWire::pump(size_t member, std::deque<Span>& queue, Call call) {
+void TcpDataTransport::pump(size_t member, std::deque<Span>& queue, Call call) {
   while (!queue.empty()) {
     Span& rest = queue.front();
     const ssize_t bytes =
         call(peers_[member].socket.get(), rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (bytes <= 0) {
-      if (bytes == 0 || (errno != EAGAIN && errno != EINTR)) breakage_.note(ranks_[member]);
+      if (bytes == 0 || (errno != EAGAIN && errno != EINTR)) broken_.note(ranks_[member]);
       return;
     }
     moved_ = true;
@@ -68,14 +69,15 @@ void TcpWire::pump(size_t member, std::deque<Span>& queue, Call call) {
 }
 
 // Polling through a long transfer would take the processor from the ranks that it waits for.
-void TcpWire::watch(std::vector<pollfd>& sockets) const {
+void TcpDataTransport::watch(std::vector<pollfd>& sockets) const {
   constexpr size_t kLongTransfer = size_t{64} << 10;
   const auto is_long = [this](size_t member) {
     const Peer& peer = peers_[member];
     return !peer.sends.empty() ||
            (!peer.receives.empty() && peer.receives.front().size() >= kLongTransfer);
   };
-  if (!may_nap_ || idle_polls_ <= 2 || idle_polls_ >= 16 || std::ranges::none_of(busy_, is_long)) {
+  if (!may_sleep_ || idle_polls_ <= 2 || idle_polls_ >= 16 ||
+      std::ranges::none_of(busy_, is_long)) {
     return;
   }
   for (const size_t member : busy_) {
@@ -86,7 +88,7 @@ void TcpWire::watch(std::vector<pollfd>& sockets) const {
   }
 }
 
-bool TcpWire::arrived() {
+bool TcpDataTransport::arrived() {
   moved_ = false;
   for (const size_t member : busy_) pump(member, peers_[member].sends, ::send);
   for (const size_t member : busy_) pump(member, peers_[member].receives, ::recv);
@@ -95,35 +97,35 @@ bool TcpWire::arrived() {
   return busy_.empty();
 }
 
-TcpMessenger::TcpMessenger(std::vector<Descriptor> sockets, std::vector<int> ranks)
+TcpControlTransport::TcpControlTransport(std::vector<Descriptor> sockets, std::vector<int> ranks)
     : ranks_(std::move(ranks)) {
-  for (Descriptor& socket : sockets) links_.emplace_back(std::move(socket));
+  for (Descriptor& socket : sockets) connections_.emplace_back(std::move(socket));
 }
 
 // Closing with unread input would reset the connection, and could lose what was last sent.
-TcpMessenger::~TcpMessenger() {
-  for (Link& link : links_) link.receive();
+TcpControlTransport::~TcpControlTransport() {
+  for (FramedSocket& connection : connections_) connection.receive();
 }
 
-void TcpMessenger::send(size_t member, ByteView message) {
-  links_[member].send(Raw{message});
-  if (links_[member].wants_flush()) unflushed_.push_back(member);
+void TcpControlTransport::send(size_t member, ByteView message) {
+  connections_[member].send(Raw{message});
+  if (connections_[member].wants_flush()) unflushed_.push_back(member);
 }
 
-bool TcpMessenger::flush() {
+bool TcpControlTransport::flush() {
   std::erase_if(unflushed_, [this](size_t member) {
-    links_[member].flush();
-    return !links_[member].open() || !links_[member].wants_flush();
+    connections_[member].flush();
+    return !connections_[member].open() || !connections_[member].wants_flush();
   });
   return unflushed_.empty();
 }
 
-std::optional<ByteView> TcpMessenger::receive(size_t member, bool needed) {
-  Link& link = links_[member];
-  if (const std::optional<ByteView> frame = link.next_frame()) return frame;
-  link.receive();
-  const std::optional<ByteView> frame = link.next_frame();
-  if (!frame && needed && !link.open()) breakage_.note(ranks_[member]);
+std::optional<ByteView> TcpControlTransport::receive(size_t member, bool needed) {
+  FramedSocket& connection = connections_[member];
+  if (const std::optional<ByteView> frame = connection.next_frame()) return frame;
+  connection.receive();
+  const std::optional<ByteView> frame = connection.next_frame();
+  if (!frame && needed && !connection.open()) broken_.note(ranks_[member]);
   return frame;
 }
 

@@ -16,7 +16,7 @@ namespace hvd {
 
 // A connection normally breaks because its rank has gone, and the watchdog then ends the wait with
 // the true reason. This ends it if the watchdog sees nothing wrong.
-class Breakage {
+class BrokenConnection {
  public:
   void note(int rank);
 
@@ -24,10 +24,10 @@ class Breakage {
   std::optional<std::chrono::steady_clock::time_point> since_;
 };
 
-class TcpWire final : public Wire {
+class TcpDataTransport final : public DataTransport {
  public:
-  // `may_nap`: a waiter may sleep on the sockets, since no work in shared memory runs beside it.
-  TcpWire(std::vector<Descriptor> sockets, std::vector<int> ranks, bool may_nap);
+  // `may_sleep`: a waiter may sleep on the sockets, since no work in shared memory runs beside it.
+  TcpDataTransport(std::vector<Descriptor> sockets, std::vector<int> ranks, bool may_sleep);
 
   std::byte* allocate(size_t bytes) override;
   bool takes_any_memory() const override { return true; }
@@ -52,28 +52,28 @@ class TcpWire final : public Wire {
 
   std::vector<Peer> peers_;
   const std::vector<int> ranks_;
-  const bool may_nap_;
+  const bool may_sleep_;
   size_t idle_polls_ = 0;
   std::vector<size_t> busy_;
   std::vector<std::unique_ptr<std::byte[]>> memory_;
-  Breakage breakage_;
+  BrokenConnection broken_;
   bool moved_ = false;
 };
 
-class TcpMessenger final : public Messenger {
+class TcpControlTransport final : public ControlTransport {
  public:
-  TcpMessenger(std::vector<Descriptor> sockets, std::vector<int> ranks);
-  ~TcpMessenger() override;
+  TcpControlTransport(std::vector<Descriptor> sockets, std::vector<int> ranks);
+  ~TcpControlTransport() override;
 
   void send(size_t member, ByteView message) override;
   bool flush() override;
   std::optional<ByteView> receive(size_t member, bool needed) override;
 
  private:
-  std::vector<Link> links_;
+  std::vector<FramedSocket> connections_;
   const std::vector<int> ranks_;
   std::vector<size_t> unflushed_;
-  Breakage breakage_;
+  BrokenConnection broken_;
 };
 
 }  // namespace hvd
