@@ -9,8 +9,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from hvdlib._calls import ALLREDUCE, PROGRAM, Sum
+from hvdlib._calls import ALLREDUCE, Sum
 from hvdlib._errors import MismatchError, name_ranks
+from hvdlib._native import Role
 from hvdlib._numpy_api import _numpy
 from hvdlib._objects import allgather_object
 from hvdlib._process_set import ProcessSet, usable
@@ -18,7 +19,9 @@ from hvdlib._process_set import ProcessSet, usable
 V = TypeVar("V")
 
 
-def exchange(value: V, name: str, process_set: ProcessSet, role: int = PROGRAM) -> dict[int, V]:
+def exchange(
+    value: V, name: str, process_set: ProcessSet, role: Role = Role.PROGRAM
+) -> dict[int, V]:
     """The members' values by rank, leaving out those that have called `join`.
 
     If all have the same repr, the result holds this rank's alone, and costs one small allreduce
@@ -28,7 +31,7 @@ def exchange(value: V, name: str, process_set: ProcessSet, role: int = PROGRAM) 
 
 
 def counted_exchange(
-    value: V, name: str, process_set: ProcessSet, role: int = PROGRAM
+    value: V, name: str, process_set: ProcessSet, role: Role = Role.PROGRAM
 ) -> tuple[dict[int, V], int]:
     """As `exchange`, and the number of members that have not called `join`."""
     binding = usable(process_set)

@@ -1,23 +1,28 @@
-"""The one path from any collective call to the engine."""
+"""The one path from any collective call to the engine.
+
+Python's ways of writing an argument are sorted out here. The rules for the values are in
+native/engine/operations/arguments.cc, which the fast path and TensorFlow's kernels use too.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, KeysView, Mapping, Set
+from contextlib import suppress
 from typing import Any, Generic
 
 import numpy as np
 
-from hvdlib import _handles, _runtime
+from hvdlib import _handles, _native, _runtime
 from hvdlib._arrays import ArrayLibrary, Layout, T
+from hvdlib._native import Kind, Role
 from hvdlib._process_set import Binding, ProcessSet, global_process_set, usable
 from hvdlib._warnings import warn_caller
 
+# Plain integers, as in Horovod.
 Average, Sum, Adasum, Min, Max, Product = range(6)
-# The engine's Kind.
-ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
-# The engine's Role.
-PROGRAM, ADAPTER, SYNC_REQUEST, TRANSFER = range(4)
+# A global is read several times as fast as a member of an enum.
+ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = Kind
 
 _BY_KEYWORD = "pass options by keyword, as in op=hvd.Sum"
 
@@ -37,7 +42,7 @@ class Caller(Generic[T]):
 
     def _call(
         self,
-        kind: int,
+        kind: Kind,
         tensors: Iterable[Any],
         detail: Any,
         name: str | None,
@@ -70,12 +75,10 @@ class Caller(Generic[T]):
                     copied[len(staged)] = layout
                 staged.append(contiguous)
                 inputs.append(native)
-            if kind in (ALLREDUCE, REDUCESCATTER):
-                detail = _reduction(kind, binding, *detail)
-            elif kind == BROADCAST:
-                detail = _root(binding, detail)
-            elif kind == ALLTOALL:
-                detail = _splits(binding, staged[0], detail)
+            if kind is ALLREDUCE or kind is REDUCESCATTER:
+                detail = _reduction(*detail)
+            elif kind is ALLTOALL and detail is not None:
+                detail = _counts(detail)
             results, outputs = (
                 (staged, inputs) if in_place else self._outputs(kind, binding, staged)
             )
@@ -83,32 +86,34 @@ class Caller(Generic[T]):
             note_rejection(process_set, name)
             raise
 
-        members = len(binding.ranks)
+        native_set = binding.native_set
         originals = tensors if in_place else None
         if later is not None:
-            work = session.submit(binding.key, members, kind, name, inputs, outputs, detail, copied)
+            work = session.submit(native_set, kind, name, inputs, outputs, detail, copied)
             outcome = later, kind, originals, results
             return _handles.track(binding, work, self._deliver, outcome, in_place, bool(copied))
-        gathered = session.run(binding.key, members, kind, name, inputs, outputs, detail, copied)
+        gathered = session.run(native_set, kind, name, inputs, outputs, detail, copied)
         return self._finish(kind, originals, results, gathered)
 
     def _deliver(self, later: Callable[[list[Any]], Any], *outcome: Any) -> Any:
         return later(self._finish(*outcome))
 
     def _outputs(
-        self, kind: int, binding: Binding, staged: list[Any]
+        self, kind: Kind, binding: Binding, staged: list[Any]
     ) -> tuple[list[T], list[object]]:
         results, outputs = [], []
-        if kind not in (ALLGATHER, ALLTOALL):
+        if kind is not ALLGATHER and kind is not ALLTOALL:
             for tensor in staged:
-                shape = _scattered(binding, tensor.shape) if kind == REDUCESCATTER else tensor.shape
+                shape = tensor.shape
+                if kind is REDUCESCATTER:
+                    shape = _native.scattered_shape(shape, binding.native_set)
                 result, native = self._arrays.empty(tensor, shape)
                 results.append(result)
                 outputs.append(native)
         return results, outputs
 
     def _finish(
-        self, kind: int, originals: tuple[T, ...] | None, results: list[T], gathered: Any
+        self, kind: Kind, originals: tuple[T, ...] | None, results: list[T], gathered: Any
     ) -> Any:
         arrays = self._arrays
         if originals is not None:
@@ -117,15 +122,15 @@ class Caller(Generic[T]):
             return originals
         if gathered is None:
             return results
-        if kind == JOIN:
+        if kind is JOIN:
             if runtime := _runtime.active:
                 runtime.joins += 1
             return [gathered]
         return self._adopt(kind, gathered)
 
-    def _adopt(self, kind: int, gathered: list[tuple[object, list[int]]]) -> list[Any]:
+    def _adopt(self, kind: Kind, gathered: list[tuple[object, list[int]]]) -> list[Any]:
         arrays = self._arrays
-        if kind == ALLTOALL:
+        if kind is ALLTOALL:
             return [(arrays.adopt(native), arrays.from_counts(rows)) for native, rows in gathered]
         return [arrays.adopt(native) for native, _ in gathered]
 
@@ -168,66 +173,19 @@ def refuse_misplaced(**ignored: object) -> None:
             raise ValueError(f"{parameter} must be a string, not {value!r}; {_BY_KEYWORD}")
 
 
+def malformed_splits(splits: object) -> ValueError:
+    return ValueError(f"splits must be a flat list of integers, not {splits!r}")
+
+
 def _reduction(
-    kind: int,
-    binding: Binding,
-    average: bool | None,
-    op: int | None,
-    prescale: Any,
-    postscale: Any,
-    role: int = PROGRAM,
-) -> tuple[Any, ...]:
-    if average is not None:
-        op = op_for_average(average, op)
-    elif op is None:
-        op = Average
-    elif type(op) is bool:
-        raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op}")
-    elif op == Adasum:
-        members = len(binding.ranks)
-        if kind == REDUCESCATTER:
-            raise ValueError("reducescatter takes Average, Sum, Min, Max or Product, not Adasum")
-        if binding.id != 0 or members & (members - 1):
-            raise NotImplementedError(
-                "Adasum needs the global process set and a number of ranks that is a power of "
-                f"two, not ranks {binding.ranks}"
-            )
-    return (op, prescale, postscale) if role == PROGRAM else (op, prescale, postscale, role)
+    average: object, op: object, prescale: object, postscale: object, role: Role = Role.PROGRAM
+) -> tuple[object, ...]:
+    return op if average is None else op_for_average(average, op), prescale, postscale, role
 
 
-def _root(binding: Binding, root_rank: Any) -> int:
-    if not hasattr(root_rank, "__index__") or operator.index(root_rank) not in binding.ranks:
-        raise ValueError(f"root_rank must be one of the ranks {binding.ranks}, not {root_rank!r}")
-    return operator.index(root_rank)
-
-
-def _splits(binding: Binding, tensor: Any, splits: Any) -> list[int]:
-    if not tensor.shape:
-        raise ValueError("alltoall splits the first dimension, which a 0-d tensor lacks")
-    rows, members = tensor.shape[0], len(binding.ranks)
-    if splits is None:
-        if rows % members:
-            raise ValueError(
-                f"alltoall cannot divide {rows} rows evenly among {members} ranks; pass splits"
-            )
-        return [rows // members] * members
+def _counts(splits: Any) -> list[int]:
     listed = splits.tolist() if hasattr(splits, "shape") else splits
-    try:
-        counts = list(map(operator.index, listed)) if is_list(listed) else None
-    except TypeError:
-        counts = None
-    if counts is None:
-        raise ValueError(f"splits must be a flat list of integers, not {splits!r}")
-    if len(counts) != members or min(counts) < 0 or sum(counts) > rows:
-        raise ValueError(
-            f"splits must hold {members} counts, none negative, that add up to at most "
-            f"the {rows} rows of the tensor: {counts}"
-        )
-    return counts
-
-
-def _scattered(binding: Binding, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not shape:
-        raise ValueError("reducescatter splits the first dimension, which a 0-d tensor lacks")
-    rows, spare = divmod(shape[0], len(binding.ranks))
-    return (rows + ((binding.index or 0) < spare), *shape[1:])
+    if is_list(listed):
+        with suppress(TypeError):
+            return list(map(operator.index, listed))
+    raise malformed_splits(splits)

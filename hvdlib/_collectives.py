@@ -29,6 +29,7 @@ from hvdlib._calls import (
     note_rejection,
 )
 from hvdlib._compression import Compressor, NoCompression
+from hvdlib._native import Kind
 from hvdlib._process_set import ProcessSet, global_process_set, usable
 
 _only = itemgetter(0)
@@ -295,7 +296,7 @@ class Collectives(Caller[T]):
 
     def _reduce(
         self,
-        kind: int,
+        kind: Kind,
         tensors: Iterable[Any],
         how: tuple[Any, ...],
         name: str | None,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any, TypeVar, cast
 
-from hvdlib import _native, _runtime
+from hvdlib import _native
 from hvdlib._arrays import Array, NumpyArrays
 from hvdlib._calls import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from hvdlib._collectives import Collectives
@@ -15,10 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _numpy: Collectives[Array] = Collectives(NumpyArrays())
 
 
-def _with_fast_path(general: F, kind: int, in_place: bool = False) -> F:
-    fast_path = _native.fast_path(
-        general, kind, in_place, False, vars(_runtime), global_process_set
-    )
+def _with_fast_path(general: F, kind: _native.Kind, in_place: bool = False) -> F:
+    fast_path = _native.fast_path(general, kind, in_place, False, global_process_set)
     update_wrapper(fast_path, general).__module__ = "hvdlib"
     return cast(F, fast_path)
 

@@ -42,7 +42,7 @@ class Binding:
     key: int  # the engine's, never reused
     ranks: list[int]
     index: int | None  # of this rank; None if it is no member
-    route: object  # the same for `_native.fast_path`
+    native_set: object  # the same for the native module, which reads it by name; None likewise
 
 
 class ProcessSet:

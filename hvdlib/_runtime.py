@@ -61,8 +61,8 @@ class Runtime:
     def _bind(self, process_set: ProcessSet, key: int, ranks: list[int], set_id: int) -> None:
         index = ranks.index(self.job.rank) if self.job.rank in ranks else None
         process_set.ranks = list(ranks)
-        route = None if index is None else self.job.session.route(key, len(ranks))
-        process_set._binding = Binding(self.job.session, set_id, key, ranks, index, route)
+        native_set = None if index is None else self.job.session.bind_set(set_id, key, ranks, index)
+        process_set._binding = Binding(self.job.session, set_id, key, ranks, index, native_set)
         process_set._stale = False
         self.process_sets[set_id] = process_set
         update_mirrors()

@@ -45,7 +45,7 @@ def observe(callback: Callable[[str], None] | None) -> None:
     call still completes before the error is passed on.
     """
     _runtime.observer = callback
-    _native.set_wait_observer(callback)
+    _native.set_observer(callback)
 
 
 def _session() -> _native.Session | None:

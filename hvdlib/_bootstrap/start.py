@@ -34,8 +34,12 @@ from hvdlib._settings import Settings
 if TYPE_CHECKING:
     from hvdlib._bootstrap.mpi import MpiJob
 
-# In the order of the engine's FailureKind.
-_ERRORS = (MismatchError, PeerLostError, StallError, HorovodInternalError)
+_ERRORS = {
+    _native.FailureKind.MISMATCH: MismatchError,
+    _native.FailureKind.PEER_LOST: PeerLostError,
+    _native.FailureKind.STALL: StallError,
+    _native.FailureKind.ABORTED: HorovodInternalError,
+}
 
 
 def is_communicator(value: object) -> bool:

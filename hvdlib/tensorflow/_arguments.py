@@ -1,8 +1,11 @@
-"""Checks what a call can be refused for before its op runs."""
+"""Turns a call's arguments into an op's inputs and attributes.
+
+The rules are the native module's. Those that need neither the tensors' shapes nor the process set's
+ranks apply here, so that a bad call fails while it is traced. The others apply when the op runs.
+"""
 
 from __future__ import annotations
 
-import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +14,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib import _runtime
-from hvdlib._calls import Adasum, Average, Product, is_list, note_rejection, op_for_average
+from hvdlib import _native, _runtime
+from hvdlib._calls import Adasum, is_list, malformed_splits, note_rejection, op_for_average
 from hvdlib._process_set import ProcessSet
 from hvdlib.tensorflow import _internals, _ops, _schema
 
@@ -31,8 +34,7 @@ class Checking:
 
     def __enter__(self) -> list[int]:
         try:
-            if self.name is not None and not isinstance(self.name, str):
-                raise TypeError(f"name must be a string or None, not {type(self.name)}")
+            _native.check_name(self.name)
             return _ops.ranks_of(self.process_set)
         except Exception:
             self._reject()
@@ -69,44 +71,35 @@ def integer(value: Any, parameter: str) -> int:
 
 
 def reduce_op(op: Any, average: Any = None) -> int:
-    if average is not None:
-        return op_for_average(average, op)
-    if op is None:
-        return Average
-    if (
-        type(op) is bool
-        or not isinstance(op, numbers.Integral)
-        or not Average <= int(op) <= Product
-    ):
-        raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
-    return int(op)
+    return _native.checked_op(op) if average is None else op_for_average(average, op)
 
 
-def reduction(op: int, prescale: Any, postscale: Any, ranks: Sequence[int]) -> dict[str, Any]:
+def reduction(
+    kind: _native.Kind, op: int, prescale: Any, postscale: Any, ranks: Sequence[int]
+) -> dict[str, Any]:
     """The attributes of a reducing op."""
-    if op == Adasum and not _internals.is_saving():
-        size = 1 if _runtime.active is None else len(_runtime.active.job.hosts)
-        if ranks or size & (size - 1):
-            raise NotImplementedError(
-                "Adasum needs the global process set and a number of ranks that is a power of "
-                f"two, not ranks {list(ranks or range(size))}"
-            )
+    if op == Adasum:
+        _check_adasum(kind, ranks)
     return {
         "reduce_op": op,
-        "prescale": _factor(prescale, "prescale_factor"),
-        "postscale": _factor(postscale, "postscale_factor"),
+        "prescale": repr(_native.checked_factor(prescale, "prescale_factor")),
+        "postscale": repr(_native.checked_factor(postscale, "postscale_factor")),
     }
 
 
-def _factor(value: Any, parameter: str) -> str:
-    if tf.is_symbolic_tensor(value) or not hasattr(value, "__float__"):
-        raise TypeError(f"{parameter} must be a number, not {value!r}")
-    return repr(float(value))
+def _check_adasum(kind: _native.Kind, ranks: Sequence[int]) -> None:
+    size = 1 if _runtime.active is None else len(_runtime.active.job.hosts)
+    if _internals.is_saving():  # for a single process
+        size, ranks = 1, ()
+    try:
+        _native.check_adasum(kind, not ranks, ranks or range(size))
+    except ValueError as error:  # Horovod's type for it
+        raise tf.errors.AbortedError(None, None, str(error)) from None
 
 
 def splits(value: Any) -> tf.Tensor:
     if not (is_list(value) or hasattr(value, "shape")):
-        raise ValueError(f"splits must be a flat list of integers, not {value!r}")
+        raise malformed_splits(value)
     # A count that does not fit must not wrap round to one that does, as it would with a dtype_hint.
     tensor = tf.convert_to_tensor(value)
     if not tensor.dtype.is_integer:

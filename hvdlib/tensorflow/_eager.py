@@ -16,6 +16,7 @@ import tensorflow as tf
 from hvdlib import _calls, _queries, _runtime
 from hvdlib._arrays import Array, NumpyArrays
 from hvdlib._errors import HorovodInternalError, MismatchError
+from hvdlib._native import Kind
 from hvdlib._process_set import NOT_INITIALISED, ProcessSet, global_process_set, unusable
 from hvdlib.tensorflow import _schema
 
@@ -37,7 +38,7 @@ class _Arrays(NumpyArrays):
 
 
 class _Caller(_calls.Caller[Array]):
-    def _adopt(self, kind: int, gathered: list[tuple[object, list[int]]]) -> list[Any]:
+    def _adopt(self, kind: Kind, gathered: list[tuple[object, list[int]]]) -> list[Any]:
         rows = [count for _, counts in gathered for count in counts]
         dtype = np.int32 if kind == _calls.ALLTOALL else np.int64
         return [*(array for array, _ in gathered), np.array(rows, dtype)]

@@ -26,6 +26,7 @@ def install() -> None:
         if (problem := _register(name)) is not None:
             raise _internals.unsupported(problem)
     _sites.install()
+    _native.set_interrupt_check(holds_up_keyboard_interrupt)
     _watch_interrupts()
     _defer_interrupts(tf.errors.UnknownError)
     # Converting it would take seconds, and none of its branches depends on a tensor.

@@ -7,8 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import Adasum, Average, Sum, as_group
+from hvdlib._calls import Average, Sum, as_group
 from hvdlib._compression import Compressor
+from hvdlib._native import Kind
 from hvdlib._process_set import ProcessSet
 from hvdlib.tensorflow import _arguments, _ops, _schema
 
@@ -30,7 +31,7 @@ def allreduce(
     with _arguments.Checking(process_set, name) as ranks:
         average, op, prescale, postscale = how
         op = _arguments.reduce_op(op, average)
-        attributes = _arguments.reduction(op, prescale, postscale, ranks)
+        attributes = _arguments.reduction(Kind.ALLREDUCE, op, prescale, postscale, ranks)
         results = list(as_group(tensors))
         sparse = {i: _tensors_in(t) for i, t in enumerate(results) if _is_sparse(t)}
         scales = not for_gradients and (prescale != 1 or postscale != 1)
@@ -77,11 +78,7 @@ def reducescatter(
     """`how` is (op, prescale, postscale)."""
     with _arguments.Checking(process_set, name) as ranks:
         op = _arguments.reduce_op(how[0])
-        if op == Adasum:
-            raise tf.errors.AbortedError(
-                None, None, "reducescatter takes Average, Sum, Min, Max or Product, not Adasum"
-            )
-        attributes = _arguments.reduction(op, how[1], how[2], ranks)
+        attributes = _arguments.reduction(Kind.REDUCESCATTER, op, how[1], how[2], ranks)
         packed = [compression.compress(_arguments.dense(tensor)) for tensor in as_group(tensors)]
     if not packed:
         return []

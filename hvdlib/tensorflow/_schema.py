@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hvdlib import _calls
+from hvdlib._native import Kind
 
 ALLREDUCE = "HvdlibAllreduce"
 ALLGATHER = "HvdlibAllgather"
@@ -44,7 +44,7 @@ DTYPES = (
 
 
 class Op(NamedTuple):
-    kind: int | None  # the engine's
+    kind: Kind | None
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: tuple[str, ...]
@@ -58,30 +58,30 @@ OPS = {
     # Alone: outputs[i] = tensors[i] * prescale * postscale. Integers are scaled in float64, and
     # truncated after each factor.
     ALLREDUCE: Op(
-        _calls.ALLREDUCE, ("tensors: T",), ("outputs: T",), (*_REDUCTION, "skip_alone: bool")
+        Kind.ALLREDUCE, ("tensors: T",), ("outputs: T",), (*_REDUCTION, "skip_alone: bool")
     ),
     # Alone: as ALLREDUCE.
-    REDUCESCATTER: Op(_calls.REDUCESCATTER, ("tensors: T",), ("outputs: T",), _REDUCTION),
+    REDUCESCATTER: Op(Kind.REDUCESCATTER, ("tensors: T",), ("outputs: T",), _REDUCTION),
     # `rows` is flat: for each tensor, the rows that each member gave.
     # Alone: outputs[i] = tensors[i], where a 0-d tensor becomes one row.
     ALLGATHER: Op(
-        _calls.ALLGATHER,
+        Kind.ALLGATHER,
         ("tensors: T",),
         ("outputs: T", "rows: int64"),
         (*_GROUP, "skip_alone: bool"),
     ),
     # Alone: outputs[i] = tensors[i].
-    BROADCAST: Op(_calls.BROADCAST, ("tensors: T",), ("outputs: T",), (*_GROUP, "root_rank: int")),
+    BROADCAST: Op(Kind.BROADCAST, ("tensors: T",), ("outputs: T",), (*_GROUP, "root_rank: int")),
     # With `even`, `splits` is ignored and all rows are sent.
     # Alone: output = tensor[:sum(splits)], and received = [len(output)].
     ALLTOALL: Op(
-        _calls.ALLTOALL,
+        Kind.ALLTOALL,
         ("tensor: T", "splits: int32"),
         ("output: T", "received: int32"),
         ("T: type", *_PAIRED, "even: bool"),
     ),
     # Alone: 0.
-    JOIN: Op(_calls.JOIN, (), ("last: int32",), ("site: string",)),
+    JOIN: Op(Kind.JOIN, (), ("last: int32",), ("site: string",)),
     # About the set of `ranks` or, if that is empty, of `process_set_id`. Alone: ANSWERS_ALONE.
     QUERY: Op(
         None,

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from hvdlib import _native, _runtime
+from hvdlib import _native
 from hvdlib._calls import (
     ALLGATHER,
     ALLREDUCE,
@@ -33,7 +33,7 @@ from hvdlib.torch._tensors import TorchTensors, plain_capsule, untraced
 class TorchCollectives(Collectives[Tensor]):
     def _call(
         self,
-        kind: int,
+        kind: _native.Kind,
         tensors: Iterable[Any],
         detail: Any,
         name: str | None,
@@ -57,12 +57,12 @@ collectives = TorchCollectives(TorchTensors())
 
 @dataclass(frozen=True)
 class _Call:
-    kind: int
+    kind: _native.Kind
     detail: Any
     name: str | None
     process_set: ProcessSet
 
-    def send_back(self, kind: int, tensors: Sequence[Tensor], detail: Any = None) -> Any:
+    def send_back(self, kind: _native.Kind, tensors: Sequence[Tensor], detail: Any = None) -> Any:
         name = f"{self.name}.grad" if self.name else None
         return collectives._call(kind, tensors, detail, name, self.process_set)
 
@@ -135,9 +135,7 @@ _GRADIENTS = {
     REDUCESCATTER: _of_reducescatter,
 }
 
-_fast_path = _native.fast_path(
-    lambda *_, **__: None, ALLREDUCE, True, True, vars(_runtime), global_process_set
-)
+_fast_path = _native.fast_path(lambda *_, **__: None, ALLREDUCE, True, True, global_process_set)
 
 
 def allreduce_(

@@ -89,6 +89,15 @@ enum class Kind : uint8_t {
   kJoin,
 };
 
+constexpr bool reduces(Kind kind) {
+  return kind == Kind::kAllreduce || kind == Kind::kReducescatter;
+}
+
+// A member's rows in a reducescatter. The first get one more when the rows do not divide evenly.
+constexpr size_t scattered_rows(size_t rows, size_t members, size_t member) {
+  return (rows / members) + (member < rows % members ? 1 : 0);
+}
+
 // One movement of data that all members have agreed on. It serves one tensor of an Operation or,
 // for allreduce and broadcast, several that are fused. The other kinds have one segment.
 struct Collective {

@@ -1,5 +1,6 @@
 #include "bindings/tensorflow/module.h"
 
+#include <pybind11/native_enum.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <unistd.h>
@@ -49,6 +50,43 @@ std::vector<py::str> pending_operations(const Session& session) {
                                 ", at " + text_of(operation->site)));
   }
   return lines;
+}
+
+void bind_enums(py::module_& module) {
+  py::native_enum<Kind>(module, "Kind", "enum.IntEnum")
+      .value("ALLREDUCE", Kind::kAllreduce)
+      .value("ALLGATHER", Kind::kAllgather)
+      .value("BROADCAST", Kind::kBroadcast)
+      .value("ALLTOALL", Kind::kAlltoall)
+      .value("REDUCESCATTER", Kind::kReducescatter)
+      .value("BARRIER", Kind::kBarrier)
+      .value("JOIN", Kind::kJoin)
+      .finalize();
+  py::native_enum<Role>(module, "Role", "enum.IntEnum")
+      .value("PROGRAM", Role::kProgram)
+      .value("ADAPTER", Role::kAdapter)
+      .value("SYNC_REQUEST", Role::kSyncRequest)
+      .value("TRANSFER", Role::kTransfer)
+      .finalize();
+  py::native_enum<FailureKind>(module, "FailureKind", "enum.Enum")
+      .value("MISMATCH", FailureKind::kMismatch)
+      .value("PEER_LOST", FailureKind::kPeerLost)
+      .value("STALL", FailureKind::kStall)
+      .value("ABORTED", FailureKind::kAborted)
+      .finalize();
+}
+
+// For callers that need an answer before they have an operation.
+void bind_argument_checks(py::module_& module) {
+  module.def("check_name", [](py::handle name) { read_name(name); });
+  module.def("checked_op", [](py::handle op) { return static_cast<int>(checked_op(read_op(op))); });
+  module.def("checked_factor", &read_factor);
+  module.def("check_adasum", [](Kind kind, bool on_global_set, const std::vector<int>& ranks) {
+    check_adasum(kind, on_global_set, ranks);
+  });
+  module.def("scattered_shape", [](std::vector<int64_t> shape, py::handle set) {
+    return py::tuple(py::cast(scattered_shape(std::move(shape), BoundSet::in(set).info)));
+  });
 }
 
 void bind_options(py::module_& module) {
@@ -116,7 +154,7 @@ void bind_session(py::module_& module) {
       .def("result", &Work::result);
 
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
-      .def(py::init<const SessionOptions&, py::tuple>())
+      .def(py::init<const SessionOptions&, py::dict>())
       .def("add_shm_set", &Session::add_shm_set)
       .def("add_mpi_set",
            [](Session& session, SetKey key, std::vector<int> ranks, size_t self,
@@ -128,25 +166,27 @@ void bind_session(py::module_& module) {
       .def("reserve_placement", &Session::reserve_placement)
       .def("add_tcp_set", &Session::add_tcp_set)
       .def("remove_set", &Session::remove_set)
+      .def("bind_set",
+           [](std::shared_ptr<Session> session, int id, SetKey key, std::vector<int> ranks,
+              size_t index) {
+             return py::capsule(
+                 new BoundSet{std::move(session), {id, key, std::move(ranks), index}},
+                 [](void* set) { delete static_cast<BoundSet*>(set); });
+           })
+      // These two read the Kind as the int that it also is, which saves a call of Python code.
       .def("run",
-           [](Session& session, SetKey set, size_t members, uint8_t kind, py::handle name,
-              py::list inputs, py::list outputs, py::handle detail, py::handle originals) {
-             return session.run({set, members, static_cast<Kind>(kind), name, std::move(inputs),
-                                 std::move(outputs), detail, originals});
+           [](Session& session, py::handle set, uint8_t kind, py::handle name, py::list inputs,
+              py::list outputs, py::handle detail, py::handle originals) {
+             return session.run({BoundSet::in(set).info, static_cast<Kind>(kind), name,
+                                 std::move(inputs), std::move(outputs), detail, originals});
            })
       .def("submit",
-           [](std::shared_ptr<Session> session, SetKey set, size_t members, uint8_t kind,
-              py::handle name, py::list inputs, py::list outputs, py::handle detail,
-              py::handle originals) {
+           [](std::shared_ptr<Session> session, py::handle set, uint8_t kind, py::handle name,
+              py::list inputs, py::list outputs, py::handle detail, py::handle originals) {
              return std::make_unique<Work>(
                  std::move(session),
-                 Call{set, members, static_cast<Kind>(kind), name, std::move(inputs),
+                 Call{BoundSet::in(set).info, static_cast<Kind>(kind), name, std::move(inputs),
                       std::move(outputs), detail, originals});
-           })
-      .def("route",
-           [](std::shared_ptr<Session> session, SetKey set, size_t members) {
-             return py::capsule(new Route{std::move(session), set, members},
-                                [](void* route) { delete static_cast<Route*>(route); });
            })
       .def("reject",
            [](const Session& session, SetKey set) {
@@ -177,8 +217,12 @@ PYBIND11_MODULE(_native, module) {
       if (error) std::rethrow_exception(std::move(error));
     } catch (const std::invalid_argument& invalid) {
       py::set_error(PyExc_ValueError, hvd::decode_text(invalid.what()));
+    } catch (const hvd::Unsupported& unsupported) {
+      py::set_error(PyExc_NotImplementedError, unsupported.what());
     }
   });
+  hvd::bind_enums(module);
+  hvd::bind_argument_checks(module);
   hvd::bind_options(module);
   hvd::bind_session(module);
   hvd::tf::bind(module);
@@ -190,7 +234,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("shared_bytes", &hvd::shared_bytes);
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("set_sync_request_handler", &hvd::set_sync_request_handler);
-  module.def("set_wait_observer", &hvd::set_wait_observer);
+  module.def("set_observer", &hvd::set_observer);
   module.def("limit_finalization", &hvd::limit_finalization);
   module.def("set_stack_describer", &hvd::set_stack_describer);
   module.def("calling_threads", &hvd::CallingThreads::thread_ids);

@@ -12,10 +12,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvdlib._calls import ALLREDUCE, TRANSFER, Adasum, Average, Max, Min, Product, Sum
+from hvdlib._calls import ALLREDUCE, Adasum, Average, Max, Min, Product, Sum
 from hvdlib._compression import Compressor, NoCompression
 from hvdlib._errors import HorovodInternalError
 from hvdlib._handles import synchronize
+from hvdlib._native import Role
 from hvdlib._process_set import ProcessSet, global_process_set, unusable
 from hvdlib._supervision import abort
 from hvdlib.torch._collectives import collectives
@@ -54,7 +55,7 @@ class PendingAllreduce:
         self._tensors, self._compression = tensors, options.compression
         self._packed = [options.compression.compress(tensor) for tensor in tensors]
         packed = [tensor for tensor, _ in self._packed]
-        how = (None, options.op, 1 / options.predivide, options.predivide, TRANSFER)
+        how = (None, options.op, 1 / options.predivide, options.predivide, Role.TRANSFER)
         self._handle = collectives._call(
             ALLREDUCE, packed, how, name, options.process_set, in_place=True, later=tuple
         )

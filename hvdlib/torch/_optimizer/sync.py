@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 from hvdlib import _native
 from hvdlib._agreement import exchange
-from hvdlib._calls import ADAPTER, SYNC_REQUEST
 from hvdlib._errors import MismatchError, PeerLostError, StallError
+from hvdlib._native import Role
 from hvdlib._process_set import ProcessSet, global_process_set, has_peers, usable
 from hvdlib._supervision import abort
 from hvdlib.torch._optimizer.idle_ranks import Absence
@@ -129,7 +129,9 @@ class ReducerGroup:
         is_backward = stage is Stage.BACKWARD
         trainer, self._thread = self._thread if is_backward else threading.get_ident(), None
         try:
-            requests = exchange(own, _NAME, process_set, SYNC_REQUEST if is_backward else ADAPTER)
+            requests = exchange(
+                own, _NAME, process_set, Role.SYNC_REQUEST if is_backward else Role.ADAPTER
+            )
             self._next_number = max(request.next_number for request in requests.values())
             if len(requests) == 1:  # All have asked the same, and missed the same.
                 served = [reducer for reducer in reducers if surveys[reducer] is None]

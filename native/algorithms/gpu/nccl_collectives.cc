@@ -59,8 +59,7 @@ std::optional<Arithmetic> scaled_sum(const Kernels& kernels, const Reduction& re
 }
 
 std::optional<Arithmetic> arithmetic_of(const Kernels& kernels, const Collective& collective) {
-  if (collective.kind != Kind::kAllreduce && collective.kind != Kind::kReducescatter)
-    return Arithmetic();
+  if (!reduces(collective.kind)) return Arithmetic();
   const Reduction& reduction = collective.reduction;
   const std::optional<nccl::DataType> type = type_of(part_of(reduction.dtype));
   if (!type || may_overflow_early(reduction)) return std::nullopt;

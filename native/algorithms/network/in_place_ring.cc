@@ -15,9 +15,7 @@ namespace {
 // Below this the status bytes cost more than the copies.
 constexpr size_t kLeastBytes = size_t{256} << 10;
 
-constexpr std::byte kUnknown{0};
-constexpr std::byte kFinite{1};
-constexpr std::byte kOverflowed{2};
+enum class Total : uint8_t { kUnknown, kFinite, kOverflowed };
 
 // Waiting for the whole transport would include this member's send, which waits for the next
 // member.
@@ -26,19 +24,19 @@ class IncomingStatus final : public Pollable {
   explicit IncomingStatus(DataTransport& transport) : transport_(transport) {}
 
   IncomingStatus& from(size_t member) {
-    value_ = kUnknown;
-    transport_.receive(member, {&value_, 1});
+    value_ = Total::kUnknown;
+    transport_.receive(member, std::as_writable_bytes(std::span(&value_, 1)));
     return *this;
   }
-  std::byte value() const { return value_; }
+  Total value() const { return value_; }
 
-  bool arrived() override { return transport_.arrived() || value_ != kUnknown; }
+  bool arrived() override { return transport_.arrived() || value_ != Total::kUnknown; }
   bool moved_lately() const override { return transport_.moved_lately(); }
   void watch(std::vector<pollfd>& sockets) const override { transport_.watch(sockets); }
 
  private:
   DataTransport& transport_;
-  std::byte value_ = kUnknown;
+  Total value_ = Total::kUnknown;
 };
 
 }  // namespace
@@ -77,20 +75,20 @@ Task in_place_ring(DataTransport& transport, const Topology& topology, const Ker
     }
 
     const Range own = part(members - 1);
-    std::byte status = sums.is_finite(buffers.sum, own.size()) ? kFinite : kOverflowed;
-    if (status == kFinite) {
+    Total status = sums.is_finite(buffers.sum, own.size()) ? Total::kFinite : Total::kOverflowed;
+    if (status == Total::kFinite) {
       sums.finish(buffers.sum, own.size());
       copy_bytes(tensor.out + own.begin, buffers.sum, own.size());
     }
     for (size_t step = members - 1;; ++step) {
-      if (status != kFinite) overflowed.push_back(part(step));
+      if (status != Total::kFinite) overflowed.push_back(part(step));
       if (step == 2 * (members - 1)) break;
-      transport.send(next, {&status, 1});
-      if (status == kFinite)
+      transport.send(next, std::as_bytes(std::span(&status, 1)));
+      if (status == Total::kFinite)
         transport.send(next, {tensor.out + part(step).begin, part(step).size()});
       co_await incoming.from(previous);
       const Range received = part(step + 1);
-      if (incoming.value() == kFinite) {
+      if (incoming.value() == Total::kFinite) {
         transport.receive(previous, {tensor.out + received.begin, received.size()});
       }
       co_await transport;

@@ -189,9 +189,7 @@ Task TwoLevel::run(const Collective& collective) {
     return run_pipeline(collective, std::nullopt);
   if (collective.kind == Kind::kAllgather && topology_.largest_host > 1)
     return allgather(collective);
-  const bool reduces =
-      collective.kind == Kind::kAllreduce || collective.kind == Kind::kReducescatter;
-  const std::optional<PartialSums> sums = reduces && collective.absent.empty()
+  const std::optional<PartialSums> sums = reduces(collective.kind) && collective.absent.empty()
                                               ? PartialSums::of(kernels_, collective.reduction)
                                               : std::nullopt;
   if (!sums) return run_staged(flat_, kernels_, collective);

@@ -1,67 +1,81 @@
 #include "bindings/python/call.h"
 
-#include <pybind11/stl.h>
-
 #include <stdexcept>
 #include <utility>
 
 #include "bindings/python/call_site.h"
 #include "bindings/python/text.h"
-#include "engine/operations/describe.h"
 
 namespace py = pybind11;
 
 namespace hvd {
 namespace {
 
-constexpr size_t kMaxNameBytes = 65536;
-constexpr size_t kMaxGroup = 100000;
-
 std::string repr_of(py::handle value) { return encode_text(py::repr(value)); }
 
+bool is_missing(py::handle value) { return !value || value.is_none(); }
+
+std::optional<int64_t> as_integer(py::handle value) {
+  const int64_t number = PyLong_AsLongLong(value.ptr());
+  if (number != -1 || PyErr_Occurred() == nullptr) return number;
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+Given<int64_t> read_integer(py::handle value) {
+  return {.value = as_integer(value), .text = [value] { return repr_of(value); }};
+}
+
+Given<std::vector<int64_t>> read_splits(py::handle splits) {
+  const auto text = [splits] { return repr_of(splits); };
+  std::vector<int64_t> counts;
+  for (const py::handle item : splits) {
+    const std::optional<int64_t> count = as_integer(item);
+    if (!count) return {.value = std::nullopt, .text = text};
+    counts.push_back(*count);
+  }
+  return {.value = std::move(counts), .text = text};
+}
+
+}  // namespace
+
 std::optional<std::string> read_name(py::handle name) {
-  if (name.is_none()) return std::nullopt;
+  if (is_missing(name)) return std::nullopt;
   if (!PyUnicode_Check(name.ptr())) {
     throw py::type_error("name must be a string or None, not " + repr_of(py::type::of(name)));
   }
   std::string text = encode_text(name);
-  if (text.size() > kMaxNameBytes) throw std::invalid_argument("the name exceeds 65536 bytes");
   return text.empty() ? std::nullopt : std::optional(std::move(text));
 }
 
-double read_factor(py::handle value, const char* parameter) {
-  const double factor = PyFloat_AsDouble(value.ptr());
-  if (factor == -1.0 && PyErr_Occurred() != nullptr) {
+Given<int64_t> read_op(py::handle op) {
+  if (is_missing(op)) return {.value = static_cast<int64_t>(ReduceOp::kAverage), .text = {}};
+  Given<int64_t> given = read_integer(op);
+  // Sum is 1 and Average is 0, so that a misplaced average=True would select a sum.
+  if (PyBool_Check(op.ptr())) given.value.reset();
+  return given;
+}
+
+double read_factor(py::handle factor, const char* parameter) {
+  if (!factor) return 1.0;
+  const double number = PyFloat_AsDouble(factor.ptr());
+  if (number == -1.0 && PyErr_Occurred() != nullptr) {
     PyErr_Clear();
-    throw py::type_error(std::string(parameter) + " must be a number, not " + repr_of(value));
+    throw py::type_error(std::string(parameter) + " must be a number, not " + repr_of(factor));
   }
-  return factor;
+  return number;
 }
 
-void read_reduction(const py::tuple& detail, size_t members, Signature& signature) {
-  const Py_ssize_t op = PyNumber_AsSsize_t(detail[0].ptr(), nullptr);
-  if (op < 0 || op > static_cast<Py_ssize_t>(ReduceOp::kProduct)) {
-    PyErr_Clear();
-    throw std::invalid_argument("op must be Average, Sum, Adasum, Min, Max or Product, not " +
-                                repr_of(detail[0]));
-  }
-  signature.op = static_cast<ReduceOp>(op);
-  signature.prescale = read_factor(detail[1], "prescale_factor");
-  signature.postscale = read_factor(detail[2], "postscale_factor");
-  for (const TensorType& type : signature.tensors) {
-    const std::string_view why = why_undefined(signature.reduction(type.dtype, members));
-    if (!why.empty()) throw std::invalid_argument(describe(signature) + ": " + std::string(why));
-  }
+void read_arguments(Operation& operation, const ProcessSetInfo& set, const PythonArguments& given) {
+  operation.name = read_name(given.name);
+  operation.signature.prescale = read_factor(given.prescale, "prescale_factor");
+  operation.signature.postscale = read_factor(given.postscale, "postscale_factor");
+  Arguments arguments;
+  arguments.op = read_op(given.op);
+  if (given.root) arguments.root = read_integer(given.root);
+  if (!is_missing(given.splits)) arguments.splits = read_splits(given.splits);
+  check_and_complete(operation, set, arguments);
 }
-
-void take_row_counts(Operation& operation) {
-  for (TensorType& type : operation.signature.tensors) {
-    if (type.shape.empty()) type.shape.push_back(1);
-    operation.row_counts.push_back(std::exchange(type.shape.front(), TensorType::kAnyRows));
-  }
-}
-
-}  // namespace
 
 std::optional<GpuLocation> gpu_location_of(const Call& call) {
   if (call.inputs.empty()) return std::nullopt;
@@ -75,14 +89,10 @@ std::optional<GpuLocation> gpu_location_of(const Call& call) {
 }
 
 std::shared_ptr<Operation> make_operation(const Call& call) {
-  const size_t count = call.inputs.size();
-  if (count > kMaxGroup) throw std::invalid_argument("a group holds at most 100000 tensors");
   auto operation = std::make_shared<Operation>();
-  operation->set = call.set;
-  operation->name = read_name(call.name);
   Signature& signature = operation->signature;
   signature.kind = call.kind;
-  locate(*operation, call.members);
+  const size_t count = call.inputs.size();
   signature.tensors.resize(count);
   operation->buffers.resize(count);
   for (size_t index = 0; index < count; ++index) {
@@ -91,16 +101,22 @@ std::shared_ptr<Operation> make_operation(const Call& call) {
     if (!signature.has_row_counts()) buffer.out = data_of(call.outputs[index]);
   }
 
-  if (signature.has_row_counts()) take_row_counts(*operation);
-  if (call.kind == Kind::kAllreduce || call.kind == Kind::kReducescatter) {
+  PythonArguments given;
+  given.name = call.name;
+  if (reduces(call.kind)) {
+    // The tuple keeps its items alive.
     const auto detail = call.detail.cast<py::tuple>();
-    read_reduction(detail, call.members, signature);
-    if (detail.size() > 3) operation->role = static_cast<Role>(detail[3].cast<uint8_t>());
+    given.op = detail[0].ptr();
+    given.prescale = detail[1].ptr();
+    given.postscale = detail[2].ptr();
+    operation->role = static_cast<Role>(detail[3].cast<uint8_t>());
   } else if (call.kind == Kind::kBroadcast) {
-    signature.root = call.detail.cast<int32_t>();
+    given.root = call.detail;
   } else if (call.kind == Kind::kAlltoall) {
-    operation->row_counts = call.detail.cast<std::vector<int64_t>>();
+    given.splits = call.detail;
   }
+  read_arguments(*operation, call.set, given);
+  locate(*operation, call.set.ranks.size());
   return operation;
 }
 

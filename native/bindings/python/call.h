@@ -6,19 +6,39 @@
 #include <vector>
 
 #include "bindings/python/tensors.h"
-#include "engine/operations/operation.h"
+#include "engine/operations/arguments.h"
 
+// Turns Python's arguments into an Operation. Only their types are checked here, and the rules for
+// their values are in engine/operations/arguments.h.
 namespace hvd {
 
-// A collective as the Python core states it. The core has checked what depends on the process set.
+// A null handle stands for an argument that was left out.
+struct PythonArguments {
+  pybind11::handle name;
+  pybind11::handle op;
+  pybind11::handle prescale;
+  pybind11::handle postscale;
+  pybind11::handle root;
+  pybind11::handle splits;  // a list of ints
+};
+
+// Checks and completes an operation that has its kind and tensors. Throws as check_and_complete
+// does, or a TypeError.
+void read_arguments(Operation& operation, const ProcessSetInfo& set, const PythonArguments& given);
+
+// For TensorFlow, which needs these when it builds a graph.
+std::optional<std::string> read_name(pybind11::handle name);
+Given<int64_t> read_op(pybind11::handle op);
+double read_factor(pybind11::handle factor, const char* parameter);
+
+// A collective as the general path states it.
 struct Call {
-  SetKey set;
-  size_t members;
+  const ProcessSetInfo& set;
   Kind kind;
   pybind11::handle name;
   pybind11::list inputs;
   pybind11::list outputs;  // one for each input, or none for the kinds that gather
-  // (op, prescale, postscale[, Role]) to reduce, the root to broadcast, or the splits for alltoall.
+  // (op, prescale, postscale, Role) to reduce, the root to broadcast, or the splits for alltoall.
   pybind11::handle detail;
   // None, or by index the layouts of the tensors that are written in place through a copy.
   pybind11::handle originals;
@@ -27,7 +47,6 @@ struct Call {
 // Where the call's tensors lie, if that is a GPU. Throws std::invalid_argument if they differ.
 std::optional<GpuLocation> gpu_location_of(const Call& call);
 
-// Throws std::invalid_argument or a TypeError for a call that has no meaning.
 std::shared_ptr<Operation> make_operation(const Call& call);
 
 }  // namespace hvd

@@ -72,13 +72,8 @@ Code& code_of(PyFrameObject* frame) {
   return codes.try_emplace(object.ptr(), std::move(code)).first->second;
 }
 
-int position_in(PyFrameObject* frame) {
-#if PY_VERSION_HEX >= 0x030B0000
-  return PyFrame_GetLasti(frame);  // finding the line means decoding a table
-#else
-  return frame->f_lasti;
-#endif
-}
+// Not the line, since finding that means decoding a table.
+int position_in(PyFrameObject* frame) { return PyFrame_GetLasti(frame); }
 
 template <typename Visit>
 void for_each_frame(Visit visit) {

@@ -9,7 +9,6 @@
 #include "bindings/python/call.h"
 #include "bindings/python/call_site.h"
 #include "bindings/python/session.h"
-#include "bindings/python/text.h"
 
 namespace py = pybind11;
 
@@ -23,7 +22,6 @@ struct FastPath {
   PyObject* attributes;
   PyObject* weak_references;
   PyObject* general;
-  PyObject* runtime;
   PyObject* default_set;
   Kind kind;
   bool in_place;
@@ -36,8 +34,7 @@ struct Names {
   PyObject* name = PyUnicode_InternFromString("name");
   PyObject* process_set = PyUnicode_InternFromString("process_set");
   PyObject* binding = PyUnicode_InternFromString("_binding");
-  PyObject* route = PyUnicode_InternFromString("route");
-  PyObject* observer = PyUnicode_InternFromString("observer");
+  PyObject* native_set = PyUnicode_InternFromString("native_set");
 };
 
 const Names& names() {
@@ -45,110 +42,77 @@ const Names& names() {
   return interned;
 }
 
-// Empty unless the set is registered and includes this rank.
-py::object route_of(PyObject* process_set) {
+// The capsule of a BoundSet. Empty unless the set is registered and includes this rank.
+py::object native_set_of(PyObject* process_set) {
   const auto binding =
       py::reinterpret_steal<py::object>(PyObject_GetAttr(process_set, names().binding));
-  auto route = py::reinterpret_steal<py::object>(
-      binding && !binding.is_none() ? PyObject_GetAttr(binding.ptr(), names().route) : nullptr);
-  if (!route) PyErr_Clear();
-  return route && PyCapsule_CheckExact(route.ptr()) ? route : py::object();
+  auto set = py::reinterpret_steal<py::object>(
+      binding && !binding.is_none() ? PyObject_GetAttr(binding.ptr(), names().native_set)
+                                    : nullptr);
+  if (!set) PyErr_Clear();
+  return set && PyCapsule_CheckExact(set.ptr()) ? set : py::object();
 }
 
 Py_ssize_t positionals(const FastPath& self) { return self.kind == Kind::kBroadcast ? 2 : 1; }
 
-// Returns the process set, or null for a keyword or a value that needs the general path.
+// Returns the process set, or null for a keyword that needs the general path.
 PyObject* read_keywords(const FastPath& self, PyObject* const* values, PyObject* keywords,
-                        Operation& operation) {
+                        PythonArguments& given) {
   PyObject* process_set = self.default_set;
-  const bool reduces = self.kind == Kind::kAllreduce || self.kind == Kind::kReducescatter;
-  if (reduces) operation.signature.op = ReduceOp::kAverage;
   for (Py_ssize_t index = 0; keywords != nullptr && index < PyTuple_GET_SIZE(keywords); ++index) {
     PyObject* const keyword = PyTuple_GET_ITEM(keywords, index);
-    PyObject* const value = values[index];
-    const bool is_op = reduces && keyword == names().op;
     if (keyword == names().process_set) {
-      process_set = value;
-    } else if (is_op && PyLong_CheckExact(value)) {
-      int overflow = 0;
-      const long op = PyLong_AsLongAndOverflow(value, &overflow);
-      if (op < 0 || op > static_cast<long>(ReduceOp::kProduct)) return nullptr;
-      operation.signature.op = static_cast<ReduceOp>(op);
-    } else if (keyword == names().name && PyUnicode_CheckExact(value)) {
-      constexpr Py_ssize_t kSurelyShortEnough = 4096;
-      const Py_ssize_t length = PyUnicode_GET_LENGTH(value);
-      if (length == 0 || length > kSurelyShortEnough) return nullptr;
-      operation.name = encode_text(value);
-    } else if (value != Py_None || (!is_op && keyword != names().name)) {
+      process_set = values[index];
+    } else if (keyword == names().op && reduces(self.kind)) {
+      given.op = values[index];
+    } else if (keyword == names().name) {
+      given.name = values[index];
+    } else {
       return nullptr;
     }
   }
-  return operation.signature.op == ReduceOp::kAdasum ? nullptr : process_set;
+  return process_set;
 }
 
-// Sets what only this kind of operation has. Returns false for a call that needs the general path.
-bool complete(Operation& operation, const Route& route, PyObject* const* arguments) {
-  Signature& signature = operation.signature;
-  TensorType& type = signature.tensors.front();
-  const auto members = static_cast<int64_t>(route.members);
-  if (signature.kind == Kind::kReducescatter &&
-      (type.shape.empty() || type.shape.front() % members != 0)) {
-    return false;
-  }
-  if (signature.kind == Kind::kAllreduce || signature.kind == Kind::kReducescatter) {
-    return why_undefined(signature.reduction(type.dtype, route.members)).empty();
-  }
-  if (signature.kind == Kind::kBroadcast) {
-    // Only the global set's ranks are known here.
-    if (route.set != 0 || !PyLong_CheckExact(arguments[1])) return false;
-    int overflow = 0;
-    const long root = PyLong_AsLongAndOverflow(arguments[1], &overflow);
-    signature.root = static_cast<int32_t>(root);
-    return root >= 0 && root < members;
-  }
-  if (type.shape.empty()) return false;
-  const int64_t rows = std::exchange(type.shape.front(), TensorType::kAnyRows);
-  const int64_t parts = signature.kind == Kind::kAlltoall ? members : 1;
-  operation.row_counts.assign(static_cast<size_t>(parts), rows / parts);
-  return rows % parts == 0;
+// The tensor itself, unless the result needs a new array before the ranks have matched.
+py::object output_for(const FastPath& self, py::handle tensor, const Signature& signature,
+                      const ProcessSetInfo& set) {
+  if (self.in_place || signature.has_row_counts())
+    return py::reinterpret_borrow<py::object>(tensor);
+  const std::vector<int64_t>& shape = signature.tensors.front().shape;
+  return py::array(py::reinterpret_borrow<py::array>(tensor).dtype(),
+                   self.kind == Kind::kReducescatter ? scattered_shape(shape, set) : shape);
 }
 
 // Empty if the call needs the general path.
 py::object try_call(const FastPath& self, PyObject* const* arguments, PyObject* keywords) {
   const py::handle tensor = arguments[0];
-  auto operation = std::make_shared<Operation>();
-  Signature& signature = operation->signature;
-  signature.kind = self.kind;
-  PyObject* const process_set =
-      read_keywords(self, arguments + positionals(self), keywords, *operation);
+  PythonArguments given;
+  if (self.kind == Kind::kBroadcast) given.root = arguments[1];
+  PyObject* const process_set = read_keywords(self, arguments + positionals(self), keywords, given);
   if (process_set == nullptr || !(self.of_capsules ? is_capsule(tensor) : is_plain_array(tensor))) {
     return {};
   }
-  const py::object capsule = route_of(process_set);
+  const py::object capsule = native_set_of(process_set);
   if (!capsule) return {};
-  const Route& route = *static_cast<Route*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
-  TensorType& type = signature.tensors.emplace_back();
-  std::byte* const data = view_tensor(tensor, type);
-  if (!complete(*operation, route, arguments)) return {};
+  const BoundSet& set = BoundSet::in(capsule);
 
-  auto result = py::reinterpret_borrow<py::object>(tensor);
+  auto operation = std::make_shared<Operation>();
+  Signature& signature = operation->signature;
+  signature.kind = self.kind;
+  std::byte* const data = view_tensor(tensor, signature.tensors.emplace_back());
+  py::object result;
   try {
-    if (!self.in_place && !signature.has_row_counts()) {
-      std::vector<int64_t> shape = type.shape;
-      if (self.kind == Kind::kReducescatter) shape.front() /= static_cast<int64_t>(route.members);
-      result = py::array(py::reinterpret_borrow<py::array>(tensor).dtype(), std::move(shape));
-    }
-  } catch (const py::error_already_set&) {
-    return {};  // the general path records a call that it has to refuse
+    read_arguments(*operation, set.info, given);
+    result = output_for(self, tensor, signature, set.info);
+  } catch (const std::exception&) {
+    return {};  // the general path comes to the same error, and records the rejected call
   }
   Buffer& buffer = operation->buffers.emplace_back(Buffer{.in = data, .out = nullptr});
   if (!signature.has_row_counts()) buffer.out = self.in_place ? data : data_of(result);
-  operation->set = route.set;
-  locate(*operation, route.members);
-  const auto observer =
-      py::reinterpret_borrow<py::object>(PyDict_GetItem(self.runtime, names().observer));
-  if (observer && !observer.is_none()) observer("submit");
-  route.session->run(operation);
+  locate(*operation, set.info.ranks.size());
+  notify_submit();
+  set.session->run(operation);
   if (!signature.has_row_counts()) return result;
   return export_gathered(tensor, signature.tensors.front(), operation->gathered.front());
 }
@@ -197,8 +161,8 @@ PyObject* fast_path_type() {
 
 }  // namespace
 
-py::object make_fast_path(py::object general, uint8_t kind, bool in_place, bool of_capsules,
-                          py::dict runtime, py::object default_set) {
+py::object make_fast_path(py::object general, Kind kind, bool in_place, bool of_capsules,
+                          py::object default_set) {
   PyObject* const type = fast_path_type();
   PyObject* const object =
       type == nullptr ? nullptr : PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), 0);
@@ -206,9 +170,8 @@ py::object make_fast_path(py::object general, uint8_t kind, bool in_place, bool 
   FastPath& self = *reinterpret_cast<FastPath*>(object);
   self.call = call_fast_path;
   self.general = general.release().ptr();
-  self.runtime = runtime.release().ptr();
   self.default_set = default_set.release().ptr();
-  self.kind = static_cast<Kind>(kind);
+  self.kind = kind;
   self.in_place = in_place;
   self.of_capsules = of_capsules;
   return py::reinterpret_borrow<py::object>(object);

@@ -14,7 +14,7 @@ namespace py = pybind11;
 namespace hvd {
 namespace {
 
-// A hvdlib._arrays.Layout.
+// The Python core's Layout: the address, the item size, the shape and the strides.
 Layout read_layout(py::handle value) {
   const auto fields = value.cast<py::tuple>();
   return Layout::strided(fields[0].cast<int64_t>(), fields[1].cast<int64_t>(),

@@ -1,5 +1,6 @@
 #include "bindings/python/session.h"
 
+#include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 
 #include <tuple>
@@ -52,15 +53,20 @@ py::handle& sync_request_handler() {
   return handler;
 }
 
-py::handle& wait_observer() {
+py::handle& current_observer() {
   static py::handle observer;
   return observer;
 }
 
 }  // namespace
 
-void set_wait_observer(py::object observer) {
-  std::exchange(wait_observer(), observer.is_none() ? py::handle() : observer.release()).dec_ref();
+void set_observer(py::object observer) {
+  std::exchange(current_observer(), observer.is_none() ? py::handle() : observer.release())
+      .dec_ref();
+}
+
+void notify_submit() {
+  if (current_observer()) py::reinterpret_borrow<py::object>(current_observer())("submit");
 }
 
 void set_sync_request_handler(py::object handler) {
@@ -74,7 +80,7 @@ void copy_gathered(const GpuMemory& memory, py::handle tensor) {
   without_gil([&](auto) { memory.copy_to(destination, location->stream); });
 }
 
-Session::Session(const SessionOptions& options, py::tuple errors)
+Session::Session(const SessionOptions& options, py::dict errors)
     : rank_(options.engine.rank),
       main_thread_(options.main_thread),
       only_thread_(options.only_thread),
@@ -188,7 +194,7 @@ void Session::submit(InFlight::Reservation& reservation, const Call& call, bool 
     in_flight_.submit(reservation, call.originals, will_wait);
   } catch (const std::exception&) {
     const bool named = PyUnicode_Check(call.name.ptr()) && PyUnicode_GetLength(call.name.ptr()) > 0;
-    if (!named) target.registry().reject(call.set, call_site());
+    if (!named) target.registry().reject(call.set.key, call_site());
     throw;
   }
 }
@@ -299,9 +305,9 @@ void Session::run(const std::shared_ptr<Operation>& operation) {
 }
 
 // The operation goes on meanwhile, as an asynchronous one does. Returns what the observer raised.
-std::exception_ptr Session::notify_observer(Operation& operation) {
-  if (!wait_observer()) return nullptr;
-  const auto observer = py::reinterpret_borrow<py::object>(wait_observer());
+std::exception_ptr Session::notify_wait(Operation& operation) {
+  if (!current_observer()) return nullptr;
+  const auto observer = py::reinterpret_borrow<py::object>(current_observer());
   poll(operation);
   try {
     observer("wait");
@@ -314,7 +320,7 @@ std::exception_ptr Session::notify_observer(Operation& operation) {
 void Session::wait_or_abort(InFlight::Reservation& reservation) {
   Operation& operation = *reservation.operation;
   // The engine uses the caller's tensors until the wait is over, so the error is held until then.
-  const std::exception_ptr raised = notify_observer(operation);
+  const std::exception_ptr raised = notify_wait(operation);
   if (wait(operation)) {
     in_flight_.note_wait(reservation, true);
     if (raised) std::rethrow_exception(raised);
@@ -352,7 +358,7 @@ bool Session::write_timeline_to(int fd) {
 }
 
 void Session::raise(const Failure& failure, const std::string& context) const {
-  const py::object type = errors_[static_cast<size_t>(failure.kind)];
+  const py::object type = errors_[py::cast(failure.kind)];
   const py::object error = type(decode_text(context + failure.message), failure.ranks);
   py::set_error(type, error);
   throw py::error_already_set();

@@ -41,8 +41,10 @@ struct Placement {
 // handler(set) runs on a waiting thread that gets a sync request (see Role), and returns whether it
 // has answered. If it raises, the wait ends as on Ctrl-C.
 void set_sync_request_handler(pybind11::object handler);
-// Called with "wait" between a blocking call's submission and its wait. None removes it.
-void set_wait_observer(pybind11::object observer);
+// The observer gets "submit" before a call on the fast path, and "wait" between any blocking call's
+// submission and its wait. None removes it.
+void set_observer(pybind11::object observer);
+void notify_submit();
 
 // Copies a gathered result into a GPU tensor of its size, and waits for that.
 void copy_gathered(const GpuMemory& memory, pybind11::handle tensor);
@@ -50,8 +52,8 @@ void copy_gathered(const GpuMemory& memory, pybind11::handle tensor);
 // An Engine as Python sees it: it releases the GIL to wait, runs signal handlers, and raises.
 class Session {
  public:
-  // `errors` holds an exception class for each FailureKind, built from a message and ranks.
-  Session(const SessionOptions& options, pybind11::tuple errors);
+  // `errors` maps each FailureKind to an exception class, built from a message and ranks.
+  Session(const SessionOptions& options, pybind11::dict errors);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();
@@ -96,7 +98,7 @@ class Session {
 
  private:
   Engine& engine_to_drive() const;
-  std::exception_ptr notify_observer(Operation& operation);
+  std::exception_ptr notify_wait(Operation& operation);
   void wait_or_abort(InFlight::Reservation& reservation);
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
   void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
@@ -110,7 +112,7 @@ class Session {
   const int rank_;
   const unsigned long main_thread_;
   const unsigned long only_thread_;
-  const pybind11::tuple errors_;
+  const pybind11::dict errors_;
   const Kernels& kernels_;
   std::unique_ptr<ShmResources> shm_;
   std::unique_ptr<GpuResources> gpus_;
@@ -118,11 +120,17 @@ class Session {
   InFlight in_flight_{*this};
 };
 
-// What a member needs to run an operation on a process set.
-struct Route {
+// What a member needs to run an operation on a process set. Python holds it in a capsule, which is
+// quicker to open than an instance of a bound class.
+struct BoundSet {
+  static const BoundSet& in(pybind11::handle capsule) {
+    const void* const set = PyCapsule_GetPointer(capsule.ptr(), nullptr);
+    if (set == nullptr) throw pybind11::error_already_set();
+    return *static_cast<const BoundSet*>(set);
+  }
+
   std::shared_ptr<Session> session;
-  SetKey set;
-  size_t members;
+  ProcessSetInfo info;
 };
 
 // An operation in flight, and the objects that keep its memory valid.

@@ -9,15 +9,9 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "engine/operations/arguments.h"
 
 namespace hvd::tf {
-
-struct ProcessSetInfo {
-  int id;  // the program's number for the set
-  SetKey key;
-  std::vector<int> ranks;
-  std::optional<size_t> index;  // of this rank
-};
 
 // Where this rank stands. Graphs read it when they run, so they outlive an init.
 struct RankInfo {

@@ -5,6 +5,8 @@
 
 #include <utility>
 
+#include "engine/operations/arguments.h"
+
 namespace hvd::tf {
 namespace {
 
@@ -50,6 +52,8 @@ Status* Checked::from(const std::exception& error) const {
     code = coded->code;
   } else if (dynamic_cast<const std::invalid_argument*>(&error) != nullptr) {
     code = Code::kInvalidArgument;
+  } else if (dynamic_cast<const Unsupported*>(&error) != nullptr) {
+    code = Code::kUnimplemented;
   }
   api.SetStatus(status_, code, error.what());
   return status_;

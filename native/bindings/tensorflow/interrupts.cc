@@ -10,6 +10,7 @@ namespace {
 
 std::atomic<void (*)(int)> pythons_handler{nullptr};
 std::atomic<uint64_t> received{0};
+PyObject* interrupt_check = nullptr;  // under the GIL, and never freed
 
 void on_interrupt(int number) {
   pythons_handler.load()(number);
@@ -45,13 +46,13 @@ uint64_t interrupts() { return received.load(); }
 bool holds_up_keyboard_interrupt() {
   const py::gil_scoped_acquire gil;
   try {
-    return py::module_::import("hvdlib.tensorflow._library")
-        .attr("holds_up_keyboard_interrupt")()
-        .cast<bool>();
+    return interrupt_check != nullptr && py::handle(interrupt_check)().cast<bool>();
   } catch (const py::error_already_set&) {
     return false;
   }
 }
+
+void set_interrupt_check(py::object check) { interrupt_check = check.release().ptr(); }
 
 py::object deferring_interrupts(const py::object& method) {
   const py::cpp_function wrapper([method](const py::args& arguments, const py::kwargs& options) {

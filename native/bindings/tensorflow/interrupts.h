@@ -14,8 +14,9 @@ namespace hvd::tf {
 void watch_interrupts();
 uint64_t interrupts();
 
-// Whether a KeyboardInterrupt would have to wait for TensorFlow. Takes the GIL.
+// Whether a KeyboardInterrupt would have to wait for TensorFlow. Takes the GIL to ask `check`.
 bool holds_up_keyboard_interrupt();
+void set_interrupt_check(pybind11::object check);
 
 // Wraps a method so that a SIGINT from before the call is handled after it, not within.
 pybind11::object deferring_interrupts(const pybind11::object& method);

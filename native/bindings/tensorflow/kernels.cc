@@ -1,18 +1,15 @@
 #include "bindings/tensorflow/kernels.h"
 
 #include <algorithm>
-#include <bit>
+#include <array>
 #include <numeric>
 #include <sstream>
 #include <utility>
 
-#include "bindings/tensorflow/async_op_runner.h"
 #include "engine/operations/describe.h"
 
 namespace hvd::tf {
 namespace {
-
-bool reduces(Kind kind) { return kind == Kind::kAllreduce || kind == Kind::kReducescatter; }
 
 int64_t total(const std::vector<int64_t>& counts) {
   return std::accumulate(counts.begin(), counts.end(), int64_t{0});
@@ -31,11 +28,32 @@ std::string without_serial_numbers(const std::string& node_name) {
   return kept;
 }
 
-TensorType scattered(TensorType type, const ProcessSetInfo& set) {
-  const auto members = static_cast<int64_t>(set.ranks.size());
-  int64_t& rows = type.shape.front();
-  rows = (rows / members) + (std::cmp_less(set.index.value_or(0), rows % members) ? 1 : 0);
-  return type;
+Given<int64_t> given_integer(int value) {
+  return {.value = value, .text = [value] { return std::to_string(value); }};
+}
+
+Given<std::vector<int64_t>> given_splits(const Tensors& tensors) {
+  TensorType type;
+  const auto* const data = reinterpret_cast<const int32_t*>(tensors.input(1, type));
+  if (type.shape.size() != 1) {
+    return {.value = std::nullopt, .text = [type] { return describe(type); }};
+  }
+  const std::span counts(data, static_cast<size_t>(type.shape.front()));
+  return {.value = std::vector<int64_t>(counts.begin(), counts.end()),
+          .text = [counts] { return list_text(counts); }};
+}
+
+// The kinds that gather get theirs once the ranks have matched.
+void allocate_outputs(Operation& operation, const Tensors& tensors, const ProcessSetInfo& set) {
+  const Signature& signature = operation.signature;
+  if (signature.has_row_counts()) return;
+  for (size_t index = 0; index < signature.tensors.size(); ++index) {
+    const TensorType& type = signature.tensors[index];
+    operation.buffers[index].out =
+        signature.kind == Kind::kReducescatter
+            ? tensors.allocate(index, {type.dtype, scattered_shape(type.shape, set)})
+            : tensors.reuse_or_allocate(index, type);
+  }
 }
 
 void set_results(Operation& operation, const Tensors& tensors) {
@@ -79,18 +97,14 @@ CollectiveKernel::CollectiveKernel(Kind kind, const Attributes& attributes)
   ranks_ = attributes.integers("ranks");
   per_iteration_ = attributes.flag("per_iteration");
   if (reduces(kind)) {
-    const int op = attributes.integer("reduce_op");
-    if (op < 0 || op > static_cast<int>(ReduceOp::kProduct)) {
-      throw std::invalid_argument("there is no reduce_op " + std::to_string(op));
-    }
-    signature_.op = static_cast<ReduceOp>(op);
+    op_ = attributes.integer("reduce_op");
     signature_.prescale = attributes.real("prescale");
     signature_.postscale = attributes.real("postscale");
   }
   if (kind == Kind::kAllreduce || kind == Kind::kAllgather) {
     skip_alone_ = attributes.flag("skip_alone");
   }
-  if (kind == Kind::kBroadcast) signature_.root = attributes.integer("root_rank");
+  if (kind == Kind::kBroadcast) root_ = attributes.integer("root_rank");
   if (kind == Kind::kAlltoall) even_ = attributes.flag("even");
 }
 
@@ -110,8 +124,8 @@ void CollectiveKernel::compute(Context* context, DoneCallback* done) const {
         throw std::invalid_argument("rank " + std::to_string(job->rank_info.rank) +
                                     " is not in the process set of " + describe_ranks(set.ranks));
       }
-      check(operation->signature, set);
-      bind(*operation, tensors, set);
+      check_and_complete(*operation, set, read_arguments(tensors));
+      allocate_outputs(*operation, tensors, set);
       job->runner->run(operation, [run, operation] {
         try {
           set_results(*operation, run->tensors);
@@ -149,72 +163,10 @@ std::shared_ptr<Operation> CollectiveKernel::describe_run(const Tensors& tensors
   return operation;
 }
 
-void CollectiveKernel::check(const Signature& signature, const ProcessSetInfo& set) const {
-  const Kind kind = signature.kind;
-  const size_t members = set.ranks.size();
-  if (kind == Kind::kBroadcast && std::ranges::count(set.ranks, signature.root) == 0) {
-    throw std::invalid_argument("root_rank must be one of " + describe_ranks(set.ranks) + ", not " +
-                                std::to_string(signature.root));
-  }
-  if (signature.op == ReduceOp::kAdasum &&
-      (kind != Kind::kAllreduce || set.id != 0 || !std::has_single_bit(members))) {
-    throw Error(Code::kUnimplemented,
-                "Adasum needs an allreduce, the global process set and a number of ranks that is a "
-                "power of two, not " +
-                    describe_ranks(set.ranks));
-  }
-  for (const TensorType& type : signature.tensors) {
-    if ((kind == Kind::kAlltoall || kind == Kind::kReducescatter) && type.shape.empty()) {
-      throw std::invalid_argument(std::string(name_of(kind)) +
-                                  " splits the first dimension, which a 0-d tensor lacks");
-    }
-    if (!reduces(kind)) continue;
-    const std::string_view why = why_undefined(signature.reduction(type.dtype, members));
-    if (!why.empty()) throw std::invalid_argument(describe(signature) + ": " + std::string(why));
-  }
-}
-
-void CollectiveKernel::bind(Operation& operation, const Tensors& tensors,
-                            const ProcessSetInfo& set) const {
-  operation.set = set.key;
-  Signature& signature = operation.signature;
-  for (size_t index = 0; index < signature.tensors.size(); ++index) {
-    TensorType& type = signature.tensors[index];
-    if (signature.has_row_counts()) {
-      if (type.shape.empty()) type.shape.push_back(1);
-      operation.row_counts.push_back(std::exchange(type.shape.front(), TensorType::kAnyRows));
-    } else if (signature.kind == Kind::kReducescatter) {
-      operation.buffers[index].out = tensors.allocate(index, scattered(type, set));
-    } else {
-      operation.buffers[index].out = tensors.reuse_or_allocate(index, type);
-    }
-  }
-  if (signature.kind == Kind::kAlltoall) {
-    operation.row_counts = read_splits(tensors, operation.row_counts.front(), set.ranks.size());
-  }
-}
-
-std::vector<int64_t> CollectiveKernel::read_splits(const Tensors& tensors, int64_t rows,
-                                                   size_t members) const {
-  const auto parts = static_cast<int64_t>(members);
-  if (even_) {
-    if (rows % parts == 0) return std::vector(members, rows / parts);
-    throw std::invalid_argument("alltoall cannot divide " + std::to_string(rows) +
-                                " rows evenly among " + std::to_string(members) +
-                                " ranks; pass splits");
-  }
-  TensorType type;
-  const auto* const data = reinterpret_cast<const int32_t*>(tensors.input(1, type));
-  std::string given = describe(type);
-  if (type.shape == std::vector{parts}) {
-    std::vector<int64_t> counts(data, data + members);
-    if (std::ranges::min(counts) >= 0 && total(counts) <= rows) return counts;
-    given.clear();
-    for (const int64_t count : counts) given += (given.empty() ? "" : ", ") + std::to_string(count);
-  }
-  throw std::invalid_argument("splits must hold " + std::to_string(members) +
-                              " counts, none negative, that add up to at most the " +
-                              std::to_string(rows) + " rows of the tensor: " + given);
+Arguments CollectiveKernel::read_arguments(const Tensors& tensors) const {
+  Arguments arguments{.op = given_integer(op_), .root = given_integer(root_), .splits = {}};
+  if (signature_.kind == Kind::kAlltoall && !even_) arguments.splits = given_splits(tensors);
+  return arguments;
 }
 
 void CollectiveKernel::skip(const Operation& operation, const Tensors& tensors) const {
@@ -227,9 +179,18 @@ void CollectiveKernel::skip(const Operation& operation, const Tensors& tensors) 
 }
 
 QueryKernel::QueryKernel(const Attributes& attributes)
-    : what_(attributes.text("what")),
+    : what_(parse(attributes.text("what"))),
       set_id_(attributes.integer("process_set_id")),
       ranks_(attributes.integers("ranks")) {}
+
+QueryKernel::What QueryKernel::parse(const std::string& what) {
+  // By What.
+  constexpr std::array<std::string_view, 7> kNames{"rank",     "local_rank", "local_size", "size",
+                                                   "included", "index",      "peers"};
+  const auto* const found = std::ranges::find(kNames, what);
+  if (found == kNames.end()) throw std::invalid_argument("there is no query for " + what);
+  return static_cast<What>(found - kNames.begin());
+}
 
 void QueryKernel::compute(Context* context) const {
   const Tensors tensors(context);
@@ -241,22 +202,22 @@ void QueryKernel::compute(Context* context) const {
 }
 
 int64_t QueryKernel::answer() const {
-  if (what_ == "included" && !current_job()) return kBeforeInit;
+  if (what_ == What::kIncluded && !current_job()) return kBeforeInit;
   const std::shared_ptr<const JobState> job = require_job();
   const RankInfo& rank_info = job->rank_info;
-  if (what_ == "rank") return rank_info.rank;
-  if (what_ == "local_rank") return rank_info.local_rank;
-  if (what_ == "local_size") return rank_info.local_size;
+  if (what_ == What::kRank) return rank_info.rank;
+  if (what_ == What::kLocalRank) return rank_info.local_rank;
+  if (what_ == What::kLocalSize) return rank_info.local_size;
 
   const int id = ranks_.empty() ? set_id_ : rank_info.find(ranks_).id;
   const auto set = std::ranges::find(rank_info.sets, id, &ProcessSetInfo::id);
   if (set == rank_info.sets.end()) {
-    if (what_ == "included") return kUnknownSet;
+    if (what_ == What::kIncluded) return kUnknownSet;
     throw std::invalid_argument("no process set has the id " + std::to_string(id));
   }
-  if (what_ == "included") return set->index ? 1 : 0;
-  if (what_ == "index") return static_cast<int64_t>(set->index.value_or(0));
-  return what_ == "peers" && !set->index ? 1 : std::ssize(set->ranks);
+  if (what_ == What::kIncluded) return set->index ? 1 : 0;
+  if (what_ == What::kIndex) return static_cast<int64_t>(set->index.value_or(0));
+  return what_ == What::kPeers && !set->index ? 1 : std::ssize(set->ranks);
 }
 
 }  // namespace hvd::tf

@@ -9,7 +9,7 @@
 
 namespace hvd::tf {
 
-// The kernel of a collective's node. hvdlib/tensorflow/_schema.py describes the attributes.
+// The kernel of a collective's node. The adapter's schema describes the attributes.
 class CollectiveKernel {
  public:
   CollectiveKernel(Kind kind, const Attributes& attributes);
@@ -19,12 +19,12 @@ class CollectiveKernel {
 
  private:
   std::shared_ptr<Operation> describe_run(const Tensors& tensors) const;
-  void check(const Signature& signature, const ProcessSetInfo& set) const;
-  void bind(Operation& operation, const Tensors& tensors, const ProcessSetInfo& set) const;
-  std::vector<int64_t> read_splits(const Tensors& tensors, int64_t rows, size_t members) const;
+  Arguments read_arguments(const Tensors& tensors) const;
   void skip(const Operation& operation, const Tensors& tensors) const;
 
-  Signature signature_;  // without the tensors
+  Signature signature_;  // only the kind and the scale factors
+  int op_ = 0;
+  int root_ = 0;
   std::optional<std::string> key_;
   CallSite site_;
   std::vector<int> ranks_;
@@ -41,9 +41,12 @@ class QueryKernel {
   void compute(Context* context) const;
 
  private:
+  enum class What : uint8_t { kRank, kLocalRank, kLocalSize, kSize, kIncluded, kIndex, kPeers };
+
+  static What parse(const std::string& what);
   int64_t answer() const;
 
-  const std::string what_;
+  const What what_;
   const int set_id_;
   const std::vector<int> ranks_;
 };

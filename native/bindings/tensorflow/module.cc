@@ -57,14 +57,15 @@ void attach(const std::shared_ptr<Session>& session, int rank, int local_rank, i
 void bind(py::module_& module) {
   module.def("load_tensorflow", [](py::handle library) { load_api(encode_text(library)); });
   module.def("register_tensorflow_op",
-             [](std::string name, std::optional<uint8_t> kind, std::vector<std::string> inputs,
+             [](std::string name, std::optional<Kind> kind, std::vector<std::string> inputs,
                 std::vector<std::string> outputs, std::vector<std::string> attributes) {
                register_op(
                    {std::move(name), std::move(inputs), std::move(outputs), std::move(attributes)},
-                   kind ? std::optional(static_cast<Kind>(*kind)) : std::nullopt);
+                   kind);
              });
   module.def("attach_tensorflow", &attach);
   module.def("detach_tensorflow", &detach);
+  module.def("set_interrupt_check", &set_interrupt_check);
   module.def("watch_interrupts", &watch_interrupts);
   module.def("deferring_interrupts", &deferring_interrupts);
 }

@@ -93,13 +93,11 @@ PlannedCollective& Planner::fuse_or_append(Collective collective, size_t bytes) 
       PlannedCollective{.collective = std::move(collective), .operations = {}});
 }
 
-// The first members get one row more when the rows do not divide evenly.
 void Planner::split_rows(Collective& collective, const TensorType& type) const {
   const auto rows = static_cast<size_t>(type.shape.front());
   const size_t members = ranks_.size();
   for (size_t member = 0; member < members; ++member) {
-    append_range(collective.outgoing,
-                 ((rows / members) + (member < rows % members ? 1 : 0)) * type.row_bytes());
+    append_range(collective.outgoing, scattered_rows(rows, members, member) * type.row_bytes());
   }
 }
 

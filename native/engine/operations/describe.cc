@@ -73,7 +73,7 @@ std::string describe(const Signature& signature, size_t focus) {
   std::string text(name_of(signature.kind));
   if (!signature.tensors.empty()) text += " of " + describe_tensors(signature.tensors, focus);
   if (signature.on_gpu) text += " on the GPU";
-  if (signature.kind == Kind::kAllreduce || signature.kind == Kind::kReducescatter) {
+  if (reduces(signature.kind)) {
     text += ", op " + std::string(name_of(signature.op));
   }
   if (signature.prescale != 1.0) text += ", prescale " + shortest_text(signature.prescale);
