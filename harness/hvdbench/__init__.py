@@ -1,0 +1,1 @@
+"""Times and checks hvdlib's collectives beside those of other libraries."""

@@ -12,17 +12,20 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-from hvdtest import _coverage, _guardian, _hvdlib, _rendezvous
-from hvdtest._channel import Invitation, Listener, connect
-from hvdtest._group import Group, StartError
-from hvdtest._identity import Identity, detect
-from hvdtest._messages import Exit
-from hvdtest._spawn import BOOT, ORDERS_VARIABLE, Origin
+from hvdtest._controller.connections import Group, StartError
+from hvdtest._controller.groups.processes import BOOT, ORDERS_VARIABLE, Origin
+from hvdtest._integrations import coverage_data
+from hvdtest._shared import rendezvous
+from hvdtest._shared.channel import Invitation, Listener, connect
+from hvdtest._shared.messages import Exit
+from hvdtest._shared.rank_identity import Identity, detect
+from hvdtest._supervisor import supervisor
+from hvdtest._worker import hvdlib_state
 
 if TYPE_CHECKING:
     import pytest
 
-    from hvdtest._worker import Worker
+    from hvdtest._worker.session import Worker
 
 
 def enter_launched_job(config: pytest.Config, identity: Identity) -> Worker:
@@ -32,21 +35,21 @@ def enter_launched_job(config: pytest.Config, identity: Identity) -> Worker:
     """
     invitation = controller = None
     if identity.rank == 0:
-        listener = _rendezvous.listen(identity)
+        listener = rendezvous.listen(identity)
         invitation = listener.invitation
         with listener.socket:
             controller = _start_controller(config, identity, listener)
         controller.returncode = 0  # The front waits for it by pid, so this handle must not warn.
-    connections = _rendezvous.meet(identity, invitation)
-    running = "mpi4py.MPI" in sys.modules or _hvdlib.is_initialized()
-    link = _guardian.split(
+    connections = rendezvous.meet(identity, invitation)
+    running = "mpi4py.MPI" in sys.modules or hvdlib_state.is_initialized()
+    link = supervisor.split(
         identity.rank,
         *connections,
         controller_pid=controller.pid if controller else None,
         keep_pid=running or threading.active_count() > 1,
     )
 
-    from hvdtest._worker import join
+    from hvdtest._worker.session import join
 
     worker = join(link, identity)
     worker.install(config)
@@ -63,7 +66,7 @@ def _start_controller(
         invitation=listener.invitation.encode(),
         listener=listener.fileno(),
         identity=vars(identity),
-        coverage=_coverage.describe_command_line_run(),
+        coverage=coverage_data.describe_command_line_run(),
     )
     # A session of its own keeps it out of the process group that the launcher kills.
     return subprocess.Popen(
@@ -81,12 +84,12 @@ def _be_rank(orders: dict[str, Any]) -> int:
     if identity is None:
         sys.exit("hvdtest: the launcher did not tell this process its rank")
     invitation = Invitation.decode(orders["invitation"])
-    own, guardian = (connect(invitation, _rendezvous.PATIENCE) for _ in range(2))
-    link = _guardian.split(identity.rank, own, guardian)
+    own, guardian = (connect(invitation, rendezvous.PATIENCE) for _ in range(2))
+    link = supervisor.split(identity.rank, own, guardian)
 
     import pytest
 
-    from hvdtest._worker import join
+    from hvdtest._worker.session import join
 
     return pytest.main(orders["arguments"], plugins=[join(link, identity).installer()])
 
@@ -113,16 +116,16 @@ def _be_controller(orders: dict[str, Any]) -> int:
             raise StartError("rank 0 ended before the job had assembled")
 
     try:
-        group.admit(listener, _rendezvous.PATIENCE, check_parent)
+        group.admit(listener, rendezvous.PATIENCE, check_parent)
     except StartError as error:
         sys.exit(f"hvdtest: {error}. Every process of the job must run pytest.")
     finally:
-        _rendezvous.withdraw(identity)
+        rendezvous.withdraw(identity)
 
     import pytest
 
-    from hvdtest._crew import Crew
-    from hvdtest._remote import Remote
+    from hvdtest._controller.groups.worker_group import Crew
+    from hvdtest._controller.rank_collection import Remote
 
     sys.stdout = io.TextIOWrapper(
         io.BufferedWriter(_Terminal(1, "w", closefd=False)),
@@ -133,7 +136,7 @@ def _be_controller(orders: dict[str, Any]) -> int:
     crew = Crew(group, None)
     master = "127.0.0.1" if identity.one_host else invitation.address
     plugin = Remote(None, crew, identity.launcher, master)
-    with _coverage.measured(orders["coverage"]):
+    with coverage_data.measured(orders["coverage"]):
         status = int(pytest.main(orders["arguments"], plugins=[plugin]))
     with contextlib.suppress(OSError):
         sys.stdout.flush()

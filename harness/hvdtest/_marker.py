@@ -13,10 +13,11 @@ from _pytest.mark.structures import get_unpacked_marks
 from _pytest.scope import Scope
 from _pytest.unittest import TestCaseFunction
 
-from hvdtest import _gpus, _other_plugins
-from hvdtest._case import Case, Spec
 from hvdtest._faults import Fault, is_fatal
+from hvdtest._integrations import other_plugins
 from hvdtest._settings import SETTINGS
+from hvdtest._shared.case import Case, Spec
+from hvdtest._sim import gpus
 
 DESCRIPTION = (
     "ranks(*sizes, timeout=None, fresh=False, env=None, mpi=True, seeds=None, faults=()): "
@@ -90,7 +91,7 @@ def describe(item: pytest.Item) -> Case:
         problem,
         marked=_find(item) is not None,
         uses_world=uses_world(item),
-        reruns=_other_plugins.reruns(item),
+        reruns=other_plugins.reruns(item),
         nodes=tuple(map(str, item.listchain()[1:])) if item.config.option.collectonly else (),
     )
 
@@ -133,7 +134,7 @@ def _resolve(item: pytest.Item) -> Spec:
             raise MarkerError(f"cannot {fault}: the test has {variant.size} rank(s)")
     if len({fault.rank for fault in spec.faults if is_fatal(fault)}) == variant.size:
         raise MarkerError("the faults leave no rank to finish the test")
-    simulated = _gpus.FIXTURE in getattr(item, "fixturenames", ())
+    simulated = gpus.FIXTURE in getattr(item, "fixturenames", ())
     return replace(spec, size=variant.size, seed=variant.seed, simulated_gpus=simulated)
 
 

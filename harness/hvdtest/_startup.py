@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from hvdtest import _emulation, _identity, _settings
+from hvdtest import _settings
+from hvdtest._emulation import originals
+from hvdtest._shared import rank_identity
 
 if TYPE_CHECKING:
-    from hvdtest._worker import Worker
+    from hvdtest._worker.session import Worker
 
 # Set when hvdtest leaves a launched job to another plugin, to that plugin's name.
 LEFT_TO = pytest.StashKey[str]()
@@ -30,8 +32,8 @@ def load_conftests(
     size_option = _settings.peek_at_size_option(config, parser, args)
     known = config.known_args_namespace
     if emulated := _settings.early(config, "ranks_emulate"):
-        _emulation.install(emulated, config, parser)
-    is_child = _emulation.is_rival_child(os.environ)
+        originals.install(emulated, config, parser)
+    is_child = originals.is_rival_child(os.environ)
     worker = None if is_child else _join_launched_job(config, asked=size_option is not None)
     if worker is not None:
         with worker.telling_of_errors():
@@ -47,9 +49,9 @@ def load_conftests(
         _settings.add_size_option(parser)
         return
 
-    from hvdtest._conftests import tolerated
-    from hvdtest._remote import Remote
-    from hvdtest._spawn import Origin
+    from hvdtest._controller.groups.processes import Origin
+    from hvdtest._controller.rank_collection import Remote
+    from hvdtest._integrations.conftest_hooks import tolerated
 
     origin = Origin(config.invocation_params.args, config.invocation_params.dir)
     loaded = False
@@ -71,11 +73,11 @@ def load_conftests(
 
 def _join_launched_job(config: pytest.Config, *, asked: bool) -> Worker | None:
     try:
-        identity = _identity.unclaimed(os.environ)
+        identity = rank_identity.unclaimed(os.environ)
         # `python -m mpi4py.futures` runs the program on rank 0 alone.
         if identity is None or identity.size == 1 or "mpi4py.futures" in sys.orig_argv:
             return None
-        rival = _emulation.rival(config.pluginmanager)
+        rival = originals.rival(config.pluginmanager)
         if rival and not (asked or _settings.is_configured(config)):
             config.stash[LEFT_TO] = rival
             return None

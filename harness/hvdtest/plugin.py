@@ -10,8 +10,9 @@ from typing import Any
 
 import pytest
 
-from hvdtest import _junit, _marker, _settings, _startup, _torch
-from hvdtest._gpus import SimulatedGpus
+from hvdtest import _marker, _settings, _startup
+from hvdtest._integrations import junit, torch_distributed
+from hvdtest._sim.gpus import SimulatedGpus
 from hvdtest._world import OnlySeat, World
 
 __all__ = ["simulated_gpus", "world"]
@@ -39,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     _settings.release_size_option(session.config._parser)
     if _settings.SEAT not in session.config.stash:
-        _junit.label_output(session.config)
+        junit.label_output(session.config)
 
 
 @pytest.hookimpl(trylast=True)
@@ -81,8 +82,8 @@ def _send_to_ranks(session: pytest.Session) -> None:
         if (case.problem or not case.spec.is_ordinary) and not _marker.is_always_skipped(item)
     }
     if cases:
-        from hvdtest._controller import Controller
-        from hvdtest._plain import Plain
+        from hvdtest._controller.controller import Controller
+        from hvdtest._controller.local_collection import Plain
 
         controller = Controller(session)
         unrun = {case for item, case in described.items() if item not in cases}
@@ -95,7 +96,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
     """A test of `ranks(1, 2)` calls `init_process_group()` at size 1 too."""
     if _settings.SEAT in item.config.stash or not _marker.asks_for_hvdtest(item):
         return (yield)
-    stores = _torch.Stores({})
+    stores = torch_distributed.Stores({})
     stores.install()
     try:
         return (yield)

@@ -8,9 +8,8 @@ import pytest
 from hvdbench._rank import with_mpi4py
 from hvdbench._rank.arrays import Arrays
 from hvdbench._rank.cases import Exchange, Sums
-from hvdbench._rank.data import contribution
+from hvdbench._rank.data import contribution, gradient_counts
 from hvdbench._rank.library import Library, repeated
-from hvdbench._rank.resnet import gradient_counts
 from hvdbench._rank.worker import Worker
 
 pytestmark = pytest.mark.ranks(1)

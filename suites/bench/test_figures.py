@@ -4,13 +4,14 @@ import io
 
 import pytest
 
-from hvdbench._contenders import Contender, Setup
-from hvdbench._group import GroupFailure
-from hvdbench._measure import Trial, measure
-from hvdbench._plan import Entry
-from hvdbench._results import Row, rate
-from hvdbench._table import Table
-from hvdbench._targets import Target, judge
+from hvdbench._config.runs import Target
+from hvdbench._errors import GroupFailure
+from hvdbench._report.results import Row, rate
+from hvdbench._report.table import Table
+from hvdbench._report.targets import judge
+from hvdbench._run.implementations import Contender, Setup
+from hvdbench._run.measure import Trial, measure
+from hvdbench._run.plan import Entry
 
 pytestmark = pytest.mark.ranks(1)
 

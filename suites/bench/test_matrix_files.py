@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from hvdbench._options import parse_options
-from hvdbench._plan import plan
-from hvdbench._results import Row
-from hvdbench._targets import Target, judge
+from hvdbench._cli.options import parse_options
+from hvdbench._config.runs import Target
+from hvdbench._report.results import Row
+from hvdbench._report.targets import judge
+from hvdbench._run.plan import plan
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdbench._options import parse_options
-from hvdbench._values import format_size, parse_layouts, parse_sizes
+from hvdbench._cli.options import parse_options
+from hvdbench._config.values import format_size, parse_layouts, parse_sizes
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -10,7 +10,7 @@ import pytest
 
 from hvdlib._devices import driver
 from hvdlib._devices.visible import current_view
-from hvdtest import _stand_in
+from hvdtest._sim.gpus import LIBRARY, driver_environment
 from lifecycle.whole_jobs import launch
 
 __all__ = ["launch"]
@@ -56,10 +56,10 @@ def stand_in(uuids, tmp_path_factory):
     if any(uuid.startswith("MIG-") for uuid in uuids):
         pytest.skip("a process sees only one MIG instance, so the machine cannot be copied")
     folder = tmp_path_factory.mktemp("stand-in")
-    _stand_in.environment(folder, {})
+    driver_environment(folder, {})
     by_bus = ask("libcuda.so.1", CUDA_DEVICE_ORDER="PCI_BUS_ID")
     gpus = ";".join(f"{n} {len(uuids) - uuids.index(uuid)} {uuid}" for n, uuid in enumerate(by_bus))
-    return lambda **more: ask(folder / _stand_in.LIBRARY, CUDA_SIMULATED_GPUS=gpus, **more)
+    return lambda **more: ask(folder / LIBRARY, CUDA_SIMULATED_GPUS=gpus, **more)
 
 
 @pytest.mark.parametrize("value", VALUES, ids=repr)

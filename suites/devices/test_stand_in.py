@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from devices import runtime
-from hvdtest import Gpu, _stand_in
+from hvdtest import Gpu
+from hvdtest._sim.gpus import SOURCE
 from lifecycle.whole_jobs import clean_environment
 
 pytestmark = pytest.mark.ranks(1)
@@ -136,6 +137,6 @@ def test_its_declarations_agree_with_the_real_header():
         return subprocess.run(command, input=source, capture_output=True, text=True).stderr
 
     source = "void hvdtest_reset(void); int hvdtest_initialized(void);\n"
-    source += _stand_in.SOURCE.read_text()
+    source += SOURCE.read_text()
     assert complaints(source) == ""
     assert "conflicting types" in complaints(source.replace("int ordinal", "long ordinal"))

@@ -21,7 +21,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-from hvdtest._spawn import _OPEN_MPI_DEFAULTS
+from hvdtest._controller.groups.processes import _OPEN_MPI_DEFAULTS
 from lifecycle.inside_rank import PATIENCE
 
 SUITES = Path(__file__).parents[1]

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 
 from hvdlib import Sum
-from hvdtest._spawn import _OPEN_MPI_DEFAULTS, find_launcher
+from hvdtest._controller.groups.processes import _OPEN_MPI_DEFAULTS, find_launcher
 from model.programs import programs
 from model.sequential import check
 from model.steps import Call, Job, Raised, Submit

@@ -33,7 +33,9 @@ if __name__ == "__main__":
         settings = json.loads(sys.argv[1])
         _take_place(settings["cpus"], settings["shares_gpus"])
         _import_this_hvdbench()
-        importlib.import_module("hvdbench._rank.server").serve(settings)
+        from hvdbench._rank.worker import serve
+
+        serve(settings)
     except Exception:
         # An ordinary exit would wait in MPI_Finalize for ranks that are waiting for this one.
         traceback.print_exc()

@@ -5,7 +5,13 @@ A row takes three kinds of step: `prepare` allocates and checks, `time` takes on
 """
 
 import contextlib
+import faulthandler
 import importlib
+import json
+import os
+import select
+import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -13,9 +19,8 @@ import numpy as np
 
 from hvdbench._rank import memory
 from hvdbench._rank.cases import Case, Exchange, MemoryPass, Sums
-from hvdbench._rank.data import Pattern
+from hvdbench._rank.data import Pattern, gradient_counts
 from hvdbench._rank.library import Library, Message, Place, Unsupported
-from hvdbench._rank.resnet import gradient_counts
 
 MODELS = ("mlp", "transformer")
 _CALLS_BETWEEN_SIGNS = 500
@@ -137,3 +142,36 @@ class Worker:
         _run(case, calls, alive)
         wait()
         return (time.perf_counter() - start) / calls
+
+
+def _exit_with_controller(channel: socket.socket) -> None:
+    poller = select.poll()
+    poller.register(channel, select.POLLRDHUP)
+    poller.poll()
+    os._exit(1)
+
+
+def serve(settings: Message) -> None:
+    """The main loop of a rank that hvdbench started.
+
+    Requests and replies are lines of JSON. A space before a reply says that the step advances.
+    """
+    faulthandler.enable()
+    channel = socket.socket(socket.AF_UNIX)
+    channel.connect(settings["socket"])
+    threading.Thread(target=_exit_with_controller, args=[channel], daemon=True).start()
+    rank = int(os.environ.get("HVDLIB_RANK", 0))
+    worker = Worker(settings["setup"], Place(rank, settings["ranks"], os.getcwd()))
+    # A library that polls while it is idle would disturb the other contenders' samples.
+    whole_life, each_step = worker.session, contextlib.nullcontext
+    around, inside = (each_step, whole_life) if worker.library.polls else (whole_life, each_step)
+    with channel.makefile("rb") as requests, around():
+        reply: Message = {"size": worker.library.size}
+        while True:
+            channel.sendall(json.dumps(reply).encode() + b"\n")
+            request = json.loads(requests.readline())
+            if request["step"] == "stop":
+                break
+            with inside():
+                reply = worker.answer(request, alive=lambda: channel.sendall(b" "))
+    worker.library.dispose()

@@ -1,0 +1,128 @@
+"""The flags of hvdbench."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from hvdbench._config.matrix_file import read_matrix
+from hvdbench._config.runs import (
+    ARRAYS,
+    BACKENDS,
+    COLLECTIVES,
+    KEYS,
+    MPI_PEERS,
+    PEERS,
+    WORKLOADS,
+    Run,
+    Typed,
+    make_run,
+)
+from hvdbench._errors import Refusal
+from hvdbench._report.outputs import Outputs, add_output_flags, read_output_flags
+
+
+@dataclass(frozen=True)
+class Options:
+    runs: list[Run]
+    outputs: Outputs
+
+
+def _on_each_device(names: Mapping[str, tuple[str, ...]]) -> str:
+    return f"of {', '.join(names['cpu'])}; on cuda, of {', '.join(names['cuda'])}"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hvdbench",
+        description="Time and check hvdlib's collectives beside its peers'. Starts its own ranks, "
+        "or runs under mpirun. Lists are separated by commas or spaces.",
+        epilog="The exit status is 1 after a wrong result, a crash or a hang, whatever the speed. "
+        "For saved results, see the help of `hvdbench report`, `plot` and `compare`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("hvdlib"))
+    listed = partial(parser.add_argument, nargs="+", action="extend", metavar="NAME")
+    single = partial(parser.add_argument, nargs=1)
+    parser.add_argument("--matrix", metavar="FILE", help="a TOML file of runs; flags override it")
+    listed("--only", help="the file's runs to make (default: all)")
+    listed("-np", "--ranks", metavar="N", help="rank counts (default: 2, or the launcher's)")
+    listed(
+        "--hosts",
+        metavar="N+N",
+        help="ranks on each of several simulated hosts, such as 2+2 or 3+1, in place of --ranks; "
+        "the backends are then two-level and tcp, and the peer is gloo",
+    )
+    listed("--collectives", help=f"of {', '.join(COLLECTIVES)}, or all (default: allreduce)")
+    listed("--workloads", help=f"of {', '.join(WORKLOADS)}, or all (default: none)")
+    listed(
+        "--sizes",
+        metavar="SIZE",
+        help="bytes a rank, such as 64k or 1MiB; FIRST:LAST doubles from one to the other, and "
+        "FIRST:LAST:xN multiplies by N (default: 8:128M:x8)",
+    )
+    listed("--dtypes", metavar="DTYPE", help="NumPy names, or bfloat16 (default: float32)")
+    listed("--in-flight", metavar="N", help="for that workload (default: 100,1000,10000)")
+    single("--device", metavar="NAME", help="cpu or cuda (default: cpu)")
+    listed("--backends", help=f"{_on_each_device(BACKENDS)} (default: shm,mpi or nccl)")
+    listed("--arrays", help=f"{_on_each_device(ARRAYS)} (default: numpy or cupy,torch)")
+    listed("--peers", help=f"{_on_each_device(PEERS)}; or none (default: all)")
+    listed(
+        "--mpi-env",
+        metavar="PATH",
+        help="a further virtual environment, or its python, with NumPy, mpi4py and another MPI",
+    )
+    listed("--horovod", metavar="PATH", help="such an environment that also holds Horovod")
+    single("--repeats", metavar="N", help="samples a row (default: 7)")
+    single(
+        "--timeout",
+        metavar="SECONDS",
+        help="how long ranks may make no progress before they count as hung (default: 60)",
+    )
+    single(
+        "--bind",
+        metavar="HOW",
+        help="core gives each rank a CPU of its own if there are enough; or none (default: core)",
+    )
+    single(
+        "--share-gpus",
+        metavar="YES",
+        help="yes lets ranks outnumber the GPUs, and NCCL then joins them by sockets (default: no)",
+    )
+    add_output_flags(parser)
+    return parser
+
+
+def _select(runs: list[Run], words: list[str]) -> list[Run]:
+    wanted = {name.strip().lower() for word in words for name in word.split(",")} - {""}
+    if unknown := wanted - {run.name.lower() for run in runs}:
+        known = ", ".join(run.name for run in runs)
+        raise Refusal(f"--only: no run is named {min(unknown)!r}; choose from {known}")
+    return [run for run in runs if run.name.lower() in wanted]
+
+
+def _read_runs(given: argparse.Namespace) -> list[Run]:
+    values = {key: getattr(given, key.replace("-", "_")) for key in KEYS}
+    flags = {key: Typed(f"--{key}", words) for key, words in values.items() if words is not None}
+    if given.matrix is not None:
+        runs = read_matrix(Path(given.matrix).expanduser(), flags)
+        return _select(runs, given.only) if given.only else runs
+    if given.only:
+        raise Refusal("--only chooses among the runs of a file; give one with --matrix")
+    run = make_run("", flags, [])
+    if run.mpi_envs and not set(MPI_PEERS) & set(run.peers):
+        raise Refusal("--mpi-env adds an mpi4py peer, which --peers leaves out")
+    if run.horovods and "horovod" not in run.peers:
+        raise Refusal("--horovod adds a peer that --peers leaves out")
+    return [run]
+
+
+def parse_options(argv: Sequence[str] | None) -> Options:
+    parser = _parser()
+    given = parser.parse_args(argv)
+    try:
+        return Options(_read_runs(given), read_output_flags(given, given.matrix))
+    except Refusal as refusal:
+        parser.error(str(refusal))

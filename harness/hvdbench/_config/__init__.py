@@ -1,0 +1,1 @@
+"""What to measure, as flags and matrix files describe it."""

@@ -1,0 +1,128 @@
+"""A run: one matrix, as flags or one table of a matrix file describe it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from hvdbench._config import values
+from hvdbench._errors import Refusal
+
+COLLECTIVES = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter")
+WORKLOADS = ("burst", "mlp", "transformer", "in-flight")
+MPI_PEERS = ("mpi4py", "mpi4py-chunks", "mpi4py-iallreduce")
+# What each device offers.
+BACKENDS = {"cpu": ("shm", "shm-nopull", "tcp", "mpi"), "cuda": ("nccl", "shm", "mpi")}
+ARRAYS = {"cpu": ("numpy", "torch", "shared"), "cuda": ("cupy", "torch")}
+PEERS = {"cpu": (*MPI_PEERS, "gloo", "horovod", "memory"), "cuda": ("cupyx", "nccl")}
+
+_DEFAULTS = {
+    "sizes": "8:128M:x8",
+    "dtypes": "float32",
+    "workloads": "none",
+    "in-flight": "100 1000 10000",
+    "peers": "all",
+    "repeats": "7",
+    "timeout": "60",
+    "bind": "core",
+    "share-gpus": "no",
+}
+_DEVICE_DEFAULTS = {
+    "cpu": {"backends": "shm mpi", "arrays": "numpy"},
+    "cuda": {"backends": "nccl", "arrays": "cupy torch"},
+}
+PATH_KEYS = ("mpi-env", "horovod")
+KEYS = ("device", "ranks", "hosts", "collectives", "backends", "arrays", *_DEFAULTS, *PATH_KEYS)
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A value as it was given, and how to point the user to it."""
+
+    where: str
+    words: list[str]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Each row matching `row` takes at most the time of the fastest row matching `against`, over
+    `speedup`, plus `slack_us`."""
+
+    row: str
+    against: str
+    against_dtype: str = ""
+    speedup: float = 1.0
+    slack_us: float = 0.0
+
+    @property
+    def wanted(self) -> str:
+        return f"{self.speedup:g}x" + (f" + {self.slack_us:g} us" if self.slack_us else "")
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    device: str
+    ranks: list[int] | None  # None leaves the choice to the launcher, or to the default.
+    collectives: list[str]
+    workloads: list[str]
+    sizes: list[int]
+    dtypes: list[str]
+    in_flight: list[int]
+    backends: list[str]
+    arrays: list[str]
+    peers: list[str]
+    mpi_envs: list[str]
+    horovods: list[str]
+    repeats: int
+    timeout: float
+    bind: bool
+    share_gpus: bool = False
+    layouts: list[tuple[int, ...]] = field(default_factory=list)  # Ranks on each simulated host.
+    targets: list[Target] = field(default_factory=list)
+
+
+def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Run:
+    defaults = {"device": "cpu", **_DEFAULTS}
+
+    def read(key: str, parse: Callable[[str], Any]) -> Any:
+        if key not in given:
+            return parse(defaults[key])
+        try:
+            # Joined first, because the shell splits `64 KiB` in two.
+            return parse(" ".join(given[key].words))
+        except ValueError as error:
+            raise Refusal(f"{given[key].where}: {error}") from None
+
+    def choice(key: str, known: tuple[str, ...]) -> Any:
+        return read(key, partial(values.parse_choice, known=known))
+
+    device = read("device", partial(values.parse_name, known=("cpu", "cuda")))
+    workloads = choice("workloads", WORKLOADS)
+    defaults |= {**_DEVICE_DEFAULTS[device], "collectives": "none" if workloads else "allreduce"}
+    layouts = read("hosts", values.parse_layouts) if "hosts" in given else []
+    if layouts:
+        defaults |= {"backends": "two-level tcp", "peers": "gloo"}
+        if device != "cpu":
+            raise Refusal(f"{given['hosts'].where}: simulated hosts have no GPUs")
+    return Run(
+        name=name,
+        device=device,
+        ranks=read("ranks", partial(values.parse_counts, most=65536)) if "ranks" in given else None,
+        collectives=choice("collectives", COLLECTIVES),
+        workloads=workloads,
+        sizes=read("sizes", values.parse_sizes),
+        dtypes=read("dtypes", values.parse_dtypes),
+        in_flight=read("in-flight", partial(values.parse_counts, most=1_000_000)),
+        backends=choice("backends", ("two-level",) * bool(layouts) + BACKENDS[device]),
+        arrays=choice("arrays", ARRAYS[device]),
+        peers=choice("peers", PEERS[device]),
+        mpi_envs=given["mpi-env"].words if "mpi-env" in given else [],
+        horovods=given["horovod"].words if "horovod" in given else [],
+        repeats=read("repeats", values.parse_count),
+        timeout=read("timeout", values.parse_seconds),
+        bind=read("bind", partial(values.parse_name, known=("core", "none"))) == "core",
+        share_gpus=read("share-gpus", partial(values.parse_name, known=("yes", "no"))) == "yes",
+        layouts=layouts,
+        targets=targets,
+    )

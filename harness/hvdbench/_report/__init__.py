@@ -1,0 +1,1 @@
+"""Results, and their forms: terminal table, JSON, CSV, HTML and plots."""

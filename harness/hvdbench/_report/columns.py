@@ -1,0 +1,102 @@
+"""How rows read as text, in the terminal and in the HTML report."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from hvdbench._config.values import format_size
+from hvdbench._report.results import Row, Verdict
+
+_TITLES = {
+    "allreduce": "In-place allreduce sum",
+    "allgather": "Allgather",
+    "broadcast": "In-place broadcast",
+    "alltoall": "Alltoall",
+    "reducescatter": "Reducescatter sum",
+    "burst": "ResNet-50 gradient burst of 160 tensors",
+    "mlp": "Training step of 8 x Linear(1024, 1024)",
+    "transformer": "Training step of a 6-layer transformer",
+    "in-flight": "Cost of one allreduce among many in flight",
+}
+VERDICT_HEADINGS = ["run", "case", "contender", "against", "speedup", "wanted", "target"]
+
+
+def _optional(value: float | None, form: str, unit: str = "") -> str:
+    return "-" if value is None else format(value, form) + unit
+
+
+def _bandwidth(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate / 1e9:.{2 if rate >= 1e8 else 4}f}"
+
+
+def _mebibytes(count: int | None) -> str:
+    return "-" if count is None else f"{count / 2**20:.1f}"
+
+
+_FIGURES: dict[str, Callable[[Row], str]] = {
+    "time us": lambda row: f"{row.seconds * 1e6:,.{2 if row.seconds < 1e-4 else 0}f}",
+    "algbw GB/s": lambda row: _bandwidth(row.algbw),
+    "busbw GB/s": lambda row: _bandwidth(row.busbw),
+    "wrong": lambda row: str(row.wrong),
+    "spread": lambda row: _optional(row.spread, ".0%"),
+    "vs peer": lambda row: _optional(row.vs_peer, ".2f", "x"),
+    "efficiency": lambda row: _optional(row.efficiency, ".0%"),
+    "extra MiB": lambda row: _mebibytes(row.extra_bytes),
+}
+_ON_HOSTS: dict[str, Callable[[Row], str]] = {
+    **_FIGURES,
+    "sent/least": lambda row: _optional(row.sent_over_least, ".3f", "x"),
+}
+
+
+def headings(row: Row) -> list[str]:
+    return list(_ON_HOSTS if row.hosts else _FIGURES)
+
+
+def figures(row: Row) -> list[str]:
+    return [figure(row) for figure in (_ON_HOSTS if row.hosts else _FIGURES).values()]
+
+
+def absence(row: Row) -> str:
+    """What stands in place of the figures of a row that did not run."""
+    return f"{'FAILED' if row.failed else 'missing'}: {row.reason}"
+
+
+def size_name(row: Row) -> str:
+    return format_size(row.size) if row.size else "-"
+
+
+def _ranks(row: Row) -> str:
+    if row.hosts:
+        return f"{row.hosts} ranks on simulated hosts"
+    return f"{row.ranks} rank{'s' * (row.ranks > 1)}" + " on GPUs" * (row.device == "cuda")
+
+
+def case_name(row: Row) -> str:
+    size = f" {format_size(row.size)}" if row.size else ""
+    return f"{row.operation}{size} {row.dtype}, {_ranks(row)}"
+
+
+def title(row: Row) -> str:
+    return f"{_TITLES.get(row.operation, row.operation)}, {_ranks(row)}"
+
+
+def section_title(row: Row) -> str:
+    return (f"{row.run}: " if row.run else "") + f"{title(row)}, {row.binding}"
+
+
+def without_repeats(rows: Iterable[Row], seen: set[tuple[str, str]]) -> Iterator[Row]:
+    """A section says once that a contender is missing, not at every size."""
+    for row in rows:
+        if row.status != "missing" or (row.contender, row.reason) not in seen:
+            seen.add((row.contender, row.reason))
+            yield row
+
+
+def verdict_fields(verdict: Verdict) -> list[str]:
+    outcome = {True: "met", False: "MISSED", None: "not measured"}[verdict.met]
+    names = [verdict.run, verdict.case, verdict.contender, verdict.against]
+    return [*names, _optional(verdict.speedup, ".2f", "x"), verdict.wanted, outcome]
+
+
+def tally(verdicts: list[Verdict]) -> str:
+    met, missed, unknown = (sum(v.met is each for v in verdicts) for each in (True, False, None))
+    return f"Targets: {met} met, {missed} missed, {unknown} not measured"

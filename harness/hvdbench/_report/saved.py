@@ -1,0 +1,95 @@
+"""Reports as JSON, which every later release must read, and as CSV."""
+
+import csv
+import dataclasses
+import io
+import json
+import math
+import types
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+from hvdbench._errors import Refusal
+from hvdbench._report.results import Report, Row
+
+_T = TypeVar("_T")
+_FORMAT, _VERSION = "hvdbench", 1
+_DERIVED = ("seconds", "algbw", "busbw", "spread")
+_CSV_FIELDS = (
+    *("run", "operation", "device", "ranks", "dtype", "size", "contender", "role", "status"),
+    *_DERIVED,
+    *("wrong", "vs_peer", "efficiency", "extra_bytes", "reason", "hosts", "sent_bytes"),
+)
+
+
+def _record(row: Row) -> dict[str, Any]:
+    derived = {name: getattr(row, name) if row.ran else None for name in _DERIVED}
+    return dataclasses.asdict(row) | derived
+
+
+def as_json(report: Report) -> str:
+    document = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(report)}
+    return json.dumps(document | {"rows": list(map(_record, report.rows))}, indent=1) + "\n"
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if formula else value
+
+
+def as_csv(report: Report) -> str:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(_CSV_FIELDS)
+    for record in map(_record, report.rows):
+        writer.writerow(_inert(record[name]) for name in _CSV_FIELDS)
+    return text.getvalue()
+
+
+def _convert(value: Any, kind: Any, where: str) -> Any:
+    if isinstance(kind, types.UnionType):  # Always with None.
+        return None if value is None else _convert(value, get_args(kind)[0], where)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return _build(kind, value, where)
+    base = get_origin(kind) or kind
+    if not isinstance(value, (int, float) if base is float else base):
+        raise ValueError(f"{where} should be of type {base.__name__}")
+    if base in (int, float) and not (0 <= value < 2**63 and math.isfinite(value)):
+        raise ValueError(f"{where} is out of range")
+    if isinstance(value, list):
+        return [_convert(each, get_args(kind)[0], f"{where}[{i}]") for i, each in enumerate(value)]
+    return value
+
+
+def _build(kind: type[_T], record: Any, where: str) -> _T:
+    """Unknown keys are skipped, so a release may add some without raising the version."""
+    if not isinstance(record, dict):
+        raise ValueError(f"{where} should be an object")
+    values = {}
+    for spec in dataclasses.fields(kind):  # type: ignore[arg-type]
+        if spec.name in record:
+            values[spec.name] = _convert(record[spec.name], spec.type, f"{where}.{spec.name}")
+        elif spec.default is spec.default_factory is dataclasses.MISSING:
+            raise ValueError(f"{where} lacks {spec.name!r}")
+    return kind(**values)
+
+
+def read_report(path: Path) -> Report:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Refusal(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path} is not JSON, as `hvdbench --json` writes it: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise Refusal(f"{path} was not written by `hvdbench --json`")
+    if (version := document.get("version")) != _VERSION:
+        raise Refusal(f"{path} has version {version}; this hvdbench reads version {_VERSION}")
+    try:
+        report = _build(Report, document, "report")
+        for index, row in enumerate(report.rows):
+            if not row.ranks or (row.ran and min(row.samples, default=0) <= 0):
+                raise ValueError(f"report.rows[{index}] needs ranks, and samples above 0")
+    except ValueError as error:
+        raise Refusal(f"{path} is damaged: {error}") from None
+    return report

@@ -1,0 +1,74 @@
+"""The terminal report, printed batch by batch as the results come."""
+
+import shutil
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from hvdbench._report import columns
+from hvdbench._report.results import Report, Row, Verdict
+
+_SIZE_WIDTH = 11
+_TIME_WIDTH = 9
+
+
+def aligned(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _figures(values: Sequence[str], row: Row) -> str:
+    widths = [_TIME_WIDTH, *map(len, columns.headings(row)[1:])]
+    return "  ".join(map(str.rjust, values, widths))
+
+
+class Table:
+    def __init__(self, out: TextIO, terminal: TextIO | None = None) -> None:
+        """`terminal`, if there is one, gets a line of progress that the table overwrites."""
+        self._out, self._terminal = out, terminal
+        self._name_width = self._dtype_width = 0
+        self._seen: set[tuple[str, str]] = set()
+
+    def begin(self, report: Report) -> None:
+        machine, software = report.machine, report.software
+        hardware = f"{machine.get('processor')}, {machine.get('usable CPUs')} usable CPUs"
+        gpus = f", {machine['GPUs']}" if machine.get("GPUs") else ""
+        self._print(f"hvdlib {software.get('hvdlib')} on {hardware}{gpus}")
+        self._print(", ".join(f"{k} {v}" for k, v in software.items() if "," not in str(v)))
+        for name, version in software.items():
+            if "," in str(version):
+                self._print(f"{name}: {version}")
+        self._print("time: the median of the samples, each on its slowest rank")
+        self._print("vs peer: the fastest peer's time over this one's, so above 1x is faster")
+
+    def section(self, rows: Sequence[Row], place: str = "") -> None:
+        self._name_width = max(len(row.contender) for row in rows)
+        self._dtype_width = max(len(row.dtype) for row in rows)
+        self._seen.clear()
+        self._print(f"\n{place}{columns.section_title(rows[0])}")
+        self._row("size", "type", "contender", _figures(columns.headings(rows[0]), rows[0]))
+
+    def rows(self, rows: Iterable[Row]) -> None:
+        for row in columns.without_repeats(rows, self._seen):
+            rest = _figures(columns.figures(row), row) if row.ran else columns.absence(row)
+            self._row(columns.size_name(row), row.dtype, row.contender, rest)
+            if row.output:
+                self._print(textwrap.indent(row.output, " " * _SIZE_WIDTH + "  | "))
+
+    def targets(self, verdicts: list[Verdict]) -> None:
+        if verdicts:
+            lines = [columns.VERDICT_HEADINGS, *map(columns.verdict_fields, verdicts)]
+            self._print(f"\n{aligned(lines)}\n{columns.tally(verdicts)}")
+
+    def progress(self, text: str = "") -> None:
+        if self._terminal is not None:
+            width = shutil.get_terminal_size().columns - 1
+            print(f"\r\033[K{text[:width]}", end="", file=self._terminal, flush=True)
+
+    def _row(self, size: str, dtype: str, name: str, rest: str) -> None:
+        left = f"{size:>{_SIZE_WIDTH}}  {dtype:<{self._dtype_width}}  {name:<{self._name_width}}"
+        self._print(f"{left}  {rest}")
+
+    def _print(self, line: str) -> None:
+        self.progress()
+        print(line, file=self._out, flush=True)

@@ -1,0 +1,1 @@
+"""Planning the measurements, starting ranks and collecting their samples."""

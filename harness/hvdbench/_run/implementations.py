@@ -1,0 +1,191 @@
+"""Who takes part in an operation, in the order of the table."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+
+from hvdbench._config.runs import MPI_PEERS, Run
+from hvdbench._rank.library import Message
+from hvdbench._rank.worker import MODELS
+from hvdbench._run.environments import Mpi, find_mpi
+
+_MEMORY_BOUND, _ALONE = "memory bound", "no communication"
+# For each way of calling MPI: the start of its rows' names, and the ranks' name for it.
+_MPI_STYLES = dict(
+    zip(
+        MPI_PEERS,
+        [("mpi4py", ""), ("chunked", "chunks"), ("Iallreduce", "nonblocking")],
+        strict=True,
+    )
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A job. Rows with equal setups share its processes. Without an MPI, hvdrun starts them."""
+
+    library: str
+    arrays: str = "numpy"
+    device: str = "cpu"
+    backend: str = ""
+    mpi: Mpi | None = None
+    shares_gpus: bool = False
+
+    @property
+    def threaded(self) -> bool:
+        """Such a library communicates on threads of its own, which one CPU a rank would starve."""
+        return self.library in ("torch", "horovod")
+
+    def message(self) -> Message:
+        return {key: getattr(self, key) for key in ("library", "arrays", "device", "backend")}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    role: str  # hvdlib, peer, or yardstick: a row that does other work, to measure the rest by.
+    setup: Setup
+    style: str = ""
+    depth: int = 1  # Operations that one timed call stands for.
+    yardstick: str = ""  # The name of the row that this one's efficiency refers to.
+    missing: str | None = None
+
+    @property
+    def software(self) -> dict[str, str | None]:
+        mpi, arrays = self.setup.mpi, self.setup.arrays
+        found: dict[str, str | None] = {}
+        if mpi is not None and self.setup.library == "horovod":
+            return {self.name: f"{mpi.horovod} for {arrays}, {mpi.vendor} {mpi.version}"}
+        if mpi is not None:
+            found[f"{mpi.vendor} in {mpi.python}"] = f"{mpi.version}, mpi4py {mpi.mpi4py}"
+        if arrays in ("torch", "cupy"):
+            wheels = (arrays, f"{arrays}-cuda12x", f"{arrays}-cuda13x")
+            found[arrays] = next(filter(None, map(installed_version, wheels)), "of unknown version")
+        if self.setup.device == "cuda":
+            nccls = ("nvidia-nccl-cu13", "nvidia-nccl-cu12")
+            found |= {wheel: number for wheel in nccls if (number := installed_version(wheel))}
+        return found
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """The job that hvdbench was launched into."""
+
+    mpi: Mpi
+    one_host: bool
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def _contender(name: str, role: str, setup: Setup, style: str = "") -> Contender:
+    missing = setup.mpi.missing if setup.mpi else None
+    if setup.library != "horovod" and setup.arrays in ("torch", "cupy"):
+        missing = missing if find_spec(setup.arrays) else f"{setup.arrays} is not installed"
+    return Contender(name, role, setup, style, missing=missing)
+
+
+def _own_mpi(launcher: Launcher | None) -> Mpi:
+    return launcher.mpi if launcher else find_mpi(sys.executable)
+
+
+def _hvdlib(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
+    for backend in run.backends:
+        mpi = _own_mpi(launcher) if backend == "mpi" else None
+        for arrays in ["torch"] if operation in MODELS else run.arrays:
+            plain = arrays == "numpy" or operation in MODELS
+            name = f"hvdlib {backend}" + ("" if plain else f", {arrays}")
+            each = _contender(name, "hvdlib", Setup("hvdlib", arrays, run.device, backend, mpi))
+            if launcher and not launcher.one_host and backend.startswith("shm"):
+                each = replace(each, missing="serves one host only")
+            if operation == "burst":
+                whole = replace(each, name=f"{name}, one call", role="yardstick", style="whole")
+                yield from (replace(each, yardstick=whole.name), whole)
+            elif operation == "in-flight":
+                first = f"{name}, {run.in_flight[0]} in flight"
+                for n in run.in_flight:
+                    yield replace(each, name=f"{name}, {n} in flight", depth=n, yardstick=first)
+            else:
+                yield each
+
+
+def _numbered(labels: list[str]) -> Iterator[str]:
+    seen: Counter[str] = Counter()
+    for label in labels:
+        seen[label] += 1
+        yield label if seen[label] == 1 else f"{label} #{seen[label]}"
+
+
+def _distinct(mpis: list[Mpi]) -> list[Mpi]:
+    return list({mpi.python: mpi for mpi in mpis}.values())
+
+
+def _mpi_peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
+    for peer, (prefix, style) in _MPI_STYLES.items():
+        if peer in run.peers and (not style or operation in ("allreduce", "burst")):
+            mpis = _distinct([_own_mpi(launcher), *map(find_mpi, run.mpi_envs)])
+            for mpi, label in zip(mpis, _numbered([mpi.vendor for mpi in mpis]), strict=True):
+                yield _contender(f"{prefix} {label}", "peer", Setup("mpi4py", mpi=mpi), style)
+
+
+def _horovods(run: Run) -> Iterator[Contender]:
+    if not run.horovods:
+        reason = "give an environment with --horovod"
+        yield Contender("Horovod", "peer", Setup("horovod"), missing=reason)
+    mpis = _distinct([find_mpi(place) for place in run.horovods])
+    for mpi, name in zip(mpis, _numbered(["Horovod"] * len(mpis)), strict=True):
+        missing = mpi.missing or (None if mpi.horovod else f"no built Horovod in {mpi.python}")
+        setup = Setup("horovod", mpi.horovod_framework, mpi=mpi)
+        yield Contender(name, "peer", setup, missing=missing)
+
+
+def _peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
+    if operation not in MODELS:
+        yield from _mpi_peers(run, operation, launcher)
+    if "cupyx" in run.peers and operation not in MODELS:
+        setup = Setup("cupyx", "cupy", "cuda", mpi=_own_mpi(launcher))
+        yield _contender("cupyx NCCL", "peer", setup)
+    if "gloo" in run.peers or "nccl" in run.peers:
+        caller = "DistributedDataParallel" if operation in MODELS else "torch"
+        name = f"{caller} {'NCCL' if run.device == 'cuda' else 'Gloo'}"
+        each = _contender(name, "peer", Setup("torch", "torch", run.device))
+        several_hosts = launcher and not launcher.one_host
+        yield replace(each, missing="is measured on one host only") if several_hosts else each
+    if "horovod" in run.peers and operation not in MODELS:
+        yield from _horovods(run)
+
+
+def line_up(run: Run, operation: str, launcher: Launcher | None) -> list[Contender]:
+    return [
+        replace(each, missing="is not measured on simulated hosts")
+        if run.layouts and (each.setup.mpi or each.setup.backend.startswith("shm"))
+        else each
+        for each in _everyone(run, operation, launcher)
+    ]
+
+
+def _everyone(run: Run, operation: str, launcher: Launcher | None) -> list[Contender]:
+    contenders = list(_hvdlib(run, operation, launcher))
+    if operation == "in-flight":
+        return contenders
+    contenders += _peers(run, operation, launcher)
+    # hvdlib only holds a yardstick's ranks in step.
+    if operation in MODELS:
+        name = _ALONE
+        own = (each.setup for each in contenders if each.role == "hvdlib" and not each.missing)
+        setup = next(own, Setup("hvdlib", "torch", run.device, "auto"))
+    elif "memory" in run.peers:
+        name, setup = _MEMORY_BOUND, Setup("hvdlib", backend="auto")
+    else:
+        return contenders
+    bound = _contender(name, "yardstick", setup, "bound")
+    if operation != "burst":
+        contenders = [replace(each, yardstick=name) for each in contenders]
+    return [*contenders, bound]

@@ -1,0 +1,100 @@
+"""Ranks that mpirun started: the same processes serve every contender in turn.
+
+Every rank runs the whole matrix, and takes the same decisions because all see the same replies.
+These ranks cannot be replaced, so a crash or a hang ends the run.
+"""
+
+import contextlib
+import importlib
+import os
+import queue
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hvdbench._errors import GroupFailure
+from hvdbench._rank.library import Message, Place
+from hvdbench._rank.worker import Worker
+from hvdbench._run.environments import Mpi
+from hvdbench._run.implementations import Launcher, Setup
+
+_START_SECONDS = 60.0
+
+
+def under_mpirun() -> bool:
+    return any(name in os.environ for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"))
+
+
+class World:
+    """The job that this process was launched into."""
+
+    def __init__(self) -> None:
+        try:
+            mpi = importlib.import_module("mpi4py.MPI")
+        except (ImportError, RuntimeError) as error:
+            raise GroupFailure(f"running under mpirun needs mpi4py: {error}") from error
+        vendor, numbers = mpi.get_vendor()
+        self.comm: Any = mpi.COMM_WORLD
+        self.rank: int = self.comm.rank
+        self.size: int = self.comm.size
+        launched = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE")
+        if launched is not None and int(launched) != self.size:
+            raise GroupFailure(f"this mpirun does not belong to {vendor}, which mpi4py loads")
+        version, mpi4py = ".".join(map(str, numbers)), sys.modules["mpi4py"].__version__
+        hosts = set(self.comm.allgather((mpi.Get_processor_name(), os.getenv("HVDLIB_HOST_ID"))))
+        self.launcher = Launcher(
+            Mpi(sys.executable, vendor, version, mpi4py=mpi4py), len(hosts) == 1
+        )
+
+
+class LaunchedGroup:
+    losses = 0
+
+    def __init__(self, setup: Setup, world: World, timeout: float) -> None:
+        self._world, self._timeout = world, timeout
+        # Only torch meets in a folder, and an abort would leave one behind.
+        self._resources, folder = contextlib.ExitStack(), ""
+        if world.rank == 0 and setup.library == "torch":
+            folder = self._resources.enter_context(tempfile.TemporaryDirectory())
+        place = Place(world.rank, world.size, world.comm.bcast(folder))
+        with self._guard(f"starting {setup.library}", max(timeout, _START_SECONDS)):
+            self._worker = Worker(setup.message(), place)
+
+    def ask(self, request: Message) -> list[Message]:
+        with self._guard(request["row"], self._timeout) as alive:
+            # A process holds one hvdlib runtime at a time, and the next step may be for another.
+            with self._worker.session():
+                reply = self._worker.answer(request, alive)
+            return list(self._world.comm.allgather(reply))
+
+    def close(self) -> None:
+        with self._guard("finishing", self._timeout), self._resources:
+            self._worker.library.dispose()
+            self._world.comm.Barrier()
+
+    @contextlib.contextmanager
+    def _guard(self, activity: str, seconds: float) -> Iterator[Callable[[], None]]:
+        """Yields a function that starts the time limit afresh."""
+        done: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+        def watch() -> None:
+            try:
+                while not done.get(timeout=seconds):
+                    pass
+            except queue.Empty:
+                self._abort(activity, f"hung for {seconds:g} s")
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield lambda: done.put(False)
+        except Exception:
+            self._abort(activity, f"crashed\n{traceback.format_exc()}")
+        finally:
+            done.put(True)
+
+    def _abort(self, activity: str, what: str) -> None:
+        print(f"hvdbench: {activity}, rank {self._world.rank}: {what}", file=sys.stderr, flush=True)
+        os._exit(1)  # mpirun ends the other ranks.

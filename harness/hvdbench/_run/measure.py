@@ -1,0 +1,110 @@
+"""Measures one batch. Its rows take turns sample by sample, so that drift hits all alike."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from hvdbench._errors import GroupFailure
+from hvdbench._rank.library import Message
+from hvdbench._rank.worker import MODELS
+from hvdbench._report.columns import case_name
+from hvdbench._report.results import Row, rate
+from hvdbench._run.plan import Entry
+
+# Long enough to span many scheduler slices, and short enough that contenders alternate often.
+_SAMPLE_SECONDS = 0.04
+_TRAINING_STEPS = 3
+
+
+class Group(Protocol):
+    losses: int  # How often the ranks were lost, and with them all that they had prepared.
+
+    def ask(self, request: Message) -> list[Message]:
+        """Have every rank take a step, and return their replies or raise GroupFailure."""
+
+    def close(self) -> None: ...
+
+
+class Trial:
+    """One row's way through a batch. Its steps do nothing once it has dropped out."""
+
+    def __init__(self, row: Row, entry: Entry, group: Group | None) -> None:
+        self.row, self._entry, self._group = row, entry, group
+        self._fewest_calls = self._calls = _TRAINING_STEPS if row.operation in MODELS else 1
+        self._prepared_at: int | None = None
+
+    def prepare(self) -> None:
+        if self.row.operation in MODELS:  # A few steps fill a sample.
+            self._restore()
+            return
+        # Growing in bounded steps keeps one misleading sample from setting the length.
+        while (seconds := self._time()) is not None:
+            wanted = max(self._fewest_calls, math.ceil(_SAMPLE_SECONDS / seconds))
+            settled = wanted <= 4 * self._calls
+            self._calls = min(wanted, 32 * self._calls)
+            if settled:
+                break
+
+    def sample(self) -> None:
+        if (seconds := self._time()) is not None:
+            self.row.samples.append(seconds / self._entry.contender.depth)
+            if seconds * self._calls > 8 * _SAMPLE_SECONDS:  # The host has become busy.
+                self._calls = max(self._fewest_calls, self._calls // 8)
+
+    def finish(self) -> None:
+        self._step({"step": "finish"})
+        if self.row.ran and self.row.wrong:
+            self.row.status = "wrong"
+
+    def _time(self) -> float | None:
+        replies = self._step({"step": "time", "calls": self._calls})
+        return max((float(reply["seconds"]) for reply in replies), default=None)
+
+    def _step(self, request: Message) -> list[Message]:
+        self._restore()
+        return self._ask(request)
+
+    def _restore(self) -> None:
+        """Has the ranks allocate and check: once, and again if another row has crashed them."""
+        if self._group is not None and self._prepared_at != self._group.losses:
+            self._prepared_at, entry = self._group.losses, self._entry
+            case = {"operation": self.row.operation, "dtype": entry.dtype, "count": entry.count}
+            case |= {"style": entry.contender.style, "depth": entry.contender.depth}
+            self._ask({"step": "prepare", "case": case})
+
+    def _ask(self, request: Message) -> list[Message]:
+        row = self.row
+        if self._group is None or not row.ran:
+            return []
+        try:
+            key = f"{row.contender}, {case_name(row)}"
+            replies = self._group.ask({**request, "row": key})
+        except GroupFailure as failure:
+            row.status, row.reason, row.output = "failed", str(failure), failure.output
+            return []
+        if "missing" in replies[0]:
+            row.status, row.reason = "missing", replies[0]["missing"]
+        row.wrong = max(row.wrong, sum(reply.get("wrong", 0) for reply in replies))
+        for reply in replies:
+            if "extra_bytes" in reply:
+                row.extra_bytes = max(row.extra_bytes or 0, reply["extra_bytes"])
+        if sent := [reply["sent_bytes"] for reply in replies if "sent_bytes" in reply]:
+            row.sent_bytes = max(sent) // self._entry.contender.depth
+        return replies
+
+
+def measure(trials: Sequence[Trial], repeats: int, progress: Callable[[str], None]) -> list[Row]:
+    for trial in trials:
+        progress(f"preparing {trial.row.contender}")
+        trial.prepare()
+    for repeat in range(repeats):
+        progress(f"sample {repeat + 1} of {repeats}")
+        first = repeat % len(trials)
+        for trial in [*trials[first:], *trials[:first]]:
+            trial.sample()
+    progress("checking")
+    for trial in trials:
+        trial.finish()
+    rows = [trial.row for trial in trials]
+    rate(rows)
+    return rows

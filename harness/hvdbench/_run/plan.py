@@ -1,0 +1,75 @@
+"""Unfolds runs into sections, and those into batches: the rows that take turns with each other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hvdbench._config.runs import Run
+from hvdbench._config.values import ITEM_BYTES
+from hvdbench._rank.data import gradient_counts
+from hvdbench._rank.worker import MODELS
+from hvdbench._run.implementations import Contender, Launcher, line_up
+
+_CHUNK_BYTES = 1 << 20
+_IN_FLIGHT_BYTES = 256
+_SPLIT_AMONG_RANKS = ("allgather", "alltoall", "reducescatter")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row to be measured."""
+
+    contender: Contender
+    dtype: str
+    count: int
+
+    @property
+    def size(self) -> int:
+        return self.count * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Section:
+    run: Run
+    operation: str
+    ranks: int
+    batches: list[list[Entry]]
+    layout: tuple[int, ...] = ()
+
+    @property
+    def contenders(self) -> list[Contender]:
+        return list(dict.fromkeys(entry.contender for batch in self.batches for entry in batch))
+
+
+def _cells(run: Run, operation: str, ranks: int) -> Iterator[list[tuple[str, int]]]:
+    """The dtypes and element counts of each batch. Sizes round up to what the ranks can share."""
+    if operation in MODELS:
+        yield [("float32", 0)]
+    elif operation == "burst":
+        yield [(dtype, sum(gradient_counts())) for dtype in run.dtypes]
+    else:
+        step = ranks if operation in _SPLIT_AMONG_RANKS else 1
+        seen: set[tuple[str, int]] = set()
+        for size in [_IN_FLIGHT_BYTES] if operation == "in-flight" else run.sizes:
+            cells = [(dtype, -(-size // (ITEM_BYTES[dtype] * step)) * step) for dtype in run.dtypes]
+            yield [cell for cell in cells if cell not in seen]
+            seen.update(cells)
+
+
+def _is_distinct(entry: Entry, run: Run) -> bool:
+    """One chunk is one call, which has a row already."""
+    one_chunk = entry.contender.style == "chunks" and entry.size <= _CHUNK_BYTES
+    return not (one_chunk and "mpi4py" in run.peers)
+
+
+def plan(run: Run, default_ranks: int, launcher: Launcher | None) -> Iterator[Section]:
+    places = [(sum(layout), layout) for layout in run.layouts]
+    for ranks, layout in places or [(ranks, ()) for ranks in run.ranks or [default_ranks]]:
+        for operation in [*run.collectives, *run.workloads]:
+            contenders = line_up(run, operation, launcher)
+            batches = []
+            for cells in _cells(run, operation, ranks):
+                entries = (Entry(each, *cell) for cell in cells for each in contenders)
+                if batch := [entry for entry in entries if _is_distinct(entry, run)]:
+                    batches.append(batch)
+            if batches:
+                yield Section(run, operation, ranks, batches, layout)

@@ -1,0 +1,188 @@
+"""Ranks that hvdbench starts itself: one job for each library.
+
+They take their steps from a Unix socket in a private directory, and sleep on it while another
+contender runs. A job that fails is ended, and replaced when it is next asked for something.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdbench._errors import GroupFailure
+from hvdbench._rank import boot
+from hvdbench._rank.library import Message
+from hvdbench._run.environments import child_environment, launch, launch_on_hosts
+from hvdbench._run.implementations import Setup
+
+_START_SECONDS = 60.0
+_EXIT_SECONDS = 10.0
+_POLL_SECONDS = 0.5
+_OUTPUT_LINES = 30
+
+
+class _Job:
+    """One start of a library's ranks. Failures are raised without the ranks' output."""
+
+    def __init__(self) -> None:
+        self._resources = contextlib.ExitStack()
+        self._directory = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
+        self._log = self._resources.enter_context((self._directory / "log").open("a+b"))
+        self._channels: list[socket.socket] = []
+        self._launcher: subprocess.Popen[bytes] | None = None
+
+    def start(
+        self, setup: Setup, ranks: int, cpus: Sequence[int], seconds: float, layout: Sequence[int]
+    ) -> None:
+        listener = self._listen("control", ranks)
+        how = launch_on_hosts(layout, self._resources) if layout else launch(setup.mpi, ranks)
+        message = setup.message() | {"interface": "eth0" if layout else ""}
+        settings = {"socket": "control", "setup": message, "ranks": ranks, "cpus": cpus}
+        settings["shares_gpus"] = setup.shares_gpus
+        try:
+            self._launcher = subprocess.Popen(
+                [*how.command, boot.__file__, json.dumps(settings)],
+                cwd=self._directory,
+                env={**how.defaults, **child_environment(setup.mpi), **how.required},
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+            )
+        except OSError as error:
+            raise GroupFailure(f"cannot run {how.command[0]}: {error.strerror}") from error
+        deadline = time.monotonic() + seconds
+        while len(self._channels) < ranks:
+            self._wait([listener], deadline, seconds)
+            self._channels.append(self._resources.enter_context(listener.accept()[0]))
+        if any(hello["size"] != ranks for hello in self._replies(seconds)):
+            raise GroupFailure(f"{how.command[0]} does not belong to the MPI that mpi4py loads")
+
+    def ask(self, request: Message, seconds: float) -> list[Message]:
+        self._send(request)
+        return self._replies(seconds)
+
+    def stop(self) -> None:
+        """Let idle ranks leave in an orderly way."""
+        assert self._launcher is not None
+        self._send({"step": "stop"})
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(_EXIT_SECONDS)
+
+    def kill(self) -> str:
+        """End whatever still runs, and return the last lines of output."""
+        with self._resources:
+            for channel in self._channels:
+                _kill_peer(channel)
+            if self._launcher is not None:
+                if not self._channels:
+                    self._launcher.terminate()
+                # A launcher exits when its ranks have, and passes on their last output first.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._launcher.wait(_EXIT_SECONDS)
+                self._launcher.kill()
+                self._launcher.wait()
+            self._log.seek(0)
+            lines = self._log.read().decode(errors="replace").splitlines()
+        return "\n".join([line for line in lines if line.strip()][-_OUTPUT_LINES:])
+
+    def _listen(self, name: str, backlog: int) -> socket.socket:
+        listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
+        # The directory's own path may be too long for a socket address.
+        directory = os.open(self._directory, os.O_PATH)
+        self._resources.callback(os.close, directory)
+        listener.bind(f"/proc/self/fd/{directory}/{name}")
+        listener.listen(backlog)
+        return listener
+
+    def _send(self, request: Message) -> None:
+        for channel in self._channels:
+            with contextlib.suppress(ConnectionError):  # Reading the reply finds the rank gone.
+                channel.sendall(json.dumps(request).encode() + b"\n")
+
+    def _wait(
+        self, sockets: list[socket.socket], deadline: float, seconds: float
+    ) -> list[socket.socket]:
+        assert self._launcher is not None
+        poller = select.poll()
+        for each in sockets:
+            poller.register(each, select.POLLIN)
+        while not (events := dict(poller.poll(_POLL_SECONDS * 1000))):
+            if self._launcher.poll() is not None:
+                raise GroupFailure("crashed")
+            if time.monotonic() > deadline:
+                raise GroupFailure(f"hung for {seconds:g} s")
+        return [each for each in sockets if each.fileno() in events]
+
+    def _replies(self, seconds: float) -> list[Message]:
+        lines = dict.fromkeys(self._channels, b"")
+        while waiting := [channel for channel, line in lines.items() if not line.endswith(b"\n")]:
+            for channel in self._wait(waiting, time.monotonic() + seconds, seconds):
+                data = b""
+                with contextlib.suppress(ConnectionError):
+                    data = channel.recv(4096)
+                if not data:
+                    raise GroupFailure("crashed")
+                lines[channel] += data
+        return [json.loads(line) for line in lines.values()]
+
+
+def _kill_peer(channel: socket.socket) -> None:
+    """Kill the rank at the other end, unless it is gone and its pid free for reuse."""
+    poller = select.poll()
+    poller.register(channel, select.POLLRDHUP)
+    if not poller.poll(0):
+        credentials = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid = struct.unpack("3i", credentials)[0]
+        if pid > 0:  # The kernel gives 0 for a process in another pid namespace.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+class SpawnedGroup:
+    def __init__(
+        self,
+        setup: Setup,
+        ranks: int,
+        cpus: Sequence[int],
+        timeout: float,
+        layout: Sequence[int] = (),
+    ) -> None:
+        self._start = (setup, ranks, cpus, max(timeout, _START_SECONDS), layout)
+        self._timeout = timeout
+        self._job: _Job | None = None
+        self._cannot_start = False
+        self.losses = 0
+
+    def ask(self, request: Message) -> list[Message]:
+        if self._cannot_start:
+            raise GroupFailure("did not start")
+        job = self._job or _Job()
+        try:
+            if self._job is None:
+                self._cannot_start = True
+                job.start(*self._start)
+                self._job, self._cannot_start = job, False
+            return job.ask(request, self._timeout)
+        except BaseException as error:
+            self._job = None
+            self.losses += 1
+            output = job.kill()
+            if isinstance(error, GroupFailure):
+                error.output = output
+            raise
+
+    def close(self) -> None:
+        if self._job is not None:
+            job, self._job = self._job, None
+            try:
+                job.stop()
+            finally:
+                job.kill()

@@ -1,0 +1,100 @@
+"""The ways in which a group is lost or leaves, and how to tell the user."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import signal
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Literal
+
+import pytest
+
+from hvdtest._controller.connections import Evidence
+from hvdtest._shared import messages as m
+from hvdtest._shared.rank_names import fold, name_ranks
+
+_FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
+_PLUGIN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PYTEST = tuple(f"{os.sep}{package}{os.sep}" for package in ("_pytest", "pluggy"))
+
+Kind = Literal["crash", "timeout", "blocked"]
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Why a group was given up. If `blocked`, the cause is the failure of another rank."""
+
+    kind: Kind
+    headline: str
+    evidence: Evidence
+    notes: tuple[str, ...] = ()
+
+
+class QuitError(Exception):
+    def __init__(self, rank: int, message: m.Quit) -> None:
+        super().__init__(f"rank {rank}: {message.reason}")
+        self.status = message.status
+
+    def as_pytest_would(self) -> BaseException:
+        if self.status is None:
+            return KeyboardInterrupt()
+        return pytest.exit.Exception(str(self), self.status)
+
+
+def explain(breakdown: Breakdown) -> list[str]:
+    """The paragraphs that say where each rank was."""
+    evidence = breakdown.evidence
+    paragraphs = [breakdown.headline, *breakdown.notes]
+    stacks = {rank: _readable(dump) for rank, dump in evidence.stacks.items()}
+    for stack, ranks in fold(stacks).items():
+        if stack:
+            paragraphs.append(f"Stack of {name_ranks(ranks)} (most recent call last):\n{stack}")
+    for operations, ranks in fold(evidence.pending).items():
+        if operations:
+            paragraphs.append("\n  ".join([f"Pending on {name_ranks(ranks)}:", *operations]))
+    return paragraphs
+
+
+def describe_deaths(deaths: dict[int, m.Died]) -> str:
+    known = {rank: _manner(death) for rank, death in deaths.items() if death.status is not None}
+    if not known:
+        return f"lost {name_ranks(deaths)}: killed from outside, or by the launcher after MPI_Abort"
+    return "; ".join(f"{name_ranks(ranks)} {manner}" for manner, ranks in fold(known).items())
+
+
+def _manner(death: m.Died) -> str:
+    assert death.status is not None
+    if death.aborted:
+        return f"called MPI_Abort with code {death.status}"
+    if death.status >= 0:
+        return f"exited with status {death.status}"
+    return f"died of signal {-death.status} ({signal.strsignal(-death.status)})"
+
+
+def _readable(dump: str) -> str:
+    """Drop the test runner's frames, add source lines, and put the innermost call last."""
+    threads = []
+    # faulthandler lists the main thread last.
+    for block in reversed(_THREAD.split(dump)[1:]):
+        frames = [found.groups() for found in map(_FRAME.match, block.splitlines()) if found]
+        if any(path.startswith(_PLUGIN) and name == "_listen" for path, _, name in frames):
+            continue
+        inner = takewhile(lambda frame: not any(part in frame[0] for part in _PYTEST), frames)
+        shown = [frame for frame in inner if not _is_machinery(frame[0])] or frames[:3]
+        if shown:
+            threads.append("\n".join(_format(*frame) for frame in reversed(shown)))
+    return "\n  Another thread:\n".join(threads)
+
+
+def _is_machinery(path: str) -> bool:
+    return path.startswith(_PLUGIN) or f"{os.sep}hypothesis{os.sep}" in path
+
+
+def _format(path: str, line: str, name: str) -> str:
+    place = f'  File "{path}", line {line}, in {name}'
+    source = linecache.getline(path, int(line)).strip()
+    return f"{place}\n    {source}" if source else place

@@ -1,0 +1,1 @@
+"""Starting, reusing and ending the groups of processes that run tests."""

@@ -1,0 +1,135 @@
+"""Starting the processes of a group, with an MPI launcher or without."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import secrets
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hvdtest._controller.connections import StartError, tail
+from hvdtest._integrations import torch_distributed
+from hvdtest._shared.case import Spec
+from hvdtest._shared.channel import Invitation
+from hvdtest._shared.rank_identity import anonymous
+
+ORDERS_VARIABLE = "HVDTEST_ORDERS"
+BOOT = (sys.executable, "-m", "hvdtest._boot")
+
+# Open MPI 4 and 5 refuse root and more ranks than cores, and pin every group to the same cores.
+# As variables, these mean nothing to other launchers and give way to the user's own.
+_OPEN_MPI_DEFAULTS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+_EXIT_PATIENCE = 5.0
+
+
+def find_launcher(setting: str) -> list[str] | None:
+    """Return the command that takes `-n N PROGRAM`, or `None` for plain processes."""
+    beside_python = str(Path(sys.executable).parent)
+    path = os.pathsep.join([beside_python, os.environ.get("PATH", os.defpath)])
+    if setting == "none":
+        return None
+    if setting == "auto":
+        found = shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+        return [found] if found and importlib.util.find_spec("mpi4py") else None
+    program, *arguments = shlex.split(setting)
+    if not (found := shutil.which(program, path=path)):
+        raise StartError(f"the launcher {program!r} was not found")
+    return [found, *arguments]
+
+
+class Origin:
+    """How this pytest was started, noted before any test can change it."""
+
+    def __init__(self, arguments: tuple[str, ...], folder: Path) -> None:
+        self.arguments = arguments
+        self.folder = folder
+        self.env = anonymous(torch_distributed.without_torchrun(os.environ))
+        self.path = list(sys.path)
+
+    def environment(self, changes: Mapping[str, str | None], **orders: Any) -> dict[str, str]:
+        """The environment in which `BOOT` runs this same pytest again."""
+        added = [entry for entry in (changes.get("PYTHONPATH") or "").split(os.pathsep) if entry]
+        orders |= {"arguments": self.arguments, "path": added + self.path}
+        merged = {**self.env, **changes, ORDERS_VARIABLE: json.dumps(orders)}
+        return {name: value for name, value in merged.items() if value is not None}
+
+
+class Processes:
+    """The launcher of a group, or each of its ranks."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        spec: Spec,
+        launcher: list[str] | None,
+        invitation: Invitation,
+        *,
+        quiet: bool,
+    ) -> None:
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `end`
+        self._started: list[subprocess.Popen[bytes]] = []
+        env = origin.environment(
+            spec.env, role="rank", invitation=invitation.encode(), size=spec.size
+        )
+        if spec.size == 1:
+            commands = [([*BOOT], env)]
+        elif launcher:
+            commands = [([*launcher, "-n", str(spec.size), *BOOT], _OPEN_MPI_DEFAULTS | env)]
+        else:
+            env |= {"HVDLIB_SIZE": str(spec.size), "HVDLIB_SECRET": secrets.token_hex(16)}
+            commands = [([*BOOT], env | {"HVDLIB_RANK": str(rank)}) for rank in range(spec.size)]
+        output = self._log if quiet else None
+        try:
+            for command, environment in commands:
+                # A session of its own, so that Ctrl-C reaches the controller alone.
+                process = subprocess.Popen(
+                    command,
+                    env=environment,
+                    cwd=origin.folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+                self._started.append(process)
+        except OSError as error:
+            self.end()
+            raise StartError(f"could not start the ranks: {error}") from error
+
+    def check(self) -> None:
+        for process in self._started:
+            if (status := process.poll()) is not None:
+                assert isinstance(process.args, list)
+                raise StartError(f"`{shlex.join(process.args)}` exited with status {status}")
+
+    def log(self) -> str:
+        """What the launcher printed, and the ranks outside pytest's capture."""
+        return tail(self._log)
+
+    def end(self) -> None:
+        """Call once the group is closed, so that the guardians are already leaving."""
+        for process in self._started:
+            for number in (None, signal.SIGTERM, signal.SIGKILL):
+                if number is not None:
+                    os.killpg(process.pid, number)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_EXIT_PATIENCE)
+                    break
+        self._log.close()

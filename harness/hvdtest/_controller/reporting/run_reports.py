@@ -1,0 +1,154 @@
+"""Turning a test's run on the ranks into the reports that pytest expects of one test."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pytest
+
+from hvdtest._controller.reporting.merging import Judge
+from hvdtest._controller.scheduling.run import TestRun
+from hvdtest._shared import messages as m
+from hvdtest._shared.messages import Phase, Step
+from hvdtest._shared.rank_names import fold, name_ranks
+
+_Results = dict[int, m.Result]
+_FAILURES = ("failed", "echo", "unmet")
+
+
+def reports(run: TestRun, judge: Judge) -> list[pytest.TestReport]:
+    """In the order to log them. The last is that of teardown."""
+    made = [*_reruns(run, judge), *_before_teardown(run, judge)]
+    verdict = made[-1]
+    if verdict.when == "call" and verdict.passed and run.unfired and not run.breakdown:
+        judge.blame(verdict, f"a fault never fired: {'; '.join(map(str, run.unfired.values()))}")
+    results = phase(run, "teardown")
+    if run.stops:
+        # Teardown may miss a peer whose set-up did not pass, or meet an aborted runtime.
+        excuses = ("echo", "refused") if run.needs_rescue or verdict.failed else ("refused",)
+        results = {
+            rank: replace(result, outcome="excused") if result.outcome in excuses else result
+            for rank, result in results.items()
+        }
+    lost_here = run.breakdown is not None and _phase_of_loss(run) == "teardown"
+    teardown = judge.merge("teardown", results, run.breakdown if lost_here else None)
+    if not run.is_complete or run.breakdown:
+        teardown.sections = teardown.sections if lost_here else verdict.sections
+        teardown.user_properties = verdict.user_properties
+    elif not run.stops and (leaks := _describe_leaks(run)):
+        judge.blame(teardown, leaks)
+    return [*made, teardown]
+
+
+def _before_teardown(run: TestRun, judge: Judge) -> Iterator[pytest.TestReport]:
+    setups, calls = phase(run, "setup"), phase(run, "call")
+    lost_in = _phase_of_loss(run) if run.breakdown else None
+    stopped = {rank: result for rank, result in setups.items() if result.outcome != "passed"}
+    failed = any(result.outcome in _FAILURES for result in stopped.values())
+    no_body = not calls and not run.set_up and lost_in != "call"
+    if failed or no_body or lost_in == "setup":
+        # Peers that had begun the body may have failed in ways of their own.
+        results = setups | {r: result for r, result in calls.items() if result.outcome in _FAILURES}
+        report = _merge(run, judge, "setup", results, lost=lost_in in ("setup", "call"))
+        yield report if results or lost_in else judge.skipped("its ranks have ended their session")
+        return
+    yield judge.merge("setup", {r: result for r, result in setups.items() if r not in stopped})
+    if not calls and not stopped and run.is_complete and not run.breakdown:
+        return
+    subtests = list(judge.merge_subtests({rank: _subtests(run, rank) for rank in run.finished}))
+    yield from subtests
+    report = _merge(run, judge, "call", calls | stopped, lost=lost_in == "call")
+    if not report.failed and (count := sum(subtest.failed for subtest in subtests)):
+        judge.blame(report, f"contains {count} failed subtest{'s' * (count > 1)}")
+    yield report
+
+
+def _merge(
+    run: TestRun, judge: Judge, when: Phase, results: _Results, *, lost: bool
+) -> pytest.TestReport:
+    if run.desertion:
+        results = {rank: result for rank, result in results.items() if result.outcome != "echo"}
+    report = judge.merge(when, results, run.breakdown if lost else None)
+    if lost:
+        report.duration = time.monotonic() - run.began
+    if run.desertion:
+        return judge.blame(report, run.desertion)
+    if run.cut_short_by and not report.failed:
+        missing = name_ranks(set(run.ranks) - run.finished.keys())
+        return judge.skipped(f"not finished on {missing}, lost in {run.cut_short_by}", when)
+    return report
+
+
+def phase(run: TestRun, when: Phase) -> _Results:
+    """Each rank's result: a failure that it logged, or else that of its last attempt."""
+    results = {}
+    for rank in run.test.indices:
+        if rank in run.finished:
+            logged = [r for r in run.finished[rank].results if not (r.subtest or r.rerun_as)]
+            last = max((result.attempt for result in logged), default=0)
+            own = [result for result in logged if result.when == when]
+            counted = [r for r in own if r.outcome in _FAILURES] or [
+                r for r in own if r.attempt == last
+            ]
+            if counted:
+                results[rank] = counted[-1]
+        elif when in run.shown[rank] and rank in run.ranks:
+            results[rank] = run.shown[rank][when]
+    return results
+
+
+def _phase_of_loss(run: TestRun) -> Phase:
+    steps = {run.positions[rank].step for rank in run.stuck}
+    if steps and min(steps) >= Step.CALLED:
+        return "teardown"
+    failed_in_body = any(result.outcome in _FAILURES for result in phase(run, "call").values())
+    return "setup" if steps == {Step.STARTED} and not failed_in_body else "call"
+
+
+def _subtests(run: TestRun, rank: int) -> list[m.Result]:
+    results = run.finished[rank].results
+    last = max((result.attempt for result in results), default=0)
+    return [result for result in results if result.subtest and result.attempt == last]
+
+
+def _reruns(run: TestRun, judge: Judge) -> Iterator[pytest.TestReport]:
+    """One report for each attempt that a plugin has set aside."""
+    attempts: dict[int, _Results] = {}
+    for rank, finished in run.finished.items():
+        for result in finished.results:
+            if result.rerun_as:
+                attempts.setdefault(result.attempt, {}).setdefault(rank, result)
+    for _, results in sorted(attempts.items()):
+        first = min(results.values(), key=lambda result: result.outcome != "failed")
+        report = judge.merge(first.when, results)
+        report.outcome = first.rerun_as  # type: ignore[assignment]
+        yield report
+
+
+def _describe_leaks(run: TestRun) -> str:
+    lines = [
+        f"  {name_ranks(ranks)}: {leak}"
+        for leaks, ranks in fold({rank: end.leaks for rank, end in run.finished.items()}).items()
+        for leak in leaks
+    ]
+    return "\n".join(["the test leaked hvdlib state", *lines]) if lines else ""
+
+
+def tidying(run: TestRun) -> m.Tidy | None:
+    """What the ranks must do so that the next test inherits nothing from this one."""
+    states = [end.library for end in run.finished.values()]
+    setups = {result.outcome for result in phase(run, "setup").values()}
+    # Ranks whose set-ups went wrong unevenly now cache different fixtures.
+    all_fixtures = len(setups) > 1 and not setups.isdisjoint(("failed", "echo", "refused"))
+    uneven = bool(run.stops) and len({run.stops.get(rank) for rank in run.ranks}) > 1
+    order = m.Tidy(start_afresh=uneven or run.needs_rescue, all_fixtures=all_fixtures)
+    if len({state.initialized for state in states}) > 1 or any(state.soiled for state in states):
+        # A runtime that the test started for itself is shut down: the next may want other settings.
+        restart = all(state.lasting for state in states)
+        # A restart makes process sets stale, a shutdown everything; fixtures must make them anew.
+        stale = any(state.holds_sets if restart else state.lasting for state in states)
+        return m.Tidy(True, all_fixtures or stale, "restart" if restart else "shutdown")
+    has_communicator = any(end.has_communicator for end in run.finished.values())
+    return order if has_communicator or order != m.Tidy() else None

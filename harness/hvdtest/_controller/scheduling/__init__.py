@@ -1,0 +1,1 @@
+"""Deciding when each rank runs which test, and when to stop waiting for one."""

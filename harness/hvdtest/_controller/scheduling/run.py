@@ -1,0 +1,322 @@
+"""One test on its ranks: where each has got to, and what to do when one stops short.
+
+A rank has *stopped* when a phase, or a hypothesis example, ended in anything but a pass. After a
+skip or an xfail its peers have the test's whole time. After a failure they may wait for it for
+ever, so they are freed by ever stronger means:
+
+1. at once, exchanges on the control channel are refused;
+2. after a moment, hvdlib is aborted. The moment lets peers that were about to fail by themselves
+   do so, which keeps reports the same from run to run. Peers in `hvdlib.init` are joined first;
+3. after the grace period the group is given up, as nothing frees a rank from another library.
+
+A rank *serves* while it stays in the set-up of a wide fixture that its peers have come through.
+"""
+
+from __future__ import annotations
+
+import math
+import signal
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from hvdtest._controller.connections import Group
+from hvdtest._controller.group_loss import Breakdown, Kind
+from hvdtest._controller.scheduling.matching import Test
+from hvdtest._faults import Fault, is_fatal
+from hvdtest._shared import messages as m
+from hvdtest._shared.messages import Position, Step
+from hvdtest._shared.rank_names import name_ranks
+
+MOMENT = 0.5
+# Shrinking fails hundreds of examples, and cannot afford a full moment for each.
+_MOMENT_IN_EXAMPLE = 0.02
+# How long after a skip hvdlib's operations may wait for the rank that skipped.
+_DESERTION = 2.0
+_START = Position(1, Step.STARTED)
+_SKIPS = ("skipped", "xfailed")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """With `on_delay` the group is irreplaceable, and busy ranks outlast the grace period."""
+
+    timeout: float
+    grace: float
+    is_default: bool  # The timeout gives way to a longer one of pytest-timeout.
+    on_delay: Callable[[TestRun], None] | None = None
+
+
+class TestRun:
+    def __init__(self, group: Group, test: Test, number: int, limits: Limits, folder: str) -> None:
+        self.test = test
+        self.number = number
+        self.ranks = sorted(test.indices)  # Less those that have left or that faults have removed.
+        self.timeout = limits.timeout
+        self.positions: dict[int, Position] = {}
+        self.finished: dict[int, m.Finished] = {}
+        self.shown: dict[int, dict[m.Phase, m.Result]] = {rank: {} for rank in self.ranks}
+        self.stops: dict[int, m.Outcome] = {}
+        self.between_examples: set[int] = set()
+        self.held: set[int] = set()
+        self.set_up: set[int] = set()
+        self.in_fixture: set[int] = set()
+        self.reporting: set[int] = set()
+        self.overtaken = False  # A rank has set up a later test.
+        self.unfired = dict(enumerate(test.case.spec.faults))
+        self.aborted = False
+        self.desertion: str | None = None
+        self.breakdown: Breakdown | None = None
+        self.cut_short_by: str | None = None  # A later test, in which the group was lost.
+        self.cut_others_short = False
+        self.unstepped = False  # Its ranks each run hypothesis for themselves.
+        self.began = self.clock = time.monotonic()  # The limits count from `clock`.
+        self._group = group
+        self._limits = limits
+        self._folder = folder
+        self._frozen: list[int] = []
+        self._thaws: dict[int, float] = {}
+        self._timers: dict[int, tuple[float, float]] = {}
+        self._needing_everyone: dict[int, float] = {}
+        self._stopped_at = self._grace_from = self._abort_at = math.inf
+        self._failed_late = self._shown_early = False
+        self._joins = 0
+
+    @property
+    def running(self) -> list[int]:
+        return [rank for rank in self.ranks if rank in self.positions and rank not in self.finished]
+
+    @property
+    def late(self) -> list[int]:
+        """The running ranks that should finish by themselves."""
+        return [rank for rank in self.running if not self.serves(rank)]
+
+    @property
+    def stuck(self) -> list[int]:
+        """The running ranks that do not merely wait for the controller."""
+        return [rank for rank in self.running if rank not in self.held | self.between_examples]
+
+    @property
+    def is_complete(self) -> bool:
+        return all(rank in self.finished for rank in self.ranks)
+
+    @property
+    def failing(self) -> list[int]:
+        """A refusal is a failure only if no skip explains it."""
+        skipped = any(outcome in _SKIPS for outcome in self.stops.values())
+        failures = ("failed", "echo") if skipped else ("failed", "echo", "refused")
+        return [rank for rank, outcome in self.stops.items() if outcome in failures]
+
+    @property
+    def needs_rescue(self) -> bool:
+        return bool(self.failing) or "excused" in self.stops.values()
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether the test has asked for ranks that do nothing else."""
+        case = self.test.case
+        return case.uses_world or bool(case.spec.faults)
+
+    def serves(self, rank: int) -> bool:
+        return rank in self.in_fixture and bool(self.overtaken or self.set_up - {rank})
+
+    def start(self, rank: int) -> None:
+        test = self.test
+        order = m.Run(
+            test.case.spec,
+            test.indices[rank],
+            test.following.get(rank),
+            self._folder,
+            first=rank == self.ranks[0],
+            has_failed=bool(self.failing),
+        )
+        self._group.tell([rank], order)
+        self.positions[rank] = _START
+        self.clock = time.monotonic()
+        if self.stops:
+            self._group.tell([rank], m.Watch())
+
+    def arrive(self, rank: int, position: Position, outcome: m.Outcome) -> None:
+        if position.attempt > self.positions[rank].attempt:
+            self.forget_stops([rank])
+            self.shown[rank].clear()
+            self.clock = time.monotonic()
+        self.positions[rank] = position
+        self.reporting.discard(rank)
+        if position.step == Step.SET_UP:
+            self.set_up.add(rank)
+        self._note(rank, outcome, MOMENT)
+        if self._frozen and all(self.positions[r].step >= Step.CALLED for r in self.running):
+            self._group.tell_guardians(self._frozen, m.Signal(signal.SIGKILL))
+            self._frozen = []
+
+    def handle(self, rank: int, message: object) -> None:
+        match message:
+            case m.Reported(result):
+                self.shown[rank][result.when] = result
+            case m.Finished():
+                self._finish(rank, message)
+            case m.Gather(ending=m.Result() as ending):
+                self.between_examples.add(rank)
+                self.shown[rank]["call"] = ending
+                failed = ending.outcome == "failed"
+                self._note(rank, ending.outcome, _MOMENT_IN_EXAMPLE if failed else MOMENT)
+            case m.Reporting():
+                self.reporting.add(rank)
+            case m.InWideFixture(now=True):
+                self.in_fixture.add(rank)
+            case m.InWideFixture():
+                if self.finished and self.serves(rank):
+                    self.clock = time.monotonic()
+                self.in_fixture.discard(rank)
+            case m.Timer(limit, left):
+                self._set_timer(rank, limit, left)
+            case m.Firing(index):
+                self._fire(self.unfired.pop(index))
+            case m.Busy() if rank in self._blockable():
+                self._extend()
+            case m.NeedsEveryone():
+                self._needing_everyone[rank] = time.monotonic()
+            case m.Starting(count) if count > self._joins:
+                self._join(rank, count)
+
+    def _finish(self, rank: int, message: m.Finished) -> None:
+        self.finished[rank] = message
+        self.reporting.discard(rank)
+        self._timers.pop(rank, None)
+        for result in message.results:
+            if result.outcome == "failed" and not (result.subtest or result.rerun_as):
+                self._failed_late |= result.when == "teardown"
+                self._note(rank, "failed", MOMENT)
+
+    def _set_timer(self, rank: int, limit: float, left: float | None) -> None:
+        self._timers.pop(rank, None)
+        if left is not None:
+            self._timers[rank] = (time.monotonic() + left, limit)
+            if self._limits.is_default:
+                self.timeout = max(self.timeout, limit + self._limits.timeout)
+
+    def _note(self, rank: int, outcome: m.Outcome, moment: float) -> None:
+        if outcome in ("passed", "unmet"):
+            return
+        now = time.monotonic()
+        if not self.stops:
+            self._stopped_at = now
+            self._group.tell(set(self.stuck) - {rank}, m.Watch())
+        self.stops[rank] = outcome
+        if self.aborted:
+            self.abort([rank])
+        elif self.needs_rescue:
+            self._abort_at = min(self._abort_at, now + moment)
+        # After a declared fault the survivors may take as long as the test allows.
+        if self.failing:
+            self._grace_from = min(self._grace_from, now)
+
+    def forget_stops(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self.stops.pop(rank, None)
+        if not self.stops:
+            self._stopped_at = self._grace_from = self._abort_at = math.inf
+            self.aborted, self._joins = False, 0
+
+    def abort(self, ranks: Iterable[int]) -> None:
+        self.aborted = True
+        self._group.tell(ranks, m.Abort(f"the test stopped on {name_ranks(ranks)}"))
+
+    def _join(self, rank: int, count: int) -> None:
+        """A rank that only skipped may yet call `hvdlib.init` in its next test."""
+        deserted = bool(self.stops) and self.is_exclusive and rank not in self.in_fixture
+        if self.overtaken or not (self.needs_rescue or deserted):
+            return
+        if not self.needs_rescue:
+            self._note_desertion()
+        self._joins = count
+        if self.failing:
+            self._grace_from = time.monotonic()
+        self._group.tell(set(self.positions).difference(self.stuck), m.JoinAndAbort())
+
+    def _note_desertion(self) -> None:
+        waiting = name_ranks(set(self.stuck) - self.stops.keys())
+        outcomes = " or ".join(sorted(set(self.stops.values()).intersection(_SKIPS)))
+        self.desertion = (
+            f"{waiting} waited in hvdlib for {name_ranks(self.stops)}, which {outcomes}"
+        )
+
+    def _extend(self) -> None:
+        now = time.monotonic()
+        if "failed" in self.stops.values():
+            if self._limits.on_delay is None:
+                return
+            if not self._shown_early and now > self._stopped_at + self._limits.grace / 2:
+                self._shown_early = True
+                self._limits.on_delay(self)
+        self._grace_from = now
+
+    def _fire(self, fault: Fault) -> None:
+        if fault.action == "stop":
+            self._group.tell_guardians([fault.rank], m.Signal(signal.SIGSTOP))
+            if fault.seconds is None:
+                self._frozen.append(fault.rank)
+            else:
+                self._thaws[fault.rank] = time.monotonic() + fault.seconds
+        else:
+            self._group.tell([fault.rank], m.Fire())
+        if is_fatal(fault):
+            self.ranks.remove(fault.rank)
+            self._timers.pop(fault.rank, None)
+            self._group.write_off(fault.rank)
+
+    def _blockable(self) -> list[int]:
+        """The ranks that may be waiting for one that has failed."""
+        if not self.failing:
+            return []
+        passed_setup = self.set_up.issuperset(self.failing)
+        return [
+            rank
+            for rank in self.stuck
+            if (self._failed_late or self.positions[rank].step < Step.CALLED)
+            and not (passed_setup and rank in self.in_fixture)
+        ]
+
+    def _is_deserted(self, now: float) -> bool:
+        waiting = set(self.stuck) - self.stops.keys()
+        return (
+            not (self.aborted or self.overtaken or self.needs_rescue)
+            and now > self._stopped_at + _DESERTION
+            and bool(waiting)
+            and waiting.isdisjoint(self.in_fixture)
+            and all(self._needing_everyone.get(rank, 0) > now - MOMENT for rank in waiting)
+        )
+
+    def next_alarm(self) -> float:
+        alarms = [self._abort_at, *self._thaws.values(), *(at for at, _ in self._timers.values())]
+        if self._blockable():
+            alarms.append(max(self._grace_from, self.clock) + self._limits.grace)
+        return min(alarms)
+
+    def ring_alarms(self, now: float) -> tuple[Kind, str] | None:
+        """Act on what is due. Returns why the group must be given up, if it must."""
+        for rank in [rank for rank, when in self._thaws.items() if when <= now]:
+            del self._thaws[rank]
+            self._group.tell_guardians([rank], m.Signal(signal.SIGCONT))
+            self._group.tell([rank], m.Fire())
+        if self._abort_at <= now:
+            self._abort_at = math.inf
+            if self._blockable() or "excused" in self.stops.values():
+                self.abort(list(self.stops))
+        if self.stops and self._is_deserted(now):
+            self._note_desertion()
+            self.abort(list(self.stops))
+        for rank, (at, limit) in list(self._timers.items()):
+            if at <= now and rank in self.reporting:
+                del self._timers[rank]
+            elif at <= now:
+                late = name_ranks(self.stuck)
+                return "timeout", f"Timeout (>{limit:g}s) from pytest-timeout on {late}"
+        grace = self._limits.grace
+        if (blocked := self._blockable()) and max(self._grace_from, self.clock) + grace <= now:
+            if not self.reporting.issuperset(blocked):
+                late, failing = name_ranks(blocked), name_ranks(self.stops)
+                return "blocked", f"{late} had not finished {grace:g} s after {failing} stopped"
+            self._grace_from = now
+        return None

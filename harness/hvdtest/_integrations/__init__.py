@@ -1,0 +1,1 @@
+"""Keeping other tools and pytest's own plugins working when tests run on several processes."""

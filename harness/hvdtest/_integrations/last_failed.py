@@ -1,0 +1,43 @@
+"""`--lf` and `--ff` for tests whose ids differ by rank: pytest remembers only the one reported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import pytest
+
+from hvdtest._controller.scheduling.matching import Test
+from hvdtest._shared.case import Case
+
+
+def _key(rank: int, size: int) -> str:
+    return f"hvdtest/ids/{size}-{rank}"
+
+
+def remember(
+    config: pytest.Config, tests: Sequence[Test], collections: Mapping[int, Sequence[Case]]
+) -> None:
+    """In the controller: keep each rank's own ids for those that are reported."""
+    if (cache := getattr(config, "cache", None)) is None:
+        return
+    for rank, cases in collections.items():
+        own = {t.case.nodeid: cases[t.indices[rank]].nodeid for t in tests if rank in t.indices}
+        known = cache.get(key := _key(rank, len(collections)), {})
+        differing = {shown: name for shown, name in (known | own).items() if shown != name}
+        if differing != known:
+            cache.set(key, differing)
+
+
+def translate(config: pytest.Config, rank: int, size: int) -> None:
+    """On a rank, before it collects."""
+    if plugin := config.pluginmanager.get_plugin("lfplugin"):
+        own = config.cache.get(_key(rank, size), {})
+        plugin.lastfailed = {
+            _like(nodeid, own.get(str(nodeid))): failed
+            for nodeid, failed in plugin.lastfailed.items()
+        }
+
+
+def _like(nodeid: object, text: str | None) -> object:
+    """pytest 9.2 has a class for ids."""
+    return nodeid if text is None else getattr(nodeid, "parse", str)(text)

@@ -1,0 +1,140 @@
+"""Making `torch.distributed.init_process_group()` work in a test, without importing torch.
+
+Ranks get torchrun's variables when torch is imported; other suites might take them for a sign of
+torchrun. Those alone would serve one `init_process_group`: a second finds the first one's keys in
+the store, or its server still closing. So each gets a store of its own, by way of torch's private
+table of rendezvous handlers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+from hvdtest._shared.rank_identity import Identity
+
+_MODULE = "torch.distributed.rendezvous"
+_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+
+
+def choose_master(host: str) -> tuple[str, int]:
+    with socket.create_server((host, 0)) as probe:
+        return host, probe.getsockname()[1]
+
+
+def without_torchrun(env: Mapping[str, str]) -> dict[str, str]:
+    launched = "TORCHELASTIC_RUN_ID" in env
+    return {name: value for name, value in env.items() if not (launched and name in _TORCHRUN)}
+
+
+def variables(identity: Identity, master: tuple[str, int]) -> dict[str, str]:
+    """What torchrun would have set."""
+    if identity.size == 1:
+        return {}
+    if identity.launcher == "torchrun":
+        return {name: os.environ[name] for name in _TORCHRUN if name in os.environ}
+    place = {"RANK": str(identity.rank), "WORLD_SIZE": str(identity.size)}
+    for name, sources in (("RANK", _LOCAL_RANKS), ("WORLD_SIZE", _LOCAL_SIZES)):
+        given = next(filter(None, map(os.getenv, sources)), "")
+        if local := place[name] if identity.one_host else given:
+            place[f"LOCAL_{name}"] = local
+    for name in place:  # The shell's values would be the same on all ranks.
+        os.environ.pop(name, None)
+    defaults = {"MASTER_ADDR": master[0], "MASTER_PORT": str(master[1])}
+    return place | {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+class Stores:
+    """The ranks' n-th rendezvous share a store: a file in `folder`, or keys on the master."""
+
+    def __init__(self, exported: Mapping[str, str], folder: Path | None = None) -> None:
+        self._exported = exported
+        self._place = (int(exported.get("RANK", 0)), int(exported.get("WORLD_SIZE", 1)))
+        self._folder = folder
+        self._master = _master(exported or os.environ)
+        self._pid = os.getpid()
+        self._generation = self._count = 0
+        self._server: Any = None  # Kept, so that it serves every later rendezvous.
+        self._undo = contextlib.ExitStack()
+
+    def start_afresh(self) -> None:
+        """For all ranks at once, after a test that only some may have had a rendezvous in."""
+        self._generation, self._count = self._generation + 1, 0
+
+    def install(self) -> None:
+        if _MODULE in sys.modules:
+            self._patch(sys.modules[_MODULE])
+        else:
+            sys.meta_path.insert(0, finder := _AfterImport(self._patch))
+            self._undo.enter_context(contextlib.suppress(ValueError))
+            self._undo.callback(sys.meta_path.remove, finder)
+
+    def uninstall(self) -> None:
+        self._undo.close()
+
+    def _patch(self, module: ModuleType) -> None:
+        for name, value in self._exported.items():
+            os.environ.setdefault(name, value)
+        handlers = module._rendezvous_handlers
+        original = handlers["env"]
+        handlers["env"] = lambda url, **options: self._rendezvous(original, url, options)
+        self._undo.callback(handlers.update, env=original)
+
+    def _rendezvous(
+        self, original: Callable[..., Iterator[Any]], url: str, options: dict[str, Any]
+    ) -> Iterator[Any]:
+        distributed = sys.modules["torch.distributed"]
+        query = dict(parse_qsl(urlparse(url).query))
+        rank = int(query.get("rank") or os.environ.get("RANK") or self._place[0])
+        size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or self._place[1])
+        chosen_by_test = (
+            _master(os.environ) not in (self._master, (None, None)) or os.getpid() != self._pid
+        )
+        if size == 1 and not chosen_by_test:
+            yield distributed.HashStore(), rank, size
+            return
+        if chosen_by_test or (rank, size) != self._place:
+            yield from original(url, **options)
+            return
+        self._count += 1
+        name = f"store-{self._generation}-{self._count}"
+        if self._folder is not None:
+            store = distributed.FileStore(str(self._folder / name), size)
+        else:
+            self._server = self._server or next(original(url, **options))[0]
+            store = distributed.PrefixStore(name, self._server)
+        yield store, rank, size
+
+
+def _master(env: Mapping[str, str]) -> tuple[str | None, str | None]:
+    return env.get("MASTER_ADDR"), env.get("MASTER_PORT")
+
+
+class _AfterImport:
+    def __init__(self, callback: Callable[[ModuleType], None]) -> None:
+        self._callback = callback
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != _MODULE or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_call(module: ModuleType) -> None:
+            execute(module)
+            self._callback(module)
+
+        loader.exec_module = execute_and_call
+        return spec

@@ -1,0 +1,82 @@
+"""How ranks that the user launched learn where the controller listens.
+
+On one host, rank 0 leaves the invitation in a folder that only this user can read, so MPI is not
+touched. Across hosts it travels by mpi4py or, under srun and torchrun, through the shared home
+folder.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+import stat
+import time
+from pathlib import Path
+
+from hvdtest._shared.channel import Connection, Invitation, Listener, connect
+from hvdtest._shared.rank_identity import Identity
+
+PATIENCE = 120.0
+_POLL_INTERVAL = 0.02
+
+
+def listen(identity: Identity) -> Listener:
+    if identity.one_host:
+        return Listener.open()
+    return Listener.open(os.environ.get("HVDTEST_HOST") or socket.gethostname())
+
+
+def needs_mpi(identity: Identity) -> bool:
+    return not identity.one_host and identity.launcher == "mpirun"
+
+
+def meet(identity: Identity, invitation: Invitation | None) -> tuple[Connection, Connection]:
+    """Connect for a worker and its guardian. Rank 0 alone passes the invitation."""
+    if needs_mpi(identity):
+        invitation = _broadcast(invitation)
+    elif invitation is not None:
+        _post(_mailbox(identity), invitation)
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            # What the mailbox holds may be left from a job that was killed, so read it each time.
+            found = invitation or Invitation.decode(_mailbox(identity).read_text())
+            return connect(found, PATIENCE), connect(found, PATIENCE)
+        except (FileNotFoundError, ConnectionError) as error:
+            if invitation is not None or time.monotonic() > deadline:
+                raise OSError(f"found no controller on rank 0: {error}") from error
+        time.sleep(_POLL_INTERVAL)
+
+
+def withdraw(identity: Identity) -> None:
+    if not needs_mpi(identity):
+        _mailbox(identity).unlink(missing_ok=True)
+
+
+def _broadcast(invitation: Invitation | None) -> Invitation:
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise OSError("a job that mpirun spreads over several hosts needs mpi4py") from error
+    received: Invitation | None = MPI.COMM_WORLD.bcast(invitation)
+    if received is None:
+        raise OSError("mpi4py does not use the MPI library that this mpirun belongs to")
+    return received
+
+
+def _post(mailbox: Path, invitation: Invitation) -> None:
+    draft = mailbox.with_suffix(".draft")
+    draft.write_text(invitation.encode())
+    draft.replace(mailbox)
+
+
+def _mailbox(identity: Identity) -> Path:
+    # Not TMPDIR, which some launchers set per rank.
+    local = Path(f"/tmp/hvdtest-{os.getuid()}")
+    folder = local if identity.one_host else Path.home() / ".cache" / "hvdtest"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{folder} must be a folder that only this user can access")
+    return folder / hashlib.sha256(identity.job.encode()).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""Simulated hardware: GPUs, and hosts on a network."""

@@ -1,0 +1,1 @@
+"""The parent of each worker, which reports its crash and kills what it leaves behind."""

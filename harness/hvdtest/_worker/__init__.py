@@ -1,0 +1,1 @@
+"""The process of a rank that collects and runs tests."""

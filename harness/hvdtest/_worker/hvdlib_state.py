@@ -1,0 +1,132 @@
+"""All that the plugin knows about hvdlib, which it uses only once a test has imported it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from hvdtest._shared.messages import LibraryState
+
+
+def _library() -> Any:
+    """hvdlib if it is imported to the end: another thread may be halfway through."""
+    module = sys.modules.get("hvdlib")
+    if module is None or getattr(module.__spec__, "_initializing", False):
+        return None
+    return module if hasattr(module, "is_initialized") else None
+
+
+def _supervision() -> Any:
+    return importlib.import_module("hvdlib._supervision")
+
+
+def is_initialized() -> bool:
+    return (library := _library()) is not None and bool(library.is_initialized())
+
+
+def abort(reason: str) -> None:
+    if _library() is not None:
+        _supervision().abort(reason)
+
+
+def pending_operations() -> tuple[str, ...]:
+    return tuple(_supervision().pending_operations()) if is_initialized() else ()
+
+
+def pending_among_all() -> set[str]:
+    """With process sets it is not known whom an operation waits for."""
+    return set() if _process_sets() else set(pending_operations())
+
+
+def is_broken() -> bool:
+    return is_initialized() and bool(_supervision().is_broken())
+
+
+@contextlib.contextmanager
+def observed(callback: Callable[[str], None]) -> Iterator[None]:
+    if _library() is None:
+        yield
+        return
+    _supervision().observe(callback)
+    try:
+        yield
+    finally:
+        _supervision().observe(None)
+
+
+def reset(*, restart: bool) -> None:
+    """Collective. Discard the runtime with all it holds, and perhaps start a new one."""
+    if not is_initialized():
+        return
+    if restart:
+        _supervision().restart()
+    else:
+        _library().shutdown()
+
+
+def find_init(frame: FrameType | None) -> FrameType | None:
+    """Return the call of `hvdlib.init` that `frame` is inside, if any."""
+    code = getattr(getattr(_library(), "init", None), "__code__", None)
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame
+
+
+def join_and_abort() -> None:
+    if (library := _library()) is None:
+        return
+    # An init that fails, say over different arguments, fails on all ranks and frees them too.
+    with contextlib.suppress(Exception):
+        if is_initialized():
+            reset(restart=True)
+        else:
+            library.init()
+    abort("the test had already stopped on this rank")
+
+
+def _process_sets() -> list[list[int]]:
+    return list(_supervision().process_set_ranks()) if is_initialized() else []
+
+
+class Ledger:
+    """Tells what belongs to the running test from what imports and wider fixtures set up."""
+
+    def __init__(self) -> None:
+        self._lasting = False
+        self._lasting_sets: list[list[int]] = []
+
+    def note_collection(self) -> None:
+        self._lasting = is_initialized()
+
+    def note_test_start(self) -> None:
+        self._lasting &= is_initialized()
+        self._lasting_sets = _process_sets()
+
+    def note_wide_fixture(self) -> None:
+        self._lasting |= is_initialized()
+        self._lasting_sets = _process_sets()
+
+    def state(self) -> LibraryState:
+        if not is_initialized():
+            return LibraryState()
+        return LibraryState(
+            initialized=True,
+            lasting=self._lasting,
+            pending=bool(pending_operations()),
+            soiled=is_broken() or bool(self.leaks()),
+            holds_sets=bool(self._lasting_sets),
+        )
+
+    def leaks(self) -> tuple[str, ...]:
+        """A broken runtime has none: the test could not have cleaned it up."""
+        if is_broken():
+            return ()
+        sets = [ranks for ranks in _process_sets() if ranks not in self._lasting_sets]
+        return (
+            *(f"pending operation {line}" for line in pending_operations()),
+            *(f"process set {ranks}" for ranks in sets),
+        )

@@ -1,0 +1,83 @@
+"""Disturbing one rank at chosen points: seeded delays and declared faults."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import signal
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from hvdtest._errors import InjectedFaultError
+from hvdtest._faults import Fault
+from hvdtest._shared.case import Spec
+from hvdtest._shared.messages import Fire, Firing
+from hvdtest._worker import hvdlib_state
+from hvdtest._worker.link import Link
+
+_SHORTEST_DELAY = 50e-6
+# Starting and stopping take milliseconds, so only longer delays reorder them.
+_LONGEST_DELAY = {"step": 0.01, "wait": 0.01, "init": 0.1, "shutdown": 0.1}
+
+
+class Schedule:
+    """The disturbances of one test on one rank. They depend on nothing but seed, rank and count."""
+
+    def __init__(self, link: Link, rank: int, spec: Spec) -> None:
+        self._link = link
+        self._faults = [(i, fault) for i, fault in enumerate(spec.faults) if fault.rank == rank]
+        self._counts: Counter[str] = Counter()
+        self._paused = False
+        self._random = None if spec.seed is None else random.Random(f"{spec.seed}/{rank}")
+        # Ranks that all dawdle equally stay in step, so each gets a temperament of its own.
+        self._dawdling = self._random.choice((0.1, 0.5, 0.9)) if self._random else 0.0
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        """Have hvdlib report its events. Tests that ask for no disturbance pay nothing."""
+        if not (self._faults or self._random):
+            yield
+            return
+        with hvdlib_state.observed(self.reach):
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that depends on which tests ran before, and would shift the count."""
+        previous, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = previous
+
+    def reach(self, event: str) -> None:
+        __tracebackhide__ = True
+        if self._paused:
+            return
+        point = "step" if event == "submit" else event
+        count = self._counts[point]
+        self._counts[point] += 1
+        if self._random is not None and self._random.random() < self._dawdling:
+            spread = _LONGEST_DELAY[point] / _SHORTEST_DELAY
+            time.sleep(_SHORTEST_DELAY * spread ** self._random.random())
+        for index, fault in self._faults:
+            if (fault.at, fault.step) == (point, count):
+                self._fire(index, fault)
+
+    def _fire(self, index: int, fault: Fault) -> None:
+        __tracebackhide__ = True
+        # The controller must know first, or it would take a declared death for a crash.
+        self._link.send(Firing(index))
+        # For a stop, the guardian freezes us in this wait, and the answer comes after the thaw.
+        self._link.expect(Fire)
+        match fault.action:
+            case "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "exit":
+                os._exit(fault.code)
+            case "raise":
+                raise InjectedFaultError(str(fault))
+            case "delay":
+                time.sleep(fault.seconds or 0)

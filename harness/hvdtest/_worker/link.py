@@ -1,0 +1,174 @@
+"""A worker's end of the control channel."""
+
+from __future__ import annotations
+
+import _thread
+import faulthandler
+import itertools
+import os
+import queue
+import select
+import signal
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from os import getpid
+from types import FrameType
+from typing import IO, Any, TypeVar
+
+from hvdtest._shared.channel import Connection
+from hvdtest._shared.messages import (
+    Abort,
+    Busy,
+    Finished,
+    Inspect,
+    JoinAndAbort,
+    NeedsEveryone,
+    Pending,
+    Rest,
+    Starting,
+    Watch,
+)
+from hvdtest._supervisor.pmi import Relay
+from hvdtest._worker import hvdlib_state, mpi_state
+
+_Message = TypeVar("_Message")
+# Most orders come sooner, and polling would only take the core from the ranks that are at work.
+_USUAL_WAIT = 0.01
+_PROGRESS_INTERVAL = 0.0005
+_PULSE_INTERVAL_MS = 200
+# An init that all ranks have entered is over sooner than this.
+_PULSES_OF_A_WAIT = 4
+# Ignored by default, so harmless if a test has reset its handler.
+DUMP_SIGNAL = signal.SIGURG
+# Never really sent; it only names a Python-level handler.
+_PULSE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+
+class Link:
+    """A thread reads the connection, so that a rank blocked in a collective still takes orders."""
+
+    def __init__(self, connection: Connection, stacks: IO[bytes], relay: Relay | None) -> None:
+        self._connection = connection
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._stacks = stacks
+        self._relay = relay
+        self._pulsed = False  # Set by the test's thread, cleared by the listener.
+        self._watching = False  # Set by the listener, cleared by the test's thread.
+        self._pulses_in_init: Counter[FrameType] = Counter()  # The listener's own.
+        self._pending: deque[set[str]] = deque(maxlen=_PULSES_OF_A_WAIT)  # Likewise.
+        self._serials = itertools.count()
+        self._pid = os.getpid()
+        self.record_stacks()
+        signal.signal(_PULSE_SIGNAL, self._pulse)
+        _thread.start_new_thread(self._listen, ())  # Unseen by tests that count threads.
+
+    def record_stacks(self) -> None:
+        """Have crashes, and the guardian's requests, write every thread's stack to its file."""
+        faulthandler.enable(self._stacks)
+        faulthandler.register(DUMP_SIGNAL, self._stacks)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the worker, which has no listener."""
+        return getpid() != self._pid
+
+    def send(self, message: object) -> None:
+        if self.is_inherited:
+            return
+        if self._relay is not None:
+            self._relay.halt_if_aborted()
+        if isinstance(message, Finished):
+            self._watching = False
+        self._connection.send(message)
+
+    def receive(self) -> object:
+        """Wait for the next order. If the controller dies, the guardian ends this wait."""
+        timeout: float | None = _USUAL_WAIT
+        while True:
+            try:
+                message = self._inbox.get(timeout=timeout)
+            except queue.Empty:
+                timeout = _PROGRESS_INTERVAL if mpi_state.make_progress() else None
+                continue
+            if isinstance(message, Rest):
+                timeout = None
+            elif isinstance(message, JoinAndAbort):
+                hvdlib_state.join_and_abort()
+            else:
+                return message
+
+    def ask(self, request: Callable[[int], object]) -> Any:
+        """Send `request(serial)`. Answers with other serials are to waits that a signal ended."""
+        serial = next(self._serials)
+        self.send(request(serial))
+        while getattr(answer := self.receive(), "serial", serial) != serial:
+            pass
+        if not hasattr(answer, "serial"):
+            self._inbox.put(answer)
+            raise KeyboardInterrupt  # The controller has given the test up.
+        return answer
+
+    def expect(self, kind: type[_Message]) -> _Message:
+        """Skip to the next order of one kind; those before it were overtaken by an interrupt."""
+        while not isinstance(message := self.receive(), kind):
+            pass
+        return message
+
+    def _listen(self) -> None:
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        while True:
+            if not poller.poll(_PULSE_INTERVAL_MS if self._watching else None):
+                self._take_pulse()
+                continue
+            try:
+                messages = self._connection.receive()
+            except EOFError:
+                return
+            for message in messages:
+                self._handle(message)
+
+    def _handle(self, message: object) -> None:
+        match message:
+            case Abort(reason):
+                hvdlib_state.abort(reason)
+            case Inspect():
+                self._connection.send(Pending(hvdlib_state.pending_operations()))
+            case Watch():
+                self._watching, self._pulsed = True, False
+                self._pulses_in_init.clear()
+                self._pending.clear()
+            case _:
+                self._inbox.put(message)
+
+    def _take_pulse(self) -> None:
+        """A simulated signal is handled only when the test's thread next runs Python code."""
+        if not self._watching:
+            return
+        if init := hvdlib_state.find_init(
+            sys._current_frames().get(threading.main_thread().ident or 0)
+        ):
+            self._pulses_in_init[init] += 1
+            if self._pulses_in_init[init] == _PULSES_OF_A_WAIT:
+                waits = sum(n >= _PULSES_OF_A_WAIT for n in self._pulses_in_init.values())
+                self._connection.send(Starting(waits))
+        elif self._pulsed:
+            self._connection.send(Busy())
+        self._pending.append(hvdlib_state.pending_among_all())
+        if len(self._pending) == _PULSES_OF_A_WAIT and set.intersection(*self._pending):
+            self._connection.send(NeedsEveryone())
+        self._pulsed = False
+        _thread.interrupt_main(signal.Signals(_PULSE_SIGNAL))
+
+    def _pulse(self, *_: object) -> None:
+        self._pulsed = True
+
+
+def capture_paths() -> dict[str, str]:
+    """Call while pytest captures file descriptors 1 and 2 into its nameless files."""
+    return {
+        name: f"/proc/{os.getpid()}/fd/{os.dup(descriptor)}"
+        for name, descriptor in (("stdout", 1), ("stderr", 2))
+    }

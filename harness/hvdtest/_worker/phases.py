@@ -1,0 +1,235 @@
+"""Following a test through its phases on one rank.
+
+pytest, or a plugin that has taken over its protocol, runs the test as it would without hvdtest.
+This plugin only watches, tells the controller, and at a few points waits for its word.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import pytest
+
+from hvdtest._errors import PeerStoppedError, is_echo
+from hvdtest._integrations import other_plugins
+from hvdtest._shared import messages as m
+from hvdtest._shared.messages import Step
+from hvdtest._worker import hvdlib_state, hypothesis_sync, serialization
+from hvdtest._worker.link import Link
+from hvdtest._worker.rank_world import RankSeat
+
+__tracebackhide__ = True
+
+# After these a rank waits before teardown, whose collectives would pair with a peer's body.
+_HELD = ("failed", "echo", "refused", "excused")
+
+
+class Phases:
+    def __init__(
+        self, config: pytest.Config, link: Link, seat: RankSeat, ledger: hvdlib_state.Ledger
+    ) -> None:
+        self.failures_logged = 0
+        self._wide_fixtures = 0  # Being set up, one within another.
+        self._config = config
+        self._link = link
+        self._seat = seat
+        self._ledger = ledger
+        self._timer = other_plugins.RankTimer(link.send)
+        config.pluginmanager.register(self._timer)
+        self._reset(None)
+
+    def _reset(self, order: m.Run | None) -> None:
+        self._order = order
+        self._attempt = 0
+        self._retries = False  # If this attempt fails there may be another.
+        self._in_phase = False  # Reports that are made meanwhile are of subtests.
+        self._asks_before_body = bool(order and order.has_failed)
+        self._held = 0.0
+        self._errors: dict[str, BaseException | None] = {}
+        self._last: pytest.TestReport | None = None
+        self._results: list[m.Result] = []
+        self._leaks: tuple[str, ...] = ()
+
+    def run(
+        self, order: m.Run, item: pytest.Item, following: pytest.Item | None
+    ) -> tuple[tuple[m.Result, ...], tuple[str, ...]]:
+        """Return what pytest logged, and what the test leaked."""
+        self._reset(order)
+        self._seat.begin(order)
+        self._seat.in_test = True
+        self._ledger.note_test_start()
+        try:
+            with self._seat.schedule.observing():
+                item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            return tuple(self._results), self._leaks
+        finally:
+            self._seat.in_test = False
+            self._reset(None)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        self._attempt += 1
+        # An xfail that is shared would hide the strict xpass of a peer.
+        shares = not item.get_closest_marker("xfail")
+        self._retries = shares and self._attempt <= other_plugins.reruns(item)
+        if self._attempt > 1:
+            self._link.send(m.Arrived(self._at(Step.STARTED)))
+        with self._phase(item, Step.CALLED, shares_a_pass=False):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtest_setup")
+    def pytest_runtest_setup_innermost(self, item: pytest.Item) -> Generator[None]:
+        # Under xdist the controller can only guess which test comes to this group next.
+        item.session._setupstate.teardown_exact(item)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        with self._phase(item, Step.CALLED), hypothesis_sync.in_step(item, self._seat):
+            # Without a fixture, a peer's set-up is too unlikely to fail to be worth a wait.
+            error = self._hold(Step.SET_UP, waits=self._asks_before_body or self._retries)
+            if error and self._retries:
+                raise other_plugins.copy_failure(error)
+            if error:
+                raise PeerStoppedError(f"not run, as rank {error.rank} had failed")
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        # Not known before: hooks that wrap ours may change a report until it is logged.
+        outcome: m.Outcome = "passed"
+        if self._last is not None and not self._retries:
+            outcome = serialization.classify(self._last, self._errors.get(self._last.when or ""))
+        has_faults = bool(self._order and self._order.spec.faults)
+        self._hold(Step.CALLED, outcome, waits=outcome in _HELD or has_faults)
+        # Look for leaks after the test's own fixtures have ended, and before wider ones do.
+        if entry := item.session._setupstate.stack.get(item):
+            entry[0].insert(0, self._note_leaks)
+        with self._phase(item, Step.TORN_DOWN):
+            return (yield)
+
+    def _note_leaks(self) -> None:
+        self._leaks = self._ledger.leaks()
+
+    @contextlib.contextmanager
+    def _phase(self, item: pytest.Item, end: Step, shares_a_pass: bool = True) -> Iterator[None]:
+        """Before another attempt, the phase fails on every rank if it does on one.
+
+        Each rank's pytest-rerunfailures then decides alike, and keeps the same fixtures.
+        """
+        self._in_phase = True
+        try:
+            yield
+        except BaseException as error:
+            self._share(error, end)
+            raise
+        else:
+            if shares_a_pass:
+                # unittest hands its failures to the item instead of raising them.
+                caught = getattr(item, "_excinfo", None)
+                self._share(caught[0].value if caught else None, end)
+        finally:
+            self._in_phase = False
+
+    def _share(self, error: BaseException | None, step: Step) -> None:
+        if not self._retries:
+            return
+        own = other_plugins.describe_failure(error, self._seat.rank)
+        if error is not None and own is None:
+            return
+        is_cause = error is not None and not is_echo(error)
+        shared = self._hold(step, error=own if is_cause else None)
+        if shared and not is_cause:
+            raise other_plugins.copy_failure(shared) from None
+
+    def _at(self, step: Step) -> m.Position:
+        return m.Position(self._attempt, step)
+
+    def _hold(
+        self,
+        step: Step,
+        outcome: m.Outcome = "passed",
+        error: m.PeerError | None = None,
+        *,
+        waits: bool = True,
+    ) -> m.PeerError | None:
+        if not waits or self._order is None or self._seat.size == 1 or self._link.is_inherited:
+            self._link.send(m.Arrived(self._at(step), outcome))
+            return None
+        began = perf_counter()
+        details = (self._at(step), outcome, self._retries, error, hvdlib_state.is_initialized())
+        with self._timer.paused():
+            answer: m.Proceed = self._link.ask(lambda serial: m.Hold(serial, *details))
+        if answer.hvdlib:
+            hvdlib_state.abort("the test did not pass")
+        if answer.hvdlib in ("restart", "shutdown"):
+            hvdlib_state.reset(restart=answer.hvdlib == "restart")
+        self._held += perf_counter() - began
+        return answer.error
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        if call.excinfo is not None and not self._in_phase:
+            self._link.send(m.Reporting())
+        report = yield
+        error = call.excinfo.value if call.excinfo else None
+        self._errors["subtest" if self._in_phase else call.when] = error
+        if not self._in_phase:
+            report.duration, self._held = max(0.0, report.duration - self._held), 0.0
+            self._last = report
+            if not report.passed or report.sections:
+                self._link.send(m.Reported(self._result(report)))
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
+        session: pytest.Session = self._config.pluginmanager.get_plugin("session")  # type: ignore[assignment]
+        before = session.testsfailed
+        report.rank = self._seat.rank  # type: ignore[attr-defined]
+        yield
+        if self._order is not None:
+            self.failures_logged += session.testsfailed > before
+            self._results.append(self._result(report))
+
+    def _result(self, report: pytest.TestReport) -> m.Result:
+        when: Any = report.when
+        outcome = serialization.classify(
+            report, self._errors.get("subtest" if self._in_phase else when)
+        )
+        is_rerun = report.outcome not in ("passed", "failed", "skipped")
+        result = m.Result(
+            outcome,
+            None,
+            when,
+            report.duration,
+            self._attempt,
+            subtest=self._in_phase,
+            rerun_as=report.outcome if is_rerun else None,
+        )
+        # A silent pass would add nothing to the first rank's report.
+        says = report.sections or report.user_properties or hasattr(report, "wasxfail")
+        if report.passed and not (says or self._in_phase or (self._order and self._order.first)):
+            return result
+        data = serialization.serialize(self._config, report)
+        data.pop("rank", None)
+        return replace(result, report=data | {"outcome": "failed"} if is_rerun else data)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        is_parameter = fixturedef.func.__module__ == "_pytest.python"
+        self._asks_before_body |= not is_parameter
+        if fixturedef.scope == "function":
+            return (yield)
+        self._wide_fixtures += 1
+        self._link.send(m.InWideFixture(now=True))
+        try:
+            with self._seat.schedule.paused():
+                return (yield)
+        finally:
+            self._ledger.note_wide_fixture()
+            self._wide_fixtures -= 1
+            self._link.send(m.InWideFixture(now=self._wide_fixtures > 0))
