@@ -1,7 +1,7 @@
 """The two ways in which hvdbench fails."""
 
 
-class GroupFailure(Exception):
+class JobError(Exception):
     """The ranks crashed or hung. `output` is the last of what they printed."""
 
     def __init__(self, summary: str, output: str = "") -> None:
@@ -9,5 +9,5 @@ class GroupFailure(Exception):
         self.output = output
 
 
-class Refusal(Exception):
+class UsageError(Exception):
     """Input that cannot be used. Nothing has been measured or written."""

@@ -12,11 +12,11 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-from hvdtest._controller.connections import Group, StartError
-from hvdtest._controller.groups.processes import BOOT, ORDERS_VARIABLE, Origin
+from hvdtest._controller.connections import Connections, StartError
+from hvdtest._controller.groups.processes import BOOT, PARAMETERS_VARIABLE, Invocation
 from hvdtest._integrations import coverage_data
 from hvdtest._shared import rendezvous
-from hvdtest._shared.channel import Invitation, Listener, connect
+from hvdtest._shared.channel import Endpoint, Listener, connect
 from hvdtest._shared.messages import Exit
 from hvdtest._shared.rank_identity import Identity, detect
 from hvdtest._supervisor import supervisor
@@ -33,14 +33,14 @@ def enter_launched_job(config: pytest.Config, identity: Identity) -> Worker:
 
     The report then survives whatever happens to rank 0, including a hang with the GIL held.
     """
-    invitation = controller = None
+    endpoint = controller = None
     if identity.rank == 0:
         listener = rendezvous.listen(identity)
-        invitation = listener.invitation
+        endpoint = listener.endpoint
         with listener.socket:
             controller = _start_controller(config, identity, listener)
         controller.returncode = 0  # The front waits for it by pid, so this handle must not warn.
-    connections = rendezvous.meet(identity, invitation)
+    connections = rendezvous.connect_to_controller(identity, endpoint)
     running = "mpi4py.MPI" in sys.modules or hvdlib_state.is_initialized()
     link = supervisor.split(
         identity.rank,
@@ -59,11 +59,11 @@ def enter_launched_job(config: pytest.Config, identity: Identity) -> Worker:
 def _start_controller(
     config: pytest.Config, identity: Identity, listener: Listener
 ) -> subprocess.Popen[bytes]:
-    origin = Origin(config.invocation_params.args, config.invocation_params.dir)
-    env = origin.environment(
+    invocation = Invocation(config.invocation_params.args, config.invocation_params.dir)
+    env = invocation.environment(
         {},
         role="controller",
-        invitation=listener.invitation.encode(),
+        endpoint=listener.endpoint.encode(),
         listener=listener.fileno(),
         identity=vars(identity),
         coverage=coverage_data.describe_command_line_run(),
@@ -72,26 +72,26 @@ def _start_controller(
     return subprocess.Popen(
         BOOT,
         env=env,
-        cwd=origin.folder,
+        cwd=invocation.folder,
         stdin=subprocess.DEVNULL,
         pass_fds=[listener.fileno()],
         start_new_session=True,
     )
 
 
-def _be_rank(orders: dict[str, Any]) -> int:
-    identity = Identity(0, 1, "hvdrun", "", True) if orders["size"] == 1 else detect(os.environ)
+def _run_worker(parameters: dict[str, Any]) -> int:
+    identity = Identity(0, 1, "hvdrun", "", True) if parameters["size"] == 1 else detect(os.environ)
     if identity is None:
         sys.exit("hvdtest: the launcher did not tell this process its rank")
-    invitation = Invitation.decode(orders["invitation"])
-    own, guardian = (connect(invitation, rendezvous.PATIENCE) for _ in range(2))
-    link = supervisor.split(identity.rank, own, guardian)
+    endpoint = Endpoint.decode(parameters["endpoint"])
+    own, supervising = (connect(endpoint, rendezvous.TIMEOUT) for _ in range(2))
+    link = supervisor.split(identity.rank, own, supervising)
 
     import pytest
 
     from hvdtest._worker.session import join
 
-    return pytest.main(orders["arguments"], plugins=[join(link, identity).installer()])
+    return pytest.main(parameters["arguments"], plugins=[join(link, identity).installer()])
 
 
 class _Terminal(io.FileIO):
@@ -104,11 +104,11 @@ class _Terminal(io.FileIO):
             return len(data)
 
 
-def _be_controller(orders: dict[str, Any]) -> int:
-    identity = Identity(**orders["identity"])
-    invitation = Invitation.decode(orders["invitation"])
-    listener = Listener(socket.socket(fileno=orders["listener"]), invitation)
-    group = Group(identity.size, one_host=identity.one_host)
+def _run_controller(parameters: dict[str, Any]) -> int:
+    identity = Identity(**parameters["identity"])
+    endpoint = Endpoint.decode(parameters["endpoint"])
+    listener = Listener(socket.socket(fileno=parameters["listener"]), endpoint)
+    connections = Connections(identity.size, one_host=identity.one_host)
     parent = os.getppid()
 
     def check_parent() -> None:
@@ -116,16 +116,16 @@ def _be_controller(orders: dict[str, Any]) -> int:
             raise StartError("rank 0 ended before the job had assembled")
 
     try:
-        group.admit(listener, rendezvous.PATIENCE, check_parent)
+        connections.accept_all(listener, rendezvous.TIMEOUT, check_parent)
     except StartError as error:
         sys.exit(f"hvdtest: {error}. Every process of the job must run pytest.")
     finally:
-        rendezvous.withdraw(identity)
+        rendezvous.remove_endpoint_file(identity)
 
     import pytest
 
-    from hvdtest._controller.groups.worker_group import Crew
-    from hvdtest._controller.rank_collection import Remote
+    from hvdtest._controller.groups.worker_group import WorkerGroup
+    from hvdtest._controller.rank_collection import RankCollection
 
     sys.stdout = io.TextIOWrapper(
         io.BufferedWriter(_Terminal(1, "w", closefd=False)),
@@ -133,25 +133,25 @@ def _be_controller(orders: dict[str, Any]) -> int:
         sys.stdout.errors,
         line_buffering=True,
     )
-    crew = Crew(group, None)
-    master = "127.0.0.1" if identity.one_host else invitation.address
-    plugin = Remote(None, crew, identity.launcher, master)
-    with coverage_data.measured(orders["coverage"]):
-        status = int(pytest.main(orders["arguments"], plugins=[plugin]))
+    group = WorkerGroup(connections, None)
+    master = "127.0.0.1" if identity.one_host else endpoint.address
+    plugin = RankCollection(None, group, identity.launcher, master)
+    with coverage_data.measured(parameters["coverage"]):
+        status = int(pytest.main(parameters["arguments"], plugins=[plugin]))
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
-    order = Exit(status, orderly=crew.orderly or not crew.welcomed)
-    group.tell(range(group.size), order)
-    group.tell_guardians(range(group.size), order)
+    command = Exit(status, orderly=group.orderly or not group.configured)
+    connections.send(range(connections.size), command)
+    connections.send_to_supervisors(range(connections.size), command)
     return status
 
 
 def main() -> int:
-    orders = json.loads(os.environ.pop(ORDERS_VARIABLE))
-    sys.path[:] = orders["path"]
-    sys.argv[:] = ["pytest", *orders["arguments"]]
-    return _be_rank(orders) if orders["role"] == "rank" else _be_controller(orders)
+    parameters = json.loads(os.environ.pop(PARAMETERS_VARIABLE))
+    sys.path[:] = parameters["path"]
+    sys.argv[:] = ["pytest", *parameters["arguments"]]
+    return _run_worker(parameters) if parameters["role"] == "rank" else _run_controller(parameters)
 
 
 if __name__ == "__main__":

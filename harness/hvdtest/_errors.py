@@ -29,7 +29,7 @@ _OWN_ABORT = re.compile(r"aborted: the test (did not pass|stopped on rank)")
 COPIED = "_hvdtest_copied"
 
 
-def is_echo(error: BaseException) -> bool:
+def is_secondary(error: BaseException) -> bool:
     """Whether `error` says only that another rank went away."""
     peer_lost = getattr(sys.modules.get("hvdlib"), "PeerLostError", PeerStoppedError)
     seen: set[int] = set()
@@ -43,6 +43,6 @@ def is_echo(error: BaseException) -> bool:
         if _OWN_ABORT.search(str(link)) and not isinstance(link, AssertionError):
             return True
         if isinstance(members := getattr(link, "exceptions", None), tuple):
-            return all(is_echo(member) for member in members)
+            return all(is_secondary(member) for member in members)
         link = link.__cause__
     return False

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import pytest
 
-from hvdtest._world import Seat
+from hvdtest._world import WorldBackend
 
 _T = TypeVar("_T")
 
@@ -36,7 +36,7 @@ class Settings:
     timeout: float
     grace: float
     launcher: str
-    lanes: int
+    parallel_tests: int
     seeds: int | None
     seed: int | None
     has_timeout: bool  # The user has set it.
@@ -45,7 +45,7 @@ class Settings:
 
 SETTINGS = pytest.StashKey[Settings]()
 # Present in a worker only.
-SEAT = pytest.StashKey[Seat]()
+RANK_WORLD = pytest.StashKey[WorldBackend]()
 # The size of the job that the user launched, in every process that takes part in such a run.
 LAUNCHED_SIZE = pytest.StashKey[int]()
 # The exit status that the ranks' sessions have chosen.
@@ -157,7 +157,8 @@ def read_settings(config: pytest.Config) -> Settings:
         timeout=read("ranks_timeout", _seconds, "a number of seconds") or math.inf,
         grace=read("ranks_grace", _seconds, "a number of seconds") or math.inf,
         launcher=read("ranks_launcher", str.strip, "a command") or "auto",
-        lanes=read("ranks_lanes", lambda text: _integer(text, 1), "a positive integer") or 1,
+        parallel_tests=read("ranks_lanes", lambda text: _integer(text, 1), "a positive integer")
+        or 1,
         seeds=read("ranks_seeds", lambda text: _integer(text, 1), "a positive integer"),
         seed=read("ranks_seed", lambda text: _integer(text, 0), "an integer from 0 up"),
         has_timeout=bool(_text(config, config.option, "ranks_timeout")),

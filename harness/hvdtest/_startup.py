@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Set when hvdtest leaves a launched job to another plugin, to that plugin's name.
 LEFT_TO = pytest.StashKey[str]()
-REMOTE = "hvdtest-remote"
+RANK_COLLECTION = "hvdtest-rank-collection"
 INSTALLER = "hvdtest-installer"
 # Options with which pytest runs no session.
 _INFORMATIVE = ("help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
@@ -33,15 +33,15 @@ def load_conftests(
     known = config.known_args_namespace
     if emulated := _settings.early(config, "ranks_emulate"):
         originals.install(emulated, config, parser)
-    is_child = originals.is_rival_child(os.environ)
+    is_child = originals.is_child_of_other_plugin(os.environ)
     worker = None if is_child else _join_launched_job(config, asked=size_option is not None)
     if worker is not None:
-        with worker.telling_of_errors():
+        with worker.reporting_errors():
             yield
         _settings.add_size_option(parser)
         return
     sizes = size_option or _settings.early(config, "ranks")
-    is_launched = config.pluginmanager.has_plugin(REMOTE)
+    is_launched = config.pluginmanager.has_plugin(RANK_COLLECTION)
     is_rank = config.pluginmanager.has_plugin(INSTALLER)
     wants_ranks = sizes not in ("", "1") and not is_child and not is_rank
     if not (is_launched or wants_ranks) or any(getattr(known, n, None) for n in _INFORMATIVE):
@@ -49,11 +49,11 @@ def load_conftests(
         _settings.add_size_option(parser)
         return
 
-    from hvdtest._controller.groups.processes import Origin
-    from hvdtest._controller.rank_collection import Remote
+    from hvdtest._controller.groups.processes import Invocation
+    from hvdtest._controller.rank_collection import RankCollection
     from hvdtest._integrations.conftest_hooks import tolerated
 
-    origin = Origin(config.invocation_params.args, config.invocation_params.dir)
+    invocation = Invocation(config.invocation_params.args, config.invocation_params.dir)
     loaded = False
     with tolerated():
         yield
@@ -68,7 +68,7 @@ def load_conftests(
         for name in config._get_unknown_ini_keys():
             parser.addini(name, argparse.SUPPRESS)
     if not is_launched and _settings.has_own_sizes(parser, given=size_option is not None):
-        config.pluginmanager.register(Remote(origin), REMOTE)
+        config.pluginmanager.register(RankCollection(invocation), RANK_COLLECTION)
 
 
 def _join_launched_job(config: pytest.Config, *, asked: bool) -> Worker | None:
@@ -77,9 +77,9 @@ def _join_launched_job(config: pytest.Config, *, asked: bool) -> Worker | None:
         # `python -m mpi4py.futures` runs the program on rank 0 alone.
         if identity is None or identity.size == 1 or "mpi4py.futures" in sys.orig_argv:
             return None
-        rival = originals.rival(config.pluginmanager)
-        if rival and not (asked or _settings.is_configured(config)):
-            config.stash[LEFT_TO] = rival
+        other_plugin = originals.find_loaded(config.pluginmanager)
+        if other_plugin and not (asked or _settings.is_configured(config)):
+            config.stash[LEFT_TO] = other_plugin
             return None
         from hvdtest._boot import enter_launched_job
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-class Seat(Protocol):
+class WorldBackend(Protocol):
     """One process's place in the running test."""
 
     rank: int
@@ -29,8 +29,8 @@ class World:
 
     __module__ = "hvdtest"
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(self, backend: WorldBackend) -> None:
+        self._backend = backend
 
     def __repr__(self) -> str:
         # Assertion messages quote this, and would not fold if it named the rank.
@@ -39,23 +39,23 @@ class World:
     @property
     def rank(self) -> int:
         """This process's number, from 0 to `size - 1`."""
-        return self._seat.rank
+        return self._backend.rank
 
     @property
     def size(self) -> int:
         """How many processes run the test."""
-        return self._seat.size
+        return self._backend.size
 
     @property
     def comm(self) -> Intracomm:
         """An mpi4py communicator of exactly these ranks. Its first use is collective."""
         __tracebackhide__ = True
-        return self._seat.communicator()
+        return self._backend.communicator()
 
     @property
     def tmp_path(self) -> Path:
         """A folder that is new for each test and the same on every rank."""
-        return self._seat.folder()
+        return self._backend.folder()
 
     def gather(self, value: _T) -> list[_T]:
         """Return every rank's `value`, in rank order, without using the library under test.
@@ -63,20 +63,20 @@ class World:
         A rank removed by a declared fault contributes `None`.
         """
         __tracebackhide__ = True
-        return self._seat.gather(value)
+        return self._backend.gather(value)
 
     def barrier(self) -> None:
         """Sleep until every rank has called this."""
         __tracebackhide__ = True
-        self._seat.gather(None)
+        self._backend.gather(None)
 
     def step(self) -> None:
         """Mark a point where a declared fault may fire, or a seed may delay this rank."""
         __tracebackhide__ = True
-        self._seat.step()
+        self._backend.step()
 
 
-class OnlySeat:
+class SingleProcessWorld:
     """The seat of an ordinary test, which runs in pytest's own process."""
 
     rank = 0

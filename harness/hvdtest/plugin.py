@@ -13,7 +13,7 @@ import pytest
 from hvdtest import _marker, _settings, _startup
 from hvdtest._integrations import junit, torch_distributed
 from hvdtest._sim.gpus import SimulatedGpus
-from hvdtest._world import OnlySeat, World
+from hvdtest._world import SingleProcessWorld, World
 
 __all__ = ["simulated_gpus", "world"]
 
@@ -39,7 +39,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     _settings.release_size_option(session.config._parser)
-    if _settings.SEAT not in session.config.stash:
+    if _settings.RANK_WORLD not in session.config.stash:
         junit.label_output(session.config)
 
 
@@ -58,14 +58,16 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
-    if _settings.SEAT in config.stash or config.pluginmanager.has_plugin(_startup.REMOTE):
+    if _settings.RANK_WORLD in config.stash or config.pluginmanager.has_plugin(
+        _startup.RANK_COLLECTION
+    ):
         return
-    if rival := config.stash.get(_startup.LEFT_TO, None):
+    if other_plugin := config.stash.get(_startup.LEFT_TO, None):
         if item := next(filter(_marker.asks_for_hvdtest, session.items), None):
             raise pytest.UsageError(
-                f"{item.nodeid} needs hvdtest, which leaves a launcher's ranks to {rival} unless "
+                f"{item.nodeid} needs hvdtest, which leaves a launcher's ranks to {other_plugin} unless "
                 "it is asked not to. Add `ranks_launcher = auto` to the ini file, or "
-                f"`ranks_emulate = {rival}` if the suite uses that plugin too"
+                f"`ranks_emulate = {other_plugin}` if the suite uses that plugin too"
             )
     elif not config.option.collectonly:
         _send_to_ranks(session)
@@ -83,18 +85,20 @@ def _send_to_ranks(session: pytest.Session) -> None:
     }
     if cases:
         from hvdtest._controller.controller import Controller
-        from hvdtest._controller.local_collection import Plain
+        from hvdtest._controller.local_collection import LocalCollection
 
         controller = Controller(session)
         unrun = {case for item, case in described.items() if item not in cases}
         controller.plan(list(described.values()), unrun)
-        session.config.pluginmanager.register(Plain(controller, cases), "hvdtest-plain")
+        session.config.pluginmanager.register(
+            LocalCollection(controller, cases), "hvdtest-local-collection"
+        )
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
     """A test of `ranks(1, 2)` calls `init_process_group()` at size 1 too."""
-    if _settings.SEAT in item.config.stash or not _marker.asks_for_hvdtest(item):
+    if _settings.RANK_WORLD in item.config.stash or not _marker.asks_for_hvdtest(item):
         return (yield)
     stores = torch_distributed.Stores({})
     stores.install()
@@ -114,11 +118,11 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 @pytest.fixture(scope="session")
 def world(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> World:
     """The ranks that run this test: rank, size, comm, tmp_path, gather(), barrier(), step()."""
-    if _settings.SEAT in pytestconfig.stash:
-        return World(pytestconfig.stash[_settings.SEAT])
-    seat = OnlySeat(tmp_path_factory)
-    pytestconfig.pluginmanager.register(seat)
-    return World(seat)
+    if _settings.RANK_WORLD in pytestconfig.stash:
+        return World(pytestconfig.stash[_settings.RANK_WORLD])
+    backend = SingleProcessWorld(tmp_path_factory)
+    pytestconfig.pluginmanager.register(backend)
+    return World(backend)
 
 
 @pytest.fixture

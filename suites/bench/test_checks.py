@@ -22,7 +22,7 @@ def data(rank, count=COUNT, start=0):
     return np.resize(np.roll(contribution(rank, 2, False), -start), count).astype("float32")
 
 
-class Pretender(Library):
+class FakeLibrary(Library):
     rank, size, arrays = 1, 2, Arrays()
 
     def __init__(self, function=None):
@@ -60,7 +60,7 @@ class Pretender(Library):
 )
 def test_misplaced_parts_and_short_results_are_wrong(collective, right, mistaken):
     def wrong(function):
-        return Exchange(Pretender(function), collective, COUNT, "float32").check()
+        return Exchange(FakeLibrary(function), collective, COUNT, "float32").check()
 
     assert wrong(right) == 0
     assert wrong(mistaken) > HALF * 0.9
@@ -72,7 +72,7 @@ def test_a_burst_whose_tensors_change_places_is_wrong():
         def sums(arrays):
             return [own + data(0, 100, index) for index, own in enumerate(arrays)][::step]
 
-        return Sums(Pretender(sums), [100, 100], "float32", "", burst=True).check()
+        return Sums(FakeLibrary(sums), [100, 100], "float32", "", burst=True).check()
 
     assert wrong(1) == 0
     assert wrong(-1) > 180
@@ -82,8 +82,8 @@ def test_training_without_averaged_gradients_is_wrong():
     pytest.importorskip("torch")
     from hvdbench._rank.training import Training
 
-    assert Training(Pretender(), "transformer", "cpu", alone=True).check() == 0
-    assert Training(Pretender(), "transformer", "cpu", alone=False).check() > 10**6
+    assert Training(FakeLibrary(), "transformer", "cpu", alone=True).check() == 0
+    assert Training(FakeLibrary(), "transformer", "cpu", alone=False).check() > 10**6
 
 
 def test_a_sample_covers_the_work_that_its_calls_enqueue_and_no_other(monkeypatch):
@@ -99,11 +99,11 @@ def test_a_sample_covers_the_work_that_its_calls_enqueue_and_no_other(monkeypatc
         def wait(self):
             self.clock, self.queued = self.clock + self.queued, 0
 
-    library = Pretender((gpu := Gpu()).enqueue)
+    library = FakeLibrary((gpu := Gpu()).enqueue)
     library.arrays, library.barrier = gpu, lambda: gpu.enqueue(None)
     monkeypatch.setattr(with_mpi4py, "load", lambda *_: library)
     worker = Worker({"library": "mpi4py", "device": "cuda"}, None)
-    signs = []
+    heartbeats = []
     case = {"operation": "allreduce", "dtype": "int8", "count": 1, "style": "", "depth": 1}
     worker.answer({"step": "prepare", "row": "", "case": case}, list)
     with monkeypatch.context() as patch:
@@ -111,8 +111,8 @@ def test_a_sample_covers_the_work_that_its_calls_enqueue_and_no_other(monkeypatc
         assert worker.answer({"step": "time", "row": "", "calls": 1203}, list) == {"seconds": 1}
         # A sample that is slow but advancing says so, or a busy host would count as a hang.
         patch.setattr("hvdbench._rank.worker.time.perf_counter", lambda: gpu.clock + gpu.queued)
-        worker.answer({"step": "time", "row": "", "calls": 5000}, lambda: signs.append(True))
-    assert len(signs) >= 10
+        worker.answer({"step": "time", "row": "", "calls": 5000}, lambda: heartbeats.append(True))
+    assert len(heartbeats) >= 10
 
 
 def test_the_burst_is_resnet_50():

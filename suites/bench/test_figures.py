@@ -5,12 +5,12 @@ import io
 import pytest
 
 from hvdbench._config.runs import Target
-from hvdbench._errors import GroupFailure
-from hvdbench._report.results import Row, rate
+from hvdbench._errors import JobError
+from hvdbench._report.results import Row, fill_ratios
 from hvdbench._report.table import Table
-from hvdbench._report.targets import judge
-from hvdbench._run.implementations import Contender, Setup
-from hvdbench._run.measure import Trial, measure
+from hvdbench._report.targets import check_target
+from hvdbench._run.implementations import Implementation, Setup
+from hvdbench._run.measure import Measurement, measure
 from hvdbench._run.plan import Entry
 
 pytestmark = pytest.mark.ranks(1)
@@ -20,11 +20,11 @@ def row(name, samples=(), role="hvdlib", operation="allreduce", dtype="float32",
     return Row("", operation, "cpu", 4, dtype, 10**6, name, role, samples=list(samples), **more)
 
 
-class ScriptedGroup:
+class ScriptedJob:
     """Like real ranks, it forgets what it had prepared when it crashes."""
 
     def __init__(self, crashing=None):
-        self.turns, self.losses, self.prepared, self.crashing = "", 0, set(), crashing
+        self.turns, self.restarts, self.prepared, self.crashing = "", 0, set(), crashing
 
     def ask(self, request):
         name = request["row"][0]
@@ -34,29 +34,29 @@ class ScriptedGroup:
         if request["step"] != "time":
             return [{"wrong": 1}, {"wrong": 2}]
         if name == self.crashing:
-            self.losses, self.prepared = self.losses + 1, set()
-            raise GroupFailure("crashed")
+            self.restarts, self.prepared = self.restarts + 1, set()
+            raise JobError("crashed")
         self.turns += name
         return [{"seconds": 1.0, "extra_bytes": 5}, {"seconds": 3.0, "extra_bytes": 9}]
 
 
-def measure_scripted(group, depths):
-    trials = []
+def measure_scripted(job, depths):
+    measurements = []
     for name, depth in depths.items():
-        entry = Entry(Contender(name, "hvdlib", Setup("hvdlib"), depth=depth), "float32", 1)
-        trials.append(Trial(row(name), entry, group))
-    return measure(trials, repeats=3, progress=lambda _: None)
+        entry = Entry(Implementation(name, "hvdlib", Setup("hvdlib"), depth=depth), "float32", 1)
+        measurements.append(Measurement(row(name), entry, job))
+    return measure(measurements, repeats=3, progress=lambda _: None)
 
 
 def test_rows_take_turns_and_the_worst_rank_counts():
-    single, many = measure_scripted(group := ScriptedGroup(), {"a": 1, "b": 100})
-    assert group.turns[-6:] == "ab" + "ba" + "ab"
+    single, many = measure_scripted(job := ScriptedJob(), {"a": 1, "b": 100})
+    assert job.turns[-6:] == "ab" + "ba" + "ab"
     assert (single.samples, single.wrong, single.extra_bytes) == ([3.0] * 3, 3, 9)
     assert many.samples == [0.03] * 3
 
 
 def test_a_crash_costs_the_other_rows_of_its_job_nothing():
-    survivor, crashed = measure_scripted(ScriptedGroup(crashing="b"), {"a": 1, "b": 1})
+    survivor, crashed = measure_scripted(ScriptedJob(crashing="b"), {"a": 1, "b": 1})
     assert (len(survivor.samples), crashed.status) == (3, "failed")
 
 
@@ -68,7 +68,7 @@ def test_columns():
         row("bound", [0.0002], "yardstick"),
         row("other", [0.0001], "peer", dtype="int8"),
     ]
-    rate(rows)
+    fill_ratios(rows)
     Table(out := io.StringIO()).rows(rows[:4])
     assert [" ".join(line.split()) for line in out.getvalue().splitlines()] == [
         "1000000 B float32 ours 500 2.00 3.00 0 50% 2.00x 40% 3.0",
@@ -105,5 +105,5 @@ def test_targets(target, outcomes):
         row("mpi c", [1e-6], "peer", status="wrong"),
         row("ours", [4e-6], dtype="float16"),
     ]
-    found = [(each.against, each.speedup, each.met) for each in judge(target, batch)]
+    found = [(each.against, each.speedup, each.met) for each in check_target(target, batch)]
     assert found == [pytest.approx(outcome) for outcome in outcomes]

@@ -7,7 +7,7 @@ import pytest
 from hvdbench._cli.options import parse_options
 from hvdbench._config.runs import Target
 from hvdbench._report.results import Row
-from hvdbench._report.targets import judge
+from hvdbench._report.targets import check_target
 from hvdbench._run.plan import plan
 
 pytestmark = pytest.mark.ranks(1)
@@ -89,8 +89,18 @@ def test_every_shipped_run_has_rows_and_every_target_finds_its_own(name, tmp_pat
         assert batches
         for batch in batches:
             rows = [
-                Row("", "", "cpu", 2, each.dtype, each.size, each.contender.name, "", samples=[1])
+                Row(
+                    "",
+                    "",
+                    "cpu",
+                    2,
+                    each.dtype,
+                    each.size,
+                    each.implementation.name,
+                    "",
+                    samples=[1],
+                )
                 for each in batch
             ]
             for target in run.targets:
-                assert {verdict.met is None for verdict in judge(target, rows)} == {False}
+                assert {result.met is None for result in check_target(target, rows)} == {False}

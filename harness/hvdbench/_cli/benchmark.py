@@ -10,7 +10,7 @@ from hvdbench._cli.commands import COMMANDS
 from hvdbench._cli.options import Options, parse_options
 from hvdbench._config.runs import Run
 from hvdbench._config.values import format_size
-from hvdbench._errors import GroupFailure, Refusal
+from hvdbench._errors import JobError, UsageError
 from hvdbench._report.results import Row
 from hvdbench._report.table import Table
 from hvdbench._run.environments import why_no_hosts
@@ -22,9 +22,9 @@ from hvdbench._run.session import Session
 _DEFAULT_RANKS = 2
 
 
-def _refuse_under_mpirun(run: Run, world: World) -> None:
+def _check_under_mpirun(run: Run, world: World) -> None:
     if run.ranks not in (None, [world.size]):
-        raise GroupFailure(f"--ranks differs from mpirun's {world.size}; leave out one of the two")
+        raise JobError(f"--ranks differs from mpirun's {world.size}; leave out one of the two")
     given = {
         "--share-gpus": run.share_gpus,
         "--hosts": run.layouts,
@@ -32,22 +32,22 @@ def _refuse_under_mpirun(run: Run, world: World) -> None:
         "--horovod": run.horovods,
     }
     if flag := next(filter(given.get, given), None):
-        raise GroupFailure(f"{flag} needs hvdbench to start its own ranks; leave out mpirun")
+        raise JobError(f"{flag} needs hvdbench to start its own ranks; leave out mpirun")
 
 
-def _refuse_beyond_this_host(section: Section, gpus: Sequence[str]) -> None:
+def _check_host_capacity(section: Section, gpus: Sequence[str]) -> None:
     if section.run.device == "cuda":
         if section.ranks > len(gpus) and not section.run.share_gpus:
-            raise Refusal(
+            raise UsageError(
                 f"{section.ranks} ranks need a GPU each, and {len(gpus)} are visible; "
                 "`--share-gpus yes` lets them share"
             )
         return
     batch = section.batches[-1]
-    present = [entry for entry in batch if not entry.contender.missing]
-    needed = section.ranks * sum(entry.size * entry.contender.depth for entry in present)
+    present = [entry for entry in batch if not entry.implementation.missing]
+    needed = section.ranks * sum(entry.size * entry.implementation.depth for entry in present)
     if needed > total_memory():
-        raise Refusal(
+        raise UsageError(
             f"{len(present)} rows of {format_size(batch[0].size)} on {section.ranks} ranks need at "
             f"least {needed / 2**30:,.0f} GiB, and this host has {total_memory() / 2**30:,.0f}; "
             "choose smaller sizes, or fewer peers or dtypes"
@@ -58,7 +58,7 @@ def _plan(runs: Sequence[Run], gpus: Sequence[str], world: World | None) -> list
     sections: list[Section] = []
     for run in runs:
         if world is not None:
-            _refuse_under_mpirun(run, world)
+            _check_under_mpirun(run, world)
             sections += plan(run, world.size, world.launcher)
             continue
         if run.layouts and (reason := why_no_hosts()):
@@ -66,7 +66,7 @@ def _plan(runs: Sequence[Run], gpus: Sequence[str], world: World | None) -> list
             continue
         default = len(gpus) if run.device == "cuda" else _DEFAULT_RANKS
         for section in plan(run, int(os.environ.get("HVDLIB_SIZE", default)), None):
-            _refuse_beyond_this_host(section, gpus)
+            _check_host_capacity(section, gpus)
             sections.append(section)
     return sections
 
@@ -74,13 +74,15 @@ def _plan(runs: Sequence[Run], gpus: Sequence[str], world: World | None) -> list
 def _measure(options: Options, argv: Sequence[str], world: World | None) -> list[Row]:
     gpus = find_gpus() if any(run.device == "cuda" for run in options.runs) else []
     sections = _plan(options.runs, gpus, world)
-    report = new_report(argv, (each for section in sections for each in section.contenders), gpus)
-    speaks = world is None or world.rank == 0
-    terminal = sys.stderr if speaks and sys.stderr.isatty() else None
-    table = Table(sys.stdout if speaks else io.StringIO(), terminal)
+    report = new_report(
+        argv, (each for section in sections for each in section.implementations), gpus
+    )
+    is_reporter = world is None or world.rank == 0
+    terminal = sys.stderr if is_reporter and sys.stderr.isatty() else None
+    table = Table(sys.stdout if is_reporter else io.StringIO(), terminal)
 
     def save(final: bool = False) -> None:
-        if speaks and report.rows:
+        if is_reporter and report.rows:
             options.outputs.write(report, final)
 
     if world is None:
@@ -94,7 +96,7 @@ def _measure(options: Options, argv: Sequence[str], world: World | None) -> list
     return report.rows
 
 
-def _complaint(rows: Sequence[Row]) -> str | None:
+def _find_problem(rows: Sequence[Row]) -> str | None:
     if failed := sum(row.failed for row in rows):
         return f"{failed} of {len(rows)} rows crashed, hung or gave wrong results"
     if not any(row.ran and row.role != "yardstick" for row in rows):
@@ -110,15 +112,15 @@ def _benchmark(argv: Sequence[str]) -> int:
     world, status = None, 1
     try:
         world = World() if under_mpirun() else None
-        complaint = _complaint(_measure(options, argv, world))
-    except GroupFailure as failure:
-        complaint = str(failure)
-    except Refusal as refusal:
-        complaint, status = str(refusal), 2
-    if complaint is None:
+        problem = _find_problem(_measure(options, argv, world))
+    except JobError as failure:
+        problem = str(failure)
+    except UsageError as error:
+        problem, status = str(error), 2
+    if problem is None:
         return 0
     if world is None or world.rank == 0:
-        print(f"hvdbench: {complaint}", file=sys.stderr)
+        print(f"hvdbench: {problem}", file=sys.stderr)
     return status
 
 
@@ -130,8 +132,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv and argv[0] in COMMANDS:
             return COMMANDS[argv[0]](argv[1:])
         return _benchmark(argv)
-    except Refusal as refusal:
-        print(f"hvdbench: {refusal}", file=sys.stderr)
+    except UsageError as error:
+        print(f"hvdbench: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hvdbench._config import values
 from hvdbench._config.runs import COLLECTIVES
-from hvdbench._errors import Refusal
+from hvdbench._errors import UsageError
 from hvdbench._report.compare import compare
 from hvdbench._report.outputs import add_output_flags, read_output_flags, writable, write_file
 from hvdbench._report.plots import METRICS, as_svg, plottable
@@ -80,7 +80,7 @@ def _plot(argv: Sequence[str]) -> int:
         present = dict.fromkeys(getattr(row, key) for row in rows)
         if wanted is not None and wanted not in present:
             others = ", ".join(map(repr, present)) or "none"
-            raise Refusal(f"{given.results} has no rows with {key} {wanted!r}; it has {others}")
+            raise UsageError(f"{given.results} has no rows with {key} {wanted!r}; it has {others}")
         rows = [row for row in rows if wanted in (None, getattr(row, key))]
     patterns = [pattern.lower() for pattern in given.rows]
     rows = [row for row in rows if any(fnmatchcase(row.contender.lower(), p) for p in patterns)]
@@ -89,7 +89,9 @@ def _plot(argv: Sequence[str]) -> int:
             if chosen := plottable([row for row in section if row.dtype == dtype]):
                 write_file(path, as_svg(chosen, given.metric))
                 return 0
-    raise Refusal(f"{given.results} has no such rows at two or more sizes; see `hvdbench report`")
+    raise UsageError(
+        f"{given.results} has no such rows at two or more sizes; see `hvdbench report`"
+    )
 
 
 def _percentage(text: str) -> float:
@@ -124,7 +126,7 @@ def _compare(argv: Sequence[str]) -> int:
     if any(each.is_regression for each in changes):
         return 1
     if not counts.keys() & {"same", "faster", "within noise"}:
-        raise Refusal("no row has a peer or yardstick and 3 samples in both reports")
+        raise UsageError("no row has a peer or yardstick and 3 samples in both reports")
     return 0
 
 

@@ -16,11 +16,11 @@ from hvdbench._config.runs import (
     MPI_PEERS,
     PEERS,
     WORKLOADS,
+    RawValue,
     Run,
-    Typed,
     make_run,
 )
-from hvdbench._errors import Refusal
+from hvdbench._errors import UsageError
 from hvdbench._report.outputs import Outputs, add_output_flags, read_output_flags
 
 
@@ -99,23 +99,23 @@ def _select(runs: list[Run], words: list[str]) -> list[Run]:
     wanted = {name.strip().lower() for word in words for name in word.split(",")} - {""}
     if unknown := wanted - {run.name.lower() for run in runs}:
         known = ", ".join(run.name for run in runs)
-        raise Refusal(f"--only: no run is named {min(unknown)!r}; choose from {known}")
+        raise UsageError(f"--only: no run is named {min(unknown)!r}; choose from {known}")
     return [run for run in runs if run.name.lower() in wanted]
 
 
 def _read_runs(given: argparse.Namespace) -> list[Run]:
     values = {key: getattr(given, key.replace("-", "_")) for key in KEYS}
-    flags = {key: Typed(f"--{key}", words) for key, words in values.items() if words is not None}
+    flags = {key: RawValue(f"--{key}", words) for key, words in values.items() if words is not None}
     if given.matrix is not None:
         runs = read_matrix(Path(given.matrix).expanduser(), flags)
         return _select(runs, given.only) if given.only else runs
     if given.only:
-        raise Refusal("--only chooses among the runs of a file; give one with --matrix")
+        raise UsageError("--only chooses among the runs of a file; give one with --matrix")
     run = make_run("", flags, [])
     if run.mpi_envs and not set(MPI_PEERS) & set(run.peers):
-        raise Refusal("--mpi-env adds an mpi4py peer, which --peers leaves out")
+        raise UsageError("--mpi-env adds an mpi4py peer, which --peers leaves out")
     if run.horovods and "horovod" not in run.peers:
-        raise Refusal("--horovod adds a peer that --peers leaves out")
+        raise UsageError("--horovod adds a peer that --peers leaves out")
     return [run]
 
 
@@ -124,5 +124,5 @@ def parse_options(argv: Sequence[str] | None) -> Options:
     given = parser.parse_args(argv)
     try:
         return Options(_read_runs(given), read_output_flags(given, given.matrix))
-    except Refusal as refusal:
-        parser.error(str(refusal))
+    except UsageError as error:
+        parser.error(str(error))

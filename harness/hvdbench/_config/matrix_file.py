@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from hvdbench._config import values
-from hvdbench._config.runs import KEYS, PATH_KEYS, Run, Target, Typed, make_run
-from hvdbench._errors import Refusal
+from hvdbench._config.runs import KEYS, PATH_KEYS, RawValue, Run, Target, make_run
+from hvdbench._errors import UsageError
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,7 +27,7 @@ _TARGET_KEYS = ("row", "against", "against-dtype", "speedup", "slack-us")
 def _known(table: Any, keys: Collection[str], where: str) -> dict[str, Any]:
     """The table under its keys' own spellings. Case, `_` for `-` and a plural do not matter."""
     if not isinstance(table, dict):
-        raise Refusal(f"{where}: expected a table, got {table!r}")
+        raise UsageError(f"{where}: expected a table, got {table!r}")
     spellings = {key.removesuffix("s"): key for key in keys}
     found = {}
     for typed, value in table.items():
@@ -35,9 +35,9 @@ def _known(table: Any, keys: Collection[str], where: str) -> dict[str, Any]:
         if bare not in spellings:
             close = difflib.get_close_matches(bare, keys, n=1)
             hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(keys)}"
-            raise Refusal(f"{where}: unknown key {typed!r}; {hint}")
+            raise UsageError(f"{where}: unknown key {typed!r}; {hint}")
         if spellings[bare] in found:
-            raise Refusal(f"{where}: {spellings[bare]} is given twice")
+            raise UsageError(f"{where}: {spellings[bare]} is given twice")
         found[spellings[bare]] = value
     return found
 
@@ -48,12 +48,12 @@ def _as_list(value: Any) -> list[Any]:
 
 def _word(value: Any, where: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise Refusal(f"{where}: expected text or a number, got {value!r}")
+        raise UsageError(f"{where}: expected text or a number, got {value!r}")
     whole = isinstance(value, float) and value.is_integer()
     return str(int(value) if whole else value).strip()
 
 
-def _typed(table: Mapping[str, Any], where: str, folder: Path) -> dict[str, Typed]:
+def _raw_values(table: Mapping[str, Any], where: str, folder: Path) -> dict[str, RawValue]:
     given = {}
     for key in table.keys() & KEYS:
         place = f"{where}: {key}"
@@ -62,7 +62,7 @@ def _typed(table: Mapping[str, Any], where: str, folder: Path) -> dict[str, Type
             words = [os.path.join(folder, os.path.expanduser(word)) for word in words if word]
         elif not words and key in ("peers", "collectives", "workloads", "backends"):
             words = ["none"]
-        given[key] = Typed(place, words)
+        given[key] = RawValue(place, words)
     return given
 
 
@@ -72,20 +72,20 @@ def _target(table: Any, where: str) -> Target:
         for key, value in _known(table, _TARGET_KEYS, where).items()
     }
     if lacking := [key for key in ("row", "against") if not words.get(key)]:
-        raise Refusal(f"{where}: {lacking[0]} must name a contender")
+        raise UsageError(f"{where}: {lacking[0]} must name a contender")
     try:
         speedup = float(words.get("speedup", "1").lower().removesuffix("x"))
         slack = float(words.get("slack-us", "0"))
         if not (0 < speedup < math.inf and 0 <= slack < math.inf):
             raise ValueError
     except ValueError:
-        raise Refusal(
+        raise UsageError(
             f"{where}: speedup must be a number above 0, and slack-us 0 or more"
         ) from None
     try:
         (dtype,) = values.parse_dtypes(words["against-dtype"]) if "against-dtype" in words else [""]
     except ValueError:
-        raise Refusal(f"{where}: against-dtype must be one dtype") from None
+        raise UsageError(f"{where}: against-dtype must be one dtype") from None
     return Target(words["row"], words["against"], dtype, speedup, slack)
 
 
@@ -94,27 +94,27 @@ def _load(path: Path) -> dict[str, Any]:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST_FILE + 1)
         if len(text) > _LARGEST_FILE:
-            raise Refusal(f"{path} is larger than 1 MiB, the limit for a matrix file")
+            raise UsageError(f"{path} is larger than 1 MiB, the limit for a matrix file")
         document: dict[str, Any] = tomllib.loads(text)
     except OSError as error:
-        raise Refusal(f"cannot read {path}: {error.strerror}") from None
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise Refusal(f"{path} is not UTF-8, which TOML requires; save it as UTF-8") from None
+        raise UsageError(f"{path} is not UTF-8, which TOML requires; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         place = re.search(r"at line (\d+)", str(error))
         line = f": {text.split(chr(10))[int(place[1]) - 1][:80]!a}" if place else ""
-        raise Refusal(f"{path} is not TOML: {error}{line}") from None
+        raise UsageError(f"{path} is not TOML: {error}{line}") from None
     if not document:
-        raise Refusal(f'{path} is empty; a matrix needs at least one key, such as sizes = "64k"')
+        raise UsageError(f'{path} is empty; a matrix needs at least one key, such as sizes = "64k"')
     return document
 
 
-def read_matrix(path: Path, flags: Mapping[str, Typed]) -> list[Run]:
+def read_matrix(path: Path, flags: Mapping[str, RawValue]) -> list[Run]:
     top = _known(_load(path), (*_RUN_KEYS, "version", "run"), str(path))
     if (version := _word(top.pop("version", _VERSION), f"{path}: version")) != str(_VERSION):
-        raise Refusal(f"{path} has version {version}; this hvdbench reads version {_VERSION}")
+        raise UsageError(f"{path} has version {version}; this hvdbench reads version {_VERSION}")
     tables = _as_list(top.pop("run", []))
-    common = _typed(top, str(path), path.parent)
+    common = _raw_values(top, str(path), path.parent)
     runs: list[Run] = []
     for number, table in enumerate(tables or [top], 1):
         where = f"{path}, run {number}" if tables else str(path)
@@ -123,10 +123,10 @@ def read_matrix(path: Path, flags: Mapping[str, Typed]) -> list[Run]:
             _word(table.get("name", ""), f"{where}: name") or f"{number if tables else path.stem}"
         )
         if any(name.lower() == run.name.lower() for run in runs):
-            raise Refusal(f"{where}: an earlier run is named {name!r} too")
+            raise UsageError(f"{where}: an earlier run is named {name!r} too")
         listed = enumerate(_as_list(table.get("targets", top.get("targets", []))), 1)
         targets = [_target(each, f"{where}, target {index}") for index, each in listed]
         runs.append(
-            make_run(name, {**common, **_typed(table, where, path.parent), **flags}, targets)
+            make_run(name, {**common, **_raw_values(table, where, path.parent), **flags}, targets)
         )
     return runs

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hvdbench._config import values
-from hvdbench._errors import Refusal
+from hvdbench._errors import UsageError
 
 COLLECTIVES = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter")
 WORKLOADS = ("burst", "mlp", "transformer", "in-flight")
@@ -36,7 +36,7 @@ KEYS = ("device", "ranks", "hosts", "collectives", "backends", "arrays", *_DEFAU
 
 
 @dataclass(frozen=True)
-class Typed:
+class RawValue:
     """A value as it was given, and how to point the user to it."""
 
     where: str
@@ -82,7 +82,7 @@ class Run:
     targets: list[Target] = field(default_factory=list)
 
 
-def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Run:
+def make_run(name: str, given: Mapping[str, RawValue], targets: list[Target]) -> Run:
     defaults = {"device": "cpu", **_DEFAULTS}
 
     def read(key: str, parse: Callable[[str], Any]) -> Any:
@@ -92,7 +92,7 @@ def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Ru
             # Joined first, because the shell splits `64 KiB` in two.
             return parse(" ".join(given[key].words))
         except ValueError as error:
-            raise Refusal(f"{given[key].where}: {error}") from None
+            raise UsageError(f"{given[key].where}: {error}") from None
 
     def choice(key: str, known: tuple[str, ...]) -> Any:
         return read(key, partial(values.parse_choice, known=known))
@@ -104,7 +104,7 @@ def make_run(name: str, given: Mapping[str, Typed], targets: list[Target]) -> Ru
     if layouts:
         defaults |= {"backends": "two-level tcp", "peers": "gloo"}
         if device != "cpu":
-            raise Refusal(f"{given['hosts'].where}: simulated hosts have no GPUs")
+            raise UsageError(f"{given['hosts'].where}: simulated hosts have no GPUs")
     return Run(
         name=name,
         device=device,

@@ -17,7 +17,7 @@ def _import_this_hvdbench() -> None:
     sys.modules["hvdbench"] = importlib.util.module_from_spec(spec)
 
 
-def _take_place(cpus: list[int], shares_gpus: bool) -> None:
+def _bind(cpus: list[int], shares_gpus: bool) -> None:
     """Before any library starts, as a launcher would."""
     names = ("HVDLIB_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
     rank = next((int(os.environ[name]) for name in names if name in os.environ), None)
@@ -31,7 +31,7 @@ def _take_place(cpus: list[int], shares_gpus: bool) -> None:
 if __name__ == "__main__":
     try:
         settings = json.loads(sys.argv[1])
-        _take_place(settings["cpus"], settings["shares_gpus"])
+        _bind(settings["cpus"], settings["shares_gpus"])
         _import_this_hvdbench()
         from hvdbench._rank.worker import serve
 

@@ -17,7 +17,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """For libraries that do not find their own place. All ranks of one host see the folder."""
 
     rank: int

@@ -36,7 +36,7 @@ def return_freed() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def age_allocator() -> None:
+def warm_allocator() -> None:
     """glibc maps large blocks afresh until it has seen a larger one freed, as any real program
     soon does. Before that, an MPI's temporary buffers cost page faults on every call."""
     np.empty(31 << 20, np.uint8)

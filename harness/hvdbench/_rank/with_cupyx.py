@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvdbench._rank.arrays import CupyArrays
-from hvdbench._rank.library import Call, Library, Loop, Message, Place, Unsupported, filling
+from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Unsupported, filling
 
-_NOT_CARRIED = ("int16", "uint16", "bfloat16", "complex64", "complex128")
+_UNSUPPORTED_DTYPES = ("int16", "uint16", "bfloat16", "complex64", "complex128")
 
 
 def _has_nccl() -> bool:
@@ -34,7 +34,7 @@ class Cupyx(Library):
     def require(self, collective: str, dtype: str) -> None:
         if self._comm is None:
             raise Unsupported("CuPy cannot load NCCL")
-        if dtype in _NOT_CARRIED:
+        if dtype in _UNSUPPORTED_DTYPES:
             raise Unsupported(f"its {collective} is not measured on {dtype}")
 
     def barrier(self) -> None:
@@ -58,5 +58,5 @@ class Cupyx(Library):
         return filling(arrays, lambda: [self._comm.all_reduce(each, each) for each in arrays])
 
 
-def load(setup: Message, place: Place) -> Library:
+def load(setup: Message, rank_info: RankInfo) -> Library:
     return Cupyx()

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, Place, Unsupported, repeated
+from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Unsupported, repeated
 from hvdbench._rank.with_hvdlib import HorovodInterface
 
-_CARRIED = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
+_SUPPORTED_DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
 
 
 class Horovod(HorovodInterface):
@@ -29,7 +29,7 @@ class Horovod(HorovodInterface):
         self.hvd.shutdown()
 
     def require(self, collective: str, dtype: str) -> None:
-        if dtype not in _CARRIED:
+        if dtype not in _SUPPORTED_DTYPES:
             raise Unsupported(f"its {collective} is not measured on {dtype}")
 
     def barrier(self) -> None:
@@ -59,6 +59,6 @@ class HorovodTensorflow(Horovod):
         return repeated(lambda: graph(argument))
 
 
-def load(setup: Message, place: Place) -> Library:
+def load(setup: Message, rank_info: RankInfo) -> Library:
     framework = setup["arrays"]
     return HorovodTensorflow(framework) if framework == "tensorflow" else Horovod(framework)

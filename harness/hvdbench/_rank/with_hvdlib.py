@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, Place, repeated
+from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, repeated
 
 
 class HorovodInterface(Library):
@@ -76,5 +76,5 @@ class Hvdlib(HorovodInterface):
         self.rank, self.size = self.hvd.rank(), self.hvd.size()
 
 
-def load(setup: Message, place: Place) -> Library:
+def load(setup: Message, rank_info: RankInfo) -> Library:
     return Hvdlib(setup["backend"], setup["arrays"], setup["device"])

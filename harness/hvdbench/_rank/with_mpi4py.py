@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hvdbench._rank.arrays import Arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, Place, Unsupported, filling
+from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Unsupported, filling
 
 _CHUNK_BYTES = 1 << 20
 _HALF_PRECISION = ("float16", "bfloat16")
@@ -89,5 +89,5 @@ def _parts(array: Any, style: str) -> list[Any]:
     return [array[start : start + step] for start in range(0, array.size, step)]
 
 
-def load(setup: Message, place: Place) -> Library:
+def load(setup: Message, rank_info: RankInfo) -> Library:
     return Mpi4py()

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, Place, Unsupported, filling
+from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Unsupported, filling
 
-_NOT_CARRIED = ("int16", "uint16", "uint32", "uint64")
+_UNSUPPORTED_DTYPES = ("int16", "uint16", "uint32", "uint64")
 
 
 class TorchDistributed(Library):
-    def __init__(self, device: str, place: Place, interface: str) -> None:
+    def __init__(self, device: str, rank_info: RankInfo, interface: str) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = interface
         self._torch = importlib.import_module("torch")
         self._dist = importlib.import_module("torch.distributed")
-        self._device, self._store = device, os.path.join(place.folder, "torch-store")
-        self.rank, self.size = place.rank, place.size
+        self._device, self._store = device, os.path.join(rank_info.folder, "torch-store")
+        self.rank, self.size = rank_info.rank, rank_info.size
         self.arrays = load_arrays("torch", device)
 
     def open(self) -> None:
@@ -34,7 +34,7 @@ class TorchDistributed(Library):
             self._dist.destroy_process_group()
 
     def require(self, collective: str, dtype: str) -> None:
-        if dtype in _NOT_CARRIED or ("complex" in dtype and collective == "reducescatter"):
+        if dtype in _UNSUPPORTED_DTYPES or ("complex" in dtype and collective == "reducescatter"):
             raise Unsupported(f"its {collective} is not measured on {dtype}")
 
     def barrier(self) -> None:
@@ -68,5 +68,5 @@ class TorchDistributed(Library):
         return wrap(model, gradient_as_bucket_view=True), optimizer
 
 
-def load(setup: Message, place: Place) -> Library:
-    return TorchDistributed(setup["device"], place, setup.get("interface") or "lo")
+def load(setup: Message, rank_info: RankInfo) -> Library:
+    return TorchDistributed(setup["device"], rank_info, setup.get("interface") or "lo")

@@ -20,21 +20,21 @@ import numpy as np
 from hvdbench._rank import memory
 from hvdbench._rank.cases import Case, Exchange, MemoryPass, Sums
 from hvdbench._rank.data import Pattern, gradient_counts
-from hvdbench._rank.library import Library, Message, Place, Unsupported
+from hvdbench._rank.library import Library, Message, RankInfo, Unsupported
 
 MODELS = ("mlp", "transformer")
-_CALLS_BETWEEN_SIGNS = 500
-_SECONDS_BETWEEN_SIGNS = 0.25
+_CALLS_PER_HEARTBEAT = 500
+_HEARTBEAT_SECONDS = 0.25
 
 
-def _run(case: Case, calls: int, alive: Callable[[], object]) -> None:
+def _run(case: Case, calls: int, heartbeat: Callable[[], object]) -> None:
     """Other work on the host can slow spinning ranks a thousandfold, and that is no hang."""
-    last_sign = time.perf_counter()
-    for done in range(0, calls, _CALLS_BETWEEN_SIGNS):
-        case.loop(min(_CALLS_BETWEEN_SIGNS, calls - done))
-        if (now := time.perf_counter()) > last_sign + _SECONDS_BETWEEN_SIGNS:
-            last_sign = now
-            alive()
+    last_heartbeat = time.perf_counter()
+    for done in range(0, calls, _CALLS_PER_HEARTBEAT):
+        case.loop(min(_CALLS_PER_HEARTBEAT, calls - done))
+        if (now := time.perf_counter()) > last_heartbeat + _HEARTBEAT_SECONDS:
+            last_heartbeat = now
+            heartbeat()
 
 
 def _sent_bytes(interface: str) -> int:
@@ -44,14 +44,14 @@ def _sent_bytes(interface: str) -> int:
 
 
 class Worker:
-    def __init__(self, setup: Message, place: Place) -> None:
+    def __init__(self, setup: Message, rank_info: RankInfo) -> None:
         adapter = importlib.import_module(f"hvdbench._rank.with_{setup['library']}")
-        self.library: Library = adapter.load(setup, place)
+        self.library: Library = adapter.load(setup, rank_info)
         self._device: str = setup["device"]
         self._interface: str = setup.get("interface", "")
         self._cases: dict[str, Case] = {}
         self._baseline = 0
-        memory.age_allocator()
+        memory.warm_allocator()
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -63,8 +63,8 @@ class Worker:
         yield
         self.library.close()
 
-    def answer(self, request: Message, alive: Callable[[], object]) -> Message:
-        """`alive` is called now and then while a long sample advances."""
+    def answer(self, request: Message, heartbeat: Callable[[], object]) -> Message:
+        """`heartbeat` is called now and then while a long sample advances."""
         step, key = request["step"], request["row"]
         measurable = memory.reset_peak() and self._device == "cpu"
         if step == "prepare":
@@ -75,7 +75,7 @@ class Worker:
         case = self._cases[key]
         reply: Message = {}
         if step == "time":
-            reply["seconds"] = self._time(case, request["calls"], alive)
+            reply["seconds"] = self._time(case, request["calls"], heartbeat)
             if self._interface:
                 reply["sent_bytes"] = self._count_sent(case)
         else:
@@ -98,7 +98,7 @@ class Worker:
             case: Case = training.Training(library, operation, self._device, alone=style == "bound")
             return case
         if dtype == "bfloat16":
-            self._learn_bfloat16()
+            self._import_bfloat16()
         if style == "bound":
             return MemoryPass(count * np.dtype(dtype).itemsize)
         if not library.arrays.holds(dtype):
@@ -112,7 +112,7 @@ class Worker:
             return Sums(library, [count] * depth, dtype, style, burst=True)
         return Exchange(library, operation, count, dtype)
 
-    def _learn_bfloat16(self) -> None:
+    def _import_bfloat16(self) -> None:
         """The import is slow, so it waits until needed. Its memory is not the library's."""
         before = memory.resident()
         try:
@@ -130,16 +130,16 @@ class Worker:
         self.library.barrier()
         return _sent_bytes(self._interface) - before
 
-    def _time(self, case: Case, calls: int, alive: Callable[[], object]) -> float:
+    def _time(self, case: Case, calls: int, heartbeat: Callable[[], object]) -> float:
         # The ranks have just woken, and another contender has had the caches.
-        _run(case, max(1, calls // 4), alive)
+        _run(case, max(1, calls // 4), heartbeat)
         # A GPU peer's calls only enqueue work, so the clock is read with the device idle.
         wait = self.library.arrays.wait
         wait()
         self.library.barrier()
         wait()
         start = time.perf_counter()
-        _run(case, calls, alive)
+        _run(case, calls, heartbeat)
         wait()
         return (time.perf_counter() - start) / calls
 
@@ -161,7 +161,7 @@ def serve(settings: Message) -> None:
     channel.connect(settings["socket"])
     threading.Thread(target=_exit_with_controller, args=[channel], daemon=True).start()
     rank = int(os.environ.get("HVDLIB_RANK", 0))
-    worker = Worker(settings["setup"], Place(rank, settings["ranks"], os.getcwd()))
+    worker = Worker(settings["setup"], RankInfo(rank, settings["ranks"], os.getcwd()))
     # A library that polls while it is idle would disturb the other contenders' samples.
     whole_life, each_step = worker.session, contextlib.nullcontext
     around, inside = (each_step, whole_life) if worker.library.polls else (whole_life, each_step)
@@ -173,5 +173,5 @@ def serve(settings: Message) -> None:
             if request["step"] == "stop":
                 break
             with inside():
-                reply = worker.answer(request, alive=lambda: channel.sendall(b" "))
+                reply = worker.answer(request, heartbeat=lambda: channel.sendall(b" "))
     worker.library.dispose()

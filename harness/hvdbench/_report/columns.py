@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from hvdbench._config.values import format_size
-from hvdbench._report.results import Row, Verdict
+from hvdbench._report.results import Row, TargetResult
 
 _TITLES = {
     "allreduce": "In-place allreduce sum",
@@ -16,7 +16,7 @@ _TITLES = {
     "transformer": "Training step of a 6-layer transformer",
     "in-flight": "Cost of one allreduce among many in flight",
 }
-VERDICT_HEADINGS = ["run", "case", "contender", "against", "speedup", "wanted", "target"]
+TARGET_HEADINGS = ["run", "case", "contender", "against", "speedup", "wanted", "target"]
 
 
 def _optional(value: float | None, form: str, unit: str = "") -> str:
@@ -55,7 +55,7 @@ def figures(row: Row) -> list[str]:
     return [figure(row) for figure in (_ON_HOSTS if row.hosts else _FIGURES).values()]
 
 
-def absence(row: Row) -> str:
+def not_run_text(row: Row) -> str:
     """What stands in place of the figures of a row that did not run."""
     return f"{'FAILED' if row.failed else 'missing'}: {row.reason}"
 
@@ -91,12 +91,12 @@ def without_repeats(rows: Iterable[Row], seen: set[tuple[str, str]]) -> Iterator
             yield row
 
 
-def verdict_fields(verdict: Verdict) -> list[str]:
-    outcome = {True: "met", False: "MISSED", None: "not measured"}[verdict.met]
-    names = [verdict.run, verdict.case, verdict.contender, verdict.against]
-    return [*names, _optional(verdict.speedup, ".2f", "x"), verdict.wanted, outcome]
+def target_fields(result: TargetResult) -> list[str]:
+    outcome = {True: "met", False: "MISSED", None: "not measured"}[result.met]
+    names = [result.run, result.case, result.contender, result.against]
+    return [*names, _optional(result.speedup, ".2f", "x"), result.wanted, outcome]
 
 
-def tally(verdicts: list[Verdict]) -> str:
-    met, missed, unknown = (sum(v.met is each for v in verdicts) for each in (True, False, None))
+def target_summary(results: list[TargetResult]) -> str:
+    met, missed, unknown = (sum(v.met is each for v in results) for each in (True, False, None))
     return f"Targets: {met} met, {missed} missed, {unknown} not measured"

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdbench._errors import Refusal
+from hvdbench._errors import UsageError
 from hvdbench._report.page import as_html
 from hvdbench._report.results import Report
 from hvdbench._report.saved import as_csv, as_json
@@ -22,12 +22,12 @@ def writable(typed: str, flag: str, taken: list[str | Path]) -> Path:
     """Refuses now what would otherwise fail, or destroy an input, after minutes of measuring."""
     path = Path(typed).expanduser()
     if os.path.isdir(path) or typed.endswith(os.sep):
-        raise Refusal(f"{flag}: {typed!r} is a folder; give the name of a file")
+        raise UsageError(f"{flag}: {typed!r} is a folder; give the name of a file")
     nearest = next(each for each in [path, *path.absolute().parents] if os.path.exists(each))
     if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
-        raise Refusal(f"{flag}: cannot write {typed}, since {nearest} is not a writable folder")
+        raise UsageError(f"{flag}: cannot write {typed}, since {nearest} is not a writable folder")
     if any(os.path.realpath(path) == os.path.realpath(os.path.expanduser(x)) for x in taken):
-        raise Refusal(f"{flag}: {typed} is already an input or another output")
+        raise UsageError(f"{flag}: {typed} is already an input or another output")
     return path
 
 
@@ -47,7 +47,7 @@ def write_file(path: Path, text: str) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise Refusal(f"cannot write {path}: {error.strerror}") from None
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from html import escape
 
 from hvdbench._report import columns
 from hvdbench._report.plots import METRICS, as_svg, plottable
-from hvdbench._report.results import Report, Row, Verdict, sections
+from hvdbench._report.results import Report, Row, TargetResult, sections
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
@@ -58,7 +58,7 @@ def _rows(rows: Sequence[Row]) -> str:
         if row.ran:
             rest = _cells(columns.figures(row), kind="figure")
         else:
-            said = f"{columns.absence(row)}\n{row.output}".strip()
+            said = f"{columns.not_run_text(row)}\n{row.output}".strip()
             rest = f'<td colspan="{len(columns.headings(row))}"><pre>{escape(said)}</pre></td>'
         names = _cells([columns.size_name(row)], kind="figure") + _cells([row.dtype, row.contender])
         lines.append(f'<tr class="{kind}">{names}{rest}</tr>')
@@ -77,15 +77,15 @@ def _section(number: int, rows: Sequence[Row]) -> Iterator[str]:
     yield f"<details{shown}><summary>Figures</summary>{_rows(rows)}</details>"
 
 
-def _targets(verdicts: list[Verdict]) -> Iterator[str]:
-    if verdicts:
+def _targets(results: list[TargetResult]) -> Iterator[str]:
+    if results:
         kinds = {True: "", False: "bad", None: "faint"}
         lines = [
-            f'<tr class="{kinds[each.met]}">{_cells(columns.verdict_fields(each))}</tr>'
-            for each in verdicts
+            f'<tr class="{kinds[each.met]}">{_cells(columns.target_fields(each))}</tr>'
+            for each in results
         ]
-        yield f'<h2 id="targets">{columns.tally(verdicts)}</h2>'
-        yield _table(_cells(columns.VERDICT_HEADINGS, "th"), lines)
+        yield f'<h2 id="targets">{columns.target_summary(results)}</h2>'
+        yield _table(_cells(columns.TARGET_HEADINGS, "th"), lines)
 
 
 def _summary(report: Report) -> str:
@@ -101,7 +101,7 @@ def _summary(report: Report) -> str:
 def as_html(report: Report) -> str:
     grouped = list(enumerate(sections(report.rows), 1))
     links = [(f"s{number}", columns.section_title(rows[0])) for number, rows in grouped]
-    links += [("targets", columns.tally(report.targets))] if report.targets else []
+    links += [("targets", columns.target_summary(report.targets))] if report.targets else []
     versions = report.software | report.settings
     parts = [
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">',

@@ -80,7 +80,7 @@ class Row:
 
 
 @dataclass
-class Verdict:
+class TargetResult:
     """One row against one target. Without both times, nothing is known."""
 
     run: str
@@ -100,11 +100,11 @@ class Report:
     software: dict[str, Any]
     settings: dict[str, Any]
     rows: list[Row] = field(default_factory=list)
-    targets: list[Verdict] = field(default_factory=list)
+    targets: list[TargetResult] = field(default_factory=list)
     complete: bool = False
 
 
-def rate(batch: Sequence[Row]) -> None:
+def fill_ratios(batch: Sequence[Row]) -> None:
     """Fill in each correct row's ratios to the others."""
     correct = [row for row in batch if row.status == "ok"]
     for row in correct:

@@ -9,7 +9,7 @@ import types
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-from hvdbench._errors import Refusal
+from hvdbench._errors import UsageError
 from hvdbench._report.results import Report, Row
 
 _T = TypeVar("_T")
@@ -32,7 +32,7 @@ def as_json(report: Report) -> str:
     return json.dumps(document | {"rows": list(map(_record, report.rows))}, indent=1) + "\n"
 
 
-def _inert(value: Any) -> Any:
+def _escape_formula(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if formula else value
@@ -42,7 +42,7 @@ def as_csv(report: Report) -> str:
     writer = csv.writer(text := io.StringIO())
     writer.writerow(_CSV_FIELDS)
     for record in map(_record, report.rows):
-        writer.writerow(_inert(record[name]) for name in _CSV_FIELDS)
+        writer.writerow(_escape_formula(record[name]) for name in _CSV_FIELDS)
     return text.getvalue()
 
 
@@ -78,18 +78,18 @@ def read_report(path: Path) -> Report:
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
-        raise Refusal(f"cannot read {path}: {error.strerror}") from None
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path} is not JSON, as `hvdbench --json` writes it: {error}") from None
+        raise UsageError(f"{path} is not JSON, as `hvdbench --json` writes it: {error}") from None
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
-        raise Refusal(f"{path} was not written by `hvdbench --json`")
+        raise UsageError(f"{path} was not written by `hvdbench --json`")
     if (version := document.get("version")) != _VERSION:
-        raise Refusal(f"{path} has version {version}; this hvdbench reads version {_VERSION}")
+        raise UsageError(f"{path} has version {version}; this hvdbench reads version {_VERSION}")
     try:
         report = _build(Report, document, "report")
         for index, row in enumerate(report.rows):
             if not row.ranks or (row.ran and min(row.samples, default=0) <= 0):
                 raise ValueError(f"report.rows[{index}] needs ranks, and samples above 0")
     except ValueError as error:
-        raise Refusal(f"{path} is damaged: {error}") from None
+        raise UsageError(f"{path} is damaged: {error}") from None
     return report

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from hvdbench._report import columns
-from hvdbench._report.results import Report, Row, Verdict
+from hvdbench._report.results import Report, Row, TargetResult
 
 _SIZE_WIDTH = 11
 _TIME_WIDTH = 9
@@ -50,15 +50,15 @@ class Table:
 
     def rows(self, rows: Iterable[Row]) -> None:
         for row in columns.without_repeats(rows, self._seen):
-            rest = _figures(columns.figures(row), row) if row.ran else columns.absence(row)
+            rest = _figures(columns.figures(row), row) if row.ran else columns.not_run_text(row)
             self._row(columns.size_name(row), row.dtype, row.contender, rest)
             if row.output:
                 self._print(textwrap.indent(row.output, " " * _SIZE_WIDTH + "  | "))
 
-    def targets(self, verdicts: list[Verdict]) -> None:
-        if verdicts:
-            lines = [columns.VERDICT_HEADINGS, *map(columns.verdict_fields, verdicts)]
-            self._print(f"\n{aligned(lines)}\n{columns.tally(verdicts)}")
+    def targets(self, results: list[TargetResult]) -> None:
+        if results:
+            lines = [columns.TARGET_HEADINGS, *map(columns.target_fields, results)]
+            self._print(f"\n{aligned(lines)}\n{columns.target_summary(results)}")
 
     def progress(self, text: str = "") -> None:
         if self._terminal is not None:

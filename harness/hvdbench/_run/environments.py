@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from hvdbench._errors import GroupFailure
+from hvdbench._errors import JobError
 from hvdtest._sim.hosts import HostsUnavailableError, simulated_hosts
 
 _PROBE_SECONDS = 60
@@ -140,7 +140,7 @@ def launch_on_hosts(layout: Sequence[int], resources: ExitStack) -> Launch:
     try:
         hosts = resources.enter_context(simulated_hosts(len(layout), ssh=True))
     except HostsUnavailableError as error:
-        raise GroupFailure(f"cannot simulate hosts: {error}") from None
+        raise JobError(f"cannot simulate hosts: {error}") from None
     places = ",".join(f"{host.name}:{slots}" for host, slots in zip(hosts, layout, strict=True))
     hvdrun = [sys.executable, "-m", "hvdlib._launcher", "--gloo", "-np", str(sum(layout))]
     command = hosts[0].command(*hvdrun, "-H", places, sys.executable)

@@ -44,13 +44,13 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Contender:
+class Implementation:
     name: str
     role: str  # hvdlib, peer, or yardstick: a row that does other work, to measure the rest by.
     setup: Setup
     style: str = ""
     depth: int = 1  # Operations that one timed call stands for.
-    yardstick: str = ""  # The name of the row that this one's efficiency refers to.
+    baseline: str = ""  # The name of the row that this one's efficiency refers to.
     missing: str | None = None
 
     @property
@@ -85,33 +85,35 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def _contender(name: str, role: str, setup: Setup, style: str = "") -> Contender:
+def _implementation(name: str, role: str, setup: Setup, style: str = "") -> Implementation:
     missing = setup.mpi.missing if setup.mpi else None
     if setup.library != "horovod" and setup.arrays in ("torch", "cupy"):
         missing = missing if find_spec(setup.arrays) else f"{setup.arrays} is not installed"
-    return Contender(name, role, setup, style, missing=missing)
+    return Implementation(name, role, setup, style, missing=missing)
 
 
 def _own_mpi(launcher: Launcher | None) -> Mpi:
     return launcher.mpi if launcher else find_mpi(sys.executable)
 
 
-def _hvdlib(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
+def _hvdlib(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Implementation]:
     for backend in run.backends:
         mpi = _own_mpi(launcher) if backend == "mpi" else None
         for arrays in ["torch"] if operation in MODELS else run.arrays:
             plain = arrays == "numpy" or operation in MODELS
             name = f"hvdlib {backend}" + ("" if plain else f", {arrays}")
-            each = _contender(name, "hvdlib", Setup("hvdlib", arrays, run.device, backend, mpi))
+            each = _implementation(
+                name, "hvdlib", Setup("hvdlib", arrays, run.device, backend, mpi)
+            )
             if launcher and not launcher.one_host and backend.startswith("shm"):
                 each = replace(each, missing="serves one host only")
             if operation == "burst":
                 whole = replace(each, name=f"{name}, one call", role="yardstick", style="whole")
-                yield from (replace(each, yardstick=whole.name), whole)
+                yield from (replace(each, baseline=whole.name), whole)
             elif operation == "in-flight":
                 first = f"{name}, {run.in_flight[0]} in flight"
                 for n in run.in_flight:
-                    yield replace(each, name=f"{name}, {n} in flight", depth=n, yardstick=first)
+                    yield replace(each, name=f"{name}, {n} in flight", depth=n, baseline=first)
             else:
                 yield each
 
@@ -127,65 +129,67 @@ def _distinct(mpis: list[Mpi]) -> list[Mpi]:
     return list({mpi.python: mpi for mpi in mpis}.values())
 
 
-def _mpi_peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
+def _mpi_peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Implementation]:
     for peer, (prefix, style) in _MPI_STYLES.items():
         if peer in run.peers and (not style or operation in ("allreduce", "burst")):
             mpis = _distinct([_own_mpi(launcher), *map(find_mpi, run.mpi_envs)])
             for mpi, label in zip(mpis, _numbered([mpi.vendor for mpi in mpis]), strict=True):
-                yield _contender(f"{prefix} {label}", "peer", Setup("mpi4py", mpi=mpi), style)
+                yield _implementation(f"{prefix} {label}", "peer", Setup("mpi4py", mpi=mpi), style)
 
 
-def _horovods(run: Run) -> Iterator[Contender]:
+def _horovods(run: Run) -> Iterator[Implementation]:
     if not run.horovods:
         reason = "give an environment with --horovod"
-        yield Contender("Horovod", "peer", Setup("horovod"), missing=reason)
+        yield Implementation("Horovod", "peer", Setup("horovod"), missing=reason)
     mpis = _distinct([find_mpi(place) for place in run.horovods])
     for mpi, name in zip(mpis, _numbered(["Horovod"] * len(mpis)), strict=True):
         missing = mpi.missing or (None if mpi.horovod else f"no built Horovod in {mpi.python}")
         setup = Setup("horovod", mpi.horovod_framework, mpi=mpi)
-        yield Contender(name, "peer", setup, missing=missing)
+        yield Implementation(name, "peer", setup, missing=missing)
 
 
-def _peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Contender]:
+def _peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Implementation]:
     if operation not in MODELS:
         yield from _mpi_peers(run, operation, launcher)
     if "cupyx" in run.peers and operation not in MODELS:
         setup = Setup("cupyx", "cupy", "cuda", mpi=_own_mpi(launcher))
-        yield _contender("cupyx NCCL", "peer", setup)
+        yield _implementation("cupyx NCCL", "peer", setup)
     if "gloo" in run.peers or "nccl" in run.peers:
         caller = "DistributedDataParallel" if operation in MODELS else "torch"
         name = f"{caller} {'NCCL' if run.device == 'cuda' else 'Gloo'}"
-        each = _contender(name, "peer", Setup("torch", "torch", run.device))
+        each = _implementation(name, "peer", Setup("torch", "torch", run.device))
         several_hosts = launcher and not launcher.one_host
         yield replace(each, missing="is measured on one host only") if several_hosts else each
     if "horovod" in run.peers and operation not in MODELS:
         yield from _horovods(run)
 
 
-def line_up(run: Run, operation: str, launcher: Launcher | None) -> list[Contender]:
+def list_implementations(
+    run: Run, operation: str, launcher: Launcher | None
+) -> list[Implementation]:
     return [
         replace(each, missing="is not measured on simulated hosts")
         if run.layouts and (each.setup.mpi or each.setup.backend.startswith("shm"))
         else each
-        for each in _everyone(run, operation, launcher)
+        for each in _list_all(run, operation, launcher)
     ]
 
 
-def _everyone(run: Run, operation: str, launcher: Launcher | None) -> list[Contender]:
-    contenders = list(_hvdlib(run, operation, launcher))
+def _list_all(run: Run, operation: str, launcher: Launcher | None) -> list[Implementation]:
+    implementations = list(_hvdlib(run, operation, launcher))
     if operation == "in-flight":
-        return contenders
-    contenders += _peers(run, operation, launcher)
+        return implementations
+    implementations += _peers(run, operation, launcher)
     # hvdlib only holds a yardstick's ranks in step.
     if operation in MODELS:
         name = _ALONE
-        own = (each.setup for each in contenders if each.role == "hvdlib" and not each.missing)
+        own = (each.setup for each in implementations if each.role == "hvdlib" and not each.missing)
         setup = next(own, Setup("hvdlib", "torch", run.device, "auto"))
     elif "memory" in run.peers:
         name, setup = _MEMORY_BOUND, Setup("hvdlib", backend="auto")
     else:
-        return contenders
-    bound = _contender(name, "yardstick", setup, "bound")
+        return implementations
+    bound = _implementation(name, "yardstick", setup, "bound")
     if operation != "burst":
-        contenders = [replace(each, yardstick=name) for each in contenders]
-    return [*contenders, bound]
+        implementations = [replace(each, baseline=name) for each in implementations]
+    return [*implementations, bound]

@@ -15,8 +15,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hvdbench._errors import GroupFailure
-from hvdbench._rank.library import Message, Place
+from hvdbench._errors import JobError
+from hvdbench._rank.library import Message, RankInfo
 from hvdbench._rank.worker import Worker
 from hvdbench._run.environments import Mpi
 from hvdbench._run.implementations import Launcher, Setup
@@ -35,14 +35,14 @@ class World:
         try:
             mpi = importlib.import_module("mpi4py.MPI")
         except (ImportError, RuntimeError) as error:
-            raise GroupFailure(f"running under mpirun needs mpi4py: {error}") from error
+            raise JobError(f"running under mpirun needs mpi4py: {error}") from error
         vendor, numbers = mpi.get_vendor()
         self.comm: Any = mpi.COMM_WORLD
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
         launched = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE")
         if launched is not None and int(launched) != self.size:
-            raise GroupFailure(f"this mpirun does not belong to {vendor}, which mpi4py loads")
+            raise JobError(f"this mpirun does not belong to {vendor}, which mpi4py loads")
         version, mpi4py = ".".join(map(str, numbers)), sys.modules["mpi4py"].__version__
         hosts = set(self.comm.allgather((mpi.Get_processor_name(), os.getenv("HVDLIB_HOST_ID"))))
         self.launcher = Launcher(
@@ -50,8 +50,8 @@ class World:
         )
 
 
-class LaunchedGroup:
-    losses = 0
+class LaunchedJob:
+    restarts = 0
 
     def __init__(self, setup: Setup, world: World, timeout: float) -> None:
         self._world, self._timeout = world, timeout
@@ -59,15 +59,15 @@ class LaunchedGroup:
         self._resources, folder = contextlib.ExitStack(), ""
         if world.rank == 0 and setup.library == "torch":
             folder = self._resources.enter_context(tempfile.TemporaryDirectory())
-        place = Place(world.rank, world.size, world.comm.bcast(folder))
+        rank_info = RankInfo(world.rank, world.size, world.comm.bcast(folder))
         with self._guard(f"starting {setup.library}", max(timeout, _START_SECONDS)):
-            self._worker = Worker(setup.message(), place)
+            self._worker = Worker(setup.message(), rank_info)
 
     def ask(self, request: Message) -> list[Message]:
-        with self._guard(request["row"], self._timeout) as alive:
+        with self._guard(request["row"], self._timeout) as heartbeat:
             # A process holds one hvdlib runtime at a time, and the next step may be for another.
             with self._worker.session():
-                reply = self._worker.answer(request, alive)
+                reply = self._worker.answer(request, heartbeat)
             return list(self._world.comm.allgather(reply))
 
     def close(self) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from hvdbench._errors import Refusal
+from hvdbench._errors import UsageError
 from hvdbench._report.results import Report
-from hvdbench._run.implementations import Contender, installed_version
+from hvdbench._run.implementations import Implementation, installed_version
 
 # Tuning variables only: launchers keep addresses and secrets under some of the same prefixes.
 _TUNING = re.compile(
@@ -37,13 +37,13 @@ def find_gpus() -> list[str]:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        raise Refusal("--device cuda needs a GPU, but no NVIDIA driver is installed") from None
+        raise UsageError("--device cuda needs a GPU, but no NVIDIA driver is installed") from None
     count, device, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if status or not count.value:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         hint = "" if visible is None else f", with CUDA_VISIBLE_DEVICES={visible!r}"
-        raise Refusal(
+        raise UsageError(
             f"--device cuda needs a GPU, but the driver finds none (status {status}{hint})"
         )
     names = []
@@ -74,10 +74,12 @@ def _hardware(gpus: Sequence[str]) -> dict[str, object]:
     }
 
 
-def new_report(argv: Sequence[str], contenders: Iterable[Contender], gpus: Sequence[str]) -> Report:
+def new_report(
+    argv: Sequence[str], implementations: Iterable[Implementation], gpus: Sequence[str]
+) -> Report:
     software = {"hvdlib": installed_version("hvdlib"), "Python": platform.python_version()}
     software["NumPy"] = installed_version("numpy")
-    for each in contenders:
+    for each in implementations:
         if not each.missing:
             software |= each.software
     return Report(

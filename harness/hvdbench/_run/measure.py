@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from hvdbench._errors import GroupFailure
+from hvdbench._errors import JobError
 from hvdbench._rank.library import Message
 from hvdbench._rank.worker import MODELS
 from hvdbench._report.columns import case_name
-from hvdbench._report.results import Row, rate
+from hvdbench._report.results import Row, fill_ratios
 from hvdbench._run.plan import Entry
 
 # Long enough to span many scheduler slices, and short enough that contenders alternate often.
@@ -16,8 +16,8 @@ _SAMPLE_SECONDS = 0.04
 _TRAINING_STEPS = 3
 
 
-class Group(Protocol):
-    losses: int  # How often the ranks were lost, and with them all that they had prepared.
+class Job(Protocol):
+    restarts: int  # How often the ranks were lost, and with them all that they had prepared.
 
     def ask(self, request: Message) -> list[Message]:
         """Have every rank take a step, and return their replies or raise GroupFailure."""
@@ -25,11 +25,11 @@ class Group(Protocol):
     def close(self) -> None: ...
 
 
-class Trial:
+class Measurement:
     """One row's way through a batch. Its steps do nothing once it has dropped out."""
 
-    def __init__(self, row: Row, entry: Entry, group: Group | None) -> None:
-        self.row, self._entry, self._group = row, entry, group
+    def __init__(self, row: Row, entry: Entry, job: Job | None) -> None:
+        self.row, self._entry, self._job = row, entry, job
         self._fewest_calls = self._calls = _TRAINING_STEPS if row.operation in MODELS else 1
         self._prepared_at: int | None = None
 
@@ -47,7 +47,7 @@ class Trial:
 
     def sample(self) -> None:
         if (seconds := self._time()) is not None:
-            self.row.samples.append(seconds / self._entry.contender.depth)
+            self.row.samples.append(seconds / self._entry.implementation.depth)
             if seconds * self._calls > 8 * _SAMPLE_SECONDS:  # The host has become busy.
                 self._calls = max(self._fewest_calls, self._calls // 8)
 
@@ -66,20 +66,20 @@ class Trial:
 
     def _restore(self) -> None:
         """Has the ranks allocate and check: once, and again if another row has crashed them."""
-        if self._group is not None and self._prepared_at != self._group.losses:
-            self._prepared_at, entry = self._group.losses, self._entry
+        if self._job is not None and self._prepared_at != self._job.restarts:
+            self._prepared_at, entry = self._job.restarts, self._entry
             case = {"operation": self.row.operation, "dtype": entry.dtype, "count": entry.count}
-            case |= {"style": entry.contender.style, "depth": entry.contender.depth}
+            case |= {"style": entry.implementation.style, "depth": entry.implementation.depth}
             self._ask({"step": "prepare", "case": case})
 
     def _ask(self, request: Message) -> list[Message]:
         row = self.row
-        if self._group is None or not row.ran:
+        if self._job is None or not row.ran:
             return []
         try:
             key = f"{row.contender}, {case_name(row)}"
-            replies = self._group.ask({**request, "row": key})
-        except GroupFailure as failure:
+            replies = self._job.ask({**request, "row": key})
+        except JobError as failure:
             row.status, row.reason, row.output = "failed", str(failure), failure.output
             return []
         if "missing" in replies[0]:
@@ -89,22 +89,24 @@ class Trial:
             if "extra_bytes" in reply:
                 row.extra_bytes = max(row.extra_bytes or 0, reply["extra_bytes"])
         if sent := [reply["sent_bytes"] for reply in replies if "sent_bytes" in reply]:
-            row.sent_bytes = max(sent) // self._entry.contender.depth
+            row.sent_bytes = max(sent) // self._entry.implementation.depth
         return replies
 
 
-def measure(trials: Sequence[Trial], repeats: int, progress: Callable[[str], None]) -> list[Row]:
-    for trial in trials:
-        progress(f"preparing {trial.row.contender}")
-        trial.prepare()
+def measure(
+    measurements: Sequence[Measurement], repeats: int, progress: Callable[[str], None]
+) -> list[Row]:
+    for measurement in measurements:
+        progress(f"preparing {measurement.row.contender}")
+        measurement.prepare()
     for repeat in range(repeats):
         progress(f"sample {repeat + 1} of {repeats}")
-        first = repeat % len(trials)
-        for trial in [*trials[first:], *trials[:first]]:
-            trial.sample()
+        first = repeat % len(measurements)
+        for measurement in [*measurements[first:], *measurements[:first]]:
+            measurement.sample()
     progress("checking")
-    for trial in trials:
-        trial.finish()
-    rows = [trial.row for trial in trials]
-    rate(rows)
+    for measurement in measurements:
+        measurement.finish()
+    rows = [measurement.row for measurement in measurements]
+    fill_ratios(rows)
     return rows

@@ -7,7 +7,7 @@ from hvdbench._config.runs import Run
 from hvdbench._config.values import ITEM_BYTES
 from hvdbench._rank.data import gradient_counts
 from hvdbench._rank.worker import MODELS
-from hvdbench._run.implementations import Contender, Launcher, line_up
+from hvdbench._run.implementations import Implementation, Launcher, list_implementations
 
 _CHUNK_BYTES = 1 << 20
 _IN_FLIGHT_BYTES = 256
@@ -18,7 +18,7 @@ _SPLIT_AMONG_RANKS = ("allgather", "alltoall", "reducescatter")
 class Entry:
     """A row to be measured."""
 
-    contender: Contender
+    implementation: Implementation
     dtype: str
     count: int
 
@@ -36,8 +36,10 @@ class Section:
     layout: tuple[int, ...] = ()
 
     @property
-    def contenders(self) -> list[Contender]:
-        return list(dict.fromkeys(entry.contender for batch in self.batches for entry in batch))
+    def implementations(self) -> list[Implementation]:
+        return list(
+            dict.fromkeys(entry.implementation for batch in self.batches for entry in batch)
+        )
 
 
 def _cells(run: Run, operation: str, ranks: int) -> Iterator[list[tuple[str, int]]]:
@@ -57,7 +59,7 @@ def _cells(run: Run, operation: str, ranks: int) -> Iterator[list[tuple[str, int
 
 def _is_distinct(entry: Entry, run: Run) -> bool:
     """One chunk is one call, which has a row already."""
-    one_chunk = entry.contender.style == "chunks" and entry.size <= _CHUNK_BYTES
+    one_chunk = entry.implementation.style == "chunks" and entry.size <= _CHUNK_BYTES
     return not (one_chunk and "mpi4py" in run.peers)
 
 
@@ -65,10 +67,10 @@ def plan(run: Run, default_ranks: int, launcher: Launcher | None) -> Iterator[Se
     places = [(sum(layout), layout) for layout in run.layouts]
     for ranks, layout in places or [(ranks, ()) for ranks in run.ranks or [default_ranks]]:
         for operation in [*run.collectives, *run.workloads]:
-            contenders = line_up(run, operation, launcher)
+            implementations = list_implementations(run, operation, launcher)
             batches = []
             for cells in _cells(run, operation, ranks):
-                entries = (Entry(each, *cell) for cell in cells for each in contenders)
+                entries = (Entry(each, *cell) for cell in cells for each in implementations)
                 if batch := [entry for entry in entries if _is_distinct(entry, run)]:
                     batches.append(batch)
             if batches:

@@ -8,13 +8,13 @@ from hvdbench._rank.worker import MODELS
 from hvdbench._report.columns import case_name
 from hvdbench._report.results import Report, Row
 from hvdbench._report.table import Table
-from hvdbench._report.targets import judge
+from hvdbench._report.targets import check_target
 from hvdbench._run.environments import separate_cores
-from hvdbench._run.implementations import Contender, Setup
-from hvdbench._run.launched import LaunchedGroup, World
-from hvdbench._run.measure import Group, Trial, measure
+from hvdbench._run.implementations import Implementation, Setup
+from hvdbench._run.launched import LaunchedJob, World
+from hvdbench._run.measure import Job, Measurement, measure
 from hvdbench._run.plan import Entry, Section
-from hvdbench._run.spawned import SpawnedGroup
+from hvdbench._run.spawned import SpawnedJob
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class _JobKey:
 class Session:
     def __init__(self, report: Report, table: Table, world: World | None, gpus: int) -> None:
         self._report, self._table, self._world, self._gpus = report, table, world, gpus
-        self._groups: dict[_JobKey, Group] = {}
+        self._jobs: dict[_JobKey, Job] = {}
         self._batches_done = self._batches = 0
 
     def run(self, sections: Sequence[Section], save: Callable[[], None]) -> None:
@@ -37,7 +37,7 @@ class Session:
         self._batches = sum(len(section.batches) for section in sections)
         try:
             for number, section in enumerate(sections, 1):
-                self._keep_only({self._job_key(section, each) for each in section.contenders})
+                self._keep_only({self._job_key(section, each) for each in section.implementations})
                 self._run_section(section, f"[{number}/{len(sections)}] ")
                 save()
             self._report.complete = True
@@ -52,21 +52,23 @@ class Session:
         self._table.section([row for rows in batches for row in rows], place)
         for entries, rows in zip(section.batches, batches, strict=True):
             self._batches_done += 1
-            trials = []
+            measurements = []
             for entry, row in zip(entries, rows, strict=True):
                 row.batch = self._batches_done
-                trials.append(Trial(row, entry, self._group(section, entry.contender)))
-            measure(trials, section.run.repeats, partial(self._show, case_name(rows[0])))
+                measurements.append(
+                    Measurement(row, entry, self._job_for(section, entry.implementation))
+                )
+            measure(measurements, section.run.repeats, partial(self._show, case_name(rows[0])))
             self._report.rows += rows
             for target in section.run.targets:
-                self._report.targets += judge(target, rows)
+                self._report.targets += check_target(target, rows)
             self._table.rows(rows)
 
     def _show(self, case: str, step: str) -> None:
         self._table.progress(f"{self._batches_done} of {self._batches}: {case}: {step}")
 
     def _row(self, section: Section, entry: Entry) -> Row:
-        run, contender = section.run, entry.contender
+        run, implementation = section.run, entry.implementation
         own = "one CPU each" if self._cpus(section) else "not bound to CPUs"
         if self._shares_gpus(section):
             own = f"sharing {self._gpus} GPU{'s' * (self._gpus > 1)}"
@@ -77,30 +79,30 @@ class Session:
             section.ranks,
             entry.dtype,
             entry.size,
-            contender.name,
-            contender.role,
+            implementation.name,
+            implementation.role,
             binding="placed by mpirun" if self._world else own,
-            yardstick=contender.yardstick,
+            yardstick=implementation.baseline,
             hosts="+".join(map(str, section.layout)),
-            status="missing" if contender.missing else "ok",
-            reason=contender.missing or "",
+            status="missing" if implementation.missing else "ok",
+            reason=implementation.missing or "",
         )
 
-    def _group(self, section: Section, contender: Contender) -> Group | None:
-        if contender.missing:
+    def _job_for(self, section: Section, implementation: Implementation) -> Job | None:
+        if implementation.missing:
             return None
-        key = self._job_key(section, contender)
-        if key not in self._groups:
-            self._groups[key] = (
-                LaunchedGroup(key.setup, self._world, key.timeout)
+        key = self._job_key(section, implementation)
+        if key not in self._jobs:
+            self._jobs[key] = (
+                LaunchedJob(key.setup, self._world, key.timeout)
                 if self._world
-                else SpawnedGroup(key.setup, key.ranks, key.cpus, key.timeout, key.layout)
+                else SpawnedJob(key.setup, key.ranks, key.cpus, key.timeout, key.layout)
             )
-        return self._groups[key]
+        return self._jobs[key]
 
     def _keep_only(self, wanted: set[_JobKey]) -> None:
-        for key in [key for key in self._groups if key not in wanted]:
-            self._groups.pop(key).close()
+        for key in [key for key in self._jobs if key not in wanted]:
+            self._jobs.pop(key).close()
 
     def _cpus(self, section: Section) -> tuple[int, ...]:
         """Training is left unbound, as people run it: its reductions have a thread of their own."""
@@ -110,7 +112,7 @@ class Session:
     def _shares_gpus(self, section: Section) -> bool:
         return section.run.device == "cuda" and self._world is None and section.ranks > self._gpus
 
-    def _job_key(self, section: Section, contender: Contender) -> _JobKey:
-        cpus = () if contender.setup.threaded else self._cpus(section)
-        setup = replace(contender.setup, shares_gpus=self._shares_gpus(section))
+    def _job_key(self, section: Section, implementation: Implementation) -> _JobKey:
+        cpus = () if implementation.setup.threaded else self._cpus(section)
+        setup = replace(implementation.setup, shares_gpus=self._shares_gpus(section))
         return _JobKey(setup, section.ranks, section.layout, cpus, section.run.timeout)

@@ -17,7 +17,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdbench._errors import GroupFailure
+from hvdbench._errors import JobError
 from hvdbench._rank import boot
 from hvdbench._rank.library import Message
 from hvdbench._run.environments import child_environment, launch, launch_on_hosts
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.5
 _OUTPUT_LINES = 30
 
 
-class _Job:
+class _Processes:
     """One start of a library's ranks. Failures are raised without the ranks' output."""
 
     def __init__(self) -> None:
@@ -57,13 +57,13 @@ class _Job:
                 stderr=self._log,
             )
         except OSError as error:
-            raise GroupFailure(f"cannot run {how.command[0]}: {error.strerror}") from error
+            raise JobError(f"cannot run {how.command[0]}: {error.strerror}") from error
         deadline = time.monotonic() + seconds
         while len(self._channels) < ranks:
             self._wait([listener], deadline, seconds)
             self._channels.append(self._resources.enter_context(listener.accept()[0]))
         if any(hello["size"] != ranks for hello in self._replies(seconds)):
-            raise GroupFailure(f"{how.command[0]} does not belong to the MPI that mpi4py loads")
+            raise JobError(f"{how.command[0]} does not belong to the MPI that mpi4py loads")
 
     def ask(self, request: Message, seconds: float) -> list[Message]:
         self._send(request)
@@ -116,9 +116,9 @@ class _Job:
             poller.register(each, select.POLLIN)
         while not (events := dict(poller.poll(_POLL_SECONDS * 1000))):
             if self._launcher.poll() is not None:
-                raise GroupFailure("crashed")
+                raise JobError("crashed")
             if time.monotonic() > deadline:
-                raise GroupFailure(f"hung for {seconds:g} s")
+                raise JobError(f"hung for {seconds:g} s")
         return [each for each in sockets if each.fileno() in events]
 
     def _replies(self, seconds: float) -> list[Message]:
@@ -129,7 +129,7 @@ class _Job:
                 with contextlib.suppress(ConnectionError):
                     data = channel.recv(4096)
                 if not data:
-                    raise GroupFailure("crashed")
+                    raise JobError("crashed")
                 lines[channel] += data
         return [json.loads(line) for line in lines.values()]
 
@@ -146,7 +146,7 @@ def _kill_peer(channel: socket.socket) -> None:
                 os.kill(pid, signal.SIGKILL)
 
 
-class SpawnedGroup:
+class SpawnedJob:
     def __init__(
         self,
         setup: Setup,
@@ -157,32 +157,32 @@ class SpawnedGroup:
     ) -> None:
         self._start = (setup, ranks, cpus, max(timeout, _START_SECONDS), layout)
         self._timeout = timeout
-        self._job: _Job | None = None
+        self._processes: _Processes | None = None
         self._cannot_start = False
-        self.losses = 0
+        self.restarts = 0
 
     def ask(self, request: Message) -> list[Message]:
         if self._cannot_start:
-            raise GroupFailure("did not start")
-        job = self._job or _Job()
+            raise JobError("did not start")
+        processes = self._processes or _Processes()
         try:
-            if self._job is None:
+            if self._processes is None:
                 self._cannot_start = True
-                job.start(*self._start)
-                self._job, self._cannot_start = job, False
-            return job.ask(request, self._timeout)
+                processes.start(*self._start)
+                self._processes, self._cannot_start = processes, False
+            return processes.ask(request, self._timeout)
         except BaseException as error:
-            self._job = None
-            self.losses += 1
-            output = job.kill()
-            if isinstance(error, GroupFailure):
+            self._processes = None
+            self.restarts += 1
+            output = processes.kill()
+            if isinstance(error, JobError):
                 error.output = output
             raise
 
     def close(self) -> None:
-        if self._job is not None:
-            job, self._job = self._job, None
+        if self._processes is not None:
+            processes, self._processes = self._processes, None
             try:
-                job.stop()
+                processes.stop()
             finally:
-                job.kill()
+                processes.kill()

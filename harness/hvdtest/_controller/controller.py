@@ -12,11 +12,11 @@ import pytest
 
 from hvdtest._controller.connections import StartError
 from hvdtest._controller.group_loss import QuitError
-from hvdtest._controller.groups.pool import Crews, kind
-from hvdtest._controller.groups.processes import Origin
-from hvdtest._controller.groups.worker_group import Crew
+from hvdtest._controller.groups.pool import GroupPool, requirements
+from hvdtest._controller.groups.processes import Invocation
+from hvdtest._controller.groups.worker_group import WorkerGroup
 from hvdtest._controller.reporting import run_reports, terminal_output
-from hvdtest._controller.reporting.merging import Judge
+from hvdtest._controller.reporting.merging import ReportMerger
 from hvdtest._controller.reporting.terminal_output import REPORTING
 from hvdtest._controller.scheduling import matching
 from hvdtest._controller.scheduling.matching import Test
@@ -26,7 +26,7 @@ from hvdtest._shared import messages as m
 from hvdtest._shared.case import Case
 
 _MOST_NAMED = 5
-_ALONE = (
+_WRONG_MPI = (
     "MPI sees each rank as a job of one: no mpirun was found that belongs to mpi4py's MPI\n"
     "Name it with --ranks-launcher, or pass --ranks-launcher=none if the tests need no MPI."
 )
@@ -36,21 +36,21 @@ Amend = Callable[[pytest.TestReport], pytest.TestReport]
 
 def key_of(case: Case) -> Hashable:
     """Cases with equal keys share a group."""
-    return (kind(case.spec), case if case.spec.fresh else None)
+    return (requirements(case.spec), case if case.spec.fresh else None)
 
 
 class Controller:
-    def __init__(self, session: pytest.Session, origin: Origin | None = None) -> None:
+    def __init__(self, session: pytest.Session, invocation: Invocation | None = None) -> None:
         self.launched_loss: str | None = None  # Why the user's own ranks can run no more.
-        self.crews = Crews(session, origin)
-        self.crews.on_delay = self._show_early
+        self.pool = GroupPool(session, invocation)
+        self.pool.on_delay = self._show_early
         self._session = session
         self._config = session.config
         self._is_xdist_worker = hasattr(session.config, "workerinput")
         self._planned: dict[Hashable, list[Case]] = {}
         self._unrun: list[Case] = []
         self._before_others: set[Case] = set()
-        self._assigned: dict[Crew, dict[Case, list[Test]]] = {}
+        self._assigned: dict[WorkerGroup, dict[Case, list[Test]]] = {}
         self._ahead = "all"
         self._last: Case | None = None
         self._key: Hashable = None
@@ -72,7 +72,7 @@ class Controller:
         """Run and log the tests that stand for `case`. `amend` may replace the last teardown."""
         key = key_of(case)
         if key != self._key:
-            self.crews.rest(but=key)
+            self.pool.idle(but=key)
             self._key = key
         try:
             position = 0
@@ -92,36 +92,36 @@ class Controller:
         started = False
         for spent in range(case.reruns + 1):
             try:
-                crew, tests = self._prepare(key, case)
+                group, tests = self._prepare(key, case)
             except StartError as error:
-                judge = self._judge(shown)
+                merger = self._merger(shown)
                 reports += [
-                    judge.blame(judge.passed("setup"), str(error)),
-                    judge.passed("teardown"),
+                    merger.fail(merger.passed("setup"), str(error)),
+                    merger.passed("teardown"),
                 ]
                 break
             if position >= (count := len(tests)):
-                judge = self._judge(shown)
+                merger = self._merger(shown)
                 reason = f"its {case.spec.size} rank(s) do not collect it"
-                reports += [judge.skipped(reason), judge.passed("teardown")]
+                reports += [merger.skipped(reason), merger.passed("teardown")]
                 break
             if not started:
                 shown, started = case if self._is_xdist_worker else tests[position].case, True
                 with REPORTING:
                     self._session.testscollected += position > 0
                     hook.pytest_runtest_logstart(nodeid=shown.nodeid, location=shown.location)
-            run = crew.pacer.run(tests[position])
-            made = self._conclude(crew, key, run, self._judge(shown))
+            run = group.scheduler.run(tests[position])
+            made = self._conclude(group, key, run, self._merger(shown))
             # pytest-rerunfailures cannot rerun a test on ranks that are gone, but new ones can.
             attempts = spent + max((at.attempt for at in run.positions.values()), default=1)
-            is_replaceable = crew.processes is not None and not run.cut_others_short
-            if not (run.breakdown and is_replaceable and attempts <= case.reruns):
+            is_replaceable = group.processes is not None and not run.cut_others_short
+            if not (run.loss and is_replaceable and attempts <= case.reruns):
                 reports += made
                 break
             reports.append(lost := next(report for report in made if report.failed))
             lost.outcome = "rerun"  # type: ignore[assignment]
         if position + 1 >= count:
-            self._retire_if_last(key, case, reports[-1], self._judge(shown))
+            self._finish_if_last(key, case, reports[-1], self._merger(shown))
             reports[-1] = amend(reports[-1])
         with REPORTING:
             if not started:
@@ -131,17 +131,21 @@ class Controller:
             hook.pytest_runtest_logfinish(nodeid=shown.nodeid, location=shown.location)
         return count
 
-    def _prepare(self, key: Hashable, case: Case) -> tuple[Crew, list[Test]]:
+    def _prepare(self, key: Hashable, case: Case) -> tuple[WorkerGroup, list[Test]]:
         if case.problem is not None:
             raise StartError(case.problem)
         planned = self._planned[key]
         files = {other.path for other in planned}
-        crew = self.crews.get(key) or self.crews.start(key, case.spec, files)
-        if crew not in self._assigned:
-            self._assigned[crew] = self._assign(crew, planned, files)
-        tests = self._assigned[crew][case]
+        group = self.pool.get(key) or self.pool.start(key, case.spec, files)
+        if group not in self._assigned:
+            self._assigned[group] = self._assign(group, planned, files)
+        tests = self._assigned[group][case]
         is_partial = not tests or any(len(test.indices) < case.spec.size for test in tests)
-        if is_partial and key not in self.crews.whole and (errors := crew.collection_errors()):
+        if (
+            is_partial
+            and key not in self.pool.full_collection
+            and (errors := group.collection_errors())
+        ):
             raise StartError("\n".join(["the ranks could not collect this test", *errors]))
         if len(tests) > 1 and self._is_xdist_worker:
             size = case.spec.size
@@ -149,15 +153,21 @@ class Controller:
                 f"on {size} ranks there are tests that xdist has not collected, such as "
                 f"{tests[-1].case.nodeid}. Run with --ranks={size}, or without xdist"
             )
-        return crew, tests
+        return group, tests
 
-    def _assign(self, crew: Crew, planned: list[Case], files: set[str]) -> dict[Case, list[Test]]:
+    def _assign(
+        self, group: WorkerGroup, planned: list[Case], files: set[str]
+    ) -> dict[Case, list[Test]]:
         def alike(cases: Iterable[Case]) -> list[Case]:
-            needs = kind(planned[0].spec)
-            return [c for c in cases if kind(c.spec) == needs and c.path in files and not c.problem]
+            needs = requirements(planned[0].spec)
+            return [
+                c
+                for c in cases
+                if requirements(c.spec) == needs and c.path in files and not c.problem
+            ]
 
-        own = set(alike(test.case for test in crew.tests))
-        tests = [test for test in crew.tests if test.case in own]
+        own = set(alike(test.case for test in group.tests))
+        tests = [test for test in group.tests if test.case in own]
         # Fresh groups are alike, and each takes only its own share of these.
         known = alike(chain(*self._planned.values()))
         assigned = matching.assign(known, alike(self._unrun), tests)
@@ -168,52 +178,56 @@ class Controller:
         return assigned
 
     def _conclude(
-        self, crew: Crew, key: Hashable, run: TestRun, judge: Judge
+        self, group: WorkerGroup, key: Hashable, run: TestRun, merger: ReportMerger
     ) -> list[pytest.TestReport]:
         """Make a test's reports, and leave the group fit for the next."""
         case = run.test.case
-        reports = run_reports.reports(run, judge)
+        reports = run_reports.reports(run, merger)
         records = {rank: end.records for rank, end in run.finished.items()}
         terminal_output.pass_on(
-            self._config, records, crew.group.size, "runtest", reports[0].nodeid
+            self._config, records, group.connections.size, "runtest", reports[0].nodeid
         )
         for end in run.finished.values():
             self._session.shouldfail = self._session.shouldfail or end.shouldfail
             self._session.shouldstop = self._session.shouldstop or end.shouldstop
         wants_mpi = case.spec.mpi and self._config.stash[SETTINGS].launcher != "none"
-        is_alone = crew.group.size > 1 and any(end.mpi_size == 1 for end in run.finished.values())
-        if wants_mpi and is_alone and crew.processes and not reports[-2].failed:
-            judge.blame(reports[-2], _ALONE)
-        loss = run.breakdown.headline if run.breakdown else None
-        if not (crew.pacer.loss or case.spec.fresh) and (problem := self._tidy(crew, run)):
-            loss = "the ranks could not be readied for the next test"
-            judge.blame(reports[-1], f"{loss}\n{problem}")
-        if loss is None:
+        is_alone = group.connections.size > 1 and any(
+            end.mpi_size == 1 for end in run.finished.values()
+        )
+        if wants_mpi and is_alone and group.processes and not reports[-2].failed:
+            merger.fail(reports[-2], _WRONG_MPI)
+        reason = run.loss.headline if run.loss else None
+        if not (group.scheduler.loss or case.spec.fresh) and (
+            problem := self._clean_up(group, run)
+        ):
+            reason = "the ranks could not be readied for the next test"
+            merger.fail(reports[-1], f"{reason}\n{problem}")
+        if reason is None:
             return reports
         failed = [report for report in reports if report.failed]
-        if crew.processes and (output := crew.processes.log()):
+        if group.processes and (output := group.processes.log()):
             for report in {id(r): r for r in (*failed, reports[-1])}.values():
                 report.sections = [*report.sections, ("Output of the launcher", output)]
         # The summary may be a long way off, unless the loss or the last test ends the run.
         is_last = self._last is not None and case.nodeid == self._last.nodeid
-        if run.breakdown and run.breakdown.kind == "blocked" and crew.processes and not is_last:
+        if run.loss and run.loss.kind == "blocked" and group.processes and not is_last:
             text = f"{case.nodeid} has failed; replacing its ranks\n{failed[-1].longreprtext}"
             terminal_output.say(self._config, text)
-        self._lose(key, loss)
+        self._lose(key, reason)
         return reports
 
-    def _tidy(self, crew: Crew, run: TestRun) -> str:
-        if (order := run_reports.tidying(run)) is None:
+    def _clean_up(self, group: WorkerGroup, run: TestRun) -> str:
+        if (command := run_reports.needed_clean_up(run)) is None:
             return ""
-        pacer = crew.pacer
-        if order.hvdlib and not pacer.is_level and not pacer.done:
-            pacer.level()
-            if pacer.loss:
-                return pacer.loss.headline
-            order = m.Tidy(start_afresh=True, all_fixtures=True, hvdlib=order.hvdlib)
-        if not pacer.is_level:
+        scheduler = group.scheduler
+        if command.hvdlib and not scheduler.in_lockstep and not scheduler.done:
+            scheduler.catch_up()
+            if scheduler.loss:
+                return scheduler.loss.headline
+            command = m.CleanUp(reset_shared_state=True, all_fixtures=True, hvdlib=command.hvdlib)
+        if not scheduler.in_lockstep:
             return ""
-        problem, dropped = crew.tidy(order, self.crews.patience)
+        problem, dropped = group.clean_up(command, self.pool.start_timeout)
         if dropped and not run.stops:
             case = run.test.case
             more = f" and {len(dropped) - _MOST_NAMED} more" * (len(dropped) > _MOST_NAMED)
@@ -222,32 +236,32 @@ class Controller:
             terminal_output.warn(self._config, warning, "", "runtest", case.nodeid)
         return problem
 
-    def _retire_if_last(
-        self, key: Hashable, case: Case, teardown: pytest.TestReport, judge: Judge
+    def _finish_if_last(
+        self, key: Hashable, case: Case, teardown: pytest.TestReport, merger: ReportMerger
     ) -> None:
         is_last = case.problem is None and case is self._planned[key][-1]
-        is_over = is_last and key not in self.crews.whole and self.crews.get(key)
-        if is_over and (problem := self.crews.retire(key)):
-            judge.blame(teardown, problem)
+        is_over = is_last and key not in self.pool.full_collection and self.pool.get(key)
+        if is_over and (problem := self.pool.finish(key)):
+            merger.fail(teardown, problem)
 
     def _lose(self, key: Hashable, reason: str) -> None:
-        if (crew := self.crews.get(key)) and crew.processes is None:
+        if (group := self.pool.get(key)) and group.processes is None:
             self.launched_loss = reason
-        self.crews.discard(key)
+        self.pool.discard(key)
 
     def _show_early(self, run: TestRun) -> None:
         case = run.test.case
         results = run_reports.phase(run, "setup") | run_reports.phase(run, "call")
-        text = self._judge(case).merge("call", results).longreprtext
+        text = self._merger(case).merge("call", results).longreprtext
         news = f"{case.nodeid} has failed; waiting for ranks that are still busy\n{text}"
         terminal_output.say(self._config, news)
 
-    def _judge(self, case: Case) -> Judge:
+    def _merger(self, case: Case) -> ReportMerger:
         if case.spec.seed is None:
-            return Judge(self._config, case)
-        file = os.path.relpath(case.path, self.crews.origin.folder)
+            return ReportMerger(self._config, case)
+        file = os.path.relpath(case.path, self.pool.invocation.folder)
         test = f"{file}::{case.nodeid.partition('::')[2]}"
         command = ["pytest", test, f"--ranks-seed={case.spec.seed}"]
         if sizes := self._config.stash[SETTINGS].sizes:
             command.append(f"--ranks={','.join(map(str, sizes))}")
-        return Judge(self._config, case, f"Replay this schedule with: {shlex.join(command)}")
+        return ReportMerger(self._config, case, f"Replay this schedule with: {shlex.join(command)}")

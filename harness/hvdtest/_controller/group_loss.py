@@ -12,7 +12,7 @@ from typing import Literal
 
 import pytest
 
-from hvdtest._controller.connections import Evidence
+from hvdtest._controller.connections import Diagnostics
 from hvdtest._shared import messages as m
 from hvdtest._shared.rank_names import fold, name_ranks
 
@@ -21,16 +21,16 @@ _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
 _PLUGIN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PYTEST = tuple(f"{os.sep}{package}{os.sep}" for package in ("_pytest", "pluggy"))
 
-Kind = Literal["crash", "timeout", "blocked"]
+LossKind = Literal["crash", "timeout", "blocked"]
 
 
 @dataclass(frozen=True)
-class Breakdown:
+class GroupLoss:
     """Why a group was given up. If `blocked`, the cause is the failure of another rank."""
 
-    kind: Kind
+    kind: LossKind
     headline: str
-    evidence: Evidence
+    diagnostics: Diagnostics
     notes: tuple[str, ...] = ()
 
 
@@ -45,28 +45,32 @@ class QuitError(Exception):
         return pytest.exit.Exception(str(self), self.status)
 
 
-def explain(breakdown: Breakdown) -> list[str]:
+def explain(loss: GroupLoss) -> list[str]:
     """The paragraphs that say where each rank was."""
-    evidence = breakdown.evidence
-    paragraphs = [breakdown.headline, *breakdown.notes]
-    stacks = {rank: _readable(dump) for rank, dump in evidence.stacks.items()}
+    diagnostics = loss.diagnostics
+    paragraphs = [loss.headline, *loss.notes]
+    stacks = {rank: _readable(dump) for rank, dump in diagnostics.stacks.items()}
     for stack, ranks in fold(stacks).items():
         if stack:
             paragraphs.append(f"Stack of {name_ranks(ranks)} (most recent call last):\n{stack}")
-    for operations, ranks in fold(evidence.pending).items():
+    for operations, ranks in fold(diagnostics.pending).items():
         if operations:
             paragraphs.append("\n  ".join([f"Pending on {name_ranks(ranks)}:", *operations]))
     return paragraphs
 
 
 def describe_deaths(deaths: dict[int, m.Died]) -> str:
-    known = {rank: _manner(death) for rank, death in deaths.items() if death.status is not None}
+    known = {
+        rank: _describe_death(death) for rank, death in deaths.items() if death.status is not None
+    }
     if not known:
         return f"lost {name_ranks(deaths)}: killed from outside, or by the launcher after MPI_Abort"
-    return "; ".join(f"{name_ranks(ranks)} {manner}" for manner, ranks in fold(known).items())
+    return "; ".join(
+        f"{name_ranks(ranks)} {description}" for description, ranks in fold(known).items()
+    )
 
 
-def _manner(death: m.Died) -> str:
+def _describe_death(death: m.Died) -> str:
     assert death.status is not None
     if death.aborted:
         return f"called MPI_Abort with code {death.status}"
@@ -95,6 +99,6 @@ def _is_machinery(path: str) -> bool:
 
 
 def _format(path: str, line: str, name: str) -> str:
-    place = f'  File "{path}", line {line}, in {name}'
+    location = f'  File "{path}", line {line}, in {name}'
     source = linecache.getline(path, int(line)).strip()
-    return f"{place}\n    {source}" if source else place
+    return f"{location}\n    {source}" if source else location

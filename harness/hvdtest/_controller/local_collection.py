@@ -11,7 +11,7 @@ from hvdtest._controller.controller import Controller
 from hvdtest._shared.case import Case
 
 
-class Plain:
+class LocalCollection:
     """Sends `cases` to groups of ranks, and leaves every other test to pytest."""
 
     def __init__(self, controller: Controller, cases: dict[pytest.Item, Case]) -> None:
@@ -21,7 +21,7 @@ class Plain:
     # Innermost, so that the ranks' coverage is in before pytest-cov's wrapper reports it.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
-        with self._controller.crews.closing():
+        with self._controller.pool.closing():
             return (yield)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -51,5 +51,5 @@ class Plain:
 
         self._controller.run(case, item.ihook, end_fixtures)
         if nextitem not in self._cases:
-            self._controller.crews.rest()
+            self._controller.pool.idle()
         return True

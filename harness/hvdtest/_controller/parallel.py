@@ -17,12 +17,12 @@ import pytest
 from hvdtest._controller.controller import Controller
 from hvdtest._shared.case import Case
 
-_TICK = 0.25
+_POLL_INTERVAL = 0.25
 # Limits even an endless grace period, since the launcher that would pass on Ctrl-C may be gone.
 _LONGEST_CLEAN_UP = 30.0
 
 
-def run_in_lanes(
+def run_in_parallel(
     session: pytest.Session,
     count: int,
     cases: Sequence[Case],
@@ -42,10 +42,10 @@ def run_in_lanes(
             while True:
                 yield from queue.popleft()
 
-    def lane() -> None:
+    def run_files() -> None:
         signal = interrupted
 
-        def check_lane() -> None:
+        def check_interrupted() -> None:
             """Like Ctrl-C: the first lets fixtures clean up, and the second ends that wait."""
             nonlocal signal
             if signal.is_set():
@@ -53,11 +53,11 @@ def run_in_lanes(
                 raise KeyboardInterrupt
 
         controller = Controller(session)
-        controller.crews.check = check_lane
+        controller.pool.check = check_interrupted
         controller.plan(cases, ahead="file")
-        with controller.crews.closing():
+        with controller.pool.closing():
             for case in take():
-                check_lane()
+                check_interrupted()
                 if session.shouldfail or session.shouldstop:
                     break
                 controller.run(case, session.config.hook)
@@ -66,9 +66,9 @@ def run_in_lanes(
     with ThreadPoolExecutor(count, "hvdtest lane") as pool:
         running: set[Future[None]] = set()
         try:
-            running.update(pool.submit(lane) for _ in range(count))
+            running.update(pool.submit(run_files) for _ in range(count))
             while running:
-                ended, running = wait(running, _TICK, FIRST_EXCEPTION)
+                ended, running = wait(running, _POLL_INTERVAL, FIRST_EXCEPTION)
                 for future in ended:
                     future.result()
                 check()

@@ -18,33 +18,33 @@ import pytest
 from hvdtest._controller.connections import StartError
 from hvdtest._controller.controller import Controller, key_of
 from hvdtest._controller.group_loss import QuitError
-from hvdtest._controller.groups.pool import kind
-from hvdtest._controller.groups.processes import Origin
-from hvdtest._controller.groups.worker_group import Crew
-from hvdtest._controller.local_collection import Plain
-from hvdtest._controller.parallel import run_in_lanes
+from hvdtest._controller.groups.pool import requirements
+from hvdtest._controller.groups.processes import Invocation
+from hvdtest._controller.groups.worker_group import WorkerGroup
+from hvdtest._controller.local_collection import LocalCollection
+from hvdtest._controller.parallel import run_in_parallel
 from hvdtest._controller.reporting import terminal_output
 from hvdtest._integrations import conftest_hooks
 from hvdtest._settings import EXIT_STATUS, LAUNCHED_SIZE, SETTINGS
 from hvdtest._shared.case import Case, Spec
-from hvdtest._startup import REMOTE
+from hvdtest._startup import RANK_COLLECTION
 
 # These rely on tests running in the order of their collection.
 _ORDERING_OPTIONS = ("stepwise", "failedfirst", "newfirst")
 
 
-class Remote:
+class RankCollection:
     """`launched` is the group of the user's `launcher`, and `master` the address of its rank 0."""
 
     def __init__(
         self,
-        origin: Origin | None = None,
-        launched: Crew | None = None,
+        invocation: Invocation | None = None,
+        launched: WorkerGroup | None = None,
         launcher: str = "",
         master: str = "127.0.0.1",
     ) -> None:
-        self.__name__ = REMOTE  # What pytest registers it as.
-        self._origin = origin
+        self.__name__ = RANK_COLLECTION  # What pytest registers it as.
+        self._invocation = invocation
         self._launched = launched
         self._launcher = launcher
         self._master = master
@@ -58,7 +58,7 @@ class Remote:
         self._guard = conftest_hooks.Guard(config)
         config.pluginmanager.register(self._guard)
         if self._launched is not None:
-            config.stash[LAUNCHED_SIZE] = self._launched.group.size
+            config.stash[LAUNCHED_SIZE] = self._launched.connections.size
             if config.getoption("numprocesses", None) or config.getoption("tx", None):
                 raise pytest.UsageError(
                     f"xdist cannot share the ranks of {self._launcher}. Without {self._launcher}, "
@@ -71,34 +71,36 @@ class Remote:
         config = session.config
         if config.pluginmanager.has_plugin("dsession"):
             return None  # Each xdist worker has ranks of its own.
-        self._controller = controller = Controller(session, self._origin)
+        self._controller = controller = Controller(session, self._invocation)
         try:
-            crews = self._start(session, controller)
-            self._cases = _choose(crews)
-            self._report_collection(session, list(crews.values()))
+            groups = self._start(session, controller)
+            self._cases = _choose(groups)
+            self._report_collection(session, list(groups.values()))
         except BaseException:
-            with controller.crews.closing():
+            with controller.pool.closing():
                 raise
         if hasattr(config, "workerinput"):
             controller.plan(self._cases)
             cases = dict(zip(session.items, self._cases, strict=True))
-            config.pluginmanager.register(Plain(controller, cases), "hvdtest-plain")
+            config.pluginmanager.register(
+                LocalCollection(controller, cases), "hvdtest-local-collection"
+            )
         return True
 
-    def _start(self, session: pytest.Session, controller: Controller) -> dict[int, Crew]:
+    def _start(self, session: pytest.Session, controller: Controller) -> dict[int, WorkerGroup]:
         """Start the groups whose collections count, by size."""
-        crews, sizes = controller.crews, session.config.stash[SETTINGS].sizes
+        pool, sizes = controller.pool, session.config.stash[SETTINGS].sizes
         if self._launched is not None:
-            crews.check, crews.master = self._check_launcher, self._master
-            sizes = (self._launched.group.size,)
+            pool.check, pool.master = self._check_launcher, self._master
+            sizes = (self._launched.connections.size,)
         started = {}
         for size in sizes:
-            crews.whole.add(key := _key(size))
+            pool.full_collection.add(key := _key(size))
             try:
-                started[size] = crews.start(key, Spec(size), (), self._launched)
+                started[size] = pool.start(key, Spec(size), (), self._launched)
             except QuitError as error:
                 if error.status:
-                    crews.discard(key)
+                    pool.discard(key)
                 raise error.as_pytest_would() from None
             except StartError as error:
                 terminal_output.say(session.config, str(error))
@@ -107,13 +109,13 @@ class Remote:
                 raise pytest.UsageError(usage)
         return started
 
-    def _report_collection(self, session: pytest.Session, crews: list[Crew]) -> None:
+    def _report_collection(self, session: pytest.Session, groups: list[WorkerGroup]) -> None:
         config = session.config
         reports: dict[tuple[str, str], dict[str, Any]] = {}
-        for crew in crews:
-            records = {rank: collected.records for rank, collected in crew.collected.items()}
-            terminal_output.pass_on(config, records, crew.group.size, "collect", "")
-            for _, collected in sorted(crew.collected.items()):
+        for group in groups:
+            records = {rank: collected.records for rank, collected in group.collected.items()}
+            terminal_output.pass_on(config, records, group.connections.size, "collect", "")
+            for _, collected in sorted(group.collected.items()):
                 for data in collected.reports:
                     reports.setdefault((data["nodeid"], data["outcome"]), data)
         for data in reports.values():
@@ -121,10 +123,10 @@ class Remote:
                 config=config, data=copy.deepcopy(data)
             )
             config.hook.pytest_collectreport(report=report)
-        session.items = _stand_ins(session, self._cases)
+        session.items = _placeholders(session, self._cases)
         session.testscollected = len(self._cases)
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
-            if deselected := crews[0].collected[0].deselected:
+            if deselected := groups[0].collected[0].deselected:
                 # Only their number is shown, but plugins expect objects with a node id.
                 terminal.stats["deselected"] = [SimpleNamespace(nodeid=n) for n in deselected]
             terminal._numcollected = len(self._cases) + len(deselected)
@@ -135,37 +137,41 @@ class Remote:
         config = session.config
         if (controller := self._controller) is None or hasattr(config, "workerinput"):
             return None
-        aside = self._put_off(config)
-        in_turn = [case for case in self._cases if case not in aside]
+        deferred = self._deferred(config)
+        in_turn = [case for case in self._cases if case not in deferred]
         controller.plan(in_turn)
         try:
-            with controller.crews.closing():
+            with controller.pool.closing():
                 errors = session.testsfailed
                 if errors and not config.option.continue_on_collection_errors:
                     raise session.Interrupted(
                         f"{errors} error{'s' * (errors > 1)} during collection"
                     )
                 if not config.option.collectonly:
-                    self._run(session, controller, in_turn, list(aside))
+                    self._run(session, controller, in_turn, list(deferred))
         finally:
             # Only then is the session of a rank the same as this one.
-            if len(started := controller.crews.started) == 1 and not aside:
-                if goodbye := started[0].group.goodbyes.get(0):
-                    self._guard.summary = goodbye.summary
-                if started[0].is_forgiven and not session.shouldfail:
+            if len(started := controller.pool.started) == 1 and not deferred:
+                if ended := started[0].connections.session_ends.get(0):
+                    self._guard.summary = ended.summary
+                if started[0].is_status_cleared and not session.shouldfail:
                     config.stash[EXIT_STATUS] = 0
         return True
 
-    def _put_off(self, config: pytest.Config) -> dict[Case, None]:
+    def _deferred(self, config: pytest.Config) -> dict[Case, None]:
         """The cases for lanes. Those that could have run on the launched ranks would crowd them."""
         ordered = any(config.getoption(name, False) for name in _ORDERING_OPTIONS)
-        if self._launched is None or ordered or config.stash[SETTINGS].lanes == 1:
+        if self._launched is None or ordered or config.stash[SETTINGS].parallel_tests == 1:
             return {}
-        in_turn = {_key(size) for size in range(2, self._launched.group.size + 1)}
+        in_turn = {_key(size) for size in range(2, self._launched.connections.size + 1)}
         return dict.fromkeys(case for case in self._cases if key_of(case) not in in_turn)
 
     def _run(
-        self, session: pytest.Session, controller: Controller, cases: list[Case], aside: list[Case]
+        self,
+        session: pytest.Session,
+        controller: Controller,
+        cases: list[Case],
+        deferred: list[Case],
     ) -> None:
         config = session.config
         for count, case in enumerate(cases, 1):
@@ -173,12 +179,14 @@ class Remote:
             if controller.launched_loss:
                 self._stop(session, case, count, controller.launched_loss)
             _end_if_asked(session)
-        if aside:
-            controller.crews.rest()
+        if deferred:
+            controller.pool.idle()
             if terminal := config.pluginmanager.get_plugin("terminalreporter"):
                 terminal.ensure_newline()
                 terminal.showfspath = False  # The files would take turns.
-            run_in_lanes(session, config.stash[SETTINGS].lanes, aside, self._check_launcher)
+            run_in_parallel(
+                session, config.stash[SETTINGS].parallel_tests, deferred, self._check_launcher
+            )
             _end_if_asked(session)
 
     def _stop(self, session: pytest.Session, case: Case, done: int, loss: str) -> None:
@@ -208,24 +216,24 @@ class Remote:
         if os.getppid() != self._parent:
             raise KeyboardInterrupt
         if self._launched is not None:
-            self._launched.group.raise_if_interrupted()
+            self._launched.connections.raise_if_interrupted()
 
 
 def _key(size: int) -> Hashable:
-    return (kind(Spec(size)), None)
+    return (requirements(Spec(size)), None)
 
 
-def _choose(crews: dict[int, Crew]) -> list[Case]:
+def _choose(groups: dict[int, WorkerGroup]) -> list[Case]:
     """Each group has the say on tests of its size, and the largest on all others."""
     return [
         test.case
-        for size, crew in crews.items()
-        for test in crew.tests
-        if size == (test.case.spec.size if test.case.spec.size in crews else max(crews))
+        for size, group in groups.items()
+        for test in group.tests
+        if size == (test.case.spec.size if test.case.spec.size in groups else max(groups))
     ]
 
 
-class _StandIn(pytest.Item):
+class _Placeholder(pytest.Item):
     """A node of the ranks' collection, for xdist and --collect-only."""
 
     text = ""
@@ -237,19 +245,19 @@ class _StandIn(pytest.Item):
         return self.text
 
 
-def _stand_ins(session: pytest.Session, cases: Sequence[Case]) -> list[pytest.Item]:
+def _placeholders(session: pytest.Session, cases: Sequence[Case]) -> list[pytest.Item]:
     collectors: dict[tuple[str, ...], Any] = {(): session}
     items: list[pytest.Item] = []
     for case in cases:
         for depth, text in enumerate(case.nodes[:-1]):
             if (chain := case.nodes[: depth + 1]) not in collectors:
-                collectors[chain] = _StandIn.from_parent(
+                collectors[chain] = _Placeholder.from_parent(
                     collectors[chain[:-1]], name=text, nodeid=""
                 )
                 collectors[chain].text = text
         name = case.nodeid.rpartition("::")[2]
         parent = collectors[case.nodes[:-1]]
-        item = _StandIn.from_parent(parent, name=name, nodeid=case.nodeid, path=Path(case.path))
+        item = _Placeholder.from_parent(parent, name=name, nodeid=case.nodeid, path=Path(case.path))
         item.text = case.nodes[-1] if case.nodes else case.nodeid
         items.append(item)
     return items

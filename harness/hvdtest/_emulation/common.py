@@ -53,7 +53,7 @@ def comm_world() -> Intracomm:
     return MPI.COMM_WORLD
 
 
-def refuse_positional_arguments(item: pytest.Item) -> None:
+def reject_positional_arguments(item: pytest.Item) -> None:
     if any(mark.args for mark in item.iter_markers("mpi")):
         pytest.fail("the mpi marker takes only keyword arguments", pytrace=False)
 
@@ -67,12 +67,12 @@ def default_to_serial(session: pytest.Session) -> None:
     session.add_marker(pytest.mark.ranks(1))
 
 
-def announce(metafunc: pytest.Metafunc, sizes: Sequence[int]) -> None:
+def declare_sizes(metafunc: pytest.Metafunc, sizes: Sequence[int]) -> None:
     """Have a test multiplied by --ranks-seeds, which happens before its items get their sizes."""
     metafunc.definition.add_marker(pytest.mark.ranks(max(sizes, default=1)))
 
 
-def place(item: pytest.Item, size: int, **options: Any) -> None:
+def set_size(item: pytest.Item, size: int, **options: Any) -> None:
     item.add_marker(pytest.mark.ranks(size, **options))
     if variant := parameters(item).get(VARIANT_FIXTURE):
         parameters(item)[VARIANT_FIXTURE] = replace(variant, size=size)

@@ -70,7 +70,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         raise pytest.UsageError(
             f"{metafunc.definition.name} needs {max(sizes)} ranks, and {_LIMIT_VARIABLE} is {limit}"
         )
-    common.announce(metafunc, sizes)
+    common.declare_sizes(metafunc, sizes)
     if len(sizes) > 1:
         metafunc.fixturenames.append(_PARAMETER)
         metafunc.parametrize(_PARAMETER, sizes, ids=[f"nprocs={size}" for size in sizes])
@@ -80,14 +80,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     matching = config.stash[SETTINGS].sizes or (1,)
     for item in items:
         if _PARAMETER in common.parameters(item):
-            common.place(item, common.parameters(item)[_PARAMETER])
+            common.set_size(item, common.parameters(item)[_PARAMETER])
         elif mark := item.get_closest_marker("parallel"):
             size, *others = _sizes(mark)
             if others:
                 raise pytest.UsageError(
                     f"{item.nodeid}: a parameter or a unittest method can have only one size"
                 )
-            common.place(item, size)
+            common.set_size(item, size)
         size = _marker.describe(item).spec.size
         _declare(config, size)
         item.add_marker(f"parallel[{size}]")

@@ -40,7 +40,7 @@ def install(name: str, config: pytest.Config, parser: pytest.Parser) -> None:
     config.pluginmanager.register(emulation, "hvdtest-emulation")
 
 
-def rival(pluginmanager: pytest.PytestPluginManager) -> str | None:
+def find_loaded(pluginmanager: pytest.PytestPluginManager) -> str | None:
     """The distribution name of another MPI plugin that is loaded."""
     loaded = {
         getattr(plugin, "__name__", None)
@@ -50,7 +50,7 @@ def rival(pluginmanager: pytest.PytestPluginManager) -> str | None:
     return next((name for name, original in _ORIGINALS.items() if original.module in loaded), None)
 
 
-def is_rival_child(environ: Mapping[str, str]) -> bool:
+def is_child_of_other_plugin(environ: Mapping[str, str]) -> bool:
     """Whether mpi-pytest or pytest-isolate-mpi launched this process to run a test."""
     return "_PYTEST_MPI_CHILD_PROCESS" in environ or bool(
         environ.get("PYTEST_ISOLATE_MPI_IS_FORKED")

@@ -84,7 +84,7 @@ class _Sizes:
         if (sizes := _sizes(metafunc.definition)) is not None:
             metafunc.parametrize("mpi_ranks", sizes)
             if not metafunc.config.option.no_mpi_isolation:
-                common.announce(metafunc, sizes)
+                common.declare_sizes(metafunc, sizes)
 
 
 @pytest.hookimpl(trylast=True)
@@ -95,13 +95,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if hasattr(item, "callspec"):
             size = item.callspec.params.get("mpi_ranks", 1)
             # pytest gives the test of an empty list a placeholder, and skips it.
-            common.place(item, size if isinstance(size, int) else 1, **_options(item))
+            common.set_size(item, size if isinstance(size, int) else 1, **_options(item))
         else:
             item.add_marker(pytest.mark.ranks(*(_sizes(item) or [1]), **_options(item)))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    common.refuse_positional_arguments(item)
+    common.reject_positional_arguments(item)
 
 
 def pytest_terminal_summary(

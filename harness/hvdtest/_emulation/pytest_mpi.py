@@ -57,7 +57,7 @@ class _Selection:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if item.config.option.with_mpi or item.config.option.only_mpi:
-            common.refuse_positional_arguments(item)
+            common.reject_positional_arguments(item)
             for mark in item.iter_markers("mpi"):
                 size, least = common.comm_world().size, mark.kwargs.get("min_size") or 1
                 if size < least:

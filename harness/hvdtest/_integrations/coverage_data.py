@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from coverage import Coverage
 
 _OPTIONS = ("branch", "concurrency", "include", "omit", "relative_files", "source", "source_pkgs")
-_absorbing = threading.Lock()
+_merging = threading.Lock()
 
 
 def current() -> Coverage | None:
@@ -26,31 +26,31 @@ def current() -> Coverage | None:
 
 def describe() -> dict[str, Any] | None:
     """The settings of this process's measurement, if there is one."""
-    if (meter := current()) is None:
+    if (measurement := current()) is None:
         return None
-    options = {name: meter.get_option(f"run:{name}") for name in _OPTIONS}
-    return {"file": meter.config.config_file or False, "options": options}
+    options = {name: measurement.get_option(f"run:{name}") for name in _OPTIONS}
+    return {"file": measurement.config.config_file or False, "options": options}
 
 
 def describe_command_line_run() -> dict[str, Any] | None:
     """As `describe`, under a launcher's `coverage run`, where each rank saves its own data."""
-    if (meter := current()) is None:
+    if (measurement := current()) is None:
         return None
-    if not meter.get_option("run:parallel"):
+    if not measurement.get_option("run:parallel"):
         raise ValueError("the ranks would overwrite one coverage file; use `coverage run -p`")
-    return {**(describe() or {}), "data_file": meter.get_option("run:data_file")}
+    return {**(describe() or {}), "data_file": measurement.get_option("run:data_file")}
 
 
 @contextlib.contextmanager
 def measured(settings: dict[str, Any] | None) -> Iterator[None]:
     """Give a launched job's controller a data file, for the groups that it starts."""
-    meter = start(settings, settings["data_file"] if settings else None)
+    measurement = start(settings, settings["data_file"] if settings else None)
     try:
         yield
     finally:
-        if meter is not None:
-            meter.stop()
-            meter.save()
+        if measurement is not None:
+            measurement.stop()
+            measurement.save()
 
 
 def start(settings: dict[str, Any] | None, data_file: str | None = None) -> Coverage | None:
@@ -59,39 +59,41 @@ def start(settings: dict[str, Any] | None, data_file: str | None = None) -> Cove
         return None
     from coverage import Coverage
 
-    meter = Coverage(data_file=data_file, config_file=settings["file"])
+    measurement = Coverage(data_file=data_file, config_file=settings["file"])
     for name, value in settings["options"].items():
-        meter.set_option(f"run:{name}", value)
-    meter.set_option("run:parallel", data_file is not None)
-    _expect_gaps(meter)
-    meter.start()
-    return meter
+        measurement.set_option(f"run:{name}", value)
+    measurement.set_option("run:parallel", data_file is not None)
+    _expect_gaps(measurement)
+    measurement.start()
+    return measurement
 
 
-def finish(meter: Coverage | None) -> bytes | None:
-    if meter is None:
+def finish(measurement: Coverage | None) -> bytes | None:
+    if measurement is None:
         return None
-    meter.stop()
-    return meter.get_data().dumps()
+    measurement.stop()
+    return measurement.get_data().dumps()
 
 
-def absorb(serialized: bytes | None) -> None:
-    if serialized is None or (meter := current()) is None:
+def merge(serialized: bytes | None) -> None:
+    if serialized is None or (measurement := current()) is None:
         return
     from coverage import CoverageData
 
     data = CoverageData(no_disk=True)
     data.loads(serialized)
     if data.measured_files():
-        with _absorbing:
-            _expect_gaps(meter)
-            meter.get_data().update(data)
+        with _merging:
+            _expect_gaps(measurement)
+            measurement.get_data().update(data)
 
 
-def _expect_gaps(meter: Coverage) -> None:
+def _expect_gaps(measurement: Coverage) -> None:
     """What one process never imports may well be measured in another."""
     gaps = ["no-data-collected", "module-not-imported", "module-not-measured"]
-    meter.set_option("run:disable_warnings", sorted({*meter.config.disable_warnings, *gaps}))
+    measurement.set_option(
+        "run:disable_warnings", sorted({*measurement.config.disable_warnings, *gaps})
+    )
 
 
 def disable_pytest_cov(config: pytest.Config) -> None:

@@ -19,7 +19,7 @@ from hvdtest._shared.messages import PeerError, Timer
 # Options that a plugin fills with a random value, on which the ranks must agree.
 _SEEDS = ("randomly_seed", "random_order_seed")
 # How long pytest-timeout's signal has to take effect. It has none on a rank that is inside MPI.
-_SIGNAL_PATIENCE = 1.0
+_SIGNAL_TIMEOUT = 1.0
 
 
 def seeds(config: pytest.Config) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class RankTimer:
         # The thread method would end the process, and print its stacks where nobody sees them.
         by_signal = settings.method == "signal"
         self._limit = settings.timeout
-        self._start(settings.timeout + _SIGNAL_PATIENCE * by_signal)
+        self._start(settings.timeout + _SIGNAL_TIMEOUT * by_signal)
         return None if by_signal else True
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)

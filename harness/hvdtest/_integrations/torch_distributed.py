@@ -43,15 +43,15 @@ def variables(identity: Identity, master: tuple[str, int]) -> dict[str, str]:
         return {}
     if identity.launcher == "torchrun":
         return {name: os.environ[name] for name in _TORCHRUN if name in os.environ}
-    place = {"RANK": str(identity.rank), "WORLD_SIZE": str(identity.size)}
+    ranks = {"RANK": str(identity.rank), "WORLD_SIZE": str(identity.size)}
     for name, sources in (("RANK", _LOCAL_RANKS), ("WORLD_SIZE", _LOCAL_SIZES)):
         given = next(filter(None, map(os.getenv, sources)), "")
-        if local := place[name] if identity.one_host else given:
-            place[f"LOCAL_{name}"] = local
-    for name in place:  # The shell's values would be the same on all ranks.
+        if local := ranks[name] if identity.one_host else given:
+            ranks[f"LOCAL_{name}"] = local
+    for name in ranks:  # The shell's values would be the same on all ranks.
         os.environ.pop(name, None)
     defaults = {"MASTER_ADDR": master[0], "MASTER_PORT": str(master[1])}
-    return place | {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return ranks | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
 class Stores:
@@ -59,7 +59,7 @@ class Stores:
 
     def __init__(self, exported: Mapping[str, str], folder: Path | None = None) -> None:
         self._exported = exported
-        self._place = (int(exported.get("RANK", 0)), int(exported.get("WORLD_SIZE", 1)))
+        self._rank_and_size = (int(exported.get("RANK", 0)), int(exported.get("WORLD_SIZE", 1)))
         self._folder = folder
         self._master = _master(exported or os.environ)
         self._pid = os.getpid()
@@ -67,7 +67,7 @@ class Stores:
         self._server: Any = None  # Kept, so that it serves every later rendezvous.
         self._undo = contextlib.ExitStack()
 
-    def start_afresh(self) -> None:
+    def reset_shared_state(self) -> None:
         """For all ranks at once, after a test that only some may have had a rendezvous in."""
         self._generation, self._count = self._generation + 1, 0
 
@@ -95,15 +95,17 @@ class Stores:
     ) -> Iterator[Any]:
         distributed = sys.modules["torch.distributed"]
         query = dict(parse_qsl(urlparse(url).query))
-        rank = int(query.get("rank") or os.environ.get("RANK") or self._place[0])
-        size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or self._place[1])
+        rank = int(query.get("rank") or os.environ.get("RANK") or self._rank_and_size[0])
+        size = int(
+            query.get("world_size") or os.environ.get("WORLD_SIZE") or self._rank_and_size[1]
+        )
         chosen_by_test = (
             _master(os.environ) not in (self._master, (None, None)) or os.getpid() != self._pid
         )
         if size == 1 and not chosen_by_test:
             yield distributed.HashStore(), rank, size
             return
-        if chosen_by_test or (rank, size) != self._place:
+        if chosen_by_test or (rank, size) != self._rank_and_size:
             yield from original(url, **options)
             return
         self._count += 1

@@ -22,7 +22,7 @@ _LONGEST_SOCKET_FOLDER = 60
 
 
 @dataclass(frozen=True)
-class Invitation:
+class Endpoint:
     """Where the controller listens: a Unix socket's path, or a host when `port` is set."""
 
     address: str
@@ -33,7 +33,7 @@ class Invitation:
         return json.dumps([self.address, self.port, self.secret])
 
     @classmethod
-    def decode(cls, text: str) -> Invitation:
+    def decode(cls, text: str) -> Endpoint:
         return cls(*json.loads(text))
 
     def proof(self, role: bytes, nonces: bytes) -> bytes:
@@ -86,16 +86,16 @@ class Connection:
         self._socket.close()
 
 
-def connect(invitation: Invitation, timeout: float) -> Connection:
+def connect(endpoint: Endpoint, timeout: float) -> Connection:
     """Raises `OSError` if nobody listens, or the listener does not know the secret."""
-    sock = socket.socket(socket.AF_UNIX if invitation.port is None else socket.AF_INET)
+    sock = socket.socket(socket.AF_UNIX if endpoint.port is None else socket.AF_INET)
     try:
         sock.settimeout(timeout)
-        port = invitation.port
-        sock.connect(invitation.address if port is None else (invitation.address, port))
+        port = endpoint.port
+        sock.connect(endpoint.address if port is None else (endpoint.address, port))
         nonces = _read(sock, _NONCE_BYTES) + (mine := secrets.token_bytes(_NONCE_BYTES))
-        sock.sendall(mine + invitation.proof(b"rank", nonces))
-        expected = invitation.proof(b"controller", nonces)
+        sock.sendall(mine + endpoint.proof(b"rank", nonces))
+        expected = endpoint.proof(b"controller", nonces)
         if not hmac.compare_digest(_read(sock, _PROOF_BYTES), expected):
             raise ConnectionError("the listener does not know this run's secret")
     except BaseException:
@@ -110,9 +110,9 @@ class Handshake:
 
     _SEND_TIMEOUT = 30.0
 
-    def __init__(self, sock: socket.socket, invitation: Invitation) -> None:
+    def __init__(self, sock: socket.socket, endpoint: Endpoint) -> None:
         self._socket = sock
-        self._invitation = invitation
+        self._endpoint = endpoint
         self._nonce = secrets.token_bytes(_NONCE_BYTES)
         self._answer = b""
         sock.settimeout(self._SEND_TIMEOUT)
@@ -130,10 +130,10 @@ class Handshake:
         if len(self._answer) < wanted:
             return None
         nonces = self._nonce + self._answer[:_NONCE_BYTES]
-        expected = self._invitation.proof(b"rank", nonces)
+        expected = self._endpoint.proof(b"rank", nonces)
         if not hmac.compare_digest(self._answer[_NONCE_BYTES:], expected):
             raise ConnectionError("the caller does not know this run's secret")
-        self._socket.sendall(self._invitation.proof(b"controller", nonces))
+        self._socket.sendall(self._endpoint.proof(b"controller", nonces))
         return Connection(self._socket)
 
     def close(self) -> None:
@@ -143,7 +143,7 @@ class Handshake:
 @dataclass(frozen=True)
 class Listener:
     socket: socket.socket
-    invitation: Invitation
+    endpoint: Endpoint
 
     @classmethod
     def open(cls, host: str | None = None) -> Listener:
@@ -152,13 +152,13 @@ class Listener:
         if host is not None:
             sock = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
             address, port = sock.getsockname()
-            return cls(sock, Invitation(address, port, secret))
+            return cls(sock, Endpoint(address, port, secret))
         parent = None if len(tempfile.gettempdir()) < _LONGEST_SOCKET_FOLDER else "/tmp"
         path = os.path.join(tempfile.mkdtemp(prefix="hvdtest-", dir=parent), "socket")
         sock = socket.socket(socket.AF_UNIX)
         sock.bind(path)
         sock.listen(socket.SOMAXCONN)
-        return cls(sock, Invitation(path, None, secret))
+        return cls(sock, Endpoint(path, None, secret))
 
     def fileno(self) -> int:
         return self.socket.fileno()
@@ -166,15 +166,15 @@ class Listener:
     def accept(self) -> Handshake:
         sock, _ = self.socket.accept()
         try:
-            return Handshake(sock, self.invitation)
+            return Handshake(sock, self.endpoint)
         except OSError:
             sock.close()
             raise
 
     def close(self) -> None:
         self.socket.close()
-        if self.invitation.port is None:
-            shutil.rmtree(Path(self.invitation.address).parent, ignore_errors=True)
+        if self.endpoint.port is None:
+            shutil.rmtree(Path(self.endpoint.address).parent, ignore_errors=True)
 
 
 def _read(sock: socket.socket, count: int) -> bytes:

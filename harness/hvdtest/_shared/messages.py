@@ -79,10 +79,10 @@ class LibraryState:
     """hvdlib on one rank. A *lasting* runtime was started for more than one test."""
 
     initialized: bool = False
-    lasting: bool = False
+    persistent: bool = False
     pending: bool = False
-    soiled: bool = False  # It is broken, or holds something that the test left.
-    holds_sets: bool = False  # Process sets that outlive the test by right.
+    dirty: bool = False  # It is broken, or holds something that the test left.
+    has_persistent_sets: bool = False  # Process sets that outlive the test by right.
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class RecordedWarning:
 @dataclass(frozen=True)
 class Hello:
     rank: int
-    role: Literal["worker", "guardian"]
+    role: Literal["worker", "supervisor"]
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Arrived:
 
 
 @dataclass(frozen=True)
-class Hold:
+class SyncPoint:
     """As `Arrived`, but waits for `Proceed`. With `retries`, `error` is one to try again after."""
 
     serial: int
@@ -174,7 +174,7 @@ class Finished:
 
 
 @dataclass(frozen=True)
-class Tidied:
+class CleanedUp:
     error: str | None
     dropped: tuple[str, ...]
 
@@ -202,19 +202,19 @@ class Busy:
 
 
 @dataclass(frozen=True)
-class Starting:
+class WaitingInInit:
     """This rank is waiting in `hvdlib.init`, for the `count`-th time since `Watch`."""
 
     count: int
 
 
 @dataclass(frozen=True)
-class NeedsEveryone:
+class WaitingForAll:
     """An hvdlib operation among all ranks has long been pending here."""
 
 
 @dataclass(frozen=True)
-class Reporting:
+class FormattingTraceback:
     """This rank has begun to format a traceback. That can be slow, but waits for no peer."""
 
 
@@ -232,7 +232,7 @@ class Quit:
 
 
 @dataclass(frozen=True)
-class Goodbye:
+class SessionEnded:
     """`status` is the exit status if the suite's own hooks chose it, and `output` may say why."""
 
     coverage: bytes | None
@@ -265,7 +265,7 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Welcome:
+class Configure:
     basetemp: str
     files: frozenset[str] | None
     launched_size: int | None
@@ -301,16 +301,18 @@ class Proceed:
 
 
 @dataclass(frozen=True)
-class Tidy:
+class CleanUp:
     """Given between tests, when no rank runs one."""
 
-    start_afresh: bool = False  # The last test may have left communicators and stores in any state.
+    reset_shared_state: bool = (
+        False  # The last test may have left communicators and stores in any state.
+    )
     all_fixtures: bool = False
     hvdlib: Literal["restart", "shutdown"] | None = None
 
 
 @dataclass(frozen=True)
-class Rest:
+class Idle:
     """No rank runs a test, so MPI needs no progress until the next order."""
 
 
@@ -322,7 +324,7 @@ class Gathered:
 
 
 @dataclass(frozen=True)
-class Refused:
+class GatherFailed:
     """The exchange that this rank waits in can no longer complete."""
 
     serial: int

@@ -91,7 +91,7 @@ def _hydra_proxy(env: Mapping[str, str]) -> int:
     return int(struct.unpack("3i", credentials)[0])
 
 
-def anonymous(env: Mapping[str, str]) -> dict[str, str]:
+def without_identity(env: Mapping[str, str]) -> dict[str, str]:
     """Return `env` without any launcher's identity, but with the user's own MPI settings."""
     return {name: value for name, value in env.items() if not _is_identity(name)}
 
@@ -112,13 +112,15 @@ def claim() -> None:
     signature = inspect.signature(start)
 
     @functools.wraps(start)
-    def start_anonymously(*args: Any, **options: Any) -> None:
+    def start_without_identity(*args: Any, **options: Any) -> None:
         call = signature.bind(*args, **options)
         env = call.arguments.get("env")
-        call.arguments["env"] = anonymous(os.environ) if env is None else _without_inherited(env)
+        call.arguments["env"] = (
+            without_identity(os.environ) if env is None else _without_inherited(env)
+        )
         start(*call.args, **call.kwargs)
 
-    subprocess.Popen.__init__ = start_anonymously  # type: ignore[method-assign]
+    subprocess.Popen.__init__ = start_without_identity  # type: ignore[method-assign]
     os.system = _hidden()(os.system)
     multiprocessing.util.spawnv_passfds = _hidden()(multiprocessing.util.spawnv_passfds)
 

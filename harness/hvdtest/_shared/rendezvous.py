@@ -14,10 +14,10 @@ import stat
 import time
 from pathlib import Path
 
-from hvdtest._shared.channel import Connection, Invitation, Listener, connect
+from hvdtest._shared.channel import Connection, Endpoint, Listener, connect
 from hvdtest._shared.rank_identity import Identity
 
-PATIENCE = 120.0
+TIMEOUT = 120.0
 _POLL_INTERVAL = 0.02
 
 
@@ -31,47 +31,49 @@ def needs_mpi(identity: Identity) -> bool:
     return not identity.one_host and identity.launcher == "mpirun"
 
 
-def meet(identity: Identity, invitation: Invitation | None) -> tuple[Connection, Connection]:
+def connect_to_controller(
+    identity: Identity, endpoint: Endpoint | None
+) -> tuple[Connection, Connection]:
     """Connect for a worker and its guardian. Rank 0 alone passes the invitation."""
     if needs_mpi(identity):
-        invitation = _broadcast(invitation)
-    elif invitation is not None:
-        _post(_mailbox(identity), invitation)
-    deadline = time.monotonic() + PATIENCE
+        endpoint = _broadcast(endpoint)
+    elif endpoint is not None:
+        _publish(_endpoint_file(identity), endpoint)
+    deadline = time.monotonic() + TIMEOUT
     while True:
         try:
             # What the mailbox holds may be left from a job that was killed, so read it each time.
-            found = invitation or Invitation.decode(_mailbox(identity).read_text())
-            return connect(found, PATIENCE), connect(found, PATIENCE)
+            found = endpoint or Endpoint.decode(_endpoint_file(identity).read_text())
+            return connect(found, TIMEOUT), connect(found, TIMEOUT)
         except (FileNotFoundError, ConnectionError) as error:
-            if invitation is not None or time.monotonic() > deadline:
+            if endpoint is not None or time.monotonic() > deadline:
                 raise OSError(f"found no controller on rank 0: {error}") from error
         time.sleep(_POLL_INTERVAL)
 
 
-def withdraw(identity: Identity) -> None:
+def remove_endpoint_file(identity: Identity) -> None:
     if not needs_mpi(identity):
-        _mailbox(identity).unlink(missing_ok=True)
+        _endpoint_file(identity).unlink(missing_ok=True)
 
 
-def _broadcast(invitation: Invitation | None) -> Invitation:
+def _broadcast(endpoint: Endpoint | None) -> Endpoint:
     try:
         from mpi4py import MPI
     except ImportError as error:
         raise OSError("a job that mpirun spreads over several hosts needs mpi4py") from error
-    received: Invitation | None = MPI.COMM_WORLD.bcast(invitation)
+    received: Endpoint | None = MPI.COMM_WORLD.bcast(endpoint)
     if received is None:
         raise OSError("mpi4py does not use the MPI library that this mpirun belongs to")
     return received
 
 
-def _post(mailbox: Path, invitation: Invitation) -> None:
-    draft = mailbox.with_suffix(".draft")
-    draft.write_text(invitation.encode())
-    draft.replace(mailbox)
+def _publish(path: Path, endpoint: Endpoint) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_text(endpoint.encode())
+    draft.replace(path)
 
 
-def _mailbox(identity: Identity) -> Path:
+def _endpoint_file(identity: Identity) -> Path:
     # Not TMPDIR, which some launchers set per rank.
     local = Path(f"/tmp/hvdtest-{os.getuid()}")
     folder = local if identity.one_host else Path.home() / ".cache" / "hvdtest"

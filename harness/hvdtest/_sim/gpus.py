@@ -51,7 +51,7 @@ class SimulatedGpus:
 
     def __init__(self, world: World, log: Path, patch: pytest.MonkeyPatch) -> None:
         self._world, self._log, self._patch = world, log, patch
-        self._driver = _load_stand_in()
+        self._driver = _load_driver()
         patch.setenv("HVDTEST_GPU_LOG", str(log))
         self.install(0)
 
@@ -100,7 +100,7 @@ class SimulatedGpus:
         return self._world.gather([n if part < 0 else (n, part) for n, part in sorted(pairs)])
 
 
-def _load_stand_in() -> ctypes.CDLL:
+def _load_driver() -> ctypes.CDLL:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
         driver.hvdtest_reset.restype = None

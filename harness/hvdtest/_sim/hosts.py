@@ -22,9 +22,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 _TOOLS_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
-_PATIENCE = 60
+_TIMEOUT = 60
 _HOLD = "read -r pid _ </proc/self/stat; {setup}\necho $pid; trap '' CHLD; exec cat"
-_FURNISH = """
+_HOST_SETUP = """
 hostname {name}
 mount -t proc proc /proc
 mount -t tmpfs shm /dev/shm
@@ -68,7 +68,7 @@ def _tool(name: str, package: str) -> str:
 
 
 def _run(command: Sequence[str], text: str = "") -> None:
-    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=_PATIENCE)
+    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=_TIMEOUT)
     if done.returncode:
         raise HostsUnavailableError(f"{shlex.join(command)} failed: {done.stderr.strip()}")
 
@@ -264,7 +264,7 @@ def simulated_hosts(
         ]
         hosts = Hosts(folder)
         for name, addresses in plan.items():
-            setup = _FURNISH.format(name=name, folder=shlex.quote(str(folder)))
+            setup = _HOST_SETUP.format(name=name, folder=shlex.quote(str(folder)))
             hosts.append(host := Host(name, addresses, _hold(stack, isolate, setup), switch))
             stack.callback(host._close)
             host._plug_in()

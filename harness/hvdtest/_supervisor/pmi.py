@@ -18,7 +18,7 @@ import threading
 _ABORT = re.compile(rb"(?:^|\n|^[ \d]{6})cmd=abort\b(?:.*?exitcode=(-?\d+))?")
 _INIT = b"cmd=init pmi_version=1"
 _FINALIZE = b"cmd=finalize\n"
-_FINALIZE_PATIENCE = 1.0
+_FINALIZE_TIMEOUT = 1.0
 _LONGEST = 1 << 16
 
 
@@ -32,7 +32,7 @@ class Relay:
 
     @classmethod
     def open(cls) -> Relay | None:
-        """Call before the fork, and then `become_worker` or `become_guardian`."""
+        """Call before the fork, and then `become_worker` or `become_supervisor`."""
         try:
             return cls(int(os.environ["PMI_FD"]))
         except (KeyError, ValueError, OSError):
@@ -49,7 +49,7 @@ class Relay:
             if _ABORT.search(self._worker.recv(_LONGEST, socket.MSG_PEEK | socket.MSG_DONTWAIT)):
                 threading.Event().wait()
 
-    def become_guardian(self) -> None:
+    def become_supervisor(self) -> None:
         self._far_end.close()
         os.close(self._descriptor)
 
@@ -72,10 +72,10 @@ class Relay:
             (self._launcher if source is self._worker else self._worker).sendall(data)
         return None
 
-    def sign_off(self) -> None:
+    def finalize_for_worker(self) -> None:
         """Finalize for a worker that could not, or the launcher would replace our exit status."""
         if self._owes_finalize:
             with contextlib.suppress(OSError):
-                self._launcher.settimeout(_FINALIZE_PATIENCE)
+                self._launcher.settimeout(_FINALIZE_TIMEOUT)
                 self._launcher.sendall(_FINALIZE)
                 self._launcher.recv(_LONGEST)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_CONTROLLER_PATIENCE = 30.0
+_CONTROLLER_TIMEOUT = 30.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -32,18 +32,18 @@ def fork() -> int:
         return os.fork()
 
 
-def be_front(guardian: int, launcher: int, controller: int | None) -> NoReturn:
+def wait_for_supervisor(supervisor: int, launcher: int, controller: int | None) -> NoReturn:
     """Pass signals on to the guardian, and exit when it does or the launcher is gone."""
     signals = signal_pipe()
     # Only a wake-up: it also comes when the launcher merely ends the thread that started us.
     signal_on_parent_death(signal.SIGCHLD)
-    while not (ended := os.waitpid(guardian, os.WNOHANG))[0]:
+    while not (ended := os.waitpid(supervisor, os.WNOHANG))[0]:
         if os.getppid() != launcher:
             os._exit(1)
         if (number := os.read(signals, 1)[0]) in _STOP_SIGNALS:
-            os.kill(guardian, number)
+            os.kill(supervisor, number)
     # The controller has said its last word, but has yet to exit.
-    deadline = time.monotonic() + _CONTROLLER_PATIENCE
+    deadline = time.monotonic() + _CONTROLLER_TIMEOUT
     while controller and not os.waitpid(controller, os.WNOHANG)[0] and time.monotonic() < deadline:
         time.sleep(0.01)
     status = os.waitstatus_to_exitcode(ended[1])

@@ -24,14 +24,14 @@ from hvdtest._supervisor import process_tree
 from hvdtest._supervisor.pmi import Relay
 from hvdtest._worker.link import DUMP_SIGNAL, Link
 
-_DUMP_PATIENCE = 1.0
-_EXIT_PATIENCE = 30.0
+_DUMP_TIMEOUT = 1.0
+_EXIT_TIMEOUT = 30.0
 
 
 def split(
     rank: int,
     own: Connection,
-    guardian: Connection,
+    supervisor: Connection,
     *,
     controller_pid: int | None = None,
     keep_pid: bool = False,
@@ -42,27 +42,27 @@ def split(
     the worker, at a price: its exit status is unknown and the launcher sees it crash.
     """
     stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - open for life
-    lifeline, held = os.pipe()  # Held by the process that the launcher started.
+    liveness_pipe, liveness_writer = os.pipe()  # Held by the process that the launcher started.
     launcher, launched, group = os.getppid(), os.getpid(), os.getpgrp()
     relay = None
     if child := process_tree.fork():
-        guardian.close()
-        os.close(lifeline)
+        supervisor.close()
+        os.close(liveness_pipe)
         if not keep_pid:
             own.close()
-            process_tree.be_front(child, launcher, controller_pid)
+            process_tree.wait_for_supervisor(child, launcher, controller_pid)
     else:
-        os.close(held)
+        os.close(liveness_writer)
         os.setpgid(0, 0)
         relay = None if keep_pid else Relay.open()
         process_tree.adopt_orphans()
         if worker := launched if keep_pid else process_tree.fork():
             own.close()
-            _guard(rank, _Guardian(guardian, worker, lifeline, stacks, relay))
+            _supervise(rank, _Supervisor(supervisor, worker, liveness_pipe, stacks, relay))
         process_tree.signal_on_parent_death(signal.SIGKILL)
         os.setpgid(0, group)
-        guardian.close()
-        os.close(lifeline)
+        supervisor.close()
+        os.close(liveness_pipe)
         if relay is not None:
             relay.become_worker()
         # Open MPI 4's launcher may lose its notice of an MPI_Abort. This has the rank itself tell.
@@ -72,27 +72,27 @@ def split(
     return link
 
 
-def _guard(rank: int, guardian: _Guardian) -> NoReturn:
+def _supervise(rank: int, supervisor: _Supervisor) -> NoReturn:
     """Whatever happens, this process must not return into the pytest that it is a copy of."""
     try:
-        os._exit(guardian.run(rank))
+        os._exit(supervisor.run(rank))
     except BaseException:
         traceback.print_exc()
     os._exit(1)
 
 
-class _Guardian:
+class _Supervisor:
     def __init__(
         self,
         connection: Connection,
         worker: int,
-        lifeline: int,
+        liveness_pipe: int,
         stacks: IO[bytes],
         relay: Relay | None,
     ) -> None:
         self._connection = connection
         self._worker = worker
-        self._lifeline: int | None = lifeline
+        self._liveness_pipe: int | None = liveness_pipe
         self._stacks = stacks.fileno()
         self._relay = relay
         self._death: Died | None = None
@@ -100,18 +100,18 @@ class _Guardian:
 
     def run(self, rank: int) -> int:
         if self._relay is not None:
-            self._relay.become_guardian()
-        self._connection.send(Hello(rank, "guardian"))
+            self._relay.become_supervisor()
+        self._connection.send(Hello(rank, "supervisor"))
         self._reap()  # The worker may have ended before SIGCHLD had a handler.
-        order = self._serve()
-        status = 1 if order is None else order.status
-        if orderly := order is not None and order.orderly:
+        command = self._serve()
+        status = 1 if command is None else command.status
+        if orderly := command is not None and command.orderly:
             status = self._await_worker(status)
         self._signal(signal.SIGKILL)
         process_tree.kill_descendants()
         # After a crash in an orderly exit, the launcher has to free the ranks in MPI_Finalize.
         if self._relay is not None and not orderly:
-            self._relay.sign_off()
+            self._relay.finalize_for_worker()
         return status
 
     def _serve(self) -> Exit | None:
@@ -133,15 +133,15 @@ class _Guardian:
 
     def _wait(self, others: list[Connection], timeout: float | None) -> bool:
         """Handle signals and deaths, and say whether one of `others` is readable."""
-        lifeline = [] if self._lifeline is None else [self._lifeline]
+        liveness_pipe = [] if self._liveness_pipe is None else [self._liveness_pipe]
         relayed = list(self._relay.sockets) if self._relay else []
-        watched: list[Any] = [self._signals, *lifeline, *relayed, *others]
+        watched: list[Any] = [self._signals, *liveness_pipe, *relayed, *others]
         ready, _, _ = select.select(watched, [], [], timeout)
         if self._signals in ready:
             for number in os.read(self._signals, 64):
                 self._on_signal(number)
-        if self._lifeline in ready:
-            self._lifeline = None
+        if self._liveness_pipe in ready:
+            self._liveness_pipe = None
             self._on_job_end()
         for end in relayed:
             if self._relay and end in ready and (code := self._relay.forward(end)) is not None:
@@ -190,7 +190,7 @@ class _Guardian:
         self._signal(DUMP_SIGNAL)
         self._signal(signal.SIGCONT)
         # The handler writes piecemeal and gives no sign of having finished.
-        deadline = time.monotonic() + _DUMP_PATIENCE
+        deadline = time.monotonic() + _DUMP_TIMEOUT
         text = ""
         while time.monotonic() < deadline:
             time.sleep(0.05)
@@ -204,7 +204,7 @@ class _Guardian:
 
     def _await_worker(self, status: int) -> int:
         """The report is already written, so trouble at interpreter exit is told here."""
-        deadline = time.monotonic() + _EXIT_PATIENCE
+        deadline = time.monotonic() + _EXIT_TIMEOUT
         while self._death is None and (left := deadline - time.monotonic()) > 0:
             self._wait([], left)
         if self._death is not None and (self._death.status or 0) >= 0:

@@ -92,40 +92,40 @@ def _process_sets() -> list[list[int]]:
     return list(_supervision().process_set_ranks()) if is_initialized() else []
 
 
-class Ledger:
+class LeakTracker:
     """Tells what belongs to the running test from what imports and wider fixtures set up."""
 
     def __init__(self) -> None:
-        self._lasting = False
-        self._lasting_sets: list[list[int]] = []
+        self._persistent = False
+        self._persistent_sets: list[list[int]] = []
 
     def note_collection(self) -> None:
-        self._lasting = is_initialized()
+        self._persistent = is_initialized()
 
     def note_test_start(self) -> None:
-        self._lasting &= is_initialized()
-        self._lasting_sets = _process_sets()
+        self._persistent &= is_initialized()
+        self._persistent_sets = _process_sets()
 
     def note_wide_fixture(self) -> None:
-        self._lasting |= is_initialized()
-        self._lasting_sets = _process_sets()
+        self._persistent |= is_initialized()
+        self._persistent_sets = _process_sets()
 
     def state(self) -> LibraryState:
         if not is_initialized():
             return LibraryState()
         return LibraryState(
             initialized=True,
-            lasting=self._lasting,
+            persistent=self._persistent,
             pending=bool(pending_operations()),
-            soiled=is_broken() or bool(self.leaks()),
-            holds_sets=bool(self._lasting_sets),
+            dirty=is_broken() or bool(self.leaks()),
+            has_persistent_sets=bool(self._persistent_sets),
         )
 
     def leaks(self) -> tuple[str, ...]:
         """A broken runtime has none: the test could not have cleaned it up."""
         if is_broken():
             return ()
-        sets = [ranks for ranks in _process_sets() if ranks not in self._lasting_sets]
+        sets = [ranks for ranks in _process_sets() if ranks not in self._persistent_sets]
         return (
             *(f"pending operation {line}" for line in pending_operations()),
             *(f"process set {ranks}" for ranks in sets),

@@ -23,11 +23,11 @@ from typing import Any
 
 import pytest
 
-from hvdtest._errors import PeerStoppedError, is_echo
+from hvdtest._errors import PeerStoppedError, is_secondary
 from hvdtest._shared.messages import Result
 from hvdtest._shared.rank_names import name_ranks
 from hvdtest._worker import hvdlib_state, serialization
-from hvdtest._worker.rank_world import RankSeat
+from hvdtest._worker.rank_world import RankWorld
 
 __tracebackhide__ = True
 
@@ -45,16 +45,16 @@ class _Start:
 
 @dataclass(frozen=True)
 class _End:
-    """How an example ended on one rank. It is `unsettled` if hvdlib needs a restart."""
+    """How an example ended on one rank. It is `needs_restart` if hvdlib needs a restart."""
 
     kind: str
     text: str
-    unsettled: bool
+    needs_restart: bool
 
 
 @contextlib.contextmanager
-def in_step(item: pytest.Item, seat: RankSeat) -> Iterator[None]:
-    if seat.size == 1 or "hypothesis" not in sys.modules:
+def in_lockstep(item: pytest.Item, world: RankWorld) -> Iterator[None]:
+    if world.size == 1 or "hypothesis" not in sys.modules:
         yield
         return
     from hypothesis import core
@@ -62,9 +62,9 @@ def in_step(item: pytest.Item, seat: RankSeat) -> Iterator[None]:
     runner = getattr(core, "StateForActualGivenExecution", None)
     with pytest.MonkeyPatch.context() as patch:
         if all(hasattr(runner, name) for name in ("execute_once", "run_engine")):
-            steps = _Steps(item, seat, runner)
-            patch.setattr(runner, "execute_once", lambda *a, **k: steps.execute(*a, **k))
-            patch.setattr(runner, "run_engine", functools.partialmethod(_run_engine, steps))
+            lockstep = _Lockstep(item, world, runner)
+            patch.setattr(runner, "execute_once", lambda *a, **k: lockstep.execute(*a, **k))
+            patch.setattr(runner, "run_engine", functools.partialmethod(_run_engine, lockstep))
         elif getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
             version = sys.modules["hypothesis"].__version__
             message = f"hvdtest cannot keep hypothesis {version} in step across ranks"
@@ -72,14 +72,14 @@ def in_step(item: pytest.Item, seat: RankSeat) -> Iterator[None]:
         yield
 
 
-def _run_engine(state: Any, steps: _Steps) -> None:
-    steps.search(state)
+def _run_engine(state: Any, lockstep: _Lockstep) -> None:
+    lockstep.search(state)
 
 
-class _Steps:
-    def __init__(self, item: pytest.Item, seat: RankSeat, runner: Any) -> None:
+class _Lockstep:
+    def __init__(self, item: pytest.Item, world: RankWorld, runner: Any) -> None:
         self._item = item
-        self._seat = seat
+        self._world = world
         self._execute_once = runner.execute_once
         self._run_engine = runner.run_engine
         self._searching = False
@@ -88,7 +88,7 @@ class _Steps:
     def _is_agreed(self) -> bool:
         """Unless all ranks take part, each runs an engine of its own."""
         try:
-            self._seat.exchange("agree", None)
+            self._world.exchange("agree", None)
         except PeerStoppedError:
             return False
         return True
@@ -98,7 +98,7 @@ class _Steps:
             self._run_engine(state)
             return
         _adapt_settings(state)
-        if self._seat.rank > 0:
+        if self._world.rank > 0:
             self._follow(state)
             return
         self._searching = True
@@ -117,7 +117,7 @@ class _Steps:
         if not self._searching:
             _adapt_settings(state)
             return self._example(run, lambda: True)
-        feed = _Feed(data, self._share)
+        sender = _ChoiceSender(data, self._share)
         test = state.test
 
         @functools.wraps(test)
@@ -126,10 +126,10 @@ class _Steps:
             return test(*args, **kwargs)
 
         # The runner caches a proxy that looks `test` up on every call.
-        state.hvdtest_begin = lambda: feed.begin(options.get("is_final", False))
+        state.hvdtest_begin = lambda: sender.begin(options.get("is_final", False))
         state.test = announce
         try:
-            return self._example(run, lambda: feed.begun)
+            return self._example(run, lambda: sender.begun)
         finally:
             state.test = test
 
@@ -167,7 +167,7 @@ class _Steps:
 
     def _share(self, value: object) -> Any:
         """Return the leader's `value`."""
-        return self._seat.exchange("draw", value)[0][0]
+        return self._world.exchange("draw", value)[0][0]
 
     def _example(self, run: Callable[[], Any], is_shared: Callable[[], bool]) -> Any:
         """Run an example, and end it the way the ranks together decide."""
@@ -203,12 +203,14 @@ class _Steps:
             return error, {}
         kind = "passed" if error is None else _kind(error)
         text = _describe(error) if error is not None and kind in ("failed", "echo") else ""
-        unsettled = hvdlib_state.is_broken() or bool(error and hvdlib_state.pending_operations())
-        end = _End(kind, text or str(error or ""), unsettled)
-        values, aborted = self._seat.exchange("example", end, self._ending(end))
+        needs_restart = hvdlib_state.is_broken() or bool(
+            error and hvdlib_state.pending_operations()
+        )
+        end = _End(kind, text or str(error or ""), needs_restart)
+        values, aborted = self._world.exchange("example", end, self._ending(end))
         ends = {rank: value for rank, value in enumerate(values) if value is not None}
         stopped = any(end.kind != "passed" for end in ends.values())
-        if stopped and (aborted or any(end.unsettled for end in ends.values())):
+        if stopped and (aborted or any(end.needs_restart for end in ends.values())):
             hvdlib_state.abort("an example stopped early")
             hvdlib_state.reset(restart=was_initialized)
         return error, ends
@@ -224,7 +226,7 @@ class _Steps:
         return Result("failed" if end.kind == "failed" else "echo", data)
 
 
-class _Feed:
+class _ChoiceSender:
     """Passes the leader's choices on: those for the arguments at once, later ones draw by draw."""
 
     def __init__(self, data: Any, share: Callable[[object], Any]) -> None:
@@ -299,7 +301,7 @@ def _kind(error: BaseException) -> str:
         return "skipped"
     if _passed_on_replay(error):
         return "passed"
-    return "echo" if is_echo(error) else "failed"
+    return "echo" if is_secondary(error) else "failed"
 
 
 def _passed_on_replay(error: BaseException) -> bool:

@@ -22,7 +22,7 @@ _SHORTEST_DELAY = 50e-6
 _LONGEST_DELAY = {"step": 0.01, "wait": 0.01, "init": 0.1, "shutdown": 0.1}
 
 
-class Schedule:
+class Injector:
     """The disturbances of one test on one rank. They depend on nothing but seed, rank and count."""
 
     def __init__(self, link: Link, rank: int, spec: Spec) -> None:
@@ -32,7 +32,7 @@ class Schedule:
         self._paused = False
         self._random = None if spec.seed is None else random.Random(f"{spec.seed}/{rank}")
         # Ranks that all dawdle equally stay in step, so each gets a temperament of its own.
-        self._dawdling = self._random.choice((0.1, 0.5, 0.9)) if self._random else 0.0
+        self._delay_probability = self._random.choice((0.1, 0.5, 0.9)) if self._random else 0.0
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
@@ -59,7 +59,7 @@ class Schedule:
         point = "step" if event == "submit" else event
         count = self._counts[point]
         self._counts[point] += 1
-        if self._random is not None and self._random.random() < self._dawdling:
+        if self._random is not None and self._random.random() < self._delay_probability:
             spread = _LONGEST_DELAY[point] / _SHORTEST_DELAY
             time.sleep(_SHORTEST_DELAY * spread ** self._random.random())
         for index, fault in self._faults:

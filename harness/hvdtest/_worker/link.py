@@ -22,12 +22,12 @@ from hvdtest._shared.messages import (
     Abort,
     Busy,
     Finished,
+    Idle,
     Inspect,
     JoinAndAbort,
-    NeedsEveryone,
     Pending,
-    Rest,
-    Starting,
+    WaitingForAll,
+    WaitingInInit,
     Watch,
 )
 from hvdtest._supervisor.pmi import Relay
@@ -37,13 +37,13 @@ _Message = TypeVar("_Message")
 # Most orders come sooner, and polling would only take the core from the ranks that are at work.
 _USUAL_WAIT = 0.01
 _PROGRESS_INTERVAL = 0.0005
-_PULSE_INTERVAL_MS = 200
+_HEARTBEAT_INTERVAL_MS = 200
 # An init that all ranks have entered is over sooner than this.
-_PULSES_OF_A_WAIT = 4
+_HEARTBEATS_OF_A_WAIT = 4
 # Ignored by default, so harmless if a test has reset its handler.
 DUMP_SIGNAL = signal.SIGURG
 # Never really sent; it only names a Python-level handler.
-_PULSE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+_HEARTBEAT_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 
 class Link:
@@ -54,14 +54,14 @@ class Link:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._stacks = stacks
         self._relay = relay
-        self._pulsed = False  # Set by the test's thread, cleared by the listener.
+        self._heartbeat_seen = False  # Set by the test's thread, cleared by the listener.
         self._watching = False  # Set by the listener, cleared by the test's thread.
-        self._pulses_in_init: Counter[FrameType] = Counter()  # The listener's own.
-        self._pending: deque[set[str]] = deque(maxlen=_PULSES_OF_A_WAIT)  # Likewise.
+        self._heartbeats_in_init: Counter[FrameType] = Counter()  # The listener's own.
+        self._pending: deque[set[str]] = deque(maxlen=_HEARTBEATS_OF_A_WAIT)  # Likewise.
         self._serials = itertools.count()
         self._pid = os.getpid()
         self.record_stacks()
-        signal.signal(_PULSE_SIGNAL, self._pulse)
+        signal.signal(_HEARTBEAT_SIGNAL, self._on_heartbeat)
         _thread.start_new_thread(self._listen, ())  # Unseen by tests that count threads.
 
     def record_stacks(self) -> None:
@@ -92,7 +92,7 @@ class Link:
             except queue.Empty:
                 timeout = _PROGRESS_INTERVAL if mpi_state.make_progress() else None
                 continue
-            if isinstance(message, Rest):
+            if isinstance(message, Idle):
                 timeout = None
             elif isinstance(message, JoinAndAbort):
                 hvdlib_state.join_and_abort()
@@ -120,8 +120,8 @@ class Link:
         poller = select.poll()
         poller.register(self._connection, select.POLLIN)
         while True:
-            if not poller.poll(_PULSE_INTERVAL_MS if self._watching else None):
-                self._take_pulse()
+            if not poller.poll(_HEARTBEAT_INTERVAL_MS if self._watching else None):
+                self._check_heartbeat()
                 continue
             try:
                 messages = self._connection.receive()
@@ -137,33 +137,33 @@ class Link:
             case Inspect():
                 self._connection.send(Pending(hvdlib_state.pending_operations()))
             case Watch():
-                self._watching, self._pulsed = True, False
-                self._pulses_in_init.clear()
+                self._watching, self._heartbeat_seen = True, False
+                self._heartbeats_in_init.clear()
                 self._pending.clear()
             case _:
                 self._inbox.put(message)
 
-    def _take_pulse(self) -> None:
+    def _check_heartbeat(self) -> None:
         """A simulated signal is handled only when the test's thread next runs Python code."""
         if not self._watching:
             return
         if init := hvdlib_state.find_init(
             sys._current_frames().get(threading.main_thread().ident or 0)
         ):
-            self._pulses_in_init[init] += 1
-            if self._pulses_in_init[init] == _PULSES_OF_A_WAIT:
-                waits = sum(n >= _PULSES_OF_A_WAIT for n in self._pulses_in_init.values())
-                self._connection.send(Starting(waits))
-        elif self._pulsed:
+            self._heartbeats_in_init[init] += 1
+            if self._heartbeats_in_init[init] == _HEARTBEATS_OF_A_WAIT:
+                waits = sum(n >= _HEARTBEATS_OF_A_WAIT for n in self._heartbeats_in_init.values())
+                self._connection.send(WaitingInInit(waits))
+        elif self._heartbeat_seen:
             self._connection.send(Busy())
         self._pending.append(hvdlib_state.pending_among_all())
-        if len(self._pending) == _PULSES_OF_A_WAIT and set.intersection(*self._pending):
-            self._connection.send(NeedsEveryone())
-        self._pulsed = False
-        _thread.interrupt_main(signal.Signals(_PULSE_SIGNAL))
+        if len(self._pending) == _HEARTBEATS_OF_A_WAIT and set.intersection(*self._pending):
+            self._connection.send(WaitingForAll())
+        self._heartbeat_seen = False
+        _thread.interrupt_main(signal.Signals(_HEARTBEAT_SIGNAL))
 
-    def _pulse(self, *_: object) -> None:
-        self._pulsed = True
+    def _on_heartbeat(self, *_: object) -> None:
+        self._heartbeat_seen = True
 
 
 def capture_paths() -> dict[str, str]:

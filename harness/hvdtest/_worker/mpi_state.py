@@ -16,17 +16,17 @@ if TYPE_CHECKING:
 _PROBES = 16
 _NAMES = ("Is_initialized", "Is_finalized", "Is_thread_main", "Query_thread", "Status")
 # Taken before a test can put a mock in their place.
-_genuine = SimpleNamespace()
+_unpatched = SimpleNamespace()
 
 
 def _running() -> Any:
-    if not vars(_genuine):
+    if not vars(_unpatched):
         members = getattr(sys.modules.get("mpi4py.MPI"), "__dict__", {})
         used = [type(members.get("COMM_WORLD")), *map(members.get, _NAMES)]
         if any(getattr(member, "__module__", "") != "mpi4py.MPI" for member in used):
             return None
-        vars(_genuine).update(members)
-    return _genuine if _genuine.Is_initialized() and not _genuine.Is_finalized() else None
+        vars(_unpatched).update(members)
+    return _unpatched if _unpatched.Is_initialized() and not _unpatched.Is_finalized() else None
 
 
 def world_size() -> int | None:

@@ -14,60 +14,64 @@ from typing import Any
 
 import pytest
 
-from hvdtest._errors import PeerStoppedError, is_echo
+from hvdtest._errors import PeerStoppedError, is_secondary
 from hvdtest._integrations import other_plugins
 from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Step
 from hvdtest._worker import hvdlib_state, hypothesis_sync, serialization
 from hvdtest._worker.link import Link
-from hvdtest._worker.rank_world import RankSeat
+from hvdtest._worker.rank_world import RankWorld
 
 __tracebackhide__ = True
 
 # After these a rank waits before teardown, whose collectives would pair with a peer's body.
-_HELD = ("failed", "echo", "refused", "excused")
+_WAIT_BEFORE_TEARDOWN = ("failed", "echo", "refused", "excused")
 
 
 class Phases:
     def __init__(
-        self, config: pytest.Config, link: Link, seat: RankSeat, ledger: hvdlib_state.Ledger
+        self,
+        config: pytest.Config,
+        link: Link,
+        world: RankWorld,
+        leak_tracker: hvdlib_state.LeakTracker,
     ) -> None:
         self.failures_logged = 0
         self._wide_fixtures = 0  # Being set up, one within another.
         self._config = config
         self._link = link
-        self._seat = seat
-        self._ledger = ledger
+        self._world = world
+        self._leak_tracker = leak_tracker
         self._timer = other_plugins.RankTimer(link.send)
         config.pluginmanager.register(self._timer)
         self._reset(None)
 
-    def _reset(self, order: m.Run | None) -> None:
-        self._order = order
+    def _reset(self, command: m.Run | None) -> None:
+        self._command = command
         self._attempt = 0
         self._retries = False  # If this attempt fails there may be another.
         self._in_phase = False  # Reports that are made meanwhile are of subtests.
-        self._asks_before_body = bool(order and order.has_failed)
-        self._held = 0.0
+        self._asks_before_body = bool(command and command.has_failed)
+        self._sync_seconds = 0.0
         self._errors: dict[str, BaseException | None] = {}
         self._last: pytest.TestReport | None = None
         self._results: list[m.Result] = []
         self._leaks: tuple[str, ...] = ()
 
     def run(
-        self, order: m.Run, item: pytest.Item, following: pytest.Item | None
+        self, command: m.Run, item: pytest.Item, following: pytest.Item | None
     ) -> tuple[tuple[m.Result, ...], tuple[str, ...]]:
         """Return what pytest logged, and what the test leaked."""
-        self._reset(order)
-        self._seat.begin(order)
-        self._seat.in_test = True
-        self._ledger.note_test_start()
+        self._reset(command)
+        self._world.begin(command)
+        self._world.in_test = True
+        self._leak_tracker.note_test_start()
         try:
-            with self._seat.schedule.observing():
+            with self._world.injector.observing():
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             return tuple(self._results), self._leaks
         finally:
-            self._seat.in_test = False
+            self._world.in_test = False
             self._reset(None)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -89,9 +93,9 @@ class Phases:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        with self._phase(item, Step.CALLED), hypothesis_sync.in_step(item, self._seat):
+        with self._phase(item, Step.CALLED), hypothesis_sync.in_lockstep(item, self._world):
             # Without a fixture, a peer's set-up is too unlikely to fail to be worth a wait.
-            error = self._hold(Step.SET_UP, waits=self._asks_before_body or self._retries)
+            error = self._sync(Step.SET_UP, waits=self._asks_before_body or self._retries)
             if error and self._retries:
                 raise other_plugins.copy_failure(error)
             if error:
@@ -104,8 +108,8 @@ class Phases:
         outcome: m.Outcome = "passed"
         if self._last is not None and not self._retries:
             outcome = serialization.classify(self._last, self._errors.get(self._last.when or ""))
-        has_faults = bool(self._order and self._order.spec.faults)
-        self._hold(Step.CALLED, outcome, waits=outcome in _HELD or has_faults)
+        has_faults = bool(self._command and self._command.spec.faults)
+        self._sync(Step.CALLED, outcome, waits=outcome in _WAIT_BEFORE_TEARDOWN or has_faults)
         # Look for leaks after the test's own fixtures have ended, and before wider ones do.
         if entry := item.session._setupstate.stack.get(item):
             entry[0].insert(0, self._note_leaks)
@@ -113,7 +117,7 @@ class Phases:
             return (yield)
 
     def _note_leaks(self) -> None:
-        self._leaks = self._ledger.leaks()
+        self._leaks = self._leak_tracker.leaks()
 
     @contextlib.contextmanager
     def _phase(self, item: pytest.Item, end: Step, shares_a_pass: bool = True) -> Iterator[None]:
@@ -138,18 +142,18 @@ class Phases:
     def _share(self, error: BaseException | None, step: Step) -> None:
         if not self._retries:
             return
-        own = other_plugins.describe_failure(error, self._seat.rank)
+        own = other_plugins.describe_failure(error, self._world.rank)
         if error is not None and own is None:
             return
-        is_cause = error is not None and not is_echo(error)
-        shared = self._hold(step, error=own if is_cause else None)
+        is_cause = error is not None and not is_secondary(error)
+        shared = self._sync(step, error=own if is_cause else None)
         if shared and not is_cause:
             raise other_plugins.copy_failure(shared) from None
 
     def _at(self, step: Step) -> m.Position:
         return m.Position(self._attempt, step)
 
-    def _hold(
+    def _sync(
         self,
         step: Step,
         outcome: m.Outcome = "passed",
@@ -157,29 +161,32 @@ class Phases:
         *,
         waits: bool = True,
     ) -> m.PeerError | None:
-        if not waits or self._order is None or self._seat.size == 1 or self._link.is_inherited:
+        if not waits or self._command is None or self._world.size == 1 or self._link.is_inherited:
             self._link.send(m.Arrived(self._at(step), outcome))
             return None
         began = perf_counter()
         details = (self._at(step), outcome, self._retries, error, hvdlib_state.is_initialized())
         with self._timer.paused():
-            answer: m.Proceed = self._link.ask(lambda serial: m.Hold(serial, *details))
+            answer: m.Proceed = self._link.ask(lambda serial: m.SyncPoint(serial, *details))
         if answer.hvdlib:
             hvdlib_state.abort("the test did not pass")
         if answer.hvdlib in ("restart", "shutdown"):
             hvdlib_state.reset(restart=answer.hvdlib == "restart")
-        self._held += perf_counter() - began
+        self._sync_seconds += perf_counter() - began
         return answer.error
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         if call.excinfo is not None and not self._in_phase:
-            self._link.send(m.Reporting())
+            self._link.send(m.FormattingTraceback())
         report = yield
         error = call.excinfo.value if call.excinfo else None
         self._errors["subtest" if self._in_phase else call.when] = error
         if not self._in_phase:
-            report.duration, self._held = max(0.0, report.duration - self._held), 0.0
+            report.duration, self._sync_seconds = (
+                max(0.0, report.duration - self._sync_seconds),
+                0.0,
+            )
             self._last = report
             if not report.passed or report.sections:
                 self._link.send(m.Reported(self._result(report)))
@@ -189,9 +196,9 @@ class Phases:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
         session: pytest.Session = self._config.pluginmanager.get_plugin("session")  # type: ignore[assignment]
         before = session.testsfailed
-        report.rank = self._seat.rank  # type: ignore[attr-defined]
+        report.rank = self._world.rank  # type: ignore[attr-defined]
         yield
-        if self._order is not None:
+        if self._command is not None:
             self.failures_logged += session.testsfailed > before
             self._results.append(self._result(report))
 
@@ -212,7 +219,9 @@ class Phases:
         )
         # A silent pass would add nothing to the first rank's report.
         says = report.sections or report.user_properties or hasattr(report, "wasxfail")
-        if report.passed and not (says or self._in_phase or (self._order and self._order.first)):
+        if report.passed and not (
+            says or self._in_phase or (self._command and self._command.first)
+        ):
             return result
         data = serialization.serialize(self._config, report)
         data.pop("rank", None)
@@ -227,9 +236,9 @@ class Phases:
         self._wide_fixtures += 1
         self._link.send(m.InWideFixture(now=True))
         try:
-            with self._seat.schedule.paused():
+            with self._world.injector.paused():
                 return (yield)
         finally:
-            self._ledger.note_wide_fixture()
+            self._leak_tracker.note_wide_fixture()
             self._wide_fixtures -= 1
             self._link.send(m.InWideFixture(now=self._wide_fixtures > 0))

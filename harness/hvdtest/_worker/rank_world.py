@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from hvdtest._errors import PeerStoppedError
 from hvdtest._shared.case import Spec
-from hvdtest._shared.messages import Gather, Purpose, Refused, Result, Run
+from hvdtest._shared.messages import Gather, GatherFailed, Purpose, Result, Run
 from hvdtest._shared.rank_identity import Identity
 from hvdtest._worker import mpi_state
-from hvdtest._worker.injection import Schedule
+from hvdtest._worker.injection import Injector
 from hvdtest._worker.link import Link
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-class RankSeat:
+class RankWorld:
     def __init__(self, link: Link, identity: Identity) -> None:
         self.rank = identity.rank
         self.size = identity.size
-        self.schedule = Schedule(link, self.rank, Spec())
+        self.injector = Injector(link, self.rank, Spec())
         self.in_test = False
         self.communicators: list[Intracomm] = []  # Never freed, as a fixture may still hold one.
         self._link = link
@@ -33,9 +33,9 @@ class RankSeat:
         self._folder = Path()
         self._current: Intracomm | None = None
 
-    def begin(self, order: Run) -> None:
-        self.schedule = Schedule(self._link, self.rank, order.spec)
-        self._folder = Path(order.folder)
+    def begin(self, command: Run) -> None:
+        self.injector = Injector(self._link, self.rank, command.spec)
+        self._folder = Path(command.folder)
 
     def communicator(self) -> Intracomm:
         __tracebackhide__ = True
@@ -77,7 +77,7 @@ class RankSeat:
 
     def step(self) -> None:
         __tracebackhide__ = True
-        self.schedule.reach("step")
+        self.injector.reach("step")
 
     def gather(self, value: _T, /) -> list[_T]:
         __tracebackhide__ = True
@@ -95,7 +95,7 @@ class RankSeat:
             raise RuntimeError("world.gather() was used outside a test")
         payload = dumps(value)
         answer = self._link.ask(lambda serial: Gather(serial, purpose, payload, ending))
-        if isinstance(answer, Refused):
+        if isinstance(answer, GatherFailed):
             raise PeerStoppedError(answer.reason)
         return [None if p is None else loads(p) for p in answer.payloads], answer.aborted
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from hvdtest._errors import InjectedFaultError, PeerStoppedError, is_echo
+from hvdtest._errors import InjectedFaultError, PeerStoppedError, is_secondary
 from hvdtest._shared.messages import Outcome, RecordedWarning
 
 
@@ -18,8 +18,8 @@ def classify(report: pytest.TestReport, error: BaseException | None) -> Outcome:
         return "xfailed" if hasattr(report, "wasxfail") else "skipped"
     if report.passed:
         return "passed"
-    if error is not None and is_echo(error):
-        return "refused" if _is_refusal(error) else "echo"
+    if error is not None and is_secondary(error):
+        return "refused" if _is_unanswered_gather(error) else "echo"
     if error is None and report.when == "call":
         return "unmet"
     if isinstance(error, pytest.fail.Exception) and str(error).startswith("Unexpected success"):
@@ -27,7 +27,7 @@ def classify(report: pytest.TestReport, error: BaseException | None) -> Outcome:
     return "failed"
 
 
-def _is_refusal(error: BaseException | None) -> bool:
+def _is_unanswered_gather(error: BaseException | None) -> bool:
     return isinstance(error, PeerStoppedError) or (
         error is not None and isinstance(error.__cause__, PeerStoppedError)
     )

@@ -21,14 +21,14 @@ from hvdtest._integrations import (
     last_failed,
     torch_distributed,
 )
-from hvdtest._settings import LAUNCHED_SIZE, SEAT
+from hvdtest._settings import LAUNCHED_SIZE, RANK_WORLD
 from hvdtest._shared import messages as m
 from hvdtest._shared import rank_identity
 from hvdtest._startup import INSTALLER
 from hvdtest._worker import hvdlib_state, mpi_state, serialization
 from hvdtest._worker.link import Link, capture_paths
 from hvdtest._worker.phases import Phases
-from hvdtest._worker.rank_world import RankSeat
+from hvdtest._worker.rank_world import RankWorld
 
 # Options that report, start processes or prompt. They are for the controller alone.
 _CONTROLLER_OPTIONS = {
@@ -48,22 +48,24 @@ _RECORDERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 
 
 class Worker:
-    def __init__(self, link: Link, identity: rank_identity.Identity, welcome: m.Welcome) -> None:
+    def __init__(
+        self, link: Link, identity: rank_identity.Identity, configure: m.Configure
+    ) -> None:
         if identity.size > 1:
             rank_identity.claim()
         self._link = link
         self._identity = identity
-        self._welcome = welcome
-        self._basetemp = Path(welcome.basetemp)
+        self._configure = configure
+        self._basetemp = Path(configure.basetemp)
         self._basetemp.mkdir(parents=True, exist_ok=True)
         shared = self._basetemp if identity.one_host else None
         self._stores = torch_distributed.Stores(
-            torch_distributed.variables(identity, welcome.master), shared
+            torch_distributed.variables(identity, configure.master), shared
         )
         self._stores.install()
-        self._seat = RankSeat(link, identity)
-        self._ledger = hvdlib_state.Ledger()
-        self._meter = coverage_data.start(welcome.coverage)
+        self._world = RankWorld(link, identity)
+        self._leak_tracker = hvdlib_state.LeakTracker()
+        self._coverage = coverage_data.start(configure.coverage)
         self._capturing = self._has_finished = False
         self._collect_reports: list[dict[str, Any]] = []
         self._collect_failures: list[str] = []
@@ -83,7 +85,7 @@ class Worker:
             @pytest.hookimpl(wrapper=True, tryfirst=True)
             def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
                 worker.install(early_config)
-                with worker.telling_of_errors():
+                with worker.reporting_errors():
                     return (yield)
 
         return Installer()
@@ -91,16 +93,16 @@ class Worker:
     def install(self, config: pytest.Config) -> None:
         """Call before conftest files are loaded."""
         coverage_data.disable_pytest_cov(config)
-        config.stash[SEAT] = self._seat
-        if self._welcome.launched_size is not None:
-            config.stash[LAUNCHED_SIZE] = self._welcome.launched_size
+        config.stash[RANK_WORLD] = self._world
+        if self._configure.launched_size is not None:
+            config.stash[LAUNCHED_SIZE] = self._configure.launched_size
         self._config = config
-        self._phases = Phases(config, self._link, self._seat, self._ledger)
+        self._phases = Phases(config, self._link, self._world, self._leak_tracker)
         config.pluginmanager.register(self, "hvdtest-worker")
         config.add_cleanup(self._link.record_stacks)
 
     @contextlib.contextmanager
-    def telling_of_errors(self) -> Generator[None]:
+    def reporting_errors(self) -> Generator[None]:
         """Around what pytest does outside a session, where it would only print them."""
         try:
             yield
@@ -116,7 +118,7 @@ class Worker:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         if config.getoption("xmlpath", None):
             self._junit = junit.Recorder(config)
-        for name, value in (_CONTROLLER_OPTIONS | self._welcome.options).items():
+        for name, value in (_CONTROLLER_OPTIONS | self._configure.options).items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
         rank = f"rank{self._identity.rank}"
@@ -127,12 +129,12 @@ class Worker:
         try:
             status = yield
         except pytest.UsageError:
-            with self.telling_of_errors():
+            with self.reporting_errors():
                 raise
         if self._has_finished:
             return status
         # `pytest.exit` or an error came before the session had started.
-        self._link.send(m.Goodbye(None, None, None, False, "", "", m.Records()))
+        self._link.send(m.SessionEnded(None, None, None, False, "", "", m.Records()))
         return self._await_exit()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -154,7 +156,7 @@ class Worker:
         self._summary += self._terminal.getvalue()[start:]
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        wanted = self._welcome.files
+        wanted = self._configure.files
         if wanted is None or collection_path.is_dir() or str(collection_path) in wanted:
             return None
         return True
@@ -191,7 +193,7 @@ class Worker:
         for name in _RECORDERS:
             if session.config.pluginmanager.has_plugin(name):
                 session.config.pluginmanager.unregister(name=name)
-        self._ledger.note_collection()
+        self._leak_tracker.note_collection()
         mpi_state.make_progress()  # Finds mpi4py, before any test has patched it.
         self._link.send(
             m.Collected(
@@ -208,41 +210,41 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = list(session.items)
-        while not isinstance(order := self._link.receive(), m.Finish):
-            if isinstance(order, m.Run):
-                following = None if order.following is None else items[order.following]
-                self._link.send(self._run(order, items[order.index], following))
-            elif isinstance(order, m.Tidy):
-                error = _attempt(lambda: self._tidy(session, order))
-                self._link.send(m.Tidied(error, self._seat.drop_messages()))
+        while not isinstance(command := self._link.receive(), m.Finish):
+            if isinstance(command, m.Run):
+                following = None if command.following is None else items[command.following]
+                self._link.send(self._run(command, items[command.index], following))
+            elif isinstance(command, m.CleanUp):
+                error = _attempt(lambda: self._clean_up(session, command))
+                self._link.send(m.CleanedUp(error, self._world.drop_messages()))
         return True
 
-    def _run(self, order: m.Run, item: pytest.Item, following: pytest.Item | None) -> m.Finished:
-        results, leaks = self._phases.run(order, item, following)
+    def _run(self, command: m.Run, item: pytest.Item, following: pytest.Item | None) -> m.Finished:
+        results, leaks = self._phases.run(command, item, following)
         return m.Finished(
             results,
-            self._ledger.state(),
+            self._leak_tracker.state(),
             leaks,
-            has_communicator=bool(self._seat.communicators),
+            has_communicator=bool(self._world.communicators),
             mpi_size=mpi_state.world_size(),
             records=self._take_records(),
             shouldfail=item.session.shouldfail,
             shouldstop=item.session.shouldstop,
         )
 
-    def _tidy(self, session: pytest.Session, order: m.Tidy) -> None:
-        if order.start_afresh:
-            self._seat.forget_communicator()
-            self._stores.start_afresh()
-        if order.hvdlib:
+    def _clean_up(self, session: pytest.Session, command: m.CleanUp) -> None:
+        if command.reset_shared_state:
+            self._world.forget_communicator()
+            self._stores.reset_shared_state()
+        if command.hvdlib:
             hvdlib_state.abort("the test left hvdlib in a state that the next must not inherit")
-        if order.all_fixtures:
+        if command.all_fixtures:
             # Their finalizers may meet an aborted runtime, and the test has been blamed already.
-            self._seat.in_test = True
+            self._world.in_test = True
             _attempt(lambda: session._setupstate.teardown_exact(None))
-            self._seat.in_test = False
-        if order.hvdlib:
-            hvdlib_state.reset(restart=order.hvdlib == "restart")
+            self._world.in_test = False
+        if command.hvdlib:
+            hvdlib_state.reset(restart=command.hvdlib == "restart")
 
     def _take_records(self) -> m.Records:
         taken, self._warnings = tuple(dict.fromkeys(self._warnings)), []
@@ -264,9 +266,9 @@ class Worker:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
-        self._seat.in_test = True
+        self._world.in_test = True
         error = _attempt(lambda: session._setupstate.teardown_exact(None))
-        self._seat.in_test = False
+        self._world.in_test = False
         self._terminal.keep()
         # The summary's hooks must run, but pytest's own parts of it are the controller's to write.
         vars(session.config.option).update(tbstyle="no", disable_warnings=True, durations=None)
@@ -284,8 +286,8 @@ class Worker:
         chosen = session.exitstatus != exitstatus or exitstatus not in usual
         chosen |= session.testsfailed > explained
         self._link.send(
-            m.Goodbye(
-                coverage_data.finish(self._meter),
+            m.SessionEnded(
+                coverage_data.finish(self._coverage),
                 error,
                 status=int(session.exitstatus) if chosen else None,
                 failed=exitstatus != 0,
@@ -304,10 +306,10 @@ class Worker:
 
 def join(link: Link, identity: rank_identity.Identity) -> Worker:
     """Wait for the controller, which has no work for the ranks after --help or a usage error."""
-    while not isinstance(order := link.receive(), m.Welcome):
-        if isinstance(order, m.Exit):
-            os._exit(order.status)
-    return Worker(link, identity, order)
+    while not isinstance(command := link.receive(), m.Configure):
+        if isinstance(command, m.Exit):
+            os._exit(command.status)
+    return Worker(link, identity, command)
 
 
 def _attempt(work: Callable[[], None]) -> str | None:

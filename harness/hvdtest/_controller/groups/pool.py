@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from hvdtest._controller.connections import Group, StartError
+from hvdtest._controller.connections import Connections, StartError
 from hvdtest._controller.group_loss import QuitError
-from hvdtest._controller.groups.processes import Origin, Processes, find_launcher
-from hvdtest._controller.groups.worker_group import Crew
+from hvdtest._controller.groups.processes import Invocation, Processes, find_launcher
+from hvdtest._controller.groups.worker_group import WorkerGroup
 from hvdtest._controller.reporting import terminal_output
 from hvdtest._controller.scheduling.matching import Test
 from hvdtest._controller.scheduling.run import Limits, TestRun
@@ -26,68 +26,72 @@ from hvdtest._shared.channel import Listener
 from hvdtest._sim import gpus
 
 # Starting and collecting get at least this long, however short the tests' timeout.
-_LEAST_PATIENCE = 120.0
+_MIN_START_TIMEOUT = 120.0
 # Likewise for exiting, and for following the first rank that has collected.
-_LEAST_LAG = 30.0
+_MIN_LAG = 30.0
 
 _serial = itertools.count()
 
 
-def kind(spec: Spec) -> Hashable:
+def requirements(spec: Spec) -> Hashable:
     """What a test needs of its processes."""
     return (spec.size, spec.mpi, spec.simulated_gpus, spec.fresh, tuple(spec.env.items()))
 
 
-class Crews:
-    def __init__(self, session: pytest.Session, origin: Origin | None) -> None:
+class GroupPool:
+    def __init__(self, session: pytest.Session, invocation: Invocation | None) -> None:
         self.check: Callable[[], None] = lambda: None  # Called during waits for started groups.
         self.on_delay: Callable[[TestRun], None] | None = None  # For the launched group.
         self.master = "127.0.0.1"
-        self.started: list[Crew] = []
-        self.whole: set[Hashable] = set()  # The keys of groups that collect everything.
+        self.started: list[WorkerGroup] = []
+        self.full_collection: set[Hashable] = set()  # The keys of groups that collect everything.
         self._session = session
         self._config = config = session.config
         self._settings = config.stash[SETTINGS]
-        self.origin = origin or Origin(config.invocation_params.args, config.invocation_params.dir)
-        self._crews: dict[Hashable, Crew] = {}
+        self.invocation = invocation or Invocation(
+            config.invocation_params.args, config.invocation_params.dir
+        )
+        self._groups: dict[Hashable, WorkerGroup] = {}
         self._unstartable: dict[Hashable, str] = {}
-        self.patience = max(self._settings.timeout, _LEAST_PATIENCE)
-        self._lag = max(self._settings.timeout, _LEAST_LAG)
+        self.start_timeout = max(self._settings.timeout, _MIN_START_TIMEOUT)
+        self._lag = max(self._settings.timeout, _MIN_LAG)
 
-    def get(self, key: Hashable) -> Crew | None:
-        return self._crews.get(key)
+    def get(self, key: Hashable) -> WorkerGroup | None:
+        return self._groups.get(key)
 
     def start(
-        self, key: Hashable, spec: Spec, files: Iterable[str], launched: Crew | None = None
-    ) -> Crew:
+        self, key: Hashable, spec: Spec, files: Iterable[str], launched: WorkerGroup | None = None
+    ) -> WorkerGroup:
         """Raises `StartError` or `QuitError`."""
         if key in self._unstartable:
             raise StartError(self._unstartable[key])
         try:
-            crew = self._crews[key] = launched or self._spawn(key, spec)
-            self.started.append(crew)
-            welcome = m.Welcome(
+            group = self._groups[key] = launched or self._spawn(key, spec)
+            self.started.append(group)
+            configure = m.Configure(
                 basetemp=str(self._basetemp() / f"group{next(_serial)}"),
-                files=None if key in self.whole else frozenset(files),
+                files=None if key in self.full_collection else frozenset(files),
                 launched_size=self._config.stash.get(LAUNCHED_SIZE, None),
                 coverage=coverage_data.describe(),
                 options=other_plugins.seeds(self._config),
                 master=torch_distributed.choose_master(self.master if launched else "127.0.0.1"),
             )
-            crew.collect(welcome, self.patience, self._lag, lambda t: self._prepare(t, crew))
+            group.collect(
+                configure, self.start_timeout, self._lag, lambda t: self._prepare(t, group)
+            )
         except StartError as error:
             text = str(error)
-            if (failed := self._crews.get(key)) and failed.processes:
+            if (failed := self._groups.get(key)) and failed.processes:
                 text += f"\n\n{failed.processes.log()}".rstrip()
             self.discard(key)
             self._unstartable[key] = text
             raise StartError(text) from None
-        collections = {rank: collected.cases for rank, collected in crew.collected.items()}
+        collections = {rank: collected.cases for rank, collected in group.collected.items()}
         with terminal_output.REPORTING:
-            last_failed.remember(self._config, crew.tests, collections)
-        return crew
+            last_failed.remember(self._config, group.tests, collections)
+        return group
 
-    def _spawn(self, key: Hashable, spec: Spec) -> Crew:
+    def _spawn(self, key: Hashable, spec: Spec) -> WorkerGroup:
         if spec.simulated_gpus:
             try:
                 spec = replace(
@@ -99,50 +103,50 @@ class Crews:
         quiet = self._config.getoption("capture", None) == "fd"
         listener = Listener.open()
         try:
-            processes = Processes(self.origin, spec, launcher, listener.invitation, quiet=quiet)
+            processes = Processes(self.invocation, spec, launcher, listener.endpoint, quiet=quiet)
         except BaseException:
             listener.close()
             raise
-        crew = self._crews[key] = Crew(Group(spec.size, one_host=True), processes)
-        crew.group.check = self.check
-        crew.group.admit(listener, self.patience, processes.check)
-        return crew
+        group = self._groups[key] = WorkerGroup(Connections(spec.size, one_host=True), processes)
+        group.connections.check = self.check
+        group.connections.accept_all(listener, self.start_timeout, processes.check)
+        return group
 
-    def _prepare(self, test: Test, crew: Crew) -> tuple[Limits, str]:
+    def _prepare(self, test: Test, group: WorkerGroup) -> tuple[Limits, str]:
         own = test.case.spec.timeout
         limits = Limits(
             timeout=own or self._settings.timeout,
             grace=self._settings.grace,
             is_default=own is None and not self._settings.has_timeout,
-            on_delay=None if crew.processes else self.on_delay,
+            on_delay=None if group.processes else self.on_delay,
         )
         name = re.sub(r"\W", "_", test.case.nodeid.rpartition("::")[2])[:30]
         return limits, str(self._basetemp() / f"{name}-world{next(_serial)}")
 
-    def rest(self, but: Hashable = None) -> None:
-        for key, crew in self._crews.items():
-            if key != but and crew.pacer.is_level:
-                crew.group.tell(crew.group.alive, m.Rest())
+    def idle(self, but: Hashable = None) -> None:
+        for key, group in self._groups.items():
+            if key != but and group.scheduler.in_lockstep:
+                group.connections.send(group.connections.alive, m.Idle())
 
     def discard(self, key: Hashable) -> None:
-        if crew := self._crews.pop(key, None):
-            crew.dismiss()
+        if group := self._groups.pop(key, None):
+            group.kill()
 
-    def retire(self, key: Hashable) -> str:
+    def finish(self, key: Hashable) -> str:
         """End a group's sessions, and return what fails the run though no test has failed."""
-        crew = self._crews[key]
-        crew.pacer.level(for_good=True)
-        if loss := crew.pacer.loss:
+        group = self._groups[key]
+        group.scheduler.catch_up(for_good=True)
+        if loss := group.scheduler.loss:
             self.discard(key)
             return f"in a test that ranks had begun when the run stopped, {loss.headline}"
-        problems = [crew.finish(self._lag)]
-        records = {rank: goodbye.records for rank, goodbye in crew.group.goodbyes.items()}
-        terminal_output.pass_on(self._config, records, crew.group.size, "config", "")
-        if chosen := crew.chosen_status(needs_tests=key in self.whole):
+        problems = [group.finish(self._lag)]
+        records = {rank: ended.records for rank, ended in group.connections.session_ends.items()}
+        terminal_output.pass_on(self._config, records, group.connections.size, "config", "")
+        if chosen := group.chosen_status(needs_tests=key in self.full_collection):
             self._config.stash[EXIT_STATUS] = chosen[0]
             problems.append(chosen[1])
-        if any(problems) and crew.processes:
-            problems.append(crew.processes.log().strip())
+        if any(problems) and group.processes:
+            problems.append(group.processes.log().strip())
         self.discard(key)
         return "\n\n".join(filter(None, problems))
 
@@ -161,10 +165,10 @@ class Crews:
     def _close(self, interrupted: bool) -> None:
         """What goes wrong now belongs to no test, and fails the session."""
         try:
-            for key, crew in list(self._crews.items()):
+            for key, group in list(self._groups.items()):
                 if interrupted:
-                    crew.interrupt(self._settings.grace)
-                elif problem := self.retire(key):
+                    group.interrupt(self._settings.grace)
+                elif problem := self.finish(key):
                     terminal_output.say(self._config, problem)
                     with terminal_output.REPORTING:
                         self._session.testsfailed += 1
@@ -174,8 +178,8 @@ class Crews:
         except QuitError as error:
             raise error.as_pytest_would() from None
         finally:
-            while self._crews:
-                self._crews.popitem()[1].dismiss()
+            while self._groups:
+                self._groups.popitem()[1].kill()
 
     def _basetemp(self) -> Path:
         factory: pytest.TempPathFactory = self._config._tmp_path_factory  # type: ignore[attr-defined]

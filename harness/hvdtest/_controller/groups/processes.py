@@ -20,10 +20,10 @@ from typing import Any
 from hvdtest._controller.connections import StartError, tail
 from hvdtest._integrations import torch_distributed
 from hvdtest._shared.case import Spec
-from hvdtest._shared.channel import Invitation
-from hvdtest._shared.rank_identity import anonymous
+from hvdtest._shared.channel import Endpoint
+from hvdtest._shared.rank_identity import without_identity
 
-ORDERS_VARIABLE = "HVDTEST_ORDERS"
+PARAMETERS_VARIABLE = "HVDTEST_PARAMETERS"
 BOOT = (sys.executable, "-m", "hvdtest._boot")
 
 # Open MPI 4 and 5 refuse root and more ranks than cores, and pin every group to the same cores.
@@ -36,7 +36,7 @@ _OPEN_MPI_DEFAULTS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
-_EXIT_PATIENCE = 5.0
+_EXIT_TIMEOUT = 5.0
 
 
 def find_launcher(setting: str) -> list[str] | None:
@@ -54,20 +54,20 @@ def find_launcher(setting: str) -> list[str] | None:
     return [found, *arguments]
 
 
-class Origin:
+class Invocation:
     """How this pytest was started, noted before any test can change it."""
 
     def __init__(self, arguments: tuple[str, ...], folder: Path) -> None:
         self.arguments = arguments
         self.folder = folder
-        self.env = anonymous(torch_distributed.without_torchrun(os.environ))
+        self.env = without_identity(torch_distributed.without_torchrun(os.environ))
         self.path = list(sys.path)
 
-    def environment(self, changes: Mapping[str, str | None], **orders: Any) -> dict[str, str]:
+    def environment(self, changes: Mapping[str, str | None], **parameters: Any) -> dict[str, str]:
         """The environment in which `BOOT` runs this same pytest again."""
         added = [entry for entry in (changes.get("PYTHONPATH") or "").split(os.pathsep) if entry]
-        orders |= {"arguments": self.arguments, "path": added + self.path}
-        merged = {**self.env, **changes, ORDERS_VARIABLE: json.dumps(orders)}
+        parameters |= {"arguments": self.arguments, "path": added + self.path}
+        merged = {**self.env, **changes, PARAMETERS_VARIABLE: json.dumps(parameters)}
         return {name: value for name, value in merged.items() if value is not None}
 
 
@@ -76,17 +76,17 @@ class Processes:
 
     def __init__(
         self,
-        origin: Origin,
+        invocation: Invocation,
         spec: Spec,
         launcher: list[str] | None,
-        invitation: Invitation,
+        endpoint: Endpoint,
         *,
         quiet: bool,
     ) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `end`
         self._started: list[subprocess.Popen[bytes]] = []
-        env = origin.environment(
-            spec.env, role="rank", invitation=invitation.encode(), size=spec.size
+        env = invocation.environment(
+            spec.env, role="rank", endpoint=endpoint.encode(), size=spec.size
         )
         if spec.size == 1:
             commands = [([*BOOT], env)]
@@ -102,7 +102,7 @@ class Processes:
                 process = subprocess.Popen(
                     command,
                     env=environment,
-                    cwd=origin.folder,
+                    cwd=invocation.folder,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -130,6 +130,6 @@ class Processes:
                 if number is not None:
                     os.killpg(process.pid, number)
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_EXIT_PATIENCE)
+                    process.wait(_EXIT_TIMEOUT)
                     break
         self._log.close()

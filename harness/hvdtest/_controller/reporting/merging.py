@@ -16,7 +16,7 @@ from _pytest._code.code import (
     ReprTraceback,
 )
 
-from hvdtest._controller.group_loss import Breakdown, explain
+from hvdtest._controller.group_loss import GroupLoss, explain
 from hvdtest._shared.case import Case
 from hvdtest._shared.messages import Phase, Result
 from hvdtest._shared.rank_names import fold, name_ranks
@@ -24,13 +24,13 @@ from hvdtest._shared.rank_names import fold, name_ranks
 # The first of these that any rank reports is the outcome of the phase.
 _PRECEDENCE = ("failed", "echo", "unmet", "xfailed", "skipped", "refused", "passed", "excused")
 _CAUSES = ("failed", "unmet")
-_ECHOES = ("echo", "refused")
+_SECONDARY = ("echo", "refused")
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 _Link = tuple[ReprTraceback, ReprFileLocation | None, str | None]
 
 
-class Judge:
+class ReportMerger:
     """Makes the reports of one test. `advice` is added to each failure."""
 
     def __init__(self, config: pytest.Config, case: Case, advice: str = "") -> None:
@@ -47,7 +47,7 @@ class Judge:
         report.longrepr = (self._case.path, (self._case.location[1] or 0) + 1, f"Skipped: {reason}")
         return report
 
-    def blame(self, report: pytest.TestReport, text: str) -> pytest.TestReport:
+    def fail(self, report: pytest.TestReport, text: str) -> pytest.TestReport:
         """Fail `report` for a reason that the plugin found, keeping any failure it has."""
         if report.failed:
             report.sections.append(("hvdtest", text))
@@ -56,7 +56,7 @@ class Judge:
         return report
 
     def merge(
-        self, when: Phase, results: Mapping[int, Result], breakdown: Breakdown | None = None
+        self, when: Phase, results: Mapping[int, Result], loss: GroupLoss | None = None
     ) -> pytest.TestReport:
         reports = {rank: self._load(result) for rank, result in results.items() if result.report}
         by_outcome = fold({rank: result.outcome for rank, result in results.items()})
@@ -65,21 +65,21 @@ class Judge:
         deciding = sorted(rank for rank, result in results.items() if result.outcome in alike)
         first = next((reports[rank] for rank in deciding if rank in reports), None)
         merged = copy.copy(first) if first else self.passed(when)
-        _combine(merged, reports, _sections(reports, breakdown, when))
+        _combine(merged, reports, _sections(reports, loss, when))
         merged.when = when
         merged.duration = max((result.duration for result in results.values()), default=0.0)
         merged.stop = merged.start + merged.duration
 
-        if breakdown is not None and (breakdown.kind != "blocked" or not merged.failed):
+        if loss is not None and (loss.kind != "blocked" or not merged.failed):
             failures = {r: reports[r] for r in reports if results[r].outcome in _CAUSES}
-            crash = self._crash(breakdown.headline)
-            notes = [*explain(breakdown), *_name_skips(results)]
+            crash = self._crash(loss.headline)
+            notes = [*explain(loss), *_name_skips(results)]
             self._fail(merged, self._tracebacks(failures), crash, notes)
         elif outcome == "excused":
             merged.outcome, merged.longrepr = "passed", None
         elif merged.failed:
             failures = {rank: reports[rank] for rank in deciding}
-            self._merge_failures(merged, failures, results, breakdown)
+            self._merge_failures(merged, failures, results, loss)
         elif isinstance(merged.longrepr, tuple) and len(deciding) < self._case.spec.size:
             path, line, reason = merged.longrepr
             merged.longrepr = (path, line, f"{reason} (on {name_ranks(deciding)})")
@@ -110,15 +110,15 @@ class Judge:
         merged: pytest.TestReport,
         failures: dict[int, pytest.TestReport],
         results: Mapping[int, Result],
-        breakdown: Breakdown | None,
+        loss: GroupLoss | None,
     ) -> None:
         notes = []
         others = {rank: result.outcome for rank, result in results.items() if rank not in failures}
-        if echoes := [rank for rank, outcome in others.items() if outcome in _ECHOES]:
-            notes.append(f"{name_ranks(echoes)} failed only because of this")
+        if secondary := [rank for rank, outcome in others.items() if outcome in _SECONDARY]:
+            notes.append(f"{name_ranks(secondary)} failed only because of this")
         notes += _name_skips(results)
-        if breakdown is not None:
-            notes += explain(breakdown)
+        if loss is not None:
+            notes += explain(loss)
         if self._case.spec.size == 1 and not notes and not self._advice:
             return
         first = next(iter(_fold_failures(failures).values()))
@@ -182,14 +182,14 @@ def _fold_failures(failures: Mapping[int, pytest.TestReport]) -> dict[str, list[
 
 
 def _sections(
-    reports: Mapping[int, pytest.TestReport], breakdown: Breakdown | None, when: Phase
+    reports: Mapping[int, pytest.TestReport], loss: GroupLoss | None, when: Phase
 ) -> list[tuple[str, str]]:
     titles: dict[str, dict[int, str]] = {}
     for rank, report in sorted(reports.items()):
         for title, content in report.sections:
             by_rank = titles.setdefault(title, {})
             by_rank[rank] = by_rank.get(rank, "") + content
-    for rank, streams in breakdown.evidence.output.items() if breakdown else ():
+    for rank, streams in loss.diagnostics.output.items() if loss else ():
         for stream, content in streams.items():
             if content:
                 titles.setdefault(f"Captured {stream} {when}", {})[rank] = content

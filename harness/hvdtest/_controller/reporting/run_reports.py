@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from hvdtest._controller.reporting.merging import Judge
+from hvdtest._controller.reporting.merging import ReportMerger
 from hvdtest._controller.scheduling.run import TestRun
 from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Phase, Step
@@ -18,66 +18,66 @@ _Results = dict[int, m.Result]
 _FAILURES = ("failed", "echo", "unmet")
 
 
-def reports(run: TestRun, judge: Judge) -> list[pytest.TestReport]:
+def reports(run: TestRun, merger: ReportMerger) -> list[pytest.TestReport]:
     """In the order to log them. The last is that of teardown."""
-    made = [*_reruns(run, judge), *_before_teardown(run, judge)]
-    verdict = made[-1]
-    if verdict.when == "call" and verdict.passed and run.unfired and not run.breakdown:
-        judge.blame(verdict, f"a fault never fired: {'; '.join(map(str, run.unfired.values()))}")
+    made = [*_reruns(run, merger), *_before_teardown(run, merger)]
+    main = made[-1]
+    if main.when == "call" and main.passed and run.unfired and not run.loss:
+        merger.fail(main, f"a fault never fired: {'; '.join(map(str, run.unfired.values()))}")
     results = phase(run, "teardown")
     if run.stops:
         # Teardown may miss a peer whose set-up did not pass, or meet an aborted runtime.
-        excuses = ("echo", "refused") if run.needs_rescue or verdict.failed else ("refused",)
+        expected = ("echo", "refused") if run.needs_unblocking or main.failed else ("refused",)
         results = {
-            rank: replace(result, outcome="excused") if result.outcome in excuses else result
+            rank: replace(result, outcome="excused") if result.outcome in expected else result
             for rank, result in results.items()
         }
-    lost_here = run.breakdown is not None and _phase_of_loss(run) == "teardown"
-    teardown = judge.merge("teardown", results, run.breakdown if lost_here else None)
-    if not run.is_complete or run.breakdown:
-        teardown.sections = teardown.sections if lost_here else verdict.sections
-        teardown.user_properties = verdict.user_properties
+    lost_here = run.loss is not None and _phase_of_loss(run) == "teardown"
+    teardown = merger.merge("teardown", results, run.loss if lost_here else None)
+    if not run.is_complete or run.loss:
+        teardown.sections = teardown.sections if lost_here else main.sections
+        teardown.user_properties = main.user_properties
     elif not run.stops and (leaks := _describe_leaks(run)):
-        judge.blame(teardown, leaks)
+        merger.fail(teardown, leaks)
     return [*made, teardown]
 
 
-def _before_teardown(run: TestRun, judge: Judge) -> Iterator[pytest.TestReport]:
+def _before_teardown(run: TestRun, merger: ReportMerger) -> Iterator[pytest.TestReport]:
     setups, calls = phase(run, "setup"), phase(run, "call")
-    lost_in = _phase_of_loss(run) if run.breakdown else None
+    lost_in = _phase_of_loss(run) if run.loss else None
     stopped = {rank: result for rank, result in setups.items() if result.outcome != "passed"}
     failed = any(result.outcome in _FAILURES for result in stopped.values())
     no_body = not calls and not run.set_up and lost_in != "call"
     if failed or no_body or lost_in == "setup":
         # Peers that had begun the body may have failed in ways of their own.
         results = setups | {r: result for r, result in calls.items() if result.outcome in _FAILURES}
-        report = _merge(run, judge, "setup", results, lost=lost_in in ("setup", "call"))
-        yield report if results or lost_in else judge.skipped("its ranks have ended their session")
+        report = _merge(run, merger, "setup", results, lost=lost_in in ("setup", "call"))
+        yield report if results or lost_in else merger.skipped("its ranks have ended their session")
         return
-    yield judge.merge("setup", {r: result for r, result in setups.items() if r not in stopped})
-    if not calls and not stopped and run.is_complete and not run.breakdown:
+    yield merger.merge("setup", {r: result for r, result in setups.items() if r not in stopped})
+    if not calls and not stopped and run.is_complete and not run.loss:
         return
-    subtests = list(judge.merge_subtests({rank: _subtests(run, rank) for rank in run.finished}))
+    subtests = list(merger.merge_subtests({rank: _subtests(run, rank) for rank in run.finished}))
     yield from subtests
-    report = _merge(run, judge, "call", calls | stopped, lost=lost_in == "call")
+    report = _merge(run, merger, "call", calls | stopped, lost=lost_in == "call")
     if not report.failed and (count := sum(subtest.failed for subtest in subtests)):
-        judge.blame(report, f"contains {count} failed subtest{'s' * (count > 1)}")
+        merger.fail(report, f"contains {count} failed subtest{'s' * (count > 1)}")
     yield report
 
 
 def _merge(
-    run: TestRun, judge: Judge, when: Phase, results: _Results, *, lost: bool
+    run: TestRun, merger: ReportMerger, when: Phase, results: _Results, *, lost: bool
 ) -> pytest.TestReport:
-    if run.desertion:
+    if run.blocked_by_skip:
         results = {rank: result for rank, result in results.items() if result.outcome != "echo"}
-    report = judge.merge(when, results, run.breakdown if lost else None)
+    report = merger.merge(when, results, run.loss if lost else None)
     if lost:
         report.duration = time.monotonic() - run.began
-    if run.desertion:
-        return judge.blame(report, run.desertion)
+    if run.blocked_by_skip:
+        return merger.fail(report, run.blocked_by_skip)
     if run.cut_short_by and not report.failed:
         missing = name_ranks(set(run.ranks) - run.finished.keys())
-        return judge.skipped(f"not finished on {missing}, lost in {run.cut_short_by}", when)
+        return merger.skipped(f"not finished on {missing}, lost in {run.cut_short_by}", when)
     return report
 
 
@@ -113,7 +113,7 @@ def _subtests(run: TestRun, rank: int) -> list[m.Result]:
     return [result for result in results if result.subtest and result.attempt == last]
 
 
-def _reruns(run: TestRun, judge: Judge) -> Iterator[pytest.TestReport]:
+def _reruns(run: TestRun, merger: ReportMerger) -> Iterator[pytest.TestReport]:
     """One report for each attempt that a plugin has set aside."""
     attempts: dict[int, _Results] = {}
     for rank, finished in run.finished.items():
@@ -122,7 +122,7 @@ def _reruns(run: TestRun, judge: Judge) -> Iterator[pytest.TestReport]:
                 attempts.setdefault(result.attempt, {}).setdefault(rank, result)
     for _, results in sorted(attempts.items()):
         first = min(results.values(), key=lambda result: result.outcome != "failed")
-        report = judge.merge(first.when, results)
+        report = merger.merge(first.when, results)
         report.outcome = first.rerun_as  # type: ignore[assignment]
         yield report
 
@@ -136,19 +136,21 @@ def _describe_leaks(run: TestRun) -> str:
     return "\n".join(["the test leaked hvdlib state", *lines]) if lines else ""
 
 
-def tidying(run: TestRun) -> m.Tidy | None:
+def needed_clean_up(run: TestRun) -> m.CleanUp | None:
     """What the ranks must do so that the next test inherits nothing from this one."""
     states = [end.library for end in run.finished.values()]
     setups = {result.outcome for result in phase(run, "setup").values()}
     # Ranks whose set-ups went wrong unevenly now cache different fixtures.
     all_fixtures = len(setups) > 1 and not setups.isdisjoint(("failed", "echo", "refused"))
     uneven = bool(run.stops) and len({run.stops.get(rank) for rank in run.ranks}) > 1
-    order = m.Tidy(start_afresh=uneven or run.needs_rescue, all_fixtures=all_fixtures)
-    if len({state.initialized for state in states}) > 1 or any(state.soiled for state in states):
+    command = m.CleanUp(
+        reset_shared_state=uneven or run.needs_unblocking, all_fixtures=all_fixtures
+    )
+    if len({state.initialized for state in states}) > 1 or any(state.dirty for state in states):
         # A runtime that the test started for itself is shut down: the next may want other settings.
-        restart = all(state.lasting for state in states)
+        restart = all(state.persistent for state in states)
         # A restart makes process sets stale, a shutdown everything; fixtures must make them anew.
-        stale = any(state.holds_sets if restart else state.lasting for state in states)
-        return m.Tidy(True, all_fixtures or stale, "restart" if restart else "shutdown")
+        stale = any(state.has_persistent_sets if restart else state.persistent for state in states)
+        return m.CleanUp(True, all_fixtures or stale, "restart" if restart else "shutdown")
     has_communicator = any(end.has_communicator for end in run.finished.values())
-    return order if has_communicator or order != m.Tidy() else None
+    return command if has_communicator or command != m.CleanUp() else None

@@ -20,19 +20,19 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from hvdtest._controller.connections import Group
-from hvdtest._controller.group_loss import Breakdown, Kind
+from hvdtest._controller.connections import Connections
+from hvdtest._controller.group_loss import GroupLoss, LossKind
 from hvdtest._controller.scheduling.matching import Test
 from hvdtest._faults import Fault, is_fatal
 from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Position, Step
 from hvdtest._shared.rank_names import name_ranks
 
-MOMENT = 0.5
+SHORT_WAIT = 0.5
 # Shrinking fails hundreds of examples, and cannot afford a full moment for each.
-_MOMENT_IN_EXAMPLE = 0.02
+_SHORT_WAIT_IN_EXAMPLE = 0.02
 # How long after a skip hvdlib's operations may wait for the rank that skipped.
-_DESERTION = 2.0
+_WAIT_FOR_SKIPPED_RANK = 2.0
 _START = Position(1, Step.STARTED)
 _SKIPS = ("skipped", "xfailed")
 
@@ -48,7 +48,9 @@ class Limits:
 
 
 class TestRun:
-    def __init__(self, group: Group, test: Test, number: int, limits: Limits, folder: str) -> None:
+    def __init__(
+        self, connections: Connections, test: Test, number: int, limits: Limits, folder: str
+    ) -> None:
         self.test = test
         self.number = number
         self.ranks = sorted(test.indices)  # Less those that have left or that faults have removed.
@@ -58,24 +60,24 @@ class TestRun:
         self.shown: dict[int, dict[m.Phase, m.Result]] = {rank: {} for rank in self.ranks}
         self.stops: dict[int, m.Outcome] = {}
         self.between_examples: set[int] = set()
-        self.held: set[int] = set()
+        self.at_sync_point: set[int] = set()
         self.set_up: set[int] = set()
         self.in_fixture: set[int] = set()
         self.reporting: set[int] = set()
         self.overtaken = False  # A rank has set up a later test.
         self.unfired = dict(enumerate(test.case.spec.faults))
         self.aborted = False
-        self.desertion: str | None = None
-        self.breakdown: Breakdown | None = None
+        self.blocked_by_skip: str | None = None
+        self.loss: GroupLoss | None = None
         self.cut_short_by: str | None = None  # A later test, in which the group was lost.
         self.cut_others_short = False
-        self.unstepped = False  # Its ranks each run hypothesis for themselves.
+        self.separate_examples = False  # Its ranks each run hypothesis for themselves.
         self.began = self.clock = time.monotonic()  # The limits count from `clock`.
-        self._group = group
+        self._connections = connections
         self._limits = limits
         self._folder = folder
-        self._frozen: list[int] = []
-        self._thaws: dict[int, float] = {}
+        self._suspended: list[int] = []
+        self._resume_at: dict[int, float] = {}
         self._timers: dict[int, tuple[float, float]] = {}
         self._needing_everyone: dict[int, float] = {}
         self._stopped_at = self._grace_from = self._abort_at = math.inf
@@ -94,7 +96,9 @@ class TestRun:
     @property
     def stuck(self) -> list[int]:
         """The running ranks that do not merely wait for the controller."""
-        return [rank for rank in self.running if rank not in self.held | self.between_examples]
+        return [
+            rank for rank in self.running if rank not in self.at_sync_point | self.between_examples
+        ]
 
     @property
     def is_complete(self) -> bool:
@@ -108,7 +112,7 @@ class TestRun:
         return [rank for rank, outcome in self.stops.items() if outcome in failures]
 
     @property
-    def needs_rescue(self) -> bool:
+    def needs_unblocking(self) -> bool:
         return bool(self.failing) or "excused" in self.stops.values()
 
     @property
@@ -122,7 +126,7 @@ class TestRun:
 
     def start(self, rank: int) -> None:
         test = self.test
-        order = m.Run(
+        command = m.Run(
             test.case.spec,
             test.indices[rank],
             test.following.get(rank),
@@ -130,11 +134,11 @@ class TestRun:
             first=rank == self.ranks[0],
             has_failed=bool(self.failing),
         )
-        self._group.tell([rank], order)
+        self._connections.send([rank], command)
         self.positions[rank] = _START
         self.clock = time.monotonic()
         if self.stops:
-            self._group.tell([rank], m.Watch())
+            self._connections.send([rank], m.Watch())
 
     def arrive(self, rank: int, position: Position, outcome: m.Outcome) -> None:
         if position.attempt > self.positions[rank].attempt:
@@ -145,10 +149,10 @@ class TestRun:
         self.reporting.discard(rank)
         if position.step == Step.SET_UP:
             self.set_up.add(rank)
-        self._note(rank, outcome, MOMENT)
-        if self._frozen and all(self.positions[r].step >= Step.CALLED for r in self.running):
-            self._group.tell_guardians(self._frozen, m.Signal(signal.SIGKILL))
-            self._frozen = []
+        self._note(rank, outcome, SHORT_WAIT)
+        if self._suspended and all(self.positions[r].step >= Step.CALLED for r in self.running):
+            self._connections.send_to_supervisors(self._suspended, m.Signal(signal.SIGKILL))
+            self._suspended = []
 
     def handle(self, rank: int, message: object) -> None:
         match message:
@@ -160,8 +164,8 @@ class TestRun:
                 self.between_examples.add(rank)
                 self.shown[rank]["call"] = ending
                 failed = ending.outcome == "failed"
-                self._note(rank, ending.outcome, _MOMENT_IN_EXAMPLE if failed else MOMENT)
-            case m.Reporting():
+                self._note(rank, ending.outcome, _SHORT_WAIT_IN_EXAMPLE if failed else SHORT_WAIT)
+            case m.FormattingTraceback():
                 self.reporting.add(rank)
             case m.InWideFixture(now=True):
                 self.in_fixture.add(rank)
@@ -175,9 +179,9 @@ class TestRun:
                 self._fire(self.unfired.pop(index))
             case m.Busy() if rank in self._blockable():
                 self._extend()
-            case m.NeedsEveryone():
+            case m.WaitingForAll():
                 self._needing_everyone[rank] = time.monotonic()
-            case m.Starting(count) if count > self._joins:
+            case m.WaitingInInit(count) if count > self._joins:
                 self._join(rank, count)
 
     def _finish(self, rank: int, message: m.Finished) -> None:
@@ -187,7 +191,7 @@ class TestRun:
         for result in message.results:
             if result.outcome == "failed" and not (result.subtest or result.rerun_as):
                 self._failed_late |= result.when == "teardown"
-                self._note(rank, "failed", MOMENT)
+                self._note(rank, "failed", SHORT_WAIT)
 
     def _set_timer(self, rank: int, limit: float, left: float | None) -> None:
         self._timers.pop(rank, None)
@@ -196,18 +200,18 @@ class TestRun:
             if self._limits.is_default:
                 self.timeout = max(self.timeout, limit + self._limits.timeout)
 
-    def _note(self, rank: int, outcome: m.Outcome, moment: float) -> None:
+    def _note(self, rank: int, outcome: m.Outcome, delay: float) -> None:
         if outcome in ("passed", "unmet"):
             return
         now = time.monotonic()
         if not self.stops:
             self._stopped_at = now
-            self._group.tell(set(self.stuck) - {rank}, m.Watch())
+            self._connections.send(set(self.stuck) - {rank}, m.Watch())
         self.stops[rank] = outcome
         if self.aborted:
             self.abort([rank])
-        elif self.needs_rescue:
-            self._abort_at = min(self._abort_at, now + moment)
+        elif self.needs_unblocking:
+            self._abort_at = min(self._abort_at, now + delay)
         # After a declared fault the survivors may take as long as the test allows.
         if self.failing:
             self._grace_from = min(self._grace_from, now)
@@ -221,24 +225,24 @@ class TestRun:
 
     def abort(self, ranks: Iterable[int]) -> None:
         self.aborted = True
-        self._group.tell(ranks, m.Abort(f"the test stopped on {name_ranks(ranks)}"))
+        self._connections.send(ranks, m.Abort(f"the test stopped on {name_ranks(ranks)}"))
 
     def _join(self, rank: int, count: int) -> None:
         """A rank that only skipped may yet call `hvdlib.init` in its next test."""
-        deserted = bool(self.stops) and self.is_exclusive and rank not in self.in_fixture
-        if self.overtaken or not (self.needs_rescue or deserted):
+        skipped = bool(self.stops) and self.is_exclusive and rank not in self.in_fixture
+        if self.overtaken or not (self.needs_unblocking or skipped):
             return
-        if not self.needs_rescue:
-            self._note_desertion()
+        if not self.needs_unblocking:
+            self._note_blocked_by_skip()
         self._joins = count
         if self.failing:
             self._grace_from = time.monotonic()
-        self._group.tell(set(self.positions).difference(self.stuck), m.JoinAndAbort())
+        self._connections.send(set(self.positions).difference(self.stuck), m.JoinAndAbort())
 
-    def _note_desertion(self) -> None:
+    def _note_blocked_by_skip(self) -> None:
         waiting = name_ranks(set(self.stuck) - self.stops.keys())
         outcomes = " or ".join(sorted(set(self.stops.values()).intersection(_SKIPS)))
-        self.desertion = (
+        self.blocked_by_skip = (
             f"{waiting} waited in hvdlib for {name_ranks(self.stops)}, which {outcomes}"
         )
 
@@ -254,17 +258,17 @@ class TestRun:
 
     def _fire(self, fault: Fault) -> None:
         if fault.action == "stop":
-            self._group.tell_guardians([fault.rank], m.Signal(signal.SIGSTOP))
+            self._connections.send_to_supervisors([fault.rank], m.Signal(signal.SIGSTOP))
             if fault.seconds is None:
-                self._frozen.append(fault.rank)
+                self._suspended.append(fault.rank)
             else:
-                self._thaws[fault.rank] = time.monotonic() + fault.seconds
+                self._resume_at[fault.rank] = time.monotonic() + fault.seconds
         else:
-            self._group.tell([fault.rank], m.Fire())
+            self._connections.send([fault.rank], m.Fire())
         if is_fatal(fault):
             self.ranks.remove(fault.rank)
             self._timers.pop(fault.rank, None)
-            self._group.write_off(fault.rank)
+            self._connections.expect_death(fault.rank)
 
     def _blockable(self) -> list[int]:
         """The ranks that may be waiting for one that has failed."""
@@ -278,34 +282,38 @@ class TestRun:
             and not (passed_setup and rank in self.in_fixture)
         ]
 
-    def _is_deserted(self, now: float) -> bool:
+    def _is_blocked_by_skip(self, now: float) -> bool:
         waiting = set(self.stuck) - self.stops.keys()
         return (
-            not (self.aborted or self.overtaken or self.needs_rescue)
-            and now > self._stopped_at + _DESERTION
+            not (self.aborted or self.overtaken or self.needs_unblocking)
+            and now > self._stopped_at + _WAIT_FOR_SKIPPED_RANK
             and bool(waiting)
             and waiting.isdisjoint(self.in_fixture)
-            and all(self._needing_everyone.get(rank, 0) > now - MOMENT for rank in waiting)
+            and all(self._needing_everyone.get(rank, 0) > now - SHORT_WAIT for rank in waiting)
         )
 
-    def next_alarm(self) -> float:
-        alarms = [self._abort_at, *self._thaws.values(), *(at for at, _ in self._timers.values())]
+    def next_deadline(self) -> float:
+        deadlines = [
+            self._abort_at,
+            *self._resume_at.values(),
+            *(at for at, _ in self._timers.values()),
+        ]
         if self._blockable():
-            alarms.append(max(self._grace_from, self.clock) + self._limits.grace)
-        return min(alarms)
+            deadlines.append(max(self._grace_from, self.clock) + self._limits.grace)
+        return min(deadlines)
 
-    def ring_alarms(self, now: float) -> tuple[Kind, str] | None:
+    def handle_deadlines(self, now: float) -> tuple[LossKind, str] | None:
         """Act on what is due. Returns why the group must be given up, if it must."""
-        for rank in [rank for rank, when in self._thaws.items() if when <= now]:
-            del self._thaws[rank]
-            self._group.tell_guardians([rank], m.Signal(signal.SIGCONT))
-            self._group.tell([rank], m.Fire())
+        for rank in [rank for rank, when in self._resume_at.items() if when <= now]:
+            del self._resume_at[rank]
+            self._connections.send_to_supervisors([rank], m.Signal(signal.SIGCONT))
+            self._connections.send([rank], m.Fire())
         if self._abort_at <= now:
             self._abort_at = math.inf
             if self._blockable() or "excused" in self.stops.values():
                 self.abort(list(self.stops))
-        if self.stops and self._is_deserted(now):
-            self._note_desertion()
+        if self.stops and self._is_blocked_by_skip(now):
+            self._note_blocked_by_skip()
             self.abort(list(self.stops))
         for rank, (at, limit) in list(self._timers.items()):
             if at <= now and rank in self.reporting:

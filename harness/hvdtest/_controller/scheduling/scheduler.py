@@ -16,16 +16,16 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hvdtest._controller.connections import Group
-from hvdtest._controller.group_loss import Breakdown, Kind, QuitError, describe_deaths
+from hvdtest._controller.connections import Connections
+from hvdtest._controller.group_loss import GroupLoss, LossKind, QuitError, describe_deaths
 from hvdtest._controller.scheduling.exchange import Exchange
 from hvdtest._controller.scheduling.matching import Test
-from hvdtest._controller.scheduling.run import MOMENT, Limits, TestRun
-from hvdtest._controller.scheduling.sync_points import AFTER_A_STOP, Holds, Patience
+from hvdtest._controller.scheduling.run import SHORT_WAIT, Limits, TestRun
+from hvdtest._controller.scheduling.sync_points import WAIT_AFTER_STOP, AdaptiveWait, SyncPoints
 from hvdtest._shared import messages as m
 from hvdtest._shared.rank_names import fold, name_ranks
 
-_TICK = 0.1
+_POLL_INTERVAL = 0.1
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,25 @@ class _Suspect:
     rank: int
 
 
-class Pacer:
-    def __init__(self, group: Group, prepare: Callable[[Test], tuple[Limits, str]]) -> None:
+class Scheduler:
+    def __init__(
+        self, connections: Connections, prepare: Callable[[Test], tuple[Limits, str]]
+    ) -> None:
         """`prepare` gives a test's limits and folder."""
         self.done: set[int] = set()  # Ranks that are ending their session.
-        self.loss: Breakdown | None = None
-        self.exchange = Exchange(group)
-        self._group = group
+        self.loss: GroupLoss | None = None
+        self.exchange = Exchange(connections)
+        self._connections = connections
         self._prepare = prepare
         self._numbers = itertools.count()
         self._runs: deque[TestRun] = deque()  # Begun on some rank, and not yet handed out.
-        self._holds: dict[TestRun, Holds] = {}
+        self._sync_points: dict[TestRun, SyncPoints] = {}
         self._current: dict[int, TestRun] = {}
         self._previous: dict[int, TestRun] = {}
-        self._backlog: dict[int, deque[TestRun]] = {rank: deque() for rank in range(group.size)}
-        self._before_body, self._between_tests = Patience(), Patience()
+        self._backlog: dict[int, deque[TestRun]] = {
+            rank: deque() for rank in range(connections.size)
+        }
+        self._setup_wait, self._next_test_wait = AdaptiveWait(), AdaptiveWait()
         self._waited: dict[TestRun, float] = {}  # For the tests that ranks have run ahead of.
         self._idle_since = math.inf
         self._last_event: dict[int, float] = {}
@@ -60,51 +64,51 @@ class Pacer:
         self._quit: QuitError | None = None
         self._quitters: set[int] = set()
         self._kept: dict[Test, TestRun] = {}
-        self._levelling, self._may_finish = False, True
+        self._catching_up, self._may_finish = False, True
 
     @property
-    def is_level(self) -> bool:
+    def in_lockstep(self) -> bool:
         """Whether all ranks wait just after the test that was last handed out."""
         return not self._runs and not self.done and self.loss is None
 
     def run(self, test: Test) -> TestRun:
         """Return once `test` is over on all ranks, or the group is lost. Raises `QuitError`."""
         if self._runs and self._runs[0].test is not test:
-            self.level()
+            self.catch_up()
         if kept := self._kept.pop(test, None):
             return kept
         if not self._runs:
             self._open(test)
-            self._runs[0].breakdown = self.loss
-        elif time.monotonic() > self._handed_out_at + Patience.FULL:
+            self._runs[0].loss = self.loss
+        elif time.monotonic() > self._handed_out_at + AdaptiveWait.FULL:
             for run in self._current.values():  # They may have waited for us all this time.
                 run.clock = time.monotonic()
         first = self._runs[0]
-        self._pump(
+        self._run_until(
             lambda: first.is_complete and first is not self._crashed and not self._is_suspect(first)
         )
         self._handed_out_at = time.monotonic()
-        if self._quit and len(self._quitters) == self._group.size and not first.finished:
+        if self._quit and len(self._quitters) == self._connections.size and not first.finished:
             raise self._quit
-        self._holds.pop(first, None)
+        self._sync_points.pop(first, None)
         if self._waited.pop(first, None) is None:
-            self._between_tests.note(in_vain=False)
+            self._next_test_wait.note(timed_out=False)
         return self._runs.popleft()
 
-    def level(self, *, for_good: bool = False) -> None:
+    def catch_up(self, *, for_good: bool = False) -> None:
         """Let the other ranks catch up with those ahead.
 
         The tests that this takes keep their results, but for those that only met a broken runtime.
         """
-        self._levelling, self._may_finish = True, for_good
-        self._pump(lambda: self._is_idle() and self._crashed is None)
-        self._levelling, self._may_finish = False, True
+        self._catching_up, self._may_finish = True, for_good
+        self._run_until(lambda: self._is_idle() and self._crashed is None)
+        self._catching_up, self._may_finish = False, True
         for run in self._runs:
             outcomes = {result.outcome for end in run.finished.values() for result in end.results}
             if "echo" not in outcomes or outcomes & {"failed", "unmet"}:
                 self._kept[run.test] = run
         self._runs.clear()
-        self._holds.clear()
+        self._sync_points.clear()
         self._waited.clear()
         self._suspect = None
 
@@ -116,27 +120,27 @@ class Pacer:
             self._suspect = None
         return self._suspect is not None and self._suspect.run is run
 
-    def _pump(self, is_over: Callable[[], bool]) -> None:
-        alarm = -math.inf
+    def _run_until(self, is_over: Callable[[], bool]) -> None:
+        wake_at = -math.inf
         while self.loss is None and not is_over():
-            event = self._group.next_event(alarm)
+            event = self._connections.next_event(wake_at)
             now = time.monotonic()
             if event is not None:
                 self._handle(*event, now)
-                if isinstance(event[1], m.Hold | m.Arrived) and self._group.has_events:
+                if isinstance(event[1], m.SyncPoint | m.Arrived) and self._connections.has_events:
                     continue  # Acting once on all of them is cheaper.
-            self.exchange.settle(self._current, self.done, now)
+            self.exchange.answer_waiting(self._current, self.done, now)
             active = sorted(set(self._current.values()), key=lambda run: run.number)
-            alarms = [now + _TICK, self._dispatch(now)]
+            deadlines = [now + _POLL_INTERVAL, self._dispatch(now)]
             for run in active:
-                alarms += [self._holds[run].release(now), run.next_alarm()]
+                deadlines += [self._sync_points[run].release(now), run.next_deadline()]
             # What a rank has said must be read before it is taken to be late.
             if event is None or isinstance(event[1], m.Busy | m.Died):
-                self._ring_alarms(active, now)
-            alarm = min(*alarms, self._timeout(active)[0])
+                self._handle_deadlines(active, now)
+            wake_at = min(*deadlines, self._timeout(active)[0])
 
     def _handle(self, rank: int, message: object, now: float) -> None:
-        if not isinstance(message, m.Busy | m.NeedsEveryone | m.Starting):
+        if not isinstance(message, m.Busy | m.WaitingForAll | m.WaitingInInit):
             self._last_event[rank] = now
             self.exchange.waiting.pop(rank, None)  # A signal has ended that wait.
         if isinstance(message, m.Gather):
@@ -149,19 +153,19 @@ class Pacer:
             self.leave(rank, message)
         if (run := self._current.get(rank)) is None:
             return
-        holds = self._holds[run]
-        if isinstance(message, m.Hold):
-            holds.add(rank, message)
+        sync_points = self._sync_points[run]
+        if isinstance(message, m.SyncPoint):
+            sync_points.add(rank, message)
         elif isinstance(message, m.Arrived):
-            holds.drop(rank)
-            run.arrive(rank, holds.place(rank, message.position), message.outcome)
+            sync_points.drop(rank)
+            run.arrive(rank, sync_points.adjusted(rank, message.position), message.outcome)
         else:
             run.handle(rank, message)
         if rank in run.set_up:
             for other in self._current.values():
                 other.overtaken |= other.number < run.number
         if isinstance(message, m.Finished):
-            holds.drop(rank)
+            sync_points.drop(rank)
             self._learn_from(run, rank, now)
         if rank in run.finished or rank not in run.ranks:
             self._previous[rank] = self._current.pop(rank)
@@ -187,17 +191,21 @@ class Pacer:
         if run not in self._waited or run.failing:
             return
         if any(
-            self._last_event.get(other, 0) > now - MOMENT for other in run.finished if other != rank
+            self._last_event.get(other, 0) > now - SHORT_WAIT
+            for other in run.finished
+            if other != rank
         ):
-            self._between_tests.note(in_vain=True)
-            if self._suspect is None and self._waited[run] >= min(Patience.FULL, run.timeout / 2):
+            self._next_test_wait.note(timed_out=True)
+            if self._suspect is None and self._waited[run] >= min(
+                AdaptiveWait.FULL, run.timeout / 2
+            ):
                 self._suspect = _Suspect(run, rank)
 
     def _open(self, test: Test) -> None:
-        run = TestRun(self._group, test, next(self._numbers), *self._prepare(test))
+        run = TestRun(self._connections, test, next(self._numbers), *self._prepare(test))
         run.ranks = [rank for rank in run.ranks if rank not in self.done]
         self._runs.append(run)
-        self._holds[run] = Holds(self._group, run, self._before_body)
+        self._sync_points[run] = SyncPoints(self._connections, run, self._setup_wait)
         self._idle_since = math.inf
         for rank in run.ranks:
             self._backlog[rank].append(run)
@@ -205,8 +213,8 @@ class Pacer:
     def _dispatch(self, now: float) -> float:
         """Give idle ranks their next test, if it is time. Returns when to look again."""
         idle = False
-        for rank in self._group.alive:
-            if rank in self._current or rank in self.done or self._is_contained(rank):
+        for rank in self._connections.alive:
+            if rank in self._current or rank in self.done or self._is_quarantined(rank):
                 continue
             backlog = self._backlog[rank]
             if not backlog:
@@ -228,26 +236,28 @@ class Pacer:
         if successor:
             self._open(successor)
             return now
-        ranks = {r for r in self._group.alive if r not in self._current and not self._backlog[r]}
-        self._group.tell(ranks - self.done, m.Finish())
+        ranks = {
+            r for r in self._connections.alive if r not in self._current and not self._backlog[r]
+        }
+        self._connections.send(ranks - self.done, m.Finish())
         self.done |= ranks
         return math.inf
 
-    def _is_contained(self, rank: int) -> bool:
+    def _is_quarantined(self, rank: int) -> bool:
         """After a failure, a later test's calls must not reach the peers that may be blocked."""
         previous = self._previous.get(rank)
-        return previous is not None and previous.needs_rescue and bool(previous.late)
+        return previous is not None and previous.needs_unblocking and bool(previous.late)
 
     def _wait_after(self, run: TestRun) -> float:
         """How long idle ranks wait, before they go on from the last test that has been begun."""
         # Those in a wide fixture may be waiting for a rank that first needs it in a later test.
         is_anyone_late = any(rank not in its.in_fixture for rank, its in self._current.items())
-        is_soiled = any(end.library.soiled for end in run.finished.values())
+        is_soiled = any(end.library.dirty for end in run.finished.values())
         if is_anyone_late and (run.is_exclusive or is_soiled or run.test.precedes_others):
             return math.inf
-        if is_anyone_late and (self._levelling or (run.stops and run.running)):
-            return min(AFTER_A_STOP, run.timeout / 2)
-        return min(self._between_tests.seconds, run.timeout / 2) if run.running else 0.0
+        if is_anyone_late and (self._catching_up or (run.stops and run.running)):
+            return min(WAIT_AFTER_STOP, run.timeout / 2)
+        return min(self._next_test_wait.seconds, run.timeout / 2) if run.running else 0.0
 
     def _timeout(self, active: list[TestRun]) -> tuple[float, TestRun | None]:
         """Only the earliest test is timed: later ones may be waiting for its ranks."""
@@ -258,34 +268,34 @@ class Pacer:
             return math.inf, None
         return max(active[0].clock, *self._last_event.values()) + active[0].timeout, active[0]
 
-    def _ring_alarms(self, active: list[TestRun], now: float) -> None:
+    def _handle_deadlines(self, active: list[TestRun], now: float) -> None:
         if crashed := self._crashed:
             # The tests before it can still have their results.
             earlier = [run for run in self._current.values() if run.number < crashed.number]
-            if not any(set(run.late) - self._group.deaths.keys() for run in earlier):
+            if not any(set(run.late) - self._connections.deaths.keys() for run in earlier):
                 self._give_up(crashed, "crash", "")
                 return
         for run in active:
-            if verdict := run.ring_alarms(now):
-                self._give_up(run, *verdict)
+            if overdue_reason := run.handle_deadlines(now):
+                self._give_up(run, *overdue_reason)
                 return
         deadline, overdue = self._timeout(active)
         if overdue and deadline <= now:
             late = name_ranks(overdue.stuck or overdue.running)
             self._give_up(overdue, "timeout", f"timed out after {overdue.timeout:g} s on {late}")
 
-    def _give_up(self, run: TestRun, kind: Kind, headline: str) -> None:
+    def _give_up(self, run: TestRun, kind: LossKind, headline: str) -> None:
         crashed = self._crashed
         run = crashed if crashed and crashed.number <= run.number else run
-        dead = self._group.unplanned_deaths
+        dead = self._connections.unplanned_deaths
         serving = [rank for rank, other in self._current.items() if other.serves(rank)]
-        evidence = self._group.inspect(sorted({*run.stuck, *dead, *serving}))
+        diagnostics = self._connections.inspect(sorted({*run.stuck, *dead, *serving}))
         elsewhere = {
             r: other.test.case.nodeid for r, other in self._current.items() if other is not run
         }
         notes = [f"{name_ranks(ranks)}: in {nodeid}" for nodeid, ranks in fold(elsewhere).items()]
         if crashed is run:
-            kind, headline = "crash", describe_deaths(self._group.unplanned_deaths)
+            kind, headline = "crash", describe_deaths(self._connections.unplanned_deaths)
         elif crashed:
             notes.append(f"In {crashed.test.case.nodeid}, {describe_deaths(dead)}.")
         suspect = self._suspect
@@ -296,7 +306,7 @@ class Pacer:
                 f"rank {suspect.rank} was blocked here until its peers ran later tests, "
                 "and stayed behind them until it hung"
             )
-        self.loss = run.breakdown = Breakdown(kind, headline, evidence, tuple(notes))
+        self.loss = run.loss = GroupLoss(kind, headline, diagnostics, tuple(notes))
         while self._runs and self._runs[-1].number > run.number:
             self._runs.pop()
         for earlier in self._runs:
