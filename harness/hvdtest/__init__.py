@@ -1,5 +1,9 @@
 """A pytest plugin that runs a test on several processes and gives it one result.
 
+One *controller* tells the ranks which test to run and merges their reports. Each rank is a
+*worker*, which runs the tests, under a *supervisor*, which outlives its crash. Each has a folder
+here. `plugin` has the hooks and fixtures, and `_startup` decides which of them a process becomes.
+
 Ranks import this package before pytest starts, hence PYTEST_DONT_REWRITE.
 """
 

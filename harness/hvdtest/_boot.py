@@ -17,10 +17,11 @@ from hvdtest._controller.groups.processes import BOOT, PARAMETERS_VARIABLE, Invo
 from hvdtest._integrations import coverage_data
 from hvdtest._shared import rendezvous
 from hvdtest._shared.channel import Endpoint, Listener, connect
-from hvdtest._shared.messages import Exit
+from hvdtest._shared.messages import Exit, Role
 from hvdtest._shared.rank_identity import Identity, detect
 from hvdtest._supervisor import supervisor
 from hvdtest._worker import hvdlib_state
+from hvdtest._worker.link import Link
 
 if TYPE_CHECKING:
     import pytest
@@ -39,15 +40,17 @@ def enter_launched_job(config: pytest.Config, identity: Identity) -> Worker:
         endpoint = listener.endpoint
         with listener.socket:
             controller = _start_controller(config, identity, listener)
-        controller.returncode = 0  # The front waits for it by pid, so this handle must not warn.
-    connections = rendezvous.connect_to_controller(identity, endpoint)
+        controller.returncode = 0  # It is waited for by pid, so this handle must not warn.
+    own, supervising = rendezvous.connect_to_controller(identity, endpoint)
     running = "mpi4py.MPI" in sys.modules or hvdlib_state.is_initialized()
-    link = supervisor.split(
+    stacks, relay = supervisor.split(
         identity.rank,
-        *connections,
+        own,
+        supervising,
         controller_pid=controller.pid if controller else None,
         keep_pid=running or threading.active_count() > 1,
     )
+    link = Link(own, stacks, relay)
 
     from hvdtest._worker.session import join
 
@@ -62,7 +65,7 @@ def _start_controller(
     invocation = Invocation(config.invocation_params.args, config.invocation_params.dir)
     env = invocation.environment(
         {},
-        role="controller",
+        role=Role.CONTROLLER,
         endpoint=listener.endpoint.encode(),
         listener=listener.fileno(),
         identity=vars(identity),
@@ -85,7 +88,7 @@ def _run_worker(parameters: dict[str, Any]) -> int:
         sys.exit("hvdtest: the launcher did not tell this process its rank")
     endpoint = Endpoint.decode(parameters["endpoint"])
     own, supervising = (connect(endpoint, rendezvous.TIMEOUT) for _ in range(2))
-    link = supervisor.split(identity.rank, own, supervising)
+    link = Link(own, *supervisor.split(identity.rank, own, supervising))
 
     import pytest
 
@@ -113,7 +116,7 @@ def _run_controller(parameters: dict[str, Any]) -> int:
 
     def check_parent() -> None:
         if os.getppid() != parent:
-            raise StartError("rank 0 ended before the job had assembled")
+            raise StartError("rank 0 ended before all ranks had connected")
 
     try:
         connections.accept_all(listener, rendezvous.TIMEOUT, check_parent)
@@ -151,7 +154,11 @@ def main() -> int:
     parameters = json.loads(os.environ.pop(PARAMETERS_VARIABLE))
     sys.path[:] = parameters["path"]
     sys.argv[:] = ["pytest", *parameters["arguments"]]
-    return _run_worker(parameters) if parameters["role"] == "rank" else _run_controller(parameters)
+    return (
+        _run_worker(parameters)
+        if parameters["role"] == Role.WORKER
+        else _run_controller(parameters)
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The exceptions a test can meet, and how to tell a cause from its echo on another rank."""
+"""The exceptions that a test can get, and how to tell a failure from its effects on peers."""
 
 from __future__ import annotations
 

@@ -8,11 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
-from _pytest import python
-from _pytest.mark.structures import get_unpacked_marks
-from _pytest.scope import Scope
-from _pytest.unittest import TestCaseFunction
 
+from hvdtest import _pytest_internals as internals
 from hvdtest._faults import Fault, is_fatal
 from hvdtest._integrations import other_plugins
 from hvdtest._settings import SETTINGS
@@ -36,18 +33,6 @@ class _Variant:
     seed: int | None
 
 
-# The name differs between versions of pytest.
-_CallSpec: Any = getattr(python, "CallSpec", None) or vars(python)["CallSpec2"]
-
-
-class _UnittestVariant(TestCaseFunction):
-    """pytest does not parametrise unittest methods, and finds them by the item's name."""
-
-    def _getinstance(self) -> Any:
-        assert self.cls is not None
-        return self.cls(self.originalname)
-
-
 def parametrize(metafunc: pytest.Metafunc) -> None:
     if variants := _named_variants(metafunc.definition):
         metafunc.fixturenames.append(VARIANT_FIXTURE)
@@ -60,21 +45,11 @@ def expand_unittest(
     nodes: Sequence[pytest.Item | pytest.Collector],
 ) -> Iterator[pytest.Item | pytest.Collector]:
     for node in nodes:
-        if not isinstance(node, TestCaseFunction) or not (variants := _named_variants(node)):
+        if internals.is_unittest_method(node) and (variants := _named_variants(node)):
+            for label, variant in variants.items():
+                yield internals.parametrize_unittest(node, VARIANT_FIXTURE, variant, label)
+        else:
             yield node
-            continue
-        for name, variant in variants.items():
-            yield _UnittestVariant.from_parent(
-                node.parent,
-                name=f"{node.name}[{name}]",
-                originalname=node.name,
-                callspec=_CallSpec(
-                    params={VARIANT_FIXTURE: variant},
-                    indices={VARIANT_FIXTURE: 0},
-                    _arg2scope={VARIANT_FIXTURE: Scope.Function},
-                    _idlist=[name],
-                ),
-            )
 
 
 def describe(item: pytest.Item) -> Case:
@@ -98,9 +73,7 @@ def describe(item: pytest.Item) -> Case:
 
 def uses_world(item: pytest.Item) -> bool:
     """Many projects have a fixture of that name."""
-    info = getattr(item, "_fixtureinfo", None)
-    definitions = info.name2fixturedefs.get("world") if info else None
-    return bool(definitions) and definitions[-1].func.__module__ == "hvdtest.plugin"  # type: ignore[index]
+    return internals.fixture_module(item, "world") == "hvdtest.plugin"
 
 
 def asks_for_hvdtest(item: pytest.Item) -> bool:
@@ -110,7 +83,7 @@ def asks_for_hvdtest(item: pytest.Item) -> bool:
 def is_always_skipped(item: pytest.Item) -> bool:
     """A skip mark from elsewhere, such as a conftest file, may depend on the job's size."""
     owners = (getattr(item, "function", None), getattr(item, "cls", None))
-    marks = [mark for owner in filter(None, owners) for mark in get_unpacked_marks(owner)]
+    marks = [mark for owner in filter(None, owners) for mark in internals.own_marks(owner)]
     return any(mark.name == "skip" for mark in marks)
 
 

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import pytest
 
+from hvdtest import _pytest_internals as internals
 from hvdtest._world import WorldBackend
 
 _T = TypeVar("_T")
@@ -50,6 +51,9 @@ RANK_WORLD = pytest.StashKey[WorldBackend]()
 LAUNCHED_SIZE = pytest.StashKey[int]()
 # The exit status that the ranks' sessions have chosen.
 EXIT_STATUS = pytest.StashKey[int]()
+# Names of plugins, whose presence tells what part this process plays.
+RANK_COLLECTION = "hvdtest-rank-collection"
+INSTALLER = "hvdtest-installer"
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -57,7 +61,7 @@ def add_options(parser: pytest.Parser) -> None:
     for name in _SETTINGS:
         if name != "ranks":
             _add_option(parser, name)
-        if name not in parser._inidict:
+        if internals.ini_help(parser, name) is None:
             parser.addini(name, _help(name), default="")
 
 
@@ -82,12 +86,11 @@ def _dest(name: str) -> str:
 
 
 def _size_option_owner(parser: pytest.Parser) -> str | None:
-    options = (o for group in (parser._anonymous, *parser._groups) for o in group.options)
-    return next((option.dest for option in options if "--ranks" in option.names()), None)
+    return internals.option_destination(parser, "--ranks")
 
 
 def _owns_ini_key(parser: pytest.Parser, name: str) -> bool:
-    return parser._inidict[name][0] == _help(name)
+    return internals.ini_help(parser, name) == _help(name)
 
 
 def has_own_sizes(parser: pytest.Parser, *, given: bool) -> bool:
@@ -113,8 +116,8 @@ def peek_at_size_option(
 
 def release_size_option(parser: pytest.Parser) -> None:
     """Once the command line is read, for conftest files that are loaded during collection."""
-    if _size_option_owner(parser) == _dest("ranks") and hasattr(parser, "optparser"):
-        parser.optparser._option_string_actions.pop("--ranks", None)
+    if _size_option_owner(parser) == _dest("ranks"):
+        internals.forget_option(parser, "--ranks")
 
 
 def early(config: pytest.Config, name: str) -> str:
@@ -129,13 +132,9 @@ def is_configured(config: pytest.Config) -> bool:
 def _text(config: pytest.Config, options: argparse.Namespace, name: str) -> str:
     if (option := getattr(options, _dest(name), None)) is not None:
         return str(option).strip()
-    if not _owns_ini_key(config._parser, name):
+    if not _owns_ini_key(internals.parser_of(config), name):
         return ""
-    try:
-        value = config.getini(name)
-    except (TypeError, pytest.UsageError):  # A number or a list, in pytest's native TOML table.
-        value = config._inicfg[name].value
-    config._inicache.pop(name, None)  # A conftest file may yet give the key another meaning.
+    value = internals.ini_value(config, name)
     return ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()
 
 
@@ -171,10 +170,12 @@ def _has_foreign_marker(config: pytest.Config) -> bool:
     if not any(re.match(r"ranks\b(?!\(\*sizes)", line) for line in config.getini("markers")):
         return False
     functions = [
-        f for module in config.pluginmanager._conftest_plugins for f in vars(module).values()
+        f
+        for module in internals.conftest_modules(config.pluginmanager)
+        for f in vars(module).values()
     ]
     is_read = any(inspect.isfunction(f) and "ranks" in f.__code__.co_consts for f in functions)
-    return is_read or not has_own_sizes(config._parser, given=True)
+    return is_read or not has_own_sizes(internals.parser_of(config), given=True)
 
 
 def _flag(name: str) -> str:

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from hvdtest import _pytest_internals as internals
 from hvdtest import _settings
 from hvdtest._emulation import originals
+from hvdtest._settings import INSTALLER, RANK_COLLECTION
 from hvdtest._shared import rank_identity
 
 if TYPE_CHECKING:
@@ -19,8 +21,6 @@ if TYPE_CHECKING:
 
 # Set when hvdtest leaves a launched job to another plugin, to that plugin's name.
 LEFT_TO = pytest.StashKey[str]()
-RANK_COLLECTION = "hvdtest-rank-collection"
-INSTALLER = "hvdtest-installer"
 # Options with which pytest runs no session.
 _INFORMATIVE = ("help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
@@ -65,7 +65,7 @@ def load_conftests(
         args[:] = [
             argument for argument in args if not (argument in unknown and argument[:1] == "-")
         ]
-        for name in config._get_unknown_ini_keys():
+        for name in internals.unknown_ini_keys(config):
             parser.addini(name, argparse.SUPPRESS)
     if not is_launched and _settings.has_own_sizes(parser, given=size_option is not None):
         config.pluginmanager.register(RankCollection(invocation), RANK_COLLECTION)

@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 class WorldBackend(Protocol):
-    """One process's place in the running test."""
+    """What `World` delegates to: a worker's link to its peers, or a single process."""
 
     rank: int
     size: int
@@ -77,7 +77,7 @@ class World:
 
 
 class SingleProcessWorld:
-    """The seat of an ordinary test, which runs in pytest's own process."""
+    """The backend of an ordinary test, which runs in pytest's own process."""
 
     rank = 0
     size = 1

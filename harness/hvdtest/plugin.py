@@ -1,4 +1,4 @@
-"""The hooks and fixtures that pytest loads. They rest until a test or launcher asks for ranks.
+"""The hooks and fixtures that pytest loads. They are inert until a test or launcher asks for ranks.
 
 PYTEST_DONT_REWRITE
 """
@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from hvdtest import _marker, _settings, _startup
+from hvdtest import _pytest_internals as internals
 from hvdtest._integrations import junit, torch_distributed
 from hvdtest._sim.gpus import SimulatedGpus
 from hvdtest._world import SingleProcessWorld, World
@@ -20,7 +21,8 @@ __all__ = ["simulated_gpus", "world"]
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     _settings.add_options(parser)
-    if pluginmanager._conftest_plugins:  # Named in `pytest_plugins`, too late for the next hook.
+    # Loaded through a conftest file's `pytest_plugins`, which is too late for the next hook.
+    if internals.conftest_modules(pluginmanager):
         _settings.add_size_option(parser)
 
 
@@ -38,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
-    _settings.release_size_option(session.config._parser)
+    _settings.release_size_option(internals.parser_of(session.config))
     if _settings.RANK_WORLD not in session.config.stash:
         junit.label_output(session.config)
 
@@ -59,15 +61,15 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
     if _settings.RANK_WORLD in config.stash or config.pluginmanager.has_plugin(
-        _startup.RANK_COLLECTION
+        _settings.RANK_COLLECTION
     ):
         return
-    if other_plugin := config.stash.get(_startup.LEFT_TO, None):
+    if other := config.stash.get(_startup.LEFT_TO, None):
         if item := next(filter(_marker.asks_for_hvdtest, session.items), None):
             raise pytest.UsageError(
-                f"{item.nodeid} needs hvdtest, which leaves a launcher's ranks to {other_plugin} unless "
+                f"{item.nodeid} needs hvdtest, which leaves a launcher's ranks to {other} unless "
                 "it is asked not to. Add `ranks_launcher = auto` to the ini file, or "
-                f"`ranks_emulate = {other_plugin}` if the suite uses that plugin too"
+                f"`ranks_emulate = {other}` if the suite uses that plugin too"
             )
     elif not config.option.collectonly:
         _send_to_ranks(session)
@@ -129,7 +131,7 @@ def world(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory)
 def simulated_gpus(
     world: World, tmp_path_factory: pytest.TempPathFactory
 ) -> Generator[SimulatedGpus]:
-    """A stand-in CUDA driver: install(layout), touched(), initialized, uuid(number)."""
+    """A simulated CUDA driver: install(layout), touched(), initialized, uuid(number)."""
     with pytest.MonkeyPatch.context() as patch:
         yield SimulatedGpus(world, tmp_path_factory.mktemp("gpus") / "contexts", patch)
 

@@ -6,7 +6,7 @@ import pytest
 
 from hvdbench._config.runs import Target
 from hvdbench._errors import JobError
-from hvdbench._report.results import Row, fill_ratios
+from hvdbench._report.results import Role, Row, fill_ratios
 from hvdbench._report.table import Table
 from hvdbench._report.targets import check_target
 from hvdbench._run.implementations import Implementation, Setup
@@ -62,10 +62,10 @@ def test_a_crash_costs_the_other_rows_of_its_job_nothing():
 
 def test_columns():
     rows = [
-        row("ours", [0.0004, 0.0005, 0.0009], extra_bytes=3 << 20, yardstick="bound"),
+        row("ours", [0.0004, 0.0005, 0.0009], extra_bytes=3 << 20, baseline="bound"),
         row("fast", [0.0001], "peer", status="wrong", wrong=7),
         row("slow", [0.001], "peer"),
-        row("bound", [0.0002], "yardstick"),
+        row("bound", [0.0002], Role.BASELINE),
         row("other", [0.0001], "peer", dtype="int8"),
     ]
     fill_ratios(rows)

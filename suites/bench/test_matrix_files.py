@@ -70,7 +70,7 @@ def test_ordinary_variations_mean_the_same(text, tmp_path):
         ("bind = true", "bind: expected text or a number, got True"),
         ("run = 3", "expected a table"),
         ("run = [{name = 'a'}, {name = 'A'}]", "an earlier run is named 'A' too"),
-        ("targets = {row = 'a'}", "target 1: against must name a contender"),
+        ("targets = {row = 'a'}", "target 1: against must name an implementation"),
         ("targets = {row = 'a', against = 'b', speedup = nan}", "speedup must be a number"),
         pytest.param("#" * (1 << 21), "larger than 1 MiB", id="huge"),
     ],

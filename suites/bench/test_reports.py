@@ -3,6 +3,8 @@
 import csv
 import json
 import statistics
+import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -21,6 +23,16 @@ HOSTILE = '=1+1 <script>"&\x01'
 
 def hvdbench(*arguments):
     return main([str(argument) for argument in arguments])
+
+
+def groups(path, prefix):
+    found = ElementTree.parse(path).iter(f"{SVG}g")
+    return [group for group in found if group.get("id", "").startswith(prefix)]
+
+
+def heights(group):
+    """Of the points of a series, or of a tick's grid line. Paths read `M x y L x y ...`."""
+    return [float(y) for y in group.find(f".//{SVG}path").get("d").split()[2::3]]
 
 
 @pytest.fixture
@@ -72,7 +84,7 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(edited, tmp_path):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.handle_data = texts.append
     parser.feed(page.read_text(encoding="utf-8"))
-    assert [tag for tag, _ in tags].count("polyline") == 2 * 3
+    assert sum(given.get("id", "").startswith("series-") for _, given in tags) == 2 * 3
     assert not [tag for tag, given in tags if tag in ("script", "link") or "src" in given]
     assert HOSTILE in texts
 
@@ -80,15 +92,43 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(edited, tmp_path):
 def test_a_plot_puts_each_figure_where_its_axis_says(edited, tmp_path):
     source = edited(lambda document: document["rows"][1].update(contender=f"mpi4py {HOSTILE}"))
     assert hvdbench("plot", source, tmp_path / "all.svg") == 0
-    assert len(list(ElementTree.parse(tmp_path / "all.svg").iter(f"{SVG}polyline"))) == 4
+    assert len(groups(tmp_path / "all.svg", "series-")) == 4
     flags = ["--metric", "Latency", "--rows", "hvdlib*"]
     path = tmp_path / "one.svg"
     assert hvdbench("plot", source, path, *flags) == 0
-    (line,) = (root := ElementTree.parse(path)).iter(f"{SVG}polyline")
-    levels = {text.text: float(text.get("y")) - 4 for text in root.iter(f"{SVG}text")}
-    heights = [float(point.split(",")[1]) for point in line.get("points").split()]
-    decades = [(height - levels["10"]) / (levels["100"] - levels["10"]) for height in heights]
+    (line,) = groups(path, "series-")
+    levels = {tick.findtext(f".//{SVG}text"): heights(tick)[0] for tick in groups(path, "ytick_")}
+    decades = [(y - levels["10"]) / (levels["100"] - levels["10"]) for y in heights(line)]
     assert [10 * 10**each for each in decades] == pytest.approx([23.94, 69.27, 3476], rel=0.01)
+
+
+@pytest.mark.parametrize("name", [r"$\frac{a$ and $b$", "_hidden", "<b>&amp;", "\u6771\u4eac"])
+def test_a_name_in_a_plot_stays_text(edited, tmp_path, name, recwarn):
+    source = edited(lambda document: document["rows"][1].update(contender=name))
+    assert hvdbench("plot", source, path := tmp_path / "plot.svg") == 0
+    assert name in [text.text for text in ElementTree.parse(path).iter(f"{SVG}text")]
+    assert not recwarn
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["--sizes", "8", "--json", "out.json", "--html", "out.html"], 2),
+        (["report", SAMPLE, "--json", "out.json", "--html", "out.html"], 2),
+        (["plot", SAMPLE, "out.svg"], 2),
+        (["report", SAMPLE, "--json", "out.json", "--csv", "out.csv"], 0),
+        (["report", SAMPLE], 0),
+        (["compare", SAMPLE, SAMPLE], 0),
+    ],
+)
+def test_only_plots_need_matplotlib_and_say_so_at_once(arguments, status, tmp_path):
+    program = "import sys; sys.modules['matplotlib'] = None; import hvdbench.__main__"
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+    assert done.returncode == status, done.stderr
+    if status:
+        assert "hvdlib[bench]" in done.stderr
+        assert (done.stdout, list(tmp_path.iterdir())) == ("", [])
 
 
 @pytest.mark.parametrize(
@@ -98,6 +138,7 @@ def test_a_plot_puts_each_figure_where_its_axis_says(edited, tmp_path):
         (lambda document: document.pop("format"), "was not written by"),
         (lambda document: document["rows"][3].pop("size"), "report.rows[3] lacks 'size'"),
         (lambda document: document["rows"][0].update(samples=["1"]), "rows[0].samples[0] should"),
+        (lambda document: document["rows"][0].update(role="x"), "rows[0].role should be one of"),
         (lambda document: document["rows"][0].update(samples=[]), "samples above 0"),
     ],
 )
@@ -135,7 +176,7 @@ STEADY, NOISY = [1.0, 1.02, 0.98, 1.01, 0.99], [0.7, 1.0, 1.3, 1.6, 1.9]
         (None, STEADY, "FAILS", 1),
     ],
 )
-def test_compare_judges_by_ratios_to_a_peer(edited, ours, peer, verdict, status, capsys):
+def test_compare_goes_by_ratios_to_a_peer(edited, ours, peer, verdict, status, capsys):
     def timed(own, theirs):
         def change(document):
             del document["rows"][2:]

@@ -11,7 +11,7 @@ from hvdbench._cli.options import Options, parse_options
 from hvdbench._config.runs import Run
 from hvdbench._config.values import format_size
 from hvdbench._errors import JobError, UsageError
-from hvdbench._report.results import Row
+from hvdbench._report.results import Role, Row
 from hvdbench._report.table import Table
 from hvdbench._run.environments import why_no_hosts
 from hvdbench._run.launched import World, under_mpirun
@@ -99,14 +99,14 @@ def _measure(options: Options, argv: Sequence[str], world: World | None) -> list
 def _find_problem(rows: Sequence[Row]) -> str | None:
     if failed := sum(row.failed for row in rows):
         return f"{failed} of {len(rows)} rows crashed, hung or gave wrong results"
-    if not any(row.ran and row.role != "yardstick" for row in rows):
+    if not any(row.ran and row.role != Role.BASELINE for row in rows):
         return "nothing was measured"
     return None
 
 
 def _benchmark(argv: Sequence[str]) -> int:
     options = parse_options(argv)
-    # hvdrun's ranks cannot serve the MPI contenders, so its first starts ranks for them all.
+    # hvdrun's ranks cannot serve the rows that use MPI, so its first starts ranks for all rows.
     if os.environ.get("HVDLIB_RANK", "0") != "0":
         return 0
     world, status = None, 1

@@ -11,9 +11,9 @@ from pathlib import Path
 from hvdbench._config import values
 from hvdbench._config.runs import COLLECTIVES
 from hvdbench._errors import UsageError
-from hvdbench._report.compare import compare
+from hvdbench._report.compare import Verdict, compare
 from hvdbench._report.outputs import add_output_flags, read_output_flags, writable, write_file
-from hvdbench._report.plots import METRICS, as_svg, plottable
+from hvdbench._report.plots import Metric, as_svg, plottable, require_matplotlib
 from hvdbench._report.results import Report, sections
 from hvdbench._report.saved import read_report
 from hvdbench._report.table import Table, aligned
@@ -63,7 +63,7 @@ def _report(argv: Sequence[str]) -> int:
 def _plot(argv: Sequence[str]) -> int:
     parser = _parser("plot", "Write one plot, by default the report's first, as SVG.", "results")
     parser.add_argument("svg", help="the file to write")
-    metric = _checked(lambda text: values.parse_name(text, METRICS))
+    metric = _checked(lambda text: Metric(values.parse_name(text, [each.value for each in Metric])))
     parser.add_argument("--metric", type=metric, default="bandwidth", help="or latency")
     parser.add_argument("--run", metavar="NAME", help="of the matrix file")
     operation = _checked(lambda text: values.parse_name(text, COLLECTIVES))
@@ -71,9 +71,14 @@ def _plot(argv: Sequence[str]) -> int:
     parser.add_argument("-np", "--ranks", type=_checked(values.parse_count), metavar="N")
     parser.add_argument("--dtype", type=_checked(lambda text: values.parse_dtypes(text)[0]))
     parser.add_argument(
-        "--rows", nargs="+", default=["*"], metavar="NAME", help="contenders; * matches any text"
+        "--rows",
+        nargs="+",
+        default=["*"],
+        metavar="NAME",
+        help="implementations; * matches any text",
     )
     given = parser.parse_args(argv)
+    require_matplotlib("a plot")
     path, rows = writable(given.svg, "svg", [given.results]), _read(given.results).rows
     for key in ("run", "operation", "ranks", "dtype"):
         wanted = getattr(given, key)
@@ -83,7 +88,9 @@ def _plot(argv: Sequence[str]) -> int:
             raise UsageError(f"{given.results} has no rows with {key} {wanted!r}; it has {others}")
         rows = [row for row in rows if wanted in (None, getattr(row, key))]
     patterns = [pattern.lower() for pattern in given.rows]
-    rows = [row for row in rows if any(fnmatchcase(row.contender.lower(), p) for p in patterns)]
+    rows = [
+        row for row in rows if any(fnmatchcase(row.implementation.lower(), p) for p in patterns)
+    ]
     for section in sections(rows):
         for dtype in dict.fromkeys(row.dtype for row in section):
             if chosen := plottable([row for row in section if row.dtype == dtype]):
@@ -114,10 +121,10 @@ def _compare(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
     before, after = _read(given.before), _read(given.after)
     changes = list(compare(before, after, given.threshold))
-    lines = [["case", "contender", "against", "before", "after", "verdict"]]
+    lines = [["case", "implementation", "against", "before", "after", "verdict"]]
     for each in changes:
         ratios = ["-" if ratio is None else f"{ratio:.2f}x" for ratio in (each.before, each.after)]
-        lines.append([each.case, each.contender, each.reference, *ratios, each.verdict])
+        lines.append([each.case, each.implementation, each.reference, *ratios, each.verdict])
     print(aligned(lines))
     counts = Counter(each.verdict for each in changes)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
@@ -125,8 +132,8 @@ def _compare(argv: Sequence[str]) -> int:
         print("The reports come from different hardware, which may change ratios too.")
     if any(each.is_regression for each in changes):
         return 1
-    if not counts.keys() & {"same", "faster", "within noise"}:
-        raise UsageError("no row has a peer or yardstick and 3 samples in both reports")
+    if not counts.keys() & {Verdict.SAME, Verdict.FASTER, Verdict.WITHIN_NOISE}:
+        raise UsageError("no row has a peer or baseline and 3 samples in both reports")
     return 0
 
 

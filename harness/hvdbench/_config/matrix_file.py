@@ -4,19 +4,15 @@ import difflib
 import math
 import os
 import re
-import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import tomllib
+
 from hvdbench._config import values
 from hvdbench._config.runs import KEYS, PATH_KEYS, RawValue, Run, Target, make_run
 from hvdbench._errors import UsageError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _VERSION = 1
 _LARGEST_FILE = 1 << 20
@@ -56,13 +52,13 @@ def _word(value: Any, where: str) -> str:
 def _raw_values(table: Mapping[str, Any], where: str, folder: Path) -> dict[str, RawValue]:
     given = {}
     for key in table.keys() & KEYS:
-        place = f"{where}: {key}"
-        words = [_word(value, place) for value in _as_list(table[key])]
+        location = f"{where}: {key}"
+        words = [_word(value, location) for value in _as_list(table[key])]
         if key in PATH_KEYS:
             words = [os.path.join(folder, os.path.expanduser(word)) for word in words if word]
         elif not words and key in ("peers", "collectives", "workloads", "backends"):
             words = ["none"]
-        given[key] = RawValue(place, words)
+        given[key] = RawValue(location, words)
     return given
 
 
@@ -72,7 +68,7 @@ def _target(table: Any, where: str) -> Target:
         for key, value in _known(table, _TARGET_KEYS, where).items()
     }
     if lacking := [key for key in ("row", "against") if not words.get(key)]:
-        raise UsageError(f"{where}: {lacking[0]} must name a contender")
+        raise UsageError(f"{where}: {lacking[0]} must name an implementation")
     try:
         speedup = float(words.get("speedup", "1").lower().removesuffix("x"))
         slack = float(words.get("slack-us", "0"))
@@ -101,8 +97,8 @@ def _load(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8, which TOML requires; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        place = re.search(r"at line (\d+)", str(error))
-        line = f": {text.split(chr(10))[int(place[1]) - 1][:80]!a}" if place else ""
+        location = re.search(r"at line (\d+)", str(error))
+        line = f": {text.split(chr(10))[int(location[1]) - 1][:80]!a}" if location else ""
         raise UsageError(f"{path} is not TOML: {error}{line}") from None
     if not document:
         raise UsageError(f'{path} is empty; a matrix needs at least one key, such as sizes = "64k"')

@@ -1,6 +1,5 @@
 """The array libraries. Cases write and check data through NumPy, wherever it lives."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ Writer = Callable[[NDArray[Any]], None]
 class Arrays:
     """Ordinary NumPy arrays, and the base of the other kinds."""
 
-    def holds(self, dtype: str) -> bool:
+    def supports(self, dtype: str) -> bool:
         return True
 
     def empty(self, count: int, dtype: str) -> Any:
@@ -34,18 +33,22 @@ class Arrays:
 
 class SharedArrays(Arrays):
     def empty(self, count: int, dtype: str) -> Any:
-        return importlib.import_module("hvdlib").empty(count, dtype)
+        import hvdlib
+
+        return hvdlib.empty(count, dtype)
 
 
 class TorchArrays(Arrays):
     """Tensors from torch's own allocator, which unlike NumPy's does not ask for huge pages."""
 
     def __init__(self, device: str) -> None:
-        self._torch = importlib.import_module("torch")
+        import torch
+
+        self._torch: Any = torch
         self._torch.set_num_threads(1)
         self._device = device
 
-    def holds(self, dtype: str) -> bool:
+    def supports(self, dtype: str) -> bool:
         return hasattr(self._torch, dtype)
 
     def empty(self, count: int, dtype: str) -> Any:
@@ -68,9 +71,11 @@ class TorchArrays(Arrays):
 
 class CupyArrays(Arrays):
     def __init__(self) -> None:
-        self._cupy = importlib.import_module("cupy")
+        import cupy
 
-    def holds(self, dtype: str) -> bool:
+        self._cupy = cupy
+
+    def supports(self, dtype: str) -> bool:
         try:
             self.empty(1, dtype)
         except (TypeError, ValueError):  # Older releases lack bfloat16.
@@ -94,7 +99,9 @@ class CupyArrays(Arrays):
 
 class TensorflowArrays(Arrays):
     def __init__(self) -> None:
-        self._tf = importlib.import_module("tensorflow")
+        import tensorflow
+
+        self._tf = tensorflow
 
     def empty(self, count: int, dtype: str) -> Any:
         return self._tf.zeros(count, dtype)

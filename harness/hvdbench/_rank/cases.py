@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from hvdbench._rank.data import Pattern
-from hvdbench._rank.library import Call, Library, Loop, repeated
+from hvdbench._rank.library import Call, Library, Loop, Style, repeated
 
 
 class Case(Protocol):
@@ -28,7 +28,7 @@ class Sums:
     result_bytes = 0
 
     def __init__(
-        self, library: Library, counts: Sequence[int], dtype: str, style: str, burst: bool
+        self, library: Library, counts: Sequence[int], dtype: str, style: Style, burst: bool
     ) -> None:
         self._library, self._dtype, self._style, self._burst = library, dtype, style, burst
         self._counts = counts
@@ -101,7 +101,9 @@ class Exchange:
         library = self._library
         own = Pattern.of_rank(library.rank, library.size, self._dtype)
         self._input = library.arrays.write(self._input, own.write)
-        self.loop = library.collective(Call(self._collective, "", self._input, self._blank_output))
+        self.loop = library.collective(
+            Call(self._collective, Style.PLAIN, self._input, self._blank_output)
+        )
 
     def _blank_output(self) -> Any:
         """An earlier result must not pass for the next."""

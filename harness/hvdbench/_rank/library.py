@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from hvdbench._rank.arrays import Arrays
@@ -12,13 +13,33 @@ Message = dict[str, Any]
 Loop = Callable[[int], Any]
 
 
+# A peer's Python may be older than StrEnum.
+class Step(str, Enum):
+    """What the ranks are asked to do with a row."""
+
+    PREPARE = "prepare"  # Allocate and check.
+    TIME = "time"  # Take one sample.
+    FINISH = "finish"  # Check again, and free.
+    STOP = "stop"  # No more rows will come.
+
+
+class Style(str, Enum):
+    """How a row calls its library."""
+
+    PLAIN = ""
+    CHUNKS = "chunks"  # On one 1 MiB view after another.
+    NONBLOCKING = "nonblocking"
+    WHOLE = "whole"  # One call for all the bytes of a burst.
+    BASELINE = "baseline"  # Without communication.
+
+
 class Unsupported(Exception):
     """The case cannot run here. It is raised on all ranks alike, and its row shows as missing."""
 
 
 @dataclass(frozen=True)
 class RankInfo:
-    """For libraries that do not find their own place. All ranks of one host see the folder."""
+    """For libraries that do not find their own rank. All ranks of one host see the folder."""
 
     rank: int
     size: int
@@ -30,7 +51,7 @@ class Call:
     """A collective's arguments. Only a library that fills a caller's buffer asks for `output`."""
 
     collective: str
-    style: str
+    style: Style
     array: Any
     output: Callable[[], Any]
 
@@ -80,7 +101,7 @@ class Library(ABC):
     def collective(self, call: Call) -> Loop:
         """Sums where the collective reduces; rank 0 is the root."""
 
-    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+    def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         """Each call submits a sum of every array, then waits for all and returns them."""
         raise NotImplementedError
 

@@ -1,35 +1,48 @@
-"""cupyx.distributed on NCCL. MPI only introduces the ranks, which saves a TCP store."""
+"""cupyx.distributed on NCCL. MPI only exchanges NCCL's id, which saves a TCP store."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
 from hvdbench._rank.arrays import CupyArrays
-from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Unsupported, filling
+from hvdbench._rank.library import (
+    Call,
+    Library,
+    Loop,
+    Message,
+    RankInfo,
+    Style,
+    Unsupported,
+    filling,
+)
 
 _UNSUPPORTED_DTYPES = ("int16", "uint16", "bfloat16", "complex64", "complex128")
 
 
 def _has_nccl() -> bool:
     try:
-        return bool(importlib.import_module("cupy.cuda.nccl").available)
+        from cupy.cuda.nccl import available
     except ImportError:
         return False
+    return bool(available)
 
 
 class Cupyx(Library):
     def __init__(self) -> None:
-        self._world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        from mpi4py import MPI
+
+        self._world = MPI.COMM_WORLD
         self.rank, self.size = self._world.rank, self._world.size
-        self._cuda = importlib.import_module("cupy").cuda
         self._comm: Any = None
         self.arrays = CupyArrays()
 
     def open(self) -> None:
-        self._cuda.Device(self.rank % self._cuda.runtime.getDeviceCount()).use()
+        from cupy import cuda
+
+        cuda.Device(self.rank % cuda.runtime.getDeviceCount()).use()
         if self._comm is None and _has_nccl():
-            start = importlib.import_module("cupyx.distributed").init_process_group
-            self._comm = start(self.size, self.rank, use_mpi=True)
+            from cupyx.distributed import init_process_group
+
+            self._comm = init_process_group(self.size, self.rank, use_mpi=True)
 
     def require(self, collective: str, dtype: str) -> None:
         if self._comm is None:
@@ -54,7 +67,7 @@ class Cupyx(Library):
         sent, received = array.reshape(self.size, -1), output.reshape(self.size, -1)
         return filling(output, lambda: comm.all_to_all(sent, received))
 
-    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+    def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         return filling(arrays, lambda: [self._comm.all_reduce(each, each) for each in arrays])
 
 

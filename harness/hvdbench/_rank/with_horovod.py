@@ -1,11 +1,19 @@
 """Horovod on MPI, through whichever of its PyTorch and TensorFlow extensions was built."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Unsupported, repeated
+from hvdbench._rank.library import (
+    Call,
+    Library,
+    Loop,
+    Message,
+    RankInfo,
+    Style,
+    Unsupported,
+    repeated,
+)
 from hvdbench._rank.with_hvdlib import HorovodInterface
 
 _SUPPORTED_DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
@@ -16,9 +24,15 @@ class Horovod(HorovodInterface):
 
     def __init__(self, framework: str) -> None:
         # Horovod can start again after a shutdown only if it did not initialise MPI itself.
-        self._world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        from mpi4py import MPI
+
+        self._world = MPI.COMM_WORLD
         self.rank, self.size = self._world.rank, self._world.size
-        self.hvd = importlib.import_module(f"horovod.{framework}")
+        if framework == "tensorflow":
+            import horovod.tensorflow as hvd
+        else:
+            import horovod.torch as hvd
+        self.hvd = hvd
         self.arrays = load_arrays(framework, "cpu")
 
     def open(self) -> None:
@@ -50,12 +64,14 @@ class HorovodTensorflow(Horovod):
         }
         return self._in_graph(functions[call.collective], call.array)
 
-    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+    def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         hvd = self.hvd
         return self._in_graph(lambda each: [hvd.allreduce(x, op=hvd.Sum) for x in each], arrays)
 
     def _in_graph(self, function: Any, argument: Any) -> Loop:
-        graph = importlib.import_module("tensorflow").function(function, autograph=False)
+        import tensorflow as tf
+
+        graph = tf.function(function, autograph=False)
         return repeated(lambda: graph(argument))
 
 

@@ -1,12 +1,11 @@
 """hvdlib, and the calls that it shares with Horovod's PyTorch interface."""
 
-import importlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, repeated
+from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Style, repeated
 
 
 class HorovodInterface(Library):
@@ -35,7 +34,7 @@ class HorovodInterface(Library):
             "reducescatter": repeated(lambda: hvd.reducescatter(array, op=op)),
         }[call.collective]
 
-    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+    def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         submit, wait, op = self.hvd.allreduce_async_, self.hvd.synchronize, self.hvd.Sum
         named = [(array, f"gradient.{index}") for index, array in enumerate(arrays)]
 
@@ -51,7 +50,16 @@ class HorovodInterface(Library):
 
 class Hvdlib(HorovodInterface):
     def __init__(self, backend: str, arrays: str, device: str) -> None:
-        self.hvd = importlib.import_module("hvdlib.torch" if arrays == "torch" else "hvdlib")
+        if arrays == "torch":
+            import hvdlib.torch
+
+            self.hvd = hvdlib.torch
+        else:
+            import hvdlib
+
+            self.hvd = hvdlib
+        # In case hvdlib loads on first use: that is no cost of the row that comes first.
+        self.hvd.init  # noqa: B018
         self.arrays = load_arrays(arrays, device)
         self._device = device
         self._settings = {
@@ -61,10 +69,10 @@ class Hvdlib(HorovodInterface):
             self._settings["HVDLIB_PULL_THRESHOLD"] = "0"
         if backend == "mpi":
             # MPI's own start-up memory is not counted against the peers either.
-            importlib.import_module("mpi4py.MPI")
+            from mpi4py import MPI  # noqa: F401
 
     def open(self) -> None:
-        # Under mpirun the next contender shares this environment.
+        # Under mpirun the next implementation shares this environment.
         before = {name: os.environ[name] for name in self._settings if name in os.environ}
         os.environ.update(self._settings)
         self.hvd.init()

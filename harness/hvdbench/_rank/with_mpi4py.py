@@ -1,13 +1,21 @@
 """mpi4py on NumPy arrays, with results written into buffers that are allocated once."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from hvdbench._rank.arrays import Arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Unsupported, filling
+from hvdbench._rank.library import (
+    Call,
+    Library,
+    Loop,
+    Message,
+    RankInfo,
+    Style,
+    Unsupported,
+    filling,
+)
 
 _CHUNK_BYTES = 1 << 20
 _HALF_PRECISION = ("float16", "bfloat16")
@@ -17,7 +25,9 @@ class Mpi4py(Library):
     def __init__(self) -> None:
         # The thread level stays at mpi4py's default. Below it MPICH is quicker on tiny arrays, but
         # picks an algorithm that is slower on large ones.
-        self._mpi = importlib.import_module("mpi4py.MPI")
+        from mpi4py import MPI
+
+        self._mpi: Any = MPI
         self._world = self._mpi.COMM_WORLD
         self.rank, self.size = self._world.rank, self._world.size
         self.arrays = Arrays()
@@ -48,16 +58,16 @@ class Mpi4py(Library):
         }
         return filling(output, functions[call.collective])
 
-    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
-        if style != "nonblocking":
+    def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
+        if style != Style.NONBLOCKING:
             parts = [part for array in arrays for part in _parts(array, style)]
             return self._one_by_one(parts, arrays)
         start, wait = self._world.Iallreduce, self._mpi.Request.Waitall
         in_place, op = self._mpi.IN_PLACE, self._mpi.SUM
         return filling(arrays, lambda: wait([start(in_place, array, op) for array in arrays]))
 
-    def _allreduce(self, array: Any, style: str) -> Loop:
-        if style == "chunks":
+    def _allreduce(self, array: Any, style: Style) -> Loop:
+        if style == Style.CHUNKS:
             return self._one_by_one(_parts(array, style), array)
         allreduce, start = self._world.Allreduce, self._world.Iallreduce
         in_place, op = self._mpi.IN_PLACE, self._mpi.SUM
@@ -72,7 +82,7 @@ class Mpi4py(Library):
                 start(in_place, array, op).Wait()
             return array
 
-        return nonblocking if style == "nonblocking" else blocking
+        return nonblocking if style == Style.NONBLOCKING else blocking
 
     def _one_by_one(self, parts: Sequence[Any], result: Any) -> Loop:
         allreduce, in_place, op = self._world.Allreduce, self._mpi.IN_PLACE, self._mpi.SUM
@@ -84,8 +94,8 @@ class Mpi4py(Library):
         return filling(result, reduce_all)
 
 
-def _parts(array: Any, style: str) -> list[Any]:
-    step = _CHUNK_BYTES // array.itemsize if style == "chunks" else array.size
+def _parts(array: Any, style: Style) -> list[Any]:
+    step = _CHUNK_BYTES // array.itemsize if style == Style.CHUNKS else array.size
     return [array[start : start + step] for start in range(0, array.size, step)]
 
 

@@ -1,12 +1,20 @@
-"""torch.distributed on Gloo or NCCL. The ranks meet through a file, on one machine."""
+"""torch.distributed on Gloo or NCCL. The ranks find each other through a file, on one machine."""
 
-import importlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Unsupported, filling
+from hvdbench._rank.library import (
+    Call,
+    Library,
+    Loop,
+    Message,
+    RankInfo,
+    Style,
+    Unsupported,
+    filling,
+)
 
 _UNSUPPORTED_DTYPES = ("int16", "uint16", "uint32", "uint64")
 
@@ -14,8 +22,10 @@ _UNSUPPORTED_DTYPES = ("int16", "uint16", "uint32", "uint64")
 class TorchDistributed(Library):
     def __init__(self, device: str, rank_info: RankInfo, interface: str) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = interface
-        self._torch = importlib.import_module("torch")
-        self._dist = importlib.import_module("torch.distributed")
+        import torch.distributed
+
+        self._torch: Any = torch
+        self._dist: Any = torch.distributed
         self._device, self._store = device, os.path.join(rank_info.folder, "torch-store")
         self.rank, self.size = rank_info.rank, rank_info.size
         self.arrays = load_arrays("torch", device)
@@ -56,7 +66,7 @@ class TorchDistributed(Library):
         output = call.output()
         return filling(output, lambda: function(output, tensor))
 
-    def burst(self, arrays: Sequence[Any], style: str) -> Loop:
+    def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         def burst() -> None:
             for work in [self._dist.all_reduce(array, async_op=True) for array in arrays]:
                 work.wait()

@@ -1,12 +1,7 @@
-"""One rank of one job, which may serve several rows at a time.
-
-A row takes three kinds of step: `prepare` allocates and checks, `time` takes one sample, and
-`finish` checks again and frees.
-"""
+"""One rank of one job, which may serve several rows at a time, one `Step` after another."""
 
 import contextlib
 import faulthandler
-import importlib
 import json
 import os
 import select
@@ -17,12 +12,19 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from hvdbench._rank import memory
+from hvdbench._rank import memory, with_cupyx, with_horovod, with_hvdlib, with_mpi4py, with_torch
 from hvdbench._rank.cases import Case, Exchange, MemoryPass, Sums
 from hvdbench._rank.data import Pattern, gradient_counts
-from hvdbench._rank.library import Library, Message, RankInfo, Unsupported
+from hvdbench._rank.library import Library, Message, RankInfo, Step, Style, Unsupported
 
 MODELS = ("mlp", "transformer")
+_ADAPTERS = {
+    "hvdlib": with_hvdlib,
+    "mpi4py": with_mpi4py,
+    "torch": with_torch,
+    "cupyx": with_cupyx,
+    "horovod": with_horovod,
+}
 _CALLS_PER_HEARTBEAT = 500
 _HEARTBEAT_SECONDS = 0.25
 
@@ -45,8 +47,7 @@ def _sent_bytes(interface: str) -> int:
 
 class Worker:
     def __init__(self, setup: Message, rank_info: RankInfo) -> None:
-        adapter = importlib.import_module(f"hvdbench._rank.with_{setup['library']}")
-        self.library: Library = adapter.load(setup, rank_info)
+        self.library: Library = _ADAPTERS[setup["library"]].load(setup, rank_info)
         self._device: str = setup["device"]
         self._interface: str = setup.get("interface", "")
         self._cases: dict[str, Case] = {}
@@ -67,14 +68,14 @@ class Worker:
         """`heartbeat` is called now and then while a long sample advances."""
         step, key = request["step"], request["row"]
         measurable = memory.reset_peak() and self._device == "cpu"
-        if step == "prepare":
+        if step == Step.PREPARE:
             try:
                 self._cases[key] = self._make_case(**request["case"])
             except Unsupported as reason:
                 return {"missing": str(reason)}
         case = self._cases[key]
         reply: Message = {}
-        if step == "time":
+        if step == Step.TIME:
             reply["seconds"] = self._time(case, request["calls"], heartbeat)
             if self._interface:
                 reply["sent_bytes"] = self._count_sent(case)
@@ -83,7 +84,7 @@ class Worker:
         if measurable and case.held_bytes:
             arrays = self._held_bytes() + case.result_bytes
             reply["extra_bytes"] = max(0, memory.peak() - self._baseline - arrays)
-        if step == "finish":
+        if step == Step.FINISH:
             del self._cases[key], case
             memory.return_freed()
         return reply
@@ -91,20 +92,20 @@ class Worker:
     def _held_bytes(self) -> int:
         return sum(case.held_bytes for case in self._cases.values())
 
-    def _make_case(self, operation: str, dtype: str, count: int, style: str, depth: int) -> Case:
+    def _make_case(self, operation: str, dtype: str, count: int, style: Style, depth: int) -> Case:
         library = self.library
         if operation in MODELS:
-            training = importlib.import_module("hvdbench._rank.training")
-            case: Case = training.Training(library, operation, self._device, alone=style == "bound")
-            return case
+            from hvdbench._rank.training import Training
+
+            return Training(library, operation, self._device, alone=style == Style.BASELINE)
         if dtype == "bfloat16":
             self._import_bfloat16()
-        if style == "bound":
+        if style == Style.BASELINE:
             return MemoryPass(count * np.dtype(dtype).itemsize)
-        if not library.arrays.holds(dtype):
+        if not library.arrays.supports(dtype):
             raise Unsupported(f"its arrays cannot hold {dtype}")
         library.require("allreduce" if operation in ("burst", "in-flight") else operation, dtype)
-        if operation == "allreduce" or style == "whole":
+        if operation == "allreduce" or style == Style.WHOLE:
             return Sums(library, [count], dtype, style, burst=False)
         if operation == "burst":
             return Sums(library, gradient_counts(), dtype, style, burst=True)
@@ -116,7 +117,7 @@ class Worker:
         """The import is slow, so it waits until needed. Its memory is not the library's."""
         before = memory.resident()
         try:
-            importlib.import_module("ml_dtypes")
+            import ml_dtypes  # noqa: F401 - teaches NumPy the dtype
         except ImportError:
             raise Unsupported("bfloat16 needs the ml_dtypes package") from None
         self._baseline += memory.resident() - before
@@ -131,7 +132,7 @@ class Worker:
         return _sent_bytes(self._interface) - before
 
     def _time(self, case: Case, calls: int, heartbeat: Callable[[], object]) -> float:
-        # The ranks have just woken, and another contender has had the caches.
+        # The ranks have just woken, and another implementation has had the caches.
         _run(case, max(1, calls // 4), heartbeat)
         # A GPU peer's calls only enqueue work, so the clock is read with the device idle.
         wait = self.library.arrays.wait
@@ -162,7 +163,7 @@ def serve(settings: Message) -> None:
     threading.Thread(target=_exit_with_controller, args=[channel], daemon=True).start()
     rank = int(os.environ.get("HVDLIB_RANK", 0))
     worker = Worker(settings["setup"], RankInfo(rank, settings["ranks"], os.getcwd()))
-    # A library that polls while it is idle would disturb the other contenders' samples.
+    # A library that polls while it is idle would disturb the other rows' samples.
     whole_life, each_step = worker.session, contextlib.nullcontext
     around, inside = (each_step, whole_life) if worker.library.polls else (whole_life, each_step)
     with channel.makefile("rb") as requests, around():
@@ -170,7 +171,7 @@ def serve(settings: Message) -> None:
         while True:
             channel.sendall(json.dumps(reply).encode() + b"\n")
             request = json.loads(requests.readline())
-            if request["step"] == "stop":
+            if request["step"] == Step.STOP:
                 break
             with inside():
                 reply = worker.answer(request, heartbeat=lambda: channel.sendall(b" "))

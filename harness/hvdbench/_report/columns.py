@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from hvdbench._config.values import format_size
-from hvdbench._report.results import Row, TargetResult
+from hvdbench._report.results import Row, Status, TargetResult
 
 _TITLES = {
     "allreduce": "In-place allreduce sum",
@@ -16,7 +16,7 @@ _TITLES = {
     "transformer": "Training step of a 6-layer transformer",
     "in-flight": "Cost of one allreduce among many in flight",
 }
-TARGET_HEADINGS = ["run", "case", "contender", "against", "speedup", "wanted", "target"]
+TARGET_HEADINGS = ["run", "case", "implementation", "against", "speedup", "wanted", "target"]
 
 
 def _optional(value: float | None, form: str, unit: str = "") -> str:
@@ -56,7 +56,7 @@ def figures(row: Row) -> list[str]:
 
 
 def not_run_text(row: Row) -> str:
-    """What stands in place of the figures of a row that did not run."""
+    """What a row that did not run shows instead of figures."""
     return f"{'FAILED' if row.failed else 'missing'}: {row.reason}"
 
 
@@ -84,16 +84,16 @@ def section_title(row: Row) -> str:
 
 
 def without_repeats(rows: Iterable[Row], seen: set[tuple[str, str]]) -> Iterator[Row]:
-    """A section says once that a contender is missing, not at every size."""
+    """A section says once that an implementation is missing, not at every size."""
     for row in rows:
-        if row.status != "missing" or (row.contender, row.reason) not in seen:
-            seen.add((row.contender, row.reason))
+        if row.status != Status.MISSING or (row.implementation, row.reason) not in seen:
+            seen.add((row.implementation, row.reason))
             yield row
 
 
 def target_fields(result: TargetResult) -> list[str]:
     outcome = {True: "met", False: "MISSED", None: "not measured"}[result.met]
-    names = [result.run, result.case, result.contender, result.against]
+    names = [result.run, result.case, result.implementation, result.against]
     return [*names, _optional(result.speedup, ".2f", "x"), result.wanted, outcome]
 
 

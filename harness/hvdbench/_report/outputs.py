@@ -8,18 +8,19 @@ from pathlib import Path
 
 from hvdbench._errors import UsageError
 from hvdbench._report.page import as_html
+from hvdbench._report.plots import require_matplotlib
 from hvdbench._report.results import Report
 from hvdbench._report.saved import as_csv, as_json
 
 _FORMATS = {
     "json": (as_json, "save the results, with every sample, the hardware and the versions"),
     "csv": (as_csv, "save the rows for a spreadsheet"),
-    "html": (as_html, "save a self-contained page with plots"),
+    "html": (as_html, "save a self-contained page with plots; needs the bench extra"),
 }
 
 
 def writable(typed: str, flag: str, taken: list[str | Path]) -> Path:
-    """Refuses now what would otherwise fail, or destroy an input, after minutes of measuring."""
+    """Rejects now what would otherwise fail, or destroy an input, after minutes of measuring."""
     path = Path(typed).expanduser()
     if os.path.isdir(path) or typed.endswith(os.sep):
         raise UsageError(f"{flag}: {typed!r} is a folder; give the name of a file")
@@ -71,4 +72,6 @@ def read_output_flags(given: argparse.Namespace, source: str | None) -> Outputs:
     for name in _FORMATS:
         if (typed := getattr(given, name)) is not None:
             paths[name] = writable(typed, f"--{name}", [*paths.values(), *filter(None, [source])])
+    if "html" in paths:
+        require_matplotlib("--html")
     return Outputs(paths)

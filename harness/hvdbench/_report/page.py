@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
 from hvdbench._report import columns
-from hvdbench._report.plots import METRICS, as_svg, plottable
-from hvdbench._report.results import Report, Row, TargetResult, sections
+from hvdbench._report.plots import Metric, as_svg, plottable
+from hvdbench._report.results import Report, Role, Row, Status, TargetResult, sections
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
@@ -28,7 +28,7 @@ summary { cursor: pointer; margin: .5em 0 }
 """
 _LEGEND = (
     "Time is the median of the samples, each taken on its slowest rank. “vs peer” is the fastest "
-    "peer's time over the row's, so above 1x is faster. Efficiency is the yardstick's time over "
+    "peer's time over the row's, so above 1x is faster. Efficiency is the baseline's time over "
     "the row's: the memory bound, one allreduce of a burst's bytes, a step without communication, "
     "or the fewest operations in flight."
 )
@@ -52,17 +52,19 @@ def _facts(facts: Mapping[str, object]) -> str:
 def _rows(rows: Sequence[Row]) -> str:
     lines, cell = [], None
     for row in columns.without_repeats(rows, set()):
-        kind = "bad" if row.failed else "faint" if not row.ran or row.role == "yardstick" else ""
-        kind += " hvdlib" * (row.role == "hvdlib") + " first" * (row.cell != cell)
+        kind = "bad" if row.failed else "faint" if not row.ran or row.role == Role.BASELINE else ""
+        kind += " hvdlib" * (row.role == Role.HVDLIB) + " first" * (row.cell != cell)
         cell = row.cell
         if row.ran:
             rest = _cells(columns.figures(row), kind="figure")
         else:
             said = f"{columns.not_run_text(row)}\n{row.output}".strip()
             rest = f'<td colspan="{len(columns.headings(row))}"><pre>{escape(said)}</pre></td>'
-        names = _cells([columns.size_name(row)], kind="figure") + _cells([row.dtype, row.contender])
+        names = _cells([columns.size_name(row)], kind="figure") + _cells(
+            [row.dtype, row.implementation]
+        )
         lines.append(f'<tr class="{kind}">{names}{rest}</tr>')
-    head = _cells(["size"], "th", "figure") + _cells(["type", "contender"], "th")
+    head = _cells(["size"], "th", "figure") + _cells(["type", "implementation"], "th")
     return _table(head + _cells(columns.headings(rows[0]), "th", "figure"), lines)
 
 
@@ -72,7 +74,7 @@ def _section(number: int, rows: Sequence[Row]) -> Iterator[str]:
     for dtype in dict.fromkeys(row.dtype for row in rows):
         if chosen := plottable([row for row in rows if row.dtype == dtype]):
             plotted = True
-            yield f'<div class="side">{"".join(as_svg(chosen, each) for each in METRICS)}</div>'
+            yield f'<div class="side">{"".join(as_svg(chosen, each) for each in Metric)}</div>'
     shown = "" if plotted and not any(row.failed for row in rows) else " open"
     yield f"<details{shown}><summary>Figures</summary>{_rows(rows)}</details>"
 
@@ -90,7 +92,7 @@ def _targets(results: list[TargetResult]) -> Iterator[str]:
 
 def _summary(report: Report) -> str:
     failed = sum(row.failed for row in report.rows)
-    missing = sum(row.status == "missing" for row in report.rows)
+    missing = sum(row.status == Status.MISSING for row in report.rows)
     text = (
         f"{len(report.rows)} rows: {failed} crashed, hung or gave wrong results; {missing} missing."
     )

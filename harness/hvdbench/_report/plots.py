@@ -1,134 +1,172 @@
-"""Latency and bandwidth against size, as SVG that needs no script, style sheet or font."""
+"""Latency and bandwidth against size, as SVG. Nothing else in hvdbench needs matplotlib."""
 
+from __future__ import annotations
+
+import io
 import math
 import re
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
+from enum import StrEnum, auto
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from hvdbench._config.values import format_size
+from hvdbench._errors import UsageError
 from hvdbench._report.columns import title
-from hvdbench._report.results import Row
+from hvdbench._report.results import Role, Row, Status
 
-METRICS = {"latency": "time a call, µs", "bandwidth": "algbw, GB/s"}
-_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 610, 40, 320
-_WIDTH, _LEGEND_LINE = 640, 19
-_LEGEND_COLUMNS = 3
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Metric(StrEnum):
+    LATENCY = auto()
+    BANDWIDTH = auto()
+
+
+_UNITS = {Metric.LATENCY: "time a call, µs", Metric.BANDWIDTH: "algbw, GB/s"}
 # hvdlib's rows are warm and heavy, and the peers' cool and light.
-_WARM = ("#d62728", "#f28e00", "#a0185a", "#8c564b", "#e377c2", "#b8a000")
-_COOL = ("#1f77b4", "#2a9d4b", "#7a52c7", "#17a9bd", "#22336b", "#6b8e23")
-_DASHES = {"chunked": "7 3", "Iallreduce": "2 3"}
+_COLOURS = {
+    Role.HVDLIB: ("#d62728", "#f28e00", "#a0185a", "#8c564b", "#e377c2", "#b8a000"),
+    Role.PEER: ("#1f77b4", "#2a9d4b", "#7a52c7", "#17a9bd", "#22336b", "#6b8e23"),
+    Role.BASELINE: ("#777777",),
+}
+_MPI_DASHES = {"mpi4py": "solid", "chunked": "dashed", "Iallreduce": "dotted"}
+_MOST_SIZE_LABELS = 9
+_SETTINGS: dict[str, Any] = {
+    "text.parse_math": False,  # Names are the user's, and may contain `$`.
+    "svg.fonttype": "none",  # Text stays text, in the viewer's font.
+    "svg.hashsalt": "hvdbench",  # The same results give the same file.
+    "font.size": 9,
+    "grid.color": "#e3e3e3",
+    "axes.grid": True,
+}
 
 
 @dataclass(frozen=True)
-class _Axis:
-    low: float
-    high: float
-    start: float
-    end: float
-    logarithmic: bool
-
-    def place(self, value: float) -> float:
-        scale = math.log if self.logarithmic else float
-        span = scale(self.high) - scale(self.low)
-        share = (scale(value) - scale(self.low)) / span if span else 0.5
-        return round(self.start + share * (self.end - self.start), 1)
+class _Series:
+    name: str
+    role: Role
+    sizes: tuple[int, ...]
+    values: tuple[float, ...]
 
 
-def _text(x: float, y: float, content: str, attributes: str = "") -> str:
-    # XML forbids control characters, even escaped.
-    printable = re.sub(r"[\x00-\x1f\ufffe\uffff]", " ", content)
-    return f'<text x="{x}" y="{y}" {attributes}>{escape(printable)}</text>'
-
-
-def _strokes(rows: Sequence[Row]) -> dict[str, str]:
-    """The ways of calling one MPI share its colour."""
-    strokes: dict[str, str] = {}
-    families: dict[str, list[str]] = {"hvdlib": [], "peer": []}
-    for row in rows:
-        way, _, vendor = row.contender.partition(" ")
-        colour, width, dashes = "#777", 1.5, "1 4"
-        if row.role in families:
-            family = vendor if way in ("mpi4py", *_DASHES) else row.contender
-            if family not in (known := families[row.role]):
-                known.append(family)
-            palette, width = (_WARM, 2.6) if row.role == "hvdlib" else (_COOL, 1.5)
-            colour, dashes = palette[known.index(family) % len(palette)], _DASHES.get(way, "none")
-        strokes[row.contender] = (
-            f'stroke="{colour}" color="{colour}" stroke-width="{width}" stroke-dasharray="{dashes}"'
-        )
-    return strokes
-
-
-def _value(row: Row, metric: str) -> float:
-    return row.seconds * 1e6 if metric == "latency" else row.size / row.seconds / 1e9
-
-
-def _value_ticks(values: Sequence[float], logarithmic: bool) -> list[float]:
-    if logarithmic:
-        low, high = math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 1
-        return [10.0**power for power in range(low, high + 1)]
-    unit = 10.0 ** math.floor(math.log10(max(values) / 6))
-    step = next(unit * each for each in (1, 2, 5, 10) if max(values) <= 6 * unit * each)
-    return [step * index for index in range(math.ceil(max(values) / step) + 1)]
-
-
-def _grid(x: _Axis, y: _Axis, sizes: Sequence[int], ticks: Sequence[float]) -> Iterator[str]:
-    for tick in ticks:
-        yield f'<path d="M{_LEFT} {y.place(tick)}H{_RIGHT}" stroke="#e3e3e3"/>'
-        label = f"{tick:,.0f}" if tick >= 1000 else f"{tick:g}"
-        yield _text(_LEFT - 6, y.place(tick) + 4, label, 'text-anchor="end"')
-    last = -math.inf
-    powers = [size for size in sizes if size.bit_count() == 1]
-    for size in powers if len(powers) > 2 else sizes:
-        if x.place(size) - last >= 56:  # Room for a label.
-            last = x.place(size)
-            yield f'<path d="M{last} {_TOP}V{_BOTTOM}" stroke="#e3e3e3"/>'
-            yield _text(last, _BOTTOM + 17, format_size(size), 'text-anchor="middle"')
+def require_matplotlib(purpose: str) -> None:
+    """Call before measuring. Its first import is slow, and must not look like a hung rank."""
+    try:
+        import matplotlib.figure  # noqa: F401
+    except ImportError as error:
+        raise UsageError(
+            f"{purpose} needs matplotlib, which is in the `bench` extra: "
+            f"pip install 'hvdlib[bench]' ({error})"
+        ) from None
 
 
 def plottable(rows: Sequence[Row]) -> list[Row]:
     """The correct rows, if they cover more than one size."""
-    correct = [row for row in rows if row.status == "ok" and row.size]
+    correct = [row for row in rows if row.status == Status.OK and row.size]
     return correct if len({row.size for row in correct}) > 1 else []
 
 
-def as_svg(rows: Sequence[Row], metric: str) -> str:
-    """Of plottable rows with one operation, rank count and dtype."""
-    rows = sorted(rows, key=lambda row: row.size)
-    sizes = sorted({row.size for row in rows})
-    # The memory bound leaves the plot where it would flatten everything else.
-    scaled = [row for row in rows if row.role != "yardstick" or metric == "latency"] or rows
-    ticks = _value_ticks([_value(row, metric) for row in scaled], metric == "latency")
-    x = _Axis(sizes[0], sizes[-1], _LEFT, _RIGHT, logarithmic=True)
-    y = _Axis(ticks[0], ticks[-1], _BOTTOM, _TOP, logarithmic=metric == "latency")
-    heading = f"{title(rows[0])}, {rows[0].dtype}: {METRICS[metric]}"
-    strokes = _strokes(sorted(rows, key=lambda row: ("hvdlib", "peer", row.role).index(row.role)))
-    lines, legend = [], []
-    for index, (name, stroke) in enumerate(strokes.items()):
-        own = [row for row in rows if row.contender == name]
-        points = [(x.place(row.size), y.place(_value(row, metric))) for row in own]
-        path = " ".join(f"{across},{up}" for across, up in points)
-        dots = "".join(f'<circle cx="{across}" cy="{up}" r="2.4"/>' for across, up in points)
-        lines.append(
-            f'<g {stroke}><polyline points="{path}" fill="none"/>'
-            f'<g fill="currentColor" stroke="none">{dots}</g></g>'
+def as_svg(rows: Sequence[Row], metric: Metric) -> str:
+    """An `svg` element, of plottable rows with one operation, rank count and dtype."""
+    by_name: dict[str, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: (list(Role).index(row.role), row.size)):
+        by_name.setdefault(row.implementation, []).append(row)
+    series = tuple(
+        _Series(
+            _printable(name),
+            own[0].role,
+            tuple(row.size for row in own),
+            tuple(_value(row, metric) for row in own),
         )
-        line, column = divmod(index, _LEGEND_COLUMNS)
-        left, top = 24 + column * 204, _BOTTOM + 42 + line * _LEGEND_LINE
-        legend += [f'<path d="M{left} {top - 4}h26" {stroke}/>', _text(left + 32, top, name)]
-    height = _BOTTOM + 36 + math.ceil(len(strokes) / _LEGEND_COLUMNS) * _LEGEND_LINE
-    window = f"0 {_TOP - 4} {_WIDTH} {_BOTTOM - _TOP + 8}"
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" role="img" '
-        f'width="{_WIDTH}" height="{height}" font-family="sans-serif" font-size="12" fill="#222">',
-        f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/>',
-        _text(_WIDTH / 2, 20, heading, 'text-anchor="middle" font-size="14" font-weight="bold"'),
-        *_grid(x, y, sizes, ticks),
-        f'<svg y="{_TOP - 4}" width="{_WIDTH}" height="{_BOTTOM - _TOP + 8}" viewBox="{window}">',
-        *reversed(lines),
-        "</svg>",
-        *legend,
-        "</svg>\n",
-    ]
-    return "\n".join(parts)
+        for name, own in by_name.items()
+    )
+    return _draw(_printable(f"{title(rows[0])}, {rows[0].dtype}: {_UNITS[metric]}"), series, metric)
+
+
+def _value(row: Row, metric: Metric) -> float:
+    return row.seconds * 1e6 if metric == Metric.LATENCY else row.size / row.seconds / 1e9
+
+
+def _printable(text: str) -> str:
+    """XML forbids these characters, even escaped."""
+    return re.sub(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]", " ", text)
+
+
+@cache  # A page is written again after each section.
+def _draw(heading: str, series: tuple[_Series, ...], metric: Metric) -> str:
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    with style.context(["default", _SETTINGS]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The viewer's font draws it.
+        figure = Figure(figsize=(7, 3.6))
+        axes = figure.add_subplot()
+        axes.set_title(heading, fontweight="bold")
+        _draw_lines(axes, series)
+        _scale_axes(axes, series, metric)
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(
+            out := io.StringIO(), format="svg", bbox_inches="tight", metadata=no_metadata
+        )
+    document = out.getvalue()
+    return document[document.index("<svg") :]
+
+
+def _draw_lines(axes: Axes, series: Sequence[_Series]) -> None:
+    """The ways of calling one MPI share its colour."""
+    families: dict[Role, list[str]] = {role: [] for role in Role}
+    lines = []
+    for index, each in enumerate(series):
+        way, _, vendor = each.name.partition(" ")
+        family = vendor if way in _MPI_DASHES else each.name
+        if family not in (known := families[each.role]):
+            known.append(family)
+        colours = _COLOURS[each.role]
+        lines += axes.plot(
+            each.sizes,
+            each.values,
+            color=colours[known.index(family) % len(colours)],
+            linestyle="dotted" if each.role == Role.BASELINE else _MPI_DASHES.get(way, "solid"),
+            linewidth=2.2 if each.role == Role.HVDLIB else 1.2,
+            marker="o",
+            markersize=3,
+            zorder=3 if each.role == Role.HVDLIB else 2,
+            gid=f"series-{index}",
+        )
+    names = [each.name for each in series]
+    axes.legend(
+        lines, names, loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, frameon=False
+    )
+
+
+def _scale_axes(axes: Axes, series: Sequence[_Series], metric: Metric) -> None:
+    from matplotlib.ticker import NullLocator
+
+    axes.set_xscale("log", base=2)
+    sizes = sorted({size for each in series for size in each.sizes})
+    powers = [size for size in sizes if size.bit_count() == 1]
+    ticks = [sizes[0]]
+    spacing = (sizes[-1] / sizes[0]) ** (1 / (_MOST_SIZE_LABELS + 1))
+    for size in powers if len(powers) > 2 else sizes:
+        if size >= ticks[-1] * spacing:
+            ticks.append(size)
+    axes.set_xticks(ticks, [format_size(size) for size in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    if metric == Metric.LATENCY:
+        axes.set_yscale("log")
+        values = [value for each in series for value in each.values]
+        axes.set_ylim(_decade_below(min(values)), 10 * _decade_below(max(values)))
+        axes.yaxis.set_minor_locator(NullLocator())
+    else:
+        # The memory bound leaves the plot where it would flatten everything else.
+        scaled = [each for each in series if each.role != Role.BASELINE] or series
+        axes.set_ylim(0, 1.05 * max(max(each.values) for each in scaled))
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
+
+
+def _decade_below(value: float) -> float:
+    return 10.0 ** math.floor(math.log10(value))

@@ -3,15 +3,33 @@
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 # Two rows with the same `Cell` did the same work.
 Cell = tuple[str, str, int, str, int, str]
 
 
+class Role(StrEnum):
+    """Saved reports hold these values."""
+
+    HVDLIB = "hvdlib"
+    PEER = "peer"  # Another library that does the same work.
+    BASELINE = "yardstick"  # It does less work, and other rows' efficiency refers to it.
+
+
+class Status(StrEnum):
+    """Saved reports hold these values."""
+
+    OK = "ok"
+    WRONG = "wrong"
+    FAILED = "failed"  # Its job crashed or hung.
+    MISSING = "missing"  # It is not installed, or does not support the case.
+
+
 @dataclass
 class Row:
-    """Saved reports hold these fields by name, so a new one needs a default."""
+    """Saved reports hold these fields, so a new one needs a default."""
 
     run: str
     operation: str
@@ -19,12 +37,12 @@ class Row:
     ranks: int
     dtype: str
     size: int
-    contender: str
-    role: str
+    implementation: str
+    role: Role
     batch: int = 0  # Rows of one batch took turns, so their samples pair up by position.
     binding: str = ""
-    yardstick: str = ""
-    status: str = "ok"  # Or wrong, failed, missing.
+    baseline: str = ""
+    status: Status = Status.OK
     reason: str = ""
     output: str = ""  # The last that a failed job printed.
     samples: list[float] = field(default_factory=list)  # Seconds a call, on the slowest rank.
@@ -41,11 +59,11 @@ class Row:
 
     @property
     def ran(self) -> bool:
-        return self.status in ("ok", "wrong")
+        return self.status in (Status.OK, Status.WRONG)
 
     @property
     def failed(self) -> bool:
-        return self.status in ("wrong", "failed")
+        return self.status in (Status.WRONG, Status.FAILED)
 
     @property
     def seconds(self) -> float:
@@ -85,7 +103,7 @@ class TargetResult:
 
     run: str
     case: str
-    contender: str
+    implementation: str
     against: str
     wanted: str
     speedup: float | None = None
@@ -106,13 +124,13 @@ class Report:
 
 def fill_ratios(batch: Sequence[Row]) -> None:
     """Fill in each correct row's ratios to the others."""
-    correct = [row for row in batch if row.status == "ok"]
+    correct = [row for row in batch if row.status == Status.OK]
     for row in correct:
         alike = [other for other in correct if other.cell == row.cell]
-        peers = [other.seconds for other in alike if other.role == "peer"]
+        peers = [other.seconds for other in alike if other.role == Role.PEER]
         row.vs_peer = min(peers) / row.seconds if peers else None
         for other in alike:
-            if other.contender == row.yardstick:
+            if other.implementation == row.baseline:
                 row.efficiency = other.seconds / row.seconds
 
 

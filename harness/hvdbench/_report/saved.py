@@ -6,6 +6,7 @@ import io
 import json
 import math
 import types
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -14,6 +15,8 @@ from hvdbench._report.results import Report, Row
 
 _T = TypeVar("_T")
 _FORMAT, _VERSION = "hvdbench", 1
+# Fields whose keys in version 1 of the format are not their names.
+_KEYS = {"implementation": "contender", "baseline": "yardstick"}
 _DERIVED = ("seconds", "algbw", "busbw", "spread")
 _CSV_FIELDS = (
     *("run", "operation", "device", "ranks", "dtype", "size", "contender", "role", "status"),
@@ -22,13 +25,19 @@ _CSV_FIELDS = (
 )
 
 
+def _as_dict(value: Any) -> dict[str, Any]:
+    return dataclasses.asdict(
+        value, dict_factory=lambda fields: {_KEYS.get(name, name): each for name, each in fields}
+    )
+
+
 def _record(row: Row) -> dict[str, Any]:
     derived = {name: getattr(row, name) if row.ran else None for name in _DERIVED}
-    return dataclasses.asdict(row) | derived
+    return _as_dict(row) | derived
 
 
 def as_json(report: Report) -> str:
-    document = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(report)}
+    document = {"format": _FORMAT, "version": _VERSION, **_as_dict(report)}
     return json.dumps(document | {"rows": list(map(_record, report.rows))}, indent=1) + "\n"
 
 
@@ -51,6 +60,10 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
         return None if value is None else _convert(value, get_args(kind)[0], where)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return _build(kind, value, where)
+    if isinstance(kind, type) and issubclass(kind, StrEnum):
+        if value not in list(kind):
+            raise ValueError(f"{where} should be one of {', '.join(kind)}")
+        return kind(value)
     base = get_origin(kind) or kind
     if not isinstance(value, (int, float) if base is float else base):
         raise ValueError(f"{where} should be of type {base.__name__}")
@@ -67,10 +80,10 @@ def _build(kind: type[_T], record: Any, where: str) -> _T:
         raise ValueError(f"{where} should be an object")
     values = {}
     for spec in dataclasses.fields(kind):  # type: ignore[arg-type]
-        if spec.name in record:
-            values[spec.name] = _convert(record[spec.name], spec.type, f"{where}.{spec.name}")
+        if (key := _KEYS.get(spec.name, spec.name)) in record:
+            values[spec.name] = _convert(record[key], spec.type, f"{where}.{key}")
         elif spec.default is spec.default_factory is dataclasses.MISSING:
-            raise ValueError(f"{where} lacks {spec.name!r}")
+            raise ValueError(f"{where} lacks {key!r}")
     return kind(**values)
 
 

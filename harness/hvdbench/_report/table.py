@@ -41,17 +41,17 @@ class Table:
         self._print("time: the median of the samples, each on its slowest rank")
         self._print("vs peer: the fastest peer's time over this one's, so above 1x is faster")
 
-    def section(self, rows: Sequence[Row], place: str = "") -> None:
-        self._name_width = max(len(row.contender) for row in rows)
+    def section(self, rows: Sequence[Row], progress_label: str = "") -> None:
+        self._name_width = max(map(len, ["implementation", *(row.implementation for row in rows)]))
         self._dtype_width = max(len(row.dtype) for row in rows)
         self._seen.clear()
-        self._print(f"\n{place}{columns.section_title(rows[0])}")
-        self._row("size", "type", "contender", _figures(columns.headings(rows[0]), rows[0]))
+        self._print(f"\n{progress_label}{columns.section_title(rows[0])}")
+        self._row("size", "type", "implementation", _figures(columns.headings(rows[0]), rows[0]))
 
     def rows(self, rows: Iterable[Row]) -> None:
         for row in columns.without_repeats(rows, self._seen):
             rest = _figures(columns.figures(row), row) if row.ran else columns.not_run_text(row)
-            self._row(columns.size_name(row), row.dtype, row.contender, rest)
+            self._row(columns.size_name(row), row.dtype, row.implementation, rest)
             if row.output:
                 self._print(textwrap.indent(row.output, " " * _SIZE_WIDTH + "  | "))
 

@@ -5,11 +5,11 @@ from fnmatch import fnmatchcase
 
 from hvdbench._config.runs import Target
 from hvdbench._report.columns import case_name
-from hvdbench._report.results import Row, TargetResult
+from hvdbench._report.results import Row, Status, TargetResult
 
 
 def _matches(row: Row, pattern: str) -> bool:
-    return fnmatchcase(row.contender.lower(), " ".join(pattern.lower().split()))
+    return fnmatchcase(row.implementation.lower(), " ".join(pattern.lower().split()))
 
 
 def check_target(target: Target, batch: Sequence[Row]) -> Iterator[TargetResult]:
@@ -26,11 +26,13 @@ def check_target(target: Target, batch: Sequence[Row]) -> Iterator[TargetResult]
         ]
         if references == [row]:
             continue
-        result = TargetResult(row.run, case_name(row), row.contender, target.against, target.wanted)
-        correct = [each for each in references if each.status == "ok" and each is not row]
-        if correct and row.status == "ok":
+        result = TargetResult(
+            row.run, case_name(row), row.implementation, target.against, target.wanted
+        )
+        correct = [each for each in references if each.status == Status.OK and each is not row]
+        if correct and row.status == Status.OK:
             best = min(correct, key=lambda each: each.seconds)
-            result.against = best.contender + (f", {dtype}" if target.against_dtype else "")
+            result.against = best.implementation + (f", {dtype}" if target.against_dtype else "")
             result.speedup = best.seconds / row.seconds
             result.met = row.seconds <= best.seconds / target.speedup + target.slack_us * 1e-6
         yield result

@@ -1,4 +1,4 @@
-"""The Python environments that hold peers, and how ranks are started in them."""
+"""The Python environments that hold peers, and how ranks start there or on simulated hosts."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from hvdbench._errors import JobError
-from hvdtest._sim.hosts import HostsUnavailableError, simulated_hosts
+from hvdtest import HostsUnavailableError, simulated_hosts
 
 _PROBE_SECONDS = 60
 _PROBE = """
@@ -99,12 +99,12 @@ def find_mpi(location: str) -> Mpi:
 
 
 def launch(mpi: Mpi | None, ranks: int) -> Launch:
-    """No launcher binds: the ranks do that themselves, in the same way for every contender."""
+    """No launcher binds: the ranks do that themselves, in the same way for every row."""
     defaults = {"NCCL_SOCKET_IFNAME": "lo"}
     if mpi is None:
         hvdrun = [sys.executable, "-m", "hvdlib._launcher"]
         return Launch([*hvdrun, "-np", str(ranks), sys.executable], defaults)
-    # An MPI judges this from the host's cores, of which this process may have only some.
+    # An MPI infers this from the host's cores, of which this process may have only some.
     crowded = ranks > len(os.sched_getaffinity(0))
     flags = []
     if mpi.vendor == "Open MPI":
@@ -137,6 +137,7 @@ def why_no_hosts() -> str | None:
 
 
 def launch_on_hosts(layout: Sequence[int], resources: ExitStack) -> Launch:
+    """Each job has hosts of its own, whose counters show only its bytes."""
     try:
         hosts = resources.enter_context(simulated_hosts(len(layout), ssh=True))
     except HostsUnavailableError as error:

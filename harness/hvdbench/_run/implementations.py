@@ -1,4 +1,4 @@
-"""Who takes part in an operation, in the order of the table."""
+"""The implementations that are measured for an operation, in the order of the table."""
 
 import sys
 from collections import Counter
@@ -8,16 +8,17 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
 from hvdbench._config.runs import MPI_PEERS, Run
-from hvdbench._rank.library import Message
+from hvdbench._rank.library import Message, Style
 from hvdbench._rank.worker import MODELS
+from hvdbench._report.results import Role
 from hvdbench._run.environments import Mpi, find_mpi
 
 _MEMORY_BOUND, _ALONE = "memory bound", "no communication"
-# For each way of calling MPI: the start of its rows' names, and the ranks' name for it.
+# For each way of calling MPI: the start of its rows' names, and how the ranks call it.
 _MPI_STYLES = dict(
     zip(
         MPI_PEERS,
-        [("mpi4py", ""), ("chunked", "chunks"), ("Iallreduce", "nonblocking")],
+        [("mpi4py", Style.PLAIN), ("chunked", Style.CHUNKS), ("Iallreduce", Style.NONBLOCKING)],
         strict=True,
     )
 )
@@ -46,9 +47,9 @@ class Setup:
 @dataclass(frozen=True)
 class Implementation:
     name: str
-    role: str  # hvdlib, peer, or yardstick: a row that does other work, to measure the rest by.
+    role: Role
     setup: Setup
-    style: str = ""
+    style: Style = Style.PLAIN
     depth: int = 1  # Operations that one timed call stands for.
     baseline: str = ""  # The name of the row that this one's efficiency refers to.
     missing: str | None = None
@@ -85,7 +86,9 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def _implementation(name: str, role: str, setup: Setup, style: str = "") -> Implementation:
+def _implementation(
+    name: str, role: Role, setup: Setup, style: Style = Style.PLAIN
+) -> Implementation:
     missing = setup.mpi.missing if setup.mpi else None
     if setup.library != "horovod" and setup.arrays in ("torch", "cupy"):
         missing = missing if find_spec(setup.arrays) else f"{setup.arrays} is not installed"
@@ -103,12 +106,14 @@ def _hvdlib(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Imp
             plain = arrays == "numpy" or operation in MODELS
             name = f"hvdlib {backend}" + ("" if plain else f", {arrays}")
             each = _implementation(
-                name, "hvdlib", Setup("hvdlib", arrays, run.device, backend, mpi)
+                name, Role.HVDLIB, Setup("hvdlib", arrays, run.device, backend, mpi)
             )
             if launcher and not launcher.one_host and backend.startswith("shm"):
                 each = replace(each, missing="serves one host only")
             if operation == "burst":
-                whole = replace(each, name=f"{name}, one call", role="yardstick", style="whole")
+                whole = replace(
+                    each, name=f"{name}, one call", role=Role.BASELINE, style=Style.WHOLE
+                )
                 yield from (replace(each, baseline=whole.name), whole)
             elif operation == "in-flight":
                 first = f"{name}, {run.in_flight[0]} in flight"
@@ -131,21 +136,23 @@ def _distinct(mpis: list[Mpi]) -> list[Mpi]:
 
 def _mpi_peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Implementation]:
     for peer, (prefix, style) in _MPI_STYLES.items():
-        if peer in run.peers and (not style or operation in ("allreduce", "burst")):
+        if peer in run.peers and (style == Style.PLAIN or operation in ("allreduce", "burst")):
             mpis = _distinct([_own_mpi(launcher), *map(find_mpi, run.mpi_envs)])
             for mpi, label in zip(mpis, _numbered([mpi.vendor for mpi in mpis]), strict=True):
-                yield _implementation(f"{prefix} {label}", "peer", Setup("mpi4py", mpi=mpi), style)
+                yield _implementation(
+                    f"{prefix} {label}", Role.PEER, Setup("mpi4py", mpi=mpi), style
+                )
 
 
 def _horovods(run: Run) -> Iterator[Implementation]:
     if not run.horovods:
         reason = "give an environment with --horovod"
-        yield Implementation("Horovod", "peer", Setup("horovod"), missing=reason)
-    mpis = _distinct([find_mpi(place) for place in run.horovods])
+        yield Implementation("Horovod", Role.PEER, Setup("horovod"), missing=reason)
+    mpis = _distinct([find_mpi(path) for path in run.horovods])
     for mpi, name in zip(mpis, _numbered(["Horovod"] * len(mpis)), strict=True):
         missing = mpi.missing or (None if mpi.horovod else f"no built Horovod in {mpi.python}")
         setup = Setup("horovod", mpi.horovod_framework, mpi=mpi)
-        yield Implementation(name, "peer", setup, missing=missing)
+        yield Implementation(name, Role.PEER, setup, missing=missing)
 
 
 def _peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Implementation]:
@@ -153,11 +160,11 @@ def _peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Impl
         yield from _mpi_peers(run, operation, launcher)
     if "cupyx" in run.peers and operation not in MODELS:
         setup = Setup("cupyx", "cupy", "cuda", mpi=_own_mpi(launcher))
-        yield _implementation("cupyx NCCL", "peer", setup)
+        yield _implementation("cupyx NCCL", Role.PEER, setup)
     if "gloo" in run.peers or "nccl" in run.peers:
         caller = "DistributedDataParallel" if operation in MODELS else "torch"
         name = f"{caller} {'NCCL' if run.device == 'cuda' else 'Gloo'}"
-        each = _implementation(name, "peer", Setup("torch", "torch", run.device))
+        each = _implementation(name, Role.PEER, Setup("torch", "torch", run.device))
         several_hosts = launcher and not launcher.one_host
         yield replace(each, missing="is measured on one host only") if several_hosts else each
     if "horovod" in run.peers and operation not in MODELS:
@@ -180,16 +187,18 @@ def _list_all(run: Run, operation: str, launcher: Launcher | None) -> list[Imple
     if operation == "in-flight":
         return implementations
     implementations += _peers(run, operation, launcher)
-    # hvdlib only holds a yardstick's ranks in step.
+    # A baseline's ranks use hvdlib only for barriers.
     if operation in MODELS:
         name = _ALONE
-        own = (each.setup for each in implementations if each.role == "hvdlib" and not each.missing)
+        own = (
+            each.setup for each in implementations if each.role == Role.HVDLIB and not each.missing
+        )
         setup = next(own, Setup("hvdlib", "torch", run.device, "auto"))
     elif "memory" in run.peers:
         name, setup = _MEMORY_BOUND, Setup("hvdlib", backend="auto")
     else:
         return implementations
-    bound = _implementation(name, "yardstick", setup, "bound")
+    bound = _implementation(name, Role.BASELINE, setup, Style.BASELINE)
     if operation != "burst":
         implementations = [replace(each, baseline=name) for each in implementations]
     return [*implementations, bound]

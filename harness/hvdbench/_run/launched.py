@@ -1,11 +1,10 @@
-"""Ranks that mpirun started: the same processes serve every contender in turn.
+"""Ranks that mpirun started: the same processes serve every implementation in turn.
 
 Every rank runs the whole matrix, and takes the same decisions because all see the same replies.
 These ranks cannot be replaced, so a crash or a hang ends the run.
 """
 
 import contextlib
-import importlib
 import os
 import queue
 import sys
@@ -33,20 +32,21 @@ class World:
 
     def __init__(self) -> None:
         try:
-            mpi = importlib.import_module("mpi4py.MPI")
+            import mpi4py
+            from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             raise JobError(f"running under mpirun needs mpi4py: {error}") from error
-        vendor, numbers = mpi.get_vendor()
-        self.comm: Any = mpi.COMM_WORLD
+        vendor, numbers = MPI.get_vendor()
+        self.comm: Any = MPI.COMM_WORLD
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
         launched = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE")
         if launched is not None and int(launched) != self.size:
             raise JobError(f"this mpirun does not belong to {vendor}, which mpi4py loads")
-        version, mpi4py = ".".join(map(str, numbers)), sys.modules["mpi4py"].__version__
-        hosts = set(self.comm.allgather((mpi.Get_processor_name(), os.getenv("HVDLIB_HOST_ID"))))
+        version = ".".join(map(str, numbers))
+        hosts = set(self.comm.allgather((MPI.Get_processor_name(), os.getenv("HVDLIB_HOST_ID"))))
         self.launcher = Launcher(
-            Mpi(sys.executable, vendor, version, mpi4py=mpi4py), len(hosts) == 1
+            Mpi(sys.executable, vendor, version, mpi4py=mpi4py.__version__), len(hosts) == 1
         )
 
 
@@ -55,7 +55,7 @@ class LaunchedJob:
 
     def __init__(self, setup: Setup, world: World, timeout: float) -> None:
         self._world, self._timeout = world, timeout
-        # Only torch meets in a folder, and an abort would leave one behind.
+        # Only torch needs a shared folder, and an abort would leave one behind.
         self._resources, folder = contextlib.ExitStack(), ""
         if world.rank == 0 and setup.library == "torch":
             folder = self._resources.enter_context(tempfile.TemporaryDirectory())

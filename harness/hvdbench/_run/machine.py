@@ -6,7 +6,7 @@ import platform
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 
 from hvdbench._errors import UsageError
@@ -83,7 +83,7 @@ def new_report(
         if not each.missing:
             software |= each.software
     return Report(
-        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
         command=shlex.join(["hvdbench", *argv]),
         machine=_hardware(gpus),
         software=software,

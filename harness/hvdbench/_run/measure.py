@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from hvdbench._errors import JobError
-from hvdbench._rank.library import Message
+from hvdbench._rank.library import Message, Step
 from hvdbench._rank.worker import MODELS
 from hvdbench._report.columns import case_name
-from hvdbench._report.results import Row, fill_ratios
+from hvdbench._report.results import Row, Status, fill_ratios
 from hvdbench._run.plan import Entry
 
-# Long enough to span many scheduler slices, and short enough that contenders alternate often.
+# Long enough to span many scheduler slices, and short enough that rows alternate often.
 _SAMPLE_SECONDS = 0.04
 _TRAINING_STEPS = 3
 
@@ -26,7 +26,7 @@ class Job(Protocol):
 
 
 class Measurement:
-    """One row's way through a batch. Its steps do nothing once it has dropped out."""
+    """The steps that measure one row. They do nothing once it has dropped out."""
 
     def __init__(self, row: Row, entry: Entry, job: Job | None) -> None:
         self.row, self._entry, self._job = row, entry, job
@@ -52,12 +52,12 @@ class Measurement:
                 self._calls = max(self._fewest_calls, self._calls // 8)
 
     def finish(self) -> None:
-        self._step({"step": "finish"})
+        self._step({"step": Step.FINISH})
         if self.row.ran and self.row.wrong:
-            self.row.status = "wrong"
+            self.row.status = Status.WRONG
 
     def _time(self) -> float | None:
-        replies = self._step({"step": "time", "calls": self._calls})
+        replies = self._step({"step": Step.TIME, "calls": self._calls})
         return max((float(reply["seconds"]) for reply in replies), default=None)
 
     def _step(self, request: Message) -> list[Message]:
@@ -70,20 +70,20 @@ class Measurement:
             self._prepared_at, entry = self._job.restarts, self._entry
             case = {"operation": self.row.operation, "dtype": entry.dtype, "count": entry.count}
             case |= {"style": entry.implementation.style, "depth": entry.implementation.depth}
-            self._ask({"step": "prepare", "case": case})
+            self._ask({"step": Step.PREPARE, "case": case})
 
     def _ask(self, request: Message) -> list[Message]:
         row = self.row
         if self._job is None or not row.ran:
             return []
         try:
-            key = f"{row.contender}, {case_name(row)}"
+            key = f"{row.implementation}, {case_name(row)}"
             replies = self._job.ask({**request, "row": key})
         except JobError as failure:
-            row.status, row.reason, row.output = "failed", str(failure), failure.output
+            row.status, row.reason, row.output = Status.FAILED, str(failure), failure.output
             return []
         if "missing" in replies[0]:
-            row.status, row.reason = "missing", replies[0]["missing"]
+            row.status, row.reason = Status.MISSING, replies[0]["missing"]
         row.wrong = max(row.wrong, sum(reply.get("wrong", 0) for reply in replies))
         for reply in replies:
             if "extra_bytes" in reply:
@@ -97,7 +97,7 @@ def measure(
     measurements: Sequence[Measurement], repeats: int, progress: Callable[[str], None]
 ) -> list[Row]:
     for measurement in measurements:
-        progress(f"preparing {measurement.row.contender}")
+        progress(f"preparing {measurement.row.implementation}")
         measurement.prepare()
     for repeat in range(repeats):
         progress(f"sample {repeat + 1} of {repeats}")

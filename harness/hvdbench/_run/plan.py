@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hvdbench._config.runs import Run
 from hvdbench._config.values import ITEM_BYTES
 from hvdbench._rank.data import gradient_counts
+from hvdbench._rank.library import Style
 from hvdbench._rank.worker import MODELS
 from hvdbench._run.implementations import Implementation, Launcher, list_implementations
 
@@ -59,7 +60,7 @@ def _cells(run: Run, operation: str, ranks: int) -> Iterator[list[tuple[str, int
 
 def _is_distinct(entry: Entry, run: Run) -> bool:
     """One chunk is one call, which has a row already."""
-    one_chunk = entry.implementation.style == "chunks" and entry.size <= _CHUNK_BYTES
+    one_chunk = entry.implementation.style == Style.CHUNKS and entry.size <= _CHUNK_BYTES
     return not (one_chunk and "mpi4py" in run.peers)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from hvdbench._rank.worker import MODELS
 from hvdbench._report.columns import case_name
-from hvdbench._report.results import Report, Row
+from hvdbench._report.results import Report, Row, Status
 from hvdbench._report.table import Table
 from hvdbench._report.targets import check_target
 from hvdbench._run.environments import separate_cores
@@ -47,9 +47,9 @@ class Session:
             if self._world is None or self._report.complete:
                 self._keep_only(set())
 
-    def _run_section(self, section: Section, place: str) -> None:
+    def _run_section(self, section: Section, progress_label: str) -> None:
         batches = [[self._row(section, entry) for entry in batch] for batch in section.batches]
-        self._table.section([row for rows in batches for row in rows], place)
+        self._table.section([row for rows in batches for row in rows], progress_label)
         for entries, rows in zip(section.batches, batches, strict=True):
             self._batches_done += 1
             measurements = []
@@ -82,9 +82,9 @@ class Session:
             implementation.name,
             implementation.role,
             binding="placed by mpirun" if self._world else own,
-            yardstick=implementation.baseline,
+            baseline=implementation.baseline,
             hosts="+".join(map(str, section.layout)),
-            status="missing" if implementation.missing else "ok",
+            status=Status.MISSING if implementation.missing else Status.OK,
             reason=implementation.missing or "",
         )
 

@@ -1,7 +1,7 @@
 """Ranks that hvdbench starts itself: one job for each library.
 
 They take their steps from a Unix socket in a private directory, and sleep on it while another
-contender runs. A job that fails is ended, and replaced when it is next asked for something.
+implementation runs. A job that fails is ended, and replaced when it is next asked for something.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from pathlib import Path
 
 from hvdbench._errors import JobError
 from hvdbench._rank import boot
-from hvdbench._rank.library import Message
+from hvdbench._rank.library import Message, Step
 from hvdbench._run.environments import child_environment, launch, launch_on_hosts
 from hvdbench._run.implementations import Setup
 
@@ -30,7 +30,7 @@ _OUTPUT_LINES = 30
 
 
 class _Processes:
-    """One start of a library's ranks. Failures are raised without the ranks' output."""
+    """The processes of one start of a job. Failures are raised without the ranks' output."""
 
     def __init__(self) -> None:
         self._resources = contextlib.ExitStack()
@@ -72,7 +72,7 @@ class _Processes:
     def stop(self) -> None:
         """Let idle ranks leave in an orderly way."""
         assert self._launcher is not None
-        self._send({"step": "stop"})
+        self._send({"step": Step.STOP})
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._launcher.wait(_EXIT_SECONDS)
 

@@ -20,11 +20,12 @@ from hvdtest._shared.messages import (
     Opened,
     Pending,
     Quit,
+    Role,
     SessionEnded,
     Stack,
 )
 
-# How often a wait looks up to call `Connections.check`.
+# How often a wait is interrupted to call `Connections.check`.
 _POLL_INTERVAL = 0.25
 _INSPECTION_TIMEOUT = 1.5
 _OUTPUT_TAIL = 1 << 16
@@ -113,7 +114,7 @@ class Connections:
     def _register(self, connection: Connection, messages: list[object]) -> None:
         hello, *others = messages
         assert isinstance(hello, Hello)
-        registered = self._workers if hello.role == "worker" else self._supervisors
+        registered = self._workers if hello.role == Role.WORKER else self._supervisors
         if hello.rank in registered or hello.rank >= self.size:
             connection.close()
             raise StartError(
@@ -159,8 +160,8 @@ class Connections:
 
     def _read_ready(self, timeout: float) -> bool:
         ready = self._selector.select(timeout)
-        # What a worker said before it died must come before the news of its death.
-        for key, _ in sorted(ready, key=lambda pair: pair[0].data[1].role == "supervisor"):
+        # What a worker said before it died must come before the report of its death.
+        for key, _ in sorted(ready, key=lambda pair: pair[0].data[1].role == Role.SUPERVISOR):
             self._read(*key.data)
         return bool(ready)
 
@@ -169,8 +170,8 @@ class Connections:
             messages = connection.receive()
         except EOFError:
             self._selector.unregister(connection)
-            # A worker's end is announced by its guardian. Nobody announces a guardian's.
-            messages = [Died(None)] if hello.role == "supervisor" else []
+            # A worker's end is reported by its supervisor. Nobody reports a supervisor's.
+            messages = [Died(None)] if hello.role == Role.SUPERVISOR else []
         for message in messages:
             self._record(hello.rank, message)
 
@@ -189,7 +190,7 @@ class Connections:
             self._events.append((rank, message))
 
     def inspect(self, ranks: Iterable[int]) -> Diagnostics:
-        """Question ranks that are being given up. Whatever else they say stays to be read."""
+        """Ask ranks that are being given up for their stacks. Other messages stay queued."""
         ranks = list(ranks)
         diagnostics = Diagnostics()
         others = []
@@ -219,7 +220,7 @@ class Connections:
         return diagnostics
 
     def close(self) -> None:
-        """Each guardian takes this as the order to kill what is left of its rank."""
+        """Each supervisor takes this as the command to kill what is left of its rank."""
         self._selector.close()
         for connection in (*self._workers.values(), *self._supervisors.values()):
             connection.close()

@@ -1,4 +1,4 @@
-"""Running the cases of a session on groups, and logging one result for each."""
+"""Running a session's tests on groups of workers, and logging one result for each."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from hvdtest._controller.connections import StartError
-from hvdtest._controller.group_loss import QuitError
+from hvdtest._controller.group_loss import LossKind, QuitError
 from hvdtest._controller.groups.pool import GroupPool, requirements
 from hvdtest._controller.groups.processes import Invocation
 from hvdtest._controller.groups.worker_group import WorkerGroup
@@ -19,7 +19,7 @@ from hvdtest._controller.reporting import run_reports, terminal_output
 from hvdtest._controller.reporting.merging import ReportMerger
 from hvdtest._controller.reporting.terminal_output import REPORTING
 from hvdtest._controller.scheduling import matching
-from hvdtest._controller.scheduling.matching import Test
+from hvdtest._controller.scheduling.matching import RunAhead, Test
 from hvdtest._controller.scheduling.run import TestRun
 from hvdtest._settings import SETTINGS
 from hvdtest._shared import messages as m
@@ -51,14 +51,16 @@ class Controller:
         self._unrun: list[Case] = []
         self._before_others: set[Case] = set()
         self._assigned: dict[WorkerGroup, dict[Case, list[Test]]] = {}
-        self._ahead = "all"
+        self._ahead = RunAhead.ALL
         self._last: Case | None = None
         self._key: Hashable = None
 
-    def plan(self, cases: Sequence[Case], unrun: Collection[Case] = (), ahead: str = "all") -> None:
+    def plan(
+        self, cases: Sequence[Case], unrun: Collection[Case] = (), ahead: RunAhead = RunAhead.ALL
+    ) -> None:
         """Learn the order of the session's cases. Those that are `unrun` are left to others."""
         # xdist decides test by test which worker runs it.
-        self._ahead = "none" if self._is_xdist_worker else ahead
+        self._ahead = RunAhead.NONE if self._is_xdist_worker else ahead
         for case, following in zip_longest(cases, cases[1:]):
             if case in unrun:
                 self._unrun.append(case)
@@ -210,7 +212,7 @@ class Controller:
                 report.sections = [*report.sections, ("Output of the launcher", output)]
         # The summary may be a long way off, unless the loss or the last test ends the run.
         is_last = self._last is not None and case.nodeid == self._last.nodeid
-        if run.loss and run.loss.kind == "blocked" and group.processes and not is_last:
+        if run.loss and run.loss.kind == LossKind.BLOCKED and group.processes and not is_last:
             text = f"{case.nodeid} has failed; replacing its ranks\n{failed[-1].longreprtext}"
             terminal_output.say(self._config, text)
         self._lose(key, reason)
@@ -253,8 +255,8 @@ class Controller:
         case = run.test.case
         results = run_reports.phase(run, "setup") | run_reports.phase(run, "call")
         text = self._merger(case).merge("call", results).longreprtext
-        news = f"{case.nodeid} has failed; waiting for ranks that are still busy\n{text}"
-        terminal_output.say(self._config, news)
+        message = f"{case.nodeid} has failed; waiting for ranks that are still busy\n{text}"
+        terminal_output.say(self._config, message)
 
     def _merger(self, case: Case) -> ReportMerger:
         if case.spec.seed is None:

@@ -1,4 +1,4 @@
-"""The ways in which a group is lost or leaves, and how to tell the user."""
+"""How a group of ranks is lost or quits, and the text that explains it, with their stacks."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import os
 import re
 import signal
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import takewhile
-from typing import Literal
 
 import pytest
 
@@ -21,12 +21,16 @@ _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
 _PLUGIN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PYTEST = tuple(f"{os.sep}{package}{os.sep}" for package in ("_pytest", "pluggy"))
 
-LossKind = Literal["crash", "timeout", "blocked"]
+
+class LossKind(Enum):
+    CRASH = auto()
+    TIMEOUT = auto()
+    BLOCKED = auto()  # Ranks kept waiting for one that had failed.
 
 
 @dataclass(frozen=True)
 class GroupLoss:
-    """Why a group was given up. If `blocked`, the cause is the failure of another rank."""
+    """Why a group was given up."""
 
     kind: LossKind
     headline: str

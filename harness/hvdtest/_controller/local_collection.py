@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from hvdtest import _pytest_internals as internals
 from hvdtest._controller.controller import Controller
 from hvdtest._shared.case import Case
 
@@ -39,7 +40,7 @@ class LocalCollection:
         def end_fixtures(teardown: pytest.TestReport) -> pytest.TestReport:
             """An ordinary test before this one has kept those that the two seemed to share."""
             local = pytest.CallInfo.from_call(
-                lambda: item.session._setupstate.teardown_exact(nextitem),
+                lambda: internals.tear_down_fixtures(item.session, keeping_for=nextitem),
                 "teardown",
                 reraise=(pytest.exit.Exception, KeyboardInterrupt),
             )

@@ -1,7 +1,7 @@
-"""Running side by side the tests that need none of a launcher's ranks.
+"""Running in parallel the tests that need none of a launcher's ranks (`--ranks-lanes`).
 
-A *lane* is a thread with a controller, and so with groups, of its own. It takes a whole file at a
-time, so a file's tests keep their order and share their fixtures.
+Each thread has a controller, and so groups, of its own. It takes a whole file at a time, so a
+file's tests keep their order and share their fixtures.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 import pytest
 
 from hvdtest._controller.controller import Controller
+from hvdtest._controller.scheduling.matching import RunAhead
 from hvdtest._shared.case import Case
 
 _POLL_INTERVAL = 0.25
@@ -28,13 +29,13 @@ def run_in_parallel(
     cases: Sequence[Case],
     check: Callable[[], None],
 ) -> None:
-    """`check` is called on this thread alone. What it or a lane raises interrupts every lane."""
+    """`check` is called on this thread alone. What it or any thread raises interrupts all."""
     files: dict[str, list[Case]] = {}
     for case in cases:
         files.setdefault(case.path, []).append(case)
     queue, count = deque(files.values()), min(count, len(files))
     interrupted, abandoned = threading.Event(), threading.Event()
-    # Trouble in ending a group stops the session, which must not cost another lane its tests.
+    # Trouble in ending a group stops the session, which must not cost another thread its tests.
     all_idle = threading.Barrier(count)
 
     def take() -> Iterator[Case]:
@@ -54,7 +55,7 @@ def run_in_parallel(
 
         controller = Controller(session)
         controller.pool.check = check_interrupted
-        controller.plan(cases, ahead="file")
+        controller.plan(cases, ahead=RunAhead.FILE)
         with controller.pool.closing():
             for case in take():
                 check_interrupted()
@@ -63,7 +64,7 @@ def run_in_parallel(
                 controller.run(case, session.config.hook)
             all_idle.wait()
 
-    with ThreadPoolExecutor(count, "hvdtest lane") as pool:
+    with ThreadPoolExecutor(count, "hvdtest runner") as pool:
         running: set[Future[None]] = set()
         try:
             running.update(pool.submit(run_files) for _ in range(count))

@@ -15,6 +15,7 @@ from typing import Any
 
 import pytest
 
+from hvdtest import _pytest_internals as internals
 from hvdtest._controller.connections import StartError
 from hvdtest._controller.controller import Controller, key_of
 from hvdtest._controller.group_loss import QuitError
@@ -25,9 +26,8 @@ from hvdtest._controller.local_collection import LocalCollection
 from hvdtest._controller.parallel import run_in_parallel
 from hvdtest._controller.reporting import terminal_output
 from hvdtest._integrations import conftest_hooks
-from hvdtest._settings import EXIT_STATUS, LAUNCHED_SIZE, SETTINGS
+from hvdtest._settings import EXIT_STATUS, LAUNCHED_SIZE, RANK_COLLECTION, SETTINGS
 from hvdtest._shared.case import Case, Spec
-from hvdtest._startup import RANK_COLLECTION
 
 # These rely on tests running in the order of their collection.
 _ORDERING_OPTIONS = ("stepwise", "failedfirst", "newfirst")
@@ -129,7 +129,7 @@ class RankCollection:
             if deselected := groups[0].collected[0].deselected:
                 # Only their number is shown, but plugins expect objects with a node id.
                 terminal.stats["deselected"] = [SimpleNamespace(nodeid=n) for n in deselected]
-            terminal._numcollected = len(self._cases) + len(deselected)
+            internals.set_collected_count(terminal, len(self._cases) + len(deselected))
         config.hook.pytest_collection_finish(session=session)
 
     @pytest.hookimpl(tryfirst=True)
@@ -159,7 +159,7 @@ class RankCollection:
         return True
 
     def _deferred(self, config: pytest.Config) -> dict[Case, None]:
-        """The cases for lanes. Those that could have run on the launched ranks would crowd them."""
+        """The cases to run last, in parallel: those that the launched ranks could not run."""
         ordered = any(config.getoption(name, False) for name in _ORDERING_OPTIONS)
         if self._launched is None or ordered or config.stash[SETTINGS].parallel_tests == 1:
             return {}
@@ -224,7 +224,7 @@ def _key(size: int) -> Hashable:
 
 
 def _choose(groups: dict[int, WorkerGroup]) -> list[Case]:
-    """Each group has the say on tests of its size, and the largest on all others."""
+    """Each group decides which tests of its size exist, and the largest group all others."""
     return [
         test.case
         for size, group in groups.items()

@@ -14,6 +14,8 @@ from typing import Any
 import pluggy
 import pytest
 
+from hvdtest import _pytest_internals as internals
+
 # What these do belongs to the tests, and must not happen one more time.
 _FOR_RANKS = (
     "pytest_cmdline_main",
@@ -48,7 +50,7 @@ def tolerated() -> Iterator[None]:
 
 def _hooks(config: pytest.Config) -> Iterator[tuple[str, pluggy.HookImpl]]:
     """Those of conftest files, and of the plugins that are defined in them."""
-    conftests = config.pluginmanager._conftest_plugins
+    conftests = internals.conftest_modules(config.pluginmanager)
     namespaces = {id(vars(module)) for module in conftests}
     for name, caller in list(vars(config.pluginmanager.hook).items()):
         for hook in caller.get_hookimpls():

@@ -8,19 +8,20 @@ from collections.abc import Iterable
 from typing import Any
 
 import pytest
-from _pytest.junitxml import xml_key
+
+from hvdtest._pytest_internals import JUNIT_WRITER
 
 _LABEL = re.compile(r"\[ranks? [-\d, ]+\]$")
 
 
 class Recorder:
-    """Stands in for the writer on a rank, for `record_testsuite_property` and its like."""
+    """Replaces the writer on a rank, for `record_testsuite_property` and its like."""
 
     def __init__(self, config: pytest.Config) -> None:
         self.family = config.getini("junit_family")
         self.properties: list[tuple[str, str]] = []
         self.attributes: list[tuple[str, str]] = []
-        config.stash[xml_key] = self  # type: ignore[misc]
+        config.stash[JUNIT_WRITER] = self  # type: ignore[misc]
         config.pluginmanager.register(self)  # pytest unregisters what it finds in the stash.
 
     def add_global_property(self, name: str, value: object) -> None:
@@ -39,7 +40,7 @@ def add(
     properties: Iterable[tuple[str, str]],
     attributes: Iterable[tuple[str, str]],
 ) -> None:
-    if writer := config.stash.get(xml_key, None):
+    if writer := config.stash.get(JUNIT_WRITER, None):
         for name, value in properties:
             writer.add_global_property(name, value)
             if writer.global_properties.count(writer.global_properties[-1]) > 1:
@@ -50,7 +51,7 @@ def add(
 
 def label_output(config: pytest.Config) -> None:
     """The writer joins a report's sections without their titles, which name the ranks."""
-    writer = config.stash.get(xml_key, None)
+    writer = config.stash.get(JUNIT_WRITER, None)
     for hook in config.hook.pytest_runtest_logreport.get_hookimpls():
         if writer is not None and hook.plugin is writer:
             hook.function = lambda report: writer.pytest_runtest_logreport(_labelled(report))  # type: ignore[misc]

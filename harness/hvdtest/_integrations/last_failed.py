@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import pytest
-
-from hvdtest._controller.scheduling.matching import Test
-from hvdtest._shared.case import Case
 
 
 def _key(rank: int, size: int) -> str:
     return f"hvdtest/ids/{size}-{rank}"
 
 
-def remember(
-    config: pytest.Config, tests: Sequence[Test], collections: Mapping[int, Sequence[Case]]
-) -> None:
-    """In the controller: keep each rank's own ids for those that are reported."""
+def remember(config: pytest.Config, ids: Mapping[int, Mapping[str, str]]) -> None:
+    """In the controller. `ids` has, for each rank, its own id for each one that is reported."""
     if (cache := getattr(config, "cache", None)) is None:
         return
-    for rank, cases in collections.items():
-        own = {t.case.nodeid: cases[t.indices[rank]].nodeid for t in tests if rank in t.indices}
-        known = cache.get(key := _key(rank, len(collections)), {})
-        differing = {shown: name for shown, name in (known | own).items() if shown != name}
+    for rank, own in ids.items():
+        known = cache.get(key := _key(rank, len(ids)), {})
+        differing = {shown: name for shown, name in {**known, **own}.items() if shown != name}
         if differing != known:
             cache.set(key, differing)
 

@@ -1,9 +1,9 @@
 """Everything that crosses the control channel.
 
-A rank is two processes with a connection each: the *worker* runs tests, and its *guardian*
+A rank is two processes with a connection each: the *worker* runs tests, and its *supervisor*
 watches it. The *controller* runs no multi-rank test; it directs the ranks and reports. One test is
 
-    Run -> Hold(SET_UP) -> Proceed -> Arrived(CALLED) -> Finished
+    Run -> SyncPoint(SET_UP) -> Proceed -> Arrived(CALLED) -> Finished
 
 Messages hold plain data, so the controller never imports a test's modules to read one.
 """
@@ -11,21 +11,48 @@ Messages hold plain data, so the controller never imports a test's modules to re
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, StrEnum, auto
 from typing import Any, Literal, NamedTuple
 
 from hvdtest._shared.case import Case, Spec
 
-Phase = Literal["setup", "call", "teardown"]
-
-# Another rank brings about "echo", by going away, and "refused", by missing an exchange on the
-# control channel. "excused" is a failure that was declared, and "unmet" that of a body which ran to
-# its end, such as a strict xfail that passed.
-Outcome = Literal["passed", "unmet", "skipped", "xfailed", "failed", "echo", "refused", "excused"]
+Phase = Literal["setup", "call", "teardown"]  # As pytest's `report.when`.
 
 
-# "agree" asks whether all ranks are about to run hypothesis, "draw" and "example" are its steps.
-Purpose = Literal["gather", "agree", "draw", "example"]
+class Role(StrEnum):
+    CONTROLLER = auto()
+    WORKER = auto()
+    SUPERVISOR = auto()
+
+
+class Outcome(StrEnum):
+    """How a phase ended on one rank."""
+
+    PASSED = auto()
+    SKIPPED = auto()
+    XFAILED = auto()
+    FAILED = auto()
+    FAILED_AFTER_BODY = auto()  # The body ran to its end, as in a strict xfail that passed.
+    SECONDARY = auto()  # It failed only because another rank went away.
+    UNANSWERED = auto()  # Another rank did not take part in its `world.gather`.
+    INJECTED = auto()  # A declared fault raised the error.
+
+
+class Purpose(StrEnum):
+    """Why ranks exchange values on the control channel."""
+
+    GATHER = auto()
+    AGREE = auto()  # Whether all ranks are about to run hypothesis.
+    DRAW = auto()  # Rank 0's choices for an example.
+    EXAMPLE = auto()  # How an example ended.
+
+
+class RuntimeAction(StrEnum):
+    """What a rank is to do with hvdlib's runtime."""
+
+    ABORT = auto()
+    RESTART = auto()
+    SHUTDOWN = auto()
 
 
 class Step(IntEnum):
@@ -46,7 +73,7 @@ class Position(NamedTuple):
 class Result:
     """One phase or subtest on one rank. A silent pass has no report, except on the first rank."""
 
-    outcome: Outcome = "passed"
+    outcome: Outcome = Outcome.PASSED
     report: dict[str, Any] | None = None
     when: Phase = "call"
     duration: float = 0.0
@@ -76,7 +103,7 @@ class Records:
 
 @dataclass(frozen=True)
 class LibraryState:
-    """hvdlib on one rank. A *lasting* runtime was started for more than one test."""
+    """hvdlib on one rank. A *persistent* runtime was started for more than one test."""
 
     initialized: bool = False
     persistent: bool = False
@@ -99,12 +126,12 @@ class RecordedWarning:
 @dataclass(frozen=True)
 class Hello:
     rank: int
-    role: Literal["worker", "supervisor"]
+    role: Role
 
 
 @dataclass(frozen=True)
 class Capturing:
-    """Where to open pytest's capture files, which hold the last words of a crashed rank."""
+    """Where to open pytest's capture files, which hold the last output of a crashed rank."""
 
     paths: dict[str, str]
 
@@ -129,7 +156,7 @@ class Reported:
 @dataclass(frozen=True)
 class Arrived:
     position: Position
-    outcome: Outcome = "passed"
+    outcome: Outcome = Outcome.PASSED
 
 
 @dataclass(frozen=True)
@@ -138,7 +165,7 @@ class SyncPoint:
 
     serial: int
     position: Position
-    outcome: Outcome = "passed"
+    outcome: Outcome = Outcome.PASSED
     retries: bool = False
     error: PeerError | None = None
     uses_hvdlib: bool = False
@@ -244,7 +271,7 @@ class SessionEnded:
     records: Records
 
 
-# From a guardian.
+# From a supervisor.
 
 
 @dataclass(frozen=True)
@@ -297,7 +324,7 @@ class Proceed:
 
     serial: int
     error: PeerError | None = None
-    hvdlib: Literal["abort", "restart", "shutdown"] | None = None
+    hvdlib: RuntimeAction | None = None
 
 
 @dataclass(frozen=True)
@@ -308,12 +335,12 @@ class CleanUp:
         False  # The last test may have left communicators and stores in any state.
     )
     all_fixtures: bool = False
-    hvdlib: Literal["restart", "shutdown"] | None = None
+    hvdlib: RuntimeAction | None = None
 
 
 @dataclass(frozen=True)
 class Idle:
-    """No rank runs a test, so MPI needs no progress until the next order."""
+    """No rank runs a test, so MPI needs no progress until the next command."""
 
 
 @dataclass(frozen=True)
@@ -353,7 +380,7 @@ class JoinAndAbort:
 
 @dataclass(frozen=True)
 class Inspect:
-    """A worker answers with `Pending`, a guardian with `Stack`."""
+    """A worker answers with `Pending`, a supervisor with `Stack`."""
 
 
 @dataclass(frozen=True)
@@ -368,7 +395,7 @@ class Finish:
 
 @dataclass(frozen=True)
 class Exit:
-    """Unless `orderly`, the guardian kills the worker rather than waiting for it."""
+    """Unless `orderly`, the supervisor kills the worker rather than waiting for it."""
 
     status: int
     orderly: bool

@@ -1,6 +1,6 @@
 """How ranks that the user launched learn where the controller listens.
 
-On one host, rank 0 leaves the invitation in a folder that only this user can read, so MPI is not
+On one host, rank 0 leaves the endpoint in a folder that only this user can read, so MPI is not
 touched. Across hosts it travels by mpi4py or, under srun and torchrun, through the shared home
 folder.
 """
@@ -34,7 +34,7 @@ def needs_mpi(identity: Identity) -> bool:
 def connect_to_controller(
     identity: Identity, endpoint: Endpoint | None
 ) -> tuple[Connection, Connection]:
-    """Connect for a worker and its guardian. Rank 0 alone passes the invitation."""
+    """Connect for a worker and its supervisor. Rank 0 alone passes the endpoint."""
     if needs_mpi(identity):
         endpoint = _broadcast(endpoint)
     elif endpoint is not None:
@@ -42,7 +42,7 @@ def connect_to_controller(
     deadline = time.monotonic() + TIMEOUT
     while True:
         try:
-            # What the mailbox holds may be left from a job that was killed, so read it each time.
+            # The file may be left from a job that was killed, so read it each time.
             found = endpoint or Endpoint.decode(_endpoint_file(identity).read_text())
             return connect(found, TIMEOUT), connect(found, TIMEOUT)
         except (FileNotFoundError, ConnectionError) as error:

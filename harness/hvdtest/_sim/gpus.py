@@ -1,4 +1,4 @@
-"""What the `simulated_gpus` fixture gives a test."""
+"""The `simulated_gpus` fixture: building the simulated CUDA driver, and controlling it."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ def _load_driver() -> ctypes.CDLL:
         driver.hvdtest_reset.restype = None
     except (OSError, AttributeError):
         raise RuntimeError(
-            f"this process does not have the stand-in driver. Name {FIXTURE} as an argument of "
+            f"this process does not have the simulated driver. Name {FIXTURE} as an argument of "
             "the test or of a fixture, or in usefixtures; getfixturevalue() comes too late"
         ) from None
     return driver
@@ -118,7 +118,7 @@ def _require(name: str, value: object, least: int, most: int) -> None:
 
 
 def driver_environment(folder: Path, given: Mapping[str, str | None]) -> dict[str, str | None]:
-    """`given`, with the changes that hide the machine's own GPUs behind the stand-in."""
+    """`given`, with the changes that hide the machine's own GPUs behind the simulated driver."""
     with _building:
         if not (folder / LIBRARY).exists():
             _build(folder)

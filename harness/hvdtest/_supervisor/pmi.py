@@ -1,7 +1,7 @@
-"""Standing between a worker and a launcher that speaks PMI (MPICH, Intel MPI, MVAPICH, Slurm).
+"""A relay between a worker and a launcher that speaks PMI (MPICH, Intel MPI, MVAPICH, Slurm).
 
 MPI_Abort asks such a launcher to end the job, which it does at once, closing the terminal's pipes
-before a word of the report is written. The guardian therefore relays the worker's PMI socket and
+before a word of the report is written. The supervisor therefore relays the worker's PMI socket and
 holds that one request back. MPI_Abort may then return, as it expects to be killed; the request is
 left unread in the socket, where the worker sees it before it reports anything more.
 """
@@ -44,7 +44,7 @@ class Relay:
         self._far_end.close()
 
     def halt_if_aborted(self) -> None:
-        """In the worker. Waits for the guardian's SIGKILL."""
+        """In the worker. Waits for the supervisor's SIGKILL."""
         with contextlib.suppress(OSError):
             if _ABORT.search(self._worker.recv(_LONGEST, socket.MSG_PEEK | socket.MSG_DONTWAIT)):
                 threading.Event().wait()

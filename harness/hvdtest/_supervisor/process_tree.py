@@ -1,8 +1,10 @@
 """Parents and children of a rank's processes.
 
-Launchers end a job by sending SIGKILL to each rank's process group, which would leave a guardian
-in that group no time to clean up. So the process that the launcher started stays behind as a mere
-*front*, the guardian is its child in a group of its own, and the worker rejoins the front's group.
+    launcher -> launched process -> supervisor -> worker
+
+Launchers end a job by sending SIGKILL to each rank's process group, which would leave a supervisor
+in that group no time to clean up. So the launched process only waits and forwards signals, the
+supervisor has a process group of its own, and the worker rejoins that of the launched process.
 """
 
 from __future__ import annotations
@@ -33,7 +35,7 @@ def fork() -> int:
 
 
 def wait_for_supervisor(supervisor: int, launcher: int, controller: int | None) -> NoReturn:
-    """Pass signals on to the guardian, and exit when it does or the launcher is gone."""
+    """Pass signals on to the supervisor, and exit when it does or the launcher is gone."""
     signals = signal_pipe()
     # Only a wake-up: it also comes when the launcher merely ends the thread that started us.
     signal_on_parent_death(signal.SIGCHLD)
@@ -42,7 +44,7 @@ def wait_for_supervisor(supervisor: int, launcher: int, controller: int | None) 
             os._exit(1)
         if (number := os.read(signals, 1)[0]) in _STOP_SIGNALS:
             os.kill(supervisor, number)
-    # The controller has said its last word, but has yet to exit.
+    # The controller has written its report, but has yet to exit.
     deadline = time.monotonic() + _CONTROLLER_TIMEOUT
     while controller and not os.waitpid(controller, os.WNOHANG)[0] and time.monotonic() < deadline:
         time.sleep(0.01)

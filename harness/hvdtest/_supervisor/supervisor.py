@@ -1,9 +1,9 @@
 """The process that watches a worker, and does what a hung or dead worker cannot.
 
-The worker is the guardian's child, and not the process that the launcher started. Its crash is thus
-hidden from the launcher, which would otherwise kill the job before anything was reported. The
-guardian tells the controller how the worker ended, fetches its stack without needing its GIL, and
-on leaving kills whatever the worker started. It leaves when told to, or if the controller is gone.
+The worker is the supervisor's child, and not the process that the launcher started. Its crash is
+thus hidden from the launcher, which would otherwise kill the job before anything was reported. The
+supervisor tells the controller how the worker ended, fetches its stack without needing its GIL, and
+on exit kills whatever the worker started. It exits when told to, or if the controller is gone.
 """
 
 from __future__ import annotations
@@ -19,11 +19,12 @@ import traceback
 from typing import IO, Any, NoReturn
 
 from hvdtest._shared.channel import Connection
-from hvdtest._shared.messages import Died, Exit, Hello, Inspect, Quit, Signal, Stack
+from hvdtest._shared.messages import Died, Exit, Hello, Inspect, Quit, Role, Signal, Stack
 from hvdtest._supervisor import process_tree
 from hvdtest._supervisor.pmi import Relay
-from hvdtest._worker.link import DUMP_SIGNAL, Link
 
+# Ignored by default, so harmless if a test has reset its handler.
+DUMP_SIGNAL = signal.SIGURG
 _DUMP_TIMEOUT = 1.0
 _EXIT_TIMEOUT = 30.0
 
@@ -35,8 +36,8 @@ def split(
     *,
     controller_pid: int | None = None,
     keep_pid: bool = False,
-) -> Link:
-    """Fork, and return only in the worker.
+) -> tuple[IO[bytes], Relay | None]:
+    """Fork, and return only in the worker: the file for its stack dumps, and the PMI relay.
 
     A process that already runs MPI or threads cannot carry on in a child. With `keep_pid` it stays
     the worker, at a price: its exit status is unknown and the launcher sees it crash.
@@ -67,9 +68,8 @@ def split(
             relay.become_worker()
         # Open MPI 4's launcher may lose its notice of an MPI_Abort. This has the rank itself tell.
         os.environ.setdefault("OMPI_MCA_opal_abort_print_stack", "1")
-    link = Link(own, stacks, relay)
-    link.send(Hello(rank, "worker"))
-    return link
+    own.send(Hello(rank, Role.WORKER))
+    return stacks, relay
 
 
 def _supervise(rank: int, supervisor: _Supervisor) -> NoReturn:
@@ -101,7 +101,7 @@ class _Supervisor:
     def run(self, rank: int) -> int:
         if self._relay is not None:
             self._relay.become_supervisor()
-        self._connection.send(Hello(rank, "supervisor"))
+        self._connection.send(Hello(rank, Role.SUPERVISOR))
         self._reap()  # The worker may have ended before SIGCHLD had a handler.
         command = self._serve()
         status = 1 if command is None else command.status

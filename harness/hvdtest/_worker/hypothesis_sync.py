@@ -1,4 +1,4 @@
-"""Running hypothesis in step on all ranks.
+"""Running hypothesis in lockstep on all ranks.
 
 Engines with equal seeds drift apart: they consult clocks, a database and the modules imported so
 far. So only rank 0, the *leader*, runs an engine. The *followers* replay its choices through their
@@ -19,20 +19,28 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Any
 
 import pytest
 
 from hvdtest._errors import PeerStoppedError, is_secondary
-from hvdtest._shared.messages import Result
+from hvdtest._shared.messages import Outcome, Purpose, Result
 from hvdtest._shared.rank_names import name_ranks
 from hvdtest._worker import hvdlib_state, serialization
 from hvdtest._worker.rank_world import RankWorld
 
 __tracebackhide__ = True
 
-# The first of these ways in which any rank ends an example is the way that all of them do.
-_PRECEDENCE = ("failed", "skipped", "rejected", "echo", "passed")
+
+class _Ending(StrEnum):
+    """The first of these ways in which any rank ends an example is the way that all of them do."""
+
+    FAILED = auto()
+    SKIPPED = auto()
+    REJECTED = auto()
+    SECONDARY = auto()
+    PASSED = auto()
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class _Start:
 class _End:
     """How an example ended on one rank. It is `needs_restart` if hvdlib needs a restart."""
 
-    kind: str
+    kind: _Ending
     text: str
     needs_restart: bool
 
@@ -88,7 +96,7 @@ class _Lockstep:
     def _is_agreed(self) -> bool:
         """Unless all ranks take part, each runs an engine of its own."""
         try:
-            self._world.exchange("agree", None)
+            self._world.exchange(Purpose.AGREE, None)
         except PeerStoppedError:
             return False
         return True
@@ -110,7 +118,7 @@ class _Lockstep:
                 self._share(None)
 
     def execute(self, state: Any, data: Any, **options: Any) -> Any:
-        """Stands in for `execute_once`, on the leader and for explicit examples on every rank."""
+        """Replaces `execute_once`, on the leader and for explicit examples on every rank."""
         if not self._is_agreed:
             return self._execute_once(state, data, **options)
         run = functools.partial(self._run, state, data, **options)
@@ -159,7 +167,7 @@ class _Lockstep:
             run = functools.partial(self._run, state, data, **options)
             with with_reporter(notes.append):
                 error, _ = self._attempt(run, lambda: True)
-            if start.is_final and error is not None and _kind(error) == "failed":
+            if start.is_final and error is not None and _kind(error) == _Ending.FAILED:
                 error.__dict__.setdefault("__notes__", []).extend(map(str, notes))
                 failure = error
         if failure is not None:
@@ -167,7 +175,7 @@ class _Lockstep:
 
     def _share(self, value: object) -> Any:
         """Return the leader's `value`."""
-        return self._world.exchange("draw", value)[0][0]
+        return self._world.exchange(Purpose.DRAW, value)[0][0]
 
     def _example(self, run: Callable[[], Any], is_shared: Callable[[], bool]) -> Any:
         """Run an example, and end it the way the ranks together decide."""
@@ -176,15 +184,15 @@ class _Lockstep:
         returned = []
         error, ends = self._attempt(lambda: returned.append(run()), is_shared)
         kinds = {end.kind for end in ends.values()}
-        kind = next((kind for kind in _PRECEDENCE if kind in kinds), None)
+        kind = next((kind for kind in _Ending if kind in kinds), None)
         if error is not None and kind in (None, _kind(error)):
             raise error
-        if kind == "passed":
+        if kind == _Ending.PASSED:
             return returned[0]
         ranks = [rank for rank, end in ends.items() if end.kind == kind]
-        if kind == "rejected":
+        if kind == _Ending.REJECTED:
             raise UnsatisfiedAssumption(f"rejected on {name_ranks(ranks)}")
-        if kind == "skipped":
+        if kind == _Ending.SKIPPED:
             pytest.skip(ends[ranks[0]].text)
         raise PeerStoppedError(f"failed on {name_ranks(ranks)}:\n{ends[ranks[0]].text}")
 
@@ -201,29 +209,37 @@ class _Lockstep:
             error = raised
         if not is_shared():  # The leader dropped the example while drawing its arguments.
             return error, {}
-        kind = "passed" if error is None else _kind(error)
-        text = _describe(error) if error is not None and kind in ("failed", "echo") else ""
+        kind = _Ending.PASSED if error is None else _kind(error)
+        text = (
+            _describe(error)
+            if error is not None and kind in (_Ending.FAILED, _Ending.SECONDARY)
+            else ""
+        )
         needs_restart = hvdlib_state.is_broken() or bool(
             error and hvdlib_state.pending_operations()
         )
         end = _End(kind, text or str(error or ""), needs_restart)
-        values, aborted = self._world.exchange("example", end, self._ending(end))
+        values, aborted = self._world.exchange(Purpose.EXAMPLE, end, self._provisional_result(end))
         ends = {rank: value for rank, value in enumerate(values) if value is not None}
-        stopped = any(end.kind != "passed" for end in ends.values())
+        stopped = any(end.kind != _Ending.PASSED for end in ends.values())
         if stopped and (aborted or any(end.needs_restart for end in ends.values())):
             hvdlib_state.abort("an example stopped early")
             hvdlib_state.reset(restart=was_initialized)
         return error, ends
 
-    def _ending(self, end: _End) -> Result:
+    def _provisional_result(self, end: _End) -> Result:
         """What the controller shows if the other ranks never reach the end of this example."""
-        if end.kind == "passed":
+        if end.kind == _Ending.PASSED:
             return Result()
-        text = end.text if end.kind in ("failed", "echo") else f"{end.kind} an example"
+        text = (
+            end.text
+            if end.kind in (_Ending.FAILED, _Ending.SECONDARY)
+            else f"{end.kind} an example"
+        )
         item = self._item
         report = pytest.TestReport(item.nodeid, item.location, {}, "failed", text, "call")
         data = serialization.serialize(item.config, report)
-        return Result("failed" if end.kind == "failed" else "echo", data)
+        return Result(Outcome.FAILED if end.kind == _Ending.FAILED else Outcome.SECONDARY, data)
 
 
 class _ChoiceSender:
@@ -292,16 +308,16 @@ def _describe(error: BaseException) -> str:
     return f"{headline}\n\n{''.join(traceback.format_exception(error))}"
 
 
-def _kind(error: BaseException) -> str:
+def _kind(error: BaseException) -> _Ending:
     from hypothesis.errors import StopTest, UnsatisfiedAssumption
 
     if isinstance(error, UnsatisfiedAssumption | StopTest):
-        return "rejected"
+        return _Ending.REJECTED
     if isinstance(error, pytest.skip.Exception):
-        return "skipped"
+        return _Ending.SKIPPED
     if _passed_on_replay(error):
-        return "passed"
-    return "echo" if is_secondary(error) else "failed"
+        return _Ending.PASSED
+    return _Ending.SECONDARY if is_secondary(error) else _Ending.FAILED
 
 
 def _passed_on_replay(error: BaseException) -> bool:

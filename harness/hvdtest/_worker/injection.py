@@ -1,4 +1,4 @@
-"""Disturbing one rank at chosen points: seeded delays and declared faults."""
+"""Injecting seeded delays and declared faults into one rank."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LONGEST_DELAY = {"step": 0.01, "wait": 0.01, "init": 0.1, "shutdown": 0.1}
 
 
 class Injector:
-    """The disturbances of one test on one rank. They depend on nothing but seed, rank and count."""
+    """The delays and faults of one test on one rank. They depend only on seed, rank and count."""
 
     def __init__(self, link: Link, rank: int, spec: Spec) -> None:
         self._link = link
@@ -31,12 +31,12 @@ class Injector:
         self._counts: Counter[str] = Counter()
         self._paused = False
         self._random = None if spec.seed is None else random.Random(f"{spec.seed}/{rank}")
-        # Ranks that all dawdle equally stay in step, so each gets a temperament of its own.
+        # Ranks that are delayed equally often stay in step, so each has its own probability.
         self._delay_probability = self._random.choice((0.1, 0.5, 0.9)) if self._random else 0.0
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        """Have hvdlib report its events. Tests that ask for no disturbance pay nothing."""
+        """Have hvdlib report its events. Tests that have no seed or fault pay nothing."""
         if not (self._faults or self._random):
             yield
             return
@@ -70,7 +70,7 @@ class Injector:
         __tracebackhide__ = True
         # The controller must know first, or it would take a declared death for a crash.
         self._link.send(Firing(index))
-        # For a stop, the guardian freezes us in this wait, and the answer comes after the thaw.
+        # For a stop, the supervisor suspends us in this wait, and the answer follows SIGCONT.
         self._link.expect(Fire)
         match fault.action:
             case "kill":

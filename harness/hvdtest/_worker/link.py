@@ -31,23 +31,22 @@ from hvdtest._shared.messages import (
     Watch,
 )
 from hvdtest._supervisor.pmi import Relay
+from hvdtest._supervisor.supervisor import DUMP_SIGNAL
 from hvdtest._worker import hvdlib_state, mpi_state
 
 _Message = TypeVar("_Message")
-# Most orders come sooner, and polling would only take the core from the ranks that are at work.
+# Most commands come sooner, and polling would only take the core from ranks that are working.
 _USUAL_WAIT = 0.01
 _PROGRESS_INTERVAL = 0.0005
 _HEARTBEAT_INTERVAL_MS = 200
 # An init that all ranks have entered is over sooner than this.
 _HEARTBEATS_OF_A_WAIT = 4
-# Ignored by default, so harmless if a test has reset its handler.
-DUMP_SIGNAL = signal.SIGURG
 # Never really sent; it only names a Python-level handler.
 _HEARTBEAT_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 
 class Link:
-    """A thread reads the connection, so that a rank blocked in a collective still takes orders."""
+    """A thread reads the connection, so a rank blocked in a collective still gets commands."""
 
     def __init__(self, connection: Connection, stacks: IO[bytes], relay: Relay | None) -> None:
         self._connection = connection
@@ -65,7 +64,7 @@ class Link:
         _thread.start_new_thread(self._listen, ())  # Unseen by tests that count threads.
 
     def record_stacks(self) -> None:
-        """Have crashes, and the guardian's requests, write every thread's stack to its file."""
+        """Have crashes, and the supervisor's requests, write every thread's stack to its file."""
         faulthandler.enable(self._stacks)
         faulthandler.register(DUMP_SIGNAL, self._stacks)
 
@@ -84,7 +83,7 @@ class Link:
         self._connection.send(message)
 
     def receive(self) -> object:
-        """Wait for the next order. If the controller dies, the guardian ends this wait."""
+        """Wait for the next command. If the controller dies, the supervisor ends this wait."""
         timeout: float | None = _USUAL_WAIT
         while True:
             try:
@@ -111,7 +110,7 @@ class Link:
         return answer
 
     def expect(self, kind: type[_Message]) -> _Message:
-        """Skip to the next order of one kind; those before it were overtaken by an interrupt."""
+        """Skip to the next command of one kind; an interrupt has made earlier ones obsolete."""
         while not isinstance(message := self.receive(), kind):
             pass
         return message

@@ -1,7 +1,7 @@
 """Following a test through its phases on one rank.
 
 pytest, or a plugin that has taken over its protocol, runs the test as it would without hvdtest.
-This plugin only watches, tells the controller, and at a few points waits for its word.
+This plugin only watches, tells the controller, and at a few points waits for its answer.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ from typing import Any
 
 import pytest
 
+from hvdtest import _pytest_internals as internals
 from hvdtest._errors import PeerStoppedError, is_secondary
 from hvdtest._integrations import other_plugins
 from hvdtest._shared import messages as m
-from hvdtest._shared.messages import Step
+from hvdtest._shared.messages import Outcome, RuntimeAction, Step
 from hvdtest._worker import hvdlib_state, hypothesis_sync, serialization
 from hvdtest._worker.link import Link
 from hvdtest._worker.rank_world import RankWorld
@@ -25,7 +26,7 @@ from hvdtest._worker.rank_world import RankWorld
 __tracebackhide__ = True
 
 # After these a rank waits before teardown, whose collectives would pair with a peer's body.
-_WAIT_BEFORE_TEARDOWN = ("failed", "echo", "refused", "excused")
+_WAIT_BEFORE_TEARDOWN = (Outcome.FAILED, Outcome.SECONDARY, Outcome.UNANSWERED, Outcome.INJECTED)
 
 
 class Phases:
@@ -88,7 +89,7 @@ class Phases:
     @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_innermost(self, item: pytest.Item) -> Generator[None]:
         # Under xdist the controller can only guess which test comes to this group next.
-        item.session._setupstate.teardown_exact(item)
+        internals.tear_down_fixtures(item.session, keeping_for=item)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -105,14 +106,12 @@ class Phases:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
         # Not known before: hooks that wrap ours may change a report until it is logged.
-        outcome: m.Outcome = "passed"
+        outcome: Outcome = Outcome.PASSED
         if self._last is not None and not self._retries:
             outcome = serialization.classify(self._last, self._errors.get(self._last.when or ""))
         has_faults = bool(self._command and self._command.spec.faults)
         self._sync(Step.CALLED, outcome, waits=outcome in _WAIT_BEFORE_TEARDOWN or has_faults)
-        # Look for leaks after the test's own fixtures have ended, and before wider ones do.
-        if entry := item.session._setupstate.stack.get(item):
-            entry[0].insert(0, self._note_leaks)
+        internals.after_own_fixtures(item, self._note_leaks)
         with self._phase(item, Step.TORN_DOWN):
             return (yield)
 
@@ -133,9 +132,7 @@ class Phases:
             raise
         else:
             if shares_a_pass:
-                # unittest hands its failures to the item instead of raising them.
-                caught = getattr(item, "_excinfo", None)
-                self._share(caught[0].value if caught else None, end)
+                self._share(internals.unittest_failure(item), end)
         finally:
             self._in_phase = False
 
@@ -156,7 +153,7 @@ class Phases:
     def _sync(
         self,
         step: Step,
-        outcome: m.Outcome = "passed",
+        outcome: Outcome = Outcome.PASSED,
         error: m.PeerError | None = None,
         *,
         waits: bool = True,
@@ -170,8 +167,8 @@ class Phases:
             answer: m.Proceed = self._link.ask(lambda serial: m.SyncPoint(serial, *details))
         if answer.hvdlib:
             hvdlib_state.abort("the test did not pass")
-        if answer.hvdlib in ("restart", "shutdown"):
-            hvdlib_state.reset(restart=answer.hvdlib == "restart")
+        if answer.hvdlib in (RuntimeAction.RESTART, RuntimeAction.SHUTDOWN):
+            hvdlib_state.reset(restart=answer.hvdlib == RuntimeAction.RESTART)
         self._sync_seconds += perf_counter() - began
         return answer.error
 
@@ -229,8 +226,7 @@ class Phases:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
-        is_parameter = fixturedef.func.__module__ == "_pytest.python"
-        self._asks_before_body |= not is_parameter
+        self._asks_before_body |= not internals.is_parameter(fixturedef)
         if fixturedef.scope == "function":
             return (yield)
         self._wide_fixtures += 1

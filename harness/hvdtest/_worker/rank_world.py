@@ -81,7 +81,7 @@ class RankWorld:
 
     def gather(self, value: _T, /) -> list[_T]:
         __tracebackhide__ = True
-        return self.exchange("gather", value)[0]
+        return self.exchange(Purpose.GATHER, value)[0]
 
     def exchange(
         self,

@@ -13,18 +13,18 @@ from hvdtest._shared.messages import Outcome, RecordedWarning
 
 def classify(report: pytest.TestReport, error: BaseException | None) -> Outcome:
     if isinstance(error, InjectedFaultError):
-        return "excused"
+        return Outcome.INJECTED
     if report.skipped:
-        return "xfailed" if hasattr(report, "wasxfail") else "skipped"
+        return Outcome.XFAILED if hasattr(report, "wasxfail") else Outcome.SKIPPED
     if report.passed:
-        return "passed"
+        return Outcome.PASSED
     if error is not None and is_secondary(error):
-        return "refused" if _is_unanswered_gather(error) else "echo"
+        return Outcome.UNANSWERED if _is_unanswered_gather(error) else Outcome.SECONDARY
     if error is None and report.when == "call":
-        return "unmet"
+        return Outcome.FAILED_AFTER_BODY
     if isinstance(error, pytest.fail.Exception) and str(error).startswith("Unexpected success"):
-        return "unmet"
-    return "failed"
+        return Outcome.FAILED_AFTER_BODY
+    return Outcome.FAILED
 
 
 def _is_unanswered_gather(error: BaseException | None) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 
 from hvdtest import _marker
+from hvdtest import _pytest_internals as internals
 from hvdtest._integrations import (
     conftest_hooks,
     coverage_data,
@@ -21,10 +22,10 @@ from hvdtest._integrations import (
     last_failed,
     torch_distributed,
 )
-from hvdtest._settings import LAUNCHED_SIZE, RANK_WORLD
+from hvdtest._settings import INSTALLER, LAUNCHED_SIZE, RANK_WORLD
 from hvdtest._shared import messages as m
 from hvdtest._shared import rank_identity
-from hvdtest._startup import INSTALLER
+from hvdtest._shared.messages import RuntimeAction
 from hvdtest._worker import hvdlib_state, mpi_state, serialization
 from hvdtest._worker.link import Link, capture_paths
 from hvdtest._worker.phases import Phases
@@ -144,7 +145,7 @@ class Worker:
         session.config.pluginmanager.register(self._phases, "hvdtest-phases")
         # Assertion messages need a terminal reporter, so it is muted rather than removed.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
-            terminal._tw._file = self._terminal
+            internals.redirect_terminal(terminal, self._terminal)
         last_failed.translate(session.config, self._identity.rank, self._identity.size)
         conftest_hooks.wrap_summaries(session.config, self._keeping_summary)
         return (yield)
@@ -239,12 +240,12 @@ class Worker:
         if command.hvdlib:
             hvdlib_state.abort("the test left hvdlib in a state that the next must not inherit")
         if command.all_fixtures:
-            # Their finalizers may meet an aborted runtime, and the test has been blamed already.
+            # Their finalizers may find the runtime aborted, and the test has failed already.
             self._world.in_test = True
-            _attempt(lambda: session._setupstate.teardown_exact(None))
+            _attempt(lambda: internals.tear_down_fixtures(session, keeping_for=None))
             self._world.in_test = False
         if command.hvdlib:
-            hvdlib_state.reset(restart=command.hvdlib == "restart")
+            hvdlib_state.reset(restart=command.hvdlib == RuntimeAction.RESTART)
 
     def _take_records(self) -> m.Records:
         taken, self._warnings = tuple(dict.fromkeys(self._warnings)), []
@@ -267,7 +268,7 @@ class Worker:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
         self._world.in_test = True
-        error = _attempt(lambda: session._setupstate.teardown_exact(None))
+        error = _attempt(lambda: internals.tear_down_fixtures(session, keeping_for=None))
         self._world.in_test = False
         self._terminal.keep()
         # The summary's hooks must run, but pytest's own parts of it are the controller's to write.

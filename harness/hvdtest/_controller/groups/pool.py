@@ -7,10 +7,10 @@ import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
+from hvdtest import _pytest_internals as internals
 from hvdtest._controller.connections import Connections, StartError
 from hvdtest._controller.group_loss import QuitError
 from hvdtest._controller.groups.processes import Invocation, Processes, find_launcher
@@ -69,7 +69,7 @@ class GroupPool:
             group = self._groups[key] = launched or self._spawn(key, spec)
             self.started.append(group)
             configure = m.Configure(
-                basetemp=str(self._basetemp() / f"group{next(_serial)}"),
+                basetemp=str(internals.basetemp(self._config) / f"group{next(_serial)}"),
                 files=None if key in self.full_collection else frozenset(files),
                 launched_size=self._config.stash.get(LAUNCHED_SIZE, None),
                 coverage=coverage_data.describe(),
@@ -86,16 +86,18 @@ class GroupPool:
             self.discard(key)
             self._unstartable[key] = text
             raise StartError(text) from None
-        collections = {rank: collected.cases for rank, collected in group.collected.items()}
         with terminal_output.REPORTING:
-            last_failed.remember(self._config, group.tests, collections)
+            last_failed.remember(self._config, group.ids_by_rank())
         return group
 
     def _spawn(self, key: Hashable, spec: Spec) -> WorkerGroup:
         if spec.simulated_gpus:
             try:
                 spec = replace(
-                    spec, env=gpus.driver_environment(self._basetemp() / "cuda", spec.env)
+                    spec,
+                    env=gpus.driver_environment(
+                        internals.basetemp(self._config) / "cuda", spec.env
+                    ),
                 )
             except gpus.BuildError as error:
                 raise StartError(str(error)) from None
@@ -121,7 +123,7 @@ class GroupPool:
             on_delay=None if group.processes else self.on_delay,
         )
         name = re.sub(r"\W", "_", test.case.nodeid.rpartition("::")[2])[:30]
-        return limits, str(self._basetemp() / f"{name}-world{next(_serial)}")
+        return limits, str(internals.basetemp(self._config) / f"{name}-world{next(_serial)}")
 
     def idle(self, but: Hashable = None) -> None:
         for key, group in self._groups.items():
@@ -180,7 +182,3 @@ class GroupPool:
         finally:
             while self._groups:
                 self._groups.popitem()[1].kill()
-
-    def _basetemp(self) -> Path:
-        factory: pytest.TempPathFactory = self._config._tmp_path_factory  # type: ignore[attr-defined]
-        return factory.getbasetemp()

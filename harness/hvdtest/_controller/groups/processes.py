@@ -21,6 +21,7 @@ from hvdtest._controller.connections import StartError, tail
 from hvdtest._integrations import torch_distributed
 from hvdtest._shared.case import Spec
 from hvdtest._shared.channel import Endpoint
+from hvdtest._shared.messages import Role
 from hvdtest._shared.rank_identity import without_identity
 
 PARAMETERS_VARIABLE = "HVDTEST_PARAMETERS"
@@ -86,7 +87,7 @@ class Processes:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `end`
         self._started: list[subprocess.Popen[bytes]] = []
         env = invocation.environment(
-            spec.env, role="rank", endpoint=endpoint.encode(), size=spec.size
+            spec.env, role=Role.WORKER, endpoint=endpoint.encode(), size=spec.size
         )
         if spec.size == 1:
             commands = [([*BOOT], env)]
@@ -124,7 +125,7 @@ class Processes:
         return tail(self._log)
 
     def end(self) -> None:
-        """Call once the group is closed, so that the guardians are already leaving."""
+        """Call once the group is closed, so that the supervisors are already leaving."""
         for process in self._started:
             for number in (None, signal.SIGTERM, signal.SIGKILL):
                 if number is not None:

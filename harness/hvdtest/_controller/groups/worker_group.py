@@ -1,4 +1,4 @@
-"""The life of a group: collection, its tests, and the end of its processes."""
+"""The life of a group of workers: collection, its tests, and the end of its processes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from hvdtest._controller.connections import Connections, StartError
-from hvdtest._controller.group_loss import GroupLoss, QuitError, describe_deaths, explain
+from hvdtest._controller.group_loss import GroupLoss, LossKind, QuitError, describe_deaths, explain
 from hvdtest._controller.groups.processes import Processes
 from hvdtest._controller.scheduling.matching import Test, align
 from hvdtest._controller.scheduling.run import Limits
@@ -24,7 +24,7 @@ _COLLECTION_GRACE = 20.0
 
 
 class WorkerGroup:
-    """A group and, unless the user launched it, the processes behind it."""
+    """The ranks that run tests together. `processes` is `None` if the user launched them."""
 
     def __init__(self, connections: Connections, processes: Processes | None) -> None:
         self.connections = connections
@@ -67,11 +67,24 @@ class WorkerGroup:
 
     def _start_error(self, headline: str, late: list[int]) -> StartError:
         diagnostics = self.connections.inspect(late)
-        paragraphs = explain(GroupLoss("crash", f"during collection, {headline}", diagnostics))
+        paragraphs = explain(
+            GroupLoss(LossKind.CRASH, f"during collection, {headline}", diagnostics)
+        )
         outputs = {rank: "".join(streams.values()) for rank, streams in diagnostics.output.items()}
         for output, ranks in fold(outputs).items():
             paragraphs += [f"Output of {name_ranks(ranks)}:\n{output}"] * bool(output)
         return StartError("\n\n".join(paragraphs + self.collection_errors()))
+
+    def ids_by_rank(self) -> dict[int, dict[str, str]]:
+        """Each rank's own id for each of its tests, by the id that is reported."""
+        return {
+            rank: {
+                test.case.nodeid: collected.cases[test.indices[rank]].nodeid
+                for test in self.tests
+                if rank in test.indices
+            }
+            for rank, collected in self.collected.items()
+        }
 
     def collection_errors(self) -> list[str]:
         return _label({rank: _errors(collected) for rank, collected in self.collected.items()})
@@ -116,7 +129,9 @@ class WorkerGroup:
     ) -> list[str]:
         timed_out = f"timed out after {timeout:g} s on {name_ranks(late)}"
         headline = describe_deaths(deaths) if deaths else timed_out
-        return explain(GroupLoss("crash", headline, self.connections.inspect({*deaths, *late})))
+        return explain(
+            GroupLoss(LossKind.CRASH, headline, self.connections.inspect({*deaths, *late}))
+        )
 
     def finish(self, timeout: float) -> str:
         """End the ranks' sessions, and return what went wrong in doing so."""

@@ -9,22 +9,31 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pytest
-from _pytest._code.code import (
+
+from hvdtest._controller.group_loss import GroupLoss, LossKind, explain
+from hvdtest._pytest_internals import (
     ExceptionChainRepr,
     ReprEntryNative,
     ReprFileLocation,
     ReprTraceback,
 )
-
-from hvdtest._controller.group_loss import GroupLoss, explain
 from hvdtest._shared.case import Case
-from hvdtest._shared.messages import Phase, Result
+from hvdtest._shared.messages import Outcome, Phase, Result
 from hvdtest._shared.rank_names import fold, name_ranks
 
 # The first of these that any rank reports is the outcome of the phase.
-_PRECEDENCE = ("failed", "echo", "unmet", "xfailed", "skipped", "refused", "passed", "excused")
-_CAUSES = ("failed", "unmet")
-_SECONDARY = ("echo", "refused")
+_PRECEDENCE = (
+    Outcome.FAILED,
+    Outcome.SECONDARY,
+    Outcome.FAILED_AFTER_BODY,
+    Outcome.XFAILED,
+    Outcome.SKIPPED,
+    Outcome.UNANSWERED,
+    Outcome.PASSED,
+    Outcome.INJECTED,
+)
+_CAUSES = (Outcome.FAILED, Outcome.FAILED_AFTER_BODY)
+_SECONDARY = (Outcome.SECONDARY, Outcome.UNANSWERED)
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 _Link = tuple[ReprTraceback, ReprFileLocation | None, str | None]
@@ -60,7 +69,7 @@ class ReportMerger:
     ) -> pytest.TestReport:
         reports = {rank: self._load(result) for rank, result in results.items() if result.report}
         by_outcome = fold({rank: result.outcome for rank, result in results.items()})
-        outcome = next((o for o in _PRECEDENCE if o in by_outcome), "passed")
+        outcome = next((o for o in _PRECEDENCE if o in by_outcome), Outcome.PASSED)
         alike = _CAUSES if outcome in _CAUSES else (outcome,)
         deciding = sorted(rank for rank, result in results.items() if result.outcome in alike)
         first = next((reports[rank] for rank in deciding if rank in reports), None)
@@ -70,12 +79,12 @@ class ReportMerger:
         merged.duration = max((result.duration for result in results.values()), default=0.0)
         merged.stop = merged.start + merged.duration
 
-        if loss is not None and (loss.kind != "blocked" or not merged.failed):
+        if loss is not None and (loss.kind != LossKind.BLOCKED or not merged.failed):
             failures = {r: reports[r] for r in reports if results[r].outcome in _CAUSES}
             crash = self._crash(loss.headline)
             notes = [*explain(loss), *_name_skips(results)]
             self._fail(merged, self._tracebacks(failures), crash, notes)
-        elif outcome == "excused":
+        elif outcome == Outcome.INJECTED:
             merged.outcome, merged.longrepr = "passed", None
         elif merged.failed:
             failures = {rank: reports[rank] for rank in deciding}
@@ -161,7 +170,7 @@ def _name_skips(results: Mapping[int, Result]) -> list[str]:
     return [
         f"{name_ranks(ranks)} had {outcome}"
         for outcome, ranks in by_outcome.items()
-        if outcome in ("skipped", "xfailed")
+        if outcome in (Outcome.SKIPPED, Outcome.XFAILED)
     ]
 
 

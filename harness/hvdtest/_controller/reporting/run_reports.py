@@ -11,11 +11,11 @@ import pytest
 from hvdtest._controller.reporting.merging import ReportMerger
 from hvdtest._controller.scheduling.run import TestRun
 from hvdtest._shared import messages as m
-from hvdtest._shared.messages import Phase, Step
+from hvdtest._shared.messages import Outcome, Phase, RuntimeAction, Step
 from hvdtest._shared.rank_names import fold, name_ranks
 
 _Results = dict[int, m.Result]
-_FAILURES = ("failed", "echo", "unmet")
+_FAILURES = (Outcome.FAILED, Outcome.SECONDARY, Outcome.FAILED_AFTER_BODY)
 
 
 def reports(run: TestRun, merger: ReportMerger) -> list[pytest.TestReport]:
@@ -26,10 +26,16 @@ def reports(run: TestRun, merger: ReportMerger) -> list[pytest.TestReport]:
         merger.fail(main, f"a fault never fired: {'; '.join(map(str, run.unfired.values()))}")
     results = phase(run, "teardown")
     if run.stops:
-        # Teardown may miss a peer whose set-up did not pass, or meet an aborted runtime.
-        expected = ("echo", "refused") if run.needs_unblocking or main.failed else ("refused",)
+        # Teardown may miss a peer whose set-up did not pass, or find the runtime aborted.
+        expected = (
+            (Outcome.SECONDARY, Outcome.UNANSWERED)
+            if run.needs_unblocking or main.failed
+            else (Outcome.UNANSWERED,)
+        )
         results = {
-            rank: replace(result, outcome="excused") if result.outcome in expected else result
+            rank: replace(result, outcome=Outcome.INJECTED)
+            if result.outcome in expected
+            else result
             for rank, result in results.items()
         }
     lost_here = run.loss is not None and _phase_of_loss(run) == "teardown"
@@ -45,7 +51,7 @@ def reports(run: TestRun, merger: ReportMerger) -> list[pytest.TestReport]:
 def _before_teardown(run: TestRun, merger: ReportMerger) -> Iterator[pytest.TestReport]:
     setups, calls = phase(run, "setup"), phase(run, "call")
     lost_in = _phase_of_loss(run) if run.loss else None
-    stopped = {rank: result for rank, result in setups.items() if result.outcome != "passed"}
+    stopped = {rank: result for rank, result in setups.items() if result.outcome != Outcome.PASSED}
     failed = any(result.outcome in _FAILURES for result in stopped.values())
     no_body = not calls and not run.set_up and lost_in != "call"
     if failed or no_body or lost_in == "setup":
@@ -69,7 +75,9 @@ def _merge(
     run: TestRun, merger: ReportMerger, when: Phase, results: _Results, *, lost: bool
 ) -> pytest.TestReport:
     if run.blocked_by_skip:
-        results = {rank: result for rank, result in results.items() if result.outcome != "echo"}
+        results = {
+            rank: result for rank, result in results.items() if result.outcome != Outcome.SECONDARY
+        }
     report = merger.merge(when, results, run.loss if lost else None)
     if lost:
         report.duration = time.monotonic() - run.began
@@ -121,7 +129,7 @@ def _reruns(run: TestRun, merger: ReportMerger) -> Iterator[pytest.TestReport]:
             if result.rerun_as:
                 attempts.setdefault(result.attempt, {}).setdefault(rank, result)
     for _, results in sorted(attempts.items()):
-        first = min(results.values(), key=lambda result: result.outcome != "failed")
+        first = min(results.values(), key=lambda result: result.outcome != Outcome.FAILED)
         report = merger.merge(first.when, results)
         report.outcome = first.rerun_as  # type: ignore[assignment]
         yield report
@@ -141,7 +149,9 @@ def needed_clean_up(run: TestRun) -> m.CleanUp | None:
     states = [end.library for end in run.finished.values()]
     setups = {result.outcome for result in phase(run, "setup").values()}
     # Ranks whose set-ups went wrong unevenly now cache different fixtures.
-    all_fixtures = len(setups) > 1 and not setups.isdisjoint(("failed", "echo", "refused"))
+    all_fixtures = len(setups) > 1 and not setups.isdisjoint(
+        (Outcome.FAILED, Outcome.SECONDARY, Outcome.UNANSWERED)
+    )
     uneven = bool(run.stops) and len({run.stops.get(rank) for rank in run.ranks}) > 1
     command = m.CleanUp(
         reset_shared_state=uneven or run.needs_unblocking, all_fixtures=all_fixtures
@@ -151,6 +161,10 @@ def needed_clean_up(run: TestRun) -> m.CleanUp | None:
         restart = all(state.persistent for state in states)
         # A restart makes process sets stale, a shutdown everything; fixtures must make them anew.
         stale = any(state.has_persistent_sets if restart else state.persistent for state in states)
-        return m.CleanUp(True, all_fixtures or stale, "restart" if restart else "shutdown")
+        return m.CleanUp(
+            True,
+            all_fixtures or stale,
+            RuntimeAction.RESTART if restart else RuntimeAction.SHUTDOWN,
+        )
     has_communicator = any(end.has_communicator for end in run.finished.values())
     return command if has_communicator or command != m.CleanUp() else None

@@ -1,4 +1,4 @@
-"""Passing the ranks' news to pytest's reporters."""
+"""Passing messages, and the ranks' warnings and JUnit properties, to pytest's reporters."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hvdtest._integrations import junit
 from hvdtest._shared import messages as m
 from hvdtest._shared.rank_names import name_ranks
 
-# All lanes share this. pytest's reporters and counts are for one thread at a time.
+# Tests may run in parallel, but pytest's reporters and counts are for one thread at a time.
 REPORTING = threading.RLock()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from hvdtest._controller.connections import Connections
 from hvdtest._controller.scheduling.run import TestRun
 from hvdtest._shared import messages as m
-from hvdtest._shared.messages import Step
+from hvdtest._shared.messages import Outcome, Purpose, Step
 from hvdtest._shared.rank_names import fold, name_ranks
 
 # How long a test without the marker waits for all ranks to start hypothesis.
@@ -36,7 +36,7 @@ class Exchange:
         for rank in list(self.waiting):
             if rank not in runs:
                 self._fail_gather([rank], "its tests are over and those of others are not")
-            elif self.waiting[rank].purpose == "agree":
+            elif self.waiting[rank].purpose == Purpose.AGREE:
                 self._allow_separate_examples(rank, runs[rank], done, now)
             elif gone := _gone(rank, runs[rank], self._connections, done):
                 missing = _name_missing(gone, runs[rank])
@@ -45,9 +45,9 @@ class Exchange:
             return
         run = runs[first := next(iter(self.waiting))]
         purposes = fold({rank: gather.purpose for rank, gather in self.waiting.items()})
-        if "agree" in purposes and len(purposes) > 1:
+        if Purpose.AGREE in purposes and len(purposes) > 1:
             return  # Until those that want to run hypothesis are told to do so alone.
-        if (ahead := purposes.pop("example", None)) and purposes:
+        if (ahead := purposes.pop(Purpose.EXAMPLE, None)) and purposes:
             behind = [rank for ranks in purposes.values() for rank in ranks]
             self._fail_gather(
                 behind, f"{_name_missing(ahead, run)} left the example without joining in"
@@ -98,7 +98,7 @@ def _is_before_teardown(rank: int, run: TestRun) -> bool:
 
 def _removed_by_fault(rank: int, run: TestRun) -> set[int]:
     """Those that a declared fault has thrown out of the part of the test that `rank` is in."""
-    removed = {other for other, outcome in run.stops.items() if outcome == "excused"}
+    removed = {other for other, outcome in run.stops.items() if outcome == Outcome.INJECTED}
     return removed if _is_before_teardown(rank, run) else set()
 
 
@@ -114,5 +114,7 @@ def _gone(rank: int, run: TestRun, connections: Connections, done: Collection[in
 
 def _name_missing(gone: Iterable[int], run: TestRun) -> str:
     """Not ranks that only followed a peer: whether they have left yet is a matter of timing."""
-    first = [rank for rank in gone if run.stops.get(rank) not in ("echo", "refused")]
+    first = [
+        rank for rank in gone if run.stops.get(rank) not in (Outcome.SECONDARY, Outcome.UNANSWERED)
+    ]
     return name_ranks(first or gone)

@@ -10,15 +10,24 @@ import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from itertools import zip_longest
 
 from hvdtest._shared.case import Case
 from hvdtest._shared.rank_names import fold, name_ranks
 
 
+class RunAhead(Enum):
+    """How far a rank may get ahead of the test that is being reported."""
+
+    NONE = auto()
+    FILE = auto()
+    ALL = auto()
+
+
 @dataclass(eq=False)
 class Test:
-    """A test in a group: `indices` has its place in the collection of each rank that has it."""
+    """A test in a group: `indices` has its position in the collection of each rank that has it."""
 
     case: Case
     indices: dict[int, int]
@@ -97,14 +106,16 @@ def assign(
     return assigned
 
 
-def link(tests: Sequence[Test], ahead: str) -> None:
-    """Note the order of `tests`. Ranks may run `ahead` through "all", a "file" or "none"."""
+def link(tests: Sequence[Test], ahead: RunAhead) -> None:
+    """Note the order of `tests`."""
     following: dict[int, int] = {}
     later: Test | None = None
     for test in reversed(tests):
         test.following = dict(following)
-        test.is_last = later is None and ahead == "all"
-        if later and (ahead == "all" or (ahead == "file" and later.case.path == test.case.path)):
+        test.is_last = later is None and ahead == RunAhead.ALL
+        if later and (
+            ahead == RunAhead.ALL or (ahead == RunAhead.FILE and later.case.path == test.case.path)
+        ):
             test.successor = later
         following |= test.indices
         later = test

@@ -4,8 +4,8 @@ A rank has *stopped* when a phase, or a hypothesis example, ended in anything bu
 skip or an xfail its peers have the test's whole time. After a failure they may wait for it for
 ever, so they are freed by ever stronger means:
 
-1. at once, exchanges on the control channel are refused;
-2. after a moment, hvdlib is aborted. The moment lets peers that were about to fail by themselves
+1. at once, `world.gather` and other exchanges on the control channel fail;
+2. after a short wait, hvdlib is aborted. The wait lets peers that were about to fail by themselves
    do so, which keeps reports the same from run to run. Peers in `hvdlib.init` are joined first;
 3. after the grace period the group is given up, as nothing frees a rank from another library.
 
@@ -25,21 +25,21 @@ from hvdtest._controller.group_loss import GroupLoss, LossKind
 from hvdtest._controller.scheduling.matching import Test
 from hvdtest._faults import Fault, is_fatal
 from hvdtest._shared import messages as m
-from hvdtest._shared.messages import Position, Step
+from hvdtest._shared.messages import Outcome, Position, Step
 from hvdtest._shared.rank_names import name_ranks
 
 SHORT_WAIT = 0.5
-# Shrinking fails hundreds of examples, and cannot afford a full moment for each.
+# Shrinking fails hundreds of examples, and cannot afford the usual wait for each.
 _SHORT_WAIT_IN_EXAMPLE = 0.02
 # How long after a skip hvdlib's operations may wait for the rank that skipped.
 _WAIT_FOR_SKIPPED_RANK = 2.0
 _START = Position(1, Step.STARTED)
-_SKIPS = ("skipped", "xfailed")
+_SKIPS = (Outcome.SKIPPED, Outcome.XFAILED)
 
 
 @dataclass(frozen=True)
 class Limits:
-    """With `on_delay` the group is irreplaceable, and busy ranks outlast the grace period."""
+    """With `on_delay` the group cannot be replaced, and busy ranks outlast the grace period."""
 
     timeout: float
     grace: float
@@ -58,7 +58,7 @@ class TestRun:
         self.positions: dict[int, Position] = {}
         self.finished: dict[int, m.Finished] = {}
         self.shown: dict[int, dict[m.Phase, m.Result]] = {rank: {} for rank in self.ranks}
-        self.stops: dict[int, m.Outcome] = {}
+        self.stops: dict[int, Outcome] = {}
         self.between_examples: set[int] = set()
         self.at_sync_point: set[int] = set()
         self.set_up: set[int] = set()
@@ -67,7 +67,7 @@ class TestRun:
         self.overtaken = False  # A rank has set up a later test.
         self.unfired = dict(enumerate(test.case.spec.faults))
         self.aborted = False
-        self.blocked_by_skip: str | None = None
+        self.blocked_by_skip: str | None = None  # Says who waited for a rank that skipped.
         self.loss: GroupLoss | None = None
         self.cut_short_by: str | None = None  # A later test, in which the group was lost.
         self.cut_others_short = False
@@ -106,14 +106,18 @@ class TestRun:
 
     @property
     def failing(self) -> list[int]:
-        """A refusal is a failure only if no skip explains it."""
+        """An unanswered gather is a failure only if no skip explains it."""
         skipped = any(outcome in _SKIPS for outcome in self.stops.values())
-        failures = ("failed", "echo") if skipped else ("failed", "echo", "refused")
+        failures = (
+            (Outcome.FAILED, Outcome.SECONDARY)
+            if skipped
+            else (Outcome.FAILED, Outcome.SECONDARY, Outcome.UNANSWERED)
+        )
         return [rank for rank, outcome in self.stops.items() if outcome in failures]
 
     @property
     def needs_unblocking(self) -> bool:
-        return bool(self.failing) or "excused" in self.stops.values()
+        return bool(self.failing) or Outcome.INJECTED in self.stops.values()
 
     @property
     def is_exclusive(self) -> bool:
@@ -140,7 +144,7 @@ class TestRun:
         if self.stops:
             self._connections.send([rank], m.Watch())
 
-    def arrive(self, rank: int, position: Position, outcome: m.Outcome) -> None:
+    def arrive(self, rank: int, position: Position, outcome: Outcome) -> None:
         if position.attempt > self.positions[rank].attempt:
             self.forget_stops([rank])
             self.shown[rank].clear()
@@ -163,7 +167,7 @@ class TestRun:
             case m.Gather(ending=m.Result() as ending):
                 self.between_examples.add(rank)
                 self.shown[rank]["call"] = ending
-                failed = ending.outcome == "failed"
+                failed = ending.outcome == Outcome.FAILED
                 self._note(rank, ending.outcome, _SHORT_WAIT_IN_EXAMPLE if failed else SHORT_WAIT)
             case m.FormattingTraceback():
                 self.reporting.add(rank)
@@ -189,9 +193,9 @@ class TestRun:
         self.reporting.discard(rank)
         self._timers.pop(rank, None)
         for result in message.results:
-            if result.outcome == "failed" and not (result.subtest or result.rerun_as):
+            if result.outcome == Outcome.FAILED and not (result.subtest or result.rerun_as):
                 self._failed_late |= result.when == "teardown"
-                self._note(rank, "failed", SHORT_WAIT)
+                self._note(rank, Outcome.FAILED, SHORT_WAIT)
 
     def _set_timer(self, rank: int, limit: float, left: float | None) -> None:
         self._timers.pop(rank, None)
@@ -200,8 +204,8 @@ class TestRun:
             if self._limits.is_default:
                 self.timeout = max(self.timeout, limit + self._limits.timeout)
 
-    def _note(self, rank: int, outcome: m.Outcome, delay: float) -> None:
-        if outcome in ("passed", "unmet"):
+    def _note(self, rank: int, outcome: Outcome, delay: float) -> None:
+        if outcome in (Outcome.PASSED, Outcome.FAILED_AFTER_BODY):
             return
         now = time.monotonic()
         if not self.stops:
@@ -248,7 +252,7 @@ class TestRun:
 
     def _extend(self) -> None:
         now = time.monotonic()
-        if "failed" in self.stops.values():
+        if Outcome.FAILED in self.stops.values():
             if self._limits.on_delay is None:
                 return
             if not self._shown_early and now > self._stopped_at + self._limits.grace / 2:
@@ -310,7 +314,7 @@ class TestRun:
             self._connections.send([rank], m.Fire())
         if self._abort_at <= now:
             self._abort_at = math.inf
-            if self._blockable() or "excused" in self.stops.values():
+            if self._blockable() or Outcome.INJECTED in self.stops.values():
                 self.abort(list(self.stops))
         if self.stops and self._is_blocked_by_skip(now):
             self._note_blocked_by_skip()
@@ -320,11 +324,14 @@ class TestRun:
                 del self._timers[rank]
             elif at <= now:
                 late = name_ranks(self.stuck)
-                return "timeout", f"Timeout (>{limit:g}s) from pytest-timeout on {late}"
+                return LossKind.TIMEOUT, f"Timeout (>{limit:g}s) from pytest-timeout on {late}"
         grace = self._limits.grace
         if (blocked := self._blockable()) and max(self._grace_from, self.clock) + grace <= now:
             if not self.reporting.issuperset(blocked):
                 late, failing = name_ranks(blocked), name_ranks(self.stops)
-                return "blocked", f"{late} had not finished {grace:g} s after {failing} stopped"
+                return (
+                    LossKind.BLOCKED,
+                    f"{late} had not finished {grace:g} s after {failing} stopped",
+                )
             self._grace_from = now
         return None

@@ -2,9 +2,9 @@
 
 Without hvdtest each rank runs its tests at its own pace, and correct programs rely on that: a
 message may be received in the next test, and workers may serve a whole session from one fixture.
-Yet a failure is easiest to contain, and a hang to blame, while all ranks are in one test. So a rank
-that has finished waits for its peers, and goes on alone if they do not come. It then *runs ahead*,
-and the reports wait for the last rank.
+Yet a failure is easiest to contain, and a hang to locate, while all ranks are in one test. So a
+rank that has finished waits for its peers, and goes on alone if they do not come. It then *runs
+ahead*, and the reports wait for the last rank.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from hvdtest._controller.scheduling.matching import Test
 from hvdtest._controller.scheduling.run import SHORT_WAIT, Limits, TestRun
 from hvdtest._controller.scheduling.sync_points import WAIT_AFTER_STOP, AdaptiveWait, SyncPoints
 from hvdtest._shared import messages as m
+from hvdtest._shared.messages import Outcome
 from hvdtest._shared.rank_names import fold, name_ranks
 
 _POLL_INTERVAL = 0.1
@@ -98,14 +99,17 @@ class Scheduler:
     def catch_up(self, *, for_good: bool = False) -> None:
         """Let the other ranks catch up with those ahead.
 
-        The tests that this takes keep their results, but for those that only met a broken runtime.
+        The tests that this takes keep their results, unless they only found a broken runtime.
         """
         self._catching_up, self._may_finish = True, for_good
         self._run_until(lambda: self._is_idle() and self._crashed is None)
         self._catching_up, self._may_finish = False, True
         for run in self._runs:
             outcomes = {result.outcome for end in run.finished.values() for result in end.results}
-            if "echo" not in outcomes or outcomes & {"failed", "unmet"}:
+            if Outcome.SECONDARY not in outcomes or outcomes & {
+                Outcome.FAILED,
+                Outcome.FAILED_AFTER_BODY,
+            }:
                 self._kept[run.test] = run
         self._runs.clear()
         self._sync_points.clear()
@@ -187,7 +191,7 @@ class Scheduler:
                 run.ranks.remove(rank)
 
     def _learn_from(self, run: TestRun, rank: int, now: float) -> None:
-        """A rank that finishes on the heels of what a peer does in a later test needed that."""
+        """A rank that finishes just after a peer acts in a later test was waiting for that."""
         if run not in self._waited or run.failing:
             return
         if any(
@@ -252,8 +256,8 @@ class Scheduler:
         """How long idle ranks wait, before they go on from the last test that has been begun."""
         # Those in a wide fixture may be waiting for a rank that first needs it in a later test.
         is_anyone_late = any(rank not in its.in_fixture for rank, its in self._current.items())
-        is_soiled = any(end.library.dirty for end in run.finished.values())
-        if is_anyone_late and (run.is_exclusive or is_soiled or run.test.precedes_others):
+        is_dirty = any(end.library.dirty for end in run.finished.values())
+        if is_anyone_late and (run.is_exclusive or is_dirty or run.test.precedes_others):
             return math.inf
         if is_anyone_late and (self._catching_up or (run.stops and run.running)):
             return min(WAIT_AFTER_STOP, run.timeout / 2)
@@ -273,7 +277,7 @@ class Scheduler:
             # The tests before it can still have their results.
             earlier = [run for run in self._current.values() if run.number < crashed.number]
             if not any(set(run.late) - self._connections.deaths.keys() for run in earlier):
-                self._give_up(crashed, "crash", "")
+                self._give_up(crashed, LossKind.CRASH, "")
                 return
         for run in active:
             if overdue_reason := run.handle_deadlines(now):
@@ -282,7 +286,9 @@ class Scheduler:
         deadline, overdue = self._timeout(active)
         if overdue and deadline <= now:
             late = name_ranks(overdue.stuck or overdue.running)
-            self._give_up(overdue, "timeout", f"timed out after {overdue.timeout:g} s on {late}")
+            self._give_up(
+                overdue, LossKind.TIMEOUT, f"timed out after {overdue.timeout:g} s on {late}"
+            )
 
     def _give_up(self, run: TestRun, kind: LossKind, headline: str) -> None:
         crashed = self._crashed
@@ -295,13 +301,13 @@ class Scheduler:
         }
         notes = [f"{name_ranks(ranks)}: in {nodeid}" for nodeid, ranks in fold(elsewhere).items()]
         if crashed is run:
-            kind, headline = "crash", describe_deaths(self._connections.unplanned_deaths)
+            kind, headline = LossKind.CRASH, describe_deaths(self._connections.unplanned_deaths)
         elif crashed:
             notes.append(f"In {crashed.test.case.nodeid}, {describe_deaths(dead)}.")
         suspect = self._suspect
-        if suspect and kind != "crash" and self._is_still_behind(suspect, run):
+        if suspect and kind != LossKind.CRASH and self._is_still_behind(suspect, run):
             notes.insert(0, f"In {run.test.case.nodeid}, {headline}.")
-            kind, run = "timeout", suspect.run
+            kind, run = LossKind.TIMEOUT, suspect.run
             headline = (
                 f"rank {suspect.rank} was blocked here until its peers ran later tests, "
                 "and stayed behind them until it hung"

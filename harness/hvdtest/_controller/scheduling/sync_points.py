@@ -1,10 +1,10 @@
-"""The few points within a test at which a rank waits for the controller's word.
+"""The few points within a test at which a rank waits until the controller lets it go on.
 
 - Before the body, briefly: if a peer's set-up fails, nobody runs the body and no rank is lost.
 - Before teardown, after a failure or with declared faults.
 - After the body and after teardown, if a plugin may run the test again: all ranks do so, or none.
 
-A rank that has passed is never held for good, since a peer may be waiting for its next step.
+A rank that has passed never waits there without limit, since a peer may need its next step.
 """
 
 from __future__ import annotations
@@ -13,12 +13,11 @@ import math
 import time
 from collections import Counter
 from dataclasses import replace
-from typing import Literal
 
 from hvdtest._controller.connections import Connections
 from hvdtest._controller.scheduling.run import SHORT_WAIT, TestRun
 from hvdtest._shared import messages as m
-from hvdtest._shared.messages import Position, Step
+from hvdtest._shared.messages import Position, RuntimeAction, Step
 
 # A test without the marker has asked for nothing, and a longer wait would hide its races.
 _UNMARKED_TEST_WAIT = 0.05
@@ -29,7 +28,7 @@ _WAIT_FOR_FAILURE = 10.0
 
 
 class AdaptiveWait:
-    """How long to wait for peers. It shrinks where waits keep proving to be in vain."""
+    """How long to wait for peers. It shrinks while such waits keep timing out."""
 
     FULL = 1.0
 
@@ -68,7 +67,7 @@ class SyncPoints:
         self._run.at_sync_point.discard(rank)
 
     def release(self, now: float) -> float:
-        """Let go the ranks whose time has come, and return when the next one's does."""
+        """Release the ranks whose wait is over, and return when the next wait ends."""
         if not self._waiting:
             return math.inf
         ends = {rank: self._end(rank, *waiting, now) for rank, waiting in self._waiting.items()}
@@ -81,7 +80,10 @@ class SyncPoints:
             self._left_by_failure |= rank in self._run.failing
             self.drop(rank)
             self._connections.send([rank], answer)
-        if any(answer.hvdlib in ("restart", "shutdown") for answer in answers.values()):
+        if any(
+            answer.hvdlib in (RuntimeAction.RESTART, RuntimeAction.SHUTDOWN)
+            for answer in answers.values()
+        ):
             self._run.forget_stops(self._run.ranks)
         return min((end for end in ends.values() if end > now), default=math.inf)
 
@@ -147,7 +149,9 @@ class SyncPoints:
         if request.position.step == Step.SET_UP:
             return m.Proceed(request.serial, self._error_before_body(request))
         if not request.retries:
-            return m.Proceed(request.serial, hvdlib="abort" if run.needs_unblocking else None)
+            return m.Proceed(
+                request.serial, hvdlib=RuntimeAction.ABORT if run.needs_unblocking else None
+            )
         error = self.errors.get(request.position.attempt)
         if error and self._is_in_later_attempt(error.rank, request):
             later = run.positions[error.rank]
@@ -155,10 +159,12 @@ class SyncPoints:
                 self._skipped_attempts[rank] += later.attempt - request.position.attempt
                 run.positions[rank] = request.position._replace(attempt=later.attempt)
                 error = self.errors.get(later.attempt)
-        hvdlib: Literal["restart", "shutdown"] | None = None
+        hvdlib: RuntimeAction | None = None
         if run.aborted:
             sync_points = [request for request, _ in self._waiting.values()]
             hvdlib = (
-                "restart" if all(request.uses_hvdlib for request in sync_points) else "shutdown"
+                RuntimeAction.RESTART
+                if all(request.uses_hvdlib for request in sync_points)
+                else RuntimeAction.SHUTDOWN
             )
         return m.Proceed(request.serial, error, hvdlib)
