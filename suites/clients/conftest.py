@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lifecycle.whole_jobs import clean_environment, tool
+from jobs.job import clean_environment, tool
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from devices import runtime
 from hvdtest import Gpu
 from hvdtest._sim.gpus import SOURCE
-from lifecycle.whole_jobs import clean_environment
+from jobs.job import clean_environment
 
 pytestmark = pytest.mark.ranks(1)
 INCLUDE = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")

@@ -8,7 +8,7 @@ from importlib import metadata
 import numpy as np
 import pytest
 
-from lifecycle.whole_jobs import clean_environment, tool
+from jobs.job import clean_environment, tool
 
 pytestmark = pytest.mark.ranks(1)
 

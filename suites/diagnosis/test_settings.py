@@ -8,7 +8,7 @@ import pytest
 
 import hvdlib
 from hvdlib._settings import Settings, read_settings
-from lifecycle.inside_rank import caught
+from jobs.inside_rank import caught
 
 TYPED = {
     "backend": {"SHM": "shm", " mpi\r": "mpi", '"shm"': "shm", "": "auto", "''": "auto"},

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import (
+from jobs.inside_rank import (
     await_output,
     await_stop,
     caught,
@@ -22,7 +22,7 @@ from lifecycle.inside_rank import (
     send,
     until,
 )
-from lifecycle.whole_jobs import EACH_BACKEND, assert_lost
+from jobs.job import EACH_BACKEND, assert_lost
 
 LIMIT = 0.3
 

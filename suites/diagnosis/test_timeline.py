@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import (
+from jobs.inside_rank import (
     await_death,
     await_stop,
     await_submission,
@@ -21,7 +21,7 @@ from lifecycle.inside_rank import (
     post,
     send,
 )
-from lifecycle.whole_jobs import EACH_BACKEND
+from jobs.job import EACH_BACKEND
 
 
 def events_of(path, *, closed=True):

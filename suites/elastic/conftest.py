@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from elastic.jobs import ElasticJob
+from elastic.elastic_job import ElasticJob
 from hosts.conftest import make_hosts
 
 __all__ = ["make_hosts"]

@@ -16,7 +16,7 @@ import statistics
 import tempfile
 import time
 
-from elastic.jobs import PATIENCE, REPLACING, ElasticJob
+from elastic.elastic_job import PATIENCE, REPLACING, ElasticJob
 
 LENGTH, BATCH = 1 << 17, 12
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import hvdlib
-from elastic.jobs import DISCOVERY, PATIENCE, REPLACING
+from elastic.elastic_job import DISCOVERY, PATIENCE, REPLACING
 
 pytestmark = pytest.mark.ranks(1)
 

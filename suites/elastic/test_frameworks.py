@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
-from elastic.jobs import DISCOVERY
-from lifecycle.whole_jobs import clean_environment
+from elastic.elastic_job import DISCOVERY
+from jobs.job import clean_environment
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from elastic.jobs import DISCOVERY, REPLACING
+from elastic.elastic_job import DISCOVERY, REPLACING
 from elastic.soak import soak
-from lifecycle.whole_jobs import clean_environment
+from jobs.job import clean_environment
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -10,7 +10,7 @@ import pytest
 from gpu import toolchain
 from gpu.rank import NCCL_LOG, nccl_calls
 from hvdlib._devices.visible import current_view
-from lifecycle.whole_jobs import SUITES, launch
+from jobs.job import SUITES, launch
 
 __all__ = ["launch"]
 

@@ -8,8 +8,8 @@ import pytest
 
 import hvdlib as hvd
 from gpu.rank import counter, driver, fetched, held, nccl, nccl_calls, start
-from lifecycle.inside_rank import caught, fetch, post, send, until
-from lifecycle.whole_jobs import assert_lost
+from jobs.inside_rank import caught, fetch, post, send, until
+from jobs.job import assert_lost
 
 pytestmark = pytest.mark.ranks(1)
 

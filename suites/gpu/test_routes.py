@@ -8,7 +8,7 @@ import pytest
 
 import hvdlib as hvd
 from gpu.rank import counter, driver, fetched, is_simulated, route, start, usable
-from lifecycle.inside_rank import caught
+from jobs.inside_rank import caught
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpu.rank import held, nccl, start
-from lifecycle.inside_rank import until
+from jobs.inside_rank import until
 
 pytestmark = pytest.mark.ranks(1)
 

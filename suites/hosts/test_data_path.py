@@ -8,8 +8,8 @@ import pytest
 
 import hvdlib as hvd
 from hosts import workout
-from lifecycle.inside_rank import caught, post, until
-from lifecycle.whole_jobs import launch, tool  # noqa: F401
+from jobs.inside_rank import caught, post, until
+from jobs.job import launch, tool  # noqa: F401
 
 pytestmark = pytest.mark.ranks(1)
 

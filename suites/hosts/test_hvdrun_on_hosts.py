@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from lifecycle.inside_rank import PATIENCE, until
-from lifecycle.whole_jobs import clean_environment, tool
+from jobs.inside_rank import PATIENCE, until
+from jobs.job import clean_environment, tool
 
 pytestmark = pytest.mark.ranks(1)
 

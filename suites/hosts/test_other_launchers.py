@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from lifecycle.whole_jobs import clean_environment, tool
+from jobs.job import clean_environment, tool
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from lifecycle.whole_jobs import clean_environment, tool
+from jobs.job import clean_environment, tool
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.whole_jobs import clean_environment
+from jobs.job import clean_environment
 
 pytestmark = pytest.mark.ranks(1)
 

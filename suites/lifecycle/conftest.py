@@ -1,3 +1,3 @@
-from lifecycle.whole_jobs import launch
+from jobs.job import launch
 
 __all__ = ["launch"]

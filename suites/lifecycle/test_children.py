@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import PATIENCE, caught, fetch, post
-from lifecycle.whole_jobs import EACH_BACKEND, EACH_LAUNCHER, assert_lost
+from jobs.inside_rank import PATIENCE, caught, fetch, post
+from jobs.job import EACH_BACKEND, EACH_LAUNCHER, assert_lost
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.whole_jobs import tool
+from jobs.job import tool
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import caught, path_taken, prctl
-from lifecycle.whole_jobs import assert_lost, tool
+from jobs.inside_rank import caught, path_taken, prctl
+from jobs.job import assert_lost, tool
 
 pytestmark = pytest.mark.ranks(1)
 

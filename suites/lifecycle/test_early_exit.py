@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import PATIENCE, await_death, caught, fetch, post, until
-from lifecycle.whole_jobs import assert_lost, tool
+from jobs.inside_rank import PATIENCE, await_death, caught, fetch, post, until
+from jobs.job import assert_lost, tool
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -70,7 +70,7 @@ def test_a_death_is_known_though_the_ranks_usual_sockets_stay_open(launch, via):
         sockets = [
             fd for fd in descriptors if "socket:" in str(caught(os.readlink, f"/proc/self/fd/{fd}"))
         ]
-        holder = [sys.executable, "-c", "from lifecycle.inside_rank import fetch; fetch('error')"]
+        holder = [sys.executable, "-c", "from jobs.inside_rank import fetch; fetch('error')"]
         subprocess.Popen(holder, pass_fds=sockets)
         signal.raise_signal(signal.SIGKILL)
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import fetch, post
-from lifecycle.whole_jobs import EACH_BACKEND
+from jobs.inside_rank import fetch, post
+from jobs.job import EACH_BACKEND
 
 pytestmark = pytest.mark.ranks(1)
 

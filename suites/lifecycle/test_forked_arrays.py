@@ -10,7 +10,7 @@ import pytest
 
 import hvdlib
 from hvdlib import _native
-from lifecycle.inside_rank import PATIENCE, until
+from jobs.inside_rank import PATIENCE, until
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -20,8 +20,8 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import caught, fetch, post
-from lifecycle.whole_jobs import assert_lost
+from jobs.inside_rank import caught, fetch, post
+from jobs.job import assert_lost
 
 pytestmark = pytest.mark.ranks(1)
 

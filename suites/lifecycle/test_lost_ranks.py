@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import (
+from jobs.inside_rank import (
     PATIENCE,
     await_death,
     await_stop,
@@ -21,7 +21,7 @@ from lifecycle.inside_rank import (
     post,
     send,
 )
-from lifecycle.whole_jobs import EACH_BACKEND, EACH_LAUNCHER, MPI_LAUNCHERS, assert_lost
+from jobs.job import EACH_BACKEND, EACH_LAUNCHER, MPI_LAUNCHERS, assert_lost
 
 pytestmark = pytest.mark.ranks(1)
 

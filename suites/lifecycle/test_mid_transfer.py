@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import (
+from jobs.inside_rank import (
     await_stop,
     caught,
     fetch,
@@ -15,7 +15,7 @@ from lifecycle.inside_rank import (
     send,
     when_half_written,
 )
-from lifecycle.whole_jobs import assert_lost
+from jobs.job import assert_lost
 
 pytestmark = pytest.mark.ranks(1)
 

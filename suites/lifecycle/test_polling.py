@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import prctl
+from jobs.inside_rank import prctl
 
 pytestmark = pytest.mark.ranks(1)
 

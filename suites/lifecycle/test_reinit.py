@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import await_death, caught, fetch, post, until
-from lifecycle.whole_jobs import EACH_BACKEND, EACH_LAUNCHER, MPI_LAUNCHERS, assert_lost
+from jobs.inside_rank import await_death, caught, fetch, post, until
+from jobs.job import EACH_BACKEND, EACH_LAUNCHER, MPI_LAUNCHERS, assert_lost
 
 
 @pytest.mark.ranks(1)

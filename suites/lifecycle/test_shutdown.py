@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import (
+from jobs.inside_rank import (
     await_stop,
     await_submission,
     caught,
@@ -18,7 +18,7 @@ from lifecycle.inside_rank import (
     send,
     until,
 )
-from lifecycle.whole_jobs import EACH_BACKEND, assert_lost
+from jobs.job import EACH_BACKEND, assert_lost
 
 
 @pytest.fixture

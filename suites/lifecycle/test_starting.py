@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import hvdlib
-from lifecycle.inside_rank import caught, fetch, post, until
-from lifecycle.whole_jobs import EACH_LAUNCHER, MPI_LAUNCHERS
+from jobs.inside_rank import caught, fetch, post, until
+from jobs.job import EACH_LAUNCHER, MPI_LAUNCHERS
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -12,8 +12,8 @@ import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from lifecycle.inside_rank import PATIENCE, fetch, post
-from lifecycle.whole_jobs import Job
+from jobs.inside_rank import PATIENCE, fetch, post
+from jobs.job import Job
 from regressions.reproduction import RIGHT, outcome_of, verdict_of
 
 # Open MPI's ranks would otherwise open TCP ports too. Versions 4 and 5 both know the name vader.

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model import save
 
 import hvdlib.tensorflow as hvd
-from lifecycle.whole_jobs import tool
+from jobs.job import tool
 from saved_models.loading import foreign_ops, read_saved_model
 
 pytestmark = pytest.mark.ranks(1)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow import errors
 
 import hvdlib.tensorflow as hvd
-from lifecycle.inside_rank import await_submission, next_line
+from jobs.inside_rank import await_submission, next_line
 from tensorflow_adapter.modes import each_graph, eager_and_graphs, run
 
 pytestmark = pytest.mark.ranks(2)

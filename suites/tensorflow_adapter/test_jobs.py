@@ -11,8 +11,8 @@ import threading
 import pytest
 import tensorflow as tf
 
-from lifecycle.inside_rank import await_submission, caught, fetch, post, send
-from tensorflow_adapter.nursery import Nursery
+from jobs.fork_server import Nursery
+from jobs.inside_rank import await_submission, caught, fetch, post, send
 
 pytestmark = pytest.mark.ranks(1, timeout=300)
 
@@ -111,7 +111,7 @@ def test_no_other_thread_changes_the_disposition_of_sigint(jobs, join):
     """The program sets Python's handler behind Python's back, so only a graph could replace it."""
 
     def program(_):
-        from lifecycle.inside_rank import libc
+        from jobs.inside_rank import libc
 
         libc.signal.restype = libc.PyOS_getsig.restype = ctypes.c_void_p
         pythons = libc.PyOS_getsig(signal.SIGINT)
@@ -126,7 +126,7 @@ def test_a_program_that_handles_ctrl_c_finishes_its_step(jobs, join, once_waitin
     """The rank has looked at the signal by the time that its stall warning is due."""
 
     def program(rank):
-        from lifecycle.inside_rank import await_output
+        from jobs.inside_rank import await_output
 
         os.environ["HVDLIB_STALL_CHECK_TIME_SECONDS"] = "0.3"
         _, count = join()

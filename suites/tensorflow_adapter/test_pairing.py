@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import hvdlib.tensorflow
-from lifecycle.inside_rank import await_submission
+from jobs.inside_rank import await_submission
 from tensorflow_adapter.modes import assert_all_equal, each_graph, run, v1
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.usefixtures("hvd")]

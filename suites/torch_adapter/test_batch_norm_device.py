@@ -3,7 +3,7 @@
 import pytest
 from torch.utils import backend_registration
 
-from lifecycle.whole_jobs import launch
+from jobs.job import launch
 
 __all__ = ["launch"]
 

@@ -22,7 +22,7 @@ import cloudpickle
 import pytest
 
 from hvdtest._controller.groups.processes import _OPEN_MPI_DEFAULTS
-from lifecycle.inside_rank import PATIENCE
+from jobs.inside_rank import PATIENCE
 
 SUITES = Path(__file__).parents[1]
 # "plain" is no launcher at all: nobody kills the survivors of a failed rank.
@@ -65,7 +65,7 @@ class Job:
             _Pickler(file).dump(program)
         launcher, _, backend = via.partition("-")
         env = clean_environment(**({"backend": backend} if backend else {}) | settings)
-        rank = [sys.executable, "-c", "from lifecycle.inside_rank import main; main()"]
+        rank = [sys.executable, "-c", "from jobs.inside_rank import main; main()"]
         if launcher == "alone":
             starts = [(rank, env)]
         elif launcher == "plain":

@@ -1,4 +1,4 @@
-"""Runs a function as every rank of a new job, like `lifecycle.whole_jobs`.
+"""Runs a function as every rank of a new job, like `jobs.job`.
 
 Importing TensorFlow takes seconds, so one process does that, and the ranks are forked from it. They
 have neither started TensorFlow's threads nor imported hvdlib. Taking TensorFlow apart costs a
@@ -16,12 +16,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lifecycle import inside_rank
+from jobs import inside_rank
 
 
 class Nursery:
     def __init__(self, folder):
-        from lifecycle.whole_jobs import clean_environment
+        from jobs.job import clean_environment
 
         self._folder = folder
         command = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
@@ -30,7 +30,7 @@ class Nursery:
 
     def run(self, program, size=2, statuses=None):
         """What `program(rank)` returned on each rank, or None where it did not return."""
-        from lifecycle.whole_jobs import _Pickler
+        from jobs.job import _Pickler
 
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         with open(folder / "program", "wb") as file:

@@ -7,7 +7,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from lifecycle.whole_jobs import clean_environment, tool
+from jobs.job import clean_environment, tool
 
 PATIENCE = 240
 DISCOVERY = ["--host-discovery-script", "cat hosts"]
