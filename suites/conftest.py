@@ -3,12 +3,20 @@ import os
 import pytest
 
 import hvdlib
+from jobs.job import Jobs
 from skip_policy import pytest_make_collect_report, pytest_runtest_makereport
 
 __all__ = ["pytest_make_collect_report", "pytest_runtest_makereport"]
 
 # For the processes that tests start. OpenBLAS's idle threads spin for as long as its import takes.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts whole jobs, and ends them with the test."""
+    with Jobs(tmp_path) as jobs:
+        yield jobs
 
 
 @pytest.fixture(params=["shm", "mpi"])

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import pytest
 
+from jobs.job import run_job
+
 pytestmark = pytest.mark.ranks(1)
 
 BIN = Path(sys.executable).parent
@@ -60,14 +62,7 @@ def mpirun():
 
 
 def run(*arguments, launcher=(), env=None):
-    result = subprocess.run(
-        [*launcher, *HVDBENCH, *arguments],
-        input="",
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-        env=env,
-    )
+    result = run_job([*launcher, *HVDBENCH, *arguments], timeout=PATIENCE, env=env)
     print(result.stdout, result.stderr)
     result.rows = ROW.findall(result.stdout.replace("[0]<stdout>:", ""))
     return result
@@ -90,7 +85,7 @@ def statuses(rows):
     return {(row["contender"].replace("Open MPI", "MPICH"), row["status"]) for row in rows}
 
 
-def test_the_matrix_has_a_checked_row_for_every_cell_and_contender():
+def test_the_matrix_has_a_checked_row_for_every_cell_and_implementation():
     result = run("--ranks", "3", "--dtypes", "float32,int8", "--sizes", "7,100k", *BESIDE_MPI)
     assert result.returncode == 0
     names = [name for _, name, _ in result.rows[:3]]

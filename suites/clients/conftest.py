@@ -1,12 +1,11 @@
 """Libraries that were written for Horovod, unchanged. `ci/extended clients` installs them."""
 
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from jobs.job import clean_environment, tool
+from jobs.job import clean_environment, run_job, tool
 
 
 @pytest.fixture
@@ -16,12 +15,11 @@ def run(tmp_path):
 
     def run(module, *arguments, launcher=True):
         command = [sys.executable, "-m", "hvdlib.compat", "-m", f"clients.{module}", *arguments]
-        done = subprocess.run(
+        done = run_job(
             [tool("hvdrun"), "-np", "2"] * launcher + command,
             cwd=tmp_path,
             env=clean_environment(OMP_NUM_THREADS=1),
-            capture_output=True,
-            text=True,
+            timeout=None,
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return [torch.load(Path(tmp_path, f"rank{rank}.pt")) for rank in range(2)]

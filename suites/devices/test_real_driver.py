@@ -11,9 +11,7 @@ import pytest
 from hvdlib._devices import driver
 from hvdlib._devices.visible import current_view
 from hvdtest._sim.gpus import LIBRARY, driver_environment
-from jobs.job import launch
 
-__all__ = ["launch"]
 pytestmark = [pytest.mark.ranks(1), pytest.mark.gpu]
 
 # {first} and {last} are UUIDs, and {count} is the first index that is too large.

@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 
 from elastic.elastic_job import ElasticJob
@@ -9,6 +7,5 @@ __all__ = ["make_hosts"]
 
 
 @pytest.fixture
-def launch(tmp_path):
-    with contextlib.ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(ElasticJob(tmp_path, *args, **options))
+def launch_elastic(launch):
+    return lambda *args, **options: launch.add(ElasticJob(launch.folder, *args, **options))

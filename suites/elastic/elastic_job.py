@@ -1,13 +1,12 @@
 """An elastic job as the tests see it: a real hvdrun, and the events that its workers log."""
 
 import json
-import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
 
-from jobs.job import clean_environment, tool
+from jobs.job import Job, clean_environment, tool
 
 PATIENCE = 240
 DISCOVERY = ["--host-discovery-script", "cat hosts"]
@@ -20,36 +19,17 @@ from elastic.worker import NUMBER, await_size, die, list_hosts, log
 """
 
 
-class ElasticJob:
+class ElasticJob(Job):
     def __init__(self, folder, source, *flags, hosts=None, wrap=list, env=None, python=()):
         self.folder = Path(folder)
         (self.folder / "program.py").write_text(_PRELUDE + textwrap.dedent(source))
-        (self.folder / "log").write_text("")
+        for name in ("log", "output"):
+            (self.folder / name).write_text("")
         if hosts is not None:
             (self.folder / "hosts").write_text(hosts)
         env = (env or clean_environment()) | {"OMP_NUM_THREADS": "1"}
         command = [tool("hvdrun"), *map(str, flags), sys.executable, *python, "program.py"]
-        with open(self.folder / "output", "w") as output:
-            self.process = subprocess.Popen(
-                wrap(command),
-                cwd=folder,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-        print(self.output[-20_000:])
-
-    @property
-    def output(self):
-        return (self.folder / "output").read_text()
+        super().__init__(folder, [(wrap(command), env)])
 
     def events(self, name=None):
         lines = (self.folder / "log").read_text().split("\n")[:-1]

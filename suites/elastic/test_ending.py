@@ -27,9 +27,9 @@ def program(body):
     """
 
 
-def test_a_mismatch_ends_it_at_once(launch):
+def test_a_mismatch_ends_it_at_once(launch_elastic):
     source = program("hvdlib.allreduce(np.ones(1 + hvdlib.rank()))")
-    job = launch(source, "-np", 2, "--min-np", 1, *REPLACING).finish(1)
+    job = launch_elastic(source, "-np", 2, "--min-np", 1, *REPLACING).finish(1)
     assert len(job.events("resume")) == 2
     assert "raised MismatchError: allreduce at" in job.output.partition("the job has ended")[2]
 
@@ -37,8 +37,8 @@ def test_a_mismatch_ends_it_at_once(launch):
 @pytest.mark.parametrize(
     "fault", ["raise hvdlib.HorovodInternalError('always')", "assert hvdlib.rank() == 0"]
 )
-def test_a_failure_that_comes_back_is_not_retried_for_ever(launch, fault):
-    job = launch(program(fault), "-np", 2, "--min-np", 2, *REPLACING).finish(1)
+def test_a_failure_that_comes_back_is_not_retried_for_ever(launch_elastic, fault):
+    job = launch_elastic(program(fault), "-np", 2, "--min-np", 2, *REPLACING).finish(1)
     assert job.column("resume", "worker").count((0,)) == 4
     assert "the job has ended: it failed 4 times with no progress" in job.output
 
@@ -57,20 +57,20 @@ def test_a_failure_that_comes_back_is_not_retried_for_ever(launch, fault):
         ("NUMBER == 1 and die()", [*DISCOVERY, "--elastic-timeout", 3], 137, "had 1 of the 2"),
     ],
 )
-def test_it_gives_up_with_the_reason(launch, body, flags, status, message):
-    job = launch(program(body), "-np", 2, *flags, hosts="localhost:2").finish(status)
+def test_it_gives_up_with_the_reason(launch_elastic, body, flags, status, message):
+    job = launch_elastic(program(body), "-np", 2, *flags, hosts="localhost:2").finish(status)
     assert message in job.output.splitlines()[-1]
 
 
-def test_a_worker_that_leaves_quietly_is_only_lost(launch):
-    job = launch(program("NUMBER == 0 and sys.exit()"), "-np", 2, "--min-np", 1).finish()
+def test_a_worker_that_leaves_quietly_is_only_lost(launch_elastic):
+    job = launch_elastic(program("NUMBER == 0 and sys.exit()"), "-np", 2, "--min-np", 1).finish()
     assert job.column("resume", "worker", "size")[2:] == [(1, 1)]
 
 
-def test_a_stopped_worker_is_given_up_on(launch):
+def test_a_stopped_worker_is_given_up_on(launch_elastic):
     source = program("NUMBER == 1 and os.kill(os.getpid(), signal.SIGSTOP)")
     flags = ["--stall-check-shutdown-time-seconds", 2, "--elastic-timeout", 3]
-    job = launch(source, "-np", 2, "--min-np", 1, *flags).finish()
+    job = launch_elastic(source, "-np", 2, "--min-np", 1, *flags).finish()
     assert job.column("resume", "worker", "size")[2:] == [(0, 1)]
     assert "worker 1 did not come back in time" in job.output
 
@@ -86,13 +86,13 @@ def test_a_stopped_worker_is_given_up_on(launch):
     ],
     ids=["after-training", "not-elastic", "before-init", "no-init", "all-within"],
 )
-def test_the_exit_status(launch, source, status):
-    launch(source, "-np", 2, "--min-np", 1, *REPLACING).finish(status)
+def test_the_exit_status(launch_elastic, source, status):
+    launch_elastic(source, "-np", 2, "--min-np", 1, *REPLACING).finish(status)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_no_worker_outlives_the_launcher(launch, number, status):
-    job = launch(program("signal.pause()"), "-np", 2, "--min-np", 1, *REPLACING)
+def test_no_worker_outlives_the_launcher(launch_elastic, number, status):
+    job = launch_elastic(program("signal.pause()"), "-np", 2, "--min-np", 1, *REPLACING)
     job.await_events("resume", 2)
     pidfds = [os.pidfd_open(pid) for (pid,) in job.column("resume", "pid")]
     job.process.send_signal(number)
@@ -103,7 +103,7 @@ def test_no_worker_outlives_the_launcher(launch, number, status):
     assert len(job.events("resume")) == 2
 
 
-def test_a_program_may_finish_early_on_a_signal(launch):
+def test_a_program_may_finish_early_on_a_signal(launch_elastic):
     source = """
         heard = []
         signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
@@ -118,13 +118,13 @@ def test_a_program_may_finish_early_on_a_signal(launch):
         train(hvdlib.elastic.ObjectState())
         log("end")
     """
-    job = launch(source, "-np", 2, "--min-np", 1)
+    job = launch_elastic(source, "-np", 2, "--min-np", 1)
     job.await_events("resume", 2)
     job.process.terminate()
     assert len(job.finish().events("end")) == 2
 
 
-def test_a_signal_to_every_process_leaves_the_workers_to_finish(launch):
+def test_a_signal_to_every_process_leaves_the_workers_to_finish(launch_elastic):
     source = """
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
         signal.signal(signal.SIGTERM, lambda *_: NUMBER and sys.exit(3))
@@ -140,7 +140,7 @@ def test_a_signal_to_every_process_leaves_the_workers_to_finish(launch):
 
         train(hvdlib.elastic.ObjectState())
     """
-    job = launch(source, "-np", 2, "--min-np", 1)
+    job = launch_elastic(source, "-np", 2, "--min-np", 1)
     job.await_events("resume", 2)
     (_, saver, _), (_, quitter, _) = rows = sorted(job.column("resume", "worker", "pid", "agent"))
     with open(os.pidfd_open(quitter)) as end:
@@ -151,7 +151,7 @@ def test_a_signal_to_every_process_leaves_the_workers_to_finish(launch):
     assert job.finish(143).column("saved", "worker") == [(0,)]
 
 
-def test_the_state_moves_when_every_host_is_replaced(launch):
+def test_the_state_moves_when_every_host_is_replaced(launch_elastic):
     source = """
         hvdlib.init()
 
@@ -164,11 +164,11 @@ def test_the_state_moves_when_every_host_is_replaced(launch):
         train(state)
         log("end", mark=state.mark)
     """
-    job = launch(source, "-np", 1, "--max-np", 1, *DISCOVERY, hosts="localhost").finish()
+    job = launch_elastic(source, "-np", 1, "--max-np", 1, *DISCOVERY, hosts="localhost").finish()
     assert job.column("end", "worker", "size", "mark") == [(1, 1, 0)]
 
 
-def test_a_discovery_script_may_fail_hang_and_babble(launch, tmp_path):
+def test_a_discovery_script_may_fail_hang_and_babble(launch_elastic, tmp_path):
     script = tmp_path / "find $hosts.sh"
     script.write_text("""
         echo >>runs
@@ -182,7 +182,7 @@ def test_a_discovery_script_may_fail_hang_and_babble(launch, tmp_path):
     """)
     script.chmod(0o755)
     flags = ["--host-discovery-script", script.name, "--slots-per-host", 2, "--start-timeout", 5]
-    job = launch(program("await_size(state, 2)"), "-np", 1, *flags).finish()
+    job = launch_elastic(program("await_size(state, 2)"), "-np", 1, *flags).finish()
     assert sorted(job.column("resume", "worker", "size")) == [(0, 1), (0, 2), (1, 2)]
     for trouble in (
         "status 3: no route",

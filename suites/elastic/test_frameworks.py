@@ -50,8 +50,10 @@ TORCH = """
 """
 
 
-def test_torch_from_4_ranks_to_3_and_back(launch):
-    job = launch(TORCH, "-np", 4, "--min-np", 3, *DISCOVERY, hosts="localhost:4", python=COMPAT)
+def test_torch_from_4_ranks_to_3_and_back(launch_elastic):
+    job = launch_elastic(
+        TORCH, "-np", 4, "--min-np", 3, *DISCOVERY, hosts="localhost:4", python=COMPAT
+    )
     ends = job.finish().column("end", "steps", "weights")
     assert ends == [ends[0]] * 4
     steps, weights = ends[0]
@@ -114,8 +116,10 @@ TENSORFLOW = """
 """
 
 
-def test_a_traced_function_follows_the_size_from_one_rank(launch):
-    job = launch(TENSORFLOW, "-np", 1, *DISCOVERY, hosts="localhost", python=COMPAT).finish()
+def test_a_traced_function_follows_the_size_from_one_rank(launch_elastic):
+    job = launch_elastic(
+        TENSORFLOW, "-np", 1, *DISCOVERY, hosts="localhost", python=COMPAT
+    ).finish()
     assert job.column("end", "worker", "steps") == [(1, [[1, 1, 1], [2, 2.5, 1.5], [1, 3.5, 1]])]
     assert job.column("trace", "worker") == [(0,), (1,)]
 
@@ -170,9 +174,11 @@ KERAS = """
     [{"KERAS_BACKEND": "tensorflow"}, {"KERAS_BACKEND": "torch"}, {"TF_USE_LEGACY_KERAS": "1"}],
     ids=["tensorflow", "torch", "tf_keras"],
 )
-def test_fit_takes_each_step_once(launch, flavour):
+def test_fit_takes_each_step_once(launch_elastic, flavour):
     env = clean_environment(**flavour)
-    job = launch(KERAS, "-np", 1, *DISCOVERY, hosts="localhost", python=COMPAT, env=env).finish()
+    job = launch_elastic(
+        KERAS, "-np", 1, *DISCOVERY, hosts="localhost", python=COMPAT, env=env
+    ).finish()
     [(worker, sizes, place, weights)] = job.column("end", "worker", "sizes", "place", "weights")
     assert (worker, sizes, place) == (1, [1] * 2 + [2] * 4 + [1] * 6, [3, 0])
     assert weights[0] == pytest.approx(weights[1], rel=1e-5)

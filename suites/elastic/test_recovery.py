@@ -51,10 +51,10 @@ COUNTING = """
         (1, "commit", "auto", [3, 4]),
     ],
 )
-def test_the_survivors_resume_from_one_commit(launch, victim, where, backend, steps):
+def test_the_survivors_resume_from_one_commit(launch_elastic, victim, where, backend, steps):
     source = f"    VICTIM, WHERE = {victim}, {where!r}" + COUNTING
     env = clean_environment(HVDLIB_BACKEND=backend)
-    job = launch(source, "-np", 4, "--min-np", 2, env=env).finish()
+    job = launch_elastic(source, "-np", 4, "--min-np", 2, env=env).finish()
     survivors = [worker for worker in range(4) if worker != victim]
     resumed = sorted(job.column("resume", "worker", "rank", "size", "step")[4:])
     step = resumed[0][-1]
@@ -69,7 +69,7 @@ def test_ten_random_kills(tmp_path):
     assert len(soak(tmp_path, kills=10, seed=1)) == 10
 
 
-def test_a_replacement_gets_the_state_and_the_local_rank(launch):
+def test_a_replacement_gets_the_state_and_the_local_rank(launch_elastic):
     source = """
         hvdlib.init()
         state = hvdlib.elastic.ObjectState(origin=NUMBER, step=0)
@@ -89,13 +89,13 @@ def test_a_replacement_gets_the_state_and_the_local_rank(launch):
 
         log("end", result=train(state), local=hvdlib.local_rank())
     """
-    job = launch(source, "-np", 3, "--min-np", 1, *REPLACING).finish()
+    job = launch_elastic(source, "-np", 3, "--min-np", 1, *REPLACING).finish()
     ends = sorted(job.column("end", "worker", "rank", "local", "result"))
     assert ends == [(1, 0, 1, [0, 7]), (2, 1, 2, [0, 7]), (3, 2, 0, [0, 7])]
     assert {worker for (worker,) in job.column("reset", "worker")} == {1, 2}
 
 
-def test_a_death_during_the_sync_loses_nothing(launch):
+def test_a_death_during_the_sync_loses_nothing(launch_elastic):
     source = """
         class Halves(hvdlib.elastic.ObjectState):
             second = 0
@@ -126,7 +126,7 @@ def test_a_death_during_the_sync_loses_nothing(launch):
 
         train(state)
     """
-    job = launch(source, "-np", 3, "--min-np", 2).finish()
+    job = launch_elastic(source, "-np", 3, "--min-np", 2).finish()
     assert job.column("end", "halves") == [([0, 0],)] * 2
 
 
@@ -170,22 +170,24 @@ RESUMING = """
         ("second load", "kill", 137),
     ],
 )
-def test_a_checkpoint_that_only_the_lost_rank_0_had_fails_the_job(launch, where, how, status):
+def test_a_checkpoint_that_only_the_lost_rank_0_had_fails_the_job(
+    launch_elastic, where, how, status
+):
     source = f"    VICTIM, WHERE, HOW = 0, {where!r}, {how!r}" + RESUMING
-    job = launch(source, "-np", 2, "--min-np", 1).finish(status)
+    job = launch_elastic(source, "-np", 2, "--min-np", 1).finish(status)
     assert job.events("trained") == []
     assert "rank 0 was lost before the first sync" in job.output.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("victim", "where"), [(0, "init"), (1, "load"), (0, "function")])
-def test_a_checkpoint_that_is_held_or_can_be_loaded_is_resumed(launch, victim, where):
+def test_a_checkpoint_that_is_held_or_can_be_loaded_is_resumed(launch_elastic, victim, where):
     source = f"    VICTIM, WHERE, HOW = {victim}, {where!r}, 'kill'" + RESUMING
     env = clean_environment(HVDLIB_BACKEND="tcp")
-    job = launch(source, "-np", 2, "--min-np", 1, env=env).finish()
+    job = launch_elastic(source, "-np", 2, "--min-np", 1, env=env).finish()
     assert job.column("trained", "worker", "step") == [(1 - victim, 1000)]
 
 
-def test_a_death_during_init_does_not_cost_the_start_timeout(launch):
+def test_a_death_during_init_does_not_cost_the_start_timeout(launch_elastic):
     source = """
         if NUMBER == 2:
             from hvdlib._bootstrap.mesh import Mesh
@@ -193,11 +195,11 @@ def test_a_death_during_init_does_not_cost_the_start_timeout(launch):
         hvdlib.init()
         hvdlib.elastic.run(lambda state: log("end"))(hvdlib.elastic.ObjectState())
     """
-    job = launch(source, "-np", 3, "--min-np", 2, "--start-timeout", 0).finish()
+    job = launch_elastic(source, "-np", 3, "--min-np", 2, "--start-timeout", 0).finish()
     assert sorted(job.column("end", "worker", "size")) == [(0, 2), (1, 2)]
 
 
-def test_there_is_a_rank_0_after_the_function_though_it_died_at_the_end(launch):
+def test_there_is_a_rank_0_after_the_function_though_it_died_at_the_end(launch_elastic):
     source = """
         hvdlib.init()
         if NUMBER == 0:
@@ -205,11 +207,11 @@ def test_there_is_a_rank_0_after_the_function_though_it_died_at_the_end(launch):
             Membership.agree_to_finish = lambda _: die()
         log("end", result=hvdlib.elastic.run(lambda _: hvdlib.size())(hvdlib.elastic.ObjectState()))
     """
-    job = launch(source, "-np", 2, "--min-np", 1).finish()
+    job = launch_elastic(source, "-np", 2, "--min-np", 1).finish()
     assert job.column("end", "worker", "rank", "result") == [(1, 0, 1)]
 
 
-def test_process_sets_come_back_when_they_can(launch):
+def test_process_sets_come_back_when_they_can(launch_elastic):
     source = """
         low, high = hvdlib.ProcessSet([0, 1]), hvdlib.ProcessSet([1, 2])
         hvdlib.init(process_sets=[high])
@@ -240,7 +242,7 @@ def test_process_sets_come_back_when_they_can(launch):
 
         train(state)
     """
-    job = launch(source, "-np", 3, "--min-np", 1, *DISCOVERY, hosts="localhost:3").finish()
+    job = launch_elastic(source, "-np", 3, "--min-np", 1, *DISCOVERY, hosts="localhost:3").finish()
     rows = job.column("sets", "rank", "low", "high", "own")
     whole = [(0, [2, 2], [1, 0], [3, 0]), (1, [2, 2], [1, 2], [3, 0]), (2, [2, 0], [1, 2], [3, 1])]
     assert sorted(rows[:3]) == sorted(rows[5:]) == whole
@@ -249,7 +251,7 @@ def test_process_sets_come_back_when_they_can(launch):
         assert "cannot exist now that the job has 2 rank(s)" in high
 
 
-def test_a_late_worker_cannot_invent_a_process_set(launch):
+def test_a_late_worker_cannot_invent_a_process_set(launch_elastic):
     source = """
         hvdlib.init()
         try:
@@ -264,13 +266,13 @@ def test_a_late_worker_cannot_invent_a_process_set(launch):
 
         train(hvdlib.elastic.ObjectState())
     """
-    job = launch(source, "-np", 2, *DISCOVERY, hosts="localhost:2").finish()
+    job = launch_elastic(source, "-np", 2, *DISCOVERY, hosts="localhost:2").finish()
     [(worker, text)] = job.column("refused", "worker", "text")
     assert worker == 2
     assert "no process set of ranks [2]" in text
 
 
-def test_hosts_are_added_and_lost(launch, make_hosts):
+def test_hosts_are_added_and_lost(launch_elastic, make_hosts):
     hosts = make_hosts(3, ssh=True)
     source = """
         hvdlib.init()
@@ -293,7 +295,9 @@ def test_hosts_are_added_and_lost(launch, make_hosts):
     """
     flags = ["-np", 1, *DISCOVERY, "--gloo-timeout-seconds", 5]
     env = hosts.environment(clean_environment())
-    job = launch(source, *flags, hosts="host0", env=env, wrap=lambda c: hosts[0].command(*c))
+    job = launch_elastic(
+        source, *flags, hosts="host0", env=env, wrap=lambda c: hosts[0].command(*c)
+    )
     job.await_events("whole", 4)
     hosts[1].kill()
     sizes = [[1, 1], [3, 4], [2, 2]]

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -13,6 +11,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
+
+from jobs.job import OPEN_MPI_DEFAULTS, Jobs, tool
 
 PATIENCE = 100
 # Every rank loads these anew, so they are on only where a test names them.
@@ -73,11 +73,11 @@ def read_junit(path):
 class Project:
     """A folder of tests. `np` runs pytest under `mpirun -np`; without it pytest runs plainly."""
 
-    def __init__(self, pytester):
+    def __init__(self, pytester, launch):
         self.pytester = pytester
         self.path = pytester.path
         self.junit = self.path / "report.xml"
-        self.started = []
+        self.launch = launch
 
     def write(self, source=None, **files):
         self.pytester.makepyfile(**({"test_it": source} if source else {}), **files)
@@ -91,10 +91,7 @@ class Project:
 
     @property
     def mpirun(self):
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        found = shutil.which("mpirun", path=path)
-        assert found, "these tests need mpirun"
-        return found
+        return tool("mpirun")
 
     def run(self, *args, **options):
         return self.execute(self.command(*args, **options))
@@ -105,18 +102,8 @@ class Project:
 
     def start(self, command, env=os.environ, **options):
         """An `env` leaves out the identity that Open MPI 4 gives a lone process."""
-        process = subprocess.Popen(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-            **options,
-        )
-        self.started.append(process)
-        return process
+        options |= {"stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+        return self.launch.command(command, env, piped=True, **options).process
 
     def finish(self, process):
         out, _ = process.communicate(timeout=PATIENCE)
@@ -144,24 +131,16 @@ class Project:
 
 @pytest.fixture
 def project(pytester, monkeypatch):
-    for name in ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"):
-        monkeypatch.setenv(name, "1")
-    monkeypatch.setenv("OMPI_MCA_rmaps_base_oversubscribe", "1")
-    monkeypatch.setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
+    for name, value in OPEN_MPI_DEFAULTS.items():
+        monkeypatch.setenv(name, value)
     # Where these are set, pytest itself repeats each whole error in its short summary.
     for name in ("CI", "BUILD_NUMBER"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("PRTE_MCA_hwloc_default_binding_policy", "none")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("COLUMNS", "200")
     pytester.makeini("[pytest]\nfilterwarnings = ignore::pytest.PytestAssertRewriteWarning")
-    project = Project(pytester)
-    yield project
-    for process in project.started:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-        process.stdout.close()
-        process.wait()
+    with Jobs(pytester.path) as launch:
+        yield (project := Project(pytester, launch))
     project.wait_until(lambda: not project.processes())
 
 

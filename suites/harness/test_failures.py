@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.ranks(1)
 
 
-def test_failures_are_folded_and_echoes_set_aside(project, np):
+def test_failures_are_folded_and_secondary_ones_set_aside(project, np):
     project.write(
         """
         import pytest
@@ -22,7 +22,7 @@ def test_failures_are_folded_and_echoes_set_aside(project, np):
                 raise KeyError("two")
             raise ValueError("low")
 
-        def test_echo(world):
+        def test_secondary(world):
             assert world.rank != 1, "the cause"
             world.barrier()
 
@@ -57,15 +57,15 @@ def test_failures_are_folded_and_echoes_set_aside(project, np):
     for rank in range(3):
         assert f"[rank {rank}] " in run.out.split(f"\nwords of {rank}\n")[0].splitlines()[-1]
 
-    echo = run["test_echo"]
-    assert echo.message.startswith("rank 1: AssertionError: the cause")
-    assert "ranks 0, 2 failed only because of this" in echo.text
-    assert "PeerStoppedError" not in echo.text
+    secondary = run["test_secondary"]
+    assert secondary.message.startswith("rank 1: AssertionError: the cause")
+    assert "ranks 0, 2 failed only because of this" in secondary.text
+    assert "PeerStoppedError" not in secondary.text
 
     assert "rank 0 left without joining in" in run["test_forgotten_gather"].message
 
 
-def test_a_rank_that_was_turned_away_is_not_blamed_for_leaving(project):
+def test_a_rank_whose_gather_failed_is_not_named_as_having_left(project):
     project.write(
         """
         import os
@@ -78,10 +78,10 @@ def test_a_rank_that_was_turned_away_is_not_blamed_for_leaving(project):
                 world.gather(None)
             reasons = []
             while world.rank == 1 and len(reasons) < 200:
-                with pytest.raises(PeerStoppedError) as refusal:
+                with pytest.raises(PeerStoppedError) as raised:
                     world.gather(None)
                 if os.path.exists("reported"):
-                    reasons.append(str(refusal.value))
+                    reasons.append(str(raised.value))
             print(*set(reasons), sep="\\n")
         """,
         conftest="""
@@ -233,7 +233,7 @@ def test_pytest_exit_on_one_rank_ends_the_run(project, np):
     assert "test_never" not in run.tests
 
 
-BREAKDOWNS = """
+LOST_RANKS = """
     import ctypes, os, threading
     import pytest
     from mpi4py import MPI
@@ -308,7 +308,7 @@ def check_evidence(run, name):
 
 
 def test_plain_pytest_replaces_a_lost_group(project):
-    project.write(BREAKDOWNS)
+    project.write(LOST_RANKS)
     run = project.run("--ranks-grace=1")
     assert run.status == 1
     for name in EVIDENCE:
@@ -319,7 +319,7 @@ def test_plain_pytest_replaces_a_lost_group(project):
 
 @pytest.mark.parametrize("name", EVIDENCE)
 def test_mpirun_reports_and_stops_when_ranks_are_lost(project, name):
-    project.write(BREAKDOWNS)
+    project.write(LOST_RANKS)
     run = project.run("--ranks-grace=1", "-k", f"before or after or {name}", np=3)
     assert run.status != 0
     check_evidence(run, name)
@@ -332,7 +332,7 @@ def test_mpirun_reports_and_stops_when_ranks_are_lost(project, name):
 @pytest.mark.parametrize("np", [None, 3])
 def test_an_abort_is_named_though_the_launcher_says_nothing(project, monkeypatch, np):
     """Open MPI 4 loses its notice of an abort now and then. Told to be quiet, it never has one."""
-    project.write(BREAKDOWNS)
+    project.write(LOST_RANKS)
     monkeypatch.setenv("OMPI_MCA_orte_execute_quiet", "1")
     check_evidence(project.run("-k", "test_abort", np=np), "test_abort")
 

@@ -78,16 +78,16 @@ def test_a_caller_without_the_secret_is_dropped_unread(project):
             def __reduce__(self):
                 return os.mkdir, ("unpickled",)
 
-        address, port, _ = json.loads(json.loads(os.environ["HVDTEST_ORDERS"])["invitation"])
+        address, port, _ = json.loads(json.loads(os.environ["HVDTEST_PARAMETERS"])["endpoint"])
         assert port is None and os.stat(os.path.dirname(address)).st_mode & 0o077 == 0
         body = pickle.dumps(Witness())
-        silent, stranger = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+        silent, unauthenticated = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
         silent.connect(address)
         silent.set_inheritable(True)
-        stranger.connect(address)
-        stranger.sendall(bytes(64) + struct.pack("!Q", len(body)) + body)
+        unauthenticated.connect(address)
+        unauthenticated.sendall(bytes(64) + struct.pack("!Q", len(body)) + body)
         try:
-            assert len(stranger.makefile("rb").read()) == 32
+            assert len(unauthenticated.makefile("rb").read()) == 32
         except ConnectionResetError:
             pass
         os.execv({project.mpirun!r}, [{project.mpirun!r}, *sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""`--ranks-lanes`: tests outside a launcher's job run side by side."""
+"""`--ranks-lanes`: tests outside a launcher's job run in parallel."""
 
 import os
 import signal
@@ -72,7 +72,7 @@ def test_files_overlap_and_each_keeps_its_order_and_fixtures(project):
     assert project.processes() == []
 
 
-def test_a_crash_costs_one_test_and_exitfirst_stops_every_lane(project):
+def test_a_crash_costs_one_test_and_exitfirst_stops_every_thread(project):
     crash = """
     def test_crash():
         meet("a", "b")
@@ -103,7 +103,7 @@ def test_a_crash_costs_one_test_and_exitfirst_stops_every_lane(project):
     assert "exited with status 3" in run["test_crash"].message
 
 
-def test_a_lane_that_ends_badly_costs_no_other_its_tests(project):
+def test_a_thread_that_ends_badly_costs_no_other_its_tests(project):
     early = """
     @pytest.fixture(scope="session")
     def broken():
@@ -149,7 +149,7 @@ STUCK = """
 """
 
 
-def test_pytest_exit_in_one_lane_ends_the_others(project):
+def test_pytest_exit_in_one_thread_ends_the_others(project):
     leave = """
     def test_leave():
         meet("b", "a")
@@ -163,7 +163,7 @@ def test_pytest_exit_in_one_lane_ends_the_others(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
-def test_the_end_of_the_launcher_ends_every_lane(project, number):
+def test_the_end_of_the_launcher_ends_every_thread(project, number):
     write(project, test_a=STUCK.format(own="a"), test_b=STUCK.format(own="b"))
     process = project.start(project.command("--ranks-lanes=2", "--ranks-grace=1", np=2))
     project.wait_until(lambda: all((project.path / own).exists() for own in "ab"))

@@ -141,7 +141,7 @@ def test_ordinary_and_ranked_tests_interleave(project):
     """
     project.write(test_a=body.format("a"), test_b=body.format("b"))
     assert project.run().status == 0
-    ended = [f"test_{name} {seat}" for name in "ab" for seat in ("0/1", "0/2", "1/2")]
+    ended = [f"test_{name} {rank}" for name in "ab" for rank in ("0/1", "0/2", "1/2")]
     assert sorted(project.lines("ended")) == ended
 
 

@@ -9,7 +9,7 @@ import pytest
 import hvdlib as hvd
 from hosts import workout
 from jobs.inside_rank import caught, post, until
-from jobs.job import launch, tool  # noqa: F401
+from jobs.job import tool
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.ranks(1)
     ("via", "hosts"),
     [("plain-tcp", "aaaaa"), ("mpirun", "abab"), ("mpirun", "aabac"), ("mpirun-tcp", "aabb")],
 )
-def test_results_on_hosts_that_only_differ_by_name(launch, via, hosts):  # noqa: F811
+def test_results_on_hosts_that_only_differ_by_name(launch, via, hosts):
     def program(rank):
         os.environ["HVDLIB_HOST_ID"] = hosts[rank]
         hvd.init()
@@ -29,7 +29,7 @@ def test_results_on_hosts_that_only_differ_by_name(launch, via, hosts):  # noqa:
 
 
 @pytest.fixture
-def across(make_hosts, launch):  # noqa: F811
+def across(make_hosts, launch):
     """Starts a job on two hosts, and returns it and them. `via` is "mpich", "ssh" or "ssh-tcp"."""
 
     def start(program, slots, via, **settings):

@@ -29,19 +29,15 @@ def python(source):
 
 
 @pytest.fixture
-def hvdrun(tmp_path):
+def hvdrun(launch):
     """Starts hvdrun on the first host."""
-    with contextlib.ExitStack() as stack:
 
-        def start(hosts, *arguments, **variables):
-            env = hosts.environment(clean_environment(UCX_TLS="tcp,self", **variables))
-            command = hosts[0].command(tool("hvdrun"), *arguments)
-            pipes = {"stdin": subprocess.DEVNULL, "stdout": -1, "stderr": -1, "bufsize": 0}
-            job = stack.enter_context(subprocess.Popen(command, env=env, cwd=tmp_path, **pipes))
-            stack.callback(job.kill)
-            return job
+    def start(hosts, *arguments, **variables):
+        env = hosts.environment(clean_environment(UCX_TLS="tcp,self", **variables))
+        command = hosts[0].command(tool("hvdrun"), *arguments)
+        return launch.command(command, env, piped=True, bufsize=0).process
 
-        yield start
+    return start
 
 
 def read_lines(job, count):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs.job import clean_environment, tool
+from jobs.job import clean_environment, run_job, tool
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -38,8 +38,7 @@ def run_together(tmp_path):
 
     def run(command, variables):
         env = clean_environment(**variables)
-        options = {"input": "", "capture_output": True, "text": True, "timeout": 180}
-        done = subprocess.run(command, env=env, cwd=tmp_path, **options)
+        done = run_job(command, env=env, cwd=tmp_path, timeout=180)
         assert done.returncode == 0, done.stderr
         return done.stdout
 

@@ -1,9 +1,12 @@
-"""What the ranks of a `whole_jobs.Job` use to keep in step without hvdlib, and to place faults."""
+"""What the ranks of a `FunctionJob` use to keep in step without hvdlib, and to place faults."""
 
+import atexit
 import ctypes
+import json
 import mmap
 import os
 import pickle
+import secrets
 import signal
 import sys
 import time
@@ -25,6 +28,33 @@ def main():
     sys.path.append(str(Path(__file__).parents[2]))
     program = pickle.loads(Path("program").read_bytes())
     post(f"result {rank}", program(rank))
+
+
+def serve_forks():
+    """The main program of a `ForkServer`."""
+    for request in sys.stdin:
+        folder, size = json.loads(request)
+        os.environ.update(HVDLIB_SIZE=str(size), HVDLIB_SECRET=secrets.token_hex())
+        ranks = []
+        for rank in range(size):
+            ranks.append(os.fork())
+            if ranks[-1] == 0:
+                _become_rank(rank, folder)
+        statuses = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in ranks]
+        print(json.dumps(statuses), flush=True)
+    os._exit(0)
+
+
+def _become_rank(rank, folder):
+    signal.alarm(2 * PATIENCE)  # ends a rank that hangs
+    os.chdir(folder)
+    os.environ["HVDLIB_RANK"] = str(rank)
+    output = os.open("output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(output, stream)
+    main()
+    atexit._run_exitfuncs()
+    os._exit(0)
 
 
 def post(name, value=None):

@@ -1,7 +1,11 @@
-"""Runs a function as every rank of a new job, for tests that watch processes start and end.
+"""Starting whole jobs, for tests that watch processes start and end.
 
-The function travels by cloudpickle, so it may use the test's local variables, and hvdlib reports
-its lines in the test's file. It gets its launcher's rank, and returns what the test asserts on.
+Tests use the `launch` fixture, a `Jobs`, which ends what they started:
+
+    launch(program, size, via, **settings)   a function as every rank; see `FunctionJob`
+    launch.command(words, env=...)           any command, such as hvdrun with its flags
+
+`run_job` runs a command to its end. Special cases subclass `Job` and go through `launch.add`.
 """
 
 import contextlib
@@ -21,7 +25,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-from hvdtest._controller.groups.processes import _OPEN_MPI_DEFAULTS
+from hvdtest._controller.groups.processes import OPEN_MPI_DEFAULTS
 from jobs.inside_rank import PATIENCE
 
 SUITES = Path(__file__).parents[1]
@@ -41,7 +45,7 @@ def clean_environment(**settings):
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("HVDLIB_", "HOROVOD_"))}
     path = os.pathsep.join(filter(None, [str(SUITES), os.environ.get("PYTHONPATH")]))
     given = {f"HVDLIB_{k.upper()}" if k.islower() else k: str(v) for k, v in settings.items()}
-    return _OPEN_MPI_DEFAULTS | kept | {"PYTHONPATH": path} | given
+    return OPEN_MPI_DEFAULTS | kept | {"PYTHONPATH": path} | given
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -51,18 +55,97 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+def write_program(parent, program):
+    """Makes a job's folder, in which `inside_rank.main` finds `program`."""
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    with open(folder / "program", "wb") as file:
+        _Pickler(file).dump(program)
+    return folder
+
+
 class Job:
-    """`via` is "alone", "plain", "hvdrun" or "mpirun-BACKEND".
+    """The processes of `starts`, which are pairs of a command and its environment.
+
+    They work in `folder` and write to its file `output`, or to pipes if `piped`. Other options are
+    those of `Popen`.
+    """
+
+    def __init__(self, folder, starts, piped=False, **options):
+        self.folder = Path(folder)
+        self._piped = piped
+        self._has_own_session = options.get("start_new_session", False)
+        with contextlib.ExitStack() as stack:
+            sink = subprocess.PIPE if piped else stack.enter_context(open(self._log, "ab"))
+            options = {"stdin": subprocess.DEVNULL, "stdout": sink, "stderr": sink} | options
+            self.processes = [
+                subprocess.Popen(command, env=env, cwd=folder, **options) for command, env in starts
+            ]
+
+    def __repr__(self):
+        return "job"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    @property
+    def _log(self):
+        return self.folder / "output"
+
+    @property
+    def process(self):
+        """The launcher."""
+        (only,) = self.processes
+        return only
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def statuses(self):
+        """Of each plain rank, or of the launcher."""
+        return [process.returncode for process in self.processes]
+
+    def has_ended_within(self, seconds):
+        end = time.monotonic() + seconds
+        for process in self.processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(end - time.monotonic())
+        return None not in self.statuses
+
+    def close(self):
+        """SIGTERM comes first, so that a launcher can end its ranks."""
+        self._signal(signal.SIGTERM)
+        self._signal(signal.SIGCONT)
+        self.has_ended_within(5)
+        self._signal(signal.SIGKILL)
+        for process in self.processes:
+            with process:  # Closes its pipes, and waits.
+                pass
+        if not self._piped:
+            print(self.output[-100_000:])
+
+    def _signal(self, number):
+        for process in self.processes:
+            if process.poll() is None:
+                (os.killpg if self._has_own_session else os.kill)(process.pid, number)
+
+
+class FunctionJob(Job):
+    """Runs `program(rank)` on each rank. `via` is "alone", "plain", "hvdrun" or "mpirun-BACKEND".
+
+    The function travels by cloudpickle, so it may use the test's local variables, and hvdlib
+    reports its lines in the test's file. It returns what the test asserts on.
 
     `wrap(rank)` gives the words that come before the command of a plain rank. `starter` replaces
     those of a launcher.
     """
 
     def __init__(self, folder, program, size, via, wrap=lambda rank: [], starter=(), **settings):
-        self.folder = Path(tempfile.mkdtemp(dir=folder))
         self.size = size
-        with open(self.folder / "program", "wb") as file:
-            _Pickler(file).dump(program)
         launcher, _, backend = via.partition("-")
         env = clean_environment(**({"backend": backend} if backend else {}) | settings)
         rank = [sys.executable, "-c", "from jobs.inside_rank import main; main()"]
@@ -73,40 +156,17 @@ class Job:
             starts = [([*wrap(r), *rank], env | {"HVDLIB_RANK": str(r)}) for r in range(size)]
         else:
             starts = [([*(starter or [tool(launcher), "-np", str(size)]), *rank], env)]
-        with open(self.folder / "output", "ab") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            self.processes = [
-                subprocess.Popen(command, env=env, cwd=self.folder, **streams)
-                for command, env in starts
-            ]
-
-    def __repr__(self):
-        return "job"
-
-    @property
-    def output(self):
-        return (self.folder / "output").read_text(errors="replace")
-
-    @property
-    def statuses(self):
-        """Of each plain rank, or of the launcher."""
-        return [process.returncode for process in self.processes]
+        super().__init__(write_program(folder, program), starts)
 
     @property
     def results(self):
-        """What each rank's program returned; None if it did not return."""
-        return [self.posted(f"result {rank}") for rank in range(self.size)]
+        return results_in(self.folder, self.size)
 
     def posted(self, name):
-        path = self.folder / name
-        return pickle.loads(path.read_bytes()) if path.exists() else None
+        return _posted(self.folder / name)
 
     def wait(self, patience=PATIENCE):
-        end = time.monotonic() + patience
-        for process in self.processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(end - time.monotonic())
-        if None in self.statuses:
+        if not self.has_ended_within(patience):
             pytest.fail(f"the job hangs; its ranks returned {self.results}", pytrace=False)
         return self
 
@@ -116,29 +176,39 @@ class Job:
         assert not any(self.statuses), f"exit statuses {self.statuses}"
         return self.results
 
-    def close(self):
-        for process in self.processes:
-            process.terminate()
-            process.send_signal(signal.SIGCONT)
-        for process in self.processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(5)
-            process.kill()
-            process.wait()
-        print(self.output)
+
+def results_in(folder, size):
+    """What each rank's program returned; None if it did not return."""
+    return [_posted(folder / f"result {rank}") for rank in range(size)]
 
 
-@pytest.fixture
-def launch(tmp_path):
-    """Starts a `Job`, and ends it with the test."""
-    with contextlib.ExitStack() as jobs:
+def _posted(path):
+    return pickle.loads(path.read_bytes()) if path.exists() else None
 
-        def start(program, size, via, **options):
-            job = Job(tmp_path, program, size, via, **options)
-            jobs.callback(job.close)
-            return job
 
-        yield start
+class Jobs(contextlib.ExitStack):
+    """Starts jobs in `folder`, and ends them when it is closed."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def __call__(self, program, size, via, **options):
+        return self.add(FunctionJob(self.folder, program, size, via, **options))
+
+    def command(self, command, env=None, cwd=None, **options):
+        return self.add(Job(cwd or self.folder, [(command, env)], **options))
+
+    def add(self, job):
+        return self.enter_context(job)
+
+
+def run_job(command, *, timeout, env=None, cwd=".", input="", **options):
+    """As `subprocess.run` with text, but a launcher that hangs may first end its ranks."""
+    options |= {"piped": True, "stdin": subprocess.PIPE, "text": True}
+    with Job(cwd, [(command, env)], **options) as job:
+        stdout, stderr = job.process.communicate(input, timeout)
+    return subprocess.CompletedProcess(command, job.process.returncode, stdout, stderr)
 
 
 def assert_lost(error, rank, *phrases):

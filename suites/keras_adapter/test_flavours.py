@@ -1,14 +1,12 @@
 """Runs this suite on the other two flavours: a process settles on one when it imports Keras."""
 
-import contextlib
 import importlib.util
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from jobs.job import clean_environment, tool
+from jobs.job import Jobs, clean_environment, tool
 
 pytestmark = [pytest.mark.ranks(1, timeout=900), pytest.mark.flavours("tensorflow")]
 
@@ -24,20 +22,13 @@ def jobs(request, tmp_path_factory):
         for item in request.session.items
         if item.path == request.path
     ]
-    with contextlib.ExitStack() as stack:
+    with Jobs(tmp_path_factory.getbasetemp()) as launch:
         started = {}
         for flavour in filter(importlib.util.find_spec, selected):
             (size, variables), folder = JOBS[flavour], tmp_path_factory.mktemp(flavour)
             command = [tool("mpirun"), "-np", str(size), sys.executable, "-m", "pytest", "-q"]
             command += ["-p", "no:cacheprovider", "--tb=short", Path(__file__).parent]
-            log = stack.enter_context(open(folder / "log", "w"))
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            job = subprocess.Popen(
-                command, cwd=folder, env=clean_environment(**variables), **streams
-            )
-            stack.enter_context(job)
-            stack.callback(job.terminate)
-            started[flavour] = job, folder / "log"
+            started[flavour] = launch.command(command, clean_environment(**variables), folder)
         yield started
 
 
@@ -45,7 +36,6 @@ def jobs(request, tmp_path_factory):
 def test_the_suite_passes_on(jobs, flavour):
     if flavour not in jobs:
         pytest.skip(f"{flavour} is not installed")
-    job, log = jobs[flavour]
-    status = job.wait()
-    print(log.read_text())
+    status = jobs[flavour].process.wait()
+    print(jobs[flavour].output)
     assert status == 0

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from hvdlib._bootstrap.host import cpu_quota
+from jobs.job import Job, run_job
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -35,26 +36,17 @@ def python(source):
 
 
 def hvdrun(*arguments, **options):
-    options.setdefault("input", "")
-    return subprocess.run(
-        [HVDRUN, *arguments], capture_output=True, text=True, timeout=PATIENCE, **options
-    )
+    return run_job([HVDRUN, *arguments], timeout=PATIENCE, **options)
 
 
-class Job:
+class WatchedJob(Job):
     """A running hvdrun, whose ranks announce the pids to watch on their first line."""
 
     def __init__(self, size, command, **options):
+        words = [HVDRUN, "-np", str(size), *command]
+        super().__init__(".", [(words, None)], piped=True, bufsize=0, **options)
         self.size = size
         self.pidfds = []
-        self.process = subprocess.Popen(
-            [HVDRUN, "-np", str(size), *command],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            **options,
-        )
 
     def read_until(self, end=b"\n"):
         text = b""
@@ -78,8 +70,8 @@ class Job:
         return self.process.returncode, stdout.decode(), stderr.decode()
 
     def close(self):
-        with self.process:
-            self.process.kill()
+        self.process.kill()
+        super().close()
         for pidfd in self.pidfds:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(pidfd, signal.SIGKILL)
@@ -87,11 +79,8 @@ class Job:
 
 
 @pytest.fixture
-def start():
-    with contextlib.ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(
-            contextlib.closing(Job(*args, **options))
-        )
+def start(launch):
+    return lambda *args, **options: launch.add(WatchedJob(*args, **options))
 
 
 def test_ranks_learn_their_place_and_a_fresh_secret():

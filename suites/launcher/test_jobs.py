@@ -1,20 +1,19 @@
 """hvdlib programs under hvdrun."""
 
-import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
+
+from jobs.job import run_job, tool
 
 pytestmark = pytest.mark.ranks(1)
 
 
-def run_job(size, source, cwd):
+def run_script(size, source, cwd):
     script = "import os, signal, sys, numpy, hvdlib\n" + textwrap.dedent(source)
-    hvdrun = Path(sys.executable).with_name("hvdrun")
-    command = [hvdrun, "-np", str(size), sys.executable, "-c", script]
-    return subprocess.run(command, cwd=cwd, input="", capture_output=True, text=True, timeout=120)
+    command = [tool("hvdrun"), "-np", str(size), sys.executable, "-c", script]
+    return run_job(command, cwd=cwd, timeout=120)
 
 
 def test_ranks_find_each_other_without_mpi(tmp_path):
@@ -23,7 +22,7 @@ def test_ranks_find_each_other_without_mpi(tmp_path):
         total = hvdlib.allreduce(numpy.array([hvdlib.rank() + 1]), op=hvdlib.Sum)
         print(hvdlib.rank(), hvdlib.size(), total[0], "mpi4py.MPI" in sys.modules)
     """
-    result = run_job(3, source, tmp_path)
+    result = run_script(3, source, tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
     assert sorted(result.stdout.splitlines()) == [f"[{r}]<stdout>:{r} 3 6 False" for r in range(3)]
 
@@ -36,7 +35,7 @@ def test_the_survivors_of_a_killed_rank_report_it(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         hvdlib.barrier()
     """
-    result = run_job(3, source, tmp_path)
+    result = run_script(3, source, tmp_path)
     *lines, verdict = result.stderr.splitlines()
     assert {line[:3] for line in lines if "PeerLostError" in line} == {"[0]", "[2]"}
     assert verdict == "hvdrun: rank 1 failed first: it was killed by SIGKILL"
@@ -56,6 +55,6 @@ def test_a_rank_that_raised_is_blamed_though_its_peer_exits_sooner(tmp_path):
             sys.exit(7)
         hvdlib.barrier()
     """
-    result = run_job(2, source, tmp_path)
+    result = run_script(2, source, tmp_path)
     assert result.stderr.endswith("hvdrun: rank 1 failed first: it exited with status 7\n")
     assert result.returncode == 7

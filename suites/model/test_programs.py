@@ -6,18 +6,16 @@ For a longer search from another seed: MODEL_EXAMPLES=5000 MODEL_SEED=7 pytest s
 import contextlib
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 
 from hvdlib import Sum
-from hvdtest._controller.groups.processes import _OPEN_MPI_DEFAULTS, find_launcher
+from jobs.job import Jobs, clean_environment, tool
 from model.programs import programs
 from model.sequential import check
 from model.steps import Call, Job, Raised, Submit
@@ -45,17 +43,10 @@ class Workers:
         listener.listen(RANKS)
         listener.settimeout(3 * PATIENCE)  # so that init's own limit, which says why, comes first
 
-        launcher = find_launcher("mpirun" if self.backend == "mpi" else "hvdrun")
-        command = [*launcher, "-np", str(RANKS), sys.executable, "-m", "model.interpreter", address]
-        env = os.environ | {
-            **_OPEN_MPI_DEFAULTS,
-            "PYTHONPATH": str(Path(__file__).parents[1]),
-            "HVDLIB_BACKEND": self.backend,
-            "HVDLIB_DEADLOCK_TIME_SECONDS": str(PATIENCE / 4),
-        }
-        self.process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL)
-        self.resources.callback(self.process.wait, PATIENCE)
-        self.resources.callback(self.process.terminate)
+        launcher = tool("mpirun" if self.backend == "mpi" else "hvdrun")
+        command = [launcher, "-np", str(RANKS), sys.executable, "-m", "model.interpreter", address]
+        env = clean_environment(backend=self.backend, deadlock_time_seconds=PATIENCE / 4)
+        self.process = self.resources.enter_context(Jobs(folder)).command(command, env).process
         accepted = [
             self.resources.enter_context(Connection(listener.accept()[0].detach()))
             for _ in range(RANKS)

@@ -3,17 +3,15 @@
 A subject may hang or abort, and not every one can be initialised twice, so no process is reused.
 """
 
-import contextlib
 import functools
 import importlib
 import re
-import subprocess
 import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from jobs.inside_rank import PATIENCE, fetch, post
-from jobs.job import Job
+from jobs.job import FunctionJob
 from regressions.reproduction import RIGHT, outcome_of, verdict_of
 
 # Open MPI's ranks would otherwise open TCP ports too. Versions 4 and 5 both know the name vader.
@@ -45,8 +43,8 @@ SUBJECTS = {
 def run_on_subject(case, subject, folder):
     """The verdict. What the job printed goes to stdout."""
     program = functools.partial(_run_rank, case, subject)
-    job = Job(folder, program, case.size, "mpirun", **_SHARED_MEMORY | subject.env | case.env)
-    with contextlib.closing(job):
+    variables = _SHARED_MEMORY | subject.env | case.env
+    with FunctionJob(folder, program, case.size, "mpirun", **variables) as job:
         status = _wait(job, subject.patience)
         unfinished = "hang" if status is None else "the job aborted"
         verdict = verdict_of(job.posted(f"outcome {n}") or unfinished for n in range(case.size))
@@ -73,12 +71,9 @@ def _run_rank(case, subject, number):
 
 def _wait(job, patience):
     """The launcher's exit status, or None if the job hangs."""
-    (launcher,) = job.processes
     end = time.monotonic() + PATIENCE
     while not all(job.posted(f"imported {number}") for number in range(job.size)):
-        if launcher.poll() is not None or time.monotonic() > end:
+        if job.process.poll() is not None or time.monotonic() > end:
             raise RuntimeError(f"the subject did not start:\n{job.output}")
         time.sleep(0.01)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        launcher.wait(patience)
-    return launcher.returncode
+    return job.process.returncode if job.has_ended_within(patience) else None

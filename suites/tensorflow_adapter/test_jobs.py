@@ -1,7 +1,6 @@
 """Whole jobs: a graph waits in a collective while its rank or a peer goes away, and other things
 that need processes of their own."""
 
-import contextlib
 import ctypes
 import os
 import signal
@@ -11,7 +10,7 @@ import threading
 import pytest
 import tensorflow as tf
 
-from jobs.fork_server import Nursery
+from jobs.fork_server import ForkServer
 from jobs.inside_rank import await_submission, caught, fetch, post, send
 
 pytestmark = pytest.mark.ranks(1, timeout=300)
@@ -19,8 +18,8 @@ pytestmark = pytest.mark.ranks(1, timeout=300)
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    with contextlib.closing(Nursery(tmp_path_factory.mktemp("jobs"))) as nursery:
-        yield nursery.run
+    with ForkServer(tmp_path_factory.mktemp("jobs"), "tensorflow") as server:
+        yield server.run
 
 
 @pytest.fixture

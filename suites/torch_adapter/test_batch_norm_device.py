@@ -3,10 +3,6 @@
 import pytest
 from torch.utils import backend_registration
 
-from jobs.job import launch
-
-__all__ = ["launch"]
-
 pytestmark = pytest.mark.ranks(1)
 
 

@@ -1,12 +1,13 @@
 """Whole programs: Horovod scripts under hvdlib.compat, and the digits example."""
 
 import os
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+
+from jobs.job import run_job
 
 COMPAT = [sys.executable, "-m", "hvdlib.compat"]
 ON_TWO_RANKS = [Path(sys.executable).with_name("hvdrun"), "-np", "2"]
@@ -21,7 +22,7 @@ def run(tmp_path):
             path = tmp_path / f"{name.replace('__', '/', 1)}.py"
             path.parent.mkdir(exist_ok=True)
             path.write_text(textwrap.dedent(text))
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        done = run_job(command, cwd=tmp_path, timeout=300)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 

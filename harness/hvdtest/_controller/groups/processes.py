@@ -29,7 +29,7 @@ BOOT = (sys.executable, "-m", "hvdtest._boot")
 
 # Open MPI 4 and 5 refuse root and more ranks than cores, and pin every group to the same cores.
 # As variables, these mean nothing to other launchers and give way to the user's own.
-_OPEN_MPI_DEFAULTS = {
+OPEN_MPI_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -92,7 +92,7 @@ class Processes:
         if spec.size == 1:
             commands = [([*BOOT], env)]
         elif launcher:
-            commands = [([*launcher, "-n", str(spec.size), *BOOT], _OPEN_MPI_DEFAULTS | env)]
+            commands = [([*launcher, "-n", str(spec.size), *BOOT], OPEN_MPI_DEFAULTS | env)]
         else:
             env |= {"HVDLIB_SIZE": str(spec.size), "HVDLIB_SECRET": secrets.token_hex(16)}
             commands = [([*BOOT], env | {"HVDLIB_RANK": str(rank)}) for rank in range(spec.size)]

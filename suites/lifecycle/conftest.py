@@ -1,3 +1,0 @@
-from jobs.job import launch
-
-__all__ = ["launch"]
