@@ -223,9 +223,9 @@ def test_a_rank_can_fail_the_session(project, on_two):
     assert "calls: 2" in run.out
 
 
-@pytest.mark.parametrize(("forgiving", "status"), [("(0, 1)", 0), ("(0,)", 1)])
-def test_a_failure_is_forgiven_only_if_every_rank_does_so(project, on_two, forgiving, status):
-    gate = f"    if comm.rank in {forgiving}: session.exitstatus = 0"
+@pytest.mark.parametrize(("clearing", "status"), [("(0, 1)", 0), ("(0,)", 1)])
+def test_a_failure_is_cleared_only_if_every_rank_does_so(project, on_two, clearing, status):
+    gate = f"    if comm.rank in {clearing}: session.exitstatus = 0"
     write(project, conftest=GATE + " " * 8 + gate, test_it="def test_it(): assert False")
     assert on_two().status == status
 

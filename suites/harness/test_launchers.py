@@ -50,7 +50,7 @@ def test_hvdrun(project):
     assert (run.status, run.outcomes) == (1, PAIR_OUTCOMES)
 
 
-def test_ranks_on_several_hosts_meet_through_mpi(project, monkeypatch):
+def test_ranks_on_several_hosts_find_the_controller_through_mpi(project, monkeypatch):
     monkeypatch.setenv("HVDTEST_HOST", "127.0.0.1")
     project.write(
         PAIR,

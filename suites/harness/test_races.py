@@ -1,4 +1,4 @@
-"""The tools for finding races: hypothesis in step, perturbed schedules and declared faults."""
+"""The tools for finding races: hypothesis in lockstep, perturbed schedules and declared faults."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ import pytest
 pytestmark = pytest.mark.ranks(1)
 
 
-def test_hypothesis_draws_and_shrinks_in_step(project, np):
+def test_hypothesis_draws_and_shrinks_in_lockstep(project, np):
     project.write(
         """
         import pytest

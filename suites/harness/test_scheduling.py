@@ -131,7 +131,7 @@ def test_a_hang_among_served_tests_is_charged_to_its_own(project):
     assert "not finished on rank 1" in run["test_double[0]"].message
 
 
-def test_phases_are_not_held_in_step(project, on_two):
+def test_phases_do_not_wait_for_each_other(project, on_two):
     write(
         project,
         """

@@ -40,6 +40,8 @@ def key_of(case: Case) -> Hashable:
 
 
 class Controller:
+    """Finds or starts a group for each case, has it run there, and logs the merged reports."""
+
     def __init__(self, session: pytest.Session, invocation: Invocation | None = None) -> None:
         self.launched_loss: str | None = None  # Why the user's own ranks can run no more.
         self.pool = GroupPool(session, invocation)
@@ -143,11 +145,8 @@ class Controller:
             self._assigned[group] = self._assign(group, planned, files)
         tests = self._assigned[group][case]
         is_partial = not tests or any(len(test.indices) < case.spec.size for test in tests)
-        if (
-            is_partial
-            and key not in self.pool.full_collection
-            and (errors := group.collection_errors())
-        ):
+        is_reported = key in self.pool.full_collection  # As an error of collection.
+        if is_partial and not is_reported and (errors := group.collection_errors()):
             raise StartError("\n".join(["the ranks could not collect this test", *errors]))
         if len(tests) > 1 and self._is_xdist_worker:
             size = case.spec.size
@@ -186,22 +185,18 @@ class Controller:
         case = run.test.case
         reports = run_reports.reports(run, merger)
         records = {rank: end.records for rank, end in run.finished.items()}
-        terminal_output.pass_on(
-            self._config, records, group.connections.size, "runtest", reports[0].nodeid
-        )
+        size = group.connections.size
+        terminal_output.pass_on(self._config, records, size, "runtest", reports[0].nodeid)
         for end in run.finished.values():
             self._session.shouldfail = self._session.shouldfail or end.shouldfail
             self._session.shouldstop = self._session.shouldstop or end.shouldstop
         wants_mpi = case.spec.mpi and self._config.stash[SETTINGS].launcher != "none"
-        is_alone = group.connections.size > 1 and any(
-            end.mpi_size == 1 for end in run.finished.values()
-        )
+        is_alone = size > 1 and any(end.mpi_size == 1 for end in run.finished.values())
         if wants_mpi and is_alone and group.processes and not reports[-2].failed:
             merger.fail(reports[-2], _WRONG_MPI)
         reason = run.loss.headline if run.loss else None
-        if not (group.scheduler.loss or case.spec.fresh) and (
-            problem := self._clean_up(group, run)
-        ):
+        is_reused = not (group.scheduler.loss or case.spec.fresh)
+        if is_reused and (problem := self._clean_up(group, run)):
             reason = "the ranks could not be readied for the next test"
             merger.fail(reports[-1], f"{reason}\n{problem}")
         if reason is None:

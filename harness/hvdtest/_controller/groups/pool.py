@@ -39,6 +39,8 @@ def requirements(spec: Spec) -> Hashable:
 
 
 class GroupPool:
+    """The running groups, by the `key_of` the cases that share one."""
+
     def __init__(self, session: pytest.Session, invocation: Invocation | None) -> None:
         self.check: Callable[[], None] = lambda: None  # Called during waits for started groups.
         self.on_delay: Callable[[TestRun], None] | None = None  # For the launched group.
@@ -92,13 +94,9 @@ class GroupPool:
 
     def _spawn(self, key: Hashable, spec: Spec) -> WorkerGroup:
         if spec.simulated_gpus:
+            folder = internals.basetemp(self._config) / "cuda"
             try:
-                spec = replace(
-                    spec,
-                    env=gpus.driver_environment(
-                        internals.basetemp(self._config) / "cuda", spec.env
-                    ),
-                )
+                spec = replace(spec, env=gpus.driver_environment(folder, spec.env))
             except gpus.BuildError as error:
                 raise StartError(str(error)) from None
         launcher = find_launcher(self._settings.launcher) if spec.mpi else None

@@ -19,7 +19,7 @@ from hvdtest._shared import messages as m
 from hvdtest._shared.rank_names import fold, name_ranks
 
 _Answer = TypeVar("_Answer")
-# Ranks that are well need this long to follow one that met a collection error.
+# How long the other ranks may take to collect, once one has had a collection error.
 _COLLECTION_GRACE = 20.0
 
 

@@ -12,7 +12,7 @@ from hvdtest._shared.messages import Outcome, Purpose, Step
 from hvdtest._shared.rank_names import fold, name_ranks
 
 # How long a test without the marker waits for all ranks to start hypothesis.
-_UNMARKED_TEST_WAIT = 5.0
+_WAIT_FOR_HYPOTHESIS = 5.0
 
 
 class Exchange:
@@ -68,7 +68,7 @@ class Exchange:
         self, rank: int, run: TestRun, done: Collection[int], now: float
     ) -> None:
         """Peers may lack the test, skip it, serve or take another branch."""
-        timeout = min(math.inf if run.test.case.marked else _UNMARKED_TEST_WAIT, run.timeout / 2)
+        timeout = min(math.inf if run.test.case.marked else _WAIT_FOR_HYPOTHESIS, run.timeout / 2)
         is_over = now > self._asked_at.setdefault(rank, now) + timeout
         if run.separate_examples or is_over or _gone(rank, run, self._connections, done):
             run.separate_examples = True

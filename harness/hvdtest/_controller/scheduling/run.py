@@ -48,6 +48,8 @@ class Limits:
 
 
 class TestRun:
+    """Updated from the ranks' messages by the scheduler."""
+
     def __init__(
         self, connections: Connections, test: Test, number: int, limits: Limits, folder: str
     ) -> None:
@@ -57,16 +59,17 @@ class TestRun:
         self.timeout = limits.timeout
         self.positions: dict[int, Position] = {}
         self.finished: dict[int, m.Finished] = {}
+        # Results so far, for the report of a rank that never finishes.
         self.shown: dict[int, dict[m.Phase, m.Result]] = {rank: {} for rank in self.ranks}
-        self.stops: dict[int, Outcome] = {}
+        self.stops: dict[int, Outcome] = {}  # The ranks that have stopped, and how.
         self.between_examples: set[int] = set()
         self.at_sync_point: set[int] = set()
         self.set_up: set[int] = set()
-        self.in_fixture: set[int] = set()
-        self.reporting: set[int] = set()
+        self.in_fixture: set[int] = set()  # Setting up a fixture that outlives the test.
+        self.reporting: set[int] = set()  # Formatting a traceback.
         self.overtaken = False  # A rank has set up a later test.
         self.unfired = dict(enumerate(test.case.spec.faults))
-        self.aborted = False
+        self.aborted = False  # hvdlib has been aborted to free the ranks.
         self.blocked_by_skip: str | None = None  # Says who waited for a rank that skipped.
         self.loss: GroupLoss | None = None
         self.cut_short_by: str | None = None  # A later test, in which the group was lost.

@@ -38,6 +38,8 @@ class _Suspect:
 
 
 class Scheduler:
+    """The event loop of one group: it reads the ranks' messages and gives each its next test."""
+
     def __init__(
         self, connections: Connections, prepare: Callable[[Test], tuple[Limits, str]]
     ) -> None:

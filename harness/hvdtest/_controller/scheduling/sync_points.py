@@ -42,6 +42,8 @@ class AdaptiveWait:
 
 
 class SyncPoints:
+    """Who waits at a sync point of one test, until when, and for what answer."""
+
     def __init__(self, connections: Connections, run: TestRun, setup_wait: AdaptiveWait) -> None:
         self.errors: dict[int, m.PeerError] = {}  # By attempt.
         self._connections = connections
@@ -161,10 +163,10 @@ class SyncPoints:
                 error = self.errors.get(later.attempt)
         hvdlib: RuntimeAction | None = None
         if run.aborted:
-            sync_points = [request for request, _ in self._waiting.values()]
+            waiting = [request for request, _ in self._waiting.values()]
             hvdlib = (
                 RuntimeAction.RESTART
-                if all(request.uses_hvdlib for request in sync_points)
+                if all(request.uses_hvdlib for request in waiting)
                 else RuntimeAction.SHUTDOWN
             )
         return m.Proceed(request.serial, error, hvdlib)
