@@ -1,5 +1,6 @@
 """In this project's suites, and only there, a skip that nobody has listed fails the run."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ UNEXPECTED = """
 def with_policy(project, monkeypatch):
     """The project has the suites' own conftest file."""
     monkeypatch.delenv("TEST_HUGE_TENSORS", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(SUITES), prepend=os.pathsep)  # For what it imports.
     project.write(**{n: (SUITES / f"{n}.py").read_text() for n in ("conftest", "skip_policy")})
     return project
 
