@@ -1,11 +1,7 @@
 """Collectives on NumPy and CuPy arrays, with Horovod's API."""
 
 from hvdlib import elastic
-from hvdlib._calls import Adasum, Average, Max, Min, Product, Sum
-from hvdlib._compression import Compression
-from hvdlib._devices.choice import local_device
-from hvdlib._devices.for_cupy import pin_device
-from hvdlib._errors import (
+from hvdlib._base.errors import (
     DeviceError,
     DivergenceError,
     HorovodInternalError,
@@ -13,10 +9,12 @@ from hvdlib._errors import (
     PeerLostError,
     StallError,
 )
-from hvdlib._features import cuda_built, nccl_built
-from hvdlib._handles import poll, synchronize
-from hvdlib._lifecycle import init, is_initialized, shutdown
-from hvdlib._numpy_api import (
+from hvdlib._core.compression import Compression
+from hvdlib._core.dispatch import Adasum, Average, Max, Min, Product, Sum
+from hvdlib._core.features import cuda_built, nccl_built
+from hvdlib._core.handles import poll, synchronize
+from hvdlib._core.lifecycle import init, is_initialized, shutdown
+from hvdlib._core.numpy_api import (
     allgather,
     allgather_async,
     allreduce,
@@ -42,9 +40,9 @@ from hvdlib._numpy_api import (
     reducescatter,
     reducescatter_async,
 )
-from hvdlib._objects import allgather_object, broadcast_object
-from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib._queries import (
+from hvdlib._core.objects import allgather_object, broadcast_object
+from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib._core.queries import (
     cross_rank,
     cross_size,
     is_homogeneous,
@@ -56,10 +54,14 @@ from hvdlib._queries import (
     rank,
     size,
 )
-from hvdlib._registration import add_process_set, remove_process_set
-from hvdlib._run import run as run  # Not in __all__, which every framework's module repeats.
-from hvdlib._shared_arrays import empty
-from hvdlib._timeline import start_timeline, stop_timeline
+from hvdlib._core.registration import add_process_set, remove_process_set
+from hvdlib._core.shared_arrays import empty
+from hvdlib._core.timeline import start_timeline, stop_timeline
+from hvdlib._devices.choice import local_device
+from hvdlib._devices.for_cupy import pin_device
+from hvdlib._launcher.run import (
+    run as run,  # Not in __all__, which every framework's module repeats.
+)
 
 __all__ = [
     "Adasum",

@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from hvdlib import _native, _nccl, init, rank, shutdown
+from hvdlib import _native, init, rank, shutdown
 from hvdlib._bootstrap import host
+from hvdlib._cuda import nccl
 from hvdlib._devices import table
 from hvdlib._settings import Settings, read_settings
 from hvdlib._strip import command as strip_command
@@ -84,7 +85,7 @@ def _mpi() -> str:
 
 
 def _nccl_state(settings: Settings) -> str:
-    reason = _nccl.why_no_nccl(settings)
+    reason = nccl.why_no_nccl(settings)
     return "available" if reason is None else f"unavailable: {reason}"
 
 

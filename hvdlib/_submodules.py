@@ -18,8 +18,8 @@ Layout = Mapping[str, tuple[str, ...]]
 
 _COMPRESSION = (
     "Compression",
-    "Compressor=hvdlib._compression:BaseCompressor",
-    "NoneCompressor=hvdlib._compression:NoCompression",
+    "Compressor=hvdlib._core.compression:BaseCompressor",
+    "NoneCompressor=hvdlib._core.compression:NoCompression",
     "FP16Compressor=._compression:FP16Compressor",
     "BF16Compressor=._compression:BF16Compressor",
 )

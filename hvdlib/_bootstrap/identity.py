@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdlib._bootstrap import notices
-from hvdlib._bootstrap.deadline import Deadline, refuse_if_any
-from hvdlib._bootstrap.notices import is_held
-from hvdlib._errors import PeerLostError
+from hvdlib._base.errors import PeerLostError
+from hvdlib._net import notices
+from hvdlib._net.deadline import Deadline, refuse_if_any
+from hvdlib._net.notices import is_held
 
 WORKER = "HVDLIB_WORKER"  # Takes the place of rank and size in an elastic job.
 _OWN = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET")

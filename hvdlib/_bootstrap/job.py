@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hvdlib import _native
-from hvdlib._bootstrap.deadline import Deadline
-from hvdlib._bootstrap.network import Gather, TcpNetwork
-from hvdlib._descriptors import fill_standard_descriptors
+from hvdlib._base.descriptors import fill_standard_descriptors
+from hvdlib._bootstrap.tcp import Gather, TcpNetwork
+from hvdlib._net.deadline import Deadline
 
 if TYPE_CHECKING:
     from hvdlib._bootstrap.mpi import MpiJob

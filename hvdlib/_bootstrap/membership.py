@@ -13,9 +13,9 @@ import select
 from dataclasses import dataclass
 from typing import Any
 
-from hvdlib._bootstrap import frames
+from hvdlib._base import framing
 from hvdlib._bootstrap.identity import WORKER, Identity, claim_identity
-from hvdlib._bootstrap.server import call_server
+from hvdlib._net.server import call_server
 
 _CALL_SECONDS = 60
 
@@ -74,13 +74,13 @@ class Membership:
 
     def tell(self, kind: str, **details: Any) -> None:
         try:
-            self._link.sendall(frames.pack({"kind": kind, **details}))
+            self._link.sendall(framing.pack({"kind": kind, **details}))
         except OSError as error:
             raise RuntimeError(f"lost the connection to hvdrun: {error}") from None
 
     def _hear(self) -> Any:
         try:
-            message, _ = frames.receive(self._link.recv)
+            message, _ = framing.receive(self._link.recv)
         except OSError as error:
             raise RuntimeError(f"lost the connection to hvdrun: {error}") from None
         if message["kind"] == "ended":

@@ -17,9 +17,9 @@ from contextlib import ExitStack, closing, contextmanager
 from io import BytesIO
 from typing import Any
 
-from hvdlib._bootstrap import frames, proof
-from hvdlib._bootstrap.deadline import Deadline
-from hvdlib._errors import PeerLostError
+from hvdlib._base import auth, framing
+from hvdlib._base.errors import PeerLostError
+from hvdlib._net.deadline import Deadline
 
 _CREDENTIALS = struct.Struct("=iII")
 _LOST = (errno.ENOTCONN, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)
@@ -101,7 +101,7 @@ class Mesh:
             self._accept([listener] if tcp is None else [listener, tcp], exit_links)
 
     def allgather(self, record: Any) -> list[Any]:
-        frame = frames.pack(record)
+        frame = framing.pack(record)
         for peer, link in self._peers.items():
             with self._talking_to(peer):
                 link.sendall(frame)
@@ -109,7 +109,7 @@ class Mesh:
         for peer in range(self._size):
             read = BytesIO(frame).read if peer == self._rank else self._peers[peer].recv
             with self._talking_to(peer):
-                records.append(frames.receive(read)[0])
+                records.append(framing.receive(read)[0])
         return records
 
     def broadcast_descriptor(self, fd: int) -> int:
@@ -129,7 +129,7 @@ class Mesh:
             with self._talking_to(source):
                 self._peers[source].sendall(b"?")
             with self._talking_to(target):
-                frames.read_exactly(self._peers[target].recv, 1)
+                framing.read_exactly(self._peers[target].recv, 1)
             self._give_descriptor(target, fd)
             fds[source] = self._take_descriptor(source)
         return fds
@@ -166,10 +166,10 @@ class Mesh:
         return fds[0]
 
     def _address(self, rank: int) -> str:
-        return "\0hvdlib-" + proof.derive(self._secret, f"address {rank}").hex()[:32]
+        return "\0hvdlib-" + auth.derive(self._secret, f"address {rank}").hex()[:32]
 
     def _key(self, listener: int) -> bytes:
-        return proof.derive(self._secret, f"listener {listener}")
+        return auth.derive(self._secret, f"listener {listener}")
 
     @contextmanager
     def _talking_to(self, peer: int) -> Iterator[None]:
@@ -193,7 +193,7 @@ class Mesh:
         if address is None:
             return self._dial_locally(peer, caller)
         try:
-            link = proof.call(address, self._key(peer), caller, self._deadline.remaining([rank]))
+            link = auth.call(address, self._key(peer), caller, self._deadline.remaining([rank]))
         except OSError as error:
             raise PeerLostError(
                 f"init failed: cannot reach rank {rank} at {address[0]}:{address[1]} ({error}). "
@@ -210,8 +210,8 @@ class Mesh:
                 link.settimeout(self._deadline.remaining([rank]))
                 try:
                     link.connect(self._address(peer))
-                    proof.prove(link, self._key(peer), caller)
-                except (ConnectionRefusedError, BlockingIOError, proof.TurnedAwayError):
+                    auth.prove(link, self._key(peer), caller)
+                except (ConnectionRefusedError, BlockingIOError, auth.TurnedAwayError):
                     pass  # It is not there yet, has given up for now, or is beset by strangers.
                 else:
                     self._resources.enter_context(attempt.pop_all())
@@ -222,7 +222,7 @@ class Mesh:
         awaited = set(range(self._rank + 1, self._size))
         if exit_links:
             awaited |= {self._size + peer for peer in awaited}
-        with closing(proof.Gate(listeners, self._key(self._rank), self._size)) as gate:
+        with closing(auth.Gate(listeners, self._key(self._rank), self._size)) as gate:
             while awaited:
                 ranks = sorted({self._ranks_in_job[caller % self._size] for caller in awaited})
                 for caller, link in gate.admit(self._deadline.interval(ranks)):

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hvdlib import _native
-from hvdlib._bootstrap.deadline import Deadline
 from hvdlib._bootstrap.identity import chosen_ranks, claimed_mpi_size, own_identity, watching_peers
+from hvdlib._net.deadline import Deadline
 
 try:
     from mpi4py import MPI

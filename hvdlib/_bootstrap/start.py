@@ -11,17 +11,9 @@ import threading
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from hvdlib import _native, _nccl
-from hvdlib._bootstrap import addresses, host, identity
-from hvdlib._bootstrap.deadline import Deadline
-from hvdlib._bootstrap.job import Job
-from hvdlib._bootstrap.meeting import connect_hosts, connect_without_mpi
-from hvdlib._bootstrap.membership import Place
-from hvdlib._bootstrap.mesh import Mesh
-from hvdlib._bootstrap.network import TcpNetwork, hung_up, watch_links
-from hvdlib._descriptors import fill_standard_descriptors
-from hvdlib._devices.visible import uuids_for_peers
-from hvdlib._errors import (
+from hvdlib import _native
+from hvdlib._base.descriptors import fill_standard_descriptors
+from hvdlib._base.errors import (
     HorovodInternalError,
     MismatchError,
     PeerLostError,
@@ -29,6 +21,16 @@ from hvdlib._errors import (
     name_ranks,
     who_gave_what,
 )
+from hvdlib._bootstrap import host, identity
+from hvdlib._bootstrap.connect import connect_hosts, connect_without_mpi
+from hvdlib._bootstrap.job import Job
+from hvdlib._bootstrap.membership import Place
+from hvdlib._bootstrap.mesh import Mesh
+from hvdlib._bootstrap.tcp import TcpNetwork, hung_up, watch_links
+from hvdlib._cuda import nccl
+from hvdlib._cuda.visible import uuids_for_peers
+from hvdlib._net import addresses
+from hvdlib._net.deadline import Deadline
 from hvdlib._settings import Settings
 
 if TYPE_CHECKING:
@@ -63,7 +65,7 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
                 "cores": sum(1 << core for core in cores),
                 "gpus": uuids_for_peers() if mesh.size > 1 else [],
                 "token": secrets.token_hex(16),
-                "no nccl": settings.backend == "nccl" and _nccl.why_no_nccl(settings),
+                "no nccl": settings.backend == "nccl" and nccl.why_no_nccl(settings),
             }
         )
         _check_agreement([record["agreed"] for record in records])
@@ -84,7 +86,7 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
         )
         options.watch_exits(mesh.exit_descriptors())
         if settings.backend in ("auto", "nccl"):
-            options.nccl_paths = _nccl.nccl_paths(settings)
+            options.nccl_paths = nccl.nccl_paths(settings)
         if backend.startswith("shm"):
             local = [peer for peer, peer_host in enumerate(hosts) if peer_host == own_host]
             _share_memory(settings, oversubscribed, mesh, local, resources, options)

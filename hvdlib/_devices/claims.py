@@ -10,9 +10,9 @@ from __future__ import annotations
 import hashlib
 import socket
 
-from hvdlib import _runtime
 from hvdlib._bootstrap.job import Job
-from hvdlib._bootstrap.notices import is_held
+from hvdlib._core import runtime as _runtime
+from hvdlib._net.notices import is_held
 
 _own: dict[str, socket.socket] = {}  # at most one, by the job's token
 

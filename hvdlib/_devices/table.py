@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import socket
 
+from hvdlib._base.errors import DeviceError, name_ranks
 from hvdlib._bootstrap import identity
+from hvdlib._core.objects import allgather_object
+from hvdlib._core.runtime import current
+from hvdlib._cuda.visible import current_view
 from hvdlib._devices.choice import choose
-from hvdlib._devices.visible import current_view
-from hvdlib._errors import DeviceError, name_ranks
-from hvdlib._objects import allgather_object
-from hvdlib._runtime import current
 
 _HEADINGS = ("rank", "host", "CUDA_VISIBLE_DEVICES", "device", "GPU")
 

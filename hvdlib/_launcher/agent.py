@@ -19,8 +19,7 @@ import time
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from hvdlib._bootstrap import frames, notices
-from hvdlib._bootstrap.server import call_server
+from hvdlib._base import framing
 from hvdlib._launcher.environment import with_thread_share
 from hvdlib._launcher.output import write_all
 from hvdlib._launcher.ranks import (
@@ -31,6 +30,8 @@ from hvdlib._launcher.ranks import (
     StartError,
     signal_pipe,
 )
+from hvdlib._net import notices
+from hvdlib._net.server import call_server
 
 # Whatever a login script printed comes before this.
 GREETING = b"\0hvdrun agent 1\n"
@@ -164,10 +165,10 @@ class _Agent:
         self._send({"kind": "stranded", "by": gone})
 
     def _receive(self) -> Any:
-        return frames.receive(functools.partial(os.read, self._reader))[0]
+        return framing.receive(functools.partial(os.read, self._reader))[0]
 
     def _send(self, message: Any, body: bytes = b"") -> None:
-        self._write(frames.pack(message, body))
+        self._write(framing.pack(message, body))
 
     def _write(self, data: bytes) -> None:
         # The reading side finds the launcher gone, too.

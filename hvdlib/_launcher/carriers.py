@@ -10,12 +10,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from hvdlib._bootstrap import addresses
 from hvdlib._launcher.agent import CALL_BACK
 from hvdlib._launcher.environment import forwarded
 from hvdlib._launcher.hosts import Host
 from hvdlib._launcher.plan import Plan
 from hvdlib._launcher.ranks import StartError
+from hvdlib._net import addresses
 
 _ASK_SECONDS = 30
 _ALIVE_PROBES = 3

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from hvdlib import _features
-from hvdlib._errors import name_ranks
+from hvdlib._base.errors import name_ranks
+from hvdlib._core import features
 from hvdlib._launcher.carriers import find_mpirun
 from hvdlib._launcher.config import read_config
 from hvdlib._launcher.elastic.job import ElasticJob
@@ -43,7 +43,7 @@ def _describe_build() -> str:
             "Shared memory": True,
             "TCP": True,
             "MPI": mpi,
-            "NCCL": _features.nccl_built(),
+            "NCCL": features.nccl_built(),
         },
     }
     lines = [f"hvdlib v{version('hvdlib')}:"]

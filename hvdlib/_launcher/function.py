@@ -14,8 +14,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from hvdlib._bootstrap import frames
-from hvdlib._bootstrap.server import Server
+from hvdlib._base import framing
 from hvdlib._launcher.carriers import launcher_door, main_of
 from hvdlib._launcher.cli import make_plan
 from hvdlib._launcher.elastic.discovery import discover
@@ -24,6 +23,7 @@ from hvdlib._launcher.hosts import Host
 from hvdlib._launcher.plan import Plan
 from hvdlib._launcher.ranks import StartError
 from hvdlib._launcher.task import CALL_BACK, MOST_PICKLE_BYTES, pickled
+from hvdlib._net.server import Server
 
 # For what the ranks sent last to arrive, after hvdrun has ended.
 _PARTING_SECONDS = 30
@@ -40,7 +40,7 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
     # The ranks' Python may be another, with its own libraries.
     libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
     path = [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(libraries)]
-    order = frames.pack({"path": path}, payload)
+    order = framing.pack({"path": path}, payload)
     arguments = [*flags, "--", executable, *main_of("task")]
     plan, _ = make_plan(make_parser(_Refusing).parse_args(arguments))
     outcomes: queue.SimpleQueue[tuple[int, Any, bytes]] = queue.SimpleQueue()
@@ -51,7 +51,7 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
         links.append(link)
         try:
             link.sendall(order)
-            outcomes.put((rank, *frames.receive(link.recv, MOST_PICKLE_BYTES)))
+            outcomes.put((rank, *framing.receive(link.recv, MOST_PICKLE_BYTES)))
         except OSError:
             outcomes.put((rank, {"error": "", "secondary": False}, b""))
         ended.wait()  # A rank exits as soon as its link closes.

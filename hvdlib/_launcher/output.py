@@ -16,8 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from hvdlib._bootstrap.notices import WAITING_FOR_HELPERS
 from hvdlib._launcher.ranks import StartError
+from hvdlib._net.notices import WAITING_FOR_HELPERS
 
 # How long, and up to what length, an unfinished line waits for its end before it is shown.
 _HOLD_SECONDS = 0.5

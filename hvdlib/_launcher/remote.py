@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from hvdlib._bootstrap import frames
+from hvdlib._base import framing
 from hvdlib._launcher.agent import BEATS, GREETING, MOST_OUTPUT_BYTES
 from hvdlib._launcher.output import Relay
 
@@ -60,7 +60,7 @@ class Remote:
                         return
                     banner += line
                 while True:
-                    self._hear(*frames.receive(file.read, MOST_OUTPUT_BYTES))
+                    self._hear(*framing.receive(file.read, MOST_OUTPUT_BYTES))
         finally:
             self._report(self, {"kind": "gone"})
 
@@ -80,5 +80,5 @@ class Remote:
                 if not message:
                     link.shutdown(socket.SHUT_WR)
                     return
-                link.sendall(frames.pack(message))
+                link.sendall(framing.pack(message))
                 sent.set()

@@ -14,9 +14,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hvdlib._bootstrap.notices import ExitNotices
-from hvdlib._bootstrap.rendezvous import Rendezvous
-from hvdlib._bootstrap.server import Server
 from hvdlib._launcher import carriers
 from hvdlib._launcher.environment import forwarded, places, with_thread_share
 from hvdlib._launcher.guardian import Guardian
@@ -26,6 +23,9 @@ from hvdlib._launcher.output import Relay, Stream, say
 from hvdlib._launcher.plan import Plan
 from hvdlib._launcher.ranks import LocalRanks, StartError, exit_code, explain, shielding_children
 from hvdlib._launcher.remote import Remote
+from hvdlib._net.notices import ExitNotices
+from hvdlib._net.rendezvous import Rendezvous
+from hvdlib._net.server import Server
 
 _PARTING_SECONDS = 5.0
 

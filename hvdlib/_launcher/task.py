@@ -11,9 +11,9 @@ from typing import Any
 
 import cloudpickle
 
-from hvdlib._bootstrap import frames
-from hvdlib._bootstrap.server import call_server
-from hvdlib._errors import PeerLostError
+from hvdlib._base import framing
+from hvdlib._base.errors import PeerLostError
+from hvdlib._net.server import call_server
 
 CALL_BACK = "HVDRUN_TASK"
 MOST_PICKLE_BYTES = 2 << 30
@@ -42,7 +42,7 @@ def main() -> None:
     link.settimeout(None)
     # A fork that outlived this rank would otherwise hide its death from the caller.
     os.register_at_fork(after_in_child=link.close)
-    order, body = frames.receive(link.recv, MOST_PICKLE_BYTES)
+    order, body = framing.receive(link.recv, MOST_PICKLE_BYTES)
     threading.Thread(
         target=_end_with_caller, name="hvdlib-caller", args=[link], daemon=True
     ).start()
@@ -52,6 +52,6 @@ def main() -> None:
         result = pickled("the result", function(*args, **kwargs))
     except BaseException as error:
         text = traceback.format_exc()[-(1 << 20) :]
-        link.sendall(frames.pack({"error": text, "secondary": isinstance(error, PeerLostError)}))
+        link.sendall(framing.pack({"error": text, "secondary": isinstance(error, PeerLostError)}))
         raise
-    link.sendall(frames.pack({"rank": int(os.environ["HOROVOD_RANK"])}, result))
+    link.sendall(framing.pack({"rank": int(os.environ["HOROVOD_RANK"])}, result))

@@ -8,9 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from hvdlib import _runtime
-from hvdlib._bootstrap.membership import Membership, own_membership
-from hvdlib._errors import (
+from hvdlib._base.errors import (
     MOST_FUTILE_RESETS,
     HorovodInternalError,
     HostsUpdatedInterrupt,
@@ -18,8 +16,10 @@ from hvdlib._errors import (
     PeerLostError,
     describe,
 )
-from hvdlib._lifecycle import is_initialized, rejoin
-from hvdlib._numpy_api import barrier
+from hvdlib._bootstrap.membership import Membership, own_membership
+from hvdlib._core import runtime as _runtime
+from hvdlib._core.lifecycle import is_initialized, rejoin
+from hvdlib._core.numpy_api import barrier
 from hvdlib.elastic._state import State
 
 F = TypeVar("F", bound=Callable[..., Any])

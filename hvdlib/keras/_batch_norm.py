@@ -6,9 +6,9 @@ from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
-from hvdlib import _runtime
-from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib._warnings import warn_caller
+from hvdlib._core import runtime as _runtime
+from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib._core.warnings import warn_caller
 from hvdlib.keras._flavour import backend_of, keras, keras_of, private
 from hvdlib.keras._layer_labels import new_label
 from hvdlib.keras._moments import joint_moments

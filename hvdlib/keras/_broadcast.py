@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from hvdlib._calls import Max
-from hvdlib._numpy_api import allreduce
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core.dispatch import Max
+from hvdlib._core.numpy_api import allreduce
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.keras._callback import Callback, Logs, is_member
 from hvdlib.keras._fit import Fit, watch_fits
 from hvdlib.keras._flavour import backend_of, keras_of, private

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from hvdlib._process_set import ProcessSet, usable
+from hvdlib._core.process_set import ProcessSet, usable
 from hvdlib.keras._flavour import keras
 
 Logs = dict[str, Any] | None

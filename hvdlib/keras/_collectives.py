@@ -5,9 +5,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from hvdlib._calls import Average
-from hvdlib._compression import Compressor, NoCompression
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core.compression import Compressor, NoCompression
+from hvdlib._core.dispatch import Average
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.keras._flavour import backend_of, keras
 
 _backend = backend_of(keras)

@@ -10,8 +10,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from hvdlib._agreement import exchange
-from hvdlib._process_set import ProcessSet
+from hvdlib._core.agreement import exchange
+from hvdlib._core.process_set import ProcessSet
 from hvdlib.keras._distribution import distribution_of
 from hvdlib.keras._flavour import backend_of, keras_of, private
 from hvdlib.keras._monitor import Monitor, OptimizerMonitor, optimizer_monitors

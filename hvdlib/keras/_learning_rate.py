@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from hvdlib._queries import rank, size
+from hvdlib._core.queries import rank, size
 from hvdlib.keras._callback import Callback, Logs
 from hvdlib.keras._flavour import backend_of, is_tf_keras, keras_of, private
 from hvdlib.keras._optimizer_kinds import is_legacy, unwrapped

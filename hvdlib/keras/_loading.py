@@ -6,9 +6,9 @@ import importlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hvdlib._compression import Compressor, NoCompression
-from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib._warnings import warn_caller
+from hvdlib._core.compression import Compressor, NoCompression
+from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib._core.warnings import warn_caller
 from hvdlib.keras._batch_norm import loading_for
 from hvdlib.keras._flavour import is_tf_keras, keras
 from hvdlib.keras._optimizer import distribute_as_recorded

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hvdlib._process_set import ProcessSet
+from hvdlib._core.process_set import ProcessSet
 from hvdlib.keras._flavour import backend_of, private
 
 # Without sample weights, each of these is the mean over the valid entries.

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hvdlib._arrays import Array
-from hvdlib._objects import allgather_object
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core.arrays import Array
+from hvdlib._core.objects import allgather_object
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.keras._callback import Callback, Logs, is_member
 from hvdlib.keras._options import check_process_set
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hvdlib import _runtime
-from hvdlib._process_set import ProcessSet
-from hvdlib._replica_check import Replica, ReplicaCheck
+from hvdlib._core import runtime as _runtime
+from hvdlib._core.process_set import ProcessSet
+from hvdlib._core.replica_check import Replica, ReplicaCheck
 from hvdlib.keras._flavour import backend_of, keras_of
 from hvdlib.keras._optimizer_kinds import family, learning_rate
 from hvdlib.keras._slots import slots_of

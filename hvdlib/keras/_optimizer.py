@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hvdlib._calls import Average, refuse_misplaced
-from hvdlib._compression import Compressor, NoCompression
-from hvdlib._process_set import ProcessSet, global_process_set
-from hvdlib._warnings import warn_caller
+from hvdlib._core.compression import Compressor, NoCompression
+from hvdlib._core.dispatch import Average, refuse_misplaced
+from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib._core.warnings import warn_caller
 from hvdlib.keras._distribution import Distribution, distribution_of
 from hvdlib.keras._fit import watch_fits
 from hvdlib.keras._flavour import backend_of, keras_of

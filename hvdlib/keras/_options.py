@@ -7,9 +7,9 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from hvdlib._calls import Average, Sum
-from hvdlib._compression import Compressor
-from hvdlib._process_set import ProcessSet
+from hvdlib._core.compression import Compressor
+from hvdlib._core.dispatch import Average, Sum
+from hvdlib._core.process_set import ProcessSet
 from hvdlib.keras._variables import identity, is_variable
 
 

@@ -10,8 +10,8 @@ import dataclasses
 import re
 from typing import Any, NamedTuple
 
-from hvdlib._calls import Sum
-from hvdlib._process_set import global_process_set
+from hvdlib._core.dispatch import Sum
+from hvdlib._core.process_set import global_process_set
 from hvdlib.keras._options import Options
 
 _SUFFIX = re.compile(r"_((?:_(?:sum|passes\d+|mean|subset|local|unscaled))+)$")

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from hvdlib._calls import Average
+from hvdlib._core.dispatch import Average
 from hvdlib.keras._distribution import distribution_of
 from hvdlib.keras._flavour import backend_of, is_tf_keras, keras_of, private
 from hvdlib.keras._masked_losses import MEANS, patch_losses, weighing_masks

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdlib._process_set import global_process_set
+from hvdlib._core.process_set import global_process_set
 from hvdlib.elastic import ObjectState
 from hvdlib.keras._flavour import backend_of, keras_of
 from hvdlib.keras._layers import layers_of, refresh

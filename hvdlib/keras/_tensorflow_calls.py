@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import as_group
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core.dispatch import as_group
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.keras import _layers
 from hvdlib.keras._tensorflow_graphs import JOIN, Event
 from hvdlib.keras._variables import declare_local, declare_shared_within

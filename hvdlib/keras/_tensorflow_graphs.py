@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib import _runtime
+from hvdlib._core import runtime as _runtime
 from hvdlib.tensorflow import _internals
 
 _PACKAGE = "eager.polymorphic_function"

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from hvdlib import _native
-from hvdlib._arrays import Array
-from hvdlib._numpy_api import broadcast
-from hvdlib._process_set import ProcessSet
-from hvdlib._replica_check import Piece, Weight
+from hvdlib._core.arrays import Array
+from hvdlib._core.numpy_api import broadcast
+from hvdlib._core.process_set import ProcessSet
+from hvdlib._core.replica_check import Piece, Weight
 from hvdlib.keras._tensorflow_graphs import read_handle
 
 # A read copies a variable that has had a sparse update. Below this, that is the faster way.

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from hvdlib._process_set import ProcessSet
+from hvdlib._core.process_set import ProcessSet
 from hvdlib.keras._flavour import keras_of
 
 _CLASSES = (("keras", "Variable"), ("tensorflow", "Variable"), ("torch.nn", "Parameter"))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from hvdlib._lifecycle import is_initialized
+from hvdlib._core.lifecycle import is_initialized
 from hvdlib.keras._distribution import distribution_of
 from hvdlib.keras._flavour import keras, private
 from hvdlib.keras._optimizer_kinds import family

@@ -10,9 +10,9 @@ import ray
 
 import hvdlib
 from hvdlib import compat
-from hvdlib._bootstrap import addresses
-from hvdlib._bootstrap.rendezvous import Rendezvous
-from hvdlib._bootstrap.server import Server
+from hvdlib._net import addresses
+from hvdlib._net.rendezvous import Rendezvous
+from hvdlib._net.server import Server
 
 _node_address: Callable[[], str] = ray.util.get_node_ip_address
 

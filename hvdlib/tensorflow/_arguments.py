@@ -14,9 +14,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib import _native, _runtime
-from hvdlib._calls import Adasum, is_list, malformed_splits, note_rejection, op_for_average
-from hvdlib._process_set import ProcessSet
+from hvdlib import _native
+from hvdlib._core import runtime as _runtime
+from hvdlib._core.dispatch import Adasum, is_list, malformed_splits, note_rejection, op_for_average
+from hvdlib._core.process_set import ProcessSet
 from hvdlib.tensorflow import _internals, _ops, _schema
 
 _DTYPES = frozenset(map(tf.as_dtype, _schema.DTYPES))

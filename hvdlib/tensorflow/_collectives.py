@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdlib._calls import Average, Sum, as_group, refuse_misplaced
-from hvdlib._compression import Compressor, NoCompression
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core.compression import Compressor, NoCompression
+from hvdlib._core.dispatch import Average, Sum, as_group, refuse_misplaced
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _arguments, _ops, _order, _reductions, _schema
 
 _NO_SPLITS = np.empty(0, np.int32)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import tensorflow as tf
 
-from hvdlib._compression import BaseCompressor, NoCompression
+from hvdlib._core.compression import BaseCompressor, NoCompression
 
 
 class _Cast(BaseCompressor):

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import Average, Sum
+from hvdlib._core.dispatch import Average, Sum
 from hvdlib.tensorflow import _alone, _ops, _pairing, _schema
 
 _Rule = Callable[[Any, list[int], list[tf.Tensor]], Sequence[tf.Tensor]]

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdlib import _calls, _queries, _runtime
-from hvdlib._arrays import Array, NumpyArrays
-from hvdlib._errors import HorovodInternalError, MismatchError
+from hvdlib._base.errors import HorovodInternalError, MismatchError
+from hvdlib._core import dispatch, queries
+from hvdlib._core import runtime as _runtime
+from hvdlib._core.arrays import Array, NumpyArrays
+from hvdlib._core.process_set import NOT_INITIALISED, ProcessSet, global_process_set, unusable
 from hvdlib._native import Kind
-from hvdlib._process_set import NOT_INITIALISED, ProcessSet, global_process_set, unusable
 from hvdlib.tensorflow import _schema
 
 # Horovod's answers from process_set_included_op.
@@ -37,10 +38,10 @@ class _Arrays(NumpyArrays):
         return result, result
 
 
-class _Caller(_calls.Caller[Array]):
+class _Caller(dispatch.Caller[Array]):
     def _adopt(self, kind: Kind, gathered: list[tuple[object, list[int]]]) -> list[Any]:
         rows = [count for _, counts in gathered for count in counts]
-        dtype = np.int32 if kind == _calls.ALLTOALL else np.int64
+        dtype = np.int32 if kind == dispatch.ALLTOALL else np.int64
         return [*(array for array, _ in gathered), np.array(rows, dtype)]
 
 
@@ -94,7 +95,7 @@ def registered(ranks: Sequence[int]) -> ProcessSet:
     for process_set in reversed(_runtime.current().process_sets.values()):
         if process_set.ranks == ranks:
             return process_set
-    _calls.note_rejection(global_process_set, None)
+    dispatch.note_rejection(global_process_set, None)
     raise unusable(ProcessSet(ranks))
 
 
@@ -140,7 +141,7 @@ def _answer(what: str, process_set_id: int, ranks: list[int]) -> int:
     if what == "included" and not in_job():
         return _BEFORE_INIT
     if what in ("rank", "local_rank", "local_size"):
-        return int(getattr(_queries, what)())
+        return int(getattr(queries, what)())
     sets = _runtime.current().process_sets
     process_set = registered(ranks) if ranks else sets.get(process_set_id)
     if process_set is None or (binding := process_set._binding) is None:

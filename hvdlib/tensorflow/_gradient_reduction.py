@@ -10,10 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import Average
-from hvdlib._compression import Compressor, NoCompression
-from hvdlib._process_set import ProcessSet, global_process_set, unusable
-from hvdlib._warnings import warn_caller
+from hvdlib._core.compression import Compressor, NoCompression
+from hvdlib._core.dispatch import Average
+from hvdlib._core.process_set import ProcessSet, global_process_set, unusable
+from hvdlib._core.warnings import warn_caller
 from hvdlib.tensorflow import (
     _arguments,
     _internals,

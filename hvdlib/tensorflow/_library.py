@@ -12,7 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib import _native, _queries, _runtime
+from hvdlib import _native
+from hvdlib._core import queries
+from hvdlib._core import runtime as _runtime
 from hvdlib.tensorflow import _internals, _schema, _sites
 
 
@@ -87,8 +89,8 @@ def _mirror() -> None:
     bindings = (process_set._binding for process_set in runtime.process_sets.values())
     _native.attach_tensorflow(
         runtime.job.session,
-        _queries.rank(),
-        _queries.local_rank(),
-        _queries.local_size(),
+        queries.rank(),
+        queries.local_rank(),
+        queries.local_size(),
         sorted((b.id, b.key, b.ranks, b.index) for b in bindings if b is not None),
     )

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib import _objects
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core import objects
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow._eager import translating
 
 
@@ -22,7 +22,7 @@ def broadcast_object(
     """The object of `root_rank`. What the other ranks pass is ignored."""
     _refuse_tracing("broadcast_object")
     with translating():
-        return _objects.broadcast_object(obj, root_rank, name, process_set)
+        return objects.broadcast_object(obj, root_rank, name, process_set)
 
 
 def broadcast_object_fn(
@@ -43,7 +43,7 @@ def allgather_object(
     """Every member's object, in rank order."""
     _refuse_tracing("allgather_object")
     with translating():
-        return _objects.allgather_object(obj, name, process_set)
+        return objects.allgather_object(obj, name, process_set)
 
 
 def _refuse_tracing(function: str) -> None:

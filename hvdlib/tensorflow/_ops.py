@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._process_set import ProcessSet, global_process_set, unusable
+from hvdlib._core.process_set import ProcessSet, global_process_set, unusable
 from hvdlib.tensorflow import _alone, _eager, _internals, _pairing, _schema, _sites, _xla
 
 _NOT_IN_NODE_NAMES = re.compile(r"[^A-Za-z0-9_.-]")

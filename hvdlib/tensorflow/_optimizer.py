@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import Adasum, Average, refuse_misplaced
-from hvdlib._compression import Compressor, NoCompression
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core.compression import Compressor, NoCompression
+from hvdlib._core.dispatch import Adasum, Average, refuse_misplaced
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _internals, _provenance
 from hvdlib.tensorflow._gradient_reduction import Reduction, groups_from, reduce_gradients
 

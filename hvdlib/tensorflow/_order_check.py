@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdlib import _runtime
-from hvdlib._calls import Max
+from hvdlib._core import runtime as _runtime
+from hvdlib._core.dispatch import Max
 from hvdlib._settings import read_settings
 from hvdlib.tensorflow import _eager, _ops, _pairing, _schema, _sites
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdlib._core.warnings import warn_caller
 from hvdlib._strip import graphs, influence, rewrite
-from hvdlib._warnings import warn_caller
 from hvdlib.tensorflow import _internals
 
 

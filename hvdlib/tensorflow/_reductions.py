@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import Average, Sum, as_group
-from hvdlib._compression import Compressor
+from hvdlib._core.compression import Compressor
+from hvdlib._core.dispatch import Average, Sum, as_group
+from hvdlib._core.process_set import ProcessSet
 from hvdlib._native import Kind
-from hvdlib._process_set import ProcessSet
 from hvdlib.tensorflow import _arguments, _ops, _schema
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import as_group
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core.dispatch import as_group
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _ops, _order, _pairing
 from hvdlib.tensorflow._collectives import grouped_broadcast
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._calls import Average, refuse_misplaced
-from hvdlib._compression import Compressor, NoCompression
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core.compression import Compressor, NoCompression
+from hvdlib._core.dispatch import Average, refuse_misplaced
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _provenance
 from hvdlib.tensorflow._gradient_reduction import Reduction, groups_from, reduce_gradients
 

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdlib import _runtime
+from hvdlib._core import runtime as _runtime
 from hvdlib.tensorflow import _eager, _internals, _order_check, _pairing
 from hvdlib.tensorflow._pairing import Key
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrize import is_parametrized
 
-from hvdlib._process_set import ProcessSet, global_process_set, has_peers
+from hvdlib._core.process_set import ProcessSet, global_process_set, has_peers
 from hvdlib.torch import _layer_identity, _unsynced_warning
 from hvdlib.torch._layer_sums import first_sum, next_sum
 from hvdlib.torch._tensors import is_lazy, untraced

@@ -15,7 +15,8 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from hvdlib import _native
-from hvdlib._calls import (
+from hvdlib._core.collectives import Collectives
+from hvdlib._core.dispatch import (
     ALLGATHER,
     ALLREDUCE,
     ALLTOALL,
@@ -25,8 +26,7 @@ from hvdlib._calls import (
     Sum,
     is_group,
 )
-from hvdlib._collectives import Collectives
-from hvdlib._process_set import ProcessSet, global_process_set, usable
+from hvdlib._core.process_set import ProcessSet, global_process_set, usable
 from hvdlib.torch._tensors import TorchTensors, plain_capsule, untraced
 
 

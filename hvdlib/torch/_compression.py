@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from hvdlib._compression import BaseCompressor, NoCompression
+from hvdlib._core.compression import BaseCompressor, NoCompression
 
 
 class _Cast(BaseCompressor):

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from hvdlib import _native
-from hvdlib._calls import BROADCAST
-from hvdlib._objects import broadcast_object
-from hvdlib._process_set import ProcessSet, global_process_set
+from hvdlib._core.dispatch import BROADCAST
+from hvdlib._core.objects import broadcast_object
+from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.torch._collectives import collectives
 from hvdlib.torch._tensors import DTYPES
 

@@ -21,9 +21,9 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from hvdlib._agreement import exchange
-from hvdlib._errors import MismatchError, name_ranks
-from hvdlib._process_set import ProcessSet
+from hvdlib._base.errors import MismatchError, name_ranks
+from hvdlib._core.agreement import exchange
+from hvdlib._core.process_set import ProcessSet
 from hvdlib.torch._contents import digest
 
 Path = tuple[str, ...]

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hvdlib._arrays import Array
-from hvdlib._calls import BROADCAST
-from hvdlib._process_set import ProcessSet
-from hvdlib._replica_check import Piece, Weight
+from hvdlib._core.arrays import Array
+from hvdlib._core.dispatch import BROADCAST
+from hvdlib._core.process_set import ProcessSet
+from hvdlib._core.replica_check import Piece, Weight
 from hvdlib.torch._checksums import checksums, dense_strides, in_memory_order
 from hvdlib.torch._collectives import collectives
 

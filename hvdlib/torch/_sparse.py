@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdlib._calls import Average, Sum, note_rejection
-from hvdlib._handles import synchronize
-from hvdlib._process_set import ProcessSet, global_process_set, usable
+from hvdlib._core.dispatch import Average, Sum, note_rejection
+from hvdlib._core.handles import synchronize
+from hvdlib._core.process_set import ProcessSet, global_process_set, usable
 from hvdlib.torch import _streams
 from hvdlib.torch._collectives import grouped_allgather_async
 

@@ -15,10 +15,10 @@ from torch.autograd.graph import increment_version
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from hvdlib import _shared_arrays
-from hvdlib._arrays import Array, Layout, adopt_from_gpu
+from hvdlib._core import shared_arrays
+from hvdlib._core.arrays import Array, Layout, adopt_from_gpu
+from hvdlib._core.warnings import add_library
 from hvdlib._native import Session
-from hvdlib._warnings import add_library
 from hvdlib.torch import _streams
 
 add_library(torch.__file__)
@@ -155,7 +155,7 @@ def uncompiled(function: F) -> F:
 
 
 def shared_bytes(count: int) -> Array:
-    return _shared_arrays.empty(count, np.uint8)
+    return shared_arrays.empty(count, np.uint8)
 
 
 def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:

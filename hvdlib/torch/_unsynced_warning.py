@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdlib._process_set import Binding, global_process_set
-from hvdlib._warnings import warn_caller
+from hvdlib._core.process_set import Binding, global_process_set
+from hvdlib._core.warnings import warn_caller
 
 _warned_in: Binding | None = None
 

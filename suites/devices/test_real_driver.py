@@ -8,8 +8,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from hvdlib._devices import driver
-from hvdlib._devices.visible import current_view
+from hvdlib._cuda import driver
+from hvdlib._cuda.visible import current_view
 from hvdtest._sim.gpus import LIBRARY, driver_environment
 
 pytestmark = [pytest.mark.ranks(1), pytest.mark.gpu]
@@ -78,8 +78,8 @@ def test_hvdlib_sees_what_cupy_will_and_leaves_the_list_changeable(launch, uuids
 
     def program(_):
         import hvdlib
+        from hvdlib._cuda.visible import indices_in_use
         from hvdlib._devices.for_cupy import _count_gpus
-        from hvdlib._devices.visible import indices_in_use
 
         hvdlib.init()
         assert hvdlib.local_device() == 0

@@ -9,7 +9,7 @@ import pytest
 
 import hvdlib
 from devices import runtime
-from hvdlib._devices import visible
+from hvdlib._cuda import visible
 from hvdtest import Gpu, SimulatedGpus
 
 pytestmark = [pytest.mark.ranks(1), pytest.mark.filterwarnings("error::RuntimeWarning")]

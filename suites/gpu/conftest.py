@@ -9,7 +9,7 @@ import pytest
 
 from gpu import toolchain
 from gpu.rank import NCCL_LOG, nccl_calls
-from hvdlib._devices.visible import current_view
+from hvdlib._cuda.visible import current_view
 from jobs.job import SUITES
 
 

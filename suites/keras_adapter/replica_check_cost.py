@@ -13,7 +13,7 @@ import time
 import numpy as np
 
 import hvdlib.keras as hvd
-from hvdlib._replica_check import CYCLE_STEPS
+from hvdlib._core.replica_check import CYCLE_STEPS
 from hvdlib.keras import _fit, _monitor
 from hvdlib.keras._flavour import keras
 

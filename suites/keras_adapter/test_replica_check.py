@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hvdlib
-from hvdlib import _replica_check
+from hvdlib._core import replica_check
 from keras_adapter.training import assert_identical_on_ranks, numpy, values
 
 pytestmark = pytest.mark.ranks(2)
@@ -97,7 +97,7 @@ def test_a_broadcast_after_the_first_step(trainer, hvd, world, request, traced_i
 def test_any_element_is_found_within_100_steps(
     trainer, hvd, world, monkeypatch, traced_if, traced, weight, index
 ):
-    monkeypatch.setattr(_replica_check, "PART_BYTES", 32)
+    monkeypatch.setattr(replica_check, "PART_BYTES", 32)
     descent = Descent(trainer, np.zeros(3), np.zeros((10, 7)))
     step = traced_if(traced, descent.step)
     for _ in range(5):
@@ -329,7 +329,7 @@ def test_a_part_of_an_embedding_is_read_in_place(trainer, hvd, keras, tf, world)
     table = tf.Variable(tf.zeros([1 << 15, 4]))
     table.scatter_add(tf.IndexedSlices(tf.ones([1, 4]), [3]))
     replica = hvd._tensorflow.Replica([("table", table)], {}, hvd.global_process_set, lambda _: [])
-    first, second = (replica._values(_replica_check.Piece(0, 12, 16)) for _ in range(2))
+    first, second = (replica._values(replica_check.Piece(0, 12, 16)) for _ in range(2))
     assert np.shares_memory(first, second)
     table.scatter_add(tf.IndexedSlices(tf.ones([1, 4]), [3]))
     assert (first.tolist(), table[3].numpy().tolist()) == ([1] * 4, [2] * 4)

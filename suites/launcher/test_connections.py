@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hvdlib import PeerLostError
-from hvdlib._bootstrap import addresses, frames, proof
-from hvdlib._bootstrap.deadline import Deadline
-from hvdlib._bootstrap.rendezvous import Rendezvous, Visitor
-from hvdlib._bootstrap.server import Server, call_server
-from hvdlib._bootstrap.venues import first_node
+from hvdlib._base import auth, framing
+from hvdlib._bootstrap.discovery import first_node
+from hvdlib._net import addresses
+from hvdlib._net.deadline import Deadline
+from hvdlib._net.rendezvous import Rendezvous, Visitor
+from hvdlib._net.server import Server, call_server
 
 pytestmark = pytest.mark.ranks(1)
 PATIENCE = 60
@@ -95,7 +96,7 @@ def test_an_absent_rendezvous_is_named():
 
 def test_strangers_are_told_nothing_and_hold_nobody_up(serve, dial):
     address = serve(Rendezvous().serve)
-    request = frames.pack({"meeting": "test", "members": [0, 1], "record": "forged"})
+    request = framing.pack({"meeting": "test", "members": [0, 1], "record": "forged"})
     strangers = []
     for greeting in [b"", b"half", bytes(52), os.urandom(4096), request] * 40:
         strangers.append(dial(address))
@@ -119,7 +120,7 @@ def test_a_recorded_proof_does_not_work_again(serve, dial, monkeypatch):
     knock, answer, last = said
     replay = dial(address)
     replay.sendall(knock + last)
-    assert frames.read_exactly(replay.recv, len(answer)) != answer
+    assert framing.read_exactly(replay.recv, len(answer)) != answer
     assert replay.recv(1) == b""
     assert callers.empty()
 
@@ -129,7 +130,7 @@ def test_a_listener_must_prove_the_secret_too():
     with ours, impostor:
         impostor.sendall(bytes(48))
         with pytest.raises(ConnectionError, match="does not know this job's secret"):
-            proof.prove(ours, b"key", 0)
+            auth.prove(ours, b"key", 0)
 
 
 @pytest.mark.parametrize(
@@ -139,13 +140,13 @@ def test_a_listener_must_prove_the_secret_too():
         (struct.pack("!IQ", 2, 5), "the limit is 4"),
         (struct.pack("!IQ", 2, 0) + b"{\xff", "malformed"),
         (struct.pack("!IQ", 10**5, 0) + b"[" * 10**5, "malformed"),
-        (frames.pack({}, b"body")[:-1], "closed"),
+        (framing.pack({}, b"body")[:-1], "closed"),
     ],
     ids=["long message", "long body", "not JSON", "too deep", "cut short"],
 )
 def test_bad_frames_are_refused(data, message):
     with pytest.raises(ConnectionError, match=message):
-        frames.receive(io.BytesIO(data).read, 4)
+        framing.receive(io.BytesIO(data).read, 4)
 
 
 @pytest.mark.parametrize(

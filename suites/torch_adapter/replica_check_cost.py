@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import hvdlib.torch as hvd
-from hvdlib._replica_check import CYCLE_STEPS
+from hvdlib._core.replica_check import CYCLE_STEPS
 from hvdlib.torch._optimizer import verification
 
 CYCLES = 5

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.ranks(3)
 @pytest.fixture
 def small_parts(monkeypatch):
     """Cuts the tests' models into all 96 parts, across and within their weights."""
-    monkeypatch.setattr("hvdlib._replica_check.PART_BYTES", 1)
-    monkeypatch.setattr("hvdlib._replica_check.PIECE_BYTES", 64)
+    monkeypatch.setattr("hvdlib._core.replica_check.PART_BYTES", 1)
+    monkeypatch.setattr("hvdlib._core.replica_check.PIECE_BYTES", 64)
 
 
 def wrapped(model, **options):

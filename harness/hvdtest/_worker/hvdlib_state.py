@@ -21,7 +21,7 @@ def _library() -> Any:
 
 
 def _supervision() -> Any:
-    return importlib.import_module("hvdlib._supervision")
+    return importlib.import_module("hvdlib._core.supervision")
 
 
 def is_initialized() -> bool:

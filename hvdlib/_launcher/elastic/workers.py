@@ -15,10 +15,8 @@ import time
 from collections.abc import Callable
 from typing import IO, Any
 
-from hvdlib._bootstrap import frames
-from hvdlib._bootstrap.addresses import LOOPBACK, Door
+from hvdlib._base import framing
 from hvdlib._bootstrap.identity import WORKER
-from hvdlib._bootstrap.server import Server
 from hvdlib._launcher import carriers
 from hvdlib._launcher.elastic.slots import Slot
 from hvdlib._launcher.environment import forwarded
@@ -28,6 +26,8 @@ from hvdlib._launcher.plan import Plan
 from hvdlib._launcher.ranks import StartError, shielding_children
 from hvdlib._launcher.remote import Remote
 from hvdlib._launcher.sites import Sites, allow_many_files
+from hvdlib._net.addresses import LOOPBACK, Door
+from hvdlib._net.server import Server
 
 _PARTING_SECONDS = 1.0
 Report = Callable[[Remote, dict[str, Any]], None]
@@ -83,7 +83,7 @@ class Workers(Sites):
     def tell(self, number: int, kind: str, **details: Any) -> None:
         """It cannot block: a worker that does not read is told only a few short things."""
         with contextlib.suppress(KeyError, OSError):  # Its exit is on the way.
-            self._links[number].sendall(frames.pack({"kind": kind, **details}))
+            self._links[number].sendall(framing.pack({"kind": kind, **details}))
 
     def rendezvous_for(self, hosts: list[str]) -> str:
         outermost = max(hosts, key=lambda host: self._doors[host] != LOOPBACK)
@@ -138,7 +138,7 @@ class Workers(Sites):
             return
         try:
             while True:
-                self._hear(number, frames.receive(link.recv)[0])
+                self._hear(number, framing.receive(link.recv)[0])
         finally:
             del self._links[number]
 

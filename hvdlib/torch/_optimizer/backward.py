@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 
-from hvdlib._process_set import has_peers
+from hvdlib._core.process_set import has_peers
 from hvdlib.torch import _internals
 from hvdlib.torch._optimizer.gradient import Gradient
 from hvdlib.torch._optimizer.reducer import Reducer

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hvdlib._compression import NoCompression
+from hvdlib._core.compression import NoCompression
 from hvdlib.torch._internals import copy_each, is_shared, owns_memory
 from hvdlib.torch._optimizer.gradient import LOCAL, Gradient
 from hvdlib.torch._optimizer.options import Options, PendingAllreduce

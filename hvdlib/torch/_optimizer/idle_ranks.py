@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from hvdlib._errors import (
+from hvdlib._base.errors import (
     HorovodInternalError,
     MismatchError,
     PeerLostError,

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdlib._agreement import counted_exchange, first_difference
-from hvdlib._calls import Average
-from hvdlib._errors import HorovodInternalError, MismatchError, name_ranks
-from hvdlib._process_set import Binding, global_process_set, usable
+from hvdlib._base.errors import HorovodInternalError, MismatchError, name_ranks
+from hvdlib._core.agreement import counted_exchange, first_difference
+from hvdlib._core.dispatch import Average
+from hvdlib._core.process_set import Binding, global_process_set, usable
 from hvdlib.torch._optimizer.buckets import Bucket, divide
 from hvdlib.torch._optimizer.contract import Decision, Round
 from hvdlib.torch._optimizer.gradient import (

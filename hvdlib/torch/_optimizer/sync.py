@@ -20,11 +20,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from hvdlib import _native
-from hvdlib._agreement import exchange
-from hvdlib._errors import MismatchError, PeerLostError, StallError
+from hvdlib._base.errors import MismatchError, PeerLostError, StallError
+from hvdlib._core.agreement import exchange
+from hvdlib._core.process_set import ProcessSet, global_process_set, has_peers, usable
+from hvdlib._core.supervision import abort
 from hvdlib._native import Role
-from hvdlib._process_set import ProcessSet, global_process_set, has_peers, usable
-from hvdlib._supervision import abort
 from hvdlib.torch._optimizer.idle_ranks import Absence
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.report import Stage

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvdlib._agreement import exchange, first_difference
-from hvdlib._calls import Adasum
-from hvdlib._replica_check import ReplicaCheck
+from hvdlib._core.agreement import exchange, first_difference
+from hvdlib._core.dispatch import Adasum
+from hvdlib._core.replica_check import ReplicaCheck
 from hvdlib.torch._optimizer.options import Options, named_in_order
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.sync import Key, ReducerGroup

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sized
 from torch.utils.data import Sampler
 
 from hvdlib import _native
-from hvdlib._queries import rank, size
+from hvdlib._core.queries import rank, size
 
 
 class ElasticSampler(Sampler[int]):

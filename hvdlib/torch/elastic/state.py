@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from hvdlib._objects import broadcast_object
-from hvdlib._queries import rank
+from hvdlib._core.objects import broadcast_object
+from hvdlib._core.queries import rank
 from hvdlib.elastic import ObjectState
 from hvdlib.torch._optimizer import Wrapper
 from hvdlib.torch._optimizer_state import (

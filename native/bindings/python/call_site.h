@@ -14,7 +14,7 @@ namespace hvd {
 CallSite call_site();
 // Sets the request's site and, if it is unnamed and has peers to be compared with, its stack.
 void locate(Request& request, size_t members);
-// describe(frames) gets the program's frames of each new stack. See hvdlib._call_stacks.
+// describe(frames) gets the program's frames of each new stack. See hvdlib._core.call_stacks.
 void set_stack_describer(pybind11::object describe);
 void add_library_folder(const std::string& folder);
 

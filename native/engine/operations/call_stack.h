@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-// One of the program's frames at an unnamed call. hvdlib._call_stacks works these out from the
+// One of the program's frames at an unnamed call. hvdlib._core.call_stacks works these out from the
 // bytecode, and defines the conditions; here they are only compared.
 struct CallFrame {
   // Positions in the frame's function that its rank comes to next. A call at one of them leads to

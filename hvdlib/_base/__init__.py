@@ -1,0 +1,1 @@
+"""What the library and the harness share. It needs only the standard library."""

@@ -1,0 +1,124 @@
+"""What the collectives need from an array library, and the answer for NumPy and CuPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlib._core import cupy_arrays
+from hvdlib._native import Session
+
+T = TypeVar("T")
+Array = NDArray[Any]
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie. `strides` count bytes."""
+
+    address: int
+    item_bytes: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+    owner: object  # keeps the addresses from being reused
+
+
+class ArrayLibrary(Protocol[T]):
+    """A *native* tensor is what the native module reads: an ndarray, a DLPack capsule or, on a
+    GPU, a tuple of the capsule, the current stream's handle and the tensor."""
+
+    def stage(
+        self, tensor: Any, in_place: bool, blocking: bool, session: Session
+    ) -> tuple[T, object, Layout | None]:
+        """A C-contiguous tensor with the same values, its native form and, if it is a copy, the
+        original's layout. The session checks that layout first, since it only gets the copy.
+
+        Raises for what is no tensor, or cannot be written although `in_place`.
+        """
+
+    def layout(self, tensor: Any) -> Layout | None:
+        """None for what is not one of this library's dense tensors."""
+
+    def write_back(self, tensor: T, staged: T) -> None:
+        """Called after an in-place operation has written to `staged`."""
+
+    def complete(self, result: object) -> None:
+        """Waits for a GPU result that the current stream makes, so that any stream may read it."""
+
+    def empty(self, like: T, shape: Sequence[int]) -> tuple[T, object]:
+        """A new tensor of `like`'s dtype, and its native form."""
+
+    def adopt(self, native: Any) -> T: ...
+
+    def from_counts(self, counts: list[int]) -> T:
+        """As int32, or as int64 if they do not fit."""
+
+
+def adopt_from_gpu(library: ArrayLibrary[T], gathered: tuple[Any, list[int], T]) -> T:
+    """The size of a gathered result is known too late for the engine to ask the framework."""
+    memory, shape, like = gathered
+    result, native = library.empty(like, shape)
+    memory.copy_to(native)
+    return result
+
+
+class NumpyArrays:
+    def stage(
+        self, tensor: Any, in_place: bool, blocking: bool, session: Session
+    ) -> tuple[Array, object, Layout | None]:
+        if type(tensor) is np.ndarray and tensor.flags.carray and tensor.dtype.isnative:
+            return tensor, tensor, None
+        if cupy_arrays.is_cupy(tensor):
+            layout = None if tensor.flags.c_contiguous else self.layout(tensor)
+            if layout is not None:
+                session.check_memory(layout, in_place)
+            return *cupy_arrays.stage(tensor), layout
+        if in_place and not isinstance(tensor, np.ndarray):
+            raise ValueError(f"only a NumPy array can be written in place, not {type(tensor)}")
+        if in_place and not tensor.flags.writeable:
+            raise ValueError("the array is read-only, so it cannot be written in place")
+        if isinstance(tensor, np.ma.MaskedArray):
+            raise ValueError("a masked array would lose its mask; pass array.filled(...)")
+        array = np.asarray(tensor)
+        if array.flags.c_contiguous and array.dtype.isnative:
+            return array, array, None
+        layout = self.layout(array)
+        session.check_memory(layout, in_place)
+        dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+        staged = np.asarray(array, dtype, order="C")
+        return staged, staged, layout
+
+    def layout(self, tensor: Any) -> Layout | None:
+        if isinstance(tensor, np.ndarray):
+            address = tensor.ctypes.data
+        elif cupy_arrays.is_cupy(tensor):
+            address = tensor.data.ptr
+        else:
+            return None
+        return Layout(address, tensor.dtype.itemsize, tensor.shape, tensor.strides, tensor)
+
+    def write_back(self, tensor: Array, staged: Array) -> None:
+        if staged is tensor:
+            return
+        if isinstance(tensor, np.ndarray):
+            np.copyto(tensor, staged)
+        else:
+            cupy_arrays.write_back(tensor, staged)
+
+    def complete(self, result: object) -> None:
+        if cupy_arrays.is_cupy(result):
+            cupy_arrays.complete(result)
+
+    def empty(self, like: Array, shape: Sequence[int]) -> tuple[Array, object]:
+        if not isinstance(like, np.ndarray):
+            return cupy_arrays.empty(like, shape)
+        array = np.empty(shape, like.dtype)
+        return array, array
+
+    def adopt(self, native: Array | tuple[Any, ...]) -> Array:
+        return adopt_from_gpu(self, native) if isinstance(native, tuple) else native
+
+    def from_counts(self, counts: list[int]) -> Array:
+        return np.array(counts, np.int32 if max(counts) < 2**31 else np.int64)

@@ -1,0 +1,193 @@
+"""The one path from any collective call to the engine.
+
+Python's ways of writing an argument are sorted out here. The rules for the values are in
+native/engine/operations/arguments.cc, which the fast path and TensorFlow's kernels use too.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, KeysView, Mapping, Set
+from contextlib import suppress
+from typing import Any, Generic
+
+import numpy as np
+
+from hvdlib import _native
+from hvdlib._core import handles
+from hvdlib._core import runtime as _runtime
+from hvdlib._core.arrays import ArrayLibrary, Layout, T
+from hvdlib._core.process_set import Binding, ProcessSet, global_process_set, usable
+from hvdlib._core.warnings import warn_caller
+from hvdlib._native import Kind, Role
+
+# Plain integers, as in Horovod.
+Average, Sum, Adasum, Min, Max, Product = range(6)
+# A global is read several times as fast as a member of an enum.
+ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = Kind
+
+_BY_KEYWORD = "pass options by keyword, as in op=hvd.Sum"
+
+
+def note_rejection(process_set: ProcessSet, name: object) -> None:
+    """Call this when a collective raises before it is submitted. The engine then makes sure that
+    this rank's next unnamed call is not taken for the one that it has just skipped."""
+    # A call whose process set is itself at fault was most likely meant for the global one.
+    binding = getattr(process_set, "_binding", None) or global_process_set._binding
+    if binding is not None and not (isinstance(name, str) and name):
+        binding.session.reject(binding.key)
+
+
+class Caller(Generic[T]):
+    def __init__(self, arrays: ArrayLibrary[T]) -> None:
+        self._arrays = arrays
+
+    def _call(
+        self,
+        kind: Kind,
+        tensors: Iterable[Any],
+        detail: Any,
+        name: str | None,
+        process_set: ProcessSet,
+        in_place: bool = False,
+        later: Callable[[list[Any]], Any] | None = None,
+    ) -> Any:
+        """Returns a result for each tensor. Given `later`, it returns a handle instead, and
+        `synchronize` gives `later(results)`.
+
+        `detail` is (average, op, prescale, postscale) to reduce, the root rank, or the splits.
+        An adapter's own allreduce adds its role.
+        """
+        observer = _runtime.observer
+        if observer is not None:
+            observer("submit")
+        arrays = self._arrays
+        try:
+            binding = usable(process_set)
+            session = binding.session
+            if type(tensors) is not tuple:
+                tensors = as_group(tensors)
+            staged: list[T] = []
+            inputs = []
+            copied: dict[int, Layout] | None = None
+            for tensor in tensors:
+                contiguous, native, layout = arrays.stage(tensor, in_place, later is None, session)
+                if in_place and layout is not None:
+                    copied = copied or {}
+                    copied[len(staged)] = layout
+                staged.append(contiguous)
+                inputs.append(native)
+            if kind is ALLREDUCE or kind is REDUCESCATTER:
+                detail = _reduction(*detail)
+            elif kind is ALLTOALL and detail is not None:
+                detail = _counts(detail)
+            results, outputs = (
+                (staged, inputs) if in_place else self._outputs(kind, binding, staged)
+            )
+        except Exception:
+            note_rejection(process_set, name)
+            raise
+
+        native_set = binding.native_set
+        originals = tensors if in_place else None
+        if later is not None:
+            work = session.submit(native_set, kind, name, inputs, outputs, detail, copied)
+            outcome = later, kind, originals, results
+            return handles.track(binding, work, self._deliver, outcome, in_place, bool(copied))
+        gathered = session.run(native_set, kind, name, inputs, outputs, detail, copied)
+        return self._finish(kind, originals, results, gathered)
+
+    def _deliver(self, later: Callable[[list[Any]], Any], *outcome: Any) -> Any:
+        return later(self._finish(*outcome))
+
+    def _outputs(
+        self, kind: Kind, binding: Binding, staged: list[Any]
+    ) -> tuple[list[T], list[object]]:
+        results, outputs = [], []
+        if kind is not ALLGATHER and kind is not ALLTOALL:
+            for tensor in staged:
+                shape = tensor.shape
+                if kind is REDUCESCATTER:
+                    shape = _native.scattered_shape(shape, binding.native_set)
+                result, native = self._arrays.empty(tensor, shape)
+                results.append(result)
+                outputs.append(native)
+        return results, outputs
+
+    def _finish(
+        self, kind: Kind, originals: tuple[T, ...] | None, results: list[T], gathered: Any
+    ) -> Any:
+        arrays = self._arrays
+        if originals is not None:
+            for index, tensor in enumerate(originals):
+                arrays.write_back(tensor, results[index])
+            return originals
+        if gathered is None:
+            return results
+        if kind is JOIN:
+            if runtime := _runtime.active:
+                runtime.joins += 1
+            return [gathered]
+        return self._adopt(kind, gathered)
+
+    def _adopt(self, kind: Kind, gathered: list[tuple[object, list[int]]]) -> list[Any]:
+        arrays = self._arrays
+        if kind is ALLTOALL:
+            return [(arrays.adopt(native), arrays.from_counts(rows)) for native, rows in gathered]
+        return [arrays.adopt(native) for native, _ in gathered]
+
+
+def is_list(value: object) -> bool:
+    """Iterating over a dict would give its keys, and over a set an order that differs by rank."""
+    is_unordered = isinstance(value, Set) and not isinstance(value, KeysView)
+    is_other = is_unordered or isinstance(value, Mapping | str | bytes)
+    return isinstance(value, Iterable) and not is_other
+
+
+def is_group(tensors: object) -> bool:
+    # Iterating over one tensor would quietly make a group of its rows.
+    return type(tensors) in (tuple, list) or (is_list(tensors) and not hasattr(tensors, "shape"))
+
+
+def as_group(tensors: Any) -> tuple[Any, ...]:
+    if not is_group(tensors):
+        hint = "; pass its values()" if isinstance(tensors, Mapping) else ""
+        raise ValueError(f"a grouped operation takes a list of tensors, not {type(tensors)}{hint}")
+    return tuple(tensors)
+
+
+def op_for_average(average: object, op: object) -> int:
+    if op is not None:
+        raise ValueError("give either op or the deprecated average, not both")
+    if isinstance(average, str):
+        raise ValueError(f"average must be True or False; did you mean name={average!r}?")
+    # Sum is 1 and Average is 0, so that as truth values each would select the other.
+    if not isinstance(average, bool | np.bool_):
+        raise ValueError(f"average must be True or False, not {average!r}; {_BY_KEYWORD}")
+    warn_caller("average is deprecated; use op=Average or op=Sum", DeprecationWarning)
+    return Average if average else Sum
+
+
+def refuse_misplaced(**ignored: object) -> None:
+    """For Horovod's text parameters that have no effect, where an op would go unnoticed."""
+    for parameter, value in ignored.items():
+        if isinstance(value, int) or hasattr(value, "compress"):
+            raise ValueError(f"{parameter} must be a string, not {value!r}; {_BY_KEYWORD}")
+
+
+def malformed_splits(splits: object) -> ValueError:
+    return ValueError(f"splits must be a flat list of integers, not {splits!r}")
+
+
+def _reduction(
+    average: object, op: object, prescale: object, postscale: object, role: Role = Role.PROGRAM
+) -> tuple[object, ...]:
+    return op if average is None else op_for_average(average, op), prescale, postscale, role
+
+
+def _counts(splits: Any) -> list[int]:
+    listed = splits.tolist() if hasattr(splits, "shape") else splits
+    if is_list(listed):
+        with suppress(TypeError):
+            return list(map(operator.index, listed))
+    raise malformed_splits(splits)

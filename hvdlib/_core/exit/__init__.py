@@ -1,0 +1,1 @@
+"""Keeps a rank whose main thread has ended from hanging its job."""

@@ -1,0 +1,204 @@
+"""Starting and ending a job."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from hvdlib import _native
+from hvdlib._base.errors import PeerLostError, describe
+from hvdlib._bootstrap.identity import release_lifelines, was_launched
+from hvdlib._bootstrap.membership import Membership, own_membership
+from hvdlib._bootstrap.start import start
+from hvdlib._core import handles, timeline
+from hvdlib._core import runtime as _runtime
+from hvdlib._core.call_stacks import description
+from hvdlib._core.exit import watch
+from hvdlib._core.process_set import ProcessSet
+from hvdlib._core.registration import RepeatedSetError, register_all
+from hvdlib._core.restoration import numbered, restore_sets
+from hvdlib._settings import read_settings
+
+_lock = threading.RLock()  # a signal handler may shut down during init
+_last_job_stalled = False
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+if was_launched():  # It may fail before `init`, while its peers wait there.
+    watch.watch_main_thread()
+
+
+def init(
+    comm: Iterable[int] | Any = None, process_sets: Iterable[ProcessSet] | str | None = None
+) -> None:
+    """Joins the job. Every rank calls it; without a launcher, the job is rank 0 of 1.
+
+    `comm` limits the job to a list of the launcher's ranks, or to an mpi4py communicator.
+    `process_sets` are registered in order. Calling it again before `shutdown` does nothing.
+    If it raises, hvdlib is not initialised, unless only a listed set repeated another.
+    """
+    with _lock:
+        if _runtime.active is not None and not _runtime.active.job.session.inherited():
+            return
+        if _runtime.observer is not None:
+            _runtime.observer("init")
+        try:
+            _join(list(comm) if isinstance(comm, Iterator) else comm, _listed_sets(process_sets))
+        except RepeatedSetError:
+            raise  # as in Horovod, the job goes on without that set and those after it
+        except BaseException as error:
+            if _runtime.active is not None and not _runtime.active.job.session.inherited():
+                _leave(f"failed in init() with {describe(error)}")
+            raise
+        finally:
+            # Last in, first out: this runs before the handlers of whatever init has loaded.
+            atexit.unregister(_shut_down_at_exit)
+            atexit.register(_shut_down_at_exit)
+
+
+def rejoin(failure: str, progressed: bool) -> None:
+    """Shuts down, and starts again with the ranks that there are now and the same process sets."""
+    with _lock:
+        runtime = _runtime.current()
+        sets = {n: each for n, each in (runtime.process_sets | runtime.dormant).items() if n != 0}
+        _leave(f"left after {failure}" if failure else "shut down")
+        if (membership := own_membership()) is None:
+            comm, listed = runtime.init_arguments
+            restore_sets(_start(comm, (comm, listed), {}), sets, must_match=False)
+        else:
+            _join_generation(membership, sets, failure, progressed, is_first=False)
+
+
+def _join(comm: Any, listed: list[ProcessSet]) -> None:
+    if (membership := own_membership()) is None:
+        runtime = _start(comm, (comm, listed), {"the number of process_sets": len(listed)})
+        register_all(runtime, listed)
+    elif comm is None or comm == []:
+        _join_generation(membership, numbered(listed), "", False, is_first=True)
+    else:
+        raise ValueError("in an elastic job hvdrun chooses the ranks, so init() takes no comm")
+
+
+def _join_generation(
+    membership: Membership,
+    sets: dict[int, ProcessSet],
+    failure: str,
+    progressed: bool,
+    *,
+    is_first: bool,
+) -> None:
+    while True:
+        place = membership.await_place(failure, progressed)
+        try:
+            runtime = _start(place, (None, list(sets.values())), {})
+            restore_sets(runtime, sets, must_match=is_first)
+        except PeerLostError as error:
+            failure, progressed = describe(error), False
+            _leave(f"failed in init() with {failure}")
+        else:
+            runtime.is_catching_up = is_first and place.is_late
+            return
+
+
+def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> _runtime.Runtime:
+    settings = read_settings(os.environ)
+    _native.set_stack_describer(
+        description.ignore if settings.check == "lenient" else description.describe
+    )
+    job = start(settings, comm, agreed)
+    _forget_runtime()
+    runtime = _runtime.active = _runtime.Runtime(job, settings, arguments)
+    _runtime.update_mirrors()
+    if len(job.hosts) > 1 or was_launched():
+        watch.watch_main_thread(settings.stall_seconds[1])
+    if job.mpi is not None:
+        from hvdlib._bootstrap.mpi import before_finalize
+
+        before_finalize(_leave_with_mpi)
+    if settings.timeline:
+        timeline.start_timeline(settings.timeline)
+    return runtime
+
+
+def shutdown() -> None:
+    """Leaves the job, and needs no barrier before it. `init` may follow.
+
+    Operations that every rank has submitted still complete. Peers that need this rank for any
+    other get a `PeerLostError`.
+    """
+    if _runtime.observer is not None and is_initialized():
+        _runtime.observer("shutdown")
+    _leave("shut down")
+
+
+def is_initialized() -> bool:
+    return _runtime.active is not None
+
+
+def _listed_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
+    # Horovod needs "dynamic" to allow what hvdlib always allows.
+    if process_sets is None or str(process_sets).strip().lower() == "dynamic":
+        return []
+    if isinstance(process_sets, str) or not isinstance(process_sets, Iterable):
+        raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
+    return [item if isinstance(item, ProcessSet) else ProcessSet(item) for item in process_sets]
+
+
+def _leave(how: str) -> None:
+    global _last_job_stalled
+    with _lock:
+        runtime = _runtime.active
+        if runtime is None:
+            return
+        try:
+            runtime.job.session.shutdown(how)
+        finally:
+            if _runtime.active is runtime:  # unless a signal handler has started another job
+                _forget_runtime()
+            if not runtime.job.session.inherited():
+                _last_job_stalled = runtime.job.session.stalled()
+                timeline.close(runtime)
+
+
+def _leave_with_mpi() -> None:
+    """MPI.Finalize waits for the peers, so they must not wait for this rank. `rank()` stays."""
+    with _lock:
+        release_lifelines()
+        if _runtime.active is not None and _runtime.active.job.mpi is not None:
+            _runtime.active.job.session.shutdown("finalized MPI")
+
+
+def _forget_runtime() -> None:
+    runtime, _runtime.active = _runtime.active, None
+    if runtime is not None:
+        runtime.expire_process_sets()
+        handles.expire_all()
+        _runtime.update_mirrors()
+
+
+def _shut_down_at_exit() -> None:
+    release_lifelines()
+    error = getattr(sys, "last_value", None)
+    try:
+        _leave("exited" if error is None else f"raised {describe(error)}")
+    finally:
+        if (error is not None or _last_job_stalled) and "mpi4py.MPI" in sys.modules:
+            _limit_mpi_finalize()
+
+
+def _limit_mpi_finalize() -> None:
+    """It waits for every rank, even one that is stopped or stuck in another library."""
+    _native.limit_finalization()
+    if "hvdlib._bootstrap.mpi" in sys.modules:
+        from hvdlib._bootstrap.mpi import limit_finalize
+
+        limit_finalize()

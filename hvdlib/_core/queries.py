@@ -1,0 +1,73 @@
+"""Where this rank stands in the job, and what the installation can do."""
+
+from __future__ import annotations
+
+from collections import Counter
+from importlib.util import find_spec
+
+from hvdlib._core.process_set import observed
+from hvdlib._core.runtime import current
+
+
+@observed
+def rank() -> int:
+    return current().job.rank
+
+
+@observed
+def size() -> int:
+    return len(current().job.hosts)
+
+
+@observed
+def local_rank() -> int:
+    """This rank's position among those on its host. In an elastic job they are in slot order, so
+    that a worker gets the position of the one that it replaces."""
+    job = current().job
+    local = [rank for rank, host in enumerate(job.hosts) if host == job.hosts[job.rank]]
+    return sorted(local, key=job.slots.__getitem__ if job.slots else None).index(job.rank)
+
+
+@observed
+def local_size() -> int:
+    job = current().job
+    return job.hosts.count(job.hosts[job.rank])
+
+
+def _cross_hosts() -> list[str]:
+    position = local_rank()
+    return [host for host, ranks in Counter(current().job.hosts).items() if ranks > position]
+
+
+@observed
+def cross_rank() -> int:
+    """This host's position among those that have a rank with this `local_rank`."""
+    return _cross_hosts().index(current().job.hosts[rank()])
+
+
+@observed
+def cross_size() -> int:
+    return len(_cross_hosts())
+
+
+def is_homogeneous() -> bool:
+    """Whether all hosts run equally many ranks."""
+    return len(set(Counter(current().job.hosts).values())) == 1
+
+
+def mpi_built() -> bool:
+    """Whether mpi4py is installed; MPI is loaded at run time."""
+    return find_spec("mpi4py") is not None
+
+
+def mpi_enabled() -> bool:
+    """Whether the job was started through MPI, whichever backend moves its data."""
+    return current().job.mpi is not None
+
+
+def mpi_threads_supported() -> bool:
+    if not mpi_enabled():
+        raise ValueError("this job was not started through MPI")
+    from hvdlib._bootstrap.mpi import threads_supported
+
+    return threads_supported()

@@ -1,0 +1,129 @@
+"""Adding and removing process sets, which all ranks must do alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from hvdlib._base.errors import MismatchError, name_ranks, who_gave_what
+from hvdlib._core import handles
+from hvdlib._core import runtime as _runtime
+from hvdlib._core.objects import allgather_object
+from hvdlib._core.process_set import ProcessSet, global_process_set
+
+_NAME = "hvdlib: add or remove a process set"
+
+
+class RepeatedSetError(ValueError):
+    """A set with these ranks is already registered."""
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet:
+    """Registers a set, or one made from these ranks. Every rank of the job calls it, in order."""
+    runtime = _runtime.current()
+    given = process_set if isinstance(process_set, ProcessSet) else None
+    try:
+        process_set = given or ProcessSet(process_set)
+    except ValueError as error:
+        if runtime.is_catching_up:
+            raise
+        _refuse_together(error)
+    # A worker that joins late, and a function that is resumed, add what the job has already.
+    if (set_id := runtime.restored.pop(tuple(process_set.ranks or ()), None)) is not None:
+        return runtime.hand_over(set_id, given)
+    if runtime.is_catching_up:
+        raise unknown_to_running_job(process_set.ranks)
+    register_all(runtime, [process_set])
+    return process_set
+
+
+def unknown_to_running_job(ranks: list[int] | None) -> ValueError:
+    return ValueError(
+        f"the job that this worker joins has no process set of ranks {ranks}. A set whose ranks "
+        "depend on size() must be added within the function that elastic.run resumes"
+    )
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Every rank of the job calls it. False for the global set and for an unregistered one."""
+    runtime = _runtime.current()
+    if not isinstance(process_set, ProcessSet):
+        _refuse_together(ValueError(f"process_set must be a ProcessSet, not {process_set!r}"))
+    binding = process_set._binding
+    if binding is None or process_set is global_process_set:
+        _agree("remove the global set, or one that is not registered", None)
+        for set_id in [n for n, dormant in runtime.dormant.items() if dormant is process_set]:
+            runtime.forget_restored(set_id)
+        return False
+    # The sets of a split communicator are removed together, as they were added.
+    action = "remove the set of " + (
+        "a communicator" if process_set.mpi_comm is not None else f"ranks {binding.ranks}"
+    )
+    answers = _agree(action, (binding.id, handles.any_on(binding)))
+    if busy := [rank for rank, (_, in_flight) in enumerate(answers) if in_flight]:
+        raise ValueError(
+            f"cannot {action}: {name_ranks(busy)} did not synchronize every operation on it"
+        )
+    for set_id in sorted({set_id for set_id, _ in answers}):
+        if (named := runtime.process_sets[set_id]._binding) is not None:
+            runtime.unregister(named)
+    return True
+
+
+def register_all(runtime: _runtime.Runtime, process_sets: list[ProcessSet]) -> None:
+    for process_set in process_sets:
+        if process_set.mpi_comm is None:
+            ranks = process_set.ranks or []
+            _agree(f"add the set of ranks {ranks}", None)
+            _check(runtime, [ranks])
+            runtime.register(process_set, list(ranks), gather)
+        else:
+            _register_communicators(runtime, process_set)
+
+
+def _register_communicators(runtime: _runtime.Runtime, process_set: ProcessSet) -> None:
+    """After a split, ranks hold different communicators or none. Each becomes a set."""
+    if runtime.job.mpi is None:
+        raise NotImplementedError("a ProcessSet of a communicator needs a job started with MPI")
+    own = sorted(runtime.job.mpi.ranks_in(process_set.mpi_comm))
+    given = _agree("add the set of a communicator", own)
+    distinct = [list(ranks) for ranks in sorted({tuple(ranks) for ranks in given if ranks})] or [[]]
+    _check(runtime, distinct)
+    for ranks in distinct:
+        stands_for_it = ranks == (own or distinct[0])
+        runtime.register(process_set if stands_for_it else ProcessSet(ranks), ranks, gather)
+
+
+def gather(value: Any) -> list[Any]:
+    return allgather_object(value, name=_NAME)
+
+
+def _agree(action: str, detail: Any) -> list[Any]:
+    """Returns each rank's detail. Nothing may be refused before this, or the peers would wait."""
+    answers = gather((action, detail))
+    actions = ["join()" if answer is None else answer[0] for answer in answers]
+    if len(set(actions)) > 1:
+        raise MismatchError(
+            f"ranks disagree about a process set{who_gave_what(actions)}", range(len(actions))
+        )
+    return [detail for _, detail in answers]
+
+
+def _refuse_together(error: ValueError) -> NoReturn:
+    with suppress(MismatchError):
+        _agree(f"a refused call ({error})", None)
+    raise error
+
+
+def _check(runtime: _runtime.Runtime, sets: list[list[int]]) -> None:
+    size = len(runtime.job.hosts)
+    for ranks in sets:
+        if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
+            raise ValueError(f"a process set needs distinct ranks from 0 to {size - 1}: {ranks}")
+        for set_id, known in runtime.process_sets.items():
+            if known.ranks == ranks:
+                which = "the global one" if set_id == 0 else f"id {set_id}"
+                raise RepeatedSetError(
+                    f"a process set of ranks {ranks} is already registered: {which}"
+                )

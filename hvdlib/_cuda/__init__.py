@@ -1,0 +1,1 @@
+"""What the host has of CUDA and NCCL, found without creating a context."""

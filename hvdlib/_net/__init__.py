@@ -1,0 +1,1 @@
+"""The servers and sockets that start-up and the launcher share."""

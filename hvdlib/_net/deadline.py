@@ -1,0 +1,56 @@
+"""The one time limit that all steps of start-up share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+
+from hvdlib._base.errors import PeerLostError, name_ranks
+
+_LONGEST_PAUSE = 0.02
+
+
+def refuse_if_any(exited: list[int]) -> None:
+    if exited:
+        message = f"init failed: {name_ranks(exited)} exited without joining"
+        raise PeerLostError(message, exited) from None
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        """0 means no limit."""
+        self._seconds = seconds
+        self._start = time.monotonic()
+        self.exited_ranks: Callable[[], list[int]] = list
+        self.is_called_off: Callable[[], bool] = bool
+
+    def remaining(self, awaited: Iterable[int]) -> float | None:
+        """Seconds left. Raises, naming the awaited ranks, if there are none."""
+        if not self._seconds:
+            return None
+        left = self._start + self._seconds - time.monotonic()
+        if left <= 0:
+            raise self.missed(awaited)
+        return min(left, 1e6)  # poll() counts milliseconds in 32 bits
+
+    def missed(self, awaited: Iterable[int]) -> PeerLostError:
+        ranks = list(awaited)
+        return PeerLostError(
+            f"init failed: {name_ranks(ranks) if ranks else 'some rank'} did not call init() "
+            f"within {self._seconds:g} s (HVDLIB_START_TIMEOUT)",
+            ranks,
+        )
+
+    def refuse_if_any_exited(self) -> None:
+        refuse_if_any(self.exited_ranks())
+
+    def interval(self, awaited: Iterable[int]) -> float:
+        """How long to wait before asking again. Raises if the job cannot start any more."""
+        self.refuse_if_any_exited()
+        if self.is_called_off():
+            raise PeerLostError("init failed: a worker has left")
+        return min(self.remaining(awaited) or _LONGEST_PAUSE, _LONGEST_PAUSE)
+
+    def pause(self, awaited: Iterable[int]) -> None:
+        """Between polls: briefly at first, and longer the longer the wait has been."""
+        time.sleep(min((time.monotonic() - self._start) / 16, self.interval(awaited)))

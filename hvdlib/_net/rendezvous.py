@@ -1,0 +1,150 @@
+"""Where the ranks of a job without MPI learn each other's addresses.
+
+A *meeting* is an allgather of small records, known by a name and the list of its members. The
+rendezvous has no job size and remembers no finished meeting, so any group can meet any number of
+times, whoever has come or gone. A rank that hangs up takes its record with it, and may come again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hvdlib._base import framing
+from hvdlib._base.auth import TurnedAwayError
+from hvdlib._base.errors import PeerLostError, name_ranks
+from hvdlib._net.deadline import Deadline
+from hvdlib._net.server import call_server
+
+_PARTING_SECONDS = 2.0
+_REPLY_SECONDS = 10.0
+_RETRY_SECONDS = 0.05
+_Key = tuple[str, tuple[int, ...]]
+
+
+class Rendezvous:
+    """`serve` is for a `Server`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # For all below, and for writing to a waiting link.
+        self._meetings: dict[_Key, dict[int, tuple[socket.socket, Any]]] = {}
+        self._exited: dict[int, int] = {}  # Each rank's place in the order of exits.
+
+    def note_exit(self, rank: int) -> None:
+        """Meetings that need this rank fail at once, rather than at their deadline."""
+        with self._lock:
+            self._exited.setdefault(rank, len(self._exited))
+            for key in list(self._meetings):
+                self._settle(key)
+
+    def serve(self, rank: int, link: socket.socket) -> None:
+        request, _ = framing.receive(link.recv)
+        key = request["meeting"], tuple(request["members"])
+        with self._lock:
+            self._meetings.setdefault(key, {})[rank] = link, request["record"]
+            self._settle(key)
+        try:
+            link.recv(1)  # It hangs up once it has the reply, or when it gives up.
+        finally:
+            with self._lock:
+                present = self._meetings.get(key, {})
+                if rank in present and present[rank][0] is link:
+                    reply = {"missing": [member for member in key[1] if member not in present]}
+                    del present[rank]
+                    if not present:
+                        del self._meetings[key]
+                    link.sendall(framing.pack(reply))
+
+    def _settle(self, key: _Key) -> None:
+        present, members = self._meetings[key], key[1]
+        if exited := self._exited.keys() & members:
+            # The later ones may only have followed it.
+            reply = framing.pack({"exited": [min(exited, key=self._exited.__getitem__)]})
+        elif len(present) >= len(members) and all(member in present for member in members):
+            reply = framing.pack({"records": [present[member][1] for member in members]})
+        else:
+            return
+        for link, _ in self._meetings.pop(key).values():
+            with contextlib.suppress(OSError):
+                link.sendall(reply)
+
+
+class Visitor:
+    """A rank's side of the meetings of one `init`.
+
+    `locate` gives the rendezvous's address and secret, or None while they are not known. It is
+    asked again after each failure, since the rendezvous may yet start, or have moved.
+    """
+
+    def __init__(
+        self,
+        locate: Callable[[], tuple[str, str] | None],
+        members: Sequence[int],
+        rank: int,
+        deadline: Deadline,
+    ) -> None:
+        self.address = self.secret = ""
+        self._locate = locate
+        self._members = list(members)
+        self._rank = rank
+        self._deadline = deadline
+
+    def meet(self, name: str, record: Any) -> list[Any]:
+        """Every member's record, in the members' order."""
+        try:
+            with self._call() as link:
+                request = {"meeting": name, "members": self._members, "record": record}
+                link.sendall(framing.pack(request))
+                reply = self._await(link)
+        except OSError as error:
+            message = f"init failed: lost the rendezvous at {self.address} ({error})"
+            raise PeerLostError(message, []) from None
+        if "records" in reply:
+            return list(reply["records"])
+        absent = [self._members.index(rank) for rank in reply.get("exited", reply.get("missing"))]
+        if "missing" in reply:
+            raise self._deadline.missed(absent)
+        raise PeerLostError(f"init failed: {name_ranks(absent)} exited without joining", absent)
+
+    def _call(self) -> socket.socket:
+        trouble: OSError | None = None
+        while True:
+            try:
+                seconds = self._deadline.remaining([0])
+            except PeerLostError:
+                if trouble is None:
+                    raise  # The first member has not said where it is.
+                raise PeerLostError(
+                    f"init failed: could not reach the rendezvous at {self.address} within "
+                    f"HVDLIB_START_TIMEOUT ({trouble})",
+                    [],
+                ) from None
+            try:
+                if found := self._locate():
+                    self.address, self.secret = found
+                    return call_server(*found, self._rank, seconds)
+            except TurnedAwayError as error:
+                raise ValueError(
+                    f"the rendezvous at {self.address} refused this rank: {error}. "
+                    "HVDLIB_SECRET must be equal on all ranks"
+                ) from None
+            except OSError as error:
+                trouble = error
+            time.sleep(_RETRY_SECONDS)
+
+    def _await(self, link: socket.socket) -> Any:
+        readable = select.poll()
+        readable.register(link, select.POLLIN)
+        link.settimeout(_REPLY_SECONDS)
+        try:
+            while not readable.poll(1000 * self._deadline.interval([])):
+                pass
+        except PeerLostError:
+            link.shutdown(socket.SHUT_WR)  # The reply to this says who is missing.
+            link.settimeout(_PARTING_SECONDS)
+        return framing.receive(link.recv)[0]

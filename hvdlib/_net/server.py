@@ -1,0 +1,74 @@
+"""A TCP server that hands over only the connections that have proved its secret."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from hvdlib._base import auth
+from hvdlib._base.descriptors import fill_standard_descriptors
+from hvdlib._net import addresses
+
+
+def _key(secret: str) -> bytes:
+    return auth.derive(os.fsencode(secret), "server")
+
+
+def call_server(address: str, secret: str, caller: int, seconds: float | None) -> socket.socket:
+    fill_standard_descriptors()
+    return auth.call(addresses.parse_address(address), _key(secret), caller, seconds)
+
+
+class Server:
+    """Listens from the start, but has no thread before `start`, so that a launcher may fork.
+
+    `serve(caller, link)` runs on a thread of its own, and the link is closed when it returns.
+    """
+
+    def __init__(
+        self,
+        door: addresses.Door,
+        secret: str,
+        serve: Callable[[int, socket.socket], None],
+        expected: int,
+        port: int = 0,
+    ) -> None:
+        fill_standard_descriptors()
+        self._listener = addresses.listen(door, port)
+        self.address = f"{door.told}:{self._listener.getsockname()[1]}"
+        self._gate = auth.Gate([self._listener], _key(secret), expected)
+        self._serve = serve
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="hvdlib-server", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        """Connections that were handed over stay open."""
+        if self._closing:
+            return
+        self._closing = True
+        self._listener.shutdown(socket.SHUT_RDWR)  # Wakes the thread.
+        if self._thread.is_alive():
+            self._thread.join()
+        self._gate.close()
+        self._listener.close()
+
+    def _run(self) -> None:
+        while not self._closing:
+            try:
+                callers = self._gate.admit(None)
+            except OSError:  # Out of descriptors, until a connection ends.
+                time.sleep(0.05)
+                continue
+            for caller in callers:
+                threading.Thread(target=self._attend, args=caller, daemon=True).start()
+
+    def _attend(self, caller: int, link: socket.socket) -> None:
+        with link, contextlib.suppress(OSError):
+            self._serve(caller, link)
