@@ -9,9 +9,9 @@ from hvdlib._base.errors import (
     PeerLostError,
     StallError,
 )
+from hvdlib._core.arrays import empty
 from hvdlib._core.compression import Compression
 from hvdlib._core.dispatch import Adasum, Average, Max, Min, Product, Sum
-from hvdlib._core.features import cuda_built, nccl_built
 from hvdlib._core.handles import poll, synchronize
 from hvdlib._core.lifecycle import init, is_initialized, shutdown
 from hvdlib._core.numpy_api import (
@@ -45,17 +45,18 @@ from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib._core.queries import (
     cross_rank,
     cross_size,
+    cuda_built,
     is_homogeneous,
     local_rank,
     local_size,
     mpi_built,
     mpi_enabled,
     mpi_threads_supported,
+    nccl_built,
     rank,
     size,
 )
 from hvdlib._core.registration import add_process_set, remove_process_set
-from hvdlib._core.shared_arrays import empty
 from hvdlib._core.timeline import start_timeline, stop_timeline
 from hvdlib._devices.choice import local_device
 from hvdlib._devices.for_cupy import pin_device

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from hvdlib import _native
 from hvdlib._core import cupy_arrays
 from hvdlib._native import Session
 
@@ -122,3 +125,26 @@ class NumpyArrays:
 
     def from_counts(self, counts: list[int]) -> Array:
         return np.array(counts, np.int32 if max(counts) < 2**31 else np.int64)
+
+
+def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = float) -> Array:
+    """Like `numpy.empty`, but in shared memory. It is a local call, and needs no `init`.
+
+    When every rank passes such an array, or a contiguous part of one, an in-place allreduce can
+    read the peers' data where it lies. The array outlives `shutdown`. A forked child gets no copy:
+    it sees the parent's later writes, and the parent sees the child's. Either may free its
+    array without harm to the other's.
+    """
+    given: Any = shape if np.iterable(shape) else [shape]
+    lengths = tuple(map(operator.index, given))
+    element = np.dtype(dtype)
+    if element.hasobject:
+        raise ValueError(f"shared memory cannot hold Python objects, as dtype {element} does")
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"shape {lengths} has a negative dimension")
+    count = math.prod(lengths) * element.itemsize
+    try:
+        memory = _native.shared_bytes(min(count, 2**63))
+    except MemoryError:
+        raise MemoryError(f"cannot allocate {count} bytes of shared memory") from None
+    return np.ndarray(lengths, element, memory)

@@ -19,8 +19,7 @@ from hvdlib._core import runtime as _runtime
 from hvdlib._core.call_stacks import description
 from hvdlib._core.exit import watch
 from hvdlib._core.process_set import ProcessSet
-from hvdlib._core.registration import RepeatedSetError, register_all
-from hvdlib._core.restoration import numbered, restore_sets
+from hvdlib._core.registration import RepeatedSetError, numbered, register_all, restore_sets
 from hvdlib._settings import read_settings
 
 _lock = threading.RLock()  # a signal handler may shut down during init

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from importlib.util import find_spec
 
+from hvdlib import _native
 from hvdlib._core.process_set import observed
 from hvdlib._core.runtime import current
+from hvdlib._cuda import nccl
+from hvdlib._cuda.driver import Driver
+from hvdlib._settings import read_settings
 
 
 @observed
@@ -71,3 +76,42 @@ def mpi_threads_supported() -> bool:
     from hvdlib._bootstrap.mpi import threads_supported
 
     return threads_supported()
+
+
+def gloo_built() -> bool:
+    """True: scripts ask this to learn whether a job can start without MPI."""
+    return True
+
+
+def gloo_enabled() -> bool:
+    """Whether this job was started without MPI."""
+    return not mpi_enabled()
+
+
+def nccl_built() -> int:
+    """The version code of the NCCL that hvdlib can load, or 0."""
+    try:
+        return _native.nccl_version(nccl.nccl_paths(read_settings(os.environ)))
+    except RuntimeError:
+        return 0
+
+
+def cuda_built() -> bool:
+    """Whether a CUDA driver is installed."""
+    try:
+        Driver()
+    except OSError:
+        return False
+    return True
+
+
+def rocm_built() -> bool:
+    return False
+
+
+def ddl_built() -> bool:
+    return False
+
+
+def ccl_built() -> bool:
+    return False

@@ -1,16 +1,22 @@
-"""Adding and removing process sets, which all ranks must do alike."""
+"""Adding and removing process sets, which all ranks must do alike.
+
+An elastic run carries its sets over to the next `init`. Rank 0 has been in the job longest, so its
+sets count. One that names a rank which the job no longer has lies *dormant*, and keeps its id for
+when the job has grown again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from hvdlib._base.errors import MismatchError, name_ranks, who_gave_what
 from hvdlib._core import handles
 from hvdlib._core import runtime as _runtime
-from hvdlib._core.objects import allgather_object
+from hvdlib._core.objects import allgather_object, broadcast_object
 from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib._core.runtime import Runtime
 
 _NAME = "hvdlib: add or remove a process set"
 
@@ -127,3 +133,32 @@ def _check(runtime: _runtime.Runtime, sets: list[list[int]]) -> None:
                 raise RepeatedSetError(
                     f"a process set of ranks {ranks} is already registered: {which}"
                 )
+
+
+def numbered(listed: list[ProcessSet]) -> dict[int, ProcessSet]:
+    """The sets that a worker of an elastic job gave to `init`. They need not fit its size."""
+    seen = []
+    for process_set in listed:
+        ranks = process_set.ranks
+        if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or ranks in seen:
+            raise ValueError(
+                f"in an elastic job, process sets are different lists of distinct ranks: {ranks}"
+            )
+        seen.append(ranks)
+    return dict(enumerate(listed, 1))
+
+
+def restore_sets(runtime: Runtime, own: Mapping[int, ProcessSet], *, must_match: bool) -> None:
+    """`own` are this rank's sets by id. Those that rank 0 lacks are refused, or stay stale."""
+    by_ranks = {tuple(process_set.ranks or ()): process_set for process_set in own.values()}
+    table = {set_id: process_set.ranks for set_id, process_set in own.items()}
+    for set_id, ranks in broadcast_object(table, 0, "hvdlib: restore process sets").items():
+        process_set = by_ranks.pop(tuple(ranks), None) or ProcessSet(ranks)
+        if ranks[-1] < len(runtime.job.hosts):
+            runtime.register(process_set, ranks, gather, set_id)
+        else:
+            process_set._stale = True
+            runtime.dormant[set_id] = process_set
+        runtime.restored[tuple(ranks)] = set_id
+    if must_match and by_ranks:
+        raise unknown_to_running_job(list(next(iter(by_ranks))))

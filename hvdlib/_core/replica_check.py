@@ -16,9 +16,9 @@ import numpy as np
 
 from hvdlib._base.errors import DivergenceError, name_ranks
 from hvdlib._core import runtime as _runtime
-from hvdlib._core.agreement import exchange, first_difference
 from hvdlib._core.arrays import Array
 from hvdlib._core.numpy_api import broadcast
+from hvdlib._core.objects import exchange, first_difference
 from hvdlib._core.process_set import Binding, ProcessSet, global_process_set
 from hvdlib._core.warnings import warn_caller
 

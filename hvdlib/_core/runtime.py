@@ -25,7 +25,7 @@ class Runtime:
         self.settings = settings
         self.init_arguments = init_arguments
         self.process_sets: dict[int, ProcessSet] = {}  # by id
-        # These three are for elastic runs. See hvdlib._core.restoration.
+        # These three are for elastic runs. See hvdlib._core.registration.
         self.dormant: dict[int, ProcessSet] = {}  # by id
         self.restored: dict[tuple[int, ...], int] = {}  # ids, until the program adds the set again
         self.is_catching_up = False  # the peers have long been past what the program now runs

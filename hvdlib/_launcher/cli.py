@@ -10,7 +10,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 from hvdlib._base.errors import name_ranks
-from hvdlib._core import features
+from hvdlib._core import queries
 from hvdlib._launcher.carriers import find_mpirun
 from hvdlib._launcher.config import read_config
 from hvdlib._launcher.elastic.job import ElasticJob
@@ -43,7 +43,7 @@ def _describe_build() -> str:
             "Shared memory": True,
             "TCP": True,
             "MPI": mpi,
-            "NCCL": features.nccl_built(),
+            "NCCL": queries.nccl_built(),
         },
     }
     lines = [f"hvdlib v{version('hvdlib')}:"]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TypeVar
 
-from hvdlib._core.features import cuda_built
+from hvdlib._core.queries import cuda_built
 
 __all__ = ["check_extension", "env", "extension_available", "gpu_available", "split_list"]
 

@@ -36,7 +36,7 @@ _ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
     },
     "horovod.common.util": {
         "hvdlib": ["mpi_built"],
-        "hvdlib._core.features": [
+        "hvdlib._core.queries": [
             *("ccl_built", "cuda_built", "ddl_built", "gloo_built", "nccl_built", "rocm_built")
         ],
         "hvdlib.compat._common": None,

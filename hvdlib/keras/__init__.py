@@ -39,7 +39,7 @@ from hvdlib import (
     start_timeline,
     stop_timeline,
 )
-from hvdlib._core.features import (
+from hvdlib._core.queries import (
     ccl_built,
     cuda_built,
     ddl_built,

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from hvdlib._core.agreement import exchange
+from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet
 from hvdlib.keras._distribution import distribution_of
 from hvdlib.keras._flavour import backend_of, keras_of, private

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hvdlib._base.errors import MismatchError, name_ranks
-from hvdlib._core.agreement import exchange
+from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet
 from hvdlib.keras._flavour import backend_of, is_tf_keras, keras_of, private
 from hvdlib.keras._variables import identity, is_variable, local_layers, native

@@ -39,7 +39,7 @@ from hvdlib import (
     stop_timeline,
     synchronize,
 )
-from hvdlib._core.features import (
+from hvdlib._core.queries import (
     ccl_built,
     cuda_built,
     ddl_built,

@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from hvdlib._base.errors import MismatchError, name_ranks
-from hvdlib._core.agreement import exchange
+from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet
 from hvdlib.torch._contents import digest
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from hvdlib._core.agreement import exchange, first_difference
+from hvdlib._core.objects import exchange, first_difference
 from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.torch._contents import broadcast_contents, is_dense
 from hvdlib.torch._tensors import has_memory

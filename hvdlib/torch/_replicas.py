@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdlib._base.errors import MismatchError, name_ranks
-from hvdlib._core.agreement import exchange, first_difference
+from hvdlib._core.objects import exchange, first_difference
 from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib._core.warnings import warn_caller
 from hvdlib.torch._contents import broadcast_contents, broadcast_dense, digest, is_dense

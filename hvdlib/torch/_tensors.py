@@ -15,7 +15,7 @@ from torch.autograd.graph import increment_version
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from hvdlib._core import shared_arrays
+from hvdlib._core import arrays
 from hvdlib._core.arrays import Array, Layout, adopt_from_gpu
 from hvdlib._core.warnings import add_library
 from hvdlib._native import Session
@@ -155,7 +155,7 @@ def uncompiled(function: F) -> F:
 
 
 def shared_bytes(count: int) -> Array:
-    return shared_arrays.empty(count, np.uint8)
+    return arrays.empty(count, np.uint8)
 
 
 def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:

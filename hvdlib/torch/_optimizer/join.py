@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from torch.optim import Optimizer
 
-from hvdlib._core.agreement import exchange
 from hvdlib._core.dispatch import Adasum
-from hvdlib._core.objects import broadcast_object
+from hvdlib._core.objects import broadcast_object, exchange
 from hvdlib._core.process_set import global_process_set, has_peers
 from hvdlib.torch._collectives import collectives
 from hvdlib.torch._optimizer import sync

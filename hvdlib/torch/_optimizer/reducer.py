@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from hvdlib._base.errors import HorovodInternalError, MismatchError, name_ranks
-from hvdlib._core.agreement import counted_exchange, first_difference
 from hvdlib._core.dispatch import Average
+from hvdlib._core.objects import counted_exchange, first_difference
 from hvdlib._core.process_set import Binding, global_process_set, usable
 from hvdlib.torch._optimizer.buckets import Bucket, divide
 from hvdlib.torch._optimizer.contract import Decision, Round

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from hvdlib import _native
 from hvdlib._base.errors import MismatchError, PeerLostError, StallError
-from hvdlib._core.agreement import exchange
+from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet, global_process_set, has_peers, usable
 from hvdlib._core.supervision import abort
 from hvdlib._native import Role

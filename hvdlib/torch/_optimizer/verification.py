@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvdlib._core.agreement import exchange, first_difference
 from hvdlib._core.dispatch import Adasum
+from hvdlib._core.objects import exchange, first_difference
 from hvdlib._core.replica_check import ReplicaCheck
 from hvdlib.torch._optimizer.options import Options, named_in_order
 from hvdlib.torch._optimizer.reducer import Reducer
