@@ -11,8 +11,7 @@ from hvdlib._base.errors import (
 )
 from hvdlib._core.arrays import empty
 from hvdlib._core.compression import Compression
-from hvdlib._core.dispatch import Adasum, Average, Max, Min, Product, Sum
-from hvdlib._core.handles import poll, synchronize
+from hvdlib._core.dispatch import Adasum, Average, Max, Min, Product, Sum, poll, synchronize
 from hvdlib._core.lifecycle import init, is_initialized, shutdown
 from hvdlib._core.numpy_api import (
     allgather,

@@ -28,6 +28,10 @@ class Job:
     token: str  # random, and equal on all ranks
     slots: tuple[int, ...]  # in an elastic job, where each rank is on its host; else empty
 
+    @property
+    def size(self) -> int:
+        return len(self.hosts)
+
     def add_set(self, key: int, ranks: list[int], gather: Gather) -> None:
         """Every rank of the job calls this, member or not."""
 

@@ -14,10 +14,11 @@ from typing import Any, Generic
 import numpy as np
 
 from hvdlib import _native
-from hvdlib._core import handles
-from hvdlib._core import runtime as _runtime
+from hvdlib._core import hooks
 from hvdlib._core.arrays import ArrayLibrary, Layout, T
-from hvdlib._core.process_set import Binding, ProcessSet, global_process_set, usable
+from hvdlib._core.handles import HandleTable
+from hvdlib._core.process_set import Binding, ProcessSet, binding_of, global_process_set, usable
+from hvdlib._core.runtime import active_runtime
 from hvdlib._core.warnings import warn_caller
 from hvdlib._native import Kind, Role
 
@@ -33,7 +34,7 @@ def note_rejection(process_set: ProcessSet, name: object) -> None:
     """Call this when a collective raises before it is submitted. The engine then makes sure that
     this rank's next unnamed call is not taken for the one that it has just skipped."""
     # A call whose process set is itself at fault was most likely meant for the global one.
-    binding = getattr(process_set, "_binding", None) or global_process_set._binding
+    binding = binding_of(process_set) or binding_of(global_process_set)
     if binding is not None and not (isinstance(name, str) and name):
         binding.session.reject(binding.key)
 
@@ -58,7 +59,7 @@ class Caller(Generic[T]):
         `detail` is (average, op, prescale, postscale) to reduce, the root rank, or the splits.
         An adapter's own allreduce adds its role.
         """
-        observer = _runtime.observer
+        observer = hooks.observer
         if observer is not None:
             observer("submit")
         arrays = self._arrays
@@ -93,7 +94,9 @@ class Caller(Generic[T]):
         if later is not None:
             work = session.submit(native_set, kind, name, inputs, outputs, detail, copied)
             outcome = later, kind, originals, results
-            return handles.track(binding, work, self._deliver, outcome, in_place, bool(copied))
+            return binding.handles.track(
+                binding.key, work, self._deliver, outcome, in_place, bool(copied)
+            )
         gathered = session.run(native_set, kind, name, inputs, outputs, detail, copied)
         return self._finish(kind, originals, results, gathered)
 
@@ -125,7 +128,7 @@ class Caller(Generic[T]):
         if gathered is None:
             return results
         if kind is JOIN:
-            if runtime := _runtime.active:
+            if runtime := active_runtime():
                 runtime.joins += 1
             return [gathered]
         return self._adopt(kind, gathered)
@@ -135,6 +138,32 @@ class Caller(Generic[T]):
         if kind is ALLTOALL:
             return [(arrays.adopt(native), arrays.from_counts(rows)) for native, rows in gathered]
         return [arrays.adopt(native) for native, _ in gathered]
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize(handle)` would return, or raise, without waiting."""
+    operation = _handles().find(handle)
+    if operation is None:
+        raise ValueError(f"handle {handle!r} is unknown, or has already been synchronized")
+    return operation.work.poll()
+
+
+def synchronize(handle: int) -> Any:
+    """Waits for the operation and returns its result; None for an unknown or spent handle."""
+    handles = _handles()
+    operation = handles.find(handle)
+    if operation is None:
+        return None
+    if hooks.observer is not None:
+        hooks.observer("wait")
+    operation.work.wait()
+    return operation.result() if handles.remove(handle) else None
+
+
+def _handles() -> HandleTable:
+    """Between jobs an empty table, to which every handle is from an earlier `init`."""
+    runtime = active_runtime()
+    return HandleTable() if runtime is None else runtime.handles
 
 
 def is_list(value: object) -> bool:

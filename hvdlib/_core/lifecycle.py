@@ -14,12 +14,18 @@ from hvdlib._base.errors import PeerLostError, describe
 from hvdlib._bootstrap.identity import release_lifelines, was_launched
 from hvdlib._bootstrap.membership import Membership, own_membership
 from hvdlib._bootstrap.start import start
-from hvdlib._core import handles, timeline
-from hvdlib._core import runtime as _runtime
+from hvdlib._core import hooks, timeline
 from hvdlib._core.call_stacks import description
 from hvdlib._core.exit import watch
 from hvdlib._core.process_set import ProcessSet
 from hvdlib._core.registration import RepeatedSetError, numbered, register_all, restore_sets
+from hvdlib._core.runtime import (
+    Runtime,
+    active_runtime,
+    current_runtime,
+    drop_runtime,
+    open_runtime,
+)
 from hvdlib._settings import read_settings
 
 _lock = threading.RLock()  # a signal handler may shut down during init
@@ -46,16 +52,16 @@ def init(
     If it raises, hvdlib is not initialised, unless only a listed set repeated another.
     """
     with _lock:
-        if _runtime.active is not None and not _runtime.active.job.session.inherited():
+        if _has_own_runtime():
             return
-        if _runtime.observer is not None:
-            _runtime.observer("init")
+        if hooks.observer is not None:
+            hooks.observer("init")
         try:
             _join(list(comm) if isinstance(comm, Iterator) else comm, _listed_sets(process_sets))
         except RepeatedSetError:
             raise  # as in Horovod, the job goes on without that set and those after it
         except BaseException as error:
-            if _runtime.active is not None and not _runtime.active.job.session.inherited():
+            if _has_own_runtime():
                 _leave(f"failed in init() with {describe(error)}")
             raise
         finally:
@@ -67,7 +73,7 @@ def init(
 def rejoin(failure: str, progressed: bool) -> None:
     """Shuts down, and starts again with the ranks that there are now and the same process sets."""
     with _lock:
-        runtime = _runtime.current()
+        runtime = current_runtime()
         sets = {n: each for n, each in (runtime.process_sets | runtime.dormant).items() if n != 0}
         _leave(f"left after {failure}" if failure else "shut down")
         if (membership := own_membership()) is None:
@@ -108,16 +114,14 @@ def _join_generation(
             return
 
 
-def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> _runtime.Runtime:
+def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> Runtime:
     settings = read_settings(os.environ)
     _native.set_stack_describer(
         description.ignore if settings.check == "lenient" else description.describe
     )
     job = start(settings, comm, agreed)
-    _forget_runtime()
-    runtime = _runtime.active = _runtime.Runtime(job, settings, arguments)
-    _runtime.update_mirrors()
-    if len(job.hosts) > 1 or was_launched():
+    runtime = open_runtime(job, settings, arguments)
+    if job.size > 1 or was_launched():
         watch.watch_main_thread(settings.stall_seconds[1])
     if job.mpi is not None:
         from hvdlib._bootstrap.mpi import before_finalize
@@ -134,13 +138,18 @@ def shutdown() -> None:
     Operations that every rank has submitted still complete. Peers that need this rank for any
     other get a `PeerLostError`.
     """
-    if _runtime.observer is not None and is_initialized():
-        _runtime.observer("shutdown")
+    if hooks.observer is not None and is_initialized():
+        hooks.observer("shutdown")
     _leave("shut down")
 
 
 def is_initialized() -> bool:
-    return _runtime.active is not None
+    return active_runtime() is not None
+
+
+def _has_own_runtime() -> bool:
+    """False in a forked child that has only its parent's."""
+    return (runtime := active_runtime()) is not None and not runtime.job.session.inherited()
 
 
 def _listed_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
@@ -155,14 +164,14 @@ def _listed_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[Proces
 def _leave(how: str) -> None:
     global _last_job_stalled
     with _lock:
-        runtime = _runtime.active
+        runtime = active_runtime()
         if runtime is None:
             return
         try:
             runtime.job.session.shutdown(how)
         finally:
-            if _runtime.active is runtime:  # unless a signal handler has started another job
-                _forget_runtime()
+            if active_runtime() is runtime:  # unless a signal handler has started another job
+                drop_runtime()
             if not runtime.job.session.inherited():
                 _last_job_stalled = runtime.job.session.stalled()
                 timeline.close(runtime)
@@ -172,16 +181,8 @@ def _leave_with_mpi() -> None:
     """MPI.Finalize waits for the peers, so they must not wait for this rank. `rank()` stays."""
     with _lock:
         release_lifelines()
-        if _runtime.active is not None and _runtime.active.job.mpi is not None:
-            _runtime.active.job.session.shutdown("finalized MPI")
-
-
-def _forget_runtime() -> None:
-    runtime, _runtime.active = _runtime.active, None
-    if runtime is not None:
-        runtime.expire_process_sets()
-        handles.expire_all()
-        _runtime.update_mirrors()
+        if (runtime := active_runtime()) is not None and runtime.job.mpi is not None:
+            runtime.job.session.shutdown("finalized MPI")
 
 
 def _shut_down_at_exit() -> None:

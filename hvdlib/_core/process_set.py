@@ -11,11 +11,10 @@ from typing import Any, TypeVar, cast
 from hvdlib import _native
 from hvdlib._base.errors import HorovodInternalError
 from hvdlib._bootstrap.start import is_communicator
+from hvdlib._core import hooks
+from hvdlib._core.handles import HandleTable
 
 _Query = TypeVar("_Query", bound=Callable[..., Any])
-
-# Each hears of every rank or size that is read: how to read it again, and what it is now.
-number_observers: list[Callable[[Callable[[], Any], Any], None]] = []
 
 
 def observed(query: _Query) -> _Query:
@@ -26,8 +25,8 @@ def observed(query: _Query) -> _Query:
         answer = query(*arguments)
         # Any other set is known by its ranks, and so cannot change.
         if not arguments or arguments[0] is global_process_set:
-            for observer in number_observers:
-                observer(query.__get__(*arguments) if arguments else query, answer)
+            for listener in hooks.query_listeners:
+                listener(query.__get__(*arguments) if arguments else query, answer)
         return answer
 
     return cast(_Query, read)
@@ -38,6 +37,7 @@ class Binding:
     """A process set as one `init` registered it."""
 
     session: _native.Session
+    handles: HandleTable
     id: int  # the program's number for it, reused after removal
     key: int  # the engine's, never reused
     ranks: list[int]
@@ -115,6 +115,24 @@ NOT_INITIALISED = "hvdlib is not initialised; call init() first"
 
 global_process_set = ProcessSet([])
 global_process_set.ranks = None
+
+
+def binding_of(process_set: object) -> Binding | None:
+    """None unless it is a process set that the running job has registered."""
+    return getattr(process_set, "_binding", None)
+
+
+def bind(process_set: ProcessSet, binding: Binding | None) -> None:
+    process_set._binding, process_set._stale = binding, False
+
+
+def expire(process_set: ProcessSet) -> None:
+    """Its job has ended, so it is stale until it is registered again."""
+    process_set._binding, process_set._stale = None, True
+
+
+def is_stale(process_set: ProcessSet) -> bool:
+    return process_set._stale
 
 
 def unusable(process_set: object) -> Exception:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 from hvdlib import _native
 from hvdlib._core.process_set import observed
-from hvdlib._core.runtime import current
+from hvdlib._core.runtime import current_runtime
 from hvdlib._cuda import nccl
 from hvdlib._cuda.driver import Driver
 from hvdlib._settings import read_settings
@@ -16,38 +16,40 @@ from hvdlib._settings import read_settings
 
 @observed
 def rank() -> int:
-    return current().job.rank
+    return current_runtime().job.rank
 
 
 @observed
 def size() -> int:
-    return len(current().job.hosts)
+    return current_runtime().job.size
 
 
 @observed
 def local_rank() -> int:
     """This rank's position among those on its host. In an elastic job they are in slot order, so
     that a worker gets the position of the one that it replaces."""
-    job = current().job
+    job = current_runtime().job
     local = [rank for rank, host in enumerate(job.hosts) if host == job.hosts[job.rank]]
     return sorted(local, key=job.slots.__getitem__ if job.slots else None).index(job.rank)
 
 
 @observed
 def local_size() -> int:
-    job = current().job
+    job = current_runtime().job
     return job.hosts.count(job.hosts[job.rank])
 
 
 def _cross_hosts() -> list[str]:
     position = local_rank()
-    return [host for host, ranks in Counter(current().job.hosts).items() if ranks > position]
+    return [
+        host for host, ranks in Counter(current_runtime().job.hosts).items() if ranks > position
+    ]
 
 
 @observed
 def cross_rank() -> int:
     """This host's position among those that have a rank with this `local_rank`."""
-    return _cross_hosts().index(current().job.hosts[rank()])
+    return _cross_hosts().index(current_runtime().job.hosts[rank()])
 
 
 @observed
@@ -57,7 +59,7 @@ def cross_size() -> int:
 
 def is_homogeneous() -> bool:
     """Whether all hosts run equally many ranks."""
-    return len(set(Counter(current().job.hosts).values())) == 1
+    return len(set(Counter(current_runtime().job.hosts).values())) == 1
 
 
 def mpi_built() -> bool:
@@ -67,7 +69,7 @@ def mpi_built() -> bool:
 
 def mpi_enabled() -> bool:
     """Whether the job was started through MPI, whichever backend moves its data."""
-    return current().job.mpi is not None
+    return current_runtime().job.mpi is not None
 
 
 def mpi_threads_supported() -> bool:

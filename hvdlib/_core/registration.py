@@ -12,11 +12,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from hvdlib._base.errors import MismatchError, name_ranks, who_gave_what
-from hvdlib._core import handles
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.objects import allgather_object, broadcast_object
-from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib._core.runtime import Runtime
+from hvdlib._core.process_set import ProcessSet, binding_of, expire, global_process_set
+from hvdlib._core.runtime import Runtime, current_runtime
 
 _NAME = "hvdlib: add or remove a process set"
 
@@ -27,7 +25,7 @@ class RepeatedSetError(ValueError):
 
 def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet:
     """Registers a set, or one made from these ranks. Every rank of the job calls it, in order."""
-    runtime = _runtime.current()
+    runtime = current_runtime()
     given = process_set if isinstance(process_set, ProcessSet) else None
     try:
         process_set = given or ProcessSet(process_set)
@@ -37,7 +35,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet
         _refuse_together(error)
     # A worker that joins late, and a function that is resumed, add what the job has already.
     if (set_id := runtime.restored.pop(tuple(process_set.ranks or ()), None)) is not None:
-        return runtime.hand_over(set_id, given)
+        return runtime.replace(set_id, given)
     if runtime.is_catching_up:
         raise unknown_to_running_job(process_set.ranks)
     register_all(runtime, [process_set])
@@ -53,10 +51,10 @@ def unknown_to_running_job(ranks: list[int] | None) -> ValueError:
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Every rank of the job calls it. False for the global set and for an unregistered one."""
-    runtime = _runtime.current()
+    runtime = current_runtime()
     if not isinstance(process_set, ProcessSet):
         _refuse_together(ValueError(f"process_set must be a ProcessSet, not {process_set!r}"))
-    binding = process_set._binding
+    binding = binding_of(process_set)
     if binding is None or process_set is global_process_set:
         _agree("remove the global set, or one that is not registered", None)
         for set_id in [n for n, dormant in runtime.dormant.items() if dormant is process_set]:
@@ -66,18 +64,18 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     action = "remove the set of " + (
         "a communicator" if process_set.mpi_comm is not None else f"ranks {binding.ranks}"
     )
-    answers = _agree(action, (binding.id, handles.any_on(binding)))
+    answers = _agree(action, (binding.id, runtime.handles.any_on(binding.key)))
     if busy := [rank for rank, (_, in_flight) in enumerate(answers) if in_flight]:
         raise ValueError(
             f"cannot {action}: {name_ranks(busy)} did not synchronize every operation on it"
         )
     for set_id in sorted({set_id for set_id, _ in answers}):
-        if (named := runtime.process_sets[set_id]._binding) is not None:
+        if (named := binding_of(runtime.process_sets[set_id])) is not None:
             runtime.unregister(named)
     return True
 
 
-def register_all(runtime: _runtime.Runtime, process_sets: list[ProcessSet]) -> None:
+def register_all(runtime: Runtime, process_sets: list[ProcessSet]) -> None:
     for process_set in process_sets:
         if process_set.mpi_comm is None:
             ranks = process_set.ranks or []
@@ -88,7 +86,7 @@ def register_all(runtime: _runtime.Runtime, process_sets: list[ProcessSet]) -> N
             _register_communicators(runtime, process_set)
 
 
-def _register_communicators(runtime: _runtime.Runtime, process_set: ProcessSet) -> None:
+def _register_communicators(runtime: Runtime, process_set: ProcessSet) -> None:
     """After a split, ranks hold different communicators or none. Each becomes a set."""
     if runtime.job.mpi is None:
         raise NotImplementedError("a ProcessSet of a communicator needs a job started with MPI")
@@ -122,8 +120,8 @@ def _refuse_together(error: ValueError) -> NoReturn:
     raise error
 
 
-def _check(runtime: _runtime.Runtime, sets: list[list[int]]) -> None:
-    size = len(runtime.job.hosts)
+def _check(runtime: Runtime, sets: list[list[int]]) -> None:
+    size = runtime.job.size
     for ranks in sets:
         if not ranks or len(set(ranks)) != len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
             raise ValueError(f"a process set needs distinct ranks from 0 to {size - 1}: {ranks}")
@@ -154,10 +152,10 @@ def restore_sets(runtime: Runtime, own: Mapping[int, ProcessSet], *, must_match:
     table = {set_id: process_set.ranks for set_id, process_set in own.items()}
     for set_id, ranks in broadcast_object(table, 0, "hvdlib: restore process sets").items():
         process_set = by_ranks.pop(tuple(ranks), None) or ProcessSet(ranks)
-        if ranks[-1] < len(runtime.job.hosts):
+        if ranks[-1] < runtime.job.size:
             runtime.register(process_set, ranks, gather, set_id)
         else:
-            process_set._stale = True
+            expire(process_set)
             runtime.dormant[set_id] = process_set
         runtime.restored[tuple(ranks)] = set_id
     if must_match and by_ranks:

@@ -15,11 +15,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from hvdlib._base.errors import DivergenceError, name_ranks
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.arrays import Array
 from hvdlib._core.numpy_api import broadcast
 from hvdlib._core.objects import exchange, first_difference
-from hvdlib._core.process_set import Binding, ProcessSet, global_process_set
+from hvdlib._core.process_set import Binding, ProcessSet, binding_of, global_process_set
+from hvdlib._core.runtime import current_runtime
 from hvdlib._core.warnings import warn_caller
 
 CYCLE_STEPS = 96
@@ -112,13 +112,13 @@ class ReplicaCheck:
 
     @property
     def enabled(self) -> bool:
-        binding = self._process_set._binding
+        binding = binding_of(self._process_set)
         if binding is None or binding.index is None or len(binding.ranks) < 2:
             return False
         if binding is not self._binding:  # The ranks may be others, which count from their start.
             self._binding, self._has_warned = binding, False
             self.restart(0)
-        return _runtime.current().settings.replica_check != "off"
+        return current_runtime().settings.replica_check != "off"
 
     @property
     def steps_until_due(self) -> int:
@@ -251,7 +251,7 @@ class ReplicaCheck:
 
     def _fail(self, text: str, ranks: list[int], name: str, gap: float, since: int | None) -> None:
         message = f"{text}\nIf the ranks are meant to differ, set HVDLIB_REPLICA_CHECK=off."
-        if _runtime.current().settings.replica_check == "warn":
+        if current_runtime().settings.replica_check == "warn":
             self._has_warned = True
             warn_caller(f"rank {global_process_set.rank()}: {message}", RuntimeWarning)
             return

@@ -1,22 +1,29 @@
-"""The state of one `init`."""
+"""The one object that owns a job's state, from `init` to `shutdown`."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, BinaryIO, TypeVar
 
 from hvdlib._bootstrap.job import Job
 from hvdlib._bootstrap.tcp import Gather
-from hvdlib._core.process_set import NOT_INITIALISED, Binding, ProcessSet, global_process_set
+from hvdlib._core import hooks
+from hvdlib._core.handles import HandleTable
+from hvdlib._core.process_set import (
+    NOT_INITIALISED,
+    Binding,
+    ProcessSet,
+    bind,
+    binding_of,
+    expire,
+    global_process_set,
+    is_stale,
+)
 from hvdlib._settings import Settings
 
-# Hears "init", "submit", "wait" and "shutdown" just before each. See hvdlib._core.supervision.
-observer: Callable[[str], None] | None = None
-# Written under the lifecycle lock.
-active: Runtime | None = None
-# Called after `active` or its process sets have changed, for code that cannot ask Python.
-mirrors: list[Callable[[], None]] = []
+T = TypeVar("T")
 
 
 class Runtime:
@@ -25,14 +32,25 @@ class Runtime:
         self.settings = settings
         self.init_arguments = init_arguments
         self.process_sets: dict[int, ProcessSet] = {}  # by id
-        # These three are for elastic runs. See hvdlib._core.registration.
+        # These three are for elastic runs. See `registration`.
         self.dormant: dict[int, ProcessSet] = {}  # by id
         self.restored: dict[tuple[int, ...], int] = {}  # ids, until the program adds the set again
         self.is_catching_up = False  # the peers have long been past what the program now runs
-        self.timeline: Any = None
+        self.handles = HandleTable()
+        self.timeline: BinaryIO | None = None
+        self.has_pinned_gpu = False  # so `pin_device` has ruled on sharing
+        self.gpu_claim = ExitStack()  # see `_devices.claims`
         self.joins = 0  # that have ended; after one, the ranks have taken different steps
+        self._adapter_states: dict[object, Any] = {}
         self._keys = itertools.count(1)
-        self._bind(global_process_set, 0, list(range(len(job.hosts))), 0)
+        self._bind(global_process_set, 0, list(range(job.size)), 0)
+
+    def state_of(self, kind: Callable[[], T]) -> T:
+        """An adapter's state for this job: the one instance of `kind`, made on first use."""
+        if kind not in self._adapter_states:
+            self._adapter_states.setdefault(kind, kind())  # another thread may have been faster
+        state: T = self._adapter_states[kind]
+        return state
 
     def register(
         self, process_set: ProcessSet, ranks: list[int], gather: Gather, set_id: int | None = None
@@ -44,14 +62,23 @@ class Runtime:
         set_id = set_id or next(n for n in itertools.count() if n not in taken)
         self._bind(process_set, key, ranks, set_id)
 
-    def hand_over(self, set_id: int, heir: ProcessSet | None) -> ProcessSet:
-        """Returns the set with this id, whose place `heir` takes."""
+    def unregister(self, binding: Binding) -> None:
+        bind(self.process_sets.pop(binding.id), None)
+        self.forget_restored(binding.id)
+        _tell_listeners()
+        self.job.session.remove_set(binding.key)
+
+    def replace(self, set_id: int, replacement: ProcessSet | None) -> ProcessSet:
+        """Returns the set with this id, which from now on is `replacement` if that is given."""
         table = self.dormant if set_id in self.dormant else self.process_sets
-        holder = table[set_id]
-        if heir is not None and heir is not holder:
-            heir._binding, heir._stale = holder._binding, holder._stale
-            holder._binding, holder._stale = None, True
-            table[set_id] = heir
+        previous = table[set_id]
+        if replacement is not None and replacement is not previous:
+            if is_stale(previous):
+                expire(replacement)
+            else:
+                bind(replacement, binding_of(previous))
+            expire(previous)
+            table[set_id] = replacement
         return table[set_id]
 
     def forget_restored(self, set_id: int) -> None:
@@ -62,30 +89,50 @@ class Runtime:
         index = ranks.index(self.job.rank) if self.job.rank in ranks else None
         process_set.ranks = list(ranks)
         native_set = None if index is None else self.job.session.bind_set(set_id, key, ranks, index)
-        process_set._binding = Binding(self.job.session, set_id, key, ranks, index, native_set)
-        process_set._stale = False
+        binding = Binding(self.job.session, self.handles, set_id, key, ranks, index, native_set)
+        bind(process_set, binding)
         self.process_sets[set_id] = process_set
-        update_mirrors()
+        _tell_listeners()
 
-    def unregister(self, binding: Binding) -> None:
-        self.process_sets.pop(binding.id)._binding = None
-        self.forget_restored(binding.id)
-        update_mirrors()
-        self.job.session.remove_set(binding.key)
-
-    def expire_process_sets(self) -> None:
+    def _release(self) -> None:
+        """After shutdown, when no work is running any more."""
         for process_set in self.process_sets.values():
-            process_set._binding = None
-            process_set._stale = process_set is not global_process_set
+            expire(process_set)
+        bind(global_process_set, None)
         global_process_set.ranks = None
+        self.gpu_claim.close()
+        self.handles.abandon_all()
 
 
-def update_mirrors() -> None:
-    for update in mirrors:
-        update()
+_active: Runtime | None = None  # Written under the lifecycle lock.
 
 
-def current() -> Runtime:
-    if active is None:
+def active_runtime() -> Runtime | None:
+    return _active
+
+
+def current_runtime() -> Runtime:
+    if _active is None:
         raise ValueError(NOT_INITIALISED)
-    return active
+    return _active
+
+
+def open_runtime(job: Job, settings: Settings, init_arguments: tuple[Any, Any]) -> Runtime:
+    global _active
+    drop_runtime()  # A forked child still has its parent's.
+    runtime = _active = Runtime(job, settings, init_arguments)
+    _tell_listeners()
+    return runtime
+
+
+def drop_runtime() -> None:
+    global _active
+    runtime, _active = _active, None
+    if runtime is not None:
+        runtime._release()
+        _tell_listeners()
+
+
+def _tell_listeners() -> None:
+    for listener in hooks.runtime_listeners:
+        listener()

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hvdlib import _native
-from hvdlib._core import runtime as _runtime
+from hvdlib._core import hooks
 from hvdlib._core.lifecycle import init, shutdown
+from hvdlib._core.runtime import active_runtime
 
 
 def abort(reason: str) -> None:
@@ -23,7 +24,7 @@ def is_broken() -> bool:
 
 def restart() -> None:
     """Shuts down, then calls `init` with the same arguments. Every rank calls it."""
-    if (runtime := _runtime.active) is not None:
+    if (runtime := active_runtime()) is not None:
         shutdown()
         init(*runtime.init_arguments)
 
@@ -35,7 +36,7 @@ def pending_operations() -> list[str]:
 
 def process_set_ranks() -> list[list[int]]:
     """Of the registered sets, except the global one."""
-    sets = {} if _runtime.active is None else _runtime.active.process_sets
+    sets = {} if (runtime := active_runtime()) is None else runtime.process_sets
     return [list(process_set.ranks or ()) for set_id, process_set in sets.items() if set_id != 0]
 
 
@@ -45,10 +46,10 @@ def observe(callback: Callable[[str], None] | None) -> None:
     A blocking call has been submitted by the time of its "wait". If the callback raises there, the
     call still completes before the error is passed on.
     """
-    _runtime.observer = callback
+    hooks.observer = callback
     _native.set_observer(callback)
 
 
 def _session() -> _native.Session | None:
-    runtime = _runtime.active
+    runtime = active_runtime()
     return None if runtime is None or runtime.job.session.inherited() else runtime.job.session

@@ -16,8 +16,8 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from hvdlib._base.descriptors import fill_standard_descriptors
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.objects import allgather_object
+from hvdlib._core.runtime import Runtime, current_runtime
 from hvdlib._core.warnings import warn_caller
 
 _NAME = "hvdlib: start_timeline"
@@ -31,7 +31,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
 
     All ranks write to rank 0's `file_path`. `mark_cycles` has no effect: there are no cycles.
     """
-    runtime = _runtime.current()
+    runtime = current_runtime()
     stop_timeline()
     fill_standard_descriptors()
     rank = runtime.job.rank
@@ -54,15 +54,16 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
             runtime.timeline.close()
             runtime.timeline = None
         raise ValueError(f"cannot write the timeline, on {problems[0]}")
+    assert runtime.timeline is not None
     runtime.job.session.write_timeline_to(runtime.timeline.fileno())
 
 
 def stop_timeline() -> None:
     """Ends this rank's part of the timeline. It does not wait for the others."""
-    close(_runtime.current())
+    close(current_runtime())
 
 
-def close(runtime: _runtime.Runtime) -> None:
+def close(runtime: Runtime) -> None:
     file, runtime.timeline = runtime.timeline, None
     if file is None:
         return

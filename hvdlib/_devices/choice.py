@@ -13,7 +13,7 @@ from hvdlib._base.descriptors import fill_standard_descriptors
 from hvdlib._base.errors import DeviceError, name_ranks
 from hvdlib._bootstrap.job import Job
 from hvdlib._core.queries import local_rank
-from hvdlib._core.runtime import current
+from hvdlib._core.runtime import current_runtime
 from hvdlib._core.warnings import warn_caller
 from hvdlib._cuda.visible import View, current_view, indices_in_use, visibility
 from hvdlib._devices import claims, plan
@@ -23,7 +23,6 @@ _PIN_SOONER = (
     "there is a GPU, use `local_device() is not None`, which initialises nothing."
 )
 _plan = functools.lru_cache(maxsize=1)(plan.assign)
-_pinned_job = ""  # the token of the job in which pin_device has ruled on sharing
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,9 @@ def local_device() -> int | None:
     It waits for no other rank and does not initialise CUDA. It warns if other ranks get the same
     GPU, unless HVDLIB_ALLOW_GPU_SHARING is set.
     """
-    runtime = current()
+    runtime = current_runtime()
     choice = _choose_or_warn(runtime.job)
-    allowed = runtime.settings.allow_gpu_sharing or _pinned_job == runtime.job.token
+    allowed = runtime.settings.allow_gpu_sharing or runtime.has_pinned_gpu
     if choice.sharers and not allowed:
         warn_caller(str(_shared(runtime.job, choice, choice.sharers)), RuntimeWarning)
     return choice.index
@@ -77,10 +76,9 @@ def pin(
     allow_sharing: bool | None,
 ) -> int | None:
     """`select(index, sharing is allowed)` makes that GPU the framework's."""
-    global _pinned_job
     if allow_sharing is not None and not isinstance(allow_sharing, bool):
         raise TypeError(f"allow_sharing must be True, False or None, not {allow_sharing!r}")
-    runtime = current()
+    runtime = current_runtime()
     job = runtime.job
     allowed = runtime.settings.allow_gpu_sharing if allow_sharing is None else allow_sharing
     choice = _choose_or_warn(job)
@@ -97,20 +95,20 @@ def pin(
             'GPU, and a tensor on "cuda" creates one on GPU 0',
         )
     try:
-        sharers = {*choice.sharers, *claims.claim(job, choice.uuid)}
+        sharers = {*choice.sharers, *claims.claim(runtime, choice.uuid)}
         if sharers and not allowed:
             raise _shared(job, choice, sharers)
         select(choice.index, allowed)
     except BaseException:
-        if _pinned_job != job.token:
-            claims.release()
+        if not runtime.has_pinned_gpu:
+            runtime.gpu_claim.close()
         raise
-    _pinned_job = job.token
+    runtime.has_pinned_gpu = True
     return choice.index
 
 
 def too_late(index: int, reason: str) -> DeviceError:
-    rank = current().job.rank
+    rank = current_runtime().job.rank
     message = f"it is too late to pin rank {rank} to GPU {index}: {reason}. {_PIN_SOONER}"
     return DeviceError(message, [rank])
 
@@ -124,7 +122,7 @@ def _choose_or_warn(job: Job) -> Choice:
 
 def _agrees(framework: str, count: int, choice: Choice) -> bool:
     """Whether the framework sees the driver's GPUs. If it sees only some, indices mean nothing."""
-    rank, visible = current().job.rank, len(choice.view.gpus)
+    rank, visible = current_runtime().job.rank, len(choice.view.gpus)
     if count == visible:
         return True
     seen = f"{framework} sees {count} of the {visible} GPU(s) that the driver offers rank {rank}"

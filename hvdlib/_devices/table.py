@@ -8,7 +8,7 @@ import socket
 from hvdlib._base.errors import DeviceError, name_ranks
 from hvdlib._bootstrap import identity
 from hvdlib._core.objects import allgather_object
-from hvdlib._core.runtime import current
+from hvdlib._core.runtime import current_runtime
 from hvdlib._cuda.visible import current_view
 from hvdlib._devices.choice import choose
 
@@ -43,7 +43,7 @@ def rank_table() -> list[str]:
 
 
 def _own_record() -> tuple[str, str, str, str, str | None]:
-    runtime = current()
+    runtime = current_runtime()
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
     place = (
         runtime.settings.host_id or socket.gethostname(),

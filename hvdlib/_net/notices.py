@@ -16,21 +16,21 @@ WAITING_FOR_HELPERS = "hvdlib: the program has failed; waiting for "
 MOST_SECONDS_FOR_HELPERS = 60.0  # For those that keep writing: a checkpoint, or only a log.
 
 
-def _address(secret: str, topic: str) -> str:
+def address(secret: str, topic: str) -> str:
     return "\0hvdlib-notice-" + hashlib.sha256(ascii((secret, topic)).encode()).hexdigest()[:32]
 
 
-def hold(address: str) -> socket.socket:
+def hold(notice: str) -> socket.socket:
     holder = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     with suppress(OSError):  # Another process holds it, or else the readers rely on a deadline.
-        holder.bind(address)
+        holder.bind(notice)
         holder.shutdown(socket.SHUT_RD)
     return holder
 
 
-def is_held(address: str) -> bool:
+def is_held(notice: str) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex(address) == 0
+        return probe.connect_ex(notice) == 0
 
 
 class ExitNotices:
@@ -44,7 +44,7 @@ class ExitNotices:
         if not self._holders:
             topics = [f"exited first {rank}", *topics, "exited"]
         with suppress(OSError):  # Out of descriptors.
-            self._holders += [hold(_address(secret, topic)) for topic in topics]
+            self._holders += [hold(address(secret, topic)) for topic in topics]
 
     def close(self) -> None:
         while self._holders:
@@ -53,14 +53,14 @@ class ExitNotices:
 
 def exited(secret: str, members: Sequence[int]) -> list[int]:
     """Indices into `members`. The first to exit comes alone, as the others may have followed it."""
-    if secret and is_held(_address(secret, "exited")):
+    if secret and is_held(address(secret, "exited")):
         for topic in ("exited first", "exited"):
-            addresses = [_address(secret, f"{topic} {member}") for member in members]
-            if gone := [index for index, address in enumerate(addresses) if is_held(address)]:
+            addresses = [address(secret, f"{topic} {member}") for member in members]
+            if gone := [index for index, notice in enumerate(addresses) if is_held(notice)]:
                 return gone
     return []
 
 
 def starting_mpi(secret: str, rank: int) -> str:
     """A rank holds this address while it is in MPI_Init, which no exit of a peer interrupts."""
-    return _address(secret, f"starting MPI {rank}")
+    return address(secret, f"starting MPI {rank}")

@@ -17,9 +17,9 @@ from hvdlib._base.errors import (
     describe,
 )
 from hvdlib._bootstrap.membership import Membership, own_membership
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.lifecycle import is_initialized, rejoin
 from hvdlib._core.numpy_api import barrier
+from hvdlib._core.runtime import current_runtime
 from hvdlib.elastic._state import State
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,7 +47,7 @@ def run(func: F) -> F:
 
 
 def _run_to_end(state: State, call: Callable[[], Any]) -> Any:
-    _runtime.current().is_catching_up = False
+    current_runtime().is_catching_up = False
     membership = own_membership()
     if membership is not None:
         membership.tell("entered")

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib._core.runtime import active_runtime
 from hvdlib._core.warnings import warn_caller
 from hvdlib.keras._flavour import backend_of, keras, keras_of, private
 from hvdlib.keras._layer_labels import new_label
@@ -150,7 +150,7 @@ def _restore_marked_layers(base: Any, synchronized: Any) -> None:
 def _saved_set(saved: str, name: str) -> ProcessSet:
     if saved == _ALL or loading_for.get() is not global_process_set:
         return loading_for.get()
-    registered = _runtime.active.process_sets.values() if _runtime.active else ()
+    registered = runtime.process_sets.values() if (runtime := active_runtime()) else ()
     found = next((each for each in registered if _scope(each) == saved), global_process_set)
     if found is global_process_set or not found.included():
         now = "is over all ranks" if found is global_process_set else "this rank normalises alone"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from hvdlib._core.process_set import ProcessSet, usable
+from hvdlib._core.process_set import ProcessSet, binding_of, usable
 from hvdlib.keras._flavour import keras
 
 Logs = dict[str, Any] | None
@@ -31,4 +31,4 @@ class Callback(_Base):  # type: ignore[misc]
 
 def is_member(process_set: ProcessSet) -> bool:
     """Raises if the set is not registered."""
-    return (process_set._binding or usable(process_set)).index is not None
+    return (binding_of(process_set) or usable(process_set)).index is not None

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hvdlib._core import runtime as _runtime
-from hvdlib._core.process_set import ProcessSet
+from hvdlib._core.process_set import ProcessSet, binding_of
 from hvdlib._core.replica_check import Replica, ReplicaCheck
+from hvdlib._core.runtime import current_runtime
 from hvdlib.keras._flavour import backend_of, keras_of
 from hvdlib.keras._optimizer_kinds import family, learning_rate
 from hvdlib.keras._slots import slots_of
@@ -60,7 +60,7 @@ class Monitor:
         if not self._check.enabled:
             return False
         # New ranks, and those that have sat out steps in join(), have not counted along.
-        binding, runtime = self.process_set._binding, _runtime.current()
+        binding, runtime = binding_of(self.process_set), current_runtime()
         if binding is not self._binding or runtime.joins != self._joins:
             self._binding, self._runtime, self._joins = binding, runtime, runtime.joins
             self._restart()
@@ -80,7 +80,7 @@ class Monitor:
         # Most steps end here, which has to take no time beside the shortest of them.
         if (
             self._unreported + steps < self._quiet_steps
-            and self.process_set._binding is self._binding
+            and binding_of(self.process_set) is self._binding
             and self._runtime.joins == self._joins
         ):
             self._unreported += steps

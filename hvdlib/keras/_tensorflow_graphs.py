@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._core import runtime as _runtime
+from hvdlib._core.runtime import current_runtime
 from hvdlib.tensorflow import _internals
 
 _PACKAGE = "eager.polymorphic_function"
@@ -69,7 +69,7 @@ class Event:
 
 
 def _note_join(count: int, in_loop: bool) -> None:
-    _runtime.current().joins += count
+    current_runtime().joins += count
 
 
 JOIN = Event(_note_join)

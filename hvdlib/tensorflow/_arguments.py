@@ -15,9 +15,9 @@ from typing import Any
 import tensorflow as tf
 
 from hvdlib import _native
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.dispatch import Adasum, is_list, malformed_splits, note_rejection, op_for_average
 from hvdlib._core.process_set import ProcessSet
+from hvdlib._core.runtime import active_runtime
 from hvdlib.tensorflow import _internals, _ops, _schema
 
 _DTYPES = frozenset(map(tf.as_dtype, _schema.DTYPES))
@@ -89,7 +89,7 @@ def reduction(
 
 
 def _check_adasum(kind: _native.Kind, ranks: Sequence[int]) -> None:
-    size = 1 if _runtime.active is None else len(_runtime.active.job.hosts)
+    size = 1 if (runtime := active_runtime()) is None else runtime.job.size
     if _internals.is_saving():  # for a single process
         size, ranks = 1, ()
     try:

@@ -15,9 +15,15 @@ import tensorflow as tf
 
 from hvdlib._base.errors import HorovodInternalError, MismatchError
 from hvdlib._core import dispatch, queries
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.arrays import Array, NumpyArrays
-from hvdlib._core.process_set import NOT_INITIALISED, ProcessSet, global_process_set, unusable
+from hvdlib._core.process_set import (
+    NOT_INITIALISED,
+    ProcessSet,
+    binding_of,
+    global_process_set,
+    unusable,
+)
+from hvdlib._core.runtime import active_runtime, current_runtime
 from hvdlib._native import Kind
 from hvdlib.tensorflow import _schema
 
@@ -92,7 +98,7 @@ def registered(ranks: Sequence[int]) -> ProcessSet:
     if not ranks:
         return global_process_set
     # The global set comes last: a job that has shrunk may have another with the same ranks.
-    for process_set in reversed(_runtime.current().process_sets.values()):
+    for process_set in reversed(current_runtime().process_sets.values()):
         if process_set.ranks == ranks:
             return process_set
     dispatch.note_rejection(global_process_set, None)
@@ -100,12 +106,12 @@ def registered(ranks: Sequence[int]) -> ProcessSet:
 
 
 def in_job() -> bool:
-    runtime = _runtime.active
+    runtime = active_runtime()
     return runtime is not None and not runtime.job.session.inherited()
 
 
 def _peers(process_set: ProcessSet) -> int:
-    binding = process_set._binding
+    binding = binding_of(process_set)
     if binding is None:
         raise ValueError(NOT_INITIALISED)
     return 1 if binding.index is None else len(binding.ranks)
@@ -142,9 +148,9 @@ def _answer(what: str, process_set_id: int, ranks: list[int]) -> int:
         return _BEFORE_INIT
     if what in ("rank", "local_rank", "local_size"):
         return int(getattr(queries, what)())
-    sets = _runtime.current().process_sets
+    sets = current_runtime().process_sets
     process_set = registered(ranks) if ranks else sets.get(process_set_id)
-    if process_set is None or (binding := process_set._binding) is None:
+    if process_set is None or (binding := binding_of(process_set)) is None:
         if what == "included":
             return _UNKNOWN_SET
         raise ValueError(f"no process set has the id {process_set_id}")

@@ -13,8 +13,9 @@ from typing import Any
 import tensorflow as tf
 
 from hvdlib import _native
-from hvdlib._core import queries
-from hvdlib._core import runtime as _runtime
+from hvdlib._core import hooks, queries
+from hvdlib._core.process_set import binding_of
+from hvdlib._core.runtime import active_runtime
 from hvdlib.tensorflow import _internals, _schema, _sites
 
 
@@ -33,7 +34,7 @@ def install() -> None:
     _defer_interrupts(tf.errors.UnknownError)
     # Converting it would take seconds, and none of its branches depends on a tensor.
     _internals.exempt_from_autograph("hvdlib")
-    _runtime.mirrors.append(_mirror)
+    hooks.runtime_listeners.append(_mirror)
     _mirror()
 
 
@@ -82,11 +83,11 @@ def _defer_interrupts(error_class: Any) -> None:
 
 
 def _mirror() -> None:
-    runtime = _runtime.active
+    runtime = active_runtime()
     if runtime is None or runtime.job.session.inherited():
         _native.detach_tensorflow()
         return
-    bindings = (process_set._binding for process_set in runtime.process_sets.values())
+    bindings = (binding_of(process_set) for process_set in runtime.process_sets.values())
     _native.attach_tensorflow(
         runtime.job.session,
         queries.rank(),

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._core.process_set import ProcessSet, global_process_set, unusable
+from hvdlib._core.process_set import ProcessSet, binding_of, global_process_set, is_stale, unusable
 from hvdlib.tensorflow import _alone, _eager, _internals, _pairing, _schema, _sites, _xla
 
 _NOT_IN_NODE_NAMES = re.compile(r"[^A-Za-z0-9_.-]")
@@ -41,8 +41,12 @@ def ranks_of(process_set: ProcessSet) -> list[int]:
     if not isinstance(process_set, ProcessSet):
         raise unusable(process_set)
     # A graph may be traced before its set is registered, and saved after it has gone.
-    needed_now = tf.executing_eagerly() and process_set._binding is None
-    if not process_set.ranks or needed_now or (process_set._stale and not _internals.is_saving()):
+    needed_now = tf.executing_eagerly() and binding_of(process_set) is None
+    if (
+        not process_set.ranks
+        or needed_now
+        or (is_stale(process_set) and not _internals.is_saving())
+    ):
         raise _eager.translated(unusable(process_set), _eager.in_job())
     return process_set.ranks
 

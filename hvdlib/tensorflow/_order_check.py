@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.dispatch import Max
+from hvdlib._core.runtime import active_runtime
 from hvdlib._settings import read_settings
 from hvdlib.tensorflow import _eager, _ops, _pairing, _schema, _sites
 
@@ -57,7 +57,8 @@ def summarise(columns: Columns, shown: Sequence[str], subject: str, advice: str)
 
 
 def is_on() -> bool:
-    settings = read_settings(os.environ) if _runtime.active is None else _runtime.active.settings
+    runtime = active_runtime()
+    settings = read_settings(os.environ) if runtime is None else runtime.settings
     return settings.check != "lenient"
 
 

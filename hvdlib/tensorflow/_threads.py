@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdlib._core import runtime as _runtime
+from hvdlib._core import hooks
 from hvdlib.tensorflow import _eager, _internals, _order_check, _pairing
 from hvdlib.tensorflow._pairing import Key
 
@@ -115,4 +115,4 @@ def _forget() -> None:
 @functools.cache
 def install() -> None:
     _internals.wrap_eager_calls(_run)
-    _runtime.mirrors.append(_forget)
+    hooks.runtime_listeners.append(_forget)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._core import process_set
+from hvdlib._core import hooks
 from hvdlib.tensorflow import _eager, _internals, _pairing
 
 
@@ -47,7 +47,7 @@ def _run(graph: tf.Graph, call: Callable[[], Any]) -> Any:
 
 @functools.cache
 def install() -> None:
-    process_set.number_observers.append(_note_number)
+    hooks.query_listeners.append(_note_number)
     _internals.observe_function_ops(_note_call)
     _internals.retrace_if(lambda graph: _change(graph) is not None)
     _internals.wrap_eager_calls(_run)

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdlib._core.dispatch import Average, Sum, note_rejection
-from hvdlib._core.handles import synchronize
+from hvdlib._core.dispatch import Average, Sum, note_rejection, synchronize
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
 from hvdlib.torch import _streams
 from hvdlib.torch._collectives import grouped_allgather_async

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdlib._core.process_set import Binding, global_process_set
+from hvdlib._core.process_set import Binding, binding_of, global_process_set
 from hvdlib._core.warnings import warn_caller
 
 _warned_in: Binding | None = None
@@ -29,7 +29,7 @@ def install() -> None:
 
 def _warn_once() -> None:
     global _warned_in
-    job = global_process_set._binding
+    job = binding_of(global_process_set)
     if job is None or job is _warned_in or len(job.ranks) < 2:
         return
     if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -23,8 +23,8 @@ from typing import Any
 
 from hvdlib._base.errors import describe
 from hvdlib._bootstrap.identity import release_lifelines
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.exit import background
+from hvdlib._core.runtime import active_runtime
 from hvdlib._net.notices import MOST_SECONDS_FOR_HELPERS, WAITING_FOR_HELPERS
 
 _FOR_THREADS = ("threading", "_shutdown")
@@ -87,7 +87,7 @@ def _uncaught_error() -> BaseException | None:
 def _leave(how: str) -> None:
     """`rank()` and the like go on working, for helpers and exit handlers."""
     release_lifelines()
-    if (runtime := _runtime.active) is not None:
+    if (runtime := active_runtime()) is not None:
         runtime.job.session.shutdown(how)
 
 
@@ -199,7 +199,7 @@ class _Watch:
     def _is_awaited(self) -> bool:
         """Whether a peer in a long wait has asked after this rank since the last call."""
         before = self._questions
-        if (runtime := _runtime.active) is not None:
+        if (runtime := active_runtime()) is not None:
             self._questions = runtime.job.session.status_requests()
         return self._questions != before
 

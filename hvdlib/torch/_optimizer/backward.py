@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 
-from hvdlib._core.process_set import has_peers
+from hvdlib._core.process_set import binding_of, has_peers
 from hvdlib.torch import _internals
 from hvdlib.torch._optimizer.gradient import Gradient
 from hvdlib.torch._optimizer.reducer import Reducer
@@ -97,7 +97,7 @@ def _enter_pass(reducer: Reducer, gradient: Gradient) -> bool:
         current.admit_thread()
     if current is None or reducer not in current.reached:
         process_set = reducer.options.process_set
-        if process_set._binding is None or not has_peers(process_set):
+        if binding_of(process_set) is None or not has_peers(process_set):
             gradient.clear()
             return False
         if current is None:

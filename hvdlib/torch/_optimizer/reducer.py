@@ -20,7 +20,7 @@ from torch import Tensor
 from hvdlib._base.errors import HorovodInternalError, MismatchError, name_ranks
 from hvdlib._core.dispatch import Average
 from hvdlib._core.objects import counted_exchange, first_difference
-from hvdlib._core.process_set import Binding, global_process_set, usable
+from hvdlib._core.process_set import Binding, binding_of, global_process_set, usable
 from hvdlib.torch._optimizer.buckets import Bucket, divide
 from hvdlib.torch._optimizer.contract import Decision, Round
 from hvdlib.torch._optimizer.gradient import (
@@ -80,7 +80,7 @@ class Reducer:
 
     def follow_binding(self) -> None:
         """What the ranks agreed on does not outlast an init(), after which they may be others."""
-        binding = self.options.process_set._binding
+        binding = binding_of(self.options.process_set)
         if self.binding is not binding:
             self.binding, self.number, self.steps, self.syncs = binding, None, 0, 0
             self.passes = 0

@@ -12,6 +12,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from hvdlib._core.process_set import binding_of
 from hvdlib.torch import _internals
 from hvdlib.torch._optimizer.reducer import Reducer
 
@@ -39,7 +40,7 @@ def _wrapper_of(optimizer: Any) -> Wrapper | None:
     alive = [wrapper for reference in wrappers.values() if (wrapper := reference()) is not None]
     sharing = [wrapper for wrapper in alive if wrapper.param_groups is groups]
     found = next((w for w in sharing if w is optimizer), sharing[-1] if sharing else None)
-    return found if found is not None and found.process_set._binding is not None else None
+    return found if found is not None and binding_of(found.process_set) is not None else None
 
 
 def _before_unscaling(scaler: Any, optimizer: Any) -> None:

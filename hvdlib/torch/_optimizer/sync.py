@@ -22,7 +22,7 @@ from typing import NamedTuple
 from hvdlib import _native
 from hvdlib._base.errors import MismatchError, PeerLostError, StallError
 from hvdlib._core.objects import exchange
-from hvdlib._core.process_set import ProcessSet, global_process_set, has_peers, usable
+from hvdlib._core.process_set import ProcessSet, binding_of, global_process_set, has_peers, usable
 from hvdlib._core.supervision import abort
 from hvdlib._native import Role
 from hvdlib.torch._optimizer.idle_ranks import Absence
@@ -216,7 +216,7 @@ def group_of(process_set: ProcessSet) -> ReducerGroup:
 
 def _answer_summons(key: int) -> bool:
     for process_set, group in list(_groups.items()):
-        if process_set._binding is not None and process_set._binding.key == key:
+        if (binding := binding_of(process_set)) is not None and binding.key == key:
             return group.answer(process_set)
     return False
 

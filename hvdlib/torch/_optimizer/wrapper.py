@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdlib._base.errors import HorovodInternalError
-from hvdlib._core import runtime as _runtime
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import Adasum, Average, Max
 from hvdlib._core.process_set import ProcessSet, global_process_set, has_peers
+from hvdlib._core.runtime import current_runtime
 from hvdlib._core.warnings import warn_caller
 from hvdlib.torch import _internals
 from hvdlib.torch._collectives import allreduce_
@@ -207,7 +207,7 @@ class Wrapper(Optimizer):
             return
         group = sync.group_of(self.process_set)
         group.follow_binding(self.process_set)
-        if self._hvd_is_skipping and _runtime.current().settings.replica_check == "off":
+        if self._hvd_is_skipping and current_runtime().settings.replica_check == "off":
             return
         step = self._hvd_verifier.announce(group.key(self._hvd_reducer))
         how = _survey_nothing if self._hvd_is_skipping else how
