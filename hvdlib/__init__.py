@@ -1,14 +1,6 @@
 """Collectives on NumPy and CuPy arrays, with Horovod's API."""
 
 from hvdlib import elastic
-from hvdlib._base.errors import (
-    DeviceError,
-    DivergenceError,
-    HorovodInternalError,
-    MismatchError,
-    PeerLostError,
-    StallError,
-)
 from hvdlib._core.arrays import empty
 from hvdlib._core.compression import Compression
 from hvdlib._core.dispatch import Adasum, Average, Max, Min, Product, Sum, poll, synchronize
@@ -59,6 +51,14 @@ from hvdlib._core.registration import add_process_set, remove_process_set
 from hvdlib._core.timeline import start_timeline, stop_timeline
 from hvdlib._devices.choice import local_device
 from hvdlib._devices.for_cupy import pin_device
+from hvdlib._errors import (
+    DeviceError,
+    DivergenceError,
+    HorovodInternalError,
+    MismatchError,
+    PeerLostError,
+    StallError,
+)
 from hvdlib._launcher.run import (
     run as run,  # Not in __all__, which every framework's module repeats.
 )

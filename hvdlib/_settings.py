@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
+from _hvdbase.launchers import HVDLIB_IDENTITY
+from _hvdbase.units import parse_seconds, parse_size
 from hvdlib import _native
 
 T = TypeVar("T")
 
-# These say which job a process belongs to, and are read by the bootstrap.
-_IDENTITY = [
-    f"HVDLIB_{name}" for name in ("RANK", "SIZE", "SECRET", "ADDRESS", "RANKS", "OWNER", "WORKER")
-]
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-_NUMBER = r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*"
-_SECONDS_IN = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -48,10 +46,10 @@ def _timeline_path(text: str) -> str:
 
 
 def _byte_count(text: str) -> int:
-    match = re.fullmatch(_NUMBER + "(?:([kmg])i?)?b?", text.lower())
-    if not match or (count := float(match[1]) * 1024 ** " kmg".index(match[2] or " ")) >= 2**62:
-        raise ValueError("a size in bytes, such as 0, 65536, 64k or 16MiB")
-    return int(count)
+    with suppress(ValueError):
+        if (count := parse_size(text)) < 2**62:
+            return int(count)
+    raise ValueError("a size in bytes, such as 0, 65536, 64k or 16MiB")
 
 
 def _capacity(text: str) -> int:
@@ -61,12 +59,12 @@ def _capacity(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    if text.lower() in ("inf", "never", "off"):
-        return 0.0
-    match = re.fullmatch(_NUMBER + f"({'|'.join(_SECONDS_IN)})", text.lower())
-    if not match or (seconds := float(match[1]) * _SECONDS_IN[match[2]]) > 1e9:
-        raise ValueError("a time, such as 30, 0.5, 90s, 10m or 2h, or 0 for no limit")
-    return seconds
+    with suppress(ValueError):
+        if (seconds := parse_seconds(text)) == math.inf:
+            return 0.0
+        if seconds <= 1e9:
+            return seconds
+    raise ValueError("a time, such as 30, 0.5, 90s, 10m or 2h, or 0 for no limit")
 
 
 def _setting(
@@ -145,7 +143,7 @@ def _unquoted(text: str) -> str:
 
 
 def _warn_of_unknown(environ: Mapping[str, str]) -> None:
-    known = [*Settings().by_variable(), *_IDENTITY]
+    known = [*Settings().by_variable(), *HVDLIB_IDENTITY]
     for variable in environ:
         if variable.upper().startswith("HVDLIB_") and variable not in known:
             close = difflib.get_close_matches(variable.upper(), known, n=3, cutoff=0.8)

@@ -13,8 +13,9 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
-from hvdlib._base.errors import PeerLostError
+from _hvdbase.launchers import Launcher
 from hvdlib._bootstrap.identity import Identity
+from hvdlib._errors import PeerLostError
 from hvdlib._net import addresses
 from hvdlib._net.rendezvous import Rendezvous
 from hvdlib._net.server import Server
@@ -30,10 +31,10 @@ def find_venue(own: Identity, members: Sequence[int], settings: Settings) -> Loc
     """None if the ranks are on one host, and have a secret from which to derive their addresses."""
     if len(members) == 1:
         return None
-    if own.launcher == "torchrun":
+    if own.launcher is Launcher.TORCHRUN:
         return _under_torchrun(own, tuple(members), settings)
     address = own.address or os.environ.get("HVDLIB_ADDRESS", "").strip()
-    if own.launcher == "srun":
+    if own.launcher is Launcher.SRUN:
         if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
             return None
         address = address or _slurm_address(own.secret)

@@ -12,61 +12,53 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdlib._base.errors import PeerLostError
+from _hvdbase.launchers import WORKER, Launcher, find_launchers
+from hvdlib._errors import PeerLostError
 from hvdlib._net import notices
 from hvdlib._net.deadline import Deadline, refuse_if_any
 from hvdlib._net.notices import is_held
 
-WORKER = "HVDLIB_WORKER"  # Takes the place of rank and size in an elastic job.
-_OWN = ("HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET")
-_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_FD", "PMIX_RANK", "PMIX_NAMESPACE")
-_OTHER_PLACES = ("TORCHELASTIC_RUN_ID", "SLURM_PROCID", "SLURM_STEP_ID")
+# With these, srun has set up MPI for its step, or an mpirun is nested in it.
+_MPI_CONNECTION = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_FD", "PMIX_RANK", "PMIX_NAMESPACE")
+# What tells one job from another, and is not changed by starting MPI.
+_JOB_NAMES = ("HVDLIB_SECRET", WORKER, "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", *_MPI_CONNECTION)
 
 
 @dataclass(frozen=True)
 class Identity:
-    """A place in a job that starts without MPI."""
+    """Who this process is in a job that starts without MPI."""
 
     rank: int = 0
     size: int = 1
     secret: str = field(default="", repr=False)
-    launcher: str = "hvdrun"
+    launcher: Launcher = Launcher.HVDRUN
     address: str = ""  # Of the rendezvous, if not in HVDLIB_ADDRESS.
 
 
 def own_identity() -> Identity | None:
     """What the innermost launcher set, unless the job is to start through MPI."""
-    rank, size, secret = (os.environ.get(variable, "").strip() for variable in _OWN)
-    if rank or size:
-        own = Identity(*_place("HVDLIB_RANK", "HVDLIB_SIZE"), secret)
+    env, launchers = os.environ, find_launchers(os.environ)
+    secret = env.get("HVDLIB_SECRET", "").strip()
+    if Launcher.HVDRUN in launchers:
+        own = Identity(*Launcher.HVDRUN.rank_and_size(env), secret)
         if not secret and own.size > 1:
             raise ValueError("HVDLIB_SECRET must be set, to one random string on all ranks")
         return own
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        return Identity(*_place("RANK", "WORLD_SIZE"), secret, "torchrun")
+    if Launcher.TORCHRUN in launchers and env.get("WORLD_SIZE", "1") != "1":
+        return Identity(*Launcher.TORCHRUN.rank_and_size(env), secret, Launcher.TORCHRUN)
     # Slurm has no secret to offer, so only the user's can replace MPI.
-    if secret and "SLURM_STEP_NUM_TASKS" in os.environ and os.environ.keys().isdisjoint(_MPI_RANKS):
-        step = ascii((secret, os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_STEP_ID")))
-        return Identity(*_place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), step, "srun")
+    if secret and Launcher.SRUN in launchers and env.keys().isdisjoint(_MPI_CONNECTION):
+        step = ascii((secret, env.get("SLURM_JOB_ID"), env.get("SLURM_STEP_ID")))
+        return Identity(*Launcher.SRUN.rank_and_size(env), step, Launcher.SRUN)
     return None
 
 
-def _place(rank_variable: str, size_variable: str) -> tuple[int, int]:
-    rank, size = (os.environ.get(name, "").strip() for name in (rank_variable, size_variable))
-    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-        raise ValueError(
-            f"{rank_variable}={rank!r} and {size_variable}={size!r} must be whole numbers, "
-            "with the rank below the size"
-        )
-    return int(rank), int(size)
-
-
-def claimed_mpi_size() -> tuple[str, int] | None:
-    """The variable in which an MPI launcher gave the job's size, and that size."""
-    for variable in _MPI_SIZES:
-        if (size := os.environ.get(variable, "")).isdecimal():
-            return variable, int(size)
+def launched_mpi_size() -> tuple[Launcher, int] | None:
+    """The innermost launcher that may have started MPI and gave the job's size, and that size."""
+    for launcher in find_launchers(os.environ):
+        size = os.environ.get(launcher.size_variable, "")
+        if launcher.may_start_mpi and size.isdecimal():
+            return launcher, int(size)
     return None
 
 
@@ -75,15 +67,15 @@ def in_mpi_job() -> bool:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
         return True
-    claim = claimed_mpi_size()
-    return claim[1] > 1 if claim else "PMIX_RANK" in os.environ
+    launched = launched_mpi_size()
+    return launched[1] > 1 if launched else Launcher.PMIX in find_launchers(os.environ)
 
 
 def was_launched() -> bool:
     """Whether a launcher started this process as a rank, as far as can be told before `init`."""
     owner = os.environ.get("HVDLIB_OWNER", "").partition(":")[0]
-    variables = ("HVDLIB_RANK", WORKER, *_MPI_SIZES, "PMIX_RANK", "TORCHELASTIC_RUN_ID")
-    return owner in ("", str(os.getpid())) and not os.environ.keys().isdisjoint(variables)
+    has_launcher = WORKER in os.environ or bool(find_launchers(os.environ))
+    return has_launcher and owner in ("", str(os.getpid()))
 
 
 @contextmanager
@@ -103,7 +95,10 @@ def starting_mpi() -> Iterator[None]:
 
 def claim_identity() -> None:
     """Stops this process's children, which inherit its variables, from joining as this rank."""
-    values = list(map(os.environ.get, (*_OWN, WORKER, *_MPI_SIZES, *_MPI_RANKS, *_OTHER_PLACES)))
+    # A program may set torchrun's RANK and WORLD_SIZE itself, at any time.
+    launchers = [each for each in Launcher if each is not Launcher.TORCHRUN]
+    names = [name for each in launchers for name in (each.rank_variable, each.size_variable)]
+    values = list(map(os.environ.get, (*names, *_JOB_NAMES)))
     fingerprint = hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
     pid, _, claimed = os.environ.get("HVDLIB_OWNER", "").partition(":")
     if claimed == fingerprint and pid != str(os.getpid()):

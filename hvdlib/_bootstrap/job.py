@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from _hvdbase.descriptors import fill_standard_descriptors
 from hvdlib import _native
-from hvdlib._base.descriptors import fill_standard_descriptors
 from hvdlib._bootstrap.tcp import Gather, TcpNetwork
 from hvdlib._net.deadline import Deadline
 

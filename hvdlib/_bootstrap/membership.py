@@ -13,8 +13,9 @@ import select
 from dataclasses import dataclass
 from typing import Any
 
-from hvdlib._base import framing
-from hvdlib._bootstrap.identity import WORKER, Identity, claim_identity
+from _hvdbase import framing
+from _hvdbase.launchers import WORKER
+from hvdlib._bootstrap.identity import Identity, claim_identity
 from hvdlib._net.server import call_server
 
 _CALL_SECONDS = 60

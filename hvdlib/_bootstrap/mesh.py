@@ -17,8 +17,8 @@ from contextlib import ExitStack, closing, contextmanager
 from io import BytesIO
 from typing import Any
 
-from hvdlib._base import auth, framing
-from hvdlib._base.errors import PeerLostError
+from _hvdbase import auth, framing
+from hvdlib._errors import PeerLostError
 from hvdlib._net.deadline import Deadline
 
 _CREDENTIALS = struct.Struct("=iII")
@@ -193,7 +193,7 @@ class Mesh:
         if address is None:
             return self._dial_locally(peer, caller)
         try:
-            link = auth.call(address, self._key(peer), caller, self._deadline.remaining([rank]))
+            link = auth.connect(address, self._key(peer), caller, self._deadline.remaining([rank]))
         except OSError as error:
             raise PeerLostError(
                 f"init failed: cannot reach rank {rank} at {address[0]}:{address[1]} ({error}). "
@@ -210,8 +210,8 @@ class Mesh:
                 link.settimeout(self._deadline.remaining([rank]))
                 try:
                     link.connect(self._address(peer))
-                    auth.prove(link, self._key(peer), caller)
-                except (ConnectionRefusedError, BlockingIOError, auth.TurnedAwayError):
+                    auth.authenticate(link, self._key(peer), caller)
+                except (ConnectionRefusedError, BlockingIOError, auth.RejectedError):
                     pass  # It is not there yet, has given up for now, or is beset by strangers.
                 else:
                     self._resources.enter_context(attempt.pop_all())
@@ -222,10 +222,10 @@ class Mesh:
         awaited = set(range(self._rank + 1, self._size))
         if exit_links:
             awaited |= {self._size + peer for peer in awaited}
-        with closing(auth.Gate(listeners, self._key(self._rank), self._size)) as gate:
+        with closing(auth.Listener(listeners, self._key(self._rank), self._size)) as gate:
             while awaited:
                 ranks = sorted({self._ranks_in_job[caller % self._size] for caller in awaited})
-                for caller, link in gate.admit(self._deadline.interval(ranks)):
+                for caller, link in gate.accept(self._deadline.interval(ranks)):
                     if caller in awaited:
                         awaited.remove(caller)
                         links = self._peers if caller < self._size else self._exit_links

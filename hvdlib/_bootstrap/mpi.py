@@ -11,8 +11,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from _hvdbase.launchers import Launcher
 from hvdlib import _native
-from hvdlib._bootstrap.identity import chosen_ranks, claimed_mpi_size, own_identity, watching_peers
+from hvdlib._bootstrap.identity import chosen_ranks, launched_mpi_size, own_identity, watching_peers
 from hvdlib._net.deadline import Deadline
 
 try:
@@ -198,13 +199,15 @@ def _check_launcher() -> None:
             f"the launcher started {own.size} ranks (HVDLIB_SIZE), but MPI reports 1. A job whose "
             "comm is a communicator must be started by mpirun, not hvdrun"
         )
-    claim = None if own else claimed_mpi_size()
-    if claim and claim[1] > 1 and MPI.COMM_WORLD.size == 1:
+    launched = None if own else launched_mpi_size()
+    if launched and launched[1] > 1 and MPI.COMM_WORLD.size == 1:
+        launcher, size = launched
         slurm = ", srun --mpi=pmi2 or --mpi=pmix, or srun with a random HVDLIB_SECRET and no MPI"
         raise ValueError(
-            f"the launcher started {claim[1]} ranks ({claim[0]}), but MPI reports 1. The launcher "
-            f"and the library that mpi4py loaded ({MPI.get_vendor()[0]}) probably belong to two "
-            "different MPIs; use that library's own mpirun" + (slurm if "SLURM" in claim[0] else "")
+            f"the launcher started {size} ranks ({launcher.size_variable}), but MPI reports 1. The "
+            f"launcher and the library that mpi4py loaded ({MPI.get_vendor()[0]}) probably belong "
+            "to two different MPIs; use that library's own mpirun"
+            + (slurm if launcher is Launcher.SRUN else "")
         )
 
 

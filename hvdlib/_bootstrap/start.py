@@ -11,16 +11,9 @@ import threading
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from _hvdbase.descriptors import fill_standard_descriptors
+from _hvdbase.ranks import name_ranks, who_gave_what
 from hvdlib import _native
-from hvdlib._base.descriptors import fill_standard_descriptors
-from hvdlib._base.errors import (
-    HorovodInternalError,
-    MismatchError,
-    PeerLostError,
-    StallError,
-    name_ranks,
-    who_gave_what,
-)
 from hvdlib._bootstrap import host, identity
 from hvdlib._bootstrap.connect import connect_hosts, connect_without_mpi
 from hvdlib._bootstrap.job import Job
@@ -29,6 +22,7 @@ from hvdlib._bootstrap.mesh import Mesh
 from hvdlib._bootstrap.tcp import TcpNetwork, hung_up, watch_links
 from hvdlib._cuda import nccl
 from hvdlib._cuda.visible import uuids_for_peers
+from hvdlib._errors import HorovodInternalError, MismatchError, PeerLostError, StallError
 from hvdlib._net import addresses
 from hvdlib._net.deadline import Deadline
 from hvdlib._settings import Settings

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdlib import _native
-from hvdlib._base.errors import HorovodInternalError, MismatchError
 from hvdlib._core.warnings import warn_caller
+from hvdlib._errors import HorovodInternalError, MismatchError
 
 # The memory that abandoned handles may hold before the oldest are dropped, and the least for one.
 _ABANDONED_BYTES = 16 << 20

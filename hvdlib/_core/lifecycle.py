@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hvdlib import _native
-from hvdlib._base.errors import PeerLostError, describe
 from hvdlib._bootstrap.identity import release_lifelines, was_launched
 from hvdlib._bootstrap.membership import Membership, own_membership
 from hvdlib._bootstrap.start import start
@@ -26,6 +25,7 @@ from hvdlib._core.runtime import (
     drop_runtime,
     open_runtime,
 )
+from hvdlib._errors import PeerLostError, describe
 from hvdlib._settings import read_settings
 
 _lock = threading.RLock()  # a signal handler may shut down during init

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 
-from hvdlib._base.errors import HorovodInternalError, MismatchError, name_ranks
+from _hvdbase.ranks import who_gave_what
 from hvdlib._core.arrays import Array
 from hvdlib._core.dispatch import ALLREDUCE, Sum
 from hvdlib._core.numpy_api import _numpy, allgather, broadcast, broadcast_
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
+from hvdlib._errors import HorovodInternalError, MismatchError
 from hvdlib._native import Role
 
 _FRAME = np.dtype("<u8")
@@ -116,10 +117,7 @@ def first_difference(subject: str, lists: Mapping[int, Sequence[str]]) -> Mismat
     if len(lists) == 1:
         return None
     for entries in itertools.zip_longest(*lists.values(), fillvalue="nothing"):
-        givers: dict[str, list[int]] = {}
-        for rank, entry in zip(lists, entries, strict=True):
-            givers.setdefault(entry, []).append(rank)
-        if len(givers) > 1:
-            sides = "".join(f"\n  {name_ranks(ranks)}: {entry}" for entry, ranks in givers.items())
+        if len(set(entries)) > 1:
+            sides = who_gave_what(dict(zip(lists, entries, strict=True)))
             return MismatchError(f"ranks disagree about {subject}{sides}", lists)
     return None

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from hvdlib import _native
-from hvdlib._base.errors import HorovodInternalError
 from hvdlib._bootstrap.start import is_communicator
 from hvdlib._core import hooks
 from hvdlib._core.handles import HandleTable
+from hvdlib._errors import HorovodInternalError
 
 _Query = TypeVar("_Query", bound=Callable[..., Any])
 

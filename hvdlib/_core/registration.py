@@ -11,10 +11,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from hvdlib._base.errors import MismatchError, name_ranks, who_gave_what
+from _hvdbase.ranks import name_ranks, who_gave_what
 from hvdlib._core.objects import allgather_object, broadcast_object
 from hvdlib._core.process_set import ProcessSet, binding_of, expire, global_process_set
 from hvdlib._core.runtime import Runtime, current_runtime
+from hvdlib._errors import MismatchError
 
 _NAME = "hvdlib: add or remove a process set"
 

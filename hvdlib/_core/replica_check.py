@@ -14,13 +14,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from hvdlib._base.errors import DivergenceError, name_ranks
+from _hvdbase.ranks import name_ranks
 from hvdlib._core.arrays import Array
 from hvdlib._core.numpy_api import broadcast
 from hvdlib._core.objects import exchange, first_difference
 from hvdlib._core.process_set import Binding, ProcessSet, binding_of, global_process_set
 from hvdlib._core.runtime import current_runtime
 from hvdlib._core.warnings import warn_caller
+from hvdlib._errors import DivergenceError
 
 CYCLE_STEPS = 96
 # A comparison has a fixed cost, so a small model is cut into fewer parts.

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from hvdlib._base.descriptors import fill_standard_descriptors
+from _hvdbase.descriptors import fill_standard_descriptors
 from hvdlib._core.objects import allgather_object
 from hvdlib._core.runtime import Runtime, current_runtime
 from hvdlib._core.warnings import warn_caller

@@ -14,9 +14,9 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from hvdlib._base.errors import DeviceError
 from hvdlib._cuda import driver
 from hvdlib._cuda.driver import Driver, DriverError, Gpu
+from hvdlib._errors import DeviceError
 
 _PATIENCE = 60.0
 # The answers of a sound installation that has no GPU to offer.

@@ -9,14 +9,15 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from hvdlib._base.descriptors import fill_standard_descriptors
-from hvdlib._base.errors import DeviceError, name_ranks
+from _hvdbase.descriptors import fill_standard_descriptors
+from _hvdbase.ranks import name_ranks
 from hvdlib._bootstrap.job import Job
 from hvdlib._core.queries import local_rank
 from hvdlib._core.runtime import current_runtime
 from hvdlib._core.warnings import warn_caller
 from hvdlib._cuda.visible import View, current_view, indices_in_use, visibility
 from hvdlib._devices import claims, plan
+from hvdlib._errors import DeviceError
 
 _PIN_SOONER = (
     "Call pin_device() straight after init(), before any tensor or model is made. To ask whether "

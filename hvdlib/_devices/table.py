@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import socket
 
-from hvdlib._base.errors import DeviceError, name_ranks
+from _hvdbase.ranks import name_ranks
 from hvdlib._bootstrap import identity
 from hvdlib._core.objects import allgather_object
 from hvdlib._core.runtime import current_runtime
 from hvdlib._cuda.visible import current_view
 from hvdlib._devices.choice import choose
+from hvdlib._errors import DeviceError
 
 _HEADINGS = ("rank", "host", "CUDA_VISIBLE_DEVICES", "device", "GPU")
 
 
 def is_launched() -> bool:
-    return bool(identity.own_identity() or identity.claimed_mpi_size() or identity.in_mpi_job())
+    return bool(identity.own_identity() or identity.launched_mpi_size() or identity.in_mpi_job())
 
 
 def visible_gpus() -> dict[str, object]:

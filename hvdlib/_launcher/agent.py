@@ -19,7 +19,8 @@ import time
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from hvdlib._base import framing
+from _hvdbase import framing
+from _hvdbase.launchers import find_launchers
 from hvdlib._launcher.environment import with_thread_share
 from hvdlib._launcher.output import write_all
 from hvdlib._launcher.ranks import (
@@ -41,7 +42,6 @@ BEATS = 8  # The launcher speaks this often within the time that it may be silen
 _CALL_SECONDS = 60
 # A rank that has completed MPI_Init can exit just before its peers come out of it.
 _STRANDED_SECONDS = 2.0
-_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
 
 class _Agent:
@@ -138,16 +138,16 @@ class _Agent:
                     suspended = message["number"] == signal.SIGTSTP
                     self._ranks.signal(message["number"])
                 elif message["kind"] == "kill":
-                    self._ranks.guardian.kill_job()
+                    self._ranks.reaper.kill_all()
                 elif message["kind"] == "exited":
                     self._note_exit(message["secret"], message["rank"])
                 elif message["kind"] == "close":
                     self._unwanted.add(tuple(message["stream"]))
-            self._ranks.guardian.kill_job()
+            self._ranks.reaper.kill_all()
             if self._under_mpirun:
                 _dismiss_daemon()
         finally:
-            self._ranks.guardian.kill_job()
+            self._ranks.reaper.kill_all()
             os._exit(0)
 
     def _note_exit(self, secret: str, gone: int) -> None:
@@ -185,8 +185,8 @@ def _dismiss_daemon() -> None:
 
 def _call_back(invitation: str) -> int:
     address, secret = invitation.split()
-    rank = next(filter(None, map(os.environ.get, _MPI_RANKS)))
-    link = call_server(address, secret, int(rank), _CALL_SECONDS)
+    mpirun = next(each for each in find_launchers(os.environ) if each.may_start_mpi)
+    link = call_server(address, secret, int(os.environ[mpirun.rank_variable]), _CALL_SECONDS)
     link.settimeout(None)
     return link.detach()
 

@@ -4,12 +4,12 @@ import contextlib
 import math
 import os
 import shlex
-import shutil
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
 
+from _hvdbase.launchers import OPEN_MPI_DEFAULTS
 from hvdlib._launcher.agent import CALL_BACK
 from hvdlib._launcher.environment import forwarded
 from hvdlib._launcher.hosts import Host
@@ -25,11 +25,6 @@ def main_of(module: str) -> list[str]:
     """Python's arguments. With -m, a file in the current folder could hide a module of ours."""
     path = "import sys; sys.path[:] = filter(None, sys.path)"
     return ["-c", f"{path}; from hvdlib._launcher.{module} import main; sys.exit(main())"]
-
-
-def find_mpirun() -> str | None:
-    """The one beside this Python comes first: it belongs to the MPI that mpi4py will load."""
-    return shutil.which("mpirun", path=os.path.dirname(sys.executable)) or shutil.which("mpirun")
 
 
 def _ask(command: Sequence[str]) -> str:
@@ -82,13 +77,11 @@ def mpirun_command(plan: Plan, invitation: str) -> tuple[list[str], dict[str, st
     ssh = " ".join(["-o", "BatchMode=yes", *plan.ssh_arguments])
     version = _ask([plan.mpirun, "--version"])
     if "Open MPI" in version or "OpenRTE" in version:
-        options = ["--allow-run-as-root", "-H", slots]
-        # Open MPI would pin each rank, with all its threads, to one core.
-        for option, default in (("-bind-to", "none"), ("-map-by", "slot")):
-            if not any(option in word for word in plan.mpi_arguments):
-                options += [f"-{option}", default]
+        options = ["-H", slots]
+        if not any("-map-by" in word for word in plan.mpi_arguments):
+            options += ["--map-by", "slot"]
         # For versions 4 and 5. As variables, they give way to the user's own and to --mpi-args.
-        defaults = {"OMPI_MCA_plm_rsh_args": ssh, "PRTE_MCA_plm_ssh_args": ssh}
+        defaults = OPEN_MPI_DEFAULTS | {"OMPI_MCA_plm_rsh_args": ssh, "PRTE_MCA_plm_ssh_args": ssh}
         if plan.interfaces:
             defaults["OMPI_MCA_btl_tcp_if_include"] = plan.interfaces
         options += [word for name in forwarded(environment) for word in ("-x", name)]

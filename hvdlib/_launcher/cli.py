@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from hvdlib._base.errors import name_ranks
+from _hvdbase.descriptors import fill_standard_descriptors
+from _hvdbase.launchers import find_mpirun
+from _hvdbase.ranks import name_ranks
 from hvdlib._core import queries
-from hvdlib._launcher.carriers import find_mpirun
 from hvdlib._launcher.config import read_config
 from hvdlib._launcher.elastic.job import ElasticJob
 from hvdlib._launcher.elastic.options import asks_for_elasticity, read_elasticity
@@ -160,20 +161,13 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
     return plan, idle
 
 
-def _fill_standard_descriptors() -> None:
-    """One that was closed would otherwise be taken by a pipe of ours, and get the ranks' output."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     options = parser.parse_args(argv)
     if options.check_build:
         print(_describe_build())
         return 0
-    _fill_standard_descriptors()
+    fill_standard_descriptors()
     try:
         if options.config_file is not None:
             options = parser.parse_args(argv, parser.parse_args(read_config(options.config_file)))

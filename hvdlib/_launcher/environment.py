@@ -5,11 +5,10 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from _hvdbase.launchers import HVDLIB_IDENTITY
 from hvdlib._bootstrap.host import cpu_quota
 from hvdlib._launcher.hosts import Host
 
-# These describe an enclosing job, and would make a rank take itself for part of that one.
-_NOT_INHERITED = re.compile(r"HVDLIB_(OWNER|RANKS|RANK|SIZE|SECRET|ADDRESS|WORKER)")
 # These describe this host or this login, and the other host has its own.
 _NOT_FORWARDED = re.compile(
     r"""
@@ -21,7 +20,9 @@ _NOT_FORWARDED = re.compile(
 
 
 def job_environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    common = {name: text for name, text in inherited.items() if not _NOT_INHERITED.fullmatch(name)}
+    # Those of an enclosing job would win over the new ones. Other launchers' do not, and mpirun
+    # needs Slurm's.
+    common = {name: text for name, text in inherited.items() if name not in HVDLIB_IDENTITY}
     # Ranks write to pipes, where Python would hold their output back until a buffer fills.
     common.setdefault("PYTHONUNBUFFERED", "1")
     return common

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from _hvdbase.units import parse_seconds
+
 # Flags that take a value, and the setting that each becomes. A setting's own parser checks it.
 SETTINGS = {
     "--start-timeout": ("START_TIMEOUT", "SECONDS", "how long hosts and ranks may take to start"),
@@ -144,7 +146,7 @@ def _add_elastic(parser: argparse.ArgumentParser, ranks: Callable[[str], int]) -
 
 def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(text)) <= 1e9:
+        if (seconds := parse_seconds(text)) <= 1e9:
             return seconds
     raise argparse.ArgumentTypeError(f"expected a number of seconds, got {text!r}")
 

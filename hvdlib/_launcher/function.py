@@ -14,7 +14,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from hvdlib._base import framing
+from _hvdbase import framing
 from hvdlib._launcher.carriers import launcher_door, main_of
 from hvdlib._launcher.cli import make_plan
 from hvdlib._launcher.elastic.discovery import discover

@@ -1,6 +1,5 @@
 """Host lists and hostfiles, and the ranks' places on those hosts."""
 
-import json
 import re
 import socket
 from collections.abc import Iterable
@@ -53,7 +52,7 @@ def _count_slots(lines: Iterable[tuple[str, str]], default: int) -> dict[str, in
             if not match or (match["name"] or "").isdecimal():
                 raise ValueError(
                     f"{where}: cannot understand {entry[:80]!r}; "
-                    "write HOST, HOST:SLOTS or HOST slots=SLOTS"
+                    "write HOST, HOST:SLOTS or HOST slots=SLOTS, in UTF-8"
                 )
             name = (match["user"] or "") + (match["name"] or match["ipv6"])
             name = spellings.setdefault(name.lower(), name)
@@ -89,7 +88,7 @@ def parse_discovered(data: bytes, default: int) -> dict[str, int]:
 
 
 def _lines(source: str, data: bytes) -> list[tuple[str, str]]:
-    text = data.decode(json.detect_encoding(data), "replace")
+    text = data.decode("utf-8-sig", "replace")
     lines = enumerate(re.split(r"\r\n|\r|\n", text), 1)
     return [(f"{source}, line {number}", line.partition("#")[0]) for number, line in lines]
 

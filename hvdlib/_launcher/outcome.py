@@ -3,7 +3,7 @@
 import signal
 from dataclasses import dataclass, field
 
-from hvdlib._base.errors import name_ranks
+from _hvdbase.ranks import name_ranks
 
 
 @dataclass

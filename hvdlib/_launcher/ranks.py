@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import IO
 
-from hvdlib._launcher.guardian import Guardian, is_exiting
+from _hvdbase.processes import Reaper, find_process
 
 # For a rank's helper, such as tee, to write the last of its output.
 GRACE_FOR_OUTPUT = 1.0
@@ -70,7 +70,7 @@ def shielding_children() -> Iterator[None]:
 
 
 def exit_code(pid: int) -> int | None:
-    """How a child ended, if it has. Leaves it unreaped, as the guardian requires."""
+    """How a child ended, if it has. Leaves it unreaped, as the reaper requires."""
     info = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     if info is None:
         return None
@@ -81,7 +81,7 @@ class LocalRanks:
     """Start them all before any thread: each runs Python between fork and exec."""
 
     def __init__(self) -> None:
-        self.guardian = Guardian()
+        self.reaper = Reaper()
         self.running: dict[int, int] = {}  # Pids by rank.
         self.died_unasked: set[int] = set()  # They were exiting already when SIGTERM was sent.
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -107,11 +107,11 @@ class LocalRanks:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 close_fds=not inherits_descriptors,
-                preexec_fn=self.guardian.enlist,
+                preexec_fn=self.reaper.register_self,
             )
         except OSError as error:
             raise explain(command[0], f"rank {rank}", error) from error
-        self.guardian.add(process.pid)
+        self.reaper.add(process.pid)
         self._processes.append(process)
         self.running[rank] = process.pid
         assert process.stdout is not None
@@ -131,21 +131,22 @@ class LocalRanks:
     def signal(self, number: int) -> None:
         self.note_signal(number)
         if number == signal.SIGTERM:
-            self.died_unasked |= {r for r, pid in self.running.copy().items() if is_exiting(pid)}
-        self.guardian.signal_job(number)
+            found = {rank: find_process(pid) for rank, pid in self.running.copy().items()}
+            self.died_unasked |= {rank for rank, each in found.items() if each and each.is_exiting}
+        self.reaper.signal_all(number)
 
     def note_signal(self, number: int) -> None:
         if number in (signal.SIGTERM, signal.SIGHUP) and number not in self._catchers:
-            self._catchers[number] = self.guardian.find_catchers(number)
+            self._catchers[number] = self.reaper.find_catchers(number)
 
     def are_busy(self) -> bool:
         """A wrapper script dies of a signal at once, while its program still handles it."""
         return bool(self.running) or any(
-            self._codes & {-number, 128 + number} and self.guardian.has_any(pids)
+            self._codes & {-number, 128 + number} and self.reaper.has_any(pids)
             for number, pids in list(self._catchers.items())
         )
 
     def close(self) -> None:
-        self.guardian.kill_job()
+        self.reaper.kill_all()
         for process in self._processes:
             process.wait()

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from hvdlib._base import framing
+from _hvdbase import framing
 from hvdlib._launcher.agent import BEATS, GREETING, MOST_OUTPUT_BYTES
 from hvdlib._launcher.output import Relay
 

@@ -14,9 +14,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from _hvdbase.processes import Reaper
 from hvdlib._launcher import carriers
 from hvdlib._launcher.environment import forwarded, places, with_thread_share
-from hvdlib._launcher.guardian import Guardian
 from hvdlib._launcher.hosts import Host
 from hvdlib._launcher.outcome import History
 from hvdlib._launcher.output import Relay, Stream, say
@@ -51,7 +51,7 @@ class Sites:
         self._exits = ExitNotices()
         self._has_told_of_exit = False
         # Apart from the ranks', so that ssh and mpirun live to carry the signals.
-        self._carriers_guardian: Guardian | None = None
+        self._carriers_reaper: Reaper | None = None
         self._carriers: list[subprocess.Popen[bytes]] = []
         self._carriers_output: list[Stream] = []
         self._threads: list[threading.Thread] = []
@@ -99,7 +99,7 @@ class Sites:
                 event.wait(end - time.monotonic())
 
     def kill(self) -> None:
-        self.local.guardian.kill_job()
+        self.local.reaper.kill_all()
         for remote in self.remotes:
             remote.tell(kind="kill")
 
@@ -118,8 +118,8 @@ class Sites:
     def close(self) -> None:
         self.local.close()
         self._exits.close()
-        if self._carriers_guardian is not None:
-            self._carriers_guardian.kill_job()
+        if self._carriers_reaper is not None:
+            self._carriers_reaper.kill_all()
         for carrier in self._carriers:
             carrier.wait()
         if self._server is not None:
@@ -202,7 +202,7 @@ class Sites:
     ) -> None:
         if self._plan.verbose:
             say(f"running {shlex.join(command)}")
-        self._carriers_guardian = guardian = self._carriers_guardian or Guardian()
+        self._carriers_reaper = reaper = self._carriers_reaper or Reaper()
         reader, writer = os.pipe()
         with open(writer, "wb") as messages, shielding_children():
             self._carriers_output.append(stream := self._relay.open_other(name))
@@ -214,9 +214,9 @@ class Sites:
                     stdin=stdin,
                     stdout=messages if stdout is None else stdout,
                     stderr=messages,
-                    preexec_fn=guardian.enlist,
+                    preexec_fn=reaper.register_self,
                 )
             except OSError as error:
                 raise explain(command[0], command[0], error) from error
-        guardian.add(carrier.pid)
+        reaper.add(carrier.pid)
         self._carriers.append(carrier)

@@ -11,8 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from hvdlib._base import framing
-from hvdlib._base.errors import PeerLostError
+from _hvdbase import framing
+from hvdlib._errors import PeerLostError
 from hvdlib._net.server import call_server
 
 CALL_BACK = "HVDRUN_TASK"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 
-from hvdlib._base.errors import PeerLostError, name_ranks
+from _hvdbase.ranks import name_ranks
+from hvdlib._errors import PeerLostError
 
 _LONGEST_PAUSE = 0.02
 

@@ -15,9 +15,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hvdlib._base import framing
-from hvdlib._base.auth import TurnedAwayError
-from hvdlib._base.errors import PeerLostError, name_ranks
+from _hvdbase import framing
+from _hvdbase.auth import RejectedError
+from _hvdbase.ranks import name_ranks
+from hvdlib._errors import PeerLostError
 from hvdlib._net.deadline import Deadline
 from hvdlib._net.server import call_server
 
@@ -128,7 +129,7 @@ class Visitor:
                 if found := self._locate():
                     self.address, self.secret = found
                     return call_server(*found, self._rank, seconds)
-            except TurnedAwayError as error:
+            except RejectedError as error:
                 raise ValueError(
                     f"the rendezvous at {self.address} refused this rank: {error}. "
                     "HVDLIB_SECRET must be equal on all ranks"

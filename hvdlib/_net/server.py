@@ -9,8 +9,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from hvdlib._base import auth
-from hvdlib._base.descriptors import fill_standard_descriptors
+from _hvdbase import auth
+from _hvdbase.descriptors import fill_standard_descriptors
 from hvdlib._net import addresses
 
 
@@ -20,7 +20,7 @@ def _key(secret: str) -> bytes:
 
 def call_server(address: str, secret: str, caller: int, seconds: float | None) -> socket.socket:
     fill_standard_descriptors()
-    return auth.call(addresses.parse_address(address), _key(secret), caller, seconds)
+    return auth.connect(addresses.parse_address(address), _key(secret), caller, seconds)
 
 
 class Server:
@@ -40,7 +40,7 @@ class Server:
         fill_standard_descriptors()
         self._listener = addresses.listen(door, port)
         self.address = f"{door.told}:{self._listener.getsockname()[1]}"
-        self._gate = auth.Gate([self._listener], _key(secret), expected)
+        self._gate = auth.Listener([self._listener], _key(secret), expected)
         self._serve = serve
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="hvdlib-server", daemon=True)
@@ -62,7 +62,7 @@ class Server:
     def _run(self) -> None:
         while not self._closing:
             try:
-                callers = self._gate.admit(None)
+                callers = self._gate.accept(None)
             except OSError:  # Out of descriptors, until a connection ends.
                 time.sleep(0.05)
                 continue

@@ -8,7 +8,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from hvdlib._base.errors import (
+from hvdlib._bootstrap.membership import Membership, own_membership
+from hvdlib._core.lifecycle import is_initialized, rejoin
+from hvdlib._core.numpy_api import barrier
+from hvdlib._core.runtime import current_runtime
+from hvdlib._errors import (
     MOST_FUTILE_RESETS,
     HorovodInternalError,
     HostsUpdatedInterrupt,
@@ -16,10 +20,6 @@ from hvdlib._base.errors import (
     PeerLostError,
     describe,
 )
-from hvdlib._bootstrap.membership import Membership, own_membership
-from hvdlib._core.lifecycle import is_initialized, rejoin
-from hvdlib._core.numpy_api import barrier
-from hvdlib._core.runtime import current_runtime
 from hvdlib.elastic._state import State
 
 F = TypeVar("F", bound=Callable[..., Any])

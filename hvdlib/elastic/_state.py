@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hvdlib._base.errors import HostsUpdatedInterrupt
 from hvdlib._bootstrap.membership import own_membership
 from hvdlib._core.dispatch import Sum
 from hvdlib._core.numpy_api import allreduce
 from hvdlib._core.objects import broadcast_object
 from hvdlib._core.queries import rank
+from hvdlib._errors import HostsUpdatedInterrupt
 
 
 class State:

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from hvdlib._base.errors import MismatchError, name_ranks
+from _hvdbase.ranks import name_ranks
 from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet
+from hvdlib._errors import MismatchError
 from hvdlib.keras._flavour import backend_of, is_tf_keras, keras_of, private
 from hvdlib.keras._variables import identity, is_variable, local_layers, native
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from hvdlib._base.errors import MismatchError, name_ranks
+from _hvdbase.ranks import name_ranks
 from hvdlib._core.dispatch import Max
 from hvdlib._core.numpy_api import allreduce, broadcast
 from hvdlib._core.objects import allgather_object, broadcast_object
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
+from hvdlib._errors import MismatchError
 from hvdlib.keras._distribution import Distribution, distribution_of
 from hvdlib.keras._flavour import backend_of, keras, keras_of
 from hvdlib.keras._layers import after_broadcast, layers_of, refresh, refuse_other_tables

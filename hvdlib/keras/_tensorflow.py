@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 import hvdlib.tensorflow as collectives
-from hvdlib._base.errors import MismatchError
 from hvdlib._core.arrays import Array
 from hvdlib._core.compression import NoCompression
 from hvdlib._core.dispatch import Sum
 from hvdlib._core.process_set import ProcessSet, usable
+from hvdlib._errors import MismatchError
 from hvdlib.keras import _tensorflow_calls, _tensorflow_graphs
 from hvdlib.keras._flavour import is_tf_keras, keras_of, private
 from hvdlib.keras._layer_labels import Label, differ

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 import hvdlib.torch as collectives
-from hvdlib._base.errors import MismatchError
 from hvdlib._core.arrays import Array
 from hvdlib._core.dispatch import Sum
 from hvdlib._core.numpy_api import allreduce
 from hvdlib._core.process_set import ProcessSet, has_peers, usable
+from hvdlib._errors import MismatchError
 from hvdlib.keras._flavour import keras
 from hvdlib.keras._layer_labels import Label, differ
 from hvdlib.keras._options import Options

@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("hvdlib.ray needs Ray: pip install ray") from error
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from hvdlib._base.errors import PeerLostError
+from hvdlib._errors import PeerLostError
 from hvdlib._launcher.environment import places
 from hvdlib._launcher.hosts import Host
 from hvdlib.ray._worker import Worker

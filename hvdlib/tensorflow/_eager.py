@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdlib._base.errors import HorovodInternalError, MismatchError
 from hvdlib._core import dispatch, queries
 from hvdlib._core.arrays import Array, NumpyArrays
 from hvdlib._core.process_set import (
@@ -24,6 +23,7 @@ from hvdlib._core.process_set import (
     unusable,
 )
 from hvdlib._core.runtime import active_runtime, current_runtime
+from hvdlib._errors import HorovodInternalError, MismatchError
 from hvdlib._native import Kind
 from hvdlib.tensorflow import _schema
 

@@ -21,9 +21,10 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from hvdlib._base.errors import MismatchError, name_ranks
+from _hvdbase.ranks import name_ranks
 from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet
+from hvdlib._errors import MismatchError
 from hvdlib.torch._contents import digest
 
 Path = tuple[str, ...]

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hvdlib._base.errors import MismatchError
 from hvdlib._core.dispatch import Sum
 from hvdlib._core.process_set import ProcessSet, usable
+from hvdlib._errors import MismatchError
 from hvdlib.torch import _layer_identity
 from hvdlib.torch._collectives import allreduce_
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hvdlib._base.errors import MismatchError, name_ranks
+from _hvdbase.ranks import name_ranks
 from hvdlib._core.objects import exchange, first_difference
 from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib._core.warnings import warn_caller
+from hvdlib._errors import MismatchError
 from hvdlib.torch._contents import broadcast_contents, broadcast_dense, digest, is_dense
 from hvdlib.torch._tensors import describe, has_memory, is_lazy
 from hvdlib.torch._write_back import Sharing, Write, is_extra_state

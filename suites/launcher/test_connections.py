@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from _hvdbase import auth, framing
 from hvdlib import PeerLostError
-from hvdlib._base import auth, framing
 from hvdlib._bootstrap.discovery import first_node
 from hvdlib._net import addresses
 from hvdlib._net.deadline import Deadline
@@ -130,7 +130,7 @@ def test_a_listener_must_prove_the_secret_too():
     with ours, impostor:
         impostor.sendall(bytes(48))
         with pytest.raises(ConnectionError, match="does not know this job's secret"):
-            auth.prove(ours, b"key", 0)
+            auth.authenticate(ours, b"key", 0)
 
 
 @pytest.mark.parametrize(

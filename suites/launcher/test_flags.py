@@ -37,7 +37,7 @@ def plan(monkeypatch):
         b"a SLOTS=2 max_slots=8\rb 4\r",
         b"a\nb\nA\nb:3\n",
         b"a:2, b:4,\n",
-        "a\N{NO-BREAK SPACE}slots=2\r\nb:4\r\n".encode("utf-16"),
+        "a\N{NO-BREAK SPACE}slots=2\r\nb:4\r\n".encode(),
     ],
 )
 def test_hostfiles_as_people_write_them(tmp_path, content):
@@ -51,6 +51,12 @@ def test_hostfiles_as_people_write_them(tmp_path, content):
 def test_an_unclear_line_is_refused_by_number(tmp_path, line):
     (tmp_path / "hosts").write_text(f"# nodes\r\na:2\r\n{line}\r\n")
     with pytest.raises(ValueError, match="hosts, line 3: cannot understand"):
+        read_hostfile(tmp_path / "hosts")
+
+
+def test_a_hostfile_in_another_encoding_is_refused(tmp_path):
+    (tmp_path / "hosts").write_text("a:2\n", encoding="utf-16")
+    with pytest.raises(ValueError, match=r"line 1: cannot understand .* in UTF-8"):
         read_hostfile(tmp_path / "hosts")
 
 

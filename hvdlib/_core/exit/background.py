@@ -14,13 +14,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from _hvdbase.processes import find_process, process_tree
 from hvdlib import _native
 
 _COMMUNICATES = re.compile(
@@ -167,7 +168,7 @@ def blocked_state(awaits_children: bool) -> dict[str, Any] | None:
         tasks.append(Path(f"/proc/self/task/{thread.native_id}"))
     try:
         children = [child.pid or 0 for child in multiprocessing.active_children()]
-        for pid in _with_descendants(children) if awaits_children else []:
+        for pid in process_tree(children) if awaits_children else []:
             own = list(Path(f"/proc/{pid}/task").iterdir())
             if not all(map(_waits_for_a_process, own)):
                 return None
@@ -199,8 +200,8 @@ def _waits_for_a_process(task: Path) -> bool:
 def effort() -> Effort:
     """Of this process and its descendants so far, less the calling thread."""
     ticks = written = 0
-    for pid in _with_descendants([os.getpid()]):
-        ticks += sum(map(int, _stat(pid)[11:15]))
+    for pid in process_tree([os.getpid()]):
+        ticks += process.cpu_ticks if (process := find_process(pid)) else 0
         try:
             written += _field(Path(f"/proc/{pid}/io"), "wchar")
         except (OSError, ValueError):
@@ -219,20 +220,3 @@ def flush_files() -> None:
 
 def _field(path: Path, name: str) -> int:
     return int(path.read_text().partition(f"\n{name}:")[2].partition("\n")[0])
-
-
-def _stat(pid: int) -> list[bytes]:
-    """The fields of proc_pid_stat(5) from the state on; none if the process has gone."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return []
-
-
-def _with_descendants(roots: Iterable[int]) -> set[int]:
-    found = set(roots)
-    pids = map(int, filter(str.isdigit, os.listdir("/proc"))) if found else ()
-    parents = {pid: int(fields[1]) for pid in pids if (fields := _stat(pid))}
-    while more := {pid for pid, parent in parents.items() if parent in found} - found:
-        found |= more
-    return found

@@ -21,10 +21,10 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from hvdlib._base.errors import describe
 from hvdlib._bootstrap.identity import release_lifelines
 from hvdlib._core.exit import background
 from hvdlib._core.runtime import active_runtime
+from hvdlib._errors import describe
 from hvdlib._net.notices import MOST_SECONDS_FOR_HELPERS, WAITING_FOR_HELPERS
 
 _FOR_THREADS = ("threading", "_shutdown")

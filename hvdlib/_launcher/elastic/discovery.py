@@ -1,15 +1,14 @@
 """Asking the user's script which hosts there are."""
 
-import contextlib
 import errno
 import os
 import selectors
-import signal
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 
+from _hvdbase.processes import kill_tree
 from hvdlib._launcher.hosts import MOST_BYTES, parse_discovered
 from hvdlib._launcher.output import say
 from hvdlib._launcher.plan import Elasticity
@@ -33,9 +32,7 @@ def discover(
         try:
             output, errors = _read(script, seconds, is_stopping)
         finally:
-            # It is not reaped yet, so the group is still its own.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(script.pid, signal.SIGKILL)
+            kill_tree([script.pid])  # It is not reaped yet, so the pid is still its own.
     if script.returncode != 0:
         last = errors.decode(errors="replace").strip().rpartition("\n")[2][:200]
         raise ValueError(f"it exited with status {script.returncode}: {last}".removesuffix(": "))

@@ -16,7 +16,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from hvdlib._base.errors import MOST_FUTILE_RESETS
+from hvdlib._errors import MOST_FUTILE_RESETS
 from hvdlib._launcher.elastic.slots import Slot, Slots
 from hvdlib._launcher.outcome import Exit
 from hvdlib._launcher.plan import Elasticity

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from hvdlib._base.errors import MOST_FUTILE_RESETS
+from hvdlib._errors import MOST_FUTILE_RESETS
 
 _LEAST_TO_DOUBLE = 0.5
 

@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable
 from typing import IO, Any
 
-from hvdlib._base import framing
-from hvdlib._bootstrap.identity import WORKER
+from _hvdbase import framing
+from _hvdbase.launchers import WORKER
 from hvdlib._launcher import carriers
 from hvdlib._launcher.elastic.slots import Slot
 from hvdlib._launcher.environment import forwarded

@@ -24,8 +24,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from hvdlib._base.errors import MismatchError
 from hvdlib._core.dispatch import Average, Max, Min, Product, Sum
+from hvdlib._errors import MismatchError
 from hvdlib.torch._optimizer import idle_ranks
 from hvdlib.torch._optimizer.gradient import ABSENT, DENSE
 from hvdlib.torch._optimizer.report import Held, Report, Stage

@@ -15,13 +15,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from hvdlib._base.errors import (
-    HorovodInternalError,
-    MismatchError,
-    PeerLostError,
-    StallError,
-    name_ranks,
-)
+from _hvdbase.ranks import name_ranks
+from hvdlib._errors import HorovodInternalError, MismatchError, PeerLostError, StallError
 from hvdlib.torch._optimizer.report import Report, Stage, Standing
 
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvdlib._base.errors import HorovodInternalError
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import ALLREDUCE, Adasum, Average, Max, Min, Product, Sum, synchronize
 from hvdlib._core.process_set import ProcessSet, global_process_set, unusable
 from hvdlib._core.supervision import abort
+from hvdlib._errors import HorovodInternalError
 from hvdlib._native import Role
 from hvdlib.torch._collectives import collectives
 

@@ -17,10 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdlib._base.errors import HorovodInternalError, MismatchError, name_ranks
+from _hvdbase.ranks import name_ranks
 from hvdlib._core.dispatch import Average
 from hvdlib._core.objects import counted_exchange, first_difference
 from hvdlib._core.process_set import Binding, binding_of, global_process_set, usable
+from hvdlib._errors import HorovodInternalError, MismatchError
 from hvdlib.torch._optimizer.buckets import Bucket, divide
 from hvdlib.torch._optimizer.contract import Decision, Round
 from hvdlib.torch._optimizer.gradient import (

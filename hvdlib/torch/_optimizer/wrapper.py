@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvdlib._base.errors import HorovodInternalError
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import Adasum, Average, Max
 from hvdlib._core.process_set import ProcessSet, global_process_set, has_peers
 from hvdlib._core.runtime import current_runtime
 from hvdlib._core.warnings import warn_caller
+from hvdlib._errors import HorovodInternalError
 from hvdlib.torch import _internals
 from hvdlib.torch._collectives import allreduce_
 from hvdlib.torch._optimizer import backward, registry, sync, verification

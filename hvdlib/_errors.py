@@ -81,16 +81,3 @@ def describe(error: BaseException) -> str:
         return f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
     except Exception:  # its __str__ is the program's
         return type(error).__name__
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    listed = sorted(ranks)
-    return ("rank " if len(listed) == 1 else "ranks ") + ", ".join(map(str, listed))
-
-
-def who_gave_what(values: Iterable[object]) -> str:
-    """One line for each distinct value, given a value for each rank."""
-    givers: dict[str, list[int]] = {}
-    for rank, value in enumerate(values):
-        givers.setdefault(str(value), []).append(rank)
-    return "".join(f"\n  {name_ranks(ranks)}: {value}" for value, ranks in givers.items())

@@ -1,0 +1,4 @@
+"""What hvdlib, hvdtest and hvdbench share. It needs only the standard library.
+
+It lies outside `hvdlib`, because importing anything from there loads NumPy and the native module.
+"""

@@ -1,1 +1,0 @@
-"""What the library and the harness share. It needs only the standard library."""
