@@ -61,6 +61,7 @@ def _cannot_have_hosts() -> bool:
 # How the reason starts, and when that is no fault. A test marked `gpu` may also skip without a GPU.
 EXPECTED: dict[str, Callable[[], bool]] = {
     "CuPy is not installed": lambda: find_spec("cupy") is None,
+    "keras is not installed": lambda: find_spec("keras") is None and not _has_no_gpu(),
     "this machine has a CUDA driver": hvdlib.cuda_built,
     "no CUDA toolkit is installed|needs cuda.h": _lacks_cuda_toolkit,
     "only a CPU build of torch": _torch_has_cuda,
