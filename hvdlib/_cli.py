@@ -15,8 +15,8 @@ from hvdlib import _native, init, rank, shutdown
 from hvdlib._bootstrap import host
 from hvdlib._cuda import nccl
 from hvdlib._devices import table
+from hvdlib._savedmodel import command as strip_command
 from hvdlib._settings import Settings, read_settings
-from hvdlib._strip import command as strip_command
 
 # Loading an MPI can abort a process, so it is asked in another, and never initialised.
 _ASK_MPI = """

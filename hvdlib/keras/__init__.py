@@ -60,8 +60,8 @@ from hvdlib.keras._collectives import (
 )
 from hvdlib.keras._device import pin_device
 from hvdlib.keras._loading import load_model
-from hvdlib.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer
-from hvdlib.keras._replicas import broadcast_variables
+from hvdlib.keras._model_broadcast import broadcast_variables
+from hvdlib.keras._optimizer.wrapper import DistributedOptimizer, PartialDistributedOptimizer
 
 __all__ = [
     "Adasum",

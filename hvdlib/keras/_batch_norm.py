@@ -9,10 +9,10 @@ from typing import Any
 from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib._core.runtime import active_runtime
 from hvdlib._core.warnings import warn_caller
-from hvdlib.keras._flavour import backend_of, keras, keras_of, private
-from hvdlib.keras._layer_labels import new_label
+from hvdlib.keras._layer_ids import new_label
 from hvdlib.keras._moments import joint_moments
 from hvdlib.keras._options import check_process_set
+from hvdlib.keras._version import backend_of, keras, keras_of, private
 
 # A saved layer must load without hvdlib, and BatchNormalization refuses arguments that it does not
 # know. An extra key beside an initializer's class name is ignored, and kept by every format.

@@ -8,7 +8,7 @@ from typing import Any
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import Average
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.keras._flavour import backend_of, keras
+from hvdlib.keras._version import backend_of, keras
 
 _backend = backend_of(keras)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from hvdlib.keras._flavour import keras
+from hvdlib.keras._version import keras
 
 
 def pin_device(allow_sharing: bool | None = None) -> int | None:

@@ -14,9 +14,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hvdlib.keras._distribution import ATTRIBUTE, Distribution, distribution_of
-from hvdlib.keras._flavour import backend_of, is_tf_keras, keras_of, private
+from hvdlib.keras._optimizer.step import ATTRIBUTE, Distribution, distribution_of
 from hvdlib.keras._optimizer_kinds import family, is_legacy, unwrapped
+from hvdlib.keras._version import backend_of, is_tf_keras, keras_of, private
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -10,11 +10,11 @@ from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib._core.warnings import warn_caller
 from hvdlib.keras._batch_norm import loading_for
-from hvdlib.keras._flavour import is_tf_keras, keras
-from hvdlib.keras._optimizer import distribute_as_recorded
+from hvdlib.keras._optimizer.saved_options import record_in_name
+from hvdlib.keras._optimizer.wrapper import distribute_as_recorded
 from hvdlib.keras._optimizer_kinds import build, is_optimizer, unwrapped
 from hvdlib.keras._options import check_process_set
-from hvdlib.keras._recorded import record_in_name
+from hvdlib.keras._version import is_tf_keras, keras
 
 
 def load_model(

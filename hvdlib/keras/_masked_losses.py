@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdlib._core.process_set import ProcessSet
-from hvdlib.keras._flavour import backend_of, private
+from hvdlib.keras._version import backend_of, private
 
 # Without sample weights, each of these is the mean over the valid entries.
 MEANS = ("auto", "sum_over_batch_size", "mean", "mean_with_sample_weight")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from hvdlib.keras._flavour import backend_of, is_tf_keras, keras_of, private
 from hvdlib.keras._variables import is_variable
+from hvdlib.keras._version import backend_of, is_tf_keras, keras_of, private
 
 
 def is_legacy(optimizer: Any) -> bool:

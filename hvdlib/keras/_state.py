@@ -8,11 +8,16 @@ import numpy as np
 
 from hvdlib._core.process_set import global_process_set
 from hvdlib.elastic import ObjectState
-from hvdlib.keras._flavour import backend_of, keras_of
-from hvdlib.keras._layers import layers_of, refresh
+from hvdlib.keras._layer_state import layers_of, refresh
+from hvdlib.keras._model_broadcast import (
+    broadcast_model,
+    distributions,
+    optimizers_of,
+    variables_of,
+)
 from hvdlib.keras._optimizer_kinds import build, is_built, is_optimizer
-from hvdlib.keras._replicas import broadcast_model, distributions, optimizers_of, variables_of
 from hvdlib.keras._variables import LocalVariables
+from hvdlib.keras._version import backend_of, keras_of
 
 
 class KerasState(ObjectState):

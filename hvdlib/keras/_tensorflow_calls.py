@@ -11,13 +11,14 @@ import tensorflow as tf
 
 from hvdlib._core.dispatch import as_group
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.keras import _layers
-from hvdlib.keras._tensorflow_graphs import JOIN, Event
+from hvdlib.keras import _layer_state
+from hvdlib.keras._backends.tensorflow_graphs import JOIN, Event
 from hvdlib.keras._variables import declare_local, declare_shared_within
-from hvdlib.tensorflow import _ops, _replicas
+from hvdlib.tensorflow import _replicas
+from hvdlib.tensorflow._ops import dispatch
 from hvdlib.tensorflow._tape import DistributedGradientTape
 
-_gradient, _broadcast, _join = DistributedGradientTape.gradient, _replicas.broadcast_, _ops.join
+_gradient, _broadcast, _join = DistributedGradientTape.gradient, _replicas.broadcast_, dispatch.join
 
 
 @functools.wraps(_gradient)
@@ -38,8 +39,8 @@ def _broadcast_and_refresh(
 ) -> list[tf.Tensor]:
     group = list(as_group(variables))
     values = _broadcast(group, root_rank, name, process_set)
-    if tf.compat.v1.executing_eagerly_outside_functions() and _layers.owners_of(group):
-        Event(lambda *_: _layers.after_broadcast(group, process_set)).happen()
+    if tf.compat.v1.executing_eagerly_outside_functions() and _layer_state.owners_of(group):
+        Event(lambda *_: _layer_state.after_broadcast(group, process_set)).happen()
     return values
 
 
@@ -53,5 +54,5 @@ def _join_and_count() -> tf.Tensor:
 def install() -> None:
     DistributedGradientTape.gradient = _gradient_and_declare  # type: ignore[method-assign, assignment]
     _replicas.broadcast_ = _broadcast_and_refresh
-    _ops.join = _join_and_count
+    dispatch.join = _join_and_count
     vars(importlib.import_module("hvdlib.tensorflow"))["broadcast_"] = _broadcast_and_refresh

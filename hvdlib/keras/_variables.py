@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hvdlib._core.process_set import ProcessSet
-from hvdlib.keras._flavour import keras_of
+from hvdlib.keras._version import keras_of
 
 _CLASSES = (("keras", "Variable"), ("tensorflow", "Variable"), ("torch.nn", "Parameter"))
 

@@ -11,9 +11,9 @@ import functools
 from typing import Any
 
 from hvdlib._core.lifecycle import is_initialized
-from hvdlib.keras._distribution import distribution_of
-from hvdlib.keras._flavour import keras, private
+from hvdlib.keras._optimizer.step import distribution_of
 from hvdlib.keras._optimizer_kinds import family
+from hvdlib.keras._version import keras, private
 
 _RESOLVE = "_resolve_auto_jit_compile"
 

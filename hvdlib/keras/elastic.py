@@ -1,12 +1,12 @@
 """Elastic training for Keras, with the API of `horovod.keras.elastic`."""
 
 from hvdlib.elastic import HostsUpdatedInterrupt, ObjectState, State, run
-from hvdlib.keras._progress import (
+from hvdlib.keras._state import KerasState
+from hvdlib.keras.callbacks._elastic import (
     CommitStateCallback,
     UpdateBatchStateCallback,
     UpdateEpochStateCallback,
 )
-from hvdlib.keras._state import KerasState
 
 __all__ = [
     "CommitStateCallback",

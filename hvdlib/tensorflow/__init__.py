@@ -51,16 +51,8 @@ from hvdlib._core.queries import (
     nccl_built,
     rocm_built,
 )
-from hvdlib.tensorflow import (
-    _derivatives,
-    _library,
-    _order,
-    _pairing,
-    _portable,
-    _threads,
-    _traced_numbers,
-    elastic,
-)
+from hvdlib.tensorflow import elastic
+from hvdlib.tensorflow._checks import op_order, threads, traced_numbers
 from hvdlib.tensorflow._collectives import (
     allgather,
     allreduce,
@@ -80,7 +72,7 @@ from hvdlib.tensorflow._collectives import (
 from hvdlib.tensorflow._compression import Compression
 from hvdlib.tensorflow._device import pin_device
 from hvdlib.tensorflow._objects import allgather_object, broadcast_object, broadcast_object_fn
-from hvdlib.tensorflow._optimizer import DistributedOptimizer
+from hvdlib.tensorflow._ops import derivatives, op_keys, registration, saving
 from hvdlib.tensorflow._replicas import (
     BroadcastGlobalVariablesHook,
     broadcast_,
@@ -88,6 +80,7 @@ from hvdlib.tensorflow._replicas import (
     broadcast_variables,
 )
 from hvdlib.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
+from hvdlib.tensorflow._v1 import DistributedOptimizer
 
 __all__ = [
     "Adasum",
@@ -159,13 +152,13 @@ __all__ = [
 ]
 
 # These run again after a failed import and in a reload, so each does its work only once.
-_library.install()
-_pairing.install()
-_order.install()
-_threads.install()
-_traced_numbers.install()
-_derivatives.install()
-_portable.install()
+registration.install()
+op_keys.install()
+op_order.install()
+threads.install()
+traced_numbers.install()
+derivatives.install()
+saving.install()
 _submodules.provide(__name__, _submodules.TENSORFLOW)
 
 

@@ -7,23 +7,23 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlib.tensorflow import _schema
+from hvdlib.tensorflow._ops import schema
 
 
 def run(op_type: str, inputs: Sequence[tf.Tensor], attributes: dict[str, Any]) -> list[tf.Tensor]:
-    if op_type == _schema.QUERY:
-        return [tf.constant(_schema.ANSWERS_ALONE[attributes["what"]], tf.int32)]
-    if op_type == _schema.JOIN:
+    if op_type == schema.QUERY:
+        return [tf.constant(schema.ANSWERS_ALONE[attributes["what"]], tf.int32)]
+    if op_type == schema.JOIN:
         return [tf.constant(0, tf.int32)]
-    if op_type == _schema.ALLTOALL:
+    if op_type == schema.ALLTOALL:
         tensor, splits = inputs
         output = tf.identity(tensor) if attributes["even"] else tensor[: tf.reduce_sum(splits)]
         return [output, tf.shape(output, tf.int32)[:1]]
-    if op_type == _schema.ALLGATHER:
+    if op_type == schema.ALLGATHER:
         outputs = [_as_rows(tensor) for tensor in inputs]
         return [*outputs, tf.stack([tf.shape(output, tf.int64)[0] for output in outputs])]
     outputs = [tf.identity(tensor) for tensor in inputs]
-    if op_type != _schema.BROADCAST and not attributes.get("skip_alone"):
+    if op_type != schema.BROADCAST and not attributes.get("skip_alone"):
         for factor in attributes["prescale"], attributes["postscale"]:
             outputs = [scaled(output, float(factor)) for output in outputs]
     return outputs

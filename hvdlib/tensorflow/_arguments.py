@@ -18,9 +18,10 @@ from hvdlib import _native
 from hvdlib._core.dispatch import Adasum, is_list, malformed_splits, note_rejection, op_for_average
 from hvdlib._core.process_set import ProcessSet
 from hvdlib._core.runtime import active_runtime
-from hvdlib.tensorflow import _internals, _ops, _schema
+from hvdlib.tensorflow import _patches
+from hvdlib.tensorflow._ops import dispatch, schema
 
-_DTYPES = frozenset(map(tf.as_dtype, _schema.DTYPES))
+_DTYPES = frozenset(map(tf.as_dtype, schema.DTYPES))
 
 
 @dataclass(slots=True)
@@ -36,7 +37,7 @@ class Checking:
     def __enter__(self) -> list[int]:
         try:
             _native.check_name(self.name)
-            return _ops.ranks_of(self.process_set)
+            return dispatch.ranks_of(self.process_set)
         except Exception:
             self._reject()
             raise
@@ -90,7 +91,7 @@ def reduction(
 
 def _check_adasum(kind: _native.Kind, ranks: Sequence[int]) -> None:
     size = 1 if (runtime := active_runtime()) is None else runtime.job.size
-    if _internals.is_saving():  # for a single process
+    if _patches.is_saving():  # for a single process
         size, ranks = 1, ()
     try:
         _native.check_adasum(kind, not ranks, ranks or range(size))

@@ -14,7 +14,9 @@ import tensorflow as tf
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import Average, Sum, as_group, refuse_misplaced
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.tensorflow import _arguments, _ops, _order, _reductions, _schema
+from hvdlib.tensorflow import _arguments
+from hvdlib.tensorflow._checks import op_order
+from hvdlib.tensorflow._ops import dispatch, reductions, schema
 
 _NO_SPLITS = np.empty(0, np.int32)
 
@@ -36,7 +38,7 @@ def allreduce(
     not given. `IndexedSlices` are gathered, and stay sparse."""
     _check_devices(process_set, name, device_dense, device_sparse)
     how = (average, op, prescale_factor, postscale_factor)
-    group = _reductions.allreduce([tensor], how, compression, name, ignore_name_scope, process_set)
+    group = reductions.allreduce([tensor], how, compression, name, ignore_name_scope, process_set)
     return group[0]
 
 
@@ -51,9 +53,9 @@ def sum_by_default(
 ) -> Any:
     """`mpi_ops._allreduce`, which programs call although it is private."""
     how = (None, op, prescale_factor, postscale_factor)
-    return _reductions.allreduce(
-        [tensor], how, NoCompression, name, ignore_name_scope, process_set
-    )[0]
+    return reductions.allreduce([tensor], how, NoCompression, name, ignore_name_scope, process_set)[
+        0
+    ]
 
 
 def grouped_allreduce(
@@ -71,7 +73,7 @@ def grouped_allreduce(
 ) -> list[Any]:
     _check_devices(process_set, name, device_dense, device_sparse)
     how = (average, op, prescale_factor, postscale_factor)
-    return _reductions.allreduce(tensors, how, compression, name, ignore_name_scope, process_set)
+    return reductions.allreduce(tensors, how, compression, name, ignore_name_scope, process_set)
 
 
 def allgather(
@@ -94,8 +96,8 @@ def grouped_allgather(
         inputs = [_arguments.dense(tensor) for tensor in as_group(tensors)]
     if not inputs:
         return []
-    return _ops.collective(
-        _schema.ALLGATHER, inputs, name, ignore_name_scope, ranks=ranks, skip_alone=False
+    return dispatch.collective(
+        schema.ALLGATHER, inputs, name, ignore_name_scope, ranks=ranks, skip_alone=False
     )[:-1]
 
 
@@ -122,8 +124,8 @@ def grouped_broadcast(
         inputs = [_arguments.dense(tensor) for tensor in as_group(tensors)]
     if not inputs:
         return []
-    return _ops.collective(
-        _schema.BROADCAST, inputs, name, ignore_name_scope, ranks=ranks, root_rank=root
+    return dispatch.collective(
+        schema.BROADCAST, inputs, name, ignore_name_scope, ranks=ranks, root_rank=root
     )
 
 
@@ -141,8 +143,8 @@ def alltoall(
     even = splits is None
     with _arguments.Checking(process_set, name) as ranks:
         inputs = [_arguments.dense(tensor), _arguments.splits(_NO_SPLITS if even else splits)]
-    rows, received = _ops.collective(
-        _schema.ALLTOALL, inputs, name, ignore_name_scope, ranks=ranks, even=even
+    rows, received = dispatch.collective(
+        schema.ALLTOALL, inputs, name, ignore_name_scope, ranks=ranks, even=even
     )
     return rows if even else (rows, received)
 
@@ -161,7 +163,7 @@ def reducescatter(
     """This rank's rows of the reduction. The first members get any spare rows, one each."""
     _check_devices(process_set, name, device_dense)
     how = (op, prescale_factor, postscale_factor)
-    return _reductions.reducescatter(
+    return reductions.reducescatter(
         [tensor], how, compression, name, ignore_name_scope, process_set
     )[0]
 
@@ -177,7 +179,7 @@ def grouped_reducescatter(
 ) -> list[tf.Tensor]:
     _check_devices(process_set, None, device_dense)
     how = (op, prescale_factor, postscale_factor)
-    return _reductions.reducescatter(tensors, how, compression, None, False, process_set)
+    return reductions.reducescatter(tensors, how, compression, None, False, process_set)
 
 
 def join() -> tf.Tensor:
@@ -185,30 +187,32 @@ def join() -> tf.Tensor:
 
     Until all have joined, this rank adds nothing to reductions and no rows to allgather.
     """
-    _order.check_traced()  # while the ranks that have traced fewer nodes are excused
-    return _ops.join()
+    op_order.check_traced()  # while the ranks that have traced fewer nodes are excused
+    return dispatch.join()
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """Like the other `*_op` functions, it is read when the graph runs, not when it is traced."""
-    return _ops.query("size", (), _arguments.integer(process_set_id, "process_set_id"), name)
+    return dispatch.query("size", (), _arguments.integer(process_set_id, "process_set_id"), name)
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """1 for a member and 0 for any other rank; -1 before `init`, and -3 for an unknown set."""
-    return _ops.query("included", (), _arguments.integer(process_set_id, "process_set_id"), name)
+    return dispatch.query(
+        "included", (), _arguments.integer(process_set_id, "process_set_id"), name
+    )
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:
-    return _ops.query("rank", name=name)
+    return dispatch.query("rank", name=name)
 
 
 def local_rank_op(name: str | None = None) -> tf.Tensor:
-    return _ops.query("local_rank", name=name)
+    return dispatch.query("local_rank", name=name)
 
 
 def local_size_op(name: str | None = None) -> tf.Tensor:
-    return _ops.query("local_size", name=name)
+    return dispatch.query("local_size", name=name)
 
 
 def _check_devices(process_set: ProcessSet, name: str | None, dense: str, sparse: str = "") -> None:

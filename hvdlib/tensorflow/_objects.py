@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvdlib._core import objects
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.tensorflow._eager import translating
+from hvdlib.tensorflow._ops.eager import translating
 
 
 def broadcast_object(

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from hvdlib._core.dispatch import as_group
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.tensorflow import _ops, _order, _pairing
+from hvdlib.tensorflow._checks import op_order
 from hvdlib.tensorflow._collectives import grouped_broadcast
+from hvdlib.tensorflow._ops import dispatch, op_keys
 
 
 def broadcast_(
@@ -26,8 +27,8 @@ def broadcast_(
             raise ValueError(f"only variables can be broadcast in place, not {type(variable)}")
     values = grouped_broadcast(group, root_rank, name, False, process_set)
     if group:
-        key = _pairing.scoped(name or "broadcast", tf.executing_eagerly())
-        values = _order.verify_variables(group, key, _ops.ranks_of(process_set), values)
+        key = op_keys.scoped(name or "broadcast", tf.executing_eagerly())
+        values = op_order.verify_variables(group, key, dispatch.ranks_of(process_set), values)
     assigned = [variable.assign(value) for variable, value in zip(group, values, strict=True)]
     if tf.compat.v1.executing_eagerly_outside_functions():
         return values

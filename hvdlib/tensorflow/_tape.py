@@ -12,7 +12,7 @@ from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import Average, refuse_misplaced
 from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _provenance
-from hvdlib.tensorflow._gradient_reduction import Reduction, groups_from, reduce_gradients
+from hvdlib.tensorflow._gradients import Reduction, groups_from, reduce_gradients
 
 
 class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvdlib.elastic import HostsUpdatedInterrupt, ObjectState, State, run
-from hvdlib.tensorflow._pairing import in_v1_graph
+from hvdlib.tensorflow._ops.op_keys import in_v1_graph
 from hvdlib.tensorflow._replicas import broadcast_variables
 
 __all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "TensorFlowState", "run"]

@@ -49,7 +49,9 @@ from hvdlib._core.queries import (
     rocm_built,
 )
 from hvdlib.torch import _requirement, elastic  # noqa: F401
-from hvdlib.torch._batch_norm import SyncBatchNorm
+from hvdlib.torch._batch_norm.layer import SyncBatchNorm
+from hvdlib.torch._broadcast.optimizer_state import broadcast_optimizer_state
+from hvdlib.torch._broadcast.parameters import broadcast_parameters, diverged_parameters
 from hvdlib.torch._collectives import (
     allgather,
     allgather_async,
@@ -78,8 +80,6 @@ from hvdlib.torch._collectives import (
 from hvdlib.torch._compression import Compression
 from hvdlib.torch._device import pin_device
 from hvdlib.torch._optimizer import DistributedOptimizer, join
-from hvdlib.torch._optimizer_state import broadcast_optimizer_state
-from hvdlib.torch._replicas import broadcast_parameters, diverged_parameters
 from hvdlib.torch._sparse import sparse_allreduce_async
 from hvdlib.torch._tensors import empty
 

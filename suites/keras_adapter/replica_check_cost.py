@@ -14,8 +14,8 @@ import numpy as np
 
 import hvdlib.keras as hvd
 from hvdlib._core.replica_check import CYCLE_STEPS
-from hvdlib.keras import _fit, _monitor
-from hvdlib.keras._flavour import keras
+from hvdlib.keras._optimizer import fit_check, replica_check
+from hvdlib.keras._version import keras
 
 # Layers, units, samples in a rank's batch, and rows of an embedding in front.
 MODELS = {
@@ -66,10 +66,10 @@ def main():
     cycles = parser.parse_args().cycles
     hvd.init()
     if keras.backend.backend() == "torch":
-        timed(_monitor.OptimizerMonitor, "note_pass")
+        timed(replica_check.OptimizerMonitor, "note_pass")
     else:
-        timed(hvd._tensorflow_graphs._Notes, "act")
-    timed(_fit.Fit, "_count")
+        timed(hvd._backends.tensorflow_graphs._Notes, "act")
+    timed(fit_check.Fit, "_count")
     for name, model in MODELS.items():
         step, share = measure(*model, cycles)
         if hvd.rank() == 0:

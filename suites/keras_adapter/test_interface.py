@@ -43,7 +43,7 @@ def test_other_backends_are_refused(hvd, keras, monkeypatch, name):
     optimizer = keras.optimizers.SGD()
     monkeypatch.setattr(keras.backend, "backend", lambda: name)
     with pytest.raises(ImportError, match=f"the {name} backend .* set KERAS_BACKEND to"):
-        runpy.run_path(hvd._flavour.__file__)
+        runpy.run_path(hvd._version.__file__)
     with pytest.raises(ValueError, match=f"of Keras, not {name}"):
         hvd.DistributedOptimizer(optimizer)
 
@@ -53,7 +53,7 @@ def test_other_backends_are_refused(hvd, keras, monkeypatch, name):
 def test_an_older_keras_is_refused(hvd, keras, monkeypatch, version):
     monkeypatch.setattr(keras, "__version__", version)
     with pytest.raises(ImportError, match=f"3.7 or later, not {version}; for Keras 2, install"):
-        runpy.run_path(hvd._flavour.__file__)
+        runpy.run_path(hvd._version.__file__)
 
 
 def test_a_keras_without_the_private_hook_is_named(hvd, keras, monkeypatch):

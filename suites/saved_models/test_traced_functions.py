@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from tensorflow.python.saved_model import save
 
 import hvdlib.tensorflow as hvd
-from hvdlib._strip.forms import FORMS
-from hvdlib.tensorflow import _portable, _schema
+from hvdlib._savedmodel.single_process import FORMS
+from hvdlib.tensorflow._ops import saving, schema
 from saved_models.loading import foreign_ops
 
 pytestmark = pytest.mark.ranks(1)
@@ -55,7 +55,7 @@ def test_every_op_is_saved_as_what_it_computes_in_a_job_of_one(job, tmp_path):
     x = tf.constant(np.linspace(-1, 1, 12, dtype="float32").reshape(4, 3))
     traced = tf.function(every_operation).get_concrete_function(tf.TensorSpec([None, 3]))
     used = {op.type for op in traced.graph.get_operations() if op.type.startswith("Hvdlib")}
-    assert used == set(_schema.OPS) <= set(FORMS)
+    assert used == set(schema.OPS) <= set(FORMS)
     actual, expected = saved_and_loaded(traced, tmp_path)(x), traced(x)
     for name in expected:
         for ours, real in zip(*map(tf.nest.flatten, (actual[name], expected[name])), strict=True):
@@ -64,9 +64,9 @@ def test_every_op_is_saved_as_what_it_computes_in_a_job_of_one(job, tmp_path):
             assert_allclose(*(t.numpy().astype(complex) for t in (ours, real)), rounding, 0, name)
 
 
-@pytest.mark.parametrize(("what", "answer"), _schema.ANSWERS_ALONE.items())
+@pytest.mark.parametrize(("what", "answer"), schema.ANSWERS_ALONE.items())
 def test_every_query_is_answered(job, tmp_path, what, answer):
-    traced = tf.function(lambda: hvd._ops.query(what)).get_concrete_function()
+    traced = tf.function(lambda: hvd._ops.dispatch.query(what)).get_concrete_function()
     assert saved_and_loaded(traced, tmp_path)() == traced() == answer
 
 
@@ -111,9 +111,9 @@ def test_a_signature_that_communicates_is_saved_with_a_warning(job, tmp_path):
 def test_a_tensorflow_that_saves_in_another_way_is_named(monkeypatch, tmp_path):
     named = f"TensorFlow {tf.__version__}: .*_build_meta_graph"
     monkeypatch.setattr(save, "_build_meta_graph", lambda *arguments: None)
-    _portable.install.__wrapped__()
+    saving.install.__wrapped__()
     with pytest.raises(ImportError, match=named):
         tf.saved_model.save(tf.Module(), str(tmp_path))
     monkeypatch.delattr(save, "_build_meta_graph")
     with pytest.raises(ImportError, match=named):
-        _portable.install.__wrapped__()
+        saving.install.__wrapped__()

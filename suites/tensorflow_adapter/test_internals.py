@@ -10,7 +10,8 @@ import runpy
 import pytest
 import tensorflow as tf
 
-from hvdlib.tensorflow import _internals, _library
+from hvdlib.tensorflow import _patches
+from hvdlib.tensorflow._ops import registration
 
 pytestmark = pytest.mark.ranks(1)
 NAMES_THE_VERSION = re.escape(f"hvdlib does not support TensorFlow {tf.__version__}: ")
@@ -46,7 +47,7 @@ def trace(function, **options):
 
 
 def test_the_list_is_complete():
-    with open(_internals.__file__) as source:
+    with open(_patches.__file__) as source:
         assert re.findall(r'find\(\s*"([\w.]+)", "([\w.]+)"', source.read()) == PRIVATE
 
 
@@ -58,14 +59,14 @@ def test_a_missing_one_is_named_with_the_version(monkeypatch, module, path):
     else:
         monkeypatch.delattr(owner, path)
     with pytest.raises(ImportError, match=f"{NAMES_THE_VERSION}it lacks .*{module}.{path}$"):
-        runpy.run_path(_internals.__file__)
+        runpy.run_path(_patches.__file__)
 
 
 def test_a_function_that_cannot_release_an_op_from_its_order_is_named_with_the_version():
     def function():
         operation = tf.print("")
         del operation.graph.experimental_acd_manager
-        _internals.run_in_any_order(operation)
+        _patches.run_in_any_order(operation)
 
     with pytest.raises(ImportError, match=f"{NAMES_THE_VERSION}.*experimental_acd_manager"):
         trace(function)
@@ -74,12 +75,12 @@ def test_a_function_that_cannot_release_an_op_from_its_order_is_named_with_the_v
 def test_an_op_is_made_by_its_type_and_recorded_on_a_tape():
     def function():
         x = tf.constant(3.0)
-        assert not _internals.is_recording()
+        assert not _patches.is_recording()
         with tf.GradientTape() as tape:
             tape.watch(x)
-            assert _internals.is_recording()
-            y = _internals.create_op("Square", {"x": x}).outputs[0]
-            _internals.record_gradient("Square", [x], (), [y])
+            assert _patches.is_recording()
+            y = _patches.create_op("Square", {"x": x}).outputs[0]
+            _patches.record_gradient("Square", [x], (), [y])
         return y, tape.gradient(y, x)
 
     assert trace(function)() == (9, 6)
@@ -91,8 +92,8 @@ def test_stateful_ops_are_released_from_their_order_and_given_another():
     def function():
         made.extend(tf.timestamp().op for _ in range(4))
         for operation in made[1:3]:
-            _internals.run_in_any_order(operation)
-        _internals.run_after(made[1], [made[2]])
+            _patches.run_in_any_order(operation)
+        _patches.run_after(made[1], [made[2]])
 
     graph = trace(function).graph
     assert [operation.control_inputs for operation in made] == [[], [made[2]], [], [made[0]]]
@@ -100,25 +101,25 @@ def test_stateful_ops_are_released_from_their_order_and_given_another():
 
 
 def test_the_ops_of_a_function_are_observed_and_its_callees_found(monkeypatch):
-    monkeypatch.setattr(_internals._FuncGraph, "_create_op_internal", _internals._create_op)
+    monkeypatch.setattr(_patches._FuncGraph, "_create_op_internal", _patches._create_op)
     callee, seen = trace(tf.timestamp), []
-    _internals.observe_function_ops(seen.append)
+    _patches.observe_function_ops(seen.append)
     graph = trace(lambda: callee()).graph
     assert [operation.type for operation in seen[:2]] == ["StatefulPartitionedCall", "Identity"]
-    assert _internals.function_graph(graph, seen[0].get_attr("f").name) is callee.graph
+    assert _patches.function_graph(graph, seen[0].get_attr("f").name) is callee.graph
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_tracing_for_xla_is_recognised(compiled):
     answers = []
-    inner = lambda: answers.append(_internals.is_compiled(tf.compat.v1.get_default_graph()))  # noqa: E731
+    inner = lambda: answers.append(_patches.is_compiled(tf.compat.v1.get_default_graph()))  # noqa: E731
     trace(lambda: trace(inner)(), jit_compile=compiled)
     assert answers == [compiled]
 
 
 def test_tracing_for_a_saved_model_is_recognised(tmp_path):
     module, answers = tf.Module(), []
-    module.function = tf.function(lambda: answers.append(_internals.is_saving()), autograph=False)
+    module.function = tf.function(lambda: answers.append(_patches.is_saving()), autograph=False)
     module.function()
     tf.saved_model.save(module, str(tmp_path), signatures={})
     assert answers == [False, True]
@@ -128,7 +129,7 @@ def test_the_stack_leads_back_from_autographs_copy():
     frames = []
 
     def function():
-        frames.extend((frame.filename, frame.lineno) for frame in _internals.source_stack())
+        frames.extend((frame.filename, frame.lineno) for frame in _patches.source_stack())
 
     tf.function(function)()
     assert (__file__, function.__code__.co_firstlineno + 1) in frames
@@ -137,5 +138,5 @@ def test_the_stack_leads_back_from_autographs_copy():
 def test_autograph_leaves_the_library_alone():
     from tensorflow.python.autograph.impl.conversion import is_allowlisted
 
-    assert is_allowlisted(_library.install)
+    assert is_allowlisted(registration.install)
     assert not is_allowlisted(trace)

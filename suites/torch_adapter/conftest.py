@@ -29,5 +29,5 @@ def small_buckets(monkeypatch):
     """Gives the tests' tiny models several buckets, some of which leave during backward. Their
     larger weights count as large."""
     monkeypatch.setattr("hvdlib.torch._optimizer.buckets.LARGE_BYTES", 256)
-    monkeypatch.setattr("hvdlib.torch._optimizer.seal.MARK_BYTES", 256)
+    monkeypatch.setattr("hvdlib.torch._optimizer.changes.MARK_BYTES", 256)
     monkeypatch.setattr("hvdlib.torch._optimizer.buckets.BUCKET_BYTES", 256)

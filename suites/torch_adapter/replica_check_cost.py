@@ -15,7 +15,7 @@ from torch import nn
 
 import hvdlib.torch as hvd
 from hvdlib._core.replica_check import CYCLE_STEPS
-from hvdlib.torch._optimizer import verification
+from hvdlib.torch._optimizer import replica_check
 
 CYCLES = 5
 calls = []
@@ -70,8 +70,8 @@ def measure(model, batch):
 def main():
     hvd.init()
     torch.set_num_threads(1)
-    timed(verification, "verify")
-    timed(verification.Verifier, "announce")
+    timed(replica_check, "verify")
+    timed(replica_check.Verifier, "announce")
     for name, make in MODELS.items():
         step, share = measure(*make())
         if hvd.rank() == 0:

@@ -21,7 +21,7 @@ def test_the_backward_allreduce_stays_on_the_tensors_device(launch):
         from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
         import hvdlib.torch as hvd
-        from hvdlib.torch import _layer_sums
+        from hvdlib.torch._batch_norm import sums
 
         _setup_privateuseone_for_python_backend("far")
 
@@ -61,7 +61,7 @@ def test_the_backward_allreduce_stays_on_the_tensors_device(launch):
         joined, threads = torch.randn(6, 3, dtype=torch.float64, requires_grad=True), []
         bare = {"affine": False, "track_running_stats": False}
         backward(torch.nn.BatchNorm1d(3, **bare), joined)
-        with Emulation(), mock.patch.object(_layer_sums, "allreduce_", noting_thread):
+        with Emulation(), mock.patch.object(sums, "allreduce_", noting_thread):
             own = joined.detach()[rank::2].to("far:0").requires_grad_()
             backward(hvd.SyncBatchNorm(3, **bare), own)
             gradient = own.grad.cpu()

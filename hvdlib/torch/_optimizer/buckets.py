@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hvdlib._core.compression import NoCompression
 from hvdlib.torch._internals import copy_each, is_shared, owns_memory
+from hvdlib.torch._optimizer.changes import is_plain
 from hvdlib.torch._optimizer.gradient import LOCAL, Gradient
 from hvdlib.torch._optimizer.options import Options, PendingAllreduce
-from hvdlib.torch._optimizer.seal import is_plain
 from hvdlib.torch._tensors import shared_bytes
 
 # Large enough to hide the cost of a call, and small enough to be reduced while still in cache.

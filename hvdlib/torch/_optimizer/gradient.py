@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from hvdlib.torch import _internals, _streams
 from hvdlib.torch._checksums import dense_strides
-from hvdlib.torch._optimizer.seal import Seal, gradient_checksums, is_zero
+from hvdlib.torch._optimizer.changes import Seal, gradient_checksums, is_zero
 from hvdlib.torch._tensors import describe, refuse_unsupported, untraced
 
 if TYPE_CHECKING:

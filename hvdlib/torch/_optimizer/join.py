@@ -7,16 +7,16 @@ from torch.optim import Optimizer
 from hvdlib._core.dispatch import Adasum
 from hvdlib._core.objects import broadcast_object, exchange
 from hvdlib._core.process_set import global_process_set, has_peers
+from hvdlib.torch._broadcast.optimizer_state import broadcast_optimizer_state
+from hvdlib.torch._broadcast.parameters import broadcast_parameters
 from hvdlib.torch._collectives import collectives
 from hvdlib.torch._optimizer import sync
 from hvdlib.torch._optimizer.gradient import LOCAL
 from hvdlib.torch._optimizer.parameters import reseal
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.registry import wrappers
+from hvdlib.torch._optimizer.replica_check import Verifier, verifiers
 from hvdlib.torch._optimizer.report import Stage
-from hvdlib.torch._optimizer.verification import Verifier, verifiers
-from hvdlib.torch._optimizer_state import broadcast_optimizer_state
-from hvdlib.torch._replicas import broadcast_parameters
 
 _NAME = "optimizers after join()"
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
+from hvdlib.torch._optimizer.changes import are_zero, cpu_checksum
 from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, Gradient, checksums_of
 from hvdlib.torch._optimizer.options import named_in_order, parameters_of
 from hvdlib.torch._optimizer.report import Stage
-from hvdlib.torch._optimizer.seal import are_zero, cpu_checksum
 from hvdlib.torch._tensors import is_lazy, uncompiled
 
 if TYPE_CHECKING:

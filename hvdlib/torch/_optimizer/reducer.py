@@ -23,7 +23,8 @@ from hvdlib._core.objects import counted_exchange, first_difference
 from hvdlib._core.process_set import Binding, binding_of, global_process_set, usable
 from hvdlib._errors import HorovodInternalError, MismatchError
 from hvdlib.torch._optimizer.buckets import Bucket, divide
-from hvdlib.torch._optimizer.contract import Decision, Round
+from hvdlib.torch._optimizer.changes import is_plain, is_zero
+from hvdlib.torch._optimizer.decision import Decision, Round
 from hvdlib.torch._optimizer.gradient import (
     ABSENT,
     DENSE,
@@ -35,7 +36,6 @@ from hvdlib.torch._optimizer.gradient import (
 from hvdlib.torch._optimizer.options import Options, PendingAllreduce
 from hvdlib.torch._optimizer.parameters import Parameters, complete_seals
 from hvdlib.torch._optimizer.report import Report, Standing, describe_discarded, describe_held
-from hvdlib.torch._optimizer.seal import is_plain, is_zero
 from hvdlib.torch._sparse import sparse_allreduce_async
 
 

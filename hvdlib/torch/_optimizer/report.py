@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from hvdlib.torch._optimizer.changes import are_zero, is_zero
 from hvdlib.torch._optimizer.gradient import EMPTY, Gradient, checksums_of
-from hvdlib.torch._optimizer.seal import are_zero, is_zero
 
 
 class Stage(IntEnum):

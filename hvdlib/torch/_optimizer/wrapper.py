@@ -24,7 +24,7 @@ from hvdlib._core.warnings import warn_caller
 from hvdlib._errors import HorovodInternalError
 from hvdlib.torch import _internals
 from hvdlib.torch._collectives import allreduce_
-from hvdlib.torch._optimizer import backward, registry, sync, verification
+from hvdlib.torch._optimizer import backward, registry, replica_check, sync
 from hvdlib.torch._optimizer.gradient import IN_FLIGHT
 from hvdlib.torch._optimizer.options import (
     Options,
@@ -68,8 +68,8 @@ class Wrapper(Optimizer):
         hooks = backward.before_gradient, backward.after_gradient
         parameters = Parameters(None if options.op == Adasum else original, options.names, hooks)
         self._hvd_reducer = reducer = Reducer(parameters, options, passes)
-        self._hvd_verifier = verification.Verifier(original, options)
-        verification.verifiers[reducer] = self._hvd_verifier
+        self._hvd_verifier = replica_check.Verifier(original, options)
+        replica_check.verifiers[reducer] = self._hvd_verifier
         registry.register(reducer, self)
         reducer.refresh()
         sync.group_of(options.process_set).enrol(reducer, is_copy)
@@ -212,7 +212,7 @@ class Wrapper(Optimizer):
         step = self._hvd_verifier.announce(group.key(self._hvd_reducer))
         how = _survey_nothing if self._hvd_is_skipping else how
         try:
-            verification.verify(
+            replica_check.verify(
                 self._hvd_verifier.check, group, self._hvd_sync(Stage.STEP, how, step)
             )
         except HorovodInternalError:

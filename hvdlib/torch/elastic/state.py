@@ -11,14 +11,14 @@ import torch
 from hvdlib._core.objects import broadcast_object
 from hvdlib._core.queries import rank
 from hvdlib.elastic import ObjectState
-from hvdlib.torch._optimizer import Wrapper
-from hvdlib.torch._optimizer_state import (
+from hvdlib.torch._broadcast.optimizer_state import (
     broadcast_optimizer_state,
     live_entries,
     load_in_place,
 )
-from hvdlib.torch._replicas import broadcast_module
-from hvdlib.torch._write_back import is_extra_state
+from hvdlib.torch._broadcast.parameters import broadcast_module
+from hvdlib.torch._broadcast.write_back import is_extra_state
+from hvdlib.torch._optimizer import Wrapper
 from hvdlib.torch.elastic.sampler import ElasticSampler
 
 __all__ = [

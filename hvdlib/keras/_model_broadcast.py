@@ -1,0 +1,127 @@
+"""Which variables the ranks share, and making them equal."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from _hvdbase.ranks import name_ranks
+from hvdlib._core.dispatch import Max
+from hvdlib._core.numpy_api import allreduce, broadcast
+from hvdlib._core.objects import allgather_object, broadcast_object
+from hvdlib._core.process_set import ProcessSet, global_process_set, usable
+from hvdlib._errors import MismatchError
+from hvdlib.keras._layer_state import after_broadcast, layers_of, refresh, refuse_other_tables
+from hvdlib.keras._optimizer.step import Distribution, distribution_of
+from hvdlib.keras._optimizer_kinds import family, is_optimizer
+from hvdlib.keras._optimizer_state import shared_state
+from hvdlib.keras._variables import LocalVariables, as_list, identity, is_variable, label
+from hvdlib.keras._version import backend_of, keras, keras_of
+
+NAME = "broadcast_variables"
+
+
+def broadcast_variables(
+    variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
+    """Overwrites the variables with those of `root_rank`. For custom loops, outside any graph."""
+    # tf-keras lists its lookup tables among the weights.
+    variables = [variable for variable in variables if not hasattr(variable, "get_tensors")]
+    if strangers := [variable for variable in variables if not is_variable(variable)]:
+        raise ValueError(f"expected variables, not {strangers[0]!r}")
+    overwrite(backend_of(keras), variables, root_rank, process_set)
+    after_broadcast(variables, process_set)
+
+
+def broadcast_model(
+    model: Any,
+    optimizers: list[Any],
+    local: LocalVariables,
+    root_rank: int,
+    process_set: ProcessSet,
+) -> list[Any]:
+    """Makes all that the ranks share equal, and returns those variables."""
+    refuse_other_tables({0: model}, process_set)
+    shared = variables_of(model, optimizers, local.identities())
+    changed = overwrite(backend_of(keras_of(model)), shared, root_rank, process_set)
+    refresh(layers_of(model), shared)
+    for each in (local, *(distribution.local for distribution in distributions(optimizers))):
+        each.overwritten |= {identity(variable): label(variable) for variable in changed}
+    return shared
+
+
+def overwrite(
+    backend: Any, variables: list[Any], root_rank: int, process_set: ProcessSet
+) -> list[Any]:
+    """Returns the variables that have changed on some rank."""
+    _refuse_mismatch(variables, process_set)
+    is_root = global_process_set.rank() == root_rank
+    changed = np.zeros(len(variables), np.uint8)
+    for index, variable in enumerate(variables):
+        value = backend.read(variable)
+        is_plain = value.dtype.kind not in "OSU" and None not in list(variable.shape)
+        send: Any = broadcast if is_plain else broadcast_object
+        received = send(value, root_rank, NAME, process_set)
+        if not is_root:
+            changed[index] = not np.array_equal(value, received)
+            backend.write(variable, received)
+    changed = allreduce(changed, name=NAME, op=Max, process_set=process_set)
+    return list(itertools.compress(variables, changed))
+
+
+def _refuse_mismatch(variables: list[Any], process_set: ProcessSet) -> None:
+    # Names are left out of the comparison: they depend on what else a rank has built.
+    shapes = [[-1 if n is None else n for n in variable.shape] for variable in variables]
+    own = np.array([hash(tuple(map(tuple, shapes))) >> 1], np.int64)
+    highest, lowest = allreduce(np.append(own, -own), name=NAME, op=Max, process_set=process_set)
+    if highest == -lowest:
+        return
+    given = allgather_object((shapes, list(map(label, variables))), NAME, process_set)
+    first = next(
+        index
+        for index in range(max(len(shapes) for shapes, _ in given))
+        if any(shapes[index : index + 1] != given[0][0][index : index + 1] for shapes, _ in given)
+    )
+    sides: dict[str, list[int]] = {}
+    for rank, (shapes, labels) in zip(usable(process_set).ranks, given, strict=True):
+        entry = f"{labels[first]} {shapes[first]}" if first < len(shapes) else "nothing"
+        sides.setdefault(entry, []).append(rank)
+    raise MismatchError(
+        f"ranks disagree about variable {first} of those to broadcast; build the model and its "
+        "optimizers alike on every rank, or make the variable local"
+        + "".join(f"\n  {name_ranks(ranks)}: {entry}" for entry, ranks in sides.items()),
+        usable(process_set).ranks,
+    )
+
+
+def variables_of(model: Any, optimizers: list[Any], local: set[int] | None) -> list[Any]:
+    """Weights and optimizer state. Unless `local` is None, it and the optimizers' own local
+    variables are left out, with their slots."""
+    left_out: set[int] = set()
+    if local is not None:
+        left_out = local.union(*(each.local.identities() for each in distributions(optimizers)))
+    # tf-keras lists its lookup tables among the weights.
+    weights = list(filter(is_variable, model.weights))
+    state = [v for optimizer in optimizers for v in shared_state(optimizer, weights, left_out)]
+    unique = {identity(variable): variable for variable in (*weights, *state)}
+    return [variable for key, variable in unique.items() if key not in left_out]
+
+
+def distributions(optimizers: list[Any]) -> list[Distribution]:
+    members = (member for optimizer in optimizers for member in family(optimizer))
+    return list(filter(None, map(distribution_of, members)))
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """Those among the model's attributes, such as the two of a GAN."""
+
+    def candidates() -> Iterator[Any]:
+        yield from as_list(getattr(model, "optimizer", None))
+        for name, value in vars(model).items():
+            if not name.startswith("_self_"):
+                yield from value.values() if isinstance(value, Mapping) else as_list(value)
+
+    return list({id(found): found for found in candidates() if is_optimizer(found)}.values())

@@ -1,0 +1,1 @@
+"""`DistributedOptimizer`. `wrapper` sets it up, and `step` is what then happens to gradients."""

@@ -1,0 +1,118 @@
+"""The callbacks that commit an elastic state, and keep in it how far `fit` has come."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hvdlib.keras.callbacks._base import Callback, Logs
+
+
+class CommitStateCallback(Callback):
+    """Commits after every `batches_per_commit` batches, and at the end of each epoch.
+
+    The commit includes the batch and epoch counts, wherever in the list their callbacks stand.
+    """
+
+    def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
+        super().__init__()
+        if not isinstance(batches_per_commit, int | np.integer) or batches_per_commit < 1:
+            raise ValueError(
+                f"batches_per_commit must be a positive integer, not {batches_per_commit!r}"
+            )
+        self.state = state
+        self.batches_per_commit = batches_per_commit
+        self._batches = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._batches = 0  # As on a worker that has just joined.
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._batches += 1
+        counter = _counters(self.state).get(UpdateBatchStateCallback)
+        if counter is not None and counter._count(batch):
+            return  # An epoch cannot be resumed with no batch left. Its end commits.
+        if self._batches >= self.batches_per_commit:
+            self._commit()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        for counter in _counters(self.state).values():
+            counter.on_epoch_end(epoch, logs)
+        self._commit()
+
+    def _commit(self) -> None:
+        self._batches = 0
+        self.state.commit()
+
+
+class _Counter(Callback):
+    """Its hooks may run twice for one event."""
+
+    def __init__(self, state: Any, attribute: str) -> None:
+        super().__init__()
+        if not hasattr(state, attribute):
+            raise ValueError(f"{type(self).__name__} needs a state made with {attribute}=0")
+        self.state = state
+
+
+class UpdateBatchStateCallback(_Counter):
+    """Keeps `state.batch`, the batches of this epoch that are done, and shortens a resumed epoch
+    by as many."""
+
+    def __init__(self, state: Any) -> None:
+        super().__init__(state, "batch")
+        self._done_before = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        _counters(self.state)[UpdateBatchStateCallback] = self
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._done_before = self.state.batch
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if self._count(batch) and self._done_before:
+            self.model.stop_training = self.model.stop_training or _TrueOnce()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self.state.batch = 0
+
+    def _count(self, batch: int) -> bool:
+        """Returns whether this was the epoch's last."""
+        self.state.batch = self._done_before + batch + 1
+        steps = self.params.get("steps")
+        return bool(steps and self.state.batch >= steps)
+
+
+class UpdateEpochStateCallback(_Counter):
+    """Keeps `state.epoch`, the epochs that are done, whatever number `fit` starts from."""
+
+    def __init__(self, state: Any) -> None:
+        super().__init__(state, "epoch")
+        self._done_before = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        _counters(self.state)[UpdateEpochStateCallback] = self
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._done_before = self.state.epoch
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self.state.epoch = self._done_before + 1
+
+
+class _TrueOnce:
+    """Keras cannot be asked to end only an epoch. It reads `stop_training` after each batch, to
+    leave the epoch, and again after the epoch, to leave `fit`."""
+
+    def __init__(self) -> None:
+        self._value = True
+
+    def __bool__(self) -> bool:
+        value, self._value = self._value, False
+        return value
+
+
+def _counters(state: Any) -> dict[type, Any]:
+    counters: dict[type, Any] = vars(state).setdefault("_counters", {})
+    return counters

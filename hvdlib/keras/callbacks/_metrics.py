@@ -1,0 +1,83 @@
+"""`MetricAverageCallback`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hvdlib._core.arrays import Array
+from hvdlib._core.objects import allgather_object
+from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib.keras._options import check_process_set
+from hvdlib.keras.callbacks._base import Callback, Logs, is_member
+
+Count = float | Callable[[], float] | None
+
+
+class MetricAverageCallback(Callback):
+    """At the end of an epoch, replaces each number in `logs` by its mean over the ranks. List it
+    before the callbacks that read them.
+
+    `sample_count` and `val_sample_count` weight this rank's training and validation metrics. Each
+    is a number, or a function that gives one for the epoch just ended. `device` has no effect.
+    """
+
+    def __init__(
+        self,
+        device: str = "",
+        *,
+        sample_count: Count = None,
+        val_sample_count: Count = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        super().__init__()
+        check_process_set(process_set)
+        for count in (sample_count, val_sample_count):
+            if not callable(count):
+                _weight(count)
+        self.sample_count = sample_count
+        self.val_sample_count = val_sample_count
+        self.process_set = process_set
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if not is_member(self.process_set):
+            return
+        logs = {} if logs is None else logs
+        weights = _weight(self.sample_count), _weight(self.val_sample_count)
+        own = {
+            key: (array, weights[key.startswith("val_")])
+            for key, value in logs.items()
+            if (array := _numeric(value)) is not None
+        }
+        # Gathered by key, because a callback that runs on one rank only may have added some.
+        everyone = allgather_object(own, "MetricAverageCallback", self.process_set)
+        for key in own:
+            mean = _mean(key, [given[key] for given in everyone if given and key in given])
+            logs[key] = mean if mean.ndim else float(mean)
+
+
+def _weight(count: Count) -> float:
+    value: Any = count() if callable(count) else count
+    if count is None:
+        return 1.0
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"a sample count must be a number, and not negative: {value!r}")
+    return float(value)
+
+
+def _numeric(value: Any) -> Array | None:
+    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    return array.astype(np.float64) if array.dtype.kind in "biuf" else None
+
+
+def _mean(key: str, entries: list[tuple[Array, float]]) -> Array:
+    if len(shapes := {value.shape for value, _ in entries}) > 1:
+        raise ValueError(f"the ranks give logs[{key!r}] different shapes: {sorted(shapes)}")
+    # A rank without samples may well report NaN.
+    counted = [entry for entry in entries if entry[1]] or [(value, 1.0) for value, _ in entries]
+    values, weights = zip(*counted, strict=True)
+    return np.asarray(np.average(values, axis=0, weights=weights))

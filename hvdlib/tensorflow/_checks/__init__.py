@@ -1,0 +1,1 @@
+"""Checks that turn a graph's silently wrong result into an error."""

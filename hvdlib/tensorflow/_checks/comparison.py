@@ -1,0 +1,132 @@
+"""Finds out whether two ranks have the same things in different orders.
+
+A *column* gives each of the things a label of one kind, such as its name. Ranks may label them
+differently for good reasons, so only one case is an error: two ranks have the same labels in a
+column, but in different orders.
+
+It takes two small allreduces. The first takes the least and the greatest of two digests of each
+column, one that ignores the order and one that does not. The second is empty, and its shape differs
+between ranks if the first has found such a column, so that the engine reports each rank's side.
+They run at every step, since a rank cannot know when a peer has traced anew.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdlib._core.dispatch import Max
+from hvdlib._core.runtime import active_runtime
+from hvdlib._settings import read_settings
+from hvdlib.tensorflow._ops import call_sites, dispatch, eager, op_keys, schema
+
+PREFIX = "order of "
+_SLOTS = 64
+_DIGESTS = 1 << 30
+_MOST_SHOWN = 12
+
+Columns = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Order:
+    # Each slot has a column's two digests, and their negatives.
+    table: np.ndarray[Any, np.dtype[np.int32]]
+    digest: int
+    description: str
+
+
+def summarise(columns: Columns, shown: Sequence[str], subject: str, advice: str) -> Order:
+    """If there are more columns than slots, the first ones count."""
+    telling = [(name, labels) for name, labels in columns.items() if len(set(labels)) > 1]
+    digests = [(_digest(name, sorted(labels)), _digest(labels)) for name, labels in telling]
+    table = np.full((4, _SLOTS), -_DIGESTS, np.int32)
+    for content, order in sorted(digests[:_SLOTS]):
+        slot = content % _SLOTS
+        while table[0, slot] >= 0:
+            slot = (slot + 1) % _SLOTS
+        table[:, slot] = content, -content, order, -order
+    listed = ", ".join([*shown[:_MOST_SHOWN], *["..."] * (len(shown) > _MOST_SHOWN)])
+    return Order(table, _digest(digests), f"{subject} in the order {listed} ({advice})")
+
+
+def is_on() -> bool:
+    runtime = active_runtime()
+    settings = read_settings(os.environ) if runtime is None else runtime.settings
+    return settings.check != "lenient"
+
+
+def verify(order: Order, name: str, ranks: Sequence[int], results: list[Any]) -> list[Any]:
+    """Checks once `results` are there, and gives them back so that they wait for the check."""
+    if tf.executing_eagerly():
+        _verify_now(order, name, ranks)
+        return results
+    tensors = [r.values if isinstance(r, tf.IndexedSlices) else r for r in results if r is not None]
+    with tf.control_dependencies(
+        [add_nodes(order, name, ranks, tensors, call_sites.of_next_node())]
+    ):
+        return [_copy(result) for result in results]
+
+
+def add_nodes(
+    order: Order, name: str, ranks: Sequence[int], after: Sequence[Any], site: str
+) -> tf.Tensor:
+    """`after` has the collectives concerned. An earlier error would leave some of them waiting."""
+
+    def greatest(tensor: tf.Tensor, key: str, site: str) -> tf.Tensor:
+        unscoped = op_keys.may_ignore_name_scope()
+        attributes = {**_attributes(ranks), "site": site}
+        return dispatch.collective(schema.ALLREDUCE, [tensor], key, unscoped, **attributes)[0]
+
+    first, second = _keys(name)
+    with tf.device("/device:CPU:0"):
+        table = tf.constant(order.table)
+        with tf.control_dependencies(after):
+            extremes = greatest(table, first, site)
+        content, least_content, ordered, least_ordered = tf.unstack(extremes)
+        found = tf.equal(content, -least_content) & tf.not_equal(ordered, -least_ordered)
+        verdict = tf.fill([0, tf.where(tf.reduce_any(found), order.digest, 0)], 0)
+        # HVDLIB_CHECK=strict compares what follows the last slash.
+        path = site if "/" in site else f"./{site}"
+        return greatest(verdict, second, f"{order.description}, at {path}")
+
+
+def greatest_now(array: Any, key: str, ranks: Sequence[int]) -> Any:
+    return eager.run_on_arrays(schema.ALLREDUCE, [array], {**_attributes(ranks), "key": key})[0]
+
+
+def _verify_now(order: Order, name: str, ranks: Sequence[int]) -> None:
+    first, second = _keys(name)
+    content, least_content, ordered, least_ordered = greatest_now(order.table, first, ranks)
+    found = ((content == -least_content) & (ordered != -least_ordered)).any()
+    try:
+        greatest_now(np.empty((0, order.digest if found else 0), np.int32), second, ranks)
+    except tf.errors.FailedPreconditionError as error:
+        message = f"{error.message}\nthis rank has {order.description}"
+        raise tf.errors.FailedPreconditionError(None, None, message) from None
+
+
+def _keys(name: str) -> tuple[str, str]:
+    return f"{PREFIX}{name}, digests", f"{PREFIX}{name}"
+
+
+def _attributes(ranks: Sequence[int]) -> dict[str, Any]:
+    scales = {"prescale": "1.0", "postscale": "1.0"}
+    return {"ranks": list(ranks), "reduce_op": Max, "skip_alone": True, **scales}
+
+
+def _copy(result: Any) -> Any:
+    if isinstance(result, tf.IndexedSlices):
+        return tf.IndexedSlices(tf.identity(result.values), result.indices, result.dense_shape)
+    return None if result is None else tf.identity(result)
+
+
+def _digest(*values: object) -> int:
+    digest = hashlib.blake2b(ascii(values).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little") % _DIGESTS

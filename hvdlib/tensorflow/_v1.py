@@ -1,0 +1,255 @@
+"""Distributes a `tf.compat.v1.train.Optimizer`."""
+
+from __future__ import annotations
+
+import importlib
+import numbers
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from hvdlib._core.compression import Compressor, NoCompression
+from hvdlib._core.dispatch import Adasum, Average, refuse_misplaced
+from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib.tensorflow import _patches, _provenance
+from hvdlib.tensorflow._gradients import Reduction, groups_from, reduce_gradients
+
+_Optimizer = tf.compat.v1.train.Optimizer
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = NoCompression,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Wraps a v1 optimizer, which then reduces in `compute_gradients`. A Keras optimizer is passed
+    on to `hvdlib.keras.DistributedOptimizer`."""
+    refuse_misplaced(name=name, device_dense=device_dense, device_sparse=device_sparse)
+    how: dict[str, Any] = {
+        "op": op,
+        "compression": compression,
+        "sparse_as_dense": sparse_as_dense,
+        "gradient_predivide_factor": gradient_predivide_factor,
+        "groups": groups_from(num_groups, groups),
+        "process_set": process_set,
+        "scale_local_gradients": scale_local_gradients,
+    }
+    passes, average = backward_passes_per_step, average_aggregated_gradients
+    if isinstance(optimizer, _Distributed):
+        raise ValueError("this optimizer is distributed already, and would reduce twice")
+    if isinstance(optimizer, _Optimizer):
+        if not isinstance(passes, numbers.Integral) or passes < 1:
+            raise ValueError(f"backward_passes_per_step must be at least 1, not {passes!r}")
+        kind = _CombinesUpdates if op == Adasum else _Accumulates if passes > 1 else _Distributed
+        return kind(optimizer, name, use_locking, Reduction(**how), passes, average)
+    if not hasattr(optimizer, "apply_gradients"):
+        raise ValueError(
+            "optimizer must be a Keras optimizer or a tf.compat.v1.train.Optimizer, "
+            f"not {type(optimizer)}"
+        )
+    return importlib.import_module("hvdlib.keras").DistributedOptimizer(
+        optimizer,
+        name,
+        backward_passes_per_step=passes,
+        average_aggregated_gradients=average,
+        **how,
+    )
+
+
+class _Distributed(_patches.CheckpointedAsAnother, _Optimizer):  # type: ignore[misc,valid-type]
+    def __init__(
+        self,
+        optimizer: Any,
+        name: str | None,
+        use_locking: bool,
+        reduction: Reduction,
+        passes: int,
+        average_passes: bool,
+    ) -> None:
+        _patches.CheckpointedAsAnother.__init__(self, optimizer)
+        _Optimizer.__init__(self, use_locking, name or f"Distributed{type(optimizer).__name__}")
+        self._optimizer = optimizer
+        self._reduction = reduction
+        self._passes = passes
+        self._average_passes = average_passes
+        self._local_variables: list[Any] = []
+        self._state: dict[tuple[str, int], tf.Variable] = {}
+
+    def register_local_var(self, var: Any) -> None:
+        """Its gradient is not reduced, only divided by the size if `scale_local_gradients`."""
+        self._local_variables.append(var)
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
+        pairs = self._optimizer.compute_gradients(*args, **kwargs)
+        variables = [variable for _, variable in pairs]
+        gradients = self._combine([gradient for gradient, _ in pairs], variables)
+        return list(zip(gradients, variables, strict=True))
+
+    def apply_gradients(
+        self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
+    ) -> Any:
+        return self._optimizer.apply_gradients(grads_and_vars, global_step, name)
+
+    def get_slot(self, var: Any, name: str) -> Any:
+        return self._optimizer.get_slot(var, name)
+
+    def get_slot_names(self) -> Any:
+        return self._optimizer.get_slot_names()
+
+    def variables(self) -> list[Any]:
+        return list(self._optimizer.variables())
+
+    def _create_or_restore_slot_variable(self, *args: Any, **kwargs: Any) -> None:
+        self._optimizer._create_or_restore_slot_variable(*args, **kwargs)
+
+    def _combine(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        return reduce_gradients(gradients, variables, self._reduction, self._local_variables)
+
+    def _own_variable(self, role: str, like: Any = None) -> tf.Variable:
+        """One like a variable, or a counter. They differ by rank, so they are not global. Each is
+        written before it is read, since many programs initialise only the global ones."""
+        key = role, _provenance.identity(like)
+        if key not in self._state:
+            shape, dtype = ((), tf.int64) if like is None else (like.shape, like.dtype.base_dtype)
+            with tf.init_scope():
+                self._state[key] = tf.compat.v1.Variable(
+                    lambda: tf.zeros(shape, dtype),
+                    trainable=False,
+                    collections=[tf.compat.v1.GraphKeys.LOCAL_VARIABLES],
+                    name=role,
+                    use_resource=True,
+                )
+        return self._state[key]
+
+    def _passes_so_far(self) -> tf.Tensor:
+        """Since the last step."""
+        counter = self._own_variable("passes")
+        return tf.cond(counter.is_initialized(), counter.read_value, lambda: tf.zeros([], tf.int64))
+
+    def _count_pass(self) -> tf.Tensor:
+        """The number of this pass within its step, from 0."""
+        number = self._passes_so_far()
+        with _after_assigning([self._own_variable("passes")], [(number + 1) % self._passes]):
+            return tf.identity(number)
+
+
+class _Accumulates(_Distributed):
+    """Adds gradients up, and reduces and applies the sum on every last pass."""
+
+    def _combine(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        if not self._reduction.sparse_as_dense and any(
+            isinstance(gradient, tf.IndexedSlices) for gradient in gradients
+        ):
+            raise ValueError("to accumulate sparse gradients, pass sparse_as_dense=True")
+        present = [i for i, gradient in enumerate(gradients) if gradient is not None]
+        dense = [tf.convert_to_tensor(gradients[i]) for i in present]
+        sums = [self._own_variable("accumulated", variables[i]) for i in present]
+        number = self._count_pass()
+        totals = _either(number > 0, lambda: list(map(tf.add, sums, dense)), dense)
+
+        def reduced() -> list[Any]:
+            given = [total / self._passes for total in totals] if self._average_passes else totals
+            return _Distributed._combine(self, given, [variables[i] for i in present])
+
+        with _after_assigning(sums, totals):
+            results = _either(tf.equal(number, self._passes - 1), reduced, totals)
+        by_position = dict(zip(present, results, strict=True))
+        return [by_position.get(i) for i in range(len(gradients))]
+
+    def apply_gradients(
+        self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        # The gradients are needed on every pass, since computing them is what accumulates.
+        with tf.control_dependencies([g for g, _ in pairs if g is not None]):
+            is_due = tf.equal(self._passes_so_far(), 0)
+        with _control_flow_for([variable for _, variable in pairs]):
+            steps = [_when(is_due, lambda: _after(self._optimizer.apply_gradients(pairs)))]
+        if global_step is not None:
+            with _after(*steps):
+                steps.append(tf.compat.v1.assign_add(global_step, 1))
+        return tf.group(*steps, name=name)
+
+
+class _CombinesUpdates(_Distributed):
+    """Adasum: each rank steps by itself, and on every last pass the changes are combined."""
+
+    def _combine(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        return gradients
+
+    def apply_gradients(
+        self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        local = set(map(_provenance.identity, self._local_variables))
+        shared = [v for g, v in pairs if g is not None and _provenance.identity(v) not in local]
+        starts = [self._own_variable("start", variable) for variable in shared]
+        number = self._count_pass()
+
+        def remember() -> Any:
+            # Reading a reference variable gives its very memory, which the step will overwrite.
+            return _after_assigning(starts, [tf.raw_ops.DeepCopy(x=v.read_value()) for v in shared])
+
+        def combine() -> Any:
+            changes = [v.read_value() - start for start, v in zip(starts, shared, strict=True)]
+            combined = reduce_gradients(changes, shared, self._reduction, name="updates")
+            return _after_assigning(shared, list(map(tf.add, starts, combined)))
+
+        with _control_flow_for(shared):
+            with _after(_when(tf.equal(number, 0), remember)):
+                update = self._optimizer.apply_gradients(pairs, global_step)
+            with _after(update):
+                return tf.group(_when(tf.equal(number, self._passes - 1), combine), name=name)
+
+
+@contextmanager
+def _control_flow_for(variables: list[Any]) -> Iterator[None]:
+    """A branch of the new control flow is a function, which cannot write to reference variables."""
+    has_references = any(variable.dtype != variable.dtype.base_dtype for variable in variables)
+    if not (has_references and tf.compat.v1.control_flow_v2_enabled()):
+        yield
+        return
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        yield
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
+
+
+def _after(*effects: Any) -> Any:
+    return tf.control_dependencies([effect for effect in effects if effect is not None])
+
+
+def _after_assigning(variables: list[Any], values: list[Any]) -> Any:
+    pairs = zip(variables, values, strict=True)
+    return _after(*(variable.assign(value, read_value=False) for variable, value in pairs))
+
+
+def _either(condition: tf.Tensor, compute: Callable[[], Any], otherwise: list[Any]) -> list[Any]:
+    return list(
+        tf.compat.v1.cond(condition, compute, lambda: list(map(tf.identity, otherwise)), True)
+    )
+
+
+def _when(condition: tf.Tensor, act: Callable[[], Any]) -> tf.Tensor:
+    """`act` returns what `_after` does."""
+
+    def run() -> tf.Tensor:
+        with act():
+            return tf.constant(True)
+
+    return tf.cond(condition, run, lambda: tf.constant(False))

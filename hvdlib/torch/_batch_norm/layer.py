@@ -1,0 +1,216 @@
+"""Batch normalisation over the joined batch of all ranks."""
+
+# Annotations are evaluated here: TorchScript cannot read the text ones that torch.fx would copy.
+
+import operator
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.parametrize import is_parametrized
+
+from hvdlib._core.process_set import ProcessSet, global_process_set, has_peers
+from hvdlib.torch import _unsynced_warning
+from hvdlib.torch._batch_norm import identity
+from hvdlib.torch._batch_norm.sums import first_sum, next_sum
+from hvdlib.torch._tensors import is_lazy, untraced
+
+_unsynced_warning.install()
+
+_SUMS = first_sum, next_sum
+_MEMBERS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+_NOT_KEPT = ("process_set", "process_group", "_compiled_call_impl")
+
+
+class SyncBatchNorm(_BatchNorm):
+    """In training, the statistics are those of all ranks' inputs, however unevenly divided.
+
+    Every rank of `process_set` runs it forward and backward, if need be on an empty batch. In
+    evaluation it is plain batch normalisation.
+    """
+
+    __module__ = "hvdlib.torch"
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "SyncBatchNorm":
+        # Copies and pickles come through here too, but not through __init__.
+        layer = super().__new__(cls)
+        identity.register(layer)
+        return layer
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_set: ProcessSet = global_process_set,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self.process_set = process_set
+        if not bias:
+            self.register_parameter("bias", None)
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: nn.Module, process_set: ProcessSet = global_process_set
+    ) -> nn.Module:
+        """Replaces the batch-norm layers in `module`, and returns it or its replacement.
+
+        The new layers hold the same parameters and buffers, so an existing optimizer stays valid.
+        They also keep the hooks and other attributes.
+        """
+        for name, layer in module.named_modules():
+            if isinstance(layer, _BatchNorm) and (obstacle := _obstacle(layer)):
+                where = f"{name!r}, a" if name else "a"
+                raise ValueError(f"cannot convert {where} {type(layer).__name__}: {obstacle}")
+        converted: dict[nn.Module, nn.Module] = {}
+
+        def convert(layer: nn.Module) -> nn.Module:
+            if layer not in converted:
+                is_norm = isinstance(layer, _BatchNorm)
+                converted[layer] = cls._like(layer, process_set) if is_norm else layer
+                for name, child in layer._modules.items():
+                    if child is not None:
+                        converted[layer]._modules[name] = convert(child)
+            return converted[layer]
+
+        return convert(module)
+
+    @classmethod
+    def _like(cls, layer: Any, process_set: ProcessSet) -> nn.Module:
+        has_own_forward = type(layer).forward is not SyncBatchNorm.forward
+        if isinstance(layer, SyncBatchNorm) and (has_own_forward or isinstance(layer, cls)):
+            layer.process_set = process_set
+            return layer
+        options = (layer.eps, layer.momentum, layer.affine, layer.track_running_stats)
+        synced = cls(layer.num_features, *options, process_set)
+        # The tables of hooks are shared, so that their handles still remove them.
+        kept = {key: value for key, value in vars(layer).items() if key not in _NOT_KEPT}
+        vars(synced).update(kept, **{key: kept[key].copy() for key in _MEMBERS})
+        if hasattr(layer, "qconfig"):  # which may be the class's
+            synced.qconfig = layer.qconfig
+        for hook in synced._load_state_dict_pre_hooks.values():
+            if getattr(hook, "with_module", False):
+                vars(hook)["module"] = weakref.ref(synced)
+        return synced
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            raise ValueError(f"expected an input of at least 2 dimensions, not {input.dim()}")
+
+    def forward(self, input: Tensor) -> Tensor:
+        # TorchScript compiles only this branch.
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            if self.training:
+                raise RuntimeError(
+                    "a scripted SyncBatchNorm cannot synchronise the ranks; call eval() on the "
+                    "scripted model, or train the original"
+                )
+            self._check_input_dim(input)
+            return self._evaluate(input)
+        else:  # noqa: RET505
+            return self._forward(input)
+
+    def _evaluate(self, input: Tensor) -> Tensor:
+        mean, variance = self.running_mean, self.running_var
+        untracked = mean is None and variance is None
+        weight, bias = self.weight, self.bias
+        return functional.batch_norm(input, mean, variance, weight, bias, untracked, 0.0, self.eps)
+
+    def _forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return self._record(input)
+        if not self.training or not has_peers(self.process_set):
+            return super().forward(input)
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
+            raise RuntimeError(
+                "a traced or exported SyncBatchNorm cannot synchronise the ranks; call eval() first"
+            )
+        return self._synchronised(input)
+
+    def _record(self, input: Any) -> Any:
+        """For torch.fx, which looks into every layer that is not torch's own."""
+        tracer = input.tracer
+        path = tracer.path_of_module(self)
+        if not self.training:
+            # The graph fixes the mode, but train() still reaches this flag in the traced model.
+            training = tracer.create_proxy("get_attr", f"{path}.training".lstrip("."), (), {})
+            evaluating = tracer.create_proxy("call_function", operator.eq, (training, False), {})
+            message = "this SyncBatchNorm was traced in evaluation mode, and cannot train"
+            tracer.create_proxy("call_function", torch._assert, (evaluating, message), {})
+            return self._evaluate(input)
+        # Whatever surrounds this call has been recorded too, and would run twice.
+        has_hooks = self._forward_hooks or self._forward_pre_hooks
+        if not path or has_hooks or type(self).forward is not SyncBatchNorm.forward:
+            raise RuntimeError(
+                "in training, torch.fx can trace a SyncBatchNorm only as a submodule without hooks "
+                "or a forward() of its own; call eval(), or have the tracer treat it as a leaf"
+            )
+        return tracer.create_proxy("call_module", path, (input,), {})
+
+    def _synchronised(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        if input.shape[1] != self.num_features:
+            raise ValueError(f"expected {self.num_features} channels, not {list(input.shape)}")
+        values = input.to(torch.promote_types(input.dtype, torch.float32))
+        others = [0, *range(2, input.dim())]
+        per_channel = [-1] + [1] * (input.dim() - 2)
+
+        # Moments about zero cancel when the mean is large, so they are taken about a first
+        # estimate of it. The result does not depend on that pivot, which needs no gradient.
+        own_count = values.new_full([1], input.numel() // self.num_features, dtype=torch.float64)
+        own_totals = torch.cat([values.detach().sum(others).double(), own_count])
+        compiling = torch.compiler.is_compiling()
+        first, then = (untraced(first_sum), untraced(next_sum)) if compiling else _SUMS
+        totals, call = first(self, own_totals, self.process_set)
+        count = int(totals[-1])
+        if count == 0:
+            return super().forward(input)
+        if count == 1:
+            raise ValueError("expected more than 1 value per channel, over all ranks, in training")
+        pivot = (totals[:-1] / count).to(values.dtype)
+        centred = values - pivot.view(per_channel)
+        moments = torch.stack([centred.sum(others), centred.square().sum(others)])
+        offset, mean_square = then(moments.double(), call) / count
+        variance = (mean_square - offset.square()).clamp_min(0)
+        self._track(pivot + offset.detach(), variance.detach() * (count / (count - 1)))
+
+        scale = torch.rsqrt(variance + self.eps)
+        if self.weight is not None:
+            scale = scale * self.weight
+        shift = -offset * scale if self.bias is None else self.bias - offset * scale
+        scale, shift = (factor.to(values.dtype).view(per_channel) for factor in (scale, shift))
+        return (centred * scale + shift).to(input.dtype)
+
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        if not self.track_running_stats or self.num_batches_tracked is None:
+            return
+        self.num_batches_tracked.add_(1)
+        weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        for running, latest in ((self.running_mean, mean), (self.running_var, variance)):
+            if running is not None:
+                running.copy_(torch.lerp(running.double(), latest, weight))
+
+
+def _obstacle(layer: _BatchNorm) -> str | None:
+    if isinstance(layer, SyncBatchNorm):
+        return None
+    if any(map(is_lazy, [*layer.parameters(), *layer.buffers()])):
+        return "run a forward pass first"
+    if is_parametrized(layer):
+        return "convert it before registering its parametrizations"
+    known = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+    if type(layer).forward not in known or "forward" in vars(layer):
+        return (
+            "it has a forward() of its own. Derive its class from hvd.SyncBatchNorm and call "
+            "super().forward(), or, if it is to stay unsynchronised, convert only other submodules"
+        )
+    return None

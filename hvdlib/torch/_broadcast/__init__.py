@@ -1,0 +1,1 @@
+"""Making the ranks' models and optimizers equal."""
