@@ -1,6 +1,6 @@
 """Collectives on NumPy and CuPy arrays, with Horovod's API."""
 
-from hvdlib import _api, elastic
+from hvdlib import _api, _pickled_names, elastic
 from hvdlib._api import *  # noqa: F403
 from hvdlib._core.arrays import empty
 from hvdlib._core.compression import Compression
@@ -70,3 +70,5 @@ __all__ = [
     "synchronize",
 ]
 __all__ += _api.__all__
+
+_pickled_names.install()

@@ -5,7 +5,7 @@ the input, and an `async` form returns a handle for `poll` and `synchronize`. A 
 a unit. Operations with a `name` pair up by it, in any order; the others pair up in order.
 """
 
-# The results of Caller._call are typed by the signatures here.
+# The results of Caller.call are typed by the signatures here.
 # mypy: warn-return-any=False
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         how = (average, op, prescale_factor, postscale_factor)
-        return self._call(ALLREDUCE, (tensor,), how, name, process_set, True)[0]
+        return self.call(ALLREDUCE, (tensor,), how, name, process_set, True)[0]
 
     def allreduce_async(
         self,
@@ -76,7 +76,7 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         how = (average, op, prescale_factor, postscale_factor)
-        return self._call(ALLREDUCE, (tensor,), how, name, process_set, False, _only)
+        return self.call(ALLREDUCE, (tensor,), how, name, process_set, False, _only)
 
     def allreduce_async_(
         self,
@@ -89,7 +89,7 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         how = (average, op, prescale_factor, postscale_factor)
-        return self._call(ALLREDUCE, (tensor,), how, name, process_set, True, _only)
+        return self.call(ALLREDUCE, (tensor,), how, name, process_set, True, _only)
 
     def grouped_allreduce(
         self,
@@ -116,7 +116,7 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
         how = (average, op, prescale_factor, postscale_factor)
-        return self._call(ALLREDUCE, tensors, how, name, process_set, True)
+        return self.call(ALLREDUCE, tensors, how, name, process_set, True)
 
     def grouped_allreduce_async(
         self,
@@ -129,7 +129,7 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         how = (average, op, prescale_factor, postscale_factor)
-        return self._call(ALLREDUCE, tensors, how, name, process_set, False, tuple)
+        return self.call(ALLREDUCE, tensors, how, name, process_set, False, tuple)
 
     def grouped_allreduce_async_(
         self,
@@ -142,18 +142,18 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         how = (average, op, prescale_factor, postscale_factor)
-        return self._call(ALLREDUCE, tensors, how, name, process_set, True, tuple)
+        return self.call(ALLREDUCE, tensors, how, name, process_set, True, tuple)
 
     def allgather(
         self, tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """Joins the ranks' tensors along the first dimension, in which they may differ."""
-        return self._call(ALLGATHER, (tensor,), None, name, process_set)[0]
+        return self.call(ALLGATHER, (tensor,), None, name, process_set)[0]
 
     def allgather_async(
         self, tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
-        return self._call(ALLGATHER, (tensor,), None, name, process_set, False, _only)
+        return self.call(ALLGATHER, (tensor,), None, name, process_set, False, _only)
 
     def grouped_allgather(
         self,
@@ -161,7 +161,7 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
-        return tuple(self._call(ALLGATHER, tensors, None, name, process_set))
+        return tuple(self.call(ALLGATHER, tensors, None, name, process_set))
 
     def grouped_allgather_async(
         self,
@@ -169,7 +169,7 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        return self._call(ALLGATHER, tensors, None, name, process_set, False, tuple)
+        return self.call(ALLGATHER, tensors, None, name, process_set, False, tuple)
 
     def broadcast(
         self,
@@ -179,7 +179,7 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """The tensor of `root_rank`, which is a rank of the job even within a process set."""
-        return self._call(BROADCAST, (tensor,), root_rank, name, process_set)[0]
+        return self.call(BROADCAST, (tensor,), root_rank, name, process_set)[0]
 
     def broadcast_(
         self,
@@ -188,7 +188,7 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        return self._call(BROADCAST, (tensor,), root_rank, name, process_set, True)[0]
+        return self.call(BROADCAST, (tensor,), root_rank, name, process_set, True)[0]
 
     def broadcast_async(
         self,
@@ -197,7 +197,7 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        return self._call(BROADCAST, (tensor,), root_rank, name, process_set, False, _only)
+        return self.call(BROADCAST, (tensor,), root_rank, name, process_set, False, _only)
 
     def broadcast_async_(
         self,
@@ -206,7 +206,7 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        return self._call(BROADCAST, (tensor,), root_rank, name, process_set, True, _only)
+        return self.call(BROADCAST, (tensor,), root_rank, name, process_set, True, _only)
 
     def alltoall(
         self,
@@ -219,7 +219,7 @@ class Collectives(Caller[T]):
 
         Without `splits`, it sends equal parts and returns the rows alone.
         """
-        rows, received = self._call(ALLTOALL, (tensor,), splits, name, process_set)[0]
+        rows, received = self.call(ALLTOALL, (tensor,), splits, name, process_set)[0]
         return rows if splits is None else (rows, received)
 
     def alltoall_async(
@@ -230,7 +230,7 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """The result is always `(rows, received_splits)`."""
-        return self._call(ALLTOALL, (tensor,), splits, name, process_set, False, _only)
+        return self.call(ALLTOALL, (tensor,), splits, name, process_set, False, _only)
 
     def reducescatter(
         self,
@@ -256,7 +256,7 @@ class Collectives(Caller[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         how = (None, op, prescale_factor, postscale_factor)
-        return self._call(REDUCESCATTER, (tensor,), how, name, process_set, False, _only)
+        return self.call(REDUCESCATTER, (tensor,), how, name, process_set, False, _only)
 
     def grouped_reducescatter(
         self,
@@ -281,10 +281,10 @@ class Collectives(Caller[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         how = (None, op, prescale_factor, postscale_factor)
-        return self._call(REDUCESCATTER, tensors, how, name, process_set, False, tuple)
+        return self.call(REDUCESCATTER, tensors, how, name, process_set, False, tuple)
 
     def barrier(self, process_set: ProcessSet = global_process_set) -> None:
-        self._call(BARRIER, (), None, None, process_set)
+        self.call(BARRIER, (), None, None, process_set)
 
     def join(self, device: int = -1) -> int:
         """Lets the other ranks go on without this one, and returns the rank that joined last.
@@ -292,7 +292,7 @@ class Collectives(Caller[T]):
         Until all have joined, this rank adds nothing to reductions and no rows to allgather.
         `Average` still divides by the full size. `device` has no effect.
         """
-        return self._call(JOIN, (), None, None, global_process_set)[0]
+        return self.call(JOIN, (), None, None, global_process_set)[0]
 
     def _reduce(
         self,
@@ -304,7 +304,7 @@ class Collectives(Caller[T]):
         compression: Compressor,
     ) -> list[T]:
         if compression is NoCompression:
-            return self._call(kind, tensors, how, name, process_set)
+            return self.call(kind, tensors, how, name, process_set)
         try:
             group = as_group(tensors)
             # The engine only gets the compressed copies.
@@ -314,7 +314,7 @@ class Collectives(Caller[T]):
         except Exception:
             note_rejection(process_set, name)
             raise
-        results = self._call(kind, [tensor for tensor, _ in packed], how, name, process_set)
+        results = self.call(kind, [tensor for tensor, _ in packed], how, name, process_set)
         unpacked = [
             compression.decompress(result, context)
             for result, (_, context) in zip(results, packed, strict=True)

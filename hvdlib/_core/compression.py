@@ -1,8 +1,8 @@
-"""Casts that shrink a tensor for its journey."""
+"""Compressors, which shrink a tensor before it is sent. The adapters derive theirs from these."""
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -38,21 +38,68 @@ class NoCompression(BaseCompressor):
         return tensor
 
 
-class Float16Compression(BaseCompressor):
-    """Sends float32 and float64 as float16, and leaves other dtypes alone."""
+class CastCompressor(BaseCompressor):
+    """Sends 32- and 64-bit floats in 16 bits, and other dtypes as they are.
+
+    Between the two 16-bit formats a cast would lose range or digits, and save nothing. A subclass
+    for each array library supplies `is_wide_float` and `cast`.
+    """
+
+    dtype: ClassVar[Any]
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        if cls.is_wide_float(tensor):
+            return cls.cast(tensor, cls.dtype), tensor.dtype
+        return tensor, None
+
+    @classmethod
+    def decompress(cls, tensor: Any, ctx: Any) -> Any:
+        return tensor if ctx is None else cls.cast(tensor, ctx)
 
     @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        array = tensor if is_cupy(tensor) else np.asanyarray(tensor)
-        if array.dtype.kind != "f":
-            return array, None
-        return array.astype(np.float16, copy=False), array.dtype
+    def is_wide_float(tensor: Any) -> bool:
+        raise NotImplementedError
 
     @staticmethod
-    def decompress(tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else tensor.astype(ctx, copy=False)
+    def cast(tensor: Any, dtype: Any) -> Any:
+        raise NotImplementedError
+
+
+class _ArrayCast(CastCompressor):
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        return super().compress(tensor if is_cupy(tensor) else np.asanyarray(tensor))
+
+    @staticmethod
+    def is_wide_float(tensor: Any) -> bool:
+        return bool(tensor.dtype.kind == "f" and tensor.dtype.itemsize > 2)
+
+    @staticmethod
+    def cast(tensor: Any, dtype: Any) -> Any:
+        return tensor.astype(dtype)
+
+
+class Float16Compression(_ArrayCast):
+    dtype = np.float16
+
+
+class BFloat16Compression(_ArrayCast):
+    dtype = "bfloat16"  # NumPy knows this name once ml_dtypes has been imported.
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        try:
+            import ml_dtypes  # noqa: F401
+        except ModuleNotFoundError:
+            raise ModuleNotFoundError(
+                "Compression.bf16 on arrays needs ml_dtypes: pip install ml_dtypes",
+                name="ml_dtypes",
+            ) from None
+        return super().compress(tensor)
 
 
 class Compression:
     none = NoCompression
     fp16 = Float16Compression
+    bf16 = BFloat16Compression

@@ -43,7 +43,7 @@ class Caller(Generic[T]):
     def __init__(self, arrays: ArrayLibrary[T]) -> None:
         self._arrays = arrays
 
-    def _call(
+    def call(
         self,
         kind: Kind,
         tensors: Iterable[Any],

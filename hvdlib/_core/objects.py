@@ -104,7 +104,7 @@ def counted_exchange(
     # Unequal digests average to one of them only by a collision. Six bytes leave room for the sum.
     digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6], "little")
     sums = np.array([digest, 1], np.int64)
-    _numpy._call(ALLREDUCE, (sums,), (None, Sum, 1.0, 1.0, role), name, process_set, in_place=True)
+    _numpy.call(ALLREDUCE, (sums,), (None, Sum, 1.0, 1.0, role), name, process_set, in_place=True)
     total, active = sums.tolist()
     if total == digest * active:
         return {binding.ranks[binding.index or 0]: value}, active

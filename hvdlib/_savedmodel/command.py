@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 from pathlib import Path
@@ -31,7 +30,7 @@ def _read(folder: Path) -> dict[str, Proto]:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     try:
-        importlib.import_module("tensorflow")
+        import tensorflow  # noqa: F401
     except ImportError as error:
         raise StripError(f"it needs TensorFlow (pip install tensorflow): {error}") from error
     from hvdlib._savedmodel import files
@@ -39,7 +38,7 @@ def _read(folder: Path) -> dict[str, Proto]:
     return {path.name: files.read(path) for path in folders.model_files(folder)}
 
 
-def _survey(models: dict[str, Proto]) -> dict[Collective, list[str]]:
+def _find_collectives(models: dict[str, Proto]) -> dict[Collective, list[str]]:
     """Every collective, with the reasons why it cannot be removed."""
     from hvdlib._savedmodel import dependencies, single_process
 
@@ -49,7 +48,7 @@ def _survey(models: dict[str, Proto]) -> dict[Collective, list[str]]:
         needed = dependencies.serving_dependencies(meta_graph) if present else {}
         for collective in present:
             reasons = [f"{user} depends on it" for user in needed.get(collective, [])]
-            if collective.op not in single_process.FORMS:
+            if collective.op not in single_process.REPLACEMENTS:
                 reasons.append("this version of hvdlib does not know the op")
             found[collective] = list(dict.fromkeys(found.get(collective, []) + reasons))
     return found
@@ -67,7 +66,7 @@ def _listing(found: dict[Collective, list[str]]) -> str:
 
 
 def _check(source: str, models: dict[str, Proto]) -> int:
-    found = _survey(models)
+    found = _find_collectives(models)
     print(f"{source} holds {_count(len(found))}\n{_listing(found)}", end="")
     return 1 if found else 0
 
@@ -76,7 +75,7 @@ def _strip(source: Path, destination: Path, typed: str) -> int:
     models = _read(source)
     from hvdlib._savedmodel import files, rewrite
 
-    found = _survey(models)
+    found = _find_collectives(models)
     if refused := {collective: reasons for collective, reasons in found.items() if reasons}:
         headline = f"hvdlib strip: wrote nothing, because of {_count(len(refused))}"
         print(f"{headline}\n{_listing(refused)}", end="", file=sys.stderr)

@@ -1,7 +1,7 @@
 """Finds the collectives on which a model's serving behaviour depends.
 
 Each signature is run on abstract values. A value has *sources*, the collectives that can change it,
-and may be a known constant. A node has *gates*, the collectives that decide whether it runs at all.
+and may be a known constant. A node has *guards*, the collectives that decide whether it runs.
 A collective matters if it is a source of an output, or of an *effect*: a node that writes a
 variable or has other state. So one that merely runs before another node does not matter, nor does
 one in a branch that a constant rules out, such as `if training`.
@@ -37,7 +37,7 @@ _Outputs = Sequence[_Value | None]
 
 
 class _Result(NamedTuple):
-    gates: _Sources
+    guards: _Sources
     outputs: _Outputs
 
 
@@ -126,7 +126,7 @@ class _Run:
         return _sources(self._body(MAIN_GRAPH, fed, fetches, _CLEAN)) | self._effects
 
     def _body(
-        self, body: str, fed: dict[Edge, _Value], fetches: list[str], gates: _Sources
+        self, body: str, fed: dict[Edge, _Value], fetches: list[str], guards: _Sources
     ) -> list[_Value]:
         nodes = {node.name: node for node in self._bodies[body]}
         ends = [Edge.parse(text) for text in fetches]
@@ -140,17 +140,17 @@ class _Run:
             if (result := results.get(edge.node)) is None:
                 return None
             if edge.control:
-                return result.gates, _Value()
+                return result.guards, _Value()
             position = self._position(nodes[edge.node], edge)
             value = result.outputs[min(position, len(result.outputs) - 1)]
-            return None if value is None else (result.gates, value)
+            return None if value is None else (result.guards, value)
 
         order, before = _upstream(nodes, ends + unasked, fed), None
         while results != before:
             before = results.copy()
             for name in order:
                 arrived = [follow(Edge.parse(text)) for text in nodes[name].input]
-                results[name] = self._node(body, nodes[name], arrived, gates)
+                results[name] = self._node(body, nodes[name], arrived, guards)
         return [(follow(edge) or (_CLEAN, _Value()))[1] for edge in ends]
 
     def _position(self, node: Proto, edge: Edge) -> int:
@@ -160,38 +160,42 @@ class _Run:
         return 1 if edge.port in _SECOND_PORTS else edge.number
 
     def _node(
-        self, body: str, node: Proto, arrived: list[tuple[_Sources, _Value] | None], gates: _Sources
+        self,
+        body: str,
+        node: Proto,
+        arrived: list[tuple[_Sources, _Value] | None],
+        guards: _Sources,
     ) -> _Result | None:
         """None if the node never runs."""
         kind = node.op.removeprefix("Ref")
         inputs = [item[1] for item in arrived[: len(graphs.data_inputs(node))] if item]
         if not (inputs if kind == "Merge" else all(arrived)):
             return None
-        gates = gates.union(*(item[0] for item in arrived if item))
+        guards = guards.union(*(item[0] for item in arrived if item))
         outputs: _Outputs
         if kind == "Merge":
             outputs = [_either(*inputs), _Value(_sources(inputs))]
         elif kind == "Switch":
             data, predicate = inputs
-            gates |= predicate.sources
+            guards |= predicate.sources
             outputs = [data if predicate.constant in (None, side) else None for side in (0, 1)]
         else:
-            outputs = self._compute(body, node, inputs, gates) or [_Value()]
-        return _Result(gates, [v and _Value(v.sources | gates, v.constant) for v in outputs])
+            outputs = self._compute(body, node, inputs, guards) or [_Value()]
+        return _Result(guards, [v and _Value(v.sources | guards, v.constant) for v in outputs])
 
-    def _compute(self, body: str, node: Proto, inputs: list[_Value], gates: _Sources) -> _Outputs:
+    def _compute(self, body: str, node: Proto, inputs: list[_Value], guards: _Sources) -> _Outputs:
         kind = node.op.removeprefix("Stateless").removeprefix("Stateful")
         if node.op in self._functions:
-            return self._call(node.op, inputs, gates)
+            return self._call(node.op, inputs, guards)
         if kind == "PartitionedCall":
-            return self._call(node.attr["f"].func.name, inputs, gates)
+            return self._call(node.attr["f"].func.name, inputs, guards)
         if kind == "If":
             names = [node.attr[key].func.name for key in ("else_branch", "then_branch")]
-            return self._choose(names, inputs, gates)
+            return self._choose(names, inputs, guards)
         if kind == "Case":
-            return self._choose([f.name for f in node.attr["branches"].list.func], inputs, gates)
+            return self._choose([f.name for f in node.attr["branches"].list.func], inputs, guards)
         if kind == "While":
-            return self._repeat(node, inputs, gates)
+            return self._repeat(node, inputs, guards)
         if kind == "Const":
             return [_Value(constant=_constant(node.attr["value"].tensor))]
         if kind in _COPIES:
@@ -207,11 +211,11 @@ class _Run:
         else:
             has_effect = bool(called) or node.op not in self._pure
         if has_effect:
-            self._effects |= sources | gates
+            self._effects |= sources | guards
         return [_Value(sources)]
 
-    def _call(self, name: str, inputs: list[_Value], gates: _Sources) -> list[_Value]:
-        signature, key = self._functions[name].signature, (name, *inputs, gates)
+    def _call(self, name: str, inputs: list[_Value], guards: _Sources) -> list[_Value]:
+        signature, key = self._functions[name].signature, (name, *inputs, guards)
         if key not in self._calls:
             # What a recursive call gets.
             worst = _Value(_sources(inputs) | self._within([name]))
@@ -219,26 +223,26 @@ class _Run:
             arguments = [Edge.parse(argument.name) for argument in signature.input_arg]
             fetches = [self._functions[name].ret[port.name] for port in signature.output_arg]
             fed = dict(zip(arguments, inputs, strict=True))
-            self._calls[key] = self._body(name, fed, fetches, gates)
+            self._calls[key] = self._body(name, fed, fetches, guards)
         return self._calls[key]
 
-    def _choose(self, names: list[str], inputs: list[_Value], gates: _Sources) -> list[_Value]:
+    def _choose(self, names: list[str], inputs: list[_Value], guards: _Sources) -> list[_Value]:
         choice, *arguments = inputs
         if choice.constant is not None:
             names = [names[choice.constant if 0 <= choice.constant < len(names) else -1]]
-        branches = [self._call(name, arguments, gates | choice.sources) for name in names]
+        branches = [self._call(name, arguments, guards | choice.sources) for name in names]
         joined = [_either(*values) for values in zip(*branches, strict=True)]
         return [_Value(value.sources | choice.sources, value.constant) for value in joined]
 
-    def _repeat(self, node: Proto, values: list[_Value], gates: _Sources) -> list[_Value]:
+    def _repeat(self, node: Proto, values: list[_Value], guards: _Sources) -> list[_Value]:
         before = None
         while values != before:
             before = values
-            (again,) = self._call(node.attr["cond"].func.name, values, gates)
-            gates |= again.sources
-            after = self._call(node.attr["body"].func.name, values, gates)
+            (again,) = self._call(node.attr["cond"].func.name, values, guards)
+            guards |= again.sources
+            after = self._call(node.attr["body"].func.name, values, guards)
             joined = [_either(*pair) for pair in zip(values, after, strict=True)]
-            values = [_Value(value.sources | gates, value.constant) for value in joined]
+            values = [_Value(value.sources | guards, value.constant) for value in joined]
         return values
 
     def _within(self, names: list[str]) -> _Sources:

@@ -20,8 +20,8 @@ class Collective(NamedTuple):
     op: str
 
     def __str__(self) -> str:
-        place = f"function {self.body}" if self.body else "the main graph"
-        return f"{self.op} {self.name!r} in {place}"
+        where = f"function {self.body}" if self.body else "the main graph"
+        return f"{self.op} {self.name!r} in {where}"
 
 
 class Edge(NamedTuple):

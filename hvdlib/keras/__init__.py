@@ -48,7 +48,7 @@ from hvdlib._core.queries import (
     nccl_built,
     rocm_built,
 )
-from hvdlib.keras import _xla, callbacks, elastic
+from hvdlib.keras import callbacks, elastic
 from hvdlib.keras._batch_norm import SyncBatchNormalization
 from hvdlib.keras._collectives import (
     Compression,
@@ -56,12 +56,13 @@ from hvdlib.keras._collectives import (
     allreduce,
     broadcast,
     broadcast_global_variables,
+    pin_device,
     reducescatter,
 )
-from hvdlib.keras._device import pin_device
 from hvdlib.keras._loading import load_model
 from hvdlib.keras._model_broadcast import broadcast_variables
 from hvdlib.keras._optimizer.wrapper import DistributedOptimizer, PartialDistributedOptimizer
+from hvdlib.keras._optimizer.wrapper import overrule_auto_jit_compile as _overrule_auto_jit_compile
 
 __all__ = [
     "Adasum",
@@ -121,4 +122,4 @@ __all__ = [
     "stop_timeline",
 ]
 
-_xla.overrule_auto()
+_overrule_auto_jit_compile()

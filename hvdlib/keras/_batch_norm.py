@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib._core.reduce_options import check_process_set
 from hvdlib._core.runtime import active_runtime
 from hvdlib._core.warnings import warn_caller
-from hvdlib.keras._layer_ids import new_label
-from hvdlib.keras._moments import joint_moments
-from hvdlib.keras._options import check_process_set
-from hvdlib.keras._version import backend_of, keras, keras_of, private
+from hvdlib.keras import _patches
+from hvdlib.keras._backends.protocol import TensorOps
+from hvdlib.keras._backends.selection import backend_of
+from hvdlib.keras._layer_ids import new_layer_id
+from hvdlib.keras._version import keras, keras_of
 
 # A saved layer must load without hvdlib, and BatchNormalization refuses arguments that it does not
 # know. An extra key beside an initializer's class name is ignored, and kept by every format.
-_CARRIER, _MARK = "moving_mean_initializer", "synchronized_across"
+_MARKED_ARGUMENT, _MARK = "moving_mean_initializer", "synchronized_across"
 _ALL = "all ranks"
+_ID = "_label"  # the attribute with the LayerId, as stored pickles name it
 
 # The process set that was given to `load_model`.
 loading_for = ContextVar("loading_for", default=global_process_set)
@@ -39,17 +43,18 @@ class _Synchronized:
 
     def _synchronize(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
-        if "_label" not in vars(self):
+        if _ID not in vars(self):
             # Past __setattr__, which would track it as state.
-            vars(self)["_label"] = new_label(self.name)  # type: ignore[attr-defined]
+            vars(self)[_ID] = new_layer_id(self.name)  # type: ignore[attr-defined]
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()  # type: ignore[misc]
-        return config | {_CARRIER: {**config[_CARRIER], _MARK: _scope(self.process_set)}}
+        return config | {
+            _MARKED_ARGUMENT: {**config[_MARKED_ARGUMENT], _MARK: _scope(self.process_set)}
+        }
 
     def _sum(self, tensor: Any) -> Any:
-        label = vars(self)["_label"]
-        return backend_of(keras_of(self)).sum_moments(tensor, self.process_set, label)
+        return backend_of(keras_of(self)).sum_moments(tensor, self.process_set, vars(self)[_ID])
 
     @staticmethod
     def convert_sync_batchnorm(model: Any, process_set: ProcessSet = global_process_set) -> Any:
@@ -61,11 +66,12 @@ class _Synchronized:
         library = keras_of(model)
         if not isinstance(model, library.layers.Layer):
             raise ValueError(f"expected a Keras model or layer, not {model!r}")
-        for layer in private(model, "_flatten_layers")():
+        for layer in _patches.layers_of(model):
             if type(layer) is library.layers.BatchNormalization:
                 object.__setattr__(layer, "__class__", layer_class(library))
             if isinstance(layer, _Synchronized):
-                layer._synchronize(process_set)
+                converted: _Synchronized = layer
+                converted._synchronize(process_set)
             elif isinstance(layer, library.layers.BatchNormalization):
                 warn_caller(f"{layer.name} is a {type(layer).__name__}, and is not converted")
         return model
@@ -84,7 +90,7 @@ class _ForKeras3(_Synchronized):
     def _moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
         rank, channels = len(inputs.shape), self.axis  # type: ignore[attr-defined]
         axes = [axis for axis in range(rank) if axis != channels % rank]
-        return joint_moments(backend_of(keras_of(self)), inputs, mask, axes, False, self._sum)
+        return _joint_moments(backend_of(keras_of(self)), inputs, mask, axes, False, self._sum)
 
 
 class _ForTfKeras(_Synchronized):
@@ -96,7 +102,7 @@ class _ForTfKeras(_Synchronized):
 
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         # Where `training` is a tensor, the moments are computed whatever its value.
-        vars(self)["_in_training"] = private(self, "_get_training_value")(training)
+        vars(self)["_in_training"] = _patches.training_value(self, training)
         try:
             return super().call(inputs, training=training, mask=mask)  # type: ignore[misc]
         finally:
@@ -105,16 +111,72 @@ class _ForTfKeras(_Synchronized):
     def _moments(
         self, inputs: Any, reduction_axes: list[int], keep_dims: bool, mask: Any = None
     ) -> tuple[Any, Any]:
-        backend = backend_of(keras_of(self))
+        from hvdlib.keras._backends import tensorflow as backend
+
         combine = partial(backend.only_if, vars(self).get("_in_training", True), self._sum)
-        return joint_moments(backend, inputs, mask, reduction_axes, keep_dims, combine)
+        return _joint_moments(backend, inputs, mask, reduction_axes, keep_dims, combine)
+
+
+def _joint_moments(
+    ops: TensorOps,
+    inputs: Any,
+    mask: Any,
+    axes: Sequence[int],
+    keepdims: bool,
+    sum_over_ranks: Callable[[Any], Any],
+) -> tuple[Any, Any]:
+    """The mean and variance of the joined batch, which are zero if no rank has an element.
+
+    Moments about zero cancel when the mean is large. So each rank takes its own about a *pivot*,
+    its own mean, in the input's precision. It then moves them to an *origin* that all ranks share,
+    in float64, where there are digits to spare. For float32 inputs zero will do as the origin;
+    float64 inputs need the joint mean, and so a second allreduce. The result depends on neither
+    point, so they need no gradient. `mask`, if not None, lacks the last axis.
+    """
+    keep = None if mask is None else ops.broadcast_like(ops.to_bool(mask)[..., None], inputs)
+
+    def masked(values: Any) -> Any:
+        return values if keep is None else ops.where(keep, values, 0.0)
+
+    def wide_sum(values: Any) -> Any:
+        return ops.cast(ops.reduce_sum(values, axes, True), ops.float64)
+
+    rough_sum = wide_sum(masked(ops.stop_gradient(inputs)))
+    if keep is None:
+        count = ops.broadcast_like(ops.count_elements(inputs, axes), rough_sum)
+    else:
+        count = wide_sum(ops.cast(keep, ops.float64))
+    pivot = ops.cast(rough_sum / _at_least_one(ops, count), inputs.dtype)
+    centred = masked(inputs - pivot)
+    first, second = wide_sum(centred), wide_sum(centred * centred)
+
+    origin: Any = 0.0
+    if inputs.dtype == ops.float64:
+        rough = sum_over_ranks(ops.stack([count, rough_sum]))
+        origin = ops.stop_gradient(rough[1] / _at_least_one(ops, rough[0]))
+    shift = ops.cast(pivot, ops.float64) - origin
+    moved = [count, first + count * shift, second + (2 * first + count * shift) * shift]
+    joint = sum_over_ranks(ops.stack(moved))
+
+    divisor = _at_least_one(ops, ops.stop_gradient(joint[0]))
+    offset = joint[1] / divisor
+    variance = joint[2] / divisor - offset * offset
+    moments = origin + offset, ops.where(variance < 0, 0.0, variance)
+    mean, variance = (ops.cast(moment, inputs.dtype) for moment in moments)
+    if keepdims:
+        return mean, variance
+    return ops.squeeze(mean, axes), ops.squeeze(variance, axes)
+
+
+def _at_least_one(ops: TensorOps, count: Any) -> Any:
+    return ops.where(count < 1, 1.0, count)
 
 
 @cache
 def layer_class(library: Any) -> Any:
     base = library.layers.BatchNormalization
     mixin: type = _ForTfKeras if library.__name__ == "tf_keras" else _ForKeras3
-    private(base, "_moments", library)
+    _patches.require_moments(library)
     # Every format records a layer by the name and module of its class.
     attributes = {
         "__module__": f"{library.__name__}.layers".replace("tf_keras", "keras"),
@@ -126,25 +188,22 @@ def layer_class(library: Any) -> Any:
         """,
     }
     synchronized = type(base)(base.__name__, (mixin, base), attributes)
-    _restore_marked_layers(base, synchronized)
+    _patches.patch_from_config(base, partial(_from_config, base, synchronized))
     return synchronized
 
 
-def _restore_marked_layers(base: Any, synchronized: Any) -> None:
-    """Loading, cloning and copying all go through `from_config` of the class that was recorded."""
-    original = base.from_config.__func__
-
-    def from_config(cls: Any, config: dict[str, Any]) -> Any:
-        carrier = config.get(_CARRIER)
-        if isinstance(carrier, dict) and _MARK in carrier:
-            cls = synchronized if cls is base else cls
-            if issubclass(cls, _Synchronized):
-                layer = original(cls, config)
-                layer.process_set = _saved_set(carrier[_MARK], layer.name)
-                return layer
-        return original(cls, config)
-
-    base.from_config = classmethod(from_config)
+def _from_config(
+    base: Any, synchronized: Any, plain: Callable[..., Any], cls: Any, config: dict[str, Any]
+) -> Any:
+    """A config names the base class. One that has the mark gives a synchronised layer again."""
+    marked = config.get(_MARKED_ARGUMENT)
+    if isinstance(marked, dict) and _MARK in marked:
+        cls = synchronized if cls is base else cls
+        if issubclass(cls, _Synchronized):
+            layer = plain(cls, config)
+            layer.process_set = _saved_set(marked[_MARK], layer.name)
+            return layer
+    return plain(cls, config)
 
 
 def _saved_set(saved: str, name: str) -> ProcessSet:

@@ -8,7 +8,8 @@ from typing import Any
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import Average
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.keras._version import backend_of, keras
+from hvdlib.keras._backends.selection import backend_of
+from hvdlib.keras._version import keras
 
 _backend = backend_of(keras)
 
@@ -76,4 +77,11 @@ def broadcast_global_variables(root_rank: int) -> None:
             "broadcast_global_variables needs a v1 graph; use BroadcastGlobalVariablesCallback "
             "or broadcast_variables"
         )
-    _backend.run_in_session(_backend.collectives.broadcast_global_variables(root_rank))
+    from hvdlib.keras._backends import tensorflow
+
+    tensorflow.broadcast_global_variables(root_rank)
+
+
+def pin_device(allow_sharing: bool | None = None) -> int | None:
+    """The `pin_device` of `hvdlib.tensorflow` or `hvdlib.torch`, whichever backend is in use."""
+    return _backend.pin_device(allow_sharing)

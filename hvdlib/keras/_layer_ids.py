@@ -18,23 +18,30 @@ _BITS = 18
 _SERIAL_NUMBERS = re.compile(r"(_\d+)+$")
 
 _built: Counter[str] = Counter()
-_census = 0  # of all those names, in any order
+_hash_of_built = 0  # of all those names, in any order
 
 
 @dataclass(frozen=True)
-class Label:
+class LayerId:
     name: str
     exact: int
     unnumbered: int
 
     def header(self) -> list[float]:
-        values = [_census, self.exact, self.unnumbered]
+        """The numbers that travel with the layer's moments."""
+        values = [_hash_of_built, self.exact, self.unnumbered]
         return [1.0, *map(float, values), *(float(value * value) for value in values)]
 
-    def backward(self) -> Label:
-        return Label(self.name, self.exact, _hash(self.unnumbered))
+    def backward(self) -> LayerId:
+        return LayerId(self.name, self.exact, _hash(self.unnumbered))
 
-    def refusal(self) -> str:
+    @staticmethod
+    def differ(own: Any, sums: Any) -> Any:
+        """From a rank's header and the sum of all, as arrays or tensors. All ranks answer alike."""
+        varies = sums[4:] - 2 * own[1:4] * sums[1:4] + sums[0] * own[4:] > 0
+        return (~varies[0] & varies[1]) | varies[2]
+
+    def error_message(self) -> str:
         return (
             f"ranks disagree about which SyncBatchNormalization runs: here it is {self.name!r}, "
             "and another rank is in another. In training, every rank must run the same layers in "
@@ -42,18 +49,12 @@ class Label:
         )
 
 
-def new_label(name: str) -> Label:
-    global _census
+def new_layer_id(name: str) -> LayerId:
+    global _hash_of_built
     _built[name] += 1
     exact = _hash((name, _built[name]))
-    _census = (_census + exact) % (1 << _BITS)
-    return Label(name, exact, _hash(_SERIAL_NUMBERS.sub("", name)))
-
-
-def differ(own: Any, sums: Any) -> Any:
-    """From a rank's header and the sum of all, as arrays or tensors. All ranks answer alike."""
-    varies = sums[4:] - 2 * own[1:4] * sums[1:4] + sums[0] * own[4:] > 0
-    return (~varies[0] & varies[1]) | varies[2]
+    _hash_of_built = (_hash_of_built + exact) % (1 << _BITS)
+    return LayerId(name, exact, _hash(_SERIAL_NUMBERS.sub("", name)))
 
 
 def _hash(value: object) -> int:

@@ -10,28 +10,33 @@ from typing import Any
 
 import numpy as np
 
-from _hvdbase.ranks import name_ranks
+from _hvdbase.ranks import who_gave_what
 from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet
 from hvdlib._errors import MismatchError
-from hvdlib.keras._variables import identity, is_variable, local_layers, native
-from hvdlib.keras._version import backend_of, is_tf_keras, keras_of, private
+from hvdlib.keras._backends.protocol import Backend
+from hvdlib.keras._patches import idf_weights, layers_of
+from hvdlib.keras._variables import backend_variable, identity, is_variable, local_layers
+from hvdlib.keras._version import is_tf_keras, keras_of
 
 # By the identities of a list of variables.
 _owners: dict[tuple[int, ...], list[weakref.ref[Any]]] = {}
 
 
-def after_broadcast(variables: list[Any], process_set: ProcessSet) -> None:
+def after_broadcast(backend: Backend, variables: list[Any], process_set: ProcessSet) -> None:
     """For a broadcast that was given variables, and no model."""
     if owners := owners_of(variables):
-        refresh(owners, variables)
-        places = {identity(variable): index for index, variable in enumerate(variables)}
+        refresh(backend, owners, variables)
+        positions = {identity(variable): index for index, variable in enumerate(variables)}
         models = {
-            (min(places.get(identity(w), len(places)) for w in owner.weights), _kinds(owner)): owner
+            (
+                min(positions.get(identity(w), len(positions)) for w in owner.weights),
+                _kinds(owner),
+            ): owner
             for owner in owners
             if isinstance(owner, keras_of(owner).Model)
         }
-        refuse_other_tables(models, process_set)
+        refuse_other_tables(backend, models, process_set)
 
 
 def owners_of(variables: list[Any]) -> list[Any]:
@@ -46,7 +51,7 @@ def owners_of(variables: list[Any]) -> list[Any]:
             for found in gc.get_objects()
             if issubclass(type(found), classes) and not wanted.isdisjoint(_weights_of(found))
         ]
-        weakref.finalize(native(variables[0]), _owners.pop, key, None)
+        weakref.finalize(backend_variable(variables[0]), _owners.pop, key, None)
     return [layer for reference in _owners.get(key, ()) if (layer := reference()) is not None]
 
 
@@ -57,21 +62,20 @@ def _weights_of(layer: Any) -> list[int]:
         return []
 
 
-def layers_of(model: Any) -> list[Any]:
-    return list(private(model, "_flatten_layers")())
-
-
 def _kinds(model: Any) -> tuple[str, ...]:
     return tuple(type(layer).__name__ for layer in layers_of(model))
 
 
-def refresh(layers: list[Any], written: list[Any]) -> None:
+def refresh(backend: Backend, layers: list[Any], written: list[Any]) -> None:
     """Makes the layers, and the functions that were traced from them, use the written values."""
+    if backend.in_v1_graph():
+        return  # There a cache is a node that reads the weights.
     keys = set(map(identity, written))
     caching = [x for x in layers if _has_cache(x) and not keys.isdisjoint(_weights_of(x))]
-    if changed := [layer for layer in caching if _finalize(layer)]:
-        backend_of(keras_of(changed[0])).retrace_everything(
-            list(map(native, written)), f"the weights of the layer {changed[0].name!r} were set"
+    if changed := list(filter(_finalize, caching)):
+        backend.retrace_everything(
+            list(map(backend_variable, written)),
+            f"the weights of the layer {changed[0].name!r} were set",
         )
 
 
@@ -83,8 +87,6 @@ def _has_cache(layer: Any) -> bool:
 
 def _finalize(layer: Any) -> bool:
     """Returns whether that changed anything."""
-    if backend_of(keras_of(layer)).in_v1_graph():
-        return False  # There a cache is a node that reads the weights.
     before = dict(vars(layer))
     layer.finalize_state()
     return not all(_is_same(before.get(name), value) for name, value in vars(layer).items())
@@ -101,9 +103,9 @@ def _array(value: Any) -> Any:
     return np.asarray(value.detach().double().cpu() if hasattr(value, "detach") else value)
 
 
-def refuse_other_tables(models: dict[Any, Any], process_set: ProcessSet) -> None:
+def refuse_other_tables(backend: Backend, models: dict[Any, Any], process_set: ProcessSet) -> None:
     """Compares the models whose key all ranks have: one may have built another for serving."""
-    own = {key: _tables(model) for key, model in sorted(models.items(), key=lambda item: item[0])}
+    own = {key: _tables(backend, models[key]) for key in sorted(models)}
     # Names depend on what else a rank has built.
     digests = {key: [digest for _, digest in tables] for key, tables in own.items() if tables}
     given = exchange(digests, "lookup tables", process_set)
@@ -111,31 +113,28 @@ def refuse_other_tables(models: dict[Any, Any], process_set: ProcessSet) -> None
         if not all(key in each for each in given.values()):
             continue
         for index, (name, _) in enumerate(own[key]):
-            sides: dict[str, list[int]] = {}
-            for rank, each in given.items():
-                sides.setdefault("".join(each[key][index : index + 1]), []).append(rank)
-            if len(sides) > 1:
+            tables = {rank: "".join(each[key][index : index + 1]) for rank, each in given.items()}
+            if len(set(tables.values())) > 1:
                 raise MismatchError(
                     f"ranks disagree about the lookup table or statistics of the layer {name!r}, "
                     "which are no weights and cannot be broadcast. Adapt it to the same data on "
-                    "every rank, or give the layer to register_local_var"
-                    + "".join(f"\n  {name_ranks(r)}: {table}" for table, r in sides.items()),
+                    "every rank, or give the layer to register_local_var" + who_gave_what(tables),
                     list(given),
                 )
 
 
-def _tables(model: Any) -> list[tuple[str, str]]:
+def _tables(backend: Backend, model: Any) -> list[tuple[str, str]]:
     """The name of each layer that has one, and a description."""
     local = {id(inner) for layer in local_layers() for inner in layers_of(layer)}
     found = []
     for layer in layers_of(model):
-        if id(layer) not in local and (table := _table(layer)) is not None:
+        if id(layer) not in local and (table := _table(backend, layer)) is not None:
             digest = hashlib.sha256(repr(table).encode()).hexdigest()[:12]
             found.append((layer.name, f"{len(table)} entries, with the checksum {digest}"))
     return found
 
 
-def _table(layer: Any) -> list[Any] | None:
+def _table(backend: Backend, layer: Any) -> list[Any] | None:
     kinds = keras_of(layer).layers
     if isinstance(layer, kinds.Discretization):
         if is_tf_keras(layer) and any(map(is_variable, layer.weights)):
@@ -144,11 +143,10 @@ def _table(layer: Any) -> list[Any] | None:
     if isinstance(layer, kinds.Normalization) and layer.input_mean is not None:
         return _numbers(layer.input_mean) + _numbers(layer.input_variance)
     if isinstance(layer, kinds.StringLookup | kinds.IntegerLookup | kinds.TextVectorization):
-        if backend_of(keras_of(layer)).in_v1_graph():
+        if backend.in_v1_graph():
             return None
         tokens = [str(token) for token in layer.get_vocabulary()]
-        lookup = getattr(layer, "_lookup_layer", layer)
-        return tokens + _numbers(getattr(lookup, "idf_weights_const", None))
+        return tokens + _numbers(idf_weights(layer))
     return None
 
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.process_set import ProcessSet, global_process_set
+from hvdlib._core.reduce_options import check_process_set
 from hvdlib._core.warnings import warn_caller
 from hvdlib.keras._batch_norm import loading_for
-from hvdlib.keras._optimizer.saved_options import record_in_name
-from hvdlib.keras._optimizer.wrapper import distribute_as_recorded
-from hvdlib.keras._optimizer_kinds import build, is_optimizer, unwrapped
-from hvdlib.keras._options import check_process_set
+from hvdlib.keras._optimizer.saved_options import options_in_name
+from hvdlib.keras._optimizer.wrapper import distribute_as_saved
+from hvdlib.keras._optimizer_state import build, is_optimizer, unwrapped
 from hvdlib.keras._version import is_tf_keras, keras
 
 
@@ -46,8 +45,8 @@ def load_model(
     if not is_optimizer(getattr(model, "optimizer", None)):
         warn_caller(f"{filepath} holds no optimizer; compile the model with a DistributedOptimizer")
         return model
-    record = record_in_name(str(unwrapped(model.optimizer).get_config().get("name")))
-    if record.has_process_set and not is_set_given:
+    saved = options_in_name(str(unwrapped(model.optimizer).get_config().get("name")))
+    if saved.has_process_set and not is_set_given:
         raise ValueError(
             f"the optimizer in {filepath} reduced over a process set; give load_model its "
             "process_set, which may be global_process_set"
@@ -55,15 +54,22 @@ def load_model(
     if not is_tf_keras(model) and str(filepath).endswith((".h5", ".hdf5")):
         with keras.utils.custom_object_scope(objects):
             _restore_from_hdf5(model, filepath)
-    elif is_tf_keras(model) and importlib.import_module("tensorflow").io.gfile.isdir(filepath):
+    elif is_tf_keras(model) and _is_folder(filepath):
         _restore_from_saved_model(model, filepath)
-    distribute_as_recorded(
-        model.optimizer, record, compression=compression, process_set=process_set, **options
+    distribute_as_saved(
+        model.optimizer, saved, compression=compression, process_set=process_set, **options
     )
     if not is_tf_keras(model) and keras.backend.backend() == "tensorflow":
         # The file records what "auto" came to on the machine that wrote it.
         model.jit_compile = False
     return model
+
+
+def _is_folder(path: Any) -> bool:
+    """On any file system that tf-keras can read."""
+    import tensorflow as tf
+
+    return bool(tf.io.gfile.isdir(path))
 
 
 def _restore_from_saved_model(model: Any, folder: Any) -> None:
@@ -74,8 +80,10 @@ def _restore_from_saved_model(model: Any, folder: Any) -> None:
 
 def _restore_from_hdf5(model: Any, filepath: Any) -> None:
     """Keras 3 builds the optimizer of an HDF5 file for no variables, so that it cannot train."""
+    import h5py
+
     model.compile_from_config(model.get_compile_config())
-    with importlib.import_module("h5py").File(filepath, "r") as file:
+    with h5py.File(filepath, "r") as file:
         group = file.get("optimizer_weights")
         saved = [group[name][()] for name in group.attrs["weight_names"]] if group else []
     variables = model.optimizer.variables

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from _hvdbase.ranks import name_ranks
+from _hvdbase.ranks import who_gave_what
 from hvdlib._core.dispatch import Max
 from hvdlib._core.numpy_api import allreduce, broadcast
 from hvdlib._core.objects import allgather_object, broadcast_object
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
 from hvdlib._errors import MismatchError
-from hvdlib.keras._layer_state import after_broadcast, layers_of, refresh, refuse_other_tables
-from hvdlib.keras._optimizer.step import Distribution, distribution_of
-from hvdlib.keras._optimizer_kinds import family, is_optimizer
+from hvdlib.keras._backends.protocol import Backend
+from hvdlib.keras._backends.selection import backend_of
+from hvdlib.keras._layer_state import after_broadcast, refresh, refuse_other_tables
+from hvdlib.keras._optimizer.step import distributions
 from hvdlib.keras._optimizer_state import shared_state
-from hvdlib.keras._variables import LocalVariables, as_list, identity, is_variable, label
-from hvdlib.keras._version import backend_of, keras, keras_of
+from hvdlib.keras._patches import layers_of
+from hvdlib.keras._variables import LocalVariables, identity, is_variable, variable_name
+from hvdlib.keras._version import keras, keras_of
 
 NAME = "broadcast_variables"
 
@@ -30,10 +32,10 @@ def broadcast_variables(
     """Overwrites the variables with those of `root_rank`. For custom loops, outside any graph."""
     # tf-keras lists its lookup tables among the weights.
     variables = [variable for variable in variables if not hasattr(variable, "get_tensors")]
-    if strangers := [variable for variable in variables if not is_variable(variable)]:
-        raise ValueError(f"expected variables, not {strangers[0]!r}")
+    if others := [variable for variable in variables if not is_variable(variable)]:
+        raise ValueError(f"expected variables, not {others[0]!r}")
     overwrite(backend_of(keras), variables, root_rank, process_set)
-    after_broadcast(variables, process_set)
+    after_broadcast(backend_of(keras), variables, process_set)
 
 
 def broadcast_model(
@@ -44,17 +46,18 @@ def broadcast_model(
     process_set: ProcessSet,
 ) -> list[Any]:
     """Makes all that the ranks share equal, and returns those variables."""
-    refuse_other_tables({0: model}, process_set)
+    backend = backend_of(keras_of(model))
+    refuse_other_tables(backend, {0: model}, process_set)
     shared = variables_of(model, optimizers, local.identities())
-    changed = overwrite(backend_of(keras_of(model)), shared, root_rank, process_set)
-    refresh(layers_of(model), shared)
+    changed = overwrite(backend, shared, root_rank, process_set)
+    refresh(backend, layers_of(model), shared)
     for each in (local, *(distribution.local for distribution in distributions(optimizers))):
-        each.overwritten |= {identity(variable): label(variable) for variable in changed}
+        each.overwritten |= {identity(variable): variable_name(variable) for variable in changed}
     return shared
 
 
 def overwrite(
-    backend: Any, variables: list[Any], root_rank: int, process_set: ProcessSet
+    backend: Backend, variables: list[Any], root_rank: int, process_set: ProcessSet
 ) -> list[Any]:
     """Returns the variables that have changed on some rank."""
     _refuse_mismatch(variables, process_set)
@@ -79,20 +82,19 @@ def _refuse_mismatch(variables: list[Any], process_set: ProcessSet) -> None:
     highest, lowest = allreduce(np.append(own, -own), name=NAME, op=Max, process_set=process_set)
     if highest == -lowest:
         return
-    given = allgather_object((shapes, list(map(label, variables))), NAME, process_set)
+    given = allgather_object((shapes, list(map(variable_name, variables))), NAME, process_set)
     first = next(
         index
         for index in range(max(len(shapes) for shapes, _ in given))
         if any(shapes[index : index + 1] != given[0][0][index : index + 1] for shapes, _ in given)
     )
-    sides: dict[str, list[int]] = {}
-    for rank, (shapes, labels) in zip(usable(process_set).ranks, given, strict=True):
-        entry = f"{labels[first]} {shapes[first]}" if first < len(shapes) else "nothing"
-        sides.setdefault(entry, []).append(rank)
+    entries = {
+        rank: f"{names[first]} {shapes[first]}" if first < len(shapes) else "nothing"
+        for rank, (shapes, names) in zip(usable(process_set).ranks, given, strict=True)
+    }
     raise MismatchError(
         f"ranks disagree about variable {first} of those to broadcast; build the model and its "
-        "optimizers alike on every rank, or make the variable local"
-        + "".join(f"\n  {name_ranks(ranks)}: {entry}" for entry, ranks in sides.items()),
+        "optimizers alike on every rank, or make the variable local" + who_gave_what(entries),
         usable(process_set).ranks,
     )
 
@@ -108,20 +110,3 @@ def variables_of(model: Any, optimizers: list[Any], local: set[int] | None) -> l
     state = [v for optimizer in optimizers for v in shared_state(optimizer, weights, left_out)]
     unique = {identity(variable): variable for variable in (*weights, *state)}
     return [variable for key, variable in unique.items() if key not in left_out]
-
-
-def distributions(optimizers: list[Any]) -> list[Distribution]:
-    members = (member for optimizer in optimizers for member in family(optimizer))
-    return list(filter(None, map(distribution_of, members)))
-
-
-def optimizers_of(model: Any) -> list[Any]:
-    """Those among the model's attributes, such as the two of a GAN."""
-
-    def candidates() -> Iterator[Any]:
-        yield from as_list(getattr(model, "optimizer", None))
-        for name, value in vars(model).items():
-            if not name.startswith("_self_"):
-                yield from value.values() if isinstance(value, Mapping) else as_list(value)
-
-    return list({id(found): found for found in candidates() if is_optimizer(found)}.values())

@@ -29,16 +29,16 @@ def is_layer(thing: object) -> bool:
     return isinstance(thing, keras_of(thing).layers.Layer)
 
 
-def native(variable: Any) -> Any:
+def backend_variable(variable: Any) -> Any:
     """The backend's variable inside one of Keras 3."""
     return variable.value if _is_instance(variable, "keras", "Variable") else variable
 
 
 def identity(variable: Any) -> int:
-    return id(native(variable))
+    return id(backend_variable(variable))
 
 
-def label(variable: Any) -> str:
+def variable_name(variable: Any) -> str:
     return str(getattr(variable, "path", None) or variable.name)
 
 
@@ -79,7 +79,7 @@ class LocalVariables:
 
     def __init__(self) -> None:
         self._members: list[Any] = []
-        # Labels of the variables in which a broadcast has replaced some rank's values, by identity.
+        # Names of the variables in which a broadcast has replaced some rank's values, by identity.
         self.overwritten: dict[int, str] = {}
 
     def add(self, member: Any) -> None:

@@ -1,27 +1,33 @@
-"""Which Keras is in use: Keras 3 on one of its backends, or tf-keras."""
+"""Which Keras is in use: Keras 3 on one of its backends, or tf-keras.
+
+Throughout this package, a *library* is one of the modules `keras` and `tf_keras`.
+"""
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 from typing import Any
 
-_BACKENDS = ("tensorflow", "torch")
+BACKENDS = ("tensorflow", "torch")
 
 
 def _import_keras() -> Any:
     is_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
     try:
-        return importlib.import_module("tf_keras" if is_legacy else "keras")
+        if is_legacy:
+            import tf_keras as library
+        else:
+            import keras as library
     except ModuleNotFoundError as error:
-        if error.name not in ("keras", "tf_keras", *_BACKENDS):
+        if error.name not in ("keras", "tf_keras", *BACKENDS):
             raise
         raise ModuleNotFoundError(
             f"hvdlib.keras needs {error.name}: pip install {'tf-keras' if is_legacy else 'keras'} "
             "tensorflow; or, with KERAS_BACKEND=torch, pip install keras torch",
             name=error.name,
         ) from None
+    return library
 
 
 # The one that `tf.keras` stands for. Objects of the other are recognised one by one.
@@ -35,10 +41,10 @@ def _refuse_unsupported() -> None:
             f"hvdlib.keras needs Keras 3.7 or later, not {keras.__version__}; for Keras 2, install "
             "tf-keras and set TF_USE_LEGACY_KERAS=1"
         )
-    if keras.backend.backend() not in _BACKENDS:
+    if keras.backend.backend() not in BACKENDS:
         raise ImportError(
             f"hvdlib.keras does not support the {keras.backend.backend()} backend of Keras; "
-            f"set KERAS_BACKEND to {' or '.join(_BACKENDS)}"
+            f"set KERAS_BACKEND to {' or '.join(BACKENDS)}"
         )
 
 
@@ -52,25 +58,3 @@ def is_tf_keras(thing: object) -> bool:
 
 def keras_of(thing: object) -> Any:
     return sys.modules["tf_keras"] if is_tf_keras(thing) else sys.modules.get("keras", keras)
-
-
-def backend_of(library: Any) -> Any:
-    """`_tensorflow` or `_torch`. Only the one in use is ever imported."""
-    name = library.backend.backend()
-    if name not in _BACKENDS:
-        raise ValueError(f"hvdlib.keras supports the backends {_BACKENDS} of Keras, not {name}")
-    module = f"hvdlib.keras._backends.{name}"
-    return sys.modules.get(module) or importlib.import_module(module)
-
-
-def private(owner: Any, name: str, library: Any = None) -> Any:
-    """An attribute that Keras does not promise to keep."""
-    try:
-        return getattr(owner, name)
-    except AttributeError:
-        library = library or keras_of(owner)
-        cls = owner if isinstance(owner, type) else type(owner)
-        raise NotImplementedError(
-            f"hvdlib relies on {cls.__name__}.{name}, which {library.__name__} "
-            f"{library.__version__} does not have"
-        ) from None

@@ -1,10 +1,9 @@
 """Collectives and data-parallel training for TensorFlow, with the API of `horovod.tensorflow`."""
 
-import importlib as _importlib
 from typing import Any as _Any
 
 # First, so that a missing TensorFlow is reported with advice.
-from hvdlib.tensorflow import _requirement  # noqa: F401
+from hvdlib.tensorflow import _patches  # noqa: F401
 
 # isort: split
 from hvdlib import (
@@ -21,7 +20,6 @@ from hvdlib import (
     Product,
     StallError,
     Sum,
-    _submodules,
     add_process_set,
     cross_rank,
     cross_size,
@@ -51,13 +49,17 @@ from hvdlib._core.queries import (
     nccl_built,
     rocm_built,
 )
-from hvdlib.tensorflow import elastic
-from hvdlib.tensorflow._checks import op_order, threads, traced_numbers
+from hvdlib.tensorflow import _setup, elastic
 from hvdlib.tensorflow._collectives import (
     allgather,
+    allgather_object,
     allreduce,
     alltoall,
     broadcast,
+    broadcast_,
+    broadcast_object,
+    broadcast_object_fn,
+    broadcast_variables,
     grouped_allgather,
     grouped_allreduce,
     grouped_reducescatter,
@@ -71,16 +73,12 @@ from hvdlib.tensorflow._collectives import (
 )
 from hvdlib.tensorflow._compression import Compression
 from hvdlib.tensorflow._device import pin_device
-from hvdlib.tensorflow._objects import allgather_object, broadcast_object, broadcast_object_fn
-from hvdlib.tensorflow._ops import derivatives, op_keys, registration, saving
-from hvdlib.tensorflow._replicas import (
-    BroadcastGlobalVariablesHook,
-    broadcast_,
-    broadcast_global_variables,
-    broadcast_variables,
-)
 from hvdlib.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
-from hvdlib.tensorflow._v1 import DistributedOptimizer
+from hvdlib.tensorflow._v1 import (
+    BroadcastGlobalVariablesHook,
+    DistributedOptimizer,
+    broadcast_global_variables,
+)
 
 __all__ = [
     "Adasum",
@@ -151,19 +149,13 @@ __all__ = [
     "stop_timeline",
 ]
 
-# These run again after a failed import and in a reload, so each does its work only once.
-registration.install()
-op_keys.install()
-op_order.install()
-threads.install()
-traced_numbers.install()
-derivatives.install()
-saving.install()
-_submodules.provide(__name__, _submodules.TENSORFLOW)
+_setup.install()
 
 
 def __getattr__(name: str) -> _Any:
     # Keras takes seconds to import, and settles on a backend when it is.
     if name == "SyncBatchNormalization":
-        return _importlib.import_module("hvdlib.keras").SyncBatchNormalization
+        from hvdlib.keras import SyncBatchNormalization
+
+        return SyncBatchNormalization
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,24 +1,33 @@
-"""Horovod's collective functions on TensorFlow's tensors. All of them have gradients.
+"""Horovod's collective functions on TensorFlow's tensors, variables and Python objects.
 
 The `device_*` parameters have no effect: tensors travel through host memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from hvdlib._core import objects
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import Average, Sum, as_group, refuse_misplaced
 from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _arguments
 from hvdlib.tensorflow._checks import op_order
-from hvdlib.tensorflow._ops import dispatch, reductions, schema
+from hvdlib.tensorflow._ops import dispatch, op_keys, reductions, schema
+from hvdlib.tensorflow._ops.eager import translating
+from hvdlib.tensorflow._ops.schema import Query
 
 _NO_SPLITS = np.empty(0, np.int32)
+
+# These two tell hvdlib.keras what a program does here. Within a function they hear of the trace.
+# Called with the variables that have been broadcast in place, except in a v1 graph.
+broadcast_observers: list[Callable[[list[Any], ProcessSet], None]] = []
+# Called after a join() has been added to a graph.
+join_observers: list[Callable[[], None]] = []
 
 
 def allreduce(
@@ -129,6 +138,41 @@ def grouped_broadcast(
     )
 
 
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[tf.Tensor]:
+    """Gives each variable the value that it has on `root_rank`, and returns those values."""
+    group = as_group(variables)
+    for variable in group:
+        if not hasattr(variable, "assign"):
+            raise ValueError(f"only variables can be broadcast in place, not {type(variable)}")
+    values = grouped_broadcast(group, root_rank, name, False, process_set)
+    if group:
+        key = op_keys.scoped(name or "broadcast", tf.executing_eagerly())
+        values = op_order.verify_variables(group, key, dispatch.ranks_of(process_set), values)
+    assigned = [variable.assign(value) for variable, value in zip(group, values, strict=True)]
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        for observer in broadcast_observers:
+            observer(list(group), process_set)
+        return values
+    with tf.control_dependencies([getattr(result, "op", result) for result in assigned]):
+        return [tf.identity(value) for value in values]
+
+
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    inplace: bool = False,
+) -> tf.Operation | None:
+    """`broadcast_`, which in a graph returns one op. `inplace` has no effect."""
+    values = broadcast_(variables, root_rank, None, process_set)
+    return None if tf.executing_eagerly() else tf.group(*values)
+
+
 def alltoall(
     tensor: Any,
     splits: Any = None,
@@ -138,7 +182,7 @@ def alltoall(
 ) -> Any:
     """Sends `splits[i]` consecutive rows to member i, and returns `(rows, received_splits)`.
 
-    Without `splits`, it sends equal parts and returns the rows alone.
+    Without `splits`, it sends equal parts and returns only the rows.
     """
     even = splits is None
     with _arguments.Checking(process_set, name) as ranks:
@@ -182,37 +226,88 @@ def grouped_reducescatter(
     return reductions.reducescatter(tensors, how, compression, None, False, process_set)
 
 
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """The object of `root_rank`. What the other ranks pass is ignored.
+
+    Like the other functions on objects it runs at once, even in a v1 graph, so `session` is unused.
+    """
+    _refuse_tracing("broadcast_object")
+    with translating():
+        return objects.broadcast_object(obj, root_rank, name, process_set)
+
+
+def broadcast_object_fn(
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Callable[[Any], Any]:
+    return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
+
+
+def allgather_object(
+    obj: Any,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Every member's object, in rank order."""
+    _refuse_tracing("allgather_object")
+    with translating():
+        return objects.allgather_object(obj, name, process_set)
+
+
+def _refuse_tracing(function: str) -> None:
+    if tf.inside_function() and not tf.executing_eagerly():
+        raise RuntimeError(
+            f"{function}() runs in Python, so within a tf.function it would run only when that is "
+            "traced; call it outside, or under tf.init_scope() if that is what you mean"
+        )
+
+
 def join() -> tf.Tensor:
     """Lets the other ranks go on without this one, and gives the rank that joined last.
 
     Until all have joined, this rank adds nothing to reductions and no rows to allgather.
     """
     op_order.check_traced()  # while the ranks that have traced fewer nodes are excused
-    return dispatch.join()
+    last = dispatch.join()
+    if not tf.executing_eagerly():
+        for observer in join_observers:
+            observer()
+    return last
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """Like the other `*_op` functions, it is read when the graph runs, not when it is traced."""
-    return dispatch.query("size", (), _arguments.integer(process_set_id, "process_set_id"), name)
+    return dispatch.query(
+        Query.SIZE, (), _arguments.integer(process_set_id, "process_set_id"), name
+    )
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """1 for a member and 0 for any other rank; -1 before `init`, and -3 for an unknown set."""
     return dispatch.query(
-        "included", (), _arguments.integer(process_set_id, "process_set_id"), name
+        Query.INCLUDED, (), _arguments.integer(process_set_id, "process_set_id"), name
     )
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:
-    return dispatch.query("rank", name=name)
+    return dispatch.query(Query.RANK, name=name)
 
 
 def local_rank_op(name: str | None = None) -> tf.Tensor:
-    return dispatch.query("local_rank", name=name)
+    return dispatch.query(Query.LOCAL_RANK, name=name)
 
 
 def local_size_op(name: str | None = None) -> tf.Tensor:
-    return dispatch.query("local_size", name=name)
+    return dispatch.query(Query.LOCAL_SIZE, name=name)
 
 
 def _check_devices(process_set: ProcessSet, name: str | None, dense: str, sparse: str = "") -> None:

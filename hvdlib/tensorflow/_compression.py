@@ -1,29 +1,18 @@
-"""Casts that shrink a tensor for its journey."""
+"""The compressors for TensorFlow's tensors."""
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 import tensorflow as tf
 
-from hvdlib._core.compression import BaseCompressor, NoCompression
+from hvdlib._core.compression import CastCompressor, NoCompression
 
 
-class _Cast(BaseCompressor):
-    """Sends floating tensors as `dtype`, and leaves the others alone."""
-
-    dtype: ClassVar[tf.DType]
-
-    @classmethod
-    def compress(cls, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.DType | None]:
-        # Between the two 16-bit formats a cast would lose range or digits, and save nothing.
-        if tensor.dtype.is_floating and tensor.dtype.size > 2:
-            return tf.cast(tensor, cls.dtype), tensor.dtype
-        return tensor, None
+class _Cast(CastCompressor):
+    cast = staticmethod(tf.cast)
 
     @staticmethod
-    def decompress(tensor: tf.Tensor, ctx: tf.DType | None) -> tf.Tensor:
-        return tensor if ctx is None else tf.cast(tensor, ctx)
+    def is_wide_float(tensor: tf.Tensor) -> bool:
+        return bool(tensor.dtype.is_floating and tensor.dtype.size > 2)
 
 
 class FP16Compressor(_Cast):

@@ -2,64 +2,24 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
-from hvdlib._core.compression import Compressor, NoCompression
-from hvdlib._core.dispatch import Average
-from hvdlib._core.process_set import ProcessSet, global_process_set, unusable
-from hvdlib._core.warnings import warn_caller
-from hvdlib.tensorflow import _arguments, _patches, _provenance
+from hvdlib._core.compression import NoCompression
+from hvdlib._core.reduce_options import GradientOrigin, ReduceOptions
+from hvdlib.tensorflow import _patches
 from hvdlib.tensorflow._checks import op_order
+from hvdlib.tensorflow._gradient_origins import identity
 from hvdlib.tensorflow._ops import dispatch, op_keys, reductions
-from hvdlib.tensorflow._provenance import Origin, identity
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """How to reduce. The fields are the arguments of Horovod's tapes and optimizers."""
-
-    op: int = Average
-    compression: Compressor = NoCompression
-    sparse_as_dense: bool = False
-    gradient_predivide_factor: float = 1.0
-    groups: int | Sequence[Sequence[Any]] | None = None
-    process_set: ProcessSet = global_process_set
-    scale_local_gradients: bool = True
-
-    def __post_init__(self) -> None:
-        op = _arguments.reduce_op(self.op)
-        factor = self.gradient_predivide_factor
-        if not isinstance(factor, numbers.Real) or not 0 < float(factor) < math.inf:
-            raise ValueError(f"gradient_predivide_factor must be a positive number, not {factor!r}")
-        if factor != 1 and op != Average:
-            raise ValueError("gradient_predivide_factor needs op=Average")
-        if not isinstance(self.process_set, ProcessSet):
-            raise unusable(self.process_set)
-        if not all(hasattr(self.compression, name) for name in ("compress", "decompress")):
-            raise ValueError(
-                "compression must have compress() and decompress(), as Compression.fp16 does, "
-                f"not be {self.compression!r}"
-            )
-        _check_groups(self.groups)
-
-
-def groups_from(num_groups: int, groups: Any) -> Any:
-    """Merges the deprecated spelling into `groups`."""
-    if num_groups != 0:
-        warn_caller("num_groups is deprecated; use groups", DeprecationWarning)
-    return num_groups if groups is None and num_groups != 0 else groups
+from hvdlib.tensorflow._ops.schema import Query
 
 
 def reduce_gradients(
     gradients: Sequence[Any],
     variables: Sequence[Any],
-    how: Reduction,
+    options: ReduceOptions,
     local_variables: Iterable[Any] = (),
     name: str = "gradients",
     is_keyed: bool = False,
@@ -75,82 +35,56 @@ def reduce_gradients(
         return results
     local = set(map(identity, local_variables))
     shared = [i for i, variable in enumerate(variables) if identity(variable) not in local]
-    for number, group in enumerate(_grouped(shared, variables, how.groups)):
-        label = f"{name}.{number}" if number else name
-        reduced = _reduce_group([results[i] for i in group], how, label)
+    for number, group in enumerate(_grouped(shared, variables, options.groups)):
+        group_name = f"{name}.{number}" if number else name
+        reduced = _reduce_group([results[i] for i in group], options, group_name)
         for i, gradient in zip(group, reduced, strict=True):
             results[i] = gradient
     if shared and not is_keyed:
         listed, reduced = [variables[i] for i in shared], [results[i] for i in shared]
         checked = op_order.verify_variables(
-            listed, name, dispatch.ranks_of(how.process_set), reduced
+            listed, name, dispatch.ranks_of(options.process_set), reduced
         )
         for i, gradient in zip(shared, checked, strict=True):
             results[i] = gradient
     kept = [i for i, v in enumerate(variables) if identity(v) in local and results[i] is not None]
-    if kept and how.scale_local_gradients:
-        size = dispatch.query("peers", dispatch.ranks_of(how.process_set))
+    if kept and options.scale_local_gradients:
+        size = dispatch.query(Query.PEERS, dispatch.ranks_of(options.process_set))
         for i in kept:
             results[i] = reductions.divided(results[i], size)
     return results
 
 
-def reduce_once(
+def reduce_by_origin(
     gradients: Sequence[Any],
     variables: Sequence[Any],
-    how: Reduction,
-    local_variables: Iterable[Any] = (),
-    name: str = "gradients",
+    origins: Sequence[GradientOrigin],
+    options: ReduceOptions,
+    name: str,
 ) -> list[Any]:
-    """`reduce_gradients` for an optimizer: it leaves alone what a distributed tape has reduced.
+    """`reduce_gradients` for an optimizer: it skips what a distributed tape has reduced.
 
     Where that cannot be told for certain, as after eager clipping, the gradient is averaged. That
     keeps a reduced one as it is, also under `Sum`, and keeps the ranks equal in any case.
     """
-    origins = _provenance.take_origins(gradients, variables)
-    return reduce_by_origin(gradients, variables, origins, how, local_variables, name)
-
-
-def reduce_by_origin(
-    gradients: Sequence[Any],
-    variables: Sequence[Any],
-    origins: Sequence[Origin],
-    how: Reduction,
-    local_variables: Iterable[Any] = (),
-    name: str = "gradients",
-) -> list[Any]:
-    """The second half of `reduce_once`, for an optimizer that accumulates after `take_origins`."""
-    results, local_variables = list(gradients), list(local_variables)
-    if all(gradient is None for gradient in gradients) or set(origins) == {Origin.LOCAL}:
-        return reduce_gradients(gradients, variables, how, local_variables, name)
-    again = Reduction(sparse_as_dense=how.sparse_as_dense, process_set=how.process_set)
-    for origin, way, label in (
-        (Origin.LOCAL, how, name),
-        (Origin.PROBABLY_REDUCED, replace(again, scale_local_gradients=False), f"{name}.again"),
+    results = list(gradients)
+    if all(gradient is None for gradient in gradients) or set(origins) == {GradientOrigin.LOCAL}:
+        return reduce_gradients(gradients, variables, options, name=name)
+    again = ReduceOptions(sparse_as_dense=options.sparse_as_dense, process_set=options.process_set)
+    for origin, chosen_options, group_name in (
+        (GradientOrigin.LOCAL, options, name),
+        (GradientOrigin.PROBABLY_REDUCED, again, f"{name}.again"),
     ):
         chosen = [i for i, o in enumerate(origins) if o is origin and results[i] is not None]
         reduced = reduce_gradients(
             [results[i] for i in chosen],
             [variables[i] for i in chosen],
-            way,
-            local_variables,
-            label,
+            chosen_options,
+            name=group_name,
         )
         for i, gradient in zip(chosen, reduced, strict=True):
             results[i] = gradient
     return results
-
-
-def _check_groups(groups: Any) -> None:
-    if groups is None or (isinstance(groups, numbers.Integral) and int(groups) > 0):
-        return
-    if not isinstance(groups, Sequence) or not all(isinstance(g, list | tuple) for g in groups):
-        raise ValueError(
-            f"groups must be a positive integer or a list of lists of variables, not {groups!r}"
-        )
-    listed = [identity(variable) for group in groups for variable in group]
-    if len(set(listed)) != len(listed):
-        raise ValueError("a variable appears more than once in groups")
 
 
 def _grouped(chosen: list[int], variables: Sequence[Any], groups: Any) -> list[list[int]]:
@@ -165,32 +99,39 @@ def _grouped(chosen: list[int], variables: Sequence[Any], groups: Any) -> list[l
     return [part for part in parts if part]
 
 
-def _reduce_group(gradients: list[Any], how: Reduction, name: str) -> list[Any]:
-    # An empty tensor holds the place of None, so that ranks which differ in them get an error.
+def _reduce_group(gradients: list[Any], options: ReduceOptions, name: str) -> list[Any]:
+    # An empty tensor stands for None, so that ranks which differ in them get an error.
     inputs = [tf.zeros([0]) if gradient is None else gradient for gradient in gradients]
-    if how.sparse_as_dense:
+    if options.sparse_as_dense:
         inputs = [tf.convert_to_tensor(gradient) for gradient in inputs]
-    factor = how.gradient_predivide_factor
+    factor = options.gradient_predivide_factor
     outputs = reductions.allreduce(
         inputs,
-        (None, how.op, 1 / factor, factor),
-        how.compression,
+        (None, options.op, 1 / factor, factor),
+        options.compression,
         name,
         op_keys.may_ignore_name_scope(),
-        how.process_set,
+        options.process_set,
         for_gradients=True,
     )
-    if how.compression is not NoCompression:
-        alone = tf.equal(dispatch.query("peers", dispatch.ranks_of(how.process_set)), 1)
-        outputs = [_choose(alone, *pair) for pair in zip(inputs, outputs, strict=True)]
+    if options.compression is not NoCompression:
+        is_only_rank = tf.equal(
+            dispatch.query(Query.PEERS, dispatch.ranks_of(options.process_set)), 1
+        )
+        outputs = [_choose(is_only_rank, *pair) for pair in zip(inputs, outputs, strict=True)]
     return [None if g is None else output for g, output in zip(gradients, outputs, strict=True)]
 
 
-def _choose(alone: tf.Tensor, given: Any, reduced: Any) -> Any:
+def _choose(is_only_rank: tf.Tensor, given: Any, reduced: Any) -> Any:
     """A rank with nobody to send to loses no digits to compression."""
     if tf.executing_eagerly():
-        return given if alone else reduced
+        return given if is_only_rank else reduced
     if not isinstance(given, tf.IndexedSlices):
-        return tf.where(alone, given, reduced)
-    values = tf.cond(alone, lambda: given.values, lambda: reduced.values)
+        return tf.where(is_only_rank, given, reduced)
+    values = tf.cond(is_only_rank, lambda: given.values, lambda: reduced.values)
     return tf.IndexedSlices(values, reduced.indices, reduced.dense_shape)
+
+
+def source_id(source: Any) -> int | None:
+    """For `ReduceOptions`. A tape's source may be any tensor."""
+    return identity(source) if tf.is_tensor(_patches.unwrapped(source)) else None

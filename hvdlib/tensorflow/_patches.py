@@ -1,13 +1,34 @@
-"""Every private API of TensorFlow that the collectives rely on."""
+"""Every private API of TensorFlow that hvdlib uses, and every patch that it makes.
+
+A release that lacks one of them is refused by name. docs/tensorflow.md lists them.
+"""
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import functools
 import importlib
+import inspect
+import sys
+import threading
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
-import tensorflow as tf
+try:
+    import tensorflow as tf
+except ModuleNotFoundError as error:
+    if error.name != "tensorflow":
+        raise
+    raise ModuleNotFoundError(
+        "hvdlib.tensorflow needs TensorFlow: pip install 'tensorflow>=2.16'", name="tensorflow"
+    ) from None
+
+if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16):
+    raise ImportError(
+        f"hvdlib.tensorflow needs TensorFlow 2.16 or later, not {tf.__version__}: "
+        "pip install 'tensorflow>=2.16'"
+    )
 
 
 def unsupported(problem: str) -> ImportError:
@@ -51,9 +72,18 @@ _DoNotConvert = find("autograph.core.config", "DoNotConvert")
 find("autograph.core.config", "CONVERSION_RULES")
 # The code of the frame within which a function is traced.
 TRACER = find("framework.func_graph", "func_graph_from_py_func.__code__")
-_ConcreteFunction = find("eager.polymorphic_function.concrete_function", "ConcreteFunction")
+ConcreteFunction = find("eager.polymorphic_function.concrete_function", "ConcreteFunction")
 find("eager.polymorphic_function.concrete_function", "ConcreteFunction._call_flat")
 _Cache = find("eager.polymorphic_function.tracing_compilation", "function_cache_lib.FunctionCache")
+Function = find("eager.polymorphic_function.polymorphic_function", "Function")
+read_only_inputs: Callable[[tf.Graph], Iterable[int]] = find(
+    "framework.auto_control_deps_utils", "get_read_only_resource_input_indices_graph"
+)
+# Without the checks of the public functions, which take longer than the calls themselves.
+read_handle = find("ops.gen_resource_variable_ops", "read_variable_op")
+is_eager: Callable[[], bool] = find("eager.context", "executing_eagerly")
+# Unlike tf.Variable, it may be called in any trace of a function, and not only in the first.
+new_variable = find("ops.resource_variable_ops", "ResourceVariable")
 
 
 def create_op(op_type: str, arguments: dict[str, Any]) -> tf.Operation:
@@ -120,16 +150,23 @@ def observe_ends_of_traces(observer: Callable[[], None]) -> None:
     _Dependencies.__exit__ = leave
 
 
+def wrap_calls(decorate: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Decorates the method through which every concrete function is called, also in a trace."""
+    plain = ConcreteFunction._call_flat
+    ConcreteFunction._call_flat = functools.wraps(plain)(decorate(plain))
+
+
 def wrap_eager_calls(wrapper: Callable[[tf.Graph, Callable[[], Any]], Any]) -> None:
     """`wrapper` gets the graph of each function that is about to run, and a way to run it."""
-    plain = _ConcreteFunction._call_flat
 
-    @functools.wraps(plain)
-    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(plain, function, *args, **kwargs)
-        return wrapper(function.graph, run) if tf.executing_eagerly() else run()
+    def decorate(plain: Callable[..., Any]) -> Callable[..., Any]:
+        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(plain, function, *args, **kwargs)
+            return wrapper(function.graph, run) if is_eager() else run()
 
-    _ConcreteFunction._call_flat = call
+        return call
+
+    wrap_calls(decorate)
 
 
 def retrace_if(is_stale: Callable[[tf.Graph], bool]) -> None:
@@ -138,9 +175,81 @@ def retrace_if(is_stale: Callable[[tf.Graph], bool]) -> None:
     @functools.wraps(plain)
     def lookup(*args: Any, **kwargs: Any) -> Any:
         found = plain(*args, **kwargs)
-        return None if isinstance(found, _ConcreteFunction) and is_stale(found.graph) else found
+        return None if isinstance(found, ConcreteFunction) and is_stale(found.graph) else found
 
     _Cache.lookup = lookup
+
+
+def traces_of(function: Any) -> Any:
+    """The cache of a `tf.function`, which has `values()` and `clear()`."""
+    return function._function_cache
+
+
+def was_loaded(graph: tf.Graph) -> bool:
+    """Whether a function's graph was restored from a file."""
+    return graph._output_names is not None
+
+
+def wrap_name_scopes(wrapper: Callable[[Any, tf.Graph, Any, FrameType], Any]) -> None:
+    """`wrapper` gets the plain `Graph.name_scope`, its two arguments, and the caller's frame."""
+    plain = tf.Graph.name_scope
+
+    @functools.wraps(plain)
+    def name_scope(graph: tf.Graph, name: Any) -> Any:
+        return wrapper(plain, graph, name, sys._getframe(1))
+
+    tf.Graph.name_scope = name_scope
+
+
+def edit_saved_graphs(edit: Callable[[Any], None]) -> None:
+    """`edit` gets each MetaGraphDef that `tf.saved_model.save` is about to write."""
+    build = find("saved_model.save", "_build_meta_graph")
+
+    @functools.wraps(build)
+    def build_and_edit(*arguments: Any, **options: Any) -> Any:
+        built = build(*arguments, **options)
+        if not (isinstance(built, tuple) and isinstance(built[0], tf.compat.v1.MetaGraphDef)):
+            raise unsupported("its _build_meta_graph returns no MetaGraphDef")
+        edit(built[0])
+        return built
+
+    find("saved_model.save", "__dict__")["_build_meta_graph"] = build_and_edit
+
+
+def wrap_unknown_error(decorate: Callable[[Any], Any]) -> None:
+    """Decorates the constructor of `UnknownError`, and adds no Python code before `decorate`'s."""
+    plain = tf.errors.UnknownError.__init__
+    # Pickling needs the signature. A cache of size 0 is a native method that can carry one.
+    method: Any = functools.lru_cache(0)(decorate(plain))
+    method.__signature__ = inspect.signature(plain)
+    tf.errors.UnknownError.__init__ = method
+
+
+def observe_signal_handlers(observer: Callable[[int], None]) -> None:
+    """`observer` gets the number of each signal whose handler the program has just set."""
+    plain = _signal.signal
+
+    @functools.wraps(plain)
+    def set_handler(number: int, handler: object, /) -> object:
+        previous = plain(number, handler)
+        observer(number)
+        return previous
+
+    _signal.signal = set_handler
+
+
+def main_thread_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def restore_slot_variable(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    optimizer._create_or_restore_slot_variable(*args, **kwargs)
+
+
+def unwrapped(variable: Any) -> Any:
+    """The `tf.Variable` within a variable of Keras 3. Anything else is returned as it is."""
+    inner = None if isinstance(variable, tf.Variable) else getattr(variable, "_value", None)
+    return inner if isinstance(inner, tf.Variable) else variable
 
 
 def serial_number(variable: tf.Variable) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
 
@@ -11,8 +11,12 @@ import tensorflow as tf
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import Average, refuse_misplaced
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.tensorflow import _provenance
-from hvdlib.tensorflow._gradients import Reduction, groups_from, reduce_gradients
+from hvdlib._core.reduce_options import ReduceOptions
+from hvdlib.tensorflow import _gradient_origins
+from hvdlib.tensorflow._gradients import reduce_gradients, source_id
+
+# Each hears of every call of `gradient`: the local sources, all sources, and the process set.
+gradient_observers: list[Callable[[list[Any], list[Any], ProcessSet], None]] = []
 
 
 class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
@@ -39,16 +43,17 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
             raise ValueError("this tape is distributed already, and would reduce twice")
         refuse_misplaced(device_dense=device_dense, device_sparse=device_sparse)
         self._wrapped = gradtape
-        self._local_sources: list[Any] = []
-        self._local_layers: list[Any] = []
-        self._reduction = Reduction(
-            op,
-            compression,
-            sparse_as_dense,
-            gradient_predivide_factor,
-            groups_from(num_groups, groups),
-            process_set,
-            scale_local_gradients,
+        self._local_sources: list[Any] = []  # and layers
+        self._options = ReduceOptions.checked(
+            source_id,
+            op=op,
+            compression=compression,
+            sparse_as_dense=sparse_as_dense,
+            gradient_predivide_factor=gradient_predivide_factor,
+            num_groups=num_groups,
+            groups=groups,
+            process_set=process_set,
+            scale_local_gradients=scale_local_gradients,
         )
 
     def register_local_source(self, source: Any) -> None:
@@ -64,17 +69,19 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         *,
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
-        """The reduced gradients, in the structure of `sources`. They always pair by position, so
-        `use_generic_names` has no effect."""
+        """The reduced gradients, in the structure of `sources`. They are always matched by
+        position, so `use_generic_names` has no effect."""
         if isinstance(use_generic_names, str | tf.UnconnectedGradients):
-            unconnected_gradients = use_generic_names  # its place in tf.GradientTape.gradient
+            unconnected_gradients = use_generic_names  # as in tf.GradientTape.gradient
+        flat, local_sources = tf.nest.flatten(sources), self._local()
+        for observer in gradient_observers:
+            observer(local_sources, flat, self._options.process_set)
         local = self._wrapped.gradient(target, sources, output_gradients, unconnected_gradients)
-        flat = tf.nest.flatten(sources)
         is_keyed = isinstance(sources, Mapping) and len(flat) == len(sources)
         reduced = reduce_gradients(
-            tf.nest.flatten(local), flat, self._reduction, self._local(), is_keyed=is_keyed
+            tf.nest.flatten(local), flat, self._options, local_sources, is_keyed=is_keyed
         )
-        _provenance.note_reduced(reduced, flat)
+        _gradient_origins.note_reduced(reduced, flat)
         return tf.nest.pack_sequence_as(local, reduced)
 
     def get_local_and_global_gradients(
@@ -87,16 +94,16 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         """Two lists of `(source, gradient)`: of the local sources, and of the others."""
         flat = tf.nest.flatten(sources)
         pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
-        local = set(map(_provenance.identity, self._local()))
+        local = set(map(_gradient_origins.identity, self._local()))
         return (
-            [pair for pair in pairs if _provenance.identity(pair[0]) in local],
-            [pair for pair in pairs if _provenance.identity(pair[0]) not in local],
+            [pair for pair in pairs if _gradient_origins.identity(pair[0]) in local],
+            [pair for pair in pairs if _gradient_origins.identity(pair[0]) not in local],
         )
 
     def _local(self) -> list[Any]:
         # Read late, since a layer may be built while the tape records.
-        weights = [weight for layer in self._local_layers for weight in layer.trainable_weights]
-        return self._local_sources + weights
+        groups = (getattr(each, "trainable_weights", [each]) for each in self._local_sources)
+        return [source for group in groups for source in group]
 
     def __enter__(self) -> DistributedGradientTape:
         self._wrapped.__enter__()
@@ -160,5 +167,6 @@ def PartialDistributedGradientTape(
         process_set,
         scale_local_gradients,
     )
-    tape._local_layers = [] if local_layers is None else list(layers)
+    for layer in [] if local_layers is None else layers:
+        tape.register_local_source(layer)
     return tape

@@ -1,9 +1,7 @@
-"""Distributes a `tf.compat.v1.train.Optimizer`."""
+"""What only programs with v1 graphs need: broadcasting in a session, and v1 optimizers."""
 
 from __future__ import annotations
 
-import importlib
-import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +11,38 @@ import tensorflow as tf
 from hvdlib._core.compression import Compressor, NoCompression
 from hvdlib._core.dispatch import Adasum, Average, refuse_misplaced
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.tensorflow import _patches, _provenance
-from hvdlib.tensorflow._gradients import Reduction, groups_from, reduce_gradients
+from hvdlib._core.reduce_options import ReduceOptions
+from hvdlib.tensorflow import _gradient_origins, _patches
+from hvdlib.tensorflow._collectives import broadcast_variables
+from hvdlib.tensorflow._gradients import reduce_gradients, source_id
 
 _Optimizer = tf.compat.v1.train.Optimizer
+
+
+def broadcast_global_variables(root_rank: int) -> tf.Operation:
+    """An op that broadcasts all the global variables of a v1 graph."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        raise RuntimeError(
+            "broadcast_global_variables() needs a v1 graph, as only that lists its variables; "
+            "use broadcast_variables()"
+        )
+    return broadcast_variables(tf.compat.v1.global_variables(), root_rank)
+
+
+class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
+    """Broadcasts all global variables whenever a monitored session has been created."""
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        self.root_rank = root_rank
+        self.device = device
+        self.bcast_op: tf.Operation | None = None
+
+    def begin(self) -> None:
+        if self.bcast_op is None or self.bcast_op.graph is not tf.compat.v1.get_default_graph():
+            self.bcast_op = broadcast_global_variables(self.root_rank)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self.bcast_op)
 
 
 def DistributedOptimizer(
@@ -39,53 +65,47 @@ def DistributedOptimizer(
     """Wraps a v1 optimizer, which then reduces in `compute_gradients`. A Keras optimizer is passed
     on to `hvdlib.keras.DistributedOptimizer`."""
     refuse_misplaced(name=name, device_dense=device_dense, device_sparse=device_sparse)
-    how: dict[str, Any] = {
+    arguments: dict[str, Any] = {
         "op": op,
         "compression": compression,
         "sparse_as_dense": sparse_as_dense,
         "gradient_predivide_factor": gradient_predivide_factor,
-        "groups": groups_from(num_groups, groups),
+        "num_groups": num_groups,
+        "groups": groups,
         "process_set": process_set,
         "scale_local_gradients": scale_local_gradients,
+        "backward_passes_per_step": backward_passes_per_step,
+        "average_aggregated_gradients": average_aggregated_gradients,
     }
-    passes, average = backward_passes_per_step, average_aggregated_gradients
-    if isinstance(optimizer, _Distributed):
+    if isinstance(optimizer, V1Optimizer):
         raise ValueError("this optimizer is distributed already, and would reduce twice")
     if isinstance(optimizer, _Optimizer):
-        if not isinstance(passes, numbers.Integral) or passes < 1:
-            raise ValueError(f"backward_passes_per_step must be at least 1, not {passes!r}")
-        kind = _CombinesUpdates if op == Adasum else _Accumulates if passes > 1 else _Distributed
-        return kind(optimizer, name, use_locking, Reduction(**how), passes, average)
+        options = ReduceOptions.checked(source_id, **arguments)
+        if options.op == Adasum:
+            return AdasumV1Optimizer(optimizer, name, use_locking, options)
+        cls = AccumulatingV1Optimizer if options.backward_passes_per_step > 1 else V1Optimizer
+        return cls(optimizer, name, use_locking, options)
     if not hasattr(optimizer, "apply_gradients"):
         raise ValueError(
             "optimizer must be a Keras optimizer or a tf.compat.v1.train.Optimizer, "
             f"not {type(optimizer)}"
         )
-    return importlib.import_module("hvdlib.keras").DistributedOptimizer(
-        optimizer,
-        name,
-        backward_passes_per_step=passes,
-        average_aggregated_gradients=average,
-        **how,
-    )
+    import hvdlib.keras
+
+    return hvdlib.keras.DistributedOptimizer(optimizer, name, **arguments)
 
 
-class _Distributed(_patches.CheckpointedAsAnother, _Optimizer):  # type: ignore[misc,valid-type]
+class V1Optimizer(_patches.CheckpointedAsAnother, _Optimizer):  # type: ignore[misc,valid-type]
     def __init__(
-        self,
-        optimizer: Any,
-        name: str | None,
-        use_locking: bool,
-        reduction: Reduction,
-        passes: int,
-        average_passes: bool,
+        self, optimizer: Any, name: str | None, use_locking: bool, options: ReduceOptions
     ) -> None:
         _patches.CheckpointedAsAnother.__init__(self, optimizer)
         _Optimizer.__init__(self, use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer = optimizer
-        self._reduction = reduction
-        self._passes = passes
-        self._average_passes = average_passes
+        # Stored pickles have these names.
+        self._reduction = options
+        self._passes = options.backward_passes_per_step
+        self._average_passes = options.average_aggregated_gradients
         self._local_variables: list[Any] = []
         self._state: dict[tuple[str, int], tf.Variable] = {}
 
@@ -114,7 +134,7 @@ class _Distributed(_patches.CheckpointedAsAnother, _Optimizer):  # type: ignore[
         return list(self._optimizer.variables())
 
     def _create_or_restore_slot_variable(self, *args: Any, **kwargs: Any) -> None:
-        self._optimizer._create_or_restore_slot_variable(*args, **kwargs)
+        _patches.restore_slot_variable(self._optimizer, *args, **kwargs)
 
     def _combine(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
         return reduce_gradients(gradients, variables, self._reduction, self._local_variables)
@@ -122,7 +142,7 @@ class _Distributed(_patches.CheckpointedAsAnother, _Optimizer):  # type: ignore[
     def _own_variable(self, role: str, like: Any = None) -> tf.Variable:
         """One like a variable, or a counter. They differ by rank, so they are not global. Each is
         written before it is read, since many programs initialise only the global ones."""
-        key = role, _provenance.identity(like)
+        key = role, _gradient_origins.identity(like)
         if key not in self._state:
             shape, dtype = ((), tf.int64) if like is None else (like.shape, like.dtype.base_dtype)
             with tf.init_scope():
@@ -147,7 +167,7 @@ class _Distributed(_patches.CheckpointedAsAnother, _Optimizer):  # type: ignore[
             return tf.identity(number)
 
 
-class _Accumulates(_Distributed):
+class AccumulatingV1Optimizer(V1Optimizer):
     """Adds gradients up, and reduces and applies the sum on every last pass."""
 
     def _combine(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
@@ -159,14 +179,15 @@ class _Accumulates(_Distributed):
         dense = [tf.convert_to_tensor(gradients[i]) for i in present]
         sums = [self._own_variable("accumulated", variables[i]) for i in present]
         number = self._count_pass()
-        totals = _either(number > 0, lambda: list(map(tf.add, sums, dense)), dense)
+        new_sums = _either(number > 0, lambda: list(map(tf.add, sums, dense)), dense)
 
         def reduced() -> list[Any]:
-            given = [total / self._passes for total in totals] if self._average_passes else totals
-            return _Distributed._combine(self, given, [variables[i] for i in present])
+            given = [s / self._passes for s in new_sums] if self._average_passes else new_sums
+            owners = [variables[i] for i in present]
+            return reduce_gradients(given, owners, self._reduction, self._local_variables)
 
-        with _after_assigning(sums, totals):
-            results = _either(tf.equal(number, self._passes - 1), reduced, totals)
+        with _after_assigning(sums, new_sums):
+            results = _either(tf.equal(number, self._passes - 1), reduced, new_sums)
         by_position = dict(zip(present, results, strict=True))
         return [by_position.get(i) for i in range(len(gradients))]
 
@@ -185,7 +206,7 @@ class _Accumulates(_Distributed):
         return tf.group(*steps, name=name)
 
 
-class _CombinesUpdates(_Distributed):
+class AdasumV1Optimizer(V1Optimizer):
     """Adasum: each rank steps by itself, and on every last pass the changes are combined."""
 
     def _combine(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
@@ -195,8 +216,10 @@ class _CombinesUpdates(_Distributed):
         self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
     ) -> Any:
         pairs = list(grads_and_vars)
-        local = set(map(_provenance.identity, self._local_variables))
-        shared = [v for g, v in pairs if g is not None and _provenance.identity(v) not in local]
+        local = set(map(_gradient_origins.identity, self._local_variables))
+        shared = [
+            v for g, v in pairs if g is not None and _gradient_origins.identity(v) not in local
+        ]
         starts = [self._own_variable("start", variable) for variable in shared]
         number = self._count_pass()
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from hvdlib.elastic import HostsUpdatedInterrupt, ObjectState, State, run
+from hvdlib.tensorflow._collectives import broadcast_variables
 from hvdlib.tensorflow._ops.op_keys import in_v1_graph
-from hvdlib.tensorflow._replicas import broadcast_variables
 
 __all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "TensorFlowState", "run"]
 
@@ -63,5 +62,7 @@ class TensorFlowState(ObjectState):
 def __getattr__(name: str) -> Any:
     # Keras takes seconds to import, and settles on a backend when it is.
     if name == "TensorFlowKerasState":
-        return importlib.import_module("hvdlib.keras._state").TensorFlowKerasState
+        from hvdlib.keras.elastic import TensorFlowKerasState
+
+        return TensorFlowKerasState
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,7 +14,6 @@ from hvdlib import (
     Product,
     StallError,
     Sum,
-    _submodules,
     add_process_set,
     allgather_object,
     broadcast_object,
@@ -39,6 +38,7 @@ from hvdlib import (
     stop_timeline,
     synchronize,
 )
+from hvdlib._core import module_views as _views
 from hvdlib._core.queries import (
     ccl_built,
     cuda_built,
@@ -48,7 +48,7 @@ from hvdlib._core.queries import (
     nccl_built,
     rocm_built,
 )
-from hvdlib.torch import _requirement, elastic  # noqa: F401
+from hvdlib.torch import _internals, elastic  # noqa: F401
 from hvdlib.torch._batch_norm.layer import SyncBatchNorm
 from hvdlib.torch._broadcast.optimizer_state import broadcast_optimizer_state
 from hvdlib.torch._broadcast.parameters import broadcast_parameters, diverged_parameters
@@ -163,4 +163,6 @@ __all__ = [
     "synchronize",
 ]
 
-_submodules.provide(__name__, _submodules.TORCH)
+_views.add_common_submodules(__name__)
+_views.add_submodule(__name__, "optimizer", ["DistributedOptimizer"])
+_views.add_submodule(__name__, "sync_batch_norm", ["SyncBatchNorm"])

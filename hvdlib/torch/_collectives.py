@@ -5,6 +5,7 @@ The gradients are Horovod's, which are not in every case the derivative of the r
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +32,7 @@ from hvdlib.torch._tensors import TorchTensors, plain_capsule, untraced
 
 
 class TorchCollectives(Collectives[Tensor]):
-    def _call(
+    def call(
         self,
         kind: _native.Kind,
         tensors: Iterable[Any],
@@ -42,14 +43,21 @@ class TorchCollectives(Collectives[Tensor]):
         later: Callable[[list[Any]], Any] | None = None,
     ) -> Any:
         if is_compiling():
-            return untraced(self._call)(kind, tensors, detail, name, process_set, in_place, later)
+            return untraced(self.call)(kind, tensors, detail, name, process_set, in_place, later)
         if not in_place and later is None and torch.is_grad_enabled() and is_group(tensors):
             tensors = tuple(tensors)
             if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
                 call = _Call(kind, detail, name, process_set)
                 results = _Differentiable.apply(call, *tensors)  # type: ignore[no-untyped-call]
                 return [results] if kind == ALLTOALL else list(results)
-        return super()._call(kind, tensors, detail, name, process_set, in_place, later)
+        return super().call(kind, tensors, detail, name, process_set, in_place, later)
+
+    @property
+    def join(self) -> Callable[..., int]:
+        """Stored pickles refer to `hvd.join` as this attribute."""
+        from hvdlib.torch._optimizer import join
+
+        return join
 
 
 collectives = TorchCollectives(TorchTensors())
@@ -64,13 +72,13 @@ class _Call:
 
     def send_back(self, kind: _native.Kind, tensors: Sequence[Tensor], detail: Any = None) -> Any:
         name = f"{self.name}.grad" if self.name else None
-        return collectives._call(kind, tensors, detail, name, self.process_set)
+        return collectives.call(kind, tensors, detail, name, self.process_set)
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = collectives._call(call.kind, tensors, call.detail, call.name, call.process_set)
+        results = collectives.call(call.kind, tensors, call.detail, call.name, call.process_set)
         ctx.call = call
         # Chosen by dtype, in which the ranks agree; in requires_grad they may differ.
         ctx.chosen = [i for i, t in enumerate(tensors) if t.is_floating_point() or t.is_complex()]
@@ -184,3 +192,5 @@ reducescatter_async = collectives.reducescatter_async
 grouped_reducescatter = collectives.grouped_reducescatter
 grouped_reducescatter_async = collectives.grouped_reducescatter_async
 barrier = collectives.barrier
+# Without what `hvd.join` does for optimizers.
+plain_join = functools.partial(Collectives.join, collectives)

@@ -1,30 +1,22 @@
-"""Casts that shrink a tensor for its journey."""
+"""The compressors for torch's tensors."""
 
 from __future__ import annotations
-
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from hvdlib._core.compression import BaseCompressor, NoCompression
+from hvdlib._core.compression import CastCompressor, NoCompression
 
 
-class _Cast(BaseCompressor):
-    """Sends floating tensors as `dtype`, and leaves the others alone."""
-
-    dtype: ClassVar[torch.dtype]
-
-    @classmethod
-    def compress(cls, tensor: Tensor) -> tuple[Tensor, torch.dtype | None]:
-        # Between the two 16-bit formats a cast would lose range or digits, and save nothing.
-        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.element_size() > 2:
-            return tensor.to(cls.dtype), tensor.dtype
-        return tensor, None
+class _Cast(CastCompressor):
+    @staticmethod
+    def is_wide_float(tensor: Tensor) -> bool:
+        is_float = isinstance(tensor, Tensor) and tensor.is_floating_point()
+        return is_float and tensor.element_size() > 2
 
     @staticmethod
-    def decompress(tensor: Tensor, ctx: torch.dtype | None) -> Tensor:
-        return tensor if ctx is None else tensor.to(ctx)
+    def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor.to(dtype)
 
 
 class FP16Compressor(_Cast):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from hvdlib._devices.choice import pin
+from hvdlib.torch._internals import count_gpus
 
 
 def pin_device(allow_sharing: bool | None = None) -> int | None:
@@ -14,9 +15,4 @@ def pin_device(allow_sharing: bool | None = None) -> int | None:
     `DeviceError` if this process has used another GPU, or if other ranks get the same one and
     `allow_sharing`, which defaults to HVDLIB_ALLOW_GPU_SHARING, is false.
     """
-    return pin("PyTorch", _count_gpus, lambda index, _: torch.cuda.set_device(index), allow_sharing)
-
-
-def _count_gpus() -> int:
-    # torch.cuda.device_count() would ask NVML, and read CUDA_VISIBLE_DEVICES by rules of its own.
-    return torch._C._cuda_getDeviceCount() if torch.cuda.is_available() else 0
+    return pin("PyTorch", count_gpus, lambda index, _: torch.cuda.set_device(index), allow_sharing)

@@ -1,14 +1,34 @@
-"""The parts of torch that have no public equivalent, and the three that hvdlib patches."""
+"""Every private API of torch that hvdlib uses, and every patch that it makes.
+
+docs/training.md lists them.
+"""
 
 from __future__ import annotations
 
 import functools
 import operator
+import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
+try:
+    import torch
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "hvdlib.torch needs PyTorch: pip install torch", name="torch"
+    ) from None
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
+    raise ImportError(
+        f"hvdlib.torch needs PyTorch 2.8 or later, not {torch.__version__}: "
+        "pip install 'torch>=2.8'"
+    )
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 _NEEDED = (
     "autograd.Variable._execution_engine.queue_callback",
@@ -28,6 +48,17 @@ _NEEDED = (
 )
 _C: Any = torch._C
 
+BatchNorm = _BatchNorm
+# Of a COO tensor. Unlike the public methods, they do not need it to be coalesced.
+sparse_indices: Callable[[Tensor], Tensor] = Tensor._indices
+sparse_values: Callable[[Tensor], Tensor] = Tensor._values
+# An assertion that torch.fx and TorchScript can record.
+traceable_assert = torch._assert
+# torch.compile's wrapper holds a module under this name.
+COMPILED_CHILD = "_orig_mod"
+# A module's tables of members.
+_MEMBERS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+
 # Called with the scaler and the optimizer, before a GradScaler looks for overflows.
 on_unscale: list[Callable[[Any, Any], None]] = []
 # Called with each tensor that swap_tensors has given other contents, which have no hooks.
@@ -37,6 +68,7 @@ on_zero_grad: list[Callable[[], None]] = []
 
 
 def require() -> None:
+    """For `DistributedOptimizer`, which also needs the patches."""
     for name in _NEEDED:
         try:
             operator.attrgetter(name)(torch)
@@ -50,7 +82,7 @@ def require() -> None:
 
 @functools.cache
 def _patch() -> None:
-    """torch announces none of these."""
+    """torch has no hooks for these."""
     scaler: Any = torch.amp.GradScaler
     module: Any = torch.nn.Module
     unscale, swap, zero_grad = scaler._unscale_grads_, torch.utils.swap_tensors, module.zero_grad
@@ -76,6 +108,71 @@ def _patch() -> None:
 
     module.zero_grad = announced_zero_grad
     scaler._unscale_grads_, torch.utils.swap_tensors = announced_unscale, announced_swap
+
+
+def observe_training_sync_batch_norm(observer: Callable[[], None]) -> None:
+    """Calls it before torch's own SyncBatchNorm runs in training. Other layers pay nothing."""
+    forward = nn.SyncBatchNorm.forward
+
+    @functools.wraps(forward)
+    def observed(self: nn.SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
+        if self.training:
+            observer()
+        return forward(self, *args, **kwargs)
+
+    # torch.compile then calls it while tracing, and keeps one graph. This is what
+    # torch.compiler.assume_constant_result does, which would import the compiler.
+    vars(observer)["_dynamo_marked_constant"] = True
+    nn.SyncBatchNorm.forward = observed  # type: ignore[method-assign]
+
+
+def count_gpus() -> int:
+    # torch.cuda.device_count() would ask NVML, and read CUDA_VISIBLE_DEVICES by rules of its own.
+    return int(_C._cuda_getDeviceCount()) if torch.cuda.is_available() else 0
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's own table, in which a child may come twice. Empty while it is half made."""
+    children = vars(module).get("_modules")
+    return children if isinstance(children, dict) else {}
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def copy_attributes(source: nn.Module, target: nn.Module, without: Iterable[str]) -> None:
+    """The two share their tables of hooks, so that the hooks' handles still remove them."""
+    left_out = {*without, "_compiled_call_impl"}
+    kept = {key: value for key, value in vars(source).items() if key not in left_out}
+    vars(target).update(kept, **{key: kept[key].copy() for key in _MEMBERS})
+    for hook in target._load_state_dict_pre_hooks.values():
+        if getattr(hook, "with_module", False):
+            vars(hook)["module"] = weakref.ref(target)
+
+
+def is_state_dict(value: object) -> bool:
+    """Whether a module has made it, unlike a dict of the program's own."""
+    return hasattr(value, "_metadata")
+
+
+def is_extra_state(key: object) -> bool:
+    """For a key of a `state_dict`."""
+    return str(key).endswith("_extra_state")
+
+
+def is_packed_weight(key: str) -> bool:
+    """The same, for what a quantized layer keeps in a form of its own."""
+    return "_packed_params" in key or key.endswith("_packed_weight")
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def is_native_thread(thread: threading.Thread) -> bool:
+    """Whether Python did not start it, as with autograd's threads for GPUs."""
+    return isinstance(thread, threading._DummyThread)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -140,7 +237,7 @@ def identities(tensors: Iterable[Tensor]) -> list[int]:
 _identity = operator.attrgetter("_cdata")
 
 
-def stamp(tensor: Tensor) -> tuple[int, int]:
+def version(tensor: Tensor) -> tuple[int, int]:
     """It changes with each write that torch counts, and differs between tensors."""
     try:
         return tensor._version, tensor._cdata
@@ -194,6 +291,16 @@ def forget_unscaling(scaler: Any) -> None:
 
 
 def forget_fused_scale(optimizer: object) -> None:
-    """GradScaler lends a fused optimizer these for one step, and leaves them if that raises."""
+    """GradScaler sets these on a fused optimizer for one step, and leaves them if that raises."""
     for name in ("grad_scale", "found_inf"):
         vars(optimizer).pop(name, None)
+
+
+def note_stepped(optimizer: object) -> None:
+    """Or else its scheduler warns of a missed step."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def exempt_from_step_hooks(step: Callable[..., Any]) -> None:
+    """torch wraps each class's `step` in the step hooks, unless it is told that it has."""
+    vars(step)["hooked"] = True

@@ -54,7 +54,7 @@ class TorchReplica:
         wholes = list(map(_dense, tensors))
         parts = [in_memory_order(whole)[piece.start : piece.stop] for whole in wholes]
         # As one group, so that state which only some ranks have is an error.
-        collectives._call(BROADCAST, parts, root_rank, "replica check", self._process_set, True)
+        collectives.call(BROADCAST, parts, root_rank, "replica check", self._process_set, True)
         for tensor, whole in zip(tensors, wholes, strict=True):
             if whole is not tensor:
                 tensor.detach().copy_(whole)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from hvdlib._core.dispatch import Average, Sum, note_rejection, synchronize
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
-from hvdlib.torch import _streams
 from hvdlib.torch._collectives import grouped_allgather_async
+from hvdlib.torch._internals import sparse_indices, sparse_values
+from hvdlib.torch._tensors import wait_for_stream
 
 
 def sparse_allreduce_async(
@@ -29,7 +30,7 @@ def sparse_allreduce_async(
         entries = entries.coalesce()
     # It has no rows, and is there so that the engine compares the ranks' shapes and ops.
     signature = torch.empty((0, op, *shape), dtype=torch.uint8, device=tensor.device)
-    parts = [entries._indices().t(), entries._values(), signature]
+    parts = [sparse_indices(entries).t(), sparse_values(entries), signature]
     handle = grouped_allgather_async(parts, name, process_set)
     members = len(usable(process_set).ranks)
 
@@ -41,7 +42,7 @@ def sparse_allreduce_async(
             result = _integer_average(indices, values, shape, members)
         else:
             result = _coo(indices, values.div_(members) if op == Average else values, shape)
-        _streams.complete(result)
+        wait_for_stream(result)
         return result
 
     return wait

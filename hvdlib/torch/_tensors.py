@@ -1,4 +1,4 @@
-"""How torch tensors reach the engine."""
+"""How torch tensors reach the engine, in order with the work on their CUDA streams."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from hvdlib._core import arrays
 from hvdlib._core.arrays import Array, Layout, adopt_from_gpu
 from hvdlib._core.warnings import add_library
 from hvdlib._native import Session
-from hvdlib.torch import _streams
 
 add_library(torch.__file__)
 
@@ -65,13 +64,13 @@ class TorchTensors:
         if copied and staged.shape == tensor.shape:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.detach().copy_(staged)
-            _streams.complete(tensor)  # also because `staged` may belong to another stream
+            wait_for_stream(tensor)  # also because `staged` may belong to another stream
         elif not tensor.is_inference():
             increment_version(tensor)
 
     def complete(self, result: object) -> None:
         if isinstance(result, Tensor):
-            _streams.complete(result)
+            wait_for_stream(result)
 
     def empty(self, like: Tensor, shape: Sequence[int]) -> tuple[Tensor, object]:
         tensor = torch.empty(shape, dtype=like.dtype, device=like.device)
@@ -83,6 +82,25 @@ class TorchTensors:
     def from_counts(self, counts: list[int]) -> Tensor:
         dtype = torch.int32 if max(counts) < 2**31 else torch.int64
         return torch.tensor(counts, dtype=dtype, device="cpu")
+
+
+def current_stream(tensor: Tensor) -> torch.cuda.Stream:
+    return torch.cuda.current_stream(tensor.device)
+
+
+def wait_for_stream(result: Tensor) -> None:
+    """Waits for a GPU result that the current stream makes, so that any stream may read it."""
+    if result.is_cuda:
+        current_stream(result).synchronize()
+
+
+def follow_stream(producer: torch.cuda.Stream, tensor: Tensor) -> None:
+    """Lets the current stream use a tensor that `producer` is still computing."""
+    stream = current_stream(tensor)
+    if stream != producer:
+        stream.wait_stream(producer)
+        if not tensor.is_sparse:
+            tensor.record_stream(stream)
 
 
 def plain_capsule(tensor: Any) -> object | None:
@@ -102,7 +120,7 @@ def plain_capsule(tensor: Any) -> object | None:
 
 def _native_form(tensor: Tensor) -> object:
     capsule = to_dlpack(tensor)
-    return capsule if tensor.is_cpu else (capsule, _streams.current(tensor).cuda_stream, tensor)
+    return capsule if tensor.is_cpu else (capsule, current_stream(tensor).cuda_stream, tensor)
 
 
 def refuse_unsupported(tensor: Any) -> None:

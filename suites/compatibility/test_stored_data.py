@@ -1,6 +1,8 @@
 """What earlier versions stored opens whole. `write_samples.py` wrote the samples, on two ranks."""
 
 import json
+import pickle
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +89,19 @@ def test_a_saved_graph_that_holds_the_ops(hvd, world, samples):
             "size": 2,
         },
     )
+
+
+def test_every_public_object_that_the_release_pickled():
+    path = Path(__file__).with_name("samples") / "4fa0b57" / "public_objects.pickle"
+    wrong = {}
+    for name, data in pickle.loads(path.read_bytes()).items():
+        current = pkgutil.resolve_name(name)
+        try:
+            loaded = pickle.loads(data)
+        except (ImportError, AttributeError) as error:
+            wrong[name] = error
+            continue
+        # A bound method comes back with an object of its own.
+        if getattr(loaded, "__func__", loaded) != getattr(current, "__func__", current):
+            wrong[name] = loaded
+    assert wrong == {}

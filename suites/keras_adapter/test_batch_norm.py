@@ -177,7 +177,7 @@ def test_gradients_of_different_layers_do_not_pair(trainer, hvd, world):
 
 
 def test_a_rank_may_have_built_more_layers(trainer, hvd, world, monkeypatch):
-    monkeypatch.setattr(hvd._layer_ids, "_census", hvd._layer_ids._census)
+    monkeypatch.setattr(hvd._layer_ids, "_hash_of_built", hvd._layer_ids._hash_of_built)
     monkeypatch.setattr(hvd._layer_ids, "_built", hvd._layer_ids._built.copy())
     layers = [
         hvd.SyncBatchNormalization(name=f"bn_{n}", momentum=0.0) for n in range(1 + world.rank)

@@ -66,4 +66,4 @@ def test_a_keras_without_the_private_hook_is_named(hvd, keras, monkeypatch):
 def test_a_keras_that_chooses_xla_in_another_way_is_named(hvd, keras, monkeypatch):
     monkeypatch.setattr(keras, "Model", keras.Layer)
     with pytest.raises(NotImplementedError, match=f"jit_compile, which keras {keras.__version__}"):
-        hvd._xla.overrule_auto()
+        hvd._optimizer.wrapper.overrule_auto_jit_compile()

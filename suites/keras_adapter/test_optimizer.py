@@ -425,11 +425,11 @@ def test_multi_optimizer(trainer, hvd, keras):
     [
         ({"op": hvdlib.Adasum}, "takes op=Average or op=Sum"),
         ({"backward_passes_per_step": 0}, "must be a positive integer, not 0"),
-        ({"gradient_predivide_factor": 0}, "must be positive"),
+        ({"gradient_predivide_factor": 0}, "must be a positive number"),
         ({"gradient_predivide_factor": 2, "op": hvdlib.Sum}, "needs op=Average"),
         ({"compression": "fp16"}, "compress and decompress"),
         ({"process_set": [0]}, "must be a ProcessSet"),
-        ({"groups": [["kernel"]]}, "list of variable lists"),
+        ({"groups": [["kernel"]]}, "list of lists of variables"),
         ({"optimizer": "adam"}, "an instance of a Keras optimizer, not 'adam'"),
         ({"local_layers": ["dense"]}, "a layer or a list of layers"),
     ],

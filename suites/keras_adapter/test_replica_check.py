@@ -328,7 +328,7 @@ def test_a_part_of_an_embedding_is_read_in_place(trainer, hvd, keras, tf, world)
     """TensorFlow copies a variable at each read, once it has had a sparse update."""
     table = tf.Variable(tf.zeros([1 << 15, 4]))
     table.scatter_add(tf.IndexedSlices(tf.ones([1, 4]), [3]))
-    replica = hvd._backends.tensorflow.Replica(
+    replica = hvd._backends.tensorflow.new_replica(
         [("table", table)], {}, hvd.global_process_set, lambda _: []
     )
     first, second = (replica._values(replica_check.Piece(0, 12, 16)) for _ in range(2))

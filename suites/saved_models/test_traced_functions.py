@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from tensorflow.python.saved_model import save
 
 import hvdlib.tensorflow as hvd
-from hvdlib._savedmodel.single_process import FORMS
+from hvdlib._savedmodel.single_process import QUERY_ANSWERS, REPLACEMENTS
 from hvdlib.tensorflow._ops import saving, schema
 from saved_models.loading import foreign_ops
 
@@ -55,7 +55,7 @@ def test_every_op_is_saved_as_what_it_computes_in_a_job_of_one(job, tmp_path):
     x = tf.constant(np.linspace(-1, 1, 12, dtype="float32").reshape(4, 3))
     traced = tf.function(every_operation).get_concrete_function(tf.TensorSpec([None, 3]))
     used = {op.type for op in traced.graph.get_operations() if op.type.startswith("Hvdlib")}
-    assert used == set(schema.OPS) <= set(FORMS)
+    assert used == set(schema.OPS) <= set(REPLACEMENTS)
     actual, expected = saved_and_loaded(traced, tmp_path)(x), traced(x)
     for name in expected:
         for ours, real in zip(*map(tf.nest.flatten, (actual[name], expected[name])), strict=True):
@@ -64,10 +64,10 @@ def test_every_op_is_saved_as_what_it_computes_in_a_job_of_one(job, tmp_path):
             assert_allclose(*(t.numpy().astype(complex) for t in (ours, real)), rounding, 0, name)
 
 
-@pytest.mark.parametrize(("what", "answer"), schema.ANSWERS_ALONE.items())
-def test_every_query_is_answered(job, tmp_path, what, answer):
+@pytest.mark.parametrize("what", schema.Query)
+def test_every_query_is_answered(job, tmp_path, what):
     traced = tf.function(lambda: hvd._ops.dispatch.query(what)).get_concrete_function()
-    assert saved_and_loaded(traced, tmp_path)() == traced() == answer
+    assert saved_and_loaded(traced, tmp_path)() == traced() == QUERY_ANSWERS[what]
 
 
 def test_collectives_in_branches_loops_and_custom_gradients(job, tmp_path):

@@ -39,7 +39,14 @@ PRIVATE = [
     ("eager.polymorphic_function.concrete_function", "ConcreteFunction"),
     ("eager.polymorphic_function.concrete_function", "ConcreteFunction._call_flat"),
     ("eager.polymorphic_function.tracing_compilation", "function_cache_lib.FunctionCache"),
+    ("eager.polymorphic_function.polymorphic_function", "Function"),
+    ("framework.auto_control_deps_utils", "get_read_only_resource_input_indices_graph"),
+    ("ops.gen_resource_variable_ops", "read_variable_op"),
+    ("eager.context", "executing_eagerly"),
+    ("ops.resource_variable_ops", "ResourceVariable"),
 ]
+# Looked up when they are patched. The suite of saved models removes them.
+FOR_SAVING = [("saved_model.save", "_build_meta_graph"), ("saved_model.save", "__dict__")]
 
 
 def trace(function, **options):
@@ -48,7 +55,8 @@ def trace(function, **options):
 
 def test_the_list_is_complete():
     with open(_patches.__file__) as source:
-        assert re.findall(r'find\(\s*"([\w.]+)", "([\w.]+)"', source.read()) == PRIVATE
+        found = re.findall(r'find\(\s*"([\w.]+)", "([\w.]+)"', source.read())
+    assert found == PRIVATE + FOR_SAVING
 
 
 @pytest.mark.parametrize(("module", "path"), PRIVATE, ids=[path for _, path in PRIVATE])

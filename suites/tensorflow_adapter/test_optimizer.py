@@ -173,7 +173,7 @@ def test_bad_arguments(hvd):
     cases = {
         "must be a Keras optimizer or": {"optimizer": "sgd"},
         "distributed already": {"optimizer": hvd.DistributedOptimizer(plain)},
-        "at least 1": {"backward_passes_per_step": 0},
+        "must be a positive integer": {"backward_passes_per_step": 0},
         "needs op=Average": {"op": hvd.Sum, "gradient_predivide_factor": 2.0},
         "Average or op=Sum": {"optimizer": tf.keras.optimizers.SGD(), "op": hvd.Adasum},
     }

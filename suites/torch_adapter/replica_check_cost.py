@@ -71,7 +71,7 @@ def main():
     hvd.init()
     torch.set_num_threads(1)
     timed(replica_check, "verify")
-    timed(replica_check.Verifier, "announce")
+    timed(replica_check.Verifier, "describe_step")
     for name, make in MODELS.items():
         step, share = measure(*make())
         if hvd.rank() == 0:

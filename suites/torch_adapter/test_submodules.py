@@ -80,4 +80,4 @@ def test_a_compressor_of_the_programs_own(hvd, world):
 def test_an_older_torch_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.7.1+cpu")
     with pytest.raises(ImportError, match=r"needs PyTorch 2\.8 or later, not 2\.7\.1\+cpu"):
-        runpy.run_path(hvdlib.torch._requirement.__file__)
+        runpy.run_path(hvdlib.torch._internals.__file__)

@@ -1,4 +1,7 @@
-"""What the Keras adapter needs from TensorFlow. `_torch` has the same names."""
+"""The `Backend` of Keras on TensorFlow, and of tf-keras.
+
+It has a few more functions, for code that runs only on TensorFlow.
+"""
 
 from __future__ import annotations
 
@@ -14,44 +17,48 @@ import hvdlib.tensorflow as collectives
 from hvdlib._core.arrays import Array
 from hvdlib._core.compression import NoCompression
 from hvdlib._core.dispatch import Sum
-from hvdlib._core.process_set import ProcessSet, usable
+from hvdlib._core.process_set import ProcessSet, global_process_set, usable
+from hvdlib._core.reduce_options import GradientOrigin, ReduceOptions
 from hvdlib._errors import MismatchError
-from hvdlib.keras import _tensorflow_calls
+from hvdlib.keras import _layer_state, _patches
 from hvdlib.keras._backends import tensorflow_graphs
-from hvdlib.keras._backends.tensorflow_graphs import new_variable
 from hvdlib.keras._backends.tensorflow_replica import TensorFlowReplica
-from hvdlib.keras._layer_ids import Label, differ
-from hvdlib.keras._optimizer_kinds import build
-from hvdlib.keras._options import Options
-from hvdlib.keras._variables import label, native
-from hvdlib.keras._version import is_tf_keras, keras_of, private
-from hvdlib.tensorflow import _provenance
-from hvdlib.tensorflow._gradients import Reduction, reduce_by_origin
+from hvdlib.keras._layer_ids import LayerId
+from hvdlib.keras._optimizer_state import build
+from hvdlib.keras._variables import (
+    backend_variable,
+    declare_local,
+    declare_shared_within,
+    variable_name,
+)
+from hvdlib.keras._version import is_tf_keras, keras_of
+from hvdlib.tensorflow import _collectives, _gradient_origins, _tape
+from hvdlib.tensorflow._gradients import reduce_by_origin
 from hvdlib.tensorflow._ops import dispatch, reductions
+from hvdlib.tensorflow._ops.schema import Query
+from hvdlib.tensorflow._patches import new_variable, read_handle
 
 Compression = collectives.Compression
-RAW, REDUCED = _provenance.Origin.LOCAL, _provenance.Origin.REDUCED
-origins = _provenance.take_origins
-note_reduced = _provenance.note_reduced
-Event = tensorflow_graphs.Event
+pin_device = collectives.pin_device
+take_origins = _gradient_origins.take_origins
+note_reduced = _gradient_origins.note_reduced
+new_event = tensorflow_graphs.Event
 retrace_everything = tensorflow_graphs.retrace_everything
 retrace_updates = tensorflow_graphs.retrace_updates
-
-_tensorflow_calls.install()
 
 # Ranks that differ in which gradients they have get an error that shows this name, and the shapes.
 _NAME = "gradients (None as shape [0])"
 
 float64 = tf.float64
 cast = tf.cast
-constant = tf.stop_gradient
+stop_gradient = tf.stop_gradient
 flatten = tf.nest.flatten
 squeeze = tf.squeeze
 stack = tf.stack
-total = tf.reduce_sum
+reduce_sum = tf.reduce_sum
 
 
-def truth(tensor: Any) -> tf.Tensor:
+def to_bool(tensor: Any) -> tf.Tensor:
     return tf.cast(tensor, tf.bool)
 
 
@@ -65,8 +72,7 @@ def broadcast_like(tensor: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     return tf.broadcast_to(tensor, tf.shape(other))
 
 
-def extent(tensor: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
-    """The product of the sizes of `axes`."""
+def count_elements(tensor: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
     return tf.cast(tf.reduce_prod(tf.gather(tf.shape(tensor, tf.int64), axes)), tf.float64)
 
 
@@ -82,32 +88,32 @@ def sum_over_ranks(tensor: tf.Tensor, process_set: ProcessSet, name: str) -> tf.
     return reductions.allreduce([tensor], how, NoCompression, name, False, process_set, True)[0]
 
 
-def sum_moments(tensor: tf.Tensor, process_set: ProcessSet, label: Label) -> tf.Tensor:
+def sum_moments(tensor: tf.Tensor, process_set: ProcessSet, layer: LayerId) -> tf.Tensor:
     if dispatch.is_saving():
         return tensor
     if not tf.executing_eagerly():
-        # The node of a gradient pairs by that of its forward pass.
-        return _sum_with_label(tensor, process_set, label)
+        # The node of a gradient is matched by that of its forward pass.
+        return _sum_with_id(tensor, process_set, layer)
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
-    def total(own: tf.Tensor) -> Any:
+    def differentiable_sum(own: tf.Tensor) -> Any:
         def backward(incoming: tf.Tensor) -> tf.Tensor:
-            return sum_moments(incoming, process_set, label.backward())
+            return sum_moments(incoming, process_set, layer.backward())
 
-        return _sum_with_label(own, process_set, label), backward
+        return _sum_with_id(own, process_set, layer), backward
 
-    return total(tensor)
+    return differentiable_sum(tensor)
 
 
-def _sum_with_label(tensor: tf.Tensor, process_set: ProcessSet, label: Label) -> tf.Tensor:
-    header = np.array(label.header())
+def _sum_with_id(tensor: tf.Tensor, process_set: ProcessSet, layer: LayerId) -> tf.Tensor:
+    header = np.array(layer.header())
     message = tf.concat([tf.reshape(tensor, [-1]), header], 0)
-    total, sums = tf.split(sum_over_ranks(message, process_set, "moments"), [-1, len(header)])
-    differs = differ(header, sums.numpy() if tf.executing_eagerly() else sums)
-    refusal = _refuse_if(differs, label.refusal(), process_set)
+    summed, sums = tf.split(sum_over_ranks(message, process_set, "moments"), [-1, len(header)])
+    differs = layer.differ(header, sums.numpy() if tf.executing_eagerly() else sums)
+    assertion = _refuse_if(differs, layer.error_message(), process_set)
     # A function runs it in any case. Waiting for it would order layers that need no order.
-    with tf.control_dependencies(refusal if in_v1_graph() else []):
-        return tf.reshape(total, tf.shape(tensor))
+    with tf.control_dependencies(assertion if in_v1_graph() else []):
+        return tf.reshape(summed, tf.shape(tensor))
 
 
 def _refuse_if(condition: Any, message: str, process_set: ProcessSet) -> list[tf.Operation]:
@@ -129,17 +135,14 @@ def _rows(batch: Any) -> tf.Tensor:
 
 
 def valid_entries(values: Any, mask: Any) -> Any:
-    """None if all rows have equally many."""
     return tf.ones_like(values) if mask is None and isinstance(values, tf.RaggedTensor) else mask
 
 
 def weigh_gradient(loss: tf.Tensor, batch: Any, process_set: ProcessSet) -> tf.Tensor:
-    """`loss`, with a gradient that is scaled by the batch's size over the ranks' mean."""
     return _scale_gradient(loss, _relative_ratio(_rows(batch), 1.0, process_set, "batch size"))
 
 
 def weigh_by_entries(loss: tf.Tensor, mask: Any, process_set: ProcessSet, name: str) -> tf.Tensor:
-    """The same, by the mask's entries in a row over those in a row of the joined batch."""
     entries = tf.reduce_sum(tf.cast(mask, tf.float64))
     return _scale_gradient(loss, _relative_ratio(entries, _rows(mask), process_set, name))
 
@@ -156,7 +159,7 @@ def _scale_gradient(loss: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
 
 
 def run_collective(function: str, value: Any, **arguments: Any) -> Any:
-    result = getattr(collectives, function)(native(value), **arguments)
+    result = getattr(collectives, function)(backend_variable(value), **arguments)
     is_fed = tf.is_symbolic_tensor(value)
     return run_in_session(result) if in_v1_graph() and not is_fed and not is_tracing() else result
 
@@ -176,29 +179,28 @@ def in_v1_graph() -> bool:
 def run_in_session(fetches: Any, feeds: dict[tf.Tensor, Any] | None = None) -> Any:
     session = tf.compat.v1.get_default_session()
     if session is None and (library := sys.modules.get("tf_keras")):
-        session = private(library.src.backend, "get_session", library)()
+        session = _patches.keras_session(library)
     if session is None:
         raise RuntimeError("in a v1 graph, call this within `with session.as_default():`")
     return session.run(fetches, feeds)
 
 
+def broadcast_global_variables(root_rank: int) -> None:
+    run_in_session(collectives.broadcast_global_variables(root_rank))
+
+
 def reduce(
-    gradients: list[Any], variables: list[Any], origins: list[Any], options: Options
+    gradients: list[Any],
+    variables: list[Any],
+    origins: list[GradientOrigin],
+    options: ReduceOptions,
 ) -> list[Any]:
-    how = Reduction(
-        op=options.op,
-        compression=options.compression,
-        sparse_as_dense=options.sparse_as_dense,
-        gradient_predivide_factor=options.gradient_predivide_factor,
-        groups=options.groups or None,
-        process_set=options.process_set,
-    )
     tensors = [g if g is None or tf.is_tensor(g) else tf.convert_to_tensor(g) for g in gradients]
-    results = reduce_by_origin(tensors, variables, origins, how, name=_NAME)
+    results = reduce_by_origin(tensors, variables, origins, options, _NAME)
     doubtful = [
         (own, result)
         for own, result, origin in zip(tensors, results, origins, strict=True)
-        if own is not None and origin is _provenance.Origin.PROBABLY_REDUCED
+        if own is not None and origin is GradientOrigin.PROBABLY_REDUCED
     ]
     if options.op != Sum or not doubtful or dispatch.is_saving():
         return results
@@ -231,11 +233,10 @@ def _identity(gradient: Any) -> Any:
 
 
 def divide_by_size(gradient: Any, process_set: ProcessSet) -> Any:
-    return reductions.divided(gradient, dispatch.query("peers", dispatch.ranks_of(process_set)))
+    return reductions.divided(gradient, dispatch.query(Query.PEERS, dispatch.ranks_of(process_set)))
 
 
-def share_overflow(gradient: Any, others: list[Any], process_set: ProcessSet) -> tf.Tensor:
-    """`gradient`, turned into NaN if it or one of `others` is not finite on some rank."""
+def spread_overflow(gradient: Any, others: list[Any], process_set: ProcessSet) -> tf.Tensor:
     values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in (gradient, *others)]
     is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(value)) for value in values])
     zero_or_nan = sum_over_ranks(tf.where(is_finite, 0.0, np.nan), process_set, "overflow")
@@ -248,7 +249,9 @@ def share_overflow(gradient: Any, others: list[Any], process_set: ProcessSet) ->
 def read(variable: Any) -> Array:
     if _in_keras_session():
         return np.asarray(sys.modules["tf_keras"].backend.get_value(variable))
-    return np.asarray(run_in_session(native(variable)) if in_v1_graph() else variable.numpy())
+    return np.asarray(
+        run_in_session(backend_variable(variable)) if in_v1_graph() else variable.numpy()
+    )
 
 
 def write(variable: Any, value: Any) -> None:
@@ -256,22 +259,22 @@ def write(variable: Any, value: Any) -> None:
         # Unlike an assignment, it does not add nodes at each call.
         sys.modules["tf_keras"].backend.set_value(variable, value)
     elif in_v1_graph():
-        run_in_session(native(variable).assign(value))
+        run_in_session(backend_variable(variable).assign(value))
     else:
-        native(variable).assign(value, read_value=False)
+        backend_variable(variable).assign(value, read_value=False)
 
 
 def _in_keras_session() -> bool:
     return in_v1_graph() and "tf_keras" in sys.modules
 
 
-Replica = functools.partial(TensorFlowReplica, read=read, write=write)
+new_replica = functools.partial(TensorFlowReplica, read=read, write=write)
 
 
 def get_number(variable: Any) -> float:
     if tf.executing_eagerly():
-        held = native(variable)
-        return float(tensorflow_graphs.read_handle(held.handle, held.dtype))
+        held = backend_variable(variable)
+        return float(read_handle(held.handle, held.dtype))
     return float(read(variable))
 
 
@@ -282,7 +285,7 @@ def scaler(variables: list[Any]) -> Callable[[float], Any]:
     def scale(factor: tf.Tensor) -> tf.Tensor:
         updates = [
             variable.assign(variable * tf.cast(factor, variable.dtype), read_value=False)
-            for variable in map(native, variables)
+            for variable in map(backend_variable, variables)
         ]
         with tf.control_dependencies([op for op in updates if op is not None]):
             return tf.identity(factor)
@@ -301,38 +304,40 @@ def trace_step(model: Any, batches: Any) -> None:
         model.train_function.get_concrete_function(batches)
     else:
         step = tf.autograph.experimental.do_not_convert(lambda batch: model.train_step(batch))
-        tf.function(step).get_concrete_function(private(batches, "element_spec", keras_of(model)))
+        tf.function(step).get_concrete_function(
+            _patches.private(batches, "element_spec", keras_of(model))
+        )
 
 
-class Window:
-    """Adds up the gradients of several passes."""
-
+class AccumulationWindow:
     def __init__(self, optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
-        self._labels = list(map(label, variables))
+        self._names = list(map(variable_name, variables))
         with tf.init_scope():
             # Not every optimizer can create its variables inside a conditional.
             build(optimizer, variables)
             self._count = new_variable(0, trainable=False, dtype=tf.int64, name="passes")
             self._sums = {
-                index: _zeros_like(native(variables[index]))
+                index: _zeros_like(backend_variable(variables[index]))
                 for index, gradient in enumerate(gradients)
                 if gradient is not None
             }
             self.variables = [self._count, *self._sums.values()]
             if in_v1_graph() and is_tf_keras(optimizer):
                 for variable in self.variables:
-                    keras_of(optimizer).__internal__.backend.track_variable(variable)
+                    _patches.initialise_in_session(keras_of(optimizer), variable)
 
     def clear(self) -> None:
         for variable in self.variables:
             write(variable, np.zeros(variable.shape, variable.dtype.as_numpy_dtype))
 
-    def add(self, gradients: list[Any], options: Options, update: Callable[..., Any]) -> tf.Tensor:
+    def add(
+        self, gradients: list[Any], options: ReduceOptions, update: Callable[..., Any]
+    ) -> tf.Tensor:
         for index, gradient in enumerate(gradients):
             if (gradient is not None) != (index in self._sums):
                 raise ValueError(
-                    f"the gradient of {self._labels[index]} is None in some passes only, which "
-                    "backward_passes_per_step cannot serve; pass zeros in the place of None"
+                    f"the gradient of {self._names[index]} is None in some passes only, which "
+                    "backward_passes_per_step cannot serve; pass zeros in place of None"
                 )
         passes = options.backward_passes_per_step
 
@@ -358,6 +363,31 @@ class Window:
         return tf.cond(is_last, finish, lambda: tf.constant(False))
 
 
+new_window = AccumulationWindow
+
+
 def _zeros_like(variable: tf.Variable) -> tf.Variable:
     with tf.device(variable.device):
         return new_variable(tf.zeros(variable.shape, variable.dtype), False, name="accumulated")
+
+
+def _on_tape_gradient(local: list[Any], sources: list[Any], process_set: ProcessSet) -> None:
+    """The replica check must not expect what a tape has not reduced to be equal."""
+    for source in local:
+        declare_local(source)
+    if process_set is not global_process_set:
+        declare_shared_within(process_set, sources)
+
+
+def _on_broadcast(variables: list[Any], process_set: ProcessSet) -> None:
+    def refresh_layers(count: int, in_loop: bool) -> None:
+        _layer_state.after_broadcast(sys.modules[__name__], variables, process_set)
+
+    if _layer_state.owners_of(variables):
+        new_event(refresh_layers).happen()
+
+
+# A program may mix Keras with calls of hvdlib.tensorflow, which knows nothing of Keras.
+_tape.gradient_observers.append(_on_tape_gradient)
+_collectives.broadcast_observers.append(_on_broadcast)
+_collectives.join_observers.append(tensorflow_graphs.JOIN.happen)  # The core counts eager ones.

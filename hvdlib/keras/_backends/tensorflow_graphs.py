@@ -6,7 +6,6 @@ was, and errors keep their class.
 
 from __future__ import annotations
 
-import functools
 import gc
 from collections import Counter
 from collections.abc import Callable
@@ -17,19 +16,14 @@ import tensorflow as tf
 
 from hvdlib._core.runtime import current_runtime
 from hvdlib.tensorflow import _patches
-
-_PACKAGE = "eager.polymorphic_function"
-_Function = _patches.find(f"{_PACKAGE}.polymorphic_function", "Function")
-_ConcreteFunction = _patches.find(f"{_PACKAGE}.concrete_function", "ConcreteFunction")
-_call_flat = _patches.find(f"{_PACKAGE}.concrete_function", "ConcreteFunction._call_flat")
-_read_only_inputs = _patches.find(
-    "framework.auto_control_deps_utils", "get_read_only_resource_input_indices_graph"
+from hvdlib.tensorflow._ops.op_keys import attached
+from hvdlib.tensorflow._patches import (
+    ConcreteFunction,
+    Function,
+    is_eager,
+    new_variable,
+    read_handle,
 )
-# Without the checks of the public forms, which take longer than the calls themselves.
-read_handle = _patches.find("ops.gen_resource_variable_ops", "read_variable_op")
-_is_eager = _patches.find("eager.context", "executing_eagerly")
-# Unlike tf.Variable, it may be called in any trace of a function, and not only in the first.
-new_variable = _patches.find("ops.resource_variable_ops", "ResourceVariable")
 
 _NOTES = "_hvdlib_notes"
 
@@ -44,8 +38,12 @@ class Event:
         self.counter: tf.Variable | None = None
         self._counted = 0
 
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [] if self.counter is None else [self.counter]
+
     def happen(self, count: int = 1) -> None:
-        if _is_eager():
+        if is_eager():
             self.action(count, False)
         elif _is_observable():
             graph = tf.compat.v1.get_default_graph()
@@ -57,9 +55,9 @@ class Event:
 
     def take_count(self) -> int:
         assert self.counter is not None
-        total = int(memoryview(read_handle(self.counter.handle, tf.int64))[0])
-        earlier, self._counted = self._counted, total
-        return total - earlier
+        count = int(memoryview(read_handle(self.counter.handle, tf.int64))[0])
+        earlier, self._counted = self._counted, count
+        return count - earlier
 
     def _counter(self) -> tf.Variable:
         if self.counter is None:
@@ -81,7 +79,7 @@ class _Notes:
 
     fixed: Counter[Event] = field(default_factory=Counter)
     counted: dict[Event, None] = field(default_factory=dict)
-    refusal: str | None = None
+    error_message: str | None = None
 
     def act(self) -> None:
         if not self.counted and JOIN not in self.fixed:
@@ -117,34 +115,31 @@ def _current_notes() -> _Notes:
 
 
 def _notes_of(graph: tf.Graph) -> _Notes:
-    if not hasattr(graph, _NOTES):
-        setattr(graph, _NOTES, _Notes())
-    notes: _Notes = getattr(graph, _NOTES)
-    return notes
+    return attached(graph, _NOTES, _Notes)
 
 
-@functools.wraps(_call_flat)
-def _call_and_act(function: Any, *args: Any, **kwargs: Any) -> Any:
-    notes = getattr(function.graph, _NOTES, None)
-    if notes is None:
-        return _call_flat(function, *args, **kwargs)
-    if notes.refusal is not None:
-        raise ValueError(notes.refusal)
-    results = _call_flat(function, *args, **kwargs)
-    if _is_eager():
-        notes.act()
-    else:
-        notes.pass_to_caller()
-    return results
+def _acting_afterwards(plain: Callable[..., Any]) -> Callable[..., Any]:
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        notes = getattr(function.graph, _NOTES, None)
+        if notes is None:
+            return plain(function, *args, **kwargs)
+        if notes.error_message is not None:
+            raise ValueError(notes.error_message)
+        results = plain(function, *args, **kwargs)
+        if is_eager():
+            notes.act()
+        else:
+            notes.pass_to_caller()
+        return results
+
+    return call
 
 
 def retrace_updates(variables: list[tf.Variable], since: str) -> None:
-    """Makes each `tf.function` that writes one of the variables trace again."""
     _retrace(variables, since, everything=False)
 
 
 def retrace_everything(variables: list[tf.Variable], since: str) -> None:
-    """For values that Python has put into graphs, which leave no sign of where they went."""
     _retrace(variables, since, everything=True)
 
 
@@ -154,30 +149,30 @@ def _retrace(variables: list[tf.Variable], since: str, everything: bool) -> None
         return
     handles = {id(variable.handle) for variable in variables}
     # TensorFlow keeps no list of its functions.
-    functions = [f for f in gc.get_objects() if issubclass(type(f), (_Function, _ConcreteFunction))]
+    functions = [f for f in gc.get_objects() if issubclass(type(f), (Function, ConcreteFunction))]
     stale = set()
     for function in functions:
-        if isinstance(function, _ConcreteFunction) and _uses(function, handles, not everything):
+        if isinstance(function, ConcreteFunction) and _uses(function, handles, not everything):
             stale.add(id(function))
-            _notes_of(function.graph).refusal = (
+            _notes_of(function.graph).error_message = (
                 f"the concrete function {function.graph.name} was traced before {since}, and "
                 "would go on as before; call get_concrete_function again"
             )
     for function in functions:
-        if isinstance(function, _Function):
-            cache = function._function_cache
+        if isinstance(function, Function):
+            cache = _patches.traces_of(function)
             if everything or not stale.isdisjoint(map(id, cache.values())):
                 cache.clear()
 
 
 def _uses(function: Any, handles: set[int], to_write: bool) -> bool:
     graph = function.graph
-    if graph._output_names is not None:  # Restored from a file, so no live layer went into it.
+    if _patches.was_loaded(graph):  # No live layer went into it.
         return False
     used = {id(inner) for outer, inner in graph.captures if id(outer) in handles}
     if used and to_write:
-        used -= {id(graph.inputs[index]) for index in _read_only_inputs(graph)}
+        used -= {id(graph.inputs[index]) for index in _patches.read_only_inputs(graph)}
     return bool(used)
 
 
-_ConcreteFunction._call_flat = _call_and_act
+_patches.wrap_calls(_acting_afterwards)

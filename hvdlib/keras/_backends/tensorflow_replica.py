@@ -12,7 +12,7 @@ from hvdlib._core.arrays import Array
 from hvdlib._core.numpy_api import broadcast
 from hvdlib._core.process_set import ProcessSet
 from hvdlib._core.replica_check import Piece, Weight
-from hvdlib.keras._backends.tensorflow_graphs import read_handle
+from hvdlib.tensorflow._patches import read_handle
 
 # A read copies a variable that has had a sparse update. Below this, that is the faster way.
 _WORTH_NOT_COPYING = 1 << 16

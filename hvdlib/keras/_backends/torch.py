@@ -1,4 +1,4 @@
-"""What the Keras adapter needs from torch. `_tensorflow` has the same names."""
+"""The `Backend` of Keras on torch."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from hvdlib._core.arrays import Array
 from hvdlib._core.dispatch import Sum
 from hvdlib._core.numpy_api import allreduce
 from hvdlib._core.process_set import ProcessSet, has_peers, usable
+from hvdlib._core.reduce_options import GradientOrigin, ReduceOptions
 from hvdlib._errors import MismatchError
-from hvdlib.keras._layer_ids import Label, differ
-from hvdlib.keras._options import Options
-from hvdlib.keras._variables import native
+from hvdlib.keras._layer_ids import LayerId
+from hvdlib.keras._variables import backend_variable
 from hvdlib.keras._version import keras
 from hvdlib.torch._batch_norm.sums import Call, next_sum
 from hvdlib.torch._replica_check import TorchReplica
@@ -26,14 +26,14 @@ from hvdlib.torch._tensors import untraced
 Gradients = list[Tensor | None]
 
 Compression = collectives.Compression
-RAW, REDUCED = "raw", "reduced"
-Replica = TorchReplica
+pin_device = collectives.pin_device
+new_replica = TorchReplica
 
 float64 = torch.float64
 broadcast_like = Tensor.expand_as
 flatten = keras.tree.flatten
 stack = torch.stack
-truth = Tensor.bool
+to_bool = Tensor.bool
 where = torch.where
 
 
@@ -41,16 +41,15 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype)
 
 
-def constant(tensor: Tensor) -> Tensor:
+def stop_gradient(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def total(tensor: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+def reduce_sum(tensor: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
     return tensor.sum(tuple(axes), keepdim=keepdims) if axes else tensor
 
 
-def extent(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    """The product of the sizes of `axes`."""
+def count_elements(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     count = torch.Size(tensor.shape[axis] for axis in axes).numel()
     return tensor.new_full([], count, dtype=torch.float64)
 
@@ -59,23 +58,23 @@ def squeeze(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     return tensor.squeeze(tuple(axes))
 
 
-def sum_moments(tensor: Tensor, process_set: ProcessSet, label: Label) -> Tensor:
+def sum_moments(tensor: Tensor, process_set: ProcessSet, layer: LayerId) -> Tensor:
     """Differentiable. A rank outside the set keeps its own."""
     # Keras finds output shapes by running a model on the meta device.
     if tensor.is_meta or not has_peers(process_set):
         return tensor
-    total: Tensor = outside_compiler(_sum_moments)(tensor, process_set, label)
-    return total
+    summed: Tensor = outside_compiler(_sum_moments)(tensor, process_set, layer)
+    return summed
 
 
-def _sum_moments(tensor: Tensor, process_set: ProcessSet, label: Label) -> Tensor:
-    header = label.header()
+def _sum_moments(tensor: Tensor, process_set: ProcessSet, layer: LayerId) -> Tensor:
+    header = layer.header()
     message = torch.cat([tensor.flatten(), tensor.new_tensor(header)])
     # Its node stays on the device, and checks that gradients belong to the same forward call.
-    total = next_sum(message, Call(process_set, 0))
-    if differ(np.array(header), np.array(total[tensor.numel() :].tolist())):
-        raise MismatchError(label.refusal(), usable(process_set).ranks)
-    return total[: tensor.numel()].view(tensor.shape)
+    summed = next_sum(message, Call(process_set, 0))
+    if layer.differ(np.array(header), np.array(summed[tensor.numel() :].tolist())):
+        raise MismatchError(layer.error_message(), usable(process_set).ranks)
+    return summed[: tensor.numel()].view(tensor.shape)
 
 
 def has_rows(output: Any) -> bool:
@@ -87,13 +86,11 @@ def valid_entries(values: Tensor, mask: Tensor | None) -> Tensor | None:
 
 
 def weigh_gradient(loss: Tensor, batch: Tensor, process_set: ProcessSet) -> Tensor:
-    """`loss`, with a gradient that is scaled by the batch's size over the ranks' mean."""
     weight = outside_compiler(_relative_ratio)(len(batch), 1, process_set, "batch size")
     return _scale_gradient(loss, weight)
 
 
 def weigh_by_entries(loss: Tensor, mask: Tensor, process_set: ProcessSet, name: str) -> Tensor:
-    """The same, by the mask's entries in a row over those in a row of the joined batch."""
     weight = _relative_ratio(int(mask.count_nonzero()), len(mask), process_set, name)
     return _scale_gradient(loss, weight)
 
@@ -112,7 +109,7 @@ def _relative_ratio(count: int, per: int, process_set: ProcessSet, name: str) ->
 
 
 def run_collective(function: str, value: Any, **arguments: Any) -> Any:
-    tensor = torch.as_tensor(native(value))
+    tensor = torch.as_tensor(backend_variable(value))
     # Through the host, since another rank may have passed a number or an array.
     return getattr(collectives, function)(tensor.cpu(), **arguments).to(tensor.device)
 
@@ -139,24 +136,31 @@ retrace_everything = retrace_updates
 class Event:
     def __init__(self, action: Callable[[int, bool], None], is_step: bool = False) -> None:
         self.action = action
+        self.variables: list[Any] = []
 
     def happen(self) -> None:
         self.action(1, False)
 
 
-def origins(gradients: Gradients, variables: list[Any]) -> list[str]:
+new_event = Event
+
+
+def take_origins(gradients: Gradients, variables: list[Any]) -> list[GradientOrigin]:
     """There is no distributed tape to have reduced any."""
-    return [RAW] * len(gradients)
+    return [GradientOrigin.LOCAL] * len(gradients)
 
 
 @torch.no_grad()
 def reduce(
-    gradients: Gradients, variables: list[Any], origins: list[str], options: Options
+    gradients: Gradients,
+    variables: list[Any],
+    origins: list[GradientOrigin],
+    options: ReduceOptions,
 ) -> Gradients:
     """A gradient that only some ranks have counts as zero on the others."""
     if not has_peers(options.process_set):
         return gradients
-    values = [native(variable) for variable in variables]
+    values = [backend_variable(variable) for variable in variables]
     dense = [
         torch.zeros_like(value) if gradient is None else gradient.to_dense()
         for gradient, value in zip(gradients, values, strict=True)
@@ -184,8 +188,7 @@ def divide_by_size(gradient: Tensor, process_set: ProcessSet) -> Tensor:
     return gradient / len(usable(process_set).ranks) if has_peers(process_set) else gradient
 
 
-def share_overflow(gradient: Tensor, others: list[Tensor], process_set: ProcessSet) -> Tensor:
-    """`gradient`, turned into NaN if it or one of `others` is not finite on some rank."""
+def spread_overflow(gradient: Tensor, others: list[Tensor], process_set: ProcessSet) -> Tensor:
     zero_or_nan = torch.stack([(g.to_dense() * 0).sum().float() for g in (gradient, *others)]).sum()
     if has_peers(process_set):
         zero_or_nan = collectives.allreduce(zero_or_nan.cpu(), op=Sum, process_set=process_set)
@@ -194,20 +197,20 @@ def share_overflow(gradient: Tensor, others: list[Tensor], process_set: ProcessS
 
 def read(variable: Any) -> Array:
     """Its bytes, since NumPy lacks some of torch's dtypes."""
-    value = native(variable).detach().cpu().contiguous()
+    value = backend_variable(variable).detach().cpu().contiguous()
     data: Array = value.as_strided([value.numel()], [1]).view(torch.uint8).numpy()
     return data
 
 
 @torch.no_grad()
 def write(variable: Any, data: Array) -> None:
-    target = native(variable)
+    target = backend_variable(variable)
     if data.size:
         target.copy_(torch.from_numpy(data).view(target.dtype).view(target.shape))
 
 
 def get_number(variable: Any) -> float:
-    return float(native(variable))
+    return float(backend_variable(variable))
 
 
 def set_number(variable: Any, value: float) -> None:
@@ -218,22 +221,21 @@ def scaler(variables: list[Any]) -> Callable[[float], None]:
     @torch.no_grad()
     def scale(factor: float) -> None:
         for variable in variables:
-            native(variable).mul_(factor)
+            backend_variable(variable).mul_(factor)
 
     return scale
 
 
-class Window:
-    """Adds up the gradients of several passes."""
-
+class AccumulationWindow:
     def __init__(self, optimizer: Any, gradients: Gradients, variables: list[Any]) -> None:
         self._sums: Gradients = [None] * len(variables)
         self._count = 0
+        self.variables: list[Any] = []
 
     def clear(self) -> None:
         self._sums, self._count = [None] * len(self._sums), 0
 
-    def add(self, gradients: Gradients, options: Options, update: Callable[..., Any]) -> None:
+    def add(self, gradients: Gradients, options: ReduceOptions, update: Callable[..., Any]) -> None:
         for index, (held, gradient) in enumerate(zip(self._sums, gradients, strict=True)):
             if gradient is not None:
                 dense = gradient.detach().to_dense()
@@ -244,3 +246,6 @@ class Window:
             if options.average_aggregated_gradients:
                 sums = [s if s is None else s.div_(options.backward_passes_per_step) for s in sums]
             update(sums)
+
+
+new_window = AccumulationWindow

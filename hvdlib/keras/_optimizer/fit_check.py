@@ -6,18 +6,18 @@ Keras waits for the logs of each batch once a callback has a hook for batches.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet
-from hvdlib.keras._model_broadcast import distributions, optimizers_of
+from hvdlib.keras import _patches
+from hvdlib.keras._backends.selection import backend_of
 from hvdlib.keras._optimizer.replica_check import Monitor, OptimizerMonitor, optimizer_monitors
-from hvdlib.keras._optimizer.step import distribution_of
-from hvdlib.keras._optimizer_kinds import family
+from hvdlib.keras._optimizer.step import distribution_of, distributions
+from hvdlib.keras._optimizer_state import optimizers_of, with_inner
 from hvdlib.keras._variables import identity
-from hvdlib.keras._version import backend_of, keras_of, private
+from hvdlib.keras._version import keras_of
 
 _CAUSES = (
     "the weights were not broadcast after join()",
@@ -27,17 +27,14 @@ _CAUSES = (
 )
 
 
-@functools.cache
 def watch_fits(library: Any) -> None:
-    begin = library.callbacks.CallbackList.on_train_begin
+    _patches.patch_train_begin(library, _begin_fit)
 
-    @functools.wraps(begin)
-    def on_train_begin(callbacks: Any, *args: Any, **kwargs: Any) -> None:
-        if getattr(callbacks, "model", None) is not None:
-            Fit(callbacks).attach()
-        begin(callbacks, *args, **kwargs)
 
-    library.callbacks.CallbackList.on_train_begin = on_train_begin
+def _begin_fit(plain: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    if getattr(callbacks, "model", None) is not None:
+        Fit(callbacks).attach()
+    plain(callbacks, *args, **kwargs)
 
 
 class Fit:
@@ -53,9 +50,8 @@ class Fit:
         self._batch = -1
 
     def attach(self) -> None:
-        callbacks, hooks = self._callbacks, vars(self._callbacks)
-        for name in ("on_train_end", "on_train_batch_end", "_call_batch_hook"):
-            hooks.pop(name, None)  # of an earlier fit
+        callbacks = self._callbacks
+        _patches.patch_callback_list(callbacks)  # It may have served an earlier fit.
         for callback in callbacks.callbacks:
             if hasattr(callback, "checked_by"):
                 callback.checked_by(self)
@@ -70,13 +66,11 @@ class Fit:
         # Only the broadcast callback shows that the ranks' calls of fit begin together.
         sets = dict.fromkeys(monitor.process_set for monitor in self._own if monitor.enabled)
         self._in_step = list(filter(self._takes_equal_steps, sets))
-        hooks["on_train_end"] = functools.partial(self._end, callbacks.on_train_end)
         if self._in_session:
-            hook = private(callbacks, "_call_batch_hook")
-            hooks["_call_batch_hook"] = functools.partial(self._session_batch, hook)
-        elif self._own:
-            hooks["on_train_batch_end"] = functools.partial(
-                self._batch_end, callbacks.on_train_batch_end
+            _patches.patch_callback_list(callbacks, self._end, any_batch=self._session_batch)
+        else:
+            _patches.patch_callback_list(
+                callbacks, self._end, self._batch_end if self._own else None
             )
 
     def watch(self, process_set: ProcessSet) -> Callable[[], None]:
@@ -116,7 +110,7 @@ class Fit:
 
     def _plain_optimizers(self) -> list[Any]:
         found = optimizers_of(self._model)
-        return [each for each in found if not any(map(distribution_of, family(each)))]
+        return [each for each in found if not any(map(distribution_of, with_inner(each)))]
 
     def _batch_end(self, hook: Callable[..., None], batch: int, logs: Any = None) -> None:
         # The callbacks come first, since one may be what keeps the weights equal.

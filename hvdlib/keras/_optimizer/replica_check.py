@@ -13,10 +13,18 @@ from typing import Any
 from hvdlib._core.process_set import ProcessSet, binding_of
 from hvdlib._core.replica_check import Replica, ReplicaCheck
 from hvdlib._core.runtime import current_runtime
-from hvdlib.keras._optimizer_kinds import family, learning_rate
-from hvdlib.keras._optimizer_state import slots_of
-from hvdlib.keras._variables import identity, label, may_differ, native
-from hvdlib.keras._version import backend_of, keras_of
+from hvdlib.keras import _patches
+from hvdlib.keras._backends.protocol import Event
+from hvdlib.keras._backends.selection import backend_of
+from hvdlib.keras._optimizer_state import is_legacy, slots_of, with_inner
+from hvdlib.keras._variables import (
+    backend_variable,
+    identity,
+    is_variable,
+    may_differ,
+    variable_name,
+)
+from hvdlib.keras._version import is_tf_keras, keras_of
 
 _CAUSES = (
     "the weights were not broadcast, by BroadcastGlobalVariablesCallback or broadcast_variables; "
@@ -59,7 +67,7 @@ class Monitor:
     def enabled(self) -> bool:
         if not self._check.enabled:
             return False
-        # New ranks, and those that have sat out steps in join(), have not counted along.
+        # New ranks, and those that have missed steps while in join(), have not counted along.
         binding, runtime = binding_of(self.process_set), current_runtime()
         if binding is not self._binding or runtime.joins != self._joins:
             self._binding, self._runtime, self._joins = binding, runtime, runtime.joins
@@ -114,21 +122,24 @@ class Monitor:
             self._keys, self._cached = keys, self._new_replica([given[key] for key in keys])
         self._rates.clear()
         for index, member in enumerate(self._members if keys else ()):
-            if (rate := learning_rate(member)) is not None:
+            if (rate := _learning_rate(member)) is not None:
                 self._rates["the learning rate" + f" of optimizer {index}" * (index > 0)] = rate
         return self._cached
 
     def _new_replica(self, variables: list[Any]) -> Replica:
-        members = [m for each in self._optimizers() for m in family(each) if family(m) == [m]]
+        members = [
+            m for each in self._optimizers() for m in with_inner(each) if with_inner(m) == [m]
+        ]
         self._members = members
 
         def state_of(index: int) -> list[Any]:
-            return [native(slot) for m in members for slot in slots_of(m, variables[index])]
+            return [
+                backend_variable(slot) for m in members for slot in slots_of(m, variables[index])
+            ]
 
         backend = backend_of(keras_of(members[0] if members else None))
-        named = [(label(variable), native(variable)) for variable in variables]
-        replica: Replica = backend.Replica(named, self._rates, self.process_set, state_of)
-        return replica
+        named = [(variable_name(variable), backend_variable(variable)) for variable in variables]
+        return backend.new_replica(named, self._rates, self.process_set, state_of)
 
 
 class OptimizerMonitor(Monitor):
@@ -143,8 +154,7 @@ class OptimizerMonitor(Monitor):
         self.variables: dict[int, Any] = {}
         self.total_steps = 0
         # By the variables updated.
-        self.events: dict[tuple[int, ...], Any] = {}
-        self._backend = backend_of(keras_of(optimizer))
+        self.events: dict[tuple[int, ...], Event] = {}
         self._passes_per_update = passes_per_update
         self._passes: Counter[object] = Counter()
         self._latest: tuple[object, list[Any], bool] = None, [], False
@@ -160,7 +170,8 @@ class OptimizerMonitor(Monitor):
         key = tuple(map(identity, variables))
         if key not in self.events:
             count = partial(self._count_passes, object(), variables)
-            self.events[key] = self._backend.Event(count, is_step=True)
+            backend = backend_of(keras_of(self._optimizers()[0]))
+            self.events[key] = backend.new_event(count, is_step=True)
         self.events[key].happen()
 
     def count_session_step(self) -> None:
@@ -196,3 +207,22 @@ class OptimizerMonitor(Monitor):
 def optimizer_monitors() -> list[OptimizerMonitor]:
     """In the order in which they were made."""
     return list(_of_optimizers.values())
+
+
+def _learning_rate(optimizer: Any) -> float | None:
+    """That of the next step, of an optimizer that delegates to no other."""
+    library = keras_of(optimizer)
+    backend = backend_of(library)
+    if is_legacy(optimizer):
+        rate = getattr(optimizer, "learning_rate", None)
+    elif is_tf_keras(optimizer):
+        rate = _patches.given_learning_rate(optimizer)
+    else:
+        rate = optimizer.learning_rate
+    if is_variable(rate):
+        return float(backend.get_number(rate))
+    if rate is None or backend.in_v1_graph():  # where evaluating it would add nodes each time
+        return None
+    if isinstance(rate, library.optimizers.schedules.LearningRateSchedule):
+        rate = rate(optimizer.iterations)
+    return float(rate() if callable(rate) else rate)

@@ -7,21 +7,26 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hvdlib._core.compression import Compressor, NoCompression
-from hvdlib._core.dispatch import Average, refuse_misplaced
+from hvdlib._core.dispatch import Average, Sum, refuse_misplaced
+from hvdlib._core.lifecycle import is_initialized
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib._core.warnings import warn_caller
-from hvdlib.keras._hooks import attach
+from hvdlib._core.reduce_options import ReduceOptions
+from hvdlib.keras import _patches
+from hvdlib.keras._backends.selection import backend_of
 from hvdlib.keras._optimizer.fit_check import watch_fits
 from hvdlib.keras._optimizer.loss_weights import weigh_losses
-from hvdlib.keras._optimizer.saved_options import Record, plain_name, record_in_memory
-from hvdlib.keras._optimizer.step import Distribution, distribution_of
-from hvdlib.keras._optimizer_kinds import family, is_legacy, is_optimizer, unwrapped
-from hvdlib.keras._options import Options
+from hvdlib.keras._optimizer.saved_options import SavedOptions, options_in_memory, plain_name
+from hvdlib.keras._optimizer.step import Distribution, attach, distribution_of
+from hvdlib.keras._optimizer_state import is_legacy, is_optimizer, unwrapped, with_inner
 from hvdlib.keras._signatures import or_positionally
-from hvdlib.keras._variables import as_list, is_layer
-from hvdlib.keras._version import backend_of, keras_of
+from hvdlib.keras._variables import as_list, identity, is_layer, is_variable
+from hvdlib.keras._version import keras, keras_of
 
 T = TypeVar("T")
+
+
+def _variable_id(variable: Any) -> int | None:
+    return identity(variable) if is_variable(variable) else None
 
 
 def _are_groups(ninth: Any, tenth: Any = False) -> bool:
@@ -53,26 +58,30 @@ def DistributedOptimizer(
     if not is_optimizer(optimizer):
         raise ValueError(f"expected an instance of a Keras optimizer, not {optimizer!r}")
     inherited = distribution_of(unwrapped(optimizer))
-    if any(map(distribution_of, family(optimizer))) and not (inherited and inherited.is_inherited):
+    if any(map(distribution_of, with_inner(optimizer))) and not (
+        inherited and inherited.is_inherited
+    ):
         raise ValueError(
             "this optimizer is already distributed, or holds one that is; for one from "
             "load_model, give the options to load_model"
         )
     refuse_misplaced(name=name, device_dense=device_dense, device_sparse=device_sparse)
     backend_of(keras_of(optimizer))
-    if num_groups:
-        warn_caller("num_groups is deprecated; use groups", DeprecationWarning)
-    options = Options(
-        compression,
-        sparse_as_dense,
-        gradient_predivide_factor,
-        op,
-        backward_passes_per_step,
-        average_aggregated_gradients,
-        num_groups if groups is None else groups,
-        process_set,
-        scale_local_gradients,
+    options = ReduceOptions.checked(
+        _variable_id,
+        op=op,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        gradient_predivide_factor=gradient_predivide_factor,
+        num_groups=num_groups,
+        groups=groups,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+        backward_passes_per_step=backward_passes_per_step,
+        average_aggregated_gradients=average_aggregated_gradients,
     )
+    if options.op not in (Average, Sum):
+        raise ValueError(f"a Keras optimizer takes op=Average or op=Sum, not {op!r}")
     distribution = Distribution(unwrapped(optimizer), options)
     attach(unwrapped(optimizer), distribution)
     distribution.retrace("its optimizer was made distributed")
@@ -82,15 +91,13 @@ def DistributedOptimizer(
     return optimizer
 
 
-def distribute_as_recorded(optimizer: Any, record: Record, **options: Any) -> Distribution:
+def distribute_as_saved(optimizer: Any, saved: SavedOptions, **options: Any) -> Distribution:
     inner = unwrapped(optimizer)
-    attribute = "_name" if is_legacy(inner) else "name"
-    if isinstance(name := getattr(inner, attribute, None), str):
-        setattr(inner, attribute, plain_name(name))
-    DistributedOptimizer(optimizer, **record.options | options)
+    _patches.rename_optimizer(inner, is_legacy(inner), plain_name)
+    DistributedOptimizer(optimizer, **saved.options | options)
     distribution = distribution_of(inner)
     assert distribution is not None
-    distribution.expects_local_variables = record.has_local_variables
+    distribution.expects_local_variables = saved.has_local_variables
     return distribution
 
 
@@ -101,19 +108,15 @@ def _distribute_copies(library: Any) -> None:
     if library.__name__ == "tf_keras":
         bases.append(library.optimizers.legacy.Optimizer)
     for base in bases:
-        base.from_config = classmethod(_distributing(base.from_config.__func__))
+        _patches.patch_from_config(base, _from_config)
 
 
-def _distributing(plain: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(plain)
-    def from_config(cls: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        record = record_in_memory(config.get("name"))
-        optimizer = plain(cls, config, *args, **kwargs)
-        if record is not None:
-            distribute_as_recorded(optimizer, record).is_inherited = True
-        return optimizer
-
-    return from_config
+def _from_config(plain: Any, cls: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    saved = options_in_memory(config.get("name"))
+    optimizer = plain(cls, config, *args, **kwargs)
+    if saved is not None:
+        distribute_as_saved(optimizer, saved).is_inherited = True
+    return optimizer
 
 
 def PartialDistributedOptimizer(
@@ -155,3 +158,19 @@ def PartialDistributedOptimizer(
     for layer in layers:
         distributed.register_local_var(layer)
     return optimizer
+
+
+def overrule_auto_jit_compile() -> None:
+    """Keeps `jit_compile="auto"` from choosing XLA, which cannot compile collectives.
+
+    Keras chooses it whenever a GPU is visible. Whether a step communicates is not known by then: a
+    model may be given further optimizers after `compile()`, or reduce in its own `train_step`. So
+    the choice is overruled for every model compiled in an initialised job.
+    """
+    if keras.__name__ == "keras" and keras.backend.backend() == "tensorflow":
+        _patches.patch_auto_jit_compile(keras, _chooses_xla)
+
+
+def _chooses_xla(plain: Callable[[Any], bool], model: Any) -> bool:
+    optimizers = with_inner(getattr(model, "optimizer", None))
+    return not (is_initialized() or any(map(distribution_of, optimizers))) and plain(model)

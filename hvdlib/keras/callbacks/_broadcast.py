@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from hvdlib._core.dispatch import Max
 from hvdlib._core.numpy_api import allreduce
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.keras._layer_state import layers_of
-from hvdlib.keras._model_broadcast import (
-    NAME,
-    broadcast_model,
-    optimizers_of,
-    overwrite,
-    variables_of,
-)
+from hvdlib._core.reduce_options import check_process_set
+from hvdlib.keras import _patches
+from hvdlib.keras._backends.selection import backend_of
+from hvdlib.keras._model_broadcast import NAME, broadcast_model, overwrite, variables_of
 from hvdlib.keras._optimizer.fit_check import Fit, watch_fits
-from hvdlib.keras._optimizer_kinds import build, is_built, is_optimizer
-from hvdlib.keras._options import check_process_set
+from hvdlib.keras._optimizer_state import build, is_built, is_optimizer, optimizers_of
+from hvdlib.keras._patches import layers_of
 from hvdlib.keras._variables import LocalVariables, as_list, identity
-from hvdlib.keras._version import backend_of, keras_of, private
+from hvdlib.keras._version import keras_of
 from hvdlib.keras.callbacks._base import Callback, Logs, is_member
 
 
@@ -33,6 +29,8 @@ class BroadcastGlobalVariablesCallback(Callback):
     `local_variables` (variables or layers), and those of a distributed optimizer, are left alone,
     and so are their slots. `device` has no effect.
     """
+
+    __module__ = "hvdlib.keras.callbacks"
 
     def __init__(
         self,
@@ -85,7 +83,9 @@ class BroadcastGlobalVariablesCallback(Callback):
         def first_step(batches: Any) -> Any:
             vars(model)["train_function"] = train_function
             if is_traced:
-                backend_of(library).trace_step(model, batches)
+                from hvdlib.keras._backends import tensorflow
+
+                tensorflow.trace_step(model, batches)
             elif library.backend.backend() == "tensorflow":
                 # Eager code may not be traceable, so it gets a real batch.
                 first = next(batches)
@@ -141,34 +141,20 @@ class BroadcastGlobalVariablesCallback(Callback):
         return variables_of(self.model, optimizers_of(self.model), self._local.identities())
 
 
-@contextmanager
-def _observing_new_weights(library: Any, observer: Callable[[list[Any]], None]) -> Iterator[None]:
+def _observing_new_weights(
+    library: Any, observer: Callable[[list[Any]], None]
+) -> AbstractContextManager[None]:
     """`observer` gets each weight once it has a value, and before its layer computes with it."""
-    cls, backend = library.layers.Layer, backend_of(library)
     pending: list[Any] = []
-    add_weight, maybe_build = cls.add_weight, private(cls, "_maybe_build", library)
 
-    def report() -> None:
-        # Keras 3 builds inner layers in a symbolic call, and initialises their weights after it.
-        ready = all(getattr(weight, "_value", weight) is not None for weight in pending)
-        if pending and ready and not backend.is_tracing():
+    def report(added: list[Any]) -> None:
+        pending.extend(added)
+        is_ready = pending and all(map(_patches.has_value, pending))
+        if is_ready and not backend_of(library).is_tracing():
             observer(pending.copy())
             pending.clear()
 
-    def add_and_report(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        pending.append(weight := add_weight(layer, *args, **kwargs))
-        report()
-        return weight
-
-    def build_and_report(layer: Any, *args: Any, **kwargs: Any) -> None:
-        maybe_build(layer, *args, **kwargs)
-        report()
-
-    cls.add_weight, cls._maybe_build = add_and_report, build_and_report
-    try:
-        yield
-    finally:
-        cls.add_weight, cls._maybe_build = add_weight, maybe_build
+    return _patches.observing_builds(library, report)
 
 
 def _has_own_step(model: Any) -> bool:

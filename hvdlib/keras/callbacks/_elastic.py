@@ -15,6 +15,8 @@ class CommitStateCallback(Callback):
     The commit includes the batch and epoch counts, wherever in the list their callbacks stand.
     """
 
+    __module__ = "hvdlib.keras.elastic"
+
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
         super().__init__()
         if not isinstance(batches_per_commit, int | np.integer) or batches_per_commit < 1:
@@ -31,7 +33,7 @@ class CommitStateCallback(Callback):
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._batches += 1
         counter = _counters(self.state).get(UpdateBatchStateCallback)
-        if counter is not None and counter._count(batch):
+        if counter is not None and _count_batch(counter, batch):
             return  # An epoch cannot be resumed with no batch left. Its end commits.
         if self._batches >= self.batches_per_commit:
             self._commit()
@@ -60,45 +62,50 @@ class UpdateBatchStateCallback(_Counter):
     """Keeps `state.batch`, the batches of this epoch that are done, and shortens a resumed epoch
     by as many."""
 
+    __module__ = "hvdlib.keras.elastic"
+
     def __init__(self, state: Any) -> None:
         super().__init__(state, "batch")
-        self._done_before = 0
+        self.done_before = 0
 
     def on_train_begin(self, logs: Logs = None) -> None:
         _counters(self.state)[UpdateBatchStateCallback] = self
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._done_before = self.state.batch
+        self.done_before = self.state.batch
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if self._count(batch) and self._done_before:
+        if _count_batch(self, batch) and self.done_before:
             self.model.stop_training = self.model.stop_training or _TrueOnce()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.state.batch = 0
 
-    def _count(self, batch: int) -> bool:
-        """Returns whether this was the epoch's last."""
-        self.state.batch = self._done_before + batch + 1
-        steps = self.params.get("steps")
-        return bool(steps and self.state.batch >= steps)
-
 
 class UpdateEpochStateCallback(_Counter):
     """Keeps `state.epoch`, the epochs that are done, whatever number `fit` starts from."""
 
+    __module__ = "hvdlib.keras.elastic"
+
     def __init__(self, state: Any) -> None:
         super().__init__(state, "epoch")
-        self._done_before = 0
+        self.done_before = 0
 
     def on_train_begin(self, logs: Logs = None) -> None:
         _counters(self.state)[UpdateEpochStateCallback] = self
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._done_before = self.state.epoch
+        self.done_before = self.state.epoch
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self.state.epoch = self._done_before + 1
+        self.state.epoch = self.done_before + 1
+
+
+def _count_batch(counter: UpdateBatchStateCallback, batch: int) -> bool:
+    """Returns whether this was the epoch's last."""
+    counter.state.batch = counter.done_before + batch + 1
+    steps = counter.params.get("steps")
+    return bool(steps and counter.state.batch >= steps)
 
 
 class _TrueOnce:

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdlib._core.queries import rank, size
-from hvdlib.keras._optimizer_kinds import is_legacy, unwrapped
-from hvdlib.keras._optimizer_state import velocities
+from hvdlib.keras import _patches
+from hvdlib.keras._backends.selection import backend_of
+from hvdlib.keras._optimizer_state import is_legacy, unwrapped, velocities
 from hvdlib.keras._variables import is_variable
-from hvdlib.keras._version import backend_of, is_tf_keras, keras_of, private
+from hvdlib.keras._version import is_tf_keras, keras_of
 from hvdlib.keras.callbacks._base import Callback, Logs
 
 
@@ -22,6 +23,8 @@ class LearningRateScheduleCallback(Callback):
     each batch, from a fractional epoch. `momentum_correction` rescales the velocity of SGD and
     RMSprop along with the rate.
     """
+
+    __module__ = "hvdlib.keras.callbacks"
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class LearningRateScheduleCallback(Callback):
         optimizer = unwrapped(self.model.optimizer)
         # In tf-keras, the rate that a schedule last gave is a variable too.
         is_masked = is_tf_keras(optimizer) and not is_legacy(optimizer)
-        rate = private(optimizer, "_learning_rate") if is_masked else optimizer.learning_rate
+        rate = _patches.given_learning_rate(optimizer) if is_masked else optimizer.learning_rate
         if not is_variable(rate):
             raise ValueError(
                 f"{type(self).__name__} sets the learning rate, so the optimizer's must be a "
@@ -112,6 +115,8 @@ class LearningRateScheduleCallback(Callback):
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
     """Raises the rate batch by batch, from `initial_lr / size()` to `initial_lr`."""
+
+    __module__ = "hvdlib.keras.callbacks"
 
     def __init__(
         self,

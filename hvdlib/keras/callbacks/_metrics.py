@@ -1,9 +1,10 @@
-"""`MetricAverageCallback`."""
+"""The callbacks that read the logs at the end of an epoch."""
 
 from __future__ import annotations
 
 import math
 import numbers
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,14 @@ import numpy as np
 from hvdlib._core.arrays import Array
 from hvdlib._core.objects import allgather_object
 from hvdlib._core.process_set import ProcessSet, global_process_set
-from hvdlib.keras._options import check_process_set
+from hvdlib._core.reduce_options import check_process_set
+from hvdlib.keras._signatures import or_positionally
+from hvdlib.keras._version import keras
 from hvdlib.keras.callbacks._base import Callback, Logs, is_member
 
 Count = float | Callable[[], float] | None
+
+_ModelCheckpoint: Any = keras.callbacks.ModelCheckpoint
 
 
 class MetricAverageCallback(Callback):
@@ -25,6 +30,8 @@ class MetricAverageCallback(Callback):
     `sample_count` and `val_sample_count` weight this rank's training and validation metrics. Each
     is a number, or a function that gives one for the epoch just ended. `device` has no effect.
     """
+
+    __module__ = "hvdlib.keras.callbacks"
 
     def __init__(
         self,
@@ -81,3 +88,29 @@ def _mean(key: str, entries: list[tuple[Array, float]]) -> Array:
     counted = [entry for entry in entries if entry[1]] or [(value, 1.0) for value, _ in entries]
     values, weights = zip(*counted, strict=True)
     return np.asarray(np.average(values, axis=0, weights=weights))
+
+
+class BestModelCheckpoint(_ModelCheckpoint):  # type: ignore[misc]
+    """A `ModelCheckpoint` that keeps only the best model. Set its `filepath` before `fit`."""
+
+    __module__ = "hvdlib.keras.callbacks"
+
+    @or_positionally(3, ["mode", "save_freq"], lambda third, *_: isinstance(third, str))
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        # Keras checks the suffix of the path at once.
+        placeholder = "best.weights.h5" if save_weights_only else "best.keras"
+        super().__init__(placeholder, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath: Any = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.filepath is None:
+            raise ValueError("set the filepath of BestModelCheckpoint before calling fit()")
+        self.filepath = os.fspath(self.filepath)
+        super().on_train_begin(logs)

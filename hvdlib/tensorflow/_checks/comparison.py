@@ -1,12 +1,12 @@
 """Finds out whether two ranks have the same things in different orders.
 
-A *column* gives each of the things a label of one kind, such as its name. Ranks may label them
-differently for good reasons, so only one case is an error: two ranks have the same labels in a
-column, but in different orders.
+A *trait*, such as the name, has a value for each of the things. Ranks may have different values for
+good reasons, so only one case is an error: two ranks have the same values of a trait, but in
+different orders.
 
 It takes two small allreduces. The first takes the least and the greatest of two digests of each
-column, one that ignores the order and one that does not. The second is empty, and its shape differs
-between ranks if the first has found such a column, so that the engine reports each rank's side.
+trait, one that ignores the order and one that does not. The second is empty, and its shape differs
+between ranks if the first has found such a trait, so that the engine reports each rank's side.
 They run at every step, since a rank cannot know when a peer has traced anew.
 """
 
@@ -27,31 +27,31 @@ from hvdlib._settings import read_settings
 from hvdlib.tensorflow._ops import call_sites, dispatch, eager, op_keys, schema
 
 PREFIX = "order of "
-_SLOTS = 64
+_TABLE_SIZE = 64
 _DIGESTS = 1 << 30
 _MOST_SHOWN = 12
 
-Columns = Mapping[str, Sequence[str]]
+Traits = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
 class Order:
-    # Each slot has a column's two digests, and their negatives.
+    # A hash table. Each entry has a trait's two digests, and their negatives.
     table: np.ndarray[Any, np.dtype[np.int32]]
     digest: int
     description: str
 
 
-def summarise(columns: Columns, shown: Sequence[str], subject: str, advice: str) -> Order:
-    """If there are more columns than slots, the first ones count."""
-    telling = [(name, labels) for name, labels in columns.items() if len(set(labels)) > 1]
-    digests = [(_digest(name, sorted(labels)), _digest(labels)) for name, labels in telling]
-    table = np.full((4, _SLOTS), -_DIGESTS, np.int32)
-    for content, order in sorted(digests[:_SLOTS]):
-        slot = content % _SLOTS
-        while table[0, slot] >= 0:
-            slot = (slot + 1) % _SLOTS
-        table[:, slot] = content, -content, order, -order
+def summarise(traits: Traits, shown: Sequence[str], subject: str, advice: str) -> Order:
+    """If there are more traits than the table has room for, the first ones count."""
+    varying = [(name, values) for name, values in traits.items() if len(set(values)) > 1]
+    digests = [(_digest(name, sorted(values)), _digest(values)) for name, values in varying]
+    table = np.full((4, _TABLE_SIZE), -_DIGESTS, np.int32)
+    for content, order in sorted(digests[:_TABLE_SIZE]):
+        entry = content % _TABLE_SIZE
+        while table[0, entry] >= 0:
+            entry = (entry + 1) % _TABLE_SIZE
+        table[:, entry] = content, -content, order, -order
     listed = ", ".join([*shown[:_MOST_SHOWN], *["..."] * (len(shown) > _MOST_SHOWN)])
     return Order(table, _digest(digests), f"{subject} in the order {listed} ({advice})")
 
@@ -91,10 +91,10 @@ def add_nodes(
             extremes = greatest(table, first, site)
         content, least_content, ordered, least_ordered = tf.unstack(extremes)
         found = tf.equal(content, -least_content) & tf.not_equal(ordered, -least_ordered)
-        verdict = tf.fill([0, tf.where(tf.reduce_any(found), order.digest, 0)], 0)
+        outcome = tf.fill([0, tf.where(tf.reduce_any(found), order.digest, 0)], 0)
         # HVDLIB_CHECK=strict compares what follows the last slash.
         path = site if "/" in site else f"./{site}"
-        return greatest(verdict, second, f"{order.description}, at {path}")
+        return greatest(outcome, second, f"{order.description}, at {path}")
 
 
 def greatest_now(array: Any, key: str, ranks: Sequence[int]) -> Any:

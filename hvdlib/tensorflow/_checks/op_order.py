@@ -1,4 +1,4 @@
-"""Refuses to pair by position what the ranks have put in different orders.
+"""Refuses to match by position what the ranks have put in different orders.
 
 That concerns the nodes of a graph that have one key but for its count, or that call functions with
 the same key, and the variables of one collective that have one shape and dtype.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from hvdlib.tensorflow import _patches, _provenance
+from hvdlib.tensorflow import _patches
 from hvdlib.tensorflow._checks import comparison, op_traits
 from hvdlib.tensorflow._checks.op_traits import Numbered
 from hvdlib.tensorflow._ops import call_sites, dispatch, op_keys, schema
@@ -70,7 +70,7 @@ def _note_collective(operation: tf.Operation, key: Key) -> list[tf.Tensor]:
 
 def _note_call(operation: tf.Operation) -> None:
     callees = [callee for callee in op_keys.callees(operation) if callee is not None]
-    if any(op_keys.EVERY_KEY in op_keys.held_by(callee) for callee in callees):
+    if any(op_keys.EVERY_KEY in op_keys.keys_in(callee) for callee in callees):
         # Ranks may have made different numbers of calls before this join().
         _traced(operation.graph).unchecked.clear()
     elif keys := {key for callee in callees for key in _traced(callee).keys}:
@@ -85,13 +85,13 @@ def _note_call(operation: tf.Operation) -> None:
 
 
 def _note_v1_call(node: _Node, keys: set[Key]) -> None:
-    """There a callee's nodes pair by their names after inlining, with the caller's scope."""
+    """There a callee's nodes are matched by their names after inlining, with the caller's scope."""
     for ranks in sorted({ranks for _, ranks in keys}):
         key = op_keys.scoped("calls", False), ranks
         if len(nodes := _note(node, key)) > 1:
             name = f"{key[0]} #{len(nodes)}"
-            verdict = comparison.add_nodes(_order_of(key, nodes), name, ranks, [], node.site)
-            _patches.run_after(node.operation, [verdict.op])
+            outcome = comparison.add_nodes(_order_of(key, nodes), name, ranks, [], node.site)
+            _patches.run_after(node.operation, [outcome.op])
 
 
 def _note(node: _Node, key: Key) -> list[_Node]:
@@ -135,7 +135,7 @@ def _runs(operation: tf.Operation, key: Key) -> list[tf.Tensor]:
 def _check_if_two_run(
     check: Callable[[], tf.Tensor], after: list[tf.Operation], runs: list[list[tf.Tensor]]
 ) -> None:
-    """A rank that takes none of the branches may be running the function alone."""
+    """A rank that takes none of the branches may be the only one to run the function."""
     count = tf.add_n([tf.cast(tf.reduce_all(c), tf.int32) for each in runs for c in each])
     with tf.control_dependencies(after):
         tf.cond(count > 1, lambda: tf.size(check()), lambda: 0)
@@ -151,52 +151,52 @@ def _order_of(key: Key, nodes: Sequence[_Node]) -> comparison.Order:
         for depth in range(len(node.call.stack) + 1):
             parts[root, node.call.stack[:depth]].append(node)
     distinct = {tuple(members): part for part, members in parts.items() if len(members) > 1}
-    columns = {
-        f"{part} {kind}": labels
+    traits = {
+        f"{part} {kind}": values
         for members, part in distinct.items()
-        for kind, labels in _columns(members).items()
+        for kind, values in _traits(members).items()
     }
     return comparison.summarise(
-        columns,
+        traits,
         _shown(nodes),
         f"the collectives {key[0]!r} traced",
         "if ranks trace them in different orders, give each a name of its own",
     )
 
 
-def _columns(nodes: Sequence[_Node]) -> dict[str, list[str]]:
+def _traits(nodes: Sequence[_Node]) -> dict[str, list[str]]:
     loops = sorted(set.intersection(*(set(node.call.loops) for node in nodes)))
-    columns = {name: [node.call.loops[name] for node in nodes] for name in loops}
+    traits = {name: [node.call.loops[name] for node in nodes] for name in loops}
     # Text that differs for each node names it better than the order in which objects were made.
-    is_named = any(_all_differ(texts) and texts[0][0] in "'\"" for texts in columns.values())
-    columns["line"] = [" ".join(node.call.stack) for node in nodes]
+    is_named = any(_all_differ(texts) and texts[0][0] in "'\"" for texts in traits.values())
+    traits["line"] = [" ".join(node.call.stack) for node in nodes]
     if not is_named:
-        columns["scope"] = op_traits.ranked([node.scope for node in nodes])
+        traits["scope"] = op_traits.ranked([node.scope for node in nodes])
         sources = [node.source for node in nodes if node.source is not None]
         if len(sources) == len(nodes) and _all_differ(sources):
-            columns["source"] = op_traits.ranked(sources)
+            traits["source"] = op_traits.ranked(sources)
     # Zeros stand in for a peer's part, and then what one rank calls its own is another's result.
     if any(node.sends_zeros for node in nodes):
-        return columns
+        return traits
     if all(node.call.targets for node in nodes):
-        columns["target"] = [node.call.targets for node in nodes]
+        traits["target"] = [node.call.targets for node in nodes]
     if not op_keys.in_v1_graph():
         flows = [node.flow for node in nodes if node.flow is not None]
         if len(flows) == len(nodes):
-            columns["flow"] = flows
-    return columns
+            traits["flow"] = flows
+    return traits
 
 
-def _all_differ(labels: Sequence[object]) -> bool:
-    return len(set(labels)) == len(labels)
+def _all_differ(values: Sequence[object]) -> bool:
+    return len(set(values)) == len(values)
 
 
 def _shown(nodes: Sequence[_Node]) -> list[str]:
-    """The labels that best tell these nodes apart for a reader."""
-    columns = _columns(nodes)
-    columns["line"] = [node.site.rpartition("/")[2] for node in nodes]
-    columns.pop("flow", None)
-    return max(columns.values(), key=lambda labels: (len(set(labels)), not labels[0].isdigit()))
+    """The values of the trait that best tells these nodes apart for a reader."""
+    traits = _traits(nodes)
+    traits["line"] = [node.site.rpartition("/")[2] for node in nodes]
+    traits.pop("flow", None)
+    return max(traits.values(), key=lambda values: (len(set(values)), not values[0].isdigit()))
 
 
 class _Variable(NamedTuple):
@@ -207,8 +207,8 @@ class _Variable(NamedTuple):
 def verify_variables(
     variables: Iterable[Any], name: str, ranks: Sequence[int], results: list[Any]
 ) -> list[Any]:
-    """Gives back `results`, which a collective has paired by the positions of `variables`."""
-    inner = map(_provenance.unwrapped, variables)
+    """Gives back `results`, which a collective has matched by the positions of `variables`."""
+    inner = map(_patches.unwrapped, variables)
     described = tuple(_described(v) for v in inner if isinstance(v, tf.Variable))
     order = _order_of_variables(described)
     if order is None or dispatch.is_saving() or not comparison.is_on():
@@ -232,12 +232,12 @@ def _order_of_variables(variables: tuple[_Variable, ...]) -> comparison.Order | 
     kinds = defaultdict(list)
     for variable in variables:
         kinds[variable.kind].append(variable.name)
-    columns = {kind: op_traits.ranked(names) for kind, names in kinds.items() if len(names) > 1}
-    if not columns:
+    traits = {kind: op_traits.ranked(names) for kind, names in kinds.items() if len(names) > 1}
+    if not traits:
         return None
-    together = [label for labels in columns.values() for label in labels]
+    together = [label for values in traits.values() for label in values]
     return comparison.summarise(
-        {"all": together, **columns},
+        {"all": together, **traits},
         together,
         "the variables of equal shapes",
         "all ranks must list them in one order; those without names of their own are known by "

@@ -1,14 +1,17 @@
-"""What tells collectives or variables apart, in terms that ranks are likely to share."""
+"""The *traits* that tell collectives or variables apart: names, lines, loops and data flow.
+
+They are put in terms that ranks are likely to share.
+"""
 
 from __future__ import annotations
 
 import dis
 import enum
 import functools
+import inspect
 import itertools
 import numbers
 import os
-import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -20,7 +23,7 @@ import tensorflow as tf
 from hvdlib.tensorflow import _patches
 from hvdlib.tensorflow._ops import call_sites, op_keys
 
-# How many tensors around a node are looked at. Labels only add evidence, and graphs are large.
+# How many tensors around a node are looked at. Traits only add evidence, and graphs are large.
 _NEIGHBOURS = 48
 _INPUTS = ("Placeholder", "VarHandleOp", "VariableV2")
 _DICTS = (dict, OrderedDict, defaultdict)
@@ -48,13 +51,13 @@ def of_variable(variable: tf.Variable) -> Numbered:
 
 
 def ranked(names: Sequence[Numbered]) -> list[str]:
-    """With each one's place among those of its stem, instead of its numbers."""
-    labels = {}
+    """With each one's position among those of its stem, instead of its numbers."""
+    texts = {}
     for stem, same in itertools.groupby(sorted(set(names)), lambda name: name.stem):
         group = list(same)
-        for place, name in enumerate(group):
-            labels[name] = f"{stem} #{place + 1}" if len(group) > 1 else stem
-    return [labels[name] for name in names]
+        for position, name in enumerate(group):
+            texts[name] = f"{stem} #{position + 1}" if len(group) > 1 else stem
+    return [texts[name] for name in names]
 
 
 class Call(NamedTuple):
@@ -75,14 +78,14 @@ def of_call() -> Call:
         lines.append(f"{function}:{frame.f_lineno}")
         for name in _loop_variables(frame.f_code):
             value = frame.f_locals.get(name)
-            for place, text in enumerate(_plain_parts(value) or _key_of(value, frames)):
-                loops[f"{depth}:{function}:{name}:{place}"] = text
+            for position, text in enumerate(_plain_parts(value) or _key_of(value, frames)):
+                loops[f"{depth}:{function}:{name}:{position}"] = text
     targets = [_targets(frame.f_code).get(frame.f_lasti, "") for frame in frames]
     return Call(tuple(reversed(lines)), loops, " ".join(filter(None, targets)))
 
 
 def _program_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _patches.TRACER:
         if not call_sites.is_library(_path(frame)):
             yield frame

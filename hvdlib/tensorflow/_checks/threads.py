@@ -1,26 +1,25 @@
-"""Refuses to pair functions that threads run in a different order on each rank.
+"""Refuses to match functions that threads run in a different order on each rank.
 
-Functions with a key in common pair in the order of their calls. When such a key passes from one
-thread to another, the ranks therefore compare who has it now. They do so under that very key, so
-that a peer which runs a function instead gets an error too, and does not wait.
+Functions with a key in common are matched in the order of their calls. When such a key passes from
+one thread to another, the ranks therefore compare who has it now. They do so under that very key,
+so that a peer which runs a function instead gets an error too, and does not wait.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
-import sys
 import threading
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from hvdlib._core import hooks
+from hvdlib._core.runtime import current_runtime
 from hvdlib.tensorflow import _patches
 from hvdlib.tensorflow._checks import comparison
 from hvdlib.tensorflow._ops import eager, op_keys
@@ -38,25 +37,29 @@ class _Use:
     is_running: bool = True
 
 
-_latest: dict[Key, _Use] = {}
+class _LatestUses(dict[Key, _Use]):
+    """Of one job: a worker that joins an elastic run has no history, so its peers keep none."""
+
+
 _lock = threading.Lock()
 _task_numbers = itertools.count()
 
 
 def _run(graph: tf.Graph, call: Callable[[], Any]) -> Any:
-    keys = [key for key in op_keys.held_by(graph) if key != op_keys.EVERY_KEY]
+    keys = [key for key in op_keys.keys_in(graph) if key != op_keys.EVERY_KEY]
     if not keys or not eager.in_job() or not comparison.is_on():
         return call()
     use = _Use(threading.current_thread(), _pool_task(), graph.name)
+    latest = current_runtime().state_of(_LatestUses)
     with _lock:
-        earlier = {key: _latest[key] for key in keys if key in _latest}
+        earlier = {key: latest[key] for key in keys if key in latest}
         for (name, _), other in earlier.items():
             if other.is_running and other.thread is not use.thread:
                 message = f"{name!r} is already in flight in thread {other.thread.name}; {_ADVICE}"
                 raise tf.errors.InvalidArgumentError(None, None, message)
-        _latest.update(dict.fromkeys(keys, use))
+        latest.update(dict.fromkeys(keys, use))
     try:
-        if passed := [key for key, other in earlier.items() if _has_changed_hands(use, other)]:
+        if passed := [key for key, other in earlier.items() if _is_other_thread(use, other)]:
             _compare(min(passed), use, earlier[min(passed)])
         return call()
     finally:
@@ -66,7 +69,7 @@ def _run(graph: tf.Graph, call: Callable[[], Any]) -> Any:
 def _pool_task() -> int | None:
     if threading.current_thread() is threading.main_thread():
         return None
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__") == "concurrent.futures.thread":
             task = frame.f_locals.get("self")
@@ -76,7 +79,7 @@ def _pool_task() -> int | None:
     return None
 
 
-def _has_changed_hands(use: _Use, other: _Use) -> bool:
+def _is_other_thread(use: _Use, other: _Use) -> bool:
     """This must not depend on timing, or only some ranks would compare."""
     return (use.thread, use.task) != (other.thread, other.task)
 
@@ -109,12 +112,6 @@ def _started(thread: threading.Thread) -> int:
     return thread.native_id or 0
 
 
-def _forget() -> None:
-    """A worker that joins an elastic job has no history, so its peers must have none."""
-    _latest.clear()
-
-
 @functools.cache
 def install() -> None:
     _patches.wrap_eager_calls(_run)
-    hooks.runtime_listeners.append(_forget)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from types import FrameType
 
 import tensorflow as tf
@@ -42,9 +41,9 @@ def of_next_node() -> str:
     return site
 
 
-def program_names_scope(name: str) -> bool:
+def program_names_scope(name: str, caller: FrameType) -> bool:
     """For `Graph.name_scope`: whether the program chose the name, and not TensorFlow or Keras."""
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = caller
     while frame is not None and frame.f_globals.get("__name__") in _SCOPE_MODULES:
         frame = frame.f_back
     if frame is None or frame.f_code.co_filename.startswith(_LIBRARIES):

@@ -13,8 +13,9 @@ from typing import Any
 import tensorflow as tf
 
 from hvdlib._core.dispatch import Average, Sum
-from hvdlib.tensorflow import _alone
+from hvdlib._savedmodel.single_process import scaled
 from hvdlib.tensorflow._ops import dispatch, op_keys, schema
+from hvdlib.tensorflow._ops.schema import Query
 
 _Rule = Callable[[Any, list[int], list[tf.Tensor]], Sequence[tf.Tensor]]
 
@@ -39,7 +40,7 @@ def _of_allreduce(op: Any, chosen: list[int], incoming: list[tf.Tensor]) -> list
 
 def _of_allgather(op: Any, chosen: list[int], incoming: list[tf.Tensor]) -> list[tf.Tensor]:
     rows = tf.reshape(op.outputs[-1], [len(op.inputs), -1])
-    index = dispatch.query("index", op.get_attr("ranks"))
+    index = dispatch.query(Query.INDEX, op.get_attr("ranks"))
     starts, counts = tf.reduce_sum(rows[:, :index], axis=1), rows[:, index]
     averages = _averaged(op, incoming, op.get_attr("skip_alone"))
     return [
@@ -50,7 +51,7 @@ def _of_allgather(op: Any, chosen: list[int], incoming: list[tf.Tensor]) -> list
 
 def _of_broadcast(op: Any, chosen: list[int], incoming: list[tf.Tensor]) -> list[tf.Tensor]:
     # Masked, not replaced by zeros, so that every rank runs the allreduce and its derivative.
-    is_root = tf.equal(dispatch.query("rank"), op.get_attr("root_rank"))
+    is_root = tf.equal(dispatch.query(Query.RANK), op.get_attr("root_rank"))
     return [tf.where(is_root, mean, tf.zeros([], mean.dtype)) for mean in _averaged(op, incoming)]
 
 
@@ -64,10 +65,10 @@ def _of_alltoall(op: Any, chosen: list[int], incoming: list[tf.Tensor]) -> list[
 def _of_reducescatter(op: Any, chosen: list[int], incoming: list[tf.Tensor]) -> list[tf.Tensor]:
     *gathered, _ = _send_back(op, schema.ALLGATHER, incoming, skip_alone=False)
     factor = float(op.get_attr("prescale")) * float(op.get_attr("postscale"))
-    gradients = [_alone.scaled(gradient, factor) for gradient in gathered]
+    gradients = [scaled(gradient, factor) for gradient in gathered]
     if op.get_attr("reduce_op") != Sum:
         return gradients
-    size = dispatch.query("size", op.get_attr("ranks"))
+    size = dispatch.query(Query.SIZE, op.get_attr("ranks"))
     return [gradient * tf.cast(size, gradient.dtype) for gradient in gradients]
 
 

@@ -12,8 +12,10 @@ from typing import Any
 import tensorflow as tf
 
 from hvdlib._core.process_set import ProcessSet, binding_of, global_process_set, is_stale, unusable
-from hvdlib.tensorflow import _alone, _patches, _xla
+from hvdlib._savedmodel.single_process import REPLACEMENTS
+from hvdlib.tensorflow import _patches
 from hvdlib.tensorflow._ops import call_sites, eager, op_keys, schema
+from hvdlib.tensorflow._ops.schema import Query
 
 _NOT_IN_NODE_NAMES = re.compile(r"[^A-Za-z0-9_.-]")
 _differentiating = ContextVar("differentiating", default=False)
@@ -59,7 +61,7 @@ def collective(
         attributes["key"] = name or ""
         outputs = eager.run(op_type, inputs, attributes)
     elif is_saving():
-        return _alone.run(op_type, inputs, attributes)
+        return REPLACEMENTS[op_type](inputs, attributes)
     else:
         operation, key = _add_collective(op_type, inputs, name, ignore_name_scope, attributes)
         _record(op_type, operation.inputs, attributes, list(operation.outputs))
@@ -86,21 +88,21 @@ def join() -> tf.Tensor:
     if tf.executing_eagerly():
         return eager.run(schema.JOIN, (), {})[0]
     if is_saving():
-        return _alone.run(schema.JOIN, (), {})[0]
+        return REPLACEMENTS[schema.JOIN]((), {})[0]
     operation = _add_node(schema.JOIN, {"site": _encoded(call_sites.of_next_node())})
-    op_keys.hold(operation, [op_keys.EVERY_KEY])
+    op_keys.wait_for_same_keys(operation, [op_keys.EVERY_KEY])
     return operation.outputs[0]
 
 
 def query(
-    what: str, ranks: Sequence[int] = (), process_set_id: int = 0, name: str | None = None
+    what: Query, ranks: Sequence[int] = (), process_set_id: int = 0, name: str | None = None
 ) -> tf.Tensor:
     attributes = {"what": what, "process_set_id": process_set_id, "ranks": list(ranks)}
     if tf.executing_eagerly():
         return eager.run(schema.QUERY, (), attributes)[0]
     if is_saving():
-        return _alone.run(schema.QUERY, (), attributes)[0]
-    return _add_node(schema.QUERY, {**attributes, "name": name}).outputs[0]
+        return REPLACEMENTS[schema.QUERY]((), attributes)[0]
+    return _add_node(schema.QUERY, {**attributes, "what": str(what), "name": name}).outputs[0]
 
 
 def _add_collective(
@@ -126,7 +128,7 @@ def _add_collective(
     else:
         arguments["tensors"] = list(inputs)
     operation = _add_node(op_type, arguments)
-    op_keys.hold(operation, [(key, ranks)])
+    op_keys.wait_for_same_keys(operation, [(key, ranks)])
     return operation, (scoped, ranks)
 
 
@@ -135,8 +137,8 @@ def _encoded(text: str) -> bytes:
 
 
 def _add_node(op_type: str, arguments: dict[str, Any]) -> tf.Operation:
-    _xla.refuse_within(tf.compat.v1.get_default_graph())
+    op_keys.refuse_xla(tf.compat.v1.get_default_graph())
     with tf.device("/device:CPU:0"):
         operation = _patches.create_op(op_type, arguments)
-    op_keys.release(operation)
+    op_keys.run_in_any_order(operation)
     return operation

@@ -26,6 +26,7 @@ from hvdlib._core.runtime import active_runtime, current_runtime
 from hvdlib._errors import HorovodInternalError, MismatchError
 from hvdlib._native import Kind
 from hvdlib.tensorflow._ops import schema
+from hvdlib.tensorflow._ops.schema import Query
 
 # Horovod's answers from process_set_included_op.
 _BEFORE_INIT, _UNKNOWN_SET = -1, -3
@@ -140,23 +141,23 @@ def _communicate(
         detail = None if attributes["even"] else splits
     kind = schema.OPS[op_type].kind
     assert kind is not None
-    return _caller._call(kind, tuple(arrays), detail, attributes.get("key"), process_set)
+    return _caller.call(kind, tuple(arrays), detail, attributes.get("key"), process_set)
 
 
-def _answer(what: str, process_set_id: int, ranks: list[int]) -> int:
-    if what == "included" and not in_job():
+def _answer(what: Query, process_set_id: int, ranks: list[int]) -> int:
+    if what == Query.INCLUDED and not in_job():
         return _BEFORE_INIT
-    if what in ("rank", "local_rank", "local_size"):
+    if what in (Query.RANK, Query.LOCAL_RANK, Query.LOCAL_SIZE):
         return int(getattr(queries, what)())
     sets = current_runtime().process_sets
     process_set = registered(ranks) if ranks else sets.get(process_set_id)
     if process_set is None or (binding := binding_of(process_set)) is None:
-        if what == "included":
+        if what == Query.INCLUDED:
             return _UNKNOWN_SET
         raise ValueError(f"no process set has the id {process_set_id}")
     return {
-        "included": int(binding.index is not None),
-        "index": binding.index or 0,
-        "peers": _peers(process_set),
-        "size": len(binding.ranks),
+        Query.INCLUDED: int(binding.index is not None),
+        Query.INDEX: binding.index or 0,
+        Query.PEERS: _peers(process_set),
+        Query.SIZE: len(binding.ranks),
     }[what]

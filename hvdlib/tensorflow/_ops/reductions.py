@@ -13,6 +13,7 @@ from hvdlib._core.process_set import ProcessSet
 from hvdlib._native import Kind
 from hvdlib.tensorflow import _arguments
 from hvdlib.tensorflow._ops import dispatch, schema
+from hvdlib.tensorflow._ops.schema import Query
 
 
 def allreduce(
@@ -60,7 +61,7 @@ def allreduce(
         inputs = [part for i, t in sparse.items() for part in (packed[i][0], t.indices)]
         name = name and f"{name}.sparse"
         outputs = dispatch.collective(schema.ALLGATHER, inputs, name, ignore_name_scope, **shared)
-        size = dispatch.query("peers", ranks) if op == Average else None
+        size = dispatch.query(Query.PEERS, ranks) if op == Average else None
         for i, values, indices in zip(sparse, outputs[:-1:2], outputs[1::2], strict=True):
             values = compression.decompress(values, packed[i][1])
             gathered = tf.IndexedSlices(values, indices, sparse[i].dense_shape)

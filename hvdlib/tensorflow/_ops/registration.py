@@ -2,15 +2,8 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import functools
-import inspect
 import signal
-import sys
-import threading
-from typing import Any
-
-import tensorflow as tf
 
 from hvdlib import _native
 from hvdlib._core import hooks, queries
@@ -30,13 +23,16 @@ def install() -> None:
         if (problem := _register(name)) is not None:
             raise _patches.unsupported(problem)
     call_sites.install()
-    _native.set_interrupt_check(holds_up_keyboard_interrupt)
-    _watch_interrupts()
-    _defer_interrupts(tf.errors.UnknownError)
-    # Converting it would take seconds, and none of its branches depends on a tensor.
+    _native.set_interrupt_check(_holds_up_keyboard_interrupt)
+    _patches.observe_signal_handlers(_on_new_handler)
+    _native.watch_interrupts()
+    # This error ends a graph's wait after Ctrl-C. TensorFlow makes it in native code, which turns
+    # a KeyboardInterrupt from within its constructor into a RuntimeError.
+    _patches.wrap_unknown_error(_native.deferring_interrupts)
+    # Converting hvdlib would take seconds, and none of its branches depends on a tensor.
     _patches.exempt_from_autograph("hvdlib")
-    hooks.runtime_listeners.append(_mirror)
-    _mirror()
+    hooks.runtime_listeners.append(_tell_kernels)
+    _tell_kernels()
 
 
 @functools.cache
@@ -49,41 +45,22 @@ def _register(name: str) -> str | None:
     return None
 
 
-def holds_up_keyboard_interrupt() -> bool:
+def _holds_up_keyboard_interrupt() -> bool:
     """Asked by the thread that waits for a graph's collective, after a SIGINT."""
     # A handler of the program's own may only want to stop after this step.
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         return False
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = _patches.main_thread_frame()
     return frame is not None and frame.f_globals.get("__name__", "").startswith("tensorflow.")
 
 
-def _watch_interrupts() -> None:
+def _on_new_handler(number: int) -> None:
     """The native handler is put back, on the main thread, whenever the program sets its own."""
-    set_handler = _signal.signal
-
-    @functools.wraps(set_handler)
-    def set_and_watch(number: int, handler: object, /) -> object:
-        previous = set_handler(number, handler)
-        if number == signal.SIGINT:
-            _native.watch_interrupts()
-        return previous
-
-    _signal.signal = set_and_watch
-    _native.watch_interrupts()
+    if number == signal.SIGINT:
+        _native.watch_interrupts()
 
 
-def _defer_interrupts(error_class: Any) -> None:
-    """This error ends a graph's wait after Ctrl-C. TensorFlow makes it in native code, which turns
-    a KeyboardInterrupt from within its `__init__` into a RuntimeError."""
-    # No Python code may run first, yet pickling needs the signature. A cache of size 0 is a native
-    # method that can carry one.
-    method: Any = functools.lru_cache(0)(_native.deferring_interrupts(error_class.__init__))
-    method.__signature__ = inspect.signature(error_class.__init__)
-    error_class.__init__ = method
-
-
-def _mirror() -> None:
+def _tell_kernels() -> None:
     runtime = active_runtime()
     if runtime is None or runtime.job.session.inherited():
         _native.detach_tensorflow()

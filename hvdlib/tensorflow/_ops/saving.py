@@ -1,16 +1,13 @@
 """Makes `tf.saved_model.save` write graphs that hold no collective op.
 
-A `tf.function` is traced anew for saving, and its collectives then take their single-process form.
-A `ConcreteFunction` is saved as it was traced. So the graph is rewritten once it has been
-serialised and before it is written, which leaves the functions that go on training untouched.
+A `tf.function` is traced anew for saving, and then gets the single-process replacements of its
+collectives. A `ConcreteFunction` is saved as it was traced. So the graph is rewritten once it has
+been serialised and before it is written, which leaves the functions that go on training untouched.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any
-
-import tensorflow as tf
 
 from hvdlib._core.warnings import warn_caller
 from hvdlib._savedmodel import dependencies, graphs, rewrite
@@ -19,17 +16,7 @@ from hvdlib.tensorflow import _patches
 
 @functools.cache
 def install() -> None:
-    build = _patches.find("saved_model.save", "_build_meta_graph")
-
-    @functools.wraps(build)
-    def build_portable(*arguments: Any, **options: Any) -> Any:
-        built = build(*arguments, **options)
-        if not (isinstance(built, tuple) and isinstance(built[0], tf.compat.v1.MetaGraphDef)):
-            raise _patches.unsupported("its _build_meta_graph returns no MetaGraphDef")
-        _make_portable(built[0])
-        return built
-
-    _patches.find("saved_model.save", "__dict__")["_build_meta_graph"] = build_portable
+    _patches.edit_saved_graphs(_make_portable)
 
 
 def _make_portable(meta_graph: graphs.Proto) -> None:

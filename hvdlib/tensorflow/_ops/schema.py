@@ -1,8 +1,8 @@
-"""The ops that hvdlib adds to TensorFlow, and what each computes in a job of one process.
+"""The ops that hvdlib adds to TensorFlow. Saved graphs hold their names and attributes.
 
 Attributes that several ops have:
 
-    key            What the ranks' nodes pair by. If empty, the node's name when it runs.
+    key            What the ranks' nodes are matched by. If empty, the node's name when it runs.
     per_iteration  The key also holds the iteration of any loop around the node.
     site           The line of the program that made the node, for error messages.
     ranks          The process set; empty for the global one.
@@ -13,6 +13,7 @@ Attributes that several ops have:
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
 
 from hvdlib._native import Kind
@@ -25,17 +26,18 @@ REDUCESCATTER = "HvdlibReducescatter"
 JOIN = "HvdlibJoin"
 QUERY = "HvdlibQuery"
 
-# The values of QUERY's `what`, and its answers in a single process. "index" is this rank's within
-# the set, and "peers" is the set's size for a member and 1 for any other rank.
-ANSWERS_ALONE = {
-    "size": 1,
-    "rank": 0,
-    "local_size": 1,
-    "local_rank": 0,
-    "included": 1,
-    "index": 0,
-    "peers": 1,
-}
+
+class Query(enum.StrEnum):
+    """The values of QUERY's `what`."""
+
+    SIZE = "size"
+    RANK = "rank"
+    LOCAL_SIZE = "local_size"
+    LOCAL_RANK = "local_rank"
+    INCLUDED = "included"
+    INDEX = "index"  # this rank's within the set
+    PEERS = "peers"  # the set's size for a member, and 1 for any other rank
+
 
 DTYPES = (
     *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
@@ -50,45 +52,38 @@ class Op(NamedTuple):
     attributes: tuple[str, ...]
 
 
-_PAIRED = ("key: string", "per_iteration: bool", "site: string", "ranks: list(int)")
-_GROUP = ("T: list(type) >= 1", *_PAIRED)
+_MATCHED = ("key: string", "per_iteration: bool", "site: string", "ranks: list(int)")
+_GROUP = ("T: list(type) >= 1", *_MATCHED)
 _REDUCTION = (*_GROUP, "reduce_op: int", "prescale: string", "postscale: string")
 
 OPS = {
-    # Alone: outputs[i] = tensors[i] * prescale * postscale. Integers are scaled in float64, and
-    # truncated after each factor.
     ALLREDUCE: Op(
         Kind.ALLREDUCE, ("tensors: T",), ("outputs: T",), (*_REDUCTION, "skip_alone: bool")
     ),
-    # Alone: as ALLREDUCE.
     REDUCESCATTER: Op(Kind.REDUCESCATTER, ("tensors: T",), ("outputs: T",), _REDUCTION),
-    # `rows` is flat: for each tensor, the rows that each member gave.
-    # Alone: outputs[i] = tensors[i], where a 0-d tensor becomes one row.
+    # `rows` is flat: for each tensor, the rows that each member gave. A 0-d tensor is one row.
     ALLGATHER: Op(
         Kind.ALLGATHER,
         ("tensors: T",),
         ("outputs: T", "rows: int64"),
         (*_GROUP, "skip_alone: bool"),
     ),
-    # Alone: outputs[i] = tensors[i].
     BROADCAST: Op(Kind.BROADCAST, ("tensors: T",), ("outputs: T",), (*_GROUP, "root_rank: int")),
     # With `even`, `splits` is ignored and all rows are sent.
-    # Alone: output = tensor[:sum(splits)], and received = [len(output)].
     ALLTOALL: Op(
         Kind.ALLTOALL,
         ("tensor: T", "splits: int32"),
         ("output: T", "received: int32"),
-        ("T: type", *_PAIRED, "even: bool"),
+        ("T: type", *_MATCHED, "even: bool"),
     ),
-    # Alone: 0.
     JOIN: Op(Kind.JOIN, (), ("last: int32",), ("site: string",)),
-    # About the set of `ranks` or, if that is empty, of `process_set_id`. Alone: ANSWERS_ALONE.
+    # About the set of `ranks` or, if that is empty, of `process_set_id`.
     QUERY: Op(
         None,
         (),
         ("answer: int32",),
         (
-            "what: {" + ", ".join(map(repr, ANSWERS_ALONE)) + "}",
+            "what: {" + ", ".join(repr(what.value) for what in Query) + "}",
             "process_set_id: int",
             "ranks: list(int)",
         ),

@@ -3,8 +3,8 @@
 A layer has no name. Counting layers as they are built fails if one rank has built more, and
 counting them as they first run cannot tell two heads apart. So the ranks refuse two objects only
 on evidence that one of them has a better counterpart among the other rank's live layers: by an
-earlier pairing, by the call stack that built it, by its path in a model, or by its place among
-layers that are otherwise alike. Once paired, replicas share a number, and only that is compared.
+earlier match, by the call stack that built it, by its path in a model, or by its position among
+layers that are otherwise alike. Once matched, replicas share a number, and only that is compared.
 """
 
 from __future__ import annotations
@@ -21,11 +21,12 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from _hvdbase.ranks import name_ranks
+from _hvdbase.ranks import who_gave_what
 from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet
 from hvdlib._errors import MismatchError
 from hvdlib.torch._broadcast.contents import digest
+from hvdlib.torch._internals import COMPILED_CHILD, children_of
 
 Path = tuple[str, ...]
 
@@ -39,7 +40,7 @@ class _Record:
     stack: int  # a hash of the call stack that built, copied or loaded the layer
     line: str  # the program's innermost line in that
     paths: list[Path] | None = None  # None until they are needed
-    pairing: int = 0
+    match: int = 0  # the number that it shares with its replicas; 0 until they have run together
     outlived_collection: bool = False
 
 
@@ -58,7 +59,7 @@ class _View:
 
 # Kept outside the layers, so that copies and pickles do not inherit it.
 _records: weakref.WeakKeyDictionary[nn.Module, _Record] = weakref.WeakKeyDictionary()
-_surveyed_stacks: set[int] = set()
+_stacks_with_paths: set[int] = set()
 
 
 def register(layer: nn.Module) -> None:
@@ -76,36 +77,33 @@ def key(layer: nn.Module) -> int:
     if layer not in _records:  # The program has assigned its __class__.
         register(layer)
     record = _records[layer]
-    if record.pairing:
-        return record.pairing
+    if record.match:
+        return record.match
     view = _view(layer)
-    index, count = _place(view, [other for other in view.layers if other.stack == record.stack])
+    index, count = _position(view, [other for other in view.layers if other.stack == record.stack])
     # A loop may build them in another order on each rank. Copies made at every step pay only once.
-    if count > 1 and record.stack not in _surveyed_stacks:
-        _survey(collect=False)
+    if count > 1 and record.stack not in _stacks_with_paths:
+        _find_paths(collect=False)
     return _hash((record.stack, index, count, record.paths if count > 1 else None))
 
 
-def note_pairing(layer: nn.Module, number: int, anew: bool) -> None:
-    if anew or not _records[layer].pairing:
-        _records[layer].pairing = number
+def note_match(layer: nn.Module, number: int, anew: bool) -> None:
+    if anew or not _records[layer].match:
+        _records[layer].match = number
 
 
 def verify(layer: nn.Module, process_set: ProcessSet) -> None:
     """Raises on all members if they run different layers."""
     state = digest([*layer.parameters(), *layer.buffers()])
-    # A survey takes a pass over the heap, so an old one serves unless it leads to a refusal.
+    # Finding paths takes a pass over the heap, so old ones serve unless they lead to an error.
     for may_be_old in (True, False):
         if not may_be_old or not _records[layer].outlived_collection:
-            _survey(collect=True)
+            _find_paths(collect=True)
         views = exchange(replace(_view(layer), state=state), "SyncBatchNorm", process_set)
         distinct = {repr(view): view for view in views.values()}.values()
         if not any(_differ(*pair) for pair in itertools.combinations(distinct, 2)):
             return
-    runners: dict[str, list[int]] = {}
-    for rank, view in views.items():
-        runners.setdefault(_describe(view), []).append(rank)
-    sides = "".join(f"\n  {name_ranks(ranks)}: {text}" for text, ranks in runners.items())
+    sides = who_gave_what({rank: _describe(view) for rank, view in views.items()})
     raise MismatchError(
         f"ranks run different SyncBatchNorm layers at the same time{sides}\nIn training, every "
         "rank must run each layer, in the same order, if need be on an empty batch. A layer that "
@@ -115,27 +113,27 @@ def verify(layer: nn.Module, process_set: ProcessSet) -> None:
 
 
 def _differ(a: _View, b: _View) -> bool:
-    if a.running.pairing and a.running.pairing == b.running.pairing:
+    if a.running.match and a.running.match == b.running.match:
         return False
     sides = [(a, b.running), (b, a.running)]
-    has_partner = [any(r.pairing == p.pairing != 0 for r in v.layers) for v, p in sides]
+    has_match = [any(r.match == p.match != 0 for r in v.layers) for v, p in sides]
     # A rank may have replaced its layer with an exact copy, and still hold the old one.
-    if all(has_partner) or (any(has_partner) and a.state != b.state):
+    if all(has_match) or (any(has_match) and a.state != b.state):
         return True
     same_stack = a.running.stack == b.running.stack
     # Both ways, since a rank may run a loaded copy of the very layer that the other runs.
     if not same_stack and all(any(r.stack == p.stack for r in v.layers) for v, p in sides):
         return True
-    places = []
+    positions = []
     for view, peer in sides:
         own = view.running
-        rivals = [r for r in view.layers if r.stack == own.stack or not same_stack]
+        candidates = [r for r in view.layers if r.stack == own.stack or not same_stack]
         likeness = _likeness(own, peer)
-        if any(_likeness(rival, peer) > likeness for rival in rivals):
+        if any(_likeness(other, peer) > likeness for other in candidates):
             return True
-        alike = [r for r in rivals if r.stack == own.stack and _likeness(r, peer) == likeness]
-        places.append(_place(view, alike))
-    (index, count), (other_index, other_count) = places
+        alike = [r for r in candidates if r.stack == own.stack and _likeness(r, peer) == likeness]
+        positions.append(_position(view, alike))
+    (index, count), (other_index, other_count) = positions
     return count == other_count and index != other_index
 
 
@@ -146,7 +144,7 @@ def _likeness(first: _Record, second: _Record) -> int:
     return max(sum(itertools.takewhile(bool, names)) for names in matches)
 
 
-def _place(view: _View, among: list[_Record]) -> tuple[int, int]:
+def _position(view: _View, among: list[_Record]) -> tuple[int, int]:
     return next(i for i, record in enumerate(among) if record is view.running), len(among)
 
 
@@ -158,15 +156,14 @@ def _view(layer: nn.Module) -> _View:
     return _View([record for _, record in alike], [other for other, _ in alike].index(layer))
 
 
-def _survey(collect: bool) -> None:
+def _find_paths(collect: bool) -> None:
     """Finds the layers' paths, from the heap, since no module knows its parent."""
-    if collect:  # Layers that are garbage would pass for rivals.
+    if collect:  # Layers that are garbage would be taken for candidates.
         gc.collect()
     parents: dict[int, list[tuple[nn.Module, str]]] = {}
     for found in gc.get_objects():
         if issubclass(type(found), nn.Module):
-            children = vars(found).get("_modules")
-            for name, child in children.items() if isinstance(children, dict) else ():
+            for name, child in children_of(found).items():
                 parents.setdefault(id(child), []).append((found, name))
 
     def paths(module: nn.Module, below: tuple[int, ...]) -> Iterator[Path]:
@@ -174,18 +171,18 @@ def _survey(collect: bool) -> None:
         if not above:
             yield ()
         for parent, name in above:
-            step = () if name == "_orig_mod" else (name,)  # which torch.compile inserts
+            step = () if name == COMPILED_CHILD else (name,)
             yield from (path + step for path in paths(parent, (*below, id(module))))
 
     for layer, record in list(_records.items()):
         record.paths = sorted(itertools.islice(paths(layer, ()), _MOST_PATHS))
         record.outlived_collection |= collect
-        _surveyed_stacks.add(record.stack)
+        _stacks_with_paths.add(record.stack)
 
 
 def _describe(view: _View) -> str:
     layer = view.running
-    index, count = _place(view, [record for record in view.layers if record.line == layer.line])
+    index, count = _position(view, [record for record in view.layers if record.line == layer.line])
     path = ".".join(layer.paths[0]) if layer.paths else ""
     which = f"number {index + 1} of the {count}" if count > 1 else "the one"
     return f"{path and repr(path) + ', '}{which} made at {layer.line}"

@@ -3,29 +3,26 @@
 # Annotations are evaluated here: TorchScript cannot read the text ones that torch.fx would copy.
 
 import operator
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrize import is_parametrized
 
 from hvdlib._core.process_set import ProcessSet, global_process_set, has_peers
-from hvdlib.torch import _unsynced_warning
+from hvdlib._core.runtime import active_runtime
+from hvdlib._core.warnings import warn_caller
+from hvdlib.torch import _internals
 from hvdlib.torch._batch_norm import identity
 from hvdlib.torch._batch_norm.sums import first_sum, next_sum
+from hvdlib.torch._internals import BatchNorm
 from hvdlib.torch._tensors import is_lazy, untraced
 
-_unsynced_warning.install()
-
 _SUMS = first_sum, next_sum
-_MEMBERS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-_NOT_KEPT = ("process_set", "process_group", "_compiled_call_impl")
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """In training, the statistics are those of all ranks' inputs, however unevenly divided.
 
     Every rank of `process_set` runs it forward and backward, if need be on an empty batch. In
@@ -68,18 +65,18 @@ class SyncBatchNorm(_BatchNorm):
         They also keep the hooks and other attributes.
         """
         for name, layer in module.named_modules():
-            if isinstance(layer, _BatchNorm) and (obstacle := _obstacle(layer)):
+            if isinstance(layer, BatchNorm) and (reason := _why_not_convertible(layer)):
                 where = f"{name!r}, a" if name else "a"
-                raise ValueError(f"cannot convert {where} {type(layer).__name__}: {obstacle}")
+                raise ValueError(f"cannot convert {where} {type(layer).__name__}: {reason}")
         converted: dict[nn.Module, nn.Module] = {}
 
         def convert(layer: nn.Module) -> nn.Module:
             if layer not in converted:
-                is_norm = isinstance(layer, _BatchNorm)
+                is_norm = isinstance(layer, BatchNorm)
                 converted[layer] = cls._like(layer, process_set) if is_norm else layer
-                for name, child in layer._modules.items():
+                for name, child in _internals.children_of(layer).items():
                     if child is not None:
-                        converted[layer]._modules[name] = convert(child)
+                        _internals.children_of(converted[layer])[name] = convert(child)
             return converted[layer]
 
         return convert(module)
@@ -92,14 +89,9 @@ class SyncBatchNorm(_BatchNorm):
             return layer
         options = (layer.eps, layer.momentum, layer.affine, layer.track_running_stats)
         synced = cls(layer.num_features, *options, process_set)
-        # The tables of hooks are shared, so that their handles still remove them.
-        kept = {key: value for key, value in vars(layer).items() if key not in _NOT_KEPT}
-        vars(synced).update(kept, **{key: kept[key].copy() for key in _MEMBERS})
+        _internals.copy_attributes(layer, synced, without=("process_set", "process_group"))
         if hasattr(layer, "qconfig"):  # which may be the class's
             synced.qconfig = layer.qconfig
-        for hook in synced._load_state_dict_pre_hooks.values():
-            if getattr(hook, "with_module", False):
-                vars(hook)["module"] = weakref.ref(synced)
         return synced
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -145,10 +137,12 @@ class SyncBatchNorm(_BatchNorm):
             training = tracer.create_proxy("get_attr", f"{path}.training".lstrip("."), (), {})
             evaluating = tracer.create_proxy("call_function", operator.eq, (training, False), {})
             message = "this SyncBatchNorm was traced in evaluation mode, and cannot train"
-            tracer.create_proxy("call_function", torch._assert, (evaluating, message), {})
+            tracer.create_proxy(
+                "call_function", _internals.traceable_assert, (evaluating, message), {}
+            )
             return self._evaluate(input)
         # Whatever surrounds this call has been recorded too, and would run twice.
-        has_hooks = self._forward_hooks or self._forward_pre_hooks
+        has_hooks = _internals.has_forward_hooks(self)
         if not path or has_hooks or type(self).forward is not SyncBatchNorm.forward:
             raise RuntimeError(
                 "in training, torch.fx can trace a SyncBatchNorm only as a submodule without hooks "
@@ -167,16 +161,16 @@ class SyncBatchNorm(_BatchNorm):
         # Moments about zero cancel when the mean is large, so they are taken about a first
         # estimate of it. The result does not depend on that pivot, which needs no gradient.
         own_count = values.new_full([1], input.numel() // self.num_features, dtype=torch.float64)
-        own_totals = torch.cat([values.detach().sum(others).double(), own_count])
+        own_sums = torch.cat([values.detach().sum(others).double(), own_count])
         compiling = torch.compiler.is_compiling()
         first, then = (untraced(first_sum), untraced(next_sum)) if compiling else _SUMS
-        totals, call = first(self, own_totals, self.process_set)
-        count = int(totals[-1])
+        sums, call = first(self, own_sums, self.process_set)
+        count = int(sums[-1])
         if count == 0:
             return super().forward(input)
         if count == 1:
             raise ValueError("expected more than 1 value per channel, over all ranks, in training")
-        pivot = (totals[:-1] / count).to(values.dtype)
+        pivot = (sums[:-1] / count).to(values.dtype)
         centred = values - pivot.view(per_channel)
         moments = torch.stack([centred.sum(others), centred.square().sum(others)])
         offset, mean_square = then(moments.double(), call) / count
@@ -200,17 +194,42 @@ class SyncBatchNorm(_BatchNorm):
                 running.copy_(torch.lerp(running.double(), latest, weight))
 
 
-def _obstacle(layer: _BatchNorm) -> str | None:
+def _why_not_convertible(layer: BatchNorm) -> str | None:
     if isinstance(layer, SyncBatchNorm):
         return None
     if any(map(is_lazy, [*layer.parameters(), *layer.buffers()])):
         return "run a forward pass first"
     if is_parametrized(layer):
         return "convert it before registering its parametrizations"
-    known = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+    known = (BatchNorm.forward, nn.SyncBatchNorm.forward)
     if type(layer).forward not in known or "forward" in vars(layer):
         return (
             "it has a forward() of its own. Derive its class from hvd.SyncBatchNorm and call "
             "super().forward(), or, if it is to stay unsynchronised, convert only other submodules"
         )
     return None
+
+
+class _Warned:
+    """For one job."""
+
+    has_warned = False
+
+
+def _warn_of_torchs_layer() -> None:
+    """Without torch.distributed, `torch.nn.SyncBatchNorm` is plain batch normalisation."""
+    if (runtime := active_runtime()) is None or not has_peers(global_process_set):
+        return
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return
+    if not (state := runtime.state_of(_Warned)).has_warned:
+        state.has_warned = True
+        warn_caller(
+            "torch.nn.SyncBatchNorm synchronises nothing, since torch.distributed is not "
+            "initialised: each rank uses the statistics of its own batch. Convert the model with "
+            "hvd.SyncBatchNorm.convert_sync_batchnorm(model).",
+            RuntimeWarning,
+        )
+
+
+_internals.observe_training_sync_batch_norm(_warn_of_torchs_layer)

@@ -41,11 +41,11 @@ class Call(NamedTuple):
 
 def first_sum(layer: nn.Module, local: Tensor, process_set: ProcessSet) -> tuple[Tensor, Call]:
     """The sum over ranks, without a gradient. It opens a call of the layer."""
-    total, number, agreed = _allreduce(local, process_set, identity.key(layer), opens=True)
+    summed, number, agreed = _allreduce(local, process_set, identity.key(layer), opens=True)
     if not agreed:
         identity.verify(layer, process_set)
-    identity.note_pairing(layer, number, anew=not agreed)
-    return total, Call(process_set, number)
+    identity.note_match(layer, number, anew=not agreed)
+    return summed, Call(process_set, number)
 
 
 def next_sum(local: Tensor, call: Call) -> Tensor:
@@ -59,7 +59,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, call: Call) -> Tensor:
-        total, number, agreed = _allreduce(local, call.process_set, call.number, opens=False)
+        summed, number, agreed = _allreduce(local, call.process_set, call.number, opens=False)
         if not agreed:
             raise MismatchError(
                 "in backward(), ranks have reached different SyncBatchNorm layers, or different "
@@ -67,7 +67,7 @@ class _Sum(torch.autograd.Function):
                 usable(call.process_set).ranks,
             )
         ctx.call = Call(call.process_set, number)
-        return total
+        return summed
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:

@@ -18,6 +18,7 @@ from hvdlib._core.dispatch import BROADCAST
 from hvdlib._core.objects import broadcast_object
 from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.torch._collectives import collectives
+from hvdlib.torch._internals import sparse_indices, sparse_values
 from hvdlib.torch._tensors import DTYPES
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -31,7 +32,7 @@ def parts(tensor: Tensor) -> list[Tensor]:
     """Dense tensors, in dtypes that the engine has, which share the tensor's memory."""
     tensor = tensor.detach()
     if tensor.is_sparse:
-        return [tensor._indices(), *parts(tensor._values())]
+        return [sparse_indices(tensor), *parts(sparse_values(tensor))]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), *parts(tensor.values())]
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
@@ -68,28 +69,30 @@ def _digest(value: Any, enclosing: tuple[int, ...]) -> str:
     if id(value) in enclosing:
         return f"cycle to {enclosing.index(id(value))}"
     inside = (*enclosing, id(value))
-    form: object
+    content: object
     if value is None or type(value) in (bool, int, float, complex, str, bytes, bytearray):
-        form = value
+        content = value
     elif isinstance(value, Tensor):
-        form = outline(value), [_checksum(part) for part in parts(value)]
+        content = outline(value), [_checksum(part) for part in parts(value)]
     elif isinstance(value, Mapping):
-        form = sorted((_digest(key, inside), _digest(item, inside)) for key, item in value.items())
+        content = sorted(
+            (_digest(key, inside), _digest(item, inside)) for key, item in value.items()
+        )
     elif isinstance(value, Set):
-        form = "set", sorted(_digest(item, inside) for item in value)
+        content = "set", sorted(_digest(item, inside) for item in value)
     elif isinstance(value, list | tuple):
-        form = "sequence", [_digest(item, inside) for item in value]
+        content = "sequence", [_digest(item, inside) for item in value]
     elif isinstance(value, type | FunctionType | BuiltinFunctionType):
-        form = value.__module__, value.__qualname__
+        content = value.__module__, value.__qualname__
     elif isinstance(value, torch.ScriptObject):
-        form = _digest(value.__getstate__(), inside)
+        content = _digest(value.__getstate__(), inside)
     else:
         reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
-        recipe = reducer(value) if reducer else value.__reduce_ex__(4)
-        if not isinstance(recipe, str):
-            recipe = [*recipe[:3], *(list(items or ()) for items in recipe[3:5])]
-        form = _digest(recipe, inside)
-    return hashlib.sha256(repr(form).encode()).hexdigest()[:16]
+        pickled = reducer(value) if reducer else value.__reduce_ex__(4)
+        if not isinstance(pickled, str):
+            pickled = [*pickled[:3], *(list(items or ()) for items in pickled[3:5])]
+        content = _digest(pickled, inside)
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -106,7 +109,7 @@ def broadcast_dense(
     plain = [unexpanded(part) for tensor in tensors for part in parts(tensor)]
     groups = [[t for t in plain if t.is_cpu], [t for t in plain if not t.is_cpu]]
     for group in [group for group in groups if group] or [[]]:
-        collectives._call(BROADCAST, group, root_rank, name, process_set, in_place=True)
+        collectives.call(BROADCAST, group, root_rank, name, process_set, in_place=True)
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
@@ -119,12 +122,12 @@ def unexpanded(tensor: Tensor) -> Tensor:
 def broadcast_contents(contents: Any, root_rank: int, name: str, process_set: ProcessSet) -> Any:
     """As `broadcast_object`, but dense tensors are not pickled, and arrive on the CPU."""
     is_root = global_process_set.rank() == root_rank
-    parcel = broadcast_object(_Parcel(contents), root_rank, name, process_set)
-    broadcast_dense(parcel.tensors, root_rank, name, process_set)
-    return contents if is_root else parcel.open()
+    message = broadcast_object(_WithoutTensors(contents), root_rank, name, process_set)
+    broadcast_dense(message.tensors, root_rank, name, process_set)
+    return contents if is_root else message.unpickle()
 
 
-class _Parcel:
+class _WithoutTensors:
     """An object that travels without its dense tensors. It arrives with empty ones to fill."""
 
     def __init__(self, contents: Any) -> None:
@@ -151,7 +154,7 @@ class _Parcel:
         self._pickled, outlines = state
         self.tensors = [torch.empty_like(outline, device="cpu") for outline in outlines]
 
-    def open(self) -> Any:
+    def unpickle(self) -> Any:
         tensors = self.tensors
 
         class Unpickler(pickle.Unpickler):

@@ -21,12 +21,14 @@ from hvdlib.torch._broadcast.write_back import overwrite
 from hvdlib.torch._tensors import has_memory
 
 _NAME = "broadcast_optimizer_state"
+# Of a DistributedOptimizer: the names that it was given, by parameter.
+NAMES_ATTRIBUTE = "_hvd_names"
 _KEPT = ("param_groups", "state")
 # A longer list holds data, such as a sampler's indices, and no optimizers.
 _MOST = 1000
 
-# For each group, a label for each parameter: its name if it has one, and a count of its like.
-Labels = list[list[tuple[str, int]]]
+# For each group, a key for each parameter: its name if it has one, and a count of its like.
+ParameterKeys = list[list[tuple[str, int]]]
 
 
 def broadcast_optimizer_state(
@@ -38,55 +40,55 @@ def broadcast_optimizer_state(
     """Gives every rank the state and options of `root_rank`, whatever state it had or lacked.
 
     `param_groups`, `state` and what they hold stay the same objects. No weight or gradient changes.
-    Parameters pair by the names that `model` or the optimizer has for them, or else by position.
+    Parameters are matched by their names in `model` or in the optimizer, or else by position.
     """
-    labels = _agreed_labels(optimizer, model, process_set)
+    keys = _agreed_keys(optimizer, model, process_set)
     is_root = global_process_set.rank() == root_rank
     contents = None
     if is_root:
         saved = optimizer.state_dict()
-        contents = labels, saved, live_entries(optimizer, saved)
-    root_labels, saved, live = broadcast_contents(contents, root_rank, _NAME, process_set)
+        contents = keys, saved, live_entries(optimizer, saved)
+    root_keys, saved, live = broadcast_contents(contents, root_rank, _NAME, process_set)
     if is_root:
         return
-    # Loading pairs by position, whatever the form of the state_dict.
-    keeps_roots_order = labels == root_labels or _depends_on_order(optimizer, saved)
-    _reorder(optimizer, labels, root_labels)
+    # Loading matches by position, whatever the form of the state_dict.
+    keeps_roots_order = keys == root_keys or _depends_on_order(optimizer, saved)
+    _reorder(optimizer, keys, root_keys)
     try:
         load_in_place(optimizer, saved, live)
     finally:
         if not keeps_roots_order:
-            _reorder(optimizer, root_labels, labels)
+            _reorder(optimizer, root_keys, keys)
 
 
 def live_entries(optimizer: Optimizer, saved: Any) -> list[dict[Any, Any]]:
     """For each parameter, the state that `saved` holds as it is, and not in some other form."""
     found = {id(value) for value in _nested(saved)}
-    states = [optimizer.state.get(parameter) for parameter in _parameters(optimizer)]
+    states = [optimizer.state.get(parameter) for parameter in parameters_of(optimizer)]
     return [
         {key: v for key, v in state.items() if id(v) in found} if isinstance(state, dict) else {}
         for state in states
     ]
 
 
-def load_in_place(holder: Any, saved: Any, live: list[dict[Any, Any]] | None = None) -> None:
-    """`holder.load_state_dict(saved)`, where `holder` is an optimizer, or may hold some."""
-    optimizers = list(_optimizers_in(holder, set()))
+def load_in_place(loader: Any, saved: Any, live: list[dict[Any, Any]] | None = None) -> None:
+    """`loader.load_state_dict(saved)`, where `loader` is an optimizer, or may hold some."""
+    optimizers = list(_optimizers_in(loader, set()))
     before = [(o, name, getattr(o, name, None)) for o in optimizers for name in _KEPT]
     # A property that makes its value anew has nothing to keep.
     before = [(o, name, old) for o, name, old in before if getattr(o, name, None) is old]
-    holder.load_state_dict(saved)
+    loader.load_state_dict(saved)
     if live:
-        for parameter, entries in zip(_parameters(holder), live, strict=False):
+        for parameter, entries in zip(parameters_of(loader), live, strict=False):
             for key, value in entries.items():
-                state = holder.state[parameter]
+                state = loader.state[parameter]
                 state[key] = _uncast(state[key], value) if key in state else value
-    merger = _Merger([parameter for o in optimizers for parameter in _parameters(o)])
+    merger = _Merger([parameter for o in optimizers for parameter in parameters_of(o)])
     for optimizer, name, old in before:
         kept = merger.merge(old, getattr(optimizer, name, None), name == "param_groups")
         if getattr(optimizer, name, None) is not kept:
             setattr(optimizer, name, kept)
-    for owner in [holder, *optimizers] if optimizers else []:
+    for owner in [loader, *optimizers] if optimizers else []:
         attributes = getattr(owner, "__dict__", {})
         attributes.update({name: merger.successor(value) for name, value in attributes.items()})
 
@@ -124,11 +126,11 @@ class _Merger:
             return tuple(self.merge(*pair, is_option) for pair in zip(old, new, strict=True))
         return self.successor(new)
 
-    def _take(self, place: int, old: Any, new: Any) -> bool:
+    def _take(self, address: int, old: Any, new: Any) -> bool:
         """Groups may share a rate here, and have different ones in what is loaded."""
-        if place in self._taken:
+        if address in self._taken:
             return False
-        self._taken.add(place)
+        self._taken.add(address)
         self._merged[id(new)] = new, old  # `new` is kept, or its id could be used again
         return True
 
@@ -173,40 +175,40 @@ def _optimizers_in(value: Any, seen: set[int], depth: int = 2) -> Iterator[Any]:
         yield value
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _agreed_labels(
+def _agreed_keys(
     optimizer: Optimizer, model: torch.nn.Module | None, process_set: ProcessSet
-) -> Labels:
+) -> ParameterKeys:
     sources = _names(optimizer, model)
     # Only the root may have names, from the checkpoint that it loaded.
     everyones = exchange([bool(names) for names in sources], _NAME, process_set).values()
     usable = [all(column) for column in zip(*everyones, strict=True)]
     names = next((names for names, is_usable in zip(sources, usable, strict=True) if is_usable), {})
-    labels: Labels = []
+    keys: ParameterKeys = []
     manifest = []
     for index, group in enumerate(optimizer.param_groups):
         counts: dict[str, int] = {}
-        labels.append([])
+        keys.append([])
         for parameter in group["params"]:
             name = names.get(parameter, "")
             counts[name] = counts.get(name, 0) + 1
-            labels[-1].append((name, counts[name]))
+            keys[-1].append((name, counts[name]))
             described = f"{name and name + ', '}{list(parameter.shape)} in group {index}"
             manifest.append(((name, index, counts[name]), described))
     listed = [described for _, described in sorted(manifest)]
     if error := first_difference("an optimizer's parameters", exchange(listed, _NAME, process_set)):
         raise error
-    return labels
+    return keys
 
 
 def _names(optimizer: Optimizer, model: torch.nn.Module | None) -> list[dict[Tensor, str]]:
     """From each source, the most trustworthy first."""
-    options = (getattr(o, "_hvd_options", None) for o in _optimizers_in(optimizer, set()))
+    given = (getattr(o, NAMES_ATTRIBUTE, None) for o in _optimizers_in(optimizer, set()))
     return [
-        next((found.names for found in options if found is not None), {}),
+        next((names for names in given if names is not None), {}),
         {} if model is None else {p: name for name, p in model.named_parameters()},
         {
             parameter: name
@@ -216,12 +218,12 @@ def _names(optimizer: Optimizer, model: torch.nn.Module | None) -> list[dict[Ten
     ]
 
 
-def _reorder(optimizer: Optimizer, current: Labels, wanted: Labels) -> None:
+def _reorder(optimizer: Optimizer, current: ParameterKeys, wanted: ParameterKeys) -> None:
     for group, has, wants in zip(optimizer.param_groups, current, wanted, strict=False):
-        for key in ("params", "param_names"):
-            if has != wants and len(group.get(key, ())) == len(has):
-                by_label = dict(zip(has, group[key], strict=True))
-                group[key][:] = [by_label[label] for label in wants]
+        for field in ("params", "param_names"):
+            if has != wants and len(group.get(field, ())) == len(has):
+                by_key = dict(zip(has, group[field], strict=True))
+                group[field][:] = [by_key[key] for key in wants]
 
 
 def _depends_on_order(optimizer: Optimizer, saved: Any) -> bool:
@@ -229,7 +231,7 @@ def _depends_on_order(optimizer: Optimizer, saved: Any) -> bool:
     if any(isinstance(inner, LBFGS) for inner in _optimizers_in(optimizer, set())):
         return True
     groups = [group["params"] for group in optimizer.param_groups]
-    groups.append(_parameters(optimizer))
+    groups.append(parameters_of(optimizer))
     counts = {len(group) for group in groups if len(group) > 1}
     sizes = {sum(p.numel() for p in group) for group in groups if len(group) > 1}
     # These are the lists that loading maps itself.

@@ -17,7 +17,8 @@ from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib._core.warnings import warn_caller
 from hvdlib._errors import MismatchError
 from hvdlib.torch._broadcast.contents import broadcast_contents, broadcast_dense, digest, is_dense
-from hvdlib.torch._broadcast.write_back import Sharing, Write, is_extra_state
+from hvdlib.torch._broadcast.write_back import Sharing, Write
+from hvdlib.torch._internals import is_extra_state, is_packed_weight, is_state_dict
 from hvdlib.torch._tensors import describe, has_memory, is_lazy
 
 Parameters = Mapping[str, Any] | Iterable[Tensor] | Iterable[tuple[str, Any]]
@@ -44,7 +45,7 @@ def broadcast_parameters(
     # A copy in a dict of the program's own may be read afterwards, unless it dies with this call.
     del params
     lost = [name for name, tensor in changed if tensor() is None]
-    _refuse_stuck(lost if shares_any else [], root_rank, process_set)
+    _refuse_unreachable(lost if shares_any else [], root_rank, process_set)
     if lost:
         warn_caller(
             "broadcast_parameters had no effect, since it was given only copies that nothing "
@@ -87,11 +88,11 @@ def _broadcast(
     sharing = Sharing(source)
     entries = _entries(source)
     is_live = _is_of_live_module(source, entries, sharing)
-    is_detached = hasattr(source, "_metadata") and not is_live
+    is_detached = is_state_dict(source) and not is_live
     copies = _copies(entries, sharing, is_live)
     direct, others = _agreed(entries, copies, _BROADCAST, process_set)
     writes: list[Write] = []
-    stuck = []
+    unreachable = []
     if received := _differing(others, root_rank, process_set):
         packed = _packed(entries)
         for entry, roots in received:
@@ -102,11 +103,13 @@ def _broadcast(
             if plan is None and is_detached and isinstance(source, MutableMapping):
                 plan = [partial(source.__setitem__, entry.key, roots)]
             writes += plan or []
-            stuck += [entry.name] if plan is None else []
-        _refuse_stuck(stuck, root_rank, process_set)
+            unreachable += [entry.name] if plan is None else []
+        _refuse_unreachable(unreachable, root_rank, process_set)
     # Memory that is borrowed, as from NumPy, cannot be resized. Its owner may well live on.
     owners = [entry for entry in direct if entry.value.untyped_storage().resizable()]
-    unshared = [(entry, digest(entry.value)) for entry in owners if not sharing.shares(entry.value)]
+    unshared = [
+        (entry, digest(entry.value)) for entry in owners if not sharing.is_shared(entry.value)
+    ]
     broadcast_dense([entry.value for entry in direct], root_rank, _BROADCAST, process_set)
     for write in writes:
         write()
@@ -125,11 +128,11 @@ def _is_of_live_module(source: object, entries: list[_Entry], sharing: Sharing) 
     """False for the program's own tensors, and for a checkpoint that it has yet to load."""
     if _packed(entries):
         return True
-    if not hasattr(source, "_metadata"):
+    if not is_state_dict(source):
         return False
     ordinary = [e.value for e in entries if is_dense(e.value) and not is_extra_state(e.name)]
     return not ordinary or any(
-        isinstance(tensor, nn.Parameter) or sharing.shares_memory(tensor) for tensor in ordinary
+        isinstance(tensor, nn.Parameter) or sharing.has_shared_memory(tensor) for tensor in ordinary
     )
 
 
@@ -138,14 +141,14 @@ def _copies(entries: list[_Entry], sharing: Sharing, of_live_module: bool) -> se
     return _packed(entries) | {
         entry.name
         for entry in entries
-        if is_extra_state(entry.name) or (of_live_module and not sharing.shares(entry.value))
+        if is_extra_state(entry.name) or (of_live_module and not sharing.is_shared(entry.value))
     }
 
 
 def _packed(entries: list[_Entry]) -> set[str]:
     """Quantized layers compute from a packed form, even where they keep the tensors too."""
     names = {entry.name for entry in entries}
-    packed = {name for name in names if "_packed_params" in name or name.endswith("_packed_weight")}
+    packed = set(filter(is_packed_weight, names))
     for entry in entries:
         layer = entry.name.removesuffix("weight")
         if getattr(entry.value, "is_quantized", False) and f"{layer}scale" in names:
@@ -180,7 +183,7 @@ def _unequal(entries: list[_Entry], caller: str, process_set: ProcessSet) -> lis
     return [entry for entry, column in zip(entries, columns, strict=True) if len(set(column)) > 1]
 
 
-def _refuse_stuck(own: list[str], root_rank: int, process_set: ProcessSet) -> None:
+def _refuse_unreachable(own: list[str], root_rank: int, process_set: ProcessSet) -> None:
     given = {rank: names for rank, names in exchange(own, _BROADCAST, process_set).items() if names}
     if names := sorted({name for names in given.values() for name in names}):
         listed = ", ".join(map(repr, names[:8])) + (", and more" if len(names) > 8 else "")
@@ -199,7 +202,7 @@ def _agreed(
 ) -> tuple[list[_Entry], list[_Entry]]:
     """Checks that the ranks have the same entries. Returns those that all can simply overwrite,
     and the others."""
-    problems = (f"params[{e.name!r}] {why}" for e in entries if (why := _obstacle(e.value)))
+    problems = (f"params[{e.name!r}] {why}" for e in entries if (why := _problem_with(e.value)))
     problem = next(problems, "")
     manifest = [] if problem else [f"{entry.name}, {_describe(entry)}" for entry in entries]
     given = exchange((problem, manifest, sorted(copies)), caller, process_set)
@@ -221,7 +224,7 @@ def _refuse_problems(given: Mapping[int, str]) -> None:
         raise ValueError(problem if len(given) == 1 else f"on {name_ranks(ranks)}, {problem}")
 
 
-def _obstacle(value: object) -> str | None:
+def _problem_with(value: object) -> str | None:
     if not isinstance(value, Tensor):
         return None
     if is_lazy(value):
@@ -251,7 +254,7 @@ def _listed(params: Any) -> list[Any]:
 
 
 def _entries(params: Any) -> list[_Entry]:
-    """In the order in which they pair: those without a name as listed, and the rest by name."""
+    """In an order that all ranks share: those without a name as listed, and the rest by name."""
     is_mapping = isinstance(params, Mapping)
     items = sorted(params.items(), key=lambda i: str(i[0])) if is_mapping else _listed(params)
     named, unnamed = [], []
@@ -265,6 +268,6 @@ def _entries(params: Any) -> list[_Entry]:
             raise ValueError(f"params[{position}] is no tensor or (name, tensor), but {type(item)}")
     entries = unnamed + sorted(named, key=lambda entry: entry.name)
     is_state = (isinstance(e.value, Tensor) or is_extra_state(e.name) for e in entries)
-    if entries and not any(is_state) and not hasattr(params, "_metadata"):
+    if entries and not any(is_state) and not is_state_dict(params):
         raise ValueError("params holds no tensor; broadcast_object takes other objects")
     return entries

@@ -20,18 +20,14 @@ import torch
 from torch import Tensor
 
 from hvdlib.torch._broadcast.contents import digest, is_dense, outline, parts, unexpanded
-from hvdlib.torch._internals import storage_users
+from hvdlib.torch._internals import storage_users, view_base
 from hvdlib.torch._tensors import has_memory
 
 Write = Callable[[], object]
 
 
-def is_extra_state(name: object) -> bool:
-    return str(name).endswith("_extra_state")
-
-
 class Sharing:
-    """What a `state_dict` shares. Make it before taking further references to the values."""
+    """Which values of a `state_dict` are shared. Make it before referring to them again."""
 
     def __init__(self, entries: Mapping[Any, Any] | list[Any]) -> None:
         self._references: dict[int, int] = {}  # from outside the state_dict
@@ -55,22 +51,23 @@ class Sharing:
         strided = [t for t in self._tensors.values() if is_dense(t) and has_memory(t)]
         probe = torch.empty(1, device="cpu")[:]
         # A view keeps its base alive, which may itself have been made on the fly.
-        made = [t for t in strided if t._base is not None and _base_refs(t) <= _base_refs(probe)]
-        own = {id(t): t for t in [*strided, *(t._base for t in made)] if t is not None}
+        views = [tensor for tensor in strided if view_base(tensor) is not None]
+        made = [view for view in views if _base_refs(view) <= _base_refs(probe)]
+        own = {id(t): t for t in [*strided, *map(view_base, made)] if t is not None}
         uses = Counter(storage_users(tensor)[0] for tensor in own.values())
         return {id(t) for t in strided if (users := storage_users(t))[1] > uses[users[0]]}
 
-    def shares(self, value: object) -> bool:
-        return self._references.get(id(value), 0) > 0 or self.shares_memory(value)
+    def is_shared(self, value: object) -> bool:
+        return self._references.get(id(value), 0) > 0 or self.has_shared_memory(value)
 
-    def shares_memory(self, value: object) -> bool:
+    def has_shared_memory(self, value: object) -> bool:
         return id(value) in self._memory
 
     def plan(self, own: Any, roots: Any, within_shared: bool = False) -> list[Write] | None:
         """The writes after which the module has `roots` for `own`, or None if there are none."""
         if digest(own) == digest(roots):
             return []
-        is_shared = within_shared or self.shares(own)
+        is_shared = within_shared or self.is_shared(own)
         if isinstance(own, Tensor):
             return self._plan_tensor(own, roots, is_shared) if isinstance(roots, Tensor) else None
         if type(own) is not type(roots):
@@ -148,7 +145,7 @@ def _assign(container: Any, key: Any, value: Any) -> None:
 
 
 def _base_refs(view: Tensor) -> int:
-    return sys.getrefcount(view._base)
+    return sys.getrefcount(view_base(view))
 
 
 def _is_record(value: object) -> bool:
@@ -157,6 +154,6 @@ def _is_record(value: object) -> bool:
         return False
     if getattr(getattr(value, "__dataclass_params__", None), "frozen", False):
         return False
-    recipe = value.__reduce_ex__(4)
-    is_plain = recipe[1] in ((), (type(value),)) and not any(recipe[3:])
-    return is_plain and digest(recipe[2] or {}) == digest(vars(value))
+    pickled = value.__reduce_ex__(4)
+    is_plain = pickled[1] in ((), (type(value),)) and not any(pickled[3:])
+    return is_plain and digest(pickled[2] or {}) == digest(vars(value))

@@ -1,10 +1,17 @@
-"""`DistributedOptimizer`, and the parts behind it.
+"""`DistributedOptimizer`, and the parts behind it, from the program down:
 
-`gradient` has the state machine, `contract` says what a reduced gradient counts for when it is
-reduced again, and `idle_ranks` deals with ranks that a backward pass has missed.
+wrapper, join     the public interface
+controller        what happens around step() and zero_grad()
+backward          the hooks that autograd calls
+sync              the ranks agree on which optimizers need a reduction
+reducer           one reduction: each rank's `report`, a common `decision`, then the `buckets`
+idle_ranks        ranks that a backward pass has missed
+parameters        an optimizer's gradients; `gradient` is the state machine of each
+changes           whether the program has written to a gradient
+replica_check     whether the ranks still have the same weights
 """
 
 from hvdlib.torch._optimizer.join import join
-from hvdlib.torch._optimizer.wrapper import DistributedOptimizer, Wrapper
+from hvdlib.torch._optimizer.wrapper import DistributedOptimizer
 
-__all__ = ["DistributedOptimizer", "Wrapper", "join"]
+__all__ = ["DistributedOptimizer", "join"]

@@ -67,7 +67,7 @@ def _program_thread() -> threading.Thread | None:
     ident = threading.get_ident()
     if (main := threading.main_thread()).ident == ident:
         return main
-    known = (t for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
+    known = (t for t in threading.enumerate() if not _internals.is_native_thread(t))
     return next((thread for thread in known if thread.ident == ident), None)
 
 
@@ -75,7 +75,7 @@ def before_gradient(gradient: Gradient) -> None:
     reducer = gradient.owner
     if reducer is None:
         return
-    if reducer.round_has_begun and has_failed(reducer):
+    if reducer.has_begun_reducing and has_failed(reducer):
         recover(reducer)
     gradient.before_backward()
 

@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 
 from hvdlib._core.compression import NoCompression
+from hvdlib._core.dispatch import ALLREDUCE, synchronize
+from hvdlib._core.reduce_options import ReduceOptions
+from hvdlib._core.supervision import abort
+from hvdlib._errors import HorovodInternalError
+from hvdlib._native import Role
+from hvdlib.torch._collectives import collectives
 from hvdlib.torch._internals import copy_each, is_shared, owns_memory
 from hvdlib.torch._optimizer.changes import is_plain
 from hvdlib.torch._optimizer.gradient import LOCAL, Gradient
-from hvdlib.torch._optimizer.options import Options, PendingAllreduce
 from hvdlib.torch._tensors import shared_bytes
 
 # Large enough to hide the cost of a call, and small enough to be reduced while still in cache.
@@ -23,12 +28,43 @@ LARGE_BYTES = 128 << 10
 _ALIGNMENT = 64
 
 
+class PendingAllreduce:
+    """An allreduce in place, compressed on the way."""
+
+    def __init__(self, options: ReduceOptions, tensors: Sequence[Tensor], name: str) -> None:
+        self._tensors, self._compression = tensors, options.compression
+        self._packed = [options.compression.compress(tensor) for tensor in tensors]
+        packed = [tensor for tensor, _ in self._packed]
+        factor = options.gradient_predivide_factor
+        how = (None, options.op, 1 / factor, factor, Role.TRANSFER)
+        self._handle = collectives.call(
+            ALLREDUCE, packed, how, name, options.process_set, in_place=True, later=tuple
+        )
+
+    def wait(self) -> None:
+        try:
+            synchronize(self._handle)
+        except HorovodInternalError:
+            raise
+        except BaseException as error:
+            # As with a blocking call, the ranks cannot resume an interrupted step alike.
+            abort(f"was interrupted by {type(error).__name__} while it reduced gradients")
+            raise
+        for tensor, (packed, context) in zip(self._tensors, self._packed, strict=True):
+            result = self._compression.decompress(packed, context)
+            if result is not tensor:
+                tensor.copy_(result)
+        self._tensors, self._packed = [], []  # or the gradients would seem to have aliases
+
+
 class Launched(NamedTuple):
+    """A gradient whose bucket is being reduced."""
+
     buffer: Tensor  # in which it is reduced
     target: Tensor | None  # the program's tensor, which gets the result
     graph: Tensor | None  # the local gradient, from backward(create_graph=True)
     is_given: bool  # or else this rank sends zeros
-    passed: bool  # a backward pass has added to it since the last round
+    passed: bool  # a backward pass has added to it since the last reduction
 
 
 class Bucket:
@@ -43,7 +79,7 @@ class Bucket:
         self.gradients = gradients
         self.pending: PendingAllreduce | None = None
         self.launched: dict[Gradient, Launched] = {}
-        self._forms: list[object] = []
+        self._layouts: list[object] = []
         self._views: dict[Gradient, Tensor] = {}
         self._blocks: list[Tensor] = []  # one for each dtype
         self._usual: dict[Gradient, Launched] = {}  # what a new, small gradient is launched as
@@ -63,18 +99,18 @@ class Bucket:
 
     def launch(
         self,
-        options: Options,
-        claimed: set[int],
+        options: ReduceOptions,
+        targets_taken: set[int],
         weights: Mapping[Gradient, float],
         without: Container[Gradient] = (),
     ) -> None:
         """Sends zeros for absent gradients, and for those `without`, which it leaves alone.
 
-        Each gradient has been prepared. `claimed` has the addresses that already get a result.
+        Each gradient has been prepared. `targets_taken` are addresses that already get a result.
         """
-        if (forms := [gradient.form for gradient in self.gradients]) != self._forms:
+        if (layouts := [gradient.layout for gradient in self.gradients]) != self._layouts:
             self._arrange()
-            self._forms = list(forms)
+            self._layouts = list(layouts)
         buffers, launched, views, sources = [], {}, [], []
         for gradient in self.gradients:
             if gradient in without:
@@ -84,7 +120,7 @@ class Bucket:
                 views.append(sent.buffer)
                 sources.append(tensor)
             else:
-                sent = self._take(gradient, weights.get(gradient, 1.0), claimed)
+                sent = self._take(gradient, weights.get(gradient, 1.0), targets_taken)
             launched[gradient] = sent
             buffers.append(sent.buffer)
         if views:
@@ -105,13 +141,13 @@ class Bucket:
         shape, strides = gradient.parameter.shape, gradient.strides
         return torch.empty_strided(shape, strides, dtype=gradient.dtype, device=gradient.device)
 
-    def _take(self, gradient: Gradient, weight: float, claimed: set[int]) -> Launched:
+    def _take(self, gradient: Gradient, weight: float, targets_taken: set[int]) -> Launched:
         passed = gradient.state is LOCAL
-        target = None if gradient.is_fresh else _claim(gradient, claimed)
+        target = None if gradient.is_fresh else _result_target(gradient, targets_taken)
         is_large = gradient not in self._views
         if weight == 1 and is_large and (own := _overwritable(gradient, target)) is not None:
             return Launched(own, target, None, True, passed)
-        buffer, local = self._buffer(gradient), gradient.contribution(weight)
+        buffer, local = self._buffer(gradient), gradient.weighted(weight)
         if local is None:
             return Launched(buffer.zero_(), target, None, False, passed)
         graph = local if local.requires_grad else None
@@ -124,7 +160,7 @@ class Bucket:
         try:
             pending.wait()
         except BaseException:
-            self._forms = []  # The engine may still write into the block.
+            self._layouts = []  # The engine may still write into the block.
             raise
         return launched
 
@@ -146,17 +182,17 @@ def _fresh(gradient: Gradient) -> Tensor | None:
     return None
 
 
-def _claim(gradient: Gradient, claimed: set[int]) -> Tensor | None:
+def _result_target(gradient: Gradient, targets_taken: set[int]) -> Tensor | None:
     """`.grad`, if the result can go there. The program may hold it, or a view of it."""
     tensor = gradient.parameter.grad
     if tensor is None or not is_plain(tensor) or tensor.dtype != gradient.dtype:
         return None
     address = tensor.data_ptr()
-    if address in claimed or address == gradient.parameter.data_ptr():
+    if address in targets_taken or address == gradient.parameter.data_ptr():
         return None
     if 0 in tensor.stride() or tensor.is_inference():
         return None
-    claimed.add(address)
+    targets_taken.add(address)
     return tensor
 
 

@@ -15,17 +15,18 @@ from torch import Tensor
 from hvdlib import _native
 from hvdlib.torch import _internals
 from hvdlib.torch._checksums import checksums
+from hvdlib.torch._internals import sparse_indices, sparse_values
 
 # Below this a checksum costs less than the mark.
 MARK_BYTES = 32 << 10
 
 
-class Seal:
-    __slots__ = ("_marked_memory", "_stamp", "checksum")
+class ChangeDetector:
+    __slots__ = ("_marked_memory", "_version", "checksum")
 
     def __init__(self, gradient: Tensor) -> None:
         self.checksum: int | None = None
-        self._stamp = _internals.stamp(gradient)
+        self._version = _internals.version(gradient)
         self._marked_memory = 0
         if (
             gradient.numel() * gradient.itemsize >= MARK_BYTES
@@ -34,18 +35,19 @@ class Seal:
         ):
             self._marked_memory = _internals.mark_copy_on_write(gradient)
 
-    def renew(self, gradient: Tensor, checksum: int | None) -> None:
+    def reset(self, gradient: Tensor, checksum: int | None) -> None:
         """Removes the mark, with which torch cannot move or grow the gradient's storage."""
         if self._marked_memory and gradient.layout is torch.strided:
             gradient.data_ptr()
-        self.checksum, self._stamp, self._marked_memory = checksum, _internals.stamp(gradient), 0
+        self.checksum, self._marked_memory = checksum, 0
+        self._version = _internals.version(gradient)
 
     @property
     def needs_checksum(self) -> bool:
         """Until it has one, it sees only the writes that torch counts."""
         return not self._marked_memory and self.checksum is None
 
-    def is_intact(self, gradient: Tensor) -> bool:
+    def is_unchanged(self, gradient: Tensor) -> bool:
         """True only if nothing has been written. It does not read the gradient."""
         return (
             self._marked_memory != 0
@@ -55,17 +57,15 @@ class Seal:
 
     def was_overwritten(self, gradient: Tensor) -> bool:
         """True only if something has been written. It does not read the gradient."""
-        return self._stamp != _internals.stamp(gradient)
+        return self._version != _internals.version(gradient)
 
-    def is_broken(self, gradient: Tensor) -> bool | None:
+    def has_changed(self, gradient: Tensor) -> bool | None:
         """None if that depends on the checksum."""
-        if self.is_intact(gradient):
+        if self.is_unchanged(gradient):
             return False
-        return (
-            None
-            if self.checksum is not None
-            else self._marked_memory != 0 or self.was_overwritten(gradient)
-        )
+        if self.checksum is not None:
+            return None
+        return self._marked_memory != 0 or self.was_overwritten(gradient)
 
 
 def is_plain(gradient: Tensor) -> bool:
@@ -96,7 +96,7 @@ def _parts(gradient: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, ...]:
         return (gradient,)
     gradient = gradient.detach()
     if gradient.is_sparse:
-        return gradient._indices().contiguous(), gradient._values().contiguous()
+        return sparse_indices(gradient).contiguous(), sparse_values(gradient).contiguous()
     dense = torch.empty_strided(
         gradient.shape, strides, dtype=gradient.dtype, device=gradient.device
     )
@@ -109,19 +109,21 @@ def is_zero(gradient: Tensor) -> bool:
 
 def are_zero(gradients: Sequence[Tensor]) -> list[bool]:
     """All that lie on a GPU share one wait."""
-    verdicts, on_gpu = [], {}
+    answers, on_gpu = [], {}
     for index, gradient in enumerate(gradients):
-        values = gradient.detach()._values() if gradient.is_sparse else gradient.detach().to_dense()
-        verdicts.append(values.numel() == 0)
+        values = (
+            sparse_values(gradient.detach()) if gradient.is_sparse else gradient.detach().to_dense()
+        )
+        answers.append(values.numel() == 0)
         # On the CPU, the first element spares most of them the rest.
-        if not verdicts[-1] and not (values.is_cpu and values.as_strided((), ()).item()):
+        if not answers[-1] and not (values.is_cpu and values.as_strided((), ()).item()):
             real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
             nonzero = torch.stack(torch.aminmax(real)).any()
             if nonzero.is_cpu:
-                verdicts[-1] = not nonzero
+                answers[-1] = not nonzero
             else:
                 on_gpu[index] = nonzero
     if on_gpu:
         for index, nonzero in zip(on_gpu, torch.stack(list(on_gpu.values())).tolist(), strict=True):
-            verdicts[index] = not nonzero
-    return verdicts
+            answers[index] = not nonzero
+    return answers

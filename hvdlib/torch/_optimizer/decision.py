@@ -1,4 +1,4 @@
-"""What each rank's `.grad` counts for in a round.
+"""What each rank's `.grad` counts for in a reduction.
 
 A local gradient is combined with the other ranks' by the optimizer's op. A gradient that has been
 reduced already counts once, as the mean of what the ranks have made of it. The two are the same
@@ -9,9 +9,9 @@ matters whether a program that changed a reduced gradient has edited it or fille
     a backward pass    no        edited                        edited
     a backward pass    in part   edited                        ambiguous
     a backward pass    yes       ambiguous                     filled anew
-    filled by hand     no        step(): edited                step(): ambiguous
+    the program        no        step(): edited                step(): ambiguous
                                  synchronize(): ambiguous      synchronize(): filled anew
-    filled by hand     yes       ambiguous, unless assigned    filled anew
+    the program        yes       ambiguous, unless assigned    filled anew
 
 "In part" means that another optimizer shares it, or that others of this one await their step. A
 gradient that is alike on all ranks was filled anew if others of the optimizer were. Everything here
@@ -28,7 +28,7 @@ from hvdlib._core.dispatch import Average, Max, Min, Product, Sum
 from hvdlib._errors import MismatchError
 from hvdlib.torch._optimizer import idle_ranks
 from hvdlib.torch._optimizer.gradient import ABSENT, DENSE
-from hvdlib.torch._optimizer.report import Held, Report, Stage
+from hvdlib.torch._optimizer.report import HeldGradient, Report, Stage
 
 
 class Meaning(Enum):
@@ -47,11 +47,13 @@ class Decision:
     weights: dict[int, float] = field(default_factory=dict)  # of this rank's reduced gradient
     refilled: set[int] = field(default_factory=set)  # on this rank, so it counts as local
     unchanged: set[int] = field(default_factory=set)  # equal on all ranks, so it does not travel
-    inherited: dict[int, Held] = field(default_factory=dict)  # whose history the result goes on
+    inherited: dict[int, HeldGradient] = field(
+        default_factory=dict
+    )  # whose history the result keeps
     only_averages: bool = False  # Nothing is local, so the optimizer's op does not apply.
 
 
-class Round:
+class Decider:
     def __init__(
         self, reports: Mapping[int, Report], active: int, members: list[int], op: int
     ) -> None:
@@ -59,7 +61,7 @@ class Round:
         self._reports, self._members, self._size, self._op = reports, members, len(members), op
         self._copies = active // len(reports)
         self._current = idle_ranks.current_ranks(reports)
-        self._stage = min(reports[rank].standing.stage for rank in self._current)
+        self._stage = min(reports[rank].recency.stage for rank in self._current)
         self._indices = sorted({index for report in reports.values() for index in report.held})
         self._has_unused_results = any(
             not (held.stepped or held.filled or held.is_zero)
@@ -104,18 +106,18 @@ class Round:
             if refilled and all(refilled.items() <= other.items() for other in others):
                 raise self._ambiguity(min(refilled))
 
-    def _holders(self, index: int) -> list[int]:
+    def _up_to_date(self, index: int) -> list[int]:
         return [
             r for r, report in self._reports.items() if r in self._current or report.passed[index]
         ]
 
     def _meanings(self, index: int, is_refill: bool) -> dict[int, Meaning]:
         """Of the reduced gradient on each rank that holds one."""
-        holders = self._holders(index)
-        idle_ranks.refuse_shifted_passes(self._reports, index, holders)
+        up_to_date = self._up_to_date(index)
+        idle_ranks.refuse_shifted_passes(self._reports, index, up_to_date)
         common = self._meaning(index, is_refill)
         meanings = {
-            rank: common if rank in holders else _meaning_when_idle(report.held[index], common)
+            rank: common if rank in up_to_date else _meaning_when_idle(report.held[index], common)
             for rank, report in self._reports.items()
             if index in report.held
         }
@@ -125,16 +127,16 @@ class Round:
 
     def _meaning(self, index: int, is_refill: bool) -> Meaning | None:
         """Of what the most recent ranks hold; None if they have cleared it."""
-        holders = self._holders(index)
-        held = [h for rank in holders if (h := self._reports[rank].held.get(index)) is not None]
+        up_to_date = self._up_to_date(index)
+        held = [h for rank in up_to_date if (h := self._reports[rank].held.get(index)) is not None]
         if not held:
             return None
-        is_alike = len(held) == len(holders) and len({h.checksum for h in held}) == 1
+        is_alike = len(held) == len(up_to_date) and len({h.checksum for h in held}) == 1
         stepped, filled = any(h.stepped for h in held), all(h.filled for h in held)
         changed = all(h.changed for h in held)
         if not (stepped or filled) or (is_alike and not changed) or all(h.is_zero for h in held):
             return Meaning.REDUCED
-        count = len(holders) * self._copies
+        count = len(up_to_date) * self._copies
         if self._is_indifferent(count):
             return Meaning.REDUCED if is_alike else Meaning.LOCAL  # Both give the same.
         is_explicit = self._stage == Stage.SYNCHRONIZE
@@ -166,8 +168,8 @@ class Round:
         op = Average if decision.only_averages else self._op
         if op in (Min, Max):
             return
-        weight = (1 if op == Sum else self._size) / (len(self._holders(index)) * self._copies)
-        if any(op == Product or (weight != 1 and held[r].is_buried) for r in reduced):
+        weight = (1 if op == Sum else self._size) / (len(self._up_to_date(index)) * self._copies)
+        if any(op == Product or (weight != 1 and held[r].copy_is_outdated) for r in reduced):
             raise self._ambiguity(index)
         own = meanings.get(rank, Meaning.LOCAL)
         decision.weights[index] = {Meaning.LOCAL: 1.0, Meaning.STALE: 0.0}.get(own, weight)
@@ -184,7 +186,7 @@ class Round:
         )
 
 
-def _meaning_when_idle(held: Held, others: Meaning | None) -> Meaning:
+def _meaning_when_idle(held: HeldGradient, others: Meaning | None) -> Meaning:
     """A rank that is ahead may have filled in a gradient of its own, with no pass."""
     if held.is_zero or not held.changed:
         return Meaning.STALE

@@ -1,7 +1,7 @@
 """Ranks that a backward pass has missed.
 
 Such a rank is ahead in its program: it waits in `synchronize()`, in `step()` or in one of the
-program's collectives, and takes part in the others' rounds from there. Whatever its program was
+program's collectives, and takes part in the others' reductions from there. Whatever its program was
 to do to their results, such as clipping or discarding them, it has already done, to nothing. So
 its own copies of reduced gradients never count while another rank's are more recent, and it gets
 the others' before it steps.
@@ -17,7 +17,7 @@ import torch
 
 from _hvdbase.ranks import name_ranks
 from hvdlib._errors import HorovodInternalError, MismatchError, PeerLostError, StallError
-from hvdlib.torch._optimizer.report import Report, Stage, Standing
+from hvdlib.torch._optimizer.report import Recency, Report, Stage
 
 if TYPE_CHECKING:
     from hvdlib.torch._optimizer.reducer import Reducer
@@ -25,16 +25,16 @@ if TYPE_CHECKING:
 _ADVICE = "if backward() can miss the model on some ranks, call synchronize() first"
 
 
-class Absence:
+class IdleState:
     """What this rank has missed in one process set."""
 
     def __init__(self) -> None:
         self.missed: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self._postponed: HorovodInternalError | None = None
 
-    def standing(self, reducer: Reducer, stage: Stage, is_due: bool) -> Standing:
+    def recency(self, reducer: Reducer, stage: Stage, is_due: bool) -> Recency:
         in_pass = stage is Stage.BACKWARD and is_due
-        return Standing(not in_pass, reducer in self.missed, int(stage))
+        return Recency(not in_pass, reducer in self.missed, int(stage))
 
     def note_synchronized(self, reducers: Iterable[Reducer]) -> None:
         """All ranks have run the same passes, so none of this rank's can have come too early."""
@@ -42,17 +42,17 @@ class Absence:
             if gradient.result is not None:
                 gradient.result.contributed = False
 
-    def answer(self, attend: Callable[[], Iterable[Reducer]]) -> bool:
-        """Attends a sync from within another collective's wait. Returns whether it can again.
+    def answer(self, take_part: Callable[[], Iterable[Reducer]]) -> bool:
+        """Takes part in a sync from within another collective's wait. Returns whether it can again.
 
-        An exception would end that wait, and with it the job. A failed round does not concern
+        An exception would end that wait, and with it the job. A failed reduction does not concern
         that collective, so its error is kept for the call that needs the gradients.
         """
         self._postponed = None
         try:
             # The program may be evaluating, and gradients that are made in that mode are no use.
             with torch.inference_mode(False), torch.no_grad():
-                self.missed.update(attend())
+                self.missed.update(take_part())
         except (PeerLostError, StallError):  # The wait ends in the same error.
             return False
         except HorovodInternalError as error:
@@ -71,23 +71,23 @@ class Absence:
 
 def current_ranks(reports: Mapping[int, Report]) -> list[int]:
     """The ranks whose copies of the reduced gradients are the most recent."""
-    in_pass = [rank for rank, report in reports.items() if not report.standing.is_outside_pass]
-    lowest = min(report.standing for report in reports.values())
-    return in_pass or [rank for rank, report in reports.items() if report.standing == lowest]
+    in_pass = [rank for rank, report in reports.items() if not report.recency.is_outside_pass]
+    lowest = min(report.recency for report in reports.values())
+    return in_pass or [rank for rank, report in reports.items() if report.recency == lowest]
 
 
-def refuse_shifted_passes(reports: Mapping[int, Report], index: int, holders: list[int]) -> None:
-    """A rank's second pass meets the others' first if it was missed by its own first.
+def refuse_shifted_passes(reports: Mapping[int, Report], index: int, up_to_date: list[int]) -> None:
+    """A rank's second pass is reduced with the others' first, if its own first missed the model.
 
     That is harmless while passes only add up, but not if the program does anything between them.
     """
     if not any(report.passed[index] for report in reports.values()):
         return
-    kept = _keepers(reports, index, holders)
-    if kept and (dropped := [rank for rank in holders if _has_discarded(reports[rank], index)]):
+    kept = _ranks_keeping(reports, index, up_to_date)
+    if kept and (dropped := [rank for rank in up_to_date if _has_discarded(reports[rank], index)]):
         raise _uneven_discard(dropped, kept)
     edited = [r for r in kept if reports[r].passed[index] and reports[r].held[index].changed]
-    out_of_step = [r for r in kept if r not in holders or reports[r].standing.missed]
+    out_of_step = [r for r in kept if r not in up_to_date or reports[r].recency.missed]
     if edited and out_of_step and any(r not in out_of_step for r in edited):
         name = reports[edited[0]].parameters[index]
         raise MismatchError(
@@ -97,27 +97,29 @@ def refuse_shifted_passes(reports: Mapping[int, Report], index: int, holders: li
         )
 
 
-def refuse_uneven_discard(reports: Mapping[int, Report], holders: list[int]) -> None:
+def refuse_uneven_discard(reports: Mapping[int, Report], up_to_date: list[int]) -> None:
     """Single gradients may be left out of a step, but all of them only on all ranks."""
     indices = {index for report in reports.values() for index in report.held}
-    kept = sorted({rank for index in indices for rank in _keepers(reports, index, holders)})
+    kept = sorted(
+        {rank for index in indices for rank in _ranks_keeping(reports, index, up_to_date)}
+    )
     dropped = [
         rank
-        for rank in holders
+        for rank in up_to_date
         if rank not in kept and any(_has_discarded(reports[rank], index) for index in indices)
     ]
     if kept and dropped:
         raise _uneven_discard(dropped, kept)
 
 
-def _keepers(reports: Mapping[int, Report], index: int, holders: list[int]) -> list[int]:
+def _ranks_keeping(reports: Mapping[int, Report], index: int, up_to_date: list[int]) -> list[int]:
     """The ranks that expect the result of a pass to be used by the next step."""
     return [
         rank
         for rank, report in reports.items()
         if (held := report.held.get(index)) is not None
         and not (held.stepped or held.is_zero)
-        and (held.contributed or (rank in holders and not held.filled))
+        and (held.contributed or (rank in up_to_date and not held.filled))
     ]
 
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from torch.optim import Optimizer
-
 from hvdlib._core.dispatch import Adasum
 from hvdlib._core.objects import broadcast_object, exchange
 from hvdlib._core.process_set import global_process_set, has_peers
 from hvdlib.torch._broadcast.optimizer_state import broadcast_optimizer_state
 from hvdlib.torch._broadcast.parameters import broadcast_parameters
-from hvdlib.torch._collectives import collectives
+from hvdlib.torch._collectives import plain_join
 from hvdlib.torch._optimizer import sync
+from hvdlib.torch._optimizer.controller import Controller, controllers
 from hvdlib.torch._optimizer.gradient import LOCAL
-from hvdlib.torch._optimizer.parameters import reseal
+from hvdlib.torch._optimizer.parameters import reset_detectors
 from hvdlib.torch._optimizer.reducer import Reducer
-from hvdlib.torch._optimizer.registry import wrappers
-from hvdlib.torch._optimizer.replica_check import Verifier, verifiers
+from hvdlib.torch._optimizer.replica_check import Verifier
 from hvdlib.torch._optimizer.report import Stage
 
 _NAME = "optimizers after join()"
@@ -30,14 +28,14 @@ def join(device: int = -1) -> int:
     `DistributedOptimizer` that took further steps. `device` has no effect.
     """
     if not has_peers(global_process_set):
-        return collectives.join(device)
+        return plain_join(device)
     group = sync.group_of(global_process_set)
     group.follow_binding(global_process_set)
     for reducer in group.reducers:
         sync.recover(reducer)
     unfinished = list(filter(_has_local_passes, group.reducers))
     sync.sync_after_backward(unfinished)
-    last = collectives.join(device)
+    last = plain_join(device)
     _align(group, last, unfinished)
     return last
 
@@ -49,10 +47,10 @@ def _has_local_passes(reducer: Reducer) -> bool:
 
 
 def _align(group: sync.ReducerGroup, last: int, unfinished: list[Reducer]) -> None:
-    alive = {r: wrapper for r in group.reducers if (wrapper := wrappers[r]()) is not None}
+    alive = {r: found for r in group.reducers if (found := controllers[r]()) is not None}
     own = {group.key(r): (r.steps, r.syncs, r not in unfinished) for r in alive}
     given = exchange(own, _NAME, global_process_set)
-    for key, (reducer, wrapper) in zip(own, alive.items(), strict=True):
+    for key, (reducer, controller) in zip(own, alive.items(), strict=True):
         keys = {rank: sync.match(key, keys) for rank, keys in given.items()}
         progress = {rank: given[rank][key] for rank, key in keys.items() if key is not None}
         # One that some ranks lack has been dropped, and awaits the others' garbage collection.
@@ -60,16 +58,17 @@ def _align(group: sync.ReducerGroup, last: int, unfinished: list[Reducer]) -> No
             source = max(progress, key=lambda rank: (progress[rank], rank == last))
             group.find(keys[source] or key)  # which tells this rank its number
             if len({steps for steps, _, _ in progress.values()}) > 1:
-                _copy_optimizer(wrapper, verifiers[reducer], source)
-            _copy_counters(verifiers[reducer], source)
+                _copy_optimizer(controller, source)
+            _copy_counters(controller.verifier, source)
             if reducer.number is not None:
                 _copy_gradients(group, reducer, source)
         reducer.steps = reducer.syncs = 0
 
 
-def _copy_optimizer(wrapper: Optimizer, verifier: Verifier, source: int) -> None:
-    broadcast_parameters(verifier.weights(), source)
-    if verifier.options.op != Adasum:  # whose state follows each rank's own gradients
+def _copy_optimizer(controller: Controller, source: int) -> None:
+    broadcast_parameters(controller.verifier.weights(), source)
+    # With Adasum, the state follows each rank's own gradients.
+    if controller.options.op != Adasum and (wrapper := controller.wrapper()) is not None:
         broadcast_optimizer_state(wrapper, source)
 
 
@@ -87,10 +86,10 @@ def _copy_counters(verifier: Verifier, source: int) -> None:
 def _copy_gradients(group: sync.ReducerGroup, reducer: Reducer, source: int) -> None:
     """The program may go on to step on them, or to add to them."""
     if global_process_set.rank() == source:
-        reseal(reducer.gradients)
-        group.absence.missed.discard(reducer)
+        reset_detectors(reducer.gradients)
+        group.idle.missed.discard(reducer)
     else:
         reducer.forget_gradients()
-        group.absence.missed.add(reducer)
+        group.idle.missed.add(reducer)
     group.run(reducer, Stage.STEP, True)
     reducer.passes = 0

@@ -1,18 +1,19 @@
-"""Follows an optimizer's parameters as they are added, removed, made or swapped."""
+"""Names an optimizer's parameters, and follows them as they are added, removed or swapped."""
 
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
+from hvdlib.torch._broadcast.optimizer_state import parameters_of
 from hvdlib.torch._optimizer.changes import are_zero, cpu_checksum
 from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, Gradient, checksums_of
-from hvdlib.torch._optimizer.options import named_in_order, parameters_of
 from hvdlib.torch._optimizer.report import Stage
 from hvdlib.torch._tensors import is_lazy, uncompiled
 
@@ -57,12 +58,12 @@ class Parameters:
     def _relist(self, reducer: Reducer, named: list[tuple[str, Tensor]]) -> None:
         Parameters.changes += 1
         if self._reducer is None:
-            self._reducer = weakref.ref(reducer, _disown)
+            self._reducer = weakref.ref(reducer, _remove_owner)
         own, listed = self._reducer, {}
         self._lazy = {key: parameter for key, parameter in self._lazy.items() if is_lazy(parameter)}
         for name, parameter in named:
             if is_lazy(parameter):
-                self._await_birth(own, parameter)
+                self._watch_lazy(own, parameter)
             elif parameter.is_leaf:
                 gradient = self._gradient(parameter)
                 listed[gradient] = name
@@ -82,12 +83,12 @@ class Parameters:
         _internals.restore_hooks(parameter)
         return gradient
 
-    def _await_birth(self, own: weakref.ref[Reducer], parameter: Tensor) -> None:
+    def _watch_lazy(self, own: weakref.ref[Reducer], parameter: Tensor) -> None:
         """A first gradient shows that a lazy module has made its parameters."""
         after = self._hooks[1]
 
         @uncompiled
-        def born(parameter: Tensor) -> None:
+        def on_first_gradient(parameter: Tensor) -> None:
             if (reducer := own()) is not None and id(parameter) not in _gradients:
                 reducer.refresh()
                 if (gradient := _gradients.get(id(parameter))) is not None:
@@ -95,10 +96,35 @@ class Parameters:
 
         if id(parameter) not in self._lazy:
             self._lazy[id(parameter)] = parameter
-            weakref.finalize(self, _internals.watch_lazy(parameter, born).remove)
+            weakref.finalize(self, _internals.watch_lazy(parameter, on_first_gradient).remove)
 
 
-def _disown(dead: weakref.ref[Reducer]) -> None:
+def named_in_order(optimizer: Optimizer, names: dict[Tensor, str]) -> list[tuple[str, Tensor]]:
+    """The parameters in an order that all ranks share: by name, then the unnamed by position."""
+    parameters = dict.fromkeys(parameters_of(optimizer))
+    named = [(names[p], p) for p in parameters if p in names]
+    # In a message about the first that differs, a layer's weight says more than its bias.
+    named.sort(key=lambda pair: pair[0].removesuffix("weight"))
+    return named + [(f"parameter {i}", p) for i, p in enumerate(parameters) if p not in names]
+
+
+def checked_names(optimizer: Optimizer, named_parameters: Any) -> dict[Tensor, str]:
+    if named_parameters is None:
+        return {}
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError("named_parameters must hold (name, parameter) tuples")
+    if repeated := [name for name, count in Counter(n for n, _ in pairs).items() if count > 1]:
+        raise ValueError(f"named_parameters repeats the names {repeated}")
+    # A tied weight has several names, and the same one must count in any order.
+    names = {p: str(name) for name, p in sorted(pairs, key=lambda pair: str(pair[0]), reverse=True)}
+    listed = enumerate(parameters_of(optimizer))
+    if unnamed := [f"parameter {index}" for index, parameter in listed if parameter not in names]:
+        raise ValueError(f"named_parameters has no name for the optimizer's {', '.join(unnamed)}")
+    return names
+
+
+def _remove_owner(dead: weakref.ref[Reducer]) -> None:
     Parameters.changes += 1
     for gradient in list(_gradients.values()):
         gradient.owners = [owner for owner in gradient.owners if owner is not dead]
@@ -117,7 +143,7 @@ def _after_zero_grad() -> None:
         for gradient in used
         if (tensor := gradient.observe()) is not None
         and gradient.result is not None
-        and gradient.result.seal.was_overwritten(tensor)
+        and gradient.result.detector.was_overwritten(tensor)
     }
     for gradient, is_zero in zip(written, are_zero(list(written.values())), strict=True):
         if is_zero:
@@ -132,9 +158,9 @@ _internals.on_swap.append(_after_swap)
 _internals.on_zero_grad.append(_after_zero_grad)
 
 
-def survey(gradients: Iterable[Gradient], stage: Stage) -> int | None:
-    """None if a round is due. Otherwise a digest of every byte that the program may have changed
-    in the reduced gradients; where the ranks' digests are equal, so are their gradients."""
+def digest_changes(gradients: Iterable[Gradient], stage: Stage) -> int | None:
+    """None if a reduction is due. Otherwise a digest of every byte that the program may have
+    changed in the reduced gradients; where the ranks' digests are equal, so are their gradients."""
     digest, read, unusual = [], [], []
     for gradient in gradients:
         tensor, result = gradient.observe(), gradient.result
@@ -142,63 +168,65 @@ def survey(gradients: Iterable[Gradient], stage: Stage) -> int | None:
             digest.append(-1)
         elif result is None or result.copy is not None:
             return None
-        elif result.seal.is_intact(tensor):
+        elif result.detector.is_unchanged(tensor):
             digest.append(0)
         else:
             may_be_new = result.stepped or (
                 result.filled is not None and stage is Stage.SYNCHRONIZE
             )
-            if may_be_new and gradient.has_changed(result.seal, tensor):
+            if may_be_new and gradient.differs_from(result.detector, tensor):
                 return None
             if (checksum := cpu_checksum(tensor, gradient.strides)) is None:
                 gradient.measure()
-                unusual.append((gradient, tensor, result.seal))
+                unusual.append((gradient, tensor, result.detector))
             else:
-                read.append((result.seal, tensor, checksum))
+                read.append((result.detector, tensor, checksum))
             digest.append(1)
     sums = checksums_of([(gradient, tensor) for gradient, tensor, _ in unusual])
-    read += [(seal, tensor, sum_) for (_, tensor, seal), sum_ in zip(unusual, sums, strict=True)]
-    for seal, tensor, checksum in read:
-        seal.renew(tensor, checksum)
+    read += [
+        (detector, tensor, sum_) for (_, tensor, detector), sum_ in zip(unusual, sums, strict=True)
+    ]
+    for detector, tensor, checksum in read:
+        detector.reset(tensor, checksum)
         digest.append(checksum)
     return hash(tuple(digest))
 
 
 def note_step(gradients: Iterable[Gradient], is_exact: bool) -> None:
-    """Seals the gradients as the optimizer left them, which may have written into them.
+    """Watches for changes from here on, since the optimizer may have written into the gradients.
 
-    The seal tells a new local gradient from the reduced one. That matters for a sum, for which it
+    That tells a new local gradient from the reduced one. That matters for a sum, for which it
     `is_exact`, and for gradients that the program fills in. Others are not read again.
     """
-    doubted = []
+    to_read = []
     for gradient in gradients:
         tensor = gradient.observe()
         gradient.step()
         if (result := gradient.result) is not None and tensor is not None and result.copy is None:
             if is_exact or result.filled is not None:
-                doubted.append(gradient)
-            elif result.seal.checksum is None or result.seal.was_overwritten(tensor):
-                result.seal.renew(tensor, None)
-    if doubted:
-        reseal(doubted)
+                to_read.append(gradient)
+            elif result.detector.checksum is None or result.detector.was_overwritten(tensor):
+                result.detector.reset(tensor, None)
+    if to_read:
+        reset_detectors(to_read)
 
 
-def reseal(gradients: Sequence[Gradient]) -> None:
+def reset_detectors(gradients: Sequence[Gradient]) -> None:
     """Takes the reduced gradients as they are now for unchanged."""
     for gradient in gradients:
         if (tensor := gradient.observe()) is not None and gradient.result is not None:
-            gradient.result.seal.renew(tensor, None)
-    complete_seals(gradients)
+            gradient.result.detector.reset(tensor, None)
+    add_checksums(gradients)
 
 
-def complete_seals(gradients: Iterable[Gradient]) -> None:
-    open_seals = [
-        (gradient, tensor, gradient.result.seal)
+def add_checksums(gradients: Iterable[Gradient]) -> None:
+    lacking = [
+        (gradient, tensor, gradient.result.detector)
         for gradient in gradients
         if gradient.result is not None
-        and gradient.result.seal.needs_checksum
+        and gradient.result.detector.needs_checksum
         and (tensor := gradient.parameter.grad) is not None
     ]
-    sums = checksums_of([(gradient, tensor) for gradient, tensor, _ in open_seals])
-    for (_, _, seal), checksum in zip(open_seals, sums, strict=True):
-        seal.checksum = checksum
+    sums = checksums_of([(gradient, tensor) for gradient, tensor, _ in lacking])
+    for (_, _, detector), checksum in zip(lacking, sums, strict=True):
+        detector.checksum = checksum

@@ -1,9 +1,10 @@
 """Reduces the gradients of one optimizer.
 
-A *round* gives all ranks the same gradients. Buckets that fill up during the last backward pass of
-a step are launched early, under names that all ranks have agreed on. The round itself then
-exchanges a report, launches the rest and waits. The *plan* says which gradients share a bucket. It
-grows as parameters get their first dense gradient, so frozen and sparse ones take no room.
+A *reduction* gives all ranks the same gradients. The backward passes that it covers are a *window*.
+Buckets that fill up during the last of them are launched early, under names that all ranks have
+agreed on. The reduction itself then exchanges a report, launches the rest and waits. The *plan*
+says which gradients share a bucket. It grows as parameters get their first dense gradient, so
+frozen and sparse ones take no room.
 """
 
 from __future__ import annotations
@@ -18,40 +19,33 @@ import torch
 from torch import Tensor
 
 from _hvdbase.ranks import name_ranks
-from hvdlib._core.dispatch import Average
 from hvdlib._core.objects import counted_exchange, first_difference
 from hvdlib._core.process_set import Binding, binding_of, global_process_set, usable
+from hvdlib._core.reduce_options import ReduceOptions
 from hvdlib._errors import HorovodInternalError, MismatchError
-from hvdlib.torch._optimizer.buckets import Bucket, divide
+from hvdlib.torch._internals import view_base
+from hvdlib.torch._optimizer.buckets import Bucket, PendingAllreduce, divide
 from hvdlib.torch._optimizer.changes import is_plain, is_zero
-from hvdlib.torch._optimizer.decision import Decision, Round
-from hvdlib.torch._optimizer.gradient import (
-    ABSENT,
-    DENSE,
-    IN_FLIGHT,
-    LOCAL,
-    SPARSE,
-    Gradient,
-)
-from hvdlib.torch._optimizer.options import Options, PendingAllreduce
-from hvdlib.torch._optimizer.parameters import Parameters, complete_seals
-from hvdlib.torch._optimizer.report import Report, Standing, describe_discarded, describe_held
+from hvdlib.torch._optimizer.decision import Decider, Decision
+from hvdlib.torch._optimizer.gradient import ABSENT, DENSE, LOCAL, PENDING, SPARSE, Gradient
+from hvdlib.torch._optimizer.parameters import Parameters, add_checksums
+from hvdlib.torch._optimizer.report import Recency, Report, describe_discarded, describe_held
 from hvdlib.torch._sparse import sparse_allreduce_async
 
 
 class Reducer:
-    def __init__(self, parameters: Parameters, options: Options, passes_per_step: int) -> None:
+    def __init__(self, parameters: Parameters, options: ReduceOptions) -> None:
         self.parameters = parameters
         self.options = options
-        self.passes_per_step = passes_per_step
-        self.passes = 0  # that reached this rank's parameters since the last round
+        self.passes_per_step = options.backward_passes_per_step
+        self.passes = 0  # that reached this rank's parameters since the last reduction
         self.steps = self.syncs = 0  # since init() or the last join()
         self.syncs_passes = True  # False within no_sync()
         self.is_window_short = False  # The last pass was to be reduced by a later one.
         self.number: int | None = None  # agreed by the ranks, and part of every name
         self.binding: Binding | None = None  # for which `number` and the plan hold
         self.current_pass: weakref.ref[Any] | None = None
-        self.round_has_begun = False  # A bucket has filled, so the peers must hear of a failure.
+        self.has_begun_reducing = False  # A bucket has filled, so the peers must hear of a failure.
         self.gradients: list[Gradient] = []  # those that this reducer owns
         self._owned_all_at = -1
         self._arrivals: dict[Gradient, int] = {}  # in this pass, in order
@@ -59,7 +53,7 @@ class Reducer:
         self._awaited: dict[Bucket | None, set[Gradient]] = {}
         self._full: dict[int, Bucket] = {}  # by the thread that filled it
         self.on_next_step: Callable[[], None] | None = None
-        self._claimed: set[int] = set()
+        self._targets_taken: set[int] = set()
         self._forget_plan()
 
     def refresh(self) -> list[Reducer]:
@@ -91,14 +85,19 @@ class Reducer:
         self._plan: list[tuple[int, ...]] = []
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Gradient, Bucket] = {}
-        self._end_round()
+        self._end_reduction()
 
-    def _end_round(self) -> None:
-        self.round_has_begun, self._claimed, self._full, self._awaited = False, set(), {}, {}
+    def _end_reduction(self) -> None:
+        self.has_begun_reducing, self._targets_taken, self._full, self._awaited = (
+            False,
+            set(),
+            {},
+            {},
+        )
         for gradient in self.gradients:
             gradient.was_discarded = False
             # No rank had a gradient, or the allreduce failed; or a newer optimizer has it now.
-            if gradient.state is IN_FLIGHT and gradient.owner is self:
+            if gradient.state is PENDING and gradient.owner is self:
                 gradient.clear()
                 if gradient.parameter.grad is not None:
                     gradient.after_backward()
@@ -148,12 +147,12 @@ class Reducer:
                 self._full[threading.get_ident()] = bucket
 
     def _launch_early(self, bucket: Bucket) -> None:
-        """Unless it holds a reduced gradient, whose weight only the round can tell."""
-        self.round_has_begun = True
+        """Unless it holds a reduced gradient, whose weight only the reduction can tell."""
+        self.has_begun_reducing = True
         if all(g.result is None or g.observe() is None for g in bucket.gradients):
             for gradient in bucket.gradients:
                 gradient.prepare()
-            bucket.launch(self.options, self._claimed, {})
+            bucket.launch(self.options, self._targets_taken, {})
 
     def end_local_pass(self) -> None:
         self.is_window_short = self.syncs_passes
@@ -161,9 +160,9 @@ class Reducer:
             gradient.join_stream()
             gradient.after_local_pass()
 
-    def reduce(self, standing: Standing, failed: bool) -> None:
+    def reduce(self, recency: Recency, failed: bool) -> None:
         try:
-            while self._round(standing, failed):
+            while self._reduce_once(recency, failed):
                 pass
         finally:
             self.syncs, self._arrivals, self.is_window_short = self.syncs + 1, {}, False
@@ -172,32 +171,32 @@ class Reducer:
         """A view is zeroed and stays, since the program may reach it through a larger buffer."""
         for gradient in self.gradients:
             tensor = gradient.parameter.grad
-            if tensor is not None and tensor._base is not None and is_plain(tensor):
+            if tensor is not None and view_base(tensor) is not None and is_plain(tensor):
                 tensor.zero_()
             else:
                 gradient.parameter.grad = None
             gradient.clear()
-        self._end_round()
+        self._end_reduction()
 
-    def _round(self, standing: Standing, failed: bool) -> bool:
+    def _reduce_once(self, recency: Recency, failed: bool) -> bool:
         """Returns whether another is needed."""
         self.refresh()
-        own, process_set = self._report(standing, failed), self.options.process_set
+        own, process_set = self._report(recency, failed), self.options.process_set
         reports, active = counted_exchange(own, f"optimizer {self.number}: gradients", process_set)
         launched = {index for report in reports.values() for index in report.launched}
         try:
             lists = {rank: report.parameters for rank, report in reports.items()}
             if error := first_difference("an optimizer's parameters", lists):
                 raise error
-            # A rank that sat in join() may have missed part of the plan.
+            # A rank that was in join() may have missed part of the plan.
             self._extend_plan(max((r.plan for r in reports.values()), key=len)[len(self._plan) :])
             if ranks := [rank for rank, report in reports.items() if report.failed]:
                 text = (
                     f"backward() raised on {name_ranks(ranks)}, so this step's gradients are lost"
                 )
                 raise HorovodInternalError(text, ranks)
-            terms = Round(reports, active, usable(process_set).ranks, self.options.op)
-            decision = terms.decide(global_process_set.rank() or 0)
+            decider = Decider(reports, active, usable(process_set).ranks, self.options.op)
+            decision = decider.decide(global_process_set.rank() or 0)
         except HorovodInternalError:
             self._abandon(launched)
             if failed:
@@ -210,7 +209,7 @@ class Reducer:
         self._transfer(decision, launched, own)
         return any(report.late for report in reports.values())
 
-    def _report(self, standing: Standing, failed: bool) -> Report:
+    def _report(self, recency: Recency, failed: bool) -> Report:
         gradients = self.gradients
         early = {g: sent for bucket in self._buckets for g, sent in bucket.launched.items()}
         waiting = [gradient for gradient in gradients if gradient not in early]
@@ -237,7 +236,7 @@ class Reducer:
             unplanned,
             any(gradient.parameter.grad is not None for gradient in early),
             failed,
-            standing,
+            recency,
         )
 
     def _extend_plan(self, runs: Iterable[tuple[int, ...]]) -> None:
@@ -252,7 +251,9 @@ class Reducer:
     def _transfer(self, decision: Decision, launched: set[int], own: Report) -> None:
         gradients, options = self.gradients, self.options
         if decision.only_averages:  # What has been reduced is not compressed a second time.
-            options = Options(options.process_set, Average, sparse_as_dense=options.sparse_as_dense)
+            options = ReduceOptions(
+                process_set=options.process_set, sparse_as_dense=options.sparse_as_dense
+            )
         weights = {gradients[index]: weight for index, weight in decision.weights.items()}
         moving = {
             gradients[index]: index
@@ -270,13 +271,13 @@ class Reducer:
                 i for i in moving.values() if passed[i] or self._adds_ahead(i, own, decision)
             )
 
-        def settle(gradient: Gradient, result: Tensor) -> None:
+        def set_reduced(gradient: Gradient, result: Tensor) -> None:
             index = moving[gradient]
             if (earlier := decision.inherited.get(index)) is not None:
                 filled = earlier.filled
             else:  # Zeros that zero_grad() left belong to the pass that missed them.
                 filled = not decision.passed[index] and not (had_pass and is_zero(result))
-            gradient.settle(result, index in contributed, filled)
+            gradient.set_reduced(result, index in contributed, filled)
             if earlier is not None and earlier.stepped:
                 gradient.step()
 
@@ -284,8 +285,8 @@ class Reducer:
             for number, bucket in enumerate(self._buckets):
                 is_needed = number in launched or not without.issuperset(bucket.gradients)
                 if bucket.pending is None and is_needed:
-                    self.round_has_begun = True
-                    bucket.launch(options, self._claimed, weights, without)
+                    self.has_begun_reducing = True
+                    bucket.launch(options, self._targets_taken, weights, without)
             waits = {
                 g: _start_sparse(g, decision.kinds[i], weights.get(g, 1.0), options, self.number)
                 for g, i in sparse.items()
@@ -293,18 +294,18 @@ class Reducer:
             for bucket in self._buckets:
                 for gradient, sent in (bucket.wait() if bucket.pending else {}).items():
                     if gradient not in without:
-                        settle(gradient, bucket.result(gradient, sent))
+                        set_reduced(gradient, bucket.result(gradient, sent))
             for gradient, wait in waits.items():
-                settle(gradient, wait())
+                set_reduced(gradient, wait())
         finally:
             if not any(bucket.pending for bucket in self._buckets):
-                self._end_round()
+                self._end_reduction()
         self._review_held(decision, own)
-        complete_seals([g for g in moving if g.result is not None and g.result.filled is not None])
+        add_checksums([g for g in moving if g.result is not None and g.result.filled is not None])
 
     def _adds_ahead(self, index: int, own: Report, decision: Decision) -> bool:
         """Whether this rank adds to the others' backward pass from ahead of it."""
-        if not own.standing.is_outside_pass:
+        if not own.recency.is_outside_pass:
             return False
         tensor = self.gradients[index].parameter.grad
         is_local = index not in own.held or index in decision.refilled
@@ -316,7 +317,7 @@ class Reducer:
             gradient = self.gradients[index]
             result, tensor = gradient.result, gradient.parameter.grad
             if index in decision.unchanged and result is not None and tensor is not None:
-                result.seal.renew(tensor, held.checksum)
+                result.detector.reset(tensor, held.checksum)
             elif decision.kinds[index] == ABSENT:
                 gradient.parameter.grad = None
                 gradient.clear()
@@ -337,10 +338,10 @@ class Reducer:
 
 
 def _start_sparse(
-    gradient: Gradient, kind: int, weight: float, options: Options, number: int | None
+    gradient: Gradient, kind: int, weight: float, options: ReduceOptions, number: int | None
 ) -> Callable[[], Tensor]:
     name, shape = f"optimizer {number}: {gradient.name}", gradient.parameter.shape
-    local, sparse_dims = gradient.contribution(weight), kind - SPARSE
+    local, sparse_dims = gradient.weighted(weight), kind - SPARSE
     if local is None:
         indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device=gradient.device)
         values = torch.empty(

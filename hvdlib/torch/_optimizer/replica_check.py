@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from hvdlib._core.dispatch import Adasum
 from hvdlib._core.objects import exchange, first_difference
+from hvdlib._core.reduce_options import ReduceOptions
 from hvdlib._core.replica_check import ReplicaCheck
-from hvdlib.torch._optimizer.options import Options, named_in_order
+from hvdlib.torch._optimizer.parameters import named_in_order
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.sync import Key, ReducerGroup
 from hvdlib.torch._replica_check import TorchReplica
@@ -41,19 +42,23 @@ class Step(NamedTuple):
 
 
 class Verifier:
-    def __init__(self, optimizer: Optimizer, options: Options) -> None:
-        self.optimizer, self.options = optimizer, options
+    """Tells the core's `ReplicaCheck` about one optimizer."""
+
+    def __init__(
+        self, optimizer: Optimizer, options: ReduceOptions, names: dict[Tensor, str]
+    ) -> None:
+        self.optimizer, self.options, self._names = optimizer, options, names
         self.scaler: Any = None  # The GradScaler that last unscaled its gradients.
         self.scaler_state: Any = None  # from a join() before this rank had used its scaler
         self._trainable: set[str] = set()
         replica = functools.partial(Verifier._replica, weakref.proxy(self))
         self.check = ReplicaCheck(options.process_set, replica, _CAUSES)
 
-    def announce(self, key: Key) -> Step | None:
+    def describe_step(self, key: Key) -> Step | None:
         return Step(key, self.check.steps, self._rates()) if self.check.enabled else None
 
     def weights(self) -> list[tuple[str, Tensor]]:
-        named = named_in_order(self.optimizer, self.options.names)
+        named = named_in_order(self.optimizer, self._names)
         return [(name, parameter) for name, parameter in named if not is_lazy(parameter)]
 
     def note_scaler(self, scaler: Any) -> None:
@@ -101,16 +106,16 @@ class Verifier:
 verifiers: weakref.WeakKeyDictionary[Reducer, Verifier] = weakref.WeakKeyDictionary()
 
 
-def verify(own: ReplicaCheck, group: ReducerGroup, announced: Mapping[int, Any]) -> None:
-    if len(announced) == 1:  # All ranks have said the same.
-        [step] = announced.values()
+def verify(own: ReplicaCheck, group: ReducerGroup, described: Mapping[int, Any]) -> None:
+    if len(described) == 1:  # All ranks have said the same.
+        [step] = described.values()
         if step is not None:
             if own.steps_until_due == 0:
                 own.compare()
             own.note_equal_rates()
         return
-    steps = {rank: step for rank, step in announced.items() if isinstance(step, Step)}
-    if len(steps) < len(announced):
+    steps = {rank: step for rank, step in described.items() if isinstance(step, Step)}
+    if len(steps) < len(described):
         return
     stepping = {group.find(step.key) for step in steps.values()}
     if len(stepping) == 1:

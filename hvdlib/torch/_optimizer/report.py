@@ -1,4 +1,4 @@
-"""What each rank tells the others in a round."""
+"""What each rank tells the others in a reduction."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ class Stage(IntEnum):
     STEP = 2
 
 
-class Standing(NamedTuple):
+class Recency(NamedTuple):
     """How up to date a rank's reduced gradients are. The lowest is the most recent."""
 
     is_outside_pass: bool  # It has not just ended a pass through this optimizer's parameters.
-    missed: bool  # Its program has not had the chance to change the last round's result.
+    missed: bool  # Its program has not had the chance to change the last reduction's result.
     stage: int
 
 
-class Held(NamedTuple):
-    """A reduced gradient that a rank holds, alone or beneath what a backward pass has added."""
+class HeldGradient(NamedTuple):
+    """A reduced gradient that a rank holds, with or without what a later pass has added."""
 
     checksum: int
-    changed: bool
+    changed: bool  # by the program, since it was reduced or stepped on
     is_zero: bool
     stepped: bool
-    filled: bool
-    replaced: bool
-    contributed: bool
-    is_buried: bool
+    filled: bool  # It was reduced from what the program filled in, and from no backward pass.
+    replaced: bool  # The program has since assigned another tensor.
+    contributed: bool  # as in `gradient.Result`
+    copy_is_outdated: bool  # likewise
     is_shared: bool  # between optimizers
 
 
@@ -44,17 +44,17 @@ class Report(NamedTuple):
     parameters: list[str]
     plan: list[tuple[int, ...]]
     kinds: bytes
-    passed: bytes  # whether a backward pass has added to each gradient since the last round
-    held: dict[int, Held]
+    passed: bytes  # whether a backward pass has added to each gradient since the last reduction
+    held: dict[int, HeldGradient]
     discarded: dict[int, int | None]  # with the checksum of what the program put in its place
     launched: list[int]  # buckets
     unplanned: list[int]  # in the order in which their gradients came
     late: bool  # a gradient came after its bucket had left
     failed: bool  # backward raised after launching
-    standing: Standing
+    recency: Recency
 
 
-def describe_held(gradients: Sequence[Gradient]) -> dict[int, Held]:
+def describe_held(gradients: Sequence[Gradient]) -> dict[int, HeldGradient]:
     """By index. Call it after `observe` and `measure`."""
     found = []
     for index, gradient in enumerate(gradients):
@@ -62,33 +62,33 @@ def describe_held(gradients: Sequence[Gradient]) -> dict[int, Held]:
         if result is None or tensor is None:
             continue
         if result.copy is None:
-            found.append((index, gradient, result, tensor, result.seal.is_broken(tensor)))
+            found.append((index, gradient, result, tensor, result.detector.has_changed(tensor)))
         elif not gradient.was_edited_locally:
-            found.append((index, gradient, result, result.copy, result.was_broken))
+            found.append((index, gradient, result, result.copy, result.was_changed))
         elif is_zero(tensor):
             gradient.clear()
         else:
-            result.is_buried = True
-            found.append((index, gradient, result, result.copy, result.was_broken))
+            result.copy_is_outdated = True
+            found.append((index, gradient, result, result.copy, result.was_changed))
     sums = checksums_of([(gradient, tensor) for _, gradient, _, tensor, _ in found])
     zeros = are_zero([tensor for _, _, _, tensor, _ in found])
     held = {}
-    for (index, gradient, result, _, broken), checksum, zero in zip(
+    for (index, gradient, result, _, changed), checksum, zero in zip(
         found, sums, zeros, strict=True
     ):
         if zero and result.stepped and result.copy is None:
             gradient.clear()
             continue
         filled = result.filled is not None
-        held[index] = Held(
+        held[index] = HeldGradient(
             checksum,
-            checksum != result.seal.checksum if broken is None else broken,
+            checksum != result.detector.checksum if changed is None else changed,
             zero,
             result.stepped,
             filled,
             filled and gradient.is_replaced(result),
             result.contributed,
-            result.is_buried,
+            result.copy_is_outdated,
             gradient.is_shared,
         )
     return held

@@ -1,13 +1,14 @@
 """Decides when gradients are reduced, for all optimizers of a process set together.
 
 Ranks differ in which optimizers a backward pass reaches, and a pass that reaches none goes
-unnoticed. So no rank can tell alone whether a round is due. Instead the ranks *sync*: at the end of
-a pass that completes an optimizer's gradients, in synchronize() and in step(). Each sends a request
-that says how far it has come and which rounds it needs, and all run the rounds of those that have
-come least far. A rank that is ahead stays and syncs again until the others have caught up.
+unnoticed. So no rank can tell by itself whether a reduction is due. Instead the ranks *sync*: at
+the end of a pass that completes an optimizer's gradients, in synchronize() and in step(). Each
+sends a request that says how far it has come and which reductions it needs, and all run the
+reductions of those that have come least far. A rank that is ahead stays and syncs again until the
+others have caught up.
 
 A rank may wait in one of the program's collectives instead, which the others will submit only
-after their sync. The engine sees that and summons it.
+after their sync. The engine sees that, and passes it the sync request.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from hvdlib._core.process_set import ProcessSet, binding_of, global_process_set,
 from hvdlib._core.supervision import abort
 from hvdlib._errors import MismatchError, PeerLostError, StallError
 from hvdlib._native import Role
-from hvdlib.torch._optimizer.idle_ranks import Absence
+from hvdlib.torch._optimizer.idle_ranks import IdleState
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.report import Stage
 
@@ -34,8 +35,8 @@ _NAME = "optimizers: end of backward(), synchronize() or step()"
 # A reducer's agreed number or -1, whether it is a deep copy, and how many of its sort were made
 # after it. Counting from the newest makes it irrelevant what a process did before this job.
 Key = tuple[int, bool, int]
-# None if a reducer needs a round, and otherwise a digest of its gradients.
-Survey = Callable[[Reducer], int | None]
+# None if a reducer needs a reduction, and otherwise a digest of its gradients.
+Digest = Callable[[Reducer], int | None]
 
 
 class _Request(NamedTuple):
@@ -47,14 +48,17 @@ class _Request(NamedTuple):
 
 
 class ReducerGroup:
-    """The reducers of one process set."""
+    """The reducers of one process set.
+
+    Optimizers outlive a job, and so does this. `follow_binding` drops what the ranks have agreed.
+    """
 
     def __init__(self) -> None:
-        self.absence = Absence()
+        self.idle = IdleState()
         self._serials: weakref.WeakKeyDictionary[Reducer, tuple[bool, int]] = (
             weakref.WeakKeyDictionary()
         )
-        self._enrolled: Counter[bool] = Counter()
+        self._counts: Counter[bool] = Counter()
         self._binding: object = None
         self._next_number = 0
         self._thread: int | None = None  # the one that trains; None during a sync
@@ -63,52 +67,52 @@ class ReducerGroup:
     def reducers(self) -> list[Reducer]:
         return sorted(self._serials, key=self._serials.__getitem__)
 
-    def enrol(self, reducer: Reducer, is_copy: bool) -> None:
-        self._enrolled[is_copy] += 1
-        self._serials[reducer] = is_copy, self._enrolled[is_copy]
+    def add(self, reducer: Reducer, is_copy: bool) -> None:
+        self._counts[is_copy] += 1
+        self._serials[reducer] = is_copy, self._counts[is_copy]
         self._thread = threading.get_ident()
         reducer.follow_binding()
 
     def remove(self, reducer: Reducer) -> None:
         self._serials.pop(reducer, None)
-        self.absence.missed.discard(reducer)
+        self.idle.missed.discard(reducer)
 
     def sync(
-        self, reducers: list[Reducer], stage: Stage, survey: Survey, note: object = None
+        self, reducers: list[Reducer], stage: Stage, digest_of: Digest, note: object = None
     ) -> dict[int, object]:
         """Returns each rank's `note`, as `exchange` does."""
         process_set = reducers[0].options.process_set
         self.follow_binding(process_set)
         if stage is not Stage.BACKWARD:
-            self.absence.raise_postponed()
-        self.absence.forget_postponed()
+            self.idle.raise_postponed()
+        self.idle.forget_postponed()
         while True:
-            requests, served = self._sync_once(process_set, reducers, stage, survey, note)
+            requests, served = self._sync_once(process_set, reducers, stage, digest_of, note)
             for reducer in served:
                 reducer.passes = 0
             if all(request.stage >= stage for request in requests.values()):
                 break
-            self.absence.missed.update(served)
+            self.idle.missed.update(served)
         if stage is not Stage.BACKWARD:
-            self.absence.missed.clear()
+            self.idle.missed.clear()
         if stage is Stage.SYNCHRONIZE:
-            self.absence.note_synchronized(reducers)
+            self.idle.note_synchronized(reducers)
         return {rank: request.note for rank, request in requests.items()}
 
     def answer(self, process_set: ProcessSet) -> bool:
-        """Attends the others' sync from within a wait. Returns whether it can again."""
+        """Takes part in the others' sync from within a wait. Returns whether it can again."""
         reducers = self.reducers
         if self._thread != threading.get_ident() or any(r.running_pass for r in reducers):
             return False
         self.follow_binding(process_set)
         failed = [reducer for reducer in reducers if has_failed(reducer)]
-        return self.absence.answer(
+        return self.idle.answer(
             lambda: self._sync_once(process_set, failed, Stage.BACKWARD, is_due, None)[1]
         )
 
     def follow_binding(self, process_set: ProcessSet) -> None:
         if (binding := usable(process_set)) is not self._binding:
-            self._binding, self._next_number, self.absence = binding, 0, Absence()
+            self._binding, self._next_number, self.idle = binding, 0, IdleState()
             for reducer in self._serials:
                 reducer.follow_binding()
 
@@ -117,24 +121,23 @@ class ReducerGroup:
         process_set: ProcessSet,
         reducers: list[Reducer],
         stage: Stage,
-        survey: Survey,
+        digest_of: Digest,
         note: object,
     ) -> tuple[dict[int, _Request], list[Reducer]]:
-        """Returns the ranks' requests, and the reducers that ran a round."""
-        surveys = {reducer: survey(reducer) for reducer in reducers}
-        digests = sorted((self.key(reducer), digest) for reducer, digest in surveys.items())
-        missed = sorted(map(self.key, self.absence.missed))
+        """Returns the ranks' requests, and the reducers that ran a reduction."""
+        own_digests = {reducer: digest_of(reducer) for reducer in reducers}
+        digests = sorted((self.key(reducer), digest) for reducer, digest in own_digests.items())
+        missed = sorted(map(self.key, self.idle.missed))
         own = _Request(int(stage), digests, missed, self._next_number, note)
         # On a GPU, backward ends on a thread of autograd's.
         is_backward = stage is Stage.BACKWARD
         trainer, self._thread = self._thread if is_backward else threading.get_ident(), None
         try:
-            requests = exchange(
-                own, _NAME, process_set, Role.SYNC_REQUEST if is_backward else Role.ADAPTER
-            )
+            role = Role.SYNC_REQUEST if is_backward else Role.ADAPTER
+            requests = exchange(own, _NAME, process_set, role)
             self._next_number = max(request.next_number for request in requests.values())
             if len(requests) == 1:  # All have asked the same, and missed the same.
-                served = [reducer for reducer in reducers if surveys[reducer] is None]
+                served = [reducer for reducer in reducers if own_digests[reducer] is None]
                 served.sort(key=self._serials.__getitem__)
             else:
                 served = self._due(requests)
@@ -166,9 +169,9 @@ class ReducerGroup:
         if reducer.number is None:
             reducer.number = self._next_number
             self._next_number += 1
-        standing = self.absence.standing(reducer, stage, is_own)
-        self.absence.missed.discard(reducer)
-        reducer.reduce(standing, has_failed(reducer))
+        recency = self.idle.recency(reducer, stage, is_own)
+        self.idle.missed.discard(reducer)
+        reducer.reduce(recency, has_failed(reducer))
 
     def _number(self, reducer: Reducer) -> int:
         if reducer.binding is not self._binding or reducer.number is None:
@@ -177,7 +180,7 @@ class ReducerGroup:
 
     def key(self, reducer: Reducer) -> Key:
         is_copy, serial = self._serials[reducer]
-        return self._number(reducer), is_copy, self._enrolled[is_copy] - serial
+        return self._number(reducer), is_copy, self._counts[is_copy] - serial
 
     def find(self, key: Key) -> Reducer:
         own = {self.key(reducer): reducer for reducer in self._serials}
@@ -192,7 +195,7 @@ class ReducerGroup:
             "lacks a DistributedOptimizer that another rank is using; all ranks of a process set "
             "must wrap the same optimizers in the same order, and keep them"
         )
-        abort(reason)  # The others do not know, and would wait in the round.
+        abort(reason)  # The others do not know, and would wait in the reduction.
         raise MismatchError(f"rank {rank} {reason}", [rank])
 
 
@@ -214,18 +217,18 @@ def group_of(process_set: ProcessSet) -> ReducerGroup:
     return _groups[process_set]
 
 
-def _answer_summons(key: int) -> bool:
+def _answer_sync_request(key: int) -> bool:
     for process_set, group in list(_groups.items()):
         if (binding := binding_of(process_set)) is not None and binding.key == key:
             return group.answer(process_set)
     return False
 
 
-_native.set_sync_request_handler(_answer_summons)
+_native.set_sync_request_handler(_answer_sync_request)
 
 
 def is_due(_: Reducer) -> None:
-    """The survey of a reducer that needs a round."""
+    """The `Digest` of a reducer that needs a reduction."""
 
 
 def sync_after_backward(reducers: Iterable[Reducer]) -> None:
@@ -248,4 +251,4 @@ def recover(reducer: Reducer) -> None:
 
 
 def has_failed(reducer: Reducer) -> bool:
-    return reducer.round_has_begun and reducer.running_pass is None
+    return reducer.has_begun_reducing and reducer.running_pass is None

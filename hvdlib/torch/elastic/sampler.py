@@ -83,6 +83,11 @@ class ElasticSampler(Sampler[int]):
     def __len__(self) -> int:
         return self.num_samples
 
-    def _resume(self) -> None:
-        self._resume_at = self.epoch, self.processed_num
-        self._lines_since_set = self._lines_before_set = frozenset()
+
+def mark_resume_point(sampler: ElasticSampler) -> None:
+    """From now on, `set_epoch` of the current epoch goes on from the current count."""
+    vars(sampler).update(
+        _resume_at=(sampler.epoch, sampler.processed_num),
+        _lines_since_set=frozenset(),
+        _lines_before_set=frozenset(),
+    )

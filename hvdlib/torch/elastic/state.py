@@ -17,9 +17,9 @@ from hvdlib.torch._broadcast.optimizer_state import (
     load_in_place,
 )
 from hvdlib.torch._broadcast.parameters import broadcast_module
-from hvdlib.torch._broadcast.write_back import is_extra_state
-from hvdlib.torch._optimizer import Wrapper
-from hvdlib.torch.elastic.sampler import ElasticSampler
+from hvdlib.torch._internals import is_extra_state
+from hvdlib.torch._optimizer.controller import controller_of
+from hvdlib.torch.elastic.sampler import ElasticSampler, mark_resume_point
 
 __all__ = [
     "ModelStateHandler",
@@ -84,8 +84,8 @@ class OptimizerStateHandler(StateHandler):
 
     def _abandon_step(self) -> None:
         self.value.zero_grad()
-        if isinstance(self.value, Wrapper):
-            self.value._hvd_abandon_step()
+        if (controller := controller_of(self.value)) is not None:
+            controller.abandon_step()
 
 
 class SamplerStateHandler(StateHandler):
@@ -93,7 +93,7 @@ class SamplerStateHandler(StateHandler):
         super().sync()
         sampler = self.value
         if isinstance(sampler, ElasticSampler):  # A program may register its own kind.
-            sampler._resume()
+            mark_resume_point(sampler)
         sampler.reset()
 
 
@@ -163,7 +163,7 @@ class TorchState(ObjectState):
         # A callback that rebuilds a loader may set the epoch, and runs before the sync.
         for handler in self._handlers.values():
             if isinstance(handler.value, ElasticSampler):
-                handler.value._resume()
+                mark_resume_point(handler.value)
         super().on_reset()
 
     def sync(self) -> None:

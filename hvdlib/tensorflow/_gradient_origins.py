@@ -7,29 +7,25 @@ reduced some gradient of the same variable, which has not been applied yet.
 
 from __future__ import annotations
 
-import enum
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
-
-class Origin(enum.Enum):
-    LOCAL = enum.auto()
-    REDUCED = enum.auto()
-    PROBABLY_REDUCED = enum.auto()
+from hvdlib._core.reduce_options import GradientOrigin
+from hvdlib.tensorflow._patches import unwrapped
 
 
 class _EagerMode:
-    """Stands where a graph would."""
+    """Stands in for a graph in eager mode."""
 
 
 _EAGER = _EagerMode()
 _MARK = "_hvdlib_reduced"
 _SAME_ON_ALL_RANKS = ("Const", "ReadVariableOp", "VariableV2")
 
-# By a variable's identity: where tapes have reduced gradients of it that were not applied there.
+# By a variable's identity: the graphs in which a tape has reduced its gradient, yet to be applied.
 _unapplied: dict[int, weakref.WeakSet[Any]] = {}
 
 
@@ -39,7 +35,7 @@ def identity(variable: Any) -> int:
 
 
 def note_reduced(gradients: Iterable[Any], variables: Iterable[Any]) -> None:
-    place = _place()
+    graph = _outermost_graph()
     for gradient, variable in zip(gradients, variables, strict=True):
         if gradient is None:
             continue
@@ -49,32 +45,27 @@ def note_reduced(gradients: Iterable[Any], variables: Iterable[Any]) -> None:
         key = identity(variable)
         if key not in _unapplied:
             weakref.finalize(unwrapped(variable), _unapplied.pop, key, None)
-        _unapplied.setdefault(key, weakref.WeakSet()).add(place)
+        _unapplied.setdefault(key, weakref.WeakSet()).add(graph)
 
 
-def take_origins(gradients: Iterable[Any], variables: Iterable[Any]) -> list[Origin]:
+def take_origins(gradients: Iterable[Any], variables: Iterable[Any]) -> list[GradientOrigin]:
     """For an optimizer that is about to apply these."""
-    place, history = _place(), _History()
+    graph, history = _outermost_graph(), _History()
     origins = []
     for gradient, variable in zip(gradients, variables, strict=True):
-        places = _unapplied.get(identity(variable))
+        graphs = _unapplied.get(identity(variable))
         values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-        if hasattr(values, _MARK) or (places and history.only_reduced(values)):
-            origins.append(Origin.REDUCED)
+        if hasattr(values, _MARK) or (graphs and history.only_reduced(values)):
+            origins.append(GradientOrigin.REDUCED)
         else:
-            origins.append(Origin.PROBABLY_REDUCED if places else Origin.LOCAL)
+            origins.append(GradientOrigin.PROBABLY_REDUCED if graphs else GradientOrigin.LOCAL)
         # A note from anywhere else must last: a trace happens once, and stands for many steps.
-        if places and gradient is not None:
-            places.discard(place)
+        if graphs and gradient is not None:
+            graphs.discard(graph)
     return origins
 
 
-def unwrapped(variable: Any) -> Any:
-    inner = None if isinstance(variable, tf.Variable) else getattr(variable, "_value", None)
-    return inner if isinstance(inner, tf.Variable) else variable
-
-
-def _place() -> Any:
+def _outermost_graph() -> Any:
     if tf.executing_eagerly():
         return _EAGER
     graph = tf.compat.v1.get_default_graph()
@@ -107,7 +98,7 @@ class _History:
                 entered.add(node)
                 stack += sources
             else:
-                verdicts = [known.get(source) for source in sources]  # None within a v1 loop
-                has_reduced = len(sources) < len(node.inputs) or any(verdicts)
-                known[node] = None if None in verdicts else has_reduced
+                answers = [known.get(source) for source in sources]  # None within a v1 loop
+                has_reduced = len(sources) < len(node.inputs) or any(answers)
+                known[node] = None if None in answers else has_reduced
         return bool(known[tensor.op])
