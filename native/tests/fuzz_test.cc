@@ -53,8 +53,8 @@ void fuzz(const Bytes& valid, Decode decode) {
 }
 
 // A member with cached and new operations of several kinds pending.
-struct Member {
-  explicit Member(size_t index) : self(index), matcher({0, 1}, index, 8) {}
+struct FuzzedMember {
+  explicit FuzzedMember(size_t index) : self(index), matcher({0, 1}, index, 8) {}
 
   Bytes post() {
     CacheBits cache_bits;
@@ -87,18 +87,18 @@ struct Member {
   uint64_t sequence = 0;
 };
 
-// Member 0 hears `tamper`'s version of what member 1 says in their second round.
+// FuzzedMember 0 hears `tamper`'s version of what member 1 says in their second round.
 template <typename Tamper>
 void second_round(bool first_has_joined, Tamper tamper) {
-  std::array<Member, 2> members{Member(0), Member(1)};
-  for (Member& member : members) {
+  std::array<FuzzedMember, 2> members{FuzzedMember(0), FuzzedMember(1)};
+  for (FuzzedMember& member : members) {
     member.add("cached", allreduce_of(3));
     member.add(std::nullopt, allreduce_of(4));
   }
   const std::array first{members[0].post(), members[1].post()};
   members[0].finish(first[0], first[1]);
   members[1].finish(first[1], first[0]);
-  for (Member& member : members) {
+  for (FuzzedMember& member : members) {
     if (first_has_joined && member.self == 0) {
       member.add(std::nullopt, signature_of(Kind::kJoin));
       continue;

@@ -16,7 +16,6 @@ class Rails {
 
   // What each member of this host owns.
   const std::vector<Range>& shares() const { return shares_; }
-  Range own_share() const { return shares_[topology_.position[topology_.self]]; }
 
   // In both, `data` holds this member's share alone, and all owners end with the same bits.
   // `scratch` is as large. The reduction must be associative and unscaled.

@@ -1,12 +1,10 @@
 #include "bindings/tensorflow/async_op_runner.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "bindings/tensorflow/c_api.h"
 #include "bindings/tensorflow/interrupts.h"
 #include "common/thread.h"
-#include "engine/operations/describe.h"
 
 namespace hvd::tf {
 namespace {
@@ -20,27 +18,7 @@ constexpr std::chrono::microseconds kInlineWait{200};
 constexpr int kMostNesting = 8;
 thread_local int nesting = 0;
 
-const char* const kNotInitialised = "hvdlib is not initialised; call init() first";
-
-// A forked child makes its own, since the parent's lock may have been held. None is destroyed:
-// TensorFlow's threads outlive static objects.
-struct Current {
-  const uint32_t depth = fork_depth();
-  std::mutex mutex;
-  std::shared_ptr<const JobState> job;
-};
-std::atomic<Current*> current{nullptr};
-
 }  // namespace
-
-const ProcessSetInfo& RankInfo::find(const std::vector<int>& ranks) const {
-  if (ranks.empty()) return sets.front();
-  // The global set comes last: a job that has shrunk may have another with the same ranks.
-  const auto found = std::ranges::find(sets.rbegin(), sets.rend(), ranks, &ProcessSetInfo::ranks);
-  if (found != sets.rend()) return *found;
-  throw std::invalid_argument("the process set of " + describe_ranks(ranks) +
-                              " is not registered; call add_process_set() on every rank");
-}
 
 struct AsyncOpRunner::PendingOp {
   std::function<void()> resume;
@@ -162,29 +140,6 @@ void AsyncOpRunner::close() {
   } else if (thread.joinable()) {
     thread.join();
   }
-}
-
-std::shared_ptr<const JobState> current_job() {
-  Current* const state = current.load();
-  if (state == nullptr || state->depth != fork_depth()) return nullptr;
-  const std::scoped_lock lock(state->mutex);
-  return state->job;
-}
-
-std::shared_ptr<const JobState> require_job() {
-  if (std::shared_ptr<const JobState> job = current_job()) return job;
-  const Current* const state = current.load();
-  const bool forked = state != nullptr && state->depth != fork_depth() && state->job;
-  throw Error(Code::kFailedPrecondition,
-              forked ? "this process was forked from a rank, and cannot take part in its job"
-                     : kNotInitialised);
-}
-
-void set_current_job(std::shared_ptr<const JobState> job) {
-  if (current.load() == nullptr || current.load()->depth != fork_depth()) current = new Current;
-  Current& state = *current.load();
-  const std::scoped_lock lock(state.mutex);
-  state.job.swap(job);
 }
 
 }  // namespace hvd::tf

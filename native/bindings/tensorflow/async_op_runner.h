@@ -4,25 +4,14 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <vector>
 
 #include "engine/engine.h"
-#include "engine/operations/arguments.h"
 
 namespace hvd::tf {
 
-// Where this rank stands. Graphs read it when they run, so they outlive an init.
-struct RankInfo {
-  int rank = 0;
-  int local_rank = 0;
-  int local_size = 1;
-  std::vector<ProcessSetInfo> sets;  // the global one first
-
-  // No ranks stand for the global set. Throws if the set is not registered.
-  const ProcessSetInfo& find(const std::vector<int>& ranks) const;
-};
+inline constexpr const char* kNotInitialised = "hvdlib is not initialised; call init() first";
 
 // Takes kernels' operations to the engine of one init, without holding up their threads.
 //
@@ -64,17 +53,5 @@ class AsyncOpRunner : public std::enable_shared_from_this<AsyncOpRunner> {
   std::vector<std::shared_ptr<PendingOp>> finished_;
   std::thread completion_thread_;
 };
-
-struct JobState {
-  std::shared_ptr<AsyncOpRunner> runner;
-  RankInfo rank_info;
-};
-
-// Null before init, after shutdown and in a forked child.
-std::shared_ptr<const JobState> current_job();
-// Throws where that would be null.
-std::shared_ptr<const JobState> require_job();
-// Needs the GIL.
-void set_current_job(std::shared_ptr<const JobState> job);
 
 }  // namespace hvd::tf

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "bindings/tensorflow/async_op_runner.h"
+#include "bindings/tensorflow/job_state.h"
 #include "bindings/tensorflow/tensors.h"
 
 namespace hvd::tf {

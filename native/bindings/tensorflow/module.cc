@@ -7,9 +7,9 @@
 
 #include "bindings/python/session.h"
 #include "bindings/python/text.h"
-#include "bindings/tensorflow/async_op_runner.h"
 #include "bindings/tensorflow/c_api.h"
 #include "bindings/tensorflow/interrupts.h"
+#include "bindings/tensorflow/job_state.h"
 #include "bindings/tensorflow/ops.h"
 
 namespace py = pybind11;
