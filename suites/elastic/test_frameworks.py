@@ -170,12 +170,12 @@ KERAS = """
 
 
 @pytest.mark.parametrize(
-    "flavour",
+    "variant",
     [{"KERAS_BACKEND": "tensorflow"}, {"KERAS_BACKEND": "torch"}, {"TF_USE_LEGACY_KERAS": "1"}],
     ids=["tensorflow", "torch", "tf_keras"],
 )
-def test_fit_takes_each_step_once(launch_elastic, flavour):
-    env = clean_environment(**flavour)
+def test_fit_takes_each_step_once(launch_elastic, variant):
+    env = clean_environment(**variant)
     job = launch_elastic(
         KERAS, "-np", 1, *DISCOVERY, hosts="localhost", python=COMPAT, env=env
     ).finish()

@@ -1,6 +1,7 @@
-"""The same tests serve every flavour of Keras; `test_flavours.py` runs them for the other two.
+"""The same tests serve the three variants of Keras: Keras 3 on TensorFlow or torch, and tf-keras.
 
-Tracing is what takes the time, so a test of logic that flavours share is for only some of them.
+`test_other_variants.py` runs them for the two that this process has not imported.
+Tracing is what takes the time, so a test of logic that variants share is for only some of them.
 Keras is imported by fixtures only, so that collecting the tests costs other suites nothing.
 """
 
@@ -9,22 +10,22 @@ import sys
 
 import pytest
 
-from keras_adapter.training import FLAVOUR, Trainer
+from keras_adapter.training import VARIANT, Trainer
 
-if FLAVOUR == "torch":
+if VARIANT == "torch":
     # Keras imports TensorFlow wherever it is installed. hvdlib must do without.
     sys.modules.setdefault("tensorflow", None)
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "flavours(*names): the flavours of Keras that a test is for")
+    config.addinivalue_line("markers", "variants(*names): the variants of Keras that a test is for")
 
 
 def pytest_collection_modifyitems(items):
     items[:] = [
         item
         for item in items
-        if all(FLAVOUR in marker.args for marker in item.iter_markers("flavours"))
+        if all(VARIANT in marker.args for marker in item.iter_markers("variants"))
     ]
 
 
@@ -35,7 +36,7 @@ def backend():
 
 @pytest.fixture
 def keras():
-    return importlib.import_module("tf_keras" if FLAVOUR == "tf_keras" else "keras")
+    return importlib.import_module("tf_keras" if VARIANT == "tf_keras" else "keras")
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from keras_adapter.training import FLAVOUR, assert_close, assert_identical_on_ranks, numpy
+from keras_adapter.training import VARIANT, assert_close, assert_identical_on_ranks, numpy
 
 pytestmark = pytest.mark.ranks(2)
-only = pytest.mark.flavours
+only = pytest.mark.variants
 
 GAMMA, BETA, MOMENTUM, EPSILON = np.array([0.5, 1, 2]), np.array([1, 0, -1]), 0.75, 1e-3
 
@@ -59,7 +59,7 @@ def in_v1_graph(make, x, incoming, mask):
         earlier = len(graph.get_operations())
         y = layer(fed, training=True, mask=None if mask is None else tf.constant(mask))
         updates = [op for op in graph.get_operations()[earlier:] if op.type.startswith("Assign")]
-        weights = [w.value if FLAVOUR == "tensorflow" else w for w in layer.weights]
+        weights = [w.value if VARIANT == "tensorflow" else w for w in layer.weights]
         gradients = tf.gradients(y, [fed, *weights[:2]], tf.cast(incoming, y.dtype))
         results, _ = session.run([[y, *gradients], updates], {fed: x})
         return results + session.run(weights[2:])
@@ -83,7 +83,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("mode", ["torch"] if FLAVOUR == "torch" else ["eager", "traced", "v1"])
+@pytest.mark.parametrize("mode", ["torch"] if VARIANT == "torch" else ["eager", "traced", "v1"])
 def test_equals_batch_normalization_of_the_joined_batch(hvd, keras, world, mode, case):
     options, generator = CASES[case], np.random.default_rng(0)
     split, axis = options.get("split", 2), options.get("axis", -1)
@@ -144,8 +144,8 @@ def test_fit_with_two_layers_of_default_names(trainer, hvd, keras):
 
 
 @pytest.mark.parametrize("names", [(None, None), ("norm", "norm"), ("left", "right")], ids=str)
-@pytest.mark.parametrize("mode", ["torch"] if FLAVOUR == "torch" else ["eager", "traced"])
-def test_different_layers_do_not_pair(trainer, hvd, world, request, mode, names):
+@pytest.mark.parametrize("mode", ["torch"] if VARIANT == "torch" else ["eager", "traced"])
+def test_different_layers_are_not_matched(trainer, hvd, world, request, mode, names):
     heads = [hvd.SyncBatchNormalization(name=name, momentum=0.0) for name in names]
     x, error = trainer.tensor([[100 * world.rank]]), hvd.MismatchError
     for head in heads:
@@ -157,7 +157,7 @@ def test_different_layers_do_not_pair(trainer, hvd, world, request, mode, names)
     if mode == "traced":
         tf = request.getfixturevalue("tf")
         run, error = tf.function(run, autograph=False), tf.errors.InvalidArgumentError
-    # In a graph these have different keys, and never meet.
+    # In a graph these have different keys, and are never matched.
     if (mode, names[0]) != ("traced", "left"):
         with pytest.raises(error, match=f"here it is .{{1,2}}{heads[world.rank].name}"):
             run(world.rank)
@@ -165,7 +165,7 @@ def test_different_layers_do_not_pair(trainer, hvd, world, request, mode, names)
     assert numpy(heads[1].moving_mean) == [50]
 
 
-def test_gradients_of_different_layers_do_not_pair(trainer, hvd, world):
+def test_gradients_of_different_layers_are_not_matched(trainer, hvd, world):
     heads = [hvd.SyncBatchNormalization() for _ in range(2)]
     weight = trainer.variable([1])
 

@@ -5,7 +5,7 @@ import pytest
 
 from keras_adapter.training import (
     FEATURES,
-    FLAVOUR,
+    VARIANT,
     assert_close,
     assert_identical_on_ranks,
     before_first_update,
@@ -14,7 +14,7 @@ from keras_adapter.training import (
 )
 
 pytestmark = pytest.mark.ranks(2)
-only = pytest.mark.flavours
+only = pytest.mark.variants
 EAGERLY = [False, pytest.param(True, marks=only("tensorflow", "tf_keras"))]
 
 
@@ -199,7 +199,7 @@ def test_a_checkpoint_that_only_the_root_restores(trainer, hvd, keras, tf, world
     if world.rank == 0:
         saved = tf.train.Checkpoint(model=reference, optimizer=reference.optimizer)
         path = saved.write(str(world.tmp_path / "state"))
-        if FLAVOUR == "tensorflow":
+        if VARIANT == "tensorflow":
             optimizer.build(model.trainable_weights)
         tf.train.Checkpoint(model=model, optimizer=optimizer).read(path).expect_partial()
     trainer.train(model, optimizer, later, [broadcast(0)])
@@ -213,7 +213,7 @@ def test_the_loss_scale_is_broadcast(trainer, hvd, keras, world, broadcast):
     )
     model = trainer.model(seed=world.rank)
     trainer.train(model, hvd.DistributedOptimizer(scaled), trainer.data(), [broadcast(0)])
-    assert values([scaled.loss_scale if FLAVOUR == "tf_keras" else scaled.dynamic_scale]) == [4]
+    assert values([scaled.loss_scale if VARIANT == "tf_keras" else scaled.dynamic_scale]) == [4]
     assert_identical_on_ranks(world, model.get_weights())
 
 

@@ -6,7 +6,7 @@ import pytest
 from keras_adapter.training import BATCH, assert_close, numpy
 
 pytestmark = pytest.mark.ranks(2)
-only = pytest.mark.flavours
+only = pytest.mark.variants
 
 
 def test_metrics_weighted_by_sample_count_are_those_of_all_data(trainer, hvd, keras, world):

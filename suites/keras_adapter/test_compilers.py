@@ -5,7 +5,7 @@ import pytest
 from keras_adapter.training import numpy
 
 pytestmark = pytest.mark.ranks(2)
-only = pytest.mark.flavours
+only = pytest.mark.variants
 
 
 @pytest.fixture

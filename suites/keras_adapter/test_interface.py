@@ -8,7 +8,7 @@ import pytest
 from keras_adapter.training import numpy
 
 pytestmark = pytest.mark.ranks(2)
-only = pytest.mark.flavours
+only = pytest.mark.variants
 
 
 def test_collectives_take_numbers_arrays_and_variables(trainer, hvd, world):

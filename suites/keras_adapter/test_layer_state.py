@@ -5,17 +5,17 @@ import importlib
 import numpy as np
 import pytest
 
-from keras_adapter.training import FEATURES, FLAVOUR, assert_close, numpy
+from keras_adapter.training import FEATURES, VARIANT, assert_close, numpy
 
 pytestmark = pytest.mark.ranks(2)
-only = pytest.mark.flavours
+only = pytest.mark.variants
 on_tensorflow = only("tensorflow", "tf_keras")
 
 
 @pytest.fixture(autouse=True)
 def outside_tensorflow(keras, monkeypatch):
-    """Keras 3.7 takes the entry that hides TensorFlow from the torch flavour for the module."""
-    if FLAVOUR == "torch":
+    """Keras 3.7 takes the entry that hides TensorFlow from the torch variant for the module."""
+    if VARIANT == "torch":
         monkeypatch.setattr("keras.src.utils.backend_utils.in_tf_graph", lambda: False)
 
 
@@ -42,7 +42,7 @@ def test_fit_uses_the_roots_statistics_in_functions_traced_before(trainer, hvd, 
 )
 def test_other_broadcasts(trainer, hvd, world, request, how):
     model, x = with_statistics(trainer, world.rank), trainer.data()[0][0, 0]
-    call = model if FLAVOUR == "torch" else request.getfixturevalue("tf").function(model)
+    call = model if VARIANT == "torch" else request.getfixturevalue("tf").function(model)
     call(x)
     if how == "keras":
         hvd.broadcast_variables(model.weights, 0)

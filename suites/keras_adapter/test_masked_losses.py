@@ -8,7 +8,7 @@ import pytest
 from keras_adapter.training import randomise
 
 pytestmark = pytest.mark.ranks(2)
-only = pytest.mark.flavours
+only = pytest.mark.variants
 
 # Rank 0 has the first two rows, or three; 0 is padding.
 TOKENS = np.array([[1, 0, 0], [2, 0, 0], [3, 1, 2], [2, 3, 0]])
@@ -37,9 +37,9 @@ def losses(keras, kind):
     }[kind]
 
 
-def case(loss, mask_zero, cut=2, flavours=("torch",), **options):
+def case(loss, mask_zero, cut=2, variants=("torch",), **options):
     name = "-".join([loss, f"mask_zero={mask_zero}", f"cut={cut}", *options])
-    return pytest.param(loss, mask_zero, cut, options, id=name, marks=only(*flavours))
+    return pytest.param(loss, mask_zero, cut, options, id=name, marks=only(*variants))
 
 
 EVERY = ("tensorflow", "torch", "tf_keras")
@@ -48,15 +48,15 @@ EVERY = ("tensorflow", "torch", "tf_keras")
 @pytest.mark.parametrize(
     ("loss", "mask_zero", "cut", "options"),
     [
-        case("plain", True, flavours=EVERY),
-        case("plain", True, cut=3, flavours=EVERY),
+        case("plain", True, variants=EVERY),
+        case("plain", True, cut=3, variants=EVERY),
         case("ignore_class", False),
         case("ignore_class", True),
         case("ignore_class", False, cut=3),  # Rank 1 has no valid entry.
         case("mean_with_sample_weight", True, cut=3),
         case("function", False),
         case("nested", True),
-        case("two", False, flavours=EVERY, loss_weights=[2.0, 0.5]),
+        case("two", False, variants=EVERY, loss_weights=[2.0, 0.5]),
     ],
 )
 def test_the_gradient_is_the_joined_batchs(

@@ -7,7 +7,7 @@ import pytest
 
 import hvdlib
 from keras_adapter.training import (
-    FLAVOUR,
+    VARIANT,
     assert_close,
     assert_identical_on_ranks,
     numpy,
@@ -17,7 +17,7 @@ from keras_adapter.training import (
 )
 
 pytestmark = pytest.mark.ranks(2)
-only = pytest.mark.flavours
+only = pytest.mark.variants
 
 
 def halving(keras):
@@ -25,7 +25,7 @@ def halving(keras):
         """It has no get_config, so an optimizer rebuilt from its config would fail."""
 
         def __call__(self, step):
-            cast = keras.backend.cast if FLAVOUR == "tf_keras" else keras.ops.cast
+            cast = keras.backend.cast if VARIANT == "tf_keras" else keras.ops.cast
             return 0.2 * 0.5 ** cast(step, "float32")
 
     return Halving()
@@ -199,7 +199,7 @@ def test_accumulation_by_keras(trainer, hvd, keras):
 
 
 def loss_scale(optimizer):
-    return float(numpy(optimizer.loss_scale if FLAVOUR == "tf_keras" else optimizer.dynamic_scale))
+    return float(numpy(optimizer.loss_scale if VARIANT == "tf_keras" else optimizer.dynamic_scale))
 
 
 @pytest.mark.parametrize(
@@ -277,11 +277,11 @@ def test_a_gradient_that_no_rank_has_stays_missing(trainer, hvd, keras, world, w
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_gradients_that_only_some_ranks_have(trainer, hvd, keras, world):
-    """The variables look alike, so pairing what each rank has would go unnoticed."""
+    """The variables look alike, so matching what each rank has would go unnoticed."""
     weights = [trainer.variable([0]), trainer.variable([0])]
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
     gradients = [trainer.tensor([2 + 2 * i]) if i == world.rank else None for i in range(2)]
-    if FLAVOUR == "torch":
+    if VARIANT == "torch":
         optimizer.apply_gradients(zip(gradients, weights, strict=True))
         assert values(weights) == [-1, -2]
         return

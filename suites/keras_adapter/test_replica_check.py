@@ -10,7 +10,7 @@ from hvdlib._core import replica_check
 from keras_adapter.training import assert_identical_on_ranks, numpy, values
 
 pytestmark = pytest.mark.ranks(2)
-only = pytest.mark.flavours
+only = pytest.mark.variants
 on_tensorflow = only("tensorflow", "tf_keras")
 TRACED = [False, pytest.param(True, marks=on_tensorflow)]
 

@@ -8,10 +8,10 @@ import pytest
 
 from keras_adapter.training import assert_close, state
 from saved_models.formats import EVERYWHERE, check_file, check_later_training, train_and_save
-from saved_models.outsider import Outsider
+from saved_models.plain_process import PlainProcess
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.filterwarnings("ignore:You are saving your model")]
-only = pytest.mark.flavours
+only = pytest.mark.variants
 
 
 def save_on_root(model, world, name, **options):
@@ -52,15 +52,15 @@ def test_resuming(trainer, hvd, keras, world, name, kind):
 
 @only("torch")
 def test_every_format_loads_without_hvdlib(world):
-    """The suite of saved models does this for the flavours that run on TensorFlow."""
+    """The suite of saved models does this for the variants that run on TensorFlow."""
     names = [*EVERYWHERE, "state_dict.pt"]
-    with contextlib.closing(Outsider("keras", hidden=["tensorflow"])) as outsider:
+    with contextlib.closing(PlainProcess("keras", hidden=["tensorflow"])) as plain_process:
         if world.rank == 0:
-            outsider.start()
+            plain_process.start()
         saved = train_and_save("keras", names, world, world.tmp_path)
         check_later_training(saved)
         for name in names if world.rank == 0 else ():
-            check_file(saved, name, outsider)
+            check_file(saved, name, plain_process)
 
 
 def test_the_file_names_nothing_of_hvdlib_and_holds_no_extra_state(trainer, hvd, keras, world):

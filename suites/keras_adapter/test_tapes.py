@@ -9,7 +9,7 @@ import pytest
 
 from keras_adapter.training import numpy
 
-pytestmark = [pytest.mark.ranks(2), pytest.mark.flavours("tensorflow", "tf_keras")]
+pytestmark = [pytest.mark.ranks(2), pytest.mark.variants("tensorflow", "tf_keras")]
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_gradient_that_is_only_partly_reduced(trainer, hvd_tf, keras, tf, worl
     assert numpy(weight) == [0]
 
 
-@pytest.mark.flavours("tf_keras")
+@pytest.mark.variants("tf_keras")
 @pytest.mark.parametrize("method", ["compute_gradients", "aggregate_gradients", "get_gradients"])
 def test_an_optimizer_that_hands_out_gradients(trainer, hvd, keras, tf, world, method):
     shared, local = weights = [trainer.variable([0]), trainer.variable([0])]

@@ -12,7 +12,7 @@ from keras_adapter.training import (
     randomise,
 )
 
-pytestmark = [pytest.mark.ranks(2), pytest.mark.flavours("tf_keras")]
+pytestmark = [pytest.mark.ranks(2), pytest.mark.variants("tf_keras")]
 
 
 @pytest.fixture

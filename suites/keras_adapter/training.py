@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-FLAVOUR = (
+VARIANT = (
     "tf_keras"
     if os.environ.get("TF_USE_LEGACY_KERAS") == "1"
     else os.environ.get("KERAS_BACKEND", "tensorflow")
@@ -96,7 +96,7 @@ class Trainer:
     def gradients(self, model, x, y, variables=None, training=True):
         """Of the mean squared error, by the backend's own means."""
         variables = model.trainable_weights if variables is None else variables
-        if FLAVOUR == "torch":
+        if VARIANT == "torch":
             import torch
 
             loss = (model(x, training=training) - torch.as_tensor(y)).square().mean()
@@ -119,12 +119,12 @@ class Trainer:
 
     def variable(self, value):
         value = np.asarray(value, "float32")
-        return (self.keras.backend.variable if FLAVOUR == "tf_keras" else self.keras.Variable)(
+        return (self.keras.backend.variable if VARIANT == "tf_keras" else self.keras.Variable)(
             value
         )
 
     def tensor(self, value):
         value = np.asarray(value, "float32")
-        if FLAVOUR == "tf_keras":
+        if VARIANT == "tf_keras":
             return self.keras.backend.constant(value)
         return self.keras.ops.convert_to_tensor(value)

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 import pytest
 
 from hvdlib._cli import main
-from saved_models.outsider import shared_outsider
+from saved_models.plain_process import shared_plain_process
 
 
 @pytest.fixture(scope="session")
-def outsider():
-    return shared_outsider()
+def plain_process():
+    return shared_plain_process()
 
 
 @pytest.fixture

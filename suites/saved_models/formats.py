@@ -78,9 +78,9 @@ def train_and_save(library, names, world, folder):
         hvd.shutdown()
 
 
-def check_file(saved, name, outsider):
+def check_file(saved, name, plain_process):
     path = str(saved.folder / name)
-    loaded = outsider.ask("load_keras", saved.library, FORMATS[name][1], path, INPUTS)
+    loaded = plain_process.ask("load_keras", saved.library, FORMATS[name][1], path, INPUTS)
     assert_array_equal(loaded[0], saved.predictions, name)
     assert_equal(loaded[1], saved.weights, name)
     if (saved.library, name) not in WEIGHTS_ONLY:

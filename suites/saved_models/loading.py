@@ -1,4 +1,4 @@
-"""What a user without hvdlib does with a saved model. An `Outsider` runs these functions."""
+"""What a user without hvdlib does with a saved model. A `PlainProcess` runs these functions."""
 
 import importlib
 import re

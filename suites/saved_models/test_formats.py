@@ -14,7 +14,7 @@ from saved_models.formats import (
     train_and_save,
 )
 from saved_models.loading import foreign_ops
-from saved_models.outsider import OutsiderError
+from saved_models.plain_process import PlainProcessError
 
 pytestmark = pytest.mark.ranks(2, timeout=300)
 
@@ -29,9 +29,9 @@ FILES = {
 
 
 @pytest.fixture(scope="module")
-def models(world, outsider, tmp_path_factory):
+def models(world, plain_process, tmp_path_factory):
     if world.rank == 0:
-        outsider.start()
+        plain_process.start()
     return {
         library: train_and_save(
             library, dict.fromkeys(names + FILES[library]), world, tmp_path_factory.mktemp(library)
@@ -46,31 +46,31 @@ def each(table):
 
 
 @each(GRAPHS)
-def test_a_saved_graph_serves_the_same(models, outsider, world, library, name):
+def test_a_saved_graph_serves_the_same(models, plain_process, world, library, name):
     if world.rank == 0:
         folder = models[library].folder / name
         assert foreign_ops(folder) == []
-        assert_array_equal(outsider.ask("serve", folder, INPUTS), models[library].predictions)
+        assert_array_equal(plain_process.ask("serve", folder, INPUTS), models[library].predictions)
 
 
 @pytest.mark.parametrize("library", GRAPHS)
-def test_a_saved_model_keeps_the_optimizer_state(models, outsider, world, library):
+def test_a_saved_model_keeps_the_optimizer_state(models, plain_process, world, library):
     if world.rank == 0:
-        state = outsider.ask("saved_optimizer_state", models[library].folder / "saved_model")
+        state = plain_process.ask("saved_optimizer_state", models[library].folder / "saved_model")
         assert_equal(state, models[library].state)
 
 
 @each(FILES)
-def test_a_file_restores_the_model(models, outsider, world, library, name):
+def test_a_file_restores_the_model(models, plain_process, world, library, name):
     if world.rank == 0:
-        check_file(models[library], name, outsider)
+        check_file(models[library], name, plain_process)
 
 
-def test_tf_keras_reads_the_optimizer_state_of_its_folder_as_weights(models, outsider, world):
+def test_tf_keras_reads_the_optimizer_state_of_its_folder_as_weights(models, plain_process, world):
     if world.rank == 0:
         saved = models["tf_keras"]
         folder = str(saved.folder / "keras_saved_model")
-        *_, state = outsider.ask("load_keras", "tf_keras", "load_weights", folder, INPUTS)
+        *_, state = plain_process.ask("load_keras", "tf_keras", "load_weights", folder, INPUTS)
         assert_equal(state, saved.state)
 
 
@@ -79,7 +79,7 @@ def test_training_goes_on_after_rank_0_has_saved(models, library):
     check_later_training(models[library])
 
 
-def test_the_outsider_cannot_import_hvdlib(outsider, world):
+def test_the_plain_process_cannot_import_hvdlib(plain_process, world):
     if world.rank == 0:
-        with pytest.raises(OutsiderError, match="ModuleNotFoundError"):
-            outsider.ask("import_module", "hvdlib.keras")
+        with pytest.raises(PlainProcessError, match="ModuleNotFoundError"):
+            plain_process.ask("import_module", "hvdlib.keras")

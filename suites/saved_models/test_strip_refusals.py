@@ -129,7 +129,7 @@ def model(tmp_path):
 
 
 @pytest.fixture
-def refusal(strip, tmp_path):
+def error_of(strip, tmp_path):
     def run(source):
         error = strip(source, tmp_path / "copy", status=1).err
         assert list(tmp_path.iterdir()) == [source]
@@ -147,8 +147,8 @@ def loaded(folder, tag="serve"):
 
 
 @pytest.mark.parametrize("name", DEPENDENT)
-def test_what_a_signature_depends_on_is_refused(model, refusal, control_flow, name):
-    headline, collective, reason = refusal(model(DEPENDENT[name])).splitlines()
+def test_what_a_signature_depends_on_is_refused(model, error_of, control_flow, name):
+    headline, collective, reason = error_of(model(DEPENDENT[name])).splitlines()
     assert headline == "hvdlib strip: wrote nothing, because of 1 collective op"
     assert collective.startswith("  Hvdlib")
     assert reason == "    cannot be removed: signature 'predict' depends on it"
@@ -185,7 +185,7 @@ def test_a_control_edge_through_a_collective_is_kept(model, strip, tmp_path):
         assert session.run(v1.global_variables()) == [3]
 
 
-def test_only_the_culprit_is_named(model, refusal, strip):
+def test_only_the_culprit_is_named(model, error_of, strip):
     def compute(x, weight):
         with tf.name_scope("harmless"):
             tripled(x)
@@ -193,15 +193,15 @@ def test_only_the_culprit_is_named(model, refusal, strip):
             return tripled(x)
 
     source = model(compute)
-    error, listing = refusal(source), strip("--check", source, status=1).out
+    error, listing = error_of(source), strip("--check", source, status=1).out
     assert "HvdlibAllreduce 'culprit/" in error
     assert "harmless" not in error
     assert "'harmless/" in listing
     assert listing.count("cannot be removed") == 1
 
 
-def test_a_switch_that_the_signature_feeds_is_not_constant(model, refusal):
-    assert "'predict'" in refusal(model(INDEPENDENT["training branch"], feeds=["training"]))
+def test_a_switch_that_the_signature_feeds_is_not_constant(model, error_of):
+    assert "'predict'" in error_of(model(INDEPENDENT["training branch"], feeds=["training"]))
 
 
 def test_a_collective_before_a_fed_tensor_never_runs(model, strip, tmp_path):
@@ -209,9 +209,9 @@ def test_a_collective_before_a_fed_tensor_never_runs(model, strip, tmp_path):
     strip(source, tmp_path / "copy")
 
 
-def test_a_collective_that_runs_at_load_is_refused(model, refusal):
+def test_a_collective_that_runs_at_load_is_refused(model, error_of):
     source = model(lambda x, w: x * w, main_op=lambda w: w.assign(tripled(w)).op)
-    assert "the model's initialisation depends on it" in refusal(source)
+    assert "the model's initialisation depends on it" in error_of(source)
 
 
 def test_the_signatures_of_a_training_graph_do_not_serve(model, strip, tmp_path):
@@ -220,28 +220,28 @@ def test_the_signatures_of_a_training_graph_do_not_serve(model, strip, tmp_path)
         assert session.run("y:0", {"x:0": 5}) == 16
 
 
-def test_an_unknown_op_is_refused(model, refusal):
+def test_an_unknown_op_is_refused(model, error_of):
     source = model(INDEPENDENT["train op"], as_text=True)
     file = source / "saved_model.pbtxt"
     file.write_text(file.read_text().replace("HvdlibAllreduce", "HvdlibFuture"))
-    assert "does not know the op" in refusal(source)
+    assert "does not know the op" in error_of(source)
 
 
-def test_horovods_broadcast_in_place_is_a_write(horovod_models, refusal, tmp_path):
+def test_horovods_broadcast_in_place_is_a_write(horovod_models, error_of, tmp_path):
     saved = read_saved_model(horovod_models / "session")
     nodes = {node.name: node for node in saved.meta_graphs[0].graph_def.node}
     nodes["mul"].input.append("^share")
     (source := tmp_path / "model").mkdir()
     (source / "saved_model.pb").write_bytes(saved.SerializeToString())
-    assert "HorovodBroadcastInplace 'share' in the main graph" in refusal(source)
+    assert "HorovodBroadcastInplace 'share' in the main graph" in error_of(source)
 
 
-def test_a_v2_signature_is_followed_into_its_functions(refusal, tmp_path, monkeypatch):
+def test_a_v2_signature_is_followed_into_its_functions(error_of, tmp_path, monkeypatch):
     monkeypatch.setattr(save, "_build_meta_graph", save._build_meta_graph.__wrapped__)
     module = tf.Module()
     module.sum = tf.function(tripled).get_concrete_function(tf.TensorSpec([]))
     tf.saved_model.save(module, str(tmp_path / "model"), module.sum)
-    assert "signature 'serving_default' depends on it" in refusal(tmp_path / "model")
+    assert "signature 'serving_default' depends on it" in error_of(tmp_path / "model")
 
 
 def test_the_command_works_where_the_ops_are_not_loaded(model, tmp_path):

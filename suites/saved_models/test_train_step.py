@@ -42,7 +42,7 @@ def stepped(weight, x):
 
 @pytest.mark.filterwarnings("error:.*single process")
 @pytest.mark.parametrize("concrete", [False, True], ids=["tf.function", "ConcreteFunction"])
-def test_a_traced_train_step(start, world, outsider, concrete):
+def test_a_traced_train_step(start, world, plain_process, concrete):
     start()
     joined = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
     mine = joined[world.rank :: 2]
@@ -57,7 +57,7 @@ def test_a_traced_train_step(start, world, outsider, concrete):
     if world.rank == 0:
         assert foreign_ops(world.tmp_path) == []
         calls = ("predict", joined), ("step", mine), ("predict", joined)
-        before, loss, after = outsider.ask("call_in_turn", world.tmp_path, *calls)
+        before, loss, after = plain_process.ask("call_in_turn", world.tmp_path, *calls)
         assert_allclose(before, joined @ first, rtol=1e-5)
         assert_allclose(loss, np.mean((mine @ first) ** 2), rtol=1e-5)
         assert_allclose(after, joined @ stepped(first, mine), rtol=1e-5)

@@ -127,7 +127,7 @@ def test_outside_the_set_and_adasum_on_other_sizes(world, mode, outer_ranks):
 
 
 @in_a_job
-def test_an_eager_call_that_one_rank_had_refused_does_not_pair_with_its_next(world):
+def test_an_eager_call_that_one_rank_had_refused_is_not_matched_with_its_next(world):
     if world.rank == 0:
         with pytest.raises(TypeError):
             hvd.allreduce("text")

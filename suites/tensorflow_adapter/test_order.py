@@ -1,4 +1,4 @@
-"""What pairs by position must not be mixed up when the ranks have it in different orders."""
+"""What is matched by position must not be mixed up when the ranks' orders differ."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -300,7 +300,7 @@ def test_gradients_of_variables_listed_in_different_orders(hvd, world, mode, kin
         gradients(["ab", "ba"][world.rank])
 
 
-def test_an_eager_tape_meets_a_traced_one_and_a_dict_names_its_variables(hvd, world):
+def test_an_eager_tape_matches_a_traced_one_and_a_dict_names_its_variables(hvd, world):
     listed = variables_of("unnamed", world.rank)
     keyed = {key: tf.Variable([0.0]) for key in ["ab", "ba"][world.rank]}
 

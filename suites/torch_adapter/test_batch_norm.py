@@ -266,7 +266,7 @@ def assert_synchronised(layer, ranks, rank):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", PAIRS)
-def test_replicas_pair_and_different_layers_do_not(hvd, world, kind):
+def test_replicas_match_and_different_layers_do_not(hvd, world, kind):
     spare = [norm() for _ in range(world.rank)]
     layers = PAIRS[kind](world.rank)
     for _ in ("before they have paired", "and after"):
@@ -278,7 +278,7 @@ def test_replicas_pair_and_different_layers_do_not(hvd, world, kind):
 
 
 @pytest.mark.ranks(3)
-def test_layers_pair_across_joins_and_replacements(hvd, world):
+def test_layers_match_across_joins_and_replacements(hvd, world):
     template = nn.Sequential(norm())
     model = hvd.broadcast_object(template)
     for active in ([0, 1], [1, 2], [0, 1, 2]):

@@ -55,7 +55,7 @@ def test_a_generated_loop_ends_as_in_one_process(world, start):
         if not hvdlib.is_initialized():
             start()
         outcome = train(loop)
-        # Every rank reaches the same verdict, so that all shrink a failure alike.
+        # Every rank reaches the same result, so that all shrink a failure alike.
         outcomes = world.gather(outcome)
         if errors := [outcome for outcome in outcomes if isinstance(outcome, str)]:
             hvdlib.shutdown()

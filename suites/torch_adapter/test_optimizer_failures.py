@@ -44,7 +44,7 @@ def test_discarding_reduced_gradients_on_one_rank_is_a_mismatch(hvd, world):
 @pytest.mark.parametrize("zeroed_by", ["optimizer", "module", "module, in place"])
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_missed_pass_that_is_discarded_unsynchronized_is_a_mismatch(hvd, world, zeroed_by, bias):
-    """Rank 1's second pass meets the others' first, so its gradient is discarded with theirs."""
+    """Rank 1's second pass goes with the others' first, so it is discarded with theirs."""
     model = nn.Linear(5, 3, bias).double()
     optimizer = DistributedOptimizer(sgd(model.parameters()))
     (unrelated_loss() if world.rank == 1 else error(model, world.rank)).backward()

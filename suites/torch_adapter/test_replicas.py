@@ -384,7 +384,7 @@ def test_state_of_any_form_arrives_and_overwrites_nothing_else(hvd, world):
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.LBFGS])
 @pytest.mark.parametrize("names", ["named_parameters", "param_names", "model"])
-def test_state_pairs_by_name(hvd, world, kind, names):
+def test_state_matches_by_name(hvd, world, kind, names):
     def build(shift):
         model = mlp(0, (5, 5, 3))
         pairs = list(model.named_parameters())

@@ -214,7 +214,7 @@ def test_a_skipped_call_is_refused_through_autograd_and_modules(hvd, world):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_refused_call_is_not_paired_with_the_next(hvd, world, sparse):
+def test_a_refused_call_is_not_matched_with_the_next(hvd, world, sparse):
     def call(tensor):
         if sparse:
             return hvd.sparse_allreduce_async(tensor, None, hvd.Sum)()

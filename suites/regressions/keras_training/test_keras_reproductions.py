@@ -13,7 +13,7 @@ import pytest
 from regressions.keras_training import inexact_batch_norm, local_variables, unportable_model
 from regressions.keras_training.control import FAULTS, Control
 from regressions.reproduction import RIGHT, Reproduction, outcome_of, verdict_of
-from saved_models.outsider import shared_outsider
+from saved_models.plain_process import shared_plain_process
 
 pytestmark = pytest.mark.ranks(2, timeout=300)
 
@@ -28,7 +28,9 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 @pytest.fixture
 def run(world):
-    rank = SimpleNamespace(number=world.rank, folder=world.tmp_path, outsider=shared_outsider())
+    rank = SimpleNamespace(
+        number=world.rank, folder=world.tmp_path, plain_process=shared_plain_process()
+    )
     return lambda case, hvd: verdict_of(world.gather(outcome_of(case.program, hvd, rank)))
 
 

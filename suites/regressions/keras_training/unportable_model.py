@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from regressions.reproduction import WrongOutcomeError, expect, reproduction
-from saved_models.outsider import OutsiderError
+from saved_models.plain_process import PlainProcessError
 
 
 @reproduction(
@@ -19,7 +19,7 @@ def saved_model_after_fit(hvd, rank):
     Right: the model loads and predicts the same, and holds no op of the subject's.
     """
     if rank.number == 0:
-        rank.outsider.start()
+        rank.plain_process.start()
     x = np.random.default_rng(rank.number).normal(size=(8, 3)).astype("float32")
     model = tf.keras.Sequential([tf.keras.Input([3]), tf.keras.layers.Dense(2)])
     model.set_weights([np.full(weight.shape, 0.5) for weight in model.weights])
@@ -29,11 +29,11 @@ def saved_model_after_fit(hvd, rank):
         return
     tf.saved_model.save(model, str(rank.folder))
     try:
-        served = rank.outsider.ask("serve", rank.folder, x)
-    except OutsiderError as error:
+        served = rank.plain_process.ask("serve", rank.folder, x)
+    except PlainProcessError as error:
         raise WrongOutcomeError(
             f"does not load: {str(error).partition(' in binary')[0]}"
         ) from error
     expect(served, model(x).numpy().tolist())
-    if foreign := rank.outsider.ask("foreign_ops", rank.folder):
+    if foreign := rank.plain_process.ask("foreign_ops", rank.folder):
         raise WrongOutcomeError(f"saved {foreign}")

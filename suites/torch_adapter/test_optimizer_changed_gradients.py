@@ -216,7 +216,7 @@ def test_an_edit_of_a_maximum_is_averaged_and_not_compressed_again(hvd, world):
 
 
 def test_a_gradient_that_is_changed_between_passes_that_miss_a_rank(hvd, world):
-    """Rank 1's second pass meets the others' first, so they would halve its gradient too."""
+    """Rank 1's second pass goes with the others' first, so they would halve its gradient too."""
     weight, optimizer = one_weight(1)
 
     def train():
@@ -259,7 +259,7 @@ def test_parameters_that_are_cast_or_swapped(world, op, how, request):
     assert_same_training(world, program, tolerance=1e-6)
 
 
-def test_named_parameters_pair_by_name_in_any_order(hvd, world):
+def test_named_parameters_match_by_name_in_any_order(hvd, world):
     def program(run):
         model = mlp(0, (5, 5, 5, 5))
         model[4].weight = model[0].weight

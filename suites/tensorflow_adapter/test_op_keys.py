@@ -1,4 +1,4 @@
-"""Which nodes of the ranks' graphs meet. Every value differs, so a wrong pair gives a wrong sum."""
+"""Which nodes of the ranks' graphs match. All values differ, so a mix-up gives a wrong sum."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,7 +57,7 @@ def test_many_named_nodes_made_in_opposite_orders(world, x, mode):
 
 @pytest.mark.parametrize("name", [None, "same", "any text: é/ #2"])
 @each_graph
-def test_nodes_with_one_name_pair_in_the_order_of_their_making(world, x, mode, name):
+def test_nodes_with_one_name_match_in_the_order_of_their_making(world, x, mode, name):
     """Rank 1's first node cannot run before its second has."""
 
     def function(x):
@@ -102,7 +102,7 @@ def test_a_function_that_only_one_rank_traces_and_never_runs(world, x):
     assert run("function", total, x) == run("eager", total, x) == 3
 
 
-def test_a_named_node_meets_an_eager_call(world, x):
+def test_a_named_node_matches_an_eager_call(world, x):
     assert run(["eager", "function"][world.rank], lambda x: total(x, name="loss"), x) == 3
 
 

@@ -16,11 +16,11 @@ from pathlib import Path
 FORBIDDEN = ("hvdlib", "horovod")
 
 
-class OutsiderError(Exception):
+class PlainProcessError(Exception):
     pass
 
 
-class Outsider:
+class PlainProcess:
     """`ask(name, ...)` calls that function of loading.py there. It starts on first use.
 
     `framework` is imported at once, while the caller trains. `hidden` cannot be imported either.
@@ -44,10 +44,10 @@ class Outsider:
             failure, answer = pickle.load(self._process.stdout)
         except EOFError:
             self._log.seek(0)
-            raise OutsiderError(f"it died:\n{self._log.read().decode()}") from None
+            raise PlainProcessError(f"it died:\n{self._log.read().decode()}") from None
         if failure:
             print(answer)
-            raise OutsiderError(failure)
+            raise PlainProcessError(failure)
         return answer
 
     def close(self):
@@ -57,11 +57,11 @@ class Outsider:
 
 
 @functools.cache
-def shared_outsider():
+def shared_plain_process():
     """One for all the suites that this process runs."""
-    outsider = Outsider()
-    atexit.register(outsider.close)
-    return outsider
+    plain_process = PlainProcess()
+    atexit.register(plain_process.close)
+    return plain_process
 
 
 def _serve(framework, *hidden):
