@@ -20,7 +20,7 @@ _MOVED = {
     "_arrays": "_core.arrays",
     "_collectives": "_core.collectives",
     "_compression": "_core.compression",
-    "_features": "_core.queries",
+    "_features": "",
     "_handles": "",
     "_lifecycle": "",
     "_objects": "",

@@ -1,54 +1,13 @@
 """Collectives and data-parallel training for PyTorch, with the API of `horovod.torch`."""
 
-from hvdlib import (
-    Adasum,
-    Average,
-    DeviceError,
-    DivergenceError,
-    HorovodInternalError,
-    Max,
-    Min,
-    MismatchError,
-    PeerLostError,
-    ProcessSet,
-    Product,
-    StallError,
-    Sum,
-    add_process_set,
-    allgather_object,
-    broadcast_object,
-    cross_rank,
-    cross_size,
-    global_process_set,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_device,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    poll,
-    rank,
-    remove_process_set,
-    shutdown,
-    size,
-    start_timeline,
-    stop_timeline,
-    synchronize,
-)
+# First, so that a missing torch is reported with advice.
+from hvdlib.torch import _internals  # noqa: F401
+
+# isort: split
+from hvdlib import _api, allgather_object, broadcast_object, poll, synchronize
+from hvdlib._api import *  # noqa: F403
 from hvdlib._core import module_views as _views
-from hvdlib._core.queries import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    nccl_built,
-    rocm_built,
-)
-from hvdlib.torch import _internals, elastic  # noqa: F401
+from hvdlib.torch import elastic
 from hvdlib.torch._batch_norm.layer import SyncBatchNorm
 from hvdlib.torch._broadcast.optimizer_state import broadcast_optimizer_state
 from hvdlib.torch._broadcast.parameters import broadcast_parameters, diverged_parameters
@@ -84,23 +43,9 @@ from hvdlib.torch._sparse import sparse_allreduce_async
 from hvdlib.torch._tensors import empty
 
 __all__ = [
-    "Adasum",
-    "Average",
     "Compression",
-    "DeviceError",
     "DistributedOptimizer",
-    "DivergenceError",
-    "HorovodInternalError",
-    "Max",
-    "Min",
-    "MismatchError",
-    "PeerLostError",
-    "ProcessSet",
-    "Product",
-    "StallError",
-    "Sum",
     "SyncBatchNorm",
-    "add_process_set",
     "allgather",
     "allgather_async",
     "allgather_object",
@@ -118,17 +63,9 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
     "diverged_parameters",
     "elastic",
     "empty",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -137,31 +74,15 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
     "join",
-    "local_device",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
     "pin_device",
     "poll",
-    "rank",
     "reducescatter",
     "reducescatter_async",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
     "sparse_allreduce_async",
-    "start_timeline",
-    "stop_timeline",
     "synchronize",
 ]
+__all__ += _api.__all__
 
 _views.add_common_submodules(__name__)
 _views.add_submodule(__name__, "optimizer", ["DistributedOptimizer"])

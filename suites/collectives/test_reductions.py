@@ -108,6 +108,17 @@ def test_average_is_a_deprecated_way_to_choose_the_op(hvd):
             assert caught[0].filename == __file__
 
 
+@pytest.mark.ranks(2)
+def test_bf16_compression_keeps_the_range_and_leaves_other_dtypes_as_they_are(hvd):
+    how = {"op": hvd.Sum, "compression": hvd.Compression.bf16}
+    for dtype in ("float32", "float64"):
+        # The first is too large for float16, and the second has too many digits for bfloat16.
+        own = np.array([2.0**100, 1 + 2**-10], dtype)
+        assert_equal(hvd.allreduce(own, **how), np.array([2.0**101, 2], dtype), dtype)
+    for own in (np.array([1 + 2**-10], "float16"), np.array([257], "int32")):
+        assert_equal(hvd.allreduce(own, **how), 2 * own, own.dtype.name)
+
+
 @pytest.mark.ranks(1, 3)
 def test_fp16_compression_rounds_floats_and_restores_their_dtype(hvd):
     how = {"op": hvd.Sum, "compression": hvd.Compression.fp16}

@@ -50,6 +50,21 @@ def test_a_pickled_torch_model_and_its_checkpoint(hvd, world, samples, expected)
     torch.testing.assert_close(own, reference(values).chunk(2)[world.rank])
 
 
+def test_pickled_elastic_states_and_a_v1_optimizer(hvd, world, samples):
+    import tensorflow as tf
+
+    stored = pickle.loads((samples / "states.pickle").read_bytes())
+    for state in (stored["torch"], stored["tensorflow"], stored["keras"]):
+        state.batch = 7
+        state.restore()
+        state.sync()
+        assert state.batch == 3
+    weight = tf.Variable(0.0)
+    for _ in range(2):
+        stored["v1"].minimize(lambda: weight * (world.rank + 1), var_list=[weight])
+    assert weight.numpy() == -3
+
+
 def test_a_keras_file(hvd, samples, expected):
     import hvdlib.keras
 

@@ -79,6 +79,34 @@ def keras_models(folder):
     }
 
 
+def states(folder):
+    """These hold objects of private classes. A rank writes them without communicating."""
+    import keras
+    import tensorflow as tf
+    import torch
+
+    import hvdlib.keras
+    import hvdlib.tensorflow
+    import hvdlib.torch
+
+    model = torch.nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    sampler = hvdlib.torch.elastic.ElasticSampler(range(10))
+    keras_state = hvdlib.keras.elastic.KerasState(
+        keras.Sequential([keras.Input([3]), keras.layers.Dense(2)]), batch=3
+    )
+    hvdlib.keras.elastic.UpdateBatchStateCallback(keras_state).on_train_begin()
+    stored = {
+        "torch": hvdlib.torch.elastic.TorchState(model, optimizer, sampler=sampler, batch=3),
+        "tensorflow": hvdlib.tensorflow.elastic.TensorFlowState([tf.Variable(1.0)], batch=3),
+        "keras": keras_state,
+        "v1": hvdlib.tensorflow.DistributedOptimizer(
+            tf.compat.v1.train.GradientDescentOptimizer(1.0), backward_passes_per_step=2
+        ),
+    }
+    (folder / "states.pickle").write_bytes(pickle.dumps(stored))
+
+
 def graph_with_ops(folder):
     """Only a v1 SavedModel keeps hvdlib's ops, and so depends on their names and attributes."""
     import tensorflow as tf
@@ -109,5 +137,6 @@ if __name__ == "__main__":
     graph_with_ops(target)
     if hvdlib.rank() == 0:
         public_objects(target)
+        states(target)
         (target / "expected.json").write_text(json.dumps(expected) + "\n")
     hvdlib.barrier()

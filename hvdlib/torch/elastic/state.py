@@ -70,6 +70,8 @@ class ModelStateHandler(StateHandler):
 class OptimizerStateHandler(StateHandler):
     """Gradients are no part of the state: those of an unfinished step are dropped."""
 
+    _live: list[dict[Any, Any]] | None = None  # Older pickles lack it.
+
     def save(self) -> None:
         saved = self.value.state_dict()
         self._saved, self._live = copy.deepcopy((saved, live_entries(self.value, saved)))
