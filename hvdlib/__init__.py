@@ -33,7 +33,9 @@ from hvdlib._core.numpy_api import (
 )
 from hvdlib._core.objects import allgather_object, broadcast_object
 from hvdlib._devices.for_cupy import pin_device
-from hvdlib._launcher.run import run as run  # Not in __all__: it would hide a program's own.
+from hvdlib._launcher.function.api import (
+    run as run,  # Not in __all__: it would hide a program's own.
+)
 
 __all__ = [
     "Compression",

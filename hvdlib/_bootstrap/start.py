@@ -17,7 +17,7 @@ from hvdlib import _native
 from hvdlib._bootstrap import host, identity
 from hvdlib._bootstrap.connect import connect_hosts, connect_without_mpi
 from hvdlib._bootstrap.job import Job
-from hvdlib._bootstrap.membership import Place
+from hvdlib._bootstrap.membership_client import Place
 from hvdlib._bootstrap.mesh import Mesh
 from hvdlib._bootstrap.tcp import TcpNetwork, hung_up, watch_links
 from hvdlib._cuda import nccl

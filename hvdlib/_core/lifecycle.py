@@ -11,7 +11,7 @@ from typing import Any
 
 from hvdlib import _native
 from hvdlib._bootstrap.identity import release_lifelines, was_launched
-from hvdlib._bootstrap.membership import Membership, own_membership
+from hvdlib._bootstrap.membership_client import Membership, own_membership
 from hvdlib._bootstrap.start import start
 from hvdlib._core import hooks, timeline
 from hvdlib._core.call_stacks import description

@@ -13,17 +13,17 @@ from _hvdbase.descriptors import fill_standard_descriptors
 from _hvdbase.launchers import find_mpirun
 from _hvdbase.ranks import name_ranks
 from hvdlib._core import queries
-from hvdlib._launcher.config import read_config
-from hvdlib._launcher.elastic.job import ElasticJob
-from hvdlib._launcher.elastic.options import asks_for_elasticity, read_elasticity
-from hvdlib._launcher.environment import job_environment
-from hvdlib._launcher.flags import SETTINGS, make_parser
-from hvdlib._launcher.hosts import Host, parse_hosts, place_ranks, read_hostfile
-from hvdlib._launcher.job import Job, run_job
+from hvdlib._launcher.config.elastic_flags import asks_for_elasticity, read_elasticity
+from hvdlib._launcher.config.flags import SETTINGS, make_parser
+from hvdlib._launcher.config.hosts import Host, parse_hosts, place_ranks, read_hostfile
+from hvdlib._launcher.config.plan import Plan
+from hvdlib._launcher.config.yaml_file import read_config
+from hvdlib._launcher.elastic.supervisor import ElasticJob
 from hvdlib._launcher.outcome import judge
-from hvdlib._launcher.output import say
-from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import StartError
+from hvdlib._launcher.processes.environment import job_environment
+from hvdlib._launcher.processes.local_ranks import StartError
+from hvdlib._launcher.processes.output import say
+from hvdlib._launcher.supervisor import Job, run_job
 from hvdlib._settings import Settings, read_settings
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from hvdlib._bootstrap.membership import Membership, own_membership
+from hvdlib._bootstrap.membership_client import Membership, own_membership
 from hvdlib._core.lifecycle import is_initialized, rejoin
 from hvdlib._core.numpy_api import barrier
 from hvdlib._core.runtime import current_runtime

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hvdlib._bootstrap.membership import own_membership
+from hvdlib._bootstrap.membership_client import own_membership
 from hvdlib._core.dispatch import Sum
 from hvdlib._core.numpy_api import allreduce
 from hvdlib._core.objects import broadcast_object

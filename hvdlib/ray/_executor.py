@@ -17,8 +17,8 @@ except ModuleNotFoundError as error:
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hvdlib._errors import PeerLostError
-from hvdlib._launcher.environment import places
-from hvdlib._launcher.hosts import Host
+from hvdlib._launcher.config.hosts import Host
+from hvdlib._launcher.processes.environment import places
 from hvdlib.ray._worker import Worker
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hvdlib._launcher import cli
-from hvdlib._launcher.hosts import parse_hosts, read_hostfile
+from hvdlib._launcher.config.hosts import parse_hosts, read_hostfile
 from hvdlib._launcher.outcome import History
 from hvdlib._settings import read_settings
 

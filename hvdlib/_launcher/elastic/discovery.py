@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 
 from _hvdbase.processes import kill_tree
-from hvdlib._launcher.hosts import MOST_BYTES, parse_discovered
-from hvdlib._launcher.output import say
-from hvdlib._launcher.plan import Elasticity
-from hvdlib._launcher.ranks import exit_code
+from hvdlib._launcher.config.hosts import MOST_BYTES, parse_discovered
+from hvdlib._launcher.config.plan import Elasticity
+from hvdlib._launcher.processes.local_ranks import exit_code
+from hvdlib._launcher.processes.output import say
 
 _PAUSE_SECONDS = 1.0
 _MOST_SECONDS = 30.0

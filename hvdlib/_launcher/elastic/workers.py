@@ -17,15 +17,15 @@ from typing import IO, Any
 
 from _hvdbase import framing
 from _hvdbase.launchers import WORKER
-from hvdlib._launcher import carriers
+from hvdlib._launcher.config.hosts import Host
+from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.elastic.slots import Slot
-from hvdlib._launcher.environment import forwarded
-from hvdlib._launcher.hosts import Host
-from hvdlib._launcher.output import Relay, Stream, say
-from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import StartError, shielding_children
-from hvdlib._launcher.remote import Remote
-from hvdlib._launcher.sites import Sites, allow_many_files
+from hvdlib._launcher.processes import commands
+from hvdlib._launcher.processes.agent_link import Remote
+from hvdlib._launcher.processes.environment import forwarded
+from hvdlib._launcher.processes.job_processes import Sites, allow_many_files
+from hvdlib._launcher.processes.local_ranks import StartError, shielding_children
+from hvdlib._launcher.processes.output import Relay, Stream, say
 from hvdlib._net.addresses import LOOPBACK, Door
 from hvdlib._net.server import Server
 
@@ -67,8 +67,8 @@ class Workers(Sites):
         try:
             place[WORKER] = json.dumps([number, self._servers_for(slot.host)[0].address])
             remote = self._add_remote(host, {number: place}, {} if is_local else forwarded(common))
-            here = [sys.executable, *carriers.main_of("agent")]
-            self._reach(remote, here if is_local else carriers.ssh_command(self._plan, host))
+            here = [sys.executable, *commands.main_of("processes.agent")]
+            self._reach(remote, here if is_local else commands.ssh_command(self._plan, host))
         except (StartError, OSError) as error:
             remote = remote or self._add_remote(host, {number: place}, {})
             self._report(remote, {"kind": "error", "text": str(error), "status": 1})
@@ -124,7 +124,7 @@ class Workers(Sites):
     def _servers_for(self, name: str) -> tuple[Server, Server]:
         if name not in self._doors:
             host = Host(name, range(0))
-            self._doors[name] = carriers.launcher_door(self._plan, [host] * (not host.is_local()))
+            self._doors[name] = commands.launcher_door(self._plan, [host] * (not host.is_local()))
         if (door := self._doors[name]) not in self._servers:
             roster = Server(door, self._secret, self._attend, self._plan.size)
             rendezvous = Server(door, self._secret, self.rendezvous.serve, self._plan.size)

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from hvdlib._errors import MOST_FUTILE_RESETS
+from hvdlib._launcher.config.plan import Elasticity
 from hvdlib._launcher.elastic.slots import Slot, Slots
 from hvdlib._launcher.outcome import Exit
-from hvdlib._launcher.plan import Elasticity
 
 # A worker that one of these ends was not at fault, unlike one that raised or crashed.
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)

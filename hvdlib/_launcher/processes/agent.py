@@ -21,9 +21,8 @@ from typing import IO, Any, NoReturn
 
 from _hvdbase import framing
 from _hvdbase.launchers import find_launchers
-from hvdlib._launcher.environment import with_thread_share
-from hvdlib._launcher.output import write_all
-from hvdlib._launcher.ranks import (
+from hvdlib._launcher.processes.environment import with_thread_share
+from hvdlib._launcher.processes.local_ranks import (
     FROM_SCHEDULERS,
     GRACE_FOR_OUTPUT,
     POLL_SECONDS,
@@ -31,6 +30,7 @@ from hvdlib._launcher.ranks import (
     StartError,
     signal_pipe,
 )
+from hvdlib._launcher.processes.output import write_all
 from hvdlib._net import notices
 from hvdlib._net.server import call_server
 

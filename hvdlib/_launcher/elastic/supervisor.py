@@ -4,15 +4,15 @@ import contextlib
 import time
 from typing import Any
 
+from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.elastic.discovery import Discovery
-from hvdlib._launcher.elastic.roster import Roster
+from hvdlib._launcher.elastic.membership import Roster
 from hvdlib._launcher.elastic.workers import Workers
-from hvdlib._launcher.job import Job
 from hvdlib._launcher.outcome import Exit
-from hvdlib._launcher.output import Relay
-from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import StartError
-from hvdlib._launcher.remote import Remote
+from hvdlib._launcher.processes.agent_link import Remote
+from hvdlib._launcher.processes.local_ranks import StartError
+from hvdlib._launcher.processes.output import Relay
+from hvdlib._launcher.supervisor import Job
 
 _LOOK_SECONDS = 0.1  # For cooldowns and time limits. Events wake the supervisor at once.
 

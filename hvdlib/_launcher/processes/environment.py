@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from _hvdbase.launchers import HVDLIB_IDENTITY
 from hvdlib._bootstrap.host import cpu_quota
-from hvdlib._launcher.hosts import Host
+from hvdlib._launcher.config.hosts import Host
 
 # These describe this host or this login, and the other host has its own.
 _NOT_FORWARDED = re.compile(

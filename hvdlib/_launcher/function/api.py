@@ -46,7 +46,7 @@ def run(
     for `num_proc`. If a rank fails, `RuntimeError` carries the traceback of the first that did.
     An elastic job returns the results of the workers that were there at its end.
     """
-    from hvdlib._launcher.function import run_function
+    from hvdlib._launcher.function.caller import run_function
 
     if not callable(func):
         raise TypeError(f"func must be callable, not {type(func).__name__}")

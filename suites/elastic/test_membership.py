@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from hvdlib._launcher.elastic.roster import Roster
+from hvdlib._launcher.config.plan import Elasticity
+from hvdlib._launcher.elastic.membership import Roster
 from hvdlib._launcher.outcome import Exit
-from hvdlib._launcher.plan import Elasticity
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -5,8 +5,8 @@ import os
 import shlex
 import shutil
 
-from hvdlib._launcher.hosts import MOST_RANKS, place_ranks
-from hvdlib._launcher.plan import Elasticity
+from hvdlib._launcher.config.hosts import MOST_RANKS, place_ranks
+from hvdlib._launcher.config.plan import Elasticity
 
 
 def asks_for_elasticity(options: argparse.Namespace) -> bool:

@@ -1,7 +1,7 @@
 """A worker's side of an elastic job: its one connection to the launcher, which decides who is in.
 
 The job runs in *generations*, each with its own ranks and its own `init`. The launcher's news is
-read only when the worker asks for it, so there is no thread. See `hvdlib._launcher.elastic.roster`.
+read only when the worker asks for it, so there is no thread. See `hvdlib._launcher.elastic.membership`.
 """
 
 from __future__ import annotations

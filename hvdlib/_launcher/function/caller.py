@@ -15,14 +15,14 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from _hvdbase import framing
-from hvdlib._launcher.carriers import launcher_door, main_of
 from hvdlib._launcher.cli import make_plan
+from hvdlib._launcher.config.flags import make_parser
+from hvdlib._launcher.config.hosts import Host
+from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.elastic.discovery import discover
-from hvdlib._launcher.flags import make_parser
-from hvdlib._launcher.hosts import Host
-from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import StartError
-from hvdlib._launcher.task import CALL_BACK, MOST_PICKLE_BYTES, pickled
+from hvdlib._launcher.function.rank import CALL_BACK, MOST_PICKLE_BYTES, pickled
+from hvdlib._launcher.processes.commands import launcher_door, main_of
+from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._net.server import Server
 
 # For what the ranks sent last to arrive, after hvdrun has ended.
@@ -41,7 +41,7 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
     libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
     path = [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(libraries)]
     order = framing.pack({"path": path}, payload)
-    arguments = [*flags, "--", executable, *main_of("task")]
+    arguments = [*flags, "--", executable, *main_of("function.rank")]
     plan, _ = make_plan(make_parser(_Refusing).parse_args(arguments))
     outcomes: queue.SimpleQueue[tuple[int, Any, bytes]] = queue.SimpleQueue()
     links: list[socket.socket] = []

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from _hvdbase.launchers import OPEN_MPI_DEFAULTS
-from hvdlib._launcher.agent import CALL_BACK
-from hvdlib._launcher.environment import forwarded
-from hvdlib._launcher.hosts import Host
-from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import StartError
+from hvdlib._launcher.config.hosts import Host
+from hvdlib._launcher.config.plan import Plan
+from hvdlib._launcher.processes.agent import CALL_BACK
+from hvdlib._launcher.processes.environment import forwarded
+from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._net import addresses
 
 _ASK_SECONDS = 30
@@ -63,7 +63,16 @@ def ssh_command(plan: Plan, host: Host) -> list[str]:
     # What it takes to start this Python and find hvdlib. The rest goes to the agent.
     needed = [f"{n}={os.environ[n]}" for n in ("PYTHONPATH", "LD_LIBRARY_PATH") if n in os.environ]
     either = 'if [ -x "$0" ]; then exec "$0" "$@"; else exec python3 "$@"; fi'
-    agent = ["exec", "env", *needed, "sh", "-c", either, sys.executable, *main_of("agent")]
+    agent = [
+        "exec",
+        "env",
+        *needed,
+        "sh",
+        "-c",
+        either,
+        sys.executable,
+        *main_of("processes.agent"),
+    ]
     return ["ssh", *options, *plan.ssh_arguments, host.name, shlex.join(agent)]
 
 
@@ -94,4 +103,9 @@ def mpirun_command(plan: Plan, invitation: str) -> tuple[list[str], dict[str, st
     else:
         raise StartError(f"{plan.mpirun} is neither Open MPI's nor MPICH's kind; use --gloo")
     options += ["-np", str(plan.size), *plan.mpi_arguments]
-    return [plan.mpirun, *options, sys.executable, *main_of("agent")], defaults | environment
+    return [
+        plan.mpirun,
+        *options,
+        sys.executable,
+        *main_of("processes.agent"),
+    ], defaults | environment

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from hvdlib._launcher.ranks import StartError
+from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._net.notices import WAITING_FOR_HELPERS
 
 # How long, and up to what length, an unfinished line waits for its end before it is shown.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hvdlib._launcher.hosts import Host
+from hvdlib._launcher.config.hosts import Host
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from _hvdbase import framing
-from hvdlib._launcher.agent import BEATS, GREETING, MOST_OUTPUT_BYTES
-from hvdlib._launcher.output import Relay
+from hvdlib._launcher.processes.agent import BEATS, GREETING, MOST_OUTPUT_BYTES
+from hvdlib._launcher.processes.output import Relay
 
 _MOST_BANNER_BYTES = 1 << 20
 

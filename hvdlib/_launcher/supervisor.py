@@ -14,12 +14,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.outcome import Exit, History
-from hvdlib._launcher.output import Relay
-from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import GRACE_FOR_OUTPUT, POLL_SECONDS, StartError, signal_pipe
-from hvdlib._launcher.remote import Remote
-from hvdlib._launcher.sites import Sites
+from hvdlib._launcher.processes.agent_link import Remote
+from hvdlib._launcher.processes.job_processes import Sites
+from hvdlib._launcher.processes.local_ranks import (
+    GRACE_FOR_OUTPUT,
+    POLL_SECONDS,
+    StartError,
+    signal_pipe,
+)
+from hvdlib._launcher.processes.output import Relay
 from hvdlib._net.notices import MOST_SECONDS_FOR_HELPERS
 
 _GRACE_AFTER_FAILURE = 5.0

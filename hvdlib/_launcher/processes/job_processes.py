@@ -15,14 +15,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from _hvdbase.processes import Reaper
-from hvdlib._launcher import carriers
-from hvdlib._launcher.environment import forwarded, places, with_thread_share
-from hvdlib._launcher.hosts import Host
+from hvdlib._launcher.config.hosts import Host
+from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.outcome import History
-from hvdlib._launcher.output import Relay, Stream, say
-from hvdlib._launcher.plan import Plan
-from hvdlib._launcher.ranks import LocalRanks, StartError, exit_code, explain, shielding_children
-from hvdlib._launcher.remote import Remote
+from hvdlib._launcher.processes import commands
+from hvdlib._launcher.processes.agent_link import Remote
+from hvdlib._launcher.processes.environment import forwarded, places, with_thread_share
+from hvdlib._launcher.processes.local_ranks import (
+    LocalRanks,
+    StartError,
+    exit_code,
+    explain,
+    shielding_children,
+)
+from hvdlib._launcher.processes.output import Relay, Stream, say
 from hvdlib._net.notices import ExitNotices
 from hvdlib._net.rendezvous import Rendezvous
 from hvdlib._net.server import Server
@@ -129,7 +135,7 @@ class Sites:
         plan = self._plan
         common = plan.environment | {"HVDLIB_SECRET": self._secret}
         if elsewhere and len(plan.hosts) > 1:
-            door = carriers.launcher_door(plan, elsewhere)
+            door = commands.launcher_door(plan, elsewhere)
             self._server = Server(door, self._secret, self.rendezvous.serve, plan.size)
             common["HVDLIB_ADDRESS"] = self._server.address
         own = places(plan.hosts)
@@ -146,7 +152,7 @@ class Sites:
             remote = self._add_remote(host, {r: own[r] for r in host.ranks}, forwarded(common))
             ours, theirs = socket.socketpair()
             with theirs:
-                command = carriers.ssh_command(plan, host)
+                command = commands.ssh_command(plan, host)
                 self._carry(host.name, command, os.environ, theirs.fileno(), theirs.fileno())
             self._threads.append(threading.Thread(target=remote.converse, args=[ours], daemon=True))
 
@@ -164,9 +170,9 @@ class Sites:
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
                 remote.converse(link)
 
-        door = carriers.launcher_door(plan, elsewhere)
+        door = commands.launcher_door(plan, elsewhere)
         self._server = Server(door, self._secret, attend, plan.size)
-        command, env = carriers.mpirun_command(plan, f"{self._server.address} {self._secret}")
+        command, env = commands.mpirun_command(plan, f"{self._server.address} {self._secret}")
         self._carry("mpirun", command, env, subprocess.DEVNULL if os.isatty(0) else 0, None)
 
     def _ranks_on(self, host: Host) -> int:

@@ -1,0 +1,1 @@
+"""From flags, the YAML file and host lists to a plan of what to run where."""

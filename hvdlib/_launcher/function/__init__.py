@@ -1,0 +1,1 @@
+"""`hvdlib.run`, which runs a Python function as a job."""
