@@ -25,7 +25,7 @@ mpi4py.rc.initialize = False
 from mpi4py import MPI
 print(" ".join(MPI.Get_library_version().strip("\\0").splitlines()[0].split(",")[0].split()))
 """
-_TRY_PULL = """
+_TRY_CROSS_MEMORY_ATTACH = """
 import ctypes, os, sys
 libc = ctypes.CDLL(None, use_errno=True)
 word = ctypes.c_long()
@@ -69,11 +69,11 @@ def _shm() -> str:
     return "available"
 
 
-def _pulling(settings: Settings) -> str:
+def _cross_memory_attach(settings: Settings) -> str:
     threshold = host.pull_threshold(settings.pull_threshold)
     if threshold == 0:
         return "off (HVDLIB_PULL_THRESHOLD=0)"
-    allowed, reason = _ask(_TRY_PULL)
+    allowed, reason = _ask(_TRY_CROSS_MEMORY_ATTACH)
     if allowed:
         return f"used from {threshold / 2**20:g} MiB"
     return f"unavailable: {reason}; large tensors are staged through shared memory instead"
@@ -101,7 +101,7 @@ def _report(settings: Settings) -> dict[str, dict[str, object]]:
         },
         "This host": {
             "SIMD": f"{settings.simd_level} (usable: {', '.join(_native.simd_levels())})",
-            "process_vm_readv": _pulling(settings),
+            "process_vm_readv": _cross_memory_attach(settings),
             "cores": f"{min(len(os.sched_getaffinity(0)), host.cpu_quota()):g}",
         },
         "Visible GPUs": table.visible_gpus(),
@@ -146,7 +146,7 @@ def _info(parser: argparse.ArgumentParser) -> int:
     except ValueError as error:
         parser.exit(2, f"hvdlib: {error}\n")
     try:
-        own_rank, ranks = _meet_ranks() if table.is_launched() else (0, [])
+        own_rank, ranks = _list_ranks() if table.is_launched() else (0, [])
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         _print_report(settings)  # it may show the cause
         parser.exit(1, f"hvdlib: cannot list the ranks: {error}\n")
@@ -157,7 +157,7 @@ def _info(parser: argparse.ArgumentParser) -> int:
     return 0
 
 
-def _meet_ranks() -> tuple[int, list[str]]:
+def _list_ranks() -> tuple[int, list[str]]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* is not a setting")  # said already
         os.environ["HVDLIB_TIMELINE"] = "off"  # it would overwrite that of a real run

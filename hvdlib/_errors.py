@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 # How often in a row an elastic run starts over after a failure that the program may have caused.
-MOST_FUTILE_RESETS = 3
+MOST_RESETS_WITHOUT_PROGRESS = 3
 
 
 class HorovodInternalError(RuntimeError):

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from hvdlib._bootstrap.discovery import find_venue
+from hvdlib._bootstrap.discovery import find_rendezvous
 from hvdlib._bootstrap.identity import Identity, watching_peers
 from hvdlib._bootstrap.mesh import Mesh
 from hvdlib._net import addresses
 from hvdlib._net.deadline import Deadline
-from hvdlib._net.rendezvous import Visitor
+from hvdlib._net.rendezvous import RendezvousClient
 from hvdlib._settings import Settings
 
 # Counts each job's starts, so that a rank that is ahead never connects to a peer's previous one.
@@ -24,17 +24,19 @@ def connect_hosts(
     mesh: Mesh,
     hosts: Sequence[str],
     own_host: str,
-    find_door: Callable[[], addresses.Door],
+    find_address: Callable[[], addresses.ListenAddress],
     allgather: Callable[[Any], list[Any]],
 ) -> None:
     """Opens a TCP port only if there are several hosts, and only until all have connected."""
     if all(host == own_host for host in hosts):
         mesh.connect({}, None)
         return
-    door = find_door()
-    with addresses.listen(door) as tcp:
-        doors = allgather([door.told, tcp.getsockname()[1]])
-        mesh.connect({p: tuple(doors[p]) for p, host in enumerate(hosts) if host != own_host}, tcp)
+    listen_address = find_address()
+    with addresses.listen(listen_address) as tcp:
+        endpoints = allgather([listen_address.host, tcp.getsockname()[1]])
+        mesh.connect(
+            {p: tuple(endpoints[p]) for p, host in enumerate(hosts) if host != own_host}, tcp
+        )
 
 
 def connect_without_mpi(
@@ -46,26 +48,26 @@ def connect_without_mpi(
     resources: ExitStack,
 ) -> Mesh:
     rank = members.index(own.rank)
-    locate = find_venue(own, members, settings)
+    locate = find_rendezvous(own, members, settings)
     if locate is None:
         secret = ascii((own.secret, members, _starts[own.secret, members])).encode()
         mesh = Mesh(rank, len(members), secret, deadline, resources)
         with watching_peers(own.secret, members, rank, deadline):
             mesh.connect({}, None)
-        # Only now, so that a rank that tries again after a timeout still meets its late peer.
+        # Only now, so that a rank that tries again after a timeout still finds its late peer.
         _starts[own.secret, members] += 1
         return mesh
 
-    visitor = Visitor(locate, members, own.rank, deadline)
-    records = visitor.meet("hosts", {"host": own_host, "nonce": secrets.token_hex(16)})
+    client = RendezvousClient(locate, members, own.rank, deadline)
+    records = client.allgather("hosts", {"host": own_host, "nonce": secrets.token_hex(16)})
     nonce = records[0]["nonce"]  # Public, and new at each start.
-    mesh = Mesh(rank, len(members), ascii((visitor.secret, nonce)).encode(), deadline, resources)
-    venue, _ = addresses.parse_address(visitor.address)
+    mesh = Mesh(rank, len(members), ascii((client.secret, nonce)).encode(), deadline, resources)
+    rendezvous_host, _ = addresses.parse_address(client.address)
     connect_hosts(
         mesh,
         [record["host"] for record in records],
         own_host,
-        lambda: addresses.facing(venue, settings.network_interfaces),
-        lambda record: visitor.meet(f"doors {nonce}", record),
+        lambda: addresses.facing(rendezvous_host, settings.network_interfaces),
+        lambda record: client.allgather(f"addresses {nonce}", record),
     )
     return mesh

@@ -27,7 +27,7 @@ Locate = Callable[[], tuple[str, str] | None]
 _SLURM_PORTS = range(20000, 32000)
 
 
-def find_venue(own: Identity, members: Sequence[int], settings: Settings) -> Locate | None:
+def find_rendezvous(own: Identity, members: Sequence[int], settings: Settings) -> Locate | None:
     """None if the ranks are on one host, and have a secret from which to derive their addresses."""
     if len(members) == 1:
         return None
@@ -46,9 +46,9 @@ def find_venue(own: Identity, members: Sequence[int], settings: Settings) -> Loc
     return lambda: (address, own.secret)
 
 
-def _serve(door: addresses.Door, secret: str, size: int, port: int = 0) -> str:
+def _serve(listen_address: addresses.ListenAddress, secret: str, size: int, port: int = 0) -> str:
     """Until this process ends."""
-    server = Server(door, secret, Rendezvous().serve, size, port)
+    server = Server(listen_address, secret, Rendezvous().serve, size, port)
     server.start()
     return server.address
 
@@ -99,11 +99,11 @@ def _torch_store(rank: int, seconds: float) -> Any:
 @cache
 def _serve_torchrun(own: Identity, members: tuple[int, ...], interfaces: str) -> str:
     one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(own.size)
-    door = (
+    listen_address = (
         addresses.LOOPBACK if one_node else addresses.facing(os.environ["MASTER_ADDR"], interfaces)
     )
     nonce = secrets.token_hex(32)
-    return json.dumps([_serve(door, own.secret + nonce, len(members)), nonce])
+    return json.dumps([_serve(listen_address, own.secret + nonce, len(members)), nonce])
 
 
 def _under_torchrun(own: Identity, members: tuple[int, ...], settings: Settings) -> Locate:

@@ -59,7 +59,7 @@ def chunk_bytes(oversubscribed: bool) -> int:
 
 
 def pull_threshold(setting: int | None) -> int:
-    """Pulling pins pages, which pays only for tensors that the shared cache does not hold."""
+    """Cross-memory attach pins pages, which pays only for tensors beyond the shared cache."""
     if setting is not None:
         return setting
     return max(4 << 20, min(_cache_bytes(3, 32 << 20), 64 << 20))

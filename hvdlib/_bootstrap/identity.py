@@ -15,7 +15,7 @@ from typing import Any
 from _hvdbase.launchers import WORKER, Launcher, find_launchers
 from hvdlib._errors import PeerLostError
 from hvdlib._net import notices
-from hvdlib._net.deadline import Deadline, refuse_if_any
+from hvdlib._net.deadline import Deadline, raise_if_exited
 from hvdlib._net.notices import is_held
 
 # With these, srun has set up MPI for its step, or an mpirun is nested in it.
@@ -88,7 +88,7 @@ def starting_mpi() -> Iterator[None]:
         yield
         return
     if "mpi4py.MPI" not in sys.modules:
-        refuse_if_any(notices.exited(secret, range(int(size))))
+        raise_if_exited(notices.exited(secret, range(int(size))))
     with notices.hold(notices.starting_mpi(secret, int(rank))):
         yield
 
@@ -131,36 +131,35 @@ def chosen_ranks(comm: Iterable[Any] | None, rank: int, size: int) -> tuple[int,
 
 
 # Between one `init` and the next, no connection tells a rank that a peer has exited. So each holds
-# a *lifeline*, an abstract socket address that carries no data, until it exits. A peer whose
-# lifeline was once seen and is now gone will not call `init` again.
-_own_lifelines: dict[str, socket.socket] = {}
-_seen_lifelines: set[str] = set()
+# a *liveness socket*, a notice (see `_net.notices`), until it exits. A peer whose socket was once
+# seen and is now gone will not call `init` again.
+_liveness_sockets: dict[str, socket.socket] = {}
+_seen_alive: set[str] = set()
 
 
 @contextmanager
 def watching_peers(
     secret: str, members: Sequence[int], rank: int, deadline: Deadline
 ) -> Iterator[None]:
-    """Around a meeting of `members`, among whom this process has the index `rank`."""
-    digests = (hashlib.sha256(ascii(("lifeline", secret, m)).encode()) for m in members)
-    lifelines = ["\0hvdlib-lifeline-" + digest.hexdigest()[:32] for digest in digests]
-    if len(members) > 1 and lifelines[rank] not in _own_lifelines:
-        _own_lifelines[lifelines[rank]] = notices.hold(lifelines[rank])
-    known = [(peer, line) for peer, line in enumerate(lifelines) if line in _seen_lifelines]
+    """Around an exchange among `members`, in which this process has the index `rank`."""
+    addresses = [notices.address(secret, f"alive {member}") for member in members]
+    if len(members) > 1 and addresses[rank] not in _liveness_sockets:
+        _liveness_sockets[addresses[rank]] = notices.hold(addresses[rank])
+    known = [(peer, address) for peer, address in enumerate(addresses) if address in _seen_alive]
     deadline.exited_ranks = lambda: (
-        notices.exited(secret, members) or [peer for peer, line in known if not is_held(line)]
+        notices.exited(secret, members) or [peer for peer, address in known if not is_held(address)]
     )
     try:
         yield
     except PeerLostError:
-        deadline.refuse_if_any_exited()  # the peer that hung up may only have noticed it sooner
+        deadline.raise_if_any_exited()  # the peer that hung up may only have noticed it sooner
         raise
-    _seen_lifelines.update(filter(is_held, set(lifelines) - _seen_lifelines))
+    _seen_alive.update(filter(is_held, set(addresses) - _seen_alive))
 
 
-def release_lifelines() -> None:
-    while _own_lifelines:
-        _own_lifelines.popitem()[1].close()
+def close_liveness_sockets() -> None:
+    while _liveness_sockets:
+        _liveness_sockets.popitem()[1].close()
 
 
-os.register_at_fork(after_in_child=release_lifelines)
+os.register_at_fork(after_in_child=close_liveness_sockets)

@@ -1,7 +1,8 @@
 """A worker's side of an elastic job: its one connection to the launcher, which decides who is in.
 
 The job runs in *generations*, each with its own ranks and its own `init`. The launcher's news is
-read only when the worker asks for it, so there is no thread. See `hvdlib._launcher.elastic.membership`.
+read only when the worker asks for it, so there is no thread. The other side is
+`_launcher.elastic.membership`.
 """
 
 from __future__ import annotations
@@ -16,28 +17,28 @@ from typing import Any
 from _hvdbase import framing
 from _hvdbase.launchers import WORKER
 from hvdlib._bootstrap.identity import Identity, claim_identity
-from hvdlib._net.server import call_server
+from hvdlib._net.server import connect_to_server
 
 _CALL_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Place:
-    """A worker's place in one generation."""
+class Assignment:
+    """A worker's rank, and its peers, in one generation."""
 
     identity: Identity  # Its rank is the worker's number, which never changes.
     members: tuple[int, ...]  # The workers' numbers, in rank order.
     slots: tuple[int, ...]  # Each member's slot on its host.
     is_late: bool  # The job was running before this worker came.
-    membership: Membership
+    membership: MembershipClient
 
 
-class Membership:
+class MembershipClient:
     def __init__(self, number: int, address: str, secret: str) -> None:
         self._number = number
         self._secret = secret
         try:
-            self._link = call_server(address, secret, number, _CALL_SECONDS)
+            self._link = connect_to_server(address, secret, number, _CALL_SECONDS)
         except OSError as error:
             raise RuntimeError(f"cannot reach hvdrun at {address}: {error}") from None
         self._link.settimeout(None)
@@ -45,10 +46,10 @@ class Membership:
         self._readable.register(self._link, select.POLLIN)
         self._news: set[str] = set()  # About the current generation.
 
-    def await_place(self, failure: str, progressed: bool) -> Place:
-        """Leaves the current generation. Exits if the next has no place for this worker."""
-        self.tell("waiting", failure=failure, progressed=progressed)
-        while (message := self._hear())["kind"] != "place":
+    def await_assignment(self, failure: str, progressed: bool) -> Assignment:
+        """Leaves the current generation. Exits if the next leaves this worker out."""
+        self.send("waiting", failure=failure, progressed=progressed)
+        while (message := self._receive())["kind"] != "assignment":
             if message["kind"] == "dismissed":
                 raise SystemExit(0)
         self._news.clear()
@@ -56,30 +57,30 @@ class Membership:
         os.environ["HOROVOD_RANK"] = str(members.index(self._number))
         os.environ["HOROVOD_SIZE"] = str(len(members))
         own = Identity(self._number, len(members), self._secret, address=message["address"])
-        return Place(own, members, tuple(message["slots"]), message["late"], self)
+        return Assignment(own, members, tuple(message["slots"]), message["late"], self)
 
-    def has_heard(self, kind: str) -> bool:
+    def has_received(self, kind: str) -> bool:
         """Of this generation: that it is "broken", or that the members could be "changed"."""
         while self._readable.poll(0):
-            self._hear()
+            self._receive()
         return kind in self._news
 
     def agree_to_finish(self) -> bool:
         """True on all members or on none, which no collective can promise if one of them dies."""
-        self.tell("done")
+        self.send("done")
         while self._news.isdisjoint(("finished", "broken")):
-            self._hear()
+            self._receive()
         finished = "finished" in self._news
         self._news.discard("finished")
         return finished
 
-    def tell(self, kind: str, **details: Any) -> None:
+    def send(self, kind: str, **details: Any) -> None:
         try:
             self._link.sendall(framing.pack({"kind": kind, **details}))
         except OSError as error:
             raise RuntimeError(f"lost the connection to hvdrun: {error}") from None
 
-    def _hear(self) -> Any:
+    def _receive(self) -> Any:
         try:
             message, _ = framing.receive(self._link.recv)
         except OSError as error:
@@ -90,19 +91,19 @@ class Membership:
         return message
 
 
-def own_membership() -> Membership | None:
+def own_membership() -> MembershipClient | None:
     """None unless this process is a worker of an elastic job."""
-    invitation = os.environ.get(WORKER)
-    return _connect(invitation, os.getpid()) if invitation else None
+    callback = os.environ.get(WORKER)
+    return _connect(callback, os.getpid()) if callback else None
 
 
 @functools.cache
-def _connect(invitation: str, pid: int) -> Membership:
+def _connect(callback: str, pid: int) -> MembershipClient:
     """`pid` keeps a fork from finding its parent's connection."""
     claim_identity()
     try:
-        number, address = json.loads(invitation)
+        number, address = json.loads(callback)
         secret = os.environ["HVDLIB_SECRET"]
     except (ValueError, TypeError, KeyError):
         raise ValueError(f"{WORKER} is for hvdrun to set; unset it") from None
-    return Membership(number, address, secret)
+    return MembershipClient(number, address, secret)

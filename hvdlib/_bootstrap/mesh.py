@@ -2,7 +2,7 @@
 
 Each rank listens, connects to the lower ranks and accepts the higher ones. Ranks of one host use
 abstract Unix sockets, which leave no file behind; their names derive from the job's secret, so no
-server is needed to find them. A connection counts only once both ends have proved the secret.
+server is needed to find them. A connection counts only once both ends have authenticated.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ class Mesh:
         """`remote` holds the addresses of ranks on other hosts, which reach this one at `tcp`.
 
         `exit_links` are a second socket to each peer, by which the engine learns early of a death.
-        Their callers add the size to their rank.
+        Their clients add the size to their rank.
         """
         if self._size == 1:
             return
@@ -94,10 +94,10 @@ class Mesh:
             listener.listen(socket.SOMAXCONN)
             for peer in range(self._rank):
                 with self._talking_to(peer):
-                    self._peers[peer] = self._dial(peer, remote.get(peer), self._rank)
+                    self._peers[peer] = self._connect_to(peer, remote.get(peer), self._rank)
                     if exit_links:
-                        caller = self._size + self._rank
-                        self._exit_links[peer] = self._dial(peer, remote.get(peer), caller)
+                        client = self._size + self._rank
+                        self._exit_links[peer] = self._connect_to(peer, remote.get(peer), client)
             self._accept([listener] if tcp is None else [listener, tcp], exit_links)
 
     def allgather(self, record: Any) -> list[Any]:
@@ -188,12 +188,12 @@ class Mesh:
                 raise
             raise PeerLostError(f"init failed: lost rank {rank} ({error})", [rank]) from None
 
-    def _dial(self, peer: int, address: tuple[str, int] | None, caller: int) -> socket.socket:
+    def _connect_to(self, peer: int, address: tuple[str, int] | None, client: int) -> socket.socket:
         rank = self._ranks_in_job[peer]
         if address is None:
-            return self._dial_locally(peer, caller)
+            return self._connect_locally(peer, client)
         try:
-            link = auth.connect(address, self._key(peer), caller, self._deadline.remaining([rank]))
+            link = auth.connect(address, self._key(peer), client, self._deadline.remaining([rank]))
         except OSError as error:
             raise PeerLostError(
                 f"init failed: cannot reach rank {rank} at {address[0]}:{address[1]} ({error}). "
@@ -202,7 +202,7 @@ class Mesh:
             ) from None
         return self._resources.enter_context(link)
 
-    def _dial_locally(self, peer: int, caller: int) -> socket.socket:
+    def _connect_locally(self, peer: int, client: int) -> socket.socket:
         rank = self._ranks_in_job[peer]
         while True:
             with ExitStack() as attempt:
@@ -210,9 +210,9 @@ class Mesh:
                 link.settimeout(self._deadline.remaining([rank]))
                 try:
                     link.connect(self._address(peer))
-                    auth.authenticate(link, self._key(peer), caller)
+                    auth.authenticate(link, self._key(peer), client)
                 except (ConnectionRefusedError, BlockingIOError, auth.RejectedError):
-                    pass  # It is not there yet, has given up for now, or is beset by strangers.
+                    pass  # It is not there yet, has given up for now, or has too many connections.
                 else:
                     self._resources.enter_context(attempt.pop_all())
                     return link
@@ -222,13 +222,13 @@ class Mesh:
         awaited = set(range(self._rank + 1, self._size))
         if exit_links:
             awaited |= {self._size + peer for peer in awaited}
-        with closing(auth.Listener(listeners, self._key(self._rank), self._size)) as gate:
+        with closing(auth.Listener(listeners, self._key(self._rank), self._size)) as listener:
             while awaited:
-                ranks = sorted({self._ranks_in_job[caller % self._size] for caller in awaited})
-                for caller, link in gate.accept(self._deadline.interval(ranks)):
-                    if caller in awaited:
-                        awaited.remove(caller)
-                        links = self._peers if caller < self._size else self._exit_links
-                        links[caller % self._size] = self._resources.enter_context(link)
+                ranks = sorted({self._ranks_in_job[client % self._size] for client in awaited})
+                for client, link in listener.accept(self._deadline.interval(ranks)):
+                    if client in awaited:
+                        awaited.remove(client)
+                        links = self._peers if client < self._size else self._exit_links
+                        links[client % self._size] = self._resources.enter_context(link)
                     else:
                         link.close()

@@ -17,7 +17,7 @@ from hvdlib import _native
 from hvdlib._bootstrap import host, identity
 from hvdlib._bootstrap.connect import connect_hosts, connect_without_mpi
 from hvdlib._bootstrap.job import Job
-from hvdlib._bootstrap.membership_client import Place
+from hvdlib._bootstrap.membership_client import Assignment
 from hvdlib._bootstrap.mesh import Mesh
 from hvdlib._bootstrap.tcp import TcpNetwork, hung_up, watch_links
 from hvdlib._cuda import nccl
@@ -97,7 +97,7 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
         gpus = tuple(tuple(record["gpus"]) for record in records)
         session = _native.Session(options, _ERRORS)
         token = records[0]["token"]
-        slots = comm.slots if isinstance(comm, Place) else ()
+        slots = comm.slots if isinstance(comm, Assignment) else ()
         job = Job(
             rank, hosts, backend, session, mpi, tcp, settings.start_timeout, gpus, token, slots
         )
@@ -115,9 +115,9 @@ def _connect_everyone(
 def _connect(
     settings: Settings, comm: Any, own_host: str, deadline: Deadline, resources: ExitStack
 ) -> tuple[int, Mesh, MpiJob | None]:
-    if isinstance(comm, Place):
+    if isinstance(comm, Assignment):
         # A member may die when nothing connects it to this one yet. The launcher sees that.
-        deadline.is_called_off = lambda: comm.membership.has_heard("broken")
+        deadline.is_cancelled = lambda: comm.membership.has_received("broken")
         own_rank, members = comm.members.index(comm.identity.rank), comm.members
         mesh = connect_without_mpi(comm.identity, members, own_host, settings, deadline, resources)
         return own_rank, mesh, None
@@ -148,15 +148,21 @@ def _connect_through(
     own = {"host": own_host, "name": socket.gethostname(), "secret": secrets.token_hex()}
     records = mpi.allgather(own, deadline)
 
-    def find_door() -> addresses.Door:
+    def find_address() -> addresses.ListenAddress:
         if settings.network_interfaces:
             return addresses.on_interface(settings.network_interfaces)
         one_machine = all(record["name"] == own["name"] for record in records)
-        return addresses.LOOPBACK if one_machine else addresses.Door("", own["name"])
+        return addresses.LOOPBACK if one_machine else addresses.ListenAddress("", own["name"])
 
     mesh = Mesh(mpi.rank, mpi.size, records[0]["secret"].encode(), deadline, resources)
     hosts = [record["host"] for record in records]
-    connect_hosts(mesh, hosts, own_host, find_door, lambda door: mpi.allgather(door, deadline))
+    connect_hosts(
+        mesh,
+        hosts,
+        own_host,
+        find_address,
+        lambda listen_address: mpi.allgather(listen_address, deadline),
+    )
     return mesh
 
 

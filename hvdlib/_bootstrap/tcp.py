@@ -79,13 +79,16 @@ class TcpNetwork:
         with ExitStack() as open_listeners:
             channels = range(2 if self.rank in ranks else 0)
             listeners = [open_listeners.enter_context(self._listen(len(ranks))) for _ in channels]
-            places = gather([self.own_address, *(one.getsockname()[1] for one in listeners)])
+            endpoints = gather([self.own_address, *(one.getsockname()[1] for one in listeners)])
             descriptors = []
             for channel, listener in enumerate(listeners):
                 secret = self.secret + f" set {key} channel {channel}".encode()
                 mesh = Mesh(ranks.index(self.rank), len(ranks), secret, deadline, resources, ranks)
                 remote = {
-                    member: (places[rank][0] or self.addresses[rank], places[rank][1 + channel])
+                    member: (
+                        endpoints[rank][0] or self.addresses[rank],
+                        endpoints[rank][1 + channel],
+                    )
                     for member, rank in enumerate(ranks)
                     if rank in self.addresses
                 }

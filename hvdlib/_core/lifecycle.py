@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hvdlib import _native
-from hvdlib._bootstrap.identity import release_lifelines, was_launched
-from hvdlib._bootstrap.membership_client import Membership, own_membership
+from hvdlib._bootstrap.identity import close_liveness_sockets, was_launched
+from hvdlib._bootstrap.membership_client import MembershipClient, own_membership
 from hvdlib._bootstrap.start import start
 from hvdlib._core import hooks, timeline
 from hvdlib._core.call_stacks import description
@@ -94,7 +94,7 @@ def _join(comm: Any, listed: list[ProcessSet]) -> None:
 
 
 def _join_generation(
-    membership: Membership,
+    membership: MembershipClient,
     sets: dict[int, ProcessSet],
     failure: str,
     progressed: bool,
@@ -102,15 +102,15 @@ def _join_generation(
     is_first: bool,
 ) -> None:
     while True:
-        place = membership.await_place(failure, progressed)
+        assignment = membership.await_assignment(failure, progressed)
         try:
-            runtime = _start(place, (None, list(sets.values())), {})
+            runtime = _start(assignment, (None, list(sets.values())), {})
             restore_sets(runtime, sets, must_match=is_first)
         except PeerLostError as error:
             failure, progressed = describe(error), False
             _leave(f"failed in init() with {failure}")
         else:
-            runtime.is_catching_up = is_first and place.is_late
+            runtime.is_catching_up = is_first and assignment.is_late
             return
 
 
@@ -180,13 +180,13 @@ def _leave(how: str) -> None:
 def _leave_with_mpi() -> None:
     """MPI.Finalize waits for the peers, so they must not wait for this rank. `rank()` stays."""
     with _lock:
-        release_lifelines()
+        close_liveness_sockets()
         if (runtime := active_runtime()) is not None and runtime.job.mpi is not None:
             runtime.job.session.shutdown("finalized MPI")
 
 
 def _shut_down_at_exit() -> None:
-    release_lifelines()
+    close_liveness_sockets()
     error = getattr(sys, "last_value", None)
     try:
         _leave("exited" if error is None else f"raised {describe(error)}")

@@ -158,7 +158,7 @@ class ReplicaCheck:
         self._refuse_other_layouts(weights, [layout for layout, _, _ in given.values()])
         self.compare_rates({rank: rates for rank, (_, rates, _) in given.items()})
         if len(given) > 1:
-            self._settle(replica, pieces, {rank: g[2] for rank, g in given.items()}, since)
+            self._reconcile(replica, pieces, {rank: g[2] for rank, g in given.items()}, since)
         self._layout, self._due = layout, (self.steps // interval + 1) * interval
         if self._all_equal_at is None:
             self._all_equal_at, self._due = self.steps, self.steps + 1
@@ -196,7 +196,7 @@ class ReplicaCheck:
             if error := first_difference("the shared trainable weights", given):
                 raise error
 
-    def _settle(
+    def _reconcile(
         self, replica: Replica, pieces: list[Piece], sums: dict[int, list[int]], since: int | None
     ) -> None:
         """Overwrites what differs by rounding, unless anything differs by more."""

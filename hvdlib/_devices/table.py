@@ -46,15 +46,15 @@ def rank_table() -> list[str]:
 def _own_record() -> tuple[str, str, str, str, str | None]:
     runtime = current_runtime()
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
-    place = (
+    where = (
         runtime.settings.host_id or socket.gethostname(),
         "(not set)" if variable is None else repr(variable),
     )
     try:
         choice = choose(runtime.job)
     except DeviceError as error:
-        return *place, "unknown", str(error), None
+        return *where, "unknown", str(error), None
     if choice.index is None:
-        return *place, "none", choice.view.why_none, None
+        return *where, "none", choice.view.why_none, None
     name = choice.view.gpus[choice.index].name
-    return *place, str(choice.index), f"{choice.uuid} ({name})", choice.uuid
+    return *where, str(choice.index), f"{choice.uuid} ({name})", choice.uuid

@@ -18,12 +18,12 @@ from hvdlib._launcher.config.flags import SETTINGS, make_parser
 from hvdlib._launcher.config.hosts import Host, parse_hosts, place_ranks, read_hostfile
 from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.config.yaml_file import read_config
-from hvdlib._launcher.elastic.supervisor import ElasticJob
-from hvdlib._launcher.outcome import judge
+from hvdlib._launcher.elastic.supervisor import ElasticSupervisor
+from hvdlib._launcher.outcome import summarize
 from hvdlib._launcher.processes.environment import job_environment
 from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._launcher.processes.output import say
-from hvdlib._launcher.supervisor import Job, run_job
+from hvdlib._launcher.supervisor import Supervisor, run_job
 from hvdlib._settings import Settings, read_settings
 
 
@@ -123,7 +123,7 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
 
     mpi = {"--mpi-args": options.mpi_args, "--binding-args": options.binding_args}
     ssh = {"-p": options.ssh_port, "-i": options.ssh_identity_file}
-    idle = dict(options.idle)
+    ignored = dict(options.ignored)
     elasticity = None
     if is_elastic:
         slots = _slots(options, options.max_np or options.num_proc)
@@ -134,12 +134,14 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
             "--reset-limit": options.reset_limit,
             "--blacklist-cooldown-range": options.blacklist_cooldown_range,
         }
-        idle |= {flag: "this job is not elastic" for flag in elastic if elastic[flag] is not None}
+        ignored |= {
+            flag: "this job is not elastic" for flag in elastic if elastic[flag] is not None
+        }
     if mpirun is None:
-        idle |= {flag: "this job does not use mpirun" for flag in mpi if mpi[flag]}
+        ignored |= {flag: "this job does not use mpirun" for flag in mpi if mpi[flag]}
     if here:
         unused = ssh | {"--network-interface": options.interfaces}
-        idle |= {flag: "every rank is on this host" for flag in unused if unused[flag]}
+        ignored |= {flag: "every rank is on this host" for flag in unused if unused[flag]}
     elif ssh["-i"] and not os.path.exists(os.path.expanduser(ssh["-i"])):
         raise ValueError(f"--ssh-identity-file: there is no file {ssh['-i']}")
     plan = Plan(
@@ -158,7 +160,7 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
         verbose=options.verbose,
         elasticity=elasticity,
     )
-    return plan, idle
+    return plan, ignored
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -171,20 +173,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if options.config_file is not None:
             options = parser.parse_args(argv, parser.parse_args(read_config(options.config_file)))
-        plan, idle = make_plan(options)
+        plan, ignored = make_plan(options)
     except ValueError as error:
         parser.error(str(error))
-    for flag, reason in idle.items():
+    for flag, reason in ignored.items():
         say(f"{flag} has no effect: {reason}")
     if plan.verbose:
         for host in plan.hosts:
             say(f"{name_ranks(host.ranks)} on {host.name}")
     try:
-        history = run_job(plan, ElasticJob if plan.elasticity else Job)
+        history = run_job(plan, ElasticSupervisor if plan.elasticity else Supervisor)
     except StartError as error:
         say(str(error))
         return error.status
-    status, messages = judge(history)
+    status, messages = summarize(history)
     for message in messages:
         say(message)
     return status

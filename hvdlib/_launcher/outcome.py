@@ -11,7 +11,7 @@ class Exit:
     rank: int
     code: int  # Negative for a signal, as in subprocess.
     forced: bool  # The launcher had begun to end the ranks.
-    last_words: bytes = b""
+    stderr_tail: bytes = b""
     lost: str = ""  # What became of it, if the launcher saw no exit.
 
     @property
@@ -20,7 +20,7 @@ class Exit:
 
     @property
     def lost_a_peer(self) -> bool:
-        return b"PeerLostError" in self.last_words
+        return b"PeerLostError" in self.stderr_tail
 
     def __str__(self) -> str:
         if self.lost:
@@ -53,7 +53,7 @@ def _name(history: History, exits: list[Exit]) -> str:
     return ranks.replace("rank", "worker") if history.is_elastic else ranks
 
 
-def judge(history: History) -> tuple[int, list[str]]:
+def summarize(history: History) -> tuple[int, list[str]]:
     """The launcher's exit status and closing messages."""
     failed = [each for each in history.exits if each.code != 0 and not each.forced]
     forced = [each for each in history.exits if each.forced]

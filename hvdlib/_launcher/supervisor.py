@@ -16,15 +16,15 @@ from typing import Any
 
 from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.outcome import Exit, History
-from hvdlib._launcher.processes.agent_link import Remote
-from hvdlib._launcher.processes.job_processes import Sites
+from hvdlib._launcher.processes.agent_link import AgentLink
+from hvdlib._launcher.processes.job_processes import JobProcesses
 from hvdlib._launcher.processes.local_ranks import (
     GRACE_FOR_OUTPUT,
     POLL_SECONDS,
     StartError,
     signal_pipe,
 )
-from hvdlib._launcher.processes.output import Relay
+from hvdlib._launcher.processes.output import OutputForwarder
 from hvdlib._net.notices import MOST_SECONDS_FOR_HELPERS
 
 _GRACE_AFTER_FAILURE = 5.0
@@ -37,11 +37,11 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
 
 
-class Job:
-    def __init__(self, plan: Plan, relay: Relay, wake: int) -> None:
+class Supervisor:
+    def __init__(self, plan: Plan, forwarder: OutputForwarder, wake: int) -> None:
         self.history = History()
-        self.sites = self._make_sites(plan, relay)
-        self._relay = relay
+        self.processes = self._make_processes(plan, forwarder)
+        self._forwarder = forwarder
         self._wake = wake
         self._reports: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._start_timeout = plan.start_timeout
@@ -53,18 +53,20 @@ class Job:
 
     def supervise(self, signals: int) -> None:
         while self._is_busy():
-            due = min(filter(None, (self._force_at(), self._next_look())), default=None)
+            due = min(filter(None, (self._force_at(), self._next_check())), default=None)
             left = None if due is None else max(0, due - time.monotonic())
             if select.select([signals], [], [], left)[0]:
                 for number in os.read(signals, 256):
                     if number in _PASSED_ON:
                         self._pass_on(number)
-            for rank, code in self.sites.local.collect():
-                forced = self._steps_forced > 0 and rank not in self.sites.local.died_unasked
+            for rank, code in self.processes.local.collect():
+                forced = (
+                    self._steps_forced > 0 and rank not in self.processes.local.died_on_their_own
+                )
                 self._note_exit(Exit(rank, code, forced))
             while not self._reports.empty():
                 self._reports.get()()
-            self._look()
+            self._check()
             if (due := self._force_at()) is not None and time.monotonic() >= due:
                 if self._signalled_at is not None and not self._steps_forced:
                     self._steps_forced = 1  # They have had their signal.
@@ -73,43 +75,47 @@ class Job:
     def stop_reports(self) -> None:
         self._wake = -1
 
-    def _make_sites(self, plan: Plan, relay: Relay) -> Sites:
-        return Sites(plan, relay, self._report)
+    def _make_processes(self, plan: Plan, forwarder: OutputForwarder) -> JobProcesses:
+        return JobProcesses(plan, forwarder, self._report)
 
     def _is_busy(self) -> bool:
-        return self.sites.are_busy()
+        return self.processes.are_busy()
 
     def _force_at(self) -> float | None:
         if self._steps_forced:
             return self._deadline
         since = self._signalled_at
         if since is None:
-            if not any(each.was_signalled and not each.finished for each in self.sites.remotes):
+            if not any(each.was_signalled and not each.finished for each in self.processes.agents):
                 return self._deadline and self._deadline + self._time_for_helpers()
             since = self._deadline
         return since + self._grace_period if since and self._grace_period else None
 
     def _time_for_helpers(self) -> float:
         """A rank that has raised may still be writing a checkpoint when its peers exit."""
-        running = set(self.sites.local.running).union(*(r.running for r in self.sites.remotes))
-        return MOST_SECONDS_FOR_HELPERS if any(map(self._relay.waits_for_helpers, running)) else 0
+        running = set(self.processes.local.running).union(
+            *(r.running for r in self.processes.agents)
+        )
+        return (
+            MOST_SECONDS_FOR_HELPERS if any(map(self._forwarder.waits_for_helpers, running)) else 0
+        )
 
-    def _next_look(self) -> float | None:
-        """When `_look` is due if nothing happens."""
-        if all(remote.started or remote.finished for remote in self.sites.remotes):
+    def _next_check(self) -> float | None:
+        """When `_check` is due if nothing happens."""
+        if all(agent.started or agent.finished for agent in self.processes.agents):
             self._start_by = None
-        if not self.sites.local.running and self.sites.local.are_busy():
+        if not self.processes.local.running and self.processes.local.are_busy():
             return time.monotonic() + POLL_SECONDS
         return self._start_by
 
-    def _look(self) -> None:
-        if (status := self.sites.mpirun_code()) is not None:
+    def _check(self) -> None:
+        if (status := self.processes.mpirun_code()) is not None:
             self._lose_unstarted(f"mpirun exited with status {status}")
         if self._start_by is not None and time.monotonic() >= self._start_by:
             self._lose_unstarted(f"{self._start_timeout:g} s passed (--start-timeout)")
 
-    def _report(self, remote: Remote, message: dict[str, Any]) -> None:
-        self._post(lambda: self._hear(remote, message))
+    def _report(self, agent: AgentLink, message: dict[str, Any]) -> None:
+        self._post(lambda: self._handle(agent, message))
 
     def _post(self, action: Callable[[], None]) -> None:
         """From any thread. The supervising one runs the action."""
@@ -117,48 +123,48 @@ class Job:
         with contextlib.suppress(OSError):  # A full pipe wakes the supervisor as well.
             os.write(self._wake, b"\0")
 
-    def _hear(self, remote: Remote, message: dict[str, Any]) -> None:
+    def _handle(self, agent: AgentLink, message: dict[str, Any]) -> None:
         kind = message["kind"]
-        if remote.finished:
+        if agent.finished:
             return
         if kind == "error":
-            raise StartError(f"on {remote.host}: {message['text']}", message["status"])
+            raise StartError(f"on {agent.host}: {message['text']}", message["status"])
         if kind == "started":
-            remote.started = True
+            agent.started = True
         elif kind == "exit":
-            remote.running.remove(message["rank"])
-            forced = self._steps_forced > 0 and not message.get("unasked")
+            agent.running.remove(message["rank"])
+            forced = self._steps_forced > 0 and not message.get("on_its_own")
             self._note_exit(Exit(message["rank"], message["code"], forced))
         elif kind == "finished":
-            remote.finished = True
+            agent.finished = True
         elif kind == "signalled":
-            remote.was_signalled = True
+            agent.was_signalled = True
         elif kind == "stranded":
             if self._signalled_at is None and not self._steps_forced:
                 self.history.given_up = (
                     f"rank {message['by']} exited, and others wait for it in init()"
                 )
                 self._force()
-        elif remote.started:
-            self._lose(remote, f"was lost with {remote.host}: the connection ended")
+        elif agent.started:
+            self._lose(agent, f"was lost with {agent.host}: the connection ended")
         else:
-            self._lose(remote, f"never started on {remote.host}: ssh or Python failed")
+            self._lose(agent, f"never started on {agent.host}: ssh or Python failed")
 
-    def _lose(self, remote: Remote, fate: str) -> None:
-        remote.finished = True
-        remote.hang_up()
-        for rank in sorted(remote.running):
+    def _lose(self, agent: AgentLink, fate: str) -> None:
+        agent.finished = True
+        agent.hang_up()
+        for rank in sorted(agent.running):
             self._note_exit(Exit(rank, _LOST_STATUS, False, lost=fate))
-        remote.running.clear()
+        agent.running.clear()
 
     def _lose_unstarted(self, why: str) -> None:
-        for remote in self.sites.remotes:
-            if not remote.started and not remote.finished:
-                self._lose(remote, f"never started on {remote.host}: {why}")
+        for agent in self.processes.agents:
+            if not agent.started and not agent.finished:
+                self._lose(agent, f"never started on {agent.host}: {why}")
 
     def _note_exit(self, each: Exit) -> None:
         self.history.exits.append(each)
-        self.sites.note_exit(each.rank)
+        self.processes.note_exit(each.rank)
         if each.code != 0:
             self._begin_grace()
 
@@ -168,12 +174,12 @@ class Job:
 
     def _pass_on(self, number: int) -> None:
         if number in _ENDING:
-            self._relay.outlive_reader()  # In `hvdrun ... | tee`, the signal ends tee first.
-        self.sites.signal(number)
+            self._forwarder.outlive_reader()  # In `hvdrun ... | tee`, the signal ends tee first.
+        self.processes.signal(number)
         if number == signal.SIGTSTP:
             os.kill(os.getpid(), signal.SIGSTOP)
         elif number in _ENDING:
-            self.sites.signal(signal.SIGCONT)  # A stopped rank could not act on it.
+            self.processes.signal(signal.SIGCONT)  # A stopped rank could not act on it.
             if self._deadline is None and self._signalled_at is None:
                 self.history.interrupted_by = number
             elif number == signal.SIGINT:
@@ -184,36 +190,36 @@ class Job:
     def _force(self) -> None:
         self._steps_forced += 1
         if self._steps_forced == 1:
-            self.sites.signal(signal.SIGTERM)
-            self.sites.signal(signal.SIGCONT)
+            self.processes.signal(signal.SIGTERM)
+            self.processes.signal(signal.SIGCONT)
             self._deadline = time.monotonic() + _GRACE_AFTER_SIGTERM
         elif self._steps_forced == 2:
-            self.sites.kill()
+            self.processes.kill()
             self._deadline = time.monotonic() + _GRACE_AFTER_SIGKILL
         else:
-            for remote in self.sites.remotes:
-                self._lose(remote, f"was lost with {remote.host}: no answer")
+            for agent in self.processes.agents:
+                self._lose(agent, f"was lost with {agent.host}: no answer")
             self._deadline = None
 
 
-def run_job(plan: Plan, kind: type[Job]) -> History:
+def run_job(plan: Plan, kind: type[Supervisor]) -> History:
     """No process of the job outlives the call."""
     numbers = {signal.SIGCHLD, *_PASSED_ON}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         numbers.remove(signal.SIGHUP)  # Under nohup.
-    relay = Relay(plan.size, plan.output_folder, plan.timestamps)
-    with contextlib.closing(relay), signal_pipe(numbers) as (signals, wake):
-        job = kind(plan, relay, wake)
-        with contextlib.closing(job.sites):
+    forwarder = OutputForwarder(plan.size, plan.output_folder, plan.timestamps)
+    with contextlib.closing(forwarder), signal_pipe(numbers) as (signals, wake):
+        supervisor = kind(plan, forwarder, wake)
+        with contextlib.closing(supervisor.processes):
             try:
-                job.sites.start()
-                job.supervise(signals)
+                supervisor.processes.start()
+                supervisor.supervise(signals)
             finally:
-                job.stop_reports()
-            job.sites.dismiss(job.history)
-            relay.wait(GRACE_FOR_OUTPUT)
-    for each in job.history.exits:
-        each.last_words = relay.errors[each.rank].tail
-    job.history.write_errors = relay.write_errors
-    job.history.lost_output = relay.lost_output
-    return job.history
+                supervisor.stop_reports()
+            supervisor.processes.disconnect(supervisor.history)
+            forwarder.wait(GRACE_FOR_OUTPUT)
+    for each in supervisor.history.exits:
+        each.stderr_tail = forwarder.errors[each.rank].tail
+    supervisor.history.write_errors = forwarder.write_errors
+    supervisor.history.lost_output = forwarder.lost_output
+    return supervisor.history

@@ -12,12 +12,12 @@ from typing import NamedTuple
 _SIOCGIFADDR = 0x8915
 
 
-class Door(NamedTuple):
-    bound: str  # Empty for every interface.
-    told: str  # What peers connect to.
+class ListenAddress(NamedTuple):
+    bind_to: str  # Empty for every interface.
+    host: str  # What peers connect to.
 
 
-LOOPBACK = Door("127.0.0.1", "127.0.0.1")
+LOOPBACK = ListenAddress("127.0.0.1", "127.0.0.1")
 
 
 def parse_address(text: str) -> tuple[str, int]:
@@ -27,21 +27,23 @@ def parse_address(text: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def listen(door: Door, port: int = 0) -> socket.socket:
-    family = socket.AF_INET6 if ":" in door.bound else socket.AF_INET
-    # Strangers wait in the backlog too, and a full one would cost a peer a second.
-    listener = socket.create_server((door.bound, port), family=family, backlog=socket.SOMAXCONN)
+def listen(listen_address: ListenAddress, port: int = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in listen_address.bind_to else socket.AF_INET
+    # Anyone may fill the backlog, and a full one would cost a peer a second.
+    listener = socket.create_server(
+        (listen_address.bind_to, port), family=family, backlog=socket.SOMAXCONN
+    )
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit it.
     return listener
 
 
-def on_interface(names: str) -> Door:
+def on_interface(names: str) -> ListenAddress:
     """The first of these comma-separated interfaces that has an IPv4 address on this host."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         for name in names.replace(",", " ").split():
             with contextlib.suppress(OSError):
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-                return Door(address := socket.inet_ntoa(reply[20:24]), address)
+                return ListenAddress(address := socket.inet_ntoa(reply[20:24]), address)
     present = ", ".join(name for _, name in socket.if_nameindex())
     raise ValueError(
         f"no network interface in {names!r} has an IPv4 address on {socket.gethostname()}, "
@@ -70,11 +72,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def facing(host: str, interfaces: str) -> Door:
-    """The door for peers that can all reach `host`."""
+def facing(host: str, interfaces: str) -> ListenAddress:
+    """The address for peers that can all reach `host`."""
     if interfaces:
         return on_interface(interfaces)
     source = source_towards(host)
     # Debian resolves a host's own name to loopback. Only the others know what it means to them.
     named_here = is_loopback(source) and not is_loopback(host)
-    return Door("", host) if named_here else Door(source, source)
+    return ListenAddress("", host) if named_here else ListenAddress(source, source)

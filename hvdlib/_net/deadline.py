@@ -11,7 +11,7 @@ from hvdlib._errors import PeerLostError
 _LONGEST_PAUSE = 0.02
 
 
-def refuse_if_any(exited: list[int]) -> None:
+def raise_if_exited(exited: list[int]) -> None:
     if exited:
         message = f"init failed: {name_ranks(exited)} exited without joining"
         raise PeerLostError(message, exited) from None
@@ -23,7 +23,7 @@ class Deadline:
         self._seconds = seconds
         self._start = time.monotonic()
         self.exited_ranks: Callable[[], list[int]] = list
-        self.is_called_off: Callable[[], bool] = bool
+        self.is_cancelled: Callable[[], bool] = bool
 
     def remaining(self, awaited: Iterable[int]) -> float | None:
         """Seconds left. Raises, naming the awaited ranks, if there are none."""
@@ -42,13 +42,13 @@ class Deadline:
             ranks,
         )
 
-    def refuse_if_any_exited(self) -> None:
-        refuse_if_any(self.exited_ranks())
+    def raise_if_any_exited(self) -> None:
+        raise_if_exited(self.exited_ranks())
 
     def interval(self, awaited: Iterable[int]) -> float:
         """How long to wait before asking again. Raises if the job cannot start any more."""
-        self.refuse_if_any_exited()
-        if self.is_called_off():
+        self.raise_if_any_exited()
+        if self.is_cancelled():
             raise PeerLostError("init failed: a worker has left")
         return min(self.remaining(awaited) or _LONGEST_PAUSE, _LONGEST_PAUSE)
 

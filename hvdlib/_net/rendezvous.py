@@ -1,8 +1,8 @@
 """Where the ranks of a job without MPI learn each other's addresses.
 
-A *meeting* is an allgather of small records, known by a name and the list of its members. The
-rendezvous has no job size and remembers no finished meeting, so any group can meet any number of
-times, whoever has come or gone. A rank that hangs up takes its record with it, and may come again.
+An *exchange* is an allgather of small records, known by a name and the list of its members. The
+rendezvous has no job size and remembers no finished exchange, so any group can make any number of
+them, whoever has come or gone. A rank that hangs up takes its record with it, and may come again.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from _hvdbase.auth import RejectedError
 from _hvdbase.ranks import name_ranks
 from hvdlib._errors import PeerLostError
 from hvdlib._net.deadline import Deadline
-from hvdlib._net.server import call_server
+from hvdlib._net.server import connect_to_server
 
-_PARTING_SECONDS = 2.0
+_CLOSING_SECONDS = 2.0
 _REPLY_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
 _Key = tuple[str, tuple[int, ...]]
@@ -33,36 +33,36 @@ class Rendezvous:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # For all below, and for writing to a waiting link.
-        self._meetings: dict[_Key, dict[int, tuple[socket.socket, Any]]] = {}
-        self._exited: dict[int, int] = {}  # Each rank's place in the order of exits.
+        self._exchanges: dict[_Key, dict[int, tuple[socket.socket, Any]]] = {}
+        self._exited: dict[int, int] = {}  # Each rank's position in the order of exits.
 
     def note_exit(self, rank: int) -> None:
-        """Meetings that need this rank fail at once, rather than at their deadline."""
+        """Exchanges that need this rank fail at once, rather than at their deadline."""
         with self._lock:
             self._exited.setdefault(rank, len(self._exited))
-            for key in list(self._meetings):
-                self._settle(key)
+            for key in list(self._exchanges):
+                self._reply_if_complete(key)
 
     def serve(self, rank: int, link: socket.socket) -> None:
         request, _ = framing.receive(link.recv)
-        key = request["meeting"], tuple(request["members"])
+        key = request["name"], tuple(request["members"])
         with self._lock:
-            self._meetings.setdefault(key, {})[rank] = link, request["record"]
-            self._settle(key)
+            self._exchanges.setdefault(key, {})[rank] = link, request["record"]
+            self._reply_if_complete(key)
         try:
             link.recv(1)  # It hangs up once it has the reply, or when it gives up.
         finally:
             with self._lock:
-                present = self._meetings.get(key, {})
+                present = self._exchanges.get(key, {})
                 if rank in present and present[rank][0] is link:
                     reply = {"missing": [member for member in key[1] if member not in present]}
                     del present[rank]
                     if not present:
-                        del self._meetings[key]
+                        del self._exchanges[key]
                     link.sendall(framing.pack(reply))
 
-    def _settle(self, key: _Key) -> None:
-        present, members = self._meetings[key], key[1]
+    def _reply_if_complete(self, key: _Key) -> None:
+        present, members = self._exchanges[key], key[1]
         if exited := self._exited.keys() & members:
             # The later ones may only have followed it.
             reply = framing.pack({"exited": [min(exited, key=self._exited.__getitem__)]})
@@ -70,13 +70,13 @@ class Rendezvous:
             reply = framing.pack({"records": [present[member][1] for member in members]})
         else:
             return
-        for link, _ in self._meetings.pop(key).values():
+        for link, _ in self._exchanges.pop(key).values():
             with contextlib.suppress(OSError):
                 link.sendall(reply)
 
 
-class Visitor:
-    """A rank's side of the meetings of one `init`.
+class RendezvousClient:
+    """A rank's side of the exchanges of one `init`.
 
     `locate` gives the rendezvous's address and secret, or None while they are not known. It is
     asked again after each failure, since the rendezvous may yet start, or have moved.
@@ -95,11 +95,11 @@ class Visitor:
         self._rank = rank
         self._deadline = deadline
 
-    def meet(self, name: str, record: Any) -> list[Any]:
+    def allgather(self, name: str, record: Any) -> list[Any]:
         """Every member's record, in the members' order."""
         try:
             with self._call() as link:
-                request = {"meeting": name, "members": self._members, "record": record}
+                request = {"name": name, "members": self._members, "record": record}
                 link.sendall(framing.pack(request))
                 reply = self._await(link)
         except OSError as error:
@@ -128,7 +128,7 @@ class Visitor:
             try:
                 if found := self._locate():
                     self.address, self.secret = found
-                    return call_server(*found, self._rank, seconds)
+                    return connect_to_server(*found, self._rank, seconds)
             except RejectedError as error:
                 raise ValueError(
                     f"the rendezvous at {self.address} refused this rank: {error}. "
@@ -147,5 +147,5 @@ class Visitor:
                 pass
         except PeerLostError:
             link.shutdown(socket.SHUT_WR)  # The reply to this says who is missing.
-            link.settimeout(_PARTING_SECONDS)
+            link.settimeout(_CLOSING_SECONDS)
         return framing.receive(link.recv)[0]

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from hvdlib._bootstrap.membership_client import Membership, own_membership
+from hvdlib._bootstrap.membership_client import MembershipClient, own_membership
 from hvdlib._core.lifecycle import is_initialized, rejoin
 from hvdlib._core.numpy_api import barrier
 from hvdlib._core.runtime import current_runtime
 from hvdlib._errors import (
-    MOST_FUTILE_RESETS,
+    MOST_RESETS_WITHOUT_PROGRESS,
     HorovodInternalError,
     HostsUpdatedInterrupt,
     MismatchError,
@@ -50,9 +50,9 @@ def _run_to_end(state: State, call: Callable[[], Any]) -> Any:
     current_runtime().is_catching_up = False
     membership = own_membership()
     if membership is not None:
-        membership.tell("entered")
+        membership.send("entered")
     state.save()  # The program may have loaded a checkpoint since it made the state.
-    failure, is_reset, futile = "", False, 0
+    failure, is_reset, failures_in_a_row = "", False, 0
     while True:
         commits = state._commits
         try:
@@ -66,24 +66,24 @@ def _run_to_end(state: State, call: Callable[[], Any]) -> Any:
             failure = ""
         except Exception as error:
             if membership is not None and _is_mismatch(error):
-                membership.tell("mistake", error=describe(error))
+                membership.send("mistake", error=describe(error))
             if not _is_recoverable(error):
                 raise
             failure = describe(error)
-            futile = 1 if _progressed(state, commits) else futile + 1
+            failures_in_a_row = 1 if _progressed(state, commits) else failures_in_a_row + 1
             # In an elastic job the launcher counts, since it knows which workers were killed.
-            if membership is None and futile > MOST_FUTILE_RESETS:
+            if membership is None and failures_in_a_row > MOST_RESETS_WITHOUT_PROGRESS:
                 raise
         rejoin(failure, _progressed(state, commits))
         is_reset = True
 
 
-def _attempt(state: State, call: Callable[[], Any], membership: Membership | None) -> Any:
+def _attempt(state: State, call: Callable[[], Any], membership: MembershipClient | None) -> Any:
     if membership is not None:
-        membership.tell("training")
+        membership.send("training")
     state._resume()
     if membership is not None:
-        membership.tell("synced")
+        membership.send("synced")
         barrier()  # Once the function has begun on any rank, every rank holds the state.
     result = call()
     if is_initialized():

@@ -57,7 +57,7 @@ class State:
     def check_host_updates(self) -> None:
         """Raises `HostsUpdatedInterrupt` on all ranks if workers are waiting to come or go."""
         membership = own_membership()
-        heard = self._wants_reset or (membership is not None and membership.has_heard("changed"))
+        heard = self._wants_reset or (membership is not None and membership.has_received("changed"))
         if allreduce(np.array(int(heard)), name="hvdlib: commit", op=Sum):
             raise HostsUpdatedInterrupt(skip_sync=False)
 
@@ -67,8 +67,8 @@ class State:
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         listed = list(callbacks)
-        if strangers := [callback for callback in listed if not callable(callback)]:
-            raise TypeError(f"a reset callback must be callable, not {strangers[0]!r}")
+        if invalid := [callback for callback in listed if not callable(callback)]:
+            raise TypeError(f"a reset callback must be callable, not {invalid[0]!r}")
         self._reset_callbacks += listed
 
     def on_reset(self) -> None:

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hvdlib._errors import PeerLostError
 from hvdlib._launcher.config.hosts import Host
-from hvdlib._launcher.processes.environment import places
+from hvdlib._launcher.processes.environment import rank_variables
 from hvdlib.ray._worker import Worker
 
 T = TypeVar("T")
@@ -219,8 +219,8 @@ class RayExecutor:
             serving = self.workers[0].serve_rendezvous.remote(secret, self.num_workers, nics)
             common["HVDLIB_ADDRESS"] = ray.get(serving)
         as_horovod = "hvdlib.compat._finder" in {type(f).__module__ for f in sys.meta_path}
-        seats = zip(self.workers, places(hosts), strict=True)
-        ray.get([w.take_place.remote(common | extra | place, as_horovod) for w, place in seats])
+        seats = zip(self.workers, rank_variables(hosts), strict=True)
+        ray.get([w.set_rank.remote(common | extra | place, as_horovod) for w, place in seats])
 
 
 def _warn_of(callbacks: Sequence[Any] | None) -> None:

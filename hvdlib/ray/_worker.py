@@ -26,12 +26,12 @@ class Worker:
 
     def serve_rendezvous(self, secret: str, size: int, interfaces: str) -> str:
         """On rank 0 rather than in the driver, which may be outside the cluster."""
-        door = addresses.facing(_node_address(), interfaces)
-        server = Server(door, secret, Rendezvous().serve, size)
+        listen_address = addresses.facing(_node_address(), interfaces)
+        server = Server(listen_address, secret, Rendezvous().serve, size)
         server.start()
         return server.address
 
-    def take_place(self, variables: Mapping[str, str], as_horovod: bool) -> None:
+    def set_rank(self, variables: Mapping[str, str], as_horovod: bool) -> None:
         # Ray's own processes may descend from a rank of another job.
         for name in ("HVDLIB_OWNER", "HVDLIB_RANKS", "HVDLIB_ADDRESS"):
             os.environ.pop(name, None)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from hvdlib._launcher.config.plan import Elasticity
-from hvdlib._launcher.elastic.membership import Roster
+from hvdlib._launcher.elastic.membership import Membership
 from hvdlib._launcher.outcome import Exit
 
 pytestmark = pytest.mark.ranks(1)
@@ -16,8 +16,8 @@ LIMITS = Elasticity(2, 1, 2, {"a": 1, "b": 1}, [], 1, 600, None, None)
 class Job:
     def __init__(self, **limits):
         self.started, self.killed, self.told = {}, [], []
-        self.roster = Roster(dataclasses.replace(LIMITS, **limits), 120, self)
-        self.roster.advance(0)
+        self.membership = Membership(dataclasses.replace(LIMITS, **limits), 120, self)
+        self.membership.advance(0)
 
     def start_worker(self, number, slot):
         self.started[number] = slot
@@ -25,7 +25,7 @@ class Job:
     def kill_worker(self, number):
         self.killed.append(number)
 
-    def tell(self, number, kind, **details):
+    def send(self, number, kind, **details):
         self.told.append((number, kind, details.get("members")))
 
     def rendezvous_for(self, hosts):
@@ -38,15 +38,15 @@ class Job:
         """The members of the generation that forms, if one does."""
         self.told.clear()
         for number in numbers:
-            self.roster.hear(
+            self.membership.handle(
                 number, {"kind": "waiting", "failure": failure, "progressed": progressed}
             )
-        self.roster.advance(now)
-        return next((members for _, kind, members in self.told if kind == "place"), None)
+        self.membership.advance(now)
+        return next((members for _, kind, members in self.told if kind == "assignment"), None)
 
     def lose(self, number, now=0, code=-9):
-        self.roster.note_exit(Exit(number, code, False), now)
-        self.roster.advance(now)
+        self.membership.note_exit(Exit(number, code, False), now)
+        self.membership.advance(now)
 
 
 def test_the_cooldown_doubles_up_to_its_limit():
@@ -54,9 +54,9 @@ def test_the_cooldown_doubles_up_to_its_limit():
     assert job.ask(0, 1) == [0, 1]
     for number, seconds in enumerate([10, 20, 25, 25], 1):
         job.lose(number, now)
-        job.roster.advance(now + seconds - 0.5)
+        job.membership.advance(now + seconds - 0.5)
         assert number + 1 not in job.started
-        job.roster.advance(now := now + seconds)
+        job.membership.advance(now := now + seconds)
         assert job.started[number + 1] == ("b", 0)
 
 
@@ -73,26 +73,26 @@ def test_a_worker_without_the_state_is_never_rank_0():
     assert job.ask(1) is None
     assert job.ask(now=121) == [1]
     assert job.ask(0, 2, 1, now=122) == [1, 0, 2]
-    job.roster.hear(2, {"kind": "synced"})
+    job.membership.handle(2, {"kind": "synced"})
     job.lose(1, now=123)
     assert job.ask(0, 2, now=123) == [2, 0]
     job.lose(2, now=124)
-    assert "no worker that holds the state" in job.roster.given_up
+    assert "no worker that holds the state" in job.membership.given_up
 
 
 def test_word_of_a_sync_may_come_after_the_death_of_rank_0():
     job = Job()
     job.ask(0, 1)
-    job.roster.hear(1, {"kind": "entered"})
+    job.membership.handle(1, {"kind": "entered"})
     job.lose(0)
-    job.roster.hear(1, {"kind": "synced"})
+    job.membership.handle(1, {"kind": "synced"})
     assert job.ask(1) == [1]
 
 
 def test_training_is_interrupted_once_for_all_who_start_together():
     job = Job(most=4)
     job.ask(0, 1)
-    job.roster.slots.listed = {"a": 2, "b": 2}
+    job.membership.slots.listed = {"a": 2, "b": 2}
     job.ask()
     job.ask(2)
     assert job.told == []
@@ -110,7 +110,7 @@ def test_failures_between_which_it_progresses_never_end_it():
 
 def test_a_starting_worker_whose_host_is_withdrawn_is_ended():
     job = Job(first=1)
-    job.roster.slots.listed = {"a": 1}
+    job.membership.slots.listed = {"a": 1}
     assert job.ask(0) == [0]
     assert job.killed == [1]
 
@@ -118,7 +118,7 @@ def test_a_starting_worker_whose_host_is_withdrawn_is_ended():
 def test_a_handover_is_possible_at_the_largest_size():
     job = Job(least=2)
     job.ask(0, 1)
-    job.roster.slots.listed = {"c": 2}
+    job.membership.slots.listed = {"c": 2}
     job.ask()
     assert job.ask(0, 1, 2, 3) == [0, 2, 3]
 
@@ -128,10 +128,10 @@ def test_a_kill_after_the_training_lets_the_others_finish():
     job.ask(0, 1)
     for kind in ("training", "done"):
         for number in (0, 1):
-            job.roster.hear(number, {"kind": kind})
+            job.membership.handle(number, {"kind": kind})
     job.ask()
     job.lose(1)
-    assert not job.roster.has_failed()
+    assert not job.membership.has_failed()
     assert job.ask(0) == [0]
 
 
@@ -149,8 +149,8 @@ def test_kills_without_progress_end_it_at_last():
     job = Job(cooldown=(0, 0))
     job.ask(0, 1)
     for number in range(1, 32):
-        assert not job.roster.given_up
-        job.roster.hear(number, {"kind": "synced"})
+        assert not job.membership.given_up
+        job.membership.handle(number, {"kind": "synced"})
         job.lose(number)
         job.ask(0, number + 1)
-    assert "31 times with no progress" in job.roster.given_up
+    assert "31 times with no progress" in job.membership.given_up

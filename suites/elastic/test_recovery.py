@@ -203,8 +203,8 @@ def test_there_is_a_rank_0_after_the_function_though_it_died_at_the_end(launch_e
     source = """
         hvdlib.init()
         if NUMBER == 0:
-            from hvdlib._bootstrap.membership_client import Membership
-            Membership.agree_to_finish = lambda _: die()
+            from hvdlib._bootstrap.membership_client import MembershipClient
+            MembershipClient.agree_to_finish = lambda _: die()
         log("end", result=hvdlib.elastic.run(lambda _: hvdlib.size())(hvdlib.elastic.ObjectState()))
     """
     job = launch_elastic(source, "-np", 2, "--min-np", 1).finish()

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.ranks(1)
 IDLE = ["sh", "-c", "setsid sleep 600 & echo ready; wait"]
 # mpirun says this when its child has already set the process group itself, and started ssh.
 OPEN_MPI_RACE = re.compile(r"^\[mpirun\]: .*Warning: setpgid\(.*failed in parent.*\n", re.MULTILINE)
-EACH_CARRIER = pytest.mark.parametrize("carrier", ["--gloo", "--mpi"])
+EACH_CONTROLLER = pytest.mark.parametrize("controller", ["--gloo", "--mpi"])
 
 
 def python(source):
@@ -64,13 +64,23 @@ def leftovers(hosts):
     return [words for words in programs if "sshd" not in words[0] and words != ["cat"]]
 
 
-@EACH_CARRIER
-def test_arguments_environment_and_folder_arrive_intact(make_hosts, hvdrun, tmp_path, carrier):
+@EACH_CONTROLLER
+def test_arguments_environment_and_folder_arrive_intact(make_hosts, hvdrun, tmp_path, controller):
     hosts = make_hosts(3, ssh=True, ssh_port=2222)
     words = ["two words", "", "$HOME'\"*;`id`", ":", "-np", "line\nbreak", "é\udcff"]
     source = "print(json.dumps([os.uname()[1], os.getcwd(), os.environ['NOTE'], sys.argv[1:]]))"
     (tmp_path / "selectors.py").write_text("raise SystemExit('hvdrun imported a file of the user')")
-    flags = [carrier, "-np", "3", "-H", "host1:2,host2:2", "-p", "2222", "-i", hosts.folder / "key"]
+    flags = [
+        controller,
+        "-np",
+        "3",
+        "-H",
+        "host1:2,host2:2",
+        "-p",
+        "2222",
+        "-i",
+        hosts.folder / "key",
+    ]
     job = hvdrun(
         hosts,
         *flags,
@@ -111,8 +121,8 @@ def test_a_job_restarts_and_splits_on_the_chosen_network(make_hosts, hvdrun):
     assert hosts[1].received_bytes("eth0") < 1 << 20 < hosts[1].received_bytes("eth1")
 
 
-@EACH_CARRIER
-def test_the_remote_rank_that_failed_first_is_named(make_hosts, hvdrun, carrier):
+@EACH_CONTROLLER
+def test_the_remote_rank_that_failed_first_is_named(make_hosts, hvdrun, controller):
     hosts = make_hosts(ssh=True)
     source = """
         hvdlib.init()
@@ -122,18 +132,18 @@ def test_the_remote_rank_that_failed_first_is_named(make_hosts, hvdrun, carrier)
             os._exit(7)
         hvdlib.barrier()
     """
-    job = hvdrun(hosts, carrier, "-np", "2", "-H", "host0,host1", *python(source))
+    job = hvdrun(hosts, controller, "-np", "2", "-H", "host0,host1", *python(source))
     status, lines, errors = finish(job)
-    assert lines == [f"[{rank}]<stdout>:{[carrier == '--mpi'] * 2}" for rank in range(2)], errors
+    assert lines == [f"[{rank}]<stdout>:{[controller == '--mpi'] * 2}" for rank in range(2)], errors
     assert errors.endswith("hvdrun: rank 1 failed first: it exited with status 7\n")
     assert status == 7
 
 
-@EACH_CARRIER
-def test_signals_arrive_and_no_command_line_shows_the_secret(make_hosts, hvdrun, carrier):
+@EACH_CONTROLLER
+def test_signals_arrive_and_no_command_line_shows_the_secret(make_hosts, hvdrun, controller):
     hosts = make_hosts(ssh=True)
     script = "trap 'echo saved' USR1; sleep 600 & echo ready; wait; echo ready; exec sleep 600"
-    job = hvdrun(hosts, carrier, "-np", "2", "-H", "host0,host1", "sh", "-c", script)
+    job = hvdrun(hosts, controller, "-np", "2", "-H", "host0,host1", "sh", "-c", script)
     read_lines(job, 2)
     secrets = set()
     for pid in hosts[1].processes():
@@ -155,14 +165,14 @@ def test_signals_arrive_and_no_command_line_shows_the_secret(make_hosts, hvdrun,
     assert leftovers(hosts) == []
 
 
-@EACH_CARRIER
-def test_a_rank_outlasts_a_sigterm_to_its_agent_and_carrier(make_hosts, hvdrun, carrier):
+@EACH_CONTROLLER
+def test_a_rank_outlasts_a_sigterm_to_its_agent_and_carrier(make_hosts, hvdrun, controller):
     hosts = make_hosts(ssh=True)
     script = "trap 'echo saving' TERM; trap 'echo saved; exit 0' USR1; echo ready; "
     script += "while :; do sleep 0.1; done"
-    job = hvdrun(hosts, carrier, "-np", "1", "-H", "host1", "sh", "-c", script)
+    job = hvdrun(hosts, controller, "-np", "1", "-H", "host1", "sh", "-c", script)
     read_lines(job, 1)
-    agents = [p for p, words in hosts[1].processes().items() if "_launcher.agent" in str(words[:3])]
+    agents = [p for p, words in hosts[1].processes().items() if "processes.agent" in str(words[:3])]
     assert agents
     for pid in (*agents, pid_of(hosts[0], "ssh"), pid_of(hosts[0], "hvdrun")):
         os.kill(pid, signal.SIGTERM)
@@ -180,11 +190,11 @@ def test_a_remote_rank_that_exits_before_init_is_named(make_hosts, hvdrun, where
 
 
 @pytest.mark.parametrize(
-    ("carrier", "victim"), [("--gloo", "hvdrun"), ("--gloo", "ssh"), ("--mpi", "hvdrun")]
+    ("controller", "victim"), [("--gloo", "hvdrun"), ("--gloo", "ssh"), ("--mpi", "hvdrun")]
 )
-def test_nothing_outlives_a_killed_launcher(make_hosts, hvdrun, carrier, victim):
+def test_nothing_outlives_a_killed_launcher(make_hosts, hvdrun, controller, victim):
     hosts = make_hosts(ssh=True)
-    job = hvdrun(hosts, carrier, "-np", "2", "-H", "host1:2", *IDLE)
+    job = hvdrun(hosts, controller, "-np", "2", "-H", "host1:2", *IDLE)
     read_lines(job, 2)
     assert leftovers(hosts[1:])
     os.kill(pid_of(hosts[0], victim), signal.SIGKILL)
@@ -194,10 +204,10 @@ def test_nothing_outlives_a_killed_launcher(make_hosts, hvdrun, carrier, victim)
     until(lambda: not leftovers(hosts), "every process of the job to end")
 
 
-@EACH_CARRIER
-def test_both_sides_of_a_cut_link_give_up(make_hosts, hvdrun, carrier):
+@EACH_CONTROLLER
+def test_both_sides_of_a_cut_link_give_up(make_hosts, hvdrun, controller):
     hosts = make_hosts(ssh=True)
-    job = hvdrun(hosts, carrier, "-np", "1", "-H", "host1", "--gloo-timeout-seconds=3", *IDLE)
+    job = hvdrun(hosts, controller, "-np", "1", "-H", "host1", "--gloo-timeout-seconds=3", *IDLE)
     read_lines(job, 1)
     hosts[1].cut()
     status, _, errors = finish(job)

@@ -1,4 +1,4 @@
-"""The proof, the frames and the rendezvous, on loopback servers of the tests' own."""
+"""Authentication, the frames and the rendezvous, on loopback servers of the tests' own."""
 
 import contextlib
 import io
@@ -15,8 +15,8 @@ from hvdlib import PeerLostError
 from hvdlib._bootstrap.discovery import first_node
 from hvdlib._net import addresses
 from hvdlib._net.deadline import Deadline
-from hvdlib._net.rendezvous import Rendezvous, Visitor
-from hvdlib._net.server import Server, call_server
+from hvdlib._net.rendezvous import Rendezvous, RendezvousClient
+from hvdlib._net.server import Server, connect_to_server
 
 pytestmark = pytest.mark.ranks(1)
 PATIENCE = 60
@@ -46,34 +46,34 @@ def dial(stack):
     )
 
 
-def meet(address, members, rank, seconds=PATIENCE, secret="secret"):
-    visitor = Visitor(lambda: (address, secret), members, rank, Deadline(seconds))
-    return visitor.meet("test", f"from {rank}")
+def exchange(address, members, rank, seconds=PATIENCE, secret="secret"):
+    client = RendezvousClient(lambda: (address, secret), members, rank, Deadline(seconds))
+    return client.allgather("test", f"from {rank}")
 
 
-def meet_all(address, members):
+def exchange_all(address, members):
     with ThreadPoolExecutor(len(members)) as pool:
-        return list(pool.map(lambda rank: meet(address, members, rank), members))
+        return list(pool.map(lambda rank: exchange(address, members, rank), members))
 
 
-def test_any_group_may_meet_any_number_of_times(serve):
+def test_any_group_may_exchange_records_any_number_of_times(serve):
     address = serve(Rendezvous().serve)
     for members in ([0, 1], [0, 1], [7, 0, 3]):
-        assert meet_all(address, members) == [[f"from {r}" for r in members]] * len(members)
+        assert exchange_all(address, members) == [[f"from {r}" for r in members]] * len(members)
 
 
 def test_a_rank_that_gave_up_learns_who_is_missing_and_may_come_again(serve):
     address = serve(Rendezvous().serve)
     with pytest.raises(PeerLostError, match=r"ranks 0, 2 did not call init\(\) within 0.5 s"):
-        meet(address, [4, 5, 6], 5, seconds=0.5)
-    assert meet_all(address, [4, 5, 6])[0] == ["from 4", "from 5", "from 6"]
+        exchange(address, [4, 5, 6], 5, seconds=0.5)
+    assert exchange_all(address, [4, 5, 6])[0] == ["from 4", "from 5", "from 6"]
 
 
 def test_a_rank_that_exited_is_not_waited_for(serve):
     rendezvous = Rendezvous()
     address = serve(rendezvous.serve)
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(meet, address, [0, 1], 0)
+        waiting = pool.submit(exchange, address, [0, 1], 0)
         rendezvous.note_exit(1)
         with pytest.raises(PeerLostError, match="rank 1 exited without joining"):
             waiting.result()
@@ -82,7 +82,7 @@ def test_a_rank_that_exited_is_not_waited_for(serve):
 def test_a_rank_of_another_job_is_refused(serve):
     callers = []
     with pytest.raises(ValueError, match="HVDLIB_SECRET must be equal"):
-        meet(serve(lambda *caller: callers.append(caller)), [0, 1], 0, secret="another")
+        exchange(serve(lambda *caller: callers.append(caller)), [0, 1], 0, secret="another")
     assert callers == []
 
 
@@ -91,35 +91,35 @@ def test_an_absent_rendezvous_is_named():
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(PeerLostError, match=f"could not reach the rendezvous at {address}"):
-            meet(address, [0, 1], 0, seconds=0.2)
+            exchange(address, [0, 1], 0, seconds=0.2)
 
 
-def test_strangers_are_told_nothing_and_hold_nobody_up(serve, dial):
+def test_unauthenticated_connections_are_told_nothing_and_hold_nobody_up(serve, dial):
     address = serve(Rendezvous().serve)
-    request = framing.pack({"meeting": "test", "members": [0, 1], "record": "forged"})
-    strangers = []
+    request = framing.pack({"name": "test", "members": [0, 1], "record": "forged"})
+    others = []
     for greeting in [b"", b"half", bytes(52), os.urandom(4096), request] * 40:
-        strangers.append(dial(address))
+        others.append(dial(address))
         with contextlib.suppress(ConnectionError):
-            strangers[-1].sendall(greeting)
-    assert meet_all(address, [0, 1]) == [["from 0", "from 1"]] * 2
-    for stranger in strangers:
+            others[-1].sendall(greeting)
+    assert exchange_all(address, [0, 1]) == [["from 0", "from 1"]] * 2
+    for other in others:
         with contextlib.suppress(ConnectionError, BlockingIOError):
-            stranger.setblocking(False)
-            assert stranger.recv(1) == b""
+            other.setblocking(False)
+            assert other.recv(1) == b""
 
 
-def test_a_recorded_proof_does_not_work_again(serve, dial, monkeypatch):
+def test_a_recorded_handshake_does_not_work_again(serve, dial, monkeypatch):
     callers, said = queue.SimpleQueue(), []
     address = serve(lambda caller, _: callers.put(caller))
     send = socket.socket.sendall
     with monkeypatch.context() as patch:
         patch.setattr(socket.socket, "sendall", lambda s, data: said.append(data) or send(s, data))
-        call_server(address, "secret", 5, PATIENCE).close()
+        connect_to_server(address, "secret", 5, PATIENCE).close()
     assert callers.get(timeout=PATIENCE) == 5
-    knock, answer, last = said
+    hello, answer, last = said
     replay = dial(address)
-    replay.sendall(knock + last)
+    replay.sendall(hello + last)
     assert framing.read_exactly(replay.recv, len(answer)) != answer
     assert replay.recv(1) == b""
     assert callers.empty()

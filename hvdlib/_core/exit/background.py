@@ -36,7 +36,7 @@ _SYSTEM_CALLS = {
 }.get(os.uname().machine, {})
 
 
-class Effort(NamedTuple):
+class Usage(NamedTuple):
     cpu_seconds: float
     written_bytes: int
 
@@ -197,7 +197,7 @@ def _waits_for_a_process(task: Path) -> bool:
     return call == "wait4" or (call == "futex" and int(arguments[3], 16) == 0)
 
 
-def effort() -> Effort:
+def usage() -> Usage:
     """Of this process and its descendants so far, less the calling thread."""
     ticks = written = 0
     for pid in process_tree([os.getpid()]):
@@ -206,7 +206,7 @@ def effort() -> Effort:
             written += _field(Path(f"/proc/{pid}/io"), "wchar")
         except (OSError, ValueError):
             continue
-    return Effort(ticks / os.sysconf("SC_CLK_TCK") - time.thread_time(), written)
+    return Usage(ticks / os.sysconf("SC_CLK_TCK") - time.thread_time(), written)
 
 
 def flush_files() -> None:

@@ -21,7 +21,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from hvdlib._bootstrap.identity import release_lifelines
+from hvdlib._bootstrap.identity import close_liveness_sockets
 from hvdlib._core.exit import background
 from hvdlib._core.runtime import active_runtime
 from hvdlib._errors import describe
@@ -32,7 +32,7 @@ _FOR_CHILDREN = ("multiprocessing.util", "_exit_function")
 _CHILD_ENTRY = ("multiprocessing.process", "_bootstrap")
 _WAITING_PACKAGES = ("threading", "multiprocessing", "selectors")
 _SIGNAL = signal.SIGURG  # Ignored by default, so a late one does no harm.
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 _BLOCKED_SECONDS = 0.5
 _GRACE_AFTER_FAILURE = 5.0
 _ANNOUNCE_AFTER_FAILURE = 1.0
@@ -86,7 +86,7 @@ def _uncaught_error() -> BaseException | None:
 
 def _leave(how: str) -> None:
     """`rank()` and the like go on working, for helpers and exit handlers."""
-    release_lifelines()
+    close_liveness_sockets()
     if (runtime := active_runtime()) is not None:
         runtime.job.session.shutdown(how)
 
@@ -131,8 +131,8 @@ class _Watch:
         self._has_left = False
         self._announce_at = time.monotonic() + _ANNOUNCE_AFTER_FAILURE if has_failed else math.inf
         self._blocked_state: dict[str, Any] | None = None
-        self._effort: background.Effort | None = None
-        self._questions = 0
+        self._usage: background.Usage | None = None
+        self._status_requests = 0
         self._began = time.monotonic()
         self._blocked_since = self._silent_since = self._idle_since = self._began
         self._report_unraisable = sys.unraisablehook
@@ -145,7 +145,7 @@ class _Watch:
     def _run(self) -> None:
         main = threading.main_thread().ident or 0
         while True:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
             if (wait := self._wait_of(sys._current_frames().get(main))) is None:
                 continue
             if wait != self._abandoned and (reason := self._reason_to_abandon(wait)):
@@ -158,11 +158,13 @@ class _Watch:
 
     def _wait_of(self, frame: FrameType | None) -> tuple[str, str] | None:
         """Short of a failure, work within the wait, as in a finalizer, is no waiting."""
-        places = list(map(background.where, background.stack(frame)))
-        is_working = places and places[0][0].partition(".")[0] not in _WAITING_PACKAGES
+        functions = list(map(background.where, background.stack(frame)))
+        is_working = functions and functions[0][0].partition(".")[0] not in _WAITING_PACKAGES
         if is_working and not self._has_failed:
             return None
-        return next((place for place in places if place in (_FOR_THREADS, _FOR_CHILDREN)), None)
+        return next(
+            (function for function in functions if function in (_FOR_THREADS, _FOR_CHILDREN)), None
+        )
 
     def _reason_to_abandon(self, wait: tuple[str, str]) -> str:
         now, limit = time.monotonic(), _deadlock_seconds
@@ -178,7 +180,7 @@ class _Watch:
         if not limit:
             return ""
         if may_go_on and not is_blocked:
-            self._silent_since, self._effort = now, None
+            self._silent_since, self._usage = now, None
             return ""
         if self._is_awaited() and not self._has_left and now - self._silent_since >= limit:
             self._has_left = True
@@ -198,17 +200,17 @@ class _Watch:
 
     def _is_awaited(self) -> bool:
         """Whether a peer in a long wait has asked after this rank since the last call."""
-        before = self._questions
+        before = self._status_requests
         if (runtime := active_runtime()) is not None:
-            self._questions = runtime.job.session.status_requests()
-        return self._questions != before
+            self._status_requests = runtime.job.session.status_requests()
+        return self._status_requests != before
 
     def _were_idle(self, now: float, seconds: float) -> bool:
-        """Judges one period of that length after another."""
-        if self._effort is not None and now - self._idle_since < seconds:
+        """Assesses one period of that length after another."""
+        if self._usage is not None and now - self._idle_since < seconds:
             return False
-        before, after = self._effort, background.effort()
-        self._effort, self._idle_since = after, now
+        before, after = self._usage, background.usage()
+        self._usage, self._idle_since = after, now
         least = _WORKING_BYTES_AFTER_FAILURE if self._has_failed else _WORKING_BYTES
         if before is None or after.written_bytes - before.written_bytes >= least:
             return False

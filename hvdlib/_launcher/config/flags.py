@@ -63,13 +63,13 @@ def _whole(least: int, most: float, what: str) -> Callable[[str], int]:
     return parse
 
 
-class _Idle(argparse.Action):
+class _Ignored(argparse.Action):
     """Notes a flag that has no effect. `const` is the reason."""
 
     def __call__(
         self, parser: Any, options: argparse.Namespace, values: Any, flag: str | None = None
     ) -> None:
-        options.idle = {**options.idle, flag: self.const}
+        options.ignored = {**options.ignored, flag: self.const}
 
 
 def _spellings(flag: str) -> Sequence[str]:
@@ -94,7 +94,7 @@ def make_parser(
     ranks = _whole(1, float("inf"), "a whole number of ranks, 1 or more")
     add("-np", "--num-proc", type=ranks, metavar="N", help="number of ranks")
     add("--config-file", metavar="FILE", help="horovodrun's YAML file; flags win over it")
-    add("--verbose", action="store_true", help="show the ranks' places and the commands run")
+    add("--verbose", action="store_true", help="show the ranks' hosts and the commands run")
     add("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.N/stdout and stderr")
     add(
         "-prefix-timestamp",
@@ -118,11 +118,17 @@ def make_parser(
         add(flag, dest=setting, metavar=metavar, help=text)
     add("--stall-check", action=argparse.BooleanOptionalAction, help="report stalls (the default)")
 
-    parser.set_defaults(idle={})
+    parser.set_defaults(ignored={})
     for reason, flags in _WITHOUT_EFFECT.items():
         for flag in flags.split():
             nargs = None if flag.endswith("=") else 0
-            add(*_spellings(flag), action=_Idle, nargs=nargs, const=reason, help=argparse.SUPPRESS)
+            add(
+                *_spellings(flag),
+                action=_Ignored,
+                nargs=nargs,
+                const=reason,
+                help=argparse.SUPPRESS,
+            )
     return parser
 
 

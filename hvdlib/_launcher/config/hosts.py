@@ -1,4 +1,4 @@
-"""Host lists and hostfiles, and the ranks' places on those hosts."""
+"""Host lists and hostfiles, and which ranks run on each host."""
 
 import re
 import socket

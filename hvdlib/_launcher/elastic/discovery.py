@@ -16,7 +16,7 @@ from hvdlib._launcher.processes.output import say
 
 _PAUSE_SECONDS = 1.0
 _MOST_SECONDS = 30.0
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 
 def discover(
@@ -62,7 +62,7 @@ def _read(
             selector.register(pipe, selectors.EVENT_READ, text)
         while True:
             has_exited = exit_code(script.pid) is not None
-            ready = selector.select(0 if has_exited else _LOOK_SECONDS)
+            ready = selector.select(0 if has_exited else _POLL_SECONDS)
             if has_exited and not ready:
                 return bytes(texts[0]), bytes(texts[1])
             for key, _ in ready:

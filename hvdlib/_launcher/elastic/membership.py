@@ -16,7 +16,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from hvdlib._errors import MOST_FUTILE_RESETS
+from hvdlib._errors import MOST_RESETS_WITHOUT_PROGRESS
 from hvdlib._launcher.config.plan import Elasticity
 from hvdlib._launcher.elastic.slots import Slot, Slots
 from hvdlib._launcher.outcome import Exit
@@ -24,19 +24,19 @@ from hvdlib._launcher.outcome import Exit
 # A worker that one of these ends was not at fault, unlike one that raised or crashed.
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 # The kernel's kills for lack of memory look the same, and may come back at the same step.
-_MOST_FUTILE_KILLS = 30
+_MOST_KILLS_WITHOUT_PROGRESS = 30
 
 
 def _is_from_outside(each: Exit) -> bool:
     return bool(each.lost) or each.code in _FROM_OUTSIDE
 
 
-class Crew(Protocol):
-    """What the roster can do to workers."""
+class WorkerControl(Protocol):
+    """What `Membership` can do to workers."""
 
     def start_worker(self, number: int, slot: Slot) -> None: ...
     def kill_worker(self, number: int) -> None: ...
-    def tell(self, number: int, kind: str, **details: Any) -> None: ...
+    def send(self, number: int, kind: str, **details: Any) -> None: ...
     def rendezvous_for(self, hosts: list[str]) -> str: ...
     def announce(self, text: str) -> None: ...
 
@@ -46,7 +46,7 @@ class _Worker:
     number: int
     slot: Slot
     started: float
-    is_waiting: bool = False  # For a place.
+    is_waiting: bool = False  # For its next assignment.
     is_done: bool = False  # Its training function has returned.
     holds_state: bool = False
     is_established: bool = False  # It was in the first generation, or has been synced.
@@ -65,26 +65,26 @@ class _Generation:
     awaited_since: float | None = None  # Its successor.
 
 
-class Roster:
-    def __init__(self, limits: Elasticity, start_timeout: float, crew: Crew) -> None:
+class Membership:
+    def __init__(self, limits: Elasticity, start_timeout: float, control: WorkerControl) -> None:
         self.slots = Slots(limits.slots, limits.cooldown)
         self.exits: list[Exit] = []  # Those that the job has not recovered from.
         self.is_over = False  # No more workers start, and no generation forms.
         self.given_up = ""
         self._limits = limits
-        self._patience = start_timeout or math.inf
-        self._crew = crew
+        self._start_timeout = start_timeout or math.inf
+        self._control = control
         self._workers: dict[int, _Worker] = {}  # The living, by seniority.
         self._numbers = itertools.count()
         self._generation = _Generation([], is_broken=True)
         self._formed = 0
-        self._futile: Counter[int] = Counter()  # Failures since the last progress, by their limit.
+        self._failures_in_a_row: Counter[int] = Counter()  # By the limit that applies to them.
         self._is_training = False
         self._has_finished = False
 
-    def hear(self, number: int, message: dict[str, Any]) -> None:
+    def handle(self, number: int, message: dict[str, Any]) -> None:
         if (worker := self._workers.get(number)) is None:
-            self._crew.tell(number, "dismissed")
+            self._control.send(number, "dismissed")
         elif message["kind"] == "waiting":
             worker.is_waiting = True
             if number in self._generation.members:
@@ -92,7 +92,7 @@ class Roster:
                 self._generation.failure = self._generation.failure or message["failure"]
                 self._break()
             if self.given_up:
-                self._crew.tell(number, "ended", reason=self.given_up)
+                self._control.send(number, "ended", reason=self.given_up)
         elif message["kind"] == "entered":
             worker.has_trained = True
             worker.holds_state &= self._generation.members[:1] == [number]
@@ -116,11 +116,11 @@ class Roster:
             self._break()
         is_final = not self._is_training if each.code == 0 else self._has_finished
         if counts and is_final and not _is_from_outside(each):
-            self.wind_up()
+            self.wind_down()
         if self.is_over:
             return
-        self._crew.announce(f"worker {worker.number} on {worker.slot.host} {each}")
-        self.slots.bar(worker.slot, now)
+        self._control.announce(f"worker {worker.number} on {worker.slot.host} {each}")
+        self.slots.blacklist(worker.slot, now)
         if is_member:
             self._generation.failure = f"worker {worker.number} {each}"
             self._generation.lost_a_newcomer |= not worker.is_established
@@ -132,7 +132,7 @@ class Roster:
         at_fault = any(each.code and not _is_from_outside(each) for each in self.exits)
         return bool(self.given_up) or (self.is_over and at_fault)
 
-    def wind_up(self) -> None:
+    def wind_down(self) -> None:
         """Lets the members run to their ends."""
         self.is_over = True
         if self._formed:
@@ -146,39 +146,39 @@ class Roster:
             self._is_training, self._has_finished = False, True
             for member in members:
                 member.is_done = False
-                self._crew.tell(member.number, "finished")
+                self._control.send(member.number, "finished")
         if self.is_over:
             if any(worker.is_waiting for worker in self._workers.values()):
                 who = f"worker {self.exits[0].rank} has" if self.exits else "some workers have"
                 self._give_up(f"{who} exited for good, and others wait in vain")
-        elif self._formed and not self._keep_a_holder():
+        elif self._formed and not self._keep_the_state():
             if any(member.is_established for member in members):
                 self._give_up(
                     "rank 0 was lost before the first sync, and no other worker holds its state"
                 )
             elif any(each.code for each in self.exits):
                 self._give_up("no worker that holds the state is left")
-            self.wind_up()
+            self.wind_down()
         else:
-            self._staff(now)
+            self._fill_slots(now)
             if generation.is_broken:
                 self._try_to_form(members, now)
             elif not generation.was_told_of_change and self._should_change(members, now):
                 generation.was_told_of_change = True
                 for member in members:
-                    self._crew.tell(member.number, "changed")
+                    self._control.send(member.number, "changed")
 
-    def _keep_a_holder(self) -> bool:
+    def _keep_the_state(self) -> bool:
         """Whether a worker holds the state, or may yet."""
         if any(worker.holds_state for worker in self._workers.values()):
             return True
         established = [member for member in self._living_members() if member.is_established]
         if not all(member.is_waiting for member in established):
             return True  # Its word that it has synced may be on the way.
-        heir = next((member for member in established if not member.has_trained), None)
-        if heir is not None:
-            heir.holds_state = True
-        return heir is not None
+        substitute = next((member for member in established if not member.has_trained), None)
+        if substitute is not None:
+            substitute.holds_state = True
+        return substitute is not None
 
     def _living_members(self) -> list[_Worker]:
         return [self._workers[n] for n in self._generation.members if n in self._workers]
@@ -186,7 +186,7 @@ class Roster:
     def _listed(self) -> list[_Worker]:
         return [worker for worker in self._workers.values() if self.slots.is_listed(worker.slot)]
 
-    def _staff(self, now: float) -> None:
+    def _fill_slots(self, now: float) -> None:
         for worker in list(self._workers.values()):
             if not worker.has_joined and not self.slots.is_listed(worker.slot):
                 self._drop(worker)
@@ -195,12 +195,13 @@ class Roster:
         for slot in itertools.islice(self.slots.free(occupied, now), room):
             number = next(self._numbers)
             self._workers[number] = _Worker(number, slot, now)
-            self._crew.start_worker(number, slot)
+            self._control.start_worker(number, slot)
 
     def _some_are_starting(self, now: float) -> bool:
         """Waiting for them saves a reset for each."""
         return any(
-            not (worker.has_joined or worker.is_waiting) and now < worker.started + self._patience
+            not (worker.has_joined or worker.is_waiting)
+            and now < worker.started + self._start_timeout
             for worker in self._workers.values()
         )
 
@@ -232,15 +233,15 @@ class Roster:
         is_late = 0 < limits.timeout < now - generation.awaited_since
         if stragglers := [member for member in members if not member.is_waiting]:
             for straggler in stragglers if is_late else []:
-                self._crew.announce(f"worker {straggler.number} did not come back in time")
-                self.slots.bar(straggler.slot, now)
+                self._control.announce(f"worker {straggler.number} did not come back in time")
+                self.slots.blacklist(straggler.slot, now)
                 self._drop(straggler)
                 generation.awaited_since = now
             return
         successors = self._successors()
         for member in members:
             if member not in successors:
-                self._crew.tell(self._workers.pop(member.number).number, "dismissed")
+                self._control.send(self._workers.pop(member.number).number, "dismissed")
         needed = limits.least if self._formed or self.slots.failures else limits.first
         count = sum(self.slots.is_listed(worker.slot) for worker in successors)
         if count >= needed and (self._formed or is_late or not self._some_are_starting(now)):
@@ -263,12 +264,12 @@ class Roster:
     def _form(self, successors: list[_Worker]) -> None:
         last, limit = self._generation, self._limits.reset_limit
         if last.progressed:
-            self._futile.clear()
+            self._failures_in_a_row.clear()
         if last.failure and not last.lost_a_newcomer:
             is_blameless = any(map(_is_from_outside, self.exits))
-            most = _MOST_FUTILE_KILLS if is_blameless else MOST_FUTILE_RESETS
-            self._futile[most] += 1
-            if self._futile[most] > most:
+            most = _MOST_KILLS_WITHOUT_PROGRESS if is_blameless else MOST_RESETS_WITHOUT_PROGRESS
+            self._failures_in_a_row[most] += 1
+            if self._failures_in_a_row[most] > most:
                 self._give_up(f"it failed {most + 1} times with no progress; last: {last.failure}")
                 return
         if limit is not None and self._formed > limit:
@@ -277,16 +278,18 @@ class Roster:
         numbers = [worker.number for worker in successors]
         if self._formed:
             cause = "" if self.exits or not last.failure else f" after {last.failure}"
-            self._crew.announce(f"going on with workers {', '.join(map(str, numbers))}{cause}")
-        place = {
+            self._control.announce(f"going on with workers {', '.join(map(str, numbers))}{cause}")
+        assignment = {
             "members": numbers,
             "slots": [worker.slot.position for worker in successors],
-            "address": self._crew.rendezvous_for([worker.slot.host for worker in successors]),
+            "address": self._control.rendezvous_for([worker.slot.host for worker in successors]),
         }
         successors[0].holds_state |= not self._formed
         for worker in successors:
             worker.is_established |= not self._formed
-            self._crew.tell(worker.number, "place", late=not worker.is_established, **place)
+            self._control.send(
+                worker.number, "assignment", late=not worker.is_established, **assignment
+            )
             worker.is_waiting, worker.is_done, worker.has_joined = False, False, True
         self._generation, self.exits = _Generation(numbers), []
         self._formed += 1
@@ -295,15 +298,15 @@ class Roster:
         if not self._generation.is_broken:
             self._generation.is_broken = True
             for member in self._living_members():
-                self._crew.tell(member.number, "broken")
+                self._control.send(member.number, "broken")
 
     def _drop(self, worker: _Worker) -> None:
-        self._crew.kill_worker(self._workers.pop(worker.number).number)
+        self._control.kill_worker(self._workers.pop(worker.number).number)
 
     def _give_up(self, reason: str) -> None:
         if not self.given_up:
             self.given_up = reason
-            self.wind_up()
+            self.wind_down()
             for worker in self._workers.values():
                 if worker.is_waiting:
-                    self._crew.tell(worker.number, "ended", reason=reason)
+                    self._control.send(worker.number, "ended", reason=reason)

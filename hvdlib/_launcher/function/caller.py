@@ -20,17 +20,17 @@ from hvdlib._launcher.config.flags import make_parser
 from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.elastic.discovery import discover
-from hvdlib._launcher.function.rank import CALL_BACK, MOST_PICKLE_BYTES, pickled
-from hvdlib._launcher.processes.commands import launcher_door, main_of
+from hvdlib._launcher.function.rank import CALLBACK_VARIABLE, MOST_PICKLE_BYTES, pickled
+from hvdlib._launcher.processes.commands import launcher_address, main_of
 from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._net.server import Server
 
 # For what the ranks sent last to arrive, after hvdrun has ended.
-_PARTING_SECONDS = 30
+_CLOSING_SECONDS = 30
 _GRACE_AFTER_ERROR = 10  # In the caller, such as its own timeout.
 
 
-class _Refusing(argparse.ArgumentParser):
+class _RaisingParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
@@ -40,28 +40,30 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
     # The ranks' Python may be another, with its own libraries.
     libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
     path = [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(libraries)]
-    order = framing.pack({"path": path}, payload)
+    request = framing.pack({"path": path}, payload)
     arguments = [*flags, "--", executable, *main_of("function.rank")]
-    plan, _ = make_plan(make_parser(_Refusing).parse_args(arguments))
+    plan, _ = make_plan(make_parser(_RaisingParser).parse_args(arguments))
     outcomes: queue.SimpleQueue[tuple[int, Any, bytes]] = queue.SimpleQueue()
     links: list[socket.socket] = []
     ended = threading.Event()
 
-    def attend(rank: int, link: socket.socket) -> None:
+    def serve_client(rank: int, link: socket.socket) -> None:
         links.append(link)
         try:
-            link.sendall(order)
+            link.sendall(request)
             outcomes.put((rank, *framing.receive(link.recv, MOST_PICKLE_BYTES)))
         except OSError:
             outcomes.put((rank, {"error": "", "secondary": False}, b""))
         ended.wait()  # A rank exits as soon as its link closes.
 
     try:
-        door = launcher_door(plan, [host for host in _first_hosts(plan) if not host.is_local()])
+        listen_address = launcher_address(
+            plan, [host for host in _first_hosts(plan) if not host.is_local()]
+        )
     except StartError as error:
         raise RuntimeError(str(error)) from None
     secret = secrets.token_hex(32)
-    with contextlib.closing(Server(door, secret, attend, plan.size)) as server:
+    with contextlib.closing(Server(listen_address, secret, serve_client, plan.size)) as server:
         server.start()
         try:
             status = _launch(arguments, f"{server.address} {secret}")
@@ -70,7 +72,7 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
     arrived = []
     with contextlib.suppress(queue.Empty):
         for _ in links:
-            arrived.append(outcomes.get(timeout=_PARTING_SECONDS))
+            arrived.append(outcomes.get(timeout=_CLOSING_SECONDS))
     if plan.elasticity is None:
         return _results(arrived, plan.size, status)
     # It is no failure of the job that some workers were lost on the way.
@@ -87,9 +89,9 @@ def _first_hosts(plan: Plan) -> list[Host]:
     return [Host(name, range(count)) for name, count in slots.items()]
 
 
-def _launch(arguments: Sequence[str], invitation: str) -> int:
+def _launch(arguments: Sequence[str], callback: str) -> int:
     command = [sys.executable, *main_of("cli"), *arguments]
-    environment = os.environ | {CALL_BACK: invitation}
+    environment = os.environ | {CALLBACK_VARIABLE: callback}
     with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as hvdrun:
         try:
             return hvdrun.wait()

@@ -13,9 +13,9 @@ import cloudpickle
 
 from _hvdbase import framing
 from hvdlib._errors import PeerLostError
-from hvdlib._net.server import call_server
+from hvdlib._net.server import connect_to_server
 
-CALL_BACK = "HVDRUN_TASK"
+CALLBACK_VARIABLE = "HVDRUN_TASK"
 MOST_PICKLE_BYTES = 2 << 30
 _CALL_SECONDS = 60
 
@@ -37,16 +37,16 @@ def _end_with_caller(link: socket.socket) -> None:
 
 
 def main() -> None:
-    address, secret = os.environ.pop(CALL_BACK).split()
-    link = call_server(address, secret, int(os.environ["HOROVOD_RANK"]), _CALL_SECONDS)
+    address, secret = os.environ.pop(CALLBACK_VARIABLE).split()
+    link = connect_to_server(address, secret, int(os.environ["HOROVOD_RANK"]), _CALL_SECONDS)
     link.settimeout(None)
     # A fork that outlived this rank would otherwise hide its death from the caller.
     os.register_at_fork(after_in_child=link.close)
-    order, body = framing.receive(link.recv, MOST_PICKLE_BYTES)
+    request, body = framing.receive(link.recv, MOST_PICKLE_BYTES)
     threading.Thread(
         target=_end_with_caller, name="hvdlib-caller", args=[link], daemon=True
     ).start()
-    sys.path[:0] = order["path"]
+    sys.path[:0] = request["path"]
     try:
         function, args, kwargs = pickle.loads(body)
         result = pickled("the result", function(*args, **kwargs))

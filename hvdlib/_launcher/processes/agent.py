@@ -32,13 +32,13 @@ from hvdlib._launcher.processes.local_ranks import (
 )
 from hvdlib._launcher.processes.output import write_all
 from hvdlib._net import notices
-from hvdlib._net.server import call_server
+from hvdlib._net.server import connect_to_server
 
 # Whatever a login script printed comes before this.
 GREETING = b"\0hvdrun agent 1\n"
-CALL_BACK = "HVDRUN_AGENT"
+CALLBACK_VARIABLE = "HVDRUN_AGENT"
 MOST_OUTPUT_BYTES = 1 << 20  # One read of this empties the largest pipe that a rank can ask for.
-BEATS = 8  # The launcher speaks this often within the time that it may be silent.
+HEARTBEATS = 8  # The launcher sends this many within the link timeout.
 _CALL_SECONDS = 60
 # A rank that has completed MPI_Init can exit just before its peers come out of it.
 _STRANDED_SECONDS = 2.0
@@ -54,53 +54,55 @@ class _Agent:
         self._writing = threading.Lock()
         self._selector = selectors.DefaultSelector()
         self._pipes: dict[tuple[int, int], IO[bytes]] = {}  # By rank and descriptor.
-        self._unwanted: set[tuple[int, int]] = set()  # Added to by the thread that obeys.
+        self._unwanted: set[tuple[int, int]] = set()  # Added to by the thread that reads commands.
 
     def run(self, signals: int) -> NoReturn:
         self._write(GREETING)
-        order = self._receive()
+        request = self._receive()
         try:
-            self._start(order)
+            self._start(request)
         except StartError as error:
             self._send({"kind": "error", "text": str(error), "status": error.status})
         else:
             self._send({"kind": "started"})
-        obeying = threading.Thread(target=self._obey, args=[order["silence"]])
-        obeying.start()
+        reading = threading.Thread(target=self._read_commands, args=[request["link timeout"]])
+        reading.start()
         self._selector.register(signals, selectors.EVENT_READ)
         while self._ranks.are_busy():
             self._copy_output(None if self._ranks.running else POLL_SECONDS)
             while ended := self._ranks.collect():
-                # Last words come before the news of the exit. This may take another's SIGCHLD.
+                # Its last output precedes the news of its exit. This may take another's SIGCHLD.
                 self._copy_output(0)
                 for rank, code in ended:
-                    unasked = rank in self._ranks.died_unasked
-                    self._send({"kind": "exit", "rank": rank, "code": code, "unasked": unasked})
+                    on_its_own = rank in self._ranks.died_on_their_own
+                    self._send(
+                        {"kind": "exit", "rank": rank, "code": code, "on_its_own": on_its_own}
+                    )
         end = time.monotonic() + GRACE_FOR_OUTPUT
         while self._pipes and (left := end - time.monotonic()) > 0:
             self._copy_output(left)
         self._copy_output(0)
         self._send({"kind": "finished"})
         # mpirun would take an agent's exit as the cue to kill ranks that have yet to report.
-        obeying.join()
+        reading.join()
         sys.exit(1)
 
-    def _start(self, order: dict[str, Any]) -> None:
+    def _start(self, request: dict[str, Any]) -> None:
         try:
-            os.chdir(order["folder"])
-            os.environ["PWD"] = order["folder"]
+            os.chdir(request["folder"])
+            os.environ["PWD"] = request["folder"]
         except OSError as error:
-            where = f"{order['folder']} on {socket.gethostname()}"
+            where = f"{request['folder']} on {socket.gethostname()}"
             os.write(2, os.fsencode(f"cannot enter {where} ({error.strerror}); staying at home\n"))
-        for rank, place in order["places"]:
+        for rank, variables in request["variables"]:
             environment = with_thread_share(
-                os.environ | order["environment"] | place,
-                order["ranks on host"],
+                os.environ | request["environment"] | variables,
+                request["ranks on host"],
                 may_be_bound=self._under_mpirun,
             )
             pipes = self._ranks.start(
                 rank,
-                order["command"],
+                request["command"],
                 environment,
                 inherits_input=self._under_mpirun,
                 inherits_descriptors=self._under_mpirun,  # PMI_FD
@@ -123,16 +125,16 @@ class _Agent:
                 self._selector.unregister(key.fd)
                 self._pipes.pop(key.data).close()
 
-    def _obey(self, silence: float) -> NoReturn:
+    def _read_commands(self, link_timeout: float) -> NoReturn:
         """On a thread of its own, so that a slow reader of the output never delays a signal."""
         try:
             suspended = False
-            # Counted in beats, so that time in which this host was suspended too is not held
+            # Counted in heartbeats, so that time in which this host was suspended too is not held
             # against the launcher.
-            beat = silence / BEATS if silence else None
-            while any(select.select([self._reader], [], [], beat)[0] for _ in range(BEATS)) or (
-                suspended and select.select([self._reader], [], [])[0]
-            ):
+            heartbeat = link_timeout / HEARTBEATS if link_timeout else None
+            while any(
+                select.select([self._reader], [], [], heartbeat)[0] for _ in range(HEARTBEATS)
+            ) or (suspended and select.select([self._reader], [], [])[0]):
                 message = self._receive()
                 if message["kind"] == "signal":
                     suspended = message["number"] == signal.SIGTSTP
@@ -145,7 +147,7 @@ class _Agent:
                     self._unwanted.add(tuple(message["stream"]))
             self._ranks.reaper.kill_all()
             if self._under_mpirun:
-                _dismiss_daemon()
+                _stop_daemon()
         finally:
             self._ranks.reaper.kill_all()
             os._exit(0)
@@ -176,26 +178,26 @@ class _Agent:
             write_all(self._writer, data)
 
 
-def _dismiss_daemon() -> None:
+def _stop_daemon() -> None:
     """Open MPI's, which started this agent and would wait many minutes for a silent mpirun."""
     parent = os.getppid()
     if Path(f"/proc/{parent}/comm").read_bytes() in (b"orted\n", b"prted\n"):
         os.kill(parent, signal.SIGTERM)
 
 
-def _call_back(invitation: str) -> int:
-    address, secret = invitation.split()
+def _call_back(callback: str) -> int:
+    address, secret = callback.split()
     mpirun = next(each for each in find_launchers(os.environ) if each.may_start_mpi)
-    link = call_server(address, secret, int(os.environ[mpirun.rank_variable]), _CALL_SECONDS)
+    link = connect_to_server(address, secret, int(os.environ[mpirun.rank_variable]), _CALL_SECONDS)
     link.settimeout(None)
     return link.detach()
 
 
 def main() -> None:
     try:
-        invitation = os.environ.pop(CALL_BACK, "")
-        reader, writer = (_call_back(invitation),) * 2 if invitation else (0, 1)
+        callback = os.environ.pop(CALLBACK_VARIABLE, "")
+        reader, writer = (_call_back(callback),) * 2 if callback else (0, 1)
         with signal_pipe([signal.SIGCHLD, *FROM_SCHEDULERS]) as (signals, _):
-            _Agent(reader, writer, bool(invitation)).run(signals)
+            _Agent(reader, writer, bool(callback)).run(signals)
     except OSError as error:
         sys.exit(f"{socket.gethostname()} cannot reach hvdrun: {error}")

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from _hvdbase.launchers import OPEN_MPI_DEFAULTS
 from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.config.plan import Plan
-from hvdlib._launcher.processes.agent import CALL_BACK
+from hvdlib._launcher.processes.agent import CALLBACK_VARIABLE
 from hvdlib._launcher.processes.environment import forwarded
 from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._net import addresses
@@ -35,7 +35,7 @@ def _ask(command: Sequence[str]) -> str:
     return ""
 
 
-def launcher_door(plan: Plan, remote: Sequence[Host]) -> addresses.Door:
+def launcher_address(plan: Plan, remote: Sequence[Host]) -> addresses.ListenAddress:
     """Where the other hosts reach this one."""
     if not remote:
         return addresses.LOOPBACK
@@ -50,7 +50,7 @@ def launcher_door(plan: Plan, remote: Sequence[Host]) -> addresses.Door:
         raise StartError(f"cannot find a route to {remote[0].name}: {error}") from None
     except ValueError as error:
         raise StartError(str(error)) from None
-    return addresses.Door(address, address)
+    return addresses.ListenAddress(address, address)
 
 
 def ssh_command(plan: Plan, host: Host) -> list[str]:
@@ -76,10 +76,10 @@ def ssh_command(plan: Plan, host: Host) -> list[str]:
     return ["ssh", *options, *plan.ssh_arguments, host.name, shlex.join(agent)]
 
 
-def mpirun_command(plan: Plan, invitation: str) -> tuple[list[str], dict[str, str]]:
-    """And its environment, which is how the invitation stays off every command line."""
+def mpirun_command(plan: Plan, callback: str) -> tuple[list[str], dict[str, str]]:
+    """And its environment, which is how the callback stays off every command line."""
     assert plan.mpirun is not None
-    environment = plan.environment | {CALL_BACK: invitation}
+    environment = plan.environment | {CALLBACK_VARIABLE: callback}
     slots = ",".join(f"{host.name}:{len(host.ranks)}" for host in plan.hosts)
     if any(len(word.split()) != 1 for word in plan.ssh_arguments):
         raise StartError("mpirun cannot pass ssh a path with a space in it; use --gloo")

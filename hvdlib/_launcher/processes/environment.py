@@ -1,4 +1,4 @@
-"""What a rank is told about its place in the job, and what else it inherits."""
+"""A rank's environment: its identity in the job, and what it inherits."""
 
 import contextlib
 import os
@@ -50,7 +50,7 @@ def with_thread_share(
     return {**environment, "OMP_NUM_THREADS": str(max(1, share))}
 
 
-def places(hosts: Sequence[Host]) -> list[dict[str, str]]:
+def rank_variables(hosts: Sequence[Host]) -> list[dict[str, str]]:
     """The variables that differ between ranks, in rank order."""
     size = sum(len(host.ranks) for host in hosts)
     # For each local rank, the hosts that have one.

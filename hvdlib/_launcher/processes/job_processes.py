@@ -1,4 +1,4 @@
-"""Everywhere that a job's ranks run: this host, and the agents that ssh or mpirun start."""
+"""A job's processes: the ranks on this host, and the ssh or mpirun commands that start agents."""
 
 import contextlib
 import functools
@@ -19,21 +19,21 @@ from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.outcome import History
 from hvdlib._launcher.processes import commands
-from hvdlib._launcher.processes.agent_link import Remote
-from hvdlib._launcher.processes.environment import forwarded, places, with_thread_share
+from hvdlib._launcher.processes.agent_link import AgentLink
+from hvdlib._launcher.processes.environment import forwarded, rank_variables, with_thread_share
 from hvdlib._launcher.processes.local_ranks import (
     LocalRanks,
     StartError,
     exit_code,
-    explain,
     shielding_children,
+    start_error,
 )
-from hvdlib._launcher.processes.output import Relay, Stream, say
+from hvdlib._launcher.processes.output import OutputForwarder, Stream, say
 from hvdlib._net.notices import ExitNotices
 from hvdlib._net.rendezvous import Rendezvous
 from hvdlib._net.server import Server
 
-_PARTING_SECONDS = 5.0
+_CLOSING_SECONDS = 5.0
 
 
 def allow_many_files() -> None:
@@ -41,15 +41,18 @@ def allow_many_files() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-class Sites:
+class JobProcesses:
     def __init__(
-        self, plan: Plan, relay: Relay, report: Callable[[Remote, dict[str, Any]], None]
+        self,
+        plan: Plan,
+        forwarder: OutputForwarder,
+        report: Callable[[AgentLink, dict[str, Any]], None],
     ) -> None:
         self.local = LocalRanks()
-        self.remotes: list[Remote] = []
+        self.agents: list[AgentLink] = []
         self.rendezvous = Rendezvous()
         self._plan = plan
-        self._relay = relay
+        self._forwarder = forwarder
         self._report = report
         self._secret = secrets.token_hex(32)
         self._server: Server | None = None
@@ -57,9 +60,9 @@ class Sites:
         self._exits = ExitNotices()
         self._has_told_of_exit = False
         # Apart from the ranks', so that ssh and mpirun live to carry the signals.
-        self._carriers_reaper: Reaper | None = None
-        self._carriers: list[subprocess.Popen[bytes]] = []
-        self._carriers_output: list[Stream] = []
+        self._commands_reaper: Reaper | None = None
+        self._commands: list[subprocess.Popen[bytes]] = []
+        self._commands_output: list[Stream] = []
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -75,30 +78,30 @@ class Sites:
         if self._server is not None:
             allow_many_files()  # Every rank will call. The children have the limit as it was.
             self._server.start()
-        self._relay.start()
+        self._forwarder.start()
         for thread in self._threads:
             thread.start()
 
     def are_busy(self) -> bool:
-        return self.local.are_busy() or not all(remote.finished for remote in self.remotes)
+        return self.local.are_busy() or not all(agent.finished for agent in self.agents)
 
     def note_exit(self, rank: int) -> None:
         """Tells the ranks that wait in `init` for this one, or will."""
         if self._server is not None and self._plan.mpirun is None:
             self.rendezvous.note_exit(rank)
-        elif not self.remotes:
+        elif not self.agents:
             self._exits.post(self._secret, rank)
         elif not (self._plan.mpirun and self._has_told_of_exit):  # MPI_Init needs every rank.
             self._has_told_of_exit = True
-            for remote in self.remotes:
-                remote.tell(kind="exited", secret=self._secret, rank=rank)
+            for agent in self.agents:
+                agent.send(kind="exited", secret=self._secret, rank=rank)
 
     def mpirun_code(self) -> int | None:
-        return exit_code(self._carriers[0].pid) if self._plan.mpirun else None
+        return exit_code(self._commands[0].pid) if self._plan.mpirun else None
 
     def signal(self, number: int) -> None:
         self.local.signal(number)
-        sent = [r.tell(kind="signal", number=number) for r in self.remotes if not r.finished]
+        sent = [r.send(kind="signal", number=number) for r in self.agents if not r.finished]
         if number == signal.SIGTSTP:  # This process is about to stop, with its threads.
             end = time.monotonic() + 1
             for event in sent:
@@ -106,28 +109,28 @@ class Sites:
 
     def kill(self) -> None:
         self.local.reaper.kill_all()
-        for remote in self.remotes:
-            remote.tell(kind="kill")
+        for agent in self.agents:
+            agent.send(kind="kill")
 
-    def dismiss(self, history: History) -> None:
+    def disconnect(self, history: History) -> None:
         """Lets the agents clear up, unless a host is lost and there is no point in waiting."""
         lost = any(each.lost for each in history.exits)
         if any(each.code for each in history.exits) and not lost:
-            for stream in self._carriers_output:
+            for stream in self._commands_output:
                 stream.muted = True  # mpirun would add its own, vaguer account.
-        for remote in self.remotes:
-            remote.hang_up()
-        end = time.monotonic() + (1 if lost else _PARTING_SECONDS)
-        while time.monotonic() < end and any(exit_code(c.pid) is None for c in self._carriers):
+        for agent in self.agents:
+            agent.hang_up()
+        end = time.monotonic() + (1 if lost else _CLOSING_SECONDS)
+        while time.monotonic() < end and any(exit_code(c.pid) is None for c in self._commands):
             time.sleep(0.01)
 
     def close(self) -> None:
         self.local.close()
         self._exits.close()
-        if self._carriers_reaper is not None:
-            self._carriers_reaper.kill_all()
-        for carrier in self._carriers:
-            carrier.wait()
+        if self._commands_reaper is not None:
+            self._commands_reaper.kill_all()
+        for process in self._commands:
+            process.wait()
         if self._server is not None:
             self._server.close()
 
@@ -135,10 +138,10 @@ class Sites:
         plan = self._plan
         common = plan.environment | {"HVDLIB_SECRET": self._secret}
         if elsewhere and len(plan.hosts) > 1:
-            door = commands.launcher_door(plan, elsewhere)
-            self._server = Server(door, self._secret, self.rendezvous.serve, plan.size)
+            listen_address = commands.launcher_address(plan, elsewhere)
+            self._server = Server(listen_address, self._secret, self.rendezvous.serve, plan.size)
             common["HVDLIB_ADDRESS"] = self._server.address
-        own = places(plan.hosts)
+        own = rank_variables(plan.hosts)
         for host in plan.hosts:
             if host not in elsewhere:
                 for rank in host.ranks:
@@ -147,33 +150,33 @@ class Sites:
                         rank, plan.command, environment, inherits_input=not rank
                     )
                     for target, pipe in enumerate(pipes, 1):
-                        self._relay.copy(pipe, self._relay.open(rank, target))
+                        self._forwarder.copy(pipe, self._forwarder.open(rank, target))
                 continue
-            remote = self._add_remote(host, {r: own[r] for r in host.ranks}, forwarded(common))
+            agent = self._add_agent(host, {r: own[r] for r in host.ranks}, forwarded(common))
             ours, theirs = socket.socketpair()
             with theirs:
                 command = commands.ssh_command(plan, host)
-                self._carry(host.name, command, os.environ, theirs.fileno(), theirs.fileno())
-            self._threads.append(threading.Thread(target=remote.converse, args=[ours], daemon=True))
+                self._run_command(host.name, command, os.environ, theirs.fileno(), theirs.fileno())
+            self._threads.append(threading.Thread(target=agent.serve, args=[ours], daemon=True))
 
     def _start_with_mpirun(self, elsewhere: Sequence[Host]) -> None:
         plan = self._plan
         for host in plan.hosts:
             for rank in host.ranks:
-                place = {"HOROVOD_RANK": str(rank), "HOROVOD_SIZE": str(plan.size)}
-                self._add_remote(host, {rank: place}, {"HVDLIB_SECRET": self._secret})
-        awaited = dict(enumerate(self.remotes))
+                variables = {"HOROVOD_RANK": str(rank), "HOROVOD_SIZE": str(plan.size)}
+                self._add_agent(host, {rank: variables}, {"HVDLIB_SECRET": self._secret})
+        awaited = dict(enumerate(self.agents))
 
-        def attend(rank: int, link: socket.socket) -> None:
-            if remote := awaited.pop(rank, None):
+        def serve_client(rank: int, link: socket.socket) -> None:
+            if agent := awaited.pop(rank, None):
                 milliseconds = min(int(1000 * plan.link_timeout), 2**31 - 1)
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-                remote.converse(link)
+                agent.serve(link)
 
-        door = commands.launcher_door(plan, elsewhere)
-        self._server = Server(door, self._secret, attend, plan.size)
+        listen_address = commands.launcher_address(plan, elsewhere)
+        self._server = Server(listen_address, self._secret, serve_client, plan.size)
         command, env = commands.mpirun_command(plan, f"{self._server.address} {self._secret}")
-        self._carry("mpirun", command, env, subprocess.DEVNULL if os.isatty(0) else 0, None)
+        self._run_command("mpirun", command, env, subprocess.DEVNULL if os.isatty(0) else 0, None)
 
     def _ranks_on(self, host: Host) -> int:
         """This host may be listed under several names."""
@@ -181,24 +184,24 @@ class Sites:
             return len(host.ranks)
         return sum(len(each.ranks) for each in self._plan.hosts if self._is_local(each.name))
 
-    def _add_remote(
+    def _add_agent(
         self, host: Host, own: Mapping[int, Mapping[str, str]], common: Mapping[str, str]
-    ) -> Remote:
+    ) -> AgentLink:
         folder = "."
         with contextlib.suppress(OSError):
             folder = os.getcwd()
-        order = {
+        request = {
             "command": self._plan.command,
             "folder": folder,
             "environment": common,
-            "places": list(own.items()),
+            "variables": list(own.items()),
             "ranks on host": self._ranks_on(host),
-            "silence": self._plan.link_timeout,
+            "link timeout": self._plan.link_timeout,
         }
-        self.remotes.append(Remote(host.name, own, order, self._relay, self._report))
-        return self.remotes[-1]
+        self.agents.append(AgentLink(host.name, own, request, self._forwarder, self._report))
+        return self.agents[-1]
 
-    def _carry(
+    def _run_command(
         self,
         name: str,
         command: Sequence[str],
@@ -208,13 +211,13 @@ class Sites:
     ) -> None:
         if self._plan.verbose:
             say(f"running {shlex.join(command)}")
-        self._carriers_reaper = reaper = self._carriers_reaper or Reaper()
+        self._commands_reaper = reaper = self._commands_reaper or Reaper()
         reader, writer = os.pipe()
         with open(writer, "wb") as messages, shielding_children():
-            self._carriers_output.append(stream := self._relay.open_other(name))
-            self._relay.copy(open(reader, "rb"), stream)  # noqa: SIM115
+            self._commands_output.append(stream := self._forwarder.open_other(name))
+            self._forwarder.copy(open(reader, "rb"), stream)  # noqa: SIM115
             try:
-                carrier = subprocess.Popen(
+                process = subprocess.Popen(
                     command,
                     env=environment,
                     stdin=stdin,
@@ -223,6 +226,6 @@ class Sites:
                     preexec_fn=reaper.register_self,
                 )
             except OSError as error:
-                raise explain(command[0], command[0], error) from error
-        reaper.add(carrier.pid)
-        self._carriers.append(carrier)
+                raise start_error(command[0], command[0], error) from error
+        reaper.add(process.pid)
+        self._commands.append(process)

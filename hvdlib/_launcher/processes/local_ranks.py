@@ -33,7 +33,7 @@ def _hint(program: str) -> str:
     return f"; try: python {shlex.quote(program)}" if program.endswith(".py") else ""
 
 
-def explain(program: str, what: str, error: OSError) -> StartError:
+def start_error(program: str, what: str, error: OSError) -> StartError:
     if error.errno == errno.ENOENT:
         return StartError(f"cannot run {program!r}: command not found{_hint(program)}", 127)
     if error.errno in (errno.EACCES, errno.ENOEXEC):
@@ -83,7 +83,7 @@ class LocalRanks:
     def __init__(self) -> None:
         self.reaper = Reaper()
         self.running: dict[int, int] = {}  # Pids by rank.
-        self.died_unasked: set[int] = set()  # They were exiting already when SIGTERM was sent.
+        self.died_on_their_own: set[int] = set()  # They were exiting already when SIGTERM was sent.
         self._processes: list[subprocess.Popen[bytes]] = []
         self._codes: set[int] = set()
         self._catchers: dict[int, set[int]] = {}  # By signal, as they were when it came.
@@ -110,7 +110,7 @@ class LocalRanks:
                 preexec_fn=self.reaper.register_self,
             )
         except OSError as error:
-            raise explain(command[0], f"rank {rank}", error) from error
+            raise start_error(command[0], f"rank {rank}", error) from error
         self.reaper.add(process.pid)
         self._processes.append(process)
         self.running[rank] = process.pid
@@ -132,7 +132,9 @@ class LocalRanks:
         self.note_signal(number)
         if number == signal.SIGTERM:
             found = {rank: find_process(pid) for rank, pid in self.running.copy().items()}
-            self.died_unasked |= {rank for rank, each in found.items() if each and each.is_exiting}
+            self.died_on_their_own |= {
+                rank for rank, each in found.items() if each and each.is_exiting
+            }
         self.reaper.signal_all(number)
 
     def note_signal(self, number: int) -> None:

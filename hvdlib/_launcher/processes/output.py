@@ -145,7 +145,7 @@ def write_all(target: int, data: bytes) -> None:
             select.select([], [target], [])
 
 
-class Relay:
+class OutputForwarder:
     """Copies on a thread of its own, so that a slow reader never delays a signal or a deadline."""
 
     def __init__(self, size: int, folder: str | None, timestamps: bool) -> None:
