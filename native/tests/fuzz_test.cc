@@ -87,7 +87,7 @@ struct FuzzedMember {
   uint64_t sequence = 0;
 };
 
-// FuzzedMember 0 hears `tamper`'s version of what member 1 says in their second round.
+// Member 0 hears `tamper`'s version of what member 1 says in their second round.
 template <typename Tamper>
 void second_round(bool first_has_joined, Tamper tamper) {
   std::array<FuzzedMember, 2> members{FuzzedMember(0), FuzzedMember(1)};

@@ -19,6 +19,7 @@ def hvdbench(tmp_path):
     environment = os.environ | {
         "LD_LIBRARY_PATH": os.pathsep.join(str(library.parent) for library in libraries),
         "PYTHONPATH": str(toolchain.HERE / "simulator"),
+        "CUDA_VISIBLE_DEVICES": toolchain.ALL_VISIBLE,
         "SIMULATED_NCCL_FOLDER": str(tmp_path),
         "HVDLIB_NCCL_LIBRARY": str(libraries[1]),
     }
@@ -55,7 +56,8 @@ def test_more_ranks_than_gpus_are_refused(hvdbench):
 def test_ranks_may_share_a_gpu_and_still_use_nccl(hvdbench, tmp_path):
     flags = "-np 2 --share-gpus yes --sizes 1k --arrays cupy --peers cupyx --repeats 1"
     log = NCCL_LOG | {"NCCL_DEBUG_FILE": str(tmp_path / "nccl.%p.log")}
-    assert hvdbench(f"{flags} --json r.json", SIMULATED_GPU_COUNT="1", **log).returncode == 0
+    one_gpu = {"CUDA_SIMULATED_GPUS": toolchain.simulated_gpus(1)}
+    assert hvdbench(f"{flags} --json r.json", **one_gpu, **log).returncode == 0
     rows = json.loads((tmp_path / "r.json").read_text())["rows"]
     assert [(row["binding"], row["status"]) for row in rows] == [("sharing 1 GPU", "ok")] * 2
     assert len(list(tmp_path.glob("nccl.*.log"))) == 4  # both ranks of both rows

@@ -137,6 +137,7 @@ def test_its_declarations_agree_with_the_real_header():
         return subprocess.run(command, input=source, capture_output=True, text=True).stderr
 
     source = "void hvdtest_reset(void); int hvdtest_initialized(void);\n"
+    source += "int hvdtest_context_references(void);\n"
     source += SOURCE.read_text()
     assert complaints(source) == ""
     assert "conflicting types" in complaints(source.replace("int ordinal", "long ordinal"))

@@ -21,6 +21,7 @@ def simulated(launch, tmp_path):
     settings = NCCL_LOG | {
         "LD_LIBRARY_PATH": os.pathsep.join(str(library.parent) for library in libraries),
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
+        "CUDA_VISIBLE_DEVICES": toolchain.ALL_VISIBLE,
         "SIMULATED_NCCL_FOLDER": Path(tmp_path),
         "nccl_library": libraries[1],
     }

@@ -11,9 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from hvdtest._sim.gpus import SOURCE as STAND_IN
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 WHEELS = ROOT / ".venv/cuda/nvidia"
+# Takes the place of a CUDA_VISIBLE_DEVICES that is meant for the machine's real GPUs.
+ALL_VISIBLE = "0,1,2,3,4,5,6,7"
 
 
 def headers():
@@ -27,6 +31,17 @@ def compile_(*arguments, include):
     command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", "-Wall", "-Werror"]
     command += [f"-isystem{folder}" for folder in include]
     return subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True)
+
+
+def _as_unit(source, folder, options):
+    """The C++ compiler takes a C source as an object file."""
+    if source.suffix != ".c":
+        return source
+    unit = folder / f"{source.stem}.o"
+    macros = [option for option in map(str, options) if option.startswith("-D")]
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    subprocess.run([*compiler, "-c", "-O1", "-fPIC", *macros, source, "-o", unit], check=True)
+    return unit
 
 
 def build(name, sources, *options, include=None):
@@ -43,14 +58,23 @@ def build(name, sources, *options, include=None):
         if not library.exists():
             draft = library.with_name("draft")
             flags = ["-O1", "-shared", "-fPIC", "-pthread", f"-Wl,-soname,{name}", "-o", draft]
-            done = compile_(*flags, *sources, *options, include=include)
+            units = [_as_unit(path, library.parent, options) for path in sources]
+            done = compile_(*flags, *units, *options, include=include)
             assert done.returncode == 0, done.stderr
             draft.rename(library)
     return library
 
 
+def simulated_gpus(count):
+    """A value for CUDA_SIMULATED_GPUS."""
+    return ";".join(f"{n} 1 GPU-6f1c000{n}-1111-2222-3333-444455556666" for n in range(count))
+
+
 def simulated_libraries():
-    driver = build("libcuda.so.1", [HERE / "simulator/driver.cc"])
+    """The driver, which has eight GPUs unless it is told otherwise, and NCCL."""
+    sources = [STAND_IN, HERE / "simulator/driver.cc"]
+    options = [f'-DDEFAULT_GPUS="{simulated_gpus(8)}"', "-Wl,-Bsymbolic"]
+    driver = build("libcuda.so.1", sources, *options)
     return driver, build("libnccl.so.2", [HERE / "simulator/nccl.cc"], driver)
 
 

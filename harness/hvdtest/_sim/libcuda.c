@@ -3,6 +3,9 @@
 // CUDA_SIMULATED_GPUS lists the GPUs that the process may open, in PCI order, separated by ";".
 // Each is "NUMBER SPEED GPU-uuid", followed by the UUID of each MIG instance. Every new context
 // appends "NUMBER INSTANCE" to the file HVDTEST_GPU_LOG, with -1 for a whole GPU.
+//
+// A library that adds further calls can link this file, and define DEFAULT_GPUS as the list to use
+// without the variable.
 
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -22,14 +25,19 @@ typedef struct {
 } CUuuid;
 #endif
 
-#define STATUSES(X)            \
-  X(SUCCESS, 0)                \
-  X(ERROR_INVALID_VALUE, 1)    \
-  X(ERROR_OUT_OF_MEMORY, 2)    \
-  X(ERROR_NOT_INITIALIZED, 3)  \
-  X(ERROR_NO_DEVICE, 100)      \
-  X(ERROR_INVALID_DEVICE, 101) \
-  X(ERROR_INVALID_CONTEXT, 201)
+#ifndef DEFAULT_GPUS
+#define DEFAULT_GPUS ""
+#endif
+
+#define STATUSES(X)             \
+  X(SUCCESS, 0)                 \
+  X(ERROR_INVALID_VALUE, 1)     \
+  X(ERROR_OUT_OF_MEMORY, 2)     \
+  X(ERROR_NOT_INITIALIZED, 3)   \
+  X(ERROR_NO_DEVICE, 100)       \
+  X(ERROR_INVALID_DEVICE, 101)  \
+  X(ERROR_INVALID_CONTEXT, 201) \
+  X(ERROR_ILLEGAL_ADDRESS, 700)
 
 #ifdef CUDA_VERSION
 #define CHECK_STATUS(name, value) _Static_assert(CUDA_##name == value, #name);
@@ -59,7 +67,7 @@ struct CUctx_st {
 // Written under `lock`. The first kMostGpus contexts are the primary ones.
 static struct {
   pid_t owner;  // the process that called cuInit
-  CUresult verdict;
+  CUresult init_status;
   int gpu_count, device_count;
   Gpu gpus[kMostGpus];
   Device devices[kMostGpus];
@@ -71,7 +79,7 @@ static _Thread_local int depth;
 
 static void read_layout(void) {
   const char* variable = getenv("CUDA_SIMULATED_GPUS");
-  char *text = strdup(variable ? variable : ""), *rest = text;
+  char *text = strdup(variable ? variable : DEFAULT_GPUS), *rest = text;
   for (char* entry; driver.gpu_count < kMostGpus && (entry = strsep(&rest, ";"));) {
     Gpu* gpu = &driver.gpus[driver.gpu_count];
     int used = 0;
@@ -159,7 +167,8 @@ static CUresult enumerate(void) {
 }
 
 static CUresult check_ready(void) {
-  return driver.owner == getpid() && !driver.verdict ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+  return driver.owner == getpid() && !driver.init_status ? CUDA_SUCCESS
+                                                         : CUDA_ERROR_NOT_INITIALIZED;
 }
 
 static CUresult check_device(CUdevice device) {
@@ -220,16 +229,24 @@ void hvdtest_reset(void) {
 
 int hvdtest_initialized(void) { return driver.owner != 0; }
 
+int hvdtest_context_references(void) {
+  int total = 0;
+  pthread_mutex_lock(&lock);
+  for (int i = 0; i < kMostContexts; ++i) total += driver.contexts[i].references;
+  pthread_mutex_unlock(&lock);
+  return total;
+}
+
 // Only the first call reads the variables, and a fork of its caller cannot use CUDA.
 CUresult cuInit(unsigned flags) {
   REQUIRE(flags == 0);
   pthread_mutex_lock(&lock);
   if (!driver.owner) {
-    driver.verdict = enumerate();
+    driver.init_status = enumerate();
     driver.owner = getpid();
   }
   pthread_mutex_unlock(&lock);
-  return driver.owner == getpid() ? driver.verdict : CUDA_ERROR_NOT_INITIALIZED;
+  return driver.owner == getpid() ? driver.init_status : CUDA_ERROR_NOT_INITIALIZED;
 }
 
 CUresult cuDriverGetVersion(int* version) {

@@ -1,12 +1,11 @@
-// A strict stand-in for libcuda.so.1 with eight devices. Device memory faults when the host touches
-// it, and is checked when queued work runs, so a tensor that was freed too early is noticed. Each
-// stream is a thread, and no stream waits for another unless it is told to.
+// Adds strict memory, streams and events to hvdtest's stand-in for libcuda.so.1, which has the
+// devices and contexts. Device memory faults when the host touches it, and is checked when queued
+// work runs, so a tensor that was freed too early is noticed. Each stream is a thread, and no
+// stream waits for another unless it is told to.
 
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <array>
-#include <atomic>
 #include <condition_variable>
 #include <cstdio>
 #include <cstring>
@@ -21,14 +20,11 @@
 
 #include "simulator.h"
 
-struct CUctx_st {
-  int device = 0;
-  bool retained = false;
-  CUstream legacy = nullptr;
-};
+extern "C" int hvdtest_context_references();
 
 struct CUstream_st {
   CUcontext context = nullptr;
+  int device = 0;
   std::deque<std::function<void()>> queue;
   long queued = 0;
   long done = 0;
@@ -58,21 +54,22 @@ struct Allocation {
 struct State {
   std::mutex mutex;
   std::condition_variable progress;
-  std::array<CUctx_st, 8> contexts;
+  std::map<CUcontext, CUstream> legacy_streams;
   std::set<CUstream> streams;
   std::map<CUdeviceptr, Allocation> memory;
   std::map<char*, size_t> pinned;
   std::map<std::string, long> counters;
   std::map<std::string, int> failures;
-  bool initialised = false;
 }& state = *new State;
 
-thread_local std::vector<CUcontext> context_stack;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 CUcontext current() {
-  if (context_stack.empty()) sim::violation("a call without a current context");
-  return context_stack.back();
+  CUcontext context = nullptr;
+  if (cuCtxGetCurrent(&context) != CUDA_SUCCESS || context == nullptr) {
+    sim::violation("a call without a current context");
+  }
+  return context;
 }
 
 void serve(CUstream stream) {
@@ -91,9 +88,10 @@ void serve(CUstream stream) {
   }
 }
 
-CUstream new_stream(CUcontext context) {
+CUstream new_stream() {
   auto* const stream = new CUstream_st;
-  stream->context = context;
+  stream->context = current();
+  stream->device = sim::current_device();
   state.streams.insert(stream);
   std::thread(serve, stream).detach();
   return stream;
@@ -102,8 +100,9 @@ CUstream new_stream(CUcontext context) {
 // Needs the lock.
 CUstream checked(CUstream stream) {
   if (stream == nullptr || stream == CU_STREAM_LEGACY) {
-    if (current()->legacy == nullptr) current()->legacy = new_stream(current());
-    return current()->legacy;
+    CUstream& legacy = state.legacy_streams[current()];
+    if (legacy == nullptr) legacy = new_stream();
+    return legacy;
   }
   if (!state.streams.contains(stream)) sim::violation("an unknown or destroyed stream");
   if (stream->context != current()) sim::violation("a stream of another context");
@@ -145,11 +144,6 @@ bool is_pinned(const void* host, size_t bytes) {
   return false;
 }
 
-int device_count() {
-  const char* const given = std::getenv("SIMULATED_GPU_COUNT");
-  return given != nullptr ? std::atoi(given) : 8;
-}
-
 }  // namespace
 
 namespace sim {
@@ -182,10 +176,14 @@ void enqueue(CUstream stream, std::function<void()> work) {
 
 int device_of(CUstream stream) {
   const Lock lock(state.mutex);
-  return checked(stream)->context->device;
+  return checked(stream)->device;
 }
 
-int current_device() { return current()->device; }
+int current_device() {
+  CUdevice device = 0;
+  if (cuCtxGetDevice(&device) != CUDA_SUCCESS) violation("a call without a current context");
+  return device;
+}
 
 void wait_for_device() {
   Lock lock(state.mutex);
@@ -203,82 +201,8 @@ void count(const std::string& counter, long change) {
 
 extern "C" {
 
-CUresult cuInit(unsigned) {
-  const Lock lock(state.mutex);
-  state.initialised = true;
-  return CUDA_SUCCESS;
-}
-
-CUresult cuGetErrorName(CUresult error, const char** name) {
-  *name = error == CUDA_ERROR_OUT_OF_MEMORY     ? "CUDA_ERROR_OUT_OF_MEMORY"
-          : error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
-                                                : nullptr;
-  return *name != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
-}
-
-CUresult cuDeviceGet(CUdevice* device, int ordinal) {
-  if (!state.initialised) return CUDA_ERROR_NOT_INITIALIZED;
-  *device = ordinal;
-  return ordinal >= 0 && ordinal < device_count() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
-}
-
-CUresult cuDeviceGetCount(int* count) {
-  *count = device_count();
-  return state.initialised ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
-}
-
-CUresult cuDeviceGetPCIBusId(char* id, int room, CUdevice device) {
-  std::snprintf(id, room, "0000:%02x:00.0", device);
-  return CUDA_SUCCESS;
-}
-
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   std::swap(*mode, capture_mode);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceGetName(char* name, int room, CUdevice) {
-  std::snprintf(name, room, "Simulated GPU");
-  return CUDA_SUCCESS;
-}
-
-CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
-  *flags = 0;
-  *active = state.contexts.at(device).retained;
-  return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
-  std::memset(uuid, device + 1, sizeof(*uuid));
-  return CUDA_SUCCESS;
-}
-
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  sim::count("contexts");
-  *context = &state.contexts.at(device);
-  (*context)->device = device;
-  (*context)->retained = true;
-  return CUDA_SUCCESS;
-}
-
-CUresult cuDevicePrimaryCtxRelease(CUdevice) {
-  sim::count("contexts", -1);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuCtxPushCurrent(CUcontext context) {
-  context_stack.push_back(context);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuCtxPopCurrent(CUcontext* context) {
-  *context = current();
-  context_stack.pop_back();
-  return CUDA_SUCCESS;
-}
-
-CUresult cuCtxGetCurrent(CUcontext* context) {
-  *context = context_stack.empty() ? nullptr : context_stack.back();
   return CUDA_SUCCESS;
 }
 
@@ -293,7 +217,7 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
   if (flags != CU_STREAM_NON_BLOCKING) sim::violation("a stream that waits for the default one");
   sim::count("streams");
   const Lock lock(state.mutex);
-  *stream = new_stream(current());
+  *stream = new_stream();
   return CUDA_SUCCESS;
 }
 
@@ -429,6 +353,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 // The rest is for the tests.
 
 long simCounter(const char* name) {
+  if (std::strcmp(name, "contexts") == 0) return hvdtest_context_references();
   const Lock lock(state.mutex);
   return state.counters[name];
 }
