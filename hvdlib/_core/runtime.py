@@ -39,7 +39,7 @@ class Runtime:
         self.handles = HandleTable()
         self.timeline: BinaryIO | None = None
         self.has_pinned_gpu = False  # so `pin_device` has ruled on sharing
-        self.gpu_claim = ExitStack()  # see `_devices.claims`
+        self.gpu_claim = ExitStack()  # see `_devices.choice`
         self.joins = 0  # that have ended; after one, the ranks have taken different steps
         self._adapter_states: dict[object, Any] = {}
         self._keys = itertools.count(1)

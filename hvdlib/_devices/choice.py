@@ -13,11 +13,12 @@ from _hvdbase.descriptors import fill_standard_descriptors
 from _hvdbase.ranks import name_ranks
 from hvdlib._bootstrap.job import Job
 from hvdlib._core.queries import local_rank
-from hvdlib._core.runtime import current_runtime
+from hvdlib._core.runtime import Runtime, current_runtime
 from hvdlib._core.warnings import warn_caller
 from hvdlib._cuda.visible import View, current_view, indices_in_use, visibility
-from hvdlib._devices import claims, plan
+from hvdlib._devices import plan
 from hvdlib._errors import DeviceError
+from hvdlib._net import notices
 
 _PIN_SOONER = (
     "Call pin_device() straight after init(), before any tensor or model is made. To ask whether "
@@ -96,7 +97,7 @@ def pin(
             'GPU, and a tensor on "cuda" creates one on GPU 0',
         )
     try:
-        sharers = {*choice.sharers, *claims.claim(runtime, choice.uuid)}
+        sharers = {*choice.sharers, *_claim(runtime, choice.uuid)}
         if sharers and not allowed:
             raise _shared(job, choice, sharers)
         select(choice.index, allowed)
@@ -150,3 +151,23 @@ def _shared(job: Job, choice: Choice, sharers: Iterable[int]) -> DeviceError:
 
 def _name_gpus(indices: list[int]) -> str:
     return ("GPU " if len(indices) == 1 else "GPUs ") + ", ".join(map(str, indices))
+
+
+def _claim(runtime: Runtime, uuid: str) -> list[int]:
+    """Replaces this rank's claim. Returns the other ranks of its host that hold one on `uuid`.
+
+    A *claim* is a notice (see `_net.notices`) made of the job, the GPU and the rank. A rank claims
+    before it looks for the claims of others, so of two ranks that pin one GPU at least one sees the
+    other, and neither waits. The kernel drops the claims of a rank that dies.
+    """
+    job = runtime.job
+
+    def address(rank: int) -> str:
+        return notices.address(job.token, f"rank {rank} has {uuid}")
+
+    own_host = job.hosts[job.rank]
+    peers = [rank for rank, host in enumerate(job.hosts) if host == own_host and rank != job.rank]
+    if peers and not notices.is_held(address(job.rank)):
+        runtime.gpu_claim.close()
+        runtime.gpu_claim.enter_context(notices.hold(address(job.rank)))
+    return [peer for peer in peers if notices.is_held(address(peer))]

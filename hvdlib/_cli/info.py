@@ -1,21 +1,25 @@
-"""The `hvdlib` command."""
+"""`hvdlib info`: versions, backends, GPUs and settings, and under a launcher each rank's GPU."""
 
 from __future__ import annotations
 
 import argparse
 import os
 import platform
+import socket
 import subprocess
 import sys
 import warnings
-from collections.abc import Sequence
 from importlib import metadata
 
+from _hvdbase.ranks import name_ranks
 from hvdlib import _native, init, rank, shutdown
-from hvdlib._bootstrap import host
+from hvdlib._bootstrap import host, identity
+from hvdlib._core.objects import allgather_object
+from hvdlib._core.runtime import current_runtime
 from hvdlib._cuda import nccl
-from hvdlib._devices import table
-from hvdlib._savedmodel import command as strip_command
+from hvdlib._cuda.visible import current_view
+from hvdlib._devices.choice import choose
+from hvdlib._errors import DeviceError
 from hvdlib._settings import Settings, read_settings
 
 # Loading an MPI can abort a process, so it is asked in another, and never initialised.
@@ -104,7 +108,7 @@ def _report(settings: Settings) -> dict[str, dict[str, object]]:
             "process_vm_readv": _cross_memory_attach(settings),
             "cores": f"{min(len(os.sched_getaffinity(0)), host.cpu_quota()):g}",
         },
-        "Visible GPUs": table.visible_gpus(),
+        "Visible GPUs": _visible_gpus(),
         "Settings": {
             variable: {None: "auto", "": "(not set)"}.get(value, value)
             for variable, value in settings.by_variable().items()
@@ -112,32 +116,7 @@ def _report(settings: Settings) -> dict[str, dict[str, object]]:
     }
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="hvdlib")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser(
-        "info", help="show versions, backends, GPUs and settings; under a launcher, each rank's GPU"
-    )
-    strip = commands.add_parser(
-        "strip",
-        help="copy a SavedModel so that it loads without hvdlib or Horovod",
-        description="Copies a SavedModel, replacing each collective op of hvdlib or Horovod by "
-        "what it computes in a single process. Refuses if that would change what a serving "
-        "signature computes.",
-        epilog="Exit status: 1 if it refuses or --check finds collective ops, 2 for other errors.",
-    )
-    strip.add_argument("source", metavar="SRC", help="the SavedModel, which is never changed")
-    strip.add_argument("destination", metavar="DST", nargs="?", help="a new or empty folder")
-    strip.add_argument("--check", action="store_true", help="only list the collective ops")
-    options = parser.parse_args(arguments)
-    if options.command == "info":
-        return _info(parser)
-    if options.destination is None and not options.check:
-        strip.error("give DST, or --check to list the collective ops only")
-    return strip_command.run(options.source, None if options.check else options.destination)
-
-
-def _info(parser: argparse.ArgumentParser) -> int:
+def run(parser: argparse.ArgumentParser) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always")
@@ -146,7 +125,7 @@ def _info(parser: argparse.ArgumentParser) -> int:
     except ValueError as error:
         parser.exit(2, f"hvdlib: {error}\n")
     try:
-        own_rank, ranks = _list_ranks() if table.is_launched() else (0, [])
+        own_rank, ranks = _list_ranks() if _is_launched() else (0, [])
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         _print_report(settings)  # it may show the cause
         parser.exit(1, f"hvdlib: cannot list the ranks: {error}\n")
@@ -163,7 +142,7 @@ def _list_ranks() -> tuple[int, list[str]]:
         os.environ["HVDLIB_TIMELINE"] = "off"  # it would overwrite that of a real run
         init()
     try:
-        return rank(), table.rank_table()
+        return rank(), _rank_table()
     finally:
         shutdown()
 
@@ -174,3 +153,50 @@ def _print_report(settings: Settings) -> None:
         width = max(map(len, rows))
         for name, value in rows.items():
             print(f"  {name:<{width}}  {value}")
+
+
+_HEADINGS = ("rank", "host", "CUDA_VISIBLE_DEVICES", "device", "GPU")
+
+
+def _is_launched() -> bool:
+    return bool(identity.own_identity() or identity.launched_mpi_size() or identity.in_mpi_job())
+
+
+def _visible_gpus() -> dict[str, object]:
+    try:
+        view = current_view()
+    except DeviceError as error:
+        return {"unknown": str(error)}
+    rows: dict[str, object] = {
+        str(n): f"{gpu.uuid} ({gpu.name})" for n, gpu in enumerate(view.gpus)
+    }
+    return rows or {"none": view.why_none}
+
+
+def _rank_table() -> list[str]:
+    """Collective. A line of headings, and one for each rank."""
+    records = allgather_object(_own_record())
+    rows = [_HEADINGS]
+    for number, (host_name, variable, device, text, uuid) in enumerate(records):
+        sharers = [n for n, record in enumerate(records) if uuid == record[-1] and n != number]
+        note = f", shared with {name_ranks(sharers)}" if uuid and sharers else ""
+        rows.append((str(number), host_name, variable, device, text + note))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _own_record() -> tuple[str, str, str, str, str | None]:
+    runtime = current_runtime()
+    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    where = (
+        runtime.settings.host_id or socket.gethostname(),
+        "(not set)" if variable is None else repr(variable),
+    )
+    try:
+        choice = choose(runtime.job)
+    except DeviceError as error:
+        return *where, "unknown", str(error), None
+    if choice.index is None:
+        return *where, "none", choice.view.why_none, None
+    name = choice.view.gpus[choice.index].name
+    return *where, str(choice.index), f"{choice.uuid} ({name})", choice.uuid
