@@ -80,7 +80,7 @@ class Launcher(Enum):
             )
         return int(rank), int(size)
 
-    def _has_set_variables(self, env: Mapping[str, str]) -> bool:
+    def has_set_variables(self, env: Mapping[str, str]) -> bool:
         if self is Launcher.TORCHRUN:  # Many programs set RANK.
             return "TORCHELASTIC_RUN_ID" in env
         if self is Launcher.SRUN:  # A batch script has SLURM_PROCID too, but is no step.
@@ -94,7 +94,7 @@ class Launcher(Enum):
 
 def find_launchers(env: Mapping[str, str]) -> list[Launcher]:
     """Those that started this process or an ancestor of it, with the innermost first."""
-    return [launcher for launcher in Launcher if launcher._has_set_variables(env)]
+    return [launcher for launcher in Launcher if launcher.has_set_variables(env)]
 
 
 def is_identity(variable: str) -> bool:

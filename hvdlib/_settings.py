@@ -1,5 +1,8 @@
 """Every environment variable that tunes the library, parsed once for each `init`."""
 
+# `_setting` returns a `field`.
+# ruff: noqa: RUF009
+
 from __future__ import annotations
 
 import difflib
@@ -9,6 +12,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from enum import StrEnum, auto
 from typing import Any, TypeVar
 
 from _hvdbase.launchers import HVDLIB_IDENTITY
@@ -16,15 +20,38 @@ from _hvdbase.units import parse_seconds, parse_size
 from hvdlib import _native
 
 T = TypeVar("T")
+Text = TypeVar("Text", bound=str)
 
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
+class Backend(StrEnum):
+    AUTO = auto()
+    SHM = auto()
+    TCP = auto()
+    MPI = auto()
+    NCCL = auto()
+
+
+class CheckMode(StrEnum):
+    """What the lines of unnamed calls must have in common."""
+
+    DEFAULT = auto()
+    STRICT = auto()
+    LENIENT = auto()
+
+
+class ReplicaCheckMode(StrEnum):
+    ERROR = auto()
+    WARN = auto()
+    OFF = auto()
+
+
+def _one_of(*choices: Text) -> Callable[[str], Text]:
+    def parse(text: str) -> Text:
         if text.lower() not in choices:
             raise ValueError("one of " + ", ".join(choices))
-        return text.lower()
+        return next(choice for choice in choices if choice == text.lower())
 
     return parse
 
@@ -33,9 +60,9 @@ def _switch(text: str) -> bool:
     return _one_of(*_ON, *_OFF)(text) in _ON
 
 
-def _replica_check(text: str) -> str:
+def _replica_check(text: str) -> ReplicaCheckMode:
     synonyms = {"warning": "warn", **dict.fromkeys(_ON, "error"), **dict.fromkeys(_OFF, "off")}
-    return _one_of("error", "warn", "off")(synonyms.get(text.lower(), text))
+    return ReplicaCheckMode(_one_of(*ReplicaCheckMode)(synonyms.get(text.lower(), text)))
 
 
 def _timeline_path(text: str) -> str:
@@ -78,9 +105,9 @@ def _setting(
 class Settings:
     """Each field is set by its name in upper case, after `HVDLIB_`."""
 
-    backend: str = _setting("auto", _one_of("auto", "shm", "tcp", "mpi", "nccl"), shared=True)
-    check: str = _setting("default", _one_of("default", "strict", "lenient"), shared=True)
-    replica_check: str = _setting("error", _replica_check, shared=True)
+    backend: Backend = _setting(Backend.AUTO, _one_of(*Backend), shared=True)
+    check: CheckMode = _setting(CheckMode.DEFAULT, _one_of(*CheckMode), shared=True)
+    replica_check: ReplicaCheckMode = _setting(ReplicaCheckMode.ERROR, _replica_check, shared=True)
     simd: str = _setting("auto", _one_of("auto", *_native.simd_levels()), shared=True)
     fusion_threshold: int = _setting(64 << 20, _byte_count, shared=True, horovod=True)
     cache_capacity: int = _setting(16384, _capacity, shared=True, horovod=True)

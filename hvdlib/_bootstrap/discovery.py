@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 import json
 import os
 import re
@@ -80,10 +79,11 @@ def _serve_slurm(address: str, secret: str, size: int) -> None:
 
 @cache
 def _torch_store(rank: int, seconds: float) -> Any:
-    distributed = importlib.import_module("torch.distributed")
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     try:
-        return distributed.TCPStore(
+        return TCPStore(
             host,
             port,
             is_master=rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",

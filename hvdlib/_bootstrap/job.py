@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from enum import Flag, auto
 from typing import TYPE_CHECKING
 
 from _hvdbase.descriptors import fill_standard_descriptors
@@ -15,11 +16,19 @@ if TYPE_CHECKING:
     from hvdlib._bootstrap.mpi import MpiJob
 
 
+class Transport(Flag):
+    """What moves the data in host memory. Shared memory and one other make a two-level job."""
+
+    SHM = auto()
+    TCP = auto()
+    MPI = auto()
+
+
 @dataclass(frozen=True)
 class Job:
     rank: int
     hosts: list[str]  # an opaque id for each rank
-    backend: str  # shm, tcp or mpi; or the two levels shm+tcp or shm+mpi
+    transport: Transport
     session: _native.Session
     mpi: MpiJob | None
     tcp: TcpNetwork | None
@@ -56,7 +65,7 @@ class Job:
                 self.session.add_shm_set(key, ranks)
             return
         placement = None
-        if self.backend.startswith("shm+"):
+        if Transport.SHM in self.transport:
             numbers = {host: number for number, host in enumerate(self.hosts)}
             labels = [numbers[self.hosts[rank]] for rank in ranks]
             placement = self.session.reserve_placement(labels, local)
@@ -67,4 +76,4 @@ class Job:
             self.session.add_tcp_set(key, ranks, placement, *sockets)
 
     def _fits_one_host(self, ranks: list[int]) -> bool:
-        return self.backend.startswith("shm") and len({self.hosts[rank] for rank in ranks}) == 1
+        return Transport.SHM in self.transport and len({self.hosts[rank] for rank in ranks}) == 1

@@ -1,8 +1,7 @@
 """A worker's side of an elastic job: its one connection to the launcher, which decides who is in.
 
-The job runs in *generations*, each with its own ranks and its own `init`. The launcher's news is
-read only when the worker asks for it, so there is no thread. The other side is
-`_launcher.elastic.membership`.
+The launcher's messages are read only when the worker asks for them, so there is no thread. The
+other side is `_launcher.elastic.membership`.
 """
 
 from __future__ import annotations
@@ -17,6 +16,7 @@ from typing import Any
 from _hvdbase import framing
 from _hvdbase.launchers import WORKER
 from hvdlib._bootstrap.identity import Identity, claim_identity
+from hvdlib._net.elastic_messages import FromWorker, ToWorker
 from hvdlib._net.server import connect_to_server
 
 _CALL_SECONDS = 60
@@ -44,37 +44,37 @@ class MembershipClient:
         self._link.settimeout(None)
         self._readable = select.poll()
         self._readable.register(self._link, select.POLLIN)
-        self._news: set[str] = set()  # About the current generation.
+        self._received: set[ToWorker] = set()  # About the current generation.
 
     def await_assignment(self, failure: str, progressed: bool) -> Assignment:
         """Leaves the current generation. Exits if the next leaves this worker out."""
-        self.send("waiting", failure=failure, progressed=progressed)
-        while (message := self._receive())["kind"] != "assignment":
-            if message["kind"] == "dismissed":
+        self.send(FromWorker.WAITING, failure=failure, progressed=progressed)
+        while (message := self._receive())["kind"] != ToWorker.ASSIGNMENT:
+            if message["kind"] == ToWorker.DISMISSED:
                 raise SystemExit(0)
-        self._news.clear()
+        self._received.clear()
         members = tuple(message["members"])
         os.environ["HOROVOD_RANK"] = str(members.index(self._number))
         os.environ["HOROVOD_SIZE"] = str(len(members))
         own = Identity(self._number, len(members), self._secret, address=message["address"])
         return Assignment(own, members, tuple(message["slots"]), message["late"], self)
 
-    def has_received(self, kind: str) -> bool:
-        """Of this generation: that it is "broken", or that the members could be "changed"."""
+    def has_received(self, kind: ToWorker) -> bool:
+        """Since this generation began."""
         while self._readable.poll(0):
             self._receive()
-        return kind in self._news
+        return kind in self._received
 
     def agree_to_finish(self) -> bool:
         """True on all members or on none, which no collective can promise if one of them dies."""
-        self.send("done")
-        while self._news.isdisjoint(("finished", "broken")):
+        self.send(FromWorker.DONE)
+        while self._received.isdisjoint((ToWorker.FINISHED, ToWorker.BROKEN)):
             self._receive()
-        finished = "finished" in self._news
-        self._news.discard("finished")
+        finished = ToWorker.FINISHED in self._received
+        self._received.discard(ToWorker.FINISHED)
         return finished
 
-    def send(self, kind: str, **details: Any) -> None:
+    def send(self, kind: FromWorker, **details: Any) -> None:
         try:
             self._link.sendall(framing.pack({"kind": kind, **details}))
         except OSError as error:
@@ -85,9 +85,9 @@ class MembershipClient:
             message, _ = framing.receive(self._link.recv)
         except OSError as error:
             raise RuntimeError(f"lost the connection to hvdrun: {error}") from None
-        if message["kind"] == "ended":
+        if message["kind"] == ToWorker.ENDED:
             raise RuntimeError(f"the elastic job has ended: {message['reason']}")
-        self._news.add(message["kind"])
+        self._received.add(ToWorker(message["kind"]))
         return message
 
 

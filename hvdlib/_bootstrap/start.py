@@ -16,7 +16,7 @@ from _hvdbase.ranks import name_ranks, who_gave_what
 from hvdlib import _native
 from hvdlib._bootstrap import host, identity
 from hvdlib._bootstrap.connect import connect_hosts, connect_without_mpi
-from hvdlib._bootstrap.job import Job
+from hvdlib._bootstrap.job import Job, Transport
 from hvdlib._bootstrap.membership_client import Assignment
 from hvdlib._bootstrap.mesh import Mesh
 from hvdlib._bootstrap.tcp import TcpNetwork, hung_up, watch_links
@@ -25,7 +25,8 @@ from hvdlib._cuda.visible import uuids_for_peers
 from hvdlib._errors import HorovodInternalError, MismatchError, PeerLostError, StallError
 from hvdlib._net import addresses
 from hvdlib._net.deadline import Deadline
-from hvdlib._settings import Settings
+from hvdlib._net.elastic_messages import ToWorker
+from hvdlib._settings import Backend, CheckMode, Settings
 
 if TYPE_CHECKING:
     from hvdlib._bootstrap.mpi import MpiJob
@@ -59,13 +60,13 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
                 "cores": sum(1 << core for core in cores),
                 "gpus": uuids_for_peers() if mesh.size > 1 else [],
                 "token": secrets.token_hex(16),
-                "no nccl": settings.backend == "nccl" and nccl.why_no_nccl(settings),
+                "no nccl": settings.backend is Backend.NCCL and nccl.why_no_nccl(settings),
             }
         )
         _check_agreement([record["agreed"] for record in records])
         _check_nccl([record["no nccl"] for record in records])
         hosts = [record["host"] for record in records]
-        backend = _choose_backend(settings, len(set(hosts)), mpi is not None)
+        transport = _choose_transport(settings, len(set(hosts)), mpi is not None)
         oversubscribed = _oversubscribed([r["cores"] for r in records if r["host"] == own_host])
         options = _native.Options(
             rank=rank,
@@ -73,33 +74,34 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
             simd=settings.simd_level,
             fusion_threshold=settings.fusion_threshold,
             cache_capacity=settings.cache_capacity,
-            compare_sites=settings.check == "strict",
+            compare_sites=settings.check is CheckMode.STRICT,
             stall_seconds=settings.stall_seconds,
             oversubscribed=oversubscribed,
             main_thread=threading.main_thread().ident or 0,
         )
         options.watch_exits(mesh.exit_descriptors())
-        if settings.backend in ("auto", "nccl"):
+        if settings.backend in (Backend.AUTO, Backend.NCCL):
             options.nccl_paths = nccl.nccl_paths(settings)
-        if backend.startswith("shm"):
+        if Transport.SHM in transport:
             local = [peer for peer, peer_host in enumerate(hosts) if peer_host == own_host]
             _share_memory(settings, oversubscribed, mesh, local, resources, options)
-        if backend != "shm":
+        if transport != Transport.SHM:
             options.poll_for_peers()
-        if backend.endswith("mpi"):
+        if Transport.MPI in transport:
             from hvdlib._bootstrap.mpi import respect_thread_level
 
             respect_thread_level(options)
         everyone, tcp, sockets = list(range(mesh.size)), None, []
-        if backend.endswith("tcp"):
-            tcp = TcpNetwork.like(rank, mesh, settings.link_timeout_seconds, backend == "tcp")
+        if Transport.TCP in transport:
+            everywhere = transport == Transport.TCP
+            tcp = TcpNetwork.like(rank, mesh, settings.link_timeout_seconds, everywhere)
             sockets = _connect_everyone(tcp, mesh, deadline, resources)
         gpus = tuple(tuple(record["gpus"]) for record in records)
         session = _native.Session(options, _ERRORS)
         token = records[0]["token"]
         slots = comm.slots if isinstance(comm, Assignment) else ()
         job = Job(
-            rank, hosts, backend, session, mpi, tcp, settings.start_timeout, gpus, token, slots
+            rank, hosts, transport, session, mpi, tcp, settings.start_timeout, gpus, token, slots
         )
         job.open_set(0, everyone, sockets)
         return job
@@ -117,7 +119,7 @@ def _connect(
 ) -> tuple[int, Mesh, MpiJob | None]:
     if isinstance(comm, Assignment):
         # A member may die when nothing connects it to this one yet. The launcher sees that.
-        deadline.is_cancelled = lambda: comm.membership.has_received("broken")
+        deadline.is_cancelled = lambda: comm.membership.has_received(ToWorker.BROKEN)
         own_rank, members = comm.members.index(comm.identity.rank), comm.members
         mesh = connect_without_mpi(comm.identity, members, own_host, settings, deadline, resources)
         return own_rank, mesh, None
@@ -128,7 +130,7 @@ def _connect(
     if not alone:
         identity.claim_identity()
 
-    if is_communicator(comm) or launched_by_mpi or (alone and settings.backend == "mpi"):
+    if is_communicator(comm) or launched_by_mpi or (alone and settings.backend is Backend.MPI):
         with identity.starting_mpi():
             from hvdlib._bootstrap.mpi import ensure_running, join_job
 
@@ -183,16 +185,16 @@ def _check_nccl(problems: list[str | None]) -> None:
         )
 
 
-def _choose_backend(settings: Settings, hosts: int, has_mpi: bool) -> str:
-    """The one for host memory."""
-    backend = settings.backend
-    if backend in ("auto", "nccl"):
-        return "shm" if hosts == 1 else "shm+mpi" if has_mpi else "shm+tcp"
-    if backend == "shm" and hosts > 1:
-        raise ValueError(f"HVDLIB_BACKEND=shm needs one host, but the ranks are on {hosts}")
-    if backend == "mpi" and not has_mpi:
-        raise ValueError("the mpi backend needs a job that was started by mpirun or srun")
-    return backend
+def _choose_transport(settings: Settings, hosts: int, has_mpi: bool) -> Transport:
+    match settings.backend:
+        case Backend.AUTO | Backend.NCCL:
+            network = Transport.MPI if has_mpi else Transport.TCP
+            return Transport.SHM if hosts == 1 else Transport.SHM | network
+        case Backend.SHM if hosts > 1:
+            raise ValueError(f"HVDLIB_BACKEND=shm needs one host, but the ranks are on {hosts}")
+        case Backend.MPI if not has_mpi:
+            raise ValueError("the mpi backend needs a job that was started by mpirun or srun")
+    return Transport[settings.backend.name]
 
 
 def _oversubscribed(core_masks: list[int]) -> bool:

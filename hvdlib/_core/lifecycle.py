@@ -26,7 +26,7 @@ from hvdlib._core.runtime import (
     open_runtime,
 )
 from hvdlib._errors import PeerLostError, describe
-from hvdlib._settings import read_settings
+from hvdlib._settings import CheckMode, read_settings
 
 _lock = threading.RLock()  # a signal handler may shut down during init
 _last_job_stalled = False
@@ -117,7 +117,7 @@ def _join_generation(
 def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> Runtime:
     settings = read_settings(os.environ)
     _native.set_stack_describer(
-        description.ignore if settings.check == "lenient" else description.describe
+        description.ignore if settings.check is CheckMode.LENIENT else description.describe
     )
     job = start(settings, comm, agreed)
     runtime = open_runtime(job, settings, arguments)
@@ -197,8 +197,7 @@ def _shut_down_at_exit() -> None:
 
 def _limit_mpi_finalize() -> None:
     """It waits for every rank, even one that is stopped or stuck in another library."""
-    _native.limit_finalization()
-    if "hvdlib._bootstrap.mpi" in sys.modules:
-        from hvdlib._bootstrap.mpi import limit_finalize
+    from hvdlib._bootstrap.mpi import limit_finalize
 
-        limit_finalize()
+    _native.limit_finalization()
+    limit_finalize()

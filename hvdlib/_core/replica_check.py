@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from _hvdbase.ranks import name_ranks
+from _hvdbase.ranks import group_ranks, name_ranks
 from hvdlib._core.arrays import Array
 from hvdlib._core.numpy_api import broadcast
 from hvdlib._core.objects import exchange, first_difference
@@ -22,6 +22,7 @@ from hvdlib._core.process_set import Binding, ProcessSet, binding_of, global_pro
 from hvdlib._core.runtime import current_runtime
 from hvdlib._core.warnings import warn_caller
 from hvdlib._errors import DivergenceError
+from hvdlib._settings import ReplicaCheckMode
 
 CYCLE_STEPS = 96
 # A comparison has a fixed cost, so a small model is cut into fewer parts.
@@ -119,7 +120,7 @@ class ReplicaCheck:
         if binding is not self._binding:  # The ranks may be others, which count from their start.
             self._binding, self._has_warned = binding, False
             self.restart(0)
-        return current_runtime().settings.replica_check != "off"
+        return current_runtime().settings.replica_check is not ReplicaCheckMode.OFF
 
     @property
     def steps_until_due(self) -> int:
@@ -170,13 +171,11 @@ class ReplicaCheck:
     def compare_rates(self, given: Mapping[int, Mapping[str, float]]) -> None:
         """Takes each rank's rates. It does not communicate."""
         for name, first in next(iter(given.values())).items() if len(given) > 1 else ():
-            holders: dict[float, list[int]] = {}
-            for rank, rates in given.items():
-                holders.setdefault(rates.get(name, first), []).append(rank)
-            if self._has_warned or all(_is_close(rate, first) for rate in holders):
+            groups = group_ranks({rank: rates.get(name, first) for rank, rates in given.items()})
+            if self._has_warned or all(_is_close(rate, first) for rate in groups):
                 continue
-            gap = max(holders) - min(holders)
-            sides = "".join(f"\n  {name_ranks(ranks)}: {rate:g}" for rate, ranks in holders.items())
+            gap = max(groups) - min(groups)
+            sides = "".join(f"\n  {name_ranks(ranks)}: {rate:g}" for rate, ranks in groups.items())
             message = (
                 f"ranks disagree about {name}, by {gap:.3g}, {self._when(self._rates_equal_at)}"
                 f"{sides}\nLikely causes: a scheduler was stepped on only some ranks, or follows "
@@ -203,11 +202,9 @@ class ReplicaCheck:
         steps = self.steps - (since or 0)
         gaps, excessive = [], []
         for index, piece in enumerate(pieces):
-            holders: dict[int, list[int]] = {}
-            for rank, own in sums.items():
-                holders.setdefault(own[index], []).append(rank)
-            if len(holders) > 1:
-                agreeing = max(holders.values(), key=len)
+            groups = group_ranks({rank: own[index] for rank, own in sums.items()})
+            if len(groups) > 1:
+                agreeing = max(groups.values(), key=len)
                 gap, scale = self._measure(replica, piece, agreeing[0])
                 gaps.append(_Gap(piece, gap, agreeing, [r for r in sums if r not in agreeing]))
                 if gap > _tolerance(replica.weights[piece.weight], scale, steps):
@@ -252,7 +249,7 @@ class ReplicaCheck:
 
     def _fail(self, text: str, ranks: list[int], name: str, gap: float, since: int | None) -> None:
         message = f"{text}\nIf the ranks are meant to differ, set HVDLIB_REPLICA_CHECK=off."
-        if current_runtime().settings.replica_check == "warn":
+        if current_runtime().settings.replica_check is ReplicaCheckMode.WARN:
             self._has_warned = True
             warn_caller(f"rank {global_process_set.rank()}: {message}", RuntimeWarning)
             return

@@ -94,7 +94,7 @@ class Runtime:
         self.process_sets[set_id] = process_set
         _tell_listeners()
 
-    def _release(self) -> None:
+    def release(self) -> None:
         """After shutdown, when no work is running any more."""
         for process_set in self.process_sets.values():
             expire(process_set)
@@ -129,7 +129,7 @@ def drop_runtime() -> None:
     global _active
     runtime, _active = _active, None
     if runtime is not None:
-        runtime._release()
+        runtime.release()
         _tell_listeners()
 
 

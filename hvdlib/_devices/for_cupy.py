@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
 from hvdlib._devices.choice import pin
@@ -28,7 +27,7 @@ def _count_gpus() -> int:
 
 def _cuda() -> Any:
     try:
-        return importlib.import_module("cupy").cuda
+        import cupy
     except ModuleNotFoundError as error:
         if error.name != "cupy":
             raise
@@ -37,3 +36,4 @@ def _cuda() -> Any:
             "pin_device() of hvdlib.torch, hvdlib.tensorflow or hvdlib.keras",
             name="cupy",
         ) from None
+    return cupy.cuda

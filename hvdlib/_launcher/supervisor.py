@@ -16,6 +16,7 @@ from typing import Any
 
 from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.outcome import Exit, History
+from hvdlib._launcher.processes.agent import FromAgent
 from hvdlib._launcher.processes.agent_link import AgentLink
 from hvdlib._launcher.processes.job_processes import JobProcesses
 from hvdlib._launcher.processes.local_ranks import (
@@ -127,19 +128,19 @@ class Supervisor:
         kind = message["kind"]
         if agent.finished:
             return
-        if kind == "error":
+        if kind == FromAgent.ERROR:
             raise StartError(f"on {agent.host}: {message['text']}", message["status"])
-        if kind == "started":
+        if kind == FromAgent.STARTED:
             agent.started = True
-        elif kind == "exit":
+        elif kind == FromAgent.EXIT:
             agent.running.remove(message["rank"])
             forced = self._steps_forced > 0 and not message.get("on_its_own")
             self._note_exit(Exit(message["rank"], message["code"], forced))
-        elif kind == "finished":
+        elif kind == FromAgent.FINISHED:
             agent.finished = True
-        elif kind == "signalled":
+        elif kind == FromAgent.SIGNALLED:
             agent.was_signalled = True
-        elif kind == "stranded":
+        elif kind == FromAgent.STRANDED:
             if self._signalled_at is None and not self._steps_forced:
                 self.history.given_up = (
                     f"rank {message['by']} exited, and others wait for it in init()"

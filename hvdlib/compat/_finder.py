@@ -92,6 +92,10 @@ def _has_twin(name: str) -> bool:
 _finder = _Finder()
 
 
+def is_installed() -> bool:
+    return _finder in sys.meta_path
+
+
 def install() -> None:
     """Makes `import horovod.torch` and its like give hvdlib, even where Horovod is installed.
 
@@ -101,7 +105,7 @@ def install() -> None:
     loaded = sys.modules.get("horovod")
     if loaded is not None and getattr(loaded, "__loader__", None) is not _finder:
         raise RuntimeError("call hvdlib.compat.install() before horovod is first imported")
-    if _finder not in sys.meta_path:
+    if not is_installed():
         sys.meta_path.insert(0, _finder)
     # multiprocessing gives its children this process's sys.path in place of their own.
     if _STAND_IN_FOLDER not in sys.path:

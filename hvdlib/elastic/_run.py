@@ -20,7 +20,8 @@ from hvdlib._errors import (
     PeerLostError,
     describe,
 )
-from hvdlib.elastic._state import State
+from hvdlib._net.elastic_messages import FromWorker
+from hvdlib.elastic._state import State, count_commits, resume
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,11 +51,11 @@ def _run_to_end(state: State, call: Callable[[], Any]) -> Any:
     current_runtime().is_catching_up = False
     membership = own_membership()
     if membership is not None:
-        membership.send("entered")
+        membership.send(FromWorker.ENTERED)
     state.save()  # The program may have loaded a checkpoint since it made the state.
     failure, is_reset, failures_in_a_row = "", False, 0
     while True:
-        commits = state._commits
+        commits = count_commits(state)
         try:
             # Only now, when nothing that was in flight can write to the restored tensors.
             if failure:
@@ -66,7 +67,7 @@ def _run_to_end(state: State, call: Callable[[], Any]) -> Any:
             failure = ""
         except Exception as error:
             if membership is not None and _is_mismatch(error):
-                membership.send("mistake", error=describe(error))
+                membership.send(FromWorker.MISMATCH, error=describe(error))
             if not _is_recoverable(error):
                 raise
             failure = describe(error)
@@ -80,10 +81,10 @@ def _run_to_end(state: State, call: Callable[[], Any]) -> Any:
 
 def _attempt(state: State, call: Callable[[], Any], membership: MembershipClient | None) -> Any:
     if membership is not None:
-        membership.send("training")
-    state._resume()
+        membership.send(FromWorker.TRAINING)
+    resume(state)
     if membership is not None:
-        membership.send("synced")
+        membership.send(FromWorker.SYNCED)
         barrier()  # Once the function has begun on any rank, every rank holds the state.
     result = call()
     if is_initialized():
@@ -96,7 +97,7 @@ def _attempt(state: State, call: Callable[[], Any], membership: MembershipClient
 
 def _progressed(state: State, commits: int) -> bool:
     """One commit is not enough: a function may begin with one, and then fail as before."""
-    return state._commits > commits + 1
+    return count_commits(state) > commits + 1
 
 
 def _is_recoverable(error: Exception) -> bool:

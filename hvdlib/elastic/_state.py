@@ -14,6 +14,7 @@ from hvdlib._core.numpy_api import allreduce
 from hvdlib._core.objects import broadcast_object
 from hvdlib._core.queries import rank
 from hvdlib._errors import HostsUpdatedInterrupt
+from hvdlib._net.elastic_messages import ToWorker
 
 
 class State:
@@ -57,7 +58,9 @@ class State:
     def check_host_updates(self) -> None:
         """Raises `HostsUpdatedInterrupt` on all ranks if workers are waiting to come or go."""
         membership = own_membership()
-        heard = self._wants_reset or (membership is not None and membership.has_received("changed"))
+        heard = self._wants_reset or (
+            membership is not None and membership.has_received(ToWorker.CHANGED)
+        )
         if allreduce(np.array(int(heard)), name="hvdlib: commit", op=Sum):
             raise HostsUpdatedInterrupt(skip_sync=False)
 
@@ -77,14 +80,19 @@ class State:
         for callback in self._reset_callbacks:
             callback()
 
-    def _resume(self) -> None:
-        """Saves only when a subclass's part has arrived too, or a failure would leave a mixture."""
-        self._is_resuming = True
-        try:
-            self.sync()
-        finally:
-            self._is_resuming = False
-        self.save()
+
+def resume(state: State) -> None:
+    """Syncs, and saves only when a subclass's part is there too, or a failure would leave a mix."""
+    state._is_resuming = True
+    try:
+        state.sync()
+    finally:
+        state._is_resuming = False
+    state.save()
+
+
+def count_commits(state: State) -> int:
+    return state._commits
 
 
 class ObjectState(State):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import secrets
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from hvdlib._errors import PeerLostError
 from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.processes.environment import rank_variables
+from hvdlib.compat._finder import is_installed
 from hvdlib.ray._worker import Worker
 
 T = TypeVar("T")
@@ -218,9 +218,9 @@ class RayExecutor:
         if len(hosts) > 1:
             serving = self.workers[0].serve_rendezvous.remote(secret, self.num_workers, nics)
             common["HVDLIB_ADDRESS"] = ray.get(serving)
-        as_horovod = "hvdlib.compat._finder" in {type(f).__module__ for f in sys.meta_path}
-        seats = zip(self.workers, rank_variables(hosts), strict=True)
-        ray.get([w.set_rank.remote(common | extra | place, as_horovod) for w, place in seats])
+        as_horovod = is_installed()
+        ranks = zip(self.workers, rank_variables(hosts), strict=True)
+        ray.get([w.set_rank.remote(common | extra | own, as_horovod) for w, own in ranks])
 
 
 def _warn_of(callbacks: Sequence[Any] | None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 
 import hvdlib
+from _hvdbase.launchers import HVDLIB_IDENTITY
 from hvdlib import compat
 from hvdlib._net import addresses
 from hvdlib._net.rendezvous import Rendezvous
@@ -33,7 +34,7 @@ class Worker:
 
     def set_rank(self, variables: Mapping[str, str], as_horovod: bool) -> None:
         # Ray's own processes may descend from a rank of another job.
-        for name in ("HVDLIB_OWNER", "HVDLIB_RANKS", "HVDLIB_ADDRESS"):
+        for name in HVDLIB_IDENTITY:
             os.environ.pop(name, None)
         os.environ.update(variables)
         if as_horovod:

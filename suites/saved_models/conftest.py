@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hvdlib._cli.main import main
+from hvdlib._cli import main
 from saved_models.plain_process import shared_plain_process
 
 

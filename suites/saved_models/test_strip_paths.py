@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdlib._cli.main import main
+from hvdlib._cli import main
 from saved_models.loading import foreign_ops
 
 pytestmark = pytest.mark.ranks(1)
@@ -181,7 +181,7 @@ def test_a_missing_destination_is_explained(capsys):
 
 def test_without_tensorflow_it_says_what_to_install():
     hide = "import sys; sys.modules['tensorflow'] = None"
-    program = f"{hide}; from hvdlib._cli.main import main; sys.exit(main())"
+    program = f"{hide}; from hvdlib._cli import main; sys.exit(main())"
     command = [sys.executable, "-c", program, "strip", "model", "copy"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert done.returncode == 2

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -242,9 +241,8 @@ def test_a_copy_that_a_hook_made_is_refused_but_a_checkpoint_is_overwritten(hvd,
     model._register_state_dict_hook(halve)
     with pytest.raises(hvd.MismatchError, match="about 'weight':"):
         hvd.broadcast_parameters(model.state_dict(), 1)
-    if sys.version_info >= (3, 11):  # Before, a caller keeps its arguments alive.
-        with pytest.raises(hvd.MismatchError, match="about 'weight':"):
-            hvd.broadcast_parameters(dict(model.state_dict()), 1)
+    with pytest.raises(hvd.MismatchError, match="about 'weight':"):
+        hvd.broadcast_parameters(dict(model.state_dict()), 1)
 
 
 def test_the_programs_own_tensors_are_overwritten_however_it_holds_them(hvd, world):

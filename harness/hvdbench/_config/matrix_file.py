@@ -4,11 +4,10 @@ import difflib
 import math
 import os
 import re
+import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
-
-import tomllib
 
 from hvdbench._config import values
 from hvdbench._config.runs import KEYS, PATH_KEYS, RawValue, Run, Target, make_run

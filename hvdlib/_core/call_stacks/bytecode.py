@@ -14,7 +14,7 @@ from types import CodeType, FunctionType, ModuleType
 RETURN, QUIT = -1, -2
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
-_ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_ABSOLUTE"}
+_ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
 _RAISES = {"RAISE_VARARGS", "RERAISE"}
 _QUITTING_NAMES = {"exit", "_exit", "quit", "abort", "Abort", "SystemExit", "fail"}
@@ -77,7 +77,7 @@ class Bytecode:
         if not _is_call(step):
             return set()
         line = self._lines.get(position, 0)
-        last = getattr(getattr(step, "positions", None), "end_lineno", None) or line
+        last = (step.positions and step.positions.end_lineno) or line
         return {load for each in range(line, last + 1) for load in self._loads.get(each, ())}
 
     def last_line_calling(self, name: str) -> int:
@@ -89,12 +89,9 @@ class Bytecode:
         """The compiler repeats `while` conditions, `finally` clauses and short endings."""
         first_seen: dict[Hashable, int] = {}
         originals = {}
-        for before, step in zip(self._steps, self._steps[1:], strict=False):
-            if _is_call(step):
-                # Python 3.10 records no columns.
-                line = self._lines.get(step.offset), before.opcode, before.arg
-                place = getattr(step, "positions", line), step.opcode, step.arg
-                originals[step.offset] = first_seen.setdefault(place, step.offset)
+        for step in filter(_is_call, self._steps):
+            source = step.positions, step.opcode, step.arg
+            originals[step.offset] = first_seen.setdefault(source, step.offset)
         copies = Counter(originals.values())
         return {offset: first for offset, first in originals.items() if copies[first] > 1}
 
@@ -116,12 +113,12 @@ class Bytecode:
                 block.successors.append(RETURN)
             elif name not in _ALWAYS_JUMPS and name not in _RAISES:
                 block.successors.append(following)
-            if step.opcode in _JUMPS and not name.startswith(("SETUP_", "END_ASYNC_FOR")):
+            if step.opcode in _JUMPS and name != "END_ASYNC_FOR":
                 block.successors.append(step.argval)
             # A generator need not be resumed, and a `raise` of anything but an error steers.
             steers = name == "RAISE_VARARGS" and step.arg != 0 and not fails
             ends_statement = name == "POP_TOP" or name in _RETURNS or name in _RAISES
-            if steers or name in ("YIELD_VALUE", "YIELD_FROM") or (quits and ends_statement):
+            if steers or name == "YIELD_VALUE" or (quits and ends_statement):
                 block.successors.append(QUIT)
                 quits = False
             is_alone = step.offset in self._originals or following in self._originals

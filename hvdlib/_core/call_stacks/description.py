@@ -136,8 +136,7 @@ def _note_call(inside: _Inside, caller: _Function, position: int, callee: CodeTy
 
 
 def _share_class(*codes: CodeType) -> bool:
-    # Python 3.10 records no qualified names.
-    classes = {getattr(code, "co_qualname", "").rpartition(".")[0] for code in codes}
+    classes = {code.co_qualname.rpartition(".")[0] for code in codes}
     return len(classes) == 1 and "" not in classes
 
 

@@ -20,6 +20,7 @@ from hvdlib._errors import MOST_RESETS_WITHOUT_PROGRESS
 from hvdlib._launcher.config.plan import Elasticity
 from hvdlib._launcher.elastic.slots import Slot, Slots
 from hvdlib._launcher.outcome import Exit
+from hvdlib._net.elastic_messages import FromWorker, ToWorker
 
 # A worker that one of these ends was not at fault, unlike one that raised or crashed.
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
@@ -36,7 +37,7 @@ class WorkerControl(Protocol):
 
     def start_worker(self, number: int, slot: Slot) -> None: ...
     def kill_worker(self, number: int) -> None: ...
-    def send(self, number: int, kind: str, **details: Any) -> None: ...
+    def send(self, number: int, kind: ToWorker, **details: Any) -> None: ...
     def rendezvous_for(self, hosts: list[str]) -> str: ...
     def announce(self, text: str) -> None: ...
 
@@ -84,25 +85,25 @@ class Membership:
 
     def handle(self, number: int, message: dict[str, Any]) -> None:
         if (worker := self._workers.get(number)) is None:
-            self._control.send(number, "dismissed")
-        elif message["kind"] == "waiting":
+            self._control.send(number, ToWorker.DISMISSED)
+        elif message["kind"] == FromWorker.WAITING:
             worker.is_waiting = True
             if number in self._generation.members:
                 self._generation.progressed |= message["progressed"]
                 self._generation.failure = self._generation.failure or message["failure"]
                 self._break()
             if self.given_up:
-                self._control.send(number, "ended", reason=self.given_up)
-        elif message["kind"] == "entered":
+                self._control.send(number, ToWorker.ENDED, reason=self.given_up)
+        elif message["kind"] == FromWorker.ENTERED:
             worker.has_trained = True
             worker.holds_state &= self._generation.members[:1] == [number]
-        elif message["kind"] == "training":
+        elif message["kind"] == FromWorker.TRAINING:
             self._is_training, self._has_finished = True, False
-        elif message["kind"] == "synced":
+        elif message["kind"] == FromWorker.SYNCED:
             worker.holds_state = worker.is_established = True
-        elif message["kind"] == "done":
+        elif message["kind"] == FromWorker.DONE:
             worker.is_done = True
-        elif message["kind"] == "mistake":
+        elif message["kind"] == FromWorker.MISMATCH:
             self._give_up(f"worker {number} raised {message['error']}")
 
     def note_exit(self, each: Exit, now: float) -> None:
@@ -146,7 +147,7 @@ class Membership:
             self._is_training, self._has_finished = False, True
             for member in members:
                 member.is_done = False
-                self._control.send(member.number, "finished")
+                self._control.send(member.number, ToWorker.FINISHED)
         if self.is_over:
             if any(worker.is_waiting for worker in self._workers.values()):
                 who = f"worker {self.exits[0].rank} has" if self.exits else "some workers have"
@@ -166,7 +167,7 @@ class Membership:
             elif not generation.was_told_of_change and self._should_change(members, now):
                 generation.was_told_of_change = True
                 for member in members:
-                    self._control.send(member.number, "changed")
+                    self._control.send(member.number, ToWorker.CHANGED)
 
     def _keep_the_state(self) -> bool:
         """Whether a worker holds the state, or may yet."""
@@ -241,7 +242,7 @@ class Membership:
         successors = self._successors()
         for member in members:
             if member not in successors:
-                self._control.send(self._workers.pop(member.number).number, "dismissed")
+                self._control.send(self._workers.pop(member.number).number, ToWorker.DISMISSED)
         needed = limits.least if self._formed or self.slots.failures else limits.first
         count = sum(self.slots.is_listed(worker.slot) for worker in successors)
         if count >= needed and (self._formed or is_late or not self._some_are_starting(now)):
@@ -288,7 +289,7 @@ class Membership:
         for worker in successors:
             worker.is_established |= not self._formed
             self._control.send(
-                worker.number, "assignment", late=not worker.is_established, **assignment
+                worker.number, ToWorker.ASSIGNMENT, late=not worker.is_established, **assignment
             )
             worker.is_waiting, worker.is_done, worker.has_joined = False, False, True
         self._generation, self.exits = _Generation(numbers), []
@@ -298,7 +299,7 @@ class Membership:
         if not self._generation.is_broken:
             self._generation.is_broken = True
             for member in self._living_members():
-                self._control.send(member.number, "broken")
+                self._control.send(member.number, ToWorker.BROKEN)
 
     def _drop(self, worker: _Worker) -> None:
         self._control.kill_worker(self._workers.pop(worker.number).number)
@@ -309,4 +310,4 @@ class Membership:
             self.wind_down()
             for worker in self._workers.values():
                 if worker.is_waiting:
-                    self._control.send(worker.number, "ended", reason=reason)
+                    self._control.send(worker.number, ToWorker.ENDED, reason=reason)

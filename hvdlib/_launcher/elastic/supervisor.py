@@ -9,6 +9,7 @@ from hvdlib._launcher.elastic.discovery import Discovery
 from hvdlib._launcher.elastic.membership import Membership
 from hvdlib._launcher.elastic.workers import Workers
 from hvdlib._launcher.outcome import Exit
+from hvdlib._launcher.processes.agent import FromAgent
 from hvdlib._launcher.processes.agent_link import AgentLink
 from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._launcher.processes.output import OutputForwarder
@@ -71,7 +72,7 @@ class ElasticSupervisor(Supervisor):
             self._begin_grace()
 
     def _handle(self, agent: AgentLink, message: dict[str, Any]) -> None:
-        self._any_has_started |= message["kind"] == "started"
+        self._any_has_started |= message["kind"] == FromAgent.STARTED
         try:
             super()._handle(agent, message)
         except StartError:

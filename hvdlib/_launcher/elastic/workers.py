@@ -21,12 +21,15 @@ from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.elastic.slots import Slot
 from hvdlib._launcher.processes import commands
+from hvdlib._launcher.processes.agent import FromAgent
+from hvdlib._launcher.processes.agent import main as agent_main
 from hvdlib._launcher.processes.agent_link import AgentLink
 from hvdlib._launcher.processes.environment import forwarded
 from hvdlib._launcher.processes.job_processes import JobProcesses, allow_many_files
 from hvdlib._launcher.processes.local_ranks import StartError, shielding_children
 from hvdlib._launcher.processes.output import OutputForwarder, Stream, say
 from hvdlib._net.addresses import LOOPBACK, ListenAddress
+from hvdlib._net.elastic_messages import ToWorker
 from hvdlib._net.server import Server
 
 _CLOSING_SECONDS = 1.0
@@ -73,11 +76,11 @@ class Workers(JobProcesses):
             agent = self._add_agent(
                 host, {number: variables}, {} if is_local else forwarded(common)
             )
-            here = [sys.executable, *commands.main_of("processes.agent")]
+            here = [sys.executable, *commands.python_arguments(agent_main)]
             self._start_agent(agent, here if is_local else commands.ssh_command(self._plan, host))
         except (StartError, OSError) as error:
             agent = agent or self._add_agent(host, {number: variables}, {})
-            self._report(agent, {"kind": "error", "text": str(error), "status": 1})
+            self._report(agent, {"kind": FromAgent.ERROR, "text": str(error), "status": 1})
         self.started_at[agent] = time.monotonic()
 
     def kill_worker(self, number: int) -> None:
@@ -86,7 +89,7 @@ class Workers(JobProcesses):
                 agent.finished = True
                 agent.hang_up()
 
-    def send(self, number: int, kind: str, **details: Any) -> None:
+    def send(self, number: int, kind: ToWorker, **details: Any) -> None:
         """It cannot block: a worker that does not read is told only a few short things."""
         with contextlib.suppress(KeyError, OSError):  # Its exit is on the way.
             self._links[number].sendall(framing.pack({"kind": kind, **details}))

@@ -15,13 +15,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from _hvdbase import framing
+from hvdlib._launcher.cli import main as hvdrun_main
 from hvdlib._launcher.cli import make_plan
 from hvdlib._launcher.config.flags import make_parser
 from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.elastic.discovery import discover
 from hvdlib._launcher.function.rank import CALLBACK_VARIABLE, MOST_PICKLE_BYTES, pickled
-from hvdlib._launcher.processes.commands import launcher_address, main_of
+from hvdlib._launcher.function.rank import main as rank_main
+from hvdlib._launcher.processes.commands import launcher_address, python_arguments
 from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._net.server import Server
 
@@ -41,7 +43,7 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
     libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
     path = [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(libraries)]
     request = framing.pack({"path": path}, payload)
-    arguments = [*flags, "--", executable, *main_of("function.rank")]
+    arguments = [*flags, "--", executable, *python_arguments(rank_main)]
     plan, _ = make_plan(make_parser(_RaisingParser).parse_args(arguments))
     outcomes: queue.SimpleQueue[tuple[int, Any, bytes]] = queue.SimpleQueue()
     links: list[socket.socket] = []
@@ -90,7 +92,7 @@ def _first_hosts(plan: Plan) -> list[Host]:
 
 
 def _launch(arguments: Sequence[str], callback: str) -> int:
-    command = [sys.executable, *main_of("cli"), *arguments]
+    command = [sys.executable, *python_arguments(hvdrun_main), *arguments]
     environment = os.environ | {CALLBACK_VARIABLE: callback}
     with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as hvdrun:
         try:

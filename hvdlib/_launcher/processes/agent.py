@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 import time
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -44,6 +45,27 @@ _CALL_SECONDS = 60
 _STRANDED_SECONDS = 2.0
 
 
+class ToAgent(StrEnum):
+    """The kinds of message after the first, which says what to start. Fields are in brackets."""
+
+    HEARTBEAT = auto()
+    SIGNAL = auto()  # Pass it on to the ranks (number).
+    KILL = auto()
+    EXITED = auto()  # A rank elsewhere has, which those in `init` must learn (secret, rank).
+    CLOSE = auto()  # Nobody reads this output any more (stream).
+
+
+class FromAgent(StrEnum):
+    STARTED = auto()
+    ERROR = auto()  # The ranks could not be started (text, status).
+    OUTPUT = auto()  # The frame's body holds it (stream).
+    SIGNALLED = auto()  # SIGTERM came from its host, rather than through the launcher.
+    STRANDED = auto()  # A rank is stuck in MPI_Init, since another has exited (by).
+    EXIT = auto()  # Of one rank (rank, code, on_its_own).
+    FINISHED = auto()  # All ranks have exited, and their output has been sent.
+    GONE = auto()  # Never sent: the launcher's end makes it when the connection ends.
+
+
 class _Agent:
     def __init__(self, reader: int, writer: int, under_mpirun: bool) -> None:
         self._reader = reader
@@ -62,9 +84,9 @@ class _Agent:
         try:
             self._start(request)
         except StartError as error:
-            self._send({"kind": "error", "text": str(error), "status": error.status})
+            self._send({"kind": FromAgent.ERROR, "text": str(error), "status": error.status})
         else:
-            self._send({"kind": "started"})
+            self._send({"kind": FromAgent.STARTED})
         reading = threading.Thread(target=self._read_commands, args=[request["link timeout"]])
         reading.start()
         self._selector.register(signals, selectors.EVENT_READ)
@@ -76,13 +98,18 @@ class _Agent:
                 for rank, code in ended:
                     on_its_own = rank in self._ranks.died_on_their_own
                     self._send(
-                        {"kind": "exit", "rank": rank, "code": code, "on_its_own": on_its_own}
+                        {
+                            "kind": FromAgent.EXIT,
+                            "rank": rank,
+                            "code": code,
+                            "on_its_own": on_its_own,
+                        }
                     )
         end = time.monotonic() + GRACE_FOR_OUTPUT
         while self._pipes and (left := end - time.monotonic()) > 0:
             self._copy_output(left)
         self._copy_output(0)
-        self._send({"kind": "finished"})
+        self._send({"kind": FromAgent.FINISHED})
         # mpirun would take an agent's exit as the cue to kill ranks that have yet to report.
         reading.join()
         sys.exit(1)
@@ -117,10 +144,10 @@ class _Agent:
             if key.data is None:
                 if signal.SIGTERM in data:
                     self._ranks.note_signal(signal.SIGTERM)
-                    self._send({"kind": "signalled"})
+                    self._send({"kind": FromAgent.SIGNALLED})
                 continue
             if data and key.data not in self._unwanted:
-                self._send({"kind": "output", "stream": key.data}, data)
+                self._send({"kind": FromAgent.OUTPUT, "stream": key.data}, data)
             else:
                 self._selector.unregister(key.fd)
                 self._pipes.pop(key.data).close()
@@ -136,14 +163,14 @@ class _Agent:
                 select.select([self._reader], [], [], heartbeat)[0] for _ in range(HEARTBEATS)
             ) or (suspended and select.select([self._reader], [], [])[0]):
                 message = self._receive()
-                if message["kind"] == "signal":
+                if message["kind"] == ToAgent.SIGNAL:
                     suspended = message["number"] == signal.SIGTSTP
                     self._ranks.signal(message["number"])
-                elif message["kind"] == "kill":
+                elif message["kind"] == ToAgent.KILL:
                     self._ranks.reaper.kill_all()
-                elif message["kind"] == "exited":
+                elif message["kind"] == ToAgent.EXITED:
                     self._note_exit(message["secret"], message["rank"])
-                elif message["kind"] == "close":
+                elif message["kind"] == ToAgent.CLOSE:
                     self._unwanted.add(tuple(message["stream"]))
             self._ranks.reaper.kill_all()
             if self._under_mpirun:
@@ -164,7 +191,7 @@ class _Agent:
             if not notices.is_held(address):
                 outside = time.monotonic()
             time.sleep(POLL_SECONDS)
-        self._send({"kind": "stranded", "by": gone})
+        self._send({"kind": FromAgent.STRANDED, "by": gone})
 
     def _receive(self) -> Any:
         return framing.receive(functools.partial(os.read, self._reader))[0]

@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from _hvdbase import framing
-from hvdlib._launcher.processes.agent import GREETING, HEARTBEATS, MOST_OUTPUT_BYTES
+from hvdlib._launcher.processes.agent import (
+    GREETING,
+    HEARTBEATS,
+    MOST_OUTPUT_BYTES,
+    FromAgent,
+    ToAgent,
+)
 from hvdlib._launcher.processes.output import OutputForwarder
 
 _MOST_BANNER_BYTES = 1 << 20
@@ -17,7 +23,7 @@ _MOST_BANNER_BYTES = 1 << 20
 class AgentLink:
     """The ranks of one agent. `send` and `hang_up` never block, even if the link is cut.
 
-    What the agent reports goes to `report`, on another thread, and ends with "gone".
+    What the agent reports goes to `report`, on another thread, and ends with `GONE`.
     """
 
     def __init__(
@@ -62,13 +68,13 @@ class AgentLink:
                 while True:
                     self._handle(*framing.receive(file.read, MOST_OUTPUT_BYTES))
         finally:
-            self._report(self, {"kind": "gone"})
+            self._report(self, {"kind": FromAgent.GONE})
 
     def _handle(self, message: dict[str, Any], body: bytes) -> None:
-        if message["kind"] != "output":
+        if message["kind"] != FromAgent.OUTPUT:
             self._report(self, message)
         elif not self._forwarder.feed(self._streams[tuple(message["stream"])], body):
-            self.send(kind="close", stream=message["stream"])
+            self.send(kind=ToAgent.CLOSE, stream=message["stream"])
 
     def _write_messages(self, link: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -76,7 +82,7 @@ class AgentLink:
                 try:
                     message, sent = self._outbox.get(timeout=self._heartbeat)
                 except queue.Empty:
-                    message, sent = {"kind": "heartbeat"}, threading.Event()
+                    message, sent = {"kind": ToAgent.HEARTBEAT}, threading.Event()
                 if not message:
                     link.shutdown(socket.SHUT_WR)
                     return

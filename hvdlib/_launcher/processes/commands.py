@@ -7,12 +7,13 @@ import shlex
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from _hvdbase.launchers import OPEN_MPI_DEFAULTS
 from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.processes.agent import CALLBACK_VARIABLE
+from hvdlib._launcher.processes.agent import main as agent_main
 from hvdlib._launcher.processes.environment import forwarded
 from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._net import addresses
@@ -21,10 +22,13 @@ _ASK_SECONDS = 30
 _ALIVE_PROBES = 3
 
 
-def main_of(module: str) -> list[str]:
-    """Python's arguments. With -m, a file in the current folder could hide a module of ours."""
+def python_arguments(main: Callable[[], object]) -> list[str]:
+    """Those that run `main`. With -m, a file in the current folder could hide a module of ours."""
     path = "import sys; sys.path[:] = filter(None, sys.path)"
-    return ["-c", f"{path}; from hvdlib._launcher.{module} import main; sys.exit(main())"]
+    return [
+        "-c",
+        f"{path}; from {main.__module__} import {main.__name__} as main; sys.exit(main())",
+    ]
 
 
 def _ask(command: Sequence[str]) -> str:
@@ -71,7 +75,7 @@ def ssh_command(plan: Plan, host: Host) -> list[str]:
         "-c",
         either,
         sys.executable,
-        *main_of("processes.agent"),
+        *python_arguments(agent_main),
     ]
     return ["ssh", *options, *plan.ssh_arguments, host.name, shlex.join(agent)]
 
@@ -107,5 +111,5 @@ def mpirun_command(plan: Plan, callback: str) -> tuple[list[str], dict[str, str]
         plan.mpirun,
         *options,
         sys.executable,
-        *main_of("processes.agent"),
+        *python_arguments(agent_main),
     ], defaults | environment

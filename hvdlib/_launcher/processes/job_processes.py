@@ -19,6 +19,7 @@ from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.outcome import History
 from hvdlib._launcher.processes import commands
+from hvdlib._launcher.processes.agent import ToAgent
 from hvdlib._launcher.processes.agent_link import AgentLink
 from hvdlib._launcher.processes.environment import forwarded, rank_variables, with_thread_share
 from hvdlib._launcher.processes.local_ranks import (
@@ -94,14 +95,14 @@ class JobProcesses:
         elif not (self._plan.mpirun and self._has_told_of_exit):  # MPI_Init needs every rank.
             self._has_told_of_exit = True
             for agent in self.agents:
-                agent.send(kind="exited", secret=self._secret, rank=rank)
+                agent.send(kind=ToAgent.EXITED, secret=self._secret, rank=rank)
 
     def mpirun_code(self) -> int | None:
         return exit_code(self._commands[0].pid) if self._plan.mpirun else None
 
     def signal(self, number: int) -> None:
         self.local.signal(number)
-        sent = [r.send(kind="signal", number=number) for r in self.agents if not r.finished]
+        sent = [r.send(kind=ToAgent.SIGNAL, number=number) for r in self.agents if not r.finished]
         if number == signal.SIGTSTP:  # This process is about to stop, with its threads.
             end = time.monotonic() + 1
             for event in sent:
@@ -110,7 +111,7 @@ class JobProcesses:
     def kill(self) -> None:
         self.local.reaper.kill_all()
         for agent in self.agents:
-            agent.send(kind="kill")
+            agent.send(kind=ToAgent.KILL)
 
     def disconnect(self, history: History) -> None:
         """Lets the agents clear up, unless a host is lost and there is no point in waiting."""

@@ -23,7 +23,7 @@ import tensorflow as tf
 
 from hvdlib._core.dispatch import Max
 from hvdlib._core.runtime import active_runtime
-from hvdlib._settings import read_settings
+from hvdlib._settings import CheckMode, read_settings
 from hvdlib.tensorflow._ops import call_sites, dispatch, eager, op_keys, schema
 
 PREFIX = "order of "
@@ -59,7 +59,7 @@ def summarise(traits: Traits, shown: Sequence[str], subject: str, advice: str) -
 def is_on() -> bool:
     runtime = active_runtime()
     settings = read_settings(os.environ) if runtime is None else runtime.settings
-    return settings.check != "lenient"
+    return settings.check is not CheckMode.LENIENT
 
 
 def verify(order: Order, name: str, ranks: Sequence[int], results: list[Any]) -> list[Any]:

@@ -25,6 +25,7 @@ from hvdlib._core.reduce_options import ReduceOptions
 from hvdlib._core.runtime import current_runtime
 from hvdlib._core.warnings import warn_caller
 from hvdlib._errors import HorovodInternalError
+from hvdlib._settings import ReplicaCheckMode
 from hvdlib.torch import _internals
 from hvdlib.torch._broadcast.optimizer_state import parameters_of
 from hvdlib.torch._collectives import allreduce_
@@ -138,7 +139,7 @@ class Controller:
             return
         group = sync.group_of(self.options.process_set)
         group.follow_binding(self.options.process_set)
-        if self._is_skipping and current_runtime().settings.replica_check == "off":
+        if self._is_skipping and current_runtime().settings.replica_check is ReplicaCheckMode.OFF:
             return
         step = self.verifier.describe_step(group.key(self.reducer))
         digest = digest_of_nothing if self._is_skipping else digest
