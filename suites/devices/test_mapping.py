@@ -148,19 +148,20 @@ class TestAChangeAfterInit:
         assert gpus.touched() != [[1], [1]]
 
     def test_shutdown_closes_the_claim(self):
-        def claims():
+        def notices():
             addresses = []
             for link in Path("/proc/self/fd").iterdir():
                 with contextlib.suppress(OSError):  # A peer's link closes when the peer leaves.
                     if link.is_socket():
                         with socket.fromfd(int(link.name), socket.AF_UNIX, socket.SOCK_DGRAM) as s:
                             addresses.append(s.getsockname())
-            return [address for address in addresses if "hvdlib-gpu" in str(address)]
+            return {address for address in addresses if "hvdlib-notice" in str(address)}
 
+        before = notices()
         hvdlib.pin_device(allow_sharing=True)
-        assert len(claims()) == 1
+        [claim] = notices() - before
         hvdlib.shutdown()
-        assert not claims()
+        assert claim not in notices()
 
 
 @pytest.mark.ranks(2)
