@@ -12,13 +12,14 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
+from _hvdbase.launchers import Launcher
 from hvdtest._controller.connections import Connections, StartError
 from hvdtest._controller.groups.processes import BOOT, PARAMETERS_VARIABLE, Invocation
 from hvdtest._integrations import coverage_data
 from hvdtest._shared import rendezvous
 from hvdtest._shared.channel import Endpoint, Listener, connect
 from hvdtest._shared.messages import Exit, Role
-from hvdtest._shared.rank_identity import Identity, detect
+from hvdtest._shared.rank_identity import ONLY_RANK, Identity, detect
 from hvdtest._supervisor import supervisor
 from hvdtest._worker import hvdlib_state
 from hvdtest._worker.link import Link
@@ -44,7 +45,6 @@ def enter_launched_job(config: pytest.Config, identity: Identity) -> Worker:
     own, supervising = rendezvous.connect_to_controller(identity, endpoint)
     running = "mpi4py.MPI" in sys.modules or hvdlib_state.is_initialized()
     stacks, relay = supervisor.split(
-        identity.rank,
         own,
         supervising,
         controller_pid=controller.pid if controller else None,
@@ -68,7 +68,7 @@ def _start_controller(
         role=Role.CONTROLLER,
         endpoint=listener.endpoint.encode(),
         listener=listener.fileno(),
-        identity=vars(identity),
+        identity=vars(identity) | {"launcher": identity.launcher.name},
         coverage=coverage_data.describe_command_line_run(),
     )
     # A session of its own keeps it out of the process group that the launcher kills.
@@ -83,12 +83,12 @@ def _start_controller(
 
 
 def _run_worker(parameters: dict[str, Any]) -> int:
-    identity = Identity(0, 1, "hvdrun", "", True) if parameters["size"] == 1 else detect(os.environ)
+    identity = ONLY_RANK if parameters["size"] == 1 else detect(os.environ)
     if identity is None:
         sys.exit("hvdtest: the launcher did not tell this process its rank")
     endpoint = Endpoint.decode(parameters["endpoint"])
-    own, supervising = (connect(endpoint, rendezvous.TIMEOUT) for _ in range(2))
-    link = Link(own, *supervisor.split(identity.rank, own, supervising))
+    own, supervising = connect(endpoint, identity.rank, rendezvous.TIMEOUT)
+    link = Link(own, *supervisor.split(own, supervising))
 
     import pytest
 
@@ -108,7 +108,8 @@ class _Terminal(io.FileIO):
 
 
 def _run_controller(parameters: dict[str, Any]) -> int:
-    identity = Identity(**parameters["identity"])
+    fields = parameters["identity"]
+    identity = Identity(**fields | {"launcher": Launcher[fields["launcher"]]})
     endpoint = Endpoint.decode(parameters["endpoint"])
     listener = Listener(socket.socket(fileno=parameters["listener"]), endpoint)
     connections = Connections(identity.size, one_host=identity.one_host)
@@ -138,7 +139,7 @@ def _run_controller(parameters: dict[str, Any]) -> int:
     )
     group = WorkerGroup(connections, None)
     master = "127.0.0.1" if identity.one_host else endpoint.address
-    plugin = RankCollection(None, group, identity.launcher, master)
+    plugin = RankCollection(None, group, identity.launcher.command, master)
     with coverage_data.measured(parameters["coverage"]):
         status = int(pytest.main(parameters["arguments"], plugins=[plugin]))
     with contextlib.suppress(OSError):

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import pytest
 
+from _hvdbase.units import parse_seconds
 from hvdtest import _pytest_internals as internals
 from hvdtest._world import WorldBackend
 
@@ -153,8 +154,8 @@ def read_settings(config: pytest.Config) -> Settings:
         sizes = (config.stash[LAUNCHED_SIZE],)
     return Settings(
         sizes=sizes or (),
-        timeout=read("ranks_timeout", _seconds, "a number of seconds") or math.inf,
-        grace=read("ranks_grace", _seconds, "a number of seconds") or math.inf,
+        timeout=read("ranks_timeout", parse_seconds, "a number of seconds") or math.inf,
+        grace=read("ranks_grace", parse_seconds, "a number of seconds") or math.inf,
         launcher=read("ranks_launcher", str.strip, "a command") or "auto",
         parallel_tests=read("ranks_lanes", lambda text: _integer(text, 1), "a positive integer")
         or 1,
@@ -190,9 +191,3 @@ def _integer(text: str, least: int) -> int:
 
 def _sizes(text: str) -> tuple[int, ...]:
     return tuple(dict.fromkeys(_integer(part, 1) for part in text.split(",")))
-
-
-def _seconds(text: str) -> float:
-    if not (value := float(text)) >= 0:
-        raise ValueError(text)
-    return value

@@ -6,7 +6,6 @@ import os
 import pty
 import re
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,9 +13,12 @@ import textwrap
 import venv
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from _hvdbase.launchers import OPEN_MPI_DEFAULTS, Launcher, find_mpirun
+from hvdbench._run.launched import find_mpi_launcher
 from jobs.job import run_job
 
 pytestmark = pytest.mark.ranks(1)
@@ -54,11 +56,8 @@ def on_rank_one(tmp_path):
 
 
 def mpirun():
-    path = os.pathsep.join([str(BIN), *os.get_exec_path()])
-    command = [shutil.which("mpirun", path=path)]
-    if "Open MPI" in subprocess.check_output([*command, "--version"], text=True):
-        command += ["--allow-run-as-root", "--oversubscribe"]
-    return [*command, "-np", "2"]
+    defaults = [f"{name}={value}" for name, value in OPEN_MPI_DEFAULTS.items()]
+    return ["env", *defaults, find_mpirun(), "-np", "2"]
 
 
 def run(*arguments, launcher=(), env=None):
@@ -167,6 +166,21 @@ def test_only_the_nopull_backend_forbids_pulling(on_rank_one):
     env = on_rank_one("assert hvdlib._core.runtime.current_runtime().settings.pull_threshold == 0")
     result = run("--backends", "shm-nopull,shm", "--peers", "none", "--sizes", "8", env=env)
     assert (wrong(result.rows[0]), result.rows[1][2]) == (0, "FAILED: crashed")
+
+
+@pytest.mark.parametrize(
+    ("variables", "launcher"),
+    [
+        ({}, None),
+        ({"PMI_RANK": "0", "PMI_SIZE": "1"}, Launcher.PMI),
+        ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, Launcher.SRUN),
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, None),  # An interactive shell.
+        ({"HVDLIB_RANK": "0", "HVDLIB_SIZE": "2", "PMI_RANK": "0", "PMI_SIZE": "1"}, None),
+    ],
+)
+def test_which_launchers_ranks_are_used(variables, launcher):
+    with mock.patch.dict(os.environ, variables, clear=True):
+        assert find_mpi_launcher() is launcher
 
 
 def test_a_terminal_sees_progress():

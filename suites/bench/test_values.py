@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from _hvdbase.units import format_size
 from hvdbench._cli.options import parse_options
-from hvdbench._config.values import format_size, parse_layouts, parse_sizes
+from hvdbench._config.values import parse_layouts, parse_sizes
 
 pytestmark = pytest.mark.ranks(1)
 

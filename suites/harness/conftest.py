@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from jobs.job import OPEN_MPI_DEFAULTS, Jobs, tool
+from _hvdbase.launchers import OPEN_MPI_DEFAULTS
+from jobs.job import Jobs, tool
 
 PATIENCE = 100
 # Every rank loads these anew, so they are on only where a test names them.

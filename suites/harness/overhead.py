@@ -5,14 +5,14 @@ the first test to the start of the last, so start-up and exit are counted apart.
 """
 
 import argparse
-import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from _hvdbase.launchers import find_mpirun
 
 SUITE = """
 import pytest
@@ -60,8 +60,7 @@ def main():
     options = parser.parse_args()
     if options.tests < 3 or options.ranks < 2 or options.repeats < 1:
         parser.error("needs at least 3 tests, 2 ranks and 1 repeat")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    mpirun = shutil.which("mpirun", path=path) or sys.exit("mpirun was not found")
+    mpirun = find_mpirun() or sys.exit("mpirun was not found")
     pytest = [sys.executable, "-m", "pytest", "-q"]
     ranks = str(options.ranks)
     commands = {

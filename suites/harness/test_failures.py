@@ -51,7 +51,7 @@ def test_failures_are_folded_and_secondary_ones_set_aside(project, np):
     assert same.text.count("def test_same") == same.output.count("the same words") == 1
 
     low, two = run["test_different"].text.split("[rank 2]")
-    assert "[ranks 0-1]" in low
+    assert "[ranks 0, 1]" in low
     assert "ValueError: low" in low
     assert "KeyError: 'two'" in two
     for rank in range(3):
@@ -287,7 +287,7 @@ EVIDENCE = {
         "timed out after 2 s on ranks 0-2",
         "Stack of rank 0",
         "ctypes.PyDLL(None).sleep(1000)",
-        "Stack of ranks 1-2",
+        "Stack of ranks 1, 2",
         "threading.Event().wait()",
         "last words of 0",
     ],

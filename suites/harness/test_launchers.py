@@ -72,7 +72,8 @@ def test_a_caller_without_the_secret_is_dropped_unread(project):
         "import pytest\n@pytest.mark.ranks(2)\ndef test_fine(): pass",
         # A launcher knows where the controller listens, and calls before any rank does.
         launcher=f"""
-        import json, os, pickle, socket, struct, sys
+        import json, os, pickle, socket, sys
+        from _hvdbase import framing
 
         class Witness:
             def __reduce__(self):
@@ -85,9 +86,9 @@ def test_a_caller_without_the_secret_is_dropped_unread(project):
         silent.connect(address)
         silent.set_inheritable(True)
         unauthenticated.connect(address)
-        unauthenticated.sendall(bytes(64) + struct.pack("!Q", len(body)) + body)
+        unauthenticated.sendall(bytes(52) + framing.pack(None, body))
         try:
-            assert len(unauthenticated.makefile("rb").read()) == 32
+            assert unauthenticated.makefile("rb").read() == b""
         except ConnectionResetError:
             pass
         os.execv({project.mpirun!r}, [{project.mpirun!r}, *sys.argv[1:]])
@@ -96,6 +97,22 @@ def test_a_caller_without_the_secret_is_dropped_unread(project):
     run = project.run(f"--ranks-launcher={sys.executable} launcher.py")
     assert run.outcomes == {"test_fine": "passed"}
     assert not (project.path / "unpickled").exists()
+
+
+def test_a_value_too_large_for_the_channel_is_refused_by_its_sender(project):
+    project.write(
+        """
+        import pytest
+
+        @pytest.mark.ranks(2)
+        def test_large(world, monkeypatch):
+            monkeypatch.setattr("hvdtest._worker.rank_world.MOST_MESSAGE_BYTES", 4000)
+            with pytest.raises(ValueError, match="takes 1000 bytes a rank"):
+                world.gather(bytes(1000))
+            assert world.gather(bytes(900)) == [bytes(900)] * 2
+        """
+    )
+    assert project.run("--ranks-timeout=2m").outcomes == {"test_large": "passed"}
 
 
 def test_xdist_under_mpirun_is_refused_with_the_right_command(project):

@@ -200,4 +200,4 @@ def test_junit_and_warnings_name_the_ranks(project, np):
     hosts = [(f"host{rank}", "<a & b>") for rank in range(3)]
     assert [(entry.get("name"), entry.get("value")) for entry in suite] == [("size", "3"), *hosts]
     assert "[ranks 0, 2]\neven\n[rank 1]\nodd\n" in run["test_it"].output
-    assert "UserWarning: not the root [ranks 1-2]" in run.out
+    assert "UserWarning: not the root [ranks 1, 2]" in run.out

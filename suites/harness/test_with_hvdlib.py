@@ -162,7 +162,7 @@ def test_a_hang_shows_pending_operations(project):
         """,
     )
     text = project.run()["test_hang"].text
-    assert "timed out after 2 s on ranks 0-1" in text
+    assert "timed out after 2 s on ranks 0, 1" in text
     for rank in range(2):
         assert f"name{rank}" in text.split(f"Pending on rank {rank}:")[1].splitlines()[1]
 

@@ -12,6 +12,8 @@ import sys
 import time
 from pathlib import Path
 
+from _hvdbase.launchers import find_launchers
+
 # Only tells a prompt end from a hang, and is below hvdlib's own default limits.
 PATIENCE = 40
 libc = ctypes.CDLL(None, use_errno=True)
@@ -20,8 +22,8 @@ _handlers = []
 
 def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored in a shell's background job
-    variables = ("HVDLIB_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-    rank = next((int(os.environ[name]) for name in variables if name in os.environ), 0)
+    launchers = find_launchers(os.environ)
+    rank = int(os.environ.get(launchers[0].rank_variable, 0)) if launchers else 0
     post(f"pid {rank}", os.getpid())
     # A test's helpers arrive by the name that pytest gave their module, `suites.*`. The checkout
     # comes last, so that its source does not hide an installed hvdlib.

@@ -13,7 +13,6 @@ import marshal
 import os
 import pickle
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
@@ -25,7 +24,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-from hvdtest._controller.groups.processes import OPEN_MPI_DEFAULTS
+from _hvdbase.launchers import OPEN_MPI_DEFAULTS, find_program
 from jobs.inside_rank import PATIENCE
 
 SUITES = Path(__file__).parents[1]
@@ -36,8 +35,7 @@ EACH_LAUNCHER = ["hvdrun", *MPI_LAUNCHERS]
 
 
 def tool(name):
-    found = shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name)
-    return found or pytest.skip(f"{name} is not installed")
+    return find_program(name) or pytest.skip(f"{name} is not installed")
 
 
 def clean_environment(**settings):

@@ -6,15 +6,16 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from _hvdbase.launchers import Launcher
+from _hvdbase.units import format_size
 from hvdbench._cli.commands import COMMANDS
 from hvdbench._cli.options import Options, parse_options
 from hvdbench._config.runs import Run
-from hvdbench._config.values import format_size
 from hvdbench._errors import JobError, UsageError
 from hvdbench._report.results import Role, Row
 from hvdbench._report.table import Table
 from hvdbench._run.environments import why_no_hosts
-from hvdbench._run.launched import World, under_mpirun
+from hvdbench._run.launched import World, find_mpi_launcher
 from hvdbench._run.machine import find_gpus, new_report, total_memory
 from hvdbench._run.plan import Section, plan
 from hvdbench._run.session import Session
@@ -59,13 +60,13 @@ def _plan(runs: Sequence[Run], gpus: Sequence[str], world: World | None) -> list
     for run in runs:
         if world is not None:
             _check_under_mpirun(run, world)
-            sections += plan(run, world.size, world.launcher)
+            sections += plan(run, world.size, world.enclosing)
             continue
         if run.layouts and (reason := why_no_hosts()):
             print(f"hvdbench: left out, as hosts cannot be simulated: {reason}", file=sys.stderr)
             continue
         default = len(gpus) if run.device == "cuda" else _DEFAULT_RANKS
-        for section in plan(run, int(os.environ.get("HVDLIB_SIZE", default)), None):
+        for section in plan(run, int(os.environ.get(Launcher.HVDRUN.size_variable, default)), None):
             _check_host_capacity(section, gpus)
             sections.append(section)
     return sections
@@ -107,11 +108,11 @@ def _find_problem(rows: Sequence[Row]) -> str | None:
 def _benchmark(argv: Sequence[str]) -> int:
     options = parse_options(argv)
     # hvdrun's ranks cannot serve the rows that use MPI, so its first starts ranks for all rows.
-    if os.environ.get("HVDLIB_RANK", "0") != "0":
+    if os.environ.get(Launcher.HVDRUN.rank_variable, "0") != "0":
         return 0
     world, status = None, 1
     try:
-        world = World() if under_mpirun() else None
+        world = World(launcher) if (launcher := find_mpi_launcher()) else None
         problem = _find_problem(_measure(options, argv, world))
     except JobError as failure:
         problem = str(failure)

@@ -120,7 +120,7 @@ def make_run(name: str, given: Mapping[str, RawValue], targets: list[Target]) ->
         mpi_envs=given["mpi-env"].words if "mpi-env" in given else [],
         horovods=given["horovod"].words if "horovod" in given else [],
         repeats=read("repeats", values.parse_count),
-        timeout=read("timeout", values.parse_seconds),
+        timeout=read("timeout", values.parse_timeout),
         bind=read("bind", partial(values.parse_name, known=("core", "none"))) == "core",
         share_gpus=read("share-gpus", partial(values.parse_name, known=("yes", "no"))) == "yes",
         layouts=layouts,

@@ -1,10 +1,12 @@
 """Sizes, counts and names as people type them. Each parser raises ValueError with the cause."""
 
+import contextlib
 import math
 import re
 import unicodedata
 from collections.abc import Collection
-from fractions import Fraction
+
+from _hvdbase.units import format_size, parse_seconds, parse_size
 
 ITEM_BYTES = {
     "float16": 2,
@@ -32,9 +34,7 @@ _DTYPE_ALIASES = {
 }
 # Ordinary other spellings of names, compared without hyphens and underscores.
 _SYNONYMS = {"bcast": "broadcast", "gpu": "cuda", "pytorch": "torch", "resnet50": "burst"}
-_PREFIXES = ("", "k", "m", "g", "t")
 _LARGEST_SIZE = 1 << 60
-_SIZE = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:([kmgt])i?)?(?:b|bytes?)?")
 
 
 def _items(text: str) -> list[str]:
@@ -45,10 +45,7 @@ def _items(text: str) -> list[str]:
 
 
 def _size(text: str) -> int:
-    match = _SIZE.fullmatch(text.replace("_", ""))
-    if match is None:
-        raise ValueError(f"{text!r} is not a size; write one as 512, 64k or 1.5MiB")
-    size = Fraction(match[1]) * (1 << 10 * _PREFIXES.index(match[2] or ""))
+    size = parse_size(text)
     if size < 1:
         raise ValueError(f"size {text!r} is less than one byte")
     if size > _LARGEST_SIZE:
@@ -116,11 +113,11 @@ def parse_layouts(text: str) -> list[tuple[int, ...]]:
     return list(dict.fromkeys(layouts))
 
 
-def parse_seconds(text: str) -> float:
-    match = re.fullmatch(r"\s*\+?(\d+\.?\d*|\.\d+)\s*s?\s*", text.lower())
-    if match is None or not 0 < float(match[1]) <= 1e6:
-        raise ValueError(f"expected seconds, above 0 and at most 1000000, got {text!r}")
-    return float(match[1])
+def parse_timeout(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := parse_seconds(text)) <= 1e6:
+            return seconds
+    raise ValueError(f"expected seconds, above 0 and at most 1000000, got {text!r}")
 
 
 def parse_names(text: str, known: Collection[str]) -> list[str]:
@@ -152,11 +149,3 @@ def parse_choice(text: str, known: Collection[str]) -> list[str]:
 
 def parse_dtypes(text: str) -> list[str]:
     return parse_names(" ".join(_DTYPE_ALIASES.get(x, x) for x in _items(text)), ITEM_BYTES)
-
-
-def format_size(size: int) -> str:
-    """An exact form, which `parse_sizes` reads back."""
-    for power in range(len(_PREFIXES) - 1, 0, -1):
-        if size % 1024**power == 0:
-            return f"{size // 1024**power} {_PREFIXES[power].upper()}iB"
-    return f"{size} B"

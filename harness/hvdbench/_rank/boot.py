@@ -8,19 +8,22 @@ import traceback
 from pathlib import Path
 
 
-def _import_this_hvdbench() -> None:
-    """Its folder's parent stays off the path, as it may hold another Python's NumPy and mpi4py."""
+def _provide_packages(files: dict[str, str]) -> None:
+    """Their folders' parents stay off the path, as they may hold another Python's NumPy."""
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if entry != str(here)]
-    spec = importlib.util.spec_from_file_location("hvdbench", here.parent / "__init__.py")
-    assert spec is not None
-    sys.modules["hvdbench"] = importlib.util.module_from_spec(spec)
+    for name, file in files.items():
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None
+        sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
 
 
 def _bind(cpus: list[int], shares_gpus: bool) -> None:
     """Before any library starts, as a launcher would."""
-    names = ("HVDLIB_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
-    rank = next((int(os.environ[name]) for name in names if name in os.environ), None)
+    from _hvdbase.launchers import find_launchers
+
+    launchers = find_launchers(os.environ)
+    rank = int(os.environ[launchers[0].rank_variable]) if launchers else None
     if cpus and rank is not None:
         os.sched_setaffinity(0, {cpus[rank]})
     if shares_gpus:
@@ -31,8 +34,8 @@ def _bind(cpus: list[int], shares_gpus: bool) -> None:
 if __name__ == "__main__":
     try:
         settings = json.loads(sys.argv[1])
+        _provide_packages(settings["packages"])
         _bind(settings["cpus"], settings["shares_gpus"])
-        _import_this_hvdbench()
         from hvdbench._rank.worker import serve
 
         serve(settings)

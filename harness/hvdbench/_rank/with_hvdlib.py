@@ -58,8 +58,6 @@ class Hvdlib(HorovodInterface):
             import hvdlib
 
             self.hvd = hvdlib
-        # In case hvdlib loads on first use: that is no cost of the row that comes first.
-        self.hvd.init  # noqa: B018
         self.arrays = load_arrays(arrays, device)
         self._device = device
         self._settings = {

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import json
 import os
 import select
 import socket
@@ -12,6 +11,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from _hvdbase import framing
+from _hvdbase.launchers import Launcher
 from hvdbench._rank import memory, with_cupyx, with_horovod, with_hvdlib, with_mpi4py, with_torch
 from hvdbench._rank.cases import Case, Exchange, MemoryPass, Sums
 from hvdbench._rank.data import Pattern, gradient_counts
@@ -153,26 +154,25 @@ def _exit_with_controller(channel: socket.socket) -> None:
 
 
 def serve(settings: Message) -> None:
-    """The main loop of a rank that hvdbench started.
-
-    Requests and replies are lines of JSON. A space before a reply says that the step advances.
-    """
+    """The main loop of a rank that hvdbench started."""
     faulthandler.enable()
     channel = socket.socket(socket.AF_UNIX)
     channel.connect(settings["socket"])
     threading.Thread(target=_exit_with_controller, args=[channel], daemon=True).start()
-    rank = int(os.environ.get("HVDLIB_RANK", 0))
+    rank = int(os.environ.get(Launcher.HVDRUN.rank_variable, 0))
     worker = Worker(settings["setup"], RankInfo(rank, settings["ranks"], os.getcwd()))
     # A library that polls while it is idle would disturb the other rows' samples.
     whole_life, each_step = worker.session, contextlib.nullcontext
     around, inside = (each_step, whole_life) if worker.library.polls else (whole_life, each_step)
-    with channel.makefile("rb") as requests, around():
+    with around():
         reply: Message = {"size": worker.library.size}
         while True:
-            channel.sendall(json.dumps(reply).encode() + b"\n")
-            request = json.loads(requests.readline())
+            channel.sendall(framing.pack(reply))
+            request, _ = framing.receive(channel.recv)
             if request["step"] == Step.STOP:
                 break
             with inside():
-                reply = worker.answer(request, heartbeat=lambda: channel.sendall(b" "))
+                reply = worker.answer(
+                    request, heartbeat=lambda: channel.sendall(framing.pack(None))
+                )
     worker.library.dispose()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from hvdbench._config.values import format_size
+from _hvdbase.units import format_size
 from hvdbench._report.results import Row, Status, TargetResult
 
 _TITLES = {

@@ -12,7 +12,7 @@ from enum import StrEnum, auto
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from hvdbench._config.values import format_size
+from _hvdbase.units import format_size
 from hvdbench._errors import UsageError
 from hvdbench._report.columns import title
 from hvdbench._report.results import Role, Row, Status

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from _hvdbase.launchers import OPEN_MPI_DEFAULTS, find_mpirun, without_identity
 from hvdbench._errors import JobError
 from hvdtest import HostsUnavailableError, simulated_hosts
 
@@ -52,11 +52,8 @@ class Launch:
 
 
 def child_environment(mpi: Mpi | None) -> dict[str, str]:
-    """This process's environment, less its place in an enclosing hvdrun job."""
-    places = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
-    identity = {f"{prefix}_{place}" for prefix in ("HVDLIB", "HOROVOD") for place in places}
-    identity |= {"HVDLIB_SECRET", "HVDLIB_OWNER"}
-    environment = {name: value for name, value in os.environ.items() if name not in identity}
+    """This process's environment, less its identity in an enclosing job."""
+    environment = without_identity(os.environ)
     if mpi is not None:
         # Intel's mpirun is a script that takes its launcher from PATH, where MPICH has a namesake.
         environment["PATH"] = os.pathsep.join([os.path.dirname(mpi.mpirun), *os.get_exec_path()])
@@ -91,10 +88,9 @@ def find_mpi(location: str) -> Mpi:
         errors = [line for line in probe.stderr.splitlines() if "Error: " in line]
         reason = errors[-1].partition("Error: ")[2] if errors else "cannot load mpi4py"
         return replace(unknown, missing=f"{reason} ({python})")
-    search = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
-    mpirun = shutil.which("mpirun", path=search) or shutil.which("mpiexec", path=search)
+    mpirun = find_mpirun(python) or ""
     missing = None if mpirun else f"no mpirun beside {python} or on PATH"
-    version, mpirun = ".".join(map(str, numbers)), os.path.abspath(mpirun or "")
+    version = ".".join(map(str, numbers))
     return Mpi(python, vendor, version, mpirun, missing, mpi4py, horovod, framework)
 
 
@@ -106,15 +102,14 @@ def launch(mpi: Mpi | None, ranks: int) -> Launch:
         return Launch([*hvdrun, "-np", str(ranks), sys.executable], defaults)
     # An MPI infers this from the host's cores, of which this process may have only some.
     crowded = ranks > len(os.sched_getaffinity(0))
-    flags = []
     if mpi.vendor == "Open MPI":
-        flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        defaults |= OPEN_MPI_DEFAULTS
         defaults["OMPI_MCA_mpi_yield_when_idle"] = str(int(crowded))
     if mpi.vendor == "Intel MPI":
         defaults |= {"I_MPI_PIN": "off", "I_MPI_FABRICS": "shm"}
         if crowded:
             defaults |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
-    return Launch([mpi.mpirun, *flags, "-np", str(ranks), mpi.python], defaults)
+    return Launch([mpi.mpirun, "-np", str(ranks), mpi.python], defaults)
 
 
 def separate_cores(ranks: int) -> list[int]:

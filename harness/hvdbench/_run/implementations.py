@@ -72,7 +72,7 @@ class Implementation:
 
 
 @dataclass(frozen=True)
-class Launcher:
+class EnclosingJob:
     """The job that hvdbench was launched into."""
 
     mpi: Mpi
@@ -95,20 +95,20 @@ def _implementation(
     return Implementation(name, role, setup, style, missing=missing)
 
 
-def _own_mpi(launcher: Launcher | None) -> Mpi:
-    return launcher.mpi if launcher else find_mpi(sys.executable)
+def _own_mpi(enclosing: EnclosingJob | None) -> Mpi:
+    return enclosing.mpi if enclosing else find_mpi(sys.executable)
 
 
-def _hvdlib(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Implementation]:
+def _hvdlib(run: Run, operation: str, enclosing: EnclosingJob | None) -> Iterator[Implementation]:
     for backend in run.backends:
-        mpi = _own_mpi(launcher) if backend == "mpi" else None
+        mpi = _own_mpi(enclosing) if backend == "mpi" else None
         for arrays in ["torch"] if operation in MODELS else run.arrays:
             plain = arrays == "numpy" or operation in MODELS
             name = f"hvdlib {backend}" + ("" if plain else f", {arrays}")
             each = _implementation(
                 name, Role.HVDLIB, Setup("hvdlib", arrays, run.device, backend, mpi)
             )
-            if launcher and not launcher.one_host and backend.startswith("shm"):
+            if enclosing and not enclosing.one_host and backend.startswith("shm"):
                 each = replace(each, missing="serves one host only")
             if operation == "burst":
                 whole = replace(
@@ -134,10 +134,12 @@ def _distinct(mpis: list[Mpi]) -> list[Mpi]:
     return list({mpi.python: mpi for mpi in mpis}.values())
 
 
-def _mpi_peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Implementation]:
+def _mpi_peers(
+    run: Run, operation: str, enclosing: EnclosingJob | None
+) -> Iterator[Implementation]:
     for peer, (prefix, style) in _MPI_STYLES.items():
         if peer in run.peers and (style == Style.PLAIN or operation in ("allreduce", "burst")):
-            mpis = _distinct([_own_mpi(launcher), *map(find_mpi, run.mpi_envs)])
+            mpis = _distinct([_own_mpi(enclosing), *map(find_mpi, run.mpi_envs)])
             for mpi, label in zip(mpis, _numbered([mpi.vendor for mpi in mpis]), strict=True):
                 yield _implementation(
                     f"{prefix} {label}", Role.PEER, Setup("mpi4py", mpi=mpi), style
@@ -155,38 +157,38 @@ def _horovods(run: Run) -> Iterator[Implementation]:
         yield Implementation(name, Role.PEER, setup, missing=missing)
 
 
-def _peers(run: Run, operation: str, launcher: Launcher | None) -> Iterator[Implementation]:
+def _peers(run: Run, operation: str, enclosing: EnclosingJob | None) -> Iterator[Implementation]:
     if operation not in MODELS:
-        yield from _mpi_peers(run, operation, launcher)
+        yield from _mpi_peers(run, operation, enclosing)
     if "cupyx" in run.peers and operation not in MODELS:
-        setup = Setup("cupyx", "cupy", "cuda", mpi=_own_mpi(launcher))
+        setup = Setup("cupyx", "cupy", "cuda", mpi=_own_mpi(enclosing))
         yield _implementation("cupyx NCCL", Role.PEER, setup)
     if "gloo" in run.peers or "nccl" in run.peers:
         caller = "DistributedDataParallel" if operation in MODELS else "torch"
         name = f"{caller} {'NCCL' if run.device == 'cuda' else 'Gloo'}"
         each = _implementation(name, Role.PEER, Setup("torch", "torch", run.device))
-        several_hosts = launcher and not launcher.one_host
+        several_hosts = enclosing and not enclosing.one_host
         yield replace(each, missing="is measured on one host only") if several_hosts else each
     if "horovod" in run.peers and operation not in MODELS:
         yield from _horovods(run)
 
 
 def list_implementations(
-    run: Run, operation: str, launcher: Launcher | None
+    run: Run, operation: str, enclosing: EnclosingJob | None
 ) -> list[Implementation]:
     return [
         replace(each, missing="is not measured on simulated hosts")
         if run.layouts and (each.setup.mpi or each.setup.backend.startswith("shm"))
         else each
-        for each in _list_all(run, operation, launcher)
+        for each in _list_all(run, operation, enclosing)
     ]
 
 
-def _list_all(run: Run, operation: str, launcher: Launcher | None) -> list[Implementation]:
-    implementations = list(_hvdlib(run, operation, launcher))
+def _list_all(run: Run, operation: str, enclosing: EnclosingJob | None) -> list[Implementation]:
+    implementations = list(_hvdlib(run, operation, enclosing))
     if operation == "in-flight":
         return implementations
-    implementations += _peers(run, operation, launcher)
+    implementations += _peers(run, operation, enclosing)
     # A baseline's ranks use hvdlib only for barriers.
     if operation in MODELS:
         name = _ALONE

@@ -14,38 +14,45 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from _hvdbase.launchers import Launcher, find_launchers
 from hvdbench._errors import JobError
 from hvdbench._rank.library import Message, RankInfo
 from hvdbench._rank.worker import Worker
 from hvdbench._run.environments import Mpi
-from hvdbench._run.implementations import Launcher, Setup
+from hvdbench._run.implementations import EnclosingJob, Setup
 
 _START_SECONDS = 60.0
 
 
-def under_mpirun() -> bool:
-    return any(name in os.environ for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"))
+def find_mpi_launcher() -> Launcher | None:
+    """The launcher of the MPI job that this process is a rank of."""
+    launcher = next(iter(find_launchers(os.environ)), None)
+    # An interactive shell is a step of one task, in which hvdbench starts its own ranks.
+    is_shell = launcher is Launcher.SRUN and os.environ[launcher.size_variable] == "1"
+    return launcher if launcher and launcher.may_start_mpi and not is_shell else None
 
 
 class World:
     """The job that this process was launched into."""
 
-    def __init__(self) -> None:
+    def __init__(self, launcher: Launcher) -> None:
         try:
             import mpi4py
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
-            raise JobError(f"running under mpirun needs mpi4py: {error}") from error
+            raise JobError(f"running under {launcher.command} needs mpi4py: {error}") from error
         vendor, numbers = MPI.get_vendor()
         self.comm: Any = MPI.COMM_WORLD
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
-        launched = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE")
+        launched = os.environ.get(launcher.size_variable)
         if launched is not None and int(launched) != self.size:
-            raise JobError(f"this mpirun does not belong to {vendor}, which mpi4py loads")
+            raise JobError(
+                f"this {launcher.command} does not belong to {vendor}, which mpi4py loads"
+            )
         version = ".".join(map(str, numbers))
         hosts = set(self.comm.allgather((MPI.Get_processor_name(), os.getenv("HVDLIB_HOST_ID"))))
-        self.launcher = Launcher(
+        self.enclosing = EnclosingJob(
             Mpi(sys.executable, vendor, version, mpi4py=mpi4py.__version__), len(hosts) == 1
         )
 

@@ -8,7 +8,7 @@ from hvdbench._config.values import ITEM_BYTES
 from hvdbench._rank.data import gradient_counts
 from hvdbench._rank.library import Style
 from hvdbench._rank.worker import MODELS
-from hvdbench._run.implementations import Implementation, Launcher, list_implementations
+from hvdbench._run.implementations import EnclosingJob, Implementation, list_implementations
 
 _CHUNK_BYTES = 1 << 20
 _IN_FLIGHT_BYTES = 256
@@ -64,11 +64,11 @@ def _is_distinct(entry: Entry, run: Run) -> bool:
     return not (one_chunk and "mpi4py" in run.peers)
 
 
-def plan(run: Run, default_ranks: int, launcher: Launcher | None) -> Iterator[Section]:
+def plan(run: Run, default_ranks: int, enclosing: EnclosingJob | None) -> Iterator[Section]:
     places = [(sum(layout), layout) for layout in run.layouts]
     for ranks, layout in places or [(ranks, ()) for ranks in run.ranks or [default_ranks]]:
         for operation in [*run.collectives, *run.workloads]:
-            implementations = list_implementations(run, operation, launcher)
+            implementations = list_implementations(run, operation, enclosing)
             batches = []
             for cells in _cells(run, operation, ranks):
                 entries = (Entry(each, *cell) for cell in cells for each in implementations)

@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import select
-import signal
 import socket
 import struct
 import subprocess
@@ -17,6 +16,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import _hvdbase
+import hvdbench
+from _hvdbase import framing
+from _hvdbase.processes import kill_tree
 from hvdbench._errors import JobError
 from hvdbench._rank import boot
 from hvdbench._rank.library import Message, Step
@@ -27,6 +30,8 @@ _START_SECONDS = 60.0
 _EXIT_SECONDS = 10.0
 _POLL_SECONDS = 0.5
 _OUTPUT_LINES = 30
+# What the ranks import, which a peer's environment need not have.
+_PACKAGES = {package.__name__: package.__file__ for package in (_hvdbase, hvdbench)}
 
 
 class _Processes:
@@ -46,7 +51,7 @@ class _Processes:
         how = launch_on_hosts(layout, self._resources) if layout else launch(setup.mpi, ranks)
         message = setup.message() | {"interface": "eth0" if layout else ""}
         settings = {"socket": "control", "setup": message, "ranks": ranks, "cpus": cpus}
-        settings["shares_gpus"] = setup.shares_gpus
+        settings |= {"shares_gpus": setup.shares_gpus, "packages": _PACKAGES}
         try:
             self._launcher = subprocess.Popen(
                 [*how.command, boot.__file__, json.dumps(settings)],
@@ -87,7 +92,8 @@ class _Processes:
                 # A launcher exits when its ranks have, and passes on their last output first.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._launcher.wait(_EXIT_SECONDS)
-                self._launcher.kill()
+                if self._launcher.returncode is None:
+                    kill_tree([self._launcher.pid])
                 self._launcher.wait()
             self._log.seek(0)
             lines = self._log.read().decode(errors="replace").splitlines()
@@ -105,7 +111,7 @@ class _Processes:
     def _send(self, request: Message) -> None:
         for channel in self._channels:
             with contextlib.suppress(ConnectionError):  # Reading the reply finds the rank gone.
-                channel.sendall(json.dumps(request).encode() + b"\n")
+                channel.sendall(framing.pack(request))
 
     def _wait(
         self, sockets: list[socket.socket], deadline: float, seconds: float
@@ -122,16 +128,21 @@ class _Processes:
         return [each for each in sockets if each.fileno() in events]
 
     def _replies(self, seconds: float) -> list[Message]:
-        lines = dict.fromkeys(self._channels, b"")
-        while waiting := [channel for channel, line in lines.items() if not line.endswith(b"\n")]:
+        """A frame without a message is a heartbeat, which only restarts the time limit."""
+        buffers = {channel: framing.FrameBuffer() for channel in self._channels}
+        replies: dict[socket.socket, Message] = {}
+        while waiting := [channel for channel in self._channels if channel not in replies]:
             for channel in self._wait(waiting, time.monotonic() + seconds, seconds):
-                data = b""
-                with contextlib.suppress(ConnectionError):
-                    data = channel.recv(4096)
-                if not data:
-                    raise JobError("crashed")
-                lines[channel] += data
-        return [json.loads(line) for line in lines.values()]
+                try:
+                    if not (data := channel.recv(4096)):
+                        raise ConnectionError
+                    frames = buffers[channel].feed(data)
+                except ConnectionError:
+                    raise JobError("crashed") from None
+                for message, _ in frames:
+                    if message is not None:
+                        replies[channel] = message
+        return [replies[channel] for channel in self._channels]
 
 
 def _kill_peer(channel: socket.socket) -> None:
@@ -142,8 +153,7 @@ def _kill_peer(channel: socket.socket) -> None:
         credentials = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid = struct.unpack("3i", credentials)[0]
         if pid > 0:  # The kernel gives 0 for a process in another pid namespace.
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+            kill_tree([pid])
 
 
 class SpawnedJob:

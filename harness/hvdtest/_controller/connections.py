@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import IO
 
-from hvdtest._shared.channel import Connection, Handshake, Listener
+from _hvdbase.ranks import name_ranks
+from hvdtest._shared.channel import Connection, Listener
 from hvdtest._shared.messages import (
     Capturing,
     Died,
-    Hello,
     Inspect,
     Opened,
     Pending,
@@ -76,55 +76,27 @@ class Connections:
     def accept_all(self, listener: Listener, timeout: float, check: Callable[[], None]) -> None:
         """Accept both connections of every rank, then stop listening."""
         deadline = time.monotonic() + timeout
-        with selectors.DefaultSelector() as selector, contextlib.closing(listener):
-            selector.register(listener, selectors.EVENT_READ, listener)
-            try:
-                while missing := self._missing():
-                    check()
-                    if time.monotonic() > deadline:
-                        raise StartError(f"ranks {missing} did not connect in {timeout:g} s")
-                    for key, _ in selector.select(_POLL_INTERVAL):
-                        self._advance(selector, key.data)
-            finally:
-                for key in selector.get_map().values():
-                    key.data.close()
+        with listener.accepting(self.size) as accept:
+            while missing := self._missing():
+                check()
+                if time.monotonic() > deadline:
+                    raise StartError(f"{name_ranks(missing)} did not connect in {timeout:g} s")
+                for connection in accept(_POLL_INTERVAL):
+                    self._register(connection)
 
     def _missing(self) -> list[int]:
         return [r for r in range(self.size) if r not in self._workers or r not in self._supervisors]
 
-    def _advance(
-        self, selector: selectors.BaseSelector, client: Listener | Handshake | Connection
-    ) -> None:
-        if isinstance(client, Listener):
-            with contextlib.suppress(OSError):
-                handshake = client.accept()
-                selector.register(handshake, selectors.EVENT_READ, handshake)
-            return
-        try:
-            if isinstance(client, Handshake):
-                if connection := client.advance():
-                    selector.modify(client, selectors.EVENT_READ, connection)
-            elif messages := client.receive():
-                selector.unregister(client)
-                self._register(client, messages)
-        except (OSError, EOFError):
-            selector.unregister(client)
-            client.close()
-
-    def _register(self, connection: Connection, messages: list[object]) -> None:
-        hello, *others = messages
-        assert isinstance(hello, Hello)
-        registered = self._workers if hello.role == Role.WORKER else self._supervisors
-        if hello.rank in registered or hello.rank >= self.size:
+    def _register(self, connection: Connection) -> None:
+        registered = self._workers if connection.role == Role.WORKER else self._supervisors
+        if connection.rank in registered or connection.rank >= self.size:
             connection.close()
             raise StartError(
-                f"rank {hello.rank} is one too many for a job of {self.size}: "
+                f"rank {connection.rank} is one too many for a job of {self.size}: "
                 "the launcher did not number its processes as expected"
             )
-        registered[hello.rank] = connection
-        self._selector.register(connection, selectors.EVENT_READ, (connection, hello))
-        for message in others:
-            self._record(hello.rank, message)
+        registered[connection.rank] = connection
+        self._selector.register(connection, selectors.EVENT_READ, connection)
 
     def send(self, ranks: Iterable[int], message: object) -> None:
         for rank in ranks:
@@ -161,19 +133,19 @@ class Connections:
     def _read_ready(self, timeout: float) -> bool:
         ready = self._selector.select(timeout)
         # What a worker said before it died must come before the report of its death.
-        for key, _ in sorted(ready, key=lambda pair: pair[0].data[1].role == Role.SUPERVISOR):
-            self._read(*key.data)
+        for key, _ in sorted(ready, key=lambda pair: pair[0].data.role == Role.SUPERVISOR):
+            self._read(key.data)
         return bool(ready)
 
-    def _read(self, connection: Connection, hello: Hello) -> None:
+    def _read(self, connection: Connection) -> None:
         try:
             messages = connection.receive()
         except EOFError:
             self._selector.unregister(connection)
             # A worker's end is reported by its supervisor. Nobody reports a supervisor's.
-            messages = [Died(None)] if hello.role == Role.SUPERVISOR else []
+            messages = [Died(None)] if connection.role == Role.SUPERVISOR else []
         for message in messages:
-            self._record(hello.rank, message)
+            self._record(connection.rank, message)
 
     def _record(self, rank: int, message: object) -> None:
         self._was_stopped |= isinstance(message, Died | Quit) and message.status is None

@@ -12,9 +12,9 @@ from itertools import takewhile
 
 import pytest
 
+from _hvdbase.ranks import group_ranks, name_ranks
 from hvdtest._controller.connections import Diagnostics
 from hvdtest._shared import messages as m
-from hvdtest._shared.rank_names import fold, name_ranks
 
 _FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
@@ -54,10 +54,10 @@ def explain(loss: GroupLoss) -> list[str]:
     diagnostics = loss.diagnostics
     paragraphs = [loss.headline, *loss.notes]
     stacks = {rank: _readable(dump) for rank, dump in diagnostics.stacks.items()}
-    for stack, ranks in fold(stacks).items():
+    for stack, ranks in group_ranks(stacks).items():
         if stack:
             paragraphs.append(f"Stack of {name_ranks(ranks)} (most recent call last):\n{stack}")
-    for operations, ranks in fold(diagnostics.pending).items():
+    for operations, ranks in group_ranks(diagnostics.pending).items():
         if operations:
             paragraphs.append("\n  ".join([f"Pending on {name_ranks(ranks)}:", *operations]))
     return paragraphs
@@ -70,7 +70,7 @@ def describe_deaths(deaths: dict[int, m.Died]) -> str:
     if not known:
         return f"lost {name_ranks(deaths)}: killed from outside, or by the launcher after MPI_Abort"
     return "; ".join(
-        f"{name_ranks(ranks)} {description}" for description, ranks in fold(known).items()
+        f"{name_ranks(ranks)} {description}" for description, ranks in group_ranks(known).items()
     )
 
 

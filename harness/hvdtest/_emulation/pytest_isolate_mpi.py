@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from _hvdbase.launchers import find_mpirun
 from hvdtest._emulation import common
 from hvdtest._settings import SETTINGS
 
@@ -65,7 +65,7 @@ def _launcher(config: pytest.Config) -> list[str] | None:
     program, option, arguments = map(config.getini, _INI_KEYS)
     if not program and not arguments:
         return None
-    command = [program or ("mpirun" if shutil.which("mpirun") else "mpiexec"), *(arguments or ())]
+    command = [program or find_mpirun() or "mpirun", *(arguments or ())]
     if option in ("-n", "-np"):
         return command
     # The shell is called with `-n N PROGRAM`, and puts the launcher's own option in place of -n.

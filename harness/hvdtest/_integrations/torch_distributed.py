@@ -19,12 +19,11 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
+from _hvdbase.launchers import Launcher, find_launchers
 from hvdtest._shared.rank_identity import Identity
 
 _MODULE = "torch.distributed.rendezvous"
 _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
-_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def choose_master(host: str) -> tuple[str, int]:
@@ -33,7 +32,7 @@ def choose_master(host: str) -> tuple[str, int]:
 
 
 def without_torchrun(env: Mapping[str, str]) -> dict[str, str]:
-    launched = "TORCHELASTIC_RUN_ID" in env
+    launched = Launcher.TORCHRUN in find_launchers(env)
     return {name: value for name, value in env.items() if not (launched and name in _TORCHRUN)}
 
 
@@ -41,12 +40,13 @@ def variables(identity: Identity, master: tuple[str, int]) -> dict[str, str]:
     """What torchrun would have set."""
     if identity.size == 1:
         return {}
-    if identity.launcher == "torchrun":
+    if identity.launcher is Launcher.TORCHRUN:
         return {name: os.environ[name] for name in _TORCHRUN if name in os.environ}
     ranks = {"RANK": str(identity.rank), "WORLD_SIZE": str(identity.size)}
-    for name, sources in (("RANK", _LOCAL_RANKS), ("WORLD_SIZE", _LOCAL_SIZES)):
-        given = next(filter(None, map(os.getenv, sources)), "")
-        if local := ranks[name] if identity.one_host else given:
+    launcher = identity.launcher
+    sources = {"RANK": launcher.local_rank_variable, "WORLD_SIZE": launcher.local_size_variable}
+    for name, source in sources.items():
+        if local := ranks[name] if identity.one_host else os.getenv(source):
             ranks[f"LOCAL_{name}"] = local
     for name in ranks:  # The shell's values would be the same on all ranks.
         os.environ.pop(name, None)

@@ -1,22 +1,27 @@
-"""The control channel: pickles on a socket whose two ends have proved they know a secret."""
+"""The control channel: pickled messages on `_hvdbase`'s authenticated, framed connections."""
 
 from __future__ import annotations
 
-import hmac
+import contextlib
 import json
 import os
 import secrets
 import shutil
 import socket
-import struct
 import tempfile
 import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import HIGHEST_PROTOCOL, dumps, loads  # By name: tests patch the module.
 
-_LENGTH = struct.Struct("!Q")
-_NONCE_BYTES = _PROOF_BYTES = 32
+from _hvdbase import auth, framing
+from hvdtest._shared.messages import Role
+
+MOST_MESSAGE_BYTES = 4 << 30
+# A rank's two connections. Its number in the handshake says which one it is, and whose.
+_ROLES = (Role.WORKER, Role.SUPERVISOR)
+_SEND_TIMEOUT = 30.0
 # sockaddr_un holds about 100 bytes, and TMPDIR can be longer.
 _LONGEST_SOCKET_FOLDER = 60
 
@@ -36,18 +41,16 @@ class Endpoint:
     def decode(cls, text: str) -> Endpoint:
         return cls(*json.loads(text))
 
-    def proof(self, role: bytes, nonces: bytes) -> bytes:
-        return hmac.digest(self.secret.encode(), role + nonces, "sha256")
-
 
 class Connection:
-    """Any thread may send; one thread receives."""
+    """Between the controller and the `role` of `rank`. Any thread may send; one receives."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, rank: int, role: Role) -> None:
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.rank, self.role = rank, role
         self._socket = sock
-        self._buffer = bytearray()
+        self._frames = framing.FrameBuffer(MOST_MESSAGE_BYTES)
         self._sending = threading.Lock()
 
     def fileno(self) -> int:
@@ -55,10 +58,10 @@ class Connection:
 
     def send(self, message: object) -> None:
         """A lost peer is not an error here: the receiving side finds out, and acts on it."""
-        body = dumps(message, HIGHEST_PROTOCOL)
+        frame = framing.pack(None, dumps(message, HIGHEST_PROTOCOL))
         with self._sending:
             try:
-                self._socket.sendall(_LENGTH.pack(len(body)) + body)
+                self._socket.sendall(frame)
             except TimeoutError:
                 self._socket.shutdown(socket.SHUT_RDWR)  # Half a message has been written.
             except OSError:
@@ -67,77 +70,31 @@ class Connection:
     def receive(self) -> list[object]:
         """Read once, and return the messages that this completes. Raises `EOFError`."""
         try:
-            data = self._socket.recv(1 << 18)
+            if not (data := self._socket.recv(1 << 18)):
+                raise EOFError
+            frames = self._frames.feed(data)
         except OSError as error:
             raise EOFError from error
-        if not data:
-            raise EOFError
-        self._buffer += data
-        messages = []
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
-                break
-            messages.append(loads(self._buffer[_LENGTH.size : end]))
-            del self._buffer[:end]
-        return messages
+        return [loads(body) for _, body in frames]
 
     def close(self) -> None:
         self._socket.close()
 
 
-def connect(endpoint: Endpoint, timeout: float) -> Connection:
-    """Raises `OSError` if nobody listens, or the listener does not know the secret."""
-    sock = socket.socket(socket.AF_UNIX if endpoint.port is None else socket.AF_INET)
-    try:
-        sock.settimeout(timeout)
-        port = endpoint.port
-        sock.connect(endpoint.address if port is None else (endpoint.address, port))
-        nonces = _read(sock, _NONCE_BYTES) + (mine := secrets.token_bytes(_NONCE_BYTES))
-        sock.sendall(mine + endpoint.proof(b"rank", nonces))
-        expected = endpoint.proof(b"controller", nonces)
-        if not hmac.compare_digest(_read(sock, _PROOF_BYTES), expected):
-            raise ConnectionError("the listener does not know this run's secret")
-    except BaseException:
-        sock.close()
-        raise
-    sock.settimeout(None)
-    return Connection(sock)
+def connect(endpoint: Endpoint, rank: int, timeout: float) -> tuple[Connection, Connection]:
+    """For a worker and its supervisor.
 
+    Raises `OSError` if nobody listens, or the listener does not know the secret.
+    """
+    address = endpoint.address if endpoint.port is None else (endpoint.address, endpoint.port)
 
-class Handshake:
-    """The controller's side of authentication. It never waits: a silent caller delays nobody."""
+    def connect_as(role: Role) -> Connection:
+        client = rank * len(_ROLES) + _ROLES.index(role)
+        sock = auth.connect(address, endpoint.secret.encode(), client, timeout)
+        sock.settimeout(None)
+        return Connection(sock, rank, role)
 
-    _SEND_TIMEOUT = 30.0
-
-    def __init__(self, sock: socket.socket, endpoint: Endpoint) -> None:
-        self._socket = sock
-        self._endpoint = endpoint
-        self._nonce = secrets.token_bytes(_NONCE_BYTES)
-        self._answer = b""
-        sock.settimeout(self._SEND_TIMEOUT)
-        sock.sendall(self._nonce)
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def advance(self) -> Connection | None:
-        """Call when readable. Raises `OSError` if the caller leaves or fails the challenge."""
-        wanted = _NONCE_BYTES + _PROOF_BYTES
-        if not (data := self._socket.recv(wanted - len(self._answer))):
-            raise ConnectionError("closed during authentication")
-        self._answer += data
-        if len(self._answer) < wanted:
-            return None
-        nonces = self._nonce + self._answer[:_NONCE_BYTES]
-        expected = self._endpoint.proof(b"rank", nonces)
-        if not hmac.compare_digest(self._answer[_NONCE_BYTES:], expected):
-            raise ConnectionError("the caller does not know this run's secret")
-        self._socket.sendall(self._endpoint.proof(b"controller", nonces))
-        return Connection(self._socket)
-
-    def close(self) -> None:
-        self._socket.close()
+    return connect_as(Role.WORKER), connect_as(Role.SUPERVISOR)
 
 
 @dataclass(frozen=True)
@@ -163,24 +120,23 @@ class Listener:
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def accept(self) -> Handshake:
-        sock, _ = self.socket.accept()
-        try:
-            return Handshake(sock, self.endpoint)
-        except OSError:
-            sock.close()
-            raise
+    @contextlib.contextmanager
+    def accepting(self, size: int) -> Iterator[Callable[[float], list[Connection]]]:
+        """Yields a function that waits so many seconds for ranks. Stops listening afterwards."""
+        listener = auth.Listener([self.socket], self.endpoint.secret.encode(), size * len(_ROLES))
+
+        def accept(seconds: float) -> list[Connection]:
+            connections = []
+            for client, sock in listener.accept(seconds):
+                sock.settimeout(_SEND_TIMEOUT)
+                rank, role = divmod(client, len(_ROLES))
+                connections.append(Connection(sock, rank, _ROLES[role]))
+            return connections
+
+        with contextlib.closing(self), contextlib.closing(listener):
+            yield accept
 
     def close(self) -> None:
         self.socket.close()
         if self.endpoint.port is None:
             shutil.rmtree(Path(self.endpoint.address).parent, ignore_errors=True)
-
-
-def _read(sock: socket.socket, count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        if not (more := sock.recv(count - len(data))):
-            raise ConnectionError("closed during authentication")
-        data += more
-    return data

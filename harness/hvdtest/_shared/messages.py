@@ -124,12 +124,6 @@ class RecordedWarning:
 
 
 @dataclass(frozen=True)
-class Hello:
-    rank: int
-    role: Role
-
-
-@dataclass(frozen=True)
 class Capturing:
     """Where to open pytest's capture files, which hold the last output of a crashed rank."""
 

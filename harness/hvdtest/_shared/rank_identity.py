@@ -1,4 +1,4 @@
-"""The environment variables by which a launcher tells a process which rank it is."""
+"""Which rank of a launched job this process is, and keeping that from its children."""
 
 from __future__ import annotations
 
@@ -15,20 +15,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_MPI_IDENTITY = re.compile(
-    r"""
-      PMI_.* | PMIX_(?!MCA_).* | PRTE_(?!MCA_).* | HYDI_.* | HYDRA_(BSTRAP|PROXY)_.*
-    | MPI_LOCAL(NRANKS|RANKID) | MV2_COMM_WORLD_.*
-    | OMPI_(COMM_WORLD_.*|WORLD_.*|UNIVERSE_SIZE|ARGV|COMMAND|FILE_LOCATION|TOOL_NAME)
-    | OMPI_(NUM_APP_CTX|APP_CTX_NUM_PROCS|FIRST_RANKS)
-    | OMPI_MCA_(ess.*|pmix|num_procs|initial_wdir|shmem_RUNTIME_QUERY_hint)
-    | OMPI_MCA_orte_(.*_uri|ess_.*|.*session_dir|launch|app_num|num_.*|precondition_transports)
-    | TORCHELASTIC_.*
-    | SLURM_(PROCID|LOCALID|NODEID|GTIDS|TASK_PID|STEPID|STEP_.*|SRUN_COMM_.*|PMI.*)
-    """,
-    re.VERBOSE,
-)
-_HVDLIB_IDENTITY = re.compile(r"HVDLIB_(RANK|SIZE|SECRET|ADDRESS|RANKS|OWNER|WORKER)")
+from _hvdbase.launchers import Launcher, find_launchers, is_identity, without_identity
 
 
 @dataclass(frozen=True)
@@ -37,11 +24,12 @@ class Identity:
 
     rank: int
     size: int
-    launcher: str
+    launcher: Launcher
     job: str
     one_host: bool
 
 
+ONLY_RANK = Identity(0, 1, Launcher.HVDRUN, "", one_host=True)
 _claimed = False
 
 
@@ -52,33 +40,35 @@ def unclaimed(env: Mapping[str, str]) -> Identity | None:
 
 def detect(env: Mapping[str, str]) -> Identity | None:
     """Find the innermost launcher. Raises `ValueError` if its variables make no sense."""
-
-    def read(launcher: str, rank: str, size: str, job: str, one_host: bool) -> Identity:
-        values = env.get(rank, ""), env.get(size, "")
-        if not all(map(str.isdecimal, values)) or int(values[0]) >= int(values[1]):
-            raise ValueError(f"{rank}={values[0]!r} and {size}={values[1]!r} name no rank of a job")
-        return Identity(int(values[0]), int(values[1]), launcher, job, one_host)
-
-    if {"HVDLIB_RANK", "HVDLIB_SIZE", "HVDLIB_SECRET"} <= env.keys():
-        return read("hvdrun", "HVDLIB_RANK", "HVDLIB_SIZE", env["HVDLIB_SECRET"], True)
-    if "TORCHELASTIC_RUN_ID" in env:
-        parts = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT")
-        job = ascii([env.get(name) for name in parts])
-        one_host = env.get("LOCAL_WORLD_SIZE") == env.get("WORLD_SIZE")
-        return read("torchrun", "RANK", "WORLD_SIZE", job, one_host)
-    if "OMPI_COMM_WORLD_RANK" in env:
-        job = env.get("PMIX_NAMESPACE", "") + env.get("PMIX_SERVER_TMPDIR", str(os.getppid()))
-        one_host = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == env.get("OMPI_COMM_WORLD_SIZE")
-        return read("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", job, one_host)
-    # srun also sets PMI_RANK. A batch script has SLURM_PROCID, but is no step.
-    if "SLURM_STEP_NUM_TASKS" in env and "MPI_LOCALNRANKS" not in env:
-        job = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
-        one_host = env.get("SLURM_STEP_NUM_NODES") == "1"
-        return read("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", job, one_host)
-    if "PMI_RANK" in env:
-        one_host = env.get("MPI_LOCALNRANKS") == env.get("PMI_SIZE")
-        return read("mpirun", "PMI_RANK", "PMI_SIZE", str(_hydra_proxy(env)), one_host)
+    for launcher in find_launchers(env):
+        if (job := _job_id(launcher, env)) is not None:
+            rank, size = launcher.rank_and_size(env)
+            return Identity(rank, size, launcher, job, _is_one_host(launcher, env))
     return None
+
+
+def _job_id(launcher: Launcher, env: Mapping[str, str]) -> str | None:
+    """`None` if the variables do not suffice for the ranks to find each other."""
+    match launcher:
+        case Launcher.HVDRUN if launcher.rank_variable in env and launcher.size_variable in env:
+            return env.get("HVDLIB_SECRET")
+        case Launcher.TORCHRUN:
+            names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+            return ascii([env.get(name) for name in (*names, "MASTER_ADDR", "MASTER_PORT")])
+        case Launcher.OPEN_MPI if launcher.rank_variable in env:
+            return env.get("PMIX_NAMESPACE", "") + env.get("PMIX_SERVER_TMPDIR", str(os.getppid()))
+        case Launcher.PMI if launcher.rank_variable in env:
+            return str(_hydra_proxy(env))
+        case Launcher.SRUN:
+            return f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+    return None
+
+
+def _is_one_host(launcher: Launcher, env: Mapping[str, str]) -> bool:
+    if launcher is Launcher.SRUN:
+        return env.get("SLURM_STEP_NUM_NODES") == "1"
+    local_size = env.get(launcher.local_size_variable)
+    return launcher is Launcher.HVDRUN or local_size == env.get(launcher.size_variable)
 
 
 def _hydra_proxy(env: Mapping[str, str]) -> int:
@@ -89,15 +79,6 @@ def _hydra_proxy(env: Mapping[str, str]) -> int:
     except (AttributeError, KeyError, OSError, ValueError):
         return os.getppid()
     return int(struct.unpack("3i", credentials)[0])
-
-
-def without_identity(env: Mapping[str, str]) -> dict[str, str]:
-    """Return `env` without any launcher's identity, but with the user's own MPI settings."""
-    return {name: value for name, value in env.items() if not _is_identity(name)}
-
-
-def _is_identity(name: str) -> bool:
-    return bool(_MPI_IDENTITY.fullmatch(name) or _HVDLIB_IDENTITY.fullmatch(name))
 
 
 def claim() -> None:
@@ -128,16 +109,16 @@ def claim() -> None:
 def _without_inherited(env: Mapping[Any, Any]) -> dict[Any, Any]:
     """Drop what was copied from `os.environ`, but keep an identity that the caller made."""
     own_job = env.get("HVDLIB_SECRET") not in (None, os.environ.get("HVDLIB_SECRET"))
-    kept = ("HVDLIB_RANK", "HVDLIB_SIZE") if own_job else ()
-    inherited = {item for item in os.environ.items() if _is_identity(item[0])}
-    return {
-        name: value for name, value in env.items() if name in kept or (name, value) not in inherited
-    }
+    inherited = {item for item in os.environ.items() if is_identity(item[0])}
+    if own_job:  # Its numbers may equal this rank's by chance.
+        numbers = re.compile("HVDLIB_(RANK|SIZE)|HOROVOD_.*")
+        inherited = {item for item in inherited if not numbers.fullmatch(item[0])}
+    return {name: value for name, value in env.items() if (name, value) not in inherited}
 
 
 @contextlib.contextmanager
 def _hidden() -> Iterator[None]:
-    identity = {name: os.environ.pop(name) for name in list(os.environ) if _is_identity(name)}
+    identity = {name: os.environ.pop(name) for name in list(os.environ) if is_identity(name)}
     try:
         yield
     finally:

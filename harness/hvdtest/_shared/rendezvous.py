@@ -14,6 +14,7 @@ import stat
 import time
 from pathlib import Path
 
+from _hvdbase.launchers import Launcher
 from hvdtest._shared.channel import Connection, Endpoint, Listener, connect
 from hvdtest._shared.rank_identity import Identity
 
@@ -28,7 +29,7 @@ def listen(identity: Identity) -> Listener:
 
 
 def needs_mpi(identity: Identity) -> bool:
-    return not identity.one_host and identity.launcher == "mpirun"
+    return not identity.one_host and identity.launcher in (Launcher.OPEN_MPI, Launcher.PMI)
 
 
 def connect_to_controller(
@@ -44,7 +45,7 @@ def connect_to_controller(
         try:
             # The file may be left from a job that was killed, so read it each time.
             found = endpoint or Endpoint.decode(_endpoint_file(identity).read_text())
-            return connect(found, TIMEOUT), connect(found, TIMEOUT)
+            return connect(found, identity.rank, TIMEOUT)
         except (FileNotFoundError, ConnectionError) as error:
             if endpoint is not None or time.monotonic() > deadline:
                 raise OSError(f"found no controller on rank 0: {error}") from error

@@ -9,15 +9,15 @@ supervisor has a process group of its own, and the worker rejoins that of the la
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import signal
 import sys
 import time
 import warnings
-from pathlib import Path
 from typing import NoReturn
+
+from _hvdbase.processes import all_processes, kill_tree
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _CONTROLLER_TIMEOUT = 30.0
@@ -71,22 +71,11 @@ def adopt_orphans() -> None:
 
 
 def kill_descendants() -> None:
-    """After `adopt_orphans` each killed child leaves its own to us, so repeating reaches all."""
-    while children := _children():
-        for child in children:
-            with contextlib.suppress(OSError):
-                os.kill(child, signal.SIGKILL)
+    """After `adopt_orphans`, that includes daemons, whose parents are gone."""
+    while children := [each.pid for each in all_processes() if each.parent == os.getpid()]:
+        kill_tree(children)
         for child in children:
             os.waitpid(child, 0)
-
-
-def _children() -> list[int]:
-    children = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            if int((folder / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                children.append(int(folder.name))
-    return children
 
 
 def _prctl(option: int, value: int) -> None:

@@ -19,7 +19,7 @@ import traceback
 from typing import IO, Any, NoReturn
 
 from hvdtest._shared.channel import Connection
-from hvdtest._shared.messages import Died, Exit, Hello, Inspect, Quit, Role, Signal, Stack
+from hvdtest._shared.messages import Died, Exit, Inspect, Quit, Signal, Stack
 from hvdtest._supervisor import process_tree
 from hvdtest._supervisor.pmi import Relay
 
@@ -30,7 +30,6 @@ _EXIT_TIMEOUT = 30.0
 
 
 def split(
-    rank: int,
     own: Connection,
     supervisor: Connection,
     *,
@@ -59,7 +58,7 @@ def split(
         process_tree.adopt_orphans()
         if worker := launched if keep_pid else process_tree.fork():
             own.close()
-            _supervise(rank, _Supervisor(supervisor, worker, liveness_pipe, stacks, relay))
+            _supervise(_Supervisor(supervisor, worker, liveness_pipe, stacks, relay))
         process_tree.signal_on_parent_death(signal.SIGKILL)
         os.setpgid(0, group)
         supervisor.close()
@@ -68,14 +67,13 @@ def split(
             relay.become_worker()
         # Open MPI 4's launcher may lose its notice of an MPI_Abort. This has the rank itself tell.
         os.environ.setdefault("OMPI_MCA_opal_abort_print_stack", "1")
-    own.send(Hello(rank, Role.WORKER))
     return stacks, relay
 
 
-def _supervise(rank: int, supervisor: _Supervisor) -> NoReturn:
+def _supervise(supervisor: _Supervisor) -> NoReturn:
     """Whatever happens, this process must not return into the pytest that it is a copy of."""
     try:
-        os._exit(supervisor.run(rank))
+        os._exit(supervisor.run())
     except BaseException:
         traceback.print_exc()
     os._exit(1)
@@ -98,10 +96,9 @@ class _Supervisor:
         self._death: Died | None = None
         self._signals = process_tree.signal_pipe()
 
-    def run(self, rank: int) -> int:
+    def run(self) -> int:
         if self._relay is not None:
             self._relay.become_supervisor()
-        self._connection.send(Hello(rank, Role.SUPERVISOR))
         self._reap()  # The worker may have ended before SIGCHLD had a handler.
         command = self._serve()
         status = 1 if command is None else command.status

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -21,7 +20,9 @@ def _library() -> Any:
 
 
 def _supervision() -> Any:
-    return importlib.import_module("hvdlib._core.supervision")
+    from hvdlib._core import supervision
+
+    return supervision
 
 
 def is_initialized() -> bool:

@@ -24,9 +24,9 @@ from typing import Any
 
 import pytest
 
+from _hvdbase.ranks import name_ranks
 from hvdtest._errors import PeerStoppedError, is_secondary
 from hvdtest._shared.messages import Outcome, Purpose, Result
-from hvdtest._shared.rank_names import name_ranks
 from hvdtest._worker import hvdlib_state, serialization
 from hvdtest._worker.rank_world import RankWorld
 

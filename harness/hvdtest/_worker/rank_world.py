@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from hvdtest._errors import PeerStoppedError
 from hvdtest._shared.case import Spec
+from hvdtest._shared.channel import MOST_MESSAGE_BYTES
 from hvdtest._shared.messages import Gather, GatherFailed, Purpose, Result, Run
 from hvdtest._shared.rank_identity import Identity
 from hvdtest._worker import mpi_state
@@ -53,7 +54,7 @@ class RankWorld:
 
     def _create_communicator(self) -> Intracomm:
         __tracebackhide__ = True
-        if self.size > 1 and self._launcher in ("hvdrun", "torchrun"):
+        if self.size > 1 and not self._launcher.may_start_mpi:
             raise RuntimeError(
                 "world.comm needs ranks started by an MPI launcher. These are plain processes, "
                 "because of mpi=False, a fault that removes a rank, --ranks-launcher=none, "
@@ -94,6 +95,9 @@ class RankWorld:
         if not self.in_test or self._link.is_inherited:
             raise RuntimeError("world.gather() was used outside a test")
         payload = dumps(value)
+        # The answer holds every rank's, and must fit into one message.
+        if len(payload) > (most := MOST_MESSAGE_BYTES // 2 // self.size):
+            raise ValueError(f"world.gather() takes {most} bytes a rank, and got {len(payload)}")
         answer = self._link.ask(lambda serial: Gather(serial, purpose, payload, ending))
         if isinstance(answer, GatherFailed):
             raise PeerStoppedError(answer.reason)

@@ -8,7 +8,6 @@ import json
 import os
 import secrets
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -17,40 +16,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from _hvdbase.launchers import OPEN_MPI_DEFAULTS, find_mpirun, find_program, without_identity
+from _hvdbase.processes import kill_tree
 from hvdtest._controller.connections import StartError, tail
 from hvdtest._integrations import torch_distributed
 from hvdtest._shared.case import Spec
 from hvdtest._shared.channel import Endpoint
 from hvdtest._shared.messages import Role
-from hvdtest._shared.rank_identity import without_identity
 
 PARAMETERS_VARIABLE = "HVDTEST_PARAMETERS"
 BOOT = (sys.executable, "-m", "hvdtest._boot")
 
-# Open MPI 4 and 5 refuse root and more ranks than cores, and pin every group to the same cores.
-# As variables, these mean nothing to other launchers and give way to the user's own.
-OPEN_MPI_DEFAULTS = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-}
 _EXIT_TIMEOUT = 5.0
 
 
 def find_launcher(setting: str) -> list[str] | None:
     """Return the command that takes `-n N PROGRAM`, or `None` for plain processes."""
-    beside_python = str(Path(sys.executable).parent)
-    path = os.pathsep.join([beside_python, os.environ.get("PATH", os.defpath)])
     if setting == "none":
         return None
     if setting == "auto":
-        found = shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+        found = find_mpirun()
         return [found] if found and importlib.util.find_spec("mpi4py") else None
     program, *arguments = shlex.split(setting)
-    if not (found := shutil.which(program, path=path)):
+    if not (found := find_program(program)):
         raise StartError(f"the launcher {program!r} was not found")
     return [found, *arguments]
 
@@ -127,10 +115,15 @@ class Processes:
     def end(self) -> None:
         """Call once the group is closed, so that the supervisors are already leaving."""
         for process in self._started:
-            for number in (None, signal.SIGTERM, signal.SIGKILL):
-                if number is not None:
-                    os.killpg(process.pid, number)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_EXIT_TIMEOUT)
-                    break
+            if not _ends_soon(process):
+                os.killpg(process.pid, signal.SIGTERM)
+                if not _ends_soon(process):
+                    kill_tree([process.pid])
+                    _ends_soon(process)
         self._log.close()
+
+
+def _ends_soon(process: subprocess.Popen[bytes]) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_EXIT_TIMEOUT)
+    return process.returncode is not None

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from _hvdbase.ranks import group_ranks, name_ranks
 from hvdtest._controller.connections import Connections, StartError
 from hvdtest._controller.group_loss import GroupLoss, LossKind, QuitError, describe_deaths, explain
 from hvdtest._controller.groups.processes import Processes
@@ -16,7 +17,6 @@ from hvdtest._controller.scheduling.run import Limits
 from hvdtest._controller.scheduling.scheduler import Scheduler
 from hvdtest._integrations import coverage_data
 from hvdtest._shared import messages as m
-from hvdtest._shared.rank_names import fold, name_ranks
 
 _Answer = TypeVar("_Answer")
 # How long the other ranks may take to collect, once one has had a collection error.
@@ -71,7 +71,7 @@ class WorkerGroup:
             GroupLoss(LossKind.CRASH, f"during collection, {headline}", diagnostics)
         )
         outputs = {rank: "".join(streams.values()) for rank, streams in diagnostics.output.items()}
-        for output, ranks in fold(outputs).items():
+        for output, ranks in group_ranks(outputs).items():
             paragraphs += [f"Output of {name_ranks(ranks)}:\n{output}"] * bool(output)
         return StartError("\n\n".join(paragraphs + self.collection_errors()))
 
@@ -165,7 +165,9 @@ class WorkerGroup:
     def chosen_status(self, *, needs_tests: bool) -> tuple[int, str] | None:
         """The failing exit status that a rank's session ended with, which no test accounts for."""
         session_ends = self.connections.session_ends
-        for status, ranks in fold({rank: end.status for rank, end in session_ends.items()}).items():
+        for status, ranks in group_ranks(
+            {rank: end.status for rank, end in session_ends.items()}
+        ).items():
             if status:
                 # The last line is the rank's own count of its tests.
                 said = {
@@ -211,4 +213,4 @@ def _errors(collected: m.Collected) -> str:
 
 
 def _label(texts: dict[int, str] | dict[int, str | None]) -> list[str]:
-    return [f"[{name_ranks(ranks)}]\n{text}" for text, ranks in fold(texts).items() if text]
+    return [f"[{name_ranks(ranks)}]\n{text}" for text, ranks in group_ranks(texts).items() if text]

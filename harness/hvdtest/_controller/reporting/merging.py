@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from _hvdbase.ranks import group_ranks, name_ranks
 from hvdtest._controller.group_loss import GroupLoss, LossKind, explain
 from hvdtest._pytest_internals import (
     ExceptionChainRepr,
@@ -19,7 +20,6 @@ from hvdtest._pytest_internals import (
 )
 from hvdtest._shared.case import Case
 from hvdtest._shared.messages import Outcome, Phase, Result
-from hvdtest._shared.rank_names import fold, name_ranks
 
 # The first of these that any rank reports is the outcome of the phase.
 _PRECEDENCE = (
@@ -68,7 +68,7 @@ class ReportMerger:
         self, when: Phase, results: Mapping[int, Result], loss: GroupLoss | None = None
     ) -> pytest.TestReport:
         reports = {rank: self._load(result) for rank, result in results.items() if result.report}
-        by_outcome = fold({rank: result.outcome for rank, result in results.items()})
+        by_outcome = group_ranks({rank: result.outcome for rank, result in results.items()})
         outcome = next((o for o in _PRECEDENCE if o in by_outcome), Outcome.PASSED)
         alike = _CAUSES if outcome in _CAUSES else (outcome,)
         deciding = sorted(rank for rank, result in results.items() if result.outcome in alike)
@@ -166,7 +166,7 @@ class ReportMerger:
 
 
 def _name_skips(results: Mapping[int, Result]) -> list[str]:
-    by_outcome = fold({rank: result.outcome for rank, result in results.items()})
+    by_outcome = group_ranks({rank: result.outcome for rank, result in results.items()})
     return [
         f"{name_ranks(ranks)} had {outcome}"
         for outcome, ranks in by_outcome.items()
@@ -187,7 +187,7 @@ def _fold_failures(failures: Mapping[int, pytest.TestReport]) -> dict[str, list[
         text = f"{crash.path}:{crash.lineno}: {crash.message}" if crash else report.longreprtext
         return _ADDRESS.sub("", text)
 
-    return fold({rank: signature(report) for rank, report in failures.items()})
+    return group_ranks({rank: signature(report) for rank, report in failures.items()})
 
 
 def _sections(
@@ -205,7 +205,7 @@ def _sections(
     return [
         (f"{title} [{name_ranks(ranks)}]", content)
         for title, by_rank in titles.items()
-        for content, ranks in fold(by_rank).items()
+        for content, ranks in group_ranks(by_rank).items()
     ]
 
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 
+from _hvdbase.ranks import group_ranks, name_ranks
 from hvdtest._controller.reporting.merging import ReportMerger
 from hvdtest._controller.scheduling.run import TestRun
 from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Outcome, Phase, RuntimeAction, Step
-from hvdtest._shared.rank_names import fold, name_ranks
 
 _Results = dict[int, m.Result]
 _FAILURES = (Outcome.FAILED, Outcome.SECONDARY, Outcome.FAILED_AFTER_BODY)
@@ -138,7 +138,9 @@ def _reruns(run: TestRun, merger: ReportMerger) -> Iterator[pytest.TestReport]:
 def _describe_leaks(run: TestRun) -> str:
     lines = [
         f"  {name_ranks(ranks)}: {leak}"
-        for leaks, ranks in fold({rank: end.leaks for rank, end in run.finished.items()}).items()
+        for leaks, ranks in group_ranks(
+            {rank: end.leaks for rank, end in run.finished.items()}
+        ).items()
         for leak in leaks
     ]
     return "\n".join(["the test leaked hvdlib state", *lines]) if lines else ""

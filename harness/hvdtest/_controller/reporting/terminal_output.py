@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 import pytest
 
+from _hvdbase.ranks import name_ranks
 from hvdtest._integrations import junit
 from hvdtest._shared import messages as m
-from hvdtest._shared.rank_names import name_ranks
 
 # Tests may run in parallel, but pytest's reporters and counts are for one thread at a time.
 REPORTING = threading.RLock()

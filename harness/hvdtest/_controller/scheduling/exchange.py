@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping
 
+from _hvdbase.ranks import group_ranks, name_ranks
 from hvdtest._controller.connections import Connections
 from hvdtest._controller.scheduling.run import TestRun
 from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Outcome, Purpose, Step
-from hvdtest._shared.rank_names import fold, name_ranks
 
 # How long a test without the marker waits for all ranks to start hypothesis.
 _WAIT_FOR_HYPOTHESIS = 5.0
@@ -44,7 +44,7 @@ class Exchange:
         if not self.waiting:
             return
         run = runs[first := next(iter(self.waiting))]
-        purposes = fold({rank: gather.purpose for rank, gather in self.waiting.items()})
+        purposes = group_ranks({rank: gather.purpose for rank, gather in self.waiting.items()})
         if Purpose.AGREE in purposes and len(purposes) > 1:
             return  # Until those that want to run hypothesis are told to do so alone.
         if (ahead := purposes.pop(Purpose.EXAMPLE, None)) and purposes:

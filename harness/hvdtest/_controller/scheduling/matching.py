@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import zip_longest
 
+from _hvdbase.ranks import group_ranks, name_ranks
 from hvdtest._shared.case import Case
-from hvdtest._shared.rank_names import fold, name_ranks
 
 
 class RunAhead(Enum):
@@ -40,7 +40,9 @@ class Test:
 def align(collections: Mapping[int, Sequence[Case]]) -> list[Test]:
     """Merge the ranks' lists, keeping each one's order: that is how they pair without hvdtest."""
     tests: list[Test] = []
-    for new, ranks in fold({rank: _keys(cases) for rank, cases in collections.items()}).items():
+    for new, ranks in group_ranks(
+        {rank: _keys(cases) for rank, cases in collections.items()}
+    ).items():
         cases = collections[ranks[0]]
         own = [Test(case, dict.fromkeys(ranks, index)) for index, case in enumerate(cases)]
         matcher = difflib.SequenceMatcher(None, _keys(t.case for t in tests), new, autojunk=False)

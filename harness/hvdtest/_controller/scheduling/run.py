@@ -20,13 +20,13 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from _hvdbase.ranks import name_ranks
 from hvdtest._controller.connections import Connections
 from hvdtest._controller.group_loss import GroupLoss, LossKind
 from hvdtest._controller.scheduling.matching import Test
 from hvdtest._faults import Fault, is_fatal
 from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Outcome, Position, Step
-from hvdtest._shared.rank_names import name_ranks
 
 SHORT_WAIT = 0.5
 # Shrinking fails hundreds of examples, and cannot afford the usual wait for each.

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from _hvdbase.ranks import group_ranks, name_ranks
 from hvdtest._controller.connections import Connections
 from hvdtest._controller.group_loss import GroupLoss, LossKind, QuitError, describe_deaths
 from hvdtest._controller.scheduling.exchange import Exchange
@@ -24,7 +25,6 @@ from hvdtest._controller.scheduling.run import SHORT_WAIT, Limits, TestRun
 from hvdtest._controller.scheduling.sync_points import WAIT_AFTER_STOP, AdaptiveWait, SyncPoints
 from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Outcome
-from hvdtest._shared.rank_names import fold, name_ranks
 
 _POLL_INTERVAL = 0.1
 
@@ -301,7 +301,9 @@ class Scheduler:
         elsewhere = {
             r: other.test.case.nodeid for r, other in self._current.items() if other is not run
         }
-        notes = [f"{name_ranks(ranks)}: in {nodeid}" for nodeid, ranks in fold(elsewhere).items()]
+        notes = [
+            f"{name_ranks(ranks)}: in {nodeid}" for nodeid, ranks in group_ranks(elsewhere).items()
+        ]
         if crashed is run:
             kind, headline = LossKind.CRASH, describe_deaths(self._connections.unplanned_deaths)
         elif crashed:
