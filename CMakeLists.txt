@@ -39,7 +39,7 @@ endif()
 find_package(Threads REQUIRED)
 add_subdirectory(native/kernels)
 
-# In a unity build each folder is one translation unit, so its files' private names must differ.
+# In a unity build each top folder is one translation unit, so private names must differ in it.
 function(hvd_add_folder target folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/${folder}/*.cc)
   target_sources(${target} PRIVATE ${sources})

@@ -290,16 +290,16 @@ void Engine::leave_job(const Failure& cause) {
   ended_ = own_failure(cause);
   stalled_.store(cause.kind == FailureKind::kStall);
   broken_.store(true);
-  PeerExit peer_exit{.rank = options_.rank, .cause = cause, .secondary = 0, .progress_by_set = {}};
+  PeerExit own_exit{.rank = options_.rank, .cause = cause, .secondary = 0, .progress_by_set = {}};
   for (const auto& [key, set] : sets_) {
-    peer_exit.progress_by_set.push_back({.set = key, .progress = set->progress()});
+    own_exit.progress_by_set.push_back({.set = key, .progress = set->progress()});
     const std::optional<Failure>& loss = set->first_loss();
-    if (!loss || peer_exit.secondary != 0 || cause.kind == FailureKind::kStall) continue;
-    peer_exit.secondary = 1;
-    peer_exit.cause = lost_by("left the job after " + loss->message);
+    if (!loss || own_exit.secondary != 0 || cause.kind == FailureKind::kStall) continue;
+    own_exit.secondary = 1;
+    own_exit.cause = lost_by("left the job after " + loss->message);
   }
   // First, because a program that is handed its error may exit at once.
-  watchdog_.announce_exit(peer_exit);
+  watchdog_.announce_exit(own_exit);
   for (const auto& [key, set] : sets_) set->close(*ended_);
 }
 

@@ -7,6 +7,7 @@
 
 #include "transport/transport.h"
 
+// The two channels for members that share no memory, on top of any transport.
 namespace hvd {
 
 // One member's neighbours in a round.

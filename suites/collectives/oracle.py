@@ -21,7 +21,7 @@ SHAPES = [(), (0,), (1,), (3,), (131,), (5, 3), (0, 3), (3, 0), (2, 1, 3, 2)]
 EVERY_PATH = pytest.mark.parametrize(
     ("backend", "pull_threshold"),
     [("shm", 0), ("shm", 1), ("mpi", 0), ("tcp", 0), ("two-level", 0)],
-    ids=["shm", "pull", "mpi", "tcp", "two-level"],
+    ids=["shm", "cma", "mpi", "tcp", "two-level"],
 )
 
 _FOLDS = {

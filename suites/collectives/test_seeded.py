@@ -22,7 +22,7 @@ from collectives.thresholds import KIB, REDUCING, thresholds
 
 SEED = int(os.environ.get("TEST_SEED", "0"))
 JOBS = int(os.environ.get("TEST_JOBS", "22"))
-BACKENDS = ["shm", "pull", "mpi", "tcp", "shm+mpi", "shm+tcp"]
+BACKENDS = ["shm", "cma", "mpi", "tcp", "shm+mpi", "shm+tcp"]
 # Long tensors repeat a short block. Its length is prime, so a misplaced piece still shows.
 PERIOD = 251
 
@@ -54,10 +54,10 @@ def draw_jobs() -> Iterator[tuple[str, int]]:
 
 def draw_settings(rng: random.Random, backend: str, size: int, rank: int) -> dict[str, Any]:
     settings = {
-        "backend": {"pull": "shm", "shm+mpi": "auto", "shm+tcp": "auto"}.get(backend, backend),
+        "backend": {"cma": "shm", "shm+mpi": "auto", "shm+tcp": "auto"}.get(backend, backend),
         "fusion_threshold": rng.choice([0, 64 * KIB, 64 << 20, 64 << 20]),
     }
-    if backend == "pull":
+    if backend == "cma":
         settings["pull_threshold"] = rng.choice([1, 100 * KIB])
     elif backend != "shm":
         settings["pull_threshold"] = 0

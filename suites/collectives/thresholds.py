@@ -23,8 +23,8 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         (2 * KIB * members, allreduce),  # results are collected in bursts
         (4 * KIB, allreduce),  # the data travels with the round
         (16 * KIB, REDUCING),  # as the next, for partial sums that are twice as wide
-        (32 * KIB, ALL),  # recursive doubling or a ring; staged or pulled
-        (32 * KIB, allreduce),  # staged or direct
+        (32 * KIB, ALL),  # recursive doubling or a ring; staged or CMA
+        (32 * KIB, allreduce),  # staged or zero copy
         (64 * KIB, ALL),  # a waiter sleeps on its sockets
         (256 * KIB, allreduce),  # the ring that sends from the tensor
         (512 * KIB * members, allreduce),  # its chunks
@@ -34,7 +34,7 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         (MIB // members, ("allgather",)),  # the two-level pieces
         (4 * MIB, ("allreduce", "broadcast")),  # fused or alone
         (4 * MIB // members, ("allgather", "alltoall")),  # results in huge pages
-        (16 * MIB, MOVING),  # the pieces that are pulled
+        (16 * MIB, MOVING),  # the pieces that CMA reads
     ]
     # A step on a wire or in shared memory, where it depends on whether the ranks share cores.
     for chunk in sorted({MIB, host.chunk_bytes(oversubscribed=False)}):

@@ -155,7 +155,7 @@ def path_taken(*values):
     if not spans:
         return "no shared memory"
     contents = (ctypes.string_at(int(a, 16), int(b, 16) - int(a, 16)) for a, b in spans)
-    return "staged" if any(run in data for data in contents for run in runs) else "pull"
+    return "staged" if any(run in data for data in contents for run in runs) else "cma"
 
 
 def prctl(option, first, second=0):

@@ -51,7 +51,7 @@ def best_path():
     """Whether this host lets a process read the memory of one that is not its descendant."""
     info = subprocess.run([tool("hvdlib"), "info"], capture_output=True, text=True, check=True)
     (line,) = [line for line in info.stdout.splitlines() if "process_vm_readv" in line]
-    return "staged" if "unavailable" in line else "pull"
+    return "staged" if "unavailable" in line else "cma"
 
 
 def test_large_tensors_are_pulled_where_the_host_allows(launch, best_path):

@@ -77,7 +77,7 @@ def test_32_ranks_on_one_host(launch):
 @pytest.mark.parametrize(
     ("via", "pull_threshold"),
     [("plain", 0), ("plain", 1), ("mpirun-mpi", 0)],
-    ids=["staged", "pull", "mpi"],
+    ids=["staged", "cma", "mpi"],
 )
 def test_more_than_2_to_the_31_bytes(launch, via, pull_threshold):
     # A prime period, so that an offset that wraps at a power of two gives wrong values.

@@ -88,7 +88,7 @@ def test_the_first_loss_is_blamed_after_other_survivors_have_left(launch):
 @pytest.mark.parametrize(
     ("length", "pull_threshold"),
     [(1, 0), (1 << 20, 0), (1 << 20, 1)],
-    ids=["small", "staged", "pull"],
+    ids=["small", "staged", "cma"],
 )
 def test_an_operation_succeeds_though_a_rank_dies_as_it_returns(launch, length, pull_threshold):
     def program(rank):

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.ranks(1)
 LENGTH = 6 << 20
 PATHS = {
     "staged": {"via": "plain", "pull_threshold": 0},
-    "pull": {"via": "plain", "pull_threshold": "1MiB"},
+    "cma": {"via": "plain", "pull_threshold": "1MiB"},
     "mpi": {"via": "mpirun-mpi"},
 }
 
