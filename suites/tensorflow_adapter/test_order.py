@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import hvdlib.tensorflow
+from hvdlib.tensorflow._checks import comparison
 from tensorflow_adapter.modes import assert_all_equal, each_graph, eager_and_graphs, run, v1
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.usefixtures("hvd")]
@@ -156,6 +157,16 @@ def test_collectives_traced_in_different_orders(world, mode, program):
     with refused("traced in the order .* give each a name of its own"):
         sums(["ab", "ba"][world.rank])
     assert sums("ab") == SUMS
+
+
+def test_a_trait_that_one_rank_has_does_not_hide_a_common_one(world):
+    """About one in 64 of them has the common trait's entry in any one table."""
+    for number in range(500):
+        own = {f"own {number}": ["x", "y"]} if world.rank == 0 else {}
+        common = {f"common {number}": ["ab", "ba"][world.rank]}
+        order = comparison.summarise(common | own, [], "two", "")
+        with refused("this rank has two"):
+            comparison.verify(order, "two", [], [])
 
 
 def test_the_error_shows_each_ranks_order_under_autograph(world):

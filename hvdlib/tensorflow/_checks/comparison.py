@@ -28,6 +28,9 @@ from hvdlib.tensorflow._ops import call_sites, dispatch, eager, op_keys, schema
 
 PREFIX = "order of "
 _TABLE_SIZE = 64
+# A trait that only one rank has may take the entry of a common one, and hide it. So each goes into
+# several tables, by different bits of its digest. Together they stay under 4 KiB, the fastest size.
+_TABLES = 3
 _DIGESTS = 1 << 30
 _MOST_SHOWN = 12
 
@@ -36,24 +39,25 @@ Traits = Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class Order:
-    # A hash table. Each entry has a trait's two digests, and their negatives.
-    table: np.ndarray[Any, np.dtype[np.int32]]
+    # Hash tables. Each entry has a trait's two digests, and their negatives.
+    tables: np.ndarray[Any, np.dtype[np.int32]]
     digest: int
     description: str
 
 
 def summarise(traits: Traits, shown: Sequence[str], subject: str, advice: str) -> Order:
-    """If there are more traits than the table has room for, the first ones count."""
+    """If there are more traits than a table has room for, the first ones count."""
     varying = [(name, values) for name, values in traits.items() if len(set(values)) > 1]
     digests = [(_digest(name, sorted(values)), _digest(values)) for name, values in varying]
-    table = np.full((4, _TABLE_SIZE), -_DIGESTS, np.int32)
+    tables = np.full((4, _TABLES, _TABLE_SIZE), -_DIGESTS, np.int32)
     for content, order in sorted(digests[:_TABLE_SIZE]):
-        entry = content % _TABLE_SIZE
-        while table[0, entry] >= 0:
-            entry = (entry + 1) % _TABLE_SIZE
-        table[:, entry] = content, -content, order, -order
+        for number in range(_TABLES):
+            entry = content // _TABLE_SIZE**number % _TABLE_SIZE
+            while tables[0, number, entry] >= 0:
+                entry = (entry + 1) % _TABLE_SIZE
+            tables[:, number, entry] = content, -content, order, -order
     listed = ", ".join([*shown[:_MOST_SHOWN], *["..."] * (len(shown) > _MOST_SHOWN)])
-    return Order(table, _digest(digests), f"{subject} in the order {listed} ({advice})")
+    return Order(tables, _digest(digests), f"{subject} in the order {listed} ({advice})")
 
 
 def is_on() -> bool:
@@ -86,9 +90,9 @@ def add_nodes(
 
     first, second = _keys(name)
     with tf.device("/device:CPU:0"):
-        table = tf.constant(order.table)
+        tables = tf.constant(order.tables)
         with tf.control_dependencies(after):
-            extremes = greatest(table, first, site)
+            extremes = greatest(tables, first, site)
         content, least_content, ordered, least_ordered = tf.unstack(extremes)
         found = tf.equal(content, -least_content) & tf.not_equal(ordered, -least_ordered)
         outcome = tf.fill([0, tf.where(tf.reduce_any(found), order.digest, 0)], 0)
@@ -103,7 +107,7 @@ def greatest_now(array: Any, key: str, ranks: Sequence[int]) -> Any:
 
 def _verify_now(order: Order, name: str, ranks: Sequence[int]) -> None:
     first, second = _keys(name)
-    content, least_content, ordered, least_ordered = greatest_now(order.table, first, ranks)
+    content, least_content, ordered, least_ordered = greatest_now(order.tables, first, ranks)
     found = ((content == -least_content) & (ordered != -least_ordered)).any()
     try:
         greatest_now(np.empty((0, order.digest if found else 0), np.int32), second, ranks)
