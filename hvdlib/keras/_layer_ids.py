@@ -58,6 +58,5 @@ def new_layer_id(name: str) -> LayerId:
 
 
 def _hash(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:4], "little") % (
-        1 << _BITS
-    )
+    digest = hashlib.sha256(repr(value).encode()).digest()
+    return int.from_bytes(digest[:4], "little") % (1 << _BITS)

@@ -115,9 +115,8 @@ def _reduce_group(gradients: list[Any], options: ReduceOptions, name: str) -> li
         for_gradients=True,
     )
     if options.compression is not NoCompression:
-        is_only_rank = tf.equal(
-            dispatch.query(Query.PEERS, dispatch.ranks_of(options.process_set)), 1
-        )
+        peers = dispatch.query(Query.PEERS, dispatch.ranks_of(options.process_set))
+        is_only_rank = tf.equal(peers, 1)
         outputs = [_choose(is_only_rank, *pair) for pair in zip(inputs, outputs, strict=True)]
     return [None if g is None else output for g, output in zip(gradients, outputs, strict=True)]
 

@@ -83,9 +83,7 @@ class Distribution:
     def retrace(self, since: str) -> None:
         """Renews the traced steps of the optimizer."""
         used = [m for m in with_inner(self._optimizer) if is_legacy(m) or is_built(m)]
-        state = [
-            backend_variable(variable) for member in used for variable in own_variables(member)
-        ]
+        state = [backend_variable(v) for member in used for v in own_variables(member)]
         backend_of(keras_of(self._optimizer)).retrace_updates(state, since)
 
     def step(
