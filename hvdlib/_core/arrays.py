@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeVar
 
@@ -11,7 +12,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hvdlib import _native
-from hvdlib._core import cupy_arrays
 from hvdlib._native import Session
 
 T = TypeVar("T")
@@ -73,11 +73,11 @@ class NumpyArrays:
     ) -> tuple[Array, object, Layout | None]:
         if type(tensor) is np.ndarray and tensor.flags.carray and tensor.dtype.isnative:
             return tensor, tensor, None
-        if cupy_arrays.is_cupy(tensor):
+        if is_cupy(tensor):
             layout = None if tensor.flags.c_contiguous else self.layout(tensor)
             if layout is not None:
                 session.check_memory(layout, in_place)
-            return *cupy_arrays.stage(tensor), layout
+            return *_cupy_stage(tensor), layout
         if in_place and not isinstance(tensor, np.ndarray):
             raise ValueError(f"only a NumPy array can be written in place, not {type(tensor)}")
         if in_place and not tensor.flags.writeable:
@@ -96,7 +96,7 @@ class NumpyArrays:
     def layout(self, tensor: Any) -> Layout | None:
         if isinstance(tensor, np.ndarray):
             address = tensor.ctypes.data
-        elif cupy_arrays.is_cupy(tensor):
+        elif is_cupy(tensor):
             address = tensor.data.ptr
         else:
             return None
@@ -108,15 +108,15 @@ class NumpyArrays:
         if isinstance(tensor, np.ndarray):
             np.copyto(tensor, staged)
         else:
-            cupy_arrays.write_back(tensor, staged)
+            _cupy_write_back(tensor, staged)
 
     def complete(self, result: object) -> None:
-        if cupy_arrays.is_cupy(result):
-            cupy_arrays.complete(result)
+        if is_cupy(result):
+            _cupy_complete(result)
 
     def empty(self, like: Array, shape: Sequence[int]) -> tuple[Array, object]:
         if not isinstance(like, np.ndarray):
-            return cupy_arrays.empty(like, shape)
+            return _cupy_empty(like, shape)
         array = np.empty(shape, like.dtype)
         return array, array
 
@@ -148,3 +148,38 @@ def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = flo
     except MemoryError:
         raise MemoryError(f"cannot allocate {count} bytes of shared memory") from None
     return np.ndarray(lengths, element, memory)
+
+
+# CuPy is never imported here: whoever passes its arrays has done so.
+def is_cupy(value: object) -> bool:
+    # Another thread may be halfway through importing it.
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _cupy_stage(array: Any) -> tuple[Any, object]:
+    with array.device:
+        staged = array if array.flags.c_contiguous else array.copy(order="C")
+        return staged, _cupy_native_form(staged)
+
+
+def _cupy_write_back(array: Any, staged: Any) -> None:
+    with array.device:
+        sys.modules["cupy"].copyto(array, staged)
+    _cupy_complete(array)  # also because `staged` may go back to another stream's pool
+
+
+def _cupy_complete(array: Any) -> None:
+    with array.device:
+        sys.modules["cupy"].cuda.get_current_stream().synchronize()
+
+
+def _cupy_empty(like: Any, shape: Sequence[int]) -> tuple[Any, object]:
+    with like.device:
+        array = sys.modules["cupy"].empty(shape, like.dtype)
+        return array, _cupy_native_form(array)
+
+
+def _cupy_native_form(array: Any) -> object:
+    stream = sys.modules["cupy"].cuda.get_current_stream()
+    # -1 asks for no ordering, which the engine does itself.
+    return array.__dlpack__(stream=-1), stream.ptr, array

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from hvdlib._core.cupy_arrays import is_cupy
+from hvdlib._core.arrays import is_cupy
 
 
 class Compressor(Protocol):

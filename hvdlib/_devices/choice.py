@@ -6,7 +6,8 @@ Nothing here communicates: `init` has told every rank what the others see.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from _hvdbase.descriptors import fill_standard_descriptors
@@ -16,7 +17,6 @@ from hvdlib._core.queries import local_rank
 from hvdlib._core.runtime import Runtime, current_runtime
 from hvdlib._core.warnings import warn_caller
 from hvdlib._cuda.visible import View, current_view, indices_in_use, visibility
-from hvdlib._devices import plan
 from hvdlib._errors import DeviceError
 from hvdlib._net import notices
 
@@ -24,7 +24,6 @@ _PIN_SOONER = (
     "Call pin_device() straight after init(), before any tensor or model is made. To ask whether "
     "there is a GPU, use `local_device() is not None`, which initialises nothing."
 )
-_plan = functools.lru_cache(maxsize=1)(plan.assign)
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,39 @@ class Choice:
     def uuid(self) -> str:
         assert self.index is not None
         return self.view.gpus[self.index].uuid
+
+
+def assign(views: Sequence[Sequence[str]]) -> list[str | None]:
+    """Each rank's UUID, given the UUIDs that each rank sees. Every rank computes the same plan.
+
+    Ranks are placed in order. A rank takes the least loaded GPU that it can *reach*: one that it
+    sees, or one to which an earlier rank can move to make room. Among equals it takes the one that
+    moves the fewest ranks, then the first in its own list. No plan has a lighter heaviest load, so
+    ranks share only if they must. Ranks that all see the same n GPUs get `local_rank % n`.
+
+    Hosts need no mention, because UUIDs differ between machines.
+    """
+    chosen: list[str | None] = [None] * len(views)
+    users: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, view in enumerate(views):
+        movers = dict.fromkeys(view, rank)  # for each reachable GPU, the rank that would go there
+        reachable = list(movers)
+        for gpu in reachable:  # grows: a breadth-first search
+            for user in users[gpu]:
+                further = [other for other in views[user] if other not in movers]
+                movers |= dict.fromkeys(further, user)
+                reachable += further
+        target = min(reachable, key=lambda gpu: len(users[gpu]), default=None)
+        while target is not None:
+            mover = movers[target]
+            users[target].append(mover)
+            chosen[mover], target = target, chosen[mover]
+            if target is not None:
+                users[target].remove(mover)
+    return chosen
+
+
+_plan = functools.lru_cache(maxsize=1)(assign)
 
 
 def choose(job: Job) -> Choice:

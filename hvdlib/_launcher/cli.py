@@ -13,10 +13,9 @@ from _hvdbase.descriptors import fill_standard_descriptors
 from _hvdbase.launchers import find_mpirun
 from _hvdbase.ranks import name_ranks
 from hvdlib._core import queries
-from hvdlib._launcher.config.elastic_flags import asks_for_elasticity, read_elasticity
 from hvdlib._launcher.config.flags import SETTINGS, make_parser
 from hvdlib._launcher.config.hosts import Host, parse_hosts, place_ranks, read_hostfile
-from hvdlib._launcher.config.plan import Plan
+from hvdlib._launcher.config.plan import Plan, asks_for_elasticity, read_elasticity
 from hvdlib._launcher.config.yaml_file import read_config
 from hvdlib._launcher.elastic.supervisor import ElasticSupervisor
 from hvdlib._launcher.outcome import summarize

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdlib._devices.plan import assign
+from hvdlib._devices.choice import assign
 
 pytestmark = pytest.mark.ranks(1)
 

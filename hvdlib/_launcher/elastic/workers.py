@@ -19,7 +19,7 @@ from _hvdbase import framing
 from _hvdbase.launchers import WORKER
 from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.config.plan import Plan
-from hvdlib._launcher.elastic.slots import Slot
+from hvdlib._launcher.elastic.membership import Slot
 from hvdlib._launcher.processes import commands
 from hvdlib._launcher.processes.agent import FromAgent
 from hvdlib._launcher.processes.agent import main as agent_main
