@@ -1,4 +1,4 @@
-"""What hvdtest knows about pytest-timeout, pytest-rerunfailures and the plugins that shuffle."""
+"""What hvdtest knows about pytest-timeout, pytest-rerunfailures, shuffling plugins and `--lf`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import pickle
 import signal
 import sys
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from time import monotonic
 from typing import Any, cast
 
@@ -93,3 +93,36 @@ class RankTimer:
         yield
         self._start(left)
         signal.setitimer(signal.ITIMER_REAL, *alarm)
+
+
+def _cache_key(rank: int, size: int) -> str:
+    return f"hvdtest/ids/{size}-{rank}"
+
+
+def remember_ids(config: pytest.Config, ids: Mapping[int, Mapping[str, str]]) -> None:
+    """For `--lf` and `--ff`: ids may differ by rank, and pytest remembers only the one reported.
+
+    In the controller. `ids` has, for each rank, its own id for each one that is reported.
+    """
+    if (cache := getattr(config, "cache", None)) is None:
+        return
+    for rank, own in ids.items():
+        known = cache.get(key := _cache_key(rank, len(ids)), {})
+        differing = {shown: name for shown, name in {**known, **own}.items() if shown != name}
+        if differing != known:
+            cache.set(key, differing)
+
+
+def translate_last_failed(config: pytest.Config, rank: int, size: int) -> None:
+    """On a rank, before it collects."""
+    if plugin := config.pluginmanager.get_plugin("lfplugin"):
+        own = config.cache.get(_cache_key(rank, size), {})
+        plugin.lastfailed = {
+            _like(nodeid, own.get(str(nodeid))): failed
+            for nodeid, failed in plugin.lastfailed.items()
+        }
+
+
+def _like(nodeid: object, text: str | None) -> object:
+    """pytest 9.2 has a class for ids."""
+    return nodeid if text is None else getattr(nodeid, "parse", str)(text)

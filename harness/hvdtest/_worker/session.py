@@ -19,7 +19,7 @@ from hvdtest._integrations import (
     conftest_hooks,
     coverage_data,
     junit,
-    last_failed,
+    other_plugins,
     torch_distributed,
 )
 from hvdtest._settings import INSTALLER, LAUNCHED_SIZE, RANK_WORLD
@@ -146,7 +146,9 @@ class Worker:
         # Assertion messages need a terminal reporter, so it is muted rather than removed.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             internals.redirect_terminal(terminal, self._terminal)
-        last_failed.translate(session.config, self._identity.rank, self._identity.size)
+        other_plugins.translate_last_failed(
+            session.config, self._identity.rank, self._identity.size
+        )
         conftest_hooks.wrap_summaries(session.config, self._keeping_summary)
         return (yield)
 

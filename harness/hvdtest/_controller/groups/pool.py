@@ -18,7 +18,7 @@ from hvdtest._controller.groups.worker_group import WorkerGroup
 from hvdtest._controller.reporting import terminal_output
 from hvdtest._controller.scheduling.matching import Test
 from hvdtest._controller.scheduling.run import Limits, TestRun
-from hvdtest._integrations import coverage_data, last_failed, other_plugins, torch_distributed
+from hvdtest._integrations import coverage_data, other_plugins, torch_distributed
 from hvdtest._settings import EXIT_STATUS, LAUNCHED_SIZE, SETTINGS
 from hvdtest._shared import messages as m
 from hvdtest._shared.case import Spec
@@ -89,7 +89,7 @@ class GroupPool:
             self._unstartable[key] = text
             raise StartError(text) from None
         with terminal_output.REPORTING:
-            last_failed.remember(self._config, group.ids_by_rank())
+            other_plugins.remember_ids(self._config, group.ids_by_rank())
         return group
 
     def _spawn(self, key: Hashable, spec: Spec) -> WorkerGroup:
