@@ -32,7 +32,7 @@ class ArrayLibrary(Protocol[T]):
     """A *native* tensor is what the native module reads: an ndarray, a DLPack capsule or, on a
     GPU, a tuple of the capsule, the current stream's handle and the tensor."""
 
-    def stage(
+    def prepare(
         self, tensor: Any, in_place: bool, blocking: bool, session: Session
     ) -> tuple[T, object, Layout | None]:
         """A C-contiguous tensor with the same values, its native form and, if it is a copy, the
@@ -44,8 +44,8 @@ class ArrayLibrary(Protocol[T]):
     def layout(self, tensor: Any) -> Layout | None:
         """None for what is not one of this library's dense tensors."""
 
-    def write_back(self, tensor: T, staged: T) -> None:
-        """Called after an in-place operation has written to `staged`."""
+    def write_back(self, tensor: T, prepared: T) -> None:
+        """Called after an in-place operation has written to `prepared`."""
 
     def complete(self, result: object) -> None:
         """Waits for a GPU result that the current stream makes, so that any stream may read it."""
@@ -68,7 +68,7 @@ def adopt_from_gpu(library: ArrayLibrary[T], gathered: tuple[Any, list[int], T])
 
 
 class NumpyArrays:
-    def stage(
+    def prepare(
         self, tensor: Any, in_place: bool, blocking: bool, session: Session
     ) -> tuple[Array, object, Layout | None]:
         if type(tensor) is np.ndarray and tensor.flags.carray and tensor.dtype.isnative:
@@ -77,7 +77,7 @@ class NumpyArrays:
             layout = None if tensor.flags.c_contiguous else self.layout(tensor)
             if layout is not None:
                 session.check_memory(layout, in_place)
-            return *_cupy_stage(tensor), layout
+            return *_cupy_prepare(tensor), layout
         if in_place and not isinstance(tensor, np.ndarray):
             raise ValueError(f"only a NumPy array can be written in place, not {type(tensor)}")
         if in_place and not tensor.flags.writeable:
@@ -90,8 +90,8 @@ class NumpyArrays:
         layout = self.layout(array)
         session.check_memory(layout, in_place)
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-        staged = np.asarray(array, dtype, order="C")
-        return staged, staged, layout
+        prepared = np.asarray(array, dtype, order="C")
+        return prepared, prepared, layout
 
     def layout(self, tensor: Any) -> Layout | None:
         if isinstance(tensor, np.ndarray):
@@ -102,13 +102,13 @@ class NumpyArrays:
             return None
         return Layout(address, tensor.dtype.itemsize, tensor.shape, tensor.strides, tensor)
 
-    def write_back(self, tensor: Array, staged: Array) -> None:
-        if staged is tensor:
+    def write_back(self, tensor: Array, prepared: Array) -> None:
+        if prepared is tensor:
             return
         if isinstance(tensor, np.ndarray):
-            np.copyto(tensor, staged)
+            np.copyto(tensor, prepared)
         else:
-            _cupy_write_back(tensor, staged)
+            _cupy_write_back(tensor, prepared)
 
     def complete(self, result: object) -> None:
         if is_cupy(result):
@@ -156,16 +156,16 @@ def is_cupy(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def _cupy_stage(array: Any) -> tuple[Any, object]:
+def _cupy_prepare(array: Any) -> tuple[Any, object]:
     with array.device:
-        staged = array if array.flags.c_contiguous else array.copy(order="C")
-        return staged, _cupy_native_form(staged)
+        prepared = array if array.flags.c_contiguous else array.copy(order="C")
+        return prepared, _cupy_native_form(prepared)
 
 
-def _cupy_write_back(array: Any, staged: Any) -> None:
+def _cupy_write_back(array: Any, prepared: Any) -> None:
     with array.device:
-        sys.modules["cupy"].copyto(array, staged)
-    _cupy_complete(array)  # also because `staged` may go back to another stream's pool
+        sys.modules["cupy"].copyto(array, prepared)
+    _cupy_complete(array)  # also because `prepared` may go back to another stream's pool
 
 
 def _cupy_complete(array: Any) -> None:

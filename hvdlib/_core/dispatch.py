@@ -68,22 +68,22 @@ class Caller(Generic[T]):
             session = binding.session
             if type(tensors) is not tuple:
                 tensors = as_group(tensors)
-            staged: list[T] = []
+            prepared: list[T] = []
             inputs = []
             copied: dict[int, Layout] | None = None
             for tensor in tensors:
-                contiguous, native, layout = arrays.stage(tensor, in_place, later is None, session)
+                dense, native, layout = arrays.prepare(tensor, in_place, later is None, session)
                 if in_place and layout is not None:
                     copied = copied or {}
-                    copied[len(staged)] = layout
-                staged.append(contiguous)
+                    copied[len(prepared)] = layout
+                prepared.append(dense)
                 inputs.append(native)
             if kind is ALLREDUCE or kind is REDUCESCATTER:
                 detail = _reduction(*detail)
             elif kind is ALLTOALL and detail is not None:
                 detail = _counts(detail)
             results, outputs = (
-                (staged, inputs) if in_place else self._outputs(kind, binding, staged)
+                (prepared, inputs) if in_place else self._outputs(kind, binding, prepared)
             )
         except Exception:
             note_rejection(process_set, name)
@@ -104,11 +104,11 @@ class Caller(Generic[T]):
         return later(self._finish(*outcome))
 
     def _outputs(
-        self, kind: Kind, binding: Binding, staged: list[Any]
+        self, kind: Kind, binding: Binding, prepared: list[Any]
     ) -> tuple[list[T], list[object]]:
         results, outputs = [], []
         if kind is not ALLGATHER and kind is not ALLTOALL:
-            for tensor in staged:
+            for tensor in prepared:
                 shape = tensor.shape
                 if kind is REDUCESCATTER:
                     shape = _native.scattered_shape(shape, binding.native_set)

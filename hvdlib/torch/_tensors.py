@@ -36,18 +36,18 @@ _REAL_DTYPES = frozenset(dtype for dtype in DTYPES if not dtype.is_complex)
 
 
 class TorchTensors:
-    def stage(
+    def prepare(
         self, tensor: Any, in_place: bool, blocking: bool, session: Session
     ) -> tuple[Tensor, object, Layout | None]:
         refuse_unsupported(tensor)
         if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
             # An alias keeps the storage alive even if the program rebinds tensor.data.
-            staged = tensor if blocking else tensor.detach()
-            return staged, _native_form(staged), None
+            prepared = tensor if blocking else tensor.detach()
+            return prepared, _native_form(prepared), None
         layout = self.layout(tensor)
         session.check_memory(layout, in_place)
-        staged = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        return staged, _native_form(staged), layout
+        prepared = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        return prepared, _native_form(prepared), layout
 
     def layout(self, tensor: Any) -> Layout | None:
         try:
@@ -58,13 +58,13 @@ class TorchTensors:
         strides = [stride * size for stride in tensor.stride()]
         return Layout(tensor.data_ptr(), size, tensor.shape, strides, tensor.detach())
 
-    def write_back(self, tensor: Tensor, staged: Tensor) -> None:
-        copied = staged is not tensor and staged.data_ptr() != tensor.data_ptr()
+    def write_back(self, tensor: Tensor, prepared: Tensor) -> None:
+        copied = prepared is not tensor and prepared.data_ptr() != tensor.data_ptr()
         # The shapes differ only if the program has rebound tensor.data meanwhile.
-        if copied and staged.shape == tensor.shape:
+        if copied and prepared.shape == tensor.shape:
             with torch.inference_mode(tensor.is_inference()):
-                tensor.detach().copy_(staged)
-            wait_for_stream(tensor)  # also because `staged` may belong to another stream
+                tensor.detach().copy_(prepared)
+            wait_for_stream(tensor)  # also because `prepared` may belong to another stream
         elif not tensor.is_inference():
             increment_version(tensor)
 
