@@ -32,7 +32,10 @@ uuid = SimulatedGpus.uuid
         (f"{uuid(2)},{uuid(0)}", [2, 0]),
         (f"{uuid(3)[:12]},{uuid(1)[:8]}", [3, 1]),
         (f"{uuid(3)},{uuid(9)},{uuid(1)}", [3]),
-        ("GPU-", []),  # it starts several UUIDs
+        ("GPU-", []),
+        (f"{uuid(1)} ,{uuid(2)}0", [1, 2]),
+        (uuid(1).upper(), [1]),
+        ("GPU-" + uuid(1)[4:].replace("-", ""), [1]),
     ],
 )
 def test_the_variable_means_what_the_driver_says(gpus, show, value, numbers):

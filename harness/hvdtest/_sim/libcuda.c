@@ -8,6 +8,7 @@
 // without the variable.
 
 #define _GNU_SOURCE
+#include <ctype.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -100,6 +101,18 @@ static int fastest_first(const void* left, const void* right) {
 
 static Device first_device_of(const Gpu* gpu) { return (Device){gpu, gpu->instances ? 0 : -1}; }
 
+// Case and dashes do not count, nor does anything after a whole UUID. One digit is the least.
+static int starts(const char* uuid, const char* prefix) {
+  if (strncmp(uuid, prefix, 4) != 0) return 0;
+  int digits = 0;
+  for (uuid += 4, prefix += 4;; ++uuid, ++prefix, ++digits) {
+    uuid += strspn(uuid, "-");
+    prefix += strspn(prefix, "-");
+    if (!*uuid || !*prefix) return digits > 0;
+    if (tolower((unsigned char)*prefix) != *uuid) return 0;
+  }
+}
+
 // An entry names a device if it starts exactly one UUID.
 static Device find_by_uuid(const char* prefix) {
   Device found = {0};
@@ -107,7 +120,7 @@ static Device find_by_uuid(const char* prefix) {
   for (const Gpu* gpu = driver.gpus; gpu < driver.gpus + driver.gpu_count; ++gpu) {
     for (int instance = -1; instance < gpu->instances; ++instance) {
       const char* uuid = instance < 0 ? gpu->uuid : gpu->instance_uuids[instance];
-      if (strncmp(uuid, prefix, strlen(prefix)) != 0) continue;
+      if (!starts(uuid, prefix)) continue;
       found = instance < 0 ? first_device_of(gpu) : (Device){gpu, instance};
       ++matches;
     }
