@@ -235,7 +235,7 @@ def _order_of_variables(variables: tuple[_Variable, ...]) -> comparison.Order | 
     traits = {kind: op_traits.ranked(names) for kind, names in kinds.items() if len(names) > 1}
     if not traits:
         return None
-    together = [label for values in traits.values() for label in values]
+    together = [value for values in traits.values() for value in values]
     return comparison.summarise(
         {"all": together, **traits},
         together,
