@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from hvdlib import _native
@@ -80,7 +82,8 @@ class HandleTable:
         self._first_valid = next(_numbers)
         self._last_dropped = 0
         self._bytes_until_sweep = _ABANDONED_BYTES
-        self._bound_write_back = self._write_back  # one object, however many are in flight
+        # Weak, because the garbage collector cannot see a cycle that passes through native work.
+        self._write_back = partial(_write_back, weakref.ref(self))
 
     def track(
         self,
@@ -96,14 +99,17 @@ class HandleTable:
         operation = (_Copied if copied else InFlight)(set_key, work, finish, arguments)
         handle = next(_numbers)
         self._in_flight[handle] = operation
-        work.set_handle(handle, self._bound_write_back if in_place else None)
+        work.set_handle(handle, self._write_back if in_place else None)
         self._bytes_until_sweep -= operation.bytes
         if self._bytes_until_sweep < 0:
             self._drop_abandoned()
         return handle
 
+    def get(self, handle: int) -> InFlight | None:
+        return self._in_flight.get(handle)
+
     def find(self, handle: int) -> InFlight | None:
-        """None for a handle that is unknown or spent."""
+        """As `get`, but for a handle from the program, which may be no valid one."""
         if not isinstance(handle, int):
             raise TypeError(f"a handle is the number that an async call returned, not {handle!r}")
         operation = self._in_flight.get(handle)
@@ -128,14 +134,6 @@ class HandleTable:
         while self._in_flight:
             self._in_flight.popitem()[1].abandon()
 
-    def _write_back(self, handle: int) -> None:
-        """Runs before the tensor is the program's again, after which nothing may touch it."""
-        if (operation := self._in_flight.get(handle)) is not None:
-            try:  # noqa: SIM105, since `suppress` would double the cost
-                operation.result()
-            except HorovodInternalError:  # synchronize raises it
-                pass
-
     def _drop_abandoned(self) -> None:
         """Forgets finished operations whose handle the program no longer refers to. The latest
         stay, in case it has kept their numbers in another form."""
@@ -154,6 +152,15 @@ class HandleTable:
                 operation.work.poll()
                 if self.remove(handle):
                     operation.abandon()
+
+
+def _write_back(table: weakref.ref[HandleTable], handle: int) -> None:
+    """Runs before the tensor is the program's again, after which nothing may touch it."""
+    if (handles := table()) is not None and (operation := handles.get(handle)) is not None:
+        try:  # noqa: SIM105, since `suppress` would double the cost
+            operation.result()
+        except HorovodInternalError:  # synchronize raises it
+            pass
 
 
 def _reference_counts(table: dict[int, Any]) -> list[tuple[int, int]]:

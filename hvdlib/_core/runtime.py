@@ -97,7 +97,8 @@ class Runtime:
     def release(self) -> None:
         """After shutdown, when no work is running any more."""
         for process_set in self.process_sets.values():
-            expire(process_set)
+            if process_set is not global_process_set:  # which is never stale
+                expire(process_set)
         bind(global_process_set, None)
         global_process_set.ranks = None
         self.gpu_claim.close()

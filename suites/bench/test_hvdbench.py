@@ -175,6 +175,7 @@ def test_only_the_nopull_backend_forbids_pulling(on_rank_one):
         ({"PMI_RANK": "0", "PMI_SIZE": "1"}, Launcher.PMI),
         ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, Launcher.SRUN),
         ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, None),  # An interactive shell.
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "40001"}, None),
         ({"HVDLIB_RANK": "0", "HVDLIB_SIZE": "2", "PMI_RANK": "0", "PMI_SIZE": "1"}, None),
     ],
 )

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -217,3 +218,47 @@ def test_init_can_be_repeated_after_it_gave_up_on_a_late_peer(launch, via, earli
     assert "within 0.05 s (HVDLIB_START_TIMEOUT)" in str(error)
     # Until it has a communicator of its own, hvdlib cannot ask MPI who is missing.
     assert error.ranks == ([1] if via == "plain" or earlier_lives else [])
+
+
+@pytest.mark.ranks(1)
+def test_a_call_at_any_line_of_shutdown_works_or_says_that_the_job_is_over(launch):
+    """A trace function runs where a signal handler or another thread could."""
+
+    def program(_):
+        errors = set()
+
+        def trace(frame, event, argument):
+            try:
+                hvdlib.global_process_set.size()
+                hvdlib.allreduce(np.ones(1))
+            except Exception as error:
+                errors.add(type(error).__name__)
+            return trace
+
+        hvdlib.init()
+        sys.settrace(trace)
+        hvdlib.shutdown()
+        sys.settrace(None)
+        return errors
+
+    assert launch(program, 1, "alone").succeed() == [{"HorovodInternalError"}]
+
+
+@pytest.mark.ranks(1)
+def test_a_shutdown_just_after_a_submission_leaks_nothing(launch):
+    def program(_):
+        def trace(frame, event, argument):
+            if frame.f_code.co_name == "track":
+                hvdlib.shutdown()
+
+        hvdlib.init()
+        array = np.ones(4)
+        reference = weakref.ref(array)
+        sys.settrace(trace)
+        hvdlib.allreduce_async_(array)
+        sys.settrace(None)
+        del array
+        gc.collect()
+        return hvdlib.is_initialized(), reference() is None
+
+    assert launch(program, 1, "alone").succeed() == [(False, True)]

@@ -27,8 +27,10 @@ _START_SECONDS = 60.0
 def find_mpi_launcher() -> Launcher | None:
     """The launcher of the MPI job that this process is a rank of."""
     launcher = next(iter(find_launchers(os.environ)), None)
-    # An interactive shell is a step of one task, in which hvdbench starts its own ranks.
-    is_shell = launcher is Launcher.SRUN and os.environ[launcher.size_variable] == "1"
+    # An interactive shell is a step too, but in it hvdbench starts its own ranks.
+    is_shell = launcher is Launcher.SRUN and (
+        os.environ[launcher.size_variable] == "1" or "SLURM_PTY_PORT" in os.environ
+    )
     return launcher if launcher and launcher.may_start_mpi and not is_shell else None
 
 

@@ -36,7 +36,7 @@ from hvdlib._net import notices
 from hvdlib._net.server import connect_to_server
 
 # Whatever a login script printed comes before this.
-GREETING = b"\0hvdrun agent 1\n"
+GREETING = b"\0hvdrun agent 2\n"
 CALLBACK_VARIABLE = "HVDRUN_AGENT"
 MOST_OUTPUT_BYTES = 1 << 20  # One read of this empties the largest pipe that a rank can ask for.
 HEARTBEATS = 8  # The launcher sends this many within the link timeout.
