@@ -84,4 +84,4 @@ def broadcast_global_variables(root_rank: int) -> None:
 
 def pin_device(allow_sharing: bool | None = None) -> int | None:
     """The `pin_device` of `hvdlib.tensorflow` or `hvdlib.torch`, whichever backend is in use."""
-    return _backend.pin_device(allow_sharing)
+    return backend_of(keras).pin_device(allow_sharing)
