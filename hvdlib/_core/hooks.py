@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-# Hears "init", "submit", "wait" and "shutdown" just before each. See `supervision.observe`.
+# Hears "init", "submit", "wait" and "shutdown" just before each. See `harness_api.observe`.
 observer: Callable[[str], None] | None = None
 
 # Called after the active runtime or its process sets have changed, for code that cannot ask Python.

@@ -15,7 +15,7 @@ from hvdlib._bootstrap.membership_client import MembershipClient, own_membership
 from hvdlib._bootstrap.start import start
 from hvdlib._core import hooks, timeline
 from hvdlib._core.call_stacks import description
-from hvdlib._core.exit import watch
+from hvdlib._core.exit import main_thread
 from hvdlib._core.process_set import ProcessSet
 from hvdlib._core.registration import RepeatedSetError, numbered, register_all, restore_sets
 from hvdlib._core.runtime import (
@@ -39,7 +39,7 @@ def _renew_lock() -> None:
 
 os.register_at_fork(after_in_child=_renew_lock)
 if was_launched():  # It may fail before `init`, while its peers wait there.
-    watch.watch_main_thread()
+    main_thread.watch()
 
 
 def init(
@@ -122,7 +122,7 @@ def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> Run
     job = start(settings, comm, agreed)
     runtime = open_runtime(job, settings, arguments)
     if job.size > 1 or was_launched():
-        watch.watch_main_thread(settings.stall_seconds[1])
+        main_thread.watch(settings.stall_seconds[1])
     if job.mpi is not None:
         from hvdlib._bootstrap.mpi import before_finalize
 

@@ -22,7 +22,7 @@ VariableId = Callable[[Any], int | None]
 class GradientOrigin(enum.Enum):
     """Whether a gradient that an optimizer is given has yet to be reduced."""
 
-    LOCAL = enum.auto()
+    UNREDUCED = enum.auto()
     REDUCED = enum.auto()
     PROBABLY_REDUCED = enum.auto()
 

@@ -19,7 +19,7 @@ class Exit:
         return self.code if self.code >= 0 else 128 - self.code
 
     @property
-    def lost_a_peer(self) -> bool:
+    def reports_a_lost_peer(self) -> bool:
         return b"PeerLostError" in self.stderr_tail
 
     def __str__(self) -> str:
@@ -27,7 +27,7 @@ class Exit:
             return self.lost
         if self.code < 0:
             return f"was killed by {_signal_name(-self.code)}"
-        cause = " after losing a peer" if self.lost_a_peer else ""
+        cause = " after losing a peer" if self.reports_a_lost_peer else ""
         return f"exited with status {self.code}{cause}"
 
 
@@ -70,9 +70,9 @@ def summarize(history: History) -> tuple[int, list[str]]:
     elif failed:
         # A rank that raises leaves the job well before its process ends, so the peers that lose
         # it can exit sooner than it does.
-        first = next((each for each in failed if not each.lost_a_peer), failed[0])
+        first = next((each for each in failed if not each.reports_a_lost_peer), failed[0])
         finished = [each for each in history.exits if each.code == 0 and not each.forced]
-        if first.lost_a_peer and finished:
+        if first.reports_a_lost_peer and finished:
             messages.append(f"{_name(history, finished)} exited with status 0")
         status = first.status
         messages.append(f"{_name(history, [first])} failed first: it {first}")

@@ -58,7 +58,7 @@ def take_origins(gradients: Iterable[Any], variables: Iterable[Any]) -> list[Gra
         if hasattr(values, _MARK) or (graphs and history.only_reduced(values)):
             origins.append(GradientOrigin.REDUCED)
         else:
-            origins.append(GradientOrigin.PROBABLY_REDUCED if graphs else GradientOrigin.LOCAL)
+            origins.append(GradientOrigin.PROBABLY_REDUCED if graphs else GradientOrigin.UNREDUCED)
         # A note from anywhere else must last: a trace happens once, and stands for many steps.
         if graphs and gradient is not None:
             graphs.discard(graph)

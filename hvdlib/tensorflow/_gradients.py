@@ -68,11 +68,13 @@ def reduce_by_origin(
     keeps a reduced one as it is, also under `Sum`, and keeps the ranks equal in any case.
     """
     results = list(gradients)
-    if all(gradient is None for gradient in gradients) or set(origins) == {GradientOrigin.LOCAL}:
+    if all(gradient is None for gradient in gradients) or set(origins) == {
+        GradientOrigin.UNREDUCED
+    }:
         return reduce_gradients(gradients, variables, options, name=name)
     again = ReduceOptions(sparse_as_dense=options.sparse_as_dense, process_set=options.process_set)
     for origin, chosen_options, group_name in (
-        (GradientOrigin.LOCAL, options, name),
+        (GradientOrigin.UNREDUCED, options, name),
         (GradientOrigin.PROBABLY_REDUCED, again, f"{name}.again"),
     ):
         chosen = [i for i, o in enumerate(origins) if o is origin and results[i] is not None]

@@ -50,11 +50,11 @@ class Engine::Driving {
 };
 
 template <typename Edit>
-void Engine::leave_notice(Edit edit) {
+void Engine::post_event(Edit edit) {
   {
-    const std::scoped_lock lock(notice_mutex_);
-    edit(notices_);
-    has_notices_.store(true);
+    const std::scoped_lock lock(event_mutex_);
+    edit(events_);
+    has_events_.store(true);
   }
   doorbell_->ring();
   background_doorbell_.ring();
@@ -68,25 +68,26 @@ Engine::Engine(const EngineOptions& options, const Kernels& kernels,
       kernels_(kernels),
       doorbell_(std::move(doorbell)),
       registry_(options.rank, *doorbell_),
-      watchdog_(
-          static_cast<size_t>(options.rank), std::move(sockets), options.exit_sockets,
-          options.stall, registry_,
-          {.exited =
-               [this](const PeerExit& peer_exit) {
-                 broken_.store(true);
-                 leave_notice([&](Notices& n) {
-                   // A stall ends the whole job: the ranks that it holds up need not share a set
-                   // with the one that saw it.
-                   if (peer_exit.cause.kind == FailureKind::kStall) n.stall = peer_exit.cause;
-                   n.peer_exits.push_back(peer_exit);
-                 });
-               },
-           .draining =
-               [this](int rank) { leave_notice([&](Notices& n) { n.draining.push_back(rank); }); },
-           .stalled =
-               [this](const Failure& stall) {
-                 leave_notice([&](Notices& n) { n.stall = stall; });
-               }}) {
+      watchdog_(static_cast<size_t>(options.rank), std::move(sockets), options.exit_sockets,
+                options.stall, registry_,
+                {.exited =
+                     [this](const PeerExit& peer_exit) {
+                       broken_.store(true);
+                       post_event([&](WatchdogEvents& n) {
+                         // A stall ends the whole job: the ranks that it holds up need not share a
+                         // set with the one that saw it.
+                         if (peer_exit.cause.kind == FailureKind::kStall) n.stall = peer_exit.cause;
+                         n.peer_exits.push_back(peer_exit);
+                       });
+                     },
+                 .draining =
+                     [this](int rank) {
+                       post_event([&](WatchdogEvents& n) { n.draining.push_back(rank); });
+                     },
+                 .stalled =
+                     [this](const Failure& stall) {
+                       post_event([&](WatchdogEvents& n) { n.stall = stall; });
+                     }}) {
   if (options.background_thread) {
     background_ = start_thread("hvdlib-progress", [this] { run_background(); });
   }
@@ -212,8 +213,8 @@ bool Engine::advance() {
       take_submitted();
       moved = true;
     }
-    if (has_notices_.load()) {
-      take_notices();
+    if (has_events_.load()) {
+      take_events();
       moved = true;
     }
     bool owes_answers = false;
@@ -243,26 +244,26 @@ void Engine::take_submitted() {
   }
 }
 
-void Engine::take_notices() {
-  Notices notices;
+void Engine::take_events() {
+  WatchdogEvents events;
   {
-    const std::scoped_lock lock(notice_mutex_);
-    notices = std::exchange(notices_, {});
-    has_notices_.store(false);
+    const std::scoped_lock lock(event_mutex_);
+    events = std::exchange(events_, {});
+    has_events_.store(false);
   }
-  if (notices.stall) leave_job(*notices.stall);
+  if (events.stall) leave_job(*events.stall);
   if (ended_) return;
   for (const auto& [key, set] : sets_) {
-    for (const int rank : notices.draining) set->answer_for(rank);
-    for (const PeerExit& peer_exit : notices.peer_exits) set->note_peer_exit(peer_exit);
+    for (const int rank : events.draining) set->answer_for(rank);
+    for (const PeerExit& peer_exit : events.peer_exits) set->note_peer_exit(peer_exit);
   }
-  draining_.insert(draining_.end(), notices.draining.begin(), notices.draining.end());
-  peer_exits_.insert(peer_exits_.end(), notices.peer_exits.begin(), notices.peer_exits.end());
+  draining_.insert(draining_.end(), events.draining.begin(), events.draining.end());
+  peer_exits_.insert(peer_exits_.end(), events.peer_exits.begin(), events.peer_exits.end());
 }
 
 bool Engine::background_has_work() const {
   return drivers_.load() == 0 &&
-         (registry_.has_outstanding() || has_notices_.load() || owes_answers_.load());
+         (registry_.has_outstanding() || has_events_.load() || owes_answers_.load());
 }
 
 void Engine::run_background() {

@@ -22,14 +22,14 @@ struct EngineOptions {
   bool oversubscribed = false;      // more ranks than cores: spinning would starve a peer
   bool background_thread = true;    // false where MPI may not be called from one
   bool peers_ring_doorbell = true;  // false where arrivals must be polled for
-  std::vector<int> exit_sockets;    // see ExitWatch; used only during construction
+  std::vector<int> exit_sockets;    // see PeerDeathWatch; used only during construction
 };
 
 // One rank of one job, from init to shutdown. Any thread may call it.
 //
 // The thread that waits drives progress, for all process sets. A background thread does so only
 // while work is outstanding and nobody waits. Locks nest in this order: drive_mutex_, the
-// watchdog's, then the registry's or notice_mutex_.
+// watchdog's, then the registry's or event_mutex_.
 class Engine {
  public:
   // Called a few times a second during a wait; true ends the wait.
@@ -70,7 +70,7 @@ class Engine {
 
  private:
   class Driving;
-  struct Notices {
+  struct WatchdogEvents {
     std::vector<PeerExit> peer_exits;
     std::vector<int> draining;
     std::optional<Failure> stall;
@@ -84,13 +84,13 @@ class Engine {
   void run_background();
   bool background_has_work() const;
   template <typename Edit>
-  void leave_notice(Edit edit);
+  void post_event(Edit edit);
   void drain(const std::string& how, const Interrupted& interrupted);
 
   // These need drive_mutex_.
   bool advance();
   void take_submitted();
-  void take_notices();
+  void take_events();
   void leave_job(const Failure& cause);
   Failure own_failure(const Failure& cause) const;
 
@@ -112,9 +112,9 @@ class Engine {
   std::recursive_mutex shutdown_mutex_;  // outside all other locks
   bool stopped_ = false;                 // under it
 
-  std::mutex notice_mutex_;
-  Notices notices_;
-  std::atomic<bool> has_notices_{false};
+  std::mutex event_mutex_;
+  WatchdogEvents events_;
+  std::atomic<bool> has_events_{false};
 
   std::mutex drive_mutex_;  // guards the next five
   std::map<SetKey, std::unique_ptr<SetRunner>> sets_;

@@ -31,7 +31,7 @@ def repeated(block, count):
     return np.tile(block, count // len(block) + 1)[:count]
 
 
-def lane(budget, size):
+def buffer_bytes(budget, size):
     """One member's part of a buffer, in whole pages."""
     return budget // size // 4096 * 4096
 
@@ -44,8 +44,8 @@ def around(boundaries, itemsize):
 def test_allreduce_on_both_sides_of_each_boundary(start, pull_threshold):
     hvd = start(pull_threshold=pull_threshold)
     size = hvd.size()
-    steps = [size * lane(chunk, size) for chunk in (256 * KIB, 512 * KIB, MIB)]
-    boundaries = [64, 64 * size, lane(32 * KIB, size), *steps, MIB, 2 * steps[-1], 4 * MIB]
+    steps = [size * buffer_bytes(chunk, size) for chunk in (256 * KIB, 512 * KIB, MIB)]
+    boundaries = [64, 64 * size, buffer_bytes(32 * KIB, size), *steps, MIB, 2 * steps[-1], 4 * MIB]
     for dtype, op in [("float32", hvd.Average), ("uint8", hvd.Sum)]:
         blocks = everyones(dtype, (PERIOD,), size)
         total = reduced(blocks, op)
@@ -91,14 +91,16 @@ def test_the_other_collectives_on_both_sides_of_each_boundary(hvd):
     rank, size = hvd.rank(), hvd.size()
     blocks = everyones("uint8", (PERIOD,), size)
     total = reduced(blocks, hvd.Sum)
-    for count in around([lane(512 * KIB, size), lane(MIB, size), MIB, 2 * MIB], 1):
+    for count in around([buffer_bytes(512 * KIB, size), buffer_bytes(MIB, size), MIB, 2 * MIB], 1):
         inputs = [repeated(block, count) for block in blocks]
         assert_same_bits(hvd.broadcast(inputs[rank], count % size), inputs[count % size], count)
         # One rank's part is at the boundary, and the others' end in earlier steps.
         parts = [array[: count >> 3 * ((r + count) % size)] for r, array in enumerate(inputs)]
         assert_same_bits(hvd.allgather(parts[rank]), np.concatenate(parts), count)
 
-    for count in around([lane(512 * KIB, size), lane(MIB, size), 2 * lane(MIB, size)], 1):
+    for count in around(
+        [buffer_bytes(512 * KIB, size), buffer_bytes(MIB, size), 2 * buffer_bytes(MIB, size)], 1
+    ):
         inputs = [repeated(block, count * size + 1) for block in blocks]
         expected = share(repeated(total, count * size + 1), rank, size)
         assert_equal(hvd.reducescatter(inputs[rank], op=hvd.Sum), expected, count)

@@ -8,7 +8,7 @@ MOVING = ("allgather", "alltoall", "broadcast")
 ALL = REDUCING + MOVING
 
 
-def _lane(budget: int, members: int) -> int:
+def _buffer_bytes(budget: int, members: int) -> int:
     return max(budget // members // 4096 * 4096, 4096)
 
 
@@ -38,8 +38,8 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
     ]
     # A step on a wire or in shared memory, where it depends on whether the ranks share cores.
     for chunk in sorted({MIB, host.chunk_bytes(oversubscribed=False)}):
-        lane = _lane(chunk, members)
-        found += [(lane, MOVING), (members * lane, REDUCING), (2 * members * lane, allreduce)]
+        buffer = _buffer_bytes(chunk, members)
+        found += [(buffer, MOVING), (members * buffer, REDUCING), (2 * members * buffer, allreduce)]
         found += [(chunk // 8, ("broadcast",)), (chunk, ("allgather",))]
         found += [(members * chunk, allreduce)]
     if pull_threshold != 0:

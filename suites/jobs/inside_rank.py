@@ -106,7 +106,7 @@ def send(rank, number):
 
 def await_submission():
     """Waits until another thread of this rank has an operation in flight."""
-    from hvdlib._core.supervision import pending_operations
+    from hvdlib._core.harness_api import pending_operations
 
     until(pending_operations, "an operation")
 

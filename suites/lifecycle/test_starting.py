@@ -33,7 +33,7 @@ def test_without_a_launcher_the_job_is_rank_0_of_1_and_needs_no_mpi(launch):
 def test_importing_never_initialises_mpi(launch):
     def program(_):
         import hvdlib._cli
-        import hvdlib._core.supervision
+        import hvdlib._core.harness_api
 
         hvdlib.mpi_built()
         hvdlib.ProcessSet([0])

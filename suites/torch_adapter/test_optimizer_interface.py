@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import hvdlib
-from hvdlib._core.supervision import pending_operations
+from hvdlib._core.harness_api import pending_operations
 from hvdlib.torch import Average, DistributedOptimizer, Sum
 from torch_adapter.reference import (
     STEPS,

@@ -225,7 +225,7 @@ class Controller:
         if not scheduler.in_lockstep:
             return ""
         problem, dropped = group.clean_up(command, self.pool.start_timeout)
-        if dropped and not run.stops:
+        if dropped and not run.not_passed:
             case = run.test.case
             more = f" and {len(dropped) - _MOST_NAMED} more" * (len(dropped) > _MOST_NAMED)
             text = f"dropped messages left on world.comm: {', '.join(dropped[:_MOST_NAMED])}{more}"

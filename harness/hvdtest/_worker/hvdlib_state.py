@@ -19,10 +19,10 @@ def _library() -> Any:
     return module if hasattr(module, "is_initialized") else None
 
 
-def _supervision() -> Any:
-    from hvdlib._core import supervision
+def _harness_api() -> Any:
+    from hvdlib._core import harness_api
 
-    return supervision
+    return harness_api
 
 
 def is_initialized() -> bool:
@@ -31,11 +31,11 @@ def is_initialized() -> bool:
 
 def abort(reason: str) -> None:
     if _library() is not None:
-        _supervision().abort(reason)
+        _harness_api().abort(reason)
 
 
 def pending_operations() -> tuple[str, ...]:
-    return tuple(_supervision().pending_operations()) if is_initialized() else ()
+    return tuple(_harness_api().pending_operations()) if is_initialized() else ()
 
 
 def pending_among_all() -> set[str]:
@@ -44,7 +44,7 @@ def pending_among_all() -> set[str]:
 
 
 def is_broken() -> bool:
-    return is_initialized() and bool(_supervision().is_broken())
+    return is_initialized() and bool(_harness_api().is_broken())
 
 
 @contextlib.contextmanager
@@ -52,11 +52,11 @@ def observed(callback: Callable[[str], None]) -> Iterator[None]:
     if _library() is None:
         yield
         return
-    _supervision().observe(callback)
+    _harness_api().observe(callback)
     try:
         yield
     finally:
-        _supervision().observe(None)
+        _harness_api().observe(None)
 
 
 def reset(*, restart: bool) -> None:
@@ -64,7 +64,7 @@ def reset(*, restart: bool) -> None:
     if not is_initialized():
         return
     if restart:
-        _supervision().restart()
+        _harness_api().restart()
     else:
         _library().shutdown()
 
@@ -90,7 +90,7 @@ def join_and_abort() -> None:
 
 
 def _process_sets() -> list[list[int]]:
-    return list(_supervision().process_set_ranks()) if is_initialized() else []
+    return list(_harness_api().process_set_ranks()) if is_initialized() else []
 
 
 class LeakTracker:

@@ -147,7 +147,7 @@ new_event = Event
 
 def take_origins(gradients: Gradients, variables: list[Any]) -> list[GradientOrigin]:
     """There is no distributed tape to have reduced any."""
-    return [GradientOrigin.LOCAL] * len(gradients)
+    return [GradientOrigin.UNREDUCED] * len(gradients)
 
 
 @torch.no_grad()

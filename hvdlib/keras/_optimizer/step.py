@@ -164,7 +164,7 @@ class Distribution:
         present = [i for i, result in enumerate(results) if result is not None]
         if options.scale_local_gradients:
             for index in present:
-                if is_local[index] and origins[index] is GradientOrigin.LOCAL:
+                if is_local[index] and origins[index] is GradientOrigin.UNREDUCED:
                     results[index] = backend.divide_by_size(results[index], options.process_set)
         if (
             scales_loss(outermost)

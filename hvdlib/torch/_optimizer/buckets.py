@@ -12,7 +12,7 @@ from torch import Tensor
 from hvdlib._core.compression import NoCompression
 from hvdlib._core.dispatch import ALLREDUCE, synchronize
 from hvdlib._core.reduce_options import ReduceOptions
-from hvdlib._core.supervision import abort
+from hvdlib._core.harness_api import abort
 from hvdlib._errors import HorovodInternalError
 from hvdlib._native import Role
 from hvdlib.torch._collectives import collectives

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "common/line_writer.h"
-#include "engine/monitor/exit_watch.h"
+#include "engine/monitor/peer_death_watch.h"
 #include "engine/monitor/peer_exit.h"
 #include "engine/monitor/wait_log.h"
 #include "transport/tcp/framed_socket.h"
@@ -25,7 +25,7 @@ class Watchdog {
     std::function<void(const Failure&)> stalled;
   };
 
-  // `sockets` are by rank, with an empty one for this rank. `exit_sockets` go to an ExitWatch.
+  // `sockets` are by rank, with an empty one for this rank. `exit_sockets` go to a PeerDeathWatch.
   Watchdog(size_t rank, std::vector<Descriptor> sockets, const std::vector<int>& exit_sockets,
            const StallLimits& limits, const Registry& registry, Listener listener);
   Watchdog(const Watchdog&) = delete;
@@ -76,7 +76,7 @@ class Watchdog {
   bool exited_ = false;
   bool job_stalled_ = false;
   bool stopping_ = false;
-  ExitWatch exits_;
+  PeerDeathWatch exits_;
   std::thread thread_;
 };
 

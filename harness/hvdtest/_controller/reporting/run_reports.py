@@ -25,7 +25,7 @@ def reports(run: TestRun, merger: ReportMerger) -> list[pytest.TestReport]:
     if main.when == "call" and main.passed and run.unfired and not run.loss:
         merger.fail(main, f"a fault never fired: {'; '.join(map(str, run.unfired.values()))}")
     results = phase(run, "teardown")
-    if run.stops:
+    if run.not_passed:
         # Teardown may miss a peer whose set-up did not pass, or find the runtime aborted.
         expected = (
             (Outcome.SECONDARY, Outcome.UNANSWERED)
@@ -43,7 +43,7 @@ def reports(run: TestRun, merger: ReportMerger) -> list[pytest.TestReport]:
     if not run.is_complete or run.loss:
         teardown.sections = teardown.sections if lost_here else main.sections
         teardown.user_properties = main.user_properties
-    elif not run.stops and (leaks := _describe_leaks(run)):
+    elif not run.not_passed and (leaks := _describe_leaks(run)):
         merger.fail(teardown, leaks)
     return [*made, teardown]
 
@@ -154,7 +154,7 @@ def needed_clean_up(run: TestRun) -> m.CleanUp | None:
     all_fixtures = len(setups) > 1 and not setups.isdisjoint(
         (Outcome.FAILED, Outcome.SECONDARY, Outcome.UNANSWERED)
     )
-    uneven = bool(run.stops) and len({run.stops.get(rank) for rank in run.ranks}) > 1
+    uneven = bool(run.not_passed) and len({run.not_passed.get(rank) for rank in run.ranks}) > 1
     command = m.CleanUp(
         reset_shared_state=uneven or run.needs_unblocking, all_fixtures=all_fixtures
     )

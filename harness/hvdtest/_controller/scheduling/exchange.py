@@ -98,7 +98,7 @@ def _is_before_teardown(rank: int, run: TestRun) -> bool:
 
 def _removed_by_fault(rank: int, run: TestRun) -> set[int]:
     """Those that a declared fault has thrown out of the part of the test that `rank` is in."""
-    removed = {other for other, outcome in run.stops.items() if outcome == Outcome.INJECTED}
+    removed = {other for other, outcome in run.not_passed.items() if outcome == Outcome.INJECTED}
     return removed if _is_before_teardown(rank, run) else set()
 
 
@@ -107,7 +107,7 @@ def _gone(rank: int, run: TestRun, connections: Connections, done: Collection[in
         return set(done)
     gone = {*done, *run.finished, *(set(connections.alive) - run.test.indices.keys())}
     if _is_before_teardown(rank, run):
-        gone |= run.stops.keys() - run.between_examples
+        gone |= run.not_passed.keys() - run.between_examples
         gone |= {other for other in run.at_sync_point if not _is_before_teardown(other, run)}
     return gone - _removed_by_fault(rank, run)
 
@@ -115,6 +115,8 @@ def _gone(rank: int, run: TestRun, connections: Connections, done: Collection[in
 def _name_missing(gone: Iterable[int], run: TestRun) -> str:
     """Not ranks that only followed a peer: whether they have left yet is a matter of timing."""
     first = [
-        rank for rank in gone if run.stops.get(rank) not in (Outcome.SECONDARY, Outcome.UNANSWERED)
+        rank
+        for rank in gone
+        if run.not_passed.get(rank) not in (Outcome.SECONDARY, Outcome.UNANSWERED)
     ]
     return name_ranks(first or gone)

@@ -61,7 +61,7 @@ class TestRun:
         self.finished: dict[int, m.Finished] = {}
         # Results so far, for the report of a rank that never finishes.
         self.shown: dict[int, dict[m.Phase, m.Result]] = {rank: {} for rank in self.ranks}
-        self.stops: dict[int, Outcome] = {}  # The ranks that have stopped, and how.
+        self.not_passed: dict[int, Outcome] = {}  # The ranks that have stopped, and how.
         self.between_examples: set[int] = set()
         self.at_sync_point: set[int] = set()
         self.set_up: set[int] = set()
@@ -110,17 +110,17 @@ class TestRun:
     @property
     def failing(self) -> list[int]:
         """An unanswered gather is a failure only if no skip explains it."""
-        skipped = any(outcome in _SKIPS for outcome in self.stops.values())
+        skipped = any(outcome in _SKIPS for outcome in self.not_passed.values())
         failures = (
             (Outcome.FAILED, Outcome.SECONDARY)
             if skipped
             else (Outcome.FAILED, Outcome.SECONDARY, Outcome.UNANSWERED)
         )
-        return [rank for rank, outcome in self.stops.items() if outcome in failures]
+        return [rank for rank, outcome in self.not_passed.items() if outcome in failures]
 
     @property
     def needs_unblocking(self) -> bool:
-        return bool(self.failing) or Outcome.INJECTED in self.stops.values()
+        return bool(self.failing) or Outcome.INJECTED in self.not_passed.values()
 
     @property
     def is_exclusive(self) -> bool:
@@ -144,7 +144,7 @@ class TestRun:
         self._connections.send([rank], command)
         self.positions[rank] = _START
         self.clock = time.monotonic()
-        if self.stops:
+        if self.not_passed:
             self._connections.send([rank], m.Watch())
 
     def arrive(self, rank: int, position: Position, outcome: Outcome) -> None:
@@ -211,10 +211,10 @@ class TestRun:
         if outcome in (Outcome.PASSED, Outcome.FAILED_AFTER_BODY):
             return
         now = time.monotonic()
-        if not self.stops:
+        if not self.not_passed:
             self._stopped_at = now
             self._connections.send(set(self.stuck) - {rank}, m.Watch())
-        self.stops[rank] = outcome
+        self.not_passed[rank] = outcome
         if self.aborted:
             self.abort([rank])
         elif self.needs_unblocking:
@@ -225,8 +225,8 @@ class TestRun:
 
     def forget_stops(self, ranks: Iterable[int]) -> None:
         for rank in ranks:
-            self.stops.pop(rank, None)
-        if not self.stops:
+            self.not_passed.pop(rank, None)
+        if not self.not_passed:
             self._stopped_at = self._grace_from = self._abort_at = math.inf
             self.aborted, self._joins = False, 0
 
@@ -236,7 +236,7 @@ class TestRun:
 
     def _join(self, rank: int, count: int) -> None:
         """A rank that only skipped may yet call `hvdlib.init` in its next test."""
-        skipped = bool(self.stops) and self.is_exclusive and rank not in self.in_fixture
+        skipped = bool(self.not_passed) and self.is_exclusive and rank not in self.in_fixture
         if self.overtaken or not (self.needs_unblocking or skipped):
             return
         if not self.needs_unblocking:
@@ -247,15 +247,15 @@ class TestRun:
         self._connections.send(set(self.positions).difference(self.stuck), m.JoinAndAbort())
 
     def _note_blocked_by_skip(self) -> None:
-        waiting = name_ranks(set(self.stuck) - self.stops.keys())
-        outcomes = " or ".join(sorted(set(self.stops.values()).intersection(_SKIPS)))
+        waiting = name_ranks(set(self.stuck) - self.not_passed.keys())
+        outcomes = " or ".join(sorted(set(self.not_passed.values()).intersection(_SKIPS)))
         self.blocked_by_skip = (
-            f"{waiting} waited in hvdlib for {name_ranks(self.stops)}, which {outcomes}"
+            f"{waiting} waited in hvdlib for {name_ranks(self.not_passed)}, which {outcomes}"
         )
 
     def _extend(self) -> None:
         now = time.monotonic()
-        if Outcome.FAILED in self.stops.values():
+        if Outcome.FAILED in self.not_passed.values():
             if self._limits.on_delay is None:
                 return
             if not self._shown_early and now > self._stopped_at + self._limits.grace / 2:
@@ -290,7 +290,7 @@ class TestRun:
         ]
 
     def _is_blocked_by_skip(self, now: float) -> bool:
-        waiting = set(self.stuck) - self.stops.keys()
+        waiting = set(self.stuck) - self.not_passed.keys()
         return (
             not (self.aborted or self.overtaken or self.needs_unblocking)
             and now > self._stopped_at + _WAIT_FOR_SKIPPED_RANK
@@ -317,11 +317,11 @@ class TestRun:
             self._connections.send([rank], m.Fire())
         if self._abort_at <= now:
             self._abort_at = math.inf
-            if self._blockable() or Outcome.INJECTED in self.stops.values():
-                self.abort(list(self.stops))
-        if self.stops and self._is_blocked_by_skip(now):
+            if self._blockable() or Outcome.INJECTED in self.not_passed.values():
+                self.abort(list(self.not_passed))
+        if self.not_passed and self._is_blocked_by_skip(now):
             self._note_blocked_by_skip()
-            self.abort(list(self.stops))
+            self.abort(list(self.not_passed))
         for rank, (at, limit) in list(self._timers.items()):
             if at <= now and rank in self.reporting:
                 del self._timers[rank]
@@ -331,7 +331,7 @@ class TestRun:
         grace = self._limits.grace
         if (blocked := self._blockable()) and max(self._grace_from, self.clock) + grace <= now:
             if not self.reporting.issuperset(blocked):
-                late, failing = name_ranks(blocked), name_ranks(self.stops)
+                late, failing = name_ranks(blocked), name_ranks(self.not_passed)
                 return (
                     LossKind.BLOCKED,
                     f"{late} had not finished {grace:g} s after {failing} stopped",

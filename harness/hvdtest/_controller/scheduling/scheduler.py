@@ -261,7 +261,7 @@ class Scheduler:
         is_dirty = any(end.library.dirty for end in run.finished.values())
         if is_anyone_late and (run.is_exclusive or is_dirty or run.test.precedes_others):
             return math.inf
-        if is_anyone_late and (self._catching_up or (run.stops and run.running)):
+        if is_anyone_late and (self._catching_up or (run.not_passed and run.running)):
             return min(WAIT_AFTER_STOP, run.timeout / 2)
         return min(self._next_test_wait.seconds, run.timeout / 2) if run.running else 0.0
 

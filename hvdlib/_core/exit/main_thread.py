@@ -50,7 +50,7 @@ class _AbandonedError(BaseException):
     pass
 
 
-def watch_main_thread(deadlock_seconds: float = 0.0) -> None:
+def watch(deadlock_seconds: float = 0.0) -> None:
     """Without `deadlock_seconds`, helpers are abandoned only after a failure or when blocked."""
     global _rank_pid, _deadlock_seconds, _finalizer
     if _rank_pid is None:

@@ -1,4 +1,4 @@
-"""What a supervisor, such as a test harness, needs in order to watch a job and recover it."""
+"""What a test harness needs in order to watch a job and recover it."""
 
 from __future__ import annotations
 

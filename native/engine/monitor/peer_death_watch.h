@@ -15,14 +15,14 @@ namespace hvd {
 // this thread keeps a second socket to every peer in a descriptor table of its own. Whichever
 // thread is the last, the other table closes at once, and the peer sees one of the two sockets end.
 // A rank that leaves in good order first sends a byte, so that its end is not taken for a death.
-class ExitWatch {
+class PeerDeathWatch {
  public:
   // `sockets` are by rank, with -1 for this one, or empty. The caller closes its own copies.
   // `notify` is an eventfd, which is written after each death.
-  ExitWatch(const std::vector<int>& sockets, int notify);
-  ExitWatch(const ExitWatch&) = delete;
-  ExitWatch& operator=(const ExitWatch&) = delete;
-  ~ExitWatch() { stop(); }
+  PeerDeathWatch(const std::vector<int>& sockets, int notify);
+  PeerDeathWatch(const PeerDeathWatch&) = delete;
+  PeerDeathWatch& operator=(const PeerDeathWatch&) = delete;
+  ~PeerDeathWatch() { stop(); }
 
   std::vector<size_t> take_dead();
   void stop();

@@ -1,4 +1,4 @@
-#include "engine/monitor/exit_watch.h"
+#include "engine/monitor/peer_death_watch.h"
 
 #include <poll.h>
 #include <sched.h>
@@ -59,7 +59,7 @@ void say_goodbye(const std::vector<int>& sockets) {
 
 }  // namespace
 
-ExitWatch::ExitWatch(const std::vector<int>& sockets, int notify) {
+PeerDeathWatch::PeerDeathWatch(const std::vector<int>& sockets, int notify) {
   if (sockets.size() < 2) return;
   stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
   std::promise<void> started;
@@ -71,19 +71,19 @@ ExitWatch::ExitWatch(const std::vector<int>& sockets, int notify) {
   has_started.wait();
 }
 
-std::vector<size_t> ExitWatch::take_dead() {
+std::vector<size_t> PeerDeathWatch::take_dead() {
   const std::scoped_lock lock(mutex_);
   return std::exchange(dead_, {});
 }
 
-void ExitWatch::stop() {
+void PeerDeathWatch::stop() {
   if (!thread_.joinable()) return;
   eventfd_write(stop_.get(), 1);
   thread_.join();
   stop_ = Descriptor();
 }
 
-void ExitWatch::run(const std::vector<int>& sockets, int notify, std::promise<void> started) {
+void PeerDeathWatch::run(const std::vector<int>& sockets, int notify, std::promise<void> started) {
   std::vector<int> kept = sockets;
   std::erase(kept, -1);
   kept.insert(kept.end(), {notify, stop_.get()});
@@ -99,7 +99,7 @@ void ExitWatch::run(const std::vector<int>& sockets, int notify, std::promise<vo
   for (const int fd : kept) close_in_own_table(fd);
 }
 
-void ExitWatch::watch(const std::vector<int>& sockets, int notify) {
+void PeerDeathWatch::watch(const std::vector<int>& sockets, int notify) {
   std::vector<pollfd> watched;
   watched.reserve(sockets.size() + 1);
   for (const int fd : sockets) watched.push_back({.fd = fd, .events = POLLIN, .revents = 0});
