@@ -20,6 +20,7 @@ class Exit:
 
     @property
     def reports_a_lost_peer(self) -> bool:
+        """An exit status cannot tell. TensorFlow's errors hold the name too."""
         return b"PeerLostError" in self.stderr_tail
 
     def __str__(self) -> str:

@@ -15,7 +15,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("hvdlib.ray needs Ray: pip install ray") from error
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from hvdlib._errors import PeerLostError
 from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.processes.environment import rank_variables
 from hvdlib.compat._finder import is_installed
@@ -241,7 +240,7 @@ def _gather(references: list[Any]) -> list[Any]:
         try:
             results[ready[0]] = ray.get(ready[0])
         except ray.exceptions.RayTaskError as error:
-            if not isinstance(error.cause, PeerLostError):
+            if "PeerLostError" not in str(error):  # TensorFlow's errors hold the name too.
                 raise
             secondary.append(error)
             end = end or time.monotonic() + _GRACE_AFTER_FAILURE

@@ -48,7 +48,8 @@ class Engine {
   // Throws std::invalid_argument if the operation may not start. A caller that is about to wait
   // says so, and no other thread is woken.
   void submit(const std::shared_ptr<Operation>& operation, bool will_wait);
-  // Both return whether the operation is done. A wait that `answers_sync` also ends on one.
+  // Both return whether the operation is done. With `answers_sync`, a wait also returns when a
+  // peer posts a sync request.
   bool wait(Operation& operation, const Interrupted& interrupted, bool answers_sync = false);
   bool poll(Operation& operation);
   // Waits for any condition, and returns whether it holds. Whoever makes it hold calls `wake`.

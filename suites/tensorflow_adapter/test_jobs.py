@@ -56,6 +56,7 @@ def once_waiting():
 
 def assert_unknown(error, *phrases):
     assert isinstance(error, tf.errors.UnknownError), repr(error)
+    assert "PeerLostError" in str(error)  # by which hvdrun tells a survivor from the cause
     for phrase in phrases:
         assert phrase in error.message
 

@@ -12,7 +12,6 @@ from typing import Any
 import cloudpickle
 
 from _hvdbase import framing
-from hvdlib._errors import PeerLostError
 from hvdlib._net.server import connect_to_server
 
 CALLBACK_VARIABLE = "HVDRUN_TASK"
@@ -50,8 +49,8 @@ def main() -> None:
     try:
         function, args, kwargs = pickle.loads(body)
         result = pickled("the result", function(*args, **kwargs))
-    except BaseException as error:
+    except BaseException:
         text = traceback.format_exc()[-(1 << 20) :]
-        link.sendall(framing.pack({"error": text, "secondary": isinstance(error, PeerLostError)}))
+        link.sendall(framing.pack({"error": text, "secondary": "PeerLostError" in text}))
         raise
     link.sendall(framing.pack({"rank": int(os.environ["HOROVOD_RANK"])}, result))

@@ -1,7 +1,7 @@
 """One step of a distributed optimizer: accumulate, reduce, apply.
 
-Hooks on the optimizer's methods pass each list of gradients to its `Distribution`, which reduces
-them and then calls the plain method.
+Hooks on the optimizer's methods pass each list of gradients to its `Distribution`, which has the
+backend add them up in an `AccumulationWindow` and reduce them, and then calls the plain method.
 
 Gradients must be reduced before loss scaling looks for an overflow, or ranks would disagree about
 skipping the update. `compile()` adds the `LossScaleOptimizer` by itself, so the hook for that is on

@@ -71,7 +71,7 @@ def collective(
 
 
 def observe_collectives(observer: _Observer) -> None:
-    """It gets each new node and its key but for the count, and gives the outputs to use."""
+    """It gets each new node, and its key less the occurrence number. It gives the outputs."""
     global _observer
     _observer = observer
 

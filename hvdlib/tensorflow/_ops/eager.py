@@ -23,7 +23,7 @@ from hvdlib._core.process_set import (
     unusable,
 )
 from hvdlib._core.runtime import active_runtime, current_runtime
-from hvdlib._errors import HorovodInternalError, MismatchError
+from hvdlib._errors import HorovodInternalError, MismatchError, PeerLostError
 from hvdlib._native import Kind
 from hvdlib.tensorflow._ops import schema
 from hvdlib.tensorflow._ops.schema import Query
@@ -92,7 +92,9 @@ def translated(error: Exception, began_in_job: bool) -> tf.errors.OpError:
         kind = tf.errors.InvalidArgumentError
     else:
         kind = tf.errors.UnknownError
-    return kind(None, None, str(error))
+    # As in the kernels, since hvdrun looks for this name.
+    suffix = " (PeerLostError)" if isinstance(error, PeerLostError) else ""
+    return kind(None, None, f"{error}{suffix}")
 
 
 def registered(ranks: Sequence[int]) -> ProcessSet:

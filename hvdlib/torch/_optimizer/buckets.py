@@ -11,8 +11,8 @@ from torch import Tensor
 
 from hvdlib._core.compression import NoCompression
 from hvdlib._core.dispatch import ALLREDUCE, synchronize
-from hvdlib._core.reduce_options import ReduceOptions
 from hvdlib._core.harness_api import abort
+from hvdlib._core.reduce_options import ReduceOptions
 from hvdlib._errors import HorovodInternalError
 from hvdlib._native import Role
 from hvdlib.torch._collectives import collectives

@@ -21,9 +21,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from hvdlib import _native
+from hvdlib._core.harness_api import abort
 from hvdlib._core.objects import exchange
 from hvdlib._core.process_set import ProcessSet, binding_of, global_process_set, has_peers, usable
-from hvdlib._core.harness_api import abort
 from hvdlib._errors import MismatchError, PeerLostError, StallError
 from hvdlib._native import Role
 from hvdlib.torch._optimizer.idle_ranks import IdleState

@@ -59,8 +59,11 @@ void allocate_outputs(Operation& operation, const Tensors& tensors, const Proces
 void set_results(Operation& operation, const Tensors& tensors) {
   if (operation.failure) {
     const bool mismatch = operation.failure->kind == FailureKind::kMismatch;
+    // hvdrun looks for this name, so as not to blame a rank that has only lost a peer.
+    const bool lost_peer = operation.failure->kind == FailureKind::kPeerLost;
     throw Error(mismatch ? Code::kFailedPrecondition : Code::kUnknown,
-                describe_call(operation) + " failed: " + operation.failure->message);
+                describe_call(operation) + " failed: " + operation.failure->message +
+                    (lost_peer ? " (PeerLostError)" : ""));
   }
   const Signature& signature = operation.signature;
   if (signature.kind == Kind::kJoin) tensors.set<int32_t>(0, {}, {{operation.last_joined}});

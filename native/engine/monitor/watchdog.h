@@ -18,7 +18,7 @@ namespace hvd {
 // long; it then asks its peers what they are doing, and one that does not answer is unresponsive.
 class Watchdog {
  public:
-  // These run on the watchdog's thread with its lock held, so they must only leave word.
+  // These run on the watchdog's thread with its lock held, so they must only queue an event.
   struct Listener {
     std::function<void(const PeerExit&)> exited;
     std::function<void(int rank)> draining;

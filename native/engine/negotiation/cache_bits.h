@@ -1,7 +1,3 @@
-// A round's message for a control channel that merges: the cache bits, and then, for each member
-// that has any uncached requests, its number, their length and their bytes. Without uncached
-// requests its size does not depend on how many members it speaks for.
-
 #pragma once
 
 #include <cstdint>
@@ -44,6 +40,9 @@ struct CacheBits {
   bool operator==(const CacheBits&) const = default;
 };
 
+// A round's message for a control channel that merges: the cache bits, and then, for each member
+// that has any uncached requests, its number, their length and their bytes. Without uncached
+// requests its size does not depend on how many members it speaks for.
 void write_merged(const CacheBits& cache_bits, size_t member, ByteView uncached, Bytes& out);
 void merge_messages(Bytes& into, ByteView other);
 // `uncached` is by member, and points into the message.

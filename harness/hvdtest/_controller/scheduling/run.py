@@ -39,7 +39,8 @@ _SKIPS = (Outcome.SKIPPED, Outcome.XFAILED)
 
 @dataclass(frozen=True)
 class Limits:
-    """With `on_delay` the group cannot be replaced, and busy ranks outlast the grace period."""
+    """`on_delay` is set if the ranks cannot be replaced. It prints a failure while busy ranks go
+    on past the grace period."""
 
     timeout: float
     grace: float

@@ -31,7 +31,10 @@ _POLL_INTERVAL = 0.1
 
 @dataclass(frozen=True)
 class _Suspect:
-    """A test that `rank` finished only after the others went on, perhaps by their later calls."""
+    """A test that `rank` finished only once its peers had begun later ones.
+
+    Its calls may have paired up with those of the later tests.
+    """
 
     run: TestRun
     rank: int
