@@ -128,7 +128,7 @@ def test_training_equals_one_process_on_the_joined_batch(on_gpus):
         for name, expected in reference.state_dict().items():
             torch.testing.assert_close(model.state_dict()[name].cpu(), expected)
 
-        # Autograd's thread ends this pass, and the main thread must still answer its summons.
+        # Autograd's thread ends this pass, and the main thread must still answer its sync request.
         optimizer.zero_grad()
         model.eval()
         if rank == 0:

@@ -48,7 +48,7 @@ def mirrored_strategy():
     return tf.distribute.MultiWorkerMirroredStrategy()
 
 
-def contender(build, name, mirrored):
+def implementation(build, name, mirrored):
     """Returns its model, and a function that takes one step."""
     strategy = mirrored if name == MIRRORED else tf.distribute.get_strategy()
     with strategy.scope():
@@ -71,7 +71,7 @@ def contender(build, name, mirrored):
 
 
 def turn(step, steps):
-    step()  # the last contender has emptied the caches
+    step()  # the last implementation has emptied the caches
     hvdlib.barrier()
     start = time.perf_counter()
     for _ in range(steps):
@@ -91,7 +91,7 @@ def check_same_training(models, steppers):
 def measure(build, mirrored, seconds, steps):
     models, steppers = {}, {}
     for name in (ALONE, "hvdlib", MIRRORED):
-        models[name], steppers[name] = contender(build, name, mirrored)
+        models[name], steppers[name] = implementation(build, name, mirrored)
     check_same_training(models, steppers)
     times, end = {name: [] for name in steppers}, time.monotonic() + seconds
     while len(times[ALONE]) < 3 or hvd.broadcast_object(time.monotonic() < end):

@@ -245,30 +245,30 @@ def test_one_gradient_is_set_to_none_after_a_pass_that_misses_a_rank(world, op):
 @pytest.mark.parametrize("uneven", [False, True])
 def test_a_gan_whose_models_have_the_same_parameter_names(world, op, zeroed_by, uneven):
     def program(run):
-        maker, judge = mlp(1, (5, 6, 5)), mlp(2, (5, 6, 1))
-        assert dict(maker.named_parameters()).keys() == dict(judge.named_parameters()).keys()
-        for_maker = run.wrap(sgd(maker.parameters()), maker.named_parameters(), op=op)
-        for_judge = run.wrap(sgd(judge.parameters()), judge.named_parameters(), op=op)
+        generator, critic = mlp(1, (5, 6, 5)), mlp(2, (5, 6, 1))
+        assert dict(generator.named_parameters()).keys() == dict(critic.named_parameters()).keys()
+        for_generator = run.wrap(sgd(generator.parameters()), generator.named_parameters(), op=op)
+        for_critic = run.wrap(sgd(critic.parameters()), critic.named_parameters(), op=op)
 
         def on_real(rank, step):
-            return error(judge, rank, step)
+            return error(critic, rank, step)
 
         def on_fake(rank, step):
-            return judge(maker(batch(rank, step, 1)).detach()).square().mean()
+            return critic(generator(batch(rank, step, 1)).detach()).square().mean()
 
         def of_maker(rank, step):
             alone = uneven and rank == step % 3
-            return error(maker if alone else nn.Sequential(maker, judge), rank, step, 1)
+            return error(generator if alone else nn.Sequential(generator, critic), rank, step, 1)
 
         for step in STEPS:
-            (for_judge if zeroed_by == "optimizer" else judge).zero_grad()
+            (for_critic if zeroed_by == "optimizer" else critic).zero_grad()
             run.loss(on_real, step).backward()
             run.loss(on_fake, step).backward()
-            for_judge.step()
-            (for_maker if zeroed_by == "optimizer" else maker).zero_grad()
+            for_critic.step()
+            (for_generator if zeroed_by == "optimizer" else generator).zero_grad()
             run.loss(of_maker, step).backward()
-            for_maker.step()
-            run.record(maker, judge)
+            for_generator.step()
+            run.record(generator, critic)
 
     assert_same_training(world, program)
 
