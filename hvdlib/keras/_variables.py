@@ -82,6 +82,12 @@ class LocalVariables:
         # Names of the variables in which a broadcast has replaced some rank's values, by identity.
         self.overwritten: dict[int, str] = {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The copies of the members have new identities, and no broadcast has touched them."""
+        self._members, self.overwritten = state["_members"], {}
+        for member in self._members:
+            declare_local(member)
+
     def add(self, member: Any) -> None:
         if not (is_variable(member) or is_layer(member)):
             raise ValueError(f"a local variable must be a variable or a layer, not {member!r}")

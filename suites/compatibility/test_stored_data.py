@@ -120,3 +120,22 @@ def test_every_public_object_that_the_release_pickled():
         if getattr(loaded, "__func__", loaded) != getattr(current, "__func__", current):
             wrong[name] = loaded
     assert wrong == {}
+
+
+def test_keras_callbacks_of_the_release_serve_a_fit(hvd, world):
+    import keras
+
+    import hvdlib.keras
+
+    path = Path(__file__).with_name("samples") / "4fa0b57" / "callbacks.pickle"
+    callbacks = pickle.loads(path.read_bytes())
+    callbacks[0] = pickle.loads(pickle.dumps(callbacks[0]))
+    callbacks[-1].filepath = str(world.tmp_path / f"best{world.rank}.keras")
+    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2)])
+    model.compile(hvdlib.keras.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    inputs = INPUTS + world.rank
+    history = model.fit(inputs, INPUTS[:, :2], 2, epochs=3, callbacks=callbacks, verbose=0).history
+    assert float(model.optimizer.learning_rate) == pytest.approx(0.05)
+    first, second = world.gather((history["loss"], model.get_weights()))
+    np.testing.assert_equal(first, second)
+    assert Path(callbacks[-1].filepath).exists()

@@ -11,6 +11,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 
 INPUTS = np.arange(12, dtype="float32").reshape(4, 3) ** 2 / 50
@@ -107,6 +108,19 @@ def states(folder):
     (folder / "states.pickle").write_bytes(pickle.dumps(stored))
 
 
+def callbacks(folder):
+    import hvdlib.keras as hvd
+
+    stored = [
+        hvd.callbacks.BroadcastGlobalVariablesCallback(1),
+        hvd.callbacks.MetricAverageCallback(),
+        hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=1, steps_per_epoch=2),
+        hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5, start_epoch=1),
+        hvd.callbacks.BestModelCheckpoint(monitor="loss"),
+    ]
+    (folder / "callbacks.pickle").write_bytes(cloudpickle.dumps(stored))
+
+
 def graph_with_ops(folder):
     """Only a v1 SavedModel keeps hvdlib's ops, and so depends on their names and attributes."""
     import tensorflow as tf
@@ -138,5 +152,6 @@ if __name__ == "__main__":
     if hvdlib.rank() == 0:
         public_objects(target)
         states(target)
+        callbacks(target)
         (target / "expected.json").write_text(json.dumps(expected) + "\n")
     hvdlib.barrier()

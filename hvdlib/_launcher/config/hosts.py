@@ -50,9 +50,10 @@ def _count_slots(lines: Iterable[tuple[str, str]], default: int) -> dict[str, in
             match = _ENTRY.fullmatch(entry)
             # A bare number is a count that has lost its host, as in "a,4".
             if not match or (match["name"] or "").isdecimal():
+                hint = ", in UTF-8" if "\0" in entry or "\ufffd" in entry else ""
                 raise ValueError(
                     f"{where}: cannot understand {entry[:80]!r}; "
-                    "write HOST, HOST:SLOTS or HOST slots=SLOTS, in UTF-8"
+                    f"write HOST, HOST:SLOTS or HOST slots=SLOTS{hint}"
                 )
             name = (match["user"] or "") + (match["name"] or match["ipv6"])
             name = spellings.setdefault(name.lower(), name)

@@ -31,6 +31,7 @@ class BroadcastGlobalVariablesCallback(Callback):
     """
 
     __module__ = "hvdlib.keras.callbacks"
+    _start_checks: Callable[[], None] | None = None  # Of the latest fit.
 
     def __init__(
         self,
@@ -45,9 +46,11 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.root_rank = root_rank
         self.process_set = process_set
         self._local = LocalVariables()
-        self._start_checks: Callable[[], None] = lambda: None
         for variable in as_list(local_variables):
             self._local.add(variable)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_start_checks": None}
 
     def register_local_var(self, var: Any) -> None:
         self._local.add(var)
@@ -128,7 +131,8 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def _begin(self) -> list[Any]:
         shared = self._broadcast()
-        self._start_checks()
+        if self._start_checks is not None:
+            self._start_checks()
         return shared
 
     def _broadcast(self) -> list[Any]:
