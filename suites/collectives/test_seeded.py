@@ -193,7 +193,7 @@ def test_drawn_collectives_match_numpy(start, world, number, route):
 @pytest.mark.ranks(1)
 def test_every_size_in_the_host_algorithms_is_among_the_thresholds():
     native = Path(__file__).parents[2] / "native"
-    texts = [p.read_text() for d in ("algorithms", "backends") for p in (native / d).iterdir()]
+    texts = [p.read_text() for d in ("algorithms", "backends") for p in (native / d).rglob("*.*")]
     on_host = "".join(text for text in texts if not re.search("gpu|nccl", text, re.IGNORECASE))
     sizes = {int(a) << int(b) for a, b in re.findall(r"size_t\{(\d+)\} << ([12]0)", on_host)}
     assert sizes
