@@ -23,18 +23,18 @@ std::optional<int64_t> as_integer(py::handle value) {
 }
 
 Given<int64_t> read_integer(py::handle value) {
-  return {.value = as_integer(value), .text = [value] { return repr_of(value); }};
+  if (const std::optional<int64_t> number = as_integer(value)) return {.value = number, .text = {}};
+  return {.value = std::nullopt, .text = repr_of(value)};
 }
 
 Given<std::vector<int64_t>> read_splits(py::handle splits) {
-  const auto text = [splits] { return repr_of(splits); };
   std::vector<int64_t> counts;
   for (const py::handle item : splits) {
     const std::optional<int64_t> count = as_integer(item);
-    if (!count) return {.value = std::nullopt, .text = text};
+    if (!count) return {.value = std::nullopt, .text = repr_of(splits)};
     counts.push_back(*count);
   }
-  return {.value = std::move(counts), .text = text};
+  return {.value = std::move(counts), .text = {}};
 }
 
 }  // namespace
@@ -50,14 +50,12 @@ std::optional<std::string> read_name(py::handle name) {
 
 Given<int64_t> read_op(py::handle op) {
   if (is_missing(op)) return {.value = static_cast<int64_t>(ReduceOp::kAverage), .text = {}};
-  Given<int64_t> given = read_integer(op);
   // Sum is 1 and Average is 0, so that a misplaced average=True would select a sum.
-  if (PyBool_Check(op.ptr())) given.value.reset();
-  return given;
+  if (PyBool_Check(op.ptr())) return {.value = std::nullopt, .text = repr_of(op)};
+  return read_integer(op);
 }
 
 double read_factor(py::handle factor, const char* parameter) {
-  if (!factor) return 1.0;
   const double number = PyFloat_AsDouble(factor.ptr());
   if (number == -1.0 && PyErr_Occurred() != nullptr) {
     PyErr_Clear();
@@ -67,11 +65,11 @@ double read_factor(py::handle factor, const char* parameter) {
 }
 
 void read_arguments(Operation& operation, const ProcessSetInfo& set, const PythonArguments& given) {
-  operation.name = read_name(given.name);
-  operation.signature.prescale = read_factor(given.prescale, "prescale_factor");
-  operation.signature.postscale = read_factor(given.postscale, "postscale_factor");
-  Arguments arguments;
-  arguments.op = read_op(given.op);
+  if (given.name) operation.name = read_name(given.name);
+  Signature& signature = operation.signature;
+  if (given.prescale) signature.prescale = read_factor(given.prescale, "prescale_factor");
+  if (given.postscale) signature.postscale = read_factor(given.postscale, "postscale_factor");
+  Arguments arguments{.op = read_op(given.op), .root = {}, .splits = {}};
   if (given.root) arguments.root = read_integer(given.root);
   if (!is_missing(given.splits)) arguments.splits = read_splits(given.splits);
   check_and_complete(operation, set, arguments);

@@ -28,19 +28,16 @@ std::string without_serial_numbers(const std::string& node_name) {
   return kept;
 }
 
-Given<int64_t> given_integer(int value) {
-  return {.value = value, .text = [value] { return std::to_string(value); }};
-}
+Given<int64_t> given_integer(int value) { return {.value = value, .text = {}}; }
 
 Given<std::vector<int64_t>> given_splits(const Tensors& tensors) {
   TensorType type;
   const auto* const data = reinterpret_cast<const int32_t*>(tensors.input(1, type));
   if (type.shape.size() != 1) {
-    return {.value = std::nullopt, .text = [type] { return describe(type); }};
+    return {.value = std::nullopt, .text = describe(type)};
   }
   const std::span counts(data, static_cast<size_t>(type.shape.front()));
-  return {.value = std::vector<int64_t>(counts.begin(), counts.end()),
-          .text = [counts] { return list_text(counts); }};
+  return {.value = std::vector<int64_t>(counts.begin(), counts.end()), .text = {}};
 }
 
 // The kinds that gather get theirs once the ranks have matched.

@@ -12,6 +12,10 @@ namespace {
 constexpr size_t kMaxNameBytes = 65536;
 constexpr size_t kMaxGroup = 100000;
 
+std::string text_of(const Given<int64_t>& given) {
+  return given.value ? std::to_string(*given.value) : given.text;
+}
+
 void check_has_rows(Kind kind, const std::vector<int64_t>& shape) {
   if (!shape.empty()) return;
   throw std::invalid_argument(std::string(name_of(kind)) +
@@ -32,7 +36,7 @@ int32_t checked_root(const Given<int64_t>& root, const ProcessSetInfo& set) {
     return static_cast<int32_t>(*root.value);
   }
   throw std::invalid_argument("root_rank must be one of the ranks " + list_text(set.ranks) +
-                              ", not " + root.text());
+                              ", not " + text_of(root));
 }
 
 std::vector<int64_t> even_splits(int64_t rows, size_t members) {
@@ -57,9 +61,10 @@ std::vector<int64_t> checked_splits(const Given<std::vector<int64_t>>& splits, i
   if (splits.value && splits.value->size() == members && fit_in(*splits.value, rows)) {
     return *splits.value;
   }
-  throw std::invalid_argument("splits must hold " + std::to_string(members) +
-                              " counts, none negative, that add up to at most the " +
-                              std::to_string(rows) + " rows of the tensor: " + splits.text());
+  throw std::invalid_argument(
+      "splits must hold " + std::to_string(members) +
+      " counts, none negative, that add up to at most the " + std::to_string(rows) +
+      " rows of the tensor: " + (splits.value ? list_text(*splits.value) : splits.text));
 }
 
 // Ranks may differ in their rows, so those leave the signature. A 0-d tensor counts as one row.
@@ -112,7 +117,7 @@ ReduceOp checked_op(const Given<int64_t>& op) {
     return static_cast<ReduceOp>(*op.value);
   }
   throw std::invalid_argument("op must be Average, Sum, Adasum, Min, Max or Product, not " +
-                              op.text());
+                              text_of(op));
 }
 
 void check_adasum(Kind kind, bool on_global_set, std::span<const int> ranks) {

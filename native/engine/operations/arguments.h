@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <span>
 #include <stdexcept>
@@ -28,8 +27,8 @@ struct Unsupported : std::logic_error {
 // An argument as the program wrote it.
 template <typename Value>
 struct Given {
-  std::optional<Value> value;         // empty if it has another type, or does not fit this one
-  std::function<std::string()> text;  // called only to refuse it
+  std::optional<Value> value;  // empty if it has another type, or does not fit this one
+  std::string text;            // shows it in that case
 };
 
 // Each is read only for the kinds that have it.
