@@ -17,13 +17,16 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Each top folder is one translation unit. pybind11 is then compiled once, and the engine's many
+# small calls are inlined.
+set(CMAKE_UNITY_BUILD ON)
 
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # GCC 12 reports an impossible overlap in `"text" + std::string`.
   add_compile_options(-Wno-restrict)
 endif()
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_UNITY_BUILD)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC takes a source that is included for a header, whose types should not be private.
   add_compile_options(-Wno-subobject-linkage)
 endif()
@@ -39,7 +42,7 @@ endif()
 find_package(Threads REQUIRED)
 add_subdirectory(native/kernels)
 
-# In a unity build each top folder is one translation unit, so private names must differ in it.
+# Names that are private to a file must differ within its top folder.
 function(hvd_add_folder target folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/${folder}/*.cc)
   target_sources(${target} PRIVATE ${sources})
@@ -58,8 +61,6 @@ if(HVDLIB_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_native NO_EXTRAS)
   hvd_add_folder(_native bindings)
-  # Or pybind11 is compiled again for each file, which takes longer than the whole engine.
-  set_target_properties(_native PROPERTIES UNITY_BUILD ON)
   target_link_libraries(_native PRIVATE hvd_engine)
   install(TARGETS _native LIBRARY DESTINATION hvdlib)
 endif()
