@@ -142,28 +142,15 @@ class Caller(Generic[T]):
 
 def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return, or raise, without waiting."""
-    operation = _handles().find(handle)
-    if operation is None:
-        raise ValueError(f"handle {handle!r} is unknown, or has already been synchronized")
-    return operation.work.poll()
+    runtime = active_runtime()
+    # Between jobs, every handle is from an earlier `init`, as an empty table will say.
+    return (runtime.handles if runtime else HandleTable()).poll(handle)
 
 
 def synchronize(handle: int) -> Any:
     """Waits for the operation and returns its result; None for an unknown or spent handle."""
-    handles = _handles()
-    operation = handles.find(handle)
-    if operation is None:
-        return None
-    if hooks.observer is not None:
-        hooks.observer("wait")
-    operation.work.wait()
-    return operation.result() if handles.remove(handle) else None
-
-
-def _handles() -> HandleTable:
-    """Between jobs an empty table, to which every handle is from an earlier `init`."""
     runtime = active_runtime()
-    return HandleTable() if runtime is None else runtime.handles
+    return (runtime.handles if runtime else HandleTable()).synchronize(handle)
 
 
 def is_list(value: object) -> bool:

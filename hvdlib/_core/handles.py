@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from hvdlib import _native
+from hvdlib._core import hooks
 from hvdlib._core.warnings import warn_caller
 from hvdlib._errors import HorovodInternalError, MismatchError
 
@@ -23,7 +24,7 @@ _FIRST_NUMBER = 2000
 _numbers = itertools.count(_FIRST_NUMBER)
 
 
-class InFlight:
+class _InFlight:
     """Holds the work, and through it the tensors, until the program synchronizes."""
 
     __slots__ = ("_arguments", "_finish", "_result", "bytes", "set_key", "work")
@@ -60,7 +61,7 @@ class InFlight:
             pass
 
 
-class _Copied(InFlight):
+class _Copied(_InFlight):
     """Writes a tensor through a copy. Any thread's blocking call may write that back."""
 
     __slots__ = ("_lock",)
@@ -74,16 +75,20 @@ class _Copied(InFlight):
             return super().result()
 
 
+class _ByHandle(dict[int, _InFlight]):
+    """Unlike a plain dict, it can be referred to weakly."""
+
+
 class HandleTable:
     """A job's asynchronous operations that the program has not synchronized yet."""
 
     def __init__(self) -> None:
-        self._in_flight: dict[int, InFlight] = {}
+        self._in_flight = _ByHandle()
         self._first_valid = next(_numbers)
         self._last_dropped = 0
         self._bytes_until_sweep = _ABANDONED_BYTES
         # Weak, because the garbage collector cannot see a cycle that passes through native work.
-        self._write_back = partial(_write_back, weakref.ref(self))
+        self._write_back = partial(_write_back, weakref.ref(self._in_flight))
 
     def track(
         self,
@@ -96,7 +101,7 @@ class HandleTable:
     ) -> int:
         """The result will be `finish(*arguments, work.result())`. A closure in their place would be
         many more objects for the garbage collector to visit while thousands are in flight."""
-        operation = (_Copied if copied else InFlight)(set_key, work, finish, arguments)
+        operation = (_Copied if copied else _InFlight)(set_key, work, finish, arguments)
         handle = next(_numbers)
         self._in_flight[handle] = operation
         work.set_handle(handle, self._write_back if in_place else None)
@@ -105,27 +110,20 @@ class HandleTable:
             self._drop_abandoned()
         return handle
 
-    def get(self, handle: int) -> InFlight | None:
-        return self._in_flight.get(handle)
+    def poll(self, handle: int) -> bool:
+        if not isinstance(handle, int) or (operation := self._in_flight.get(handle)) is None:
+            self._refuse_if_invalid(handle)
+            raise ValueError(f"handle {handle!r} is unknown, or has already been synchronized")
+        return operation.work.poll()
 
-    def find(self, handle: int) -> InFlight | None:
-        """As `get`, but for a handle from the program, which may be no valid one."""
-        if not isinstance(handle, int):
-            raise TypeError(f"a handle is the number that an async call returned, not {handle!r}")
-        operation = self._in_flight.get(handle)
-        if operation is None and _FIRST_NUMBER <= handle < self._first_valid:
-            raise ValueError(f"handle {handle} belongs to an earlier init()")
-        if operation is None and _FIRST_NUMBER <= handle <= self._last_dropped:
-            raise ValueError(
-                f"handle {handle} is spent, or its result was dropped because the program no "
-                "longer referred to it; keep the object that the async call returned, not a copy "
-                "of its value"
-            )
-        return operation
-
-    def remove(self, handle: int) -> bool:
-        """False if another thread was first."""
-        return self._in_flight.pop(handle, None) is not None
+    def synchronize(self, handle: int) -> Any:
+        if not isinstance(handle, int) or (operation := self._in_flight.get(handle)) is None:
+            self._refuse_if_invalid(handle)
+            return None
+        if hooks.observer is not None:
+            hooks.observer("wait")
+        operation.work.wait()
+        return None if self._in_flight.pop(handle, None) is None else operation.result()
 
     def any_on(self, set_key: int) -> bool:
         return any(operation.set_key == set_key for operation in list(self._in_flight.values()))
@@ -133,6 +131,18 @@ class HandleTable:
     def abandon_all(self) -> None:
         while self._in_flight:
             self._in_flight.popitem()[1].abandon()
+
+    def _refuse_if_invalid(self, handle: object) -> None:
+        if not isinstance(handle, int):
+            raise TypeError(f"a handle is the number that an async call returned, not {handle!r}")
+        if _FIRST_NUMBER <= handle < self._first_valid:
+            raise ValueError(f"handle {handle} belongs to an earlier init()")
+        if _FIRST_NUMBER <= handle <= self._last_dropped:
+            raise ValueError(
+                f"handle {handle} is spent, or its result was dropped because the program no "
+                "longer referred to it; keep the object that the async call returned, not a copy "
+                "of its value"
+            )
 
     def _drop_abandoned(self) -> None:
         """Forgets finished operations whose handle the program no longer refers to. The latest
@@ -150,11 +160,11 @@ class HandleTable:
             else:
                 self._last_dropped = max(self._last_dropped, handle)
                 operation.work.poll()
-                if self.remove(handle):
+                if self._in_flight.pop(handle, None) is not None:
                     operation.abandon()
 
 
-def _write_back(table: weakref.ref[HandleTable], handle: int) -> None:
+def _write_back(table: weakref.ref[_ByHandle], handle: int) -> None:
     """Runs before the tensor is the program's again, after which nothing may touch it."""
     if (handles := table()) is not None and (operation := handles.get(handle)) is not None:
         try:  # noqa: SIM105, since `suppress` would double the cost

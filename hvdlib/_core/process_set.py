@@ -65,6 +65,7 @@ class ProcessSet:
                     f"not {ranks_or_comm!r}"
                 ) from None
         self._binding: Binding | None = None
+        self._native_set: object = None  # the binding's, which the fast path reads by this name
         self._stale = False
 
     @property
@@ -124,11 +125,12 @@ def binding_of(process_set: object) -> Binding | None:
 
 def bind(process_set: ProcessSet, binding: Binding | None) -> None:
     process_set._binding, process_set._stale = binding, False
+    process_set._native_set = binding and binding.native_set
 
 
 def expire(process_set: ProcessSet) -> None:
     """Its job has ended, so it is stale until it is registered again."""
-    process_set._binding, process_set._stale = None, True
+    process_set._binding, process_set._native_set, process_set._stale = None, None, True
 
 
 def is_stale(process_set: ProcessSet) -> bool:

@@ -22,7 +22,7 @@ struct Tensor {
   int32_t ndim;
   uint8_t code;
   uint8_t bits;
-  uint16_t buffers;
+  uint16_t lanes;
   int64_t* shape;
   int64_t* strides;
   uint64_t byte_offset;

@@ -33,8 +33,7 @@ struct Names {
   PyObject* op = PyUnicode_InternFromString("op");
   PyObject* name = PyUnicode_InternFromString("name");
   PyObject* process_set = PyUnicode_InternFromString("process_set");
-  PyObject* binding = PyUnicode_InternFromString("_binding");
-  PyObject* native_set = PyUnicode_InternFromString("native_set");
+  PyObject* native_set = PyUnicode_InternFromString("_native_set");
 };
 
 const Names& names() {
@@ -44,11 +43,7 @@ const Names& names() {
 
 // The capsule of a BoundSet. Empty unless the set is registered and includes this rank.
 py::object native_set_of(PyObject* process_set) {
-  const auto binding =
-      py::reinterpret_steal<py::object>(PyObject_GetAttr(process_set, names().binding));
-  auto set = py::reinterpret_steal<py::object>(
-      binding && !binding.is_none() ? PyObject_GetAttr(binding.ptr(), names().native_set)
-                                    : nullptr);
+  auto set = py::reinterpret_steal<py::object>(PyObject_GetAttr(process_set, names().native_set));
   if (!set) PyErr_Clear();
   return set && PyCapsule_CheckExact(set.ptr()) ? set : py::object();
 }

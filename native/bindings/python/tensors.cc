@@ -95,7 +95,7 @@ py::object export_capsule(TensorType type, Gathered& gathered) {
       .ndim = static_cast<int32_t>(owner->shape.size()),
       .code = kCodes[static_cast<size_t>(type.dtype)],
       .bits = static_cast<uint8_t>(8 * size_of(type.dtype)),
-      .buffers = 1,
+      .lanes = 1,
       .shape = owner->shape.data(),
       .strides = nullptr,
       .byte_offset = 0,
@@ -140,7 +140,7 @@ std::byte* view_tensor(py::handle tensor, TensorType& type) {
   if (has_capsule(tensor)) {
     const dlpack::Tensor& view = in_capsule(tensor);
     const std::optional<DType> dtype = dtype_with(view.code, view.bits / 8U);
-    if (!dtype || view.buffers != 1) refuse_dtype("with DLPack code " + std::to_string(view.code));
+    if (!dtype || view.lanes != 1) refuse_dtype("with DLPack code " + std::to_string(view.code));
     type.dtype = *dtype;
     type.shape.assign(view.shape, view.shape + view.ndim);
   } else {
