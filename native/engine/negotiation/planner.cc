@@ -50,7 +50,9 @@ void Planner::add(const Match& match, bool all_shared) {
       Gathered gathered = lay_out_gather(collective, match, index);
       bytes = collective.outgoing.back().end;
       if (operation != nullptr) {
-        buffer.out = allocate_for(gathered, *operation, collective.incoming.back().end);
+        const size_t total = collective.incoming.back().end;
+        gathered.in_output = buffer.out != nullptr && buffer.out_bytes == total;
+        if (!gathered.in_output) buffer.out = allocate_for(gathered, *operation, total);
         operation->gathered.push_back(std::move(gathered));
       }
     } else if (collective.kind == Kind::kBroadcast) {

@@ -17,7 +17,9 @@ using SetKey = uint32_t;
 // Contiguous memory of one tensor. The submitter keeps it valid until the operation is done.
 struct Buffer {
   const std::byte* in = nullptr;
-  std::byte* out = nullptr;  // may equal `in`; null for the kinds that gather
+  std::byte* out = nullptr;  // may equal `in`
+  // The kinds that gather use `out` only if it is not null and their result has these many bytes.
+  size_t out_bytes = 0;
 };
 
 // The output of allgather or alltoall, whose size is known only once the ranks have matched.
@@ -25,6 +27,7 @@ struct Gathered {
   ResultMemory memory;
   std::unique_ptr<GpuMemory> gpu_memory;  // in its place, for GPU tensors
   std::vector<int64_t> rows;              // by sending member
+  bool in_output = false;                 // it went to Buffer::out, and has no memory of its own
 };
 
 // An adapter may wait for the other members at a point that their programs can miss, such as the
