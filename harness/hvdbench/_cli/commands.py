@@ -92,10 +92,9 @@ def _plot(argv: Sequence[str]) -> int:
         row for row in rows if any(fnmatchcase(row.implementation.lower(), p) for p in patterns)
     ]
     for section in sections(rows):
-        for dtype in dict.fromkeys(row.dtype for row in section):
-            if chosen := plottable([row for row in section if row.dtype == dtype]):
-                write_file(path, as_svg(chosen, given.metric))
-                return 0
+        if groups := plottable(section):
+            write_file(path, as_svg(groups[0], given.metric))
+            return 0
     raise UsageError(
         f"{given.results} has no such rows at two or more sizes; see `hvdbench report`"
     )

@@ -68,6 +68,22 @@ def _parser() -> argparse.ArgumentParser:
     single("--device", metavar="NAME", help="cpu or cuda (default: cpu)")
     listed("--backends", help=f"{_on_each_device(BACKENDS)} (default: shm,mpi or nccl)")
     listed("--arrays", help=f"{_on_each_device(ARRAYS)} (default: numpy or cupy,torch)")
+    listed(
+        "--offsets",
+        metavar="BYTES",
+        help="where in a page the arrays start, such as 0,4,16,64 (default: as allocated)",
+    )
+    listed(
+        "--results",
+        help="given times hvdlib in place or with out=, and allocated its calls that return a new "
+        "array (default: given)",
+    )
+    single(
+        "--data",
+        metavar="HOW",
+        help="fresh rewrites the inputs before each call and subtracts the time of that; reused "
+        "does not (default: fresh, and on cuda reused)",
+    )
     listed("--peers", help=f"{_on_each_device(PEERS)}; or none (default: all)")
     listed(
         "--mpi-env",
@@ -76,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     listed("--horovod", metavar="PATH", help="such an environment that also holds Horovod")
     single("--repeats", metavar="N", help="samples a row (default: 7)")
+    single("--sample-time", metavar="TIME", help="of a sample's calls (default: 40ms)")
     single(
         "--timeout",
         metavar="SECONDS",

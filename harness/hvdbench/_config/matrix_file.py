@@ -16,7 +16,16 @@ from hvdbench._errors import UsageError
 _VERSION = 1
 _LARGEST_FILE = 1 << 20
 _RUN_KEYS = (*KEYS, "name", "targets")
-_TARGET_KEYS = ("row", "against", "against-dtype", "speedup", "slack-us")
+_TARGET_KEYS = (
+    "row",
+    "against",
+    "against-dtype",
+    "against-offset",
+    "speedup",
+    "slack-us",
+    "from",
+    "below",
+)
 
 
 def _known(table: Any, keys: Collection[str], where: str) -> dict[str, Any]:
@@ -55,7 +64,7 @@ def _raw_values(table: Mapping[str, Any], where: str, folder: Path) -> dict[str,
         words = [_word(value, location) for value in _as_list(table[key])]
         if key in PATH_KEYS:
             words = [os.path.join(folder, os.path.expanduser(word)) for word in words if word]
-        elif not words and key in ("peers", "collectives", "workloads", "backends"):
+        elif not words and key in ("peers", "collectives", "workloads", "backends", "offsets"):
             words = ["none"]
         given[key] = RawValue(location, words)
     return given
@@ -81,7 +90,20 @@ def _target(table: Any, where: str) -> Target:
         (dtype,) = values.parse_dtypes(words["against-dtype"]) if "against-dtype" in words else [""]
     except ValueError:
         raise UsageError(f"{where}: against-dtype must be one dtype") from None
-    return Target(words["row"], words["against"], dtype, speedup, slack)
+    try:
+        (offset,) = (
+            values.parse_offsets(words[key]) if (key := "against-offset") in words else [None]
+        )
+    except ValueError:
+        raise UsageError(f"{where}: against-offset must be one offset") from None
+    try:
+        first = values.parse_size_limit(words["from"]) if "from" in words else 0
+        below = values.parse_size_limit(words["below"]) if "below" in words else None
+    except ValueError as error:
+        raise UsageError(f"{where}: from and below: {error}") from None
+    if below is not None and below <= first:
+        raise UsageError(f"{where}: no size is at least {first} and below {below}")
+    return Target(words["row"], words["against"], dtype, speedup, slack, offset, first, below)
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -7,32 +7,54 @@ from typing import Any
 
 from hvdbench._config import values
 from hvdbench._errors import UsageError
+from hvdbench._rank.cases import ROTATING_BROADCAST
 
-COLLECTIVES = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter")
+COLLECTIVES = (
+    "allreduce",
+    "allgather",
+    "broadcast",
+    "alltoall",
+    "reducescatter",
+    ROTATING_BROADCAST,
+)
 WORKLOADS = ("burst", "mlp", "transformer", "in-flight")
 MPI_PEERS = ("mpi4py", "mpi4py-chunks", "mpi4py-iallreduce")
+RESULTS = ("given", "allocated")
 # What each device offers.
 BACKENDS = {"cpu": ("shm", "shm-nopull", "tcp", "mpi"), "cuda": ("nccl", "shm", "mpi")}
-ARRAYS = {"cpu": ("numpy", "torch", "shared"), "cuda": ("cupy", "torch")}
-PEERS = {"cpu": (*MPI_PEERS, "gloo", "horovod", "memory"), "cuda": ("cupyx", "nccl")}
+ARRAYS = {"cpu": ("numpy", "torch", "shared", "tensorflow"), "cuda": ("cupy", "torch")}
+PEERS = {"cpu": (*MPI_PEERS, "gloo", "horovod", "memory", "bare"), "cuda": ("cupyx", "nccl")}
 
 _DEFAULTS = {
     "sizes": "8:128M:x8",
     "dtypes": "float32",
     "workloads": "none",
     "in-flight": "100 1000 10000",
+    "results": "given",
     "peers": "all",
     "repeats": "7",
+    "sample-time": "40ms",
     "timeout": "60",
     "bind": "core",
     "share-gpus": "no",
 }
 _DEVICE_DEFAULTS = {
-    "cpu": {"backends": "shm mpi", "arrays": "numpy"},
-    "cuda": {"backends": "nccl", "arrays": "cupy torch"},
+    "cpu": {"backends": "shm mpi", "arrays": "numpy", "data": "fresh"},
+    "cuda": {"backends": "nccl", "arrays": "cupy torch", "data": "reused"},
 }
 PATH_KEYS = ("mpi-env", "horovod")
-KEYS = ("device", "ranks", "hosts", "collectives", "backends", "arrays", *_DEFAULTS, *PATH_KEYS)
+KEYS = (
+    "device",
+    "ranks",
+    "hosts",
+    "collectives",
+    "backends",
+    "arrays",
+    "offsets",
+    "data",
+    *_DEFAULTS,
+    *PATH_KEYS,
+)
 
 
 @dataclass(frozen=True)
@@ -46,13 +68,16 @@ class RawValue:
 @dataclass(frozen=True)
 class Target:
     """Each row matching `row` takes at most the time of the fastest row matching `against`, over
-    `speedup`, plus `slack_us`."""
+    `speedup`, plus `slack_us`. It applies to sizes from `from_size` and below `below_size`."""
 
     row: str
     against: str
     against_dtype: str = ""
     speedup: float = 1.0
     slack_us: float = 0.0
+    against_offset: int | None = None
+    from_size: int = 0
+    below_size: int | None = None
 
     @property
     def wanted(self) -> str:
@@ -71,10 +96,14 @@ class Run:
     in_flight: list[int]
     backends: list[str]
     arrays: list[str]
+    offsets: list[int]  # Bytes into a page. Without any, the allocator places the arrays.
+    results: list[str]
+    fresh: bool  # Whether the inputs are rewritten before each call.
     peers: list[str]
     mpi_envs: list[str]
     horovods: list[str]
     repeats: int
+    sample_seconds: float
     timeout: float
     bind: bool
     share_gpus: bool = False
@@ -105,6 +134,11 @@ def make_run(name: str, given: Mapping[str, RawValue], targets: list[Target]) ->
         defaults |= {"backends": "two-level tcp", "peers": "gloo"}
         if device != "cpu":
             raise UsageError(f"{given['hosts'].where}: simulated hosts have no GPUs")
+    fresh = read("data", partial(values.parse_name, known=("fresh", "reused"))) == "fresh"
+    if fresh and device != "cpu":
+        raise UsageError(f"{given['data'].where}: data on GPUs is always reused")
+    if not (results := choice("results", RESULTS)):
+        raise UsageError(f"{given['results'].where}: choose from {', '.join(RESULTS)}")
     return Run(
         name=name,
         device=device,
@@ -116,10 +150,14 @@ def make_run(name: str, given: Mapping[str, RawValue], targets: list[Target]) ->
         in_flight=read("in-flight", partial(values.parse_counts, most=1_000_000)),
         backends=choice("backends", ("two-level",) * bool(layouts) + BACKENDS[device]),
         arrays=choice("arrays", ARRAYS[device]),
+        offsets=read("offsets", values.parse_offsets) if "offsets" in given else [],
+        results=results,
+        fresh=fresh,
         peers=choice("peers", PEERS[device]),
         mpi_envs=given["mpi-env"].words if "mpi-env" in given else [],
         horovods=given["horovod"].words if "horovod" in given else [],
         repeats=read("repeats", values.parse_count),
+        sample_seconds=read("sample-time", values.parse_sample_time),
         timeout=read("timeout", values.parse_timeout),
         bind=read("bind", partial(values.parse_name, known=("core", "none"))) == "core",
         share_gpus=read("share-gpus", partial(values.parse_name, known=("yes", "no"))) == "yes",

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Collection
 
 from _hvdbase.units import format_size, parse_seconds, parse_size
+from hvdbench._rank.arrays import PAGE_BYTES
 
 ITEM_BYTES = {
     "float16": 2,
@@ -33,7 +34,15 @@ _DTYPE_ALIASES = {
     "fp64": "float64",
 }
 # Ordinary other spellings of names, compared without hyphens and underscores.
-_SYNONYMS = {"bcast": "broadcast", "gpu": "cuda", "pytorch": "torch", "resnet50": "burst"}
+_SYNONYMS = {
+    "bcast": "broadcast",
+    "gpu": "cuda",
+    "pytorch": "torch",
+    "resnet50": "burst",
+    "tf": "tensorflow",
+    "bareloop": "bare",
+    "rotatingbcast": "rotatingbroadcast",
+}
 _LARGEST_SIZE = 1 << 60
 
 
@@ -94,6 +103,29 @@ def parse_counts(text: str, most: int) -> list[int]:
     if counts[-1] > most:
         raise ValueError(f"{counts[-1]} is above the limit of {most}")
     return counts
+
+
+def parse_size_limit(text: str) -> int:
+    size, *more = parse_sizes(text)
+    if more:
+        raise ValueError(f"expected one size, got {text!r}")
+    return size
+
+
+def parse_offsets(text: str) -> list[int]:
+    if (items := _items(text)) == ["none"]:
+        return []
+    for item in items:
+        if not re.fullmatch(r"\+?\d{1,9}", item) or int(item) >= PAGE_BYTES:
+            raise ValueError(f"expected bytes from 0 to {PAGE_BYTES - 1}, got {item!r}")
+    return sorted(set(map(int, items)))
+
+
+def parse_sample_time(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 1e-3 <= (seconds := parse_seconds(text)) <= 1:
+            return seconds
+    raise ValueError(f"expected a time from 1ms to 1s, such as 40ms, got {text!r}")
 
 
 def parse_layouts(text: str) -> list[tuple[int, ...]]:

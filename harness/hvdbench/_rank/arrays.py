@@ -7,10 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 Writer = Callable[[NDArray[Any]], None]
+PAGE_BYTES = 4096  # Offsets count from a multiple of this, whatever the system's pages.
 
 
 class Arrays:
     """Ordinary NumPy arrays, and the base of the other kinds."""
+
+    is_mutable = True  # Whether a library can leave a result in one.
+    alignment = 1  # Of the addresses at which one can start.
 
     def supports(self, dtype: str) -> bool:
         return True
@@ -18,14 +22,28 @@ class Arrays:
     def empty(self, count: int, dtype: str) -> Any:
         return np.empty(count, dtype)
 
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def allocate(self, count: int, dtype: str, offset: int | None) -> Any:
+        """With an offset, a view that starts so many bytes into a page."""
+        if offset is None:
+            return self.empty(count, dtype)
+        item = np.dtype(dtype).itemsize
+        whole = self.empty(count + PAGE_BYTES // item, dtype)
+        skipped = (offset - self.address(whole)) % PAGE_BYTES // item
+        return whole[skipped : skipped + count]
+
     def read(self, array: Any) -> NDArray[Any]:
         """A view if the array is in host memory, else a copy."""
         return np.asarray(array)
 
-    def write(self, array: Any, writer: Writer) -> Any:
-        """Returns the array, or its successor if it is immutable."""
-        writer(self.read(array))
-        return array
+    def memory(self, array: Any) -> NDArray[Any]:
+        """A writable view of an array in host memory that `allocate` has made."""
+        return self.read(array)
+
+    def write(self, array: Any, writer: Writer) -> None:
+        writer(self.memory(array))
 
     def wait(self) -> None:
         """Return when the device has done the work that this thread has given it."""
@@ -54,15 +72,17 @@ class TorchArrays(Arrays):
     def empty(self, count: int, dtype: str) -> Any:
         return self._torch.empty(count, dtype=getattr(self._torch, dtype), device=self._device)
 
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
     def read(self, array: Any) -> NDArray[Any]:
         data: NDArray[Any] = array.view(self._torch.uint8).cpu().numpy()
         return data.view(str(array.dtype).removeprefix("torch."))
 
-    def write(self, array: Any, writer: Writer) -> Any:
+    def write(self, array: Any, writer: Writer) -> None:
         writer(data := self.read(array))
         if self._device != "cpu":
             array.view(self._torch.uint8).copy_(self._torch.from_numpy(data.view(np.uint8)))
-        return array
 
     def wait(self) -> None:
         if self._device != "cpu":
@@ -85,30 +105,42 @@ class CupyArrays(Arrays):
     def empty(self, count: int, dtype: str) -> Any:
         return self._cupy.empty(count, np.dtype(dtype))
 
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
     def read(self, array: Any) -> NDArray[Any]:
         return np.asarray(array.get())
 
-    def write(self, array: Any, writer: Writer) -> Any:
+    def write(self, array: Any, writer: Writer) -> None:
         writer(data := np.empty(array.shape, array.dtype))
         array.set(data)
-        return array
 
     def wait(self) -> None:
         self._cupy.cuda.get_current_stream().synchronize()
 
 
 class TensorflowArrays(Arrays):
+    """Eager tensors on a NumPy array's memory, through which they are written like the others."""
+
+    is_mutable = False
+    alignment = 64
+
     def __init__(self) -> None:
         import tensorflow
 
         self._tf = tensorflow
 
-    def empty(self, count: int, dtype: str) -> Any:
-        return self._tf.zeros(count, dtype)
+    def allocate(self, count: int, dtype: str, offset: int | None) -> Any:
+        memory = super().allocate(count, dtype, self.alignment if offset is None else offset)
+        # NumPy cannot export bfloat16.
+        exported = memory.view(np.uint16) if dtype == "bfloat16" else memory
+        tensor = self._tf.experimental.dlpack.from_dlpack(exported.__dlpack__())
+        tensor = self._tf.bitcast(tensor, dtype) if dtype == "bfloat16" else tensor
+        tensor.hvdbench_memory = memory
+        return tensor
 
-    def write(self, array: Any, writer: Writer) -> Any:
-        writer(data := np.empty(array.shape, array.dtype.as_numpy_dtype))
-        return self._tf.constant(data)
+    def memory(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array.hvdbench_memory)
 
 
 def load_arrays(kind: str, device: str) -> Arrays:

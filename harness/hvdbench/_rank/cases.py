@@ -1,122 +1,172 @@
 """A row's buffers, the calls that are timed on them, and the check of the results."""
 
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hvdbench._rank.data import Pattern
-from hvdbench._rank.library import Call, Library, Loop, Style, repeated
+from hvdbench._rank.data import LARGEST_SUM, Pattern
+from hvdbench._rank.library import Call, Library, Loop, Rewrite, Style, repeated
+
+ROTATING_BROADCAST = "rotating-broadcast"
 
 
-class Case(Protocol):
-    held_bytes: int  # Of the arrays that the case keeps.
-    result_bytes: int  # Of a result that the library allocates in each call.
+@dataclass(frozen=True)
+class Inputs:
+    dtype: str
+    offset: int | None = None  # Bytes from the start of a page; None leaves it to the allocator.
+    fresh: bool = False  # Whether they are rewritten before each timed call.
+
+
+class Case(ABC):
+    held_bytes = 0  # Of the arrays that the case keeps.
+    result_bytes = 0  # Of a result that the library allocates in each call.
     loop: Loop
+    rewrite: Rewrite | None = None
 
+    @abstractmethod
     def check(self) -> int:
         """Count wrong elements in a call on this rank's own data, and leave all ready to time."""
 
+    def check_timed(self, result: Any) -> int:
+        """Count wrong elements in what a timed loop has returned."""
+        return 0
 
-class Sums:
-    """In-place sums of one array, or of many at once.
 
-    They are timed on zeros, since any other value overflows when summed over and over.
+def _rewriter(library: Library, arrays: Sequence[Any]) -> Rewrite:
+    """Ordinary stores to every byte, as a computation makes them, whatever the kind of array.
+
+    The value is 1, as some processors skip writing zeros over zeros.
+    """
+    views = [library.arrays.memory(array) for array in arrays]
+    value = views[0].dtype.type(library.rank < LARGEST_SUM)
+    if len(views) == 1:
+        return partial(views[0].fill, value)
+
+    def rewrite() -> None:
+        for view in views:
+            view.fill(value)
+
+    return rewrite
+
+
+class Sums(Case):
+    """Sums of one array, or of many at once.
+
+    Unless they are rewritten they are timed on zeros, since any other value overflows when summed
+    over and over.
     """
 
-    result_bytes = 0
-
     def __init__(
-        self, library: Library, counts: Sequence[int], dtype: str, style: Style, burst: bool
+        self, library: Library, counts: Sequence[int], inputs: Inputs, style: Style, burst: bool
     ) -> None:
-        self._library, self._dtype, self._style, self._burst = library, dtype, style, burst
-        self._counts = counts
-        self.held_bytes = sum(counts) * np.dtype(dtype).itemsize
-        self._arrays = [library.arrays.empty(count, dtype) for count in counts]
-        self._load(Pattern.of_zeros(dtype))
+        self._library, self._style, self._burst = library, style, burst
+        self._counts, self._dtype = counts, inputs.dtype
+        self.held_bytes = sum(counts) * np.dtype(inputs.dtype).itemsize
+        if style == Style.ALLOCATING or not library.arrays.is_mutable:
+            self.result_bytes = self.held_bytes
+        self._arrays = [library.arrays.allocate(n, inputs.dtype, inputs.offset) for n in counts]
+        if inputs.fresh:
+            self.rewrite = _rewriter(library, self._arrays)
+        if burst:
+            self.loop = library.burst(self._arrays, style)
+        else:
+            (only,) = self._arrays
+            self.loop = library.collective(Call("allreduce", style, only, lambda: only))
 
     def check(self) -> int:
-        library, zeros = self._library, Pattern.of_zeros(self._dtype)
-        left_by_timing = self._differences(self._arrays, zeros)
+        library = self._library
         self._load(Pattern.of_rank(library.rank, library.size, self._dtype))
-        results = self.loop(1)
-        total = Pattern.of_sum(library.size, self._dtype)
-        wrong = self._differences(results if self._burst else [results], total)
-        self._load(zeros)
-        return max(wrong, left_by_timing)
+        wrong = self._differences(self.loop(1, None), Pattern.of_sum(library.size, self._dtype))
+        self._load(Pattern.of_constant(0, self._dtype))
+        return wrong
+
+    def check_timed(self, result: Any) -> int:
+        total = min(self._library.size, LARGEST_SUM) if self.rewrite else 0
+        return self._differences(result, Pattern.of_constant(total, self._dtype))
 
     def _load(self, pattern: Pattern) -> None:
         """Each array starts at another place in the pattern, so that an exchange of two shows."""
-        library = self._library
-        self._arrays = [
-            library.arrays.write(array, partial(pattern.write, start=index))
-            for index, array in enumerate(self._arrays)
-        ]
-        if self._burst:
-            self.loop = library.burst(self._arrays, self._style)
-        else:
-            (only,) = self._arrays
-            self.loop = library.collective(Call("allreduce", self._style, only, lambda: only))
+        for index, array in enumerate(self._arrays):
+            self._library.arrays.write(array, partial(pattern.write, start=index))
 
-    def _differences(self, results: Sequence[Any], pattern: Pattern) -> int:
-        wrong = 0
+    def _differences(self, returned: Any, pattern: Pattern) -> int:
+        wrong, results = 0, returned if self._burst else [returned]
         for index, (result, count) in enumerate(zip(results, self._counts, strict=True)):
             data = self._library.arrays.read(result)
             wrong += pattern.differences(data, index) if data.size == count else count
         return wrong
 
 
-class Exchange:
+class Exchange(Case):
     """A collective other than allreduce. `count` is the length of the larger of its two sides."""
 
-    def __init__(self, library: Library, collective: str, count: int, dtype: str) -> None:
-        self._library, self._collective, self._dtype = library, collective, dtype
+    def __init__(
+        self, library: Library, operation: str, count: int, inputs: Inputs, style: Style
+    ) -> None:
+        self._library, self._inputs, self._style = library, inputs, style
+        self._roots = library.size if operation == ROTATING_BROADCAST else 1
+        self._collective = "broadcast" if operation == ROTATING_BROADCAST else operation
         self._part = count // library.size
-        self._count = self._part if collective == "reducescatter" else count
-        sent = self._part if collective == "allgather" else count
-        self._input = library.arrays.empty(sent, dtype)
+        self._count = self._part if operation == "reducescatter" else count
+        sent = self._part if operation == "allgather" else count
+        self._input = library.arrays.allocate(sent, inputs.dtype, inputs.offset)
         self._output: Any = None
-        self._load()
-        item = np.dtype(dtype).itemsize
-        fresh = self._output is None and collective != "broadcast"
+        if inputs.fresh:
+            self.rewrite = _rewriter(library, [self._input])
+        self._load(0)
+        item = np.dtype(inputs.dtype).itemsize
+        in_place = self._collective == "broadcast" and style != Style.ALLOCATING
+        allocates = self._output is None and not (in_place and library.arrays.is_mutable)
         self.held_bytes = (sent + (0 if self._output is None else self._count)) * item
-        self.result_bytes = self._count * item if fresh else 0
+        self.result_bytes = self._count * item if allocates else 0
 
     def check(self) -> int:
-        self._load()
-        data = self._library.arrays.read(self.loop(1))
-        if data.size != self._count:
-            return self._count
-        rank, size, dtype = self._library.rank, self._library.size, self._dtype
+        return max(map(self._check_call, sorted({0, self._roots - 1})))
+
+    def _check_call(self, root: int) -> int:
+        self._load(root)
+        data = self._library.arrays.read(self.loop(1, None))
+        return self._differences(data, root) if data.size == self._count else self._count
+
+    def _differences(self, data: NDArray[Any], root: int) -> int:
+        rank, size, dtype = self._library.rank, self._library.size, self._inputs.dtype
         if self._collective == "broadcast":
-            return Pattern.of_rank(0, size, dtype).differences(data)
+            return Pattern.of_rank(root, size, dtype).differences(data)
         start = 0 if self._collective == "allgather" else rank * self._part
         if self._collective == "reducescatter":
             return Pattern.of_sum(size, dtype).differences(data, start)
         parts = enumerate(data.reshape(size, -1))
         return sum(Pattern.of_rank(r, size, dtype).differences(part, start) for r, part in parts)
 
-    def _load(self) -> None:
+    def _load(self, first_root: int) -> None:
         library = self._library
-        own = Pattern.of_rank(library.rank, library.size, self._dtype)
-        self._input = library.arrays.write(self._input, own.write)
+        own = Pattern.of_rank(library.rank, library.size, self._inputs.dtype)
+        library.arrays.write(self._input, own.write)
+        roots = itertools.cycle([*range(first_root, self._roots), *range(first_root)])
         self.loop = library.collective(
-            Call(self._collective, Style.PLAIN, self._input, self._blank_output)
+            Call(self._collective, self._style, self._input, self._blank_output, roots.__next__)
         )
 
     def _blank_output(self) -> Any:
         """An earlier result must not pass for the next."""
-        arrays = self._library.arrays
+        arrays, inputs = self._library.arrays, self._inputs
         if self._output is None:
-            self._output = arrays.empty(self._count, self._dtype)
-        return arrays.write(self._output, Pattern.of_zeros(self._dtype).write)
+            self._output = arrays.allocate(self._count, inputs.dtype, inputs.offset)
+        arrays.write(self._output, Pattern.of_constant(0, inputs.dtype).write)
+        return self._output
 
 
-class MemoryPass:
-    """Reads and writes every byte once, in place, which is the least that an allreduce must do."""
+class MemoryPass(Case):
+    """Reads and writes every byte once, in place, which is the least that an allreduce must do.
 
-    result_bytes = 0
+    Each pass leaves the next one fresh data, so it needs no rewriting.
+    """
 
     def __init__(self, size: int) -> None:
         self._words = np.empty(-(-size // 8), np.float64)
@@ -126,5 +176,5 @@ class MemoryPass:
     def check(self) -> int:
         pattern = Pattern.of_rank(0, 1, "float64")
         pattern.write(self._words)
-        self.loop(1)
+        self.loop(1, None)
         return self._words.size - pattern.differences(self._words)

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 # A prime, so that a misplaced chunk shows.
 _PERIOD = 8191
 # Sums stay at or below this, which every dtype holds exactly.
-_LARGEST_SUM = 127
+LARGEST_SUM = 127
 
 
 def contribution(rank: int, size: int, imaginary: bool) -> NDArray[Any]:
     """One period of a rank's data. In very large jobs the ranks take turns to be non-zero."""
-    turns = -(-2 * size // _LARGEST_SUM)
-    largest = _LARGEST_SUM // -(-size // turns)
+    turns = -(-2 * size // LARGEST_SUM)
+    largest = LARGEST_SUM // -(-size // turns)
     values = default_rng(rank).integers(1, largest, _PERIOD, endpoint=True)
     values *= np.arange(_PERIOD) % turns == rank % turns
     return values + 1j * values[::-1] if imaginary else values
@@ -38,8 +38,8 @@ class Pattern:
         return cls(np.asarray(total), dtype)
 
     @classmethod
-    def of_zeros(cls, dtype: str) -> "Pattern":
-        return cls(np.zeros(_PERIOD), dtype)
+    def of_constant(cls, value: int, dtype: str) -> "Pattern":
+        return cls(np.full(_PERIOD, value), dtype)
 
     def write(self, array: NDArray[Any], start: int = 0) -> None:
         for part, values in self._beside(array, start):

@@ -9,8 +9,9 @@ from typing import Any
 from hvdbench._rank.arrays import Arrays
 
 Message = dict[str, Any]
-# Makes so many calls back to back, and returns the result of the last.
-Loop = Callable[[int], Any]
+Rewrite = Callable[[], None]
+# Makes so many calls back to back, each after the rewriting, and returns the result of the last.
+Loop = Callable[[int, Rewrite | None], Any]
 
 
 # A peer's Python may be older than StrEnum.
@@ -29,6 +30,7 @@ class Style(str, Enum):
     PLAIN = ""
     CHUNKS = "chunks"  # On one 1 MiB view after another.
     NONBLOCKING = "nonblocking"
+    ALLOCATING = "allocating"  # Each call returns a new array.
     WHOLE = "whole"  # One call for all the bytes of a burst.
     BASELINE = "baseline"  # Without communication.
 
@@ -44,6 +46,8 @@ class RankInfo:
     rank: int
     size: int
     folder: str
+    ranks_per_cpu: float = 1  # At least 1.
+    probed_cpus: Sequence[int] = ()  # Of ranks 0 and 1, if their distance is to be measured.
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,19 @@ class Call:
     style: Style
     array: Any
     output: Callable[[], Any]
+    next_root: Callable[[], int] = lambda: 0
 
 
 def repeated(function: Callable[[], Any]) -> Loop:
-    def loop(calls: int) -> Any:
+    """Every implementation is timed in this loop, so all have the same overhead."""
+
+    def loop(calls: int, rewrite: Rewrite | None) -> Any:
         for _ in range(calls - 1):
+            if rewrite is not None:
+                rewrite()
             function()
+        if rewrite is not None:
+            rewrite()
         return function()
 
     return loop
@@ -67,10 +78,10 @@ def repeated(function: Callable[[], Any]) -> Loop:
 
 def filling(output: Any, function: Callable[[], Any]) -> Loop:
     """The loop of a function that leaves its result in `output`."""
+    calling = repeated(function)
 
-    def loop(calls: int) -> Any:
-        for _ in range(calls):
-            function()
+    def loop(calls: int, rewrite: Rewrite | None) -> Any:
+        calling(calls, rewrite)
         return output
 
     return loop
@@ -81,6 +92,7 @@ class Library(ABC):
     size: int
     arrays: Arrays
     polls = False  # Whether it uses the CPU while it is open and idle.
+    thread_level = ""  # Of an MPI that is measured.
 
     def open(self) -> None:  # noqa: B027
         """Opening and closing may alternate many times."""
@@ -99,7 +111,7 @@ class Library(ABC):
 
     @abstractmethod
     def collective(self, call: Call) -> Loop:
-        """Sums where the collective reduces; rank 0 is the root."""
+        """Sums where the collective reduces."""
 
     def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         """Each call submits a sum of every array, then waits for all and returns them."""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hvdbench._rank.cases import Case
 from hvdbench._rank.library import Library, repeated
 
 _RATE = 1e-3
@@ -22,8 +23,8 @@ def _build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
     return nn.TransformerEncoder(layer, 6), (4, 32, 256)
 
 
-class Training:
-    held_bytes = result_bytes = 0
+class Training(Case):
+    """Each step computes its gradients afresh, so it needs no rewriting."""
 
     def __init__(self, library: Library, name: str, device: str, alone: bool) -> None:
         torch.set_num_threads(1)

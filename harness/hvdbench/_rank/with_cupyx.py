@@ -54,11 +54,11 @@ class Cupyx(Library):
         self._world.Barrier()
 
     def collective(self, call: Call) -> Loop:
-        comm, array = self._comm, call.array
+        comm, array, next_root = self._comm, call.array, call.next_root
         if call.collective == "allreduce":
             return filling(array, lambda: comm.all_reduce(array, array))
         if call.collective == "broadcast":
-            return filling(array, lambda: comm.broadcast(array, 0))
+            return filling(array, lambda: comm.broadcast(array, next_root()))
         output = call.output()
         if call.collective == "allgather":
             return filling(output, lambda: comm.all_gather(array, output, array.size))

@@ -54,11 +54,14 @@ class HorovodTensorflow(Horovod):
     """TensorFlow has no in-place collectives, and runs a burst concurrently only in a graph."""
 
     def collective(self, call: Call) -> Loop:
-        hvd = self.hvd
+        hvd, next_root = self.hvd, call.next_root
+        if call.collective == "broadcast":
+            # A graph is traced for each root.
+            broadcast = self._graph(lambda tensor, root: hvd.broadcast(tensor, root))
+            return repeated(lambda: broadcast(call.array, next_root()))
         functions = {
             "allreduce": lambda tensor: hvd.allreduce(tensor, op=hvd.Sum),
             "allgather": lambda tensor: hvd.allgather(tensor),
-            "broadcast": lambda tensor: hvd.broadcast(tensor, 0),
             "alltoall": lambda tensor: hvd.alltoall(tensor),
             "reducescatter": lambda tensor: hvd.reducescatter(tensor, op=hvd.Sum),
         }
@@ -69,10 +72,13 @@ class HorovodTensorflow(Horovod):
         return self._in_graph(lambda each: [hvd.allreduce(x, op=hvd.Sum) for x in each], arrays)
 
     def _in_graph(self, function: Any, argument: Any) -> Loop:
+        graph = self._graph(function)
+        return repeated(lambda: graph(argument))
+
+    def _graph(self, function: Any) -> Any:
         import tensorflow as tf
 
-        graph = tf.function(function, autograph=False)
-        return repeated(lambda: graph(argument))
+        return tf.function(function, autograph=False)
 
 
 def load(setup: Message, rank_info: RankInfo) -> Library:

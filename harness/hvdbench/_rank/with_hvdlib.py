@@ -1,38 +1,39 @@
 """hvdlib, and the calls that it shares with Horovod's PyTorch interface."""
 
+import inspect
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Style, repeated
+from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Style, filling, repeated
 
 
 class HorovodInterface(Library):
     hvd: Any
+    has_out = False
 
     def close(self) -> None:
         self.hvd.shutdown()
 
-    def barrier(self) -> None:
-        self.hvd.barrier()
-
     def collective(self, call: Call) -> Loop:
-        hvd, array, op = self.hvd, call.array, self.hvd.Sum
-
-        def allreduces(calls: int) -> Any:
-            allreduce = hvd.allreduce_
-            for _ in range(calls):
-                allreduce(array, op=op)
-            return array
-
-        return {
-            "allreduce": allreduces,
-            "allgather": repeated(lambda: hvd.allgather(array)),
-            "broadcast": repeated(lambda: hvd.broadcast_(array, 0)),
-            "alltoall": repeated(lambda: hvd.alltoall(array)),
-            "reducescatter": repeated(lambda: hvd.reducescatter(array, op=op)),
-        }[call.collective]
+        hvd, array, op, next_root = self.hvd, call.array, self.hvd.Sum, call.next_root
+        name = call.collective
+        allocates = call.style == Style.ALLOCATING or not self.arrays.is_mutable
+        if name in ("allreduce", "broadcast") and not allocates:
+            name += "_"
+        function = getattr(hvd, name)
+        reduces = call.collective in ("allreduce", "reducescatter")
+        if call.collective == "broadcast":
+            return repeated(lambda: function(array, next_root()))
+        if allocates or call.collective == "allreduce" or not self.has_out:
+            return repeated(
+                (lambda: function(array, op=op)) if reduces else lambda: function(array)
+            )
+        out = call.output()
+        if reduces:
+            return filling(out, lambda: function(array, op=op, out=out))
+        return filling(out, lambda: function(array, out=out))
 
     def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         submit, wait, op = self.hvd.allreduce_async_, self.hvd.synchronize, self.hvd.Sum
@@ -54,12 +55,17 @@ class Hvdlib(HorovodInterface):
             import hvdlib.torch
 
             self.hvd = hvdlib.torch
+        elif arrays == "tensorflow":
+            import hvdlib.tensorflow
+
+            self.hvd = hvdlib.tensorflow
         else:
             import hvdlib
 
             self.hvd = hvdlib
         self.arrays = load_arrays(arrays, device)
         self._device = device
+        self.has_out = "out" in inspect.signature(self.hvd.allgather).parameters
         self._settings = {
             "HVDLIB_BACKEND": backend.removesuffix("-nopull").replace("two-level", "auto")
         }
@@ -68,6 +74,11 @@ class Hvdlib(HorovodInterface):
         if backend == "mpi":
             # MPI's own start-up memory is not counted against the peers either.
             from mpi4py import MPI  # noqa: F401
+
+    def barrier(self) -> None:
+        import hvdlib  # hvdlib.tensorflow has none.
+
+        hvdlib.barrier()
 
     def open(self) -> None:
         # Under mpirun the next implementation shares this environment.

@@ -19,14 +19,25 @@ from hvdbench._rank.library import (
 
 _CHUNK_BYTES = 1 << 20
 _HALF_PRECISION = ("float16", "bfloat16")
+_METHODS = {
+    "allgather": "Allgather",
+    "broadcast": "Bcast",
+    "alltoall": "Alltoall",
+    "reducescatter": "Reduce_scatter_block",
+}
 
 
 class Mpi4py(Library):
-    def __init__(self) -> None:
-        # The thread level stays at mpi4py's default. Below it MPICH is quicker on tiny arrays, but
-        # picks an algorithm that is slower on large ones.
+    def __init__(self, thread_level: str) -> None:
+        import mpi4py
+
+        if thread_level:
+            mpi4py.rc.thread_level = thread_level
         from mpi4py import MPI
 
+        levels = ("single", "funneled", "serialized", "multiple")
+        granted = {getattr(MPI, f"THREAD_{name.upper()}"): name for name in levels}
+        self.thread_level = granted[MPI.Query_thread()]
         self._mpi: Any = MPI
         self._world = self._mpi.COMM_WORLD
         self.rank, self.size = self._world.rank, self._world.size
@@ -45,18 +56,17 @@ class Mpi4py(Library):
     def collective(self, call: Call) -> Loop:
         if call.collective == "allreduce":
             return self._allreduce(call.array, call.style)
-        world, op = self._world, self._mpi.SUM
+        world, op, next_root = self._world, self._mpi.SUM, call.next_root
         output = call.array if call.collective == "broadcast" else call.output()
         sent, received = call.array, output
         if call.collective != "reducescatter" and sent.dtype.name in _HALF_PRECISION:
             sent, received = sent.view(np.uint16), received.view(np.uint16)
-        functions = {
-            "allgather": lambda: world.Allgather(sent, received),
-            "broadcast": lambda: world.Bcast(sent, 0),
-            "alltoall": lambda: world.Alltoall(sent, received),
-            "reducescatter": lambda: world.Reduce_scatter_block(sent, received, op),
-        }
-        return filling(output, functions[call.collective])
+        function = getattr(world, _METHODS[call.collective])
+        if call.collective == "broadcast":
+            return filling(output, lambda: function(sent, next_root()))
+        if call.collective == "reducescatter":
+            return filling(output, lambda: function(sent, received, op))
+        return filling(output, lambda: function(sent, received))
 
     def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         if style != Style.NONBLOCKING:
@@ -71,18 +81,9 @@ class Mpi4py(Library):
             return self._one_by_one(_parts(array, style), array)
         allreduce, start = self._world.Allreduce, self._world.Iallreduce
         in_place, op = self._mpi.IN_PLACE, self._mpi.SUM
-
-        def blocking(calls: int) -> Any:
-            for _ in range(calls):
-                allreduce(in_place, array, op)
-            return array
-
-        def nonblocking(calls: int) -> Any:
-            for _ in range(calls):
-                start(in_place, array, op).Wait()
-            return array
-
-        return nonblocking if style == Style.NONBLOCKING else blocking
+        if style == Style.NONBLOCKING:
+            return filling(array, lambda: start(in_place, array, op).Wait())
+        return filling(array, lambda: allreduce(in_place, array, op))
 
     def _one_by_one(self, parts: Sequence[Any], result: Any) -> Loop:
         allreduce, in_place, op = self._world.Allreduce, self._mpi.IN_PLACE, self._mpi.SUM
@@ -100,4 +101,4 @@ def _parts(array: Any, style: Style) -> list[Any]:
 
 
 def load(setup: Message, rank_info: RankInfo) -> Library:
-    return Mpi4py()
+    return Mpi4py(setup["thread_level"])

@@ -51,11 +51,11 @@ class TorchDistributed(Library):
         self._dist.barrier()
 
     def collective(self, call: Call) -> Loop:
-        dist, tensor = self._dist, call.array
+        dist, tensor, next_root = self._dist, call.array, call.next_root
         if call.collective == "allreduce":
             return filling(tensor, lambda: dist.all_reduce(tensor))
         if call.collective == "broadcast":
-            return filling(tensor, lambda: dist.broadcast(tensor, 0))
+            return filling(tensor, lambda: dist.broadcast(tensor, next_root()))
         # torch 2.13 renamed two of these.
         names = {
             "allgather": ("all_gather_single", "all_gather_into_tensor"),

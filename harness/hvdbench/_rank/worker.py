@@ -6,17 +6,27 @@ import os
 import select
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import numpy as np
 
 from _hvdbase import framing
 from _hvdbase.launchers import Launcher
-from hvdbench._rank import memory, with_cupyx, with_horovod, with_hvdlib, with_mpi4py, with_torch
-from hvdbench._rank.cases import Case, Exchange, MemoryPass, Sums
+from hvdbench._rank import (
+    memory,
+    with_bare_loop,
+    with_cupyx,
+    with_horovod,
+    with_hvdlib,
+    with_mpi4py,
+    with_torch,
+)
+from hvdbench._rank.cases import Case, Exchange, Inputs, MemoryPass, Sums
 from hvdbench._rank.data import Pattern, gradient_counts
+from hvdbench._rank.distance import Probe
 from hvdbench._rank.library import Library, Message, RankInfo, Step, Style, Unsupported
+from hvdbench._rank.sample import Sampler
 
 MODELS = ("mlp", "transformer")
 _ADAPTERS = {
@@ -25,19 +35,8 @@ _ADAPTERS = {
     "torch": with_torch,
     "cupyx": with_cupyx,
     "horovod": with_horovod,
+    "bare": with_bare_loop,
 }
-_CALLS_PER_HEARTBEAT = 500
-_HEARTBEAT_SECONDS = 0.25
-
-
-def _run(case: Case, calls: int, heartbeat: Callable[[], object]) -> None:
-    """Other work on the host can slow spinning ranks a thousandfold, and that is no hang."""
-    last_heartbeat = time.perf_counter()
-    for done in range(0, calls, _CALLS_PER_HEARTBEAT):
-        case.loop(min(_CALLS_PER_HEARTBEAT, calls - done))
-        if (now := time.perf_counter()) > last_heartbeat + _HEARTBEAT_SECONDS:
-            last_heartbeat = now
-            heartbeat()
 
 
 def _sent_bytes(interface: str) -> int:
@@ -53,7 +52,17 @@ class Worker:
         self._interface: str = setup.get("interface", "")
         self._cases: dict[str, Case] = {}
         self._baseline = 0
+        self._rank_info = rank_info
         memory.warm_allocator()
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        """Needs the library open, for its rank."""
+        info, probe = self._rank_info, None
+        if self.library.rank < len(info.probed_cpus):
+            with contextlib.suppress(Unsupported):
+                probe = Probe(self.library.rank, info.probed_cpus, info.folder)
+        return Sampler(self.library, info.ranks_per_cpu, probe)
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -75,9 +84,9 @@ class Worker:
             except Unsupported as reason:
                 return {"missing": str(reason)}
         case = self._cases[key]
-        reply: Message = {}
+        reply: Message = {"thread_level": self.library.thread_level}
         if step == Step.TIME:
-            reply["seconds"] = self._time(case, request["calls"], heartbeat)
+            reply |= self._sampler.take(case, request["calls"], request["check"], heartbeat)
             if self._interface:
                 reply["sent_bytes"] = self._count_sent(case)
         else:
@@ -93,8 +102,11 @@ class Worker:
     def _held_bytes(self) -> int:
         return sum(case.held_bytes for case in self._cases.values())
 
-    def _make_case(self, operation: str, dtype: str, count: int, style: Style, depth: int) -> Case:
-        library = self.library
+    def _make_case(
+        self, operation: str, count: int, style: Style, depth: int, inputs: Message
+    ) -> Case:
+        library, given = self.library, Inputs(**inputs)
+        dtype = given.dtype
         if operation in MODELS:
             from hvdbench._rank.training import Training
 
@@ -105,14 +117,16 @@ class Worker:
             return MemoryPass(count * np.dtype(dtype).itemsize)
         if not library.arrays.supports(dtype):
             raise Unsupported(f"its arrays cannot hold {dtype}")
+        if (given.offset or 0) % library.arrays.alignment:
+            raise Unsupported(f"its arrays start at multiples of {library.arrays.alignment} bytes")
         library.require("allreduce" if operation in ("burst", "in-flight") else operation, dtype)
         if operation == "allreduce" or style == Style.WHOLE:
-            return Sums(library, [count], dtype, style, burst=False)
+            return Sums(library, [count], given, style, burst=False)
         if operation == "burst":
-            return Sums(library, gradient_counts(), dtype, style, burst=True)
+            return Sums(library, gradient_counts(), given, style, burst=True)
         if operation == "in-flight":
-            return Sums(library, [count] * depth, dtype, style, burst=True)
-        return Exchange(library, operation, count, dtype)
+            return Sums(library, [count] * depth, given, style, burst=True)
+        return Exchange(library, operation, count, given, style)
 
     def _import_bfloat16(self) -> None:
         """The import is slow, so it waits until needed. Its memory is not the library's."""
@@ -128,22 +142,9 @@ class Worker:
         self.library.barrier()
         before = _sent_bytes(self._interface)
         self.library.barrier()
-        case.loop(1)
+        case.loop(1, None)
         self.library.barrier()
         return _sent_bytes(self._interface) - before
-
-    def _time(self, case: Case, calls: int, heartbeat: Callable[[], object]) -> float:
-        # The ranks have just woken, and another implementation has had the caches.
-        _run(case, max(1, calls // 4), heartbeat)
-        # A GPU peer's calls only enqueue work, so the clock is read with the device idle.
-        wait = self.library.arrays.wait
-        wait()
-        self.library.barrier()
-        wait()
-        start = time.perf_counter()
-        _run(case, calls, heartbeat)
-        wait()
-        return (time.perf_counter() - start) / calls
 
 
 def _exit_with_controller(channel: socket.socket) -> None:
@@ -160,7 +161,8 @@ def serve(settings: Message) -> None:
     channel.connect(settings["socket"])
     threading.Thread(target=_exit_with_controller, args=[channel], daemon=True).start()
     rank = int(os.environ.get(Launcher.HVDRUN.rank_variable, 0))
-    worker = Worker(settings["setup"], RankInfo(rank, settings["ranks"], os.getcwd()))
+    placement = settings["ranks_per_cpu"], settings["probed_cpus"]
+    worker = Worker(settings["setup"], RankInfo(rank, settings["ranks"], os.getcwd(), *placement))
     # A library that polls while it is idle would disturb the other rows' samples.
     whole_life, each_step = worker.session, contextlib.nullcontext
     around, inside = (each_step, whole_life) if worker.library.polls else (whole_life, each_step)

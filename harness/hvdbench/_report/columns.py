@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from _hvdbase.units import format_size
-from hvdbench._report.results import Row, Status, TargetResult
+from hvdbench._rank.cases import ROTATING_BROADCAST
+from hvdbench._report.results import Row, State, Status, TargetResult
 
 _TITLES = {
     "allreduce": "In-place allreduce sum",
     "allgather": "Allgather",
     "broadcast": "In-place broadcast",
+    ROTATING_BROADCAST: "In-place broadcast from a rotating root",
     "alltoall": "Alltoall",
     "reducescatter": "Reducescatter sum",
     "burst": "ResNet-50 gradient burst of 160 tensors",
@@ -16,7 +18,16 @@ _TITLES = {
     "transformer": "Training step of a 6-layer transformer",
     "in-flight": "Cost of one allreduce among many in flight",
 }
-TARGET_HEADINGS = ["run", "case", "implementation", "against", "speedup", "wanted", "target"]
+TARGET_HEADINGS = [
+    "run",
+    "case",
+    "implementation",
+    "against",
+    "speedup",
+    *State,
+    "wanted",
+    "target",
+]
 
 
 def _optional(value: float | None, form: str, unit: str = "") -> str:
@@ -27,12 +38,16 @@ def _bandwidth(rate: float | None) -> str:
     return "-" if rate is None else f"{rate / 1e9:.{2 if rate >= 1e8 else 4}f}"
 
 
+def _microseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e6:,.{2 if seconds < 1e-4 else 0}f}"
+
+
 def _mebibytes(count: int | None) -> str:
     return "-" if count is None else f"{count / 2**20:.1f}"
 
 
 _FIGURES: dict[str, Callable[[Row], str]] = {
-    "time us": lambda row: f"{row.seconds * 1e6:,.{2 if row.seconds < 1e-4 else 0}f}",
+    "time us": lambda row: "<" * row.is_upper_bound + _microseconds(row.seconds),
     "algbw GB/s": lambda row: _bandwidth(row.algbw),
     "busbw GB/s": lambda row: _bandwidth(row.busbw),
     "wrong": lambda row: str(row.wrong),
@@ -40,6 +55,8 @@ _FIGURES: dict[str, Callable[[Row], str]] = {
     "vs peer": lambda row: _optional(row.vs_peer, ".2f", "x"),
     "efficiency": lambda row: _optional(row.efficiency, ".0%"),
     "extra MiB": lambda row: _mebibytes(row.extra_bytes),
+    "near us": lambda row: _microseconds(row.near_seconds),
+    "far us": lambda row: _microseconds(row.far_seconds),
 }
 _ON_HOSTS: dict[str, Callable[[Row], str]] = {
     **_FIGURES,
@@ -61,7 +78,8 @@ def not_run_text(row: Row) -> str:
 
 
 def size_name(row: Row) -> str:
-    return format_size(row.size) if row.size else "-"
+    offset = "" if row.offset is None else f" +{row.offset}"
+    return format_size(row.size) + offset if row.size else "-"
 
 
 def _ranks(row: Row) -> str:
@@ -71,7 +89,7 @@ def _ranks(row: Row) -> str:
 
 
 def case_name(row: Row) -> str:
-    size = f" {format_size(row.size)}" if row.size else ""
+    size = f" {size_name(row)}" if row.size else ""
     return f"{row.operation}{size} {row.dtype}, {_ranks(row)}"
 
 
@@ -80,7 +98,7 @@ def title(row: Row) -> str:
 
 
 def section_title(row: Row) -> str:
-    return (f"{row.run}: " if row.run else "") + f"{title(row)}, {row.binding}"
+    return (f"{row.run}: " if row.run else "") + f"{title(row)}, {row.binding}, {row.data} data"
 
 
 def without_repeats(rows: Iterable[Row], seen: set[tuple[str, str]]) -> Iterator[Row]:
@@ -94,9 +112,22 @@ def without_repeats(rows: Iterable[Row], seen: set[tuple[str, str]]) -> Iterator
 def target_fields(result: TargetResult) -> list[str]:
     outcome = {True: "met", False: "MISSED", None: "not measured"}[result.met]
     names = [result.run, result.case, result.implementation, result.against]
-    return [*names, _optional(result.speedup, ".2f", "x"), result.wanted, outcome]
+    speedup = _optional(result.speedup, ".2f", "x")
+    if result.extra_us is not None:
+        speedup += f", {result.extra_us:+.2f} us"
+    states = {
+        each.state: f"{each.speedup:.2f}x ({each.turns})" + "!" * (each.met is False)
+        for each in result.states
+    }
+    return [*names, speedup, *(states.get(each, "-") for each in State), result.wanted, outcome]
 
 
 def target_summary(results: list[TargetResult]) -> str:
     met, missed, unknown = (sum(v.met is each for v in results) for each in (True, False, None))
-    return f"Targets: {met} met, {missed} missed, {unknown} not measured"
+    text = f"Targets: {met} met, {missed} missed, {unknown} not measured"
+    for state in State:
+        judged = [
+            x.met for v in results for x in v.states if x.state == state and x.met is not None
+        ]
+        text += f"; {sum(judged)} of {len(judged)} met when {state}" if judged else ""
+    return text

@@ -27,10 +27,12 @@ pre { margin: 0; font-weight: normal; white-space: pre-wrap }
 summary { cursor: pointer; margin: .5em 0 }
 """
 _LEGEND = (
-    "Time is the median of the samples, each taken on its slowest rank. “vs peer” is the fastest "
-    "peer's time over the row's, so above 1x is faster. Efficiency is the baseline's time over "
-    "the row's: the memory bound, one allreduce of a burst's bytes, a step without communication, "
-    "or the fewest operations in flight."
+    "Time is the median of the samples, each taken on its slowest rank. With fresh data the inputs "
+    "are rewritten before each call, and the time of that is subtracted. “vs peer” is the fastest "
+    "peer's time over the row's in the same turn, so above 1x is faster. Efficiency is the "
+    "baseline's time over the row's: the memory bound or the bare loop, one allreduce of a burst's "
+    "bytes, a step without communication, or the fewest operations in flight. “near” and “far” "
+    "are the samples in which the CPUs of ranks 0 and 1 did, or did not, share a cache."
 )
 
 
@@ -71,10 +73,10 @@ def _rows(rows: Sequence[Row]) -> str:
 def _section(number: int, rows: Sequence[Row]) -> Iterator[str]:
     yield f'<h2 id="s{number}">{escape(columns.section_title(rows[0]))}</h2>'
     plotted = False
-    for dtype in dict.fromkeys(row.dtype for row in rows):
-        if chosen := plottable([row for row in rows if row.dtype == dtype]):
-            plotted = True
-            yield f'<div class="side">{"".join(as_svg(chosen, each) for each in Metric)}</div>'
+    for chosen in plottable(rows):
+        plotted = True
+        plots = (as_svg(chosen, each) for each in (Metric.LATENCY, Metric.BANDWIDTH))
+        yield f'<div class="side">{"".join(plots)}</div>'
     shown = "" if plotted and not any(row.failed for row in rows) else " open"
     yield f"<details{shown}><summary>Figures</summary>{_rows(rows)}</details>"
 

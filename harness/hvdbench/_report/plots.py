@@ -64,10 +64,13 @@ def require_matplotlib(purpose: str) -> None:
         ) from None
 
 
-def plottable(rows: Sequence[Row]) -> list[Row]:
-    """The correct rows, if they cover more than one size."""
-    correct = [row for row in rows if row.status == Status.OK and row.size]
-    return correct if len({row.size for row in correct}) > 1 else []
+def plottable(rows: Sequence[Row]) -> list[list[Row]]:
+    """A section's correct rows for each dtype and offset, if they cover more than one size."""
+    groups: dict[tuple[str, int | None], list[Row]] = {}
+    for row in rows:
+        if row.status == Status.OK and row.size:
+            groups.setdefault((row.dtype, row.offset), []).append(row)
+    return [each for each in groups.values() if len({row.size for row in each}) > 1]
 
 
 def as_svg(rows: Sequence[Row], metric: Metric) -> str:
@@ -84,7 +87,12 @@ def as_svg(rows: Sequence[Row], metric: Metric) -> str:
         )
         for name, own in by_name.items()
     )
-    return _draw(_printable(f"{title(rows[0])}, {rows[0].dtype}: {_UNITS[metric]}"), series, metric)
+    heading = f"{title(rows[0])}, {_data_name(rows[0])}: {_UNITS[metric]}"
+    return _draw(_printable(heading), series, metric)
+
+
+def _data_name(row: Row) -> str:
+    return row.dtype + ("" if row.offset is None else f" at +{row.offset}")
 
 
 def _value(row: Row, metric: Metric) -> float:

@@ -1,13 +1,20 @@
 """The rows of a report, and the figures that follow from their samples."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NewType
+
+from hvdbench._rank.cases import ROTATING_BROADCAST
 
 # Two rows with the same `Cell` did the same work.
-Cell = tuple[str, str, int, str, int, str]
+Cell = tuple[str, str, int, str, int, str, int | None]
+Signed = NewType("Signed", float)  # A saved report's other numbers are never negative.
+# A call that takes less than this share of the rewriting is lost in the noise of the subtraction.
+RESOLUTION = 0.1
+# A cache line's round trip takes less within a cache, and more between chiplets or sockets.
+_FAR_SECONDS = 200e-9
 
 
 class Role(StrEnum):
@@ -25,6 +32,20 @@ class Status(StrEnum):
     WRONG = "wrong"
     FAILED = "failed"  # Its job crashed or hung.
     MISSING = "missing"  # It is not installed, or does not support the case.
+
+
+class Data(StrEnum):
+    """Saved reports hold these values."""
+
+    FRESH = "fresh"  # The inputs were written before each call.
+    REUSED = "reused"
+
+
+class State(StrEnum):
+    """Whether the CPUs of ranks 0 and 1 share a cache. Saved reports hold these values."""
+
+    NEAR = "near"
+    FAR = "far"
 
 
 @dataclass
@@ -52,10 +73,23 @@ class Row:
     efficiency: float | None = None
     hosts: str = ""  # Ranks on each simulated host, as in "3+1".
     sent_bytes: int | None = None  # In one call, by the host that sent most.
+    data: Data = Data.REUSED
+    offset: int | None = None  # Of the arrays, in a page.
+    thread_level: str = ""  # Of an MPI.
+    rewriting: list[float] = field(default_factory=list)  # Subtracted from each sample.
+    round_trips: list[list[float]] = field(default_factory=list)  # Before and after each sample.
 
     @property
     def cell(self) -> Cell:
-        return self.operation, self.device, self.ranks, self.dtype, self.size, self.hosts
+        return (
+            self.operation,
+            self.device,
+            self.ranks,
+            self.dtype,
+            self.size,
+            self.hosts,
+            self.offset,
+        )
 
     @property
     def ran(self) -> bool:
@@ -70,6 +104,31 @@ class Row:
         return statistics.median(self.samples)
 
     @property
+    def is_upper_bound(self) -> bool:
+        return 2 * sum(map(self.is_resolved, range(len(self.samples)))) <= len(self.samples)
+
+    def is_resolved(self, turn: int) -> bool:
+        return not self.rewriting or self.samples[turn] > RESOLUTION * self.rewriting[turn]
+
+    def state(self, turn: int) -> State | None:
+        """None if it was not measured, or changed during the sample."""
+        trips = self.round_trips[turn] if self.round_trips else []
+        seen = {State.NEAR if seconds < _FAR_SECONDS else State.FAR for seconds in trips}
+        return seen.pop() if len(seen) == 1 else None
+
+    def seconds_in(self, state: State) -> float | None:
+        chosen = [each for turn, each in enumerate(self.samples) if self.state(turn) == state]
+        return statistics.median(chosen) if chosen else None
+
+    @property
+    def near_seconds(self) -> float | None:
+        return self.seconds_in(State.NEAR)
+
+    @property
+    def far_seconds(self) -> float | None:
+        return self.seconds_in(State.FAR)
+
+    @property
     def algbw(self) -> float | None:
         return self.size / self.seconds if self.size else None
 
@@ -77,7 +136,8 @@ class Row:
     def busbw(self) -> float | None:
         """As in nccl-tests: what each rank must send in an optimal algorithm, over the time."""
         share = (self.ranks - 1) / self.ranks
-        factors = {"allgather": share, "alltoall": share, "reducescatter": share, "broadcast": 1}
+        factors = {"allgather": share, "alltoall": share, "reducescatter": share}
+        factors |= {"broadcast": 1, ROTATING_BROADCAST: 1}
         return None if self.algbw is None else self.algbw * factors.get(self.operation, 2 * share)
 
     @property
@@ -98,6 +158,16 @@ class Row:
 
 
 @dataclass
+class TargetState:
+    """One row against one target, in the turns that were in one state."""
+
+    state: State
+    turns: int
+    speedup: float
+    met: bool | None = None  # None if the turns are too few to decide.
+
+
+@dataclass
 class TargetResult:
     """One row against one target. Without both times, nothing is known."""
 
@@ -108,6 +178,8 @@ class TargetResult:
     wanted: str
     speedup: float | None = None
     met: bool | None = None
+    extra_us: Signed | None = None  # The row's time less the other's, if the target has slack.
+    states: list[TargetState] = field(default_factory=list)
 
 
 @dataclass
@@ -120,18 +192,6 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     targets: list[TargetResult] = field(default_factory=list)
     complete: bool = False
-
-
-def fill_ratios(batch: Sequence[Row]) -> None:
-    """Fill in each correct row's ratios to the others."""
-    correct = [row for row in batch if row.status == Status.OK]
-    for row in correct:
-        alike = [other for other in correct if other.cell == row.cell]
-        peers = [other.seconds for other in alike if other.role == Role.PEER]
-        row.vs_peer = min(peers) / row.seconds if peers else None
-        for other in alike:
-            if other.implementation == row.baseline:
-                row.efficiency = other.seconds / row.seconds
 
 
 def sections(rows: Iterable[Row]) -> list[list[Row]]:

@@ -8,20 +8,24 @@ import math
 import types
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 from hvdbench._errors import UsageError
-from hvdbench._report.results import Report, Row
+from hvdbench._rank.worker import MODELS
+from hvdbench._report.results import Data, Report, Row, Signed
 
 _T = TypeVar("_T")
-_FORMAT, _VERSION = "hvdbench", 1
-# Fields whose keys in version 1 of the format are not their names.
+# Version 2 only adds keys, but a reader of version 1 would take fresh data's times for its own.
+_FORMAT, _VERSION = "hvdbench", 2
+# Fields whose keys in the format are not their names.
 _KEYS = {"implementation": "contender", "baseline": "yardstick"}
 _DERIVED = ("seconds", "algbw", "busbw", "spread")
+_BY_STATE = ("near_seconds", "far_seconds")
 _CSV_FIELDS = (
     *("run", "operation", "device", "ranks", "dtype", "size", "contender", "role", "status"),
     *_DERIVED,
     *("wrong", "vs_peer", "efficiency", "extra_bytes", "reason", "hosts", "sent_bytes"),
+    *("data", "offset", "thread_level", *_BY_STATE),
 )
 
 
@@ -32,7 +36,7 @@ def _as_dict(value: Any) -> dict[str, Any]:
 
 
 def _record(row: Row) -> dict[str, Any]:
-    derived = {name: getattr(row, name) if row.ran else None for name in _DERIVED}
+    derived = {name: getattr(row, name) if row.ran else None for name in _DERIVED + _BY_STATE}
     return _as_dict(row) | derived
 
 
@@ -56,7 +60,7 @@ def as_csv(report: Report) -> str:
 
 
 def _convert(value: Any, kind: Any, where: str) -> Any:
-    if isinstance(kind, types.UnionType):  # Always with None.
+    if get_origin(kind) in (types.UnionType, Union):  # Always with None.
         return None if value is None else _convert(value, get_args(kind)[0], where)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return _build(kind, value, where)
@@ -64,10 +68,10 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
         if value not in list(kind):
             raise ValueError(f"{where} should be one of {', '.join(kind)}")
         return kind(value)
-    base = get_origin(kind) or kind
+    lowest, base = (-(2**63), float) if kind is Signed else (0, get_origin(kind) or kind)
     if not isinstance(value, (int, float) if base is float else base):
         raise ValueError(f"{where} should be of type {base.__name__}")
-    if base in (int, float) and not (0 <= value < 2**63 and math.isfinite(value)):
+    if base in (int, float) and not (lowest <= value < 2**63 and math.isfinite(value)):
         raise ValueError(f"{where} is out of range")
     if isinstance(value, list):
         return [_convert(each, get_args(kind)[0], f"{where}[{i}]") for i, each in enumerate(value)]
@@ -96,13 +100,17 @@ def read_report(path: Path) -> Report:
         raise UsageError(f"{path} is not JSON, as `hvdbench --json` writes it: {error}") from None
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise UsageError(f"{path} was not written by `hvdbench --json`")
-    if (version := document.get("version")) != _VERSION:
-        raise UsageError(f"{path} has version {version}; this hvdbench reads version {_VERSION}")
+    if (version := document.get("version")) not in (1, _VERSION):
+        raise UsageError(f"{path} has version {version}; this hvdbench reads 1 and {_VERSION}")
     try:
         report = _build(Report, document, "report")
         for index, row in enumerate(report.rows):
             if not row.ranks or (row.ran and min(row.samples, default=0) <= 0):
                 raise ValueError(f"report.rows[{index}] needs ranks, and samples above 0")
+            if {len(row.rewriting), len(row.round_trips)} - {0, len(row.samples)}:
+                raise ValueError(f"report.rows[{index}] has lists that do not match its samples")
+            if row.operation in MODELS:  # In version 1 too.
+                row.data = Data.FRESH
     except ValueError as error:
         raise UsageError(f"{path} is damaged: {error}") from None
     return report

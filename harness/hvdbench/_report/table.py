@@ -18,7 +18,7 @@ def aligned(lines: Sequence[Sequence[str]]) -> str:
 
 
 def _figures(values: Sequence[str], row: Row) -> str:
-    widths = [_TIME_WIDTH, *map(len, columns.headings(row)[1:])]
+    widths = [_TIME_WIDTH if x.endswith(" us") else len(x) for x in columns.headings(row)]
     return "  ".join(map(str.rjust, values, widths))
 
 
@@ -27,6 +27,7 @@ class Table:
         """`terminal`, if there is one, gets a line of progress that the table overwrites."""
         self._out, self._terminal = out, terminal
         self._name_width = self._dtype_width = 0
+        self._size_width = _SIZE_WIDTH
         self._seen: set[tuple[str, str]] = set()
 
     def begin(self, report: Report) -> None:
@@ -39,11 +40,14 @@ class Table:
             if "," in str(version):
                 self._print(f"{name}: {version}")
         self._print("time: the median of the samples, each on its slowest rank")
+        self._print("fresh data: the inputs are rewritten before each call, and that is subtracted")
         self._print("vs peer: the fastest peer's time over this one's, so above 1x is faster")
+        self._print("near, far: the samples in which ranks 0 and 1 did, or did not, share a cache")
 
     def section(self, rows: Sequence[Row], progress_label: str = "") -> None:
         self._name_width = max(map(len, ["implementation", *(row.implementation for row in rows)]))
         self._dtype_width = max(len(row.dtype) for row in rows)
+        self._size_width = max(_SIZE_WIDTH, *(len(columns.size_name(row)) for row in rows))
         self._seen.clear()
         self._print(f"\n{progress_label}{columns.section_title(rows[0])}")
         self._row("size", "type", "implementation", _figures(columns.headings(rows[0]), rows[0]))
@@ -66,8 +70,8 @@ class Table:
             print(f"\r\033[K{text[:width]}", end="", file=self._terminal, flush=True)
 
     def _row(self, size: str, dtype: str, name: str, rest: str) -> None:
-        left = f"{size:>{_SIZE_WIDTH}}  {dtype:<{self._dtype_width}}  {name:<{self._name_width}}"
-        self._print(f"{left}  {rest}")
+        left = f"{size:>{self._size_width}}  {dtype:<{self._dtype_width}}"
+        self._print(f"{left}  {name:<{self._name_width}}  {rest}")
 
     def _print(self, line: str) -> None:
         self.progress()

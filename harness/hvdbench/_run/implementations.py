@@ -1,5 +1,6 @@
 """The implementations that are measured for an operation, in the order of the table."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -7,13 +8,17 @@ from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
-from hvdbench._config.runs import MPI_PEERS, Run
+from hvdbench._config.runs import COLLECTIVES, MPI_PEERS, Run
 from hvdbench._rank.library import Message, Style
 from hvdbench._rank.worker import MODELS
 from hvdbench._report.results import Role
 from hvdbench._run.environments import Mpi, find_mpi
 
-_MEMORY_BOUND, _ALONE = "memory bound", "no communication"
+_MEMORY_BOUND, _BARE_LOOP, _ALONE = "memory bound", "bare loop", "no communication"
+# These are fastest without threads at every size. MPICH is too on small arrays, but then picks an
+# algorithm that is slower on large ones, so it and any other MPI take turns at both levels.
+_FASTEST_WITHOUT_THREADS = ("Open MPI", "Intel MPI")
+_FRAMEWORKS = ("torch", "cupy", "tensorflow")
 # For each way of calling MPI: the start of its rows' names, and how the ranks call it.
 _MPI_STYLES = dict(
     zip(
@@ -34,6 +39,7 @@ class Setup:
     backend: str = ""
     mpi: Mpi | None = None
     shares_gpus: bool = False
+    thread_level: str = ""  # To ask of a peer's MPI, in place of mpi4py's default.
 
     @property
     def threaded(self) -> bool:
@@ -41,7 +47,8 @@ class Setup:
         return self.library in ("torch", "horovod")
 
     def message(self) -> Message:
-        return {key: getattr(self, key) for key in ("library", "arrays", "device", "backend")}
+        keys = ("library", "arrays", "device", "backend", "thread_level")
+        return {key: getattr(self, key) for key in keys}
 
 
 @dataclass(frozen=True)
@@ -62,8 +69,8 @@ class Implementation:
             return {self.name: f"{mpi.horovod} for {arrays}, {mpi.vendor} {mpi.version}"}
         if mpi is not None:
             found[f"{mpi.vendor} in {mpi.python}"] = f"{mpi.version}, mpi4py {mpi.mpi4py}"
-        if arrays in ("torch", "cupy"):
-            wheels = (arrays, f"{arrays}-cuda12x", f"{arrays}-cuda13x")
+        if arrays in _FRAMEWORKS:
+            wheels = (arrays, f"{arrays}-cpu", f"{arrays}-cuda12x", f"{arrays}-cuda13x")
             found[arrays] = next(filter(None, map(installed_version, wheels)), "of unknown version")
         if self.setup.device == "cuda":
             nccls = ("nvidia-nccl-cu13", "nvidia-nccl-cu12")
@@ -90,7 +97,7 @@ def _implementation(
     name: str, role: Role, setup: Setup, style: Style = Style.PLAIN
 ) -> Implementation:
     missing = setup.mpi.missing if setup.mpi else None
-    if setup.library != "horovod" and setup.arrays in ("torch", "cupy"):
+    if setup.library != "horovod" and setup.arrays in _FRAMEWORKS:
         missing = missing if find_spec(setup.arrays) else f"{setup.arrays} is not installed"
     return Implementation(name, role, setup, style, missing=missing)
 
@@ -110,6 +117,8 @@ def _hvdlib(run: Run, operation: str, enclosing: EnclosingJob | None) -> Iterato
             )
             if enclosing and not enclosing.one_host and backend.startswith("shm"):
                 each = replace(each, missing="serves one host only")
+            if arrays == "tensorflow" and operation not in COLLECTIVES:
+                each = replace(each, missing="is measured on single collectives only")
             if operation == "burst":
                 whole = replace(
                     each, name=f"{name}, one call", role=Role.BASELINE, style=Style.WHOLE
@@ -119,8 +128,11 @@ def _hvdlib(run: Run, operation: str, enclosing: EnclosingJob | None) -> Iterato
                 first = f"{name}, {run.in_flight[0]} in flight"
                 for n in run.in_flight:
                     yield replace(each, name=f"{name}, {n} in flight", depth=n, baseline=first)
-            else:
+            elif operation in MODELS or arrays == "tensorflow":  # They have only one form.
                 yield each
+            else:
+                allocating = replace(each, name=f"{name}, allocating", style=Style.ALLOCATING)
+                yield from (each if form == "given" else allocating for form in run.results)
 
 
 def _numbered(labels: list[str]) -> Iterator[str]:
@@ -134,6 +146,12 @@ def _distinct(mpis: list[Mpi]) -> list[Mpi]:
     return list({mpi.python: mpi for mpi in mpis}.values())
 
 
+def _thread_levels(mpi: Mpi, enclosing: EnclosingJob | None) -> list[str]:
+    if enclosing or mpi.missing or os.environ.get("MPI4PY_RC_THREAD_LEVEL"):
+        return [""]
+    return ["single"] if mpi.vendor in _FASTEST_WITHOUT_THREADS else ["single", "multiple"]
+
+
 def _mpi_peers(
     run: Run, operation: str, enclosing: EnclosingJob | None
 ) -> Iterator[Implementation]:
@@ -141,9 +159,9 @@ def _mpi_peers(
         if peer in run.peers and (style == Style.PLAIN or operation in ("allreduce", "burst")):
             mpis = _distinct([_own_mpi(enclosing), *map(find_mpi, run.mpi_envs)])
             for mpi, label in zip(mpis, _numbered([mpi.vendor for mpi in mpis]), strict=True):
-                yield _implementation(
-                    f"{prefix} {label}", Role.PEER, Setup("mpi4py", mpi=mpi), style
-                )
+                for level in _thread_levels(mpi, enclosing):
+                    setup = Setup("mpi4py", mpi=mpi, thread_level=level)
+                    yield _implementation(f"{prefix} {label}", Role.PEER, setup, style)
 
 
 def _horovods(run: Run) -> Iterator[Implementation]:
@@ -178,7 +196,8 @@ def list_implementations(
 ) -> list[Implementation]:
     return [
         replace(each, missing="is not measured on simulated hosts")
-        if run.layouts and (each.setup.mpi or each.setup.backend.startswith("shm"))
+        if run.layouts
+        and (each.setup.mpi or each.setup.backend.startswith("shm") or each.name == _BARE_LOOP)
         else each
         for each in _list_all(run, operation, enclosing)
     ]
@@ -189,18 +208,23 @@ def _list_all(run: Run, operation: str, enclosing: EnclosingJob | None) -> list[
     if operation == "in-flight":
         return implementations
     implementations += _peers(run, operation, enclosing)
-    # A baseline's ranks use hvdlib only for barriers.
+    baselines = list(_baselines(run, operation, enclosing, implementations))
+    if baselines and operation != "burst":
+        implementations = [replace(each, baseline=baselines[0].name) for each in implementations]
+    return implementations + baselines
+
+
+def _baselines(
+    run: Run, operation: str, enclosing: EnclosingJob | None, others: list[Implementation]
+) -> Iterator[Implementation]:
+    """Their ranks use hvdlib only outside the timed calls."""
     if operation in MODELS:
-        name = _ALONE
-        own = (
-            each.setup for each in implementations if each.role == Role.HVDLIB and not each.missing
-        )
+        own = (each.setup for each in others if each.role == Role.HVDLIB and not each.missing)
         setup = next(own, Setup("hvdlib", "torch", run.device, "auto"))
+        yield _implementation(_ALONE, Role.BASELINE, setup, Style.BASELINE)
     elif "memory" in run.peers:
-        name, setup = _MEMORY_BOUND, Setup("hvdlib", backend="auto")
-    else:
-        return implementations
-    bound = _implementation(name, Role.BASELINE, setup, Style.BASELINE)
-    if operation != "burst":
-        implementations = [replace(each, baseline=name) for each in implementations]
-    return [*implementations, bound]
+        setup = Setup("hvdlib", backend="auto")
+        yield _implementation(_MEMORY_BOUND, Role.BASELINE, setup, Style.BASELINE)
+    if "bare" in run.peers and operation == "allreduce":
+        missing = "serves one host only" if enclosing and not enclosing.one_host else None
+        yield Implementation(_BARE_LOOP, Role.BASELINE, Setup("bare"), missing=missing)

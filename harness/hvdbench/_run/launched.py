@@ -53,7 +53,11 @@ class World:
                 f"this {launcher.command} does not belong to {vendor}, which mpi4py loads"
             )
         version = ".".join(map(str, numbers))
-        hosts = set(self.comm.allgather((MPI.Get_processor_name(), os.getenv("HVDLIB_HOST_ID"))))
+        name = MPI.Get_processor_name()
+        places = self.comm.allgather((name, os.getenv("HVDLIB_HOST_ID"), os.sched_getaffinity(0)))
+        hosts = {place[:2] for place in places}
+        neighbours = [cpus for host, _, cpus in places if host == name]
+        self.ranks_per_cpu = max(1, len(neighbours) / len(set().union(*neighbours)))
         self.enclosing = EnclosingJob(
             Mpi(sys.executable, vendor, version, mpi4py=mpi4py.__version__), len(hosts) == 1
         )
@@ -68,7 +72,7 @@ class LaunchedJob:
         self._resources, folder = contextlib.ExitStack(), ""
         if world.rank == 0 and setup.library == "torch":
             folder = self._resources.enter_context(tempfile.TemporaryDirectory())
-        rank_info = RankInfo(world.rank, world.size, world.comm.bcast(folder))
+        rank_info = RankInfo(world.rank, world.size, world.comm.bcast(folder), world.ranks_per_cpu)
         with self._guard(f"starting {setup.library}", max(timeout, _START_SECONDS)):
             self._worker = Worker(setup.message(), rank_info)
 

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Protocol
 
 from hvdbench._errors import JobError
 from hvdbench._rank.library import Message, Step
 from hvdbench._rank.worker import MODELS
 from hvdbench._report.columns import case_name
-from hvdbench._report.results import Row, Status, fill_ratios
+from hvdbench._report.results import RESOLUTION, Row, Status
+from hvdbench._report.turns import at_fastest_thread_level, fill_ratios
 from hvdbench._run.plan import Entry
 
-# Long enough to span many scheduler slices, and short enough that rows alternate often.
-_SAMPLE_SECONDS = 0.04
 _TRAINING_STEPS = 3
 
 
@@ -25,11 +25,16 @@ class Job(Protocol):
     def close(self) -> None: ...
 
 
+def _worst(replies: Sequence[Message], key: str) -> float:
+    return max(float(reply.get(key, 0)) for reply in replies)
+
+
 class Measurement:
     """The steps that measure one row. They do nothing once it has dropped out."""
 
-    def __init__(self, row: Row, entry: Entry, job: Job | None) -> None:
-        self.row, self._entry, self._job = row, entry, job
+    def __init__(self, row: Row, entry: Entry, job: Job | None, seconds: float) -> None:
+        """A sample is to take about `seconds`."""
+        self.row, self._entry, self._job, self._seconds = row, entry, job, seconds
         self._fewest_calls = self._calls = _TRAINING_STEPS if row.operation in MODELS else 1
         self._prepared_at: int | None = None
 
@@ -38,27 +43,33 @@ class Measurement:
             self._restore()
             return
         # Growing in bounded steps keeps one misleading sample from setting the length.
-        while (seconds := self._time()) is not None:
-            wanted = max(self._fewest_calls, math.ceil(_SAMPLE_SECONDS / seconds))
+        while replies := self._time(check=False):
+            wanted = max(self._fewest_calls, math.ceil(self._seconds / _worst(replies, "seconds")))
             settled = wanted <= 4 * self._calls
             self._calls = min(wanted, 32 * self._calls)
             if settled:
                 break
 
-    def sample(self) -> None:
-        if (seconds := self._time()) is not None:
-            self.row.samples.append(seconds / self._entry.implementation.depth)
-            if seconds * self._calls > 8 * _SAMPLE_SECONDS:  # The host has become busy.
-                self._calls = max(self._fewest_calls, self._calls // 8)
+    def sample(self, check: bool) -> None:
+        if not (replies := self._time(check)):
+            return
+        row, depth = self.row, self._entry.implementation.depth
+        # The ranks wait for each other in every call, so the slowest rewriting sets the pace.
+        seconds, rewriting = _worst(replies, "seconds"), _worst(replies, "rewriting") / depth
+        row.samples.append(max(seconds / depth - rewriting, RESOLUTION * rewriting))
+        if "rewriting" in replies[0]:
+            row.rewriting.append(rewriting)
+        row.round_trips.append(max(reply.get("round_trips", []) for reply in replies))
+        if seconds * self._calls > 8 * self._seconds:  # The host has become busy.
+            self._calls = max(self._fewest_calls, self._calls // 8)
 
     def finish(self) -> None:
         self._step({"step": Step.FINISH})
         if self.row.ran and self.row.wrong:
             self.row.status = Status.WRONG
 
-    def _time(self) -> float | None:
-        replies = self._step({"step": Step.TIME, "calls": self._calls})
-        return max((float(reply["seconds"]) for reply in replies), default=None)
+    def _time(self, check: bool) -> list[Message]:
+        return self._step({"step": Step.TIME, "calls": self._calls, "check": check})
 
     def _step(self, request: Message) -> list[Message]:
         self._restore()
@@ -68,7 +79,11 @@ class Measurement:
         """Has the ranks allocate and check: once, and again if another row has crashed them."""
         if self._job is not None and self._prepared_at != self._job.restarts:
             self._prepared_at, entry = self._job.restarts, self._entry
-            case = {"operation": self.row.operation, "dtype": entry.dtype, "count": entry.count}
+            case = {
+                "operation": self.row.operation,
+                "inputs": asdict(entry.inputs),
+                "count": entry.count,
+            }
             case |= {"style": entry.implementation.style, "depth": entry.implementation.depth}
             self._ask({"step": Step.PREPARE, "case": case})
 
@@ -84,6 +99,7 @@ class Measurement:
             return []
         if "missing" in replies[0]:
             row.status, row.reason = Status.MISSING, replies[0]["missing"]
+        row.thread_level = replies[0].get("thread_level", "")
         row.wrong = max(row.wrong, sum(reply.get("wrong", 0) for reply in replies))
         for reply in replies:
             if "extra_bytes" in reply:
@@ -103,10 +119,10 @@ def measure(
         progress(f"sample {repeat + 1} of {repeats}")
         first = repeat % len(measurements)
         for measurement in [*measurements[first:], *measurements[:first]]:
-            measurement.sample()
+            measurement.sample(check=repeat == repeats - 1)
     progress("checking")
     for measurement in measurements:
         measurement.finish()
-    rows = [measurement.row for measurement in measurements]
+    rows = at_fastest_thread_level([measurement.row for measurement in measurements])
     fill_ratios(rows)
     return rows

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from hvdbench._config.runs import Run
 from hvdbench._config.values import ITEM_BYTES
+from hvdbench._rank.arrays import PAGE_BYTES
+from hvdbench._rank.cases import Inputs
 from hvdbench._rank.data import gradient_counts
 from hvdbench._rank.library import Style
 from hvdbench._rank.worker import MODELS
@@ -20,12 +22,12 @@ class Entry:
     """A row to be measured."""
 
     implementation: Implementation
-    dtype: str
+    inputs: Inputs
     count: int
 
     @property
     def size(self) -> int:
-        return self.count * ITEM_BYTES[self.dtype]
+        return self.count * ITEM_BYTES[self.inputs.dtype]
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,15 @@ def _cells(run: Run, operation: str, ranks: int) -> Iterator[list[tuple[str, int
             seen.update(cells)
 
 
+def _inputs(run: Run, operation: str, dtype: str) -> list[Inputs]:
+    """Offsets round up to whole elements."""
+    if operation in MODELS:
+        return [Inputs(dtype, fresh=True)]
+    item = ITEM_BYTES[dtype]
+    offsets = sorted({-(-each // item) * item % PAGE_BYTES for each in run.offsets})
+    return [Inputs(dtype, each, run.fresh) for each in offsets] or [Inputs(dtype, None, run.fresh)]
+
+
 def _is_distinct(entry: Entry, run: Run) -> bool:
     """One chunk is one call, which has a row already."""
     one_chunk = entry.implementation.style == Style.CHUNKS and entry.size <= _CHUNK_BYTES
@@ -71,7 +82,12 @@ def plan(run: Run, default_ranks: int, enclosing: EnclosingJob | None) -> Iterat
             implementations = list_implementations(run, operation, enclosing)
             batches = []
             for cells in _cells(run, operation, ranks):
-                entries = (Entry(each, *cell) for cell in cells for each in implementations)
+                entries = (
+                    Entry(each, inputs, count)
+                    for dtype, count in cells
+                    for inputs in _inputs(run, operation, dtype)
+                    for each in implementations
+                )
                 if batch := [entry for entry in entries if _is_distinct(entry, run)]:
                     batches.append(batch)
             if batches:

@@ -6,7 +6,7 @@ from functools import partial
 
 from hvdbench._rank.worker import MODELS
 from hvdbench._report.columns import case_name
-from hvdbench._report.results import Report, Row, Status
+from hvdbench._report.results import Data, Report, Row, Status
 from hvdbench._report.table import Table
 from hvdbench._report.targets import check_target
 from hvdbench._run.environments import separate_cores
@@ -55,10 +55,10 @@ class Session:
             measurements = []
             for entry, row in zip(entries, rows, strict=True):
                 row.batch = self._batches_done
-                measurements.append(
-                    Measurement(row, entry, self._job_for(section, entry.implementation))
-                )
-            measure(measurements, section.run.repeats, partial(self._show, case_name(rows[0])))
+                job = self._job_for(section, entry.implementation)
+                measurements.append(Measurement(row, entry, job, section.run.sample_seconds))
+            show = partial(self._show, case_name(rows[0]))
+            rows = measure(measurements, section.run.repeats, show)
             self._report.rows += rows
             for target in section.run.targets:
                 self._report.targets += check_target(target, rows)
@@ -77,7 +77,7 @@ class Session:
             section.operation,
             run.device,
             section.ranks,
-            entry.dtype,
+            entry.inputs.dtype,
             entry.size,
             implementation.name,
             implementation.role,
@@ -86,6 +86,8 @@ class Session:
             hosts="+".join(map(str, section.layout)),
             status=Status.MISSING if implementation.missing else Status.OK,
             reason=implementation.missing or "",
+            data=Data.FRESH if entry.inputs.fresh else Data.REUSED,
+            offset=entry.inputs.offset,
         )
 
     def _job_for(self, section: Section, implementation: Implementation) -> Job | None:

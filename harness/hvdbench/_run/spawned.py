@@ -50,8 +50,13 @@ class _Processes:
         listener = self._listen("control", ranks)
         how = launch_on_hosts(layout, self._resources) if layout else launch(setup.mpi, ranks)
         message = setup.message() | {"interface": "eth0" if layout else ""}
-        settings = {"socket": "control", "setup": message, "ranks": ranks, "cpus": cpus}
+        settings: Message = {"socket": "control", "setup": message, "ranks": ranks, "cpus": cpus}
         settings |= {"shares_gpus": setup.shares_gpus, "packages": _PACKAGES}
+        usable = sorted(os.sched_getaffinity(0))
+        settings["ranks_per_cpu"] = max(1, ranks / len(usable))
+        # Unbound ranks that fill the CPUs are known to use these two as well.
+        probed = cpus[:2] if cpus else usable[:2] if ranks >= len(usable) else []
+        settings["probed_cpus"] = probed if min(ranks, len(probed)) > 1 else []
         try:
             self._launcher = subprocess.Popen(
                 [*how.command, boot.__file__, json.dumps(settings)],
