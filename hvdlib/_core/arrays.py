@@ -41,6 +41,10 @@ class ArrayLibrary(Protocol[T]):
         Raises for what is no tensor, or cannot be written although `in_place`.
         """
 
+    def check_output(self, out: Any, tensor: Any) -> None:
+        """Raises unless the library lets a result of `tensor` be written to `out`. Its dtype,
+        shape and device are the native module's to check."""
+
     def layout(self, tensor: Any) -> Layout | None:
         """None for what is not one of this library's dense tensors."""
 
@@ -92,6 +96,15 @@ class NumpyArrays:
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         prepared = np.asarray(array, dtype, order="C")
         return prepared, prepared, layout
+
+    def check_output(self, out: Any, tensor: Any) -> None:
+        if isinstance(out, np.ndarray):
+            if not out.flags.writeable:
+                raise ValueError("out is read-only")
+            if type(out) is not np.ndarray and isinstance(out, np.ma.MaskedArray):
+                raise ValueError("out is a masked array, whose mask would hide the result")
+        elif not is_cupy(out):
+            raise ValueError(f"out must be a NumPy or CuPy array, not {type(out)}")
 
     def layout(self, tensor: Any) -> Layout | None:
         if isinstance(tensor, np.ndarray):

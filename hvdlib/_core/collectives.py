@@ -3,6 +3,7 @@
 An adapter makes one `Collectives` and exports its bound methods. A trailing underscore writes into
 the input, and an `async` form returns a handle for `poll` and `synchronize`. A group completes as
 a unit. Operations with a `name` pair up by it, in any order; the others pair up in order.
+Given `out`, a call writes its result there and returns it.
 """
 
 # The results of Caller.call are typed by the signatures here.
@@ -46,11 +47,13 @@ class Collectives(Caller[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
     ) -> T:
         """`postscale_factor * op(prescale_factor * tensor)` over the ranks; `op` is `Average` if
         it is not given."""
         how = (average, op, prescale_factor, postscale_factor)
-        return self._reduce(ALLREDUCE, (tensor,), how, name, process_set, compression)[0]
+        return self._reduce(ALLREDUCE, (tensor,), how, name, process_set, compression, out)[0]
 
     def allreduce_(
         self,
@@ -74,9 +77,11 @@ class Collectives(Caller[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
     ) -> int:
         how = (average, op, prescale_factor, postscale_factor)
-        return self.call(ALLREDUCE, (tensor,), how, name, process_set, False, _only)
+        return self.call(ALLREDUCE, (tensor,), how, name, process_set, False, _only, out)
 
     def allreduce_async_(
         self,
@@ -145,15 +150,25 @@ class Collectives(Caller[T]):
         return self.call(ALLREDUCE, tensors, how, name, process_set, True, tuple)
 
     def allgather(
-        self, tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+        self,
+        tensor: Any,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
     ) -> T:
         """Joins the ranks' tensors along the first dimension, in which they may differ."""
-        return self.call(ALLGATHER, (tensor,), None, name, process_set)[0]
+        return self.call(ALLGATHER, (tensor,), None, name, process_set, out=out)[0]
 
     def allgather_async(
-        self, tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+        self,
+        tensor: Any,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
     ) -> int:
-        return self.call(ALLGATHER, (tensor,), None, name, process_set, False, _only)
+        return self.call(ALLGATHER, (tensor,), None, name, process_set, False, _only, out)
 
     def grouped_allgather(
         self,
@@ -214,12 +229,14 @@ class Collectives(Caller[T]):
         splits: Any = None,
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
     ) -> Any:
         """Sends `splits[i]` consecutive rows to member i, and returns `(rows, received_splits)`.
 
         Without `splits`, it sends equal parts and returns the rows alone.
         """
-        rows, received = self.call(ALLTOALL, (tensor,), splits, name, process_set)[0]
+        rows, received = self.call(ALLTOALL, (tensor,), splits, name, process_set, out=out)[0]
         return rows if splits is None else (rows, received)
 
     def alltoall_async(
@@ -228,9 +245,11 @@ class Collectives(Caller[T]):
         splits: Any = None,
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
     ) -> int:
         """The result is always `(rows, received_splits)`."""
-        return self.call(ALLTOALL, (tensor,), splits, name, process_set, False, _only)
+        return self.call(ALLTOALL, (tensor,), splits, name, process_set, False, _only, out)
 
     def reducescatter(
         self,
@@ -241,10 +260,12 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        *,
+        out: T | None = None,
     ) -> T:
         """This rank's rows of the reduction. The first members get any spare rows, one each."""
         how = (None, op, prescale_factor, postscale_factor)
-        return self._reduce(REDUCESCATTER, (tensor,), how, name, process_set, compression)[0]
+        return self._reduce(REDUCESCATTER, (tensor,), how, name, process_set, compression, out)[0]
 
     def reducescatter_async(
         self,
@@ -254,9 +275,11 @@ class Collectives(Caller[T]):
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        *,
+        out: T | None = None,
     ) -> int:
         how = (None, op, prescale_factor, postscale_factor)
-        return self.call(REDUCESCATTER, (tensor,), how, name, process_set, False, _only)
+        return self.call(REDUCESCATTER, (tensor,), how, name, process_set, False, _only, out)
 
     def grouped_reducescatter(
         self,
@@ -302,14 +325,18 @@ class Collectives(Caller[T]):
         name: str | None,
         process_set: ProcessSet,
         compression: Compressor,
+        out: T | None = None,
     ) -> list[T]:
         if compression is NoCompression:
-            return self.call(kind, tensors, how, name, process_set)
+            return self.call(kind, tensors, how, name, process_set, out=out)
         try:
             group = as_group(tensors)
             # The engine only gets the compressed copies.
             for layout in filter(None, map(self._arrays.layout, group)):
                 usable(process_set).session.check_memory(layout, False)
+            if out is not None:
+                self._arrays.check_output(out, group[0])
+                usable(process_set).session.check_memory(self._arrays.layout(out), True)
             packed = [compression.compress(tensor) for tensor in group]
         except Exception:
             note_rejection(process_set, name)
@@ -319,6 +346,9 @@ class Collectives(Caller[T]):
             compression.decompress(result, context)
             for result, (_, context) in zip(results, packed, strict=True)
         ]
+        if out is not None:
+            self._assign(out, unpacked[0], usable(process_set).session)
+            return [out]
         for result in unpacked:
             self._arrays.complete(result)
         return unpacked

@@ -20,7 +20,7 @@ from hvdlib._core.handles import HandleTable
 from hvdlib._core.process_set import Binding, ProcessSet, binding_of, global_process_set, usable
 from hvdlib._core.runtime import active_runtime
 from hvdlib._core.warnings import warn_caller
-from hvdlib._native import Kind, Role
+from hvdlib._native import Kind, Role, Session
 
 # Plain integers, as in Horovod.
 Average, Sum, Adasum, Min, Max, Product = range(6)
@@ -52,12 +52,13 @@ class Caller(Generic[T]):
         process_set: ProcessSet,
         in_place: bool = False,
         later: Callable[[list[Any]], Any] | None = None,
+        out: T | None = None,
     ) -> Any:
         """Returns a result for each tensor. Given `later`, it returns a handle instead, and
         `synchronize` gives `later(results)`.
 
         `detail` is (average, op, prescale, postscale) to reduce, the root rank, or the splits.
-        An adapter's own allreduce adds its role.
+        An adapter's own allreduce adds its role. `out` is for a single tensor.
         """
         observer = hooks.observer
         if observer is not None:
@@ -82,23 +83,44 @@ class Caller(Generic[T]):
                 detail = _reduction(*detail)
             elif kind is ALLTOALL and detail is not None:
                 detail = _counts(detail)
-            results, outputs = (
-                (prepared, inputs) if in_place else self._outputs(kind, binding, prepared)
-            )
+            written = None
+            if in_place:
+                written, results, outputs = tensors, prepared, inputs
+            elif out is None:
+                results, outputs = self._outputs(kind, binding, prepared)
+            else:
+                arrays.check_output(out, tensors[0])
+                dense, native, layout = arrays.prepare(out, True, later is None, session)
+                written, results, outputs = (out,), [dense], [native]
+                copied = None if layout is None else {0: layout}
+                if _native.overwrites(kind, inputs[0], native):
+                    inputs = [self._copy(prepared[0], session)]
         except Exception:
             note_rejection(process_set, name)
             raise
 
-        native_set = binding.native_set
-        originals = tensors if in_place else None
+        native_set, has_out = binding.native_set, out is not None
         if later is not None:
-            work = session.submit(native_set, kind, name, inputs, outputs, detail, copied)
-            outcome = later, kind, originals, results
+            work = session.submit(native_set, kind, name, inputs, outputs, detail, copied, has_out)
+            outcome = later, kind, written, results
             return binding.handles.track(
-                binding.key, work, self._deliver, outcome, in_place, bool(copied)
+                binding.key, work, self._deliver, outcome, written is not None, bool(copied)
             )
-        gathered = session.run(native_set, kind, name, inputs, outputs, detail, copied)
-        return self._finish(kind, originals, results, gathered)
+        gathered = session.run(native_set, kind, name, inputs, outputs, detail, copied, has_out)
+        return self._finish(kind, written, results, gathered)
+
+    def _copy(self, tensor: Any, session: Session) -> object:
+        """The native form of a copy."""
+        session.check_memory(self._arrays.layout(tensor), False)
+        copy, native = self._arrays.empty(tensor, tensor.shape)
+        self._arrays.write_back(copy, tensor)
+        return native
+
+    def _assign(self, out: T, result: T, session: Session) -> None:
+        """For a result that the engine could not write to `out` itself."""
+        dense, native, _ = self._arrays.prepare(result, False, True, session)
+        _native.check_output(native, self._arrays.prepare(out, True, True, session)[1])
+        self._arrays.write_back(out, dense)
 
     def _deliver(self, later: Callable[[list[Any]], Any], *outcome: Any) -> Any:
         return later(self._finish(*outcome))
@@ -118,13 +140,15 @@ class Caller(Generic[T]):
         return results, outputs
 
     def _finish(
-        self, kind: Kind, originals: tuple[T, ...] | None, results: list[T], gathered: Any
+        self, kind: Kind, written: tuple[T, ...] | None, results: list[T], gathered: Any
     ) -> Any:
         arrays = self._arrays
-        if originals is not None:
-            for index, tensor in enumerate(originals):
+        if written is not None:
+            for index, tensor in enumerate(written):
                 arrays.write_back(tensor, results[index])
-            return originals
+            if kind is ALLTOALL:
+                return [(written[0], arrays.from_counts(gathered[0][1]))]
+            return written
         if gathered is None:
             return results
         if kind is JOIN:

@@ -55,7 +55,7 @@ class _InFlight:
         try:
             if self.work.poll():
                 self.result()
-        except MismatchError as error:
+        except (MismatchError, ValueError) as error:  # the latter if `out` did not fit
             warn_caller(f"a handle was never synchronized, and would have raised: {error}")
         except HorovodInternalError:  # every later call raises it too
             pass
@@ -96,7 +96,7 @@ class HandleTable:
         work: _native.Work,
         finish: Callable[..., Any],
         arguments: tuple[Any, ...],
-        in_place: bool,
+        writes: bool,
         copied: bool,
     ) -> int:
         """The result will be `finish(*arguments, work.result())`. A closure in their place would be
@@ -104,7 +104,7 @@ class HandleTable:
         operation = (_Copied if copied else _InFlight)(set_key, work, finish, arguments)
         handle = next(_numbers)
         self._in_flight[handle] = operation
-        work.set_handle(handle, self._write_back if in_place else None)
+        work.set_handle(handle, self._write_back if writes else None)
         self._bytes_until_sweep -= operation.bytes
         if self._bytes_until_sweep < 0:
             self._drop_abandoned()
@@ -169,7 +169,7 @@ def _write_back(table: weakref.ref[_ByHandle], handle: int) -> None:
     if (handles := table()) is not None and (operation := handles.get(handle)) is not None:
         try:  # noqa: SIM105, since `suppress` would double the cost
             operation.result()
-        except HorovodInternalError:  # synchronize raises it
+        except (HorovodInternalError, ValueError):  # synchronize raises it
             pass
 
 

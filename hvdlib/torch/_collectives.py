@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from hvdlib import _native
@@ -27,8 +26,9 @@ from hvdlib._core.dispatch import (
     Sum,
     is_group,
 )
+from hvdlib._core.fast_path import with_fast_path
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
-from hvdlib.torch._tensors import TorchTensors, plain_capsule, untraced
+from hvdlib.torch._tensors import TorchTensors, needs_gradient, plain_tensors, untraced
 
 
 class TorchCollectives(Collectives[Tensor]):
@@ -41,16 +41,19 @@ class TorchCollectives(Collectives[Tensor]):
         process_set: ProcessSet,
         in_place: bool = False,
         later: Callable[[list[Any]], Any] | None = None,
+        out: Tensor | None = None,
     ) -> Any:
         if is_compiling():
-            return untraced(self.call)(kind, tensors, detail, name, process_set, in_place, later)
-        if not in_place and later is None and torch.is_grad_enabled() and is_group(tensors):
+            run = untraced(self.call)
+            return run(kind, tensors, detail, name, process_set, in_place, later, out)
+        is_differentiable = not in_place and later is None and out is None
+        if is_differentiable and torch.is_grad_enabled() and is_group(tensors):
             tensors = tuple(tensors)
-            if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
+            if any(map(needs_gradient, tensors)):
                 call = _Call(kind, detail, name, process_set)
                 results = _Differentiable.apply(call, *tensors)  # type: ignore[no-untyped-call]
                 return [results] if kind == ALLTOALL else list(results)
-        return super().call(kind, tensors, detail, name, process_set, in_place, later)
+        return super().call(kind, tensors, detail, name, process_set, in_place, later, out)
 
     @property
     def join(self) -> Callable[..., int]:
@@ -143,51 +146,27 @@ _GRADIENTS = {
     REDUCESCATTER: _of_reducescatter,
 }
 
-_fast_path = _native.fast_path(lambda *_, **__: None, ALLREDUCE, True, True, global_process_set)
+_plain = plain_tensors()
 
-
-def allreduce_(
-    tensor: Tensor,
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> Tensor:
-    if (
-        average is None
-        and prescale_factor is postscale_factor
-        and type(prescale_factor) is float
-        and prescale_factor == 1.0
-        and not is_compiling()
-        and (capsule := plain_capsule(tensor)) is not None
-        and _fast_path(capsule, name=name, op=op, process_set=process_set) is not None
-    ):
-        increment_version(tensor)
-        return tensor
-    factors = prescale_factor, postscale_factor
-    return collectives.allreduce_(tensor, average, name, op, *factors, process_set)
-
-
-allreduce = collectives.allreduce
+allreduce = with_fast_path(collectives.allreduce, ALLREDUCE, _plain, "hvdlib.torch")
+allreduce_ = with_fast_path(collectives.allreduce_, ALLREDUCE, _plain, "hvdlib.torch", True)
 allreduce_async = collectives.allreduce_async
 allreduce_async_ = collectives.allreduce_async_
 grouped_allreduce = collectives.grouped_allreduce
 grouped_allreduce_ = collectives.grouped_allreduce_
 grouped_allreduce_async = collectives.grouped_allreduce_async
 grouped_allreduce_async_ = collectives.grouped_allreduce_async_
-allgather = collectives.allgather
+allgather = with_fast_path(collectives.allgather, ALLGATHER, _plain, "hvdlib.torch")
 allgather_async = collectives.allgather_async
 grouped_allgather = collectives.grouped_allgather
 grouped_allgather_async = collectives.grouped_allgather_async
-broadcast = collectives.broadcast
-broadcast_ = collectives.broadcast_
+broadcast = with_fast_path(collectives.broadcast, BROADCAST, _plain, "hvdlib.torch")
+broadcast_ = with_fast_path(collectives.broadcast_, BROADCAST, _plain, "hvdlib.torch", True)
 broadcast_async = collectives.broadcast_async
 broadcast_async_ = collectives.broadcast_async_
-alltoall = collectives.alltoall
+alltoall = with_fast_path(collectives.alltoall, ALLTOALL, _plain, "hvdlib.torch")
 alltoall_async = collectives.alltoall_async
-reducescatter = collectives.reducescatter
+reducescatter = with_fast_path(collectives.reducescatter, REDUCESCATTER, _plain, "hvdlib.torch")
 reducescatter_async = collectives.reducescatter_async
 grouped_reducescatter = collectives.grouped_reducescatter
 grouped_reducescatter_async = collectives.grouped_reducescatter_async

@@ -54,6 +54,9 @@ sparse_indices: Callable[[Tensor], Tensor] = Tensor._indices
 sparse_values: Callable[[Tensor], Tensor] = Tensor._values
 # An assertion that torch.fx and TorchScript can record.
 traceable_assert = torch._assert
+# What two public functions call, which take several times as long. The second takes a tuple.
+from_capsule = getattr(_C, "_from_dlpack", torch.utils.dlpack.from_dlpack)
+increment_versions = getattr(_C, "_increment_version", torch.autograd.graph.increment_version)
 # torch.compile's wrapper holds a module under this name.
 COMPILED_CHILD = "_orig_mod"
 # A module's tables of members.

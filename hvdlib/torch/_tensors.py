@@ -15,10 +15,12 @@ from torch.autograd.graph import increment_version
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
+from hvdlib import _native
 from hvdlib._core import arrays
 from hvdlib._core.arrays import Array, Layout, adopt_from_gpu
 from hvdlib._core.warnings import add_library
 from hvdlib._native import Session
+from hvdlib.torch import _internals
 
 add_library(torch.__file__)
 
@@ -32,7 +34,6 @@ DTYPES = frozenset(
     )
     if hasattr(torch, name)
 )
-_REAL_DTYPES = frozenset(dtype for dtype in DTYPES if not dtype.is_complex)
 
 
 class TorchTensors:
@@ -48,6 +49,17 @@ class TorchTensors:
         session.check_memory(layout, in_place)
         prepared = tensor.detach().resolve_conj().resolve_neg().contiguous()
         return prepared, _native_form(prepared), layout
+
+    def check_output(self, out: Any, tensor: Any) -> None:
+        if not isinstance(out, Tensor):
+            raise ValueError(f"out must be a torch tensor, not {type(out)}")
+        refuse_unsupported(out)
+        if torch.is_grad_enabled() and (out.requires_grad or needs_gradient(tensor)):
+            raise RuntimeError(
+                "a collective with out= does not support automatic differentiation, but "
+                f"{'out' if out.requires_grad else 'the tensor'} requires grad; drop out=, "
+                "or call it under torch.no_grad()"
+            )
 
     def layout(self, tensor: Any) -> Layout | None:
         try:
@@ -103,19 +115,21 @@ def follow_stream(producer: torch.cuda.Stream, tensor: Tensor) -> None:
             tensor.record_stream(stream)
 
 
-def plain_capsule(tensor: Any) -> object | None:
-    """None unless it is an ordinary CPU tensor that the engine can use as it lies."""
-    try:
-        is_plain = (
-            type(tensor) is Tensor
-            and tensor.is_cpu
-            and tensor.dtype in _REAL_DTYPES
-            and tensor.is_contiguous()
-            and not (tensor.is_neg() or tensor.is_inference())
-        )
-        return to_dlpack(tensor) if is_plain else None
-    except (RuntimeError, BufferError):  # it is sparse or nested, or has no memory
-        return None
+def needs_gradient(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.requires_grad
+
+
+def plain_tensors() -> _native.PlainTensors:
+    """For the fast path. Older releases of torch lack DLPack's C exchange API."""
+    return _native.plain_torch_tensors(
+        types=(Tensor, torch.nn.Parameter),
+        exchange=getattr(Tensor, "__dlpack_c_exchange_api__", None),
+        to_dlpack=to_dlpack,
+        from_dlpack=_internals.from_capsule,
+        empty_like=torch.empty_like,
+        is_grad_enabled=torch.is_grad_enabled,
+        increment_versions=_internals.increment_versions,
+    )
 
 
 def _native_form(tensor: Tensor) -> object:

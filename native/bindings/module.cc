@@ -84,9 +84,29 @@ void bind_argument_checks(py::module_& module) {
   module.def("check_adasum", [](Kind kind, bool on_global_set, const std::vector<int>& ranks) {
     check_adasum(kind, on_global_set, ranks);
   });
+  module.def("check_output", py::overload_cast<py::handle, py::handle>(&check_output));
+  module.def("overwrites", [](uint8_t kind, py::handle tensor, py::handle out) {
+    return overwrites(static_cast<Kind>(kind), bytes_of(tensor), bytes_of(out));
+  });
   module.def("scattered_shape", [](std::vector<int64_t> shape, py::handle set) {
     return py::tuple(py::cast(scattered_shape(std::move(shape), BoundSet::in(set).info)));
   });
+}
+
+void bind_fast_path(py::module_& module) {
+  [[maybe_unused]] const py::class_<PlainTensors, std::shared_ptr<PlainTensors>> type(
+      module, "PlainTensors");
+  module.def("plain_arrays", &plain_arrays);
+  module.def("plain_torch_tensors", [](const py::kwargs& torch) {
+    return plain_torch_tensors({.types = torch["types"],
+                                .exchange = torch["exchange"],
+                                .to_dlpack = torch["to_dlpack"],
+                                .from_dlpack = torch["from_dlpack"],
+                                .empty_like = torch["empty_like"],
+                                .is_grad_enabled = torch["is_grad_enabled"],
+                                .increment_versions = torch["increment_versions"]});
+  });
+  module.def("fast_path", &make_fast_path);
 }
 
 void bind_options(py::module_& module) {
@@ -174,19 +194,21 @@ void bind_session(py::module_& module) {
                  [](void* set) { delete static_cast<BoundSet*>(set); });
            })
       // These two read the Kind as the int that it also is, which saves a call of Python code.
-      .def("run",
-           [](Session& session, py::handle set, uint8_t kind, py::handle name, py::list inputs,
-              py::list outputs, py::handle detail, py::handle originals) {
-             return session.run({BoundSet::in(set).info, static_cast<Kind>(kind), name,
-                                 std::move(inputs), std::move(outputs), detail, originals});
-           })
+      .def(
+          "run",
+          [](Session& session, py::handle set, uint8_t kind, py::handle name, py::list inputs,
+             py::list outputs, py::handle detail, py::handle originals, bool has_out) {
+            return session.run({BoundSet::in(set).info, static_cast<Kind>(kind), name,
+                                std::move(inputs), std::move(outputs), detail, originals, has_out});
+          })
       .def("submit",
            [](std::shared_ptr<Session> session, py::handle set, uint8_t kind, py::handle name,
-              py::list inputs, py::list outputs, py::handle detail, py::handle originals) {
+              py::list inputs, py::list outputs, py::handle detail, py::handle originals,
+              bool has_out) {
              return std::make_unique<Work>(
                  std::move(session),
                  Call{BoundSet::in(set).info, static_cast<Kind>(kind), name, std::move(inputs),
-                      std::move(outputs), detail, originals});
+                      std::move(outputs), detail, originals, has_out});
            })
       .def("reject",
            [](const Session& session, SetKey set) {
@@ -223,6 +245,7 @@ PYBIND11_MODULE(_native, module) {
   });
   hvd::bind_enums(module);
   hvd::bind_argument_checks(module);
+  hvd::bind_fast_path(module);
   hvd::bind_options(module);
   hvd::bind_session(module);
   hvd::tf::bind(module);
@@ -230,7 +253,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("checksum", &hvd::checksum);
   module.def("nccl_version",
              [](const std::vector<std::string>& paths) { return hvd::load_nccl(paths).version; });
-  module.def("fast_path", &hvd::make_fast_path);
   module.def("shared_bytes", &hvd::shared_bytes);
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("set_sync_request_handler", &hvd::set_sync_request_handler);

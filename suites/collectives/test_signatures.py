@@ -14,19 +14,21 @@ ALLREDUCE = f"average=None, name=None, op=None, {SCALES}, process_set=G"
 COMPRESSED_ALLREDUCE = ALLREDUCE.replace("op=", "compression=NONE, op=")
 REDUCESCATTER = f"name=None, op=0, process_set=G, {SCALES}"
 COMPRESSED_REDUCESCATTER = REDUCESCATTER.replace("op=", "compression=NONE, op=")
+OUT = "*, out=None"  # Horovod has none.
 
 SIGNATURES = {
-    "allreduce": f"tensor, {COMPRESSED_ALLREDUCE}",
-    "allreduce_ allreduce_async allreduce_async_": f"tensor, {ALLREDUCE}",
+    "allreduce": f"tensor, {COMPRESSED_ALLREDUCE}, {OUT}",
+    "allreduce_async": f"tensor, {ALLREDUCE}, {OUT}",
+    "allreduce_ allreduce_async_": f"tensor, {ALLREDUCE}",
     "grouped_allreduce": f"tensors, {COMPRESSED_ALLREDUCE}",
     "grouped_allreduce_ grouped_allreduce_async grouped_allreduce_async_": f"tensors, {ALLREDUCE}",
-    "allgather allgather_async": "tensor, name=None, process_set=G",
+    "allgather allgather_async": f"tensor, name=None, process_set=G, {OUT}",
     "grouped_allgather grouped_allgather_async": "tensors, name=None, process_set=G",
     "broadcast broadcast_": "tensor, root_rank, name=None, process_set=G",
     "broadcast_async broadcast_async_": "tensor, root_rank, name=None, process_set=G",
-    "alltoall alltoall_async": "tensor, splits=None, name=None, process_set=G",
-    "reducescatter": f"tensor, {COMPRESSED_REDUCESCATTER}",
-    "reducescatter_async": f"tensor, {REDUCESCATTER}",
+    "alltoall alltoall_async": f"tensor, splits=None, name=None, process_set=G, {OUT}",
+    "reducescatter": f"tensor, {COMPRESSED_REDUCESCATTER}, {OUT}",
+    "reducescatter_async": f"tensor, {REDUCESCATTER}, {OUT}",
     "grouped_reducescatter": f"tensors, {COMPRESSED_REDUCESCATTER}",
     "grouped_reducescatter_async": f"tensors, {REDUCESCATTER}",
     "poll synchronize": "handle",
@@ -45,6 +47,8 @@ SIGNATURES = {
 
 
 def spelled(parameter):
+    if parameter.kind is parameter.KEYWORD_ONLY:
+        return f"*, {parameter.name}={parameter.default}"
     assert parameter.kind is parameter.POSITIONAL_OR_KEYWORD
     if parameter.default is parameter.empty:
         return parameter.name

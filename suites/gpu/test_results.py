@@ -102,6 +102,34 @@ def test_movement(on_gpus, size, via, backend):
 
 
 @ROUTES
+def test_results_go_to_out(on_gpus, size, via, backend):
+    def program(rank):
+        cupy = start()
+        inputs = everyones("int32", (6, 2), size)
+        total, joined = reduced(inputs, hvd.Sum), np.concatenate(inputs)
+        own = cupy.asarray(inputs[rank])
+        for function, options, expected in [
+            (hvd.allreduce, {"op": hvd.Sum}, total),
+            (hvd.reducescatter, {"op": hvd.Sum}, share(total, rank, size)),
+            (hvd.allgather, {}, joined),
+            (hvd.alltoall, {}, exchanged(inputs, [[6 // size] * size] * size, rank)),
+        ]:
+            for step in (1, 2):
+                out = cupy.asarray(np.zeros((len(expected) * step, 2), "int32"))[::step]
+                assert function(own, out=out, **options) is out
+                assert_equal(fetched(out), expected)
+            with pytest.raises(ValueError, match="out is in host memory, but the tensor is on GPU"):
+                function(own, name="refused", out=expected.copy())
+        whole = cupy.asarray(np.tile(inputs[rank], (size, 1)))
+        hvd.synchronize(hvd.allgather_async(whole[6 * rank : 6 * rank + 6], out=whole))
+        with pytest.raises(ValueError, match="but the result is"):
+            hvd.allgather(own, out=whole[1:])
+        assert_equal(fetched(whole), joined)
+
+    on_gpus(program, size, via, backend=backend).succeed()
+
+
+@ROUTES
 def test_tensors_of_many_chunks(on_gpus, size, via, backend):
     def program(rank):
         cupy, count = start(), 1_700_003

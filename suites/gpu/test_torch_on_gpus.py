@@ -47,6 +47,7 @@ def test_collectives_and_their_gradients(on_gpus):
         check(hvd.allreduce(own.bfloat16(), op=hvd.Sum), [10, 12, 14, 16])
         check(hvd.allreduce(own, compression=hvd.Compression.fp16), [5, 6, 7, 8])
         check(hvd.allgather(own[rank:2]), [0, 1, 11])
+        check(hvd.allgather(own[rank:2], out=torch.empty_like(own[1:])), [0, 1, 11])
         check(hvd.broadcast(own, 1), [10, 11, 12, 13])
         check(hvd.reducescatter(own[:3]), [[5, 6], [7]][rank])
         splits = torch.tensor([1, 3], dtype=torch.int32).cuda()

@@ -37,6 +37,16 @@ Given<std::vector<int64_t>> read_splits(py::handle splits) {
   return {.value = std::move(counts), .text = {}};
 }
 
+void check_same_device(py::handle tensor, py::handle out) {
+  const auto device_of = [](py::handle native) {
+    const std::optional<GpuLocation> location = gpu_location_of(native);
+    return location ? "on GPU " + std::to_string(location->ordinal) : "in host memory";
+  };
+  if (gpu_location_of(tensor) == gpu_location_of(out)) return;
+  throw std::invalid_argument("out is " + device_of(out) + ", but the tensor is " +
+                              device_of(tensor));
+}
+
 }  // namespace
 
 std::optional<std::string> read_name(py::handle name) {
@@ -116,6 +126,23 @@ std::shared_ptr<Operation> make_operation(const Call& call) {
   read_arguments(*operation, call.set, given);
   locate(*operation, call.set.ranks.size());
   return operation;
+}
+
+std::optional<int64_t> read_output(Operation& operation, const Call& call) {
+  check_same_device(call.inputs[0], call.outputs[0]);
+  TensorType type;
+  std::byte* const data = view_tensor(call.outputs[0], type);
+  set_output(operation, call.set, type, data);
+  return operation.signature.has_row_counts() ? std::optional(type.shape.front()) : std::nullopt;
+}
+
+void check_output(py::handle result, py::handle out) {
+  check_same_device(result, out);
+  TensorType result_type;
+  TensorType output_type;
+  view_tensor(result, result_type);
+  view_tensor(out, output_type);
+  check_output(result_type, output_type);
 }
 
 }  // namespace hvd

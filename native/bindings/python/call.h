@@ -37,16 +37,21 @@ struct Call {
   Kind kind;
   pybind11::handle name;
   pybind11::list inputs;
-  pybind11::list outputs;  // one for each input, or none for the kinds that gather
+  pybind11::list outputs;  // one for each input; the kinds that gather may have none
   // (op, prescale, postscale, Role) to reduce, the root to broadcast, or the splits for alltoall.
   pybind11::handle detail;
-  // None, or by index the layouts of the tensors that are written in place through a copy.
+  // None, or by index the layouts of the tensors that are written through a copy.
   pybind11::handle originals;
+  bool has_out;  // the one output is the program's `out`
 };
 
 // Where the call's tensors lie, if that is a GPU. Throws std::invalid_argument if they differ.
 std::optional<GpuLocation> gpu_location_of(const Call& call);
 
 std::shared_ptr<Operation> make_operation(const Call& call);
+// For a call that `has_out`. Returns the rows of `out` if they are still to be checked.
+std::optional<int64_t> read_output(Operation& operation, const Call& call);
+// For a result that is to be copied to `out`.
+void check_output(pybind11::handle result, pybind11::handle out);
 
 }  // namespace hvd

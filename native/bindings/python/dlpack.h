@@ -30,4 +30,20 @@ struct Tensor {
   void (*deleter)(Tensor*);
 };
 
+// The C exchange API, which a tensor's type may offer in a capsule.
+constexpr const char* kExchangeCapsuleName = "dlpack_exchange_api";
+
+struct Exchange {
+  // Fills all but `manager` and `deleter`, and owns nothing. Sets a Python error unless it gives 0.
+  using View = int (*)(void* object, Tensor* tensor);
+
+  uint32_t major;
+  uint32_t minor;
+  void* older_api;
+  void* allocate;
+  void* export_tensor;
+  void* import_tensor;
+  View view;  // may be null
+};
+
 }  // namespace hvd::dlpack

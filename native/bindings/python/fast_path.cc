@@ -1,9 +1,10 @@
 #include "bindings/python/fast_path.h"
 
-#include <pybind11/numpy.h>
 #include <structmember.h>
 
+#include <algorithm>
 #include <array>
+#include <string_view>
 #include <utility>
 
 #include "bindings/python/call.h"
@@ -15,115 +16,212 @@ namespace py = pybind11;
 namespace hvd {
 namespace {
 
+// The parameters that the fast path reads. Any other must have its default.
+enum Slot : uint8_t { kTensor, kOut, kName, kOp, kPrescale, kPostscale, kRoot, kSet, kOtherSlot };
+constexpr std::array<std::string_view, kOtherSlot> kSlotNames{
+    "tensor",           "out",       "name",       "op", "prescale_factor",
+    "postscale_factor", "root_rank", "process_set"};
+using Slots = std::array<PyObject*, kOtherSlot>;  // null for what was left out
+
+struct Parameter {
+  py::object name;  // interned, as the keywords of a call are
+  py::object default_value;
+  Slot slot;
+};
+
+struct Function {
+  py::object general;
+  Kind kind;
+  bool in_place;
+  std::shared_ptr<PlainTensors> library;
+  std::vector<Parameter> parameters;
+  size_t positionals;
+  py::object default_set;
+  py::object native_set_name;
+};
+
 // It lives as long as the process, like the function that it stands for.
 struct FastPath {
   PyObject head;
   vectorcallfunc call;
   PyObject* attributes;
   PyObject* weak_references;
-  PyObject* general;
-  PyObject* default_set;
-  Kind kind;
-  bool in_place;
-  bool of_capsules;
+  const Function* function;
 };
 
-// Interned, as the keywords of a call are.
-struct Names {
-  PyObject* op = PyUnicode_InternFromString("op");
-  PyObject* name = PyUnicode_InternFromString("name");
-  PyObject* process_set = PyUnicode_InternFromString("process_set");
-  PyObject* native_set = PyUnicode_InternFromString("_native_set");
-};
-
-const Names& names() {
-  static const Names interned;
-  return interned;
+// Returns false for arguments that need the general path.
+bool sort_arguments(const Function& function, PyObject* const* values, size_t count,
+                    PyObject* keywords, Slots& slots) {
+  if (count > function.positionals) return false;
+  const auto take = [&](const Parameter& parameter, PyObject* value) {
+    if (parameter.slot == kOtherSlot) return value == parameter.default_value.ptr();
+    slots[parameter.slot] = value;
+    return true;
+  };
+  const Parameter* const first = function.parameters.data();
+  const Parameter* const end = first + function.parameters.size();
+  for (size_t index = 0; index < count; ++index) {
+    if (!take(first[index], *values++)) return false;
+  }
+  for (Py_ssize_t index = 0; keywords != nullptr && index < PyTuple_GET_SIZE(keywords); ++index) {
+    const Parameter* parameter = first + count;
+    while (parameter != end && parameter->name.ptr() != PyTuple_GET_ITEM(keywords, index)) {
+      ++parameter;
+    }
+    if (parameter == end || !take(*parameter, *values++)) return false;
+  }
+  if (slots[kOut] == Py_None) slots[kOut] = nullptr;
+  return slots[kTensor] != nullptr &&
+         (function.kind != Kind::kBroadcast || slots[kRoot] != nullptr);
 }
 
 // The capsule of a BoundSet. Empty unless the set is registered and includes this rank.
-py::object native_set_of(PyObject* process_set) {
-  auto set = py::reinterpret_steal<py::object>(PyObject_GetAttr(process_set, names().native_set));
+py::object native_set_of(const Function& function, PyObject* process_set) {
+  auto set = py::reinterpret_steal<py::object>(
+      PyObject_GetAttr(process_set != nullptr ? process_set : function.default_set.ptr(),
+                       function.native_set_name.ptr()));
   if (!set) PyErr_Clear();
-  return set && PyCapsule_CheckExact(set.ptr()) ? set : py::object();
+  return set && PyCapsule_CheckExact(set.ptr()) ? std::move(set) : py::object();
 }
 
-Py_ssize_t positionals(const FastPath& self) { return self.kind == Kind::kBroadcast ? 2 : 1; }
+// An operation with one tensor, and room for the type of its output.
+struct SingleOperation : Operation {
+  TensorType output_type;
+};
 
-// Returns the process set, or null for a keyword that needs the general path.
-PyObject* read_keywords(const FastPath& self, PyObject* const* values, PyObject* keywords,
-                        PythonArguments& given) {
-  PyObject* process_set = self.default_set;
-  for (Py_ssize_t index = 0; keywords != nullptr && index < PyTuple_GET_SIZE(keywords); ++index) {
-    PyObject* const keyword = PyTuple_GET_ITEM(keywords, index);
-    if (keyword == names().process_set) {
-      process_set = values[index];
-    } else if (keyword == names().op && reduces(self.kind)) {
-      given.op = values[index];
-    } else if (keyword == names().name) {
-      given.name = values[index];
-    } else {
-      return nullptr;
-    }
+// As new, but the vectors of an earlier call keep their capacity. Needs the GIL.
+std::shared_ptr<SingleOperation> next_operation() {
+  // More than the engine remembers for its reports. Never destroyed, like the functions.
+  static auto& pool = *new std::array<std::shared_ptr<SingleOperation>, 12>;
+  static size_t next = 0;
+  std::shared_ptr<SingleOperation>& operation = pool[next];
+  next = next + 1 == pool.size() ? 0 : next + 1;
+  if (operation.use_count() != 1) {
+    operation = std::make_shared<SingleOperation>();
+    operation->signature.tensors.resize(1);
+    operation->buffers.resize(1);
+    return operation;
   }
-  return process_set;
+  // The copy also orders this thread after the one that dropped the last other reference.
+  std::shared_ptr<SingleOperation> reused = operation;
+  auto tensors = std::move(reused->signature.tensors);
+  auto row_counts = std::move(reused->row_counts);
+  auto buffers = std::move(reused->buffers);
+  auto gathered = std::move(reused->gathered);
+  auto output_type = std::move(reused->output_type);
+  std::destroy_at(reused.get());
+  new (reused.get()) SingleOperation;
+  row_counts.clear();
+  gathered.clear();
+  buffers.front() = {};
+  reused->signature.tensors = std::move(tensors);
+  reused->row_counts = std::move(row_counts);
+  reused->buffers = std::move(buffers);
+  reused->gathered = std::move(gathered);
+  reused->output_type = std::move(output_type);
+  return reused;
 }
 
-// The tensor itself, unless the result needs a new array before the ranks have matched.
-py::object output_for(const FastPath& self, py::handle tensor, const Signature& signature,
-                      const ProcessSetInfo& set) {
-  if (self.in_place || signature.has_row_counts())
+// Returns the tensor that will hold the result, or None if the engine is to allocate that. Empty if
+// the call needs the general path.
+py::object prepare(const Function& function, const Slots& slots, const ProcessSetInfo& set,
+                   SingleOperation& operation) {
+  const PlainTensors& library = *function.library;
+  const py::handle tensor = slots[kTensor];
+  const py::handle out = slots[kOut];
+  Signature& signature = operation.signature;
+  Buffer& buffer = operation.buffers.front();
+  signature.kind = function.kind;
+  const auto input = library.view(tensor, function.in_place, signature.tensors.front());
+  if (!input || (!function.in_place && library.needs_gradient(tensor))) return {};
+  buffer.in = *input;
+  read_arguments(operation, set,
+                 {.name = slots[kName],
+                  .op = slots[kOp],
+                  .prescale = slots[kPrescale],
+                  .postscale = slots[kPostscale],
+                  .root = slots[kRoot],
+                  .splits = {}});
+  if (function.in_place) {
+    buffer.out = *input;
     return py::reinterpret_borrow<py::object>(tensor);
-  const std::vector<int64_t>& shape = signature.tensors.front().shape;
-  return py::array(py::reinterpret_borrow<py::array>(tensor).dtype(),
-                   self.kind == Kind::kReducescatter ? scattered_shape(shape, set) : shape);
+  }
+  TensorType& type = operation.output_type;
+  if (out) {
+    const auto output = library.view(out, true, type);
+    if (!output || library.needs_gradient(out)) return {};
+    set_output(operation, set, type, *output);
+    const std::span read(buffer.in, operation.input_bytes(0));
+    if (overwrites(function.kind, read, {buffer.out, buffer.out_bytes})) return {};
+    return py::reinterpret_borrow<py::object>(out);
+  }
+  if (signature.has_row_counts()) return py::none();
+
+  std::optional<std::span<const int64_t>> shape;
+  if (function.kind == Kind::kReducescatter) {
+    type.shape = signature.tensors.front().shape;
+    shape = type.shape = scattered_shape(std::move(type.shape), set);
+  }
+  py::object result = library.empty(tensor, shape);
+  const auto output = library.view(result, true, type);
+  if (!output) return {};
+  buffer.out = *output;
+  return result;
 }
 
 // Empty if the call needs the general path.
-py::object try_call(const FastPath& self, PyObject* const* arguments, PyObject* keywords) {
-  const py::handle tensor = arguments[0];
-  PythonArguments given;
-  if (self.kind == Kind::kBroadcast) given.root = arguments[1];
-  PyObject* const process_set = read_keywords(self, arguments + positionals(self), keywords, given);
-  if (process_set == nullptr || !(self.of_capsules ? is_capsule(tensor) : is_plain_array(tensor))) {
-    return {};
-  }
-  const py::object capsule = native_set_of(process_set);
+py::object try_call(const Function& function, const Slots& slots) {
+  const py::object capsule = native_set_of(function, slots[kSet]);
   if (!capsule) return {};
   const BoundSet& set = BoundSet::in(capsule);
+  InFlight::Reservation reservation(set.session->in_flight());
+  std::shared_ptr<SingleOperation> owner = next_operation();
+  SingleOperation& operation = *owner;
+  reservation.operation = std::move(owner);
 
-  auto operation = std::make_shared<Operation>();
-  Signature& signature = operation->signature;
-  signature.kind = self.kind;
-  std::byte* const data = view_tensor(tensor, signature.tensors.emplace_back());
+  // The general path comes to the same error, and records the rejected call.
   py::object result;
   try {
-    read_arguments(*operation, set.info, given);
-    result = output_for(self, tensor, signature, set.info);
+    result = prepare(function, slots, set.info, operation);
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
   } catch (const std::exception&) {
-    return {};  // the general path comes to the same error, and records the rejected call
+    return {};
   }
-  Buffer& buffer = operation->buffers.emplace_back(Buffer{.in = data, .out = nullptr});
-  if (!signature.has_row_counts()) buffer.out = self.in_place ? data : data_of(result);
-  locate(*operation, set.info.ranks.size());
+  if (!result) return {};
+  locate(operation, set.info.ranks.size());
   notify_submit();
-  set.session->run(operation);
-  if (!signature.has_row_counts()) return result;
-  return export_gathered(tensor, signature.tensors.front(), operation->gathered.front());
+  set.session->run(reservation);
+
+  if (result.is_none()) {
+    return function.library->adopt(slots[kTensor], operation.signature.tensors.front(),
+                                   operation.gathered.front());
+  }
+  if (operation.signature.has_row_counts()) {
+    check_gathered_rows(operation, operation.output_type.shape.front());
+  }
+  if (function.in_place || slots[kOut] != nullptr) function.library->note_write(result);
+  return result;
 }
 
 PyObject* call_fast_path(PyObject* callable, PyObject* const* arguments, size_t count,
                          PyObject* keywords) {
-  const FastPath& self = *reinterpret_cast<FastPath*>(callable);
+  const Function& function = *reinterpret_cast<FastPath*>(callable)->function;
   try {
-    if (PyVectorcall_NARGS(count) == positionals(self)) {
-      if (py::object result = try_call(self, arguments, keywords)) return result.release().ptr();
+    Slots slots{};
+    const auto positionals = static_cast<size_t>(PyVectorcall_NARGS(count));
+    if (sort_arguments(function, arguments, positionals, keywords, slots)) {
+      if (py::object result = try_call(function, slots)) return result.release().ptr();
     }
   } catch (const std::exception&) {
     py::detail::try_translate_exceptions();
     return nullptr;
   }
-  return PyObject_Vectorcall(self.general, arguments, count, keywords);
+  return PyObject_Vectorcall(function.general.ptr(), arguments, count, keywords);
+}
+
+py::object interned(const std::string& text) {
+  return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text.c_str()));
 }
 
 PyObject* fast_path_type() {
@@ -156,19 +254,31 @@ PyObject* fast_path_type() {
 
 }  // namespace
 
-py::object make_fast_path(py::object general, Kind kind, bool in_place, bool of_capsules,
-                          py::object default_set) {
+py::object make_fast_path(py::object general, Kind kind, bool in_place,
+                          std::shared_ptr<PlainTensors> library, const py::dict& parameters,
+                          size_t positionals) {
+  Function function{.general = std::move(general),
+                    .kind = kind,
+                    .in_place = in_place,
+                    .library = std::move(library),
+                    .parameters = {},
+                    .positionals = std::min(positionals, parameters.size()),
+                    .default_set = parameters["process_set"],
+                    .native_set_name = interned("_native_set")};
+  for (const auto& [key, default_value] : parameters) {
+    const auto name = key.cast<std::string>();
+    function.parameters.push_back(
+        {.name = interned(name),
+         .default_value = py::reinterpret_borrow<py::object>(default_value),
+         .slot = static_cast<Slot>(std::ranges::find(kSlotNames, name) - kSlotNames.begin())});
+  }
   PyObject* const type = fast_path_type();
   PyObject* const object =
       type == nullptr ? nullptr : PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), 0);
   if (object == nullptr) throw py::error_already_set();
   FastPath& self = *reinterpret_cast<FastPath*>(object);
   self.call = call_fast_path;
-  self.general = general.release().ptr();
-  self.default_set = default_set.release().ptr();
-  self.kind = kind;
-  self.in_place = in_place;
-  self.of_capsules = of_capsules;
+  self.function = new Function(std::move(function));
   return py::reinterpret_borrow<py::object>(object);
 }
 

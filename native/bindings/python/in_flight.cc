@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include <array>
 #include <stdexcept>
 #include <utility>
 
@@ -22,13 +23,19 @@ Layout read_layout(py::handle value) {
                          fields[3].cast<std::vector<int64_t>>());
 }
 
-// Any output but the input itself is new, and out of the program's reach until the end.
-MemoryIndex::Access access_of(const Operation& operation, size_t tensor) {
+// What it reads or writes in place, and the program's `out`. Any other output is new, and out of
+// the program's reach until the end.
+std::array<MemoryIndex::Access, 2> accesses_of(const Operation& operation, size_t tensor) {
   const Buffer& buffer = operation.buffers[tensor];
-  return {.layout = Layout::contiguous(buffer.in, operation.input_bytes(tensor)),
-          .writes = buffer.in == buffer.out,
-          .operation = &operation,
-          .tensor = tensor};
+  const bool in_place = buffer.in == buffer.out && !operation.signature.has_row_counts();
+  return {{{.layout = Layout::contiguous(buffer.in, operation.input_bytes(tensor)),
+            .writes = in_place,
+            .operation = &operation,
+            .tensor = tensor},
+           {.layout = Layout::contiguous(buffer.out, in_place ? 0 : buffer.out_bytes),
+            .writes = true,
+            .operation = &operation,
+            .tensor = tensor}}};
 }
 
 std::string describe_conflict(const MemoryIndex::Access& other, const Operation* requester,
@@ -74,13 +81,17 @@ void InFlight::reserve(Reservation& reservation, py::handle originals, bool bloc
     return;
   }
   for (size_t tensor = 0; tensor < operation.buffers.size(); ++tensor) {
-    MemoryIndex::Access access = access_of(operation, tensor);
+    auto accesses = accesses_of(operation, tensor);
     if (!originals.is_none() && originals.contains(tensor)) {
-      access.layout = read_layout(originals[py::int_(tensor)]);
+      accesses[accesses[0].writes ? 0 : 1].layout = read_layout(originals[py::int_(tensor)]);
     }
-    if (access.layout.run == 0) continue;
-    make_room(access.layout, access.writes, &operation, tensor);
-    reservation.entries_.push_back(index_.add(std::move(access)));
+    // An `out` that is written through a copy may overlap its own input.
+    for (const MemoryIndex::Access& access : accesses) {
+      if (access.layout.run != 0) make_room(access.layout, access.writes, &operation, tensor);
+    }
+    for (MemoryIndex::Access& access : accesses) {
+      if (access.layout.run != 0) reservation.entries_.push_back(index_.add(std::move(access)));
+    }
   }
 }
 
@@ -108,8 +119,9 @@ void InFlight::make_room(const Layout& layout, bool writes, const Operation* req
 std::optional<MemoryIndex::Access> InFlight::find_conflict(const Layout& layout, bool writes,
                                                            const Operation* except) const {
   if (unlisted_ != nullptr) {
-    MemoryIndex::Access access = access_of(*unlisted_, 0);
-    if ((writes || access.writes) && overlap(access.layout, layout)) return access;
+    for (const MemoryIndex::Access& access : accesses_of(*unlisted_, 0)) {
+      if ((writes || access.writes) && overlap(access.layout, layout)) return access;
+    }
   }
   const MemoryIndex::Access* const found = index_.find_conflict(layout, writes, except);
   return found != nullptr ? std::optional(*found) : std::nullopt;

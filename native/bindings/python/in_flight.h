@@ -35,6 +35,7 @@ class InFlight {
     // ends.
     pybind11::object write_back;
     uint64_t handle = 0;
+    std::optional<int64_t> output_rows;  // of the program's `out`, for the kinds that gather
 
    private:
     friend class InFlight;

@@ -3,6 +3,7 @@
 #include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <tuple>
 #include <utility>
 
@@ -185,6 +186,7 @@ void Session::submit(InFlight::Reservation& reservation, const Call& call, bool 
   Engine& target = engine_to_drive();
   try {
     const std::shared_ptr<Operation>& operation = reservation.operation = make_operation(call);
+    if (call.has_out) reservation.output_rows = read_output(*operation, call);
     if (const std::optional<GpuLocation> location = gpu_location_of(call)) {
       operation->signature.on_gpu = true;
       // The first one waits for the whole GPU, whose streams may have Python callbacks to run.
@@ -268,11 +270,17 @@ void Session::raise_if_failed(const Operation& operation) const {
   if (operation.failure) raise(*operation.failure, describe_call(operation) + " failed: ");
 }
 
-py::object Session::result(Operation& operation, const py::list& inputs) const {
+py::object Session::result(const InFlight::Reservation& reservation, const py::list& inputs) const {
+  Operation& operation = *reservation.operation;
   raise_if_failed(operation);
   if (operation.signature.kind == Kind::kJoin) return py::int_(operation.last_joined);
   if (!operation.signature.has_row_counts()) return py::none();
   py::list results;
+  if (reservation.output_rows) {
+    check_gathered_rows(operation, *reservation.output_rows);
+    results.append(py::make_tuple(py::none(), operation.gathered.front().rows));
+    return results;
+  }
   for (size_t index = 0; index < operation.gathered.size(); ++index) {
     Gathered& gathered = operation.gathered[index];
     results.append(
@@ -287,13 +295,12 @@ py::object Session::run(const Call& call) {
   InFlight::Reservation reservation(in_flight_);
   submit(reservation, call, true);
   wait_or_abort(reservation);
-  return result(*reservation.operation, call.inputs);
+  return result(reservation, call.inputs);
 }
 
-void Session::run(const std::shared_ptr<Operation>& operation) {
+void Session::run(InFlight::Reservation& reservation) {
   Engine& target = engine_to_drive();
-  InFlight::Reservation reservation(in_flight_);
-  reservation.operation = operation;
+  const std::shared_ptr<Operation>& operation = reservation.operation;
   try {
     in_flight_.submit(reservation, py::none(), true);
   } catch (const std::exception&) {
@@ -399,7 +406,8 @@ void Work::set_handle(uint64_t handle, py::object write_back) {
 size_t Work::input_bytes() const {
   size_t bytes = 0;
   for (size_t index = 0; index < reservation_.operation->buffers.size(); ++index) {
-    bytes += reservation_.operation->input_bytes(index);
+    bytes += std::max(reservation_.operation->input_bytes(index),
+                      reservation_.operation->buffers[index].out_bytes);
   }
   return bytes;
 }

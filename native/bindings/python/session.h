@@ -78,12 +78,13 @@ class Session {
   bool poll(Operation& operation);
   void raise_if_failed(const Operation& operation) const;
   // Raises the operation's error, or gives None, the last rank to join, or a list with the result
-  // and the senders' row counts for each gathered tensor.
-  pybind11::object result(Operation& operation, const pybind11::list& inputs) const;
+  // and the senders' row counts for each gathered tensor. A result that went to `out` is None.
+  pybind11::object result(const InFlight::Reservation& reservation,
+                          const pybind11::list& inputs) const;
   // Submit, wait and result. An interrupted call cannot be resumed, so it aborts the job.
   pybind11::object run(const Call& call);
-  // The same for a host operation that gathers nothing.
-  void run(const std::shared_ptr<Operation>& operation);
+  // The same for a host operation that is ready to be submitted, less the result.
+  void run(InFlight::Reservation& reservation);
 
   void abort(const std::string& how);
   void shutdown(const std::string& how);
@@ -147,7 +148,7 @@ class Work {
   // If it is interrupted, the operation goes on and can be waited for again.
   void wait();
   // Once, after the operation is done.
-  pybind11::object result() { return session_->result(*reservation_.operation, inputs_); }
+  pybind11::object result() { return session_->result(reservation_, inputs_); }
   size_t input_bytes() const;
   // See InFlight::Reservation. `write_back` may be None.
   void set_handle(uint64_t handle, pybind11::object write_back);

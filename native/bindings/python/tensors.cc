@@ -5,11 +5,11 @@
 
 #include <array>
 #include <bit>
-#include <numeric>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
-#include "bindings/python/dlpack.h"
+#include "engine/operations/arguments.h"
 
 namespace py = pybind11;
 
@@ -30,28 +30,28 @@ std::optional<DType> dtype_with(unsigned code, size_t bytes) {
   return std::nullopt;
 }
 
-std::optional<DType> dtype_of(const py::dtype& dtype) {
-  const auto bytes = static_cast<size_t>(dtype.itemsize());
+// By NumPy's number for the type.
+constexpr auto kNumpyTypes = [] {
+  static_assert(sizeof(long) == sizeof(int64_t));
+  std::array<std::optional<DType>, 24> types{
+      DType::kBool,    DType::kInt8,  DType::kUInt8,     DType::kInt16,
+      DType::kUInt16,  DType::kInt32, DType::kUInt32,    DType::kInt64,
+      DType::kUInt64,  DType::kInt64, DType::kUInt64,    DType::kFloat32,
+      DType::kFloat64, std::nullopt,  DType::kComplex64, DType::kComplex128};
+  types.back() = DType::kFloat16;
+  return types;
+}();
+
+// ml_dtypes registers its types at run time.
+bool is_bfloat16(py::handle dtype, int number) {
   constexpr int kFirstUserType = 256;
-  if (dtype.num() >= kFirstUserType) {
-    // ml_dtypes registers its types at run time, and gives some of them the kind of a float.
-    const py::object name = dtype.attr("type").attr("__name__");
-    return name.equal(py::str("bfloat16")) ? std::optional(DType::kBFloat16) : std::nullopt;
+  static int known = 0;
+  if (number < kFirstUserType) return false;
+  if (number != known &&
+      py::str("bfloat16").equal(py::object(dtype.attr("type").attr("__name__")))) {
+    known = number;
   }
-  switch (dtype.kind()) {
-    case 'b':
-      return DType::kBool;
-    case 'i':
-      return dtype_with(dlpack::kInt, bytes);
-    case 'u':
-      return dtype_with(dlpack::kUInt, bytes);
-    case 'f':
-      return dtype_with(dlpack::kFloat, bytes);
-    case 'c':
-      return dtype_with(dlpack::kComplex, bytes);
-    default:
-      return std::nullopt;
-  }
+  return number == known;
 }
 
 [[noreturn]] void refuse_dtype(const std::string& name) {
@@ -84,9 +84,11 @@ struct Exported {
   ResultMemory memory;
 };
 
-py::object export_capsule(TensorType type, Gathered& gathered) {
+}  // namespace
+
+py::object export_capsule(const TensorType& type, Gathered& gathered) {
   auto owner = std::make_unique<Exported>();
-  owner->shape = std::move(type.shape);
+  owner->shape = gathered_shape(type, gathered);
   owner->memory = std::move(gathered.memory);
   owner->tensor = {
       .data = owner->memory.get(),
@@ -111,18 +113,28 @@ py::object export_capsule(TensorType type, Gathered& gathered) {
   return py::capsule(&owner.release()->tensor, dlpack::kCapsuleName, +free_unless_consumed);
 }
 
-}  // namespace
+std::optional<DType> dtype_of_array(py::handle array) {
+  PyObject* const dtype = py::detail::array_proxy(array.ptr())->descr;
+  const int number = py::detail::array_descriptor_proxy(dtype)->type_num;
+  if (static_cast<size_t>(number) < kNumpyTypes.size()) {
+    return kNumpyTypes[static_cast<size_t>(number)];
+  }
+  return is_bfloat16(dtype, number) ? std::optional(DType::kBFloat16) : std::nullopt;
+}
 
-bool is_plain_array(py::handle tensor) {
+std::optional<DType> dtype_of(const dlpack::Tensor& tensor) {
+  return tensor.lanes == 1 ? dtype_with(tensor.code, tensor.bits / 8U) : std::nullopt;
+}
+
+py::object new_array(py::handle like, std::span<const int64_t> shape, std::byte* data) {
   using Numpy = py::detail::npy_api;
-  if (Py_TYPE(tensor.ptr()) != Numpy::get().PyArray_Type_) return false;
-  constexpr unsigned kFlags = unsigned{Numpy::NPY_ARRAY_C_CONTIGUOUS_} |
-                              unsigned{Numpy::NPY_ARRAY_ALIGNED_} |
-                              unsigned{Numpy::NPY_ARRAY_WRITEABLE_};
-  const auto array = py::reinterpret_borrow<py::array>(tensor);
-  const py::dtype dtype = array.dtype();
-  const bool is_native = dtype.byteorder() == '=' || dtype.byteorder() == '|';
-  return (static_cast<unsigned>(array.flags()) & kFlags) == kFlags && is_native && dtype_of(dtype);
+  const Numpy& numpy = Numpy::get();
+  PyObject* const dtype = py::detail::array_proxy(like.ptr())->descr;
+  PyObject* const array = numpy.PyArray_NewFromDescr_(
+      numpy.PyArray_Type_, Py_NewRef(dtype), static_cast<int>(shape.size()), shape.data(), nullptr,
+      data, data != nullptr ? Numpy::NPY_ARRAY_WRITEABLE_ : 0, nullptr);
+  if (array == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(array);
 }
 
 std::byte* data_of(py::handle tensor) {
@@ -139,18 +151,28 @@ std::byte* view_tensor(py::handle tensor, TensorType& type) {
   std::byte* const data = data_of(tensor);
   if (has_capsule(tensor)) {
     const dlpack::Tensor& view = in_capsule(tensor);
-    const std::optional<DType> dtype = dtype_with(view.code, view.bits / 8U);
-    if (!dtype || view.lanes != 1) refuse_dtype("with DLPack code " + std::to_string(view.code));
+    const std::optional<DType> dtype = dtype_of(view);
+    if (!dtype) refuse_dtype("with DLPack code " + std::to_string(view.code));
     type.dtype = *dtype;
     type.shape.assign(view.shape, view.shape + view.ndim);
+    if (view.data == nullptr && type.bytes() != 0) {
+      throw std::invalid_argument(
+          "the tensor has no memory, as after its storage was resized to 0");
+    }
   } else {
     const auto array = py::reinterpret_borrow<py::array>(tensor);
-    const std::optional<DType> dtype = dtype_of(array.dtype());
+    const std::optional<DType> dtype = dtype_of_array(array);
     if (!dtype) refuse_dtype(py::str(array.dtype()));
     type.dtype = *dtype;
     type.shape.assign(array.shape(), array.shape() + array.ndim());
   }
   return data;
+}
+
+std::span<const std::byte> bytes_of(py::handle tensor) {
+  TensorType type;
+  const std::byte* const data = view_tensor(tensor, type);
+  return {data, type.bytes()};
 }
 
 std::optional<GpuLocation> gpu_location_of(py::handle tensor) {
@@ -160,16 +182,20 @@ std::optional<GpuLocation> gpu_location_of(py::handle tensor) {
                      .stream = std::bit_cast<cuda::Stream>(stream)};
 }
 
-py::object export_gathered(py::handle like, TensorType type, Gathered& gathered) {
-  type.shape.front() = std::accumulate(gathered.rows.begin(), gathered.rows.end(), int64_t{0});
+py::object export_gathered(py::handle like, const TensorType& type, Gathered& gathered) {
+  if (is_capsule(like)) return export_capsule(type, gathered);
+  const std::vector<int64_t> shape = gathered_shape(type, gathered);
   if (gathered.gpu_memory) {
-    return py::make_tuple(std::move(gathered.gpu_memory), type.shape, like[py::int_(2)]);
+    return py::make_tuple(std::move(gathered.gpu_memory), shape, like[py::int_(2)]);
   }
-  if (is_capsule(like)) return export_capsule(std::move(type), gathered);
-  const py::capsule owner(gathered.memory.get(),
-                          [](void* memory) { FreeResult()(static_cast<std::byte*>(memory)); });
-  const std::byte* const data = gathered.memory.release();
-  return py::array(py::reinterpret_borrow<py::array>(like).dtype(), type.shape, data, owner);
+  py::object array = new_array(like, shape, gathered.memory.get());
+  PyObject* const owner = PyCapsule_New(gathered.memory.get(), nullptr, [](PyObject* capsule) {
+    FreeResult()(static_cast<std::byte*>(PyCapsule_GetPointer(capsule, nullptr)));
+  });
+  if (owner == nullptr) throw py::error_already_set();
+  std::ignore = gathered.memory.release();
+  py::detail::npy_api::get().PyArray_SetBaseObject_(array.ptr(), owner);
+  return array;
 }
 
 std::shared_ptr<SharedHeap> process_heap() {

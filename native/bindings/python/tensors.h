@@ -3,7 +3,9 @@
 #include <pybind11/pybind11.h>
 
 #include <optional>
+#include <span>
 
+#include "bindings/python/dlpack.h"
 #include "engine/operations/operation.h"
 #include "transport/shm/shared_heap.h"
 
@@ -17,9 +19,14 @@ namespace hvd {
 // supported.
 std::byte* view_tensor(pybind11::handle tensor, TensorType& type);
 std::byte* data_of(pybind11::handle tensor);
+std::span<const std::byte> bytes_of(pybind11::handle tensor);
 
-// An ndarray itself, of a dtype that is supported, which can be used as it lies.
-bool is_plain_array(pybind11::handle tensor);
+// Empty for a dtype that is not supported.
+std::optional<DType> dtype_of_array(pybind11::handle array);
+std::optional<DType> dtype_of(const dlpack::Tensor& tensor);
+
+// An ndarray of `like`'s dtype, on memory of its own if `data` is null.
+pybind11::object new_array(pybind11::handle like, std::span<const int64_t> shape, std::byte* data);
 inline bool is_capsule(pybind11::handle tensor) { return PyCapsule_CheckExact(tensor.ptr()); }
 
 struct GpuLocation {
@@ -32,7 +39,8 @@ std::optional<GpuLocation> gpu_location_of(pybind11::handle tensor);
 
 // Hands the memory over to a new array or capsule, whichever `like` is. For a GPU tensor the
 // result is (GpuMemory, shape, like's tensor), to be copied into the framework's own memory.
-pybind11::object export_gathered(pybind11::handle like, TensorType type, Gathered& gathered);
+pybind11::object export_gathered(pybind11::handle like, const TensorType& type, Gathered& gathered);
+pybind11::object export_capsule(const TensorType& type, Gathered& gathered);
 
 // Needs the GIL. A forked child gets a heap of its own.
 std::shared_ptr<SharedHeap> process_heap();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <utility>
 
 #include "engine/operations/describe.h"
@@ -39,9 +40,9 @@ int32_t checked_root(const Given<int64_t>& root, const ProcessSetInfo& set) {
                               ", not " + text_of(root));
 }
 
-std::vector<int64_t> even_splits(int64_t rows, size_t members) {
+int64_t even_part(int64_t rows, size_t members) {
   const auto parts = static_cast<int64_t>(members);
-  if (rows % parts == 0) return std::vector(members, rows / parts);
+  if (rows % parts == 0) return rows / parts;
   throw std::invalid_argument("alltoall cannot divide " + std::to_string(rows) +
                               " rows evenly among " + std::to_string(members) +
                               " ranks; pass splits");
@@ -73,6 +74,19 @@ int64_t take_rows(TensorType& type) {
   return std::exchange(type.shape.front(), TensorType::kAnyRows);
 }
 
+int64_t own_rows(int64_t rows, const ProcessSetInfo& set) {
+  return static_cast<int64_t>(
+      scattered_rows(static_cast<size_t>(rows), set.ranks.size(), set.index.value_or(0)));
+}
+
+int64_t total_rows(const Gathered& gathered) {
+  return std::accumulate(gathered.rows.begin(), gathered.rows.end(), int64_t{0});
+}
+
+std::string describe_misfit(const TensorType& result, const TensorType& output) {
+  return "out is " + describe(output) + ", but the result is " + describe(result);
+}
+
 }  // namespace
 
 void check_and_complete(Operation& operation, const ProcessSetInfo& set,
@@ -101,15 +115,69 @@ void check_and_complete(Operation& operation, const ProcessSetInfo& set,
       TensorType& type = signature.tensors.at(0);
       check_has_rows(signature.kind, type.shape);
       const int64_t rows = take_rows(type);
-      operation.row_counts = arguments.splits
-                                 ? checked_splits(*arguments.splits, rows, set.ranks.size())
-                                 : even_splits(rows, set.ranks.size());
+      const size_t members = set.ranks.size();
+      if (arguments.splits) {
+        operation.row_counts = checked_splits(*arguments.splits, rows, members);
+      } else {
+        operation.row_counts.assign(members, even_part(rows, members));
+      }
       break;
     }
     case Kind::kBarrier:
     case Kind::kJoin:
       break;
   }
+}
+
+void set_output(Operation& operation, const ProcessSetInfo& set, const TensorType& type,
+                std::byte* data) {
+  const Signature& signature = operation.signature;
+  const TensorType& input = signature.tensors.at(0);
+  if (input.shape.empty()) {
+    check_output(input, type);
+  } else {
+    const bool scatters = signature.kind == Kind::kReducescatter;
+    const int64_t rows = scatters ? own_rows(input.shape.front(), set) : input.shape.front();
+    if (type.dtype != input.dtype || type.shape.size() != input.shape.size() ||
+        (rows != TensorType::kAnyRows && rows != type.shape.front()) ||
+        !std::equal(type.shape.begin() + 1, type.shape.end(), input.shape.begin() + 1)) {
+      TensorType result = input;
+      result.shape.front() = rows;
+      throw std::invalid_argument(describe_misfit(result, type));
+    }
+  }
+  operation.buffers.front().out = data;
+  operation.buffers.front().out_bytes = type.bytes();
+}
+
+void check_gathered_rows(Operation& operation, int64_t output_rows) {
+  Gathered& gathered = operation.gathered.at(0);
+  if (total_rows(gathered) == output_rows) return;
+  gathered.memory.reset();
+  gathered.gpu_memory.reset();
+  TensorType result = operation.signature.tensors.front();
+  TensorType output = result;
+  result.shape.front() = total_rows(gathered);
+  output.shape.front() = output_rows;
+  throw std::invalid_argument(describe_call(operation) + ": " + describe_misfit(result, output) +
+                              ", since the members sent " + list_text(gathered.rows) + " rows");
+}
+
+void check_output(const TensorType& result, const TensorType& output) {
+  if (result != output) throw std::invalid_argument(describe_misfit(result, output));
+}
+
+bool overwrites(Kind kind, std::span<const std::byte> input, std::span<const std::byte> out) {
+  const auto reads = reinterpret_cast<uintptr_t>(input.data());
+  const auto writes = reinterpret_cast<uintptr_t>(out.data());
+  if (kind == Kind::kAllreduce && reads == writes) return false;
+  return std::max(reads, writes) < std::min(reads + input.size(), writes + out.size());
+}
+
+std::vector<int64_t> gathered_shape(const TensorType& type, const Gathered& gathered) {
+  std::vector<int64_t> shape = type.shape;
+  shape.front() = total_rows(gathered);
+  return shape;
 }
 
 ReduceOp checked_op(const Given<int64_t>& op) {
@@ -134,8 +202,7 @@ void check_adasum(Kind kind, bool on_global_set, std::span<const int> ranks) {
 
 std::vector<int64_t> scattered_shape(std::vector<int64_t> shape, const ProcessSetInfo& set) {
   check_has_rows(Kind::kReducescatter, shape);
-  shape.front() = static_cast<int64_t>(
-      scattered_rows(static_cast<size_t>(shape.front()), set.ranks.size(), set.index.value_or(0)));
+  shape.front() = own_rows(shape.front(), set);
   return shape;
 }
 

@@ -43,7 +43,18 @@ struct Arguments {
 void check_and_complete(Operation& operation, const ProcessSetInfo& set,
                         const Arguments& arguments);
 
-// Parts of that check, for callers that need an answer before there is an operation.
+// Makes the program's `out` the output of a completed operation with one tensor, if it fits. For
+// the kinds that gather, its rows can be checked only once the operation is done.
+void set_output(Operation& operation, const ProcessSetInfo& set, const TensorType& type,
+                std::byte* data);
+// If they do not fit, it frees the result, for which the engine has used memory of its own.
+void check_gathered_rows(Operation& operation, int64_t output_rows);
+void check_output(const TensorType& result, const TensorType& output);
+// Whether `out` overlaps the input in a way that the engine does not allow.
+bool overwrites(Kind kind, std::span<const std::byte> input, std::span<const std::byte> out);
+std::vector<int64_t> gathered_shape(const TensorType& type, const Gathered& gathered);
+
+// Parts of check_and_complete, for callers that need an answer before there is an operation.
 ReduceOp checked_op(const Given<int64_t>& op);
 void check_adasum(Kind kind, bool on_global_set, std::span<const int> ranks);
 // The shape of this member's result of a reducescatter.
