@@ -11,10 +11,10 @@ from pathlib import Path
 from hvdbench._config import values
 from hvdbench._config.runs import COLLECTIVES
 from hvdbench._errors import UsageError
-from hvdbench._report.compare import Verdict, compare
+from hvdbench._report.compare import Change, Verdict, compare
 from hvdbench._report.outputs import add_output_flags, read_output_flags, writable, write_file
-from hvdbench._report.plots import Metric, as_svg, plottable, require_matplotlib
-from hvdbench._report.results import Report, sections
+from hvdbench._report.plots import Metric, as_svg, plottable, require_matplotlib, speeds_as_svg
+from hvdbench._report.results import Report, Role, Row, State, sections
 from hvdbench._report.saved import read_report
 from hvdbench._report.table import Table, aligned
 
@@ -64,40 +64,65 @@ def _plot(argv: Sequence[str]) -> int:
     parser = _parser("plot", "Write one plot, by default the report's first, as SVG.", "results")
     parser.add_argument("svg", help="the file to write")
     metric = _checked(lambda text: Metric(values.parse_name(text, [each.value for each in Metric])))
-    parser.add_argument("--metric", type=metric, default="bandwidth", help="or latency")
-    parser.add_argument("--run", metavar="NAME", help="of the matrix file")
-    operation = _checked(lambda text: values.parse_name(text, COLLECTIVES))
-    parser.add_argument("--collective", type=operation, dest="operation", metavar="NAME")
+    parser.add_argument(
+        "--metric",
+        type=metric,
+        default="bandwidth",
+        help="bandwidth or latency, of one collective; or speed over the fastest peer, of several",
+    )
+    parser.add_argument("--run", nargs="+", metavar="NAME", help="of the matrix file")
+    operations = _checked(lambda text: values.parse_name(text, COLLECTIVES))
+    parser.add_argument(
+        "--collective", nargs="+", type=operations, dest="operation", metavar="NAME"
+    )
+    offset = _checked(values.parse_offset)
+    parser.add_argument("--offset", type=offset, metavar="BYTES")
+    state = _checked(lambda text: State(values.parse_name(text, [each.value for each in State])))
+    parser.add_argument("--state", type=state, help="only the samples that were near, or far")
     parser.add_argument("-np", "--ranks", type=_checked(values.parse_count), metavar="N")
     parser.add_argument("--dtype", type=_checked(lambda text: values.parse_dtypes(text)[0]))
     parser.add_argument(
         "--rows",
         nargs="+",
-        default=["*"],
         metavar="NAME",
-        help="implementations; * matches any text",
+        help="implementations; * matches any text (default: all, and for speed hvdlib's)",
     )
     given = parser.parse_args(argv)
     require_matplotlib("a plot")
     path, rows = writable(given.svg, "svg", [given.results]), _read(given.results).rows
-    for key in ("run", "operation", "ranks", "dtype"):
-        wanted = getattr(given, key)
-        present = dict.fromkeys(getattr(row, key) for row in rows)
-        if wanted is not None and wanted not in present:
-            others = ", ".join(map(repr, present)) or "none"
-            raise UsageError(f"{given.results} has no rows with {key} {wanted!r}; it has {others}")
-        rows = [row for row in rows if wanted in (None, getattr(row, key))]
-    patterns = [pattern.lower() for pattern in given.rows]
-    rows = [
-        row for row in rows if any(fnmatchcase(row.implementation.lower(), p) for p in patterns)
-    ]
-    for section in sections(rows):
-        if groups := plottable(section):
-            write_file(path, as_svg(groups[0], given.metric))
-            return 0
-    raise UsageError(
-        f"{given.results} has no such rows at two or more sizes; see `hvdbench report`"
-    )
+    for key in ("run", "operation", "ranks", "dtype", "offset"):
+        if (wanted := getattr(given, key)) is not None:
+            rows = _narrow(
+                rows, key, wanted if isinstance(wanted, list) else [wanted], given.results
+            )
+
+    def is_shown(row: Row) -> bool:
+        if given.rows is None:
+            return given.metric != Metric.SPEED or row.role == Role.HVDLIB
+        return any(fnmatchcase(row.implementation.lower(), each.lower()) for each in given.rows)
+
+    if given.metric == Metric.SPEED:
+        svg = speeds_as_svg(rows, is_shown, given.state)
+    else:
+        shown = sections(filter(is_shown, rows))
+        first = next((each for section in shown for each in plottable(section, given.state)), None)
+        svg = as_svg(first, given.metric, given.state) if first else None
+    if svg is None:
+        which = " beside a peer" * (given.metric == Metric.SPEED)
+        which += f" in the {given.state} state" if given.state else ""
+        raise UsageError(
+            f"{given.results} has no such rows{which} at two or more sizes; see `hvdbench report`"
+        )
+    write_file(path, svg)
+    return 0
+
+
+def _narrow(rows: list[Row], key: str, wanted: list[object], source: str) -> list[Row]:
+    present = dict.fromkeys(getattr(row, key) for row in rows)
+    if absent := [each for each in wanted if each not in present]:
+        others = ", ".join(repr(each) for each in present if each is not None) or "none"
+        raise UsageError(f"{source} has no rows with {key} {absent[0]!r}; it has {others}")
+    return [row for row in rows if getattr(row, key) in wanted]
 
 
 def _percentage(text: str) -> float:
@@ -108,7 +133,10 @@ def _percentage(text: str) -> float:
 
 
 def _compare(argv: Sequence[str]) -> int:
-    about = "Flag hvdlib's rows that lost ground to a peer, or now fail. Exits with 1 if any did."
+    about = (
+        "Flag hvdlib's rows that lost ground to a peer. Exits with 1 if any did, if a run was cut "
+        "short, or if rows are lost or have failed."
+    )
     parser = _parser("compare", about, "before", "after")
     parser.add_argument(
         "--threshold",
@@ -120,20 +148,35 @@ def _compare(argv: Sequence[str]) -> int:
     given = parser.parse_args(argv)
     before, after = _read(given.before), _read(given.after)
     changes = list(compare(before, after, given.threshold))
-    lines = [["case", "implementation", "against", "before", "after", "verdict"]]
+    _print_changes(changes, before, after)
+    reports = (given.before, before), (given.after, after)
+    problems = [f"{name} is from a run that was cut short" for name, x in reports if not x.complete]
+    for cause, count in Counter(each.cause for each in changes if each.cause).items():
+        first = next(each for each in changes if each.cause == cause)
+        more = f", and {count - 1} more" if count > 1 else ""
+        problems.append(f"{cause}: {first.implementation} ({first.case}){more}")
+    for problem in problems:
+        print(f"hvdbench: {problem}", file=sys.stderr)
+    if problems:
+        return 1
+    if not {x.verdict for x in changes} & {Verdict.SAME, Verdict.FASTER, Verdict.WITHIN_NOISE}:
+        raise UsageError("no row has a peer or baseline and 3 samples of one state in both reports")
+    return 0
+
+
+def _print_changes(changes: Sequence[Change], before: Report, after: Report) -> None:
+    lines = [["case", "implementation", "against", "state", "before", "after", "verdict"]]
     for each in changes:
         ratios = ["-" if ratio is None else f"{ratio:.2f}x" for ratio in (each.before, each.after)]
-        lines.append([each.case, each.implementation, each.reference, *ratios, each.verdict])
+        names = [each.case, each.implementation, each.reference, each.state or "-"]
+        lines.append([*names, *ratios, each.verdict])
     print(aligned(lines))
     counts = Counter(each.verdict for each in changes)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
     if any(before.machine.get(x) != after.machine.get(x) for x in ("processor", "usable CPUs")):
         print("The reports come from different hardware, which may change ratios too.")
-    if any(each.is_regression for each in changes):
-        return 1
-    if not counts.keys() & {Verdict.SAME, Verdict.FASTER, Verdict.WITHIN_NOISE}:
-        raise UsageError("no row has a peer or baseline and 3 samples in both reports")
-    return 0
+    if len({any(row.thread_level for row in each.rows) for each in (before, after)}) > 1:
+        print("Only one of the reports chose each MPI's thread level, which may change ratios too.")
 
 
 COMMANDS = {"report": _report, "plot": _plot, "compare": _compare}

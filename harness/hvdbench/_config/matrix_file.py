@@ -5,7 +5,7 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,15 @@ def _raw_values(table: Mapping[str, Any], where: str, folder: Path) -> dict[str,
     return given
 
 
+def _optional(
+    words: Mapping[str, str], key: str, parse: Callable[[str], int], where: str
+) -> int | None:
+    try:
+        return parse(words[key]) if key in words else None
+    except ValueError as error:
+        raise UsageError(f"{where}: {key}: {error}") from None
+
+
 def _target(table: Any, where: str) -> Target:
     words = {
         key: _word(value, f"{where}: {key}")
@@ -90,17 +99,9 @@ def _target(table: Any, where: str) -> Target:
         (dtype,) = values.parse_dtypes(words["against-dtype"]) if "against-dtype" in words else [""]
     except ValueError:
         raise UsageError(f"{where}: against-dtype must be one dtype") from None
-    try:
-        (offset,) = (
-            values.parse_offsets(words[key]) if (key := "against-offset") in words else [None]
-        )
-    except ValueError:
-        raise UsageError(f"{where}: against-offset must be one offset") from None
-    try:
-        first = values.parse_size_limit(words["from"]) if "from" in words else 0
-        below = values.parse_size_limit(words["below"]) if "below" in words else None
-    except ValueError as error:
-        raise UsageError(f"{where}: from and below: {error}") from None
+    offset = _optional(words, "against-offset", values.parse_offset, where)
+    first = _optional(words, "from", values.parse_one_size, where) or 0
+    below = _optional(words, "below", values.parse_one_size, where)
     if below is not None and below <= first:
         raise UsageError(f"{where}: no size is at least {first} and below {below}")
     return Target(words["row"], words["against"], dtype, speedup, slack, offset, first, below)

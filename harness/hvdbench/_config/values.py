@@ -105,7 +105,7 @@ def parse_counts(text: str, most: int) -> list[int]:
     return counts
 
 
-def parse_size_limit(text: str) -> int:
+def parse_one_size(text: str) -> int:
     size, *more = parse_sizes(text)
     if more:
         raise ValueError(f"expected one size, got {text!r}")
@@ -119,6 +119,12 @@ def parse_offsets(text: str) -> list[int]:
         if not re.fullmatch(r"\+?\d{1,9}", item) or int(item) >= PAGE_BYTES:
             raise ValueError(f"expected bytes from 0 to {PAGE_BYTES - 1}, got {item!r}")
     return sorted(set(map(int, items)))
+
+
+def parse_offset(text: str) -> int:
+    if len(offsets := parse_offsets(text)) != 1:
+        raise ValueError(f"expected one offset, got {text!r}")
+    return offsets[0]
 
 
 def parse_sample_time(text: str) -> float:

@@ -82,7 +82,7 @@ def size_name(row: Row) -> str:
     return format_size(row.size) + offset if row.size else "-"
 
 
-def _ranks(row: Row) -> str:
+def ranks_name(row: Row) -> str:
     if row.hosts:
         return f"{row.hosts} ranks on simulated hosts"
     return f"{row.ranks} rank{'s' * (row.ranks > 1)}" + " on GPUs" * (row.device == "cuda")
@@ -90,11 +90,11 @@ def _ranks(row: Row) -> str:
 
 def case_name(row: Row) -> str:
     size = f" {size_name(row)}" if row.size else ""
-    return f"{row.operation}{size} {row.dtype}, {_ranks(row)}"
+    return f"{row.operation}{size} {row.dtype}, {ranks_name(row)}"
 
 
 def title(row: Row) -> str:
-    return f"{_TITLES.get(row.operation, row.operation)}, {_ranks(row)}"
+    return f"{_TITLES.get(row.operation, row.operation)}, {ranks_name(row)}"
 
 
 def section_title(row: Row) -> str:

@@ -10,22 +10,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
+from hvdbench._errors import UsageError
 from hvdbench._report.columns import case_name
-from hvdbench._report.results import Cell, Report, Role, Row, Status
+from hvdbench._report.results import Cell, Data, Report, Role, Row, State, Status
+from hvdbench._report.turns import beside, pairs
 
 _FEWEST_SAMPLES = 3
-_Key = tuple[Cell, str]
+_Key = tuple[Cell, Data, str]
+# One row's ratios to one reference, in each state and, under None, in all turns.
+_Ratios = dict[State | None, list[float]]
 
 
 class Verdict(StrEnum):
+    """From the best outcome to the worst, as far as SLOWER."""
+
     FASTER = "faster"
     SAME = "same"
     WITHIN_NOISE = "within noise"
     SLOWER = "SLOWER"
     FAILS = "FAILS"
+    FAILED_BEFORE = "FAILED BEFORE"
+    LOST = "LOST"
     TOO_FEW_SAMPLES = "too few samples"
     NO_COMMON_PEER = "no common peer"
-    ONLY_BEFORE = "only before"
+    NO_COMMON_STATE = "no common state"
     ONLY_AFTER = "only after"
 
 
@@ -37,33 +45,37 @@ class Change:
     reference: str = "-"
     before: float | None = None  # The reference's time over the row's.
     after: float | None = None
-
-    @property
-    def is_regression(self) -> bool:
-        return self.verdict in (Verdict.SLOWER, Verdict.FAILS)
+    state: State | None = None
+    cause: str = ""  # Why the comparison fails, if it does.
 
 
 class _Side:
-    """One report's rows of hvdlib. A case that several runs measured has their samples pooled."""
+    """One report's rows. A case that several runs measured has their samples pooled."""
 
     def __init__(self, report: Report) -> None:
         self.rows: dict[_Key, Row] = {}
-        self.ratios: dict[_Key, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self.ratios: dict[_Key, dict[str, _Ratios]] = defaultdict(dict)
         self.peers = {row.implementation for row in report.rows if row.role == Role.PEER}
-        batches: dict[tuple[int, Cell], list[Row]] = defaultdict(list)
+        self.methods: dict[Cell, set[Data]] = defaultdict(set)
         for row in report.rows:
-            batches[row.batch, row.cell].append(row)
-        for row in report.rows:
-            key = (row.cell, row.implementation)
-            if row.role == Role.HVDLIB and (key not in self.rows or row.failed):
-                self.rows[key] = row
-            for other in batches[row.batch, row.cell] if row.status == Status.OK else []:
-                is_reference = other.role == Role.PEER or other.implementation == row.baseline
-                if is_reference and other.status == Status.OK and other is not row:
-                    pairs = zip(other.samples, row.samples, strict=False)
-                    self.ratios[key][other.implementation] += [
-                        theirs / own for theirs, own in pairs
-                    ]
+            if row.status != Status.MISSING and (_key(row) not in self.rows or row.failed):
+                self.rows[_key(row)] = row
+                self.methods[row.cell].add(row.data)
+        for alike in beside(report.rows):
+            for row in alike:
+                for other in alike:
+                    is_reference = other.role == Role.PEER or other.implementation == row.baseline
+                    if row.role == Role.HVDLIB and is_reference and other is not row:
+                        self._add(row, other)
+
+    def _add(self, row: Row, other: Row) -> None:
+        ratios = self.ratios[_key(row)].setdefault(other.implementation, defaultdict(list))
+        for state in (None, *State):
+            ratios[state] += [theirs / own for own, theirs in pairs(row, other, state)]
+
+
+def _key(row: Row) -> _Key:
+    return row.cell, row.data, row.implementation
 
 
 def _verdict(before: list[float], after: list[float], threshold: float) -> Verdict:
@@ -79,24 +91,62 @@ def _verdict(before: list[float], after: list[float], threshold: float) -> Verdi
     return Verdict.SAME if max(old / new, new / old) <= 1 + threshold else Verdict.WITHIN_NOISE
 
 
+def _compare_ratios(row: Row, reference: str, old: _Ratios, new: _Ratios, limit: float) -> Change:
+    """Ratios differ between the states too, so each is compared with itself. The worse counts."""
+    states: list[State | None] = [None]
+    verdict = None
+    enough = min(len(old[None]), len(new[None])) >= _FEWEST_SAMPLES
+    if enough and all(any(side[each] for each in State) for side in (old, new)):
+        states = [x for x in State if min(len(old[x]), len(new[x])) >= _FEWEST_SAMPLES]
+        verdict = None if states else Verdict.NO_COMMON_STATE
+    verdicts = {each: _verdict(old[each], new[each], limit) for each in states}
+    state = max(verdicts, key=lambda each: list(Verdict).index(verdicts[each]), default=None)
+    verdict = verdict or verdicts[state]
+    before, after = statistics.median(old[state]), statistics.median(new[state])
+    cause = "slower than before" if verdict == Verdict.SLOWER else ""
+    return Change(
+        case_name(row), row.implementation, verdict, reference, before, after, state, cause
+    )
+
+
+def _compare_speed(row: Row, old: _Side, new: _Side, threshold: float) -> Change:
+    before, after = old.ratios[_key(row)], new.ratios[_key(row)]
+    shared = [x for x in before if x in after and before[x][None] and after[x][None]]
+    if not shared:
+        return Change(case_name(row), row.implementation, Verdict.NO_COMMON_PEER)
+    # A peer before a baseline, and of the peers the one that was fastest.
+    name = min(shared, key=lambda x: (x not in old.peers, statistics.median(before[x][None])))
+    return _compare_ratios(row, name, before[name], after[name], threshold)
+
+
+def _failure(row: Row, when: str) -> str:
+    return f"{'wrong' if row.status == Status.WRONG else 'crashed or hung'} in the {when} run"
+
+
+def _refuse_mixed_methods(old: _Side, new: _Side) -> None:
+    for (cell, _, _), row in old.rows.items():
+        if cell in new.methods and not old.methods[cell] & new.methods[cell]:
+            (other,) = new.methods[cell]
+            raise UsageError(
+                f"the older run timed {case_name(row)} on {row.data} data and the newer one on "
+                f"{other} data, which cannot be compared; measure again with `--data {row.data}`"
+            )
+
+
 def compare(old_report: Report, new_report: Report, threshold: float) -> Iterator[Change]:
+    """A change for each of hvdlib's rows, and for any other row that spoils the comparison."""
     old, new = _Side(old_report), _Side(new_report)
+    _refuse_mixed_methods(old, new)
     for key, row in (old.rows | new.rows).items():
-        names = case_name(row), row.implementation
-        was, now = (key in side.rows and side.rows[key].status == Status.OK for side in (old, new))
-        if key in new.rows and row.failed:
-            yield Change(*names, Verdict.FAILS)
-        elif was != now:
-            yield Change(*names, Verdict.ONLY_BEFORE if was else Verdict.ONLY_AFTER)
-        elif was:
-            before, after = old.ratios[key], new.ratios[key]
-            # A peer before a baseline, and of the peers the one that was fastest.
-            order = {
-                name: (name not in old.peers, statistics.median(before[name])) for name in before
-            }
-            if not (shared := sorted(before.keys() & after.keys(), key=order.__getitem__)):
-                yield Change(*names, Verdict.NO_COMMON_PEER)
-                continue
-            ratios = before[shared[0]], after[shared[0]]
-            verdict = _verdict(*ratios, threshold)
-            yield Change(*names, verdict, shared[0], *map(statistics.median, ratios))
+        names, was = (case_name(row), row.implementation), old.rows.get(key)
+        if key not in new.rows:
+            yield Change(*names, Verdict.LOST, cause="absent or missing in the newer run")
+        elif row.failed:
+            yield Change(*names, Verdict.FAILS, cause=_failure(row, "newer"))
+        elif row.role != Role.HVDLIB:
+            if was and was.failed:
+                yield Change(*names, Verdict.FAILED_BEFORE, cause=_failure(was, "older"))
+        elif was is None or was.failed:  # To have mended a row is no failure.
+            yield Change(*names, Verdict.ONLY_AFTER)
+        else:
+            yield _compare_speed(row, old, new, threshold)

@@ -1,21 +1,24 @@
-"""Latency and bandwidth against size, as SVG. Nothing else in hvdbench needs matplotlib."""
+"""Latency, bandwidth and speed by size, as SVG. Nothing else in hvdbench needs matplotlib."""
 
 from __future__ import annotations
 
 import io
 import math
 import re
+import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from _hvdbase.units import format_size
+from hvdbench._config.runs import COLLECTIVES
 from hvdbench._errors import UsageError
-from hvdbench._report.columns import title
-from hvdbench._report.results import Role, Row, Status
+from hvdbench._report.columns import ranks_name, title
+from hvdbench._report.results import Role, Row, State, Status
+from hvdbench._report.turns import beside, speed_over
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 class Metric(StrEnum):
     LATENCY = auto()
     BANDWIDTH = auto()
+    SPEED = auto()  # Over the fastest peer.
 
 
 _UNITS = {Metric.LATENCY: "time a call, µs", Metric.BANDWIDTH: "algbw, GB/s"}
@@ -31,8 +35,10 @@ _UNITS = {Metric.LATENCY: "time a call, µs", Metric.BANDWIDTH: "algbw, GB/s"}
 _COLOURS = {
     Role.HVDLIB: ("#d62728", "#f28e00", "#a0185a", "#8c564b", "#e377c2", "#b8a000"),
     Role.PEER: ("#1f77b4", "#2a9d4b", "#7a52c7", "#17a9bd", "#22336b", "#6b8e23"),
-    Role.BASELINE: ("#777777",),
+    Role.BASELINE: ("#777777", "#222222"),
 }
+# In a plot of speeds every line is hvdlib's, so they need colours that are far apart.
+_SPEED_COLOURS = ("#d62728", "#f28e00", "#1f77b4", "#2a9d4b", "#7a52c7", "#17a9bd", "#8c564b")
 _MPI_DASHES = {"mpi4py": "solid", "chunked": "dashed", "Iallreduce": "dotted"}
 _MOST_SIZE_LABELS = 9
 _SETTINGS: dict[str, Any] = {
@@ -64,16 +70,16 @@ def require_matplotlib(purpose: str) -> None:
         ) from None
 
 
-def plottable(rows: Sequence[Row]) -> list[list[Row]]:
+def plottable(rows: Sequence[Row], state: State | None = None) -> list[list[Row]]:
     """A section's correct rows for each dtype and offset, if they cover more than one size."""
     groups: dict[tuple[str, int | None], list[Row]] = {}
     for row in rows:
-        if row.status == Status.OK and row.size:
+        if row.status == Status.OK and row.size and _seconds(row, state):
             groups.setdefault((row.dtype, row.offset), []).append(row)
     return [each for each in groups.values() if len({row.size for row in each}) > 1]
 
 
-def as_svg(rows: Sequence[Row], metric: Metric) -> str:
+def as_svg(rows: Sequence[Row], metric: Metric, state: State | None = None) -> str:
     """An `svg` element, of plottable rows with one operation, rank count and dtype."""
     by_name: dict[str, list[Row]] = {}
     for row in sorted(rows, key=lambda row: (list(Role).index(row.role), row.size)):
@@ -83,20 +89,72 @@ def as_svg(rows: Sequence[Row], metric: Metric) -> str:
             _printable(name),
             own[0].role,
             tuple(row.size for row in own),
-            tuple(_value(row, metric) for row in own),
+            tuple(_value(row, metric, state) for row in own),
         )
         for name, own in by_name.items()
     )
-    heading = f"{title(rows[0])}, {_data_name(rows[0])}: {_UNITS[metric]}"
+    heading = f"{title(rows[0])}, {_conditions(rows[0], state)}: {_UNITS[metric]}"
     return _draw(_printable(heading), series, metric)
 
 
-def _data_name(row: Row) -> str:
-    return row.dtype + ("" if row.offset is None else f" at +{row.offset}")
+def speeds_as_svg(
+    rows: Sequence[Row], is_shown: Callable[[Row], bool], state: State | None
+) -> str | None:
+    """A line for each collective and implementation, from all rows that are like the first in
+    their ranks, data and peers."""
+    speeds: dict[tuple[str, str, Role], dict[int, list[float]]] = {}
+    first: Row | None = None
+    first_peers: list[str] = []
+    for alike in beside(row for row in rows if row.operation in COLLECTIVES):
+        peers = [each for each in alike if each.role == Role.PEER]
+        names = sorted(each.implementation for each in peers)
+        for row in filter(is_shown, alike):
+            if speed := speed_over(row, peers, state):
+                first, first_peers = first or row, first_peers or names
+                if _setting(row) == _setting(first) and _libraries(names) == _libraries(
+                    first_peers
+                ):
+                    line = speeds.setdefault((row.operation, row.implementation, row.role), {})
+                    line.setdefault(row.size, []).append(speed)
+    speeds = {key: dict(sorted(line.items())) for key, line in speeds.items() if len(line) > 1}
+    if first is None or not speeds:
+        return None
+    series = tuple(
+        _Series(
+            _printable(operation + (f", {name}" if name != "hvdlib shm" else "")),
+            role,
+            tuple(line),
+            tuple(map(statistics.median, line.values())),
+        )
+        for (operation, name, role), line in speeds.items()
+    )
+    only_mpis = all(name.partition(" ")[0] in _MPI_DASHES for name in first_peers)
+    heading = f"Speed over the fastest {'MPI' if only_mpis else 'peer'}: {ranks_name(first)}"
+    return _draw(_printable(f"{heading}, {_conditions(first, state)}"), series, Metric.SPEED)
 
 
-def _value(row: Row, metric: Metric) -> float:
-    return row.seconds * 1e6 if metric == Metric.LATENCY else row.size / row.seconds / 1e9
+def _libraries(names: Sequence[str]) -> set[str]:
+    """The ways of calling one MPI count as one, as small sizes lack some."""
+    return {name.partition(" ")[2] or name for name in names}
+
+
+def _setting(row: Row) -> tuple[object, ...]:
+    return row.device, row.ranks, row.hosts, row.dtype, row.offset, row.data
+
+
+def _conditions(row: Row, state: State | None) -> str:
+    offset = "" if row.offset is None else f" at +{row.offset}"
+    return f"{row.data} {row.dtype}{offset}" + (f", cores {state}" if state else "")
+
+
+def _seconds(row: Row, state: State | None) -> float | None:
+    return row.seconds_in(state) if state else row.seconds
+
+
+def _value(row: Row, metric: Metric, state: State | None) -> float:
+    seconds = _seconds(row, state)
+    assert seconds is not None
+    return seconds * 1e6 if metric == Metric.LATENCY else row.size / seconds / 1e9
 
 
 def _printable(text: str) -> str:
@@ -114,7 +172,7 @@ def _draw(heading: str, series: tuple[_Series, ...], metric: Metric) -> str:
         figure = Figure(figsize=(7, 3.6))
         axes = figure.add_subplot()
         axes.set_title(heading, fontweight="bold")
-        _draw_lines(axes, series)
+        _draw_lines(axes, series, metric)
         _scale_axes(axes, series, metric)
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(
@@ -124,7 +182,7 @@ def _draw(heading: str, series: tuple[_Series, ...], metric: Metric) -> str:
     return document[document.index("<svg") :]
 
 
-def _draw_lines(axes: Axes, series: Sequence[_Series]) -> None:
+def _draw_lines(axes: Axes, series: Sequence[_Series], metric: Metric) -> None:
     """The ways of calling one MPI share its colour."""
     families: dict[Role, list[str]] = {role: [] for role in Role}
     lines = []
@@ -133,7 +191,11 @@ def _draw_lines(axes: Axes, series: Sequence[_Series]) -> None:
         family = vendor if way in _MPI_DASHES else each.name
         if family not in (known := families[each.role]):
             known.append(family)
-        colours = _COLOURS[each.role]
+        colours = (
+            _SPEED_COLOURS
+            if (metric, each.role) == (Metric.SPEED, Role.HVDLIB)
+            else _COLOURS[each.role]
+        )
         lines += axes.plot(
             each.sizes,
             each.values,
@@ -169,11 +231,28 @@ def _scale_axes(axes: Axes, series: Sequence[_Series], metric: Metric) -> None:
         values = [value for each in series for value in each.values]
         axes.set_ylim(_decade_below(min(values)), 10 * _decade_below(max(values)))
         axes.yaxis.set_minor_locator(NullLocator())
+    elif metric == Metric.SPEED:
+        _scale_speeds(axes, [value for each in series for value in each.values])
+        return
     else:
         # The memory bound leaves the plot where it would flatten everything else.
         scaled = [each for each in series if each.role != Role.BASELINE] or series
         axes.set_ylim(0, 1.05 * max(max(each.values) for each in scaled))
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
+
+
+def _scale_speeds(axes: Axes, speeds: Sequence[float]) -> None:
+    """Twice as fast is as far above the line at 1 as half as fast is below it."""
+    from matplotlib.ticker import NullLocator
+
+    low, high = min(*speeds, 1) / 1.15, max(*speeds, 1) * 1.15
+    axes.set_yscale("log", base=2)
+    steps = (1, 1.5) if high / low < 32 else (1,)
+    ticks = [step * 2.0**power for power in range(-10, 20) for step in steps]
+    axes.set_yticks(ticks, [f"{each:.3g}x" for each in ticks])
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.set_ylim(low, high)
+    axes.axhline(1, color="#222222", linewidth=1)
 
 
 def _decade_below(value: float) -> float:

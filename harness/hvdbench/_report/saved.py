@@ -12,7 +12,7 @@ from typing import Any, TypeVar, Union, get_args, get_origin
 
 from hvdbench._errors import UsageError
 from hvdbench._rank.worker import MODELS
-from hvdbench._report.results import Data, Report, Row, Signed
+from hvdbench._report.results import Data, Report, Row, Signed, Status
 
 _T = TypeVar("_T")
 # Version 2 only adds keys, but a reader of version 1 would take fresh data's times for its own.
@@ -109,6 +109,8 @@ def read_report(path: Path) -> Report:
                 raise ValueError(f"report.rows[{index}] needs ranks, and samples above 0")
             if {len(row.rewriting), len(row.round_trips)} - {0, len(row.samples)}:
                 raise ValueError(f"report.rows[{index}] has lists that do not match its samples")
+            if row.status == Status.OK and row.wrong:
+                row.status = Status.WRONG
             if row.operation in MODELS:  # In version 1 too.
                 row.data = Data.FRESH
     except ValueError as error:

@@ -37,13 +37,22 @@ def speed_over(own: Row, others: Iterable[Row], state: State | None = None) -> f
     return min(map(median_ratio, found)) if found and all(found) else None
 
 
+def beside(rows: Iterable[Row]) -> list[list[Row]]:
+    """The correct rows, in groups that did the same work in the same turns."""
+    groups: dict[object, list[Row]] = {}
+    for row in rows:
+        if row.status == Status.OK:
+            groups.setdefault((row.batch, row.cell), []).append(row)
+    return list(groups.values())
+
+
 def fill_ratios(batch: Sequence[Row]) -> None:
     """Fill in each correct row's ratios to the others."""
-    correct = [row for row in batch if row.status == Status.OK]
-    for row in correct:
-        alike = [other for other in correct if other.cell == row.cell]
-        row.vs_peer = speed_over(row, (each for each in alike if each.role == Role.PEER))
-        row.efficiency = speed_over(row, (x for x in alike if x.implementation == row.baseline))
+    for alike in beside(batch):
+        peers = [each for each in alike if each.role == Role.PEER]
+        for row in alike:
+            row.vs_peer = speed_over(row, peers)
+            row.efficiency = speed_over(row, (x for x in alike if x.implementation == row.baseline))
 
 
 def at_fastest_thread_level(batch: Sequence[Row]) -> list[Row]:

@@ -42,12 +42,9 @@ class Measurement:
         if self.row.operation in MODELS:  # A few steps fill a sample.
             self._restore()
             return
-        # Growing in bounded steps keeps one misleading sample from setting the length.
-        while replies := self._time(check=False):
-            wanted = max(self._fewest_calls, math.ceil(self._seconds / _worst(replies, "seconds")))
-            settled = wanted <= 4 * self._calls
-            self._calls = min(wanted, 32 * self._calls)
-            if settled:
+        while True:
+            calls = self._calls
+            if not self._time(check=False) or self._calls <= 4 * calls:
                 break
 
     def sample(self, check: bool) -> None:
@@ -60,8 +57,6 @@ class Measurement:
         if "rewriting" in replies[0]:
             row.rewriting.append(rewriting)
         row.round_trips.append(max(reply.get("round_trips", []) for reply in replies))
-        if seconds * self._calls > 8 * self._seconds:  # The host has become busy.
-            self._calls = max(self._fewest_calls, self._calls // 8)
 
     def finish(self) -> None:
         self._step({"step": Step.FINISH})
@@ -69,7 +64,15 @@ class Measurement:
             self.row.status = Status.WRONG
 
     def _time(self, check: bool) -> list[Message]:
-        return self._step({"step": Step.TIME, "calls": self._calls, "check": check})
+        """Also sets the length of the next sample."""
+        replies = self._step({"step": Step.TIME, "calls": self._calls, "check": check})
+        if replies:
+            wanted = math.ceil(self._seconds / _worst(replies, "seconds"))
+            if 8 * wanted < self._calls:  # The host has become busy.
+                self._calls = max(self._fewest_calls, self._calls // 8)
+            else:  # Bounded steps keep one misleading sample from setting the length.
+                self._calls = min(max(wanted, self._calls), 32 * self._calls)
+        return replies
 
     def _step(self, request: Message) -> list[Message]:
         self._restore()
