@@ -7,15 +7,16 @@ import pytest
 
 from hvdbench._rank import with_mpi4py
 from hvdbench._rank.arrays import Arrays
-from hvdbench._rank.cases import Exchange, Sums
+from hvdbench._rank.cases import Exchange, Inputs, Sums
 from hvdbench._rank.data import contribution, gradient_counts
-from hvdbench._rank.library import Library, repeated
+from hvdbench._rank.library import Library, RankInfo, repeated
 from hvdbench._rank.worker import Worker
 
 pytestmark = pytest.mark.ranks(1)
 
 COUNT = 20_000
 HALF = COUNT // 2
+REUSED, FRESH = Inputs("float32"), Inputs("float32", fresh=True)
 
 
 def data(rank, count=COUNT, start=0):
@@ -60,11 +61,40 @@ class FakeLibrary(Library):
 )
 def test_misplaced_parts_and_short_results_are_wrong(collective, right, mistaken):
     def wrong(function):
-        return Exchange(FakeLibrary(function), collective, COUNT, "float32").check()
+        return Exchange(FakeLibrary(function), collective, COUNT, REUSED, "").check()
 
     assert wrong(right) == 0
     assert wrong(mistaken) > HALF * 0.9
     assert wrong(lambda own: right(own)[:-2]) >= HALF
+
+
+def test_a_broadcast_that_ignores_its_root_is_wrong_only_when_that_rotates():
+    def wrong(operation):
+        return Exchange(FakeLibrary(lambda own: data(0)), operation, COUNT, REUSED, "").check()
+
+    assert wrong("broadcast") == 0
+    assert wrong("rotating-broadcast") > COUNT * 0.9
+
+
+@pytest.mark.parametrize(
+    ("operation", "turns"), [("broadcast", "00000"), ("rotating-broadcast", "01201")]
+)
+def test_the_roots_of_timed_broadcasts(operation, turns):
+    library, roots = FakeLibrary(), []
+    library.size = 3
+    library.collective = lambda call: repeated(lambda: roots.append(call.next_root()))
+    Exchange(library, operation, 6, FRESH, "").loop(5, None)
+    assert "".join(map(str, roots)) == turns
+
+
+@pytest.mark.parametrize(("inputs", "peers_part"), [(FRESH, 1), (REUSED, 0)])
+def test_the_last_timed_sum_is_checked(inputs, peers_part):
+    def wrong(added):
+        case = Sums(FakeLibrary(lambda own: own + added), [100], inputs, "", burst=False)
+        case.check()
+        return case.check_timed(case.loop(3, case.rewrite))
+
+    assert (wrong(peers_part), wrong(peers_part + 1)) == (0, 100)
 
 
 def test_a_burst_whose_tensors_change_places_is_wrong():
@@ -72,7 +102,7 @@ def test_a_burst_whose_tensors_change_places_is_wrong():
         def sums(arrays):
             return [own + data(0, 100, index) for index, own in enumerate(arrays)][::step]
 
-        return Sums(FakeLibrary(sums), [100, 100], "float32", "", burst=True).check()
+        return Sums(FakeLibrary(sums), [100, 100], REUSED, "", burst=True).check()
 
     assert wrong(1) == 0
     assert wrong(-1) > 180
@@ -102,16 +132,17 @@ def test_a_sample_covers_the_work_that_its_calls_enqueue_and_no_other(monkeypatc
     library = FakeLibrary((gpu := Gpu()).enqueue)
     library.arrays, library.barrier = gpu, lambda: gpu.enqueue(None)
     monkeypatch.setattr(with_mpi4py, "load", lambda *_: library)
-    worker = Worker({"library": "mpi4py", "device": "cuda"}, None)
+    worker = Worker({"library": "mpi4py", "device": "cuda"}, RankInfo(1, 2, ""))
     heartbeats = []
-    case = {"operation": "allreduce", "dtype": "int8", "count": 1, "style": "", "depth": 1}
+    case = {"operation": "allreduce", "count": 1, "style": "", "depth": 1}
+    case["inputs"], timing = {"dtype": "int8"}, {"step": "time", "row": "", "check": False}
     worker.answer({"step": "prepare", "row": "", "case": case}, list)
     with monkeypatch.context() as patch:
-        patch.setattr("hvdbench._rank.worker.time", SimpleNamespace(perf_counter=lambda: gpu.clock))
-        assert worker.answer({"step": "time", "row": "", "calls": 1203}, list) == {"seconds": 1}
+        patch.setattr("hvdbench._rank.sample.time", SimpleNamespace(perf_counter=lambda: gpu.clock))
+        assert worker.answer(timing | {"calls": 1203}, list)["seconds"] == 1
         # A sample that is slow but advancing says so, or a busy host would count as a hang.
-        patch.setattr("hvdbench._rank.worker.time.perf_counter", lambda: gpu.clock + gpu.queued)
-        worker.answer({"step": "time", "row": "", "calls": 5000}, lambda: heartbeats.append(True))
+        patch.setattr("hvdbench._rank.sample.time.perf_counter", lambda: gpu.clock + gpu.queued)
+        worker.answer(timing | {"calls": 5000}, lambda: heartbeats.append(True))
     assert len(heartbeats) >= 10
 
 

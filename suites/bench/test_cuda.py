@@ -40,10 +40,12 @@ def test_every_collective_beside_a_peer(hvdbench, tmp_path, arrays, peer, name):
     if arrays == "torch":
         variables["SIMULATED_TORCH_DEVICE"] = str(toolchain.simulated_torch_device())
     flags = f"-np 2 --collectives all --sizes 40k --arrays {arrays} --peers {peer} --repeats 1"
+    flags += " --offsets 16"
     assert hvdbench(f"{flags} --json results.json", **variables).returncode == 0
     report = json.loads((tmp_path / "results.json").read_text())
     rows = [(row["device"], row["contender"], row["status"]) for row in report["rows"]]
-    assert rows == [("cuda", f"hvdlib nccl, {arrays}", "ok"), ("cuda", name, "ok")] * 5
+    assert rows == [("cuda", f"hvdlib nccl, {arrays}", "ok"), ("cuda", name, "ok")] * 6
+    assert {row["data"] for row in report["rows"]} == {"reused"}
     assert report["machine"]["GPUs"]
 
 

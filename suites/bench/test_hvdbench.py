@@ -29,6 +29,7 @@ ONLY_SHM = ["--backends", "shm", "--peers", "none"]
 BESIDE_MPI = ["--peers", "mpi4py"]
 PATIENCE = 120
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+needs_tensorflow = pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
 ROW = re.compile(r"^ *(\d+ \w*B)  \w+ +(\S.*?)  +(\S.*)$", re.MULTILINE)
 WRAPPER = """
 import os, signal, sys
@@ -101,7 +102,7 @@ def test_every_collective_beside_every_way_of_calling_mpi(tmp_path):
     rows = saved(tmp_path, *matrix.split(), "mpi4py,mpi4py-chunks,mpi4py-iallreduce,memory")
     names = ["hvdlib shm, shared", "mpi4py MPICH", "chunked MPICH", "Iallreduce MPICH"]
     assert statuses(rows) == {(name, "ok") for name in [*names, "memory bound"]}
-    assert len(rows) == 5 + 4 * 3
+    assert len(rows) == 5 + 5 * 3
     split = {row["operation"] for row in rows if row["size"] == 1100008}
     assert split == {"allgather", "alltoall", "reducescatter"}
 
@@ -113,8 +114,8 @@ def test_torch_tensors_and_training_beside_gloo(tmp_path):
     rows = saved(
         tmp_path, *matrix.split(), "--backends", "shm", "--peers", "gloo", "--bind", "none"
     )
-    assert statuses(rows[:10]) == {("hvdlib shm, torch", "ok"), ("torch Gloo", "ok")}
-    ours, theirs, alone = rows[10:]
+    assert statuses(rows[:12]) == {("hvdlib shm, torch", "ok"), ("torch Gloo", "ok")}
+    ours, theirs, alone = rows[12:]
     assert (theirs["contender"], theirs["status"]) == ("DistributedDataParallel Gloo", "ok")
     assert ours["efficiency"] == alone["seconds"] / ours["seconds"]
 
@@ -131,6 +132,60 @@ def test_bursts_from_a_matrix_file_with_a_target_that_is_missed(tmp_path):
     assert many["efficiency"] == few["seconds"] / many["seconds"]
     targets = json.loads((tmp_path / "results.json").read_text())["targets"]
     assert [target["met"] for target in targets] == [False] * 4
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+def test_the_bare_loop_sums_any_length_at_any_offset(tmp_path, ranks):
+    matrix = f"-np {ranks} --backends none --peers bare,mpi4py --sizes 1,200,70001 --offsets 0,61"
+    dtypes = "float32,int8,complex128,float16"
+    rows = saved(tmp_path, *matrix.split(), "--dtypes", dtypes, "--sample-time", "1ms")
+    bare = [row for row in rows if row["contender"] == "bare loop"]
+    assert {(row["dtype"], row["offset"], row["status"]) for row in bare} == {
+        *(("float32", each, "ok") for each in (0, 64)),
+        *(("int8", each, "ok") for each in (0, 61)),
+        *(("complex128", each, "ok") for each in (0, 64)),
+        *(("float16", each, "missing") for each in (0, 62)),
+    }
+    assert {row["vs_peer"] for row in rows if row["role"] == "peer"} <= {1, None}
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_the_bare_loop_and_the_state_are_missing(tmp_path, compiler):
+    flags = ["--backends", "shm", "--peers", "bare", "--sizes", "8"]
+    ours, bare = saved(tmp_path, *flags, env=os.environ | {"CC": compiler})
+    assert (ours["status"], ours["round_trips"], bare["status"]) == ("ok", [[]], "missing")
+    assert f"needs a C compiler, and {compiler!r} failed" in bare["reason"]
+
+
+@pytest.mark.parametrize("data", ["fresh", "reused"])
+def test_the_method_is_applied_and_recorded(tmp_path, data):
+    flags = ["--backends", "shm", "--peers", "mpi4py,bare", "--sizes", "4k", "--data", data]
+    rows = saved(tmp_path, *flags)
+    assert [(row["data"], len(row["rewriting"])) for row in rows] == [(data, data == "fresh")] * 3
+    probes = 2 if len(os.sched_getaffinity(0)) > 1 else 0
+    assert [len(row["round_trips"][0]) for row in rows] == [probes] * 3
+
+
+@pytest.mark.parametrize(
+    ("chosen", "levels"), [("", {"single", "multiple"}), ("funneled", {"funneled"})]
+)
+def test_the_users_thread_level_wins(tmp_path, chosen, levels):
+    env = os.environ | ({"MPI4PY_RC_THREAD_LEVEL": chosen} if chosen else {})
+    (row,) = saved(tmp_path, "--backends", "none", *BESIDE_MPI, "--sizes", "8", env=env)
+    assert row["thread_level"] in levels
+
+
+@pytest.mark.parametrize(
+    "arrays", ["numpy", "shared", pytest.param("tensorflow", marks=needs_tensorflow)]
+)
+def test_both_forms_of_every_collective_at_an_offset(tmp_path, arrays):
+    matrix = f"-np 3 --collectives all --sizes 9k --offsets 64 --results all --arrays {arrays}"
+    rows = saved(
+        tmp_path, *matrix.split(), *ONLY_SHM, "--dtypes", "fp32,bf16", "--sample-time", "1ms"
+    )
+    name = "hvdlib shm" + f", {arrays}" * (arrays != "numpy")
+    names = [name] if arrays == "tensorflow" else [name, f"{name}, allocating"]
+    assert [(row["contender"], row["status"]) for row in rows] == [(x, "ok") for x in names] * 12
 
 
 def test_dtypes_that_a_peer_may_lack():
@@ -215,15 +270,15 @@ if array.size == 30000: array[-3:] = 0
 def test_extra_memory_counts_a_passing_copy_and_not_the_array(on_rank_one):
     env = on_rank_one("if array.nbytes == 48 << 20: array.copy()")
     result = run(*ONLY_SHM, "--sizes", "48M,96M", env=env)
-    copying, plain = (float(row[2].split()[-1]) for row in result.rows)
+    copying, plain = (float(row[2].split()[7]) for row in result.rows)
     assert plain <= 32
     assert 44 <= copying <= 48 + 32
 
 
 def test_under_mpirun_the_launched_ranks_print_one_table():
-    result = run("--sizes", "8,64k", *BESIDE_MPI, launcher=mpirun())
+    result = run("--sizes", "8,64k", "--peers", "mpi4py,bare", launcher=mpirun())
     assert result.returncode == 0
-    assert [wrong(row) for row in result.rows] == [0] * 6
+    assert [wrong(row) for row in result.rows] == [0] * 8
     assert result.stdout.count("2 ranks, placed by mpirun") == 1
 
 

@@ -39,6 +39,19 @@ def test_a_version_1_file_still_reads():
     assert (third.device, third.backends, third.peers) == ("cuda", ["nccl"], ["cupyx", "nccl"])
 
 
+def test_the_keys_of_the_method(tmp_path):
+    (path := tmp_path / "m.toml").write_text(
+        'data = "reused"\noffsets = [64, 0]\nresults = "all"\nsample-time = "8ms"\n'
+        'targets = {row = "a", against = "b", against-offset = 0, from = "1k", below = 4096}\n'
+        "[[run]]\n[[run]]\noffsets = []"
+    )
+    run, unplaced = runs(path)
+    assert (run.fresh, run.offsets, run.sample_seconds) == (False, [0, 64], 0.008)
+    assert (run.results, unplaced.offsets) == (["given", "allocated"], [])
+    assert run.targets == [Target("a", "b", against_offset=0, from_size=1024, below_size=4096)]
+    assert [run.fresh for run in runs(SAMPLE)] == [True, True, False]
+
+
 def test_flags_override_the_file_and_choose_runs():
     (run,) = runs(SAMPLE, "--only", "Workloads,", "--ranks", "3")
     assert (run.name, run.ranks, run.repeats) == ("workloads", [3], 3)
@@ -72,6 +85,9 @@ def test_ordinary_variations_mean_the_same(text, tmp_path):
         ("run = [{name = 'a'}, {name = 'A'}]", "an earlier run is named 'A' too"),
         ("targets = {row = 'a'}", "target 1: against must name an implementation"),
         ("targets = {row = 'a', against = 'b', speedup = nan}", "speedup must be a number"),
+        ("targets = {row = 'a', against = 'b', from = '1:8'}", "from: expected one size"),
+        ("targets = {row = 'a', against = 'b', from = 8, below = 8}", "no size is at least 8"),
+        ("targets = {row = 'a', against = 'b', against-offset = 'x'}", "expected bytes from 0"),
         pytest.param("#" * (1 << 21), "larger than 1 MiB", id="huge"),
     ],
 )
@@ -82,25 +98,18 @@ def test_faults_are_explained(text, message, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["targets.toml", "ci.toml"])
+def row(entry):
+    name, inputs = entry.implementation.name, entry.inputs
+    return Row(
+        "", "", "cpu", 2, inputs.dtype, entry.size, name, "", samples=[1], offset=inputs.offset
+    )
+
+
+@pytest.mark.parametrize("name", ["targets.toml", "ci.toml", "cores.toml"])
 def test_every_shipped_run_has_rows_and_every_target_finds_its_own(name, tmp_path):
     for run in runs(HERE / name, "--mpi-env", str(tmp_path)):
         batches = [batch for section in plan(run, 2, None) for batch in section.batches]
         assert batches
-        for batch in batches:
-            rows = [
-                Row(
-                    "",
-                    "",
-                    "cpu",
-                    2,
-                    each.dtype,
-                    each.size,
-                    each.implementation.name,
-                    "",
-                    samples=[1],
-                )
-                for each in batch
-            ]
-            for target in run.targets:
-                assert {result.met is None for result in check_target(target, rows)} == {False}
+        for target in run.targets:
+            results = [x for batch in batches for x in check_target(target, list(map(row, batch)))]
+            assert {result.met is None for result in results} == {False}

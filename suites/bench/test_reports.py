@@ -15,8 +15,9 @@ from hvdbench._cli import main
 
 pytestmark = pytest.mark.ranks(1)
 
-# Written by the first release that saved results. Never edit it: all later ones must read it.
+# Each written by the first release of its format. Never edit them: all later ones must read them.
 SAMPLE = Path(__file__).parent / "samples" / "results-v1.json"
+SAMPLE_2 = SAMPLE.with_name("results-v2.json")
 SVG = "{http://www.w3.org/2000/svg}"
 HOSTILE = '=1+1 <script>"&\x01'
 
@@ -39,8 +40,8 @@ def heights(group):
 def edited(tmp_path):
     """The sample after a function has changed its document."""
 
-    def write(change, name="edited.json"):
-        change(document := json.loads(SAMPLE.read_text()))
+    def write(change, name="edited.json", source=SAMPLE):
+        change(document := json.loads(source.read_text()))
         (tmp_path / name).write_text(json.dumps(document))
         return tmp_path / name
 
@@ -56,7 +57,17 @@ def test_a_version_1_file_still_reads_and_loses_nothing(tmp_path, capsys):
     assert hvdbench("report", SAMPLE, "--json", copy) == 0
     old, new = json.loads(SAMPLE.read_text()), json.loads(copy.read_text())
     assert all(a.items() <= b.items() for a, b in zip(old["rows"], new["rows"], strict=True))
-    assert all(old[key] == new[key] for key in ("machine", "software", "command", "targets"))
+    assert all(a.items() <= b.items() for a, b in zip(old["targets"], new["targets"], strict=True))
+    assert all(old[key] == new[key] for key in ("machine", "software", "command"))
+    assert {row["data"] for row in new["rows"]} == {"reused"}
+
+
+def test_a_version_2_file_still_reads_and_loses_nothing(tmp_path):
+    copy = tmp_path / "copy.json"
+    assert hvdbench("report", SAMPLE_2, "--json", copy) == 0
+    old, new = json.loads(SAMPLE_2.read_text()), json.loads(copy.read_text())
+    for key in ("rows", "targets"):
+        assert all(a.items() <= b.items() for a, b in zip(old[key], new[key], strict=True))
 
 
 def test_csv_has_every_row_and_no_formula(edited, tmp_path):
@@ -102,6 +113,25 @@ def test_a_plot_puts_each_figure_where_its_axis_says(edited, tmp_path):
     assert [10 * 10**each for each in decades] == pytest.approx([23.94, 69.27, 3476], rel=0.01)
 
 
+def test_a_plot_of_speeds_has_a_line_for_each_collective_and_kind_of_array(
+    edited, tmp_path, capsys
+):
+    def four_times_when_near(document):
+        for row in document["rows"]:
+            row["samples"] = [{"hvdlib": 1, "peer": 4, "yardstick": 0.1}[row["role"]], 1, 1]
+            row.update(rewriting=[], round_trips=[[1e-7], [5e-7], [5e-7]])
+
+    source, path = edited(four_times_when_near, source=SAMPLE_2), tmp_path / "speed.svg"
+    for flags, level in [([], "1x"), (["--state", "near"], "4x")]:
+        assert hvdbench("plot", source, path, "--metric", "speed", *flags) == 0
+        levels = {x.findtext(f".//{SVG}text"): heights(x)[0] for x in groups(path, "ytick_")}
+        lines = [heights(line) for line in groups(path, "series-")]
+        assert lines == [pytest.approx([levels[level]] * 2)] * 4
+    assert "rotating-broadcast, hvdlib shm, shared" in path.read_text()
+    assert hvdbench("plot", SAMPLE, path, "--metric", "speed", "--state", "far") == 2
+    assert "no such rows beside a peer in the far state" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", [r"$\frac{a$ and $b$", "_hidden", "<b>&amp;", "\u6771\u4eac"])
 def test_a_name_in_a_plot_stays_text(edited, tmp_path, name, recwarn):
     source = edited(lambda document: document["rows"][1].update(contender=name))
@@ -134,12 +164,13 @@ def test_only_plots_need_matplotlib_and_say_so_at_once(arguments, status, tmp_pa
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda document: document.update(version=2), "has version 2"),
+        (lambda document: document.update(version=3), "has version 3"),
         (lambda document: document.pop("format"), "was not written by"),
         (lambda document: document["rows"][3].pop("size"), "report.rows[3] lacks 'size'"),
         (lambda document: document["rows"][0].update(samples=["1"]), "rows[0].samples[0] should"),
         (lambda document: document["rows"][0].update(role="x"), "rows[0].role should be one of"),
         (lambda document: document["rows"][0].update(samples=[]), "samples above 0"),
+        (lambda document: document["rows"][0].update(rewriting=[1]), "do not match its samples"),
     ],
 )
 def test_a_damaged_file_is_explained(edited, change, message, capsys):
@@ -187,4 +218,81 @@ def test_compare_goes_by_ratios_to_a_peer(edited, ours, peer, verdict, status, c
 
     before = edited(timed(STEADY, STEADY), "before.json")
     assert hvdbench("compare", before, edited(timed(ours, peer))) == status
+    assert capsys.readouterr().out.splitlines()[-1] == f"1 {verdict}"
+
+
+def change_row(role, **fields):
+    return lambda document: next(x for x in document["rows"] if x["role"] == role).update(fields)
+
+
+def drop_row(role):
+    return lambda document: document["rows"].remove(
+        next(x for x in document["rows"] if x["role"] == role)
+    )
+
+
+def cut_short(document):
+    document["complete"] = False
+
+
+@pytest.mark.parametrize("source", [SAMPLE, SAMPLE_2], ids=["v1", "v2"])
+@pytest.mark.parametrize(
+    ("spoil", "if_newer", "if_older"),
+    [
+        (cut_short, "spoilt.json is from a run that was cut", "spoilt.json is from a run that"),
+        (drop_row("hvdlib"), "absent or missing in the newer run: hvdlib shm (allreduce 8 B", ""),
+        (drop_row("peer"), "absent or missing in the newer run: mpi4py MPICH", ""),
+        (drop_row("yardstick"), "absent or missing in the newer run", ""),
+        (change_row("hvdlib", status="missing"), "absent or missing in the newer run", ""),
+        (change_row("peer", status="missing"), "absent or missing in the newer run", ""),
+        (change_row("hvdlib", status="wrong"), "wrong in the newer run: hvdlib shm", ""),
+        (
+            change_row("peer", status="wrong"),
+            "wrong in the newer run: mpi4py",
+            "wrong in the older",
+        ),
+        (change_row("peer", wrong=3), "wrong in the newer run: mpi4py", "wrong in the older"),
+        (change_row("peer", status="failed"), "or hung in the newer", "or hung in the older"),
+        (change_row("yardstick", status="wrong"), "wrong in the newer", "wrong in the older"),
+    ],
+)
+def test_compare_fails_on_a_spoilt_run(edited, source, spoil, if_newer, if_older, capsys):
+    def without_states(document):
+        for row in document["rows"]:
+            row.pop("round_trips", None)
+
+    whole = edited(without_states, "whole.json", source)
+    spoilt = edited(spoil, "spoilt.json", whole)
+    for files, message in [((whole, spoilt), if_newer), ((spoilt, whole), if_older)]:
+        assert hvdbench("compare", *files) == bool(message)
+        assert message in capsys.readouterr().err
+
+
+def test_compare_refuses_to_mix_the_methods(capsys):
+    assert hvdbench("compare", SAMPLE, SAMPLE_2) == hvdbench("compare", SAMPLE_2, SAMPLE) == 2
+    printed = capsys.readouterr()
+    assert "on reused data and the newer one on fresh data" in printed.err
+    assert "measure again with `--data reused`" in printed.err
+    assert not printed.out
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict", "status"),
+    [
+        ({"near": 1, "far": 3}, {"far": 3}, "same", 0),
+        ({"near": 1, "far": 3}, {"near": 2, "far": 2}, "SLOWER", 1),
+        ({"near": 1}, {"far": 3}, "no common state", 2),
+    ],
+)
+def test_compare_keeps_the_states_apart(edited, before, after, verdict, status, capsys):
+    def timed(seconds):
+        def change(document):
+            del document["rows"][2:]
+            trips = [[1e-7 if state == "near" else 5e-7] for state in seconds] * 3
+            document["rows"][0].update(samples=[*seconds.values()] * 3, round_trips=trips)
+            document["rows"][1].update(samples=[1] * len(trips), round_trips=trips)
+
+        return change
+
+    assert hvdbench("compare", edited(timed(before), "old.json"), edited(timed(after))) == status
     assert capsys.readouterr().out.splitlines()[-1] == f"1 {verdict}"

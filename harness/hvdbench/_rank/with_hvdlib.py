@@ -1,6 +1,5 @@
 """hvdlib, and the calls that it shares with Horovod's PyTorch interface."""
 
-import inspect
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -50,6 +49,8 @@ class HorovodInterface(Library):
 
 
 class Hvdlib(HorovodInterface):
+    has_out = True
+
     def __init__(self, backend: str, arrays: str, device: str) -> None:
         if arrays == "torch":
             import hvdlib.torch
@@ -65,7 +66,6 @@ class Hvdlib(HorovodInterface):
             self.hvd = hvdlib
         self.arrays = load_arrays(arrays, device)
         self._device = device
-        self.has_out = "out" in inspect.signature(self.hvd.allgather).parameters
         self._settings = {
             "HVDLIB_BACKEND": backend.removesuffix("-nopull").replace("two-level", "auto")
         }
