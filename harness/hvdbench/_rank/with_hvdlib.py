@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
@@ -16,23 +17,20 @@ class HorovodInterface(Library):
         self.hvd.shutdown()
 
     def collective(self, call: Call) -> Loop:
-        hvd, array, op, next_root = self.hvd, call.array, self.hvd.Sum, call.next_root
-        name = call.collective
+        array, op, next_root, name = call.array, self.hvd.Sum, call.next_root, call.collective
         allocates = call.style == Style.ALLOCATING or not self.arrays.is_mutable
-        if name in ("allreduce", "broadcast") and not allocates:
-            name += "_"
-        function = getattr(hvd, name)
-        reduces = call.collective in ("allreduce", "reducescatter")
-        if call.collective == "broadcast":
-            return repeated(lambda: function(array, next_root()))
-        if allocates or call.collective == "allreduce" or not self.has_out:
-            return repeated(
-                (lambda: function(array, op=op)) if reduces else lambda: function(array)
-            )
-        out = call.output()
-        if reduces:
-            return filling(out, lambda: function(array, op=op, out=out))
-        return filling(out, lambda: function(array, out=out))
+        in_place = name in ("allreduce", "broadcast") and not allocates
+        function = getattr(self.hvd, name + "_" * in_place)
+        reduces = name in ("allreduce", "reducescatter")
+        if self.has_out and not allocates and not in_place:
+            out = call.output()
+            if reduces:
+                return filling(out, lambda: function(array, op=op, out=out))
+            return filling(out, lambda: function(array, out=out))
+        loop = partial(filling, array) if in_place else repeated
+        if name == "broadcast":
+            return loop(lambda: function(array, next_root()))
+        return loop((lambda: function(array, op=op)) if reduces else lambda: function(array))
 
     def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         submit, wait, op = self.hvd.allreduce_async_, self.hvd.synchronize, self.hvd.Sum
