@@ -36,6 +36,8 @@ endif()
 if(HVDLIB_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=${HVDLIB_SANITIZE} -fno-sanitize-recover=all)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  # GCC warns that ThreadSanitizer ignores fences. Ours only order reads of another process's memory.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${HVDLIB_SANITIZE})
 endif()
 

@@ -48,8 +48,9 @@ class Options:
         pids: Sequence[int],
         heaps: Sequence[int],
         chunk_bytes: int,
+        cache_bytes: int,
+        shares_cores: bool,
         cma_threshold: int,
-        measure_paths: bool,
         /,
     ) -> None: ...
     def watch_exits(self, sockets: Sequence[int], /) -> None: ...

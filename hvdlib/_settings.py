@@ -111,7 +111,7 @@ class Settings:
     simd: str = _setting("auto", _one_of("auto", *_native.simd_levels()), shared=True)
     fusion_threshold: int = _setting(64 << 20, _byte_count, shared=True, horovod=True)
     cache_capacity: int = _setting(16384, _capacity, shared=True, horovod=True)
-    pull_threshold: int | None = _setting(None, _byte_count, shared=True)
+    pull_threshold: int = _setting(0, _byte_count, shared=True)
     timeline: str = _setting("", _timeline_path, shared=True, horovod=True)
     nccl_library: str = _setting("", str)
     host_id: str = _setting("", str)

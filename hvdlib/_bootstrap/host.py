@@ -58,8 +58,6 @@ def chunk_bytes(oversubscribed: bool) -> int:
     return largest if oversubscribed else max(64 << 10, min(_cache_bytes(2, largest) // 2, largest))
 
 
-def pull_threshold(setting: int | None) -> int:
-    """Cross-memory attach pins pages, which pays only for tensors beyond the shared cache."""
-    if setting is not None:
-        return setting
-    return max(4 << 20, min(_cache_bytes(3, 32 << 20), 64 << 20))
+def last_cache_bytes() -> int:
+    """Results beyond this are written past the caches. Large figures span many cores' slices."""
+    return min(_cache_bytes(3, 32 << 20), 64 << 20)

@@ -213,8 +213,8 @@ def _share_memory(
     options: _native.Options,
 ) -> None:
     mesh = whole.among(local)
-    pull = host.pull_threshold(settings.pull_threshold)
-    chunk_bytes, pull = mesh.allgather([host.chunk_bytes(oversubscribed), pull])[0]
+    sizes = [host.chunk_bytes(oversubscribed), host.last_cache_bytes(), oversubscribed]
+    chunk_bytes, cache_bytes, shares_cores = mesh.allgather(sizes)[0]
     own_arena = os.memfd_create("hvdlib")
     resources.callback(os.close, own_arena)
     arena = mesh.broadcast_descriptor(own_arena)
@@ -222,4 +222,4 @@ def _share_memory(
     found = mesh.allgather_descriptors(_native.heap_descriptor())
     for rank, pid, heap in zip(local, mesh.pids(), found, strict=True):
         pids[rank], heaps[rank] = pid, heap
-    options.use_shm(arena, pids, heaps, chunk_bytes, pull, settings.pull_threshold is None)
+    options.use_shm(arena, pids, heaps, chunk_bytes, cache_bytes, shares_cores, settings.pull_threshold)

@@ -74,7 +74,7 @@ def _shm() -> str:
 
 
 def _cross_memory_attach(settings: Settings) -> str:
-    threshold = host.pull_threshold(settings.pull_threshold)
+    threshold = settings.pull_threshold
     if threshold == 0:
         return "off (HVDLIB_PULL_THRESHOLD=0)"
     allowed, reason = _ask(_TRY_CROSS_MEMORY_ATTACH)

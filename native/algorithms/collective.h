@@ -57,6 +57,19 @@ class SegmentList {
     }
   }
 
+  // The memory of a range that lies in one segment. Both pointers are null otherwise.
+  Segment contiguous(Range range) const {
+    const auto segment = std::ranges::partition_point(
+        segments_, [&](const Segment& s) { return s.range.end <= range.begin; });
+    if (segment == segments_.end() || segment->range.end < range.end || segment->in == nullptr) {
+      return {.in = nullptr, .out = nullptr, .range = range};
+    }
+    const size_t inside = range.begin - segment->range.begin;
+    return {.in = segment->in + inside,
+            .out = segment->out == nullptr ? nullptr : segment->out + inside,
+            .range = range};
+  }
+
   void read_input(Range range, std::byte* to) const {
     for_each(range, [to](const Segment& segment, size_t inside, size_t offset, size_t bytes) {
       if (segment.in != nullptr) copy_bytes(to + offset, segment.in + inside, bytes);
@@ -113,8 +126,10 @@ struct Collective {
   std::vector<Range> incoming;
   // The most bytes that any member has for any other, which sets the number of steps.
   size_t longest = 0;
-  // Every member can read every other's tensor where it lies. Such a collective is never fused.
+  // Every member can reach every other's tensor where it lies. Such a collective is never fused.
   bool shared = false;
+  // What each member's Backend::offer gave, in order, if that came with the round.
+  Bytes offers;
   // The tensors are in GPU memory, and may be touched once these events have arrived. A member
   // that has joined has none.
   bool on_gpu = false;

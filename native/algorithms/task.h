@@ -8,6 +8,18 @@
 
 namespace hvd {
 
+// Awaiting it lets the engine look up from a long task, to notice an abort or serve other sets.
+class Pause final : public Pollable {
+ public:
+  bool arrived() override { return true; }
+};
+
+// For a task that a peer has left. The engine is about to hear why, and fails it with that reason.
+class Never final : public Pollable {
+ public:
+  bool arrived() override { return false; }
+};
+
 // A resumable algorithm. It may `co_await` a Pollable or a named Task. It runs only inside
 // advance(), one step at a time, so one thread can drive many. Destroying it abandons it.
 class [[nodiscard]] Task {

@@ -29,9 +29,14 @@ class Backend {
   // Collectives run one at a time, in the same order on every member. `collective` outlives the
   // task.
   virtual Task run(const Collective& collective) = 0;
-  // Whether the peers can read this memory where it lies.
+  // Whether the peers can reach this memory where it lies.
   virtual bool shares(ByteView /*memory*/) const { return false; }
-  // A collective was dropped, and its tensors are about to go back to the program.
+  // Lets them do so for an allreduce, while no collective is queued. Returns what to tell them, or
+  // nothing if they cannot. The offer stands until that allreduce has run, `retract` or `abandon`.
+  virtual ByteView offer(const std::byte* /*in*/, std::span<std::byte> /*out*/) { return {}; }
+  // No member takes up the offer.
+  virtual void retract() {}
+  // A collective or an offer was dropped, and its tensors are about to go back to the program.
   virtual void abandon() = 0;
 
   // Leaves this member's progress where the others find it if the process is killed.

@@ -74,6 +74,10 @@ class GpuResources::SetBackend final : public Backend {
     return collective.on_gpu ? run_on_gpu(collective) : host_->run(collective);
   }
   bool shares(ByteView memory) const override { return host_->shares(memory); }
+  ByteView offer(const std::byte* in, std::span<std::byte> out) override {
+    return host_->offer(in, out);
+  }
+  void retract() override { host_->retract(); }
   void record(Progress progress) override { host_->record(progress); }
   Progress recorded_by(size_t member) const override { return host_->recorded_by(member); }
 

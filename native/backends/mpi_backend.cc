@@ -83,7 +83,7 @@ class MpiBackend final : public Backend {
       // The sum may have overflowed where the result fits. MPI gives all members the same sum, so
       // all come here, and their inputs are still intact.
       Task redo = staged_reduce(channel_, collective, even_shares(chunk, channel_.layout().members),
-                                combine_with(kernels_, collective.reduction), Results::kAllgather);
+                                Combine(kernels_, collective.reduction), Results::kAllgather);
       co_await redo;
     }
   }

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
-#include <map>
 #include <utility>
 
 #include "algorithms/host/cma.h"
+#include "algorithms/host/ring_broadcast.h"
 #include "algorithms/host/staged.h"
-#include "backends/path_choice.h"
 #include "transport/shm/peer_memory.h"
 
 namespace hvd {
@@ -19,11 +17,27 @@ struct alignas(128) SharedProgress {
   std::atomic<uint64_t> collectives;
 };
 
-// A set's region holds the members' progress, then the control channel, then the data channel.
-size_t control_offset(size_t members) { return members * sizeof(SharedProgress); }
-size_t channel_offset(size_t members) {
-  return control_offset(members) + ShmControlChannel::footprint(members);
-}
+struct alignas(128) SharedFlag {
+  std::atomic<bool> is_set;
+};
+
+// Where the parts of a set's region begin, after the members' progress.
+struct RegionLayout {
+  RegionLayout(size_t members, size_t chunk_bytes)
+      : ring_capacity(std::min(4 * chunk_bytes, size_t{2} << 20) / 256 * 256),
+        revoked(members * sizeof(SharedProgress)),
+        control(revoked + sizeof(SharedFlag)),
+        channel(control + ShmControlChannel::footprint(members)),
+        ring(channel + ShmDataChannel::footprint(members, chunk_bytes)),
+        end(ring + ShmRing::footprint(members, ring_capacity)) {}
+
+  size_t ring_capacity;
+  size_t revoked;
+  size_t control;
+  size_t channel;
+  size_t ring;
+  size_t end;
+};
 
 // A measure of the collective that is the same on all members.
 size_t common_size(const Collective& collective) {
@@ -34,31 +48,44 @@ size_t common_size(const Collective& collective) {
 class ShmBackend final : public Backend {
  public:
   ShmBackend(std::shared_ptr<ShmArena> arena, std::unique_ptr<ShmRegion> region,
-             const ShmPeers& peers, const std::vector<pid_t>& pids, ShmTuning tuning,
+             const RegionLayout& at, const ShmPeers& peers, const std::vector<pid_t>& pids, ShmTuning tuning,
              const Kernels& kernels, Heaps heaps)
       : arena_(std::move(arena)),
         region_(std::move(region)),
         progress_(reinterpret_cast<SharedProgress*>(region_->data())),
-        control_(region_->data() + control_offset(pids.size()), peers),
-        channel_(region_->data() + channel_offset(pids.size()), peers, tuning.chunk_bytes),
+        control_(region_->data() + at.control, peers),
+        channel_(region_->data() + at.channel, peers, tuning.sizes),
+        ring_(region_->data() + at.ring, peers, at.ring_capacity),
         memory_(pids),
-        heaps_(std::move(heaps)),
-        tuning_(tuning),
+        zero_copy_(channel_, std::move(heaps),
+                   reinterpret_cast<SharedFlag*>(region_->data() + at.revoked)->is_set, kernels),
+        cma_threshold_(tuning.cma_threshold),
         kernels_(kernels) {}
 
   ControlChannel& control() override { return control_; }
 
   Task run(const Collective& collective) override {
-    if (!collective.shared && !worth_cma(collective))
-      return run_staged(channel_, kernels_, collective);
-    return tuning_.measure_paths ? run_faster_path(collective) : read_peers(collective);
+    if (collective.shared) return zero_copy_.allreduce(collective);
+    if (uses_cma(collective)) {
+      const auto by_cma = collective.kind == Kind::kAllreduce ? cma_allreduce : cma_move;
+      return by_cma(channel_, memory_, kernels_, collective);
+    }
+    if (collective.kind != Kind::kBroadcast) return run_staged(channel_, kernels_, collective);
+    const bool is_large = channel_.exceeds_cache(collective.data.size());
+    return ring_broadcast(ring_, store_choice_, kernels_, collective,
+                          is_large ? Stores::kStreaming : Stores::kPlain);
   }
 
-  bool shares(ByteView memory) const override {
-    return heaps_.own && heaps_.own->offset_of(memory.data(), memory.size());
+  bool shares(ByteView memory) const override { return zero_copy_.shares(memory); }
+  ByteView offer(const std::byte* in, std::span<std::byte> out) override {
+    return zero_copy_.offer(in, out);
   }
+  void retract() override { zero_copy_.retract(); }
 
-  void abandon() override { memory_.revoke(); }
+  void abandon() override {
+    memory_.revoke();
+    zero_copy_.abandon();
+  }
 
   void record(Progress progress) override {
     SharedProgress& own = progress_[channel_.layout().self];
@@ -71,40 +98,8 @@ class ShmBackend final : public Backend {
   }
 
  private:
-  Task read_peers(const Collective& collective) {
-    if (collective.shared) return zero_copy_allreduce(channel_, heaps_, kernels_, collective);
-    if (collective.kind != Kind::kAllreduce)
-      return cma_move(channel_, memory_, kernels_, collective);
-    return cma_allreduce(channel_, memory_, kernels_, collective);
-  }
-
-  // One member chooses for all. It is not a broadcast's root, which finishes before the others.
-  Task run_faster_path(const Collective& collective) {
-    using Clock = std::chrono::steady_clock;
-    const auto [members, self, peer_bytes, shared_bytes] = channel_.layout();
-    PathChoice& choice = choices_[{collective.kind, collective.shared}];
-    const size_t chooser =
-        collective.kind == Kind::kBroadcast ? (collective.root + 1) % members : 0;
-    bool reads = self == chooser && choice.should_read(common_size(collective));
-    *channel_.to_all() = static_cast<std::byte>(reads);
-    const StepSizes unused_by_shm;
-    co_await channel_.exchange(unused_by_shm);
-    if (self != chooser) reads = *channel_.shared_by(chooser) != std::byte{0};
-
-    const Clock::time_point start = Clock::now();
-    Task task = reads ? read_peers(collective) : run_staged(channel_, kernels_, collective);
-    co_await task;
-    if (self != chooser) co_return;
-    choice.note(common_size(collective), reads,
-                std::chrono::duration<double>(Clock::now() - start).count());
-  }
-
-  bool worth_cma(const Collective& collective) const {
-    // Moving bytes saves a whole copy with CMA, which pays far sooner than for a reduction.
-    constexpr size_t kLeastToMove = size_t{32} << 10;
-    const bool moves = collective.kind != Kind::kAllreduce;
-    const size_t least = moves && tuning_.measure_paths ? kLeastToMove : tuning_.cma_threshold;
-    return tuning_.cma_threshold != 0 && common_size(collective) >= least &&
+  bool uses_cma(const Collective& collective) const {
+    return cma_threshold_ != 0 && common_size(collective) >= cma_threshold_ &&
            collective.kind != Kind::kReducescatter &&
            collective.reduction.op != ReduceOp::kAdasum && collective.data.segments().size() == 1 &&
            collective.absent.empty();
@@ -115,18 +110,19 @@ class ShmBackend final : public Backend {
   SharedProgress* progress_;
   ShmControlChannel control_;
   ShmDataChannel channel_;
+  ShmRing ring_;
+  StoreChoice store_choice_;
   PeerMemory memory_;
-  Heaps heaps_;
-  ShmTuning tuning_;
-  std::map<std::pair<Kind, bool>, PathChoice> choices_;  // by kind, and whether it is shared
+  ZeroCopy zero_copy_;
+  size_t cma_threshold_;
   const Kernels& kernels_;
 };
 
 class MappedDataChannel final : public ShmDataChannel {
  public:
   MappedDataChannel(std::shared_ptr<ShmArena> arena, std::unique_ptr<ShmRegion> region,
-                    const ShmPeers& peers, size_t chunk_bytes)
-      : ShmDataChannel(region->data(), peers, chunk_bytes),
+                    const ShmPeers& peers, const ShmSizes& sizes)
+      : ShmDataChannel(region->data(), peers, sizes),
         arena_(std::move(arena)),
         region_(std::move(region)) {}
 
@@ -158,22 +154,21 @@ ShmPeers ShmResources::peers_of(const std::vector<int>& ranks) const {
 }
 
 size_t ShmResources::reserve_channel(size_t members) {
-  return members < 2 ? 0 : arena_->reserve(ShmDataChannel::footprint(members, tuning_.chunk_bytes));
+  return members < 2 ? 0 : arena_->reserve(ShmDataChannel::footprint(members, tuning_.sizes.chunk_bytes));
 }
 
 std::unique_ptr<DataChannel> ShmResources::open_channel(size_t offset,
                                                         const std::vector<int>& ranks) const {
   if (ranks.size() < 2) return nullptr;
-  const size_t bytes = ShmDataChannel::footprint(ranks.size(), tuning_.chunk_bytes);
+  const size_t bytes = ShmDataChannel::footprint(ranks.size(), tuning_.sizes.chunk_bytes);
   return std::make_unique<MappedDataChannel>(arena_, arena_->map(offset, bytes, ranks.size()),
-                                             peers_of(ranks), tuning_.chunk_bytes);
+                                             peers_of(ranks), tuning_.sizes);
 }
 
 std::unique_ptr<Backend> ShmResources::open(const std::vector<int>& ranks) {
   const size_t members = ranks.size();
-  const size_t bytes =
-      channel_offset(members) + ShmDataChannel::footprint(members, tuning_.chunk_bytes);
-  const size_t offset = arena_->reserve(bytes);
+  const RegionLayout layout(members, tuning_.sizes.chunk_bytes);
+  const size_t offset = arena_->reserve(layout.end);
   const ShmPeers peers = peers_of(ranks);
   if (peers.self == members) return nullptr;
 
@@ -183,7 +178,7 @@ std::unique_ptr<Backend> ShmResources::open(const std::vector<int>& ranks) {
     pids.push_back(pids_[static_cast<size_t>(rank)]);
     heaps.peers.push_back(heaps_.peers[static_cast<size_t>(rank)]);
   }
-  return std::make_unique<ShmBackend>(arena_, arena_->map(offset, bytes, members), peers, pids,
+  return std::make_unique<ShmBackend>(arena_, arena_->map(offset, layout.end, members), layout, peers, pids,
                                       tuning_, kernels_, std::move(heaps));
 }
 

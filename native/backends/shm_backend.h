@@ -14,9 +14,8 @@ namespace hvd {
 
 // These must be equal on all ranks.
 struct ShmTuning {
-  size_t chunk_bytes;          // staged by one member in one step
-  size_t cma_threshold;        // HVDLIB_PULL_THRESHOLD: CMA from this size on; 0 for never
-  bool measure_paths = false;  // read the peers' tensors only while that proves faster
+  ShmSizes sizes;
+  size_t cma_threshold;  // HVDLIB_PULL_THRESHOLD: CMA from this size on; 0 for never
 };
 
 // The shared memory of a job on one host, and the source of its process sets' backends.

@@ -131,13 +131,11 @@ void bind_options(py::module_& module) {
            "compare_sites"_a, "stall_seconds"_a, "oversubscribed"_a, "main_thread"_a)
       .def("use_shm",
            [](SessionOptions& options, int memfd, std::vector<pid_t> pids, std::vector<int> heaps,
-              size_t chunk_bytes, size_t cma_threshold, bool measure_paths) {
+              size_t chunk_bytes, size_t cache_bytes, bool shares_cores, size_t cma_threshold) {
              options.memfd = memfd;
              options.pids = std::move(pids);
              options.heaps = std::move(heaps);
-             options.tuning = {.chunk_bytes = chunk_bytes,
-                               .cma_threshold = cma_threshold,
-                               .measure_paths = measure_paths};
+             options.tuning = {.sizes = {chunk_bytes, cache_bytes, shares_cores}, .cma_threshold = cma_threshold};
            })
       .def("watch_exits",
            [](SessionOptions& options, std::vector<int> sockets) {

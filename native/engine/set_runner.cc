@@ -12,16 +12,6 @@ size_t index_of(const std::vector<int>& ranks, int rank) {
   return static_cast<size_t>(std::ranges::find(ranks, rank) - ranks.begin());
 }
 
-// The data that can travel with the cache bits, if the operation is small enough.
-std::optional<ByteView> payload_of(const Operation& operation, size_t limit) {
-  const Signature& signature = operation.signature;
-  if (signature.kind != Kind::kAllreduce || signature.op == ReduceOp::kAdasum || signature.on_gpu ||
-      signature.tensors.size() != 1 || signature.tensors.front().bytes() > limit) {
-    return std::nullopt;
-  }
-  return ByteView(operation.buffers.front().in, signature.tensors.front().bytes());
-}
-
 bool needs_staging(const Operation& operation, const Backend& backend) {
   for (size_t index = 0; index < operation.buffers.size(); ++index) {
     const TensorType& type = operation.signature.tensors[index];
@@ -45,11 +35,10 @@ SetRunner::SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_p
       control_(backend_->control()),
       merges_(control_.merge_with(merge_messages)),
       fusion_threshold_(options.fusion_threshold),
-      kernels_(kernels),
       registry_(registry),
+      payloads_(ranks_, self_, control_, kernels),
       matcher_(ranks_, self_, options.cache_capacity),
-      uncached_(ranks_.size()),
-      payloads_(ranks_.size()) {}
+      uncached_(ranks_.size()) {}
 
 bool SetRunner::advance() {
   const bool moved = advance_round();
@@ -71,15 +60,25 @@ bool SetRunner::wants_round() {
   return (matcher_.pending() != 0 || answering_) && control_.peer_posted();
 }
 
-// Unless the control channel merges them, a message is the cache bits, a 16-bit length, that many
-// bytes of uncached requests, and any payload.
+// The signature decides between data and an offer, so members that match send the same of the two.
+std::optional<ByteView> SetRunner::choose_payload() {
+  if (fresh_.size() != 1 || matcher_.pending() != 0 || control_.payload_limit() == 0) return {};
+  const Operation& operation = *fresh_.front();
+  if (const std::optional<ByteView> data = payloads_.of(operation)) return data;
+  const std::vector<TensorType>& tensors = operation.signature.tensors;
+  if (tensors.size() != 1 || !worth_sharing(operation.signature, tensors.front())) return {};
+  if (!collectives_.empty()) return {};
+  const Buffer& buffer = operation.buffers.front();
+  const ByteView offer = backend_->offer(buffer.in, {buffer.out, tensors.front().bytes()});
+  offered_ = !offer.empty();
+  return offered_ ? std::optional(offer) : std::nullopt;
+}
+
+// Unless the control channel merges them, a message is the cache bits and any uncached requests.
 void SetRunner::post_round() {
-  std::optional<ByteView> payload;
-  if (fresh_.size() == 1 && matcher_.pending() == 0 && control_.payload_limit() != 0) {
-    payload = payload_of(*fresh_.front(), control_.payload_limit());
-  }
+  const std::optional<ByteView> payload = choose_payload();
   for (Operation* const operation : fresh_) {
-    operation->needs_staging = needs_staging(*operation, *backend_);
+    operation->needs_staging = !offered_ && needs_staging(*operation, *backend_);
     if (operation->needs_staging) ++needing_staging_;
     ++pending(operation->role);
     matcher_.add(*operation);
@@ -98,7 +97,6 @@ void SetRunner::post_round() {
   if (merges_) {
     write_merged(cache_bits_, self_, uncached, head_);
   } else {
-    writer.put(static_cast<uint16_t>(uncached.size()));
     writer.append(uncached.data(), uncached.size());
   }
   open_ = true;
@@ -111,8 +109,7 @@ void SetRunner::read_each_message() {
     Reader reader(member == self_ ? ByteView(head_) : control_.message(member));
     (member == 0 ? merged_ : cache_bits_).read(reader);
     if (member != 0) merged_.merge(cache_bits_);
-    uncached_[member] = reader.take(reader.get<uint16_t>());
-    payloads_[member] = reader.rest().data();
+    uncached_[member] = reader.rest();
   }
 }
 
@@ -132,6 +129,7 @@ void SetRunner::finish_round() {
   note_sync_request(merged_.requests_sync &&
                     pending(Role::kAdapter) + pending(Role::kSyncRequest) == 0);
   if (!matches_.empty()) dispatch_matches(merged_.carries_payload);
+  if (std::exchange(offered_, false)) backend_->retract();
 }
 
 void SetRunner::note_sync_request(bool sync_requested) {
@@ -156,7 +154,12 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
       if (operation->needs_staging) --needing_staging_;
       --pending(operation->role);
     }
-    if (!match.failure && !payloads_arrived) planner.add(match, !merged_.needs_staging);
+    if (!match.failure && payloads_arrived && !offered_) {
+      payloads_.deliver(*operation, match);
+    } else if (!match.failure) {
+      planner.add(match, !merged_.needs_staging);
+      if (payloads_arrived) take_offers(collectives_.back().collective);
+    }
     match.request = nullptr;
     if (operation == nullptr) continue;
     if (match.failure) {
@@ -166,7 +169,6 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
       operation->last_joined = matcher_.last_joined();
       registry_.resume_after_join(key_, matcher_.unnamed_matched());
     } else {
-      if (payloads_arrived) reduce_payloads(*operation);
       if (operation->ends_last) end_last(*operation);
       if (operation->collectives_left == 0) registry_.finish(*operation);
     }
@@ -187,15 +189,14 @@ void SetRunner::queue_last() {
   collectives_.back().operations = std::exchange(last_, {});
 }
 
-// Every member had only this operation pending, and sent its data along. All reduce it in member
-// order, and so get the same bits.
-void SetRunner::reduce_payloads(Operation& operation) {
-  const TensorType& type = operation.signature.tensors.front();
-  const Buffer& buffer = operation.buffers.front();
-  // What was sent, in case the program has written to its input since.
-  payloads_[self_] = control_.message(self_).data() + head_.size();
-  kernels_.reduce(operation.signature.reduction(type.dtype, ranks_.size()), payloads_, buffer.out,
-                  nullptr, type.bytes() / size_of(type.dtype));
+// From here on, the offer is dropped with its collective.
+void SetRunner::take_offers(Collective& collective) {
+  offered_ = false;
+  collective.offers.reserve(ranks_.size() * control_.payload(self_).size());
+  for (size_t member = 0; member < ranks_.size(); ++member) {
+    const ByteView offer = control_.payload(member);
+    collective.offers.insert(collective.offers.end(), offer.begin(), offer.end());
+  }
 }
 
 bool SetRunner::advance_collective() {
@@ -261,6 +262,8 @@ void SetRunner::close(const Failure& failure) {
 bool SetRunner::fail_unmatched() {
   const bool was_open = std::exchange(open_, false);
   note_sync_request(false);
+  // A peer may have seen the round through, and begun.
+  if (std::exchange(offered_, false)) backend_->abandon();
   if (fresh_.empty() && matcher_.pending() == 0) return was_open;
   const std::shared_ptr<const Failure> failure = failure_at(&Progress::rounds);
   for (Request* const request : matcher_.take_pending()) {

@@ -11,6 +11,7 @@
 #include "engine/negotiation/matcher.h"
 #include "engine/negotiation/planner.h"
 #include "engine/operations/registry.h"
+#include "engine/payloads.h"
 
 namespace hvd {
 
@@ -71,10 +72,11 @@ class SetRunner {
   bool requests_sync() { return pending(Role::kSyncRequest) != 0 && pending(Role::kProgram) == 0; }
   void note_sync_request(bool sync_requested);
   bool wants_round();
+  std::optional<ByteView> choose_payload();
   void post_round();
   void read_each_message();
   void finish_round();
-  void reduce_payloads(Operation& operation);
+  void take_offers(Collective& collective);
   void dispatch_matches(bool payloads_arrived);
   void end_last(Operation& operation);
   void queue_last();
@@ -92,8 +94,8 @@ class SetRunner {
   ControlChannel& control_;
   const bool merges_;
   const size_t fusion_threshold_;
-  const Kernels& kernels_;
   Registry& registry_;
+  Payloads payloads_;
 
   std::vector<Operation*> fresh_;  // the matcher takes these between rounds
   Matcher matcher_;
@@ -101,7 +103,8 @@ class SetRunner {
   std::array<size_t, 4> by_role_{};  // likewise
   bool posted_sync_request_ = false;
   bool sync_requested_ = false;
-  bool open_ = false;  // this member has posted a round that has not finished
+  bool open_ = false;     // this member has posted a round that has not finished
+  bool offered_ = false;  // with Backend::offer as its payload
   std::deque<PlannedCollective> collectives_;
   std::vector<Operation*> last_;  // of this round's matches, those that wait for the others
   std::optional<Task> task_;      // runs the front collective
@@ -120,7 +123,6 @@ class SetRunner {
   CacheBits merged_;
   CacheBits cache_bits_;
   std::vector<ByteView> uncached_;
-  std::vector<const std::byte*> payloads_;
   std::vector<Match> matches_;
 };
 

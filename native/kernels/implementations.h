@@ -6,7 +6,7 @@
 
 namespace hvd {
 
-// The arguments of Kernels::reduce. It has no member functions, for the reason given below.
+// The arguments of Kernels::reduce_and_copy. It has no member functions, for the reason given below.
 struct ReduceArguments {
   Reduction reduction;
   const std::byte* const* sources;
@@ -14,6 +14,8 @@ struct ReduceArguments {
   std::byte* out;
   std::byte* copy;
   size_t count;
+  const Copy* copies;
+  size_t copy_count;
 };
 
 // Up to here the sums of 16-bit integers are exact in float32.
@@ -27,6 +29,7 @@ inline constexpr size_t kMaxSimdAverageSources = 256;
 struct SimdKernels {
   // Takes no complex dtype, and nothing that the scalar functions take.
   void (*reduce)(const ReduceArguments& args);
+  void (*copy)(const Copy* copies, size_t count);  // needs no DefaultFloatMode
   decltype(Kernels::all_finite) all_finite;
   decltype(Kernels::widen) widen;
   decltype(Kernels::narrow) narrow;

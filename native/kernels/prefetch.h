@@ -6,6 +6,7 @@
 namespace hvd {
 
 constexpr size_t kCacheLine = 64;
+constexpr size_t kPrefetchAhead = 1024;
 
 // Starts to fetch, for writing, the cache lines that lie `ahead` bytes past `data`. A line that is
 // read and then written would otherwise cross between cores twice: first as a copy, then as

@@ -26,28 +26,35 @@ bool needs_scalar_integers(const ReduceArguments& args) {
 }
 
 template <const SimdKernels& Simd>
-void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, std::byte* out,
-            std::byte* copy, size_t count) {
+void reduce_and_copy(const Reduction& reduction, std::span<const std::byte* const> sources,
+                     std::byte* out, std::byte* copy, size_t count, std::span<const Copy> copies) {
   const DefaultFloatMode mode;
-  ReduceArguments args{reduction, sources.data(), sources.size(), out, copy, count};
+  ReduceArguments args{reduction, sources.data(), sources.size(), out,
+                       copy,      count,          copies.data(),  copies.size()};
   if (needs_scalar_integers(args)) {
     scalar::reduce_integers(args);
   } else if (!is_complex(reduction.dtype)) {
-    Simd.reduce(args);
+    return Simd.reduce(args);
   } else if (reduction.op == ReduceOp::kProduct) {
     scalar::multiply_complex(args);
   } else {
     args.reduction.dtype = part_of(reduction.dtype);
     args.count *= 2;
-    Simd.reduce(args);
+    return Simd.reduce(args);
   }
+  for (const Copy& one : copies) Simd.copy(&one, 1);
 }
 
 template <const SimdKernels& Simd>
 constexpr Kernels kernels_of(std::string_view name) {
   return {
       name,
-      reduce<Simd>,
+      [](const Reduction& reduction, std::span<const std::byte* const> sources, std::byte* out,
+         std::byte* copy, size_t count) {
+        reduce_and_copy<Simd>(reduction, sources, out, copy, count, {});
+      },
+      reduce_and_copy<Simd>,
+      [](std::span<const Copy> copies) { Simd.copy(copies.data(), copies.size()); },
       [](DType dtype, const std::byte* data, size_t count) {
         const DefaultFloatMode mode;
         return Simd.all_finite(dtype, data, count);

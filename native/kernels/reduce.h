@@ -29,6 +29,19 @@ struct Reduction {
 // Why the reduction has no meaning, or an empty string if it has one.
 std::string_view why_undefined(const Reduction& reduction);
 
+enum class Stores : uint8_t {
+  kPlain,
+  kShared,     // another core may hold the cache lines, so they are fetched for writing early
+  kStreaming,  // past the caches, straight to memory, where the instruction set can
+};
+
+struct Copy {
+  std::byte* to;
+  const std::byte* from;
+  size_t bytes;
+  Stores stores = Stores::kPlain;
+};
+
 // The kernels of one instruction set. All sets give the same bits, whatever the calling thread's
 // rounding and flush-to-zero modes. Pointers need no alignment.
 struct Kernels {
@@ -40,6 +53,16 @@ struct Kernels {
   // for writing.
   void (*reduce)(const Reduction& reduction, std::span<const std::byte* const> sources,
                  std::byte* out, std::byte* copy, size_t count);
+
+  // A loop that reads another core's cache mostly waits, so these two do other copies meanwhile.
+  //
+  // As `reduce` followed by each of the copies in turn. They are as long as a source, do not
+  // stream, and any two ranges are the same or do not overlap.
+  void (*reduce_and_copy)(const Reduction& reduction, std::span<const std::byte* const> sources,
+                          std::byte* out, std::byte* copy, size_t count,
+                          std::span<const Copy> copies);
+  // No range that is written may overlap another.
+  void (*copy)(std::span<const Copy> copies);
 
   // The next three serve real floating dtypes.
   bool (*all_finite)(DType dtype, const std::byte* data, size_t count);

@@ -4,6 +4,7 @@
 // and stores only after the last read, so an output may be a source. Steps cover a block of
 // vectors while they can, then one vector, then one element.
 
+#include "kernels/copies.h"
 #include "kernels/implementations.h"
 #include "kernels/prefetch.h"
 #include "kernels/rules.h"
@@ -71,9 +72,9 @@ HVD_INLINE bool step(const Rule& rule, const ReduceArguments& args, const Reduce
     store<Format, E>(args.out + offset + v * kStride, packed[v]);
   }
   if (args.copy != nullptr) {
-    constexpr size_t kAhead = 1024;
-    for (size_t s = 0; Vectors > 1 && s < args.source_count; ++s) {
-      prefetch_for_writing(args.sources[s] + offset, kAhead, Vectors * kStride);
+    const bool more = offset + kPrefetchAhead < args.count * sizeof(typename Format::Element);
+    for (size_t s = 0; Vectors > 1 && more && s < args.source_count; ++s) {
+      prefetch_for_writing(args.sources[s] + offset, kPrefetchAhead, Vectors * kStride);
     }
     HVD_UNROLL
     for (size_t v = 0; v < Vectors; ++v)
@@ -94,10 +95,13 @@ template <class Rule>
   const Rule rule(args.reduction);
   const size_t bytes = args.count * kElement;
   size_t offset = 0;
+  size_t copied = 0;
   while (bytes - offset >= kVector) {
     while (bytes - offset >= kBlock &&
            step<kBlockVectors, Extent::kVector>(rule, args, original, offset)) {
       offset += kBlock;
+      for (size_t c = 0; c < args.copy_count; ++c) copy_block<kBlock>(args.copies[c], copied);
+      copied += kBlock;
     }
     for (size_t v = 0; v < kBlockVectors && bytes - offset >= kVector; ++v, offset += kVector) {
       step<1, Extent::kVector>(rule, args, original, offset);
@@ -105,6 +109,7 @@ template <class Rule>
   }
   for (; offset < bytes; offset += kElement)
     step<1, Extent::kElement>(rule, args, original, offset);
+  for (size_t c = 0; c < args.copy_count; ++c) copy_part(args.copies[c], copied, bytes);
 }
 
 void reduce_bools(const ReduceArguments& args) {
@@ -289,6 +294,6 @@ uint64_t checksum(const std::byte* data, size_t bytes) {
 
 }  // namespace
 
-constinit const SimdKernels kSimd{reduce, all_finite, widen, narrow, checksum};
+constinit const SimdKernels kSimd{reduce, copy_together, all_finite, widen, narrow, checksum};
 
 }  // namespace hvd::HVD_ISA

@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "algorithms/host/ring_broadcast.h"
 #include "algorithms/host/staged.h"
 #include "backends/network_backend.h"
 #include "tests/requests.h"
@@ -25,10 +26,16 @@ const Kernels& kernels() {
 struct SetMemory {
   explicit SetMemory(size_t members)
       : control(ShmControlChannel::footprint(members)),
-        channel(ShmDataChannel::footprint(members, kChunkBytes)) {}
+        channel(ShmDataChannel::footprint(members, kChunkBytes)),
+        ring(ShmRing::footprint(members, kChunkBytes) / sizeof(Line)) {}
+
+  struct alignas(128) Line {
+    std::array<std::byte, 128> bytes;
+  };
 
   Bytes control;
   Bytes channel;
+  std::vector<Line> ring;
 };
 
 class OneMappingBackend final : public Backend {
@@ -37,11 +44,15 @@ class OneMappingBackend final : public Backend {
       : fails_(fails),
         memory_(std::move(memory)),
         control_(memory_->control.data(), peers),
-        channel_(memory_->channel.data(), peers, kChunkBytes) {}
+        channel_(memory_->channel.data(), peers, {.chunk_bytes = kChunkBytes}),
+        ring_(memory_->ring.front().bytes.data(), peers, kChunkBytes) {}
 
   ControlChannel& control() override { return control_; }
   Task run(const Collective& collective) override {
     if (fails_) throw std::runtime_error("the backend broke");
+    if (collective.kind == Kind::kBroadcast) {
+      return ring_broadcast(ring_, choice_, kernels(), collective, Stores::kPlain);
+    }
     return run_staged(channel_, kernels(), collective);
   }
   void abandon() override {}
@@ -53,6 +64,8 @@ class OneMappingBackend final : public Backend {
   std::shared_ptr<SetMemory> memory_;
   ShmControlChannel control_;
   ShmDataChannel channel_;
+  ShmRing ring_;
+  StoreChoice choice_;
 };
 
 std::vector<std::vector<Descriptor>> connect_all(size_t size) {
@@ -107,7 +120,7 @@ Cluster::Cluster(const ClusterOptions& options)
   const Descriptor memfd(memfd_create("hvdlib-test", 0));
   for (auto& heap : heaps_) heap = std::make_unique<Heap>();
   ShmTuning tuning{};
-  tuning.chunk_bytes = kChunkBytes;
+  tuning.sizes.chunk_bytes = kChunkBytes;
   tuning.cma_threshold = options.memory == Memory::kMemfdWithCma ? kChunkBytes : 0;
   for (size_t rank = 0; rank < size; ++rank) {
     if (options.memory == Memory::kMemfd || options.memory == Memory::kMemfdWithCma) {
@@ -185,7 +198,7 @@ void Cluster::add_network_set(SetKey key, const std::vector<int>& ranks) {
                                                                       ranks, members.size() == 1),
                       .local = nullptr};
       if (members.size() > 1) {
-        network.local = std::make_unique<ShmDataChannel>(buffers.data(), peers, kChunkBytes);
+        network.local = std::make_unique<ShmDataChannel>(buffers.data(), peers, ShmSizes{kChunkBytes});
       }
       (*this)[ranks[member]].add_set(key, ranks,
                                      open_network_backend(std::move(network), kernels()));

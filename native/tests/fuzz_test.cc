@@ -119,8 +119,8 @@ void second_round(bool first_has_joined, Tamper tamper) {
     for (size_t member = 0; signature.has_row_counts() && member < 2; ++member) {
       if (!match.absent.empty() && match.absent[member]) continue;
       const size_t count = signature.kind == Kind::kAlltoall ? 2 : signature.tensors.size();
-      CHECK_EQ(match.row_counts.at(member).size(), count);
-      for (const int64_t rows : match.row_counts[member]) CHECK(rows >= 0);
+      CHECK_EQ(match.row_counts->at(member).size(), count);
+      for (const int64_t rows : match.row_counts->at(member)) CHECK(rows >= 0);
     }
   }
 }

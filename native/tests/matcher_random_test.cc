@@ -149,12 +149,16 @@ class Program {
     return true;
   }
 
+  static RowCounts counts_of(const Match& match) {
+    return match.row_counts ? *match.row_counts : RowCounts();
+  }
+
   static bool check_alike(const std::vector<const Match*>& matches) {
     const Match& first = *matches.front();
     return std::ranges::all_of(matches, [&](const Match* match) {
       return CHECK_EQ(match->failure.has_value(), first.failure.has_value()) &&
              CHECK_EQ(match->absent, first.absent) &&
-             CHECK_EQ(match->row_counts, first.row_counts) &&
+             CHECK_EQ(counts_of(*match), counts_of(first)) &&
              (first.failure ? CHECK_EQ(must(match->failure).message, must(first.failure).message)
                             : CHECK(match->signature() == first.signature()));
     });
@@ -185,7 +189,7 @@ class Program {
       if (!CHECK(request->name == model.name && request->sequence == model.sequence)) return false;
       must_fail |= request->site != model.site || request->signature != model.signature;
       if (!match.failure && model.signature.has_row_counts() &&
-          !CHECK_EQ(match.row_counts.at(member), request->row_counts)) {
+          !CHECK_EQ(match.row_counts->at(member), request->row_counts)) {
         return false;
       }
     }

@@ -153,7 +153,7 @@ TEST(planner_gathers_no_rows_from_a_member_that_has_joined) {
   Rig rig(kRoomy);
   Match match = rig.match_for(signature_of(Kind::kAllgather, {TensorType::kAnyRows, 2}));
   match.absent = {true, false, false};
-  match.row_counts = {{}, {1}, {3}};
+  match.row_counts = std::make_shared<RowCounts>(RowCounts{{}, {1}, {3}});
   rig.plan_matches({match});
   CHECK_EQ(ends(rig.collectives.front().collective.incoming), (std::vector<size_t>{0, 8, 32}));
   CHECK_EQ(rig.operations.front().gathered.at(0).rows, (std::vector<int64_t>{0, 1, 3}));
@@ -162,7 +162,7 @@ TEST(planner_gathers_no_rows_from_a_member_that_has_joined) {
 TEST(planner_sizes_an_alltoall_by_the_longest_part_of_any_member) {
   Rig rig(kRoomy);
   Match match = rig.match_for(signature_of(Kind::kAlltoall, {TensorType::kAnyRows}));
-  match.row_counts = {{0, 1, 9}, {2, 3, 4}, {5, 0, 6}};
+  match.row_counts = std::make_shared<RowCounts>(RowCounts{{0, 1, 9}, {2, 3, 4}, {5, 0, 6}});
   rig.plan_matches({match});
   const Collective& collective = rig.collectives.front().collective;
   CHECK_EQ(ends(collective.outgoing), (std::vector<size_t>{8, 20, 36}));

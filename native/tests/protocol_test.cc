@@ -24,7 +24,9 @@ CallSpec random_collective(Random& random) {
 std::vector<CallSpec> every_collective() {
   std::vector<CallSpec> all;
   for (const size_t length : {0U, 5U, 4501U}) {
-    for (const Kind kind : kKinds) all.push_back({.kind = kind, .length = length, .salt = length});
+    for (const Kind kind : kKinds) {
+      all.insert(all.end(), 2, {.kind = kind, .length = length, .salt = length});  // then cached
+    }
     all.push_back({.length = length, .salt = 1, .in_place = true});
     all.push_back({.length = length, .tensors = 3, .in_place = true});
     all.push_back({.length = length, .in_place = true, .adasum = true});
@@ -40,6 +42,7 @@ TEST(protocol_runs_every_collective) {
        {ClusterOptions{.size = 1},
         {.size = 2},
         {.size = 5},
+        {.size = 2, .memory = Memory::kMemfd},
         {.size = 3, .memory = Memory::kMemfd},
         {.size = 3, .memory = Memory::kMemfdWithCma},
         {.size = 5, .memory = Memory::kNetwork, .hosts = {0, 1, 2, 3, 4}},
@@ -49,6 +52,22 @@ TEST(protocol_runs_every_collective) {
       for (size_t index = 0; index < collectives.size(); ++index) {
         const std::string label = show(options.size) + " ranks, case " + show(index) + ": ";
         CHECK_EQ(label + cluster.run(rank, collectives[index]), label + "right");
+      }
+    });
+  }
+}
+
+// Buffers change hands from step to step, and each kind leaves them differently for the next.
+TEST(protocol_runs_any_kinds_and_sizes_in_a_row) {
+  for (const ClusterOptions& options : {ClusterOptions{.size = 2}, {.size = 3}}) {
+    Cluster cluster(options);
+    in_parallel(options.size, [&](int rank) {
+      Random random(7);
+      for (size_t step = 0; step < 150; ++step) {
+        const CallSpec spec{.kind = kKinds.at(random.below(kKinds.size())),
+                            .length = random.pick<size_t>({1, 3, 500, 4096, 4097, 5120, 9001}),
+                            .salt = random.below(3)};
+        CHECK_EQ(cluster.run(rank, spec), "right");
       }
     });
   }

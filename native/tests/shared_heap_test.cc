@@ -10,11 +10,14 @@ namespace {
 
 constexpr size_t kUnit = 65536;  // a multiple of any page size
 
-// Only the zero-copy path maps a heap read-only.
+// Only the zero-copy path maps a heap that children do not inherit, which has the flag "dc".
 bool a_peer_heap_is_mapped() {
-  std::ifstream maps("/proc/self/maps");
+  std::ifstream maps("/proc/self/smaps");
+  bool is_heap = false;
   for (std::string line; std::getline(maps, line);) {
-    if (mentions(line, " r--s ") && mentions(line, "hvdlib-heap")) return true;
+    is_heap |= mentions(line, "hvdlib-heap");
+    if (!line.starts_with("VmFlags:")) continue;
+    if (std::exchange(is_heap, false) && mentions(line, " dc ")) return true;
   }
   return false;
 }
@@ -24,11 +27,11 @@ TEST(heap_locates_a_range_only_within_one_block) {
   std::byte* const first = heap.allocate(kUnit);
   std::byte* const second = heap.allocate(kUnit);
   const std::byte elsewhere{};
-  CHECK(heap.offset_of(second + 8, kUnit - 8) == kUnit + 8);
-  CHECK(!heap.offset_of(first + 8, kUnit));
-  CHECK(!heap.offset_of(&elsewhere, 1));
+  CHECK_EQ(must(heap.locate(second + 8, kUnit - 8)).offset, kUnit + 8);
+  CHECK(!heap.locate(first + 8, kUnit));
+  CHECK(!heap.locate(&elsewhere, 1));
   heap.release(first);
-  CHECK(!heap.offset_of(first, 1));
+  CHECK(!heap.locate(first, 1));
   heap.release(second);
 }
 
@@ -39,8 +42,37 @@ TEST(heap_joins_a_freed_block_with_the_gaps_on_both_sides) {
   std::byte* const right = heap.allocate(kUnit);
   for (std::byte* const block : {left, right, middle}) heap.release(block);
   std::byte* const whole = heap.allocate(3 * kUnit);
-  CHECK(heap.offset_of(whole, 3 * kUnit) == size_t{0});
+  CHECK_EQ(must(heap.locate(whole, 3 * kUnit)).offset, size_t{0});
   heap.release(whole);
+}
+
+TEST(heap_detaches_the_whole_pages_of_a_range_and_keeps_their_data) {
+  const auto page = static_cast<size_t>(getpagesize());
+  const size_t used = (6 * page) - 100;
+  SharedHeap heap;
+  PeerHeap peer(Descriptor::duplicate(heap.fd()));
+  std::byte* const block = heap.allocate(used);
+  // A slice, one that overlaps it, the same again, and one that reaches the block's end.
+  for (const auto& [begin, end] : {std::pair(page - 8, (4 * page) + 8), {page, 3 * page},
+                                  {page, 3 * page}, {4 * page, used}}) {
+    std::fill_n(block, used, std::byte{1});
+    const SharedHeap::Location old = must(heap.locate(block + begin, end - begin));
+    CHECK_EQ(old.head, begin % page == 0 ? size_t{0} : size_t{8});
+    CHECK_EQ(old.tail, begin % page == 0 ? size_t{0} : size_t{8});
+    heap.detach(block + begin, end - begin);
+    const size_t inner = end - begin - old.head - old.tail;
+    std::fill_n(peer.view(old.offset + old.head, inner), inner, std::byte{2});
+    CHECK_EQ(std::count(block, block + used, std::byte{1}), static_cast<ptrdiff_t>(used));
+
+    std::byte* const moved = block + begin + old.head;
+    *peer.view(must(heap.locate(moved, inner)).offset, 1) = std::byte{3};
+    CHECK(*moved == std::byte{3});
+  }
+  CHECK(!heap.locate(block, used));  // it no longer lies in one stretch of the file
+  heap.release(block);
+  std::byte* const next = heap.allocate(used);
+  CHECK(std::all_of(next, next + used, [](std::byte byte) { return byte == std::byte{0}; }));
+  heap.release(next);
 }
 
 TEST(heap_takes_the_smallest_gap_that_fits) {

@@ -37,13 +37,14 @@ class ControlChannel : public Pollable {
   // If it returns true, every `message` is that of all members together.
   virtual bool merge_with(const Merge& /*merge*/) { return false; }
 
-  // The most tensor data that may follow the head.
+  // The most bytes that may go with the head.
   virtual size_t payload_limit() const = 0;
   // Whether a peer has begun the round that this member has not.
   virtual bool peer_posted() = 0;
   virtual void post(ByteView head, ByteView payload) = 0;
-  // Starts with the member's head and payload. Valid from arrival until the next post.
+  // These two are valid from arrival until the next post.
   virtual ByteView message(size_t member) const = 0;
+  virtual ByteView payload(size_t /*member*/) const { return {}; }
 };
 
 // The bytes in use during one step, by member. An empty list means none, on all members alike.
@@ -71,17 +72,22 @@ class DataChannel : public Pollable {
   virtual std::byte* to(size_t member) = 0;
   virtual std::byte* to_all() = 0;
   virtual Pollable& exchange(const StepSizes& sizes) = 0;
+  virtual bool needs_sizes() const { return true; }
   virtual const std::byte* from(size_t member) const = 0;
   virtual const std::byte* shared_by(size_t member) const = 0;
 
-  // How much of `total` bytes to put in `to_all` at a time when they flow one way. Smaller pieces
-  // let the writer and the readers work at once, where steps are cheap.
-  virtual size_t overlapping_piece(size_t /*total*/) const { return layout_.shared_bytes; }
+  // How much of `total` bytes for one peer to send in a step. Where steps are cheap, smaller pieces
+  // let a member read one while it writes the next.
+  virtual size_t piece_for(size_t /*total*/) const { return layout_.peer_bytes; }
+  // Whether a result of this size on every member would not stay in the cache.
+  virtual bool exceeds_cache(size_t /*bytes*/) const { return false; }
 
   // An answer to what came `from` a member, which that member reads after the next exchange and
   // before it fills `to` again. All get the same answer, and StepSizes counts it as shared.
   virtual std::byte* reply_to(size_t /*member*/) { return to_all(); }
   virtual const std::byte* reply_from(size_t member) { return shared_by(member); }
+  // All members may call this after a step that has arrived and will get no replies.
+  virtual void expect_no_replies() {}
 
  private:
   Layout layout_;

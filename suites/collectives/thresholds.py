@@ -20,10 +20,13 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         (64, ALL),  # a second member gets a share
         (64 * members, REDUCING),  # every member gets a whole one
         (KIB, REDUCING),  # 16-bit floats are widened in blocks
-        (2 * KIB * members, allreduce),  # results are collected in bursts
-        (4 * KIB, allreduce),  # the data travels with the round
+        (256, MOVING),  # the blocks that are copied by vectors
+        (4 * KIB, ("broadcast",)),  # the data travels with the round
+        (_buffer_bytes(32 * KIB, max(members - 1, 1)), ALL),  # the same for the others
+        (8 * KIB, ("broadcast",)),  # a second piece in the ring
+        (32 * KIB * members, ALL),  # a second piece of each share
         (16 * KIB, REDUCING),  # as the next, for partial sums that are twice as wide
-        (32 * KIB, ALL),  # recursive doubling or a ring; staged or CMA
+        (32 * KIB, ALL),  # recursive doubling or a ring
         (32 * KIB, allreduce),  # staged or zero copy
         (64 * KIB, ALL),  # a waiter sleeps on its sockets
         (256 * KIB, allreduce),  # the ring that sends from the tensor
@@ -40,8 +43,10 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
     for chunk in sorted({MIB, host.chunk_bytes(oversubscribed=False)}):
         buffer = _buffer_bytes(chunk, members)
         found += [(buffer, MOVING), (members * buffer, REDUCING), (2 * members * buffer, allreduce)]
-        found += [(chunk // 8, ("broadcast",)), (chunk, ("allgather",))]
+        found += [(min(4 * chunk, 2 * MIB), ("broadcast",)), (chunk, ("allgather",))]
         found += [(members * chunk, allreduce)]
-    if pull_threshold != 0:
-        found += [(host.pull_threshold(pull_threshold), allreduce)]
+    streamed = max(4 * MIB, host.last_cache_bytes() // members)
+    found += [(streamed, ("broadcast",)), (streamed // members, ("allgather", "alltoall"))]
+    if pull_threshold:
+        found += [(pull_threshold, allreduce)]
     return found

@@ -109,9 +109,9 @@ Task adasum(DataChannel& channel, const Kernels& kernels, const Collective& coll
     std::vector<Dots> pairs(pieces_in(members, 2 * width));
     Task measure = staged_reduce(
         channel, collective, shares,
-        [&](Sources sources, std::byte* /*out*/, std::byte* /*copy*/, size_t bytes) {
+        Combine(kernels, [&](Sources sources, std::byte* /*out*/, std::byte* /*copy*/, size_t bytes) {
           tree.add_dots(width, sources, bytes, pairs);
-        },
+        }),
         Results::kDiscard);
     co_await measure;
 
@@ -121,16 +121,16 @@ Task adasum(DataChannel& channel, const Kernels& kernels, const Collective& coll
     total.data.append(dots.data(), dots.data(), dots.size());
     Task add_up =
         staged_reduce(channel, total, even_shares({.begin = 0, .end = dots.size()}, members),
-                      combine_with(kernels, total.reduction), Results::kAllgather);
+                      Combine(kernels, total.reduction), Results::kAllgather);
     co_await add_up;
     tree.merge_level(width, pairs);
   }
 
   Task apply = staged_reduce(
       channel, collective, shares,
-      [&tree](Sources sources, std::byte* out, std::byte* copy, size_t bytes) {
+      Combine(kernels, [&tree](Sources sources, std::byte* out, std::byte* copy, size_t bytes) {
         tree.write_root(sources, out, copy, bytes);
-      },
+      }),
       Results::kAllgather);
   co_await apply;
 }

@@ -23,11 +23,6 @@ struct RemoteBuffers {
   uintptr_t out;
 };
 
-class Never final : public Pollable {
- public:
-  bool arrived() override { return false; }
-};
-
 class CmaReducer {
  public:
   CmaReducer(const DataChannel& channel, PeerMemory& memory, const Collective& collective)
@@ -147,11 +142,10 @@ Task cma_allreduce(DataChannel& channel, PeerMemory& memory, const Kernels& kern
     co_return;
   }
 
-  const Combine combine = combine_with(kernels, collective.reduction);
+  const Combine combine(kernels, collective.reduction);
   for (size_t step = 0; step <= reducer.pieces(); ++step) {
     const bool intact = (step == 0 || reducer.collect_results(step - 1)) &&
                         (step == reducer.pieces() || reducer.combine_piece(step, combine));
-    // The engine is about to hear why the owner went, and ends the collective with that reason.
     Never never;
     if (!intact) co_await never;
     co_await channel.exchange(sizes);
@@ -184,8 +178,8 @@ Task cma_move(DataChannel& channel, PeerMemory& memory, const Kernels& kernels,
       } else {
         read = memory.read(member, remote.token, remote.address + at, out + part.begin + at, bytes);
       }
-      Pollable& arrived_already = channel;
-      if (at + bytes < part.size()) co_await arrived_already;
+      Pause pause;
+      if (at + bytes < part.size()) co_await pause;
     }
   }
 

@@ -13,9 +13,8 @@ Task broadcast(DataChannel& channel, const Collective& collective) {
   const Range whole{.begin = 0, .end = collective.data.size()};
   StepSizes sizes;
   sizes.shared.resize(members);
-  const size_t piece_bytes = channel.overlapping_piece(whole.size());
-  for (size_t step = 0; step < pieces_in(whole.size(), piece_bytes); ++step) {
-    const Range piece = whole.piece(step, piece_bytes);
+  for (size_t step = 0; step < pieces_in(whole.size(), shared_bytes); ++step) {
+    const Range piece = whole.piece(step, shared_bytes);
     sizes.shared[collective.root] = piece.size();
     if (self == collective.root) collective.data.read_input(piece, channel.to_all());
     Pollable& exchange = channel.exchange(sizes);
@@ -26,54 +25,93 @@ Task broadcast(DataChannel& channel, const Collective& collective) {
   }
 }
 
-Task allgather(DataChannel& channel, const Collective& collective) {
-  const auto [members, self, peer_bytes, shared_bytes] = channel.layout();
-  const SegmentList::Segment& tensor = collective.data.segments().front();
-  StepSizes sizes;
-  sizes.shared.resize(members);
-  for (size_t step = 0; step < pieces_in(collective.longest, shared_bytes); ++step) {
-    for (size_t member = 0; member < members; ++member) {
-      sizes.shared[member] = collective.incoming[member].piece(step, shared_bytes).size();
-    }
-    const Range own = tensor.range.piece(step, shared_bytes);
-    collective.data.read_input(own, channel.to_all());
-    const auto keep = [&](size_t member, const std::byte* from) {
-      const Range piece = collective.incoming[member].piece(step, channel.layout().shared_bytes);
-      if (tensor.out != nullptr) copy_bytes(tensor.out + piece.begin, from, piece.size());
-    };
-    Pollable& exchange = channel.exchange(sizes);
-    keep(self, tensor.in + own.begin);
-    co_await exchange;
-    for (size_t member = 0; member < members; ++member) {
-      if (member != self) keep(member, channel.shared_by(member));
+// Allgather and alltoall. Between two steps one loop copies the pieces that arrived, the member's
+// own, and those that it sends next.
+class Gatherer {
+ public:
+  Gatherer(DataChannel& channel, const Kernels& kernels, const Collective& collective)
+      : channel_(channel),
+        kernels_(kernels),
+        collective_(collective),
+        tensor_(collective.data.segments().front()),
+        self_(channel.layout().self),
+        members_(channel.layout().members),
+        to_all_(collective.kind == Kind::kAllgather && members_ > 2),
+        piece_bytes_(to_all_ ? channel.layout().shared_bytes
+                             : channel.piece_for(collective.longest)),
+        stores_(channel.exceeds_cache(collective.incoming.back().end) ? Stores::kStreaming
+                                                                      : Stores::kPlain) {
+    copies_.reserve(2 * members_);
+  }
+
+  size_t steps() const { return pieces_in(collective_.longest, piece_bytes_); }
+
+  void describe(size_t step, StepSizes& sizes) const {
+    std::vector<size_t>& arriving = to_all_ ? sizes.shared : sizes.received;
+    arriving.resize(members_);
+    sizes.sent.resize(to_all_ ? 0 : members_);
+    for (size_t member = 0; member < members_; ++member) {
+      arriving[member] = collective_.incoming[member].piece(step, piece_bytes_).size();
+      if (!to_all_) sizes.sent[member] = piece_to(member, step).size();
     }
   }
-}
 
-Task alltoall(DataChannel& channel, const Collective& collective) {
-  const auto [members, self, peer_bytes, shared_bytes] = channel.layout();
-  const SegmentList::Segment& tensor = collective.data.segments().front();
-  StepSizes sizes;
-  sizes.sent.resize(members);
-  sizes.received.resize(members);
-  for (size_t step = 0; step < pieces_in(collective.longest, peer_bytes); ++step) {
-    for (size_t member = 0; member < members; ++member) {
-      if (member == self) continue;
-      const Range piece = collective.outgoing[member].piece(step, peer_bytes);
-      collective.data.read_input(piece, channel.to(member));
-      sizes.sent[member] = piece.size();
-      sizes.received[member] = collective.incoming[member].piece(step, peer_bytes).size();
+  void start() {
+    add_sends(0);
+    kernels_.copy(copies_);
+  }
+
+  void work_after(size_t step) {
+    copies_.clear();
+    for (size_t member = 0; member < members_ && tensor_.out != nullptr; ++member) {
+      const Range piece = collective_.incoming[member].piece(step, piece_bytes_);
+      if (piece.size() == 0) continue;
+      const std::byte* from = to_all_ ? channel_.shared_by(member) : channel_.from(member);
+      if (member == self_) from = tensor_.in + piece_to(self_, step).begin;
+      copies_.push_back({tensor_.out + piece.begin, from, piece.size(), stores_});
     }
-    const auto keep = [&](size_t member, const std::byte* from) {
-      const Range piece = collective.incoming[member].piece(step, channel.layout().peer_bytes);
-      copy_bytes(tensor.out + piece.begin, from, piece.size());
+    add_sends(step + 1);
+    kernels_.copy(copies_);
+    channel_.expect_no_replies();
+  }
+
+ private:
+  Range piece_to(size_t member, size_t step) const {
+    const size_t part = collective_.kind == Kind::kAlltoall ? member : 0;
+    return collective_.outgoing[part].piece(step, piece_bytes_);
+  }
+
+  void add_sends(size_t step) {
+    const auto add = [&](std::byte* buffer, Range piece) {
+      if (piece.size() == 0) return;
+      copies_.push_back({buffer, tensor_.in + piece.begin, piece.size(), Stores::kShared});
     };
-    Pollable& exchange = channel.exchange(sizes);
-    keep(self, tensor.in + collective.outgoing[self].piece(step, peer_bytes).begin);
-    co_await exchange;
-    for (size_t member = 0; member < members; ++member) {
-      if (member != self) keep(member, channel.from(member));
+    if (to_all_) return add(channel_.to_all(), piece_to(self_, step));
+    for (size_t member = 0; member < members_; ++member) {
+      if (member != self_) add(channel_.to(member), piece_to(member, step));
     }
+  }
+
+  DataChannel& channel_;
+  const Kernels& kernels_;
+  const Collective& collective_;
+  const SegmentList::Segment& tensor_;
+  size_t self_;
+  size_t members_;
+  bool to_all_;  // one buffer serves all the peers
+  size_t piece_bytes_;
+  Stores stores_;
+  std::vector<Copy> copies_;
+};
+
+Task gather(DataChannel& channel, const Kernels& kernels, const Collective& collective) {
+  Gatherer gatherer(channel, kernels, collective);
+  StepSizes sizes;
+  gatherer.start();
+  for (size_t step = 0; step < gatherer.steps(); ++step) {
+    if (channel.needs_sizes()) gatherer.describe(step, sizes);
+    co_await channel.exchange(sizes);
+    gatherer.work_after(step);
   }
 }
 
@@ -86,16 +124,15 @@ Task run_staged(DataChannel& channel, const Kernels& kernels, const Collective& 
       return staged_reduce(
           channel, collective,
           even_shares({.begin = 0, .end = collective.data.size()}, channel.layout().members),
-          combine_with(kernels, collective.reduction), Results::kAllgather);
+          Combine(kernels, collective.reduction), Results::kAllgather);
     case Kind::kReducescatter:
       return staged_reduce(channel, collective, collective.outgoing,
-                           combine_with(kernels, collective.reduction), Results::kScatter);
+                           Combine(kernels, collective.reduction), Results::kScatter);
     case Kind::kBroadcast:
       return broadcast(channel, collective);
     case Kind::kAllgather:
-      return allgather(channel, collective);
     case Kind::kAlltoall:
-      return alltoall(channel, collective);
+      return gather(channel, kernels, collective);
     case Kind::kBarrier:
     case Kind::kJoin:
       break;

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <span>
+#include <utility>
 
 #include "algorithms/collective.h"
 #include "algorithms/task.h"
@@ -13,12 +14,28 @@ namespace hvd {
 Task run_staged(DataChannel& channel, const Kernels& kernels, const Collective& collective);
 
 // Turns `bytes` bytes of each contributing member's input, in member order, into a result. It
-// stores that in `out` and in `copy`, each of which may be null.
-using Combine = std::function<void(std::span<const std::byte* const> sources, std::byte* out,
-                                   std::byte* copy, size_t bytes)>;
+// stores that in `out` and in `copy`, each of which may be null, and makes the `copies` of
+// Kernels::reduce_and_copy.
+class Combine {
+ public:
+  using Function = std::function<void(std::span<const std::byte* const> sources, std::byte* out,
+                                      std::byte* copy, size_t bytes)>;
 
-// Both arguments must outlive the result.
-Combine combine_with(const Kernels& kernels, const Reduction& reduction);
+  // The kernels and the reduction must outlive it.
+  Combine(const Kernels& kernels, const Reduction& reduction)
+      : kernels_(&kernels), reduction_(&reduction) {}
+  Combine(const Kernels& kernels, Function function)
+      : kernels_(&kernels), function_(std::move(function)) {}
+
+  void operator()(std::span<const std::byte* const> sources, std::byte* out, std::byte* copy,
+                  size_t bytes, std::span<const Copy> copies = {}) const;
+  const Kernels& kernels() const { return *kernels_; }
+
+ private:
+  const Kernels* kernels_;
+  const Reduction* reduction_ = nullptr;
+  Function function_;
+};
 
 // Near-equal shares of `range`, one for each member, that split no element or cache line.
 std::vector<Range> even_shares(Range range, size_t members);

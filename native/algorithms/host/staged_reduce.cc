@@ -4,111 +4,163 @@
 // piece t of each peer's share to that peer. It then combines its own piece t, straight from the
 // buffers and its input, and replies with the result, which the peers collect in step t+1.
 //
+// Between two steps it so combines piece t, collects t-1 and sends t+1. One loop does all three
+// wherever their memory allows, so that the local copies hide in the waits for other cores' lines.
+//
 // Every element is computed once, by its owner, so all members get the same bits. A member writes
 // and reads 2S(N-1)/N bytes of buffers, in one step more than there are pieces.
 
 #include <utility>
 
 #include "algorithms/host/staged.h"
-#include "kernels/prefetch.h"
 
 namespace hvd {
 namespace {
 
 class Pipeline {
  public:
-  Pipeline(DataChannel& channel, const Collective& collective, std::vector<Range> shares)
+  Pipeline(DataChannel& channel, const Collective& collective, std::vector<Range> shares,
+           const Combine& combine, Results results)
       : channel_(channel),
         collective_(collective),
         shares_(std::move(shares)),
+        combine_(combine),
+        results_(results),
         self_(channel.layout().self) {
+    const size_t longest = std::ranges::max(shares_, {}, &Range::size).size();
+    piece_bytes_ = channel.piece_for(longest);
+    pieces_ = pieces_in(longest, piece_bytes_);
     sources_.reserve(shares_.size());
-    for (const Range& share : shares_) {
-      pieces_ = std::max(pieces_, pieces_in(share.size(), channel.layout().peer_bytes));
-    }
+    copies_.reserve(3 * shares_.size());
   }
 
-  size_t pieces() const { return pieces_; }
+  size_t steps() const { return pieces_ + (gathers() ? 1 : 0); }
 
-  void send_pieces(size_t index, StepSizes& sizes) {
-    sizes.sent.assign(shares_.size(), 0);
-    sizes.received.assign(shares_.size(), 0);
-    for (size_t member = 0; member < shares_.size(); ++member) {
+  void describe(size_t step, StepSizes& sizes) const {
+    const size_t members = shares_.size();
+    sizes.sent.assign(step < pieces_ ? members : 0, 0);
+    sizes.received.assign(sizes.sent.size(), 0);
+    for (size_t member = 0; member < sizes.sent.size(); ++member) {
       if (member == self_) continue;
-      if (collective_.contributes(self_)) sizes.sent[member] = piece(member, index).size();
-      if (collective_.contributes(member)) sizes.received[member] = piece(self_, index).size();
-      collective_.data.read_input(piece(member, index), channel_.to(member));
+      if (collective_.contributes(self_)) sizes.sent[member] = piece(member, step).size();
+      if (collective_.contributes(member)) sizes.received[member] = piece(self_, step).size();
+    }
+    if (!gathers() || step == 0) return;
+    sizes.shared.resize(members);
+    for (size_t member = 0; member < members; ++member) {
+      sizes.shared[member] = piece(member, step - 1).size();
     }
   }
 
-  void combine_piece(size_t index, const Combine& combine, Results results) {
-    replies_.clear();
-    for (size_t member = 0; member < shares_.size() && results == Results::kAllgather; ++member) {
-      if (member != self_ && collective_.contributes(member))
-        replies_.push_back(channel_.reply_to(member));
+  void start() {
+    for_each_peer([&](size_t peer) { send(peer, 0); });
+  }
+
+  void work_after(size_t step) {
+    const Range own = piece(self_, step);
+    copies_.clear();
+    for_each_peer([&](size_t peer) {
+      const Range result = gathers() && step > 0 ? piece(peer, step - 1) : Range{};
+      if (!copy_alongside(peer, result, piece(peer, step + 1), own.size())) {
+        collect(peer, result);
+        send(peer, step + 1);
+      }
+    });
+    combine_piece(own);
+    if (!gathers()) channel_.expect_no_replies();
+  }
+
+ private:
+  bool gathers() const { return results_ == Results::kAllgather; }
+  Range piece(size_t member, size_t index) const {
+    return shares_[member].piece(index, piece_bytes_);
+  }
+
+  // A member that has joined has nothing to send or collect.
+  void for_each_peer(auto visit) const {
+    for (size_t peer = 0; peer < shares_.size() && collective_.contributes(self_); ++peer) {
+      if (peer != self_) visit(peer);
     }
-    const size_t output_starts = results == Results::kScatter ? shares_[self_].begin : 0;
-    collective_.data.for_each(piece(self_, index), [&](const SegmentList::Segment& segment,
-                                                       size_t inside, size_t offset, size_t bytes) {
+  }
+
+  void send(size_t peer, size_t index) const {
+    collective_.data.for_each(piece(peer, index), [&](const SegmentList::Segment& segment,
+                                                      size_t inside, size_t offset, size_t bytes) {
+      const Copy copy{channel_.to(peer) + offset, segment.in + inside, bytes, Stores::kShared};
+      combine_.kernels().copy({&copy, 1});
+    });
+  }
+
+  void collect(size_t peer, Range result) const {
+    collective_.data.for_each(result, [&](const SegmentList::Segment& segment, size_t inside,
+                                          size_t offset, size_t bytes) {
+      const Copy copy{segment.out + inside, channel_.reply_from(peer) + offset, bytes};
+      combine_.kernels().copy({&copy, 1});
+    });
+  }
+
+  // Leaves collecting and sending to the combining loop, if they run as far as it does. The order
+  // matters, since the reply lies in the buffer that is filled next.
+  bool copy_alongside(size_t peer, Range result, Range next, size_t bytes) {
+    std::byte* const out = collective_.data.contiguous(result).out;
+    const std::byte* const in = collective_.data.contiguous(next).in;
+    const auto fits = [bytes](Range range, const std::byte* memory) {
+      return range.size() == 0 || (range.size() == bytes && memory != nullptr);
+    };
+    if (!fits(result, out) || !fits(next, in)) return false;
+    if (result.size() != 0) copies_.push_back({out, channel_.reply_from(peer), bytes});
+    if (next.size() != 0) copies_.push_back({channel_.to(peer), in, bytes, Stores::kShared});
+    return true;
+  }
+
+  void combine_piece(Range own) {
+    std::byte* reply = nullptr;
+    for (size_t member = 0; member < shares_.size() && gathers() && own.size() != 0; ++member) {
+      if (member == self_ || !collective_.contributes(member)) continue;
+      std::byte* const buffer = channel_.reply_to(member);
+      if (reply == nullptr) reply = buffer;
+      if (buffer != reply) copies_.push_back({buffer, reply, own.size()});
+    }
+    const size_t output_starts = results_ == Results::kScatter ? shares_[self_].begin : 0;
+    collective_.data.for_each(own, [&](const SegmentList::Segment& segment, size_t inside,
+                                       size_t offset, size_t bytes) {
       sources_.clear();
       for (size_t member = 0; member < shares_.size(); ++member) {
         if (!collective_.contributes(member)) continue;
         sources_.push_back(member == self_ ? segment.in + inside : channel_.from(member) + offset);
       }
-      const bool kept = results != Results::kDiscard && segment.out != nullptr;
-      combine(sources_, kept ? segment.out + (inside - output_starts) : nullptr,
-              replies_.empty() ? nullptr : replies_.front() + offset, bytes);
+      for (Copy& copy : copies_) copy.bytes = bytes;
+      const bool kept = results_ != Results::kDiscard && segment.out != nullptr;
+      combine_(sources_, kept ? segment.out + (inside - output_starts) : nullptr,
+               reply == nullptr ? nullptr : reply + offset, bytes, copies_);
+      for (Copy& copy : copies_) copy = {copy.to + bytes, copy.from + bytes, 0, copy.stores};
     });
-    for (std::byte* const reply : replies_)
-      copy_bytes(reply, replies_.front(), piece(self_, index).size());
-  }
-
-  void expect_results(size_t index, StepSizes& sizes) const {
-    sizes.shared.resize(shares_.size());
-    for (size_t member = 0; member < shares_.size(); ++member) {
-      sizes.shared[member] = piece(member, index).size();
-    }
-  }
-
-  // The buffers are refilled next, so their cache lines are fetched for writing. Processors drop a
-  // longer burst.
-  void collect_results(size_t index) const {
-    constexpr size_t kBurst = 2048;
-    if (!collective_.contributes(self_)) return;
-    for (size_t member = 0; member < shares_.size(); ++member) {
-      if (member == self_) continue;
-      const Range result = piece(member, index);
-      const std::byte* const reply = channel_.reply_from(member);
-      prefetch_for_writing(reply, 0, result.piece(0, kBurst).size());
-      for (size_t burst = 0; burst < pieces_in(result.size(), kBurst); ++burst) {
-        prefetch_for_writing(reply, (burst + 1) * kBurst, result.piece(burst + 1, kBurst).size());
-        collective_.data.write_output(result.piece(burst, kBurst), reply + (burst * kBurst));
-      }
-    }
-  }
-
- private:
-  Range piece(size_t member, size_t index) const {
-    return shares_[member].piece(index, channel_.layout().peer_bytes);
   }
 
   DataChannel& channel_;
   const Collective& collective_;
   std::vector<Range> shares_;
+  const Combine& combine_;
+  Results results_;
   size_t self_;
+  size_t piece_bytes_ = 0;
   size_t pieces_ = 0;
   std::vector<const std::byte*> sources_;
-  std::vector<std::byte*> replies_;
+  std::vector<Copy> copies_;
 };
 
 }  // namespace
 
-Combine combine_with(const Kernels& kernels, const Reduction& reduction) {
-  return [&kernels, &reduction](std::span<const std::byte* const> sources, std::byte* out,
-                                std::byte* copy, size_t bytes) {
-    if (out == nullptr) std::swap(out, copy);
-    kernels.reduce(reduction, sources, out, copy, bytes / size_of(reduction.dtype));
-  };
+void Combine::operator()(std::span<const std::byte* const> sources, std::byte* out, std::byte* copy,
+                         size_t bytes, std::span<const Copy> copies) const {
+  if (function_) {
+    function_(sources, out, copy, bytes);
+    for (const Copy& one : copies) kernels_->copy({&one, 1});
+    return;
+  }
+  if (out == nullptr) std::swap(out, copy);
+  kernels_->reduce_and_copy(*reduction_, sources, out, copy, bytes / size_of(reduction_->dtype),
+                            copies);
 }
 
 std::vector<Range> even_shares(Range range, size_t members) {
@@ -120,18 +172,13 @@ std::vector<Range> even_shares(Range range, size_t members) {
 
 Task staged_reduce(DataChannel& channel, const Collective& collective, std::vector<Range> shares,
                    Combine combine, Results results) {
-  Pipeline pipeline(channel, collective, std::move(shares));
-  const bool gathers = results == Results::kAllgather;
+  Pipeline pipeline(channel, collective, std::move(shares), combine, results);
   StepSizes sizes;
-  for (size_t step = 0; step < pipeline.pieces() + (gathers ? 1 : 0); ++step) {
-    const bool sends = step < pipeline.pieces();
-    const bool collects = gathers && step > 0;
-    sizes.sent.clear();
-    if (sends) pipeline.send_pieces(step, sizes);
-    if (collects) pipeline.expect_results(step - 1, sizes);
+  pipeline.start();
+  for (size_t step = 0; step < pipeline.steps(); ++step) {
+    if (channel.needs_sizes()) pipeline.describe(step, sizes);
     co_await channel.exchange(sizes);
-    if (sends) pipeline.combine_piece(step, combine, results);
-    if (collects) pipeline.collect_results(step - 1);
+    pipeline.work_after(step);
   }
 }
 

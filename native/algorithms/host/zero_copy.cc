@@ -1,65 +1,125 @@
-// Zero-copy allreduce: the steps of cma_allreduce, with the peers' tensors mapped, so the kernel
-// reads them where they lie. A member still writes only to its own memory, so a peer that resumes
-// after an abort cannot harm it. It reads 2S(N-1)/N bytes from its peers and stages none.
+// Zero-copy allreduce. Each member offers its tensor by telling where it lies, with the round if it
+// can. It then makes one pass over its share: it reads that from every input, and writes the result
+// into every output. One step says that all have finished.
+//
+// A peer may be stopped in that pass and resume after an abort. So a member that gives up
+//  1. sets `revoked`, after which no peer takes the last step with what it read from here, and
+//  2. moves its output onto fresh pages, so that what a peer still writes reaches nobody.
+// The ends of an output may share a page with other data, which must not move. They are staged.
 
 #include "algorithms/host/zero_copy.h"
-
-#include <stdexcept>
 
 #include "algorithms/host/staged.h"
 
 namespace hvd {
-namespace {
 
-struct Offsets {
-  size_t in;
-  size_t out;
-};
-
-size_t offset_in(const SharedHeap& heap, const std::byte* data, size_t bytes) {
-  const std::optional<size_t> offset = heap.offset_of(data, bytes);
-  if (!offset) throw std::logic_error("a shared tensor was freed while it was in flight");
-  return *offset;
+bool ZeroCopy::shares(ByteView memory) const {
+  return heaps_.own && heaps_.own->locate(memory.data(), memory.size());
 }
 
-}  // namespace
+ByteView ZeroCopy::offer(const std::byte* in, std::span<std::byte> out) {
+  own_ = {};
+  if (!heaps_.own) return {};
+  const auto output = heaps_.own->locate(out.data(), out.size());
+  const auto input = !output || in == out.data() ? output : heaps_.own->locate(in, out.size());
+  if (!input || !output) return {};
+  own_ = {.in = input->offset,
+          .out = output->offset,
+          .head = static_cast<uint32_t>(output->head),
+          .tail = static_cast<uint32_t>(output->tail)};
+  offered_ = out;
+  return std::as_bytes(std::span(&own_, 1));
+}
 
-Task zero_copy_allreduce(DataChannel& channel, const Heaps& heaps, const Kernels& kernels,
-                         const Collective& collective) {
-  const auto [members, self, peer_bytes, piece_bytes] = channel.layout();
+void ZeroCopy::abandon() {
+  if (offered_.empty()) return;
+  revoked_.store(true);
+  const std::span<std::byte> out = std::exchange(offered_, {});
+  heaps_.own->detach(out.data(), out.size());
+}
+
+// What lies on pages of its own in every output, cut so as to split no element.
+Range ZeroCopy::whole_pages(size_t bytes) const {
+  const size_t head = std::ranges::max(offers_, {}, &Offer::head).head;
+  const size_t tail = std::ranges::max(offers_, {}, &Offer::tail).tail;
+  const size_t begin = std::min(bytes, round_up(head, 64));
+  const size_t end = tail == 0 ? bytes : (bytes - std::min(bytes, tail)) / 64 * 64;
+  return {.begin = begin, .end = std::max(begin, end)};
+}
+
+void ZeroCopy::reduce_piece(const Collective& collective, Range piece) {
   const SegmentList::Segment& tensor = collective.data.segments().front();
-  std::vector<Offsets> offsets(members);
-  offsets[self] = {.in = offset_in(*heaps.own, tensor.in, collective.data.size()),
-                   .out = offset_in(*heaps.own, tensor.out, collective.data.size())};
-  StepSizes sizes;
-  sizes.shared.assign(members, sizeof(Offsets));
-  copy_bytes(channel.to_all(), &offsets[self], sizeof(Offsets));
-  co_await channel.exchange(sizes);
-  for (size_t member = 0; member < members; ++member) {
-    if (member != self) copy_bytes(&offsets[member], channel.shared_by(member), sizeof(Offsets));
+  std::byte* const own = tensor.out + piece.begin;
+  std::byte* first_peers = nullptr;
+  sources_.clear();
+  copies_.clear();
+  for (size_t member = 0; member < offers_.size(); ++member) {
+    if (member == channel_.layout().self) {
+      sources_.push_back(tensor.in + piece.begin);
+      continue;
+    }
+    const Offer& offer = offers_[member];
+    std::byte* const heap =
+        heaps_.peers[member]->view(0, std::max(offer.in, offer.out) + tensor.range.end);
+    sources_.push_back(heap + offer.in + piece.begin);
+    std::byte* const out = heap + offer.out + piece.begin;
+    if (first_peers == nullptr) {
+      first_peers = out;
+    } else {
+      copies_.push_back(
+          {out, own, piece.size(), offer.in == offer.out ? Stores::kPlain : Stores::kShared});
+    }
+  }
+  Combine(kernels_, collective.reduction)(sources_, own, first_peers, piece.size(), copies_);
+}
+
+Task ZeroCopy::allreduce(const Collective& collective) {
+  const auto [members, self, peer_bytes, piece_bytes] = channel_.layout();
+  const SegmentList::Segment& tensor = collective.data.segments().front();
+  const size_t bytes = tensor.range.size();
+  const StepSizes unused_by_shm;
+  offers_.resize(members);
+  if (collective.offers.empty()) {
+    offer(tensor.in, {tensor.out, bytes});
+    copy_bytes(channel_.to_all(), &own_, sizeof own_);
+    co_await channel_.exchange(unused_by_shm);
+    for (size_t member = 0; member < members; ++member) {
+      copy_bytes(&offers_[member], channel_.shared_by(member), sizeof(Offer));
+    }
+  } else {
+    require_valid(collective.offers.size() == members * sizeof(Offer));
+    copy_bytes(offers_.data(), collective.offers.data(), collective.offers.size());
+  }
+  // A member has forked since the round.
+  if (std::ranges::count(offers_, Offer::kNone, &Offer::in) != 0) {
+    retract();
+    Task staged = run_staged(channel_, kernels_, collective);
+    co_await staged;
+    co_return;
   }
 
-  const std::vector<Range> shares = even_shares(tensor.range, members);
-  const Combine combine = combine_with(kernels, collective.reduction);
-  std::vector<const std::byte*> sources(members);
-  for (size_t step = 0; step <= pieces_in(shares.front().size(), piece_bytes); ++step) {
-    const Range own = shares[self].piece(step, piece_bytes);
-    sources[self] = tensor.in + own.begin;
-    for (size_t member = 0; member < members; ++member) {
-      if (member == self) continue;
-      PeerHeap& heap = *heaps.peers[member];
-      if (step > 0) {
-        const Range done = shares[member].piece(step - 1, piece_bytes);
-        copy_bytes(tensor.out + done.begin,
-                   heap.view(offsets[member].out + done.begin, done.size()), done.size());
-      }
-      sources[member] = heap.view(offsets[member].in + own.begin, own.size());
-    }
-    combine(sources, tensor.out + own.begin, nullptr, own.size());
-    co_await channel.exchange(sizes);
+  const Range pages = whole_pages(bytes);
+  const Range share = pages.piece(self, round_up(pieces_in(pages.size(), members), 64));
+  for (size_t index = 0; index < pieces_in(share.size(), piece_bytes); ++index) {
+    Pause pause;
+    if (index != 0) co_await pause;
+    reduce_piece(collective, share.piece(index, piece_bytes));
+    std::atomic_thread_fence(std::memory_order_acquire);
+    Never never;
+    if (revoked_.load()) co_await never;
   }
-  // A member that takes this step has seen all finish reading, so it had not aborted before then.
-  co_await channel.exchange(sizes);
+
+  if (pages.size() == bytes) {
+    co_await channel_.exchange(unused_by_shm);
+  } else {
+    Collective ends;  // whose steps also say that the pass is over
+    ends.reduction = collective.reduction;
+    ends.data.append(tensor.in, tensor.out, pages.begin);
+    ends.data.append(tensor.in + pages.end, tensor.out + pages.end, bytes - pages.end);
+    Task staged = run_staged(channel_, kernels_, ends);
+    co_await staged;
+  }
+  retract();
 }
 
 }  // namespace hvd

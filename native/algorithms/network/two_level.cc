@@ -105,7 +105,7 @@ class TwoLevel::Pipeline {
     });
     // The pieces of a share come in order.
     std::byte* next = buffer(index);
-    const Combine combine = [&](std::span<const std::byte* const> sources, std::byte* /*out*/,
+    const auto combine = [&](std::span<const std::byte* const> sources, std::byte* /*out*/,
                                 std::byte* /*copy*/, size_t bytes) {
       if (sums_) {
         sums_->begin(sources, next, bytes);
@@ -115,7 +115,7 @@ class TwoLevel::Pipeline {
       next += bytes * growth_;
     };
     Task task =
-        staged_reduce(parent_.local_, local, tensor_shares(rails), combine, Results::kDiscard);
+        staged_reduce(parent_.local_, local, tensor_shares(rails), Combine(parent_.kernels_, combine), Results::kDiscard);
     co_await task;
   }
 
@@ -230,7 +230,7 @@ Task TwoLevel::run_pipeline(const Collective& collective, std::optional<PartialS
 Task TwoLevel::redo(const Collective& collective, const std::vector<Range>& ranges) {
   for (const Range& range : ranges) {
     Task flat = staged_reduce(flat_, collective, even_shares(range, topology_.members()),
-                              combine_with(kernels_, collective.reduction), Results::kAllgather);
+                              Combine(kernels_, collective.reduction), Results::kAllgather);
     co_await flat;
   }
 }

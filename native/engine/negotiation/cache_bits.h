@@ -24,7 +24,7 @@ struct CacheBits {
   bool diverged = false;
   // The member has joined and agrees to anything: the identity of `merge`.
   bool joined = false;
-  // The member has one operation pending, and its data follows the cache bits.
+  // The member has one operation pending, and sends its data, or an offer of it, along.
   bool carries_payload = false;
   // The member has a large tensor pending that its peers cannot read where it lies.
   bool needs_staging = false;

@@ -52,7 +52,7 @@ bool is_valid(const UncachedRequest& uncached, size_t members) {
 Matcher::Matcher(std::vector<int> ranks, size_t self, size_t cache_capacity)
     : ranks_(std::move(ranks)),
       self_(self),
-      cache_(cache_capacity,
+      cache_(cache_capacity, self,
              [this](Slot slot) {
                send_waiting(slot);
                postponed_ = true;
@@ -178,9 +178,10 @@ void Matcher::match_cached(const CacheBits& merged, std::vector<Match>& matches)
 }
 
 void Matcher::emit_cached(Slot slot, Request* request, std::vector<Match>& matches) {
-  const Signature& signature = cache_.use(slot);
+  const auto& [signature, row_counts] = cache_.use(slot);
   Match& match = matches.emplace_back();
   match.request = request;
+  match.row_counts = row_counts;
   if (request != nullptr) {
     --pending_;
   } else {
@@ -243,7 +244,8 @@ Matcher::RequestTables::iterator Matcher::close_if_complete(RequestTables::itera
   Match& match = matches.emplace_back();
   match.failure = table.find_error(!name && was_out_of_step_);
   match.absent = table.absent();
-  match.row_counts = table.take_row_counts();
+  const bool gathers = table.signature().has_row_counts();
+  if (gathers) match.row_counts = std::make_shared<const RowCounts>(table.take_row_counts());
   SignatureCache::Stacks stacks{.all = table.close_origins(), .own = {}};
   if (!match.absent.empty() && match.absent[self_]) {
     match.signature_if_joined = table.signature();
@@ -252,8 +254,8 @@ Matcher::RequestTables::iterator Matcher::close_if_complete(RequestTables::itera
     stacks.own = match.request->stack_digest();
     --pending_;
   }
-  if (!match.failure && !table.signature().has_row_counts()) {
-    cache_.insert(name, table.signature(), stacks);
+  if (!match.failure && (!gathers || match.absent.empty())) {
+    cache_.insert(name, {.signature = table.signature(), .row_counts = match.row_counts}, stacks);
   }
   return tables_.erase(entry);
 }

@@ -18,8 +18,8 @@ struct Match {
   Request* request = nullptr;  // this member's; null if it has joined
   std::optional<Signature> signature_if_joined;
   std::optional<Failure> failure;
-  std::vector<bool> absent;                      // by member; empty if nobody has joined
-  std::vector<std::vector<int64_t>> row_counts;  // by member, for the kinds that have them
+  std::vector<bool> absent;                     // by member; empty if nobody has joined
+  std::shared_ptr<const RowCounts> row_counts;  // for the kinds that have them
 
   const Signature& signature() const {
     return signature_if_joined ? *signature_if_joined : request->signature;

@@ -7,7 +7,7 @@
 namespace hvd {
 namespace {
 
-// A tensor of this size fills the pipeline by itself, and alone it can be read by CMA.
+// A tensor of this size fills the pipeline by itself.
 constexpr size_t kNeverFusedBytes = size_t{4} << 20;
 // How many of the newest collectives a tensor may fuse with, which keeps planning linear.
 constexpr size_t kFusionReach = 16;
@@ -18,7 +18,12 @@ bool fusable(const Collective& collective) {
           !collective.shared);
 }
 
-std::byte* allocate_for(Gathered& gathered, const Operation& operation, size_t bytes) {
+}  // namespace
+
+std::byte* place_result(Gathered& gathered, const Operation& operation, const Buffer& buffer,
+                        size_t bytes) {
+  gathered.in_output = buffer.out != nullptr && buffer.out_bytes == bytes;
+  if (gathered.in_output) return buffer.out;
   if (operation.ready) {
     gathered.gpu_memory = std::make_unique<GpuMemory>(operation.ready->gpu(), bytes);
     return gathered.gpu_memory->data();
@@ -26,8 +31,6 @@ std::byte* allocate_for(Gathered& gathered, const Operation& operation, size_t b
   gathered.memory = allocate_result(bytes);
   return gathered.memory.get();
 }
-
-}  // namespace
 
 bool worth_sharing(const Signature& signature, const TensorType& type) {
   return signature.kind == Kind::kAllreduce && signature.op != ReduceOp::kAdasum &&
@@ -50,9 +53,7 @@ void Planner::add(const Match& match, bool all_shared) {
       Gathered gathered = lay_out_gather(collective, match, index);
       bytes = collective.outgoing.back().end;
       if (operation != nullptr) {
-        const size_t total = collective.incoming.back().end;
-        gathered.in_output = buffer.out != nullptr && buffer.out_bytes == total;
-        if (!gathered.in_output) buffer.out = allocate_for(gathered, *operation, total);
+        buffer.out = place_result(gathered, *operation, buffer, collective.incoming.back().end);
         operation->gathered.push_back(std::move(gathered));
       }
     } else if (collective.kind == Kind::kBroadcast) {
@@ -108,15 +109,18 @@ Gathered Planner::lay_out_gather(Collective& collective, const Match& match, siz
   const auto bytes_of = [row_bytes](int64_t rows) { return static_cast<size_t>(rows) * row_bytes; };
   const bool all_to_all = collective.kind == Kind::kAlltoall;
   Gathered gathered;
+  gathered.rows.reserve(ranks_.size());
+  collective.incoming.reserve(ranks_.size());
+  collective.outgoing.reserve(all_to_all ? ranks_.size() : 1);
   for (size_t member = 0; member < ranks_.size(); ++member) {
-    const std::vector<int64_t>& row_counts = match.row_counts[member];
+    const std::vector<int64_t>& row_counts = match.row_counts->at(member);
     const int64_t rows =
         collective.contributes(member) ? row_counts[all_to_all ? self_ : tensor] : 0;
     gathered.rows.push_back(rows);
     append_range(collective.incoming, bytes_of(rows));
     collective.longest =
         std::max(collective.longest, bytes_of(all_to_all ? std::ranges::max(row_counts) : rows));
-    if (all_to_all) append_range(collective.outgoing, bytes_of(match.row_counts[self_][member]));
+    if (all_to_all) append_range(collective.outgoing, bytes_of(match.row_counts->at(self_)[member]));
   }
   if (!all_to_all) append_range(collective.outgoing, collective.incoming[self_].size());
   return gathered;

@@ -16,6 +16,10 @@ struct PlannedCollective {
 // Whether the tensor is better reduced where it lies than fused and staged, if it is shared.
 bool worth_sharing(const Signature& signature, const TensorType& type);
 
+// Where a gathered result of `bytes` bytes goes: the buffer's `out` if that fits, or new memory.
+std::byte* place_result(Gathered& gathered, const Operation& operation, const Buffer& buffer,
+                        size_t bytes);
+
 // Turns the matches of one round into collectives, fusing small tensors that can travel together.
 // The collectives depend only on what all members know, so all plan alike.
 class Planner {

@@ -56,7 +56,7 @@ class RequestTable {
   const Signature& signature() const { return groups_.front().info.signature; }
   // By member; empty if nobody is.
   std::vector<bool> absent() const;
-  std::vector<std::vector<int64_t>> take_row_counts() { return std::move(row_counts_); }
+  RowCounts take_row_counts() { return std::move(row_counts_); }
 
  private:
   struct Group {
@@ -78,7 +78,7 @@ class RequestTable {
   uint64_t origins_digest_ = 0;
   std::vector<bool> missing_;
   size_t received_ = 0;
-  std::vector<std::vector<int64_t>> row_counts_;
+  RowCounts row_counts_;
 };
 
 }  // namespace hvd

@@ -10,16 +10,27 @@ namespace {
 // Bounds the memory of long names and large groups.
 constexpr size_t kMaxBytes = size_t{4} << 20;
 
-size_t approximate_bytes(const std::optional<std::string>& name, const Signature& signature) {
-  return 128 + (name ? name->size() : 0) + (64 * signature.tensors.size());
+size_t approximate_bytes(const std::optional<std::string>& name,
+                         const SignatureCache::Agreement& agreed) {
+  size_t bytes = 128 + (name ? name->size() : 0) + (64 * agreed.signature.tensors.size());
+  if (const auto& all = agreed.row_counts) {
+    bytes += 64 + (all->size() * (48 + (sizeof(int64_t) * all->front().size())));
+  }
+  return bytes;
 }
 
-// For one signature, different digests give different hashes.
-uint64_t hash_of(const Signature& signature, uint64_t digest) {
+uint64_t mixed(uint64_t hash, auto value) {
+  return (std::rotl(hash, 23) ^ static_cast<uint64_t>(value)) * 0x9E3779B97F4A7C15U;
+}
+
+uint64_t with_counts(uint64_t hash, std::span<const int64_t> row_counts) {
+  for (const int64_t rows : row_counts) hash = mixed(hash, rows);
+  return hash;
+}
+
+uint64_t hash_of(const Signature& signature) {
   uint64_t hash = 0;
-  const auto mix = [&hash](auto value) {
-    hash = (std::rotl(hash, 23) ^ static_cast<uint64_t>(value)) * 0x9E3779B97F4A7C15U;
-  };
+  const auto mix = [&hash](auto value) { hash = mixed(hash, value); };
   mix(signature.kind);
   mix(signature.op);
   mix(signature.root);
@@ -32,7 +43,27 @@ uint64_t hash_of(const Signature& signature, uint64_t digest) {
     mix(type.dtype);
     for (const int64_t length : type.shape) mix(length);
   }
+  return hash;
+}
+
+// For one signature and its counts, different digests give different hashes.
+uint64_t own_hash_of(const Signature& signature, std::span<const int64_t> counts, uint64_t digest) {
+  return with_counts(hash_of(signature), counts) ^ digest;
+}
+
+uint64_t common_hash_of(const SignatureCache::Agreement& agreed, uint64_t digest) {
+  uint64_t hash = hash_of(agreed.signature);
+  if (agreed.row_counts) {
+    for (const std::vector<int64_t>& counts : *agreed.row_counts) hash = with_counts(hash, counts);
+  }
   return hash ^ digest;
+}
+
+std::optional<CacheBits::Slot> look_up(const auto& index, uint64_t hash, auto test) {
+  for (auto [item, last] = index.equal_range(hash); item != last; ++item) {
+    if (test(item->second)) return item->second;
+  }
+  return std::nullopt;
 }
 
 void unlist(auto& index, uint64_t hash, CacheBits::Slot slot) {
@@ -43,51 +74,63 @@ void unlist(auto& index, uint64_t hash, CacheBits::Slot slot) {
 
 }  // namespace
 
-SignatureCache::SignatureCache(size_t capacity, std::function<void(Slot)> on_evict)
-    : capacity_(std::min(capacity, CacheBits::kMaxSlots)), on_evict_(std::move(on_evict)) {}
+SignatureCache::SignatureCache(size_t capacity, size_t self, std::function<void(Slot)> on_evict)
+    : capacity_(std::min(capacity, CacheBits::kMaxSlots)),
+      self_(self),
+      on_evict_(std::move(on_evict)) {}
+
+std::span<const int64_t> SignatureCache::own_counts(const Agreement& agreed) const {
+  return agreed.row_counts ? agreed.row_counts->at(self_) : std::span<const int64_t>();
+}
+
+bool SignatureCache::fits(Slot slot, const Signature& signature,
+                          std::span<const int64_t> row_counts) const {
+  const Agreement& agreed = entries_[slot].agreed;
+  return agreed.signature == signature && std::ranges::equal(own_counts(agreed), row_counts);
+}
 
 std::optional<SignatureCache::Slot> SignatureCache::find(const Request& request) const {
+  const auto is_it = [&](Slot slot) { return fits(slot, request.signature, request.row_counts); };
   if (request.name) {
     const auto found = named_.find(*request.name);
-    if (found == named_.end() || entries_[found->second].signature != request.signature) {
-      return std::nullopt;
-    }
+    if (found == named_.end() || !is_it(found->second)) return std::nullopt;
     return found->second;
   }
-  return look_up(by_own_stack_, request.signature, request.stack_digest());
+  return look_up(by_own_stack_,
+                 own_hash_of(request.signature, request.row_counts, request.stack_digest()), is_it);
 }
 
-std::optional<SignatureCache::Slot> SignatureCache::look_up(const Index& index,
-                                                            const Signature& signature,
-                                                            uint64_t digest) const {
-  const uint64_t hash = hash_of(signature, digest);
-  for (auto [item, last] = index.equal_range(hash); item != last; ++item) {
-    if (entries_[item->second].signature == signature) return item->second;
-  }
-  return std::nullopt;
-}
-
-const Signature& SignatureCache::use(Slot slot) {
+const SignatureCache::Agreement& SignatureCache::use(Slot slot) {
   Entry& entry = entries_.at(slot);
   entry.used = true;
-  return entry.signature;
+  return entry.agreed;
 }
 
-void SignatureCache::insert(const std::optional<std::string>& name, const Signature& signature,
+void SignatureCache::insert(const std::optional<std::string>& name, Agreement agreed,
                             const Stacks& stacks) {
-  std::optional<Slot> slot = name ? std::nullopt : look_up(by_all_stacks_, signature, stacks.all);
-  if (!slot) slot = add({.name = name, .signature = signature, .stacks = stacks});
-  if (name || !slot || !stacks.own) return;
-  // The peers' stacks may vary. Those of the latest call are the best guess for the next.
-  const uint64_t hash = hash_of(signature, *stacks.own);
-  if (const std::optional<Slot> earlier = look_up(by_own_stack_, signature, *stacks.own)) {
+  if (name) {
+    add({.name = name, .agreed = std::move(agreed)});
+    return;
+  }
+  const uint64_t common_hash = common_hash_of(agreed, stacks.all);
+  std::optional<Slot> slot = look_up(by_all_stacks_, common_hash, [&](Slot other) {
+    const auto& [signature, row_counts] = entries_[other].agreed;
+    return signature == agreed.signature && (!row_counts || *row_counts == *agreed.row_counts);
+  });
+  if (!slot) slot = add({.name = {}, .agreed = agreed, .common_hash = common_hash});
+  if (!slot || !stacks.own) return;
+  // The peers' stacks and counts may vary. Those of the latest call are the best guess for the next.
+  const uint64_t hash = own_hash_of(agreed.signature, own_counts(agreed), *stacks.own);
+  const auto is_it = [&](Slot other) { return fits(other, agreed.signature, own_counts(agreed)); };
+  if (const std::optional<Slot> earlier = look_up(by_own_stack_, hash, is_it)) {
     unlist(by_own_stack_, hash, *earlier);
   }
+  entries_[*slot].own_hash = hash;
   by_own_stack_.emplace(hash, *slot);
 }
 
 std::optional<SignatureCache::Slot> SignatureCache::add(Entry entry) {
-  const size_t bytes = entry.bytes = approximate_bytes(entry.name, entry.signature);
+  const size_t bytes = entry.bytes = approximate_bytes(entry.name, entry.agreed);
   if (capacity_ == 0 || bytes > kMaxBytes / 4) return std::nullopt;
   while (bytes_ + bytes > kMaxBytes || (free_.empty() && entries_.size() == capacity_)) {
     evict_oldest();
@@ -102,7 +145,7 @@ std::optional<SignatureCache::Slot> SignatureCache::add(Entry entry) {
   if (entry.name) {
     named_.emplace(*entry.name, slot);
   } else {
-    by_all_stacks_.emplace(hash_of(entry.signature, entry.stacks.all), slot);
+    by_all_stacks_.emplace(entry.common_hash, slot);
   }
   entries_[slot] = std::move(entry);
   return slot;
@@ -119,8 +162,8 @@ void SignatureCache::evict(Slot slot) {
   if (entry.name) {
     named_.erase(*entry.name);
   } else {
-    unlist(by_all_stacks_, hash_of(entry.signature, entry.stacks.all), slot);
-    unlist(by_own_stack_, hash_of(entry.signature, entry.stacks.own.value_or(0)), slot);
+    unlist(by_all_stacks_, entry.common_hash, slot);
+    unlist(by_own_stack_, entry.own_hash, slot);
   }
   bytes_ -= entry.bytes;
   free_.push_back(slot);

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -16,7 +17,8 @@ namespace hvd {
 // lookups compare whole names and signatures, never hashes alone.
 //
 // An unnamed entry also stands for the call stacks from which the members made it together. Each
-// finds it by its own stack, so members that list one slot are where they were then.
+// finds it by its own stack, so members that list one slot are where they were then. Likewise each
+// finds an allgather or alltoall by its own row counts, so the slot gives all the others' counts.
 class SignatureCache {
  public:
   using Slot = CacheBits::Slot;
@@ -26,34 +28,40 @@ class SignatureCache {
     std::optional<uint64_t> own;  // none if this member had joined
   };
 
+  struct Agreement {
+    Signature signature;
+    std::shared_ptr<const RowCounts> row_counts;  // of every member, for the kinds that have them
+  };
+
   // `on_evict` hears of each slot before it is emptied.
-  SignatureCache(size_t capacity, std::function<void(Slot)> on_evict);
+  SignatureCache(size_t capacity, size_t self, std::function<void(Slot)> on_evict);
 
   std::optional<Slot> find(const Request& request) const;
   // Also marks the slot as recently used.
-  const Signature& use(Slot slot);
-  void insert(const std::optional<std::string>& name, const Signature& signature,
-              const Stacks& stacks);
+  const Agreement& use(Slot slot);
+  void insert(const std::optional<std::string>& name, Agreement agreed, const Stacks& stacks);
   void forget(const std::string& name);
 
  private:
   struct Entry {
     std::optional<std::string> name;
-    Signature signature;
-    Stacks stacks;
+    Agreement agreed;
+    uint64_t common_hash = 0;
+    uint64_t own_hash = 0;
     size_t bytes = 0;  // 0 for an empty slot
     bool used = false;
   };
-  // By the hash of a signature and a digest.
+  // By the hash of a signature, row counts and a digest.
   using Index = std::unordered_multimap<uint64_t, Slot>;
 
-  std::optional<Slot> look_up(const Index& index, const Signature& signature,
-                              uint64_t digest) const;
+  std::span<const int64_t> own_counts(const Agreement& agreed) const;
+  bool fits(Slot slot, const Signature& signature, std::span<const int64_t> row_counts) const;
   std::optional<Slot> add(Entry entry);
   void evict(Slot slot);
   void evict_oldest();
 
   size_t capacity_;
+  size_t self_;
   std::function<void(Slot)> on_evict_;
   std::vector<Entry> entries_;
   std::vector<Slot> free_;

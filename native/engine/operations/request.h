@@ -48,6 +48,9 @@ struct Signature {
   }
 };
 
+// The Request::row_counts of every member. Those of a member that has joined mean nothing.
+using RowCounts = std::vector<std::vector<int64_t>>;
+
 // One rank's side of an operation. Constant once submitted.
 struct Request {
   Signature signature;

@@ -5,8 +5,8 @@
 
 namespace hvd {
 
-ShmDoubleBuffer::ShmDoubleBuffer(std::byte* base, size_t half_bytes, ShmPeers peers)
-    : base_(base), half_bytes_(half_bytes), peers_(std::move(peers)) {}
+ShmDoubleBuffer::ShmDoubleBuffer(std::byte* base, size_t half_bytes, ShmPeers peers, bool rotates)
+    : base_(base), half_bytes_(half_bytes), peers_(std::move(peers)), rotates_(rotates) {}
 
 void ShmDoubleBuffer::publish() {
   ++step_;
@@ -26,24 +26,52 @@ bool ShmDoubleBuffer::arrived() {
 
 bool ShmDoubleBuffer::peer_ahead() const {
   for (size_t member = 0; member < peers_.doorbells.size(); ++member) {
-    if (flag(member, step_ + 1).load() == step_ + 1) return true;
+    if (member != peers_.self && flag(member, step_ + 1).load() == step_ + 1) return true;
   }
   return false;
 }
 
 ShmControlChannel::ShmControlChannel(std::byte* base, const ShmPeers& peers)
-    : buffer_(base, kHalfBytes, peers) {}
+    : buffer_(base, half_bytes(peers.doorbells.size()), peers, peers.doorbells.size() == 2),
+      self_(peers.self),
+      own_payload_(payload_bytes(peers.doorbells.size())) {}
+
+// A short payload shares the flag's cache line, and a longer one starts a line.
+size_t ShmControlChannel::payload_offset(Lengths lengths) {
+  const size_t head_ends = ShmDoubleBuffer::kFlagBytes + sizeof lengths + lengths.head;
+  return round_up(head_ends, round_up(head_ends, 8) + lengths.payload <= 64 ? 8 : 64);
+}
 
 void ShmControlChannel::post(ByteView head, ByteView payload) {
+  const Lengths lengths{.head = static_cast<uint16_t>(head.size()),
+                        .payload = static_cast<uint16_t>(payload.size())};
+  // What was sent stays the same here, even if the program writes to its tensor meanwhile.
+  copy_bytes(own_payload_.data(), payload.data(), payload.size());
+  own_payload_bytes_ = payload.size();
   // The head goes last: peers poll its cache line, and would take it away between stores.
   std::byte* const message = buffer_.outgoing() + ShmDoubleBuffer::kFlagBytes;
-  copy_bytes(message + head.size(), payload.data(), payload.size());
-  copy_bytes(message, head.data(), head.size());
+  copy_bytes(buffer_.outgoing() + payload_offset(lengths), own_payload_.data(), payload.size());
+  copy_bytes(message + sizeof lengths, head.data(), head.size());
+  copy_bytes(message, &lengths, sizeof lengths);
   buffer_.publish();
 }
 
+ShmControlChannel::Lengths ShmControlChannel::lengths_from(size_t member) const {
+  Lengths lengths{};
+  copy_bytes(&lengths, buffer_.incoming(member) + ShmDoubleBuffer::kFlagBytes, sizeof lengths);
+  require_valid(lengths.head <= kHeadBytes && lengths.payload <= payload_limit());
+  return lengths;
+}
+
 ByteView ShmControlChannel::message(size_t member) const {
-  return {buffer_.incoming(member) + ShmDoubleBuffer::kFlagBytes, kHeadBytes + payload_limit()};
+  return {buffer_.incoming(member) + ShmDoubleBuffer::kFlagBytes + sizeof(Lengths),
+          lengths_from(member).head};
+}
+
+ByteView ShmControlChannel::payload(size_t member) const {
+  if (member == self_) return {own_payload_.data(), own_payload_bytes_};
+  const Lengths lengths = lengths_from(member);
+  return {buffer_.incoming(member) + payload_offset(lengths), lengths.payload};
 }
 
 DataChannel::Layout ShmDataChannel::layout_for(size_t members, size_t self, size_t chunk_bytes) {
@@ -53,16 +81,34 @@ DataChannel::Layout ShmDataChannel::layout_for(size_t members, size_t self, size
           .shared_bytes = buffer_bytes_for(chunk_bytes, 1)};
 }
 
-ShmDataChannel::ShmDataChannel(std::byte* base, const ShmPeers& peers, size_t chunk_bytes)
-    : DataChannel(layout_for(peers.doorbells.size(), peers.self, chunk_bytes)),
-      buffer_(base, half_bytes(layout()), peers) {}
+ShmDataChannel::ShmDataChannel(std::byte* base, const ShmPeers& peers, const ShmSizes& sizes)
+    : DataChannel(layout_for(peers.doorbells.size(), peers.self, sizes.chunk_bytes)),
+      buffer_(base, half_bytes(layout()), peers, false),
+      sizes_(sizes) {}
 
-size_t ShmDataChannel::overlapping_piece(size_t total) const {
-  const size_t most = layout().shared_bytes;
-  return std::min(most, std::max(most / 8, buffer_bytes_for(total, 16)));
+std::byte* ShmDataChannel::to(size_t member) {
+  return swapped_[(buffer_.step() + 1) % 2] ? buffer_.next(member) + buffer_offset(layout().self)
+                                            : buffer_.outgoing() + buffer_offset(member);
+}
+
+std::byte* ShmDataChannel::received(size_t member) const {
+  return swapped_[buffer_.step() % 2] ? buffer_.incoming(layout().self) + buffer_offset(member)
+                                      : buffer_.incoming(member) + buffer_offset(layout().self);
+}
+
+size_t ShmDataChannel::piece_for(size_t total) const {
+  constexpr size_t kWorthAStep = size_t{32} << 10;
+  const size_t most = layout().peer_bytes;
+  if (sizes_.shares_cores) return most;
+  return std::min(most, std::max(kWorthAStep, round_up(total / 4, 4096)));
+}
+
+bool ShmDataChannel::exceeds_cache(size_t bytes) const {
+  return bytes >= std::max(size_t{4} << 20, sizes_.cache_bytes / layout().members);
 }
 
 Pollable& ShmDataChannel::exchange(const StepSizes& /*sizes*/) {
+  swapped_[buffer_.step() % 2] ^= std::exchange(swaps_, false);
   buffer_.publish();
   return *this;
 }

@@ -13,12 +13,15 @@
 #include <set>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "common/bytes.h"
 #include "common/thread.h"
 
 namespace hvd {
 namespace {
+
+size_t page_bytes() { return static_cast<size_t>(getpagesize()); }
 
 // The kernel does not check a shared mapping against the memory that it has.
 size_t memory_and_swap() {
@@ -113,7 +116,7 @@ SharedHeap::~SharedHeap() { All::instance().remove(*this); }
 
 std::byte* SharedHeap::allocate(size_t bytes) {
   if (bytes > memory_and_swap()) throw std::bad_alloc();
-  bytes = round_up(std::max(bytes, size_t{1}), static_cast<size_t>(getpagesize()));
+  const size_t used = std::exchange(bytes, round_up(std::max(bytes, size_t{1}), page_bytes()));
   const std::scoped_lock lock(mutex_);
   if (kept_for_children_ != 0) collect(&ChildBlocks::take_if_ended);
   const size_t offset = take_range(bytes);
@@ -123,7 +126,7 @@ std::byte* SharedHeap::allocate(size_t bytes) {
     gaps_.add(offset, bytes);
     throw std::bad_alloc();
   }
-  blocks_.emplace(static_cast<std::byte*>(block), Block{.offset = offset, .bytes = bytes});
+  blocks_.emplace(static_cast<std::byte*>(block), Block{.offset = offset, .bytes = bytes, .used = used, .moved = {}});
   return static_cast<std::byte*>(block);
 }
 
@@ -142,14 +145,62 @@ void SharedHeap::release(std::byte* block) {
   All::instance().start_collector();
 }
 
-std::optional<size_t> SharedHeap::offset_of(const std::byte* data, size_t bytes) const {
-  const std::scoped_lock lock(mutex_);
+SharedHeap::Blocks::iterator SharedHeap::block_of(const std::byte* data, size_t bytes) {
   const auto after = blocks_.upper_bound(data);
-  if (after == blocks_.begin()) return std::nullopt;
+  if (after == blocks_.begin()) return blocks_.end();
   const auto& [start, block] = *std::prev(after);
   const size_t inside = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(start);
-  if (block.released || inside + bytes > block.bytes) return std::nullopt;
-  return block.offset + inside;
+  return block.released || inside + bytes > block.bytes ? blocks_.end() : std::prev(after);
+}
+
+std::optional<SharedHeap::Location> SharedHeap::locate_in(const Block& block, size_t begin,
+                                                          size_t end) {
+  Extent extent{.begin = 0, .end = block.bytes, .offset = block.offset};
+  for (const Extent& moved : block.moved) {
+    if (moved.begin < end && begin < moved.end) extent = moved;
+  }
+  if (begin < extent.begin || end > extent.end) return std::nullopt;
+  return Location{.offset = extent.offset + (begin - extent.begin),
+                  .head = round_up(begin, page_bytes()) - begin,
+                  .tail = end >= block.used ? 0 : end % page_bytes()};
+}
+
+std::optional<SharedHeap::Location> SharedHeap::locate(const std::byte* data, size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = block_of(data, bytes);
+  if (found == blocks_.end()) return std::nullopt;
+  const auto& [start, block] = *found;
+  if (block.children != 0) collect(&ChildBlocks::take_if_ended);
+  if (block.children != 0) return std::nullopt;
+  const auto begin = static_cast<size_t>(data - start);
+  return locate_in(block, begin, begin + bytes);
+}
+
+// The old pages are read back through the file, so the data never takes twice its memory. Their
+// offsets are not used again.
+void SharedHeap::detach(std::byte* data, size_t bytes) {
+  constexpr size_t kPiece = size_t{4} << 20;
+  const std::scoped_lock lock(mutex_);
+  auto& [start, block] = *block_of(data, bytes);
+  const auto inside = static_cast<size_t>(data - start);
+  const Location old = locate_in(block, inside, inside + bytes).value();
+  if (old.head + old.tail >= bytes) return;
+  const size_t begin = inside + old.head;
+  const size_t length = round_up(bytes - old.head - old.tail, page_bytes());
+  const size_t offset = take_range(length);
+  if (mmap(start + begin, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd(),
+           static_cast<off_t>(offset)) == MAP_FAILED) {
+    throw_errno("cannot move a shared tensor out of its peers' reach");
+  }
+  block.moved.push_back({.begin = begin, .end = begin + length, .offset = offset});
+  for (size_t at = 0; at < length;) {
+    const auto from = static_cast<off_t>(old.offset + old.head + at);
+    const ssize_t got = pread(fd(), start + begin + at, std::min(kPiece, length - at), from);
+    if (got <= 0) throw_errno("cannot copy a shared tensor");
+    // A child that was forked during the collective keeps the old pages.
+    if (block.children == 0) fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, from, got);
+    at += static_cast<size_t>(got);
+  }
 }
 
 // The file never shrinks, so a peer that reads a freed block finds zeros and does not fault.
@@ -164,7 +215,7 @@ void SharedHeap::discard(Blocks::iterator block) {
   const auto& [start, state] = *block;
   if (!inherited()) {
     madvise(start, state.bytes, MADV_REMOVE);
-    gaps_.add(state.offset, state.bytes);
+    if (state.moved.empty()) gaps_.add(state.offset, state.bytes);
   }
   munmap(start, state.bytes);
   if (state.flag != nullptr) *state.flag = std::byte{1};
@@ -230,18 +281,18 @@ PeerHeap::~PeerHeap() {
   if (base_ != nullptr) munmap(base_, mapped_bytes_);
 }
 
-const std::byte* PeerHeap::view(size_t offset, size_t bytes) {
+std::byte* PeerHeap::view(size_t offset, size_t bytes) {
   if (offset + bytes > mapped_bytes_) {
     const size_t wanted = std::bit_ceil(offset + bytes);
     // Not mremap, which ThreadSanitizer does not follow.
-    void* const base = mmap(nullptr, wanted, PROT_READ, MAP_SHARED, memfd_.get(), 0);
+    void* const base = mmap(nullptr, wanted, PROT_READ | PROT_WRITE, MAP_SHARED, memfd_.get(), 0);
     if (base == MAP_FAILED) throw_errno("cannot map a peer's shared tensors");
     if (base_ != nullptr) munmap(base_, mapped_bytes_);
     madvise(base, wanted, MADV_DONTFORK);
     base_ = base;
     mapped_bytes_ = wanted;
   }
-  return static_cast<const std::byte*>(base_) + offset;
+  return static_cast<std::byte*>(base_) + offset;
 }
 
 }  // namespace hvd

@@ -1,5 +1,5 @@
-// The paths that read the peers' tensors where they lie, stepped by hand. With no engine, no word
-// of a peer's exit can arrive in time to hide what a member read.
+// The paths that reach the peers' tensors where they lie, stepped by hand. With no engine, no word
+// of a peer's exit can arrive in time to hide what a member read or wrote.
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -26,7 +26,7 @@ struct Member {
   Member(Path path, const Descriptor& memfd, const HeapList& all, size_t rank,
          std::vector<pid_t> pids) {
     ShmTuning tuning{};
-    tuning.chunk_bytes = 4096;
+    tuning.sizes.chunk_bytes = 4096;
     tuning.cma_threshold = 1;
     Heaps heaps{.own = all.at(rank), .peers = {}};
     for (const auto& heap : all) {
@@ -98,6 +98,7 @@ void take_back_at_every_step(Path path) {
     owner.task.reset();
     std::ranges::fill(owner.values, 1);
     advance_until_nothing_moves(members);
+    CHECK_EQ(std::ranges::count(owner.values, 1), static_cast<ptrdiff_t>(kLength));
     for (const Member* const peer : {&members[1], &members[2]}) {
       if (had_finished) CHECK(peer->done());
       if (peer->done()) CHECK(peer->holds_the_sum());
@@ -110,7 +111,7 @@ TEST(cma_never_accepts_memory_that_its_owner_has_taken_back) {
   take_back_at_every_step(Path::kCma);
 }
 
-TEST(zero_copy_never_accepts_memory_that_its_owner_has_taken_back) {
+TEST(zero_copy_neither_accepts_nor_writes_memory_that_its_owner_has_taken_back) {
   take_back_at_every_step(Path::kZeroCopy);
 }
 

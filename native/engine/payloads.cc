@@ -1,0 +1,79 @@
+#include "engine/payloads.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "engine/negotiation/planner.h"
+
+namespace hvd {
+
+std::optional<ByteView> Payloads::of(const Operation& operation) const {
+  // Its data flows one way, for which the ring is soon faster.
+  constexpr size_t kLongestBroadcast = 4096;
+  const Signature& signature = operation.signature;
+  if (signature.tensors.size() != 1 || signature.op == ReduceOp::kAdasum || signature.on_gpu) {
+    return std::nullopt;
+  }
+  const size_t bytes = operation.input_bytes(0);
+  if (bytes > control_.payload_limit()) return std::nullopt;
+  if (signature.kind == Kind::kBroadcast) {
+    if (bytes > kLongestBroadcast) return std::nullopt;
+    if (signature.root != ranks_[self_]) return ByteView();
+  }
+  return ByteView(operation.buffers.front().in, bytes);
+}
+
+const std::byte* Payloads::part_of(size_t member, size_t offset, size_t bytes) const {
+  const ByteView payload = control_.payload(member);
+  require_valid(offset <= payload.size() && bytes <= payload.size() - offset);
+  return payload.data() + offset;
+}
+
+void Payloads::deliver(Operation& operation, const Match& match) {
+  const Signature& signature = operation.signature;
+  if (reduces(signature.kind)) return reduce(operation);
+  if (signature.has_row_counts()) return gather(operation, *match.row_counts);
+  const auto root = static_cast<size_t>(std::ranges::find(ranks_, signature.root) - ranks_.begin());
+  const Buffer& buffer = operation.buffers.front();
+  const size_t bytes = signature.tensors.front().bytes();
+  if (root != self_ || buffer.in != buffer.out) copy_bytes(buffer.out, part_of(root, 0, bytes), bytes);
+}
+
+// All reduce in member order, and so get the same bits.
+void Payloads::reduce(const Operation& operation) {
+  const TensorType& type = operation.signature.tensors.front();
+  const size_t members = ranks_.size();
+  Range own{.begin = 0, .end = type.bytes()};
+  if (operation.signature.kind == Kind::kReducescatter) {
+    const auto rows = static_cast<size_t>(type.shape.front());
+    own.begin = ((self_ * (rows / members)) + std::min(self_, rows % members)) * type.row_bytes();
+    own.end = own.begin + (scattered_rows(rows, members, self_) * type.row_bytes());
+  }
+  for (size_t member = 0; member < members; ++member) {
+    sources_[member] = part_of(member, own.begin, own.size());
+  }
+  kernels_.reduce(operation.signature.reduction(type.dtype, members), sources_,
+                  operation.buffers.front().out, nullptr, own.size() / size_of(type.dtype));
+}
+
+void Payloads::gather(Operation& operation, const RowCounts& row_counts) const {
+  const size_t row_bytes = operation.signature.tensors.front().row_bytes();
+  const auto bytes_of = [row_bytes](int64_t rows) { return static_cast<size_t>(rows) * row_bytes; };
+  const size_t part = operation.signature.kind == Kind::kAlltoall ? self_ : 0;
+  Gathered& gathered = operation.gathered.emplace_back();
+  gathered.rows.reserve(row_counts.size());
+  size_t total = 0;
+  for (const std::vector<int64_t>& counts : row_counts) {
+    total += bytes_of(gathered.rows.emplace_back(counts[part]));
+  }
+  std::byte* out = place_result(gathered, operation, operation.buffers.front(), total);
+  for (size_t member = 0; member < row_counts.size(); ++member) {
+    const std::span<const int64_t> before = std::span(row_counts[member]).first(part);
+    const size_t offset = bytes_of(std::accumulate(before.begin(), before.end(), int64_t{0}));
+    const size_t bytes = bytes_of(gathered.rows[member]);
+    copy_bytes(out, part_of(member, offset, bytes), bytes);
+    out += bytes;
+  }
+}
+
+}  // namespace hvd
