@@ -57,6 +57,8 @@ class Checking:
 
 
 def dense(value: Any) -> tf.Tensor:
+    if type(value) is _patches.EagerTensor and value.dtype in _DTYPES and _patches.is_eager():
+        return value
     if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
         raise TypeError(f"collectives take dense tensors or IndexedSlices, not {type(value)}")
     tensor = tf.convert_to_tensor(value)

@@ -13,11 +13,21 @@ import tensorflow as tf
 
 from hvdlib._core import objects
 from hvdlib._core.compression import Compressor, NoCompression
-from hvdlib._core.dispatch import Average, Sum, as_group, refuse_misplaced
+from hvdlib._core.dispatch import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    REDUCESCATTER,
+    Average,
+    Sum,
+    as_group,
+    refuse_misplaced,
+)
 from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib.tensorflow import _arguments
 from hvdlib.tensorflow._checks import op_order
-from hvdlib.tensorflow._ops import dispatch, op_keys, reductions, schema
+from hvdlib.tensorflow._ops import dispatch, fast_path, op_keys, reductions, schema
 from hvdlib.tensorflow._ops.eager import translating
 from hvdlib.tensorflow._ops.schema import Query
 
@@ -47,6 +57,10 @@ def allreduce(
     not given. `IndexedSlices` are gathered, and stay sparse."""
     _check_devices(process_set, name, device_dense, device_sparse)
     how = (average, op, prescale_factor, postscale_factor)
+    if average is None and compression is NoCompression:
+        result = fast_path.run(ALLREDUCE, tensor, name, process_set, *how[1:])
+        if result is not None:
+            return result
     group = reductions.allreduce([tensor], how, compression, name, ignore_name_scope, process_set)
     return group[0]
 
@@ -92,6 +106,8 @@ def allgather(
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
     """Joins the ranks' tensors along the first dimension, in which they may differ."""
+    if (result := fast_path.run(ALLGATHER, tensor, name, process_set)) is not None:
+        return result
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
 
@@ -118,6 +134,8 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
     """The tensor of `root_rank`, which is a rank of the job even within a process set."""
+    if (result := fast_path.run(BROADCAST, tensor, name, process_set, root_rank)) is not None:
+        return result
     return grouped_broadcast([tensor], root_rank, name, ignore_name_scope, process_set)[0]
 
 
@@ -185,6 +203,8 @@ def alltoall(
     Without `splits`, it sends equal parts and returns only the rows.
     """
     even = splits is None
+    if even and (result := fast_path.run(ALLTOALL, tensor, name, process_set)) is not None:
+        return result
     with _arguments.Checking(process_set, name) as ranks:
         inputs = [_arguments.dense(tensor), _arguments.splits(_NO_SPLITS if even else splits)]
     rows, received = dispatch.collective(
@@ -207,6 +227,10 @@ def reducescatter(
     """This rank's rows of the reduction. The first members get any spare rows, one each."""
     _check_devices(process_set, name, device_dense)
     how = (op, prescale_factor, postscale_factor)
+    if compression is NoCompression:
+        result = fast_path.run(REDUCESCATTER, tensor, name, process_set, *how)
+        if result is not None:
+            return result
     return reductions.reducescatter(
         [tensor], how, compression, name, ignore_name_scope, process_set
     )[0]

@@ -82,8 +82,18 @@ read_only_inputs: Callable[[tf.Graph], Iterable[int]] = find(
 # Without the checks of the public functions, which take longer than the calls themselves.
 read_handle = find("ops.gen_resource_variable_ops", "read_variable_op")
 is_eager: Callable[[], bool] = find("eager.context", "executing_eagerly")
+EagerTensor = find("framework.ops", "EagerTensor")
+_context = find("eager.context", "context")
+find("eager.context", "Context.device_name")
 # Unlike tf.Variable, it may be called in any trace of a function, and not only in the first.
 new_variable = find("ops.resource_variable_ops", "ResourceVariable")
+
+
+def adopt(array: Any) -> tf.Tensor:
+    """For an array that nobody will write again. `tf.constant` would copy it even if aligned."""
+    context = _context()
+    context.ensure_initialized()
+    return EagerTensor(array, context.device_name, None)
 
 
 def create_op(op_type: str, arguments: dict[str, Any]) -> tf.Operation:

@@ -122,7 +122,8 @@ def needs_gradient(tensor: object) -> bool:
 def plain_tensors() -> _native.PlainTensors:
     """For the fast path. Older releases of torch lack DLPack's C exchange API."""
     return _native.plain_torch_tensors(
-        types=(Tensor, torch.nn.Parameter),
+        tensor_type=Tensor,
+        parameter_type=torch.nn.Parameter,
         exchange=getattr(Tensor, "__dlpack_c_exchange_api__", None),
         to_dlpack=to_dlpack,
         from_dlpack=_internals.from_capsule,

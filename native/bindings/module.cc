@@ -96,9 +96,10 @@ void bind_argument_checks(py::module_& module) {
 void bind_fast_path(py::module_& module) {
   [[maybe_unused]] const py::class_<PlainTensors, std::shared_ptr<PlainTensors>> type(
       module, "PlainTensors");
-  module.def("plain_arrays", &plain_arrays);
+  module.def("plain_arrays", &plain_arrays, "to_capsules"_a = false);
   module.def("plain_torch_tensors", [](const py::kwargs& torch) {
-    return plain_torch_tensors({.types = torch["types"],
+    return plain_torch_tensors({.tensor_type = torch["tensor_type"],
+                                .parameter_type = torch["parameter_type"],
                                 .exchange = torch["exchange"],
                                 .to_dlpack = torch["to_dlpack"],
                                 .from_dlpack = torch["from_dlpack"],

@@ -43,6 +43,9 @@ PRIVATE = [
     ("framework.auto_control_deps_utils", "get_read_only_resource_input_indices_graph"),
     ("ops.gen_resource_variable_ops", "read_variable_op"),
     ("eager.context", "executing_eagerly"),
+    ("framework.ops", "EagerTensor"),
+    ("eager.context", "context"),
+    ("eager.context", "Context.device_name"),
     ("ops.resource_variable_ops", "ResourceVariable"),
 ]
 # Looked up when they are patched. The suite of saved models removes them.

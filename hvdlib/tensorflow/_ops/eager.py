@@ -25,6 +25,7 @@ from hvdlib._core.process_set import (
 from hvdlib._core.runtime import active_runtime, current_runtime
 from hvdlib._errors import HorovodInternalError, MismatchError, PeerLostError
 from hvdlib._native import Kind
+from hvdlib.tensorflow import _patches
 from hvdlib.tensorflow._ops import schema
 from hvdlib.tensorflow._ops.schema import Query
 
@@ -63,8 +64,9 @@ def run(op_type: str, inputs: Sequence[tf.Tensor], attributes: dict[str, Any]) -
         if attributes.get("skip_alone") and _peers(process_set) == 1:
             return _skip(op_type, inputs)
         results = _communicate(op_type, inputs, attributes, process_set)
-    dtype = tf.int32 if op_type == schema.JOIN else None
-    return [tf.constant(result, dtype) for result in results]
+    if op_type == schema.JOIN:
+        return [tf.constant(results[0], tf.int32)]
+    return [_patches.adopt(result) for result in results]
 
 
 def run_on_arrays(op_type: str, arrays: list[Array], attributes: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <tuple>
 #include <unordered_map>
@@ -44,10 +45,15 @@ struct Stack {
 
 constexpr size_t kMostKnown = 4096;  // programs can make new code without end
 
+using Stacks = std::unordered_map<Path, Stack, PathHash>;
+
 struct Known {
   std::vector<std::string> library_folders;
   std::unordered_map<PyObject*, Code> codes;
-  std::unordered_map<Path, Stack, PathHash> stacks;
+  Stacks stacks;
+  // The latest stack for each hash of an innermost frame. Most lines are reached in only one way.
+  std::array<const Stacks::value_type*, 64> latest{};
+  uint64_t forgotten = 0;  // how often `stacks` has been cleared
   py::object describe;
   Path scratch;
 };
@@ -56,6 +62,12 @@ Known& known() {
   // Never destroyed, because the interpreter is gone by then.
   static auto* const instance = new Known;
   return *instance;
+}
+
+void forget_stacks() {
+  known().latest = {};
+  ++known().forgotten;
+  std::exchange(known().stacks, {}).clear();
 }
 
 Code& code_of(PyFrameObject* frame) {
@@ -85,13 +97,35 @@ void for_each_frame(Visit visit) {
   }
 }
 
-void trace_path(Path& path) {
-  path.clear();
-  for_each_frame([&](PyFrameObject* frame) {
-    PyCodeObject* const code = PyFrame_GetCode(frame);
-    Py_DECREF(code);
-    path.emplace_back(code, position_in(frame));
-  });
+Path::value_type step_of(PyFrameObject* frame) {
+  PyCodeObject* const code = PyFrame_GetCode(frame);
+  Py_DECREF(code);
+  return {code, position_in(frame)};
+}
+
+size_t slot_of(const Path::value_type& step) {
+  return ((reinterpret_cast<uintptr_t>(step.first) / 16) + (static_cast<size_t>(step.second) / 2)) %
+         known().latest.size();
+}
+
+// Null unless all frames are where they were at the latest call from this line.
+const Stack* repeated_stack() {
+  PyFrameObject* frame = PyEval_GetFrame();
+  if (frame == nullptr) return nullptr;
+  const Known& all = known();
+  const uint64_t forgotten = all.forgotten;
+  Path::value_type step = step_of(frame);
+  const Stacks::value_type* const entry = all.latest[slot_of(step)];
+  if (entry == nullptr) return nullptr;
+  for (size_t depth = 0; depth < entry->first.size() && entry->first[depth] == step; ++depth) {
+    // Making a frame object can start a garbage collection, and so any other call.
+    frame = PyFrame_GetBack(frame);
+    Py_XDECREF(frame);
+    if (all.forgotten != forgotten) break;
+    if (frame == nullptr) return depth + 1 == entry->first.size() ? &entry->second : nullptr;
+    step = step_of(frame);
+  }
+  return nullptr;
 }
 
 Stack describe_stack() {
@@ -118,23 +152,42 @@ Stack describe_stack() {
   return stack;
 }
 
+const Stack& current_stack() {
+  if (const Stack* const stack = repeated_stack()) return *stack;
+  Stacks& stacks = known().stacks;
+  // Taken out, in case another call starts meanwhile.
+  Path path = std::move(known().scratch);
+  path.clear();
+  for_each_frame([&](PyFrameObject* frame) { path.push_back(step_of(frame)); });
+  auto found = stacks.find(path);
+  if (found == stacks.end()) {
+    Stack stack = describe_stack();
+    if (stacks.size() >= kMostKnown) forget_stacks();
+    found = stacks.try_emplace(path, std::move(stack)).first;
+  }
+  if (!path.empty()) known().latest[slot_of(path.front())] = &*found;
+  known().scratch = std::move(path);
+  return found->second;
+}
+
 }  // namespace
 
 CallSite call_site() {
   auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (held) {
     auto* const frame = reinterpret_cast<PyFrameObject*>(held.ptr());
-    if (code_of(frame).in_library) {
+    Code* code = &code_of(frame);
+    if (code->in_library) {
       auto* const caller = reinterpret_cast<PyObject*>(PyFrame_GetBack(frame));
       if (caller != nullptr) {
         held = py::reinterpret_steal<py::object>(caller);
         continue;
       }
+      code = &code_of(frame);  // any code may have run
     }
-    Code& code = code_of(frame);
-    CallSite& site = code.sites[position_in(frame)];
+    CallSite& site = code->sites[position_in(frame)];
     if (!site) {
-      site = std::make_shared<const std::string>(code.path + ":" +
+      site = std::make_shared<const std::string>(code->path + ":" +
                                                  std::to_string(PyFrame_GetLineNumber(frame)));
     }
     return site;
@@ -147,29 +200,19 @@ void locate(Request& request, size_t members) {
     request.site = call_site();
     return;
   }
-  auto& stacks = known().stacks;
-  // Making a frame object can start a garbage collection, and so any other call.
-  Path path = std::move(known().scratch);
-  trace_path(path);
-  auto found = stacks.find(path);
-  if (found == stacks.end()) {
-    Stack stack = describe_stack();
-    if (stacks.size() >= kMostKnown) std::exchange(stacks, {}).clear();
-    found = stacks.try_emplace(path, std::move(stack)).first;
-  }
-  request.site = found->second.site;
-  request.stack = found->second.description;
-  known().scratch = std::move(path);
+  const Stack& stack = current_stack();
+  request.site = stack.site;
+  request.stack = stack.description;
 }
 
 void set_stack_describer(py::object describe) {
   if (describe.is(known().describe)) return;
   known().describe = std::move(describe);
-  std::exchange(known().stacks, {}).clear();
+  forget_stacks();
 }
 
 void add_library_folder(const std::string& folder) {
-  std::exchange(known().stacks, {}).clear();
+  forget_stacks();
   known().library_folders.push_back(folder);
   std::exchange(known().codes, {}).clear();
 }

@@ -157,16 +157,12 @@ py::object prepare(const Function& function, const Slots& slots, const ProcessSe
   }
   if (signature.has_row_counts()) return py::none();
 
-  std::optional<std::span<const int64_t>> shape;
-  if (function.kind == Kind::kReducescatter) {
-    type.shape = signature.tensors.front().shape;
-    shape = type.shape = scattered_shape(std::move(type.shape), set);
-  }
-  py::object result = library.empty(tensor, shape);
-  const auto output = library.view(result, true, type);
-  if (!output) return {};
-  buffer.out = *output;
-  return result;
+  const bool scatters = function.kind == Kind::kReducescatter;
+  type = signature.tensors.front();
+  if (scatters) type.shape = scattered_shape(std::move(type.shape), set);
+  auto [result, data] = library.empty(tensor, type, scatters);
+  buffer.out = data;
+  return std::move(result);
 }
 
 // Empty if the call needs the general path.

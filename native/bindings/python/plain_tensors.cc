@@ -2,7 +2,6 @@
 
 #include <pybind11/numpy.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "bindings/python/dlpack.h"
@@ -14,6 +13,8 @@ namespace {
 
 class PlainArrays final : public PlainTensors {
  public:
+  explicit PlainArrays(bool to_capsules) : to_capsules_(to_capsules) {}
+
   std::optional<std::byte*> view(py::handle tensor, bool writes, TensorType& type) const override {
     if (Py_TYPE(tensor.ptr()) != array_type_) return std::nullopt;
     const auto& array = *py::detail::array_proxy(tensor.ptr());
@@ -30,19 +31,26 @@ class PlainArrays final : public PlainTensors {
     return reinterpret_cast<std::byte*>(array.data);
   }
 
-  py::object empty(py::handle like, std::optional<std::span<const int64_t>> shape) const override {
-    const auto& array = *py::detail::array_proxy(like.ptr());
-    const std::span<const int64_t> own(array.dimensions, static_cast<size_t>(array.nd));
-    return new_array(like, shape.value_or(own), nullptr);
+  std::pair<py::object, std::byte*> empty(py::handle like, const TensorType& type,
+                                          bool /*reshaped*/) const override {
+    if (to_capsules_) {
+      ResultMemory memory = allocate_result(type.bytes());
+      std::byte* const data = memory.get();
+      return {new_capsule(type.dtype, type.shape, std::move(memory)), data};
+    }
+    py::object array = new_array(like, type.shape, nullptr);
+    char* const data = py::detail::array_proxy(array.ptr())->data;
+    return {std::move(array), reinterpret_cast<std::byte*>(data)};
   }
 
   py::object adopt(py::handle like, const TensorType& type, Gathered& gathered) const override {
-    return export_gathered(like, type, gathered);
+    return to_capsules_ ? export_capsule(type, gathered) : export_gathered(like, type, gathered);
   }
 
  private:
   using Numpy = py::detail::npy_api;
 
+  const bool to_capsules_;
   const PyTypeObject* const array_type_ = Numpy::get().PyArray_Type_;
 };
 
@@ -71,20 +79,73 @@ dlpack::Exchange::View view_function_in(py::handle capsule) {
 class PlainTorchTensors final : public PlainTensors {
  public:
   explicit PlainTorchTensors(TorchFunctions functions)
-      : torch_(std::move(functions)), view_(view_function_in(torch_.exchange)) {}
+      : torch_(std::move(functions)), view_(view_function_in(torch_.exchange)) {
+    if (Py_TYPE(requires_grad_.ptr())->tp_descr_get == nullptr) {
+      throw py::type_error("Tensor.requires_grad is no property");
+    }
+  }
+
+  std::optional<std::byte*> view(py::handle tensor, bool /*writes*/,
+                                 TensorType& type) const override {
+    const std::optional<std::byte*> data = view_memory(tensor, type);
+    if (!data) return std::nullopt;
+    // DLPack does not tell that the values in memory are still to be negated or conjugated.
+    const bool is_complex = type.dtype == DType::kComplex64 || type.dtype == DType::kComplex128;
+    const bool is_lazy = call(is_neg_, tensor).ptr() != Py_False ||
+                         (is_complex && call(is_conj_, tensor).ptr() != Py_False);
+    return is_lazy ? std::nullopt : data;
+  }
+
+  bool needs_gradient(py::handle tensor) const override {
+    PyObject* const property = requires_grad_.ptr();
+    return owned(Py_TYPE(property)->tp_descr_get(property, tensor.ptr(), nullptr)).ptr() !=
+               Py_False &&
+           owned(PyObject_CallNoArgs(torch_.is_grad_enabled.ptr())).ptr() != Py_False;
+  }
+
+  void note_write(py::handle tensor) const override {
+    call(torch_.increment_versions, owned(PyTuple_Pack(1, tensor.ptr())));
+  }
+
+  std::pair<py::object, std::byte*> empty(py::handle like, const TensorType& type,
+                                          bool reshaped) const override {
+    py::object tensor;
+    if (reshaped) {
+      // torch reads separate sizes sooner than a tuple of them.
+      const py::tuple arguments(type.shape.size() + 1);
+      arguments[0] = like;
+      for (size_t axis = 0; axis < type.shape.size(); ++axis) {
+        arguments[axis + 1] = py::int_(type.shape[axis]);
+      }
+      tensor = owned(PyObject_Call(new_empty_.ptr(), arguments.ptr(), nullptr));
+    } else {
+      tensor = call(torch_.empty_like, like);
+    }
+    // A mode of the program's may have made something else, such as a fake tensor.
+    const std::optional<std::byte*> data = view_memory(tensor, made_);
+    if (!data || made_ != type) return {};
+    return {std::move(tensor), *data};
+  }
+
+  py::object adopt(py::handle /*like*/, const TensorType& type, Gathered& gathered) const override {
+    return call(torch_.from_dlpack, export_capsule(type, gathered));
+  }
+
+ private:
+  static py::object call(py::handle function, py::handle argument) {
+    return owned(PyObject_CallOneArg(function.ptr(), argument.ptr()));
+  }
 
   // Either way of asking gives a copy-on-write tensor memory of its own, and raises for one that is
   // sparse, nested or quantized.
-  std::optional<std::byte*> view(py::handle tensor, bool /*writes*/,
-                                 TensorType& type) const override {
+  std::optional<std::byte*> view_memory(py::handle tensor, TensorType& type) const {
     const py::handle own_type = py::type::handle_of(tensor);
-    if (std::ranges::none_of(torch_.types, [&](py::handle known) { return known.is(own_type); })) {
+    if (!own_type.is(torch_.tensor_type) && !own_type.is(torch_.parameter_type))
       return std::nullopt;
-    }
     py::object capsule;
     dlpack::Tensor found{};
     if (view_ == nullptr) {
-      capsule = owned(PyObject_CallOneArg(torch_.to_dlpack.ptr(), tensor.ptr()));
+      capsule = call(torch_.to_dlpack, tensor);
       const void* const pointer = PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName);
       if (pointer == nullptr) throw py::error_already_set();
       found = *static_cast<const dlpack::Tensor*>(pointer);
@@ -98,51 +159,23 @@ class PlainTorchTensors final : public PlainTensors {
     type.dtype = *dtype;
     type.shape.assign(found.shape, found.shape + found.ndim);
     if (found.data == nullptr && type.bytes() != 0) return std::nullopt;
-    // DLPack does not tell that the values in memory are still to be negated or conjugated.
-    if (ask(tensor, is_neg_) || (found.code == dlpack::kComplex && ask(tensor, is_conj_))) {
-      return std::nullopt;
-    }
     return static_cast<std::byte*>(found.data) + found.byte_offset;
-  }
-
-  bool needs_gradient(py::handle tensor) const override {
-    return owned(PyObject_GetAttr(tensor.ptr(), requires_grad_.ptr())).ptr() != Py_False &&
-           torch_.is_grad_enabled().ptr() != Py_False;
-  }
-
-  void note_write(py::handle tensor) const override {
-    const py::object tensors = owned(PyTuple_Pack(1, tensor.ptr()));
-    owned(PyObject_CallOneArg(torch_.increment_versions.ptr(), tensors.ptr()));
-  }
-
-  py::object empty(py::handle like, std::optional<std::span<const int64_t>> shape) const override {
-    if (!shape) return owned(PyObject_CallOneArg(torch_.empty_like.ptr(), like.ptr()));
-    const py::tuple sizes(shape->size());
-    for (size_t axis = 0; axis < shape->size(); ++axis) sizes[axis] = py::int_((*shape)[axis]);
-    return owned(PyObject_CallMethodOneArg(like.ptr(), new_empty_.ptr(), sizes.ptr()));
-  }
-
-  py::object adopt(py::handle /*like*/, const TensorType& type, Gathered& gathered) const override {
-    const py::object capsule = export_capsule(type, gathered);
-    return owned(PyObject_CallOneArg(torch_.from_dlpack.ptr(), capsule.ptr()));
-  }
-
- private:
-  static bool ask(py::handle tensor, py::handle method) {
-    return owned(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr())).ptr() != Py_False;
   }
 
   const TorchFunctions torch_;
   const dlpack::Exchange::View view_;
-  const py::object is_neg_ = owned(PyUnicode_InternFromString("is_neg"));
-  const py::object is_conj_ = owned(PyUnicode_InternFromString("is_conj"));
-  const py::object requires_grad_ = owned(PyUnicode_InternFromString("requires_grad"));
-  const py::object new_empty_ = owned(PyUnicode_InternFromString("new_empty"));
+  const py::object is_neg_ = torch_.tensor_type.attr("is_neg");
+  const py::object is_conj_ = torch_.tensor_type.attr("is_conj");
+  const py::object new_empty_ = torch_.tensor_type.attr("new_empty");
+  const py::object requires_grad_ = torch_.tensor_type.attr("requires_grad");
+  mutable TensorType made_;  // kept for its capacity; under the GIL
 };
 
 }  // namespace
 
-std::shared_ptr<PlainTensors> plain_arrays() { return std::make_shared<PlainArrays>(); }
+std::shared_ptr<PlainTensors> plain_arrays(bool to_capsules) {
+  return std::make_shared<PlainArrays>(to_capsules);
+}
 
 std::shared_ptr<PlainTensors> plain_torch_tensors(TorchFunctions functions) {
   return std::make_shared<PlainTorchTensors>(std::move(functions));

@@ -4,7 +4,7 @@
 
 #include <memory>
 #include <optional>
-#include <span>
+#include <utility>
 
 #include "bindings/python/tensors.h"
 
@@ -21,18 +21,22 @@ class PlainTensors {
                                          TensorType& type) const = 0;
   virtual bool needs_gradient(pybind11::handle /*tensor*/) const { return false; }
   virtual void note_write(pybind11::handle /*tensor*/) const {}
-  // New tensors of `like`'s dtype. Without a shape, it has that of `like`.
-  virtual pybind11::object empty(pybind11::handle like,
-                                 std::optional<std::span<const int64_t>> shape) const = 0;
+  // A new tensor and its data. `like` is plain and of that dtype and, unless `reshaped`, that
+  // shape. The tensor is empty if the library has made none that the engine can use.
+  virtual std::pair<pybind11::object, std::byte*> empty(pybind11::handle like,
+                                                        const TensorType& type,
+                                                        bool reshaped) const = 0;
   virtual pybind11::object adopt(pybind11::handle like, const TensorType& type,
                                  Gathered& gathered) const = 0;
 };
 
-std::shared_ptr<PlainTensors> plain_arrays();
+// With `to_capsules`, results are DLPack capsules, whose data begin at a cache line.
+std::shared_ptr<PlainTensors> plain_arrays(bool to_capsules);
 
 // Nothing is compiled against torch, so its adapter hands these over.
 struct TorchFunctions {
-  pybind11::tuple types;      // those whose instances behave as a Tensor does
+  pybind11::object tensor_type;
+  pybind11::object parameter_type;
   pybind11::object exchange;  // the capsule of DLPack's C exchange API, or None
   pybind11::object to_dlpack;
   pybind11::object from_dlpack;

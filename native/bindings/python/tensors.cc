@@ -86,17 +86,17 @@ struct Exported {
 
 }  // namespace
 
-py::object export_capsule(const TensorType& type, Gathered& gathered) {
+py::object new_capsule(DType dtype, std::vector<int64_t> shape, ResultMemory memory) {
   auto owner = std::make_unique<Exported>();
-  owner->shape = gathered_shape(type, gathered);
-  owner->memory = std::move(gathered.memory);
+  owner->shape = std::move(shape);
+  owner->memory = std::move(memory);
   owner->tensor = {
       .data = owner->memory.get(),
       .device_type = dlpack::kCpu,
       .device_id = 0,
       .ndim = static_cast<int32_t>(owner->shape.size()),
-      .code = kCodes[static_cast<size_t>(type.dtype)],
-      .bits = static_cast<uint8_t>(8 * size_of(type.dtype)),
+      .code = kCodes[static_cast<size_t>(dtype)],
+      .bits = static_cast<uint8_t>(8 * size_of(dtype)),
       .lanes = 1,
       .shape = owner->shape.data(),
       .strides = nullptr,
@@ -126,15 +126,22 @@ std::optional<DType> dtype_of(const dlpack::Tensor& tensor) {
   return tensor.lanes == 1 ? dtype_with(tensor.code, tensor.bits / 8U) : std::nullopt;
 }
 
-py::object new_array(py::handle like, std::span<const int64_t> shape, std::byte* data) {
+py::object new_array(py::handle like, std::span<const int64_t> shape, ResultMemory memory) {
   using Numpy = py::detail::npy_api;
   const Numpy& numpy = Numpy::get();
   PyObject* const dtype = py::detail::array_proxy(like.ptr())->descr;
-  PyObject* const array = numpy.PyArray_NewFromDescr_(
+  auto array = py::reinterpret_steal<py::object>(numpy.PyArray_NewFromDescr_(
       numpy.PyArray_Type_, Py_NewRef(dtype), static_cast<int>(shape.size()), shape.data(), nullptr,
-      data, data != nullptr ? Numpy::NPY_ARRAY_WRITEABLE_ : 0, nullptr);
-  if (array == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(array);
+      memory.get(), memory ? Numpy::NPY_ARRAY_WRITEABLE_ : 0, nullptr));
+  if (!array) throw py::error_already_set();
+  if (!memory) return array;
+  PyObject* const owner = PyCapsule_New(memory.get(), nullptr, [](PyObject* capsule) {
+    FreeResult()(static_cast<std::byte*>(PyCapsule_GetPointer(capsule, nullptr)));
+  });
+  if (owner == nullptr) throw py::error_already_set();
+  std::ignore = memory.release();
+  numpy.PyArray_SetBaseObject_(array.ptr(), owner);
+  return array;
 }
 
 std::byte* data_of(py::handle tensor) {
@@ -182,20 +189,17 @@ std::optional<GpuLocation> gpu_location_of(py::handle tensor) {
                      .stream = std::bit_cast<cuda::Stream>(stream)};
 }
 
+py::object export_capsule(const TensorType& type, Gathered& gathered) {
+  return new_capsule(type.dtype, gathered_shape(type, gathered), std::move(gathered.memory));
+}
+
 py::object export_gathered(py::handle like, const TensorType& type, Gathered& gathered) {
   if (is_capsule(like)) return export_capsule(type, gathered);
   const std::vector<int64_t> shape = gathered_shape(type, gathered);
   if (gathered.gpu_memory) {
     return py::make_tuple(std::move(gathered.gpu_memory), shape, like[py::int_(2)]);
   }
-  py::object array = new_array(like, shape, gathered.memory.get());
-  PyObject* const owner = PyCapsule_New(gathered.memory.get(), nullptr, [](PyObject* capsule) {
-    FreeResult()(static_cast<std::byte*>(PyCapsule_GetPointer(capsule, nullptr)));
-  });
-  if (owner == nullptr) throw py::error_already_set();
-  std::ignore = gathered.memory.release();
-  py::detail::npy_api::get().PyArray_SetBaseObject_(array.ptr(), owner);
-  return array;
+  return new_array(like, shape, std::move(gathered.memory));
 }
 
 std::shared_ptr<SharedHeap> process_heap() {

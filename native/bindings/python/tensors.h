@@ -25,8 +25,10 @@ std::span<const std::byte> bytes_of(pybind11::handle tensor);
 std::optional<DType> dtype_of_array(pybind11::handle array);
 std::optional<DType> dtype_of(const dlpack::Tensor& tensor);
 
-// An ndarray of `like`'s dtype, on memory of its own if `data` is null.
-pybind11::object new_array(pybind11::handle like, std::span<const int64_t> shape, std::byte* data);
+// An ndarray of `like`'s dtype, which takes over `memory`, or allocates if that is null.
+pybind11::object new_array(pybind11::handle like, std::span<const int64_t> shape,
+                           ResultMemory memory);
+pybind11::object new_capsule(DType dtype, std::vector<int64_t> shape, ResultMemory memory);
 inline bool is_capsule(pybind11::handle tensor) { return PyCapsule_CheckExact(tensor.ptr()); }
 
 struct GpuLocation {
