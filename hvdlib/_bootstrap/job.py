@@ -36,6 +36,7 @@ class Job:
     gpus: tuple[tuple[str, ...], ...]  # the UUIDs that each rank saw at init; none in a job of one
     token: str  # random, and equal on all ranks
     slots: tuple[int, ...]  # in an elastic job, where each rank is on its host; else empty
+    cores_each: float  # the cores that this host's ranks may use, over the number of those ranks
 
     @property
     def size(self) -> int:

@@ -67,7 +67,9 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
         _check_nccl([record["no nccl"] for record in records])
         hosts = [record["host"] for record in records]
         transport = _choose_transport(settings, len(set(hosts)), mpi is not None)
-        oversubscribed = _oversubscribed([r["cores"] for r in records if r["host"] == own_host])
+        masks = [record["cores"] for record in records if record["host"] == own_host]
+        cores_each = _usable_cores(masks) / len(masks)
+        oversubscribed = cores_each < 1
         options = _native.Options(
             rank=rank,
             sockets=mesh.descriptors(),
@@ -100,8 +102,9 @@ def start(settings: Settings, comm: Any, agreed: dict[str, Any]) -> Job:
         session = _native.Session(options, _ERRORS)
         token = records[0]["token"]
         slots = comm.slots if isinstance(comm, Assignment) else ()
+        timeout = settings.start_timeout
         job = Job(
-            rank, hosts, transport, session, mpi, tcp, settings.start_timeout, gpus, token, slots
+            rank, hosts, transport, session, mpi, tcp, timeout, gpus, token, slots, cores_each
         )
         job.open_set(0, everyone, sockets)
         return job
@@ -197,11 +200,11 @@ def _choose_transport(settings: Settings, hosts: int, has_mpi: bool) -> Transpor
     return Transport[settings.backend.name]
 
 
-def _oversubscribed(core_masks: list[int]) -> bool:
+def _usable_cores(core_masks: list[int]) -> float:
     usable = 0
     for mask in core_masks:
         usable |= mask
-    return len(core_masks) > min(usable.bit_count(), host.cpu_quota())
+    return min(usable.bit_count(), host.cpu_quota())
 
 
 def _share_memory(

@@ -101,15 +101,20 @@ def counted_exchange(
 ) -> tuple[dict[int, V], int]:
     """As `exchange`, and the number of members that have not called `join`."""
     binding = usable(process_set)
-    # Unequal digests average to one of them only by a collision. Six bytes leave room for the sum.
-    digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6], "little")
-    sums = np.array([digest, 1], np.int64)
+    # Unequal digests average to one of them only by a collision.
+    own = digest(value)
+    sums = np.array([own, 1], np.int64)
     _numpy.call(ALLREDUCE, (sums,), (None, Sum, 1.0, 1.0, role), name, process_set, in_place=True)
     total, active = sums.tolist()
-    if total == digest * active:
+    if total == own * active:
         return {binding.ranks[binding.index or 0]: value}, active
     values = zip(binding.ranks, allgather_object(value, name, process_set), strict=True)
     return {rank: given for rank, given in values if given is not None}, active
+
+
+def digest(value: object) -> int:
+    """Of its repr. Six bytes leave room for the sum of all ranks'."""
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6], "little")
 
 
 def first_difference(subject: str, lists: Mapping[int, Sequence[str]]) -> MismatchError | None:

@@ -273,10 +273,8 @@ def is_shared(gradient: Tensor) -> bool:
 def mark_copy_on_write(gradient: Tensor) -> int:
     """The next write removes the mark, and copies nothing, since the other party is gone.
 
-    Returns what identifies the memory, or 0 if another library may write it behind torch's back.
+    The gradient owns its memory. Returns what identifies that, or 0 if it cannot be marked.
     """
-    if is_shared(gradient) or not owns_memory(gradient):
-        return 0
     try:
         torch._lazy_clone(gradient)
     except RuntimeError:  # It lies in shared memory, or has an allocator of its own.

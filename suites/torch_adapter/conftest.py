@@ -26,8 +26,9 @@ def hvd(start):
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    """Gives the tests' tiny models several buckets, some of which leave during backward. Their
-    larger weights count as large."""
+    """Gives the tests' tiny models several buckets, some of which leave during backward even if no
+    core is spare. Their larger weights count as large."""
     monkeypatch.setattr("hvdlib.torch._optimizer.buckets.LARGE_BYTES", 256)
     monkeypatch.setattr("hvdlib.torch._optimizer.changes.MARK_BYTES", 256)
     monkeypatch.setattr("hvdlib.torch._optimizer.buckets.BUCKET_BYTES", 256)
+    monkeypatch.setattr("hvdlib.torch._optimizer.reducer.can_overlap", lambda *_: True)

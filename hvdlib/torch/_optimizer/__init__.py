@@ -3,6 +3,7 @@
 wrapper, join     the public interface
 controller        what happens around step() and zero_grad()
 backward          the hooks that autograd calls
+arrivals          which gradients a pass has made, and which buckets they fill
 sync              the ranks agree on which optimizers need a reduction
 reducer           one reduction: each rank's `report`, a common `decision`, then the `buckets`
 idle_ranks        ranks that a backward pass has missed

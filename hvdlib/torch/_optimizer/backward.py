@@ -49,13 +49,16 @@ class _Pass:
         try:
             complete = [reducer for reducer in self.reached if reducer.completes_window]
             for reducer in self.reached:
-                if reducer not in complete:
+                if reducer in complete:
+                    reducer.end_window()
+                else:
                     reducer.end_local_pass()
             sync_after_backward(complete)
         finally:
             _running = None
             for reducer in self.reached:
-                reducer.current_pass = None
+                reducer.stop_expecting()
+                reducer.current_pass = reducer.summary = None
 
 
 _running: weakref.ref[_Pass] | None = None
@@ -105,6 +108,6 @@ def _enter_pass(reducer: Reducer, gradient: Gradient) -> bool:
             _running = weakref.ref(current)
         reducer.follow_binding()
         current.reached.append(reducer)
-        reducer.current_pass = weakref.ref(current)
+        reducer.current_pass = weakref.ref(current, reducer.stop_expecting)
         reducer.begin_pass(gradient)
     return True

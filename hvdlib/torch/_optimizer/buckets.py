@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
+from ctypes import memmove
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,9 @@ from torch import Tensor
 from hvdlib._core.compression import NoCompression
 from hvdlib._core.dispatch import ALLREDUCE, synchronize
 from hvdlib._core.harness_api import abort
+from hvdlib._core.process_set import ProcessSet, usable
 from hvdlib._core.reduce_options import ReduceOptions
+from hvdlib._core.runtime import current_runtime
 from hvdlib._errors import HorovodInternalError
 from hvdlib._native import Role
 from hvdlib.torch._collectives import collectives
@@ -26,6 +30,11 @@ BUCKET_BYTES = 4 << 20
 # From this size a copy costs more than handing the engine another tensor.
 LARGE_BYTES = 128 << 10
 _ALIGNMENT = 64
+
+_grad = operator.attrgetter("parameter.grad")
+_traits = operator.attrgetter("name", "state", "is_fresh")
+_form = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
+_layout = operator.attrgetter("layout")
 
 
 class PendingAllreduce:
@@ -79,12 +88,18 @@ class Bucket:
         self.gradients = gradients
         self.pending: PendingAllreduce | None = None
         self.launched: dict[Gradient, Launched] = {}
+        self.is_on_cpu = gradients[0].device.type == "cpu"
         self._layouts: list[object] = []
         self._views: dict[Gradient, Tensor] = {}
         self._blocks: list[Tensor] = []  # one for each dtype
-        self._usual: dict[Gradient, Launched] = {}  # what a new, small gradient is launched as
+        self._forms: list[object] = []  # of gradients that `is_new` has found to suit it
+        self._places: list[tuple[int, int]] = []  # address and size of each view; else zeros
+        self._copied: list[tuple[int, int, int]] = []  # the arguments that undo its copies
+        self._is_in_place = False  # `launch_new` has launched it, so each result is in its tensor
 
     def _arrange(self) -> None:
+        if (layouts := list(map(_layout, self.gradients))) == self._layouts:
+            return
         small = [g for g in self.gradients if g.device.type == "cpu" and _size(g) < LARGE_BYTES]
         self._views, self._blocks = {}, []
         for dtype in dict.fromkeys(gradient.dtype for gradient in small):
@@ -95,7 +110,65 @@ class Bucket:
                 shape = gradient.parameter.shape
                 self._views[gradient] = block.as_strided(shape, gradient.strides, start)
                 start += size // dtype.itemsize
-        self._usual = {g: Launched(view, None, None, True, True) for g, view in self._views.items()}
+        views = map(self._views.get, self.gradients)
+        self._places = [(0, 0) if v is None else (v.data_ptr(), v.nbytes) for v in views]
+        self._layouts, self._forms = layouts, []
+        self.is_on_cpu = all(gradient.device.type == "cpu" for gradient in self.gradients)
+
+    def launch_new(self, options: ReduceOptions) -> None:
+        """For a bucket that `is_new`, at a fraction of the cost of `launch`."""
+        tensors = list(map(Tensor.detach, map(_grad, self.gradients)))
+        for gradient in self.gradients:
+            gradient.launch()
+        # A hook may have kept the original. Autograd, too, may have made it a view of a gradient
+        # that the rest of the pass still needs.
+        tensors = [tensor if owns_memory(tensor) else tensor.clone() for tensor in tensors]
+        buffers, copied = self._blocks.copy(), []
+        for tensor, (place, size) in zip(tensors, self._places, strict=True):
+            if place:
+                copied.append((address := tensor.data_ptr(), place, size))
+                memmove(place, address, size)
+            else:
+                buffers.append(_contiguous_view(tensor))
+        self.pending = PendingAllreduce(options, buffers, self.name)
+        self._copied, self._is_in_place = copied, True
+        self.launched = {
+            gradient: Launched(tensor, None, None, True, True)
+            for gradient, tensor in zip(self.gradients, tensors, strict=True)
+        }
+
+    def is_new(self, options: ReduceOptions) -> bool:
+        """Whether the running pass has made all its gradients, as plain tensors on the CPU, and
+        they travel as they are.
+
+        A fresh gradient has its parameter's layout, so only a change of form calls for a look at
+        the parameter.
+        """
+        if options.compression is not NoCompression or not self.is_on_cpu:
+            return False
+        gradients = self.gradients
+        tensors = list(map(_grad, gradients))
+        if set(map(type, tensors)) != {Tensor} or set(map(_layout, tensors)) != {torch.strided}:
+            return False
+        forms: list[object] = [
+            *map(_traits, gradients),
+            *map(_form, tensors),
+            *map(Tensor.stride, tensors),
+            *map(Tensor.is_conj, tensors),
+            *map(Tensor.is_neg, tensors),
+        ]
+        if forms == self._forms and list(map(_layout, gradients)) == self._layouts:
+            return True
+        for gradient, tensor in zip(gradients, tensors, strict=True):
+            if _fresh(gradient) is None or not is_plain(tensor):
+                return False
+            gradient.measure()
+            form = gradient.parameter.shape, gradient.dtype, True, False
+            if _form(tensor) != form or tensor.stride() != gradient.strides or not tensor.numel():
+                return False
+        self._arrange()
+        self._forms = forms
+        return True
 
     def launch(
         self,
@@ -108,15 +181,14 @@ class Bucket:
 
         Each gradient has been prepared. `targets_taken` are addresses that already get a result.
         """
-        if (layouts := [gradient.layout for gradient in self.gradients]) != self._layouts:
-            self._arrange()
-            self._layouts = list(layouts)
+        self._arrange()
         buffers, launched, views, sources = [], {}, [], []
         for gradient in self.gradients:
             if gradient in without:
                 buffers.append(self._buffer(gradient).zero_())
                 continue
-            if (sent := self._usual.get(gradient)) and (tensor := _fresh(gradient)) is not None:
+            if gradient in self._views and (tensor := _fresh(gradient)) is not None:
+                sent = Launched(self._views[gradient], None, None, True, True)
                 views.append(sent.buffer)
                 sources.append(tensor)
             else:
@@ -130,7 +202,7 @@ class Bucket:
             large = (
                 b for g, b in zip(self.gradients, buffers, strict=True) if g not in self._views
             )
-            buffers = [*self._blocks, *(b.as_strided((b.numel(),), (1,)) for b in large)]
+            buffers = [*self._blocks, *map(_contiguous_view, large)]
         self.pending, self.launched = PendingAllreduce(options, buffers, self.name), launched
         for gradient in launched:
             gradient.launch()
@@ -156,13 +228,32 @@ class Bucket:
 
     def wait(self) -> dict[Gradient, Launched]:
         pending, launched, self.pending, self.launched = self.pending, self.launched, None, {}
+        copied, self._copied, self._is_in_place = self._copied, [], False
         assert pending is not None
         try:
             pending.wait()
         except BaseException:
             self._layouts = []  # The engine may still write into the block.
             raise
+        for arguments in copied:
+            memmove(*arguments)
         return launched
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it was launched with what a pass added to each gradient, and none came later."""
+        launched = self.launched.values()
+        is_given = self._is_in_place or all(sent.is_given and sent.passed for sent in launched)
+        return is_given and set(map(type, map(_grad, self.gradients))) == {type(None)}
+
+    def deliver(self) -> None:
+        """Waits for a bucket that `is_whole` on all ranks, and gives each gradient its result."""
+        if self._is_in_place:
+            for gradient, sent in self.wait().items():
+                gradient.set_new_reduced(sent.buffer)
+        else:
+            for gradient, sent in self.wait().items():
+                gradient.set_reduced(self.result(gradient, sent), contributed=True, filled=False)
 
     def result(self, gradient: Gradient, launched: Launched) -> Tensor:
         buffer, target, graph, _, _ = launched
@@ -171,7 +262,11 @@ class Bucket:
                 return buffer + (graph - graph.detach())
         if target is not None:
             return target if target is buffer else target.copy_(buffer)
-        return buffer.clone() if gradient in self._views else buffer
+        return buffer.clone() if buffer is self._views.get(gradient) else buffer
+
+
+def _contiguous_view(buffer: Tensor) -> Tensor:
+    return buffer if buffer.is_contiguous() else buffer.as_strided((buffer.numel(),), (1,))
 
 
 def _fresh(gradient: Gradient) -> Tensor | None:
@@ -204,8 +299,7 @@ def _overwritable(gradient: Gradient, target: Tensor | None) -> Tensor | None:
     if tensor.dtype != gradient.dtype or tensor.stride() != gradient.strides:
         return None
     if gradient.is_fresh:
-        # The original goes unless a hook has kept it. Autograd, too, may have made it a view of a
-        # gradient that the rest of the pass still needs.
+        # The original goes unless something still uses it, as in `launch_new`.
         gradient.parameter.grad = tensor = tensor.detach()
     elif target is None or is_shared(tensor):
         return None
@@ -215,6 +309,17 @@ def _overwritable(gradient: Gradient, target: Tensor | None) -> Tensor | None:
 def _size(gradient: Gradient) -> int:
     count = max(gradient.parameter.numel(), 1) * gradient.dtype.itemsize
     return count + -count % _ALIGNMENT
+
+
+def can_overlap(buckets: Sequence[Bucket], process_set: ProcessSet) -> bool:
+    """Whether a reduction during backward can use anything that the computation leaves idle.
+
+    If not, it takes the same cores, and the switches between the two only slow both down.
+    """
+    job = current_runtime().job
+    if job.cores_each > torch.get_num_threads() or not all(b.is_on_cpu for b in buckets):
+        return True
+    return any(job.hosts[rank] != job.hosts[job.rank] for rank in usable(process_set).ranks)
 
 
 def divide(indices: Iterable[int], gradients: Sequence[Gradient]) -> list[tuple[int, ...]]:

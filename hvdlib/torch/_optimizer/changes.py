@@ -24,15 +24,12 @@ MARK_BYTES = 32 << 10
 class ChangeDetector:
     __slots__ = ("_marked_memory", "_version", "checksum")
 
-    def __init__(self, gradient: Tensor) -> None:
+    def __init__(self, gradient: Tensor, is_new: bool = False) -> None:
+        """A gradient that `is_new` is known to be plain, on the CPU, and without other users."""
         self.checksum: int | None = None
         self._version = _internals.version(gradient)
         self._marked_memory = 0
-        if (
-            gradient.numel() * gradient.itemsize >= MARK_BYTES
-            and gradient.is_cpu
-            and is_plain(gradient)
-        ):
+        if gradient.numel() * gradient.itemsize >= MARK_BYTES and (is_new or _is_sole(gradient)):
             self._marked_memory = _internals.mark_copy_on_write(gradient)
 
     def reset(self, gradient: Tensor, checksum: int | None) -> None:
@@ -74,6 +71,12 @@ def is_plain(gradient: Tensor) -> bool:
         and gradient.layout is torch.strided
         and not (gradient.requires_grad or gradient.is_conj() or gradient.is_neg())
     )
+
+
+def _is_sole(gradient: Tensor) -> bool:
+    """False if another tensor or library may write it behind torch's back."""
+    is_usual = gradient.is_cpu and is_plain(gradient)
+    return is_usual and not _internals.is_shared(gradient) and _internals.owns_memory(gradient)
 
 
 def cpu_checksum(gradient: Tensor, strides: tuple[int, ...]) -> int | None:

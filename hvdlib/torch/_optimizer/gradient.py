@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -106,6 +107,9 @@ class Gradient:
         )
         self._stream: torch.cuda.Stream | None = None  # on which autograd last added to `.grad`
         self._cleared_result: Result | None = None
+        # If that thread makes it anew, the hooks only append it to `log`. See `arrivals`.
+        self.expected_on = 0
+        self.log: list[Gradient] = []
 
     @property
     def owner(self) -> Reducer | None:
@@ -119,16 +123,26 @@ class Gradient:
         """The hooks go when this does."""
         reference = weakref.ref(self)
 
-        def hook(action: Callable[[Gradient], None]) -> Callable[[Tensor], None]:
-            def run(_: Tensor) -> None:
-                if is_dynamo_compiling():  # A compiled function has called backward().
-                    untraced(run)(_)
-                elif (gradient := reference()) is not None:
-                    action(gradient)
+        def run_before(_: Tensor) -> None:
+            if is_dynamo_compiling():  # A compiled function has called backward().
+                untraced(run_before)(_)
+            elif (gradient := reference()) is not None and (
+                gradient.expected_on != get_ident() or gradient.parameter.grad is not None
+            ):
+                gradient.expected_on = 0
+                before(gradient)
 
-            return run
+        def run_after(_: Tensor) -> None:
+            if is_dynamo_compiling():
+                untraced(run_after)(_)
+            elif (gradient := reference()) is not None:
+                if gradient.expected_on:
+                    gradient.expected_on = 0
+                    gradient.log.append(gradient)
+                else:
+                    after(gradient)
 
-        for handle in _internals.watch(self.parameter, hook(before), hook(after)):
+        for handle in _internals.watch(self.parameter, run_before, run_after):
             weakref.finalize(self, handle.remove)
 
     def measure(self) -> str:
@@ -274,6 +288,11 @@ class Gradient:
             self.result.copy, self.result.was_changed = reduced.detach().clone(), False
             self.parameter.grad = reduced + late if reduced.requires_grad else reduced.add_(late)
             self.state = TRANSITIONS[self.state][BACKWARD]
+
+    def set_new_reduced(self, reduced: Tensor) -> None:
+        """The usual `set_reduced`: for a plain CPU tensor that has no other user, from a pass."""
+        self.parameter.grad, self.state, self.is_fresh = reduced, REDUCED, False
+        self.result = Result(ChangeDetector(reduced, is_new=True), True, None)
 
     def step(self) -> None:
         self.state, self.was_discarded = TRANSITIONS[self.state][STEP], False

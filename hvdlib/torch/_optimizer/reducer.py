@@ -5,11 +5,16 @@ Buckets that fill up during the last of them are launched early, under names tha
 agreed on. The reduction itself then exchanges a report, launches the rest and waits. The *plan*
 says which gradients share a bucket. It grows as parameters get their first dense gradient, so
 frozen and sparse ones take no room.
+
+A window is *steady* if it has made a dense gradient for each parameter in the plan and for no
+other, and added none to a reduced one. Its report then says nothing beyond the parameters and the
+plan. So the rank launches all its buckets at once, and sends a *summary* of those two with its sync
+request. If all ranks send the same, they only wait for the buckets. Otherwise they all exchange
+reports, in which those buckets are like any that left early.
 """
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -19,12 +24,13 @@ import torch
 from torch import Tensor
 
 from _hvdbase.ranks import name_ranks
-from hvdlib._core.objects import counted_exchange, first_difference
+from hvdlib._core.objects import counted_exchange, digest, first_difference
 from hvdlib._core.process_set import Binding, binding_of, global_process_set, usable
 from hvdlib._core.reduce_options import ReduceOptions
 from hvdlib._errors import HorovodInternalError, MismatchError
 from hvdlib.torch._internals import view_base
-from hvdlib.torch._optimizer.buckets import Bucket, PendingAllreduce, divide
+from hvdlib.torch._optimizer.arrivals import Arrivals
+from hvdlib.torch._optimizer.buckets import Bucket, PendingAllreduce, can_overlap, divide
 from hvdlib.torch._optimizer.changes import is_plain, is_zero
 from hvdlib.torch._optimizer.decision import Decider, Decision
 from hvdlib.torch._optimizer.gradient import ABSENT, DENSE, LOCAL, PENDING, SPARSE, Gradient
@@ -48,16 +54,17 @@ class Reducer:
         self.has_begun_reducing = False  # A bucket has filled, so the peers must hear of a failure.
         self.gradients: list[Gradient] = []  # those that this reducer owns
         self._owned_all_at = -1
-        self._arrivals: dict[Gradient, int] = {}  # in this pass, in order
-        self._reused: set[Gradient] = set()  # by reentrant checkpoints, so they come twice
-        self._awaited: dict[Bucket | None, set[Gradient]] = {}
-        self._full: dict[int, Bucket] = {}  # by the thread that filled it
+        self.summary: int | None = None  # from the end of a steady window until its reduction
+        self._summarized: tuple[list[str], int] = [], 0
+        self._arrivals = Arrivals()
+        self._leaves_early = True
         self.on_next_step: Callable[[], None] | None = None
         self._targets_taken: set[int] = set()
         self._forget_plan()
 
     def refresh(self) -> list[Reducer]:
         """Catches up with the optimizer's parameters, and returns the reducers that own them."""
+        self.stop_expecting()
         listed = self.parameters.refresh(self)
         if self._owned_all_at == (changes := Parameters.changes):
             return [self]
@@ -85,15 +92,12 @@ class Reducer:
         self._plan: list[tuple[int, ...]] = []
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Gradient, Bucket] = {}
+        self._summarized = [], 0
         self._end_reduction()
 
     def _end_reduction(self) -> None:
-        self.has_begun_reducing, self._targets_taken, self._full, self._awaited = (
-            False,
-            set(),
-            {},
-            {},
-        )
+        self.has_begun_reducing, self._targets_taken, self.summary = False, set(), None
+        self._arrivals.end()
         for gradient in self.gradients:
             gradient.was_discarded = False
             # No rank had a gradient, or the allreduce failed; or a newer optimizer has it now.
@@ -124,48 +128,87 @@ class Reducer:
         if self.passes and first.is_fresh and all(g.parameter.grad is None for g in others):
             self.passes = 0  # The program has discarded the window.
         self.passes += 1
-        self._arrivals, self._full, self._awaited = {}, {}, {}
-        if self.completes_window:
-            self._awaited = {
-                bucket: {g for g in bucket.gradients if g.parameter.requires_grad}
-                for bucket in self._buckets
-                if self._reused.isdisjoint(bucket.gradients)
-            }
+        buckets = self._buckets if self.completes_window else []
+        self._leaves_early = can_overlap(buckets, self.options.process_set)
+        self._arrivals.begin(buckets, first, self._leaves_early)
 
     def receive(self, gradient: Gradient) -> None:
-        gradient.after_backward()
-        if gradient in self._arrivals:
-            self._reused.add(gradient)
-        self._arrivals[gradient] = len(self._arrivals)
-        # A full bucket waits for the next gradient, so the program's hooks on the last have run.
-        if self._full and (full := self._full.pop(threading.get_ident(), None)) is not None:
-            self._launch_early(full)
-        bucket = self._bucket_of.get(gradient)
-        if (awaited := self._awaited.get(bucket)) and gradient.kind == DENSE:
-            awaited.discard(gradient)
-            if bucket is not None and not awaited:
-                self._full[threading.get_ident()] = bucket
+        for bucket in self._arrivals.add(gradient):
+            self.has_begun_reducing = True
+            if self._leaves_early:
+                self._launch_early(bucket)
+
+    def stop_expecting(self, _: object = None) -> None:
+        """Brings the gradients' states up to date, within a pass or after it has raised."""
+        if self._arrivals.stop_expecting():
+            self.has_begun_reducing = True
 
     def _launch_early(self, bucket: Bucket) -> None:
         """Unless it holds a reduced gradient, whose weight only the reduction can tell."""
-        self.has_begun_reducing = True
-        if all(g.result is None or g.observe() is None for g in bucket.gradients):
+        if bucket.is_new(self.options):
+            bucket.launch_new(self.options)
+        elif all(g.result is None or g.observe() is None for g in bucket.gradients):
             for gradient in bucket.gradients:
                 gradient.prepare()
             bucket.launch(self.options, self._targets_taken, {})
 
     def end_local_pass(self) -> None:
+        self._arrivals.end()
         self.is_window_short = self.syncs_passes
-        for gradient in self._arrivals:
+        for gradient in self._arrivals.order:
             gradient.join_stream()
             gradient.after_local_pass()
+
+    def end_window(self) -> None:
+        """If it was steady, launches the remaining buckets and sets `summary`."""
+        self._arrivals.end()
+        if not self._buckets or not all(map(self._launch_whole, self._buckets)):
+            return
+        if len(self._bucket_of) < len(self.gradients):
+            for gradient in self.gradients:
+                if gradient not in self._bucket_of:
+                    gradient.prepare()
+                    if gradient.parameter.grad is not None:
+                        return
+        descriptions = [gradient.description for gradient in self.gradients]
+        if descriptions != self._summarized[0]:
+            self._summarized = descriptions, digest((descriptions, self._plan))
+        self.summary = self._summarized[1]
+
+    def _launch_whole(self, bucket: Bucket) -> bool:
+        if bucket.pending is not None:
+            return bucket.is_whole
+        if bucket.is_new(self.options):
+            self.has_begun_reducing = True
+            bucket.launch_new(self.options)
+            return True
+        for gradient in bucket.gradients:
+            gradient.prepare()
+            if gradient.state is not LOCAL or gradient.result or gradient.kind != DENSE:
+                return False
+        self.has_begun_reducing = True
+        bucket.launch(self.options, self._targets_taken, {})
+        return True
 
     def reduce(self, recency: Recency, failed: bool) -> None:
         try:
             while self._reduce_once(recency, failed):
                 pass
         finally:
-            self.syncs, self._arrivals, self.is_window_short = self.syncs + 1, {}, False
+            self._count_reduction()
+
+    def reduce_steady(self) -> None:
+        """All ranks have sent the same summary."""
+        try:
+            for bucket in self._buckets:
+                bucket.deliver()
+        finally:
+            self._count_reduction()
+            if not any(bucket.pending for bucket in self._buckets):
+                self._end_reduction()
+
+    def _count_reduction(self) -> None:
+        self.syncs, self._arrivals.order, self.is_window_short = self.syncs + 1, {}, False
 
     def forget_gradients(self) -> None:
         """A view is zeroed and stays, since the program may reach it through a larger buffer."""
@@ -183,7 +226,7 @@ class Reducer:
         self.refresh()
         own, process_set = self._report(recency, failed), self.options.process_set
         reports, active = counted_exchange(own, f"optimizer {self.number}: gradients", process_set)
-        launched = {index for report in reports.values() for index in report.launched}
+        launched = {name for report in reports.values() for name in report.launched}
         try:
             lists = {rank: report.parameters for rank, report in reports.items()}
             if error := first_difference("an optimizer's parameters", lists):
@@ -224,7 +267,7 @@ class Reducer:
             for index in reversed(range(len(gradients)))
             if kinds[index] == DENSE and gradients[index] not in self._bucket_of
         ]
-        unplanned.sort(key=lambda index: self._arrivals.get(gradients[index], 0))
+        unplanned.sort(key=lambda index: self._arrivals.order.get(gradients[index], 0))
         return Report(
             [gradient.description for gradient in gradients],
             list(self._plan),
@@ -232,7 +275,7 @@ class Reducer:
             bytes(early[g].passed if g in early else g.state is LOCAL for g in gradients),
             held,
             describe_discarded(gradients),
-            [index for index, bucket in enumerate(self._buckets) if bucket.pending is not None],
+            [bucket.name for bucket in self._buckets if bucket.pending is not None],
             unplanned,
             any(gradient.parameter.grad is not None for gradient in early),
             failed,
@@ -245,10 +288,11 @@ class Reducer:
             contents = members[0].name + (f" to {members[-1].name}" if len(members) > 1 else "")
             name = f"optimizer {self.number}, bucket {len(self._plan)}: {contents}"
             self._plan.append(run)
+            self._summarized = [], 0
             self._buckets.append(Bucket(name, members))
             self._bucket_of.update(dict.fromkeys(members, self._buckets[-1]))
 
-    def _transfer(self, decision: Decision, launched: set[int], own: Report) -> None:
+    def _transfer(self, decision: Decision, launched: set[str], own: Report) -> None:
         gradients, options = self.gradients, self.options
         if decision.only_averages:  # What has been reduced is not compressed a second time.
             options = ReduceOptions(
@@ -282,8 +326,8 @@ class Reducer:
                 gradient.step()
 
         try:
-            for number, bucket in enumerate(self._buckets):
-                is_needed = number in launched or not without.issuperset(bucket.gradients)
+            for bucket in self._buckets:
+                is_needed = bucket.name in launched or not without.issuperset(bucket.gradients)
                 if bucket.pending is None and is_needed:
                     self.has_begun_reducing = True
                     bucket.launch(options, self._targets_taken, weights, without)
@@ -323,9 +367,15 @@ class Reducer:
                 gradient.clear()
                 gradient.was_discarded = False
 
-    def _abandon(self, launched: set[int]) -> None:
+    def _abandon(self, launched: set[str]) -> None:
         """Completes what any rank has launched, which frees the names, and drops all gradients."""
-        begun = [bucket for index, bucket in enumerate(self._buckets) if index in launched]
+        begun = [bucket for bucket in self._buckets if bucket.name in launched]
+        # This rank has other parameters than the one that launched these, so it can only mismatch.
+        plain = ReduceOptions(process_set=self.options.process_set)
+        unknown = [
+            PendingAllreduce(plain, [torch.zeros(1, dtype=torch.int8, device="cpu")], name)
+            for name in launched.difference(bucket.name for bucket in begun)
+        ]
         for bucket in begun:
             if bucket.pending is None:
                 bucket.launch(self.options, set(), {}, bucket.gradients)
@@ -334,6 +384,9 @@ class Reducer:
                 gradient.parameter.grad = sent.target
             with suppress(MismatchError):
                 bucket.wait()
+        for pending in unknown:
+            with suppress(MismatchError):
+                pending.wait()
         self.forget_gradients()
 
 

@@ -47,7 +47,7 @@ class Report(NamedTuple):
     passed: bytes  # whether a backward pass has added to each gradient since the last reduction
     held: dict[int, HeldGradient]
     discarded: dict[int, int | None]  # with the checksum of what the program put in its place
-    launched: list[int]  # buckets
+    launched: list[str]  # the names of buckets
     unplanned: list[int]  # in the order in which their gradients came
     late: bool  # a gradient came after its bucket had left
     failed: bool  # backward raised after launching

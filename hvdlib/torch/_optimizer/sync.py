@@ -42,6 +42,7 @@ Digest = Callable[[Reducer], int | None]
 class _Request(NamedTuple):
     stage: int
     digests: list[tuple[Key, int | None]]
+    summaries: dict[Key, int]  # as in `reducer`
     missed: list[Key]
     next_number: int
     note: object
@@ -128,7 +129,10 @@ class ReducerGroup:
         own_digests = {reducer: digest_of(reducer) for reducer in reducers}
         digests = sorted((self.key(reducer), digest) for reducer, digest in own_digests.items())
         missed = sorted(map(self.key, self.idle.missed))
-        own = _Request(int(stage), digests, missed, self._next_number, note)
+        summaries = dict(
+            sorted((self.key(r), r.summary) for r in reducers if r.summary is not None)
+        )
+        own = _Request(int(stage), digests, summaries, missed, self._next_number, note)
         # On a GPU, backward ends on a thread of autograd's.
         is_backward = stage is Stage.BACKWARD
         trainer, self._thread = self._thread if is_backward else threading.get_ident(), None
@@ -142,7 +146,11 @@ class ReducerGroup:
             else:
                 served = self._due(requests)
             for reducer in served:
-                self.run(reducer, stage, reducer in reducers)
+                if len(requests) == 1 and reducer.summary is not None:
+                    self.idle.missed.discard(reducer)
+                    reducer.reduce_steady()
+                else:
+                    self.run(reducer, stage, reducer in reducers)
         finally:
             self._thread = trainer
         return requests, served
