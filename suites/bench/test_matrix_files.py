@@ -8,6 +8,7 @@ from hvdbench._cli.options import parse_options
 from hvdbench._config.runs import Target
 from hvdbench._report.results import Row
 from hvdbench._report.targets import check_target
+from hvdbench._run.environments import Mpi
 from hvdbench._run.plan import plan
 
 pytestmark = pytest.mark.ranks(1)
@@ -96,6 +97,24 @@ def test_faults_are_explained(text, message, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         runs(path)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("vendor", "ranks", "levels"),
+    [
+        ("MPICH", 2, ["single", "multiple"]),
+        ("MPICH", 3, ["multiple"]),
+        ("Open MPI", 2, ["single"]),
+        ("Intel MPI", 3, ["single"]),
+    ],
+)
+def test_the_thread_levels_that_are_tried_on_two_cpus(vendor, ranks, levels, monkeypatch):
+    monkeypatch.delenv("MPI4PY_RC_THREAD_LEVEL", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr("hvdbench._run.implementations.find_mpi", lambda path: Mpi(path, vendor))
+    (run,) = parse_options(["--backends", "none", "--peers", "mpi4py"]).runs
+    (section,) = plan(run, ranks, None)
+    assert [each.setup.thread_level for each in section.implementations] == levels
 
 
 def row(entry):

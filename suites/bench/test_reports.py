@@ -127,7 +127,7 @@ def test_a_plot_of_speeds_has_a_line_for_each_collective_and_kind_of_array(
         levels = {x.findtext(f".//{SVG}text"): heights(x)[0] for x in groups(path, "ytick_")}
         lines = [heights(line) for line in groups(path, "series-")]
         assert lines == [pytest.approx([levels[level]] * 2)] * 4
-    assert "rotating-broadcast, hvdlib shm, shared" in path.read_text()
+    assert "rotating-broadcast, shared" in path.read_text()
     assert hvdbench("plot", SAMPLE, path, "--metric", "speed", "--state", "far") == 2
     assert "no such rows beside a peer in the far state" in capsys.readouterr().err
 

@@ -121,7 +121,9 @@ def speeds_as_svg(
         return None
     series = tuple(
         _Series(
-            _printable(operation + (f", {name}" if name != "hvdlib shm" else "")),
+            _printable(
+                f"{operation}, {name}".replace(", hvdlib shm,", ",").removesuffix(", hvdlib shm")
+            ),
             role,
             tuple(line),
             tuple(map(statistics.median, line.values())),

@@ -191,8 +191,14 @@ def _peers(run: Run, operation: str, enclosing: EnclosingJob | None) -> Iterator
         yield from _horovods(run)
 
 
+def _never_yields(setup: Setup) -> bool:
+    """Without threads MPICH spins through its whole time slice, and a call can take minutes."""
+    vendor = setup.mpi.vendor if setup.mpi else ""
+    return setup.thread_level == "single" and vendor not in _FASTEST_WITHOUT_THREADS
+
+
 def list_implementations(
-    run: Run, operation: str, enclosing: EnclosingJob | None
+    run: Run, operation: str, ranks: int, enclosing: EnclosingJob | None
 ) -> list[Implementation]:
     return [
         replace(each, missing="is not measured on simulated hosts")
@@ -200,6 +206,7 @@ def list_implementations(
         and (each.setup.mpi or each.setup.backend.startswith("shm") or each.name == _BARE_LOOP)
         else each
         for each in _list_all(run, operation, enclosing)
+        if ranks <= len(os.sched_getaffinity(0)) or not _never_yields(each.setup)
     ]
 
 

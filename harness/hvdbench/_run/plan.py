@@ -79,7 +79,7 @@ def plan(run: Run, default_ranks: int, enclosing: EnclosingJob | None) -> Iterat
     places = [(sum(layout), layout) for layout in run.layouts]
     for ranks, layout in places or [(ranks, ()) for ranks in run.ranks or [default_ranks]]:
         for operation in [*run.collectives, *run.workloads]:
-            implementations = list_implementations(run, operation, enclosing)
+            implementations = list_implementations(run, operation, ranks, enclosing)
             batches = []
             for cells in _cells(run, operation, ranks):
                 entries = (
