@@ -219,6 +219,7 @@ def test_what_the_host_cannot_do_is_refused_before_anything_runs(arguments, mess
 
 def test_only_the_nopull_backend_forbids_pulling(on_rank_one):
     env = on_rank_one("assert hvdlib._core.runtime.current_runtime().settings.pull_threshold == 0")
+    env["HVDLIB_PULL_THRESHOLD"] = "1M"
     result = run("--backends", "shm-nopull,shm", "--peers", "none", "--sizes", "8", env=env)
     assert (wrong(result.rows[0]), result.rows[1][2]) == (0, "FAILED: crashed")
 
