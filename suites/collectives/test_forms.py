@@ -1,6 +1,7 @@
 """The blocking, in-place, asynchronous and grouped forms, and their handles."""
 
 import gc
+import sys
 
 import numpy as np
 import pytest
@@ -208,6 +209,51 @@ def test_the_fast_path_takes_only_what_the_general_path_would(hvd):
     if hvd.size() > 1:
         with pytest.raises(ValueError, match="evenly"):
             hvd.alltoall(np.zeros(hvd.size() + 1), name="uneven")
+
+
+@pytest.mark.ranks(2)
+def test_the_fast_path_reads_arguments_by_position_and_by_keyword(hvd):
+    own, out, everyone = np.array([1.0, 3.0]) + hvd.rank(), np.empty(2), hvd.global_process_set
+    none, functions = hvd.Compression.none, []
+    sys.setprofile(lambda frame, *_: functions.append(frame.f_code.co_qualname))
+    results = [
+        hvd.allreduce(own, None, "a", none, hvd.Sum, 2, 0.25, everyone, out=out).tolist(),
+        hvd.allreduce(postscale_factor=2, tensor=own, op=hvd.Max, out=None).tolist(),
+        hvd.allreduce_(own.copy(), None, None, hvd.Min, 4).tolist(),
+        hvd.reducescatter(own, "b", none, hvd.Sum, everyone, 2, 3).tolist(),
+        hvd.allgather(own[:1], "c", everyone, out=out).tolist(),
+        hvd.alltoall(own, None, "d", out=out).tolist(),
+        hvd.broadcast(own, root_rank=1, process_set=everyone).tolist(),
+        hvd.broadcast_(own.copy(), 0, "e", everyone).tolist(),
+    ]
+    sys.setprofile(None)
+    scattered, swapped = [([18], [1, 2]), ([42], [3, 4])][hvd.rank()]
+    assert results == [[1.5, 3.5], [4, 8], [4, 12], scattered, [1, 2], swapped, [2, 4], [1, 3]]
+    assert "Caller.call" not in functions
+    for call, message in [
+        (lambda: hvd.allreduce(own, tensor=own), "multiple values"),
+        (lambda: hvd.allgather(own, "a", name="b"), "multiple values"),
+        (lambda: hvd.allgather(name="a"), "missing"),
+        (lambda: hvd.broadcast(own), "missing"),
+        (lambda: hvd.broadcast(own, 0, out=out), "unexpected"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
+
+
+@pytest.mark.ranks(2)
+def test_a_call_inherits_nothing_from_an_earlier_one(hvd):
+    """The fast path uses its operations again, after some number of calls."""
+    own = np.full((2, 3), hvd.rank() + 1.0)
+    for count in range(20):
+        with pytest.raises(hvd.MismatchError):
+            hvd.allreduce(own, name=f"bad {count}", prescale_factor=2 + hvd.rank())
+        hvd.allgather(own, out=(out := np.empty((4, 3))))
+        out[:] = 0
+        for _ in range(count):
+            assert hvd.allreduce(own[0, 0, ...]).tolist() == 1.5
+            assert hvd.allgather(own).tolist() == [[1] * 3] * 2 + [[2] * 3] * 2
+        assert not out.any()
 
 
 def test_a_large_result_is_reused_only_once_it_is_freed(hvd):
