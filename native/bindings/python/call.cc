@@ -79,7 +79,8 @@ void read_arguments(Operation& operation, const ProcessSetInfo& set, const Pytho
   Signature& signature = operation.signature;
   if (given.prescale) signature.prescale = read_factor(given.prescale, "prescale_factor");
   if (given.postscale) signature.postscale = read_factor(given.postscale, "postscale_factor");
-  Arguments arguments{.op = read_op(given.op), .root = {}, .splits = {}};
+  Arguments arguments;  // Braces would zero all of it, which shows in a small call's time.
+  arguments.op = read_op(given.op);
   if (given.root) arguments.root = read_integer(given.root);
   if (!is_missing(given.splits)) arguments.splits = read_splits(given.splits);
   check_and_complete(operation, set, arguments);

@@ -132,9 +132,10 @@ py::object prepare(const Function& function, const Slots& slots, const ProcessSe
   Signature& signature = operation.signature;
   Buffer& buffer = operation.buffers.front();
   signature.kind = function.kind;
-  const auto input = library.view(tensor, function.in_place, signature.tensors.front());
-  if (!input || (!function.in_place && library.needs_gradient(tensor))) return {};
-  buffer.in = *input;
+  std::byte* input = nullptr;
+  if (!library.view(tensor, function.in_place, signature.tensors.front(), input)) return {};
+  if (!function.in_place && library.needs_gradient(tensor)) return {};
+  buffer.in = input;
   read_arguments(operation, set,
                  {.name = slots[kName],
                   .op = slots[kOp],
@@ -143,14 +144,14 @@ py::object prepare(const Function& function, const Slots& slots, const ProcessSe
                   .root = slots[kRoot],
                   .splits = {}});
   if (function.in_place) {
-    buffer.out = *input;
+    buffer.out = input;
     return py::reinterpret_borrow<py::object>(tensor);
   }
   TensorType& type = operation.output_type;
   if (out) {
-    const auto output = library.view(out, true, type);
-    if (!output || library.needs_gradient(out)) return {};
-    set_output(operation, set, type, *output);
+    std::byte* output = nullptr;
+    if (!library.view(out, true, type, output) || library.needs_gradient(out)) return {};
+    set_output(operation, set, type, output);
     const std::span read(buffer.in, operation.input_bytes(0));
     if (overwrites(function.kind, read, {buffer.out, buffer.out_bytes})) return {};
     return py::reinterpret_borrow<py::object>(out);

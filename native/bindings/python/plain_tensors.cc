@@ -15,8 +15,8 @@ class PlainArrays final : public PlainTensors {
  public:
   explicit PlainArrays(bool to_capsules) : to_capsules_(to_capsules) {}
 
-  std::optional<std::byte*> view(py::handle tensor, bool writes, TensorType& type) const override {
-    if (Py_TYPE(tensor.ptr()) != array_type_) return std::nullopt;
+  bool view(py::handle tensor, bool writes, TensorType& type, std::byte*& data) const override {
+    if (Py_TYPE(tensor.ptr()) != array_type_) return false;
     const auto& array = *py::detail::array_proxy(tensor.ptr());
     const unsigned needed = unsigned{Numpy::NPY_ARRAY_C_CONTIGUOUS_} |
                             (writes ? unsigned{Numpy::NPY_ARRAY_WRITEABLE_} : 0U);
@@ -24,11 +24,12 @@ class PlainArrays final : public PlainTensors {
     const std::optional<DType> dtype = dtype_of_array(tensor);
     if ((static_cast<unsigned>(array.flags) & needed) != needed || (order != '=' && order != '|') ||
         !dtype) {
-      return std::nullopt;
+      return false;
     }
     type.dtype = *dtype;
     type.shape.assign(array.dimensions, array.dimensions + array.nd);
-    return reinterpret_cast<std::byte*>(array.data);
+    data = reinterpret_cast<std::byte*>(array.data);
+    return true;
   }
 
   std::pair<py::object, std::byte*> empty(py::handle like, const TensorType& type,
@@ -85,15 +86,13 @@ class PlainTorchTensors final : public PlainTensors {
     }
   }
 
-  std::optional<std::byte*> view(py::handle tensor, bool /*writes*/,
-                                 TensorType& type) const override {
-    const std::optional<std::byte*> data = view_memory(tensor, type);
-    if (!data) return std::nullopt;
+  bool view(py::handle tensor, bool /*writes*/, TensorType& type, std::byte*& data) const override {
+    if (!view_memory(tensor, type, data)) return false;
     // DLPack does not tell that the values in memory are still to be negated or conjugated.
     const bool is_complex = type.dtype == DType::kComplex64 || type.dtype == DType::kComplex128;
     const bool is_lazy = call(is_neg_, tensor).ptr() != Py_False ||
                          (is_complex && call(is_conj_, tensor).ptr() != Py_False);
-    return is_lazy ? std::nullopt : data;
+    return !is_lazy;
   }
 
   bool needs_gradient(py::handle tensor) const override {
@@ -122,9 +121,9 @@ class PlainTorchTensors final : public PlainTensors {
       tensor = call(torch_.empty_like, like);
     }
     // A mode of the program's may have made something else, such as a fake tensor.
-    const std::optional<std::byte*> data = view_memory(tensor, made_);
-    if (!data || made_ != type) return {};
-    return {std::move(tensor), *data};
+    std::byte* data = nullptr;
+    if (!view_memory(tensor, made_, data) || made_ != type) return {};
+    return {std::move(tensor), data};
   }
 
   py::object adopt(py::handle /*like*/, const TensorType& type, Gathered& gathered) const override {
@@ -138,10 +137,9 @@ class PlainTorchTensors final : public PlainTensors {
 
   // Either way of asking gives a copy-on-write tensor memory of its own, and raises for one that is
   // sparse, nested or quantized.
-  std::optional<std::byte*> view_memory(py::handle tensor, TensorType& type) const {
+  bool view_memory(py::handle tensor, TensorType& type, std::byte*& data) const {
     const py::handle own_type = py::type::handle_of(tensor);
-    if (!own_type.is(torch_.tensor_type) && !own_type.is(torch_.parameter_type))
-      return std::nullopt;
+    if (!own_type.is(torch_.tensor_type) && !own_type.is(torch_.parameter_type)) return false;
     py::object capsule;
     dlpack::Tensor found{};
     if (view_ == nullptr) {
@@ -155,11 +153,12 @@ class PlainTorchTensors final : public PlainTensors {
     const std::optional<DType> dtype = dtype_of(found);
     const bool on_host =
         found.device_type == dlpack::kCpu || found.device_type == dlpack::kPinnedHost;
-    if (!on_host || !dtype || !is_row_major(found)) return std::nullopt;
+    if (!on_host || !dtype || !is_row_major(found)) return false;
     type.dtype = *dtype;
     type.shape.assign(found.shape, found.shape + found.ndim);
-    if (found.data == nullptr && type.bytes() != 0) return std::nullopt;
-    return static_cast<std::byte*>(found.data) + found.byte_offset;
+    if (found.data == nullptr && type.bytes() != 0) return false;
+    data = static_cast<std::byte*>(found.data) + found.byte_offset;
+    return true;
   }
 
   const TorchFunctions torch_;

@@ -3,7 +3,6 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
-#include <optional>
 #include <utility>
 
 #include "bindings/python/tensors.h"
@@ -16,9 +15,9 @@ class PlainTensors {
  public:
   virtual ~PlainTensors() = default;
 
-  // Fills `type` and gives the data, unless the tensor is not plain. It may also throw for that.
-  virtual std::optional<std::byte*> view(pybind11::handle tensor, bool writes,
-                                         TensorType& type) const = 0;
+  // Fills `type` and `data`. If the tensor is not plain, it returns false or throws.
+  virtual bool view(pybind11::handle tensor, bool writes, TensorType& type,
+                    std::byte*& data) const = 0;
   virtual bool needs_gradient(pybind11::handle /*tensor*/) const { return false; }
   virtual void note_write(pybind11::handle /*tensor*/) const {}
   // A new tensor and its data. `like` is plain and of that dtype and, unless `reshaped`, that
