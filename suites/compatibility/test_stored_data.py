@@ -116,6 +116,9 @@ def test_every_public_object_that_the_release_pickled():
         except (ImportError, AttributeError) as error:
             wrong[name] = error
             continue
+        # What has since got a fast path comes back without it.
+        if type(current).__name__ == "FastPath" and loaded is not current:
+            current = current.__wrapped__
         # A bound method comes back with an object of its own.
         if getattr(loaded, "__func__", loaded) != getattr(current, "__func__", current):
             wrong[name] = loaded
