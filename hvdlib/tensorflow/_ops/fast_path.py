@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvdlib import _native
 from hvdlib._core.dispatch import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
+from hvdlib._core.runtime import active_runtime
 from hvdlib._errors import HorovodInternalError
 from hvdlib.tensorflow import _patches
 from hvdlib.tensorflow._ops import eager, schema
@@ -44,9 +45,10 @@ def run(kind: _native.Kind, tensor: Any, *arguments: Any) -> tf.Tensor | None:
     on_host = is_plain and tensor.device.endswith("CPU:0")
     if not on_host or not _patches.is_eager() or _patches.is_recording():
         return None
-    began_in_job = eager.in_job()
     try:
         result = _CALLS[kind](np.asarray(tensor), *arguments)
     except (HorovodInternalError, ValueError) as error:
+        # The set was registered, so the call began in a job unless this is a forked child.
+        began_in_job = eager.in_job() or active_runtime() is None
         raise eager.translated(error, began_in_job) from error
     return None if result is None else _from_dlpack(result)
