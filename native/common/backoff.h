@@ -52,7 +52,6 @@ class Backoff {
     return polls ? std::clamp(idle_ / 8, kShortest, kLongest) : policy_.longest_sleep;
   }
 
- private:
   static void relax() {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -61,6 +60,7 @@ class Backoff {
 #endif
   }
 
+ private:
   const Policy& policy_;
   uint64_t pauses_ = 0;
   Clock::time_point began_;

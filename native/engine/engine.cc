@@ -167,11 +167,13 @@ void Engine::collect(Operation& operation) {
 template <typename Done>
 bool Engine::drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted) {
   constexpr uint64_t kPollsPerReading = 64;
+  // Reading shared memory is the only poll that is cheap enough to repeat under the lock.
+  const size_t spins = options_.peers_ring_doorbell && policy.spin != 0us ? 64 : 0;
   Backoff backoff(policy);
   Backoff::Clock::time_point next_check;
   for (uint64_t polled = 1; !done(); ++polled) {
     bool slept = false;
-    if (try_advance()) {
+    if (try_advance(spins)) {
       backoff.reset();
     } else if (!sleep_on_sockets() && !backoff.pause()) {
       const bool polls = !options_.peers_ring_doorbell || needs_polling_.load();
@@ -188,9 +190,9 @@ bool Engine::drive_until(Done done, const Backoff::Policy& policy, const Interru
   return true;
 }
 
-bool Engine::try_advance() {
+bool Engine::try_advance(size_t spins) {
   const std::unique_lock lock(drive_mutex_, std::try_to_lock);
-  return lock.owns_lock() && advance();
+  return lock.owns_lock() && advance(spins);
 }
 
 // Sleeps briefly on the sockets of long transfers, if there are any, while others may drive.
@@ -206,7 +208,7 @@ bool Engine::sleep_on_sockets() {
   return true;
 }
 
-bool Engine::advance() {
+bool Engine::advance(size_t spins) {
   bool moved = false;
   try {
     if (registry_.has_submitted()) {
@@ -220,7 +222,7 @@ bool Engine::advance() {
     bool owes_answers = false;
     bool needs_polling = false;
     for (const auto& [key, set] : sets_) {
-      moved |= set->advance();
+      moved |= set->advance(spins);
       owes_answers |= set->owes_answers();
       needs_polling |= set->needs_polling();
     }

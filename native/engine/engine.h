@@ -80,7 +80,7 @@ class Engine {
   template <typename Done>
   bool drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted);
   void collect(Operation& operation);
-  bool try_advance();
+  bool try_advance(size_t spins = 0);
   bool sleep_on_sockets();
   void run_background();
   bool background_has_work() const;
@@ -89,7 +89,7 @@ class Engine {
   void drain(const std::string& how, const Interrupted& interrupted);
 
   // These need drive_mutex_.
-  bool advance();
+  bool advance(size_t spins);
   void take_submitted();
   void take_events();
   void leave_job(const Failure& cause);

@@ -29,10 +29,10 @@ const std::byte* Payloads::part_of(size_t member, size_t offset, size_t bytes) c
   return payload.data() + offset;
 }
 
-void Payloads::deliver(Operation& operation, const Match& match) {
+void Payloads::deliver(Operation& operation, const RowCounts* row_counts) {
   const Signature& signature = operation.signature;
   if (reduces(signature.kind)) return reduce(operation);
-  if (signature.has_row_counts()) return gather(operation, *match.row_counts);
+  if (signature.has_row_counts()) return gather(operation, *row_counts);
   const auto root = static_cast<size_t>(std::ranges::find(ranks_, signature.root) - ranks_.begin());
   const Buffer& buffer = operation.buffers.front();
   const size_t bytes = signature.tensors.front().bytes();

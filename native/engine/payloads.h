@@ -4,7 +4,6 @@
 #include <span>
 #include <vector>
 
-#include "engine/negotiation/matcher.h"
 #include "engine/operations/operation.h"
 #include "transport/channel.h"
 
@@ -21,7 +20,7 @@ class Payloads {
   // What this member sends, if the operation is small enough.
   std::optional<ByteView> of(const Operation& operation) const;
   // Once the round has matched the operation, and all members have sent theirs.
-  void deliver(Operation& operation, const Match& match);
+  void deliver(Operation& operation, const RowCounts* row_counts);
 
  private:
   const std::byte* part_of(size_t member, size_t offset, size_t bytes) const;

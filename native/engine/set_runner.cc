@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/backoff.h"
 #include "engine/negotiation/cache_bits.h"
 
 namespace hvd {
@@ -10,6 +11,14 @@ namespace {
 
 size_t index_of(const std::vector<int>& ranks, int rank) {
   return static_cast<size_t>(std::ranges::find(ranks, rank) - ranks.begin());
+}
+
+bool soon(size_t spins, auto test) {
+  for (; !test(); --spins) {
+    if (spins == 0) return false;
+    Backoff::relax();
+  }
+  return true;
 }
 
 bool needs_staging(const Operation& operation, const Backend& backend) {
@@ -40,17 +49,17 @@ SetRunner::SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_p
       matcher_(ranks_, self_, options.cache_capacity),
       uncached_(ranks_.size()) {}
 
-bool SetRunner::advance() {
-  const bool moved = advance_round();
-  return advance_collective() || moved;
+bool SetRunner::advance(size_t spins) {
+  const bool moved = advance_round(spins);
+  return (!collectives_.empty() && advance_collective(spins)) || moved;
 }
 
-bool SetRunner::advance_round() {
+bool SetRunner::advance_round(size_t spins) {
   if (!rounds_allowed()) return fail_unmatched();
   const bool posts = !open_ && wants_round();
   if (posts) post_round();
-  if (!open_ || !control_.arrived()) return posts;
-  finish_round();
+  if (!open_ || !soon(posts ? spins : 0, [this] { return control_.arrived(); })) return posts;
+  if (!repeat_ || !finish_repeat()) finish_round();
   return true;
 }
 
@@ -74,16 +83,62 @@ std::optional<ByteView> SetRunner::choose_payload() {
   return offered_ ? std::optional(offer) : std::nullopt;
 }
 
-// Unless the control channel merges them, a message is the cache bits and any uncached requests.
-void SetRunner::post_round() {
-  const std::optional<ByteView> payload = choose_payload();
-  for (Operation* const operation : fresh_) {
+// See Matcher::find_repeat. The peers cannot tell this round from any other.
+bool SetRunner::post_repeat(ByteView payload) {
+  const Operation& operation = *fresh_.front();
+  if (operation.role == Role::kSyncRequest || operation.ends_last) return false;
+  repeat_ = matcher_.find_repeat(operation, cache_bits_);
+  if (!repeat_) return false;
+  cache_bits_.carries_payload = true;
+  cache_bits_.needs_staging = false;
+  cache_bits_.requests_sync = posted_sync_request_ = false;
+  head_.clear();
+  Writer writer(head_);
+  cache_bits_.write(writer);
+  open_ = true;
+  control_.post(head_, payload);
+  return true;
+}
+
+// Returns false, with the matcher brought up to date, if the round needs the long way.
+bool SetRunner::finish_repeat() {
+  const CacheBits::Slot slot = *std::exchange(repeat_, std::nullopt);
+  bool all_alike = !quiet_rounds_;
+  for (size_t member = 0; member < ranks_.size() && all_alike; ++member) {
+    all_alike = member == self_ || std::ranges::equal(control_.message(member), head_);
+  }
+  if (!all_alike) {
+    admit_fresh(1);
+    matcher_.fill_cache_bits(cache_bits_);
+    return false;
+  }
+  Operation& operation = *fresh_.front();
+  const RowCounts* const row_counts = matcher_.apply_repeat(operation, slot);
+  count_round();
+  note_sync_request(false);
+  operation.round = progress_.rounds;
+  registry_.matched(operation, ++matched_);
+  payloads_.deliver(operation, row_counts);
+  fresh_.erase(fresh_.begin());
+  registry_.finish(operation);
+  return true;
+}
+
+void SetRunner::admit_fresh(size_t count) {
+  for (Operation* const operation : std::span(fresh_).first(count)) {
     operation->needs_staging = !offered_ && needs_staging(*operation, *backend_);
     if (operation->needs_staging) ++needing_staging_;
     ++pending(operation->role);
     matcher_.add(*operation);
   }
-  fresh_.clear();
+  fresh_.erase(fresh_.begin(), fresh_.begin() + static_cast<ptrdiff_t>(count));
+}
+
+// Unless the control channel merges them, a message is the cache bits and any uncached requests.
+void SetRunner::post_round() {
+  const std::optional<ByteView> payload = choose_payload();
+  if (payload && !offered_ && post_repeat(*payload)) return;
+  admit_fresh(fresh_.size());
   matcher_.fill_cache_bits(cache_bits_);
   cache_bits_.carries_payload = payload.has_value();
   cache_bits_.needs_staging = needing_staging_ != 0;
@@ -113,6 +168,12 @@ void SetRunner::read_each_message() {
   }
 }
 
+void SetRunner::count_round() {
+  open_ = false;
+  ++progress_.rounds;
+  backend_->record(progress_);
+}
+
 void SetRunner::finish_round() {
   if (merges_) {
     read_merged(control_.message(self_), merged_, uncached_);
@@ -122,9 +183,7 @@ void SetRunner::finish_round() {
   require_valid(!merges_ || !merged_.carries_payload);
   const bool changed = matcher_.apply(merged_, uncached_, matches_);
   if (quiet_rounds_ && may_still_match()) quiet_rounds_ = changed ? 0 : *quiet_rounds_ + 1;
-  open_ = false;
-  ++progress_.rounds;
-  backend_->record(progress_);
+  count_round();
   // A sync request cannot match without this member, so this holds until a later round.
   note_sync_request(merged_.requests_sync &&
                     pending(Role::kAdapter) + pending(Role::kSyncRequest) == 0);
@@ -155,7 +214,7 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
       --pending(operation->role);
     }
     if (!match.failure && payloads_arrived && !offered_) {
-      payloads_.deliver(*operation, match);
+      payloads_.deliver(*operation, match.row_counts.get());
     } else if (!match.failure) {
       planner.add(match, !merged_.needs_staging);
       if (payloads_arrived) take_offers(collectives_.back().collective);
@@ -199,8 +258,7 @@ void SetRunner::take_offers(Collective& collective) {
   }
 }
 
-bool SetRunner::advance_collective() {
-  if (collectives_.empty()) return false;
+bool SetRunner::advance_collective(size_t spins) {
   if (collectives_.front().collective.kind != Kind::kJoin) {
     if (progress_.collectives >= limit_.collectives) {
       fail_collectives();
@@ -209,6 +267,7 @@ bool SetRunner::advance_collective() {
     if (!task_) task_.emplace(backend_->run(collectives_.front().collective));
     if (!task_->advance()) return false;
     registry_.note_activity();
+    if (!task_->done() && !needs_polling()) soon(spins, [this] { return task_->advance(); });
     if (!task_->done()) return true;
     task_.reset();
     ++progress_.collectives;
@@ -261,6 +320,7 @@ void SetRunner::close(const Failure& failure) {
 
 bool SetRunner::fail_unmatched() {
   const bool was_open = std::exchange(open_, false);
+  repeat_.reset();
   note_sync_request(false);
   // A peer may have seen the round through, and begun.
   if (std::exchange(offered_, false)) backend_->abandon();

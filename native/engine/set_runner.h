@@ -32,8 +32,9 @@ class SetRunner {
             const MatchingOptions& options, const Kernels& kernels, Registry& registry);
 
   void add(Operation& operation) { fresh_.push_back(&operation); }
-  // Returns whether anything happened.
-  bool advance();
+  // Returns whether anything happened. The peers' part of a round or step is often under a
+  // microsecond away, so after sending its own it polls up to `spins` times for theirs.
+  bool advance(size_t spins);
   // A GPU cannot ring the doorbell.
   bool needs_polling() const {
     return !collectives_.empty() && collectives_.front().collective.on_gpu;
@@ -67,20 +68,24 @@ class SetRunner {
 
   bool rounds_allowed() const { return progress_.rounds < limit_.rounds; }
   bool may_still_match() const;
-  bool advance_round();
+  bool advance_round(size_t spins);
   size_t& pending(Role role) { return by_role_.at(static_cast<size_t>(role)); }
   bool requests_sync() { return pending(Role::kSyncRequest) != 0 && pending(Role::kProgram) == 0; }
   void note_sync_request(bool sync_requested);
   bool wants_round();
   std::optional<ByteView> choose_payload();
+  bool post_repeat(ByteView payload);
+  bool finish_repeat();
+  void admit_fresh(size_t count);
   void post_round();
+  void count_round();
   void read_each_message();
   void finish_round();
   void take_offers(Collective& collective);
   void dispatch_matches(bool payloads_arrived);
   void end_last(Operation& operation);
   void queue_last();
-  bool advance_collective();
+  bool advance_collective(size_t spins);
 
   bool fail_unmatched();
   void fail_collectives();
@@ -105,6 +110,8 @@ class SetRunner {
   bool sync_requested_ = false;
   bool open_ = false;     // this member has posted a round that has not finished
   bool offered_ = false;  // with Backend::offer as its payload
+  // The round is for the first of `fresh_` alone, which has this slot and has bypassed the matcher.
+  std::optional<CacheBits::Slot> repeat_;
   std::deque<PlannedCollective> collectives_;
   std::vector<Operation*> last_;  // of this round's matches, those that wait for the others
   std::optional<Task> task_;      // runs the front collective

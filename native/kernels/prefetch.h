@@ -18,7 +18,7 @@ constexpr size_t kPrefetchAhead = 1024;
   for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
 #if defined(__x86_64__)
     // Processors without the instruction ignore it.
-    asm volatile("prefetchw (%0)" : : "r"(first + offset));
+    asm volatile("prefetchw %a0" : : "p"(first + offset));
 #else
     __builtin_prefetch(reinterpret_cast<const void*>(first + offset), 1);
 #endif

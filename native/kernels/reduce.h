@@ -49,8 +49,7 @@ struct Kernels {
 
   // Combines `count` elements of one or more sources, in order, into `out` and, unless it is null,
   // into `copy`. Either may be one of the sources; no other overlap is allowed. Not for kAdasum.
-  // Given a `copy`, it expects the sources to be overwritten next, and fetches their cache lines
-  // for writing.
+  // The `copy` is written as with Stores::kShared.
   void (*reduce)(const Reduction& reduction, std::span<const std::byte* const> sources,
                  std::byte* out, std::byte* copy, size_t count);
 

@@ -22,12 +22,18 @@ HVD_INLINE Lanes sum_of(const Lanes* values) {
   }
 }
 
+// In registers, where the stores cannot be taken to have changed them.
+struct FirstSources {
+  const std::byte* first;
+  const std::byte* second;  // null if there is none
+};
+
 // Whether the step was done: one of several vectors leaves non-finite totals to smaller steps.
 // `args` is a copy of `original` whose address is never taken, so that it can live in registers.
 template <size_t Vectors, Extent E, class Rule>
 // NOLINTNEXTLINE(bugprone-easily-swappable-parameters)
 HVD_INLINE bool step(const Rule& rule, const ReduceArguments& args, const ReduceArguments& original,
-                     size_t offset) {
+                     FirstSources known, size_t offset) {
   using Format = typename Rule::Format;
   using Lanes = typename Format::Lanes;
   constexpr size_t kParts = Format::kParts;
@@ -35,14 +41,15 @@ HVD_INLINE bool step(const Rule& rule, const ReduceArguments& args, const Reduce
   constexpr size_t kStride = sizeof(typename Format::Packed);
 
   Lanes totals[kTotals];
-  const std::byte* data = args.sources[0] + offset;
+  const std::byte* data = known.first + offset;
   HVD_UNROLL
   for (size_t t = 0; t < kTotals; ++t) {
     totals[t] =
         rule.prepare(Format::unpack(load<Format, E>(data + t / kParts * kStride), t % kParts));
   }
-  for (size_t s = 1; s < args.source_count; ++s) {
-    data = args.sources[s] + offset;
+  const std::byte* source = known.second;
+  for (size_t s = 2; source != nullptr; source = s < args.source_count ? args.sources[s++] : nullptr) {
+    data = source + offset;
     HVD_UNROLL
     for (size_t t = 0; t < kTotals; ++t) {
       const Lanes values = Format::unpack(load<Format, E>(data + t / kParts * kStride), t % kParts);
@@ -72,9 +79,8 @@ HVD_INLINE bool step(const Rule& rule, const ReduceArguments& args, const Reduce
     store<Format, E>(args.out + offset + v * kStride, packed[v]);
   }
   if (args.copy != nullptr) {
-    const bool more = offset + kPrefetchAhead < args.count * sizeof(typename Format::Element);
-    for (size_t s = 0; Vectors > 1 && more && s < args.source_count; ++s) {
-      prefetch_for_writing(args.sources[s] + offset, kPrefetchAhead, Vectors * kStride);
+    if (Vectors > 1 && offset + kPrefetchAhead < args.count * sizeof(typename Format::Element)) {
+      prefetch_for_writing(args.copy + offset, kPrefetchAhead, Vectors * kStride);
     }
     HVD_UNROLL
     for (size_t v = 0; v < Vectors; ++v)
@@ -88,27 +94,28 @@ template <class Rule>
   using Format = typename Rule::Format;
   constexpr size_t kElement = sizeof(typename Format::Element);
   constexpr size_t kVector = sizeof(typename Format::Packed);
-  constexpr size_t kBlockVectors = Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector;
+  constexpr size_t kBlockVectors = 8 / Format::kParts;
   constexpr size_t kBlock = kBlockVectors * kVector;
 
   const ReduceArguments args = original;
+  const FirstSources known{args.sources[0], args.source_count > 1 ? args.sources[1] : nullptr};
   const Rule rule(args.reduction);
   const size_t bytes = args.count * kElement;
   size_t offset = 0;
   size_t copied = 0;
   while (bytes - offset >= kVector) {
     while (bytes - offset >= kBlock &&
-           step<kBlockVectors, Extent::kVector>(rule, args, original, offset)) {
+           step<kBlockVectors, Extent::kVector>(rule, args, original, known, offset)) {
       offset += kBlock;
       for (size_t c = 0; c < args.copy_count; ++c) copy_block<kBlock>(args.copies[c], copied);
       copied += kBlock;
     }
     for (size_t v = 0; v < kBlockVectors && bytes - offset >= kVector; ++v, offset += kVector) {
-      step<1, Extent::kVector>(rule, args, original, offset);
+      step<1, Extent::kVector>(rule, args, original, known, offset);
     }
   }
   for (; offset < bytes; offset += kElement)
-    step<1, Extent::kElement>(rule, args, original, offset);
+    step<1, Extent::kElement>(rule, args, original, known, offset);
   for (size_t c = 0; c < args.copy_count; ++c) copy_part(args.copies[c], copied, bytes);
 }
 

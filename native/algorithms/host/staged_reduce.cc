@@ -119,7 +119,7 @@ class Pipeline {
       if (member == self_ || !collective_.contributes(member)) continue;
       std::byte* const buffer = channel_.reply_to(member);
       if (reply == nullptr) reply = buffer;
-      if (buffer != reply) copies_.push_back({buffer, reply, own.size()});
+      if (buffer != reply) copies_.push_back({buffer, reply, own.size(), Stores::kShared});
     }
     const size_t output_starts = results_ == Results::kScatter ? shares_[self_].begin : 0;
     collective_.data.for_each(own, [&](const SegmentList::Segment& segment, size_t inside,

@@ -66,8 +66,7 @@ void ZeroCopy::reduce_piece(const Collective& collective, Range piece) {
     if (first_peers == nullptr) {
       first_peers = out;
     } else {
-      copies_.push_back(
-          {out, own, piece.size(), offer.in == offer.out ? Stores::kPlain : Stores::kShared});
+      copies_.push_back({out, own, piece.size(), Stores::kShared});
     }
   }
   Combine(kernels_, collective.reduction)(sources_, own, first_peers, piece.size(), copies_);

@@ -137,6 +137,32 @@ void Matcher::fill_cache_bits(CacheBits& cache_bits) {
   if (sent_unnamed_ != 0) cache_bits.unnamed.clear();
 }
 
+std::optional<Matcher::Slot> Matcher::find_repeat(const Request& request,
+                                                  CacheBits& cache_bits) const {
+  if (pending_ != 0 || !outbox_.empty() || !tables_.empty() || !joined_.empty() ||
+      request.rejected != 0 || was_out_of_step_) {
+    return std::nullopt;
+  }
+  const std::optional<Slot> slot = cache_.find(request);
+  if (!slot) return std::nullopt;
+  cache_bits.joined = cache_bits.diverged = false;
+  cache_bits.named.clear();
+  cache_bits.unnamed.clear();
+  if (request.name) {
+    cache_bits.named.resize(*slot / kWordBits);
+    cache_bits.named.push_back(bit_of(*slot));
+  } else {
+    cache_bits.unnamed.push_back(*slot);
+  }
+  return slot;
+}
+
+const RowCounts* Matcher::apply_repeat(const Request& request, Slot slot) {
+  postponed_ = false;
+  if (!request.name) ++unnamed_matched_;
+  return cache_.use(slot).row_counts.get();
+}
+
 bool Matcher::apply(const CacheBits& merged, std::span<const ByteView> uncached,
                     std::vector<Match>& matches) {
   const size_t earlier = matches.size();
