@@ -42,6 +42,7 @@ class SegmentList {
   void append(const std::byte* in, std::byte* out, size_t bytes) {
     segments_.push_back({.in = in, .out = out, .range = {.begin = size(), .end = size() + bytes}});
   }
+  void clear() { segments_.clear(); }
   size_t size() const { return segments_.empty() ? 0 : segments_.back().range.end; }
   const std::vector<Segment>& segments() const { return segments_; }
 
@@ -135,6 +136,19 @@ struct Collective {
   bool on_gpu = false;
   std::vector<GpuEvent*> ready;
 
+  // As new, but for the memory that it has allocated.
+  void clear() {
+    kind = Kind::kAllreduce;
+    data.clear();
+    reduction = {};
+    root = longest = 0;
+    absent.clear();
+    outgoing.clear();
+    incoming.clear();
+    shared = on_gpu = false;
+    offers.clear();
+    ready.clear();
+  }
   bool contributes(size_t member) const { return absent.empty() || !absent[member]; }
 };
 

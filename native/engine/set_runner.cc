@@ -118,9 +118,17 @@ bool SetRunner::finish_repeat() {
   note_sync_request(false);
   operation.round = progress_.rounds;
   registry_.matched(operation, ++matched_);
-  payloads_.deliver(operation, row_counts);
-  fresh_.erase(fresh_.begin());
-  registry_.finish(operation);
+  if (offered_) {
+    Match match;
+    match.request = &operation;
+    Planner(ranks_, self_, fusion_threshold_, collectives_).add(match, true);
+    fresh_.erase(fresh_.begin());
+    take_offers(collectives_.back().collective);
+  } else {
+    payloads_.deliver(operation, row_counts);
+    fresh_.erase(fresh_.begin());
+    registry_.finish(operation);
+  }
   return true;
 }
 
@@ -137,7 +145,7 @@ void SetRunner::admit_fresh(size_t count) {
 // Unless the control channel merges them, a message is the cache bits and any uncached requests.
 void SetRunner::post_round() {
   const std::optional<ByteView> payload = choose_payload();
-  if (payload && !offered_ && post_repeat(*payload)) return;
+  if (payload && post_repeat(*payload)) return;
   admit_fresh(fresh_.size());
   matcher_.fill_cache_bits(cache_bits_);
   cache_bits_.carries_payload = payload.has_value();
@@ -244,8 +252,8 @@ void SetRunner::end_last(Operation& operation) {
 // A collective of kind kJoin is this member's alone, and only keeps a place in the queue.
 void SetRunner::queue_last() {
   if (last_.empty()) return;
-  collectives_.emplace_back().collective.kind = Kind::kJoin;
-  collectives_.back().operations = std::exchange(last_, {});
+  collectives_.draft().collective.kind = Kind::kJoin;
+  collectives_.push().operations = std::exchange(last_, {});
 }
 
 // From here on, the offer is dropped with its collective.
@@ -276,7 +284,7 @@ bool SetRunner::advance_collective(size_t spins) {
   for (Operation* const operation : collectives_.front().operations) {
     if (--operation->collectives_left == 0) registry_.finish(*operation);
   }
-  collectives_.pop_front();
+  collectives_.pop();
   return true;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <deque>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -112,7 +111,7 @@ class SetRunner {
   bool offered_ = false;  // with Backend::offer as its payload
   // The round is for the first of `fresh_` alone, which has this slot and has bypassed the matcher.
   std::optional<CacheBits::Slot> repeat_;
-  std::deque<PlannedCollective> collectives_;
+  CollectiveQueue collectives_;
   std::vector<Operation*> last_;  // of this round's matches, those that wait for the others
   std::optional<Task> task_;      // runs the front collective
   Progress progress_;

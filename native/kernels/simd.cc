@@ -29,8 +29,9 @@ struct FirstSources {
 };
 
 // Whether the step was done: one of several vectors leaves non-finite totals to smaller steps.
+// `Pair` says that there are two sources, where a loop over them would be half of the work.
 // `args` is a copy of `original` whose address is never taken, so that it can live in registers.
-template <size_t Vectors, Extent E, class Rule>
+template <size_t Vectors, Extent E, bool Pair = false, class Rule>
 // NOLINTNEXTLINE(bugprone-easily-swappable-parameters)
 HVD_INLINE bool step(const Rule& rule, const ReduceArguments& args, const ReduceArguments& original,
                      FirstSources known, size_t offset) {
@@ -40,20 +41,23 @@ HVD_INLINE bool step(const Rule& rule, const ReduceArguments& args, const Reduce
   constexpr size_t kTotals = Vectors * kParts;
   constexpr size_t kStride = sizeof(typename Format::Packed);
 
+  const auto read = [&](const std::byte* source, size_t t) __attribute__((always_inline)) {
+    const auto packed = load<Format, E>(source + offset + t / kParts * kStride);
+    return rule.prepare(Format::unpack(packed, t % kParts));
+  };
   Lanes totals[kTotals];
-  const std::byte* data = known.first + offset;
-  HVD_UNROLL
-  for (size_t t = 0; t < kTotals; ++t) {
-    totals[t] =
-        rule.prepare(Format::unpack(load<Format, E>(data + t / kParts * kStride), t % kParts));
-  }
-  const std::byte* source = known.second;
-  for (size_t s = 2; source != nullptr; source = s < args.source_count ? args.sources[s++] : nullptr) {
-    data = source + offset;
+  if constexpr (Pair) {
     HVD_UNROLL
     for (size_t t = 0; t < kTotals; ++t) {
-      const Lanes values = Format::unpack(load<Format, E>(data + t / kParts * kStride), t % kParts);
-      totals[t] = rule.combine(totals[t], rule.prepare(values));
+      totals[t] = rule.combine(read(known.first, t), read(known.second, t));
+    }
+  } else {
+    HVD_UNROLL
+    for (size_t t = 0; t < kTotals; ++t) totals[t] = read(known.first, t);
+    for (size_t s = 1; s < args.source_count; ++s) {
+      const std::byte* const source = args.sources[s];
+      HVD_UNROLL
+      for (size_t t = 0; t < kTotals; ++t) totals[t] = rule.combine(totals[t], read(source, t));
     }
   }
 
@@ -97,18 +101,28 @@ template <class Rule>
   constexpr size_t kBlockVectors = 8 / Format::kParts;
   constexpr size_t kBlock = kBlockVectors * kVector;
 
+  // Only where a lane is an element: conversions outweigh the loop, and each copy takes code.
+  constexpr bool kHasPairLoop = std::is_same_v<typename Format::Packed, typename Format::Lanes>;
+
   const ReduceArguments args = original;
   const FirstSources known{args.sources[0], args.source_count > 1 ? args.sources[1] : nullptr};
   const Rule rule(args.reduction);
   const size_t bytes = args.count * kElement;
   size_t offset = 0;
   size_t copied = 0;
-  while (bytes - offset >= kVector) {
+  const auto run_blocks = [&]<bool Pair>() __attribute__((always_inline)) {
     while (bytes - offset >= kBlock &&
-           step<kBlockVectors, Extent::kVector>(rule, args, original, known, offset)) {
+           step<kBlockVectors, Extent::kVector, Pair>(rule, args, original, known, offset)) {
       offset += kBlock;
       for (size_t c = 0; c < args.copy_count; ++c) copy_block<kBlock>(args.copies[c], copied);
       copied += kBlock;
+    }
+  };
+  while (bytes - offset >= kVector) {
+    if (kHasPairLoop && args.source_count == 2) {
+      run_blocks.template operator()<kHasPairLoop>();
+    } else {
+      run_blocks.template operator()<false>();
     }
     for (size_t v = 0; v < kBlockVectors && bytes - offset >= kVector; ++v, offset += kVector) {
       step<1, Extent::kVector>(rule, args, original, known, offset);

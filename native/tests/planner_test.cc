@@ -52,7 +52,7 @@ struct Rig {
   bool joined;
   std::vector<int> ranks{2, 4, 6};
   std::deque<Operation> operations;
-  std::deque<PlannedCollective> collectives;
+  CollectiveQueue collectives;
 };
 
 std::vector<size_t> ends(const std::vector<Range>& ranges) {

@@ -40,10 +40,11 @@ void ZeroCopy::abandon() {
 
 // What lies on pages of its own in every output, cut so as to split no element.
 Range ZeroCopy::whole_pages(size_t bytes) const {
+  constexpr size_t kElement = size_of(DType::kComplex128);  // a multiple of every other's size
   const size_t head = std::ranges::max(offers_, {}, &Offer::head).head;
   const size_t tail = std::ranges::max(offers_, {}, &Offer::tail).tail;
-  const size_t begin = std::min(bytes, round_up(head, 64));
-  const size_t end = tail == 0 ? bytes : (bytes - std::min(bytes, tail)) / 64 * 64;
+  const size_t begin = std::min(bytes, round_up(head, kElement));
+  const size_t end = tail == 0 ? bytes : (bytes - std::min(bytes, tail)) / kElement * kElement;
   return {.begin = begin, .end = std::max(begin, end)};
 }
 

@@ -37,13 +37,20 @@ bool worth_sharing(const Signature& signature, const TensorType& type) {
          !signature.on_gpu && type.bytes() >= (size_t{32} << 10);
 }
 
+PlannedCollective& CollectiveQueue::draft() {
+  if (spare_.empty()) return spare_.emplace_back();
+  spare_.front().collective.clear();
+  spare_.front().operations.clear();
+  return spare_.front();
+}
+
 void Planner::add(const Match& match, bool all_shared) {
   const Signature& signature = match.signature();
   auto* const operation = static_cast<Operation*>(match.request);
   for (size_t index = 0; index < signature.tensors.size(); ++index) {
     const TensorType& type = signature.tensors[index];
     Buffer buffer = operation != nullptr ? operation->buffers[index] : Buffer{};
-    Collective collective;
+    Collective& collective = queue_.draft().collective;
     collective.kind = signature.kind;
     collective.absent = match.absent;
     collective.on_gpu = signature.on_gpu;
@@ -65,7 +72,7 @@ void Planner::add(const Match& match, bool all_shared) {
       collective.reduction = signature.reduction(type.dtype, ranks_.size());
       if (collective.kind == Kind::kReducescatter) split_rows(collective, type);
     }
-    PlannedCollective& planned = fuse_or_append(std::move(collective), bytes);
+    PlannedCollective& planned = fuse_or_append(collective, bytes);
     planned.collective.data.append(buffer.in, buffer.out, bytes);
     if (operation == nullptr) continue;
     if (operation->ready &&
@@ -77,11 +84,12 @@ void Planner::add(const Match& match, bool all_shared) {
   }
 }
 
-PlannedCollective& Planner::fuse_or_append(Collective collective, size_t bytes) {
+PlannedCollective& Planner::fuse_or_append(const Collective& collective, size_t bytes) {
   if (fusable(collective) && bytes < kNeverFusedBytes && fusion_threshold_ != 0) {
     const size_t reach = std::min(kFusionReach, queue_.size() - earlier_collectives_);
+    auto newer = queue_.end();
     for (size_t age = 1; age <= reach; ++age) {
-      PlannedCollective& planned = queue_[queue_.size() - age];
+      PlannedCollective& planned = *--newer;
       const Collective& other = planned.collective;
       if (!other.shared && other.kind == collective.kind &&
           other.reduction == collective.reduction && other.on_gpu == collective.on_gpu &&
@@ -92,8 +100,7 @@ PlannedCollective& Planner::fuse_or_append(Collective collective, size_t bytes) 
       }
     }
   }
-  return queue_.emplace_back(
-      PlannedCollective{.collective = std::move(collective), .operations = {}});
+  return queue_.push();
 }
 
 void Planner::split_rows(Collective& collective, const TensorType& type) const {

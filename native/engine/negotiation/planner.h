@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <list>
 #include <vector>
 
 #include "engine/negotiation/matcher.h"
@@ -11,6 +11,34 @@ namespace hvd {
 struct PlannedCollective {
   Collective collective;
   std::vector<Operation*> operations;  // once for each of their tensors in the collective
+};
+
+// The collectives of a set that have not finished, oldest first. It keeps the memory of one that
+// has, so that a set which runs one at a time allocates nothing for them.
+class CollectiveQueue {
+ public:
+  bool empty() const { return items_.empty(); }
+  size_t size() const { return items_.size(); }
+  PlannedCollective& front() { return items_.front(); }
+  const PlannedCollective& front() const { return items_.front(); }
+  PlannedCollective& back() { return items_.back(); }
+  auto begin() { return items_.begin(); }
+  auto end() { return items_.end(); }
+
+  // A blank one that is not in the queue until `push`. None moves while it is there.
+  PlannedCollective& draft();
+  PlannedCollective& push() {
+    items_.splice(items_.end(), spare_);
+    return back();
+  }
+  void pop() {
+    spare_.clear();
+    spare_.splice(spare_.end(), items_, items_.begin());
+  }
+
+ private:
+  std::list<PlannedCollective> items_;
+  std::list<PlannedCollective> spare_;  // at most one
 };
 
 // Whether the tensor is better reduced where it lies than fused and staged, if it is shared.
@@ -25,7 +53,7 @@ std::byte* place_result(Gathered& gathered, const Operation& operation, const Bu
 class Planner {
  public:
   Planner(const std::vector<int>& ranks, size_t self, size_t fusion_threshold,
-          std::deque<PlannedCollective>& queue)
+          CollectiveQueue& queue)
       : ranks_(ranks),
         self_(self),
         fusion_threshold_(fusion_threshold),
@@ -38,14 +66,14 @@ class Planner {
   void add(const Match& match, bool all_shared = false);
 
  private:
-  PlannedCollective& fuse_or_append(Collective collective, size_t bytes);
+  PlannedCollective& fuse_or_append(const Collective& collective, size_t bytes);
   void split_rows(Collective& collective, const TensorType& type) const;
   Gathered lay_out_gather(Collective& collective, const Match& match, size_t tensor) const;
 
   const std::vector<int>& ranks_;
   size_t self_;
   size_t fusion_threshold_;
-  std::deque<PlannedCollective>& queue_;
+  CollectiveQueue& queue_;
   size_t earlier_collectives_;
 };
 
