@@ -225,4 +225,6 @@ def _share_memory(
     found = mesh.allgather_descriptors(_native.heap_descriptor())
     for rank, pid, heap in zip(local, mesh.pids(), found, strict=True):
         pids[rank], heaps[rank] = pid, heap
-    options.use_shm(arena, pids, heaps, chunk_bytes, cache_bytes, shares_cores, settings.pull_threshold)
+    options.use_shm(
+        arena, pids, heaps, chunk_bytes, cache_bytes, shares_cores, settings.pull_threshold
+    )

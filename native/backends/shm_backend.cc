@@ -48,8 +48,8 @@ size_t common_size(const Collective& collective) {
 class ShmBackend final : public Backend {
  public:
   ShmBackend(std::shared_ptr<ShmArena> arena, std::unique_ptr<ShmRegion> region,
-             const RegionLayout& at, const ShmPeers& peers, const std::vector<pid_t>& pids, ShmTuning tuning,
-             const Kernels& kernels, Heaps heaps)
+             const RegionLayout& at, const ShmPeers& peers, const std::vector<pid_t>& pids,
+             ShmTuning tuning, const Kernels& kernels, Heaps heaps)
       : arena_(std::move(arena)),
         region_(std::move(region)),
         progress_(reinterpret_cast<SharedProgress*>(region_->data())),
@@ -154,7 +154,9 @@ ShmPeers ShmResources::peers_of(const std::vector<int>& ranks) const {
 }
 
 size_t ShmResources::reserve_channel(size_t members) {
-  return members < 2 ? 0 : arena_->reserve(ShmDataChannel::footprint(members, tuning_.sizes.chunk_bytes));
+  return members < 2
+             ? 0
+             : arena_->reserve(ShmDataChannel::footprint(members, tuning_.sizes.chunk_bytes));
 }
 
 std::unique_ptr<DataChannel> ShmResources::open_channel(size_t offset,
@@ -178,8 +180,8 @@ std::unique_ptr<Backend> ShmResources::open(const std::vector<int>& ranks) {
     pids.push_back(pids_[static_cast<size_t>(rank)]);
     heaps.peers.push_back(heaps_.peers[static_cast<size_t>(rank)]);
   }
-  return std::make_unique<ShmBackend>(arena_, arena_->map(offset, layout.end, members), layout, peers, pids,
-                                      tuning_, kernels_, std::move(heaps));
+  return std::make_unique<ShmBackend>(arena_, arena_->map(offset, layout.end, members), layout,
+                                      peers, pids, tuning_, kernels_, std::move(heaps));
 }
 
 }  // namespace hvd

@@ -136,7 +136,8 @@ void bind_options(py::module_& module) {
              options.memfd = memfd;
              options.pids = std::move(pids);
              options.heaps = std::move(heaps);
-             options.tuning = {.sizes = {chunk_bytes, cache_bytes, shares_cores}, .cma_threshold = cma_threshold};
+             options.tuning = {.sizes = {chunk_bytes, cache_bytes, shares_cores},
+                               .cma_threshold = cma_threshold};
            })
       .def("watch_exits",
            [](SessionOptions& options, std::vector<int> sockets) {

@@ -9,7 +9,7 @@ namespace hvd {
 
 std::optional<ByteView> Payloads::of(const Operation& operation) const {
   // Its data flows one way, for which the ring is soon faster.
-  constexpr size_t kLongestBroadcast = 4096;
+  constexpr size_t kLongestBroadcast = 2048;
   const Signature& signature = operation.signature;
   if (signature.tensors.size() != 1 || signature.op == ReduceOp::kAdasum || signature.on_gpu) {
     return std::nullopt;
@@ -36,7 +36,8 @@ void Payloads::deliver(Operation& operation, const RowCounts* row_counts) {
   const auto root = static_cast<size_t>(std::ranges::find(ranks_, signature.root) - ranks_.begin());
   const Buffer& buffer = operation.buffers.front();
   const size_t bytes = signature.tensors.front().bytes();
-  if (root != self_ || buffer.in != buffer.out) copy_bytes(buffer.out, part_of(root, 0, bytes), bytes);
+  if (root != self_ || buffer.in != buffer.out)
+    copy_bytes(buffer.out, part_of(root, 0, bytes), bytes);
 }
 
 // All reduce in member order, and so get the same bits.

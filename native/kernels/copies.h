@@ -50,41 +50,53 @@ HVD_INLINE void copy_block(const Copy& copy, size_t offset) {
   }
 }
 
-// Each copy's blocks start where its destination begins a cache line.
+constexpr size_t kCopyBlock = 256;
+
+// A copy's blocks start where its destination begins a cache line.
+HVD_INLINE size_t head_of(const Copy& copy) {
+  const size_t head = -reinterpret_cast<uintptr_t>(copy.to) % kCacheLine;
+  return head < copy.bytes ? head : copy.bytes;
+}
+
+template <bool Streams>
+HVD_INLINE void copy_blocks(const Copy& original) {
+  const Copy copy = original;
+  for (size_t at = head_of(copy); at + kCopyBlock <= copy.bytes; at += kCopyBlock) {
+    copy_block<kCopyBlock, Streams>(copy, at);
+  }
+}
+
+// A streaming copy runs alone. Among other stores it takes twice as long.
 inline void copy_together(const Copy* copies, size_t count) {
-  constexpr size_t kBlock = 256;
-  const auto head_of = [](const Copy& copy) {
-    const size_t head = -reinterpret_cast<uintptr_t>(copy.to) % kCacheLine;
-    return head < copy.bytes ? head : copy.bytes;
-  };
   size_t longest = 0;
-  bool streams = false;
   for (size_t c = 0; c < count; ++c) {
     const Copy& copy = copies[c];
     if (copy.stores == Stores::kShared) {
       prefetch_for_writing(copy.to, 0, copy.bytes < kPrefetchAhead ? copy.bytes : kPrefetchAhead);
     }
     copy_part(copy, 0, head_of(copy));
-    longest = copy.bytes > longest ? copy.bytes : longest;
-    streams |= copy.stores == Stores::kStreaming && copy.bytes >= kBlock;
+    if (copy.stores == Stores::kStreaming) {
+      copy_blocks<true>(copy);
+      end_streaming();
+    } else if (count == 1) {
+      copy_blocks<false>(copy);
+    } else if (copy.bytes > longest) {
+      longest = copy.bytes;
+    }
   }
-  for (size_t at = 0; at + kBlock <= longest; at += kBlock) {
+  for (size_t at = 0; at + kCopyBlock <= longest; at += kCopyBlock) {
     for (size_t c = 0; c < count; ++c) {
       const Copy copy = copies[c];
       const size_t offset = head_of(copy) + at;
-      if (offset + kBlock > copy.bytes) continue;
-      if (copy.stores == Stores::kStreaming) {
-        copy_block<kBlock, true>(copy, offset);
-      } else {
-        copy_block<kBlock>(copy, offset);
+      if (copy.stores != Stores::kStreaming && offset + kCopyBlock <= copy.bytes) {
+        copy_block<kCopyBlock>(copy, offset);
       }
     }
   }
   for (size_t c = 0; c < count; ++c) {
     const Copy& copy = copies[c];
-    copy_part(copy, copy.bytes - (copy.bytes - head_of(copy)) % kBlock, copy.bytes);
+    copy_part(copy, copy.bytes - (copy.bytes - head_of(copy)) % kCopyBlock, copy.bytes);
   }
-  if (streams) end_streaming();
 }
 
 }  // namespace hvd::HVD_ISA

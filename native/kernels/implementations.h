@@ -6,7 +6,8 @@
 
 namespace hvd {
 
-// The arguments of Kernels::reduce_and_copy. It has no member functions, for the reason given below.
+// The arguments of Kernels::reduce_and_copy. It has no member functions, for the reason given
+// below.
 struct ReduceArguments {
   Reduction reduction;
   const std::byte* const* sources;

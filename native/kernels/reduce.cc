@@ -50,9 +50,8 @@ constexpr Kernels kernels_of(std::string_view name) {
   return {
       name,
       [](const Reduction& reduction, std::span<const std::byte* const> sources, std::byte* out,
-         std::byte* copy, size_t count) {
-        reduce_and_copy<Simd>(reduction, sources, out, copy, count, {});
-      },
+         std::byte* copy,
+         size_t count) { reduce_and_copy<Simd>(reduction, sources, out, copy, count, {}); },
       reduce_and_copy<Simd>,
       [](std::span<const Copy> copies) { Simd.copy(copies.data(), copies.size()); },
       [](DType dtype, const std::byte* data, size_t count) {

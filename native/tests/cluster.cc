@@ -198,7 +198,8 @@ void Cluster::add_network_set(SetKey key, const std::vector<int>& ranks) {
                                                                       ranks, members.size() == 1),
                       .local = nullptr};
       if (members.size() > 1) {
-        network.local = std::make_unique<ShmDataChannel>(buffers.data(), peers, ShmSizes{kChunkBytes});
+        network.local =
+            std::make_unique<ShmDataChannel>(buffers.data(), peers, ShmSizes{kChunkBytes});
       }
       (*this)[ranks[member]].add_set(key, ranks,
                                      open_network_backend(std::move(network), kernels()));

@@ -31,8 +31,9 @@ TEST(copies_of_any_lengths_and_alignments_share_a_loop) {
         const size_t begin = (index * kStride) + random.below(130);
         const std::byte* const source = from.data() + random.below(130);
         const size_t bytes = random.below(random.pick<size_t>({1, 70, 600, 3900}));
-        copies.push_back({&to[begin], source, bytes,
-                          random.pick<Stores>({Stores::kPlain, Stores::kShared, Stores::kStreaming})});
+        copies.push_back(
+            {&to[begin], source, bytes,
+             random.pick<Stores>({Stores::kPlain, Stores::kShared, Stores::kStreaming})});
         std::copy_n(source, bytes, &expected[begin]);
       }
       kernels->copy(copies);
@@ -41,14 +42,15 @@ TEST(copies_of_any_lengths_and_alignments_share_a_loop) {
   }
 }
 
-// As in a pipeline: the result is copied, and a buffer is emptied and then filled again. Random bits
-// hold NaNs, which take the reduction out of its fast loop.
+// As in a pipeline: the result is copied, and a buffer is emptied and then filled again. Random
+// bits hold NaNs, which take the reduction out of its fast loop.
 TEST(copies_beside_a_reduction_follow_it_in_order) {
   Random random(2);
   for (const Kernels* const kernels : usable_kernels()) {
     for (size_t trial = 0; trial < 200; ++trial) {
       const Reduction reduction{
-          .dtype = random.pick<DType>({DType::kFloat32, DType::kFloat16, DType::kInt64, DType::kComplex64}),
+          .dtype = random.pick<DType>(
+              {DType::kFloat32, DType::kFloat16, DType::kInt64, DType::kComplex64}),
           .op = random.pick<ReduceOp>({ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kProduct}),
           .ranks = 2};
       const size_t count = random.below(480);

@@ -53,8 +53,10 @@ TEST(heap_detaches_the_whole_pages_of_a_range_and_keeps_their_data) {
   PeerHeap peer(Descriptor::duplicate(heap.fd()));
   std::byte* const block = heap.allocate(used);
   // A slice, one that overlaps it, the same again, and one that reaches the block's end.
-  for (const auto& [begin, end] : {std::pair(page - 8, (4 * page) + 8), {page, 3 * page},
-                                  {page, 3 * page}, {4 * page, used}}) {
+  for (const auto& [begin, end] : {std::pair(page - 8, (4 * page) + 8),
+                                   {page, 3 * page},
+                                   {page, 3 * page},
+                                   {4 * page, used}}) {
     std::fill_n(block, used, std::byte{1});
     const SharedHeap::Location old = must(heap.locate(block + begin, end - begin));
     CHECK_EQ(old.head, begin % page == 0 ? size_t{0} : size_t{8});

@@ -21,7 +21,7 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         (64 * members, REDUCING),  # every member gets a whole one
         (KIB, REDUCING),  # 16-bit floats are widened in blocks
         (256, MOVING),  # the blocks that are copied by vectors
-        (4 * KIB, ("broadcast",)),  # the data travels with the round
+        (2 * KIB, ("broadcast",)),  # the data travels with the round
         (_buffer_bytes(32 * KIB, max(members - 1, 1)), ALL),  # the same for the others
         (8 * KIB, ("broadcast",)),  # a second piece in the ring
         (32 * KIB * members, ALL),  # a second piece of each share
@@ -45,7 +45,7 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         found += [(buffer, MOVING), (members * buffer, REDUCING), (2 * members * buffer, allreduce)]
         found += [(min(4 * chunk, 2 * MIB), ("broadcast",)), (chunk, ("allgather",))]
         found += [(members * chunk, allreduce)]
-    streamed = max(4 * MIB, host.last_cache_bytes() // members)
+    streamed = max(4 * MIB, host.last_cache_bytes() // (2 * members))
     found += [(streamed, ("broadcast",)), (streamed // members, ("allgather", "alltoall"))]
     if pull_threshold:
         found += [(pull_threshold, allreduce)]

@@ -109,9 +109,8 @@ Task adasum(DataChannel& channel, const Kernels& kernels, const Collective& coll
     std::vector<Dots> pairs(pieces_in(members, 2 * width));
     Task measure = staged_reduce(
         channel, collective, shares,
-        Combine(kernels, [&](Sources sources, std::byte* /*out*/, std::byte* /*copy*/, size_t bytes) {
-          tree.add_dots(width, sources, bytes, pairs);
-        }),
+        Combine(kernels, [&](Sources sources, std::byte* /*out*/, std::byte* /*copy*/,
+                             size_t bytes) { tree.add_dots(width, sources, bytes, pairs); }),
         Results::kDiscard);
     co_await measure;
 
@@ -128,9 +127,8 @@ Task adasum(DataChannel& channel, const Kernels& kernels, const Collective& coll
 
   Task apply = staged_reduce(
       channel, collective, shares,
-      Combine(kernels, [&tree](Sources sources, std::byte* out, std::byte* copy, size_t bytes) {
-        tree.write_root(sources, out, copy, bytes);
-      }),
+      Combine(kernels, [&tree](Sources sources, std::byte* out, std::byte* copy,
+                               size_t bytes) { tree.write_root(sources, out, copy, bytes); }),
       Results::kAllgather);
   co_await apply;
 }

@@ -18,13 +18,13 @@ void write_piece(std::span<std::byte> piece, Range range, size_t whole_piece, St
   using Clock = std::chrono::steady_clock;
   const bool streams = choice.should_stream(data.size());
   const Clock::time_point start = Clock::now();
-  data.for_each(range, [&](const SegmentList::Segment& segment, size_t inside, size_t offset,
-                           size_t bytes) {
-    const std::array copies{Copy{piece.data() + offset, segment.in + inside, bytes,
-                                 streams ? Stores::kStreaming : Stores::kShared},
-                            Copy{segment.out + inside, segment.in + inside, bytes, stores}};
-    kernels.copy(std::span(copies).first(segment.in == segment.out ? 1 : 2));
-  });
+  data.for_each(
+      range, [&](const SegmentList::Segment& segment, size_t inside, size_t offset, size_t bytes) {
+        const std::array copies{Copy{piece.data() + offset, segment.in + inside, bytes,
+                                     streams ? Stores::kStreaming : Stores::kShared},
+                                Copy{segment.out + inside, segment.in + inside, bytes, stores}};
+        kernels.copy(std::span(copies).first(segment.in == segment.out ? 1 : 2));
+      });
   if (piece.size() != whole_piece) return;
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
   choice.note(data.size(), streams, seconds / static_cast<double>(whole_piece));
@@ -32,12 +32,12 @@ void write_piece(std::span<std::byte> piece, Range range, size_t whole_piece, St
 
 void read_piece(std::span<const std::byte> piece, Range range, const Kernels& kernels,
                 const SegmentList& data, Stores stores) {
-  data.for_each(range, [&](const SegmentList::Segment& segment, size_t inside, size_t offset,
-                           size_t bytes) {
-    if (segment.out == nullptr) return;
-    const Copy copy{segment.out + inside, piece.data() + offset, bytes, stores};
-    kernels.copy({&copy, 1});
-  });
+  data.for_each(
+      range, [&](const SegmentList::Segment& segment, size_t inside, size_t offset, size_t bytes) {
+        if (segment.out == nullptr) return;
+        const Copy copy{segment.out + inside, piece.data() + offset, bytes, stores};
+        kernels.copy({&copy, 1});
+      });
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ Task ring_broadcast(ShmRing& ring, StoreChoice& choice, const Kernels& kernels,
     } else {
       read_piece(ring.piece(), range, kernels, data, stores);
     }
-    ring.pass();
+    ring.pass(range.end == data.size());
   }
 }
 

@@ -84,7 +84,8 @@ class Gatherer {
   void add_sends(size_t step) {
     const auto add = [&](std::byte* buffer, Range piece) {
       if (piece.size() == 0) return;
-      copies_.push_back({buffer, tensor_.in + piece.begin, piece.size(), Stores::kShared});
+      copies_.push_back({buffer, tensor_.in + piece.begin, piece.size(),
+                         to_all_ ? Stores::kShared : Stores::kPlain});
     };
     if (to_all_) return add(channel_.to_all(), piece_to(self_, step));
     for (size_t member = 0; member < members_; ++member) {

@@ -10,8 +10,8 @@ namespace hvd {
 
 // Learns, for each power of two in size, whether to write into a buffer that other cores read with
 // streaming stores. Ordinary stores must first take each line back from those cores. That is quick
-// if they share a cache and several times slower if not, which a virtual machine does not reveal and
-// may change at any time. The readers need not know the choice.
+// if they share a cache and several times slower if not, which a virtual machine does not reveal
+// and may change at any time. The readers need not know the choice.
 class StoreChoice {
  public:
   // Each way gets a few trials, because its first pays for page faults. After that the loser is
@@ -19,7 +19,7 @@ class StoreChoice {
   bool should_stream(size_t bytes) {
     constexpr uint64_t kTrials = 6;
     constexpr uint64_t kRetryPeriod = 128;
-    constexpr double kReadersCost = 1.25;  // they fetch streamed data from memory
+    constexpr double kReadersCost = 2;  // they fetch streamed data from memory
     Record& record = record_for(bytes);
     const uint64_t run = record.runs++;
     if (run < kTrials) return run % 2 != 0;

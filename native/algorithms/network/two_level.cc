@@ -106,7 +106,7 @@ class TwoLevel::Pipeline {
     // The pieces of a share come in order.
     std::byte* next = buffer(index);
     const auto combine = [&](std::span<const std::byte* const> sources, std::byte* /*out*/,
-                                std::byte* /*copy*/, size_t bytes) {
+                             std::byte* /*copy*/, size_t bytes) {
       if (sums_) {
         sums_->begin(sources, next, bytes);
       } else {
@@ -114,8 +114,8 @@ class TwoLevel::Pipeline {
       }
       next += bytes * growth_;
     };
-    Task task =
-        staged_reduce(parent_.local_, local, tensor_shares(rails), Combine(parent_.kernels_, combine), Results::kDiscard);
+    Task task = staged_reduce(parent_.local_, local, tensor_shares(rails),
+                              Combine(parent_.kernels_, combine), Results::kDiscard);
     co_await task;
   }
 

@@ -56,7 +56,8 @@ class Matcher {
   // A shorter way for the usual round, in which all members have just one and the same cached
   // operation. If `request` would be this member's only one, this gives its slot and the cache bits
   // that `add` and `fill_cache_bits` would. If every member then sends the same, `apply_repeat`
-  // stands for those two and `apply`, and gives the row counts. Otherwise they are called after all.
+  // stands for those two and `apply`, and gives the row counts. Otherwise they are called after
+  // all.
   std::optional<CacheBits::Slot> find_repeat(const Request& request, CacheBits& cache_bits) const;
   const RowCounts* apply_repeat(const Request& request, CacheBits::Slot slot);
 

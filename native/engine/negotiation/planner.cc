@@ -87,9 +87,9 @@ void Planner::add(const Match& match, bool all_shared) {
 PlannedCollective& Planner::fuse_or_append(const Collective& collective, size_t bytes) {
   if (fusable(collective) && bytes < kNeverFusedBytes && fusion_threshold_ != 0) {
     const size_t reach = std::min(kFusionReach, queue_.size() - earlier_collectives_);
-    auto newer = queue_.end();
+    auto older = queue_.newest();
     for (size_t age = 1; age <= reach; ++age) {
-      PlannedCollective& planned = *--newer;
+      PlannedCollective& planned = *older++;
       const Collective& other = planned.collective;
       if (!other.shared && other.kind == collective.kind &&
           other.reduction == collective.reduction && other.on_gpu == collective.on_gpu &&
@@ -127,7 +127,8 @@ Gathered Planner::lay_out_gather(Collective& collective, const Match& match, siz
     append_range(collective.incoming, bytes_of(rows));
     collective.longest =
         std::max(collective.longest, bytes_of(all_to_all ? std::ranges::max(row_counts) : rows));
-    if (all_to_all) append_range(collective.outgoing, bytes_of(match.row_counts->at(self_)[member]));
+    if (all_to_all)
+      append_range(collective.outgoing, bytes_of(match.row_counts->at(self_)[member]));
   }
   if (!all_to_all) append_range(collective.outgoing, collective.incoming[self_].size());
   return gathered;

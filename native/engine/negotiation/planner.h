@@ -22,8 +22,9 @@ class CollectiveQueue {
   PlannedCollective& front() { return items_.front(); }
   const PlannedCollective& front() const { return items_.front(); }
   PlannedCollective& back() { return items_.back(); }
-  auto begin() { return items_.begin(); }
-  auto end() { return items_.end(); }
+  auto begin() const { return items_.begin(); }
+  auto end() const { return items_.end(); }
+  auto newest() { return items_.rbegin(); }
 
   // A blank one that is not in the queue until `push`. None moves while it is there.
   PlannedCollective& draft();

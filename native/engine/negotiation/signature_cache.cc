@@ -119,7 +119,8 @@ void SignatureCache::insert(const std::optional<std::string>& name, Agreement ag
   });
   if (!slot) slot = add({.name = {}, .agreed = agreed, .common_hash = common_hash});
   if (!slot || !stacks.own) return;
-  // The peers' stacks and counts may vary. Those of the latest call are the best guess for the next.
+  // The peers' stacks and counts may vary. Those of the latest call are the best guess for the
+  // next.
   const uint64_t hash = own_hash_of(agreed.signature, own_counts(agreed), *stacks.own);
   const auto is_it = [&](Slot other) { return fits(other, agreed.signature, own_counts(agreed)); };
   if (const std::optional<Slot> earlier = look_up(by_own_stack_, hash, is_it)) {

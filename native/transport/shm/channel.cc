@@ -104,7 +104,8 @@ size_t ShmDataChannel::piece_for(size_t total) const {
 }
 
 bool ShmDataChannel::exceeds_cache(size_t bytes) const {
-  return bytes >= std::max(size_t{4} << 20, sizes_.cache_bytes / layout().members);
+  // The inputs need as much room.
+  return bytes >= std::max(size_t{4} << 20, sizes_.cache_bytes / (2 * layout().members));
 }
 
 Pollable& ShmDataChannel::exchange(const StepSizes& /*sizes*/) {

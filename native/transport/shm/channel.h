@@ -26,8 +26,9 @@ struct ShmSizes {
 // with the flag. Two halves suffice: a member fills step t+1 only after all have published t, and
 // each published t only after it had finished reading t-1.
 //
-// Lines that a core has just read are cheap for it to write. So if it `rotates`, each of two members
-// fills the half that the other filled two steps ago, and every crossing of a line carries data.
+// Lines that a core has just read are cheap for it to write. So if it `rotates`, each of two
+// members fills the half that the other filled two steps ago, and every crossing of a line carries
+// data.
 class ShmDoubleBuffer {
  public:
   static constexpr size_t kFlagBytes = sizeof(uint64_t);

@@ -34,10 +34,11 @@ bool ShmRing::arrived() {
 }
 
 // Any member may be waiting: a reader for the data, or this or a later writer for the room.
-void ShmRing::pass() {
-  position_ += round_up(piece_bytes_, 64);
-  if (writes_) written_->bytes.store(position_);
-  passed_[peers_.self].bytes.store(position_);
+void ShmRing::pass(bool last) {
+  position_ = round_up(position_ + piece_bytes_, last ? capacity_ : 64);
+  // A later writer will have read this piece, so it cannot sleep through the first store.
+  if (writes_) passed_[peers_.self].bytes.store(position_, std::memory_order_release);
+  (writes_ ? *written_ : passed_[peers_.self]).bytes.store(position_);
   for (size_t member = 0; member < peers_.doorbells.size(); ++member) {
     if (member != peers_.self) peers_.doorbells[member]->ring();
   }

@@ -28,7 +28,8 @@ class ShmRing : public Pollable {
   Pollable& data_of(size_t bytes) { return ask(bytes, false); }
   bool arrived() override;
   std::span<std::byte> piece() const { return {data_ + (position_ % capacity_), piece_bytes_}; }
-  void pass();
+  // After the `last` piece of a message the next starts the ring afresh, on lines that are cached.
+  void pass(bool last);
 
  private:
   struct alignas(128) Counter {

@@ -126,7 +126,8 @@ std::byte* SharedHeap::allocate(size_t bytes) {
     gaps_.add(offset, bytes);
     throw std::bad_alloc();
   }
-  blocks_.emplace(static_cast<std::byte*>(block), Block{.offset = offset, .bytes = bytes, .used = used, .moved = {}});
+  blocks_.emplace(static_cast<std::byte*>(block),
+                  Block{.offset = offset, .bytes = bytes, .used = used, .moved = {}});
   return static_cast<std::byte*>(block);
 }
 

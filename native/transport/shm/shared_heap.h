@@ -12,8 +12,9 @@
 
 namespace hvd {
 
-// Memory for tensors that peers can read and write without a copy. It is one memfd for the whole process, so
-// its blocks outlive a job, and the peers of each new job only need that one descriptor.
+// Memory for tensors that peers can read and write without a copy. It is one memfd for the whole
+// process, so its blocks outlive a job, and the peers of each new job only need that one
+// descriptor.
 //
 // A forked child shares the blocks that were in use at the fork. A block's pages are freed, and its
 // range reused, only once this process and every such child are done with it.
