@@ -50,6 +50,11 @@ HVD_INLINE void copy_block(const Copy& copy, size_t offset) {
   }
 }
 
+template <size_t Bytes>
+[[gnu::noinline]] void copy_block_of_each(const Copy* copies, size_t count, size_t offset) {
+  for (size_t c = 0; c < count; ++c) copy_block<Bytes>(copies[c], offset);
+}
+
 constexpr size_t kCopyBlock = 256;
 
 // A copy's blocks start where its destination begins a cache line.

@@ -98,11 +98,12 @@ template <class Rule>
   using Format = typename Rule::Format;
   constexpr size_t kElement = sizeof(typename Format::Element);
   constexpr size_t kVector = sizeof(typename Format::Packed);
-  constexpr size_t kBlockVectors = 8 / Format::kParts;
+  // The usual types get longer steps and a loop for two sources. For all, the code would be huge.
+  constexpr bool kIsUsual = std::is_floating_point_v<typename Format::Element> &&
+                            std::is_same_v<typename Format::Packed, typename Format::Lanes>;
+  constexpr size_t kBlockVectors =
+      kIsUsual ? 8 : (Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector);
   constexpr size_t kBlock = kBlockVectors * kVector;
-
-  // Only where a lane is an element: conversions outweigh the loop, and each copy takes code.
-  constexpr bool kHasPairLoop = std::is_same_v<typename Format::Packed, typename Format::Lanes>;
 
   const ReduceArguments args = original;
   const FirstSources known{args.sources[0], args.source_count > 1 ? args.sources[1] : nullptr};
@@ -114,16 +115,15 @@ template <class Rule>
     while (bytes - offset >= kBlock &&
            step<kBlockVectors, Extent::kVector, Pair>(rule, args, original, known, offset)) {
       offset += kBlock;
-      for (size_t c = 0; c < args.copy_count; ++c) copy_block<kBlock>(args.copies[c], copied);
+      if (args.copy_count != 0) copy_block_of_each<kBlock>(args.copies, args.copy_count, copied);
       copied += kBlock;
     }
   };
   while (bytes - offset >= kVector) {
-    if (kHasPairLoop && args.source_count == 2) {
-      run_blocks.template operator()<kHasPairLoop>();
-    } else {
-      run_blocks.template operator()<false>();
+    if constexpr (kIsUsual) {
+      if (args.source_count == 2) run_blocks.template operator()<true>();
     }
+    if (!kIsUsual || args.source_count != 2) run_blocks.template operator()<false>();
     for (size_t v = 0; v < kBlockVectors && bytes - offset >= kVector; ++v, offset += kVector) {
       step<1, Extent::kVector>(rule, args, original, known, offset);
     }

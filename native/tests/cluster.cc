@@ -154,6 +154,8 @@ Cluster::~Cluster() {
   for (const auto& engine : engines_) engine->abort("reached the end of the test");
 }
 
+SharedHeap& Cluster::heap_of(int rank) { return *heaps_.at(static_cast<size_t>(rank))->shared; }
+
 SetKey Cluster::add_set(const std::vector<int>& ranks) {
   const auto key = static_cast<SetKey>(sets_.size());
   sets_.push_back(ranks);

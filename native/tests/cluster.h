@@ -47,6 +47,7 @@ class Cluster {
   ~Cluster();
 
   Engine& operator[](int rank) { return *engines_.at(static_cast<size_t>(rank)); }
+  SharedHeap& heap_of(int rank);
   // Not while other threads use the cluster.
   SetKey add_set(const std::vector<int>& ranks);
 

@@ -192,5 +192,36 @@ TEST(matcher_hands_back_each_pending_request_once) {
   CHECK(group.idle());
 }
 
+TEST(matcher_caches_gathers_with_every_members_row_counts) {
+  for (const std::optional<std::string>& name : {std::optional<std::string>(), {"rows"}}) {
+    MatcherGroup group(first_ranks(3), 16);
+    // Gives the bytes of uncached requests that it took.
+    const auto gather = [&](const RowCounts& counts) {
+      for (size_t member = 0; member < 3; ++member) {
+        Request request;
+        request.signature = signature_of(Kind::kAllgather, {TensorType::kAnyRows});
+        request.name = name;
+        request.row_counts = counts[member];
+        group.submit(member, request);
+      }
+      size_t bytes = 0;
+      while (!group.idle() && CHECK(group.round_is_due())) {
+        const MatcherGroup::Round round = group.hold_round([] { return size_t{4096}; });
+        bytes += round.uncached_bytes;
+        for (const std::vector<Match>& matches : round.matches) {
+          for (const Match& match : matches) CHECK_EQ(*match.row_counts, counts);
+        }
+      }
+      return bytes;
+    };
+    CHECK(gather({{1}, {2}, {3}}) != 0);
+    CHECK(gather({{1}, {2}, {3}}) == 0);
+    CHECK(gather({{1}, {2}, {4}}) != 0);
+    CHECK(gather({{1}, {2}, {4}}) == 0);
+    gather({{1}, {2}, {3}});
+    CHECK(gather({{1}, {2}, {3}}) == 0);
+  }
+}
+
 }  // namespace
 }  // namespace hvd::test

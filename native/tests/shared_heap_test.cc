@@ -115,6 +115,25 @@ TEST(zero_copy_path_is_taken_only_when_every_member_uses_its_heap) {
   CHECK(a_peer_heap_is_mapped());
 }
 
+// A peer may see the round through, and start to write, while this rank has not.
+TEST(zero_copy_takes_back_a_tensor_that_was_offered_in_an_open_round) {
+  const CallSpec spec{.length = 4 * kUnit, .in_place = true, .in_heap_on = {0, 1}};
+  for (const int earlier_calls : {0, 1}) {
+    Cluster cluster({.size = 2, .memory = Memory::kMemfd, .background_thread = false});
+    for (int call = 0; call < earlier_calls; ++call) {
+      in_parallel(2, [&](int rank) { CHECK_EQ(cluster.run(rank, spec), "right"); });
+    }
+    Call& call = cluster.start(0, spec);
+    std::byte* const tensor = call.operation()->buffers.front().out;
+    const Bytes before(tensor, tensor + kUnit);
+    const size_t offered_at = must(cluster.heap_of(0).locate(tensor, kUnit)).offset;
+    CHECK(!cluster.poll(0, call));
+    cluster[0].abort("gave up");
+    CHECK(must(cluster.heap_of(0).locate(tensor, kUnit)).offset != offered_at);
+    CHECK(std::ranges::equal(before, std::span(tensor, kUnit)));
+  }
+}
+
 TEST(zero_copy_path_mixes_with_the_others_in_a_burst) {
   Cluster cluster({.size = 3, .memory = Memory::kMemfdWithCma});
   const std::vector<int> all = first_ranks(3);

@@ -29,6 +29,27 @@ def test_allgather_of_even_uneven_and_missing_rows(hvd):
         assert_same_bits(result, np.concatenate(inputs), (dtype, rest, rows))
 
 
+@pytest.mark.parametrize("name", [None, "rows"])
+@pytest.mark.parametrize("unit", [1, 3000])
+def test_repeated_gathers_whose_sizes_change_on_some_ranks(hvd, name, unit):
+    """A repeated call's sizes come from the cache, unless any one rank's have changed."""
+    size, rng = hvd.size(), np.random.default_rng(0)
+    counts = np.ones((size, size), int)
+    for step in range(60):
+        if step % 3 == 0:
+            counts[rng.integers(size), rng.integers(size)] = rng.integers(3)
+        splits = counts * unit
+        inputs = [bit_patterns("int32", (row.sum(),), step + r) for r, row in enumerate(splits)]
+        gathered = hvd.allgather(inputs[hvd.rank()], name=name and "gathered")
+        assert_same_bits(gathered, np.concatenate(inputs), step)
+        result, received = hvd.alltoall(inputs[hvd.rank()], splits[hvd.rank()], name=name)
+        parts = [
+            np.split(x, row.cumsum())[hvd.rank()] for x, row in zip(inputs, splits, strict=True)
+        ]
+        assert_same_bits(result, np.concatenate(parts), step)
+        assert received.tolist() == splits[:, hvd.rank()].tolist()
+
+
 def test_allgather_takes_a_scalar_as_one_row(hvd):
     result = hvd.allgather(np.array(hvd.rank(), "int16"))
     assert_same_bits(result, np.arange(hvd.size(), dtype="int16"))

@@ -1,4 +1,4 @@
-"""Arrays from `hvdlib.empty`, which peers read where they lie."""
+"""Arrays from `hvdlib.empty`, which peers read and write where they lie."""
 
 import subprocess
 import sys
@@ -51,6 +51,18 @@ def test_slices_at_different_offsets_spare_their_neighbours(hvd):
             check_average(hvd, window)
             window[...] = -1
             assert (memory == -1).all(), (count, stride)
+
+
+@pytest.mark.ranks(2, 3)
+def test_repeated_calls_into_another_shared_array(hvd):
+    count = 50_003
+    own, memory = shared(ramp(count, hvd.rank())), hvdlib.empty(count + 2048, "float32")
+    for first in [0, 0, 1, 1, 1024 * hvd.rank(), 1024 * hvd.rank(), 2048]:
+        memory[...] = -1
+        out = hvd.allreduce(own, out=memory[first : first + count])
+        assert_equal(out, ramp(count, (hvd.size() - 1) / 2), first)
+        assert_equal(own, ramp(count, hvd.rank()), first)
+        assert (memory == -1).sum() == 2048
 
 
 def test_shared_and_ordinary_arrays_mix(hvd):

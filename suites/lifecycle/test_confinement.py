@@ -49,8 +49,9 @@ def run_confined(launch, confine, **options):
 @pytest.fixture(scope="module")
 def best_path():
     """Whether this host lets a process read the memory of one that is not its descendant."""
-    info = subprocess.run([tool("hvdlib"), "info"], capture_output=True, text=True, check=True)
-    (line,) = [line for line in info.stdout.splitlines() if "process_vm_readv" in line]
+    environment = os.environ | {"HVDLIB_PULL_THRESHOLD": "1MiB"}
+    info = subprocess.check_output([tool("hvdlib"), "info"], env=environment, text=True)
+    (line,) = [line for line in info.splitlines() if "process_vm_readv" in line]
     return "staged" if "unavailable" in line else "cma"
 
 
