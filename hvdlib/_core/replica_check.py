@@ -77,6 +77,18 @@ class Replica(Protocol):
         """Called on all ranks. Overwrites the piece, and the optimizer's state for it."""
 
 
+class Survey(NamedTuple):
+    """One rank's side of a comparison. It vouches for the pieces once all ranks have the same."""
+
+    layout: list[tuple[int, int]]  # each weight's size and item size
+    rates: dict[str, float]
+    checksums: list[int]  # of the pieces
+    pieces: list[Piece]
+    parts: list[int]
+    is_everything: bool
+    next_due: int
+
+
 class _Gap(NamedTuple):
     piece: Piece
     size: float
@@ -139,34 +151,45 @@ class ReplicaCheck:
     def compare(self, everything: bool = False) -> None:
         """Compares the rates, and the part of the weights whose turn it is."""
         replica = self._replica()
-        weights = replica.weights
-        layout = [(weight.size, weight.item_bytes) for weight in weights]
+        own = self.survey(replica, everything)
+        given = exchange((own.layout, own.rates, own.checksums), _NAME, self._process_set)
+        known = self._part_equal_at.items()
+        since = min(
+            (step for part, step in known if own.is_everything or part in own.parts),
+            default=self._all_equal_at,
+        )
+        self._refuse_other_layouts(replica.weights, [layout for layout, _, _ in given.values()])
+        self.compare_rates({rank: rates for rank, (_, rates, _) in given.items()})
+        if len(given) > 1:
+            self._reconcile(replica, own.pieces, {rank: g[2] for rank, g in given.items()}, since)
+        self.note_equal(own)
+
+    def survey(self, replica: Replica, everything: bool = False) -> Survey:
+        """Reads what `compare` would. It neither communicates nor changes anything."""
+        layout = [(weight.size, weight.item_bytes) for weight in replica.weights]
         total = sum(size * item_bytes for size, item_bytes in layout)
         parts = next((n for n in _PART_COUNTS if n * PART_BYTES >= total), CYCLE_STEPS)
         interval = CYCLE_STEPS // parts
         # Steps may be counted several at a time, past the turns of several parts.
         turns = range(min(self._due, self.steps) // interval, self.steps // interval + 1)
         everything |= layout != self._layout or not self._part_equal_at or len(turns) >= parts
-        due = range(parts) if everything else [turn % parts for turn in turns]
+        due = list(range(parts)) if everything else [turn % parts for turn in turns]
         spans = [(total * part // parts, total * (part + 1) // parts) for part in due]
         pieces = [
             p for span in ([(0, total)] if everything else spans) for p in _pieces(layout, *span)
         ]
-        own = (layout, dict(replica.rates()), replica.checksums(pieces))
-        given = exchange(own, _NAME, self._process_set)
-        known = [step for part, step in self._part_equal_at.items() if everything or part in due]
-        since = min(known, default=self._all_equal_at)
-        self._refuse_other_layouts(weights, [layout for layout, _, _ in given.values()])
-        self.compare_rates({rank: rates for rank, (_, rates, _) in given.items()})
-        if len(given) > 1:
-            self._reconcile(replica, pieces, {rank: g[2] for rank, g in given.items()}, since)
-        self._layout, self._due = layout, (self.steps // interval + 1) * interval
+        rates, sums = dict(replica.rates()), replica.checksums(pieces)
+        next_due = (self.steps // interval + 1) * interval
+        return Survey(layout, rates, sums, pieces, due, everything, next_due)
+
+    def note_equal(self, survey: Survey) -> None:
+        self._layout, self._due = survey.layout, survey.next_due
         if self._all_equal_at is None:
             self._all_equal_at, self._due = self.steps, self.steps + 1
-        elif everything:
-            self._part_equal_at = dict.fromkeys(due, self.steps)
+        elif survey.is_everything:
+            self._part_equal_at = dict.fromkeys(survey.parts, self.steps)
         else:
-            self._part_equal_at.update(dict.fromkeys(due, self.steps))
+            self._part_equal_at.update(dict.fromkeys(survey.parts, self.steps))
 
     def compare_rates(self, given: Mapping[int, Mapping[str, float]]) -> None:
         """Takes each rank's rates. It does not communicate."""

@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 from hvdlib._core.dispatch import Caller
+from hvdlib._core.replica_check import CYCLE_STEPS
 from hvdlib._core.runtime import current_runtime
 from hvdlib.torch import Average, Compression, DistributedOptimizer, Sum
 from torch_adapter.reference import (
@@ -78,8 +79,17 @@ def test_the_collectives_of_a_steady_step(world, calls, loop):
         if loop == "clip":
             clip_grad_norm_(model.parameters(), 0.05)
         optimizer.step()
-        if step >= 2:  # The first two steps compare all weights.
+        if step:  # The first makes the plan.
             assert_steady(calls)
+
+
+def test_the_replica_check_of_equal_ranks_adds_no_collective(world, calls):
+    model = mlp()
+    optimizer = DistributedOptimizer(sgd(model.parameters()))
+    OnRanks().train(optimizer, model, loss_of(model), [0])
+    calls.clear()
+    OnRanks().train(optimizer, model, loss_of(model), range(CYCLE_STEPS + 1))
+    assert calls == ["bucket", SYNC, SYNC] * (CYCLE_STEPS + 1)
 
 
 def test_one_sync_serves_all_steady_optimizers(world, calls):
@@ -367,4 +377,4 @@ def test_one_rank_diverges(world, hvd, what):
     elif world.rank == 1:
         optimizer.param_groups[0]["lr"] /= 2
     with pytest.raises(hvd.DivergenceError, match=what):
-        OnRanks().train(optimizer, model, loss_of(model), range(96))
+        OnRanks().train(optimizer, model, loss_of(model), range(CYCLE_STEPS))

@@ -144,7 +144,7 @@ class Controller:
         step = self.verifier.describe_step(group.key(self.reducer))
         digest = digest_of_nothing if self._is_skipping else digest
         try:
-            replica_check.verify(self.verifier.check, group, self._sync(Stage.STEP, digest, step))
+            replica_check.verify(self.verifier, group, self._sync(Stage.STEP, digest, step))
         except HorovodInternalError:
             self.abandon_step(at_once=False)
             raise

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdlib._core.dispatch import Adasum
-from hvdlib._core.objects import exchange, first_difference
+from hvdlib._core.objects import digest, exchange, first_difference
 from hvdlib._core.reduce_options import ReduceOptions
-from hvdlib._core.replica_check import ReplicaCheck
+from hvdlib._core.replica_check import ReplicaCheck, Survey
 from hvdlib.torch._optimizer.parameters import named_in_order
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.sync import Key, ReducerGroup
@@ -39,6 +39,7 @@ class Step(NamedTuple):
     key: Key
     taken: int
     rates: dict[str, float]
+    weights: int | None  # If a comparison is due, a digest of all that it would exchange.
 
 
 class Verifier:
@@ -51,11 +52,26 @@ class Verifier:
         self.scaler: Any = None  # The GradScaler that last unscaled its gradients.
         self.scaler_state: Any = None  # from a join() before this rank had used its scaler
         self._trainable: set[str] = set()
+        self._survey: Survey | None = None  # behind the last `Step`
         replica = functools.partial(Verifier._replica, weakref.proxy(self))
         self.check = ReplicaCheck(options.process_set, replica, _CAUSES)
 
     def describe_step(self, key: Key) -> Step | None:
-        return Step(key, self.check.steps, self._rates()) if self.check.enabled else None
+        self._survey = summary = None
+        if not self.check.enabled:
+            return None
+        if self.check.steps_until_due == 0:
+            named = self.weights()
+            description = self._describe(named)
+            self._survey = survey = self.check.survey(self._replica_of(named))
+            summary = digest((description, survey.layout, survey.checksums))
+        return Step(key, self.check.steps, self._rates(), summary)
+
+    def note_equal_steps(self) -> None:
+        """All ranks have described the same step."""
+        if self._survey is not None:
+            self.check.note_equal(self._survey)
+        self.check.note_equal_rates()
 
     def weights(self) -> list[tuple[str, Tensor]]:
         named = named_in_order(self.optimizer, self._names)
@@ -78,16 +94,22 @@ class Verifier:
             rates["the GradScaler's scale"] = self.scaler.get_scale()
         return rates
 
-    def _replica(self) -> TorchReplica:
-        """A weight counts from the time at which any rank trains it."""
-        named, process_set = self.weights(), self.options.process_set
+    def _describe(self, named: list[tuple[str, Tensor]]) -> tuple[list[str], list[str]]:
+        """The weights, and the names of those that count: from the time any rank trains one."""
         self._trainable.update(n for n, p in named if p.requires_grad or p.grad is not None)
-        own = [f"{name}, {describe(parameter)}" for name, parameter in named]
-        given = exchange((own, sorted(self._trainable)), _NAME, process_set)
+        return [f"{name}, {describe(p)}" for name, p in named], sorted(self._trainable)
+
+    def _replica(self) -> TorchReplica:
+        named = self.weights()
+        given = exchange(self._describe(named), _NAME, self.options.process_set)
         lists = {rank: descriptions for rank, (descriptions, _) in given.items()}
         if error := first_difference("an optimizer's parameters", lists):
             raise error
         self._trainable.update(*(names for _, names in given.values()))
+        return self._replica_of(named)
+
+    def _replica_of(self, named: list[tuple[str, Tensor]]) -> TorchReplica:
+        process_set = self.options.process_set
         named = [(name, parameter) for name, parameter in named if name in self._trainable]
 
         def state_of(index: int) -> list[Tensor]:
@@ -106,13 +128,11 @@ class Verifier:
 verifiers: weakref.WeakKeyDictionary[Reducer, Verifier] = weakref.WeakKeyDictionary()
 
 
-def verify(own: ReplicaCheck, group: ReducerGroup, described: Mapping[int, Any]) -> None:
+def verify(own: Verifier, group: ReducerGroup, described: Mapping[int, Any]) -> None:
     if len(described) == 1:  # All ranks have said the same.
         [step] = described.values()
         if step is not None:
-            if own.steps_until_due == 0:
-                own.compare()
-            own.note_equal_rates()
+            own.note_equal_steps()
         return
     steps = {rank: step for rank, step in described.items() if isinstance(step, Step)}
     if len(steps) < len(described):
