@@ -39,7 +39,9 @@ def train(loop):
     return trainer.outcome()
 
 
-def test_a_generated_loop_ends_as_in_one_process(world, start):
+def test_a_generated_loop_ends_as_in_one_process(world, start, monkeypatch):
+    # A third rank's buckets wait for the end of the pass.
+    monkeypatch.setattr("hvdlib.torch._optimizer.reducer.can_overlap", lambda _: world.rank < 2)
     endings = Counter()
 
     @seed(int(os.environ.get("TEST_SEED", "0")))

@@ -35,7 +35,7 @@ ODD_STEPS, STEPS = (8, 11, 12), range(16)
 def buckets(request, world, monkeypatch):
     if request.param != "one bucket":
         request.getfixturevalue("small_buckets")
-    overlaps = request.param == "early buckets" or world.rank != 1
+    overlaps = {"one bucket": False, "early buckets": True}.get(request.param, world.rank != 1)
     monkeypatch.setattr("hvdlib.torch._optimizer.reducer.can_overlap", lambda *_: overlaps)
 
 
@@ -108,7 +108,8 @@ def test_one_sync_serves_all_steady_optimizers(world, calls):
 def test_buckets_leave_during_backward_only_if_a_core_is_spare(
     world, calls, monkeypatch, cores_each
 ):
-    monkeypatch.setattr("hvdlib.torch._optimizer.buckets.BUCKET_BYTES", 256)
+    for name in ("BUCKET_BYTES", "LATE_BUCKET_BYTES"):
+        monkeypatch.setattr(f"hvdlib.torch._optimizer.buckets.{name}", 256)
     runtime = current_runtime()
     monkeypatch.setattr(runtime, "job", replace(runtime.job, cores_each=cores_each))
     model, launched = mlp(), []
@@ -362,6 +363,29 @@ def test_all_ranks_change_their_parameters(world):
             for weight in (model[2].weight, model[4].weight):
                 data = weight.data
                 weight.data = data.T.contiguous().T if data.is_contiguous() else data.contiguous()
+
+    assert_same_training(world, program)
+
+
+@pytest.mark.usefixtures("buckets")
+def test_one_ranks_pass_raises(world, hvd, monkeypatch):
+    monkeypatch.setattr("hvdlib.torch._optimizer.buckets.BUCKET_BYTES", 256)
+
+    def explode(_):
+        raise MemoryError
+
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()))
+        run.train(optimizer, model, loss_of(model), STEPS)
+        if isinstance(run, OnRanks):
+            optimizer.zero_grad()
+            hidden = model[0](batch(0))
+            if world.rank == 1:
+                hidden.register_hook(explode)
+            with pytest.raises(MemoryError if world.rank == 1 else hvd.HorovodInternalError):
+                model[1:](hidden).sum().backward()
+        run.train(optimizer, model, loss_of(model))
 
     assert_same_training(world, program)
 

@@ -108,6 +108,6 @@ def _enter_pass(reducer: Reducer, gradient: Gradient) -> bool:
             _running = weakref.ref(current)
         reducer.follow_binding()
         current.reached.append(reducer)
-        reducer.current_pass = weakref.ref(current, reducer.stop_expecting)
+        reducer.current_pass = weakref.ref(current, reducer.after_failed_pass)
         reducer.begin_pass(gradient)
     return True

@@ -27,6 +27,9 @@ from hvdlib.torch._tensors import shared_bytes
 
 # Large enough to hide the cost of a call, and small enough to be reduced while still in cache.
 BUCKET_BYTES = 4 << 20
+# Where all leave at the end of the pass, only the cost of a call counts. But a bucket travels whole
+# even if few of its parameters were used.
+LATE_BUCKET_BYTES = 24 << 20
 # From this size a copy costs more than handing the engine another tensor.
 LARGE_BYTES = 128 << 10
 _ALIGNMENT = 64
@@ -311,18 +314,24 @@ def _size(gradient: Gradient) -> int:
     return count + -count % _ALIGNMENT
 
 
-def can_overlap(buckets: Sequence[Bucket], process_set: ProcessSet) -> bool:
-    """Whether a reduction during backward can use anything that the computation leaves idle.
+def would_fill_a_bucket(gradients: Iterable[Gradient]) -> bool:
+    return sum(map(_size, gradients)) >= BUCKET_BYTES
+
+
+def can_overlap(process_set: ProcessSet) -> bool:
+    """Whether a CPU bucket can be reduced during backward by something that the pass leaves idle.
 
     If not, it takes the same cores, and the switches between the two only slow both down.
     """
     job = current_runtime().job
-    if job.cores_each > torch.get_num_threads() or not all(b.is_on_cpu for b in buckets):
+    if job.cores_each > torch.get_num_threads():
         return True
     return any(job.hosts[rank] != job.hosts[job.rank] for rank in usable(process_set).ranks)
 
 
-def divide(indices: Iterable[int], gradients: Sequence[Gradient]) -> list[tuple[int, ...]]:
+def divide(
+    indices: Iterable[int], gradients: Sequence[Gradient], overlaps: bool
+) -> list[tuple[int, ...]]:
     """Cuts the gradients with these indices, in this order, into runs that each fill a bucket."""
     runs: list[list[int]] = []
     # A bucket holds the gradients of one kind of device.
@@ -331,7 +340,8 @@ def divide(indices: Iterable[int], gradients: Sequence[Gradient]) -> list[tuple[
     for index in indices:
         kind = gradients[index].device.type
         if room[kind] <= 0:
-            filling[kind], room[kind] = [], BUCKET_BYTES
+            is_early = overlaps or kind != "cpu"
+            filling[kind], room[kind] = [], BUCKET_BYTES if is_early else LATE_BUCKET_BYTES
             runs.append(filling[kind])
         filling[kind].append(index)
         room[kind] -= _size(gradients[index])

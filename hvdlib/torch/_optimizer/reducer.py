@@ -30,7 +30,13 @@ from hvdlib._core.reduce_options import ReduceOptions
 from hvdlib._errors import HorovodInternalError, MismatchError
 from hvdlib.torch._internals import view_base
 from hvdlib.torch._optimizer.arrivals import Arrivals
-from hvdlib.torch._optimizer.buckets import Bucket, PendingAllreduce, can_overlap, divide
+from hvdlib.torch._optimizer.buckets import (
+    Bucket,
+    PendingAllreduce,
+    can_overlap,
+    divide,
+    would_fill_a_bucket,
+)
 from hvdlib.torch._optimizer.changes import is_plain, is_zero
 from hvdlib.torch._optimizer.decision import Decider, Decision
 from hvdlib.torch._optimizer.gradient import ABSENT, DENSE, LOCAL, PENDING, SPARSE, Gradient
@@ -57,7 +63,7 @@ class Reducer:
         self.summary: int | None = None  # from the end of a steady window until its reduction
         self._summarized: tuple[list[str], int] = [], 0
         self._arrivals = Arrivals()
-        self._leaves_early = True
+        self._is_last_pass = self._leaves_early = False  # of the latest pass
         self.on_next_step: Callable[[], None] | None = None
         self._targets_taken: set[int] = set()
         self._forget_plan()
@@ -128,8 +134,10 @@ class Reducer:
         if self.passes and first.is_fresh and all(g.parameter.grad is None for g in others):
             self.passes = 0  # The program has discarded the window.
         self.passes += 1
-        buckets = self._buckets if self.completes_window else []
-        self._leaves_early = can_overlap(buckets, self.options.process_set)
+        self._is_last_pass = self.completes_window
+        buckets = self._buckets if self._is_last_pass else []
+        is_on_cpu = all(bucket.is_on_cpu for bucket in buckets)
+        self._leaves_early = not is_on_cpu or can_overlap(self.options.process_set)
         self._arrivals.begin(buckets, first, self._leaves_early)
 
     def receive(self, gradient: Gradient) -> None:
@@ -138,9 +146,16 @@ class Reducer:
             if self._leaves_early:
                 self._launch_early(bucket)
 
-    def stop_expecting(self, _: object = None) -> None:
-        """Brings the gradients' states up to date, within a pass or after it has raised."""
+    def stop_expecting(self) -> None:
+        """Brings the gradients' states up to date."""
         if self._arrivals.stop_expecting():
+            self.has_begun_reducing = True
+
+    def after_failed_pass(self, _: object) -> None:
+        """Whether the peers hear of it does not depend on how large the buckets are."""
+        self.stop_expecting()
+        earlier = (g for g in list(self._arrivals.order)[:-1] if g in self._bucket_of)
+        if self._is_last_pass and would_fill_a_bucket(earlier):
             self.has_begun_reducing = True
 
     def _launch_early(self, bucket: Bucket) -> None:
@@ -248,7 +263,8 @@ class Reducer:
         if proposed := dict.fromkeys(i for report in reports.values() for i in report.unplanned):
             new = [i for i in proposed if self.gradients[i] not in self._bucket_of]
             dense = [i for i in new if decision.kinds[i] == DENSE]
-            self._extend_plan(divide(dense, self.gradients))
+            overlaps = any(report.overlaps for report in reports.values())
+            self._extend_plan(divide(dense, self.gradients, overlaps))
         self._transfer(decision, launched, own)
         return any(report.late for report in reports.values())
 
@@ -280,6 +296,7 @@ class Reducer:
             any(gradient.parameter.grad is not None for gradient in early),
             failed,
             recency,
+            can_overlap(self.options.process_set),
         )
 
     def _extend_plan(self, runs: Iterable[tuple[int, ...]]) -> None:

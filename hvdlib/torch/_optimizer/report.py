@@ -52,6 +52,7 @@ class Report(NamedTuple):
     late: bool  # a gradient came after its bucket had left
     failed: bool  # backward raised after launching
     recency: Recency
+    overlaps: bool  # Its buckets leave during backward.
 
 
 def describe_held(gradients: Sequence[Gradient]) -> dict[int, HeldGradient]:
