@@ -28,6 +28,9 @@ class Training(Case):
 
     def __init__(self, library: Library, name: str, device: str, alone: bool) -> None:
         torch.set_num_threads(1)
+        # After this glibc keeps freed gradients' pages, as hvdlib's optimizer makes it do. Else
+        # other rows would fault them in at every step, or not, by the luck of the heap's layout.
+        torch.empty(31 << 20, dtype=torch.uint8)
         self._name, self._rank, self._device = name, library.rank, device
         self._members = [library.rank] if alone else list(range(library.size))
         self._model, self._shape = _build(name)

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from ctypes import memmove
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,8 @@ LATE_BUCKET_BYTES = 24 << 20
 # From this size a copy costs more than handing the engine another tensor.
 LARGE_BYTES = 128 << 10
 _ALIGNMENT = 64
+# glibc adapts its thresholds to blocks of under 32 MiB.
+_ADAPTING_BYTES = 31 << 20
 
 _grad = operator.attrgetter("parameter.grad")
 _traits = operator.attrgetter("name", "state", "is_fresh")
@@ -312,6 +315,14 @@ def _overwritable(gradient: Gradient, target: Tensor | None) -> Tensor | None:
 def _size(gradient: Gradient) -> int:
     count = max(gradient.parameter.numel(), 1) * gradient.dtype.itemsize
     return count + -count % _ALIGNMENT
+
+
+def keep_freed_memory(gradients: Iterable[Gradient]) -> None:
+    """Or else malloc may return their pages after each zero_grad(), and all ranks wait for any that
+    faults them in again. glibc keeps twice the largest block that was freed, unless told otherwise.
+    """
+    total = sum(_size(gradient) for gradient in gradients if gradient.device.type == "cpu")
+    np.empty(min(total, _ADAPTING_BYTES), np.uint8)
 
 
 def would_fill_a_bucket(gradients: Iterable[Gradient]) -> bool:

@@ -35,6 +35,7 @@ from hvdlib.torch._optimizer.buckets import (
     PendingAllreduce,
     can_overlap,
     divide,
+    keep_freed_memory,
     would_fill_a_bucket,
 )
 from hvdlib.torch._optimizer.changes import is_plain, is_zero
@@ -265,6 +266,7 @@ class Reducer:
             dense = [i for i in new if decision.kinds[i] == DENSE]
             overlaps = any(report.overlaps for report in reports.values())
             self._extend_plan(divide(dense, self.gradients, overlaps))
+            keep_freed_memory(self._bucket_of)
         self._transfer(decision, launched, own)
         return any(report.late for report in reports.values())
 
