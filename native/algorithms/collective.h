@@ -131,6 +131,8 @@ struct Collective {
   bool shared = false;
   // What each member's Backend::offer gave, in order, if that came with the round.
   Bytes offers;
+  // On a broadcast's root: how far Backend::write_ahead came.
+  size_t written_ahead = 0;
   // The tensors are in GPU memory, and may be touched once these events have arrived. A member
   // that has joined has none.
   bool on_gpu = false;
@@ -141,7 +143,7 @@ struct Collective {
     kind = Kind::kAllreduce;
     data.clear();
     reduction = {};
-    root = longest = 0;
+    root = longest = written_ahead = 0;
     absent.clear();
     outgoing.clear();
     incoming.clear();

@@ -36,6 +36,10 @@ class Backend {
   virtual ByteView offer(const std::byte* /*in*/, std::span<std::byte> /*out*/) { return {}; }
   // No member takes up the offer.
   virtual void retract() {}
+  // Lets a broadcast's root use its wait for the round, while no collective is queued. Copies a
+  // little more of `input`, from `done` on, to where it would send it, and returns how far that is.
+  // The peers see nothing of it, so it needs no undoing if another collective runs next.
+  virtual size_t write_ahead(ByteView /*input*/, size_t done) { return done; }
   // A collective or an offer was dropped, and its tensors are about to go back to the program.
   virtual void abandon() = 0;
 

@@ -78,6 +78,9 @@ class GpuResources::SetBackend final : public Backend {
     return host_->offer(in, out);
   }
   void retract() override { host_->retract(); }
+  size_t write_ahead(ByteView input, size_t done) override {
+    return host_->write_ahead(input, done);
+  }
   void record(Progress progress) override { host_->record(progress); }
   Progress recorded_by(size_t member) const override { return host_->recorded_by(member); }
 

@@ -56,6 +56,7 @@ class ShmBackend final : public Backend {
         control_(region_->data() + at.control, peers),
         channel_(region_->data() + at.channel, peers, tuning.sizes),
         ring_(region_->data() + at.ring, peers, at.ring_capacity),
+        broadcast_(ring_, kernels),
         memory_(pids),
         zero_copy_(channel_, std::move(heaps),
                    reinterpret_cast<SharedFlag*>(region_->data() + at.revoked)->is_set, kernels),
@@ -72,8 +73,11 @@ class ShmBackend final : public Backend {
     }
     if (collective.kind != Kind::kBroadcast) return run_staged(channel_, kernels_, collective);
     const bool is_large = channel_.exceeds_cache(collective.data.size());
-    return ring_broadcast(ring_, store_choice_, kernels_, collective,
-                          is_large ? Stores::kStreaming : Stores::kPlain);
+    return broadcast_.run(collective, is_large ? Stores::kStreaming : Stores::kPlain);
+  }
+
+  size_t write_ahead(ByteView input, size_t done) override {
+    return broadcast_.write_ahead(input, done);
   }
 
   bool shares(ByteView memory) const override { return zero_copy_.shares(memory); }
@@ -111,7 +115,7 @@ class ShmBackend final : public Backend {
   ShmControlChannel control_;
   ShmDataChannel channel_;
   ShmRing ring_;
-  StoreChoice store_choice_;
+  RingBroadcast broadcast_;
   PeerMemory memory_;
   ZeroCopy zero_copy_;
   size_t cma_threshold_;

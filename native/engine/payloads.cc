@@ -11,9 +11,7 @@ std::optional<ByteView> Payloads::of(const Operation& operation) const {
   // Its data flows one way, for which the ring is soon faster.
   constexpr size_t kLongestBroadcast = 2048;
   const Signature& signature = operation.signature;
-  if (signature.tensors.size() != 1 || signature.op == ReduceOp::kAdasum || signature.on_gpu) {
-    return std::nullopt;
-  }
+  if (signature.op == ReduceOp::kAdasum || signature.on_gpu) return std::nullopt;
   const size_t bytes = operation.input_bytes(0);
   if (bytes > control_.payload_limit()) return std::nullopt;
   if (signature.kind == Kind::kBroadcast) {

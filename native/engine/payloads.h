@@ -17,7 +17,7 @@ class Payloads {
            const Kernels& kernels)
       : ranks_(ranks), self_(self), control_(control), kernels_(kernels), sources_(ranks.size()) {}
 
-  // What this member sends, if the operation is small enough.
+  // What this member sends, if the operation's one tensor is small enough.
   std::optional<ByteView> of(const Operation& operation) const;
   // Once the round has matched the operation, and all members have sent theirs.
   void deliver(Operation& operation, const RowCounts* row_counts);

@@ -58,7 +58,11 @@ bool SetRunner::advance_round(size_t spins) {
   if (!rounds_allowed()) return fail_unmatched();
   const bool posts = !open_ && wants_round();
   if (posts) post_round();
-  if (!open_ || !soon(posts ? spins : 0, [this] { return control_.arrived(); })) return posts;
+  if (!open_) return false;
+  if (!control_.arrived()) {
+    if (write_ahead()) return true;
+    if (!posts || !soon(spins, [this] { return control_.arrived(); })) return posts;
+  }
   if (!repeat_ || !finish_repeat()) finish_round();
   return true;
 }
@@ -70,34 +74,46 @@ bool SetRunner::wants_round() {
 }
 
 // The signature decides between data and an offer, so members that match send the same of the two.
-std::optional<ByteView> SetRunner::choose_payload() {
-  if (fresh_.size() != 1 || matcher_.pending() != 0 || control_.payload_limit() == 0) return {};
-  const Operation& operation = *fresh_.front();
+std::optional<ByteView> SetRunner::choose_payload(const Operation& operation) {
   if (const std::optional<ByteView> data = payloads_.of(operation)) return data;
-  const std::vector<TensorType>& tensors = operation.signature.tensors;
-  if (tensors.size() != 1 || !worth_sharing(operation.signature, tensors.front())) return {};
-  if (!collectives_.empty()) return {};
+  const TensorType& type = operation.signature.tensors.front();
+  if (!worth_sharing(operation.signature, type) || !collectives_.empty()) return {};
   const Buffer& buffer = operation.buffers.front();
-  const ByteView offer = backend_->offer(buffer.in, {buffer.out, tensors.front().bytes()});
+  const ByteView offer = backend_->offer(buffer.in, {buffer.out, type.bytes()});
   offered_ = !offer.empty();
   return offered_ ? std::optional(offer) : std::nullopt;
 }
 
 // See Matcher::find_repeat. The peers cannot tell this round from any other.
-bool SetRunner::post_repeat(ByteView payload) {
+bool SetRunner::post_repeat(std::optional<ByteView> payload) {
   const Operation& operation = *fresh_.front();
   if (operation.role == Role::kSyncRequest || operation.ends_last) return false;
   repeat_ = matcher_.find_repeat(operation, cache_bits_);
   if (!repeat_) return false;
-  cache_bits_.carries_payload = true;
-  cache_bits_.needs_staging = false;
+  written_ahead_ = 0;
+  cache_bits_.carries_payload = payload.has_value();
+  cache_bits_.needs_staging = !payload && needs_staging(operation, *backend_);
   cache_bits_.requests_sync = posted_sync_request_ = false;
   head_.clear();
   Writer writer(head_);
   cache_bits_.write(writer);
   open_ = true;
-  control_.post(head_, payload);
+  control_.post(head_, payload.value_or(ByteView()));
   return true;
+}
+
+// Returns whether anything happened.
+bool SetRunner::write_ahead() {
+  if (!repeat_ || cache_bits_.carries_payload || !collectives_.empty()) return false;
+  const Operation& operation = *fresh_.front();
+  const Signature& signature = operation.signature;
+  if (signature.kind != Kind::kBroadcast || signature.on_gpu || signature.root != ranks_[self_]) {
+    return false;
+  }
+  const ByteView input(operation.buffers.front().in, operation.input_bytes(0));
+  const size_t done = written_ahead_;
+  written_ahead_ = backend_->write_ahead(input, done);
+  return written_ahead_ != done;
 }
 
 // Returns false, with the matcher brought up to date, if the round needs the long way.
@@ -113,22 +129,24 @@ bool SetRunner::finish_repeat() {
     return false;
   }
   Operation& operation = *fresh_.front();
-  const RowCounts* const row_counts = matcher_.apply_repeat(operation, slot);
+  const std::shared_ptr<const RowCounts>& row_counts = matcher_.apply_repeat(operation, slot);
   count_round();
   note_sync_request(false);
   operation.round = progress_.rounds;
   registry_.matched(operation, ++matched_);
-  if (offered_) {
-    Match match;
-    match.request = &operation;
-    Planner(ranks_, self_, fusion_threshold_, collectives_).add(match, true);
-    fresh_.erase(fresh_.begin());
-    take_offers(collectives_.back().collective);
-  } else {
-    payloads_.deliver(operation, row_counts);
+  if (cache_bits_.carries_payload && !offered_) {
+    payloads_.deliver(operation, row_counts.get());
     fresh_.erase(fresh_.begin());
     registry_.finish(operation);
+    return true;
   }
+  Match match;
+  match.request = &operation;
+  match.row_counts = row_counts;
+  Planner(ranks_, self_, fusion_threshold_, collectives_).add(match, !cache_bits_.needs_staging);
+  fresh_.erase(fresh_.begin());
+  collectives_.back().collective.written_ahead = written_ahead_;
+  if (offered_) take_offers(collectives_.back().collective);
   return true;
 }
 
@@ -144,8 +162,12 @@ void SetRunner::admit_fresh(size_t count) {
 
 // Unless the control channel merges them, a message is the cache bits and any uncached requests.
 void SetRunner::post_round() {
-  const std::optional<ByteView> payload = choose_payload();
-  if (payload && post_repeat(*payload)) return;
+  std::optional<ByteView> payload;
+  if (fresh_.size() == 1 && matcher_.pending() == 0 && control_.payload_limit() != 0 &&
+      fresh_.front()->signature.tensors.size() == 1) {
+    payload = choose_payload(*fresh_.front());
+    if (post_repeat(payload)) return;
+  }
   admit_fresh(fresh_.size());
   matcher_.fill_cache_bits(cache_bits_);
   cache_bits_.carries_payload = payload.has_value();

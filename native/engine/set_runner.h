@@ -72,8 +72,9 @@ class SetRunner {
   bool requests_sync() { return pending(Role::kSyncRequest) != 0 && pending(Role::kProgram) == 0; }
   void note_sync_request(bool sync_requested);
   bool wants_round();
-  std::optional<ByteView> choose_payload();
-  bool post_repeat(ByteView payload);
+  std::optional<ByteView> choose_payload(const Operation& operation);
+  bool post_repeat(std::optional<ByteView> payload);
+  bool write_ahead();
   bool finish_repeat();
   void admit_fresh(size_t count);
   void post_round();
@@ -111,6 +112,7 @@ class SetRunner {
   bool offered_ = false;  // with Backend::offer as its payload
   // The round is for the first of `fresh_` alone, which has this slot and has bypassed the matcher.
   std::optional<CacheBits::Slot> repeat_;
+  size_t written_ahead_ = 0;  // of that operation
   CollectiveQueue collectives_;
   std::vector<Operation*> last_;  // of this round's matches, those that wait for the others
   std::optional<Task> task_;      // runs the front collective

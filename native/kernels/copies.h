@@ -73,6 +73,8 @@ HVD_INLINE void copy_blocks(const Copy& original) {
 
 // A streaming copy runs alone. Among other stores it takes twice as long.
 inline void copy_together(const Copy* copies, size_t count) {
+  size_t cached = 0;
+  for (size_t c = 0; c < count; ++c) cached += copies[c].stores == Stores::kStreaming ? 0 : 1;
   size_t longest = 0;
   for (size_t c = 0; c < count; ++c) {
     const Copy& copy = copies[c];
@@ -83,7 +85,7 @@ inline void copy_together(const Copy* copies, size_t count) {
     if (copy.stores == Stores::kStreaming) {
       copy_blocks<true>(copy);
       end_streaming();
-    } else if (count == 1) {
+    } else if (cached == 1) {
       copy_blocks<false>(copy);
     } else if (copy.bytes > longest) {
       longest = copy.bytes;

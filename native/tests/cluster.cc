@@ -51,9 +51,12 @@ class OneMappingBackend final : public Backend {
   Task run(const Collective& collective) override {
     if (fails_) throw std::runtime_error("the backend broke");
     if (collective.kind == Kind::kBroadcast) {
-      return ring_broadcast(ring_, choice_, kernels(), collective, Stores::kPlain);
+      return broadcast_.run(collective, Stores::kPlain);
     }
     return run_staged(channel_, kernels(), collective);
+  }
+  size_t write_ahead(ByteView input, size_t done) override {
+    return broadcast_.write_ahead(input, done);
   }
   void abandon() override {}
   void record(Progress /*progress*/) override {}
@@ -65,7 +68,7 @@ class OneMappingBackend final : public Backend {
   ShmControlChannel control_;
   ShmDataChannel channel_;
   ShmRing ring_;
-  StoreChoice choice_;
+  RingBroadcast broadcast_{ring_, kernels()};
 };
 
 std::vector<std::vector<Descriptor>> connect_all(size_t size) {

@@ -1,63 +1,69 @@
 #include "algorithms/host/ring_broadcast.h"
 
-#include <array>
 #include <chrono>
 
 namespace hvd {
-namespace {
 
 // The readers wait for the first piece, and each piece costs a cache line's round trip.
-size_t ring_piece_for(size_t total, size_t capacity) {
+size_t RingBroadcast::piece_for(size_t total) const {
   const size_t bytes = std::clamp(round_up(total / 4, 4096), size_t{8} << 10, size_t{64} << 10);
-  return std::min(bytes, capacity / 4);
+  return std::min({bytes, ring_.capacity() / 4, total});
 }
 
-// Only whole pieces are timed. A short one would seem slow.
-void write_piece(std::span<std::byte> piece, Range range, size_t whole_piece, StoreChoice& choice,
-                 const Kernels& kernels, const SegmentList& data, Stores stores) {
+// Calls write(stores). Only whole pieces are timed, since a short one would seem slow.
+void RingBroadcast::write_piece(size_t total, size_t bytes, auto write) {
   using Clock = std::chrono::steady_clock;
-  const bool streams = choice.should_stream(data.size());
+  const bool streams = choice_.should_stream(total);
   const Clock::time_point start = Clock::now();
-  data.for_each(
-      range, [&](const SegmentList::Segment& segment, size_t inside, size_t offset, size_t bytes) {
-        const std::array copies{Copy{piece.data() + offset, segment.in + inside, bytes,
-                                     streams ? Stores::kStreaming : Stores::kShared},
-                                Copy{segment.out + inside, segment.in + inside, bytes, stores}};
-        kernels.copy(std::span(copies).first(segment.in == segment.out ? 1 : 2));
-      });
-  if (piece.size() != whole_piece) return;
+  write(streams ? Stores::kStreaming : Stores::kShared);
+  if (bytes != piece_for(total)) return;
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-  choice.note(data.size(), streams, seconds / static_cast<double>(whole_piece));
+  choice_.note(total, streams, seconds / static_cast<double>(bytes));
 }
 
-void read_piece(std::span<const std::byte> piece, Range range, const Kernels& kernels,
-                const SegmentList& data, Stores stores) {
-  data.for_each(
-      range, [&](const SegmentList::Segment& segment, size_t inside, size_t offset, size_t bytes) {
-        if (segment.out == nullptr) return;
-        const Copy copy{segment.out + inside, piece.data() + offset, bytes, stores};
-        kernels.copy({&copy, 1});
-      });
+// A message starts at the start of the ring, so what fits of it lies in one piece.
+size_t RingBroadcast::write_ahead(ByteView input, size_t done) {
+  const size_t end = std::min(input.size(), done + piece_for(input.size()));
+  if (end == done || end > ring_.capacity() || !ring_.room_for(end).arrived()) return done;
+  write_piece(input.size(), end - done, [&](Stores stores) {
+    const Copy copy{ring_.piece().data() + done, input.data() + done, end - done, stores};
+    kernels_.copy({&copy, 1});
+  });
+  return end;
 }
 
-}  // namespace
-
-Task ring_broadcast(ShmRing& ring, StoreChoice& choice, const Kernels& kernels,
-                    const Collective& collective, Stores stores) {
+Task RingBroadcast::run(const Collective& collective, Stores stores) {
   const SegmentList& data = collective.data;
-  const bool is_root = ring.self() == collective.root;
-  const size_t whole_piece = std::min(data.size(), ring_piece_for(data.size(), ring.capacity()));
+  const bool is_root = ring_.self() == collective.root;
   for (Range range; range.end < data.size();) {
-    const size_t wanted = std::min(whole_piece, data.size() - range.end);
-    Pollable& ready = is_root ? ring.room_for(wanted) : ring.data_of(wanted);
-    co_await ready;
-    range = {.begin = range.end, .end = range.end + ring.piece().size()};
-    if (is_root) {
-      write_piece(ring.piece(), range, whole_piece, choice, kernels, data, stores);
-    } else {
-      read_piece(ring.piece(), range, kernels, data, stores);
+    const bool is_written = range.end < collective.written_ahead;
+    const size_t wanted = is_written ? collective.written_ahead
+                                     : std::min(piece_for(data.size()), data.size() - range.end);
+    Pollable& ready = is_root ? ring_.room_for(wanted) : ring_.data_of(wanted);
+    // Between pieces the engine looks up, even if the next is there.
+    if (range.end != 0 || !ready.arrived()) co_await ready;
+    const std::span<std::byte> piece = ring_.piece();
+    range = {.begin = range.end, .end = range.end + piece.size()};
+    const auto copy_each = [&](auto copy_of) {
+      data.for_each(range, [&](const SegmentList::Segment& segment, size_t inside, size_t offset,
+                               size_t bytes) {
+        if (segment.out == nullptr) return;
+        const Copy copy = copy_of(segment.in + inside, segment.out + inside, &piece[offset], bytes);
+        if (copy.to != copy.from) kernels_.copy({&copy, 1});
+      });
+    };
+    if (!is_root) {
+      copy_each(
+          [&](auto, auto out, auto ring, size_t bytes) { return Copy{out, ring, bytes, stores}; });
+    } else if (!is_written) {
+      write_piece(data.size(), piece.size(), [&](Stores way) {
+        copy_each(
+            [&](auto in, auto, auto ring, size_t bytes) { return Copy{ring, in, bytes, way}; });
+      });
     }
-    ring.pass(range.end == data.size());
+    ring_.pass(range.end == data.size());
+    if (!is_root) continue;
+    copy_each([&](auto in, auto out, auto, size_t bytes) { return Copy{out, in, bytes, stores}; });
   }
 }
 

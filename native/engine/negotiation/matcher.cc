@@ -157,10 +157,10 @@ std::optional<Matcher::Slot> Matcher::find_repeat(const Request& request,
   return slot;
 }
 
-const RowCounts* Matcher::apply_repeat(const Request& request, Slot slot) {
+const std::shared_ptr<const RowCounts>& Matcher::apply_repeat(const Request& request, Slot slot) {
   postponed_ = false;
   if (!request.name) ++unnamed_matched_;
-  return cache_.use(slot).row_counts.get();
+  return cache_.use(slot).row_counts;
 }
 
 bool Matcher::apply(const CacheBits& merged, std::span<const ByteView> uncached,

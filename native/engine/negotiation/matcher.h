@@ -59,7 +59,8 @@ class Matcher {
   // stands for those two and `apply`, and gives the row counts. Otherwise they are called after
   // all.
   std::optional<CacheBits::Slot> find_repeat(const Request& request, CacheBits& cache_bits) const;
-  const RowCounts* apply_repeat(const Request& request, CacheBits::Slot slot);
+  const std::shared_ptr<const RowCounts>& apply_repeat(const Request& request,
+                                                       CacheBits::Slot slot);
 
   // Whether a join or an eviction in the last round may have put cached operations off to the next.
   bool postponed() const { return postponed_; }

@@ -23,7 +23,7 @@ class ShmRing : public Pollable {
   size_t self() const { return peers_.self; }
 
   // Both name the next piece: `bytes` bytes, or fewer at the ring's end. It may be used once they
-  // have arrived, until `pass`. All members ask for the same pieces.
+  // have arrived, until `pass`. Only a message's last piece may end within a cache line.
   Pollable& room_for(size_t bytes) { return ask(bytes, true); }
   Pollable& data_of(size_t bytes) { return ask(bytes, false); }
   bool arrived() override;
