@@ -41,12 +41,17 @@ class Engine::Driving {
   Driving& operator=(const Driving&) = delete;
   ~Driving() {
     const bool others = engine_.drivers_.fetch_sub(1) > 1;
+    if (returns_) return;
     if (others || engine_.background_has_work()) engine_.doorbell_->ring();
     if (engine_.background_has_work()) engine_.background_doorbell_.ring();
   }
 
+  // The thread is about to drive again, and hands over only after that.
+  void will_return() { returns_ = true; }
+
  private:
   Engine& engine_;
+  bool returns_ = false;
 };
 
 template <typename Edit>
@@ -65,6 +70,7 @@ Engine::Engine(const EngineOptions& options, const Kernels& kernels,
     : options_(options),
       waiter_policy_(policy_for(options, false)),
       background_policy_(policy_for(options, true)),
+      spins_(options.peers_ring_doorbell && !options.oversubscribed ? 64 : 0),
       kernels_(kernels),
       doorbell_(std::move(doorbell)),
       registry_(options.rank, *doorbell_),
@@ -159,6 +165,17 @@ bool Engine::poll(Operation& operation) {
   return true;
 }
 
+void Engine::try_at_once(Operation& operation) {
+  constexpr size_t kSmall = 4096;
+  if (spins_ == 0 || operation.signature.on_gpu || operation.buffers.size() != 1 ||
+      operation.input_bytes(0) > kSmall || !registry_.has_one_outstanding()) {
+    return;
+  }
+  Driving driving(*this);
+  try_advance(spins_);
+  if (!operation.done()) driving.will_return();
+}
+
 void Engine::collect(Operation& operation) {
   registry_.release(operation);
   registry_.timeline().flush();
@@ -167,13 +184,11 @@ void Engine::collect(Operation& operation) {
 template <typename Done>
 bool Engine::drive_until(Done done, const Backoff::Policy& policy, const Interrupted& interrupted) {
   constexpr uint64_t kPollsPerReading = 64;
-  // Reading shared memory is the only poll that is cheap enough to repeat under the lock.
-  const size_t spins = options_.peers_ring_doorbell && policy.spin != 0us ? 64 : 0;
   Backoff backoff(policy);
   Backoff::Clock::time_point next_check;
   for (uint64_t polled = 1; !done(); ++polled) {
     bool slept = false;
-    if (try_advance(spins)) {
+    if (try_advance(spins_)) {
       backoff.reset();
     } else if (!sleep_on_sockets() && !backoff.pause()) {
       const bool polls = !options_.peers_ring_doorbell || needs_polling_.load();

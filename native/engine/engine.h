@@ -52,6 +52,9 @@ class Engine {
   // peer posts a sync request.
   bool wait(Operation& operation, const Interrupted& interrupted, bool answers_sync = false);
   bool poll(Operation& operation);
+  // If it is a small host operation and the only one, gives it a round of a few microseconds at
+  // most, and calls nothing back. Unless that finishes it, the caller must go on to `wait`.
+  void try_at_once(Operation& operation);
   // Waits for any condition, and returns whether it holds. Whoever makes it hold calls `wake`.
   bool drive(const std::function<bool()>& done, const Interrupted& interrupted);
   void wake() { doorbell_->ring(); }
@@ -98,6 +101,8 @@ class Engine {
   const EngineOptions options_;
   const Backoff::Policy waiter_policy_;
   const Backoff::Policy background_policy_;
+  // Reading shared memory is the only poll that is cheap enough to repeat under the lock.
+  const size_t spins_;
   const Kernels& kernels_;
   const std::shared_ptr<Doorbell> doorbell_;  // wakes whoever drives
   Doorbell background_doorbell_;              // wakes the background thread when it does not

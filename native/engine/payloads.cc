@@ -7,18 +7,29 @@
 
 namespace hvd {
 
-std::optional<ByteView> Payloads::of(const Operation& operation) const {
-  // Its data flows one way, for which the ring is soon faster.
-  constexpr size_t kLongestBroadcast = 2048;
+std::optional<ByteView> Payloads::of(const Operation& operation) {
+  constexpr size_t kWorthTiming = 2048;
   const Signature& signature = operation.signature;
   if (signature.op == ReduceOp::kAdasum || signature.on_gpu) return std::nullopt;
-  const size_t bytes = operation.input_bytes(0);
-  if (bytes > control_.payload_limit()) return std::nullopt;
+  const ByteView input(operation.buffers.front().in, operation.input_bytes(0));
+  if (input.size() > control_.payload_limit()) return std::nullopt;
   if (signature.kind == Kind::kBroadcast) {
-    if (bytes > kLongestBroadcast) return std::nullopt;
     if (signature.root != ranks_[self_]) return ByteView();
+    if (input.size() >= kWorthTiming) return write_for_others(input);
   }
-  return ByteView(operation.buffers.front().in, bytes);
+  if (sent_.size() < input.size()) sent_.resize(input.size());
+  copy_bytes(sent_.data(), input.data(), input.size());
+  return ByteView(sent_).first(input.size());
+}
+
+// No data comes the other way, so the buffer's lines are in the readers' caches.
+ByteView Payloads::write_for_others(ByteView input) {
+  std::byte* const buffer = control_.payload_buffer();
+  choice_.write(input.size(), input.size(), true, [&](Stores stores) {
+    const Copy copy{buffer, input.data(), input.size(), stores};
+    kernels_.copy({&copy, 1});
+  });
+  return {buffer, input.size()};
 }
 
 const std::byte* Payloads::part_of(size_t member, size_t offset, size_t bytes) const {
@@ -34,8 +45,7 @@ void Payloads::deliver(Operation& operation, const RowCounts* row_counts) {
   const auto root = static_cast<size_t>(std::ranges::find(ranks_, signature.root) - ranks_.begin());
   const Buffer& buffer = operation.buffers.front();
   const size_t bytes = signature.tensors.front().bytes();
-  if (root != self_ || buffer.in != buffer.out)
-    copy_bytes(buffer.out, part_of(root, 0, bytes), bytes);
+  copy_bytes(buffer.out, root == self_ ? buffer.in : part_of(root, 0, bytes), bytes);
 }
 
 // All reduce in member order, and so get the same bits.

@@ -1,4 +1,4 @@
-#include "algorithms/host/store_choice.h"
+#include "algorithms/store_choice.h"
 
 #include "tests/check.h"
 

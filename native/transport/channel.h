@@ -41,6 +41,9 @@ class ControlChannel : public Pollable {
   virtual size_t payload_limit() const = 0;
   // Whether a peer has begun the round that this member has not.
   virtual bool peer_posted() = 0;
+  // A payload of a cache line or more may be written here before the post, which saves a copy.
+  virtual std::byte* payload_buffer() { return nullptr; }
+  // The payload must stay as it is until the next post.
   virtual void post(ByteView head, ByteView payload) = 0;
   // These two are valid from arrival until the next post.
   virtual ByteView message(size_t member) const = 0;

@@ -21,8 +21,8 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         (64 * members, REDUCING),  # every member gets a whole one
         (KIB, REDUCING),  # 16-bit floats are widened in blocks
         (256, MOVING),  # the blocks that are copied by vectors
-        (2 * KIB, ("broadcast",)),  # the data travels with the round
-        (_buffer_bytes(32 * KIB, max(members - 1, 1)), ALL),  # the same for the others
+        (2 * KIB, ("broadcast",)),  # its stores are chosen by their speed
+        (_buffer_bytes(32 * KIB, max(members - 1, 1)), ALL),  # the data travels with the round
         (8 * KIB, ("broadcast",)),  # a second piece in the ring
         (32 * KIB * members, ALL),  # a second piece of each share
         (16 * KIB, REDUCING),  # as the next, for partial sums that are twice as wide

@@ -1,7 +1,5 @@
 #include "algorithms/host/ring_broadcast.h"
 
-#include <chrono>
-
 namespace hvd {
 
 // The readers wait for the first piece, and each piece costs a cache line's round trip.
@@ -10,15 +8,8 @@ size_t RingBroadcast::piece_for(size_t total) const {
   return std::min({bytes, ring_.capacity() / 4, total});
 }
 
-// Calls write(stores). Only whole pieces are timed, since a short one would seem slow.
 void RingBroadcast::write_piece(size_t total, size_t bytes, auto write) {
-  using Clock = std::chrono::steady_clock;
-  const bool streams = choice_.should_stream(total);
-  const Clock::time_point start = Clock::now();
-  write(streams ? Stores::kStreaming : Stores::kShared);
-  if (bytes != piece_for(total)) return;
-  const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-  choice_.note(total, streams, seconds / static_cast<double>(bytes));
+  choice_.write(total, bytes, bytes == piece_for(total), write);
 }
 
 // A message starts at the start of the ring, so what fits of it lies in one piece.

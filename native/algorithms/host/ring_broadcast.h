@@ -1,7 +1,7 @@
 #pragma once
 
 #include "algorithms/collective.h"
-#include "algorithms/host/store_choice.h"
+#include "algorithms/store_choice.h"
 #include "algorithms/task.h"
 #include "transport/shm/ring.h"
 

@@ -72,7 +72,7 @@ void Registry::admit(const std::shared_ptr<Operation>& operation) {
   outstanding_.push_back(operation);
   submitted_.push_back(operation.get());
   timeline_.submitted(*operation);
-  has_outstanding_.store(true);
+  outstanding_count_.store(outstanding_.size());
   has_submitted_.store(true);
 }
 
@@ -156,7 +156,7 @@ void Registry::finish(Operation& operation, std::shared_ptr<const Failure> failu
       outstanding_[operation.index] = std::move(outstanding_.back());
     }
     outstanding_.pop_back();
-    has_outstanding_.store(!outstanding_.empty(), std::memory_order_relaxed);
+    outstanding_count_.store(outstanding_.size(), std::memory_order_relaxed);
     recent_[finished_++ % recent_.size()] = owner;
     if (operation.has_handle && !operation.failure) {
       unreleased_.emplace_hint(unreleased_.end(), operation.id, owner);

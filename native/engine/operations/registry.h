@@ -65,7 +65,8 @@ class Registry {
     activity_.store(activity_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   }
 
-  bool has_outstanding() const { return has_outstanding_.load(); }
+  bool has_outstanding() const { return outstanding_count_.load() != 0; }
+  bool has_one_outstanding() const { return outstanding_count_.load() == 1; }
   // Changes whenever an operation starts, moves data or ends.
   uint64_t activity() const { return activity_.load(std::memory_order_relaxed); }
   Snapshot snapshot() const;
@@ -92,7 +93,7 @@ class Registry {
   Doorbell& doorbell_;
   Timeline timeline_;
   std::atomic<bool> has_submitted_{false};
-  std::atomic<bool> has_outstanding_{false};
+  std::atomic<size_t> outstanding_count_{0};
   std::atomic<uint64_t> activity_{0};  // written by the driving thread alone
   std::atomic<size_t> sync_requested_count_{0};
 

@@ -34,23 +34,22 @@ bool ShmDoubleBuffer::peer_ahead() const {
 ShmControlChannel::ShmControlChannel(std::byte* base, const ShmPeers& peers)
     : buffer_(base, half_bytes(peers.doorbells.size()), peers, peers.doorbells.size() == 2),
       self_(peers.self),
-      own_payload_(payload_bytes(peers.doorbells.size())) {}
+      payload_limit_(payload_bytes(peers.doorbells.size())) {}
 
-// A short payload shares the flag's cache line, and a longer one starts a line.
+// A short payload shares the flag's cache line.
 size_t ShmControlChannel::payload_offset(Lengths lengths) {
-  const size_t head_ends = ShmDoubleBuffer::kFlagBytes + sizeof lengths + lengths.head;
-  return round_up(head_ends, round_up(head_ends, 8) + lengths.payload <= 64 ? 8 : 64);
+  const size_t after_head =
+      round_up(ShmDoubleBuffer::kFlagBytes + sizeof lengths + lengths.head, 8);
+  return after_head + lengths.payload <= 64 ? after_head : kLongPayload;
 }
 
 void ShmControlChannel::post(ByteView head, ByteView payload) {
   const Lengths lengths{.head = static_cast<uint16_t>(head.size()),
                         .payload = static_cast<uint16_t>(payload.size())};
-  // What was sent stays the same here, even if the program writes to its tensor meanwhile.
-  copy_bytes(own_payload_.data(), payload.data(), payload.size());
-  own_payload_bytes_ = payload.size();
+  own_payload_ = payload;
   // The head goes last: peers poll its cache line, and would take it away between stores.
   std::byte* const message = buffer_.outgoing() + ShmDoubleBuffer::kFlagBytes;
-  copy_bytes(buffer_.outgoing() + payload_offset(lengths), own_payload_.data(), payload.size());
+  copy_bytes(buffer_.outgoing() + payload_offset(lengths), payload.data(), payload.size());
   copy_bytes(message + sizeof lengths, head.data(), head.size());
   copy_bytes(message, &lengths, sizeof lengths);
   buffer_.publish();
@@ -69,7 +68,7 @@ ByteView ShmControlChannel::message(size_t member) const {
 }
 
 ByteView ShmControlChannel::payload(size_t member) const {
-  if (member == self_) return {own_payload_.data(), own_payload_bytes_};
+  if (member == self_) return own_payload_;
   const Lengths lengths = lengths_from(member);
   return {buffer_.incoming(member) + payload_offset(lengths), lengths.payload};
 }

@@ -66,7 +66,8 @@ class ShmControlChannel final : public ControlChannel {
 
   ShmControlChannel(std::byte* base, const ShmPeers& peers);
 
-  size_t payload_limit() const override { return own_payload_.size(); }
+  size_t payload_limit() const override { return payload_limit_; }
+  std::byte* payload_buffer() override { return buffer_.outgoing() + kLongPayload; }
   bool peer_posted() override { return buffer_.peer_ahead(); }
   void post(ByteView head, ByteView payload) override;
   bool arrived() override { return buffer_.arrived(); }
@@ -79,19 +80,21 @@ class ShmControlChannel final : public ControlChannel {
     uint16_t payload;
   };
 
+  static constexpr size_t kLongPayload = 128 + kHeadBytes;  // its offset
+
   // In an allreduce each member reads all of every other's payload, which this keeps bounded.
   static size_t payload_bytes(size_t members) {
     return buffer_bytes_for(size_t{32} << 10, std::max(members, size_t{2}) - 1);
   }
-  static size_t half_bytes(size_t members) { return 128 + kHeadBytes + payload_bytes(members); }
+  static size_t half_bytes(size_t members) { return kLongPayload + payload_bytes(members); }
   static size_t payload_offset(Lengths lengths);
   Lengths lengths_from(size_t member) const;
 
   ShmDoubleBuffer buffer_;
   size_t self_;
+  size_t payload_limit_;
   // A member that read its own message would take the cache lines away from its peers.
-  Bytes own_payload_;
-  size_t own_payload_bytes_ = 0;
+  ByteView own_payload_;
 };
 
 class ShmDataChannel : public DataChannel {

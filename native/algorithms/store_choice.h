@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+
+#include "kernels/reduce.h"
 
 namespace hvd {
 
@@ -14,6 +17,17 @@ namespace hvd {
 // and may change at any time. The readers need not know the choice.
 class StoreChoice {
  public:
+  // Calls write(stores) for `bytes` bytes of a message of `total`. Short pieces would seem slow, so
+  // only those that count are timed.
+  void write(size_t total, size_t bytes, bool counts, auto write) {
+    using Clock = std::chrono::steady_clock;
+    const bool streams = should_stream(total);
+    const Clock::time_point start = Clock::now();
+    write(streams ? Stores::kStreaming : Stores::kShared);
+    const std::chrono::duration<double> time = Clock::now() - start;
+    if (counts) note(total, streams, time.count() / static_cast<double>(bytes));
+  }
+
   // Each way gets a few trials, because its first pays for page faults. After that the loser is
   // retried now and then.
   bool should_stream(size_t bytes) {
