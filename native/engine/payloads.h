@@ -24,6 +24,7 @@ class Payloads {
   void deliver(Operation& operation, const RowCounts* row_counts);
 
  private:
+  void copy(std::byte* to, const std::byte* from, size_t bytes) const;
   ByteView write_for_others(ByteView input);
   const std::byte* part_of(size_t member, size_t offset, size_t bytes) const;
   void reduce(const Operation& operation);
