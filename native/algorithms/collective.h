@@ -30,7 +30,7 @@ inline void append_range(std::vector<Range>& ranges, size_t bytes) {
 constexpr size_t pieces_in(size_t total, size_t piece) { return (total + piece - 1) / piece; }
 
 // Tensors seen as one run of bytes, which fuses them without copying them together.
-// On a rank that has joined, both pointers of a segment are null.
+// On a rank that has joined, both pointers of a segment are null. Without `out` it gets no result.
 class SegmentList {
  public:
   struct Segment {

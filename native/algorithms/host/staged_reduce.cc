@@ -94,6 +94,7 @@ class Pipeline {
   void collect(size_t peer, Range result) const {
     collective_.data.for_each(result, [&](const SegmentList::Segment& segment, size_t inside,
                                           size_t offset, size_t bytes) {
+      if (segment.out == nullptr) return;
       const Copy copy{segment.out + inside, channel_.reply_from(peer) + offset, bytes};
       combine_.kernels().copy({&copy, 1});
     });
