@@ -41,6 +41,8 @@ class TorchTensors:
         self, tensor: Any, in_place: bool, blocking: bool, session: Session
     ) -> tuple[Tensor, object, Layout | None]:
         refuse_unsupported(tensor)
+        if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size() and tensor.numel():
+            raise ValueError("the tensor has no memory, as after its storage was resized to 0")
         if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
             # An alias keeps the storage alive even if the program rebinds tensor.data.
             prepared = tensor if blocking else tensor.detach()

@@ -165,15 +165,17 @@ bool Engine::poll(Operation& operation) {
   return true;
 }
 
-void Engine::try_at_once(Operation& operation) {
+bool Engine::try_at_once(Operation& operation) {
   constexpr size_t kSmall = 4096;
   if (spins_ == 0 || operation.signature.on_gpu || operation.buffers.size() != 1 ||
       operation.input_bytes(0) > kSmall || !registry_.has_one_outstanding()) {
-    return;
+    return false;
   }
   Driving driving(*this);
   try_advance(spins_);
-  if (!operation.done()) driving.will_return();
+  if (operation.done()) return true;
+  driving.will_return();
+  return false;
 }
 
 void Engine::collect(Operation& operation) {

@@ -99,7 +99,7 @@ class Simulation {
     for (bool moved = true; moved;) {
       const size_t before = total_messages();
       moved = false;
-      for (SetRunner& runner : runners_) moved |= runner.advance();
+      for (SetRunner& runner : runners_) moved |= runner.advance(0);
       moved |= total_messages() != before;
     }
   }

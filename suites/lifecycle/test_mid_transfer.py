@@ -1,6 +1,7 @@
 """A rank is killed, stopped or interrupted halfway through a large collective."""
 
 import os
+import resource
 import signal
 
 import numpy as np
@@ -136,9 +137,9 @@ def test_interrupted(launch, path):
     assert [result[1:] for result in results] == [(True, [3])] * 3
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(("ranks", "heap_can_grow"), [(2, True), (3, True), (2, False)])
 @pytest.mark.parametrize("pending", [1, 2], ids=["offered with the round", "offered in a step"])
-def test_a_resumed_peer_reaches_no_part_of_a_shared_array(launch, ranks, pending):
+def test_a_resumed_peer_reaches_no_part_of_a_shared_array(launch, ranks, heap_can_grow, pending):
     """The slice starts and ends within pages, whose other bytes the program goes on using."""
 
     def program(rank):
@@ -146,6 +147,8 @@ def test_a_resumed_peer_reaches_no_part_of_a_shared_array(launch, ranks, pending
         memory = filled("zero copy", 5)
         window = memory[3 + rank : rank - 1021]
         window[:] = 1
+        if not heap_can_grow:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (memory.nbytes, memory.nbytes))
         if rank == 1:
             when_half_written(window[window.size // 16 :], lambda: send(1, signal.SIGSTOP))
         group = [window] if pending == 1 else [window, np.ones(1, "float32")]

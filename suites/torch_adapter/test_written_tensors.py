@@ -162,8 +162,14 @@ def test_inference_tensors(hvd, world):
     assert torch.equal(hvd.allreduce_(own), out)
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused(hvd):
-    freed = torch.ones(4)
+def test_integers_of_under_a_byte_are_not_taken_for_bytes(hvd):
+    with pytest.raises(ValueError, match="uint4 is not supported"):
+        hvd.allreduce(torch.ones(2, dtype=torch.uint8).view(torch.uint4), name="nibbles")
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(4, None), slice(1, None, 2)])
+def test_a_tensor_whose_storage_was_freed_is_refused(hvd, part):
+    freed = torch.ones(8)[part]
     freed.untyped_storage().resize_(0)
     for options in ({"tensor": freed}, {"tensor": torch.ones(2), "out": freed}):
         with pytest.raises(ValueError, match="no memory"):

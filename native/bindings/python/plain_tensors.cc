@@ -156,9 +156,21 @@ class PlainTorchTensors final : public PlainTensors {
     if (!on_host || !dtype || !is_row_major(found)) return false;
     type.dtype = *dtype;
     type.shape.assign(found.shape, found.shape + found.ndim);
-    if (found.data == nullptr && type.bytes() != 0) return false;
     data = static_cast<std::byte*>(found.data) + found.byte_offset;
-    return true;
+    return (type.bytes() == 0 || has_storage(tensor, data, *dtype)) && is_really(tensor, *dtype);
+  }
+
+  // Once a storage has been freed, the address of a view of it is just the view's offset.
+  bool has_storage(py::handle tensor, const std::byte* data, DType dtype) const {
+    const size_t offset = PyLong_AsSize_t(call(storage_offset_, tensor).ptr());
+    return reinterpret_cast<uintptr_t>(data) != offset * size_of(dtype);
+  }
+
+  // torch exports its integers of under 8 bits as whole bytes.
+  bool is_really(py::handle tensor, DType dtype) const {
+    if (dtype != DType::kInt8 && dtype != DType::kUInt8) return true;
+    const py::object own = tensor.attr("dtype");
+    return own.is(dtype == DType::kInt8 ? int8_ : uint8_);
   }
 
   const TorchFunctions torch_;
@@ -167,6 +179,9 @@ class PlainTorchTensors final : public PlainTensors {
   const py::object is_conj_ = torch_.tensor_type.attr("is_conj");
   const py::object new_empty_ = torch_.tensor_type.attr("new_empty");
   const py::object requires_grad_ = torch_.tensor_type.attr("requires_grad");
+  const py::object storage_offset_ = torch_.tensor_type.attr("storage_offset");
+  const py::object int8_ = py::module_::import("torch").attr("int8");
+  const py::object uint8_ = py::module_::import("torch").attr("uint8");
   mutable TensorType made_;  // kept for its capacity; under the GIL
 };
 

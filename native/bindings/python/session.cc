@@ -224,8 +224,7 @@ bool Session::interruptibly(Body body) const {
 bool Session::wait(Operation& operation) {
   Engine& target = engine_to_drive();
   // Giving up the GIL can cost a whole switch interval, which a finished operation need not pay.
-  if (!operation.done()) target.try_at_once(operation);
-  if (operation.done()) return target.poll(operation);
+  if (operation.done() || target.try_at_once(operation)) return target.poll(operation);
   bool answers_sync = static_cast<bool>(sync_request_handler());
   while (true) {
     bool done = false;

@@ -162,10 +162,6 @@ std::byte* view_tensor(py::handle tensor, TensorType& type) {
     if (!dtype) refuse_dtype("with DLPack code " + std::to_string(view.code));
     type.dtype = *dtype;
     type.shape.assign(view.shape, view.shape + view.ndim);
-    if (view.data == nullptr && type.bytes() != 0) {
-      throw std::invalid_argument(
-          "the tensor has no memory, as after its storage was resized to 0");
-    }
   } else {
     const auto array = py::reinterpret_borrow<py::array>(tensor);
     const std::optional<DType> dtype = dtype_of_array(array);

@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
+#include <cstdio>
+#include <cstdlib>
 #include <new>
 #include <set>
 #include <system_error>
@@ -22,6 +24,12 @@ namespace hvd {
 namespace {
 
 size_t page_bytes() { return static_cast<size_t>(getpagesize()); }
+
+void require_or_end(bool moved) {
+  if (moved) return;
+  std::perror("hvdlib: cannot move an hvdlib.empty array out of its peers' reach after a failure");
+  std::abort();
+}
 
 // The kernel does not check a shared mapping against the memory that it has.
 size_t memory_and_swap() {
@@ -119,7 +127,9 @@ std::byte* SharedHeap::allocate(size_t bytes) {
   const size_t used = std::exchange(bytes, round_up(std::max(bytes, size_t{1}), page_bytes()));
   const std::scoped_lock lock(mutex_);
   if (kept_for_children_ != 0) collect(&ChildBlocks::take_if_ended);
-  const size_t offset = take_range(bytes);
+  const std::optional<size_t> range = take_range(bytes);
+  if (!range) throw std::bad_alloc();
+  const size_t offset = *range;
   void* const block =
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd(), static_cast<off_t>(offset));
   if (block == MAP_FAILED) {
@@ -160,8 +170,8 @@ std::optional<SharedHeap::Location> SharedHeap::locate_in(const Block& block, si
   for (const Extent& moved : block.moved) {
     if (moved.begin < end && begin < moved.end) extent = moved;
   }
-  if (begin < extent.begin || end > extent.end) return std::nullopt;
-  return Location{.offset = extent.offset + (begin - extent.begin),
+  if (!extent.offset || begin < extent.begin || end > extent.end) return std::nullopt;
+  return Location{.offset = *extent.offset + (begin - extent.begin),
                   .head = round_up(begin, page_bytes()) - begin,
                   .tail = end >= block.used ? 0 : end % page_bytes()};
 }
@@ -184,20 +194,19 @@ void SharedHeap::detach(std::byte* data, size_t bytes) {
   const std::scoped_lock lock(mutex_);
   auto& [start, block] = *block_of(data, bytes);
   const auto inside = static_cast<size_t>(data - start);
-  const Location old = locate_in(block, inside, inside + bytes).value();
+  const Location old = locate_in(block, inside, inside + bytes).value_or(Location{0, bytes, 0});
   if (old.head + old.tail >= bytes) return;
   const size_t begin = inside + old.head;
   const size_t length = round_up(bytes - old.head - old.tail, page_bytes());
-  const size_t offset = take_range(length);
-  if (mmap(start + begin, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd(),
-           static_cast<off_t>(offset)) == MAP_FAILED) {
-    throw_errno("cannot move a shared tensor out of its peers' reach");
-  }
+  const std::optional<size_t> offset = take_range(length);
+  require_or_end(mmap(start + begin, length, PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_FIXED | (offset ? 0 : MAP_ANONYMOUS), offset ? fd() : -1,
+                      static_cast<off_t>(offset.value_or(0))) != MAP_FAILED);
   block.moved.push_back({.begin = begin, .end = begin + length, .offset = offset});
   for (size_t at = 0; at < length;) {
     const auto from = static_cast<off_t>(old.offset + old.head + at);
     const ssize_t got = pread(fd(), start + begin + at, std::min(kPiece, length - at), from);
-    if (got <= 0) throw_errno("cannot copy a shared tensor");
+    require_or_end(got > 0);
     // A child that was forked during the collective keeps the old pages.
     if (block.children == 0) fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, from, got);
     at += static_cast<size_t>(got);
@@ -205,9 +214,9 @@ void SharedHeap::detach(std::byte* data, size_t bytes) {
 }
 
 // The file never shrinks, so a peer that reads a freed block finds zeros and does not fault.
-size_t SharedHeap::take_range(size_t bytes) {
-  if (const std::optional<size_t> offset = gaps_.take(bytes)) return *offset;
-  if (ftruncate(fd(), static_cast<off_t>(file_bytes_ + bytes)) != 0) throw std::bad_alloc();
+std::optional<size_t> SharedHeap::take_range(size_t bytes) {
+  if (const std::optional<size_t> offset = gaps_.take(bytes)) return offset;
+  if (ftruncate(fd(), static_cast<off_t>(file_bytes_ + bytes)) != 0) return std::nullopt;
   return std::exchange(file_bytes_, file_bytes_ + bytes);
 }
 

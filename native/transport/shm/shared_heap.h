@@ -41,7 +41,8 @@ class SharedHeap {
   // shares it: `detach` could not take the child along.
   std::optional<Location> locate(const std::byte* data, size_t bytes);
   // Moves a range that was located, but for its head and tail, onto fresh pages at the same
-  // address. Whatever a peer then writes at the old offsets reaches nobody.
+  // address. Whatever a peer then writes at the old offsets reaches nobody. If the kernel has no
+  // mapping to give, nothing can make the memory safe, and it ends the process.
   void detach(std::byte* data, size_t bytes);
 
   int fd() const { return memfd_.get(); }
@@ -53,7 +54,7 @@ class SharedHeap {
   struct Extent {
     size_t begin;  // in the block
     size_t end;
-    size_t offset;  // in the file
+    std::optional<size_t> offset;  // in the file, unless that could not grow
   };
   struct Block {
     size_t offset = 0;
@@ -69,7 +70,7 @@ class SharedHeap {
   // These need mutex_.
   Blocks::iterator block_of(const std::byte* data, size_t bytes);
   static std::optional<Location> locate_in(const Block& block, size_t begin, size_t end);
-  size_t take_range(size_t bytes);
+  std::optional<size_t> take_range(size_t bytes);
   void discard(Blocks::iterator block);
   void collect(std::vector<std::byte*> (ChildBlocks::*take)());
   void before_fork();
