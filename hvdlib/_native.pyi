@@ -171,6 +171,8 @@ def plain_torch_tensors(
     from_dlpack: Callable[..., Any],
     empty_like: Callable[..., Any],
     is_grad_enabled: Callable[[], bool],
+    is_tracing: Callable[[], bool],
+    forward_ad: object,
     increment_versions: Callable[..., Any],
 ) -> PlainTensors: ...
 def fast_path(

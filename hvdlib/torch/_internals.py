@@ -57,6 +57,8 @@ traceable_assert = torch._assert
 # What two public functions call, which take several times as long. The second takes a tuple.
 from_capsule = getattr(_C, "_from_dlpack", torch.utils.dlpack.from_dlpack)
 increment_versions = getattr(_C, "_increment_version", torch.autograd.graph.increment_version)
+# The same for torch.jit.is_tracing. The fast path also reads forward_ad._current_level.
+is_tracing = _C._is_tracing
 # torch.compile's wrapper holds a module under this name.
 COMPILED_CHILD = "_orig_mod"
 # A module's tables of members.

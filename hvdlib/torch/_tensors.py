@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
@@ -41,6 +42,7 @@ class TorchTensors:
         self, tensor: Any, in_place: bool, blocking: bool, session: Session
     ) -> tuple[Tensor, object, Layout | None]:
         refuse_unsupported(tensor)
+        _refuse_unseen_use(tensor)
         if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size() and tensor.numel():
             raise ValueError("the tensor has no memory, as after its storage was resized to 0")
         if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
@@ -131,6 +133,8 @@ def plain_tensors() -> _native.PlainTensors:
         from_dlpack=_internals.from_capsule,
         empty_like=torch.empty_like,
         is_grad_enabled=torch.is_grad_enabled,
+        is_tracing=_internals.is_tracing,
+        forward_ad=forward_ad,
         increment_versions=_internals.increment_versions,
     )
 
@@ -157,6 +161,17 @@ def refuse_unsupported(tensor: Any) -> None:
         raise ValueError(f"dtype {tensor.dtype} is not supported; use one of {supported}")
     if type(tensor) is not Tensor and not has_memory(tensor):
         raise ValueError(f"a {type(tensor).__name__} has no memory of its own to communicate")
+
+
+def _refuse_unseen_use(tensor: Tensor) -> None:
+    """The engine works behind torch's back, so these would give wrong values in silence."""
+    if _internals.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record a collective; call it outside the trace")
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(
+            "collectives do not support forward-mode autograd; reduce the primal and the tangent "
+            "separately"
+        )
 
 
 def has_memory(tensor: Tensor) -> bool:

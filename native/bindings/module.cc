@@ -105,6 +105,8 @@ void bind_fast_path(py::module_& module) {
                                 .from_dlpack = torch["from_dlpack"],
                                 .empty_like = torch["empty_like"],
                                 .is_grad_enabled = torch["is_grad_enabled"],
+                                .is_tracing = torch["is_tracing"],
+                                .forward_ad = torch["forward_ad"],
                                 .increment_versions = torch["increment_versions"]});
   });
   module.def("fast_path", &make_fast_path);

@@ -282,6 +282,7 @@ def test_compare_refuses_to_mix_the_methods(capsys):
         ({"near": 1, "far": 3}, {"far": 3}, "same", 0),
         ({"near": 1, "far": 3}, {"near": 2, "far": 2}, "SLOWER", 1),
         ({"near": 1}, {"far": 3}, "no common state", 2),
+        ({"near": 1}, {"far": 5}, "SLOWER", 1),
     ],
 )
 def test_compare_keeps_the_states_apart(edited, before, after, verdict, status, capsys):

@@ -162,6 +162,20 @@ def test_inference_tensors(hvd, world):
     assert torch.equal(hvd.allreduce_(own), out)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("kind", ["allreduce", "allreduce_", "allgather", "allreduce_async"])
+def test_a_tracer_and_a_tangent_are_refused(hvd, kind):
+    def call(tensor):
+        return getattr(hvd, kind)(tensor, name="unseen")
+
+    with pytest.raises(RuntimeError, match="cannot record"):
+        torch.jit.trace(call, torch.ones(2))
+    with torch.autograd.forward_ad.dual_level():
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            call(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)))
+        assert hvd.allreduce(torch.ones(2)).tolist() == [1, 1]
+
+
 def test_integers_of_under_a_byte_are_not_taken_for_bytes(hvd):
     with pytest.raises(ValueError, match="uint4 is not supported"):
         hvd.allreduce(torch.ones(2, dtype=torch.uint8).view(torch.uint4), name="nibbles")

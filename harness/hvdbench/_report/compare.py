@@ -16,6 +16,7 @@ from hvdbench._report.results import Cell, Data, Report, Role, Row, State, Statu
 from hvdbench._report.turns import beside, pairs
 
 _FEWEST_SAMPLES = 3
+_BETWEEN_STATES = 3.0  # The most by which the state alone raises a ratio, as a share of it.
 _Key = tuple[Cell, Data, str]
 # One row's ratios to one reference, in each state and, under None, in all turns.
 _Ratios = dict[State | None, list[float]]
@@ -98,7 +99,9 @@ def _compare_ratios(row: Row, reference: str, old: _Ratios, new: _Ratios, limit:
     enough = min(len(old[None]), len(new[None])) >= _FEWEST_SAMPLES
     if enough and all(any(side[each] for each in State) for side in (old, new)):
         states = [x for x in State if min(len(old[x]), len(new[x])) >= _FEWEST_SAMPLES]
-        verdict = None if states else Verdict.NO_COMMON_STATE
+        if not states:
+            is_slower = _verdict(old[None], new[None], _BETWEEN_STATES + limit) == Verdict.SLOWER
+            verdict = Verdict.SLOWER if is_slower else Verdict.NO_COMMON_STATE
     verdicts = {each: _verdict(old[each], new[each], limit) for each in states}
     state = max(verdicts, key=lambda each: list(Verdict).index(verdicts[each]), default=None)
     verdict = verdict or verdicts[state]
@@ -139,7 +142,7 @@ def compare(old_report: Report, new_report: Report, threshold: float) -> Iterato
     _refuse_mixed_methods(old, new)
     for key, row in (old.rows | new.rows).items():
         names, was = (case_name(row), row.implementation), old.rows.get(key)
-        if key not in new.rows:
+        if key not in new.rows or (was and (was.role == Role.HVDLIB) != (row.role == Role.HVDLIB)):
             yield Change(*names, Verdict.LOST, cause="absent or missing in the newer run")
         elif row.failed:
             yield Change(*names, Verdict.FAILS, cause=_failure(row, "newer"))

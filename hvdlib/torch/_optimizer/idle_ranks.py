@@ -132,6 +132,7 @@ def _has_discarded(report: Report, index: int) -> bool:
 def _uneven_discard(dropped: list[int], kept: list[int]) -> MismatchError:
     return MismatchError(
         f"zero_grad() on {name_ranks(dropped)} discarded reduced gradients that {name_ranks(kept)} "
-        f"kept. Discard them on all ranks; {_ADVICE}",
+        "kept. (Zeroing or removing all of them counts as that call.) "
+        f"Discard them on all ranks; {_ADVICE}",
         dropped + kept,
     )

@@ -87,7 +87,7 @@ class PlainTorchTensors final : public PlainTensors {
   }
 
   bool view(py::handle tensor, bool /*writes*/, TensorType& type, std::byte*& data) const override {
-    if (!view_memory(tensor, type, data)) return false;
+    if (is_recorded() || !view_memory(tensor, type, data)) return false;
     // DLPack does not tell that the values in memory are still to be negated or conjugated.
     const bool is_complex = type.dtype == DType::kComplex64 || type.dtype == DType::kComplex128;
     const bool is_lazy = call(is_neg_, tensor).ptr() != Py_False ||
@@ -160,6 +160,13 @@ class PlainTorchTensors final : public PlainTensors {
     return (type.bytes() == 0 || has_storage(tensor, data, *dtype)) && is_really(tensor, *dtype);
   }
 
+  // The general path refuses what a tracer or forward-mode autograd would miss.
+  bool is_recorded() const {
+    const py::object level = owned(PyObject_GetAttr(torch_.forward_ad.ptr(), dual_level_.ptr()));
+    return PyLong_AsLong(level.ptr()) >= 0 ||
+           owned(PyObject_CallNoArgs(torch_.is_tracing.ptr())).ptr() != Py_False;
+  }
+
   // Once a storage has been freed, the address of a view of it is just the view's offset.
   bool has_storage(py::handle tensor, const std::byte* data, DType dtype) const {
     const size_t offset = PyLong_AsSize_t(call(storage_offset_, tensor).ptr());
@@ -180,6 +187,7 @@ class PlainTorchTensors final : public PlainTensors {
   const py::object new_empty_ = torch_.tensor_type.attr("new_empty");
   const py::object requires_grad_ = torch_.tensor_type.attr("requires_grad");
   const py::object storage_offset_ = torch_.tensor_type.attr("storage_offset");
+  const py::object dual_level_ = owned(PyUnicode_InternFromString("_current_level"));
   const py::object int8_ = py::module_::import("torch").attr("int8");
   const py::object uint8_ = py::module_::import("torch").attr("uint8");
   mutable TensorType made_;  // kept for its capacity; under the GIL

@@ -41,6 +41,8 @@ struct TorchFunctions {
   pybind11::object from_dlpack;
   pybind11::object empty_like;
   pybind11::object is_grad_enabled;
+  pybind11::object is_tracing;
+  pybind11::object forward_ad;          // the module
   pybind11::object increment_versions;  // takes a tuple
 };
 std::shared_ptr<PlainTensors> plain_torch_tensors(TorchFunctions functions);
