@@ -167,7 +167,7 @@ def _refuse_unseen_use(tensor: Tensor) -> None:
     """The engine works behind torch's back, so these would give wrong values in silence."""
     if _internals.is_tracing():
         raise RuntimeError("torch.jit.trace cannot record a collective; call it outside the trace")
-    if forward_ad.unpack_dual(tensor).tangent is not None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise NotImplementedError(
             "collectives do not support forward-mode autograd; reduce the primal and the tangent "
             "separately"

@@ -63,7 +63,7 @@ bool SetRunner::advance_round(size_t spins) {
     if (write_ahead()) return true;
     if (!posts || !soon(spins, [this] { return control_.arrived(); })) return posts;
   }
-  if (!repeat_ || !finish_repeat()) finish_round();
+  if (!repeat_ || !finish_repeat(*repeat_)) finish_round();
   return true;
 }
 
@@ -117,8 +117,8 @@ bool SetRunner::write_ahead() {
 }
 
 // Returns false, with the matcher brought up to date, if the round needs the long way.
-bool SetRunner::finish_repeat() {
-  const CacheBits::Slot slot = *std::exchange(repeat_, std::nullopt);
+bool SetRunner::finish_repeat(CacheBits::Slot slot) {
+  repeat_.reset();
   bool all_alike = !quiet_rounds_;
   for (size_t member = 0; member < ranks_.size() && all_alike; ++member) {
     all_alike = member == self_ || std::ranges::equal(control_.message(member), head_);

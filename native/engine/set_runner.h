@@ -75,7 +75,7 @@ class SetRunner {
   std::optional<ByteView> choose_payload(const Operation& operation);
   bool post_repeat(std::optional<ByteView> payload);
   bool write_ahead();
-  bool finish_repeat();
+  bool finish_repeat(CacheBits::Slot slot);
   void admit_fresh(size_t count);
   void post_round();
   void count_round();

@@ -13,6 +13,7 @@
 #include <cstdlib>
 #include <new>
 #include <set>
+#include <stdexcept>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -194,7 +195,9 @@ void SharedHeap::detach(std::byte* data, size_t bytes) {
   const std::scoped_lock lock(mutex_);
   auto& [start, block] = *block_of(data, bytes);
   const auto inside = static_cast<size_t>(data - start);
-  const Location old = locate_in(block, inside, inside + bytes).value_or(Location{0, bytes, 0});
+  const std::optional<Location> located = locate_in(block, inside, inside + bytes);
+  if (!located) throw std::logic_error("a tensor that was not located cannot be detached");
+  const Location old = *located;
   if (old.head + old.tail >= bytes) return;
   const size_t begin = inside + old.head;
   const size_t length = round_up(bytes - old.head - old.tail, page_bytes());
