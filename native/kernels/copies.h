@@ -63,43 +63,47 @@ HVD_INLINE size_t head_of(const Copy& copy) {
   return head < copy.bytes ? head : copy.bytes;
 }
 
+// The whole blocks of those copies that stream, or of those that do not.
 template <bool Streams>
-HVD_INLINE void copy_blocks(const Copy& original) {
-  const Copy copy = original;
-  for (size_t at = head_of(copy); at + kCopyBlock <= copy.bytes; at += kCopyBlock) {
-    copy_block<kCopyBlock, Streams>(copy, at);
+HVD_INLINE void copy_blocks(const Copy* copies, size_t count) {
+  const auto belongs = [](const Copy& copy) {
+    return (copy.stores == Stores::kStreaming) == Streams;
+  };
+  size_t members = 0;
+  Copy longest{};
+  for (size_t c = 0; c < count; ++c) {
+    if (!belongs(copies[c])) continue;
+    ++members;
+    if (copies[c].bytes > longest.bytes) longest = copies[c];
   }
+  if (members == 1) {
+    for (size_t at = head_of(longest); at + kCopyBlock <= longest.bytes; at += kCopyBlock) {
+      copy_block<kCopyBlock, Streams>(longest, at);
+    }
+  }
+  for (size_t at = 0; members > 1 && at + kCopyBlock <= longest.bytes; at += kCopyBlock) {
+    for (size_t c = 0; c < count; ++c) {
+      const Copy copy = copies[c];
+      const size_t offset = head_of(copy) + at;
+      if (belongs(copy) && offset + kCopyBlock <= copy.bytes) {
+        copy_block<kCopyBlock, Streams>(copy, offset);
+      }
+    }
+  }
+  if (Streams && members != 0) end_streaming();
 }
 
-// A streaming copy runs alone. Among other stores it takes twice as long.
+// Streaming stores take twice as long among others, so they have a loop of their own.
 inline void copy_together(const Copy* copies, size_t count) {
-  size_t cached = 0;
-  for (size_t c = 0; c < count; ++c) cached += copies[c].stores == Stores::kStreaming ? 0 : 1;
-  size_t longest = 0;
   for (size_t c = 0; c < count; ++c) {
     const Copy& copy = copies[c];
     if (copy.stores == Stores::kShared) {
       prefetch_for_writing(copy.to, 0, copy.bytes < kPrefetchAhead ? copy.bytes : kPrefetchAhead);
     }
     copy_part(copy, 0, head_of(copy));
-    if (copy.stores == Stores::kStreaming) {
-      copy_blocks<true>(copy);
-      end_streaming();
-    } else if (cached == 1) {
-      copy_blocks<false>(copy);
-    } else if (copy.bytes > longest) {
-      longest = copy.bytes;
-    }
   }
-  for (size_t at = 0; at + kCopyBlock <= longest; at += kCopyBlock) {
-    for (size_t c = 0; c < count; ++c) {
-      const Copy copy = copies[c];
-      const size_t offset = head_of(copy) + at;
-      if (copy.stores != Stores::kStreaming && offset + kCopyBlock <= copy.bytes) {
-        copy_block<kCopyBlock>(copy, offset);
-      }
-    }
-  }
+  copy_blocks<true>(copies, count);
+  copy_blocks<false>(copies, count);
   for (size_t c = 0; c < count; ++c) {
     const Copy& copy = copies[c];
     copy_part(copy, copy.bytes - (copy.bytes - head_of(copy)) % kCopyBlock, copy.bytes);
