@@ -6,7 +6,6 @@
 #include <malloc.h>
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
@@ -32,12 +31,37 @@ std::byte* take_spare(size_t bytes) {
   return nullptr;
 }
 
+// Only a large result starts a huge page.
+bool starts_huge_page(const std::byte* memory) {
+  return reinterpret_cast<uintptr_t>(memory) % kHugePage == 0;
+}
+
+// Aligned by hand, with the padding's length in the byte before. posix_memalign asks for more than
+// it keeps, so the block of the last result would not do for the next, which would get fresh pages.
+std::byte* allocate_small(size_t bytes) {
+  constexpr size_t kLine = 64;
+  auto* const block = static_cast<std::byte*>(std::malloc(bytes + (2 * kLine)));
+  if (block == nullptr) return nullptr;
+  size_t padding = kLine - (reinterpret_cast<uintptr_t>(block) % kLine);
+  if (starts_huge_page(block + padding)) padding += kLine;
+  block[padding - 1] = static_cast<std::byte>(padding);
+  return block + padding;
+}
+
+std::byte* allocate_large(size_t bytes) {
+  if (std::byte* const kept = take_spare(bytes)) return kept;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, kHugePage, bytes) != 0) return nullptr;
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(memory);
+}
+
 }  // namespace
 
 void FreeResult::operator()(std::byte* memory) const {
+  if (!starts_huge_page(memory)) return std::free(memory - static_cast<size_t>(memory[-1]));
   const size_t size = malloc_usable_size(memory);
-  if (size >= kLarge && size <= kLargestSpare &&
-      reinterpret_cast<uintptr_t>(memory) % kHugePage == 0) {
+  if (size >= kLarge && size <= kLargestSpare) {
     madvise(memory, size - (size % kHugePage), MADV_FREE);
     memory = spare.exchange(memory);
     // Looked at afterwards, since the last user may be leaving on another thread.
@@ -53,15 +77,11 @@ SpareResultUser::~SpareResultUser() {
 }
 
 ResultMemory allocate_result(size_t bytes) {
-  const bool is_large = bytes >= kLarge;
-  void* memory = is_large ? take_spare(bytes) : nullptr;
+  std::byte* const memory = bytes >= kLarge ? allocate_large(bytes) : allocate_small(bytes);
   if (memory == nullptr) {
-    if (posix_memalign(&memory, is_large ? kHugePage : 64, std::max(bytes, size_t{1})) != 0) {
-      throw std::runtime_error("no memory for a result of " + std::to_string(bytes) + " bytes");
-    }
-    if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);
+    throw std::runtime_error("no memory for a result of " + std::to_string(bytes) + " bytes");
   }
-  return ResultMemory(static_cast<std::byte*>(memory));
+  return ResultMemory(memory);
 }
 
 }  // namespace hvd
