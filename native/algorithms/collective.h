@@ -112,6 +112,13 @@ constexpr size_t scattered_rows(size_t rows, size_t members, size_t member) {
   return (rows / members) + (member < rows % members ? 1 : 0);
 }
 
+// The bytes of those rows.
+constexpr Range scattered_range(size_t rows, size_t row_bytes, size_t members, size_t member) {
+  const size_t first = (member * (rows / members)) + std::min(member, rows % members);
+  return {.begin = first * row_bytes,
+          .end = (first + scattered_rows(rows, members, member)) * row_bytes};
+}
+
 // One movement of data that all members have agreed on. It serves one tensor of an Operation or,
 // for allreduce and broadcast, several that are fused. The other kinds have one segment.
 struct Collective {

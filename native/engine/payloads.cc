@@ -67,9 +67,8 @@ void Payloads::reduce(const Operation& operation) {
   const size_t members = ranks_.size();
   Range own{.begin = 0, .end = type.bytes()};
   if (operation.signature.kind == Kind::kReducescatter) {
-    const auto rows = static_cast<size_t>(type.shape.front());
-    own.begin = ((self_ * (rows / members)) + std::min(self_, rows % members)) * type.row_bytes();
-    own.end = own.begin + (scattered_rows(rows, members, self_) * type.row_bytes());
+    own =
+        scattered_range(static_cast<size_t>(type.shape.front()), type.row_bytes(), members, self_);
   }
   for (size_t member = 0; member < members; ++member) {
     sources_[member] = part_of(member, own.begin, own.size());

@@ -38,14 +38,21 @@ HVD_INLINE void copy_block(const Copy& copy, size_t offset) {
   if (copy.stores == Stores::kShared && offset + kPrefetchAhead < copy.bytes) {
     prefetch_for_writing(to, kPrefetchAhead, Bytes);
   }
+  if (copy.cold) prefetch_for_reading(from, kPrefetchAhead, Bytes);
+  // All loads come first. One that follows a store to the same offset in another page waits for it,
+  // and two arrays that were allocated in turn often lie just so.
+  constexpr size_t kVectors = Bytes / kVectorBytes;
+  Words vectors[kVectors];  // NOLINT(modernize-avoid-c-arrays)
   HVD_UNROLL
-  for (size_t at = 0; at < Bytes; at += kVectorBytes) {
-    Words vector;
-    __builtin_memcpy(&vector, from + at, sizeof vector);
+  for (size_t v = 0; v < kVectors; ++v) {
+    __builtin_memcpy(&vectors[v], from + (v * kVectorBytes), kVectorBytes);
+  }
+  HVD_UNROLL
+  for (size_t v = 0; v < kVectors; ++v) {
     if constexpr (Streams) {
-      stream_vector(to + at, vector);
+      stream_vector(to + (v * kVectorBytes), vectors[v]);
     } else {
-      __builtin_memcpy(to + at, &vector, sizeof vector);
+      __builtin_memcpy(to + (v * kVectorBytes), &vectors[v], kVectorBytes);
     }
   }
 }
@@ -63,50 +70,74 @@ HVD_INLINE size_t head_of(const Copy& copy) {
   return head < copy.bytes ? head : copy.bytes;
 }
 
-// The whole blocks of those copies that stream, or of those that do not.
-template <bool Streams>
-HVD_INLINE void copy_blocks(const Copy* copies, size_t count) {
-  const auto belongs = [](const Copy& copy) {
-    return (copy.stores == Stores::kStreaming) == Streams;
-  };
-  size_t members = 0;
-  Copy longest{};
-  for (size_t c = 0; c < count; ++c) {
-    if (!belongs(copies[c])) continue;
-    ++members;
-    if (copies[c].bytes > longest.bytes) longest = copies[c];
+// Its whole blocks.
+HVD_INLINE Copy body_of(const Copy& copy) {
+  const size_t head = head_of(copy);
+  const size_t bytes = (copy.bytes - head) / kCopyBlock * kCopyBlock;
+  return {copy.to + head, copy.from + head, bytes, copy.stores, copy.cold};
+}
+
+// One loop as far as the shortest goes, and then the rest of each.
+template <size_t Count>
+HVD_INLINE void copy_bodies(const Copy* copies) {
+  Copy bodies[Count];  // NOLINT(modernize-avoid-c-arrays)
+  size_t shortest = SIZE_MAX;
+  HVD_UNROLL
+  for (size_t c = 0; c < Count; ++c) {
+    bodies[c] = body_of(copies[c]);
+    if (bodies[c].bytes < shortest) shortest = bodies[c].bytes;
   }
-  if (members == 1) {
-    for (size_t at = head_of(longest); at + kCopyBlock <= longest.bytes; at += kCopyBlock) {
-      copy_block<kCopyBlock, Streams>(longest, at);
-    }
+  for (size_t at = 0; at < shortest; at += kCopyBlock) {
+    HVD_UNROLL
+    for (size_t c = 0; c < Count; ++c) copy_block<kCopyBlock>(bodies[c], at);
   }
-  for (size_t at = 0; members > 1 && at + kCopyBlock <= longest.bytes; at += kCopyBlock) {
+  for (size_t c = 0; Count > 1 && c < Count; ++c) {
+    const Copy body = body_of(copies[c]);
+    for (size_t at = shortest; at < body.bytes; at += kCopyBlock) copy_block<kCopyBlock>(body, at);
+  }
+}
+
+// With streaming stores the copies take longer turns. A load that waits for such a store, of
+// another copy, would else double the time at some alignments.
+HVD_INLINE void stream_bodies(const Copy* copies, size_t count) {
+  constexpr size_t kTurn = 4 * kCopyBlock;
+  size_t longest = 0;
+  for (size_t c = 0; c < count; ++c)
+    longest = copies[c].bytes > longest ? copies[c].bytes : longest;
+  for (size_t turn = 0; turn < longest; turn += kTurn) {
     for (size_t c = 0; c < count; ++c) {
-      const Copy copy = copies[c];
-      const size_t offset = head_of(copy) + at;
-      if (belongs(copy) && offset + kCopyBlock <= copy.bytes) {
-        copy_block<kCopyBlock, Streams>(copy, offset);
+      const Copy body = body_of(copies[c]);
+      for (size_t at = turn; at < turn + kTurn && at < body.bytes; at += kCopyBlock) {
+        if (body.stores == Stores::kStreaming) {
+          copy_block<kCopyBlock, true>(body, at);
+        } else {
+          copy_block<kCopyBlock>(body, at);
+        }
       }
     }
   }
-  if (Streams && members != 0) end_streaming();
+  end_streaming();
 }
 
-// Streaming stores take twice as long among others, so they have a loop of their own.
 inline void copy_together(const Copy* copies, size_t count) {
+  bool streams = false;
   for (size_t c = 0; c < count; ++c) {
     const Copy& copy = copies[c];
     if (copy.stores == Stores::kShared) {
       prefetch_for_writing(copy.to, 0, copy.bytes < kPrefetchAhead ? copy.bytes : kPrefetchAhead);
     }
+    streams |= copy.stores == Stores::kStreaming;
     copy_part(copy, 0, head_of(copy));
   }
-  copy_blocks<true>(copies, count);
-  copy_blocks<false>(copies, count);
+  if (streams) stream_bodies(copies, count);
+  // The pointers of three fit in registers.
+  size_t done = streams ? count : 0;
+  for (; count - done >= 3; done += 3) copy_bodies<3>(copies + done);
+  if (count - done == 2) copy_bodies<2>(copies + done);
+  if (count - done == 1) copy_bodies<1>(copies + done);
   for (size_t c = 0; c < count; ++c) {
     const Copy& copy = copies[c];
-    copy_part(copy, copy.bytes - (copy.bytes - head_of(copy)) % kCopyBlock, copy.bytes);
+    copy_part(copy, head_of(copy) + body_of(copy).bytes, copy.bytes);
   }
 }
 

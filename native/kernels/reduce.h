@@ -40,6 +40,7 @@ struct Copy {
   const std::byte* from;
   size_t bytes;
   Stores stores = Stores::kPlain;
+  bool cold = false;  // `from` is probably in main memory, so it is fetched early
 };
 
 // The kernels of one instruction set. All sets give the same bits, whatever the calling thread's
@@ -56,7 +57,8 @@ struct Kernels {
   // A loop that reads another core's cache mostly waits, so these two do other copies meanwhile.
   //
   // As `reduce` followed by each of the copies in turn. They are as long as a source, do not
-  // stream, and any two ranges are the same or do not overlap.
+  // stream, and any two ranges are the same or do not overlap. If one is cold, so are the
+  // sources taken to be.
   void (*reduce_and_copy)(const Reduction& reduction, std::span<const std::byte* const> sources,
                           std::byte* out, std::byte* copy, size_t count,
                           std::span<const Copy> copies);

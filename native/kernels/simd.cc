@@ -111,10 +111,17 @@ template <class Rule>
   const size_t bytes = args.count * kElement;
   size_t offset = 0;
   size_t copied = 0;
+  size_t cold_sources = 0;
+  for (size_t c = 0; c < args.copy_count; ++c) {
+    if (args.copies[c].cold) cold_sources = args.source_count;
+  }
   const auto run_blocks = [&]<bool Pair>() __attribute__((always_inline)) {
     while (bytes - offset >= kBlock &&
            step<kBlockVectors, Extent::kVector, Pair>(rule, args, original, known, offset)) {
       offset += kBlock;
+      for (size_t s = 0; s < cold_sources; ++s) {
+        prefetch_for_reading(args.sources[s] + offset, kPrefetchAhead, kBlock);
+      }
       if (args.copy_count != 0) copy_block_of_each<kBlock>(args.copies, args.copy_count, copied);
       copied += kBlock;
     }

@@ -13,7 +13,7 @@
 
 // Accumulators stay in registers only if their loops unroll and their functions inline.
 #define HVD_INLINE [[gnu::always_inline]] inline
-#define HVD_UNROLL _Pragma("GCC unroll 8")
+#define HVD_UNROLL _Pragma("GCC unroll 16")
 
 namespace hvd::HVD_ISA {
 

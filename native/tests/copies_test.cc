@@ -20,20 +20,23 @@ Bytes random_bytes(Random& random, size_t count) {
 }
 
 TEST(copies_of_any_lengths_and_alignments_share_a_loop) {
+  constexpr size_t kMost = 7;
   Random random(1);
   for (const Kernels* const kernels : usable_kernels()) {
-    for (size_t trial = 0; trial < 200; ++trial) {
+    for (size_t trial = 0; trial < 600; ++trial) {
+      const bool may_stream = trial % 2 == 0;
       const Bytes from = random_bytes(random, kStride);
-      Bytes to(3 * kStride);
+      Bytes to(kMost * kStride);
       Bytes expected = to;
       std::vector<Copy> copies;
-      for (size_t index = random.below(4); index < 3; ++index) {
+      for (size_t index = random.below(kMost + 1); index < kMost; ++index) {
         const size_t begin = (index * kStride) + random.below(130);
         const std::byte* const source = from.data() + random.below(130);
         const size_t bytes = random.below(random.pick<size_t>({1, 70, 600, 3900}));
-        copies.push_back(
-            {&to[begin], source, bytes,
-             random.pick<Stores>({Stores::kPlain, Stores::kShared, Stores::kStreaming})});
+        copies.push_back({&to[begin], source, bytes,
+                          random.pick<Stores>({Stores::kPlain, Stores::kShared,
+                                               may_stream ? Stores::kStreaming : Stores::kPlain}),
+                          random.below(2) == 0});
         std::copy_n(source, bytes, &expected[begin]);
       }
       kernels->copy(copies);
@@ -62,7 +65,7 @@ TEST(copies_beside_a_reduction_follow_it_in_order) {
         const auto part = [&](size_t index) { return memory->data() + (index * kStride) + shift; };
         const std::array<const std::byte*, 2> sources{part(0), part(1)};
         const std::array copies{Copy{part(1), part(0), bytes}, Copy{part(2), part(3), bytes},
-                                Copy{part(3), part(4), bytes, Stores::kShared}};
+                                Copy{part(3), part(4), bytes, Stores::kShared, trial % 2 == 0}};
         if (memory == &together) {
           kernels->reduce_and_copy(reduction, sources, part(0), nullptr, count, copies);
           continue;

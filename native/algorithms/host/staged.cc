@@ -25,8 +25,8 @@ Task broadcast(DataChannel& channel, const Collective& collective) {
   }
 }
 
-// Allgather and alltoall. Between two steps one loop copies the pieces that arrived, the member's
-// own, and those that it sends next.
+// Allgather and alltoall. Between two steps one loop copies the pieces that arrived, and those
+// that the member sends next, to itself too.
 class Gatherer {
  public:
   Gatherer(DataChannel& channel, const Kernels& kernels, const Collective& collective)
@@ -40,7 +40,8 @@ class Gatherer {
         piece_bytes_(to_all_ ? channel.layout().shared_bytes
                              : channel.piece_for(collective.longest)),
         stores_(channel.exceeds_cache(collective.incoming.back().end) ? Stores::kStreaming
-                                                                      : Stores::kPlain) {
+                                                                      : Stores::kPlain),
+        is_cold_(channel.exceeds_cache(2 * collective.incoming.back().end)) {
     copies_.reserve(2 * members_);
   }
 
@@ -65,10 +66,9 @@ class Gatherer {
     copies_.clear();
     for (size_t member = 0; member < members_ && tensor_.out != nullptr; ++member) {
       const Range piece = collective_.incoming[member].piece(step, piece_bytes_);
-      if (piece.size() == 0) continue;
-      const std::byte* from = to_all_ ? channel_.shared_by(member) : channel_.from(member);
-      if (member == self_) from = tensor_.in + piece_to(self_, step).begin;
-      copies_.push_back({tensor_.out + piece.begin, from, piece.size(), stores_});
+      if (member == self_ || piece.size() == 0) continue;
+      const std::byte* const from = to_all_ ? channel_.shared_by(member) : channel_.from(member);
+      copies_.push_back({tensor_.out + piece.begin, from, piece.size(), stores_, is_cold_});
     }
     add_sends(step + 1);
     kernels_.copy(copies_);
@@ -81,11 +81,17 @@ class Gatherer {
     return collective_.outgoing[part].piece(step, piece_bytes_);
   }
 
+  // An allgather so reads each piece of its input only once.
   void add_sends(size_t step) {
+    const Range own = collective_.incoming[self_].piece(step, piece_bytes_);
+    if (tensor_.out != nullptr && own.size() != 0) {
+      copies_.push_back({tensor_.out + own.begin, tensor_.in + piece_to(self_, step).begin,
+                         own.size(), stores_, is_cold_});
+    }
     const auto add = [&](std::byte* buffer, Range piece) {
       if (piece.size() == 0) return;
       copies_.push_back({buffer, tensor_.in + piece.begin, piece.size(),
-                         to_all_ ? Stores::kShared : Stores::kPlain});
+                         to_all_ ? Stores::kShared : Stores::kPlain, is_cold_});
     };
     if (to_all_) return add(channel_.to_all(), piece_to(self_, step));
     for (size_t member = 0; member < members_; ++member) {
@@ -102,6 +108,7 @@ class Gatherer {
   bool to_all_;  // one buffer serves all the peers
   size_t piece_bytes_;
   Stores stores_;
+  bool is_cold_;
   std::vector<Copy> copies_;
 };
 

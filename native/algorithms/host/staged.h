@@ -38,6 +38,9 @@ class Combine {
 };
 
 // Near-equal shares of `range`, one for each member, that split no element or cache line.
+inline Range even_share(Range range, size_t members, size_t member) {
+  return range.piece(member, round_up(pieces_in(range.size(), members), 64));
+}
 std::vector<Range> even_shares(Range range, size_t members);
 
 enum class Results : uint8_t {

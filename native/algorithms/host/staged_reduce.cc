@@ -26,7 +26,8 @@ class Pipeline {
         shares_(std::move(shares)),
         combine_(combine),
         results_(results),
-        self_(channel.layout().self) {
+        self_(channel.layout().self),
+        is_cold_(channel.exceeds_cache(collective.data.size())) {
     const size_t longest = std::ranges::max(shares_, {}, &Range::size).size();
     piece_bytes_ = channel.piece_for(longest);
     pieces_ = pieces_in(longest, piece_bytes_);
@@ -110,7 +111,9 @@ class Pipeline {
     };
     if (!fits(result, out) || !fits(next, in)) return false;
     if (result.size() != 0) copies_.push_back({out, channel_.reply_from(peer), bytes});
-    if (next.size() != 0) copies_.push_back({channel_.to(peer), in, bytes, Stores::kShared});
+    if (next.size() != 0) {
+      copies_.push_back({channel_.to(peer), in, bytes, Stores::kShared, is_cold_});
+    }
     return true;
   }
 
@@ -144,6 +147,7 @@ class Pipeline {
   const Combine& combine_;
   Results results_;
   size_t self_;
+  bool is_cold_;
   size_t piece_bytes_ = 0;
   size_t pieces_ = 0;
   std::vector<const std::byte*> sources_;
@@ -165,9 +169,9 @@ void Combine::operator()(std::span<const std::byte* const> sources, std::byte* o
 }
 
 std::vector<Range> even_shares(Range range, size_t members) {
-  const size_t share = round_up(pieces_in(range.size(), members), 64);
   std::vector<Range> shares(members);
-  for (size_t member = 0; member < members; ++member) shares[member] = range.piece(member, share);
+  for (size_t member = 0; member < members; ++member)
+    shares[member] = even_share(range, members, member);
   return shares;
 }
 

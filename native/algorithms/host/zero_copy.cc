@@ -99,7 +99,7 @@ Task ZeroCopy::allreduce(const Collective& collective) {
   }
 
   const Range pages = whole_pages(bytes);
-  const Range share = pages.piece(self, round_up(pieces_in(pages.size(), members), 64));
+  const Range share = even_share(pages, members, self);
   for (size_t index = 0; index < pieces_in(share.size(), piece_bytes); ++index) {
     Pause pause;
     if (index != 0) co_await pause;
@@ -112,11 +112,11 @@ Task ZeroCopy::allreduce(const Collective& collective) {
   if (pages.size() == bytes) {
     co_await channel_.exchange(unused_by_shm);
   } else {
-    Collective ends;  // whose steps also say that the pass is over
-    ends.reduction = collective.reduction;
-    ends.data.append(tensor.in, tensor.out, pages.begin);
-    ends.data.append(tensor.in + pages.end, tensor.out + pages.end, bytes - pages.end);
-    Task staged = run_staged(channel_, kernels_, ends);
+    ends_.clear();  // whose steps also say that the pass is over
+    ends_.reduction = collective.reduction;
+    ends_.data.append(tensor.in, tensor.out, pages.begin);
+    ends_.data.append(tensor.in + pages.end, tensor.out + pages.end, bytes - pages.end);
+    Task staged = run_staged(channel_, kernels_, ends_);
     co_await staged;
   }
   retract();

@@ -55,6 +55,7 @@ class ZeroCopy {
   std::vector<Offer> offers_;  // by member
   std::vector<const std::byte*> sources_;
   std::vector<Copy> copies_;
+  Collective ends_;
 };
 
 }  // namespace hvd

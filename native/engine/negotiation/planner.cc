@@ -107,7 +107,7 @@ void Planner::split_rows(Collective& collective, const TensorType& type) const {
   const auto rows = static_cast<size_t>(type.shape.front());
   const size_t members = ranks_.size();
   for (size_t member = 0; member < members; ++member) {
-    append_range(collective.outgoing, scattered_rows(rows, members, member) * type.row_bytes());
+    collective.outgoing.push_back(scattered_range(rows, type.row_bytes(), members, member));
   }
 }
 

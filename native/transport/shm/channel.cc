@@ -95,16 +95,18 @@ std::byte* ShmDataChannel::received(size_t member) const {
                                       : buffer_.incoming(member) + buffer_offset(layout().self);
 }
 
+// A step works on five pieces, which must stay in the core's own cache: a chunk is half of that.
+// They compete for its sets if their length is a large power of two.
 size_t ShmDataChannel::piece_for(size_t total) const {
   constexpr size_t kWorthAStep = size_t{32} << 10;
-  const size_t most = layout().peer_bytes;
-  if (sizes_.shares_cores) return most;
-  return std::min(most, std::max(kWorthAStep, round_up(total / 4, 4096)));
+  if (sizes_.shares_cores) return layout().peer_bytes;
+  const size_t fits = round_up(std::min(total / 8, sizes_.chunk_bytes * 3 / 16), 4096);
+  return std::min(layout().peer_bytes, std::max(kWorthAStep, fits));
 }
 
 bool ShmDataChannel::exceeds_cache(size_t bytes) const {
   // The inputs need as much room.
-  return bytes >= std::max(size_t{4} << 20, sizes_.cache_bytes / (2 * layout().members));
+  return bytes > std::max(size_t{4} << 20, sizes_.cache_bytes / (2 * layout().members));
 }
 
 Pollable& ShmDataChannel::exchange(const StepSizes& /*sizes*/) {
