@@ -38,7 +38,7 @@ HVD_INLINE void copy_block(const Copy& copy, size_t offset) {
   if (copy.stores == Stores::kShared && offset + kPrefetchAhead < copy.bytes) {
     prefetch_for_writing(to, kPrefetchAhead, Bytes);
   }
-  if (copy.cold) prefetch_for_reading(from, kPrefetchAhead, Bytes);
+  if (copy.cold) prefetch_for_reading(from, Bytes);
   // All loads come first. One that follows a store to the same offset in another page waits for it,
   // and two arrays that were allocated in turn often lie just so.
   constexpr size_t kVectors = Bytes / kVectorBytes;

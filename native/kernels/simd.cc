@@ -120,7 +120,7 @@ template <class Rule>
            step<kBlockVectors, Extent::kVector, Pair>(rule, args, original, known, offset)) {
       offset += kBlock;
       for (size_t s = 0; s < cold_sources; ++s) {
-        prefetch_for_reading(args.sources[s] + offset, kPrefetchAhead, kBlock);
+        prefetch_for_reading(args.sources[s] + offset, kBlock);
       }
       if (args.copy_count != 0) copy_block_of_each<kBlock>(args.copies, args.copy_count, copied);
       copied += kBlock;
