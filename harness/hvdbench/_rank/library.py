@@ -117,6 +117,9 @@ class Library(ABC):
         """Each call submits a sum of every array, then waits for all and returns them."""
         raise NotImplementedError
 
+    def imitate(self, model: Any, optimizer: Any) -> None:  # noqa: B027
+        """Add a cost to the steps of a baseline, which trains on its own gradients."""
+
     def distribute(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
         """The model and optimizer with which ranks train on averaged gradients."""
         raise NotImplementedError

@@ -38,7 +38,9 @@ class Training(Case):
         self._inputs = self._batch(library.rank)
         self._forward: Any = self._model
         self._optimizer: Any = torch.optim.SGD(self._model.parameters(), lr=_RATE)
-        if not alone:
+        if alone:
+            library.imitate(self._model, self._optimizer)
+        else:
             self._forward, self._optimizer = library.distribute(self._model, self._optimizer)
         self.loop = repeated(self._step)
 

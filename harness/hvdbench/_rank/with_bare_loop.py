@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hvdbench._rank.arrays import PAGE_BYTES, Arrays
-from hvdbench._rank.library import Call, Loop, Message, RankInfo, Unsupported, filling
+from hvdbench._rank.library import Call, Loop, Message, RankInfo, Style, Unsupported, filling
 from hvdbench._rank.native import compile_and_load
 from hvdbench._rank.with_hvdlib import Hvdlib
 
@@ -104,6 +104,18 @@ class BareLoop(Hvdlib):
         allreduce = _allreduce(_C_TYPES[call.array.dtype.name], self.size, self._crowded)
         plan = ctypes.byref(call.array.plan)
         return filling(call.array, lambda: allreduce(plan))
+
+    def imitate(self, model: Any, optimizer: Any) -> None:
+        """Before each step it sums as many zeros as there are gradients, which stay as they are."""
+        self.require("allreduce", "float32")
+        count = sum(parameter.numel() for parameter in model.parameters())
+        zeros = self.arrays.allocate(count, "float32", None)
+        loop = self.collective(Call("allreduce", Style.PLAIN, zeros, lambda: zeros))
+
+        def before_step(*_: object) -> None:
+            loop(1, None)
+
+        optimizer.register_step_pre_hook(before_step)
 
 
 def load(setup: Message, rank_info: RankInfo) -> BareLoop:

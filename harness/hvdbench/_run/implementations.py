@@ -232,6 +232,8 @@ def _baselines(
     elif "memory" in run.peers:
         setup = Setup("hvdlib", backend="auto")
         yield _implementation(_MEMORY_BOUND, Role.BASELINE, setup, Style.BASELINE)
-    if "bare" in run.peers and operation == "allreduce":
-        missing = "serves one host only" if enclosing and not enclosing.one_host else None
-        yield Implementation(_BARE_LOOP, Role.BASELINE, Setup("bare"), missing=missing)
+    if "bare" in run.peers and (operation == "allreduce" or operation in MODELS):
+        arrays, style = ("torch", Style.BASELINE) if operation in MODELS else ("numpy", Style.PLAIN)
+        bare = _implementation(_BARE_LOOP, Role.BASELINE, Setup("bare", arrays), style)
+        several_hosts = enclosing and not enclosing.one_host
+        yield replace(bare, missing="serves one host only") if several_hosts else bare
