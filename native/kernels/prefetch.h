@@ -26,7 +26,8 @@ constexpr size_t kPrefetchAhead = 1024;
 }
 
 // For data in main memory, where the processor's own prefetcher loses track of many streams.
-[[gnu::always_inline]] static inline void prefetch_for_reading(const std::byte* data, size_t bytes) {
+[[gnu::always_inline]] static inline void prefetch_for_reading(const std::byte* data,
+                                                               size_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(data) + (2 * kPrefetchAhead);
   for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(first + offset));

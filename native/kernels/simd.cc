@@ -98,12 +98,14 @@ template <class Rule>
   using Format = typename Rule::Format;
   constexpr size_t kElement = sizeof(typename Format::Element);
   constexpr size_t kVector = sizeof(typename Format::Packed);
-  // The usual types get longer steps and a loop for two sources. For all, the code would be huge.
-  constexpr bool kIsUsual = std::is_floating_point_v<typename Format::Element> &&
-                            std::is_same_v<typename Format::Packed, typename Format::Lanes>;
+  // Floats get a loop for two sources. For all types, the code would be huge.
+  constexpr bool kIsWideFloat = std::is_floating_point_v<typename Format::Element>;
+  constexpr bool kIsUsual =
+      kIsWideFloat || std::is_same_v<Format, Float16> || std::is_same_v<Format, BFloat16>;
   constexpr size_t kBlockVectors =
-      kIsUsual ? 8 : (Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector);
+      kIsWideFloat ? 8 : (Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector);
   constexpr size_t kBlock = kBlockVectors * kVector;
+  constexpr size_t kTurn = kBlock < kCopyBlock ? kCopyBlock : kBlock;  // of the copies
 
   const ReduceArguments args = original;
   const FirstSources known{args.sources[0], args.source_count > 1 ? args.sources[1] : nullptr};
@@ -119,11 +121,12 @@ template <class Rule>
     while (bytes - offset >= kBlock &&
            step<kBlockVectors, Extent::kVector, Pair>(rule, args, original, known, offset)) {
       offset += kBlock;
+      if (args.copy_count == 0 || (kTurn != kBlock && offset - copied < kTurn)) continue;
       for (size_t s = 0; s < cold_sources; ++s) {
-        prefetch_for_reading(args.sources[s] + offset, kBlock);
+        prefetch_for_reading(args.sources[s] + offset, kTurn);
       }
-      if (args.copy_count != 0) copy_block_of_each<kBlock>(args.copies, args.copy_count, copied);
-      copied += kBlock;
+      copy_block_of_each<kTurn>(args.copies, args.copy_count, copied);
+      copied += kTurn;
     }
   };
   while (bytes - offset >= kVector) {
