@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import increment_version
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
@@ -38,14 +37,13 @@ DTYPES = frozenset(
 
 
 class TorchTensors:
+    def __init__(self) -> None:
+        self.plain = plain_tensors()
+
     def prepare(
         self, tensor: Any, in_place: bool, blocking: bool, session: Session
     ) -> tuple[Tensor, object, Layout | None]:
-        refuse_unsupported(tensor)
-        _refuse_unseen_use(tensor)
-        if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size() and tensor.numel():
-            raise ValueError("the tensor has no memory, as after its storage was resized to 0")
-        if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+        if self.plain.is_plain(tensor) or _is_usable_in_place(tensor):
             # An alias keeps the storage alive even if the program rebinds tensor.data.
             prepared = tensor if blocking else tensor.detach()
             return prepared, _native_form(prepared), None
@@ -81,8 +79,8 @@ class TorchTensors:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.detach().copy_(prepared)
             wait_for_stream(tensor)  # also because `prepared` may belong to another stream
-        elif not tensor.is_inference():
-            increment_version(tensor)
+        else:
+            _internals.increment_versions((tensor,))
 
     def complete(self, result: object) -> None:
         if isinstance(result, Tensor):
@@ -161,6 +159,15 @@ def refuse_unsupported(tensor: Any) -> None:
         raise ValueError(f"dtype {tensor.dtype} is not supported; use one of {supported}")
     if type(tensor) is not Tensor and not has_memory(tensor):
         raise ValueError(f"a {type(tensor).__name__} has no memory of its own to communicate")
+
+
+def _is_usable_in_place(tensor: Any) -> bool:
+    """Raises for one that not even a copy would make usable."""
+    refuse_unsupported(tensor)
+    _refuse_unseen_use(tensor)
+    if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size() and tensor.numel():
+        raise ValueError("the tensor has no memory, as after its storage was resized to 0")
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _refuse_unseen_use(tensor: Tensor) -> None:

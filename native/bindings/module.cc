@@ -94,8 +94,8 @@ void bind_argument_checks(py::module_& module) {
 }
 
 void bind_fast_path(py::module_& module) {
-  [[maybe_unused]] const py::class_<PlainTensors, std::shared_ptr<PlainTensors>> type(
-      module, "PlainTensors");
+  py::class_<PlainTensors, std::shared_ptr<PlainTensors>>(module, "PlainTensors")
+      .def("is_plain", &PlainTensors::is_plain);
   module.def("plain_arrays", &plain_arrays, "to_capsules"_a = false);
   module.def("plain_torch_tensors", [](const py::kwargs& torch) {
     return plain_torch_tensors({.tensor_type = torch["tensor_type"],

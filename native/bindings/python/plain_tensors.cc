@@ -195,6 +195,17 @@ class PlainTorchTensors final : public PlainTensors {
 
 }  // namespace
 
+bool PlainTensors::is_plain(py::handle tensor) const {
+  TensorType type;
+  std::byte* data = nullptr;
+  try {
+    return view(tensor, true, type, data);
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return false;
+  }
+}
+
 std::shared_ptr<PlainTensors> plain_arrays(bool to_capsules) {
   return std::make_shared<PlainArrays>(to_capsules);
 }

@@ -18,6 +18,8 @@ class PlainTensors {
   // Fills `type` and `data`. If the tensor is not plain, it returns false or throws.
   virtual bool view(pybind11::handle tensor, bool writes, TensorType& type,
                     std::byte*& data) const = 0;
+  // For the general path, which then need not look at the tensor itself.
+  bool is_plain(pybind11::handle tensor) const;
   virtual bool needs_gradient(pybind11::handle /*tensor*/) const { return false; }
   virtual void note_write(pybind11::handle /*tensor*/) const {}
   // A new tensor and its data. `like` is plain and of that dtype and, unless `reshaped`, that
