@@ -99,9 +99,11 @@ std::byte* ShmDataChannel::received(size_t member) const {
 // They compete for its sets if their length is a large power of two.
 size_t ShmDataChannel::piece_for(size_t total) const {
   constexpr size_t kWorthAStep = size_t{32} << 10;
-  if (sizes_.shares_cores) return layout().peer_bytes;
+  constexpr size_t kWorthASwitch = size_t{112} << 10;  // of ranks on a core
+  const size_t most = layout().peer_bytes;
+  if (sizes_.shares_cores) return total <= most ? most : std::min(most, kWorthASwitch);
   const size_t fits = round_up(std::min(total / 8, sizes_.chunk_bytes * 3 / 16), 4096);
-  return std::min(layout().peer_bytes, std::max(kWorthAStep, fits));
+  return std::min(most, std::max(kWorthAStep, fits));
 }
 
 bool ShmDataChannel::exceeds_cache(size_t bytes) const {
