@@ -119,7 +119,8 @@ HVD_INLINE void stream_bodies(const Copy* copies, size_t count) {
   end_streaming();
 }
 
-inline void copy_together(const Copy* copies, size_t count) {
+// Of at most three copies.
+HVD_INLINE void copy_group(const Copy* copies, size_t count) {
   bool streams = false;
   for (size_t c = 0; c < count; ++c) {
     const Copy& copy = copies[c];
@@ -129,16 +130,24 @@ inline void copy_together(const Copy* copies, size_t count) {
     streams |= copy.stores == Stores::kStreaming;
     copy_part(copy, 0, head_of(copy));
   }
-  if (streams) stream_bodies(copies, count);
-  // The pointers of three fit in registers.
-  size_t done = streams ? count : 0;
-  for (; count - done >= 3; done += 3) copy_bodies<3>(copies + done);
-  if (count - done == 2) copy_bodies<2>(copies + done);
-  if (count - done == 1) copy_bodies<1>(copies + done);
+  if (streams) {
+    stream_bodies(copies, count);
+  } else if (count == 3) {
+    copy_bodies<3>(copies);
+  } else if (count == 2) {
+    copy_bodies<2>(copies);
+  } else {
+    copy_bodies<1>(copies);
+  }
   for (size_t c = 0; c < count; ++c) {
     const Copy& copy = copies[c];
     copy_part(copy, head_of(copy) + body_of(copy).bytes, copy.bytes);
   }
+}
+
+// More copies in one loop would be more streams than a processor follows.
+inline void copy_together(const Copy* copies, size_t count) {
+  for (size_t c = 0; c < count; c += 3) copy_group(copies + c, count - c < 3 ? count - c : 3);
 }
 
 }  // namespace hvd::HVD_ISA

@@ -4,8 +4,8 @@
 // piece t of each peer's share to that peer. It then combines its own piece t, straight from the
 // buffers and its input, and replies with the result, which the peers collect in step t+1.
 //
-// Between two steps it so combines piece t, collects t-1 and sends t+1. One loop does all three
-// wherever their memory allows, so that the local copies hide in the waits for other cores' lines.
+// Between two steps it so combines piece t, collects t-1 and sends t+1. With one peer a single
+// loop does all three, so that the local copies hide in the waits for the other core's lines.
 //
 // Every element is computed once, by its owner, so all members get the same bits. A member writes
 // and reads 2S(N-1)/N bytes of buffers, in one step more than there are pieces.
@@ -104,6 +104,8 @@ class Pipeline {
   // Leaves collecting and sending to the combining loop, if they run as far as it does. The order
   // matters, since the reply lies in the buffer that is filled next.
   bool copy_alongside(size_t peer, Range result, Range next, size_t bytes) {
+    // With more peers the loop would have more streams than a processor follows.
+    if (shares_.size() > 2) return false;
     std::byte* const out = collective_.data.contiguous(result).out;
     const std::byte* const in = collective_.data.contiguous(next).in;
     const auto fits = [bytes](Range range, const std::byte* memory) {
