@@ -17,8 +17,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-# Each top folder is one translation unit. pybind11 is then compiled once, and the engine's many
-# small calls are inlined.
+# Each top folder is one translation unit, so pybind11 is compiled once.
 set(CMAKE_UNITY_BUILD ON)
 
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
@@ -64,6 +63,14 @@ if(HVDLIB_PYTHON)
   pybind11_add_module(_native NO_EXTRAS)
   hvd_add_folder(_native bindings)
   target_link_libraries(_native PRIVATE hvd_engine)
+  # A short collective is mostly small calls between the folders.
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT inlines_at_link_time LANGUAGES CXX)
+  if(inlines_at_link_time AND NOT HVDLIB_SANITIZE)
+    set_target_properties(hvd_engine _native PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+    # The false report of GCC 12 again, under another name.
+    target_link_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>)
+  endif()
   install(TARGETS _native LIBRARY DESTINATION hvdlib)
 endif()
 

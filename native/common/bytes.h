@@ -20,6 +20,12 @@ inline void copy_bytes(void* to, const void* from, size_t bytes) {
   if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
 }
 
+// std::equal compares these one at a time.
+inline bool equal_bytes(ByteView one, ByteView other) {
+  return one.size() == other.size() &&
+         (one.empty() || std::memcmp(one.data(), other.data(), one.size()) == 0);
+}
+
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 // Bytes that a Writer appends as they are, without a length.

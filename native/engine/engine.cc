@@ -166,7 +166,7 @@ bool Engine::poll(Operation& operation) {
 }
 
 bool Engine::try_at_once(Operation& operation) {
-  constexpr size_t kSmall = 4096;
+  constexpr size_t kSmall = size_t{256} << 10;
   if (spins_ == 0 || operation.signature.on_gpu || operation.buffers.size() != 1 ||
       operation.input_bytes(0) > kSmall || !registry_.has_one_outstanding()) {
     return false;

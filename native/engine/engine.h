@@ -52,8 +52,9 @@ class Engine {
   // peer posts a sync request.
   bool wait(Operation& operation, const Interrupted& interrupted, bool answers_sync = false);
   bool poll(Operation& operation);
-  // If it is a small host operation and the only one, gives it a round of a few microseconds at
-  // most, and calls nothing back. Returns whether it is done; if not, the caller must `wait`.
+  // If it is a small host operation and the only one, gives it a round and a step, some
+  // microseconds in all, and calls nothing back. Returns whether it is done; if not, the caller
+  // must `wait`.
   bool try_at_once(Operation& operation);
   // Waits for any condition, and returns whether it holds. Whoever makes it hold calls `wake`.
   bool drive(const std::function<bool()>& done, const Interrupted& interrupted);

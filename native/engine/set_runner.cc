@@ -94,9 +94,7 @@ bool SetRunner::post_repeat(std::optional<ByteView> payload) {
   cache_bits_.carries_payload = payload.has_value();
   cache_bits_.needs_staging = !payload && needs_staging(operation, *backend_);
   cache_bits_.requests_sync = posted_sync_request_ = false;
-  head_.clear();
-  Writer writer(head_);
-  cache_bits_.write(writer);
+  cache_bits_.write_over(head_);
   open_ = true;
   control_.post(head_, payload.value_or(ByteView()));
   return true;
@@ -121,7 +119,7 @@ bool SetRunner::finish_repeat(CacheBits::Slot slot) {
   repeat_.reset();
   bool all_alike = !quiet_rounds_;
   for (size_t member = 0; member < ranks_.size() && all_alike; ++member) {
-    all_alike = member == self_ || std::ranges::equal(control_.message(member), head_);
+    all_alike = member == self_ || equal_bytes(control_.message(member), head_);
   }
   if (!all_alike) {
     admit_fresh(1);
@@ -174,15 +172,13 @@ void SetRunner::post_round() {
   cache_bits_.needs_staging = needing_staging_ != 0;
   cache_bits_.requests_sync = posted_sync_request_ = requests_sync();
 
-  head_.clear();
-  Writer writer(head_);
-  cache_bits_.write(writer);
+  cache_bits_.write_over(head_);
   const ByteView uncached =
       matcher_.take_uncached(ControlChannel::kHeadBytes - head_.size() - sizeof(uint16_t));
   if (merges_) {
     write_merged(cache_bits_, self_, uncached, head_);
   } else {
-    writer.append(uncached.data(), uncached.size());
+    Writer(head_).append(uncached.data(), uncached.size());
   }
   open_ = true;
   control_.post(head_, payload.value_or(ByteView()));
@@ -281,10 +277,12 @@ void SetRunner::queue_last() {
 // From here on, the offer is dropped with its collective.
 void SetRunner::take_offers(Collective& collective) {
   offered_ = false;
-  collective.offers.reserve(ranks_.size() * control_.payload(self_).size());
+  const size_t bytes = control_.payload(self_).size();
+  collective.offers.resize(ranks_.size() * bytes);
   for (size_t member = 0; member < ranks_.size(); ++member) {
     const ByteView offer = control_.payload(member);
-    collective.offers.insert(collective.offers.end(), offer.begin(), offer.end());
+    require_valid(offer.size() == bytes);
+    copy_bytes(&collective.offers[member * bytes], offer.data(), bytes);
   }
 }
 

@@ -17,6 +17,7 @@ struct ReduceArguments {
   size_t count;
   const Copy* copies;
   size_t copy_count;
+  bool claims_copy;  // its cache lines are fetched for writing early
 };
 
 // Up to here the sums of 16-bit integers are exact in float32.

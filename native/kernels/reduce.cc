@@ -1,5 +1,6 @@
 #include "kernels/reduce.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/float_mode.h"
@@ -25,12 +26,22 @@ bool needs_scalar_integers(const ReduceArguments& args) {
           args.source_count > static_cast<size_t>(reduction.ranks));
 }
 
+// On AMD's processors, claiming a line that the loop reads anyway only costs time.
+bool gains_from_claiming([[maybe_unused]] std::span<const std::byte* const> sources,
+                         [[maybe_unused]] const std::byte* copy) {
+#if defined(HVD_HAS_AVX2)
+  if (__builtin_cpu_is("amd")) return std::ranges::find(sources, copy) == sources.end();
+#endif
+  return true;
+}
+
 template <const SimdKernels& Simd>
 void reduce_and_copy(const Reduction& reduction, std::span<const std::byte* const> sources,
                      std::byte* out, std::byte* copy, size_t count, std::span<const Copy> copies) {
   const DefaultFloatMode mode;
-  ReduceArguments args{reduction, sources.data(), sources.size(), out,
-                       copy,      count,          copies.data(),  copies.size()};
+  ReduceArguments args{reduction,     sources.data(), sources.size(),
+                       out,           copy,           count,
+                       copies.data(), copies.size(),  gains_from_claiming(sources, copy)};
   if (needs_scalar_integers(args)) {
     scalar::reduce_integers(args);
   } else if (!is_complex(reduction.dtype)) {

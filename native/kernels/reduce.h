@@ -50,7 +50,7 @@ struct Kernels {
 
   // Combines `count` elements of one or more sources, in order, into `out` and, unless it is null,
   // into `copy`. Either may be one of the sources; no other overlap is allowed. Not for kAdasum.
-  // The `copy` is written as with Stores::kShared.
+  // Another core may hold the lines of the `copy`.
   void (*reduce)(const Reduction& reduction, std::span<const std::byte* const> sources,
                  std::byte* out, std::byte* copy, size_t count);
 

@@ -83,7 +83,8 @@ HVD_INLINE bool step(const Rule& rule, const ReduceArguments& args, const Reduce
     store<Format, E>(args.out + offset + v * kStride, packed[v]);
   }
   if (args.copy != nullptr) {
-    if (Vectors > 1 && offset + kPrefetchAhead < args.count * sizeof(typename Format::Element)) {
+    if (Vectors > 1 && args.claims_copy &&
+        offset + kPrefetchAhead < args.count * sizeof(typename Format::Element)) {
       prefetch_for_writing(args.copy + offset, kPrefetchAhead, Vectors * kStride);
     }
     HVD_UNROLL

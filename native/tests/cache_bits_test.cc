@@ -37,8 +37,7 @@ CacheBits window(std::vector<CacheBits::Slot> slots) {
 
 Bytes encoded(const CacheBits& cache_bits) {
   Bytes bytes;
-  Writer writer(bytes);
-  cache_bits.write(writer);
+  cache_bits.write_over(bytes);
   return bytes;
 }
 

@@ -49,8 +49,7 @@ TEST(reader_refuses_cache_bits_cut_at_any_byte) {
   cache_bits.named = {1, 2};
   cache_bits.unnamed = {3, 4, 5};
   Bytes bytes;
-  Writer writer(bytes);
-  cache_bits.write(writer);
+  cache_bits.write_over(bytes);
   for (size_t length = 0; length < bytes.size(); ++length) {
     const Bytes front = cut(bytes, length);
     Reader reader(front);

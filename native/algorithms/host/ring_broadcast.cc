@@ -4,7 +4,7 @@ namespace hvd {
 
 // The readers wait for the first piece, and each piece costs a cache line's round trip.
 size_t RingBroadcast::piece_for(size_t total) const {
-  const size_t bytes = std::clamp(round_up(total / 2, 4096), size_t{32} << 10, size_t{128} << 10);
+  const size_t bytes = std::clamp(round_up(total / 4, 4096), size_t{32} << 10, size_t{128} << 10);
   return std::min({bytes, ring_.capacity() / 4, total});
 }
 

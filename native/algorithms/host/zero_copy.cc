@@ -100,7 +100,7 @@ Task ZeroCopy::allreduce(const Collective& collective) {
 
   const Range pages = whole_pages(bytes);
   const Range share = even_share(pages, members, self);
-  for (size_t index = 0; index < pieces_in(share.size(), piece_bytes); ++index) {
+  for (size_t index = 0; index * piece_bytes < share.size(); ++index) {
     Pause pause;
     if (index != 0) co_await pause;
     reduce_piece(collective, share.piece(index, piece_bytes));

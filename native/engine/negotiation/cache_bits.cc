@@ -47,16 +47,20 @@ void CacheBits::merge(const CacheBits& other) {
   requests_sync = either_requests_sync;
 }
 
-void CacheBits::write(Writer& writer) const {
-  writer.put(
-      Header{.named = static_cast<uint16_t>(named.size()),
-             .unnamed = static_cast<uint16_t>(unnamed.size()),
-             .flags = static_cast<uint16_t>((diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
-                                            (carries_payload ? kCarriesPayload : 0U) |
-                                            (needs_staging ? kNeedsStaging : 0U) |
-                                            (requests_sync ? kRequestsSync : 0U))});
-  writer.append(named.data(), named.size() * sizeof(uint64_t));
-  writer.append(unnamed.data(), unnamed.size() * sizeof(Slot));
+void CacheBits::write_over(Bytes& out) const {
+  const Header header{
+      .named = static_cast<uint16_t>(named.size()),
+      .unnamed = static_cast<uint16_t>(unnamed.size()),
+      .flags = static_cast<uint16_t>((diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
+                                     (carries_payload ? kCarriesPayload : 0U) |
+                                     (needs_staging ? kNeedsStaging : 0U) |
+                                     (requests_sync ? kRequestsSync : 0U))};
+  const size_t named_bytes = named.size() * sizeof(uint64_t);
+  const size_t unnamed_bytes = unnamed.size() * sizeof(Slot);
+  out.resize(sizeof header + named_bytes + unnamed_bytes);
+  copy_bytes(out.data(), &header, sizeof header);
+  copy_bytes(out.data() + sizeof header, named.data(), named_bytes);
+  copy_bytes(out.data() + sizeof header + named_bytes, unnamed.data(), unnamed_bytes);
 }
 
 void CacheBits::read(Reader& reader) {
@@ -71,10 +75,9 @@ void CacheBits::read(Reader& reader) {
 }
 
 void write_merged(const CacheBits& cache_bits, size_t member, ByteView uncached, Bytes& out) {
-  out.clear();
-  Writer writer(out);
-  cache_bits.write(writer);
+  cache_bits.write_over(out);
   if (uncached.empty()) return;
+  Writer writer(out);
   writer.put(static_cast<uint32_t>(member));
   writer.put(static_cast<uint16_t>(uncached.size()));
   writer.append(uncached.data(), uncached.size());
@@ -89,8 +92,8 @@ void merge_messages(Bytes& into, ByteView other) {
   cache_bits.read(second);
   merged.merge(cache_bits);
   Bytes both;
+  merged.write_over(both);
   Writer writer(both);
-  merged.write(writer);
   for (const ByteView rest : {first.rest(), second.rest()}) writer.append(rest.data(), rest.size());
   into = std::move(both);
 }

@@ -34,7 +34,7 @@ struct CacheBits {
   // Leaves what both have pending.
   void merge(const CacheBits& other);
 
-  void write(Writer& writer) const;
+  void write_over(Bytes& out) const;
   void read(Reader& reader);
 
   bool operator==(const CacheBits&) const = default;
