@@ -120,6 +120,16 @@ def test_torch_tensors_and_training_beside_gloo(tmp_path):
     assert ours["efficiency"] == alone["seconds"] / ours["seconds"]
 
 
+@needs_torch
+def test_a_training_step_with_the_bare_loop_is_a_limit_and_no_peer(tmp_path):
+    ours, alone, bare = saved(
+        tmp_path, "--workloads", "mlp", "--backends", "shm", "--peers", "bare"
+    )
+    assert (bare["contender"], bare["status"], bare["wrong"]) == ("bare loop", "ok", 0)
+    assert bare["role"] == alone["role"] != ours["role"]
+    assert bare["efficiency"] == alone["seconds"] / bare["seconds"]
+
+
 def test_bursts_from_a_matrix_file_with_a_target_that_is_missed(tmp_path):
     (matrix := tmp_path / "bursts.toml").write_text(
         'workloads = ["burst", "in-flight"]\nin-flight = [10, 300]\ndtypes = "int8"\n'

@@ -21,11 +21,11 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         (64 * members, REDUCING),  # every member gets a whole one
         (KIB, REDUCING),  # 16-bit floats are widened in blocks
         (256, MOVING),  # the blocks that are copied by vectors
-        (256 * KIB, ("allgather", "alltoall")),  # longer pieces
-        (256 * KIB * members, REDUCING),  # likewise
+        (256 * KIB * members, REDUCING),  # longer pieces of each share
+        (256 * KIB, ALL),  # the call gives up the GIL at once
         (2 * KIB, ("broadcast",)),  # its stores are chosen by their speed
         (_buffer_bytes(32 * KIB, max(members - 1, 1)), ALL),  # the data travels with the round
-        (256 * KIB, ("broadcast",)),  # a third piece in the ring; the second comes at 32 KiB
+        (128 * KIB, ("broadcast",)),  # longer pieces in the ring
         (32 * KIB * members, ALL),  # a second piece of each share
         (16 * KIB, REDUCING),  # as the next, for partial sums that are twice as wide
         (32 * KIB, ALL),  # recursive doubling or a ring

@@ -218,6 +218,8 @@ def _list_all(run: Run, operation: str, enclosing: EnclosingJob | None) -> list[
     baselines = list(_baselines(run, operation, enclosing, implementations))
     if baselines and operation != "burst":
         implementations = [replace(each, baseline=baselines[0].name) for each in implementations]
+    if operation in MODELS:
+        baselines[1:] = [replace(each, baseline=_ALONE) for each in baselines[1:]]
     return implementations + baselines
 
 
