@@ -40,8 +40,11 @@ class Table:
             if "," in str(version):
                 self._print(f"{name}: {version}")
         self._print("time: the median of the samples, each on its slowest rank")
-        self._print("fresh data: the inputs are rewritten before each call, and that is subtracted")
+        self._print(
+            "fresh data: a collective's input is rewritten each time, and that is subtracted"
+        )
         self._print("vs peer: the fastest peer's time over this one's, so above 1x is faster")
+        self._print("efficiency: a baseline's time over this one's; a baseline is never a peer")
         self._print("near, far: the samples in which ranks 0 and 1 did, or did not, share a cache")
 
     def section(self, rows: Sequence[Row], progress_label: str = "") -> None:

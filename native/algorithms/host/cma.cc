@@ -172,14 +172,15 @@ Task cma_move(DataChannel& channel, PeerMemory& memory, const Kernels& kernels,
     RemoteBuffer remote{};
     copy_bytes(&remote, channel.from(member), sizeof remote);
     for (size_t at = 0; at < part.size() && read == PeerMemory::Read::kDone; at += kPieceBytes) {
+      // Also before the first, which a caller with a small input does not expect to take long.
+      Pause pause;
+      co_await pause;
       const size_t bytes = std::min(kPieceBytes, part.size() - at);
       if (member == self) {
         copy_bytes(out + part.begin + at, input_for(collective, self) + at, bytes);
       } else {
         read = memory.read(member, remote.token, remote.address + at, out + part.begin + at, bytes);
       }
-      Pause pause;
-      if (at + bytes < part.size()) co_await pause;
     }
   }
 

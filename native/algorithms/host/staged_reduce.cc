@@ -139,7 +139,10 @@ class Pipeline {
       const bool kept = results_ != Results::kDiscard && segment.out != nullptr;
       combine_(sources_, kept ? segment.out + (inside - output_starts) : nullptr,
                reply == nullptr ? nullptr : reply + offset, bytes, copies_);
-      for (Copy& copy : copies_) copy = {copy.to + bytes, copy.from + bytes, 0, copy.stores};
+      for (Copy& copy : copies_) {
+        copy.to += bytes;
+        copy.from += bytes;
+      }
     });
   }
 
