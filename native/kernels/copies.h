@@ -1,7 +1,7 @@
 #pragma once
 
 // Copies by vectors. Several can then share one loop, and none is at the mercy of `rep movsb`,
-// which memcpy uses and which is several times slower at some alignments.
+// which memcpy uses even where it is slow.
 
 #include "kernels/prefetch.h"
 #include "kernels/reduce.h"

@@ -35,9 +35,47 @@ bool gains_from_claiming([[maybe_unused]] std::span<const std::byte* const> sour
   return true;
 }
 
+// Zen 5's `rep movsb` takes whole cache lines without fetching them first, at any alignment, and so
+// beats a loop. Zen 3's is several times slower at some alignments.
+bool copies_strings_fast() {
+  // A sanitizer would not see the instruction's accesses.
+#if defined(HVD_HAS_AVX2) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  // Older compilers cannot name Zen 5, but it is AMD's first with this extension.
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+#else
+  return false;
+#endif
+}
+
+bool suit_strings(std::span<const Copy> copies) {
+  constexpr size_t kLeast = 2048;
+  const auto streams = [](const Copy& copy) { return copy.stores == Stores::kStreaming; };
+  return !copies.empty() && copies.front().bytes >= kLeast && copies_strings_fast() &&
+         std::ranges::none_of(copies, streams);
+}
+
+void copy_strings([[maybe_unused]] std::span<const Copy> copies) {
+#if defined(HVD_HAS_AVX2)
+  for (Copy copy : copies) {
+    asm volatile("rep movsb" : "+D"(copy.to), "+S"(copy.from), "+c"(copy.bytes) : : "memory");
+  }
+#endif
+}
+
+template <const SimdKernels& Simd>
+void copy_all(std::span<const Copy> copies) {
+  if (suit_strings(copies)) return copy_strings(copies);
+  Simd.copy(copies.data(), copies.size());
+}
+
 template <const SimdKernels& Simd>
 void reduce_and_copy(const Reduction& reduction, std::span<const std::byte* const> sources,
                      std::byte* out, std::byte* copy, size_t count, std::span<const Copy> copies) {
+  // One loop overlaps the waits for main memory.
+  if (suit_strings(copies) && std::ranges::none_of(copies, &Copy::cold)) {
+    reduce_and_copy<Simd>(reduction, sources, out, copy, count, {});
+    return copy_strings(copies);
+  }
   const DefaultFloatMode mode;
   ReduceArguments args{reduction,     sources.data(), sources.size(),
                        out,           copy,           count,
@@ -64,7 +102,7 @@ constexpr Kernels kernels_of(std::string_view name) {
          std::byte* copy,
          size_t count) { reduce_and_copy<Simd>(reduction, sources, out, copy, count, {}); },
       reduce_and_copy<Simd>,
-      [](std::span<const Copy> copies) { Simd.copy(copies.data(), copies.size()); },
+      copy_all<Simd>,
       [](DType dtype, const std::byte* data, size_t count) {
         const DefaultFloatMode mode;
         return Simd.all_finite(dtype, data, count);

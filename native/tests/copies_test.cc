@@ -56,7 +56,7 @@ TEST(copies_beside_a_reduction_follow_it_in_order) {
               {DType::kFloat32, DType::kFloat16, DType::kInt64, DType::kComplex64}),
           .op = random.pick<ReduceOp>({ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kProduct}),
           .ranks = 2};
-      const size_t count = random.below(480);
+      const size_t count = random.below(4000 / size_of(reduction.dtype));
       const size_t bytes = count * size_of(reduction.dtype);
       const size_t shift = random.below(64);
       Bytes together = random_bytes(random, 5 * kStride);

@@ -96,12 +96,14 @@ std::byte* ShmDataChannel::received(size_t member) const {
 }
 
 // A step works on five pieces, which must stay in the core's own cache: a chunk is half of that.
-// They compete for its sets if their length is a large power of two.
+// In a small cache they compete for its sets if their length is a large power of two.
 size_t ShmDataChannel::piece_for(size_t total) const {
   constexpr size_t kWorthAStep = size_t{32} << 10;
   constexpr size_t kWorthASwitch = size_t{112} << 10;  // of ranks on a core
+  constexpr size_t kInLargeCache = size_t{128} << 10;
   const size_t most = layout().peer_bytes;
   if (sizes_.shares_cores) return total <= most ? most : std::min(most, kWorthASwitch);
+  if (sizes_.chunk_bytes >= 4 * kInLargeCache) return std::min(most, kInLargeCache);
   const size_t fits = round_up(std::min(total / 8, sizes_.chunk_bytes * 3 / 16), 4096);
   return std::min(most, std::max(kWorthAStep, fits));
 }
