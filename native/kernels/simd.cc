@@ -104,9 +104,9 @@ template <class Rule>
   constexpr bool kIsUsual =
       kIsWideFloat || std::is_same_v<Format, Float16> || std::is_same_v<Format, BFloat16>;
   constexpr size_t kBlockVectors =
-      kIsWideFloat ? 8 : (Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector);
+      kIsWideFloat ? (kVector == 64 ? 4 : 8) : (Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector);
   constexpr size_t kBlock = kBlockVectors * kVector;
-  constexpr size_t kTurn = kBlock < kCopyBlock ? kCopyBlock : kBlock;  // of the copies
+  static_assert(kCopyBlock % kBlock == 0);  // Longer ones are slower on another core's lines.
 
   const ReduceArguments args = original;
   const FirstSources known{args.sources[0], args.source_count > 1 ? args.sources[1] : nullptr};
@@ -122,12 +122,12 @@ template <class Rule>
     while (bytes - offset >= kBlock &&
            step<kBlockVectors, Extent::kVector, Pair>(rule, args, original, known, offset)) {
       offset += kBlock;
-      if (args.copy_count == 0 || (kTurn != kBlock && offset - copied < kTurn)) continue;
+      if (args.copy_count == 0 || offset - copied < kCopyBlock) continue;
       for (size_t s = 0; s < cold_sources; ++s) {
-        prefetch_for_reading(args.sources[s] + offset, kTurn);
+        prefetch_for_reading(args.sources[s] + offset, kCopyBlock);
       }
-      copy_block_of_each<kTurn>(args.copies, args.copy_count, copied);
-      copied += kTurn;
+      copy_block_of_each<kCopyBlock>(args.copies, args.copy_count, copied);
+      copied += kCopyBlock;
     }
   };
   while (bytes - offset >= kVector) {
