@@ -140,6 +140,8 @@ struct Collective {
   Bytes offers;
   // On a broadcast's root: how far Backend::write_ahead came.
   size_t written_ahead = 0;
+  // Of the tensors that were queued with these, which have had to share the caches. Only a hint.
+  size_t burst_bytes = 0;
   // The tensors are in GPU memory, and may be touched once these events have arrived. A member
   // that has joined has none.
   bool on_gpu = false;
@@ -150,7 +152,7 @@ struct Collective {
     kind = Kind::kAllreduce;
     data.clear();
     reduction = {};
-    root = longest = written_ahead = 0;
+    root = longest = written_ahead = burst_bytes = 0;
     absent.clear();
     outgoing.clear();
     incoming.clear();

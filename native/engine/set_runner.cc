@@ -292,7 +292,10 @@ bool SetRunner::advance_collective(size_t spins) {
       fail_collectives();
       return true;
     }
-    if (!task_) task_.emplace(backend_->run(collectives_.front().collective));
+    if (!task_) {
+      collectives_.front().collective.burst_bytes = collectives_.burst_bytes();
+      task_.emplace(backend_->run(collectives_.front().collective));
+    }
     if (!task_->advance()) return false;
     registry_.note_activity();
     if (!task_->done() && !needs_polling()) soon(spins, [this] { return task_->advance(); });

@@ -27,7 +27,7 @@ class Pipeline {
         combine_(combine),
         results_(results),
         self_(channel.layout().self),
-        is_cold_(channel.exceeds_cache(collective.data.size())) {
+        is_cold_(channel.exceeds_cache(std::max(collective.data.size(), collective.burst_bytes))) {
     const size_t longest = std::ranges::max(shares_, {}, &Range::size).size();
     piece_bytes_ = channel.piece_for(longest);
     pieces_ = pieces_in(longest, piece_bytes_);

@@ -74,6 +74,7 @@ void Planner::add(const Match& match, bool all_shared) {
     }
     PlannedCollective& planned = fuse_or_append(collective, bytes);
     planned.collective.data.append(buffer.in, buffer.out, bytes);
+    queue_.count(bytes);
     if (operation == nullptr) continue;
     if (operation->ready &&
         (planned.operations.empty() || planned.operations.back() != operation)) {

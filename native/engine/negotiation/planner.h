@@ -35,11 +35,16 @@ class CollectiveQueue {
   void pop() {
     spare_.clear();
     spare_.splice(spare_.end(), items_, items_.begin());
+    if (empty()) burst_bytes_ = 0;
   }
+  // Of all tensors since the queue was last empty.
+  size_t burst_bytes() const { return burst_bytes_; }
+  void count(size_t bytes) { burst_bytes_ += bytes; }
 
  private:
   std::list<PlannedCollective> items_;
   std::list<PlannedCollective> spare_;  // at most one
+  size_t burst_bytes_ = 0;
 };
 
 // Whether the tensor is better reduced where it lies than fused and staged, if it is shared.
