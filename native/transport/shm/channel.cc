@@ -103,7 +103,10 @@ size_t ShmDataChannel::piece_for(size_t total) const {
   constexpr size_t kInLargeCache = size_t{128} << 10;
   const size_t most = layout().peer_bytes;
   if (sizes_.shares_cores) return total <= most ? most : std::min(most, kWorthASwitch);
-  if (sizes_.chunk_bytes >= 4 * kInLargeCache) return std::min(most, kInLargeCache);
+  if (sizes_.chunk_bytes >= 4 * kInLargeCache) {
+    // What is fetched early from main memory needs room too.
+    return std::min(most, kInLargeCache / (exceeds_cache(total * layout().members) ? 2 : 1));
+  }
   const size_t fits = round_up(std::min(total / 8, sizes_.chunk_bytes * 3 / 16), 4096);
   return std::min(most, std::max(kWorthAStep, fits));
 }
