@@ -103,8 +103,9 @@ template <class Rule>
   constexpr bool kIsWideFloat = std::is_floating_point_v<typename Format::Element>;
   constexpr bool kIsUsual =
       kIsWideFloat || std::is_same_v<Format, Float16> || std::is_same_v<Format, BFloat16>;
-  constexpr size_t kBlockVectors =
-      kIsWideFloat ? (kVector == 64 ? 4 : 8) : (Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector);
+  constexpr size_t kBlockVectors = kIsWideFloat
+                                       ? (kVector == 64 ? 4 : 8)
+                                       : (Format::kParts == 4 ? 2 : 4 * kVectorBytes / kVector);
   constexpr size_t kBlock = kBlockVectors * kVector;
   static_assert(kCopyBlock % kBlock == 0);  // Longer ones are slower on another core's lines.
 

@@ -80,8 +80,8 @@ class DataChannel : public Pollable {
   virtual const std::byte* shared_by(size_t member) const = 0;
 
   // How much of `total` bytes for one peer to send in a step. Where steps are cheap, smaller pieces
-  // let a member read one while it writes the next.
-  virtual size_t piece_for(size_t /*total*/) const { return layout_.peer_bytes; }
+  // let a member read one while it writes the next. All members must ask alike.
+  virtual size_t piece_for(size_t /*total*/, bool /*reduces*/) const { return layout_.peer_bytes; }
   // Whether a result of this size on every member would not stay in the cache.
   virtual bool exceeds_cache(size_t /*bytes*/) const { return false; }
 

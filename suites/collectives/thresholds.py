@@ -27,7 +27,6 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         (_buffer_bytes(32 * KIB, max(members - 1, 1)), ALL),  # the data travels with the round
         (128 * KIB, ("broadcast",)),  # longer pieces in the ring
         (32 * KIB * members, ALL),  # a second piece of each share
-        (128 * KIB * members, ALL),  # the same, where a core's cache is large
         (16 * KIB, REDUCING),  # as the next, for partial sums that are twice as wide
         (32 * KIB, ALL),  # recursive doubling or a ring
         (32 * KIB, allreduce),  # staged or zero copy

@@ -38,7 +38,7 @@ class Gatherer {
         members_(channel.layout().members),
         to_all_(collective.kind == Kind::kAllgather && members_ > 2),
         piece_bytes_(to_all_ ? channel.layout().shared_bytes
-                             : channel.piece_for(collective.longest)),
+                             : channel.piece_for(collective.longest, false)),
         stores_(channel.exceeds_cache(collective.incoming.back().end) ? Stores::kStreaming
                                                                       : Stores::kPlain),
         is_cold_(channel.exceeds_cache(2 * collective.incoming.back().end)) {

@@ -29,7 +29,7 @@ class Pipeline {
         self_(channel.layout().self),
         is_cold_(channel.exceeds_cache(std::max(collective.data.size(), collective.burst_bytes))) {
     const size_t longest = std::ranges::max(shares_, {}, &Range::size).size();
-    piece_bytes_ = channel.piece_for(longest);
+    piece_bytes_ = channel.piece_for(longest, true);
     pieces_ = pieces_in(longest, piece_bytes_);
     sources_.reserve(shares_.size());
     copies_.reserve(3 * shares_.size());

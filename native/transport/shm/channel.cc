@@ -95,17 +95,19 @@ std::byte* ShmDataChannel::received(size_t member) const {
                                       : buffer_.incoming(member) + buffer_offset(layout().self);
 }
 
-// A step works on five pieces, which must stay in the core's own cache: a chunk is half of that.
-// In a small cache they compete for its sets if their length is a large power of two.
-size_t ShmDataChannel::piece_for(size_t total) const {
+// A step works on five pieces, and a chunk is half of the core's own cache. In a small cache they
+// must all fit, and compete for its sets if their length is a large power of two. With a large one
+// fewer steps are faster, unless a reduction's input comes from main memory: that must stay cached
+// until its result is written over it.
+size_t ShmDataChannel::piece_for(size_t total, bool reduces) const {
   constexpr size_t kWorthAStep = size_t{32} << 10;
   constexpr size_t kWorthASwitch = size_t{112} << 10;  // of ranks on a core
-  constexpr size_t kInLargeCache = size_t{128} << 10;
+  constexpr size_t kInLargeCache = size_t{256} << 10;
   const size_t most = layout().peer_bytes;
   if (sizes_.shares_cores) return total <= most ? most : std::min(most, kWorthASwitch);
-  if (sizes_.chunk_bytes >= 4 * kInLargeCache) {
-    // What is fetched early from main memory needs room too.
-    return std::min(most, kInLargeCache / (exceeds_cache(total * layout().members) ? 2 : 1));
+  if (sizes_.chunk_bytes >= 2 * kInLargeCache) {
+    const bool is_cold = reduces && exceeds_cache(total * layout().members);
+    return std::min(most, is_cold ? kInLargeCache / 4 : kInLargeCache);
   }
   const size_t fits = round_up(std::min(total / 8, sizes_.chunk_bytes * 3 / 16), 4096);
   return std::min(most, std::max(kWorthAStep, fits));

@@ -114,7 +114,7 @@ class ShmDataChannel : public DataChannel {
   const std::byte* shared_by(size_t member) const override {
     return buffer_.incoming(member) + kFirstBuffer;
   }
-  size_t piece_for(size_t total) const override;
+  size_t piece_for(size_t total, bool reduces) const override;
   bool exceeds_cache(size_t bytes) const override;
   // A reply overwrites the buffer that it answers. Each cache line then crosses between the cores
   // once each way, instead of twice, as it would in two buffers that are each written and read.
