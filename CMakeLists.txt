@@ -34,7 +34,7 @@ if(HVDLIB_WERROR)
 endif()
 if(HVDLIB_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=${HVDLIB_SANITIZE} -fno-sanitize-recover=all)
-  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS HVD_SANITIZED)
   # GCC warns that ThreadSanitizer ignores fences. Ours only order reads of another process's memory.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${HVDLIB_SANITIZE})

@@ -38,8 +38,7 @@ bool gains_from_claiming([[maybe_unused]] std::span<const std::byte* const> sour
 // Zen 5's `rep movsb` takes whole cache lines without fetching them first, at any alignment, and so
 // beats a loop. Zen 3's is several times slower at some alignments.
 bool copies_strings_fast() {
-  // A sanitizer would not see the instruction's accesses.
-#if defined(HVD_HAS_AVX2) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#if defined(HVD_HAS_AVX2)
   // Older compilers cannot name Zen 5, but it is AMD's first with this extension.
   return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
 #else
@@ -54,12 +53,14 @@ bool suit_strings(std::span<const Copy> copies) {
          std::ranges::none_of(copies, streams);
 }
 
-void copy_strings([[maybe_unused]] std::span<const Copy> copies) {
-#if defined(HVD_HAS_AVX2)
+void copy_strings(std::span<const Copy> copies) {
   for (Copy copy : copies) {
+#if defined(HVD_HAS_AVX2) && !defined(HVD_SANITIZED)
     asm volatile("rep movsb" : "+D"(copy.to), "+S"(copy.from), "+c"(copy.bytes) : : "memory");
-  }
+#else
+    std::copy_n(copy.from, copy.bytes, copy.to);  // which a sanitizer can follow
 #endif
+  }
 }
 
 template <const SimdKernels& Simd>

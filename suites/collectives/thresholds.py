@@ -49,7 +49,7 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         found += [(members * chunk, allreduce)]
     streamed = max(4 * MIB, host.last_cache_bytes() // (2 * members))
     found += [
-        (streamed, ("allreduce", "broadcast")),
+        (streamed, (*REDUCING, "broadcast")),
         (streamed // members, ("allgather", "alltoall")),
     ]
     if pull_threshold:
