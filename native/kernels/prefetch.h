@@ -30,6 +30,7 @@ constexpr size_t kPrefetchAhead = 1024;
                                                                size_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(data) + (2 * kPrefetchAhead);
   for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not go past its array
     __builtin_prefetch(reinterpret_cast<const void*>(first + offset));
   }
 }
