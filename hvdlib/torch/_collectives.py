@@ -28,7 +28,7 @@ from hvdlib._core.dispatch import (
 )
 from hvdlib._core.fast_path import with_fast_path
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
-from hvdlib.torch._tensors import TorchTensors, needs_gradient, untraced
+from hvdlib.torch._tensors import PLAIN_TENSORS, TorchTensors, needs_gradient, untraced
 
 
 class TorchCollectives(Collectives[Tensor]):
@@ -63,8 +63,7 @@ class TorchCollectives(Collectives[Tensor]):
         return join
 
 
-_tensors = TorchTensors()
-collectives = TorchCollectives(_tensors)
+collectives = TorchCollectives(TorchTensors())
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ _GRADIENTS = {
     REDUCESCATTER: _of_reducescatter,
 }
 
-_plain = _tensors.plain
+_plain = PLAIN_TENSORS
 
 allreduce = with_fast_path(collectives.allreduce, ALLREDUCE, _plain, "hvdlib.torch")
 allreduce_ = with_fast_path(collectives.allreduce_, ALLREDUCE, _plain, "hvdlib.torch", True)

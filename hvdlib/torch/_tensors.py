@@ -37,13 +37,12 @@ DTYPES = frozenset(
 
 
 class TorchTensors:
-    def __init__(self) -> None:
-        self.plain = plain_tensors()
+    """Must have no attributes: every pickled collective holds an instance, stored without any."""
 
     def prepare(
         self, tensor: Any, in_place: bool, blocking: bool, session: Session
     ) -> tuple[Tensor, object, Layout | None]:
-        if self.plain.is_plain(tensor) or _is_usable_in_place(tensor):
+        if PLAIN_TENSORS.is_plain(tensor) or _is_usable_in_place(tensor):
             # An alias keeps the storage alive even if the program rebinds tensor.data.
             prepared = tensor if blocking else tensor.detach()
             return prepared, _native_form(prepared), None
@@ -135,6 +134,9 @@ def plain_tensors() -> _native.PlainTensors:
         forward_ad=forward_ad,
         increment_versions=_internals.increment_versions,
     )
+
+
+PLAIN_TENSORS = plain_tensors()
 
 
 def _native_form(tensor: Tensor) -> object:

@@ -106,10 +106,15 @@ def test_a_saved_graph_that_holds_the_ops(hvd, world, samples):
     )
 
 
-def test_every_public_object_that_the_release_pickled():
+@pytest.fixture
+def public_objects():
     path = Path(__file__).with_name("samples") / "4fa0b57" / "public_objects.pickle"
+    return pickle.loads(path.read_bytes())
+
+
+def test_every_public_object_that_the_release_pickled(public_objects):
     wrong = {}
-    for name, data in pickle.loads(path.read_bytes()).items():
+    for name, data in public_objects.items():
         current = pkgutil.resolve_name(name)
         try:
             loaded = pickle.loads(data)
@@ -123,6 +128,16 @@ def test_every_public_object_that_the_release_pickled():
         if getattr(loaded, "__func__", loaded) != getattr(current, "__func__", current):
             wrong[name] = loaded
     assert wrong == {}
+
+
+def test_what_the_release_could_pickle_can_still_be_pickled(public_objects):
+    refused = {}
+    for name in public_objects:
+        try:
+            pickle.loads(pickle.dumps(pkgutil.resolve_name(name)))
+        except (TypeError, pickle.PickleError) as error:
+            refused[name] = error
+    assert refused == {}
 
 
 def test_keras_callbacks_of_the_release_serve_a_fit(hvd, world):
