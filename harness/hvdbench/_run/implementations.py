@@ -218,8 +218,6 @@ def _list_all(run: Run, operation: str, enclosing: EnclosingJob | None) -> list[
     baselines = list(_baselines(run, operation, enclosing, implementations))
     if baselines and operation != "burst":
         implementations = [replace(each, baseline=baselines[0].name) for each in implementations]
-    if operation in MODELS:
-        baselines[1:] = [replace(each, baseline=_ALONE) for each in baselines[1:]]
     return implementations + baselines
 
 
@@ -234,8 +232,11 @@ def _baselines(
     elif "memory" in run.peers:
         setup = Setup("hvdlib", backend="auto")
         yield _implementation(_MEMORY_BOUND, Role.BASELINE, setup, Style.BASELINE)
-    if "bare" in run.peers and (operation == "allreduce" or operation in MODELS):
-        arrays, style = ("torch", Style.BASELINE) if operation in MODELS else ("numpy", Style.PLAIN)
-        bare = _implementation(_BARE_LOOP, Role.BASELINE, Setup("bare", arrays), style)
-        several_hosts = enclosing and not enclosing.one_host
-        yield replace(bare, missing="serves one host only") if several_hosts else bare
+    if "bare" not in run.peers:
+        return
+    missing = "serves one host only" if enclosing and not enclosing.one_host else None
+    if operation == "allreduce":
+        yield Implementation(_BARE_LOOP, Role.BASELINE, Setup("bare"), missing=missing)
+    elif operation in MODELS:
+        bare = _implementation(_BARE_LOOP, Role.BASELINE, Setup("bare", "torch"), Style.BASELINE)
+        yield replace(bare, baseline=_ALONE, missing=missing or bare.missing)
