@@ -146,27 +146,27 @@ _GRADIENTS = {
     REDUCESCATTER: _of_reducescatter,
 }
 
-_plain = PLAIN_TENSORS
-
-allreduce = with_fast_path(collectives.allreduce, ALLREDUCE, _plain, "hvdlib.torch")
-allreduce_ = with_fast_path(collectives.allreduce_, ALLREDUCE, _plain, "hvdlib.torch", True)
+allreduce = with_fast_path(collectives.allreduce, ALLREDUCE, PLAIN_TENSORS, "hvdlib.torch")
+allreduce_ = with_fast_path(collectives.allreduce_, ALLREDUCE, PLAIN_TENSORS, "hvdlib.torch", True)
 allreduce_async = collectives.allreduce_async
 allreduce_async_ = collectives.allreduce_async_
 grouped_allreduce = collectives.grouped_allreduce
 grouped_allreduce_ = collectives.grouped_allreduce_
 grouped_allreduce_async = collectives.grouped_allreduce_async
 grouped_allreduce_async_ = collectives.grouped_allreduce_async_
-allgather = with_fast_path(collectives.allgather, ALLGATHER, _plain, "hvdlib.torch")
+allgather = with_fast_path(collectives.allgather, ALLGATHER, PLAIN_TENSORS, "hvdlib.torch")
 allgather_async = collectives.allgather_async
 grouped_allgather = collectives.grouped_allgather
 grouped_allgather_async = collectives.grouped_allgather_async
-broadcast = with_fast_path(collectives.broadcast, BROADCAST, _plain, "hvdlib.torch")
-broadcast_ = with_fast_path(collectives.broadcast_, BROADCAST, _plain, "hvdlib.torch", True)
+broadcast = with_fast_path(collectives.broadcast, BROADCAST, PLAIN_TENSORS, "hvdlib.torch")
+broadcast_ = with_fast_path(collectives.broadcast_, BROADCAST, PLAIN_TENSORS, "hvdlib.torch", True)
 broadcast_async = collectives.broadcast_async
 broadcast_async_ = collectives.broadcast_async_
-alltoall = with_fast_path(collectives.alltoall, ALLTOALL, _plain, "hvdlib.torch")
+alltoall = with_fast_path(collectives.alltoall, ALLTOALL, PLAIN_TENSORS, "hvdlib.torch")
 alltoall_async = collectives.alltoall_async
-reducescatter = with_fast_path(collectives.reducescatter, REDUCESCATTER, _plain, "hvdlib.torch")
+reducescatter = with_fast_path(
+    collectives.reducescatter, REDUCESCATTER, PLAIN_TENSORS, "hvdlib.torch"
+)
 reducescatter_async = collectives.reducescatter_async
 grouped_reducescatter = collectives.grouped_reducescatter
 grouped_reducescatter_async = collectives.grouped_reducescatter_async
