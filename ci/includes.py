@@ -26,7 +26,8 @@ LAYERS = {
     "engine": ["engine/negotiation", "engine/monitor"],
     "bindings/python": ["engine", "backends"],
     "bindings/tensorflow": ["bindings/python"],
-    "bindings": ["bindings/tensorflow"],
+    "bindings/torch": ["bindings/python"],
+    "bindings": ["bindings/tensorflow", "bindings/torch"],
     "tests": ["engine", "backends"],
 }
 PYTHON_HEADERS = ("pybind11/", "Python.h")

@@ -4,7 +4,7 @@ from hvdlib import _api, _pickled_names, elastic
 from hvdlib._api import *  # noqa: F403
 from hvdlib._core.arrays import empty
 from hvdlib._core.compression import Compression
-from hvdlib._core.dispatch import poll, synchronize
+from hvdlib._core.handles import poll, synchronize
 from hvdlib._core.numpy_api import (
     allgather,
     allgather_async,

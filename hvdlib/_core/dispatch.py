@@ -16,7 +16,7 @@ import numpy as np
 from hvdlib import _native
 from hvdlib._core import hooks
 from hvdlib._core.arrays import ArrayLibrary, Layout, T
-from hvdlib._core.handles import HandleTable
+from hvdlib._core.handles import once
 from hvdlib._core.process_set import Binding, ProcessSet, binding_of, global_process_set, usable
 from hvdlib._core.runtime import active_runtime
 from hvdlib._core.warnings import warn_caller
@@ -101,11 +101,10 @@ class Caller(Generic[T]):
 
         native_set, has_out = binding.native_set, out is not None
         if later is not None:
-            work = session.submit(native_set, kind, name, inputs, outputs, detail, copied, has_out)
+            call = native_set, kind, name, inputs, outputs, detail, copied, has_out
+            deliver = once(self._deliver) if copied else self._deliver
             outcome = later, kind, written, results
-            return binding.handles.track(
-                binding.key, work, self._deliver, outcome, written is not None, bool(copied)
-            )
+            return session.submit(*call, deliver, outcome, written is not None)
         gathered = session.run(native_set, kind, name, inputs, outputs, detail, copied, has_out)
         return self._finish(kind, written, results, gathered)
 
@@ -162,19 +161,6 @@ class Caller(Generic[T]):
         if kind is ALLTOALL:
             return [(arrays.adopt(native), arrays.from_counts(rows)) for native, rows in gathered]
         return [arrays.adopt(native) for native, _ in gathered]
-
-
-def poll(handle: int) -> bool:
-    """Whether `synchronize(handle)` would return, or raise, without waiting."""
-    runtime = active_runtime()
-    # Between jobs, every handle is from an earlier `init`, as an empty table will say.
-    return (runtime.handles if runtime else HandleTable()).poll(handle)
-
-
-def synchronize(handle: int) -> Any:
-    """Waits for the operation and returns its result; None for an unknown or spent handle."""
-    runtime = active_runtime()
-    return (runtime.handles if runtime else HandleTable()).synchronize(handle)
 
 
 def is_list(value: object) -> bool:

@@ -10,17 +10,17 @@ from hvdlib import _native
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def with_fast_path(
-    general: F,
-    kind: _native.Kind,
-    library: _native.PlainTensors,
-    module: str,
-    in_place: bool = False,
-) -> F:
-    """`module` must export the result under `general`'s name, by which it is pickled."""
+def with_fast_path(general: F, library: _native.PlainTensors, module: str) -> F:
+    """`general`'s name tells the collective and its form, as in `allreduce_async_`.
+
+    `module` must export the result under that name, by which it is pickled.
+    """
+    name = general.__name__
+    kind = _native.Kind[name.partition("_")[0].upper()]
+    in_place, blocks = name.endswith("_"), "_async" not in name
     parameters = inspect.signature(general).parameters.values()
     defaults = {parameter.name: parameter.default for parameter in parameters}
     positionals = sum(parameter.kind != parameter.KEYWORD_ONLY for parameter in parameters)
-    fast_path = _native.fast_path(general, kind, in_place, library, defaults, positionals)
+    fast_path = _native.fast_path(general, kind, in_place, blocks, library, defaults, positionals)
     update_wrapper(fast_path, general).__module__ = module
     return cast(F, fast_path)

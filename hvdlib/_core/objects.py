@@ -12,9 +12,9 @@ import cloudpickle
 import numpy as np
 
 from _hvdbase.ranks import who_gave_what
+from hvdlib import _native
 from hvdlib._core.arrays import Array
-from hvdlib._core.dispatch import ALLREDUCE, Sum
-from hvdlib._core.numpy_api import _numpy, allgather, broadcast, broadcast_
+from hvdlib._core.numpy_api import allgather, broadcast, broadcast_
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
 from hvdlib._errors import HorovodInternalError, MismatchError
 from hvdlib._native import Role
@@ -103,9 +103,7 @@ def counted_exchange(
     binding = usable(process_set)
     # Unequal digests average to one of them only by a collision.
     own = digest(value)
-    sums = np.array([own, 1], np.int64)
-    _numpy.call(ALLREDUCE, (sums,), (None, Sum, 1.0, 1.0, role), name, process_set, in_place=True)
-    total, active = sums.tolist()
+    total, active = _native.sum_and_count(binding.native_set, own, name, role)
     if total == own * active:
         return {binding.ranks[binding.index or 0]: value}, active
     values = zip(binding.ranks, allgather_object(value, name, process_set), strict=True)
@@ -114,7 +112,7 @@ def counted_exchange(
 
 def digest(value: object) -> int:
     """Of its repr. Six bytes leave room for the sum of all ranks'."""
-    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6], "little")
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest(), "little")
 
 
 def first_difference(subject: str, lists: Mapping[int, Sequence[str]]) -> MismatchError | None:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar, cast
 from hvdlib import _native
 from hvdlib._bootstrap.start import is_communicator
 from hvdlib._core import hooks
-from hvdlib._core.handles import HandleTable
 from hvdlib._errors import HorovodInternalError
 
 _Query = TypeVar("_Query", bound=Callable[..., Any])
@@ -37,7 +36,6 @@ class Binding:
     """A process set as one `init` registered it."""
 
     session: _native.Session
-    handles: HandleTable
     id: int  # the program's number for it, reused after removal
     key: int  # the engine's, never reused
     ranks: list[int]

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 from hvdlib._bootstrap.job import Job
 from hvdlib._bootstrap.tcp import Gather
 from hvdlib._core import hooks
-from hvdlib._core.handles import HandleTable
+from hvdlib._core.handles import abandon_all
 from hvdlib._core.process_set import (
     NOT_INITIALISED,
     Binding,
@@ -36,7 +36,6 @@ class Runtime:
         self.dormant: dict[int, ProcessSet] = {}  # by id
         self.restored: dict[tuple[int, ...], int] = {}  # ids, until the program adds the set again
         self.is_catching_up = False  # the peers have long been past what the program now runs
-        self.handles = HandleTable()
         self.timeline: BinaryIO | None = None
         self.has_pinned_gpu = False  # so `pin_device` has ruled on sharing
         self.gpu_claim = ExitStack()  # see `_devices.choice`
@@ -89,7 +88,7 @@ class Runtime:
         index = ranks.index(self.job.rank) if self.job.rank in ranks else None
         process_set.ranks = list(ranks)
         native_set = None if index is None else self.job.session.bind_set(set_id, key, ranks, index)
-        binding = Binding(self.job.session, self.handles, set_id, key, ranks, index, native_set)
+        binding = Binding(self.job.session, set_id, key, ranks, index, native_set)
         bind(process_set, binding)
         self.process_sets[set_id] = process_set
         _tell_listeners()
@@ -102,7 +101,7 @@ class Runtime:
         bind(global_process_set, None)
         global_process_set.ranks = None
         self.gpu_claim.close()
-        self.handles.abandon_all()
+        abandon_all(self.job.session)
 
 
 _active: Runtime | None = None  # Written under the lifecycle lock.

@@ -146,28 +146,26 @@ _GRADIENTS = {
     REDUCESCATTER: _of_reducescatter,
 }
 
-allreduce = with_fast_path(collectives.allreduce, ALLREDUCE, PLAIN_TENSORS, "hvdlib.torch")
-allreduce_ = with_fast_path(collectives.allreduce_, ALLREDUCE, PLAIN_TENSORS, "hvdlib.torch", True)
-allreduce_async = collectives.allreduce_async
-allreduce_async_ = collectives.allreduce_async_
+allreduce = with_fast_path(collectives.allreduce, PLAIN_TENSORS, "hvdlib.torch")
+allreduce_ = with_fast_path(collectives.allreduce_, PLAIN_TENSORS, "hvdlib.torch")
+allreduce_async = with_fast_path(collectives.allreduce_async, PLAIN_TENSORS, "hvdlib.torch")
+allreduce_async_ = with_fast_path(collectives.allreduce_async_, PLAIN_TENSORS, "hvdlib.torch")
 grouped_allreduce = collectives.grouped_allreduce
 grouped_allreduce_ = collectives.grouped_allreduce_
 grouped_allreduce_async = collectives.grouped_allreduce_async
 grouped_allreduce_async_ = collectives.grouped_allreduce_async_
-allgather = with_fast_path(collectives.allgather, ALLGATHER, PLAIN_TENSORS, "hvdlib.torch")
-allgather_async = collectives.allgather_async
+allgather = with_fast_path(collectives.allgather, PLAIN_TENSORS, "hvdlib.torch")
+allgather_async = with_fast_path(collectives.allgather_async, PLAIN_TENSORS, "hvdlib.torch")
 grouped_allgather = collectives.grouped_allgather
 grouped_allgather_async = collectives.grouped_allgather_async
-broadcast = with_fast_path(collectives.broadcast, BROADCAST, PLAIN_TENSORS, "hvdlib.torch")
-broadcast_ = with_fast_path(collectives.broadcast_, BROADCAST, PLAIN_TENSORS, "hvdlib.torch", True)
-broadcast_async = collectives.broadcast_async
-broadcast_async_ = collectives.broadcast_async_
-alltoall = with_fast_path(collectives.alltoall, ALLTOALL, PLAIN_TENSORS, "hvdlib.torch")
+broadcast = with_fast_path(collectives.broadcast, PLAIN_TENSORS, "hvdlib.torch")
+broadcast_ = with_fast_path(collectives.broadcast_, PLAIN_TENSORS, "hvdlib.torch")
+broadcast_async = with_fast_path(collectives.broadcast_async, PLAIN_TENSORS, "hvdlib.torch")
+broadcast_async_ = with_fast_path(collectives.broadcast_async_, PLAIN_TENSORS, "hvdlib.torch")
+alltoall = with_fast_path(collectives.alltoall, PLAIN_TENSORS, "hvdlib.torch")
 alltoall_async = collectives.alltoall_async
-reducescatter = with_fast_path(
-    collectives.reducescatter, REDUCESCATTER, PLAIN_TENSORS, "hvdlib.torch"
-)
-reducescatter_async = collectives.reducescatter_async
+reducescatter = with_fast_path(collectives.reducescatter, PLAIN_TENSORS, "hvdlib.torch")
+reducescatter_async = with_fast_path(collectives.reducescatter_async, PLAIN_TENSORS, "hvdlib.torch")
 grouped_reducescatter = collectives.grouped_reducescatter
 grouped_reducescatter_async = collectives.grouped_reducescatter_async
 barrier = collectives.barrier

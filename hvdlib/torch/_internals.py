@@ -30,6 +30,8 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from hvdlib import _native
+
 _NEEDED = (
     "autograd.Variable._execution_engine.queue_callback",
     "_C._current_autograd_node",
@@ -82,6 +84,14 @@ def require() -> None:
                 f"DistributedOptimizer needs torch.{name}, which torch {torch.__version__} lacks; "
                 "upgrade hvdlib, or use a release of torch that it supports"
             ) from None
+    _native.set_torch_internals(
+        tensor_type=Tensor,
+        strided=torch.strided,
+        lazy_clone=torch._lazy_clone,
+        is_copy_on_write=_C._is_cow_tensor,
+        storage_address=_C._storage_address,
+        storage_use_count=_C._storage_Use_Count,
+    )
     _patch()
 
 
@@ -208,6 +218,7 @@ def watch(parameter: Tensor, before: Callable[..., None], after: Callable[..., N
     """Hooks autograd's addition to `.grad`, also of a frozen parameter, in case it thaws."""
     if not (parameter.is_floating_point() or parameter.is_complex()):
         return []
+    before = functools.partial(before)  # which can have attributes
     vars(before)["__torch_unserializable__"] = True  # or torch.save would warn of it
     trainable, parameter.requires_grad = parameter.requires_grad, True
     handles = [
@@ -242,14 +253,6 @@ def identities(tensors: Iterable[Tensor]) -> list[int]:
 _identity = operator.attrgetter("_cdata")
 
 
-def version(tensor: Tensor) -> tuple[int, int]:
-    """It changes with each write that torch counts, and differs between tensors."""
-    try:
-        return tensor._version, tensor._cdata
-    except RuntimeError:  # An inference tensor counts none.
-        return 0, tensor._cdata
-
-
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
@@ -270,23 +273,6 @@ def owns_memory(tensor: Tensor) -> bool:
 def is_shared(gradient: Tensor) -> bool:
     """Whether it has users besides Python and one parameter, such as a second parameter."""
     return bool(gradient._use_count() > 2)  # type: ignore[attr-defined]
-
-
-def mark_copy_on_write(gradient: Tensor) -> int:
-    """The next write removes the mark, and copies nothing, since the other party is gone.
-
-    The gradient owns its memory. Returns what identifies that, or 0 if it cannot be marked.
-    """
-    try:
-        torch._lazy_clone(gradient)
-    except RuntimeError:  # It lies in shared memory, or has an allocator of its own.
-        return 0
-    return int(_C._storage_address(gradient))
-
-
-def is_copy_on_write(tensor: Tensor, memory: int) -> bool:
-    is_same = tensor.layout is torch.strided and _C._storage_address(tensor) == memory
-    return bool(is_same and _C._is_cow_tensor(tensor))
 
 
 def forget_unscaling(scaler: Any) -> None:

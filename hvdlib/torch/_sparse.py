@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdlib._core.dispatch import Average, Sum, note_rejection, synchronize
+from hvdlib._core.dispatch import Average, Sum, note_rejection
+from hvdlib._core.handles import synchronize
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
 from hvdlib.torch._collectives import grouped_allgather_async
 from hvdlib.torch._internals import sparse_indices, sparse_values

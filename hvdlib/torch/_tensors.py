@@ -133,6 +133,7 @@ def plain_tensors() -> _native.PlainTensors:
         is_tracing=_internals.is_tracing,
         forward_ad=forward_ad,
         increment_versions=_internals.increment_versions,
+        write_back=TorchTensors().write_back,
     )
 
 

@@ -5,13 +5,17 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include <array>
+#include <bit>
 #include <csignal>
 
 #include "bindings/python/call_site.h"
 #include "bindings/python/fast_path.h"
+#include "bindings/python/handles.h"
 #include "bindings/python/session.h"
 #include "bindings/python/tensors.h"
 #include "bindings/python/text.h"
+#include "bindings/torch/module.h"
 #include "engine/calling_threads.h"
 #include "engine/operations/describe.h"
 
@@ -29,9 +33,31 @@ std::vector<std::string> simd_levels() {
 
 // The caller keeps the memory alive.
 uint64_t checksum(uintptr_t address, size_t bytes) {
-  static const Kernels* const kFastest = usable_kernels().front();
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return kFastest->checksum(reinterpret_cast<const std::byte*>(address), bytes);
+  return checksum_of({std::bit_cast<const std::byte*>(address), bytes});
+}
+
+// A blocking allreduce of `own` and 1. The optimizer runs it on cold caches, where Python's general
+// path would take several times as long.
+std::array<int64_t, 2> sum_and_count(py::handle capsule, int64_t own, py::handle name,
+                                     uint8_t role) {
+  const BoundSet& set = BoundSet::in(capsule);
+  std::array<int64_t, 2> sums{own, 1};
+  auto* const data = reinterpret_cast<std::byte*>(sums.data());
+  InFlight::Reservation reservation(set.session->in_flight());
+  Operation& operation = *(reservation.operation = std::make_shared<Operation>());
+  operation.signature.kind = Kind::kAllreduce;
+  operation.signature.tensors = {{.dtype = DType::kInt64, .shape = {2}}};
+  operation.role = static_cast<Role>(role);
+  operation.buffers = {{.in = data, .out = data}};
+  const py::int_ sum(static_cast<int>(ReduceOp::kSum));
+  PythonArguments given;
+  given.name = name;
+  given.op = sum;
+  read_arguments(operation, set.info, given);
+  locate(operation, set.info.ranks.size());
+  notify_observer("submit");
+  set.session->run(reservation);
+  return sums;
 }
 
 // These handlers run last-in first-out, so this one runs just before mpi4py's MPI_Finalize.
@@ -107,9 +133,18 @@ void bind_fast_path(py::module_& module) {
                                 .is_grad_enabled = torch["is_grad_enabled"],
                                 .is_tracing = torch["is_tracing"],
                                 .forward_ad = torch["forward_ad"],
-                                .increment_versions = torch["increment_versions"]});
+                                .increment_versions = torch["increment_versions"],
+                                .write_back = torch["write_back"]});
   });
   module.def("fast_path", &make_fast_path);
+}
+
+void bind_handles(py::module_& module) {
+  module.def("poll", &poll_handle);
+  module.def("synchronize", &synchronize_handle);
+  module.def("drop_handle", &drop_handle);
+  module.def("expire_handles", &expire_handles);
+  module.def("set_abandoned_handle_handler", &set_abandoned_handle_handler);
 }
 
 void bind_options(py::module_& module) {
@@ -167,14 +202,6 @@ void bind_session(py::module_& module) {
 
   [[maybe_unused]] const py::class_<Placement> placement_type(module, "Placement");
 
-  py::class_<Work>(module, "Work")
-      .def("done", &Work::done)
-      .def("input_bytes", &Work::input_bytes)
-      .def("set_handle", &Work::set_handle)
-      .def("poll", &Work::poll)
-      .def("wait", &Work::wait)
-      .def("result", &Work::result);
-
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init<const SessionOptions&, py::dict>())
       .def("add_shm_set", &Session::add_shm_set)
@@ -206,12 +233,14 @@ void bind_session(py::module_& module) {
       .def("submit",
            [](std::shared_ptr<Session> session, py::handle set, uint8_t kind, py::handle name,
               py::list inputs, py::list outputs, py::handle detail, py::handle originals,
-              bool has_out) {
-             return std::make_unique<Work>(
+              bool has_out, py::object finish, py::tuple arguments, bool writes) {
+             return submit_with_handle(
                  std::move(session),
                  Call{BoundSet::in(set).info, static_cast<Kind>(kind), name, std::move(inputs),
-                      std::move(outputs), detail, originals, has_out});
+                      std::move(outputs), detail, originals, has_out},
+                 std::move(finish), std::move(arguments), writes);
            })
+      .def("handles", &handles_of)
       .def("reject",
            [](const Session& session, SetKey set) {
              if (!session.inherited()) session.engine().registry().reject(set, call_site());
@@ -248,11 +277,14 @@ PYBIND11_MODULE(_native, module) {
   hvd::bind_enums(module);
   hvd::bind_argument_checks(module);
   hvd::bind_fast_path(module);
+  hvd::bind_handles(module);
   hvd::bind_options(module);
   hvd::bind_session(module);
   hvd::tf::bind(module);
+  hvd::torch::bind(module);
   module.def("simd_levels", &hvd::simd_levels);
   module.def("checksum", &hvd::checksum);
+  module.def("sum_and_count", &hvd::sum_and_count);
   module.def("nccl_version",
              [](const std::vector<std::string>& paths) { return hvd::load_nccl(paths).version; });
   module.def("shared_bytes", &hvd::shared_bytes);

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
+from hvdlib import _native
 from hvdlib._core.dispatch import Caller
 from hvdlib._core.replica_check import CYCLE_STEPS
 from hvdlib._core.runtime import current_runtime
@@ -42,13 +43,23 @@ def buckets(request, world, monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """The name of each collective of the optimizer's, or "bucket"."""
-    names, call = [], Caller.call
+    names = []
 
-    def listed(self, kind, tensors, detail, name, *args, **kwargs):
-        names.append("bucket" if ", bucket " in str(name) else name)
-        return call(self, kind, tensors, detail, name, *args, **kwargs)
+    def note(owner, function, name_at):
+        call = getattr(owner, function)
 
-    monkeypatch.setattr(Caller, "call", listed)
+        def listed(*args, **kwargs):
+            result = call(*args, **kwargs)
+            if result is not None:
+                name = ", bucket " if name_at is None else args[name_at]
+                names.append("bucket" if ", bucket " in str(name) else name)
+            return result
+
+        monkeypatch.setattr(owner, function, listed)
+
+    note(Caller, "call", 4)
+    note(_native, "sum_and_count", 2)
+    note(_native.SteadyGradients, "launch", None)
     return names
 
 

@@ -8,7 +8,6 @@ import torch
 
 import hvdlib.torch
 from hvdlib._core.fast_path import with_fast_path
-from hvdlib._native import Kind
 from hvdlib.torch._collectives import collectives
 from hvdlib.torch._tensors import plain_tensors
 
@@ -17,6 +16,12 @@ pytestmark = pytest.mark.ranks(2)
 KINDS = ["allreduce", "allgather", "alltoall", "reducescatter"]
 FORMS = [*KINDS, *(f"{kind}_async" for kind in KINDS)]
 BLOCKING = [*KINDS, "allreduce_", "broadcast", "broadcast_"]
+WITH_FAST_PATH = [
+    *BLOCKING,
+    *(f"{kind}_async" for kind in ("allreduce", "allgather", "broadcast", "reducescatter")),
+    "allreduce_async_",
+    "broadcast_async_",
+]
 
 
 @pytest.fixture(params=["exchange", "capsules"])
@@ -24,9 +29,8 @@ def hvd(hvd, request, monkeypatch):
     """Also as with a release of torch that lacks DLPack's C exchange API."""
     if request.param == "capsules":
         monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__", raising=False)
-        for name in BLOCKING:
-            kind, general = Kind[name.rstrip("_").upper()], getattr(collectives, name)
-            function = with_fast_path(general, kind, plain_tensors(), "", name.endswith("_"))
+        for name in WITH_FAST_PATH:
+            function = with_fast_path(getattr(collectives, name), plain_tensors(), "")
             monkeypatch.setattr(hvd, name, function)
     return hvd
 

@@ -32,7 +32,9 @@ _DETAILS = {
 def _make(kind: _native.Kind) -> Any:
     parameters = dict.fromkeys(("tensor", "name", "process_set", *_DETAILS[kind]))
     arrays = _native.plain_arrays(to_capsules=True)
-    return _native.fast_path(lambda *_: None, kind, False, arrays, parameters, len(parameters))
+    return _native.fast_path(
+        lambda *_: None, kind, False, True, arrays, parameters, len(parameters)
+    )
 
 
 _CALLS = {kind: _make(kind) for kind in _DETAILS}

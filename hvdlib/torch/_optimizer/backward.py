@@ -57,8 +57,7 @@ class _Pass:
         finally:
             _running = None
             for reducer in self.reached:
-                reducer.stop_expecting()
-                reducer.current_pass = reducer.summary = None
+                reducer.leave_pass()
 
 
 _running: weakref.ref[_Pass] | None = None
@@ -93,7 +92,7 @@ def after_gradient(gradient: Gradient) -> None:
 
 
 def _enter_pass(reducer: Reducer, gradient: Gradient) -> bool:
-    """Returns whether the gradient is to be reduced."""
+    """Returns whether the reducer is still to receive the gradient."""
     global _running
     current = None if _running is None else _running()
     if current is not None and threading.get_ident() not in current.threads:
@@ -110,4 +109,5 @@ def _enter_pass(reducer: Reducer, gradient: Gradient) -> bool:
         current.reached.append(reducer)
         reducer.current_pass = weakref.ref(current, reducer.after_failed_pass)
         reducer.begin_pass(gradient)
+        return False
     return True

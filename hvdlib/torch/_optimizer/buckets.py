@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
-from ctypes import memmove
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor
 
 from hvdlib._core.compression import NoCompression
-from hvdlib._core.dispatch import ALLREDUCE, synchronize
+from hvdlib._core.dispatch import ALLREDUCE
+from hvdlib._core.handles import synchronize
 from hvdlib._core.harness_api import abort
 from hvdlib._core.process_set import ProcessSet, usable
 from hvdlib._core.reduce_options import ReduceOptions
@@ -37,24 +37,17 @@ _ALIGNMENT = 64
 # glibc adapts its thresholds to blocks of under 32 MiB.
 _ADAPTING_BYTES = 31 << 20
 
-_grad = operator.attrgetter("parameter.grad")
-_traits = operator.attrgetter("name", "state", "is_fresh")
-_form = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
 _layout = operator.attrgetter("layout")
 
 
-class PendingAllreduce:
-    """An allreduce in place, compressed on the way."""
+def reduction_of(options: ReduceOptions) -> tuple[int, float, float]:
+    """The op, and the factors before and after it."""
+    return options.op, 1 / options.gradient_predivide_factor, options.gradient_predivide_factor
 
-    def __init__(self, options: ReduceOptions, tensors: Sequence[Tensor], name: str) -> None:
-        self._tensors, self._compression = tensors, options.compression
-        self._packed = [options.compression.compress(tensor) for tensor in tensors]
-        packed = [tensor for tensor, _ in self._packed]
-        factor = options.gradient_predivide_factor
-        how = (None, options.op, 1 / factor, factor, Role.TRANSFER)
-        self._handle = collectives.call(
-            ALLREDUCE, packed, how, name, options.process_set, in_place=True, later=tuple
-        )
+
+class PendingAllreduce:
+    def __init__(self, handle: int, unpack: Callable[[], None] | None = None) -> None:
+        self._handle, self._unpack = handle, unpack
 
     def wait(self) -> None:
         try:
@@ -65,11 +58,28 @@ class PendingAllreduce:
             # As with a blocking call, the ranks cannot resume an interrupted step alike.
             abort(f"was interrupted by {type(error).__name__} while it reduced gradients")
             raise
-        for tensor, (packed, context) in zip(self._tensors, self._packed, strict=True):
-            result = self._compression.decompress(packed, context)
+        unpack, self._unpack = self._unpack, None  # or the gradients would seem to have aliases
+        if unpack is not None:
+            unpack()
+
+
+def start_allreduce(
+    options: ReduceOptions, tensors: Sequence[Tensor], name: str
+) -> PendingAllreduce:
+    """In place, and compressed on the way."""
+    packed = [options.compression.compress(tensor) for tensor in tensors]
+
+    def unpack() -> None:
+        for tensor, (reduced, context) in zip(tensors, packed, strict=True):
+            result = options.compression.decompress(reduced, context)
             if result is not tensor:
                 tensor.copy_(result)
-        self._tensors, self._packed = [], []  # or the gradients would seem to have aliases
+
+    sent, how = [tensor for tensor, _ in packed], (None, *reduction_of(options), Role.TRANSFER)
+    handle = collectives.call(
+        ALLREDUCE, sent, how, name, options.process_set, in_place=True, later=tuple
+    )
+    return PendingAllreduce(handle, unpack)
 
 
 class Launched(NamedTuple):
@@ -96,85 +106,24 @@ class Bucket:
         self.launched: dict[Gradient, Launched] = {}
         self.is_on_cpu = gradients[0].device.type == "cpu"
         self._layouts: list[object] = []
-        self._views: dict[Gradient, Tensor] = {}
-        self._blocks: list[Tensor] = []  # one for each dtype
-        self._forms: list[object] = []  # of gradients that `is_new` has found to suit it
-        self._places: list[tuple[int, int]] = []  # address and size of each view; else zeros
-        self._copied: list[tuple[int, int, int]] = []  # the arguments that undo its copies
-        self._is_in_place = False  # `launch_new` has launched it, so each result is in its tensor
+        self.views: dict[Gradient, Tensor] = {}
+        self.blocks: list[Tensor] = []  # one for each dtype
 
     def _arrange(self) -> None:
         if (layouts := list(map(_layout, self.gradients))) == self._layouts:
             return
         small = [g for g in self.gradients if g.device.type == "cpu" and _size(g) < LARGE_BYTES]
-        self._views, self._blocks = {}, []
+        self.views, self.blocks = {}, []
         for dtype in dict.fromkeys(gradient.dtype for gradient in small):
             sizes = {gradient: _size(gradient) for gradient in small if gradient.dtype == dtype}
             block, start = torch.frombuffer(shared_bytes(sum(sizes.values())), dtype=dtype), 0
-            self._blocks.append(block.zero_())  # the padding is reduced too
+            self.blocks.append(block.zero_())  # the padding is reduced too
             for gradient, size in sizes.items():
                 shape = gradient.parameter.shape
-                self._views[gradient] = block.as_strided(shape, gradient.strides, start)
+                self.views[gradient] = block.as_strided(shape, gradient.strides, start)
                 start += size // dtype.itemsize
-        views = map(self._views.get, self.gradients)
-        self._places = [(0, 0) if v is None else (v.data_ptr(), v.nbytes) for v in views]
-        self._layouts, self._forms = layouts, []
+        self._layouts = layouts
         self.is_on_cpu = all(gradient.device.type == "cpu" for gradient in self.gradients)
-
-    def launch_new(self, options: ReduceOptions) -> None:
-        """For a bucket that `is_new`, at a fraction of the cost of `launch`."""
-        tensors = list(map(Tensor.detach, map(_grad, self.gradients)))
-        for gradient in self.gradients:
-            gradient.launch()
-        # A hook may have kept the original. Autograd, too, may have made it a view of a gradient
-        # that the rest of the pass still needs.
-        tensors = [tensor if owns_memory(tensor) else tensor.clone() for tensor in tensors]
-        buffers, copied = self._blocks.copy(), []
-        for tensor, (place, size) in zip(tensors, self._places, strict=True):
-            if place:
-                copied.append((address := tensor.data_ptr(), place, size))
-                memmove(place, address, size)
-            else:
-                buffers.append(_contiguous_view(tensor))
-        self.pending = PendingAllreduce(options, buffers, self.name)
-        self._copied, self._is_in_place = copied, True
-        self.launched = {
-            gradient: Launched(tensor, None, None, True, True)
-            for gradient, tensor in zip(self.gradients, tensors, strict=True)
-        }
-
-    def is_new(self, options: ReduceOptions) -> bool:
-        """Whether the running pass has made all its gradients, as plain tensors on the CPU, and
-        they travel as they are.
-
-        A fresh gradient has its parameter's layout, so only a change of form calls for a look at
-        the parameter.
-        """
-        if options.compression is not NoCompression or not self.is_on_cpu:
-            return False
-        gradients = self.gradients
-        tensors = list(map(_grad, gradients))
-        if set(map(type, tensors)) != {Tensor} or set(map(_layout, tensors)) != {torch.strided}:
-            return False
-        forms: list[object] = [
-            *map(_traits, gradients),
-            *map(_form, tensors),
-            *map(Tensor.stride, tensors),
-            *map(Tensor.is_conj, tensors),
-            *map(Tensor.is_neg, tensors),
-        ]
-        if forms == self._forms and list(map(_layout, gradients)) == self._layouts:
-            return True
-        for gradient, tensor in zip(gradients, tensors, strict=True):
-            if _fresh(gradient) is None or not is_plain(tensor):
-                return False
-            gradient.measure()
-            form = gradient.parameter.shape, gradient.dtype, True, False
-            if _form(tensor) != form or tensor.stride() != gradient.strides or not tensor.numel():
-                return False
-        self._arrange()
-        self._forms = forms
-        return True
 
     def launch(
         self,
@@ -193,8 +142,8 @@ class Bucket:
             if gradient in without:
                 buffers.append(self._buffer(gradient).zero_())
                 continue
-            if gradient in self._views and (tensor := _fresh(gradient)) is not None:
-                sent = Launched(self._views[gradient], None, None, True, True)
+            if gradient in self.views and (tensor := _fresh(gradient)) is not None:
+                sent = Launched(self.views[gradient], None, None, True, True)
                 views.append(sent.buffer)
                 sources.append(tensor)
             else:
@@ -205,16 +154,14 @@ class Bucket:
             copy_each(views, sources)
         # A compressor sees one gradient at a time, as it may depend on the shape or the range.
         if options.compression is NoCompression:
-            large = (
-                b for g, b in zip(self.gradients, buffers, strict=True) if g not in self._views
-            )
-            buffers = [*self._blocks, *map(_contiguous_view, large)]
-        self.pending, self.launched = PendingAllreduce(options, buffers, self.name), launched
+            large = (b for g, b in zip(self.gradients, buffers, strict=True) if g not in self.views)
+            buffers = [*self.blocks, *map(_flat_view, large)]
+        self.pending, self.launched = start_allreduce(options, buffers, self.name), launched
         for gradient in launched:
             gradient.launch()
 
     def _buffer(self, gradient: Gradient) -> Tensor:
-        if (view := self._views.get(gradient)) is not None:
+        if (view := self.views.get(gradient)) is not None:
             return view
         shape, strides = gradient.parameter.shape, gradient.strides
         return torch.empty_strided(shape, strides, dtype=gradient.dtype, device=gradient.device)
@@ -222,7 +169,7 @@ class Bucket:
     def _take(self, gradient: Gradient, weight: float, targets_taken: set[int]) -> Launched:
         passed = gradient.state is LOCAL
         target = None if gradient.is_fresh else _result_target(gradient, targets_taken)
-        is_large = gradient not in self._views
+        is_large = gradient not in self.views
         if weight == 1 and is_large and (own := _overwritable(gradient, target)) is not None:
             return Launched(own, target, None, True, passed)
         buffer, local = self._buffer(gradient), gradient.weighted(weight)
@@ -233,33 +180,26 @@ class Bucket:
         return Launched(buffer, target, graph, True, passed)
 
     def wait(self) -> dict[Gradient, Launched]:
-        pending, launched, self.pending, self.launched = self.pending, self.launched, None, {}
-        copied, self._copied, self._is_in_place = self._copied, [], False
-        assert pending is not None
+        assert self.pending is not None
         try:
-            pending.wait()
+            self.pending.wait()
+            return self.launched
         except BaseException:
             self._layouts = []  # The engine may still write into the block.
             raise
-        for arguments in copied:
-            memmove(*arguments)
-        return launched
+        finally:
+            self.pending, self.launched = None, {}
 
     @property
     def is_whole(self) -> bool:
         """Whether it was launched with what a pass added to each gradient, and none came later."""
-        launched = self.launched.values()
-        is_given = self._is_in_place or all(sent.is_given and sent.passed for sent in launched)
-        return is_given and set(map(type, map(_grad, self.gradients))) == {type(None)}
+        is_given = all(sent.is_given and sent.passed for sent in self.launched.values())
+        return is_given and all(gradient.parameter.grad is None for gradient in self.gradients)
 
     def deliver(self) -> None:
         """Waits for a bucket that `is_whole` on all ranks, and gives each gradient its result."""
-        if self._is_in_place:
-            for gradient, sent in self.wait().items():
-                gradient.set_new_reduced(sent.buffer)
-        else:
-            for gradient, sent in self.wait().items():
-                gradient.set_reduced(self.result(gradient, sent), contributed=True, filled=False)
+        for gradient, sent in self.wait().items():
+            gradient.set_reduced(self.result(gradient, sent), contributed=True, filled=False)
 
     def result(self, gradient: Gradient, launched: Launched) -> Tensor:
         buffer, target, graph, _, _ = launched
@@ -268,11 +208,11 @@ class Bucket:
                 return buffer + (graph - graph.detach())
         if target is not None:
             return target if target is buffer else target.copy_(buffer)
-        return buffer.clone() if buffer is self._views.get(gradient) else buffer
+        return buffer.clone() if buffer is self.views.get(gradient) else buffer
 
 
-def _contiguous_view(buffer: Tensor) -> Tensor:
-    return buffer if buffer.is_contiguous() else buffer.as_strided((buffer.numel(),), (1,))
+def _flat_view(buffer: Tensor) -> Tensor:
+    return buffer.as_strided((buffer.numel(),), (1,))
 
 
 def _fresh(gradient: Gradient) -> Tensor | None:
@@ -305,7 +245,7 @@ def _overwritable(gradient: Gradient, target: Tensor | None) -> Tensor | None:
     if tensor.dtype != gradient.dtype or tensor.stride() != gradient.strides:
         return None
     if gradient.is_fresh:
-        # The original goes unless something still uses it, as in `launch_new`.
+        # The original goes, unless a hook has kept it or the rest of the pass needs it.
         gradient.parameter.grad = tensor = tensor.detach()
     elif target is None or is_shared(tensor):
         return None

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hvdlib import _native
+from hvdlib._native import ChangeDetector
 from hvdlib.torch import _internals
 from hvdlib.torch._checksums import checksums
 from hvdlib.torch._internals import sparse_indices, sparse_values
@@ -21,48 +21,9 @@ from hvdlib.torch._internals import sparse_indices, sparse_values
 MARK_BYTES = 32 << 10
 
 
-class ChangeDetector:
-    __slots__ = ("_marked_memory", "_version", "checksum")
-
-    def __init__(self, gradient: Tensor, is_new: bool = False) -> None:
-        """A gradient that `is_new` is known to be plain, on the CPU, and without other users."""
-        self.checksum: int | None = None
-        self._version = _internals.version(gradient)
-        self._marked_memory = 0
-        if gradient.numel() * gradient.itemsize >= MARK_BYTES and (is_new or _is_sole(gradient)):
-            self._marked_memory = _internals.mark_copy_on_write(gradient)
-
-    def reset(self, gradient: Tensor, checksum: int | None) -> None:
-        """Removes the mark, with which torch cannot move or grow the gradient's storage."""
-        if self._marked_memory and gradient.layout is torch.strided:
-            gradient.data_ptr()
-        self.checksum, self._marked_memory = checksum, 0
-        self._version = _internals.version(gradient)
-
-    @property
-    def needs_checksum(self) -> bool:
-        """Until it has one, it sees only the writes that torch counts."""
-        return not self._marked_memory and self.checksum is None
-
-    def is_unchanged(self, gradient: Tensor) -> bool:
-        """True only if nothing has been written. It does not read the gradient."""
-        return (
-            self._marked_memory != 0
-            and not self.was_overwritten(gradient)
-            and _internals.is_copy_on_write(gradient, self._marked_memory)
-        )
-
-    def was_overwritten(self, gradient: Tensor) -> bool:
-        """True only if something has been written. It does not read the gradient."""
-        return self._version != _internals.version(gradient)
-
-    def has_changed(self, gradient: Tensor) -> bool | None:
-        """None if that depends on the checksum."""
-        if self.is_unchanged(gradient):
-            return False
-        if self.checksum is not None:
-            return None
-        return self._marked_memory != 0 or self.was_overwritten(gradient)
+def detect_changes(gradient: Tensor) -> ChangeDetector:
+    is_large = gradient.numel() * gradient.itemsize >= MARK_BYTES
+    return ChangeDetector(gradient, is_large and _is_sole(gradient))
 
 
 def is_plain(gradient: Tensor) -> bool:
@@ -79,19 +40,11 @@ def _is_sole(gradient: Tensor) -> bool:
     return is_usual and not _internals.is_shared(gradient) and _internals.owns_memory(gradient)
 
 
-def cpu_checksum(gradient: Tensor, strides: tuple[int, ...]) -> int | None:
-    """The usual case of `gradient_checksums`, at a fraction of its cost. None for any other."""
-    is_usual = type(gradient) is Tensor and gradient.is_cpu and gradient.layout is torch.strided
-    if is_usual and gradient.stride() == strides and not gradient.is_conj():
-        return _native.checksum(gradient.data_ptr(), gradient.nbytes)
-    return None
-
-
 def gradient_checksums(gradients: Sequence[tuple[Tensor, tuple[int, ...]]]) -> list[int]:
     """Takes each gradient with the strides in which all ranks lay it out."""
     parts = [_parts(gradient, strides) for gradient, strides in gradients]
     sums = iter(checksums([tensor for group in parts for tensor in group]))
-    return [next(sums) if len(group) == 1 else hash((next(sums), next(sums))) for group in parts]
+    return [next(sums) if len(p) == 1 else abs(hash((next(sums), next(sums)))) for p in parts]
 
 
 def _parts(gradient: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, ...]:

@@ -155,7 +155,9 @@ class Controller:
         self.reducer.steps += 1
         for reducer in self.reducer.refresh():
             reducer.passes = 0
-        note_step(self.reducer.parameters, is_exact=self.options.op != Average)
+        steady, is_exact = self.reducer.steady, self.options.op != Average
+        if steady is None or not steady.native.note_step(is_exact):
+            note_step(self.reducer.parameters, is_exact)
 
     def after_bypass(self) -> None:
         """Another optimizer has stepped instead, as in SAM. The replica check follows that."""
@@ -172,6 +174,8 @@ class Controller:
             reducer.passes = 0
             reducer.begin_step()
         sync.group_of(self.options.process_set).idle.forget_postponed()
+        if (steady := self.reducer.steady) is not None and steady.native.clear():
+            return
         for gradient in self.reducer.parameters:
             if gradient.state is not PENDING:  # as it may be if a hook calls this
                 gradient.clear()
@@ -230,7 +234,8 @@ class Controller:
 
 
 def digest_of_all(reducer: Reducer, stage: Stage) -> int | None:
-    return digest_changes(reducer.gradients, stage)
+    parts = None if reducer.steady is None else reducer.steady.native.digest_changes()
+    return digest_changes(reducer.gradients, stage) if parts is None else hash(parts)
 
 
 def digest_of_passes(reducer: Reducer, _: Stage) -> int | None:

@@ -6,17 +6,18 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from hvdlib import _native
+from hvdlib._native import ChangeDetector
 from hvdlib.torch import _internals
 from hvdlib.torch._checksums import dense_strides
 from hvdlib.torch._internals import sparse_values
-from hvdlib.torch._optimizer.changes import ChangeDetector, gradient_checksums, is_zero
+from hvdlib.torch._optimizer.changes import detect_changes, gradient_checksums, is_zero
 from hvdlib.torch._tensors import (
     current_stream,
     describe,
@@ -107,9 +108,7 @@ class Gradient:
         )
         self._stream: torch.cuda.Stream | None = None  # on which autograd last added to `.grad`
         self._cleared_result: Result | None = None
-        # If that thread makes it anew, the hooks only append it to `log`. See `arrivals`.
-        self.expected_on = 0
-        self.log: list[Gradient] = []
+        self.hooks: object = None  # their native part
 
     @property
     def owner(self) -> Reducer | None:
@@ -119,6 +118,14 @@ class Gradient:
     def is_shared(self) -> bool:
         return len(self.owners) > 1
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether nothing is left of earlier steps."""
+        return self.state is EMPTY and not self.was_discarded and self._cleared_result is None
+
+    def reclaim(self) -> None:
+        """Brings its state back from native code, if it is there. See `steady`."""
+
     def watch(self, before: Callable[[Gradient], None], after: Callable[[Gradient], None]) -> None:
         """The hooks go when this does."""
         reference = weakref.ref(self)
@@ -126,23 +133,17 @@ class Gradient:
         def run_before(_: Tensor) -> None:
             if is_dynamo_compiling():  # A compiled function has called backward().
                 untraced(run_before)(_)
-            elif (gradient := reference()) is not None and (
-                gradient.expected_on != get_ident() or gradient.parameter.grad is not None
-            ):
-                gradient.expected_on = 0
+            elif (gradient := reference()) is not None:
                 before(gradient)
 
         def run_after(_: Tensor) -> None:
             if is_dynamo_compiling():
                 untraced(run_after)(_)
             elif (gradient := reference()) is not None:
-                if gradient.expected_on:
-                    gradient.expected_on = 0
-                    gradient.log.append(gradient)
-                else:
-                    after(gradient)
+                after(gradient)
 
-        for handle in _internals.watch(self.parameter, run_before, run_after):
+        self.hooks, *hooks = _native.gradient_hooks(run_before, run_after)
+        for handle in _internals.watch(self.parameter, *hooks):
             weakref.finalize(self, handle.remove)
 
     def measure(self) -> str:
@@ -245,7 +246,7 @@ class Gradient:
     def after_local_pass(self) -> None:
         self.is_fresh = False
         if (gradient := self.parameter.grad) is not None:
-            detector = self._local_detector = ChangeDetector(gradient)
+            detector = self._local_detector = detect_changes(gradient)
             # On a GPU that would make the host wait after every pass.
             if detector.needs_checksum and gradient.is_cpu and gradient.stride() == self.strides:
                 [detector.checksum] = gradient_checksums([(gradient, self.strides)])
@@ -283,16 +284,11 @@ class Gradient:
         late, self.parameter.grad = self.parameter.grad, reduced
         self.state, self.is_fresh = TRANSITIONS[self.state][REDUCE], False
         memory = weakref.ref(_memory(reduced)) if filled else None
-        self.result = Result(ChangeDetector(reduced), contributed, memory)
+        self.result = Result(detect_changes(reduced), contributed, memory)
         if late is not None:
             self.result.copy, self.result.was_changed = reduced.detach().clone(), False
             self.parameter.grad = reduced + late if reduced.requires_grad else reduced.add_(late)
             self.state = TRANSITIONS[self.state][BACKWARD]
-
-    def set_new_reduced(self, reduced: Tensor) -> None:
-        """The usual `set_reduced`: for a plain CPU tensor that has no other user, from a pass."""
-        self.parameter.grad, self.state, self.is_fresh = reduced, REDUCED, False
-        self.result = Result(ChangeDetector(reduced, is_new=True), True, None)
 
     def step(self) -> None:
         self.state, self.was_discarded = TRANSITIONS[self.state][STEP], False

@@ -38,9 +38,13 @@ class IdleState:
 
     def note_synchronized(self, reducers: Iterable[Reducer]) -> None:
         """All ranks have run the same passes, so none of this rank's can have come too early."""
-        for gradient in (gradient for reducer in reducers for gradient in reducer.gradients):
-            if gradient.result is not None:
-                gradient.result.contributed = False
+        for reducer in reducers:
+            if reducer.steady is not None:
+                reducer.steady.contributed = False
+                continue
+            for gradient in reducer.gradients:
+                if gradient.result is not None:
+                    gradient.result.contributed = False
 
     def answer(self, take_part: Callable[[], Iterable[Reducer]]) -> bool:
         """Takes part in a sync from within another collective's wait. Returns whether it can again.

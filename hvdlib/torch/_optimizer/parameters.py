@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
 from hvdlib.torch._broadcast.optimizer_state import parameters_of
-from hvdlib.torch._optimizer.changes import are_zero, cpu_checksum
+from hvdlib.torch._optimizer.changes import are_zero
 from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, Gradient, checksums_of
 from hvdlib.torch._optimizer.report import Stage
 from hvdlib.torch._tensors import is_lazy, uncompiled
@@ -24,6 +24,7 @@ Hook = Callable[[Gradient], None]
 
 # By id of the parameter. Two reducers must never move the same gradient.
 _gradients: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
+_reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
 
 
 class Parameters:
@@ -57,8 +58,10 @@ class Parameters:
 
     def _relist(self, reducer: Reducer, named: list[tuple[str, Tensor]]) -> None:
         Parameters.changes += 1
+        reducer.hand_back()
         if self._reducer is None:
             self._reducer = weakref.ref(reducer, _remove_owner)
+            _reducers.add(reducer)
         own, listed = self._reducer, {}
         self._lazy = {key: parameter for key, parameter in self._lazy.items() if is_lazy(parameter)}
         for name, parameter in named:
@@ -80,6 +83,7 @@ class Parameters:
         if (gradient := _gradients.get(id(parameter))) is None:
             gradient = _gradients[id(parameter)] = Gradient(parameter)
             gradient.watch(*self._hooks)
+        gradient.reclaim()
         _internals.restore_hooks(parameter)
         return gradient
 
@@ -137,7 +141,14 @@ def _after_swap(tensor: Tensor) -> None:
 
 def _after_zero_grad() -> None:
     """Otherwise what the program fills in next would pass for an edit of the reduced gradient."""
-    used = [gradient for gradient in list(_gradients.values()) if gradient.state is not EMPTY]
+    used: set[Gradient] = set()
+    cleared: list[Reducer] = []
+    for reducer in list(_reducers):
+        was_cleared = None if reducer.steady is None else reducer.steady.native.observe()
+        if was_cleared is None:
+            used.update(g for g in reducer.parameters if g.state is not EMPTY)
+        elif was_cleared:
+            cleared.append(reducer)
     written = {
         gradient: tensor
         for gradient in used
@@ -148,10 +159,12 @@ def _after_zero_grad() -> None:
     for gradient, is_zero in zip(written, are_zero(list(written.values())), strict=True):
         if is_zero:
             gradient.clear()
-    for reducer in {gradient.owner for gradient in used if gradient.state is EMPTY}:
-        if reducer is not None and not any(g.state is LOCAL for g in reducer.gradients):
-            reducer.passes = 0
-            reducer.begin_step()
+    for owner in {gradient.owner for gradient in used if gradient.state is EMPTY}:
+        if owner is not None and not any(g.state is LOCAL for g in owner.gradients):
+            cleared.append(owner)
+    for reducer in cleared:
+        reducer.passes = 0
+        reducer.begin_step()
 
 
 _internals.on_swap.append(_after_swap)
@@ -161,7 +174,8 @@ _internals.on_zero_grad.append(_after_zero_grad)
 def digest_changes(gradients: Iterable[Gradient], stage: Stage) -> int | None:
     """None if a reduction is due. Otherwise a digest of every byte that the program may have
     changed in the reduced gradients; where the ranks' digests are equal, so are their gradients."""
-    digest, read, unusual = [], [], []
+    digest: list[int] = []
+    to_read = []
     for gradient in gradients:
         tensor, result = gradient.observe(), gradient.result
         if tensor is None:
@@ -176,19 +190,13 @@ def digest_changes(gradients: Iterable[Gradient], stage: Stage) -> int | None:
             )
             if may_be_new and gradient.differs_from(result.detector, tensor):
                 return None
-            if (checksum := cpu_checksum(tensor, gradient.strides)) is None:
-                gradient.measure()
-                unusual.append((gradient, tensor, result.detector))
-            else:
-                read.append((result.detector, tensor, checksum))
-            digest.append(1)
-    sums = checksums_of([(gradient, tensor) for gradient, tensor, _ in unusual])
-    read += [
-        (detector, tensor, sum_) for (_, tensor, detector), sum_ in zip(unusual, sums, strict=True)
-    ]
-    for detector, tensor, checksum in read:
+            gradient.measure()
+            to_read.append((len(digest), gradient, tensor, result.detector))
+            digest.append(0)
+    sums = checksums_of([(gradient, tensor) for _, gradient, tensor, _ in to_read])
+    for (index, _, tensor, detector), checksum in zip(to_read, sums, strict=True):
         detector.reset(tensor, checksum)
-        digest.append(checksum)
+        digest[index] = checksum
     return hash(tuple(digest))
 
 

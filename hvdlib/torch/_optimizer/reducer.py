@@ -32,10 +32,10 @@ from hvdlib.torch._internals import view_base
 from hvdlib.torch._optimizer.arrivals import Arrivals
 from hvdlib.torch._optimizer.buckets import (
     Bucket,
-    PendingAllreduce,
     can_overlap,
     divide,
     keep_freed_memory,
+    start_allreduce,
     would_fill_a_bucket,
 )
 from hvdlib.torch._optimizer.changes import is_plain, is_zero
@@ -43,6 +43,7 @@ from hvdlib.torch._optimizer.decision import Decider, Decision
 from hvdlib.torch._optimizer.gradient import ABSENT, DENSE, LOCAL, PENDING, SPARSE, Gradient
 from hvdlib.torch._optimizer.parameters import Parameters, add_checksums
 from hvdlib.torch._optimizer.report import Recency, Report, describe_discarded, describe_held
+from hvdlib.torch._optimizer.steady import Steady, can_hand_over
 from hvdlib.torch._sparse import sparse_allreduce_async
 
 
@@ -64,6 +65,8 @@ class Reducer:
         self.summary: int | None = None  # from the end of a steady window until its reduction
         self._summarized: tuple[list[str], int] = [], 0
         self._arrivals = Arrivals()
+        self.steady: Steady | None = None  # while it has the gradients
+        self._next_steady: Steady | None = None  # which may take them at the next window
         self._is_last_pass = self._leaves_early = False  # of the latest pass
         self.on_next_step: Callable[[], None] | None = None
         self._targets_taken: set[int] = set()
@@ -71,10 +74,10 @@ class Reducer:
 
     def refresh(self) -> list[Reducer]:
         """Catches up with the optimizer's parameters, and returns the reducers that own them."""
-        self.stop_expecting()
         listed = self.parameters.refresh(self)
         if self._owned_all_at == (changes := Parameters.changes):
             return [self]
+        self._forget_steady()
         owners = [gradient.owner for gradient in listed]
         self._owned_all_at = changes if owners.count(self) == len(listed) else -1
         listed = {g: name for g, name in listed.items() if g.owner is self}
@@ -95,7 +98,18 @@ class Reducer:
             self.passes = 0
             self._forget_plan()
 
+    def hand_back(self) -> None:
+        """Brings the gradients' states back from native code."""
+        steady, self.steady = self.steady, None
+        if steady is not None:
+            steady.hand_back(self._arrivals)
+
+    def _forget_steady(self) -> None:
+        self.hand_back()
+        self._next_steady = None
+
     def _forget_plan(self) -> None:
+        self._forget_steady()
         self._plan: list[tuple[int, ...]] = []
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Gradient, Bucket] = {}
@@ -105,7 +119,7 @@ class Reducer:
     def _end_reduction(self) -> None:
         self.has_begun_reducing, self._targets_taken, self.summary = False, set(), None
         self._arrivals.end()
-        for gradient in self.gradients:
+        for gradient in self.gradients if self.steady is None else ():
             gradient.was_discarded = False
             # No rank had a gradient, or the allreduce failed; or a newer optimizer has it now.
             if gradient.state is PENDING and gradient.owner is self:
@@ -139,36 +153,49 @@ class Reducer:
         buckets = self._buckets if self._is_last_pass else []
         is_on_cpu = all(bucket.is_on_cpu for bucket in buckets)
         self._leaves_early = not is_on_cpu or can_overlap(self.options.process_set)
-        self._arrivals.begin(buckets, first, self._leaves_early)
+        if not (self._is_last_pass and self._hand_over(first)):
+            self.hand_back()
+            self._arrivals.begin(buckets)
+            self.receive(first)
+
+    def _hand_over(self, first: Gradient) -> bool:
+        steady = self._next_steady
+        if steady is None or self.has_begun_reducing or self._arrivals.reused:
+            return False
+        if self.steady is None and not steady.take_over(first):
+            return False
+        self.steady = steady
+        return steady.begin_window(first, self._leaves_early)
 
     def receive(self, gradient: Gradient) -> None:
-        for bucket in self._arrivals.add(gradient):
+        self.hand_back()
+        if (bucket := self._arrivals.add(gradient)) is not None:
             self.has_begun_reducing = True
             if self._leaves_early:
                 self._launch_early(bucket)
 
-    def stop_expecting(self) -> None:
-        """Brings the gradients' states up to date."""
-        if self._arrivals.stop_expecting():
-            self.has_begun_reducing = True
+    def leave_pass(self) -> None:
+        """However it has ended."""
+        if self.steady is not None and self.steady.native.is_in_window():
+            self.hand_back()
+        self.current_pass = self.summary = None
 
     def after_failed_pass(self, _: object) -> None:
         """Whether the peers hear of it does not depend on how large the buckets are."""
-        self.stop_expecting()
+        self.hand_back()
         earlier = (g for g in list(self._arrivals.order)[:-1] if g in self._bucket_of)
         if self._is_last_pass and would_fill_a_bucket(earlier):
             self.has_begun_reducing = True
 
     def _launch_early(self, bucket: Bucket) -> None:
         """Unless it holds a reduced gradient, whose weight only the reduction can tell."""
-        if bucket.is_new(self.options):
-            bucket.launch_new(self.options)
-        elif all(g.result is None or g.observe() is None for g in bucket.gradients):
+        if all(g.result is None or g.observe() is None for g in bucket.gradients):
             for gradient in bucket.gradients:
                 gradient.prepare()
             bucket.launch(self.options, self._targets_taken, {})
 
     def end_local_pass(self) -> None:
+        self.hand_back()
         self._arrivals.end()
         self.is_window_short = self.syncs_passes
         for gradient in self._arrivals.order:
@@ -177,6 +204,10 @@ class Reducer:
 
     def end_window(self) -> None:
         """If it was steady, launches the remaining buckets and sets `summary`."""
+        if (steady := self.steady) is not None and steady.end_window():
+            self.summary = steady.summary
+            return
+        self.hand_back()
         self._arrivals.end()
         if not self._buckets or not all(map(self._launch_whole, self._buckets)):
             return
@@ -189,15 +220,12 @@ class Reducer:
         descriptions = [gradient.description for gradient in self.gradients]
         if descriptions != self._summarized[0]:
             self._summarized = descriptions, digest((descriptions, self._plan))
+            self._next_steady = None
         self.summary = self._summarized[1]
 
     def _launch_whole(self, bucket: Bucket) -> bool:
         if bucket.pending is not None:
             return bucket.is_whole
-        if bucket.is_new(self.options):
-            self.has_begun_reducing = True
-            bucket.launch_new(self.options)
-            return True
         for gradient in bucket.gradients:
             gradient.prepare()
             if gradient.state is not LOCAL or gradient.result or gradient.kind != DENSE:
@@ -207,6 +235,7 @@ class Reducer:
         return True
 
     def reduce(self, recency: Recency, failed: bool) -> None:
+        self._forget_steady()
         try:
             while self._reduce_once(recency, failed):
                 pass
@@ -216,8 +245,15 @@ class Reducer:
     def reduce_steady(self) -> None:
         """All ranks have sent the same summary."""
         try:
-            for bucket in self._buckets:
+            for index, bucket in enumerate(self._buckets):
                 bucket.deliver()
+                if self.steady is not None:
+                    self.steady.native.deliver(index)
+            if self._next_steady is None and can_hand_over(self):
+                self._next_steady = Steady(self, self._buckets, self._summarized[1])
+        except BaseException:
+            self._forget_steady()
+            raise
         finally:
             self._count_reduction()
             if not any(bucket.pending for bucket in self._buckets):
@@ -392,7 +428,7 @@ class Reducer:
         # This rank has other parameters than the one that launched these, so it can only mismatch.
         plain = ReduceOptions(process_set=self.options.process_set)
         unknown = [
-            PendingAllreduce(plain, [torch.zeros(1, dtype=torch.int8, device="cpu")], name)
+            start_allreduce(plain, [torch.zeros(1, dtype=torch.int8, device="cpu")], name)
             for name in launched.difference(bucket.name for bucket in begun)
         ]
         for bucket in begun:
@@ -426,7 +462,7 @@ def _start_sparse(
         # Autograd resizes it to add to it, which the engine's memory does not allow.
         return lambda: wait().clone() if wait().is_coalesced() else wait().coalesce()
     dense = local.detach().to_dense()
-    pending = PendingAllreduce(options, [dense], name)
+    pending = start_allreduce(options, [dense], name)
 
     def sparse_again() -> Tensor:
         pending.wait()

@@ -18,7 +18,7 @@ from hvdlib._core.process_set import ProcessSet, global_process_set
 from hvdlib._core.reduce_options import ReduceOptions, checked_passes
 from hvdlib.torch import _internals
 from hvdlib.torch._broadcast.optimizer_state import NAMES_ATTRIBUTE
-from hvdlib.torch._optimizer.buckets import PendingAllreduce
+from hvdlib.torch._optimizer.buckets import start_allreduce
 from hvdlib.torch._optimizer.controller import (
     Controller,
     controller_of,
@@ -168,7 +168,7 @@ class _AdasumWrapper(Wrapper):
         # Should the reduction fail, the ranks are left with equal weights.
         for parameter, start in zip(parameters, starts, strict=True):
             parameter.copy_(start)
-        PendingAllreduce(controller.options, changes, "Adasum of an optimizer's updates").wait()
+        start_allreduce(controller.options, changes, "Adasum of an optimizer's updates").wait()
         for parameter, change in zip(parameters, changes, strict=True):
             parameter.add_(change)
         return result

@@ -5,9 +5,12 @@
 // A peer may be stopped in that pass and resume after an abort. So a member that gives up
 //  1. sets `revoked`, after which no peer takes the last step with what it read from here, and
 //  2. moves its output onto fresh pages, so that what a peer still writes reaches nobody.
-// The ends of an output may share a page with other data, which must not move. They are staged.
+// The ends of an output may share a page with other data, which must not move. So no peer
+// writes there: the sums of its share of the ends travel with the last step.
 
 #include "algorithms/host/zero_copy.h"
+
+#include <array>
 
 #include "algorithms/host/staged.h"
 
@@ -48,10 +51,12 @@ Range ZeroCopy::whole_pages(size_t bytes) const {
   return {.begin = begin, .end = std::max(begin, end)};
 }
 
-void ZeroCopy::reduce_piece(const Collective& collective, Range piece) {
+// The result goes to this member's output, and to `buffer` or else to the peers' outputs.
+void ZeroCopy::reduce_piece(const Collective& collective, Range piece, std::byte* buffer) {
+  if (piece.size() == 0) return;
   const SegmentList::Segment& tensor = collective.data.segments().front();
   std::byte* const own = tensor.out + piece.begin;
-  std::byte* first_peers = nullptr;
+  std::byte* second = buffer;
   sources_.clear();
   copies_.clear();
   for (size_t member = 0; member < offers_.size(); ++member) {
@@ -64,13 +69,19 @@ void ZeroCopy::reduce_piece(const Collective& collective, Range piece) {
         heaps_.peers[member]->view(0, std::max(offer.in, offer.out) + tensor.range.end);
     sources_.push_back(heap + offer.in + piece.begin);
     std::byte* const out = heap + offer.out + piece.begin;
-    if (first_peers == nullptr) {
-      first_peers = out;
-    } else {
+    if (second == nullptr) {
+      second = out;
+    } else if (buffer == nullptr) {
       copies_.push_back({out, own, piece.size(), Stores::kShared});
     }
   }
-  Combine(kernels_, collective.reduction)(sources_, own, first_peers, piece.size(), copies_);
+  Combine(kernels_, collective.reduction)(sources_, own, second, piece.size(), copies_);
+}
+
+// Whether all that this member has read so far was still the peers' input.
+bool ZeroCopy::is_still_offered() const {
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return !revoked_.load();
 }
 
 Task ZeroCopy::allreduce(const Collective& collective) {
@@ -100,24 +111,31 @@ Task ZeroCopy::allreduce(const Collective& collective) {
 
   const Range pages = whole_pages(bytes);
   const Range share = even_share(pages, members, self);
+  Never never;
   for (size_t index = 0; index * piece_bytes < share.size(); ++index) {
     Pause pause;
     if (index != 0) co_await pause;
-    reduce_piece(collective, share.piece(index, piece_bytes));
-    std::atomic_thread_fence(std::memory_order_acquire);
-    Never never;
-    if (revoked_.load()) co_await never;
+    reduce_piece(collective, share.piece(index, piece_bytes), nullptr);
+    if (!is_still_offered()) co_await never;
   }
 
-  if (pages.size() == bytes) {
+  // Each end has half of the buffer. Only a very small buffer takes more than one step.
+  const std::array ends{Range{0, pages.begin}, Range{pages.end, bytes}};
+  const size_t room = piece_bytes / 128 * 64;
+  const size_t longest = even_share({0, std::max(ends[0].size(), ends[1].size())}, members, 0).end;
+  for (size_t step = 0; step == 0 || step * room < longest; ++step) {
+    for (size_t end = 0; end < ends.size() && longest != 0; ++end) {
+      reduce_piece(collective, even_share(ends[end], members, self).piece(step, room),
+                   channel_.to_all() + (end * room));
+    }
+    if (!is_still_offered()) co_await never;
     co_await channel_.exchange(unused_by_shm);
-  } else {
-    ends_.clear();  // whose steps also say that the pass is over
-    ends_.reduction = collective.reduction;
-    ends_.data.append(tensor.in, tensor.out, pages.begin);
-    ends_.data.append(tensor.in + pages.end, tensor.out + pages.end, bytes - pages.end);
-    Task staged = run_staged(channel_, kernels_, ends_);
-    co_await staged;
+    for (size_t member = 0; member < members && longest != 0; ++member) {
+      for (size_t end = 0; end < ends.size() && member != self; ++end) {
+        const Range sums = even_share(ends[end], members, member).piece(step, room);
+        copy_bytes(tensor.out + sums.begin, channel_.shared_by(member) + (end * room), sums.size());
+      }
+    }
   }
   retract();
 }

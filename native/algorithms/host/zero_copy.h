@@ -42,7 +42,8 @@ class ZeroCopy {
   };
 
   Range whole_pages(size_t bytes) const;
-  void reduce_piece(const Collective& collective, Range piece);
+  void reduce_piece(const Collective& collective, Range piece, std::byte* buffer);
+  bool is_still_offered() const;
 
   DataChannel& channel_;
   Heaps heaps_;
@@ -55,7 +56,6 @@ class ZeroCopy {
   std::vector<Offer> offers_;  // by member
   std::vector<const std::byte*> sources_;
   std::vector<Copy> copies_;
-  Collective ends_;
 };
 
 }  // namespace hvd

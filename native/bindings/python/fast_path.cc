@@ -9,6 +9,7 @@
 
 #include "bindings/python/call.h"
 #include "bindings/python/call_site.h"
+#include "bindings/python/handles.h"
 #include "bindings/python/session.h"
 
 namespace py = pybind11;
@@ -33,6 +34,7 @@ struct Function {
   py::object general;
   Kind kind;
   bool in_place;
+  bool blocks;
   std::shared_ptr<PlainTensors> library;
   std::vector<Parameter> parameters;
   size_t positionals;
@@ -166,39 +168,91 @@ py::object prepare(const Function& function, const Slots& slots, const ProcessSe
   return std::move(result);
 }
 
-// Empty if the call needs the general path.
-py::object try_call(const Function& function, const Slots& slots) {
-  const py::object capsule = native_set_of(function, slots[kSet]);
-  if (!capsule) return {};
-  const BoundSet& set = BoundSet::in(capsule);
-  InFlight::Reservation reservation(set.session->in_flight());
+// As `prepare`, and gives the reservation its operation. For what that refuses, the general path
+// comes to the same error, and records the rejected call.
+py::object try_prepare(const Function& function, const Slots& slots, const ProcessSetInfo& set,
+                       InFlight::Reservation& reservation) {
   std::shared_ptr<SingleOperation> owner = next_operation();
   SingleOperation& operation = *owner;
   reservation.operation = std::move(owner);
-
-  // The general path comes to the same error, and records the rejected call.
   py::object result;
   try {
-    result = prepare(function, slots, set.info, operation);
+    result = prepare(function, slots, set, operation);
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
   } catch (const std::exception&) {
     return {};
   }
-  if (!result) return {};
-  locate(operation, set.info.ranks.size());
-  notify_submit();
-  set.session->run(reservation);
+  if (result) locate(operation, set.ranks.size());
+  return result;
+}
 
-  if (result.is_none()) {
-    return function.library->adopt(slots[kTensor], operation.signature.tensors.front(),
+// For an operation that has succeeded. `prepared` is what `prepare` returned.
+py::object result_of(const Function& function, Operation& done, py::handle tensor,
+                     py::object prepared) {
+  auto& operation = static_cast<SingleOperation&>(done);
+  if (prepared.is_none()) {
+    return function.library->adopt(tensor, operation.signature.tensors.front(),
                                    operation.gathered.front());
   }
   if (operation.signature.has_row_counts()) {
     check_gathered_rows(operation, operation.output_type.shape.front());
   }
+  return prepared;
+}
+
+py::object run_plain(const Function& function, const Slots& slots, const BoundSet& set) {
+  InFlight::Reservation reservation(set.session->in_flight());
+  py::object result = try_prepare(function, slots, set.info, reservation);
+  if (!result) return {};
+  notify_observer("submit");
+  set.session->run(reservation);
+  result = result_of(function, *reservation.operation, slots[kTensor], std::move(result));
   if (function.in_place || slots[kOut] != nullptr) function.library->note_write(result);
   return result;
+}
+
+class PlainWork final : public Work {
+ public:
+  PlainWork(const Function& function, std::shared_ptr<Session> session)
+      : Work(std::move(session)), function_(function) {}
+
+  // Returns false if the call needs the general path.
+  bool submit(const Slots& slots, const ProcessSetInfo& set) {
+    prepared_ = try_prepare(function_, slots, set, reservation());
+    if (!prepared_) return false;
+    py::object input = function_.library->alias(slots[kTensor]);
+    py::object output = function_.in_place ? input : py::object();
+    if (slots[kOut] != nullptr) output = function_.library->alias(slots[kOut]);
+    notify_observer("submit");
+    session().submit(reservation(), Wait::kLater);
+    hold(std::move(input), output ? std::move(output) : prepared_);
+    writes_ = function_.in_place || slots[kOut] != nullptr;
+    return true;
+  }
+  bool writes() const { return writes_; }
+
+ private:
+  py::object finish() override {
+    session().raise_if_failed(operation());
+    py::object result = result_of(function_, operation(), inputs(), prepared_);
+    if (writes_) function_.library->write_back(result, outputs());
+    return result;
+  }
+
+  const Function& function_;
+  py::object prepared_;
+  bool writes_ = false;
+};
+
+// Empty if the call needs the general path.
+py::object try_call(const Function& function, const Slots& slots) {
+  const py::object capsule = native_set_of(function, slots[kSet]);
+  if (!capsule) return {};
+  const BoundSet& set = BoundSet::in(capsule);
+  if (function.blocks) return run_plain(function, slots, set);
+  const auto work = std::make_shared<PlainWork>(function, set.session);
+  return work->submit(slots, set.info) ? add_handle(work, work->writes()) : py::object();
 }
 
 PyObject* call_fast_path(PyObject* callable, PyObject* const* arguments, size_t count,
@@ -251,12 +305,13 @@ PyObject* fast_path_type() {
 
 }  // namespace
 
-py::object make_fast_path(py::object general, Kind kind, bool in_place,
+py::object make_fast_path(py::object general, Kind kind, bool in_place, bool blocks,
                           std::shared_ptr<PlainTensors> library, const py::dict& parameters,
                           size_t positionals) {
   Function function{.general = std::move(general),
                     .kind = kind,
                     .in_place = in_place,
+                    .blocks = blocks,
                     .library = std::move(library),
                     .parameters = {},
                     .positionals = std::min(positionals, parameters.size()),

@@ -54,15 +54,16 @@ std::string describe_conflict(const MemoryIndex::Access& other, const Operation*
 
 }  // namespace
 
-void InFlight::submit(Reservation& reservation, py::handle originals, bool blocking) {
+void InFlight::submit(Reservation& reservation, py::handle originals, Wait wait) {
   Operation& operation = *reservation.operation;
+  const bool blocking = wait == Wait::kNow;
   reserve(reservation, originals, blocking);
   operation.has_handle = !blocking && operation.role == Role::kProgram;
   // A barrier must not wait for a GPU, whose stream may be waiting for the program.
   operation.ends_last = blocking && !handles_.empty() && gpu_handles_ == 0;
   while (true) {
     try {
-      session_.engine().submit(reservation.operation, blocking);
+      session_.engine().submit(reservation.operation, wait != Wait::kLater);
       break;
     } catch (const NameInFlight& taken) {
       if (!try_release(taken.holder)) throw;
@@ -158,7 +159,7 @@ void InFlight::note_wait(Reservation& reservation, bool blocking) {
 }
 
 void InFlight::end(Reservation& reservation) {
-  if (reservation.write_back) reservation.write_back(reservation.handle);
+  if (reservation.write_back != nullptr) reservation.write_back(reservation.handle);
   drop(reservation);
 }
 
@@ -166,7 +167,7 @@ bool InFlight::release(uint64_t id) {
   auto found = handles_.find(id);
   if (found == handles_.end()) return true;
   if (found->second->handle == 0) return false;  // its call has yet to return, on another thread
-  if (const py::object write_back = found->second->write_back) {
+  if (const auto write_back = found->second->write_back) {
     write_back(found->second->handle);
     found = handles_.find(id);  // any Python code may have run
     if (found == handles_.end()) return true;

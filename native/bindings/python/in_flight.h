@@ -13,6 +13,13 @@ namespace hvd {
 
 class Session;
 
+// When the submitting thread waits for an operation. Only `kLater` wakes the background thread.
+enum class Wait : uint8_t {
+  kNow,   // a blocking call
+  kSoon,  // it gets a handle, and the thread is about to wait for this or another
+  kLater,
+};
+
 // Keeps two operations from using one name, or memory that either writes. Needs the GIL.
 //
 // An operation holds both until the program has *seen* it end, so that a refusal does not depend on
@@ -33,7 +40,7 @@ class InFlight {
     // write_back(handle) is the framework's part of an in-place operation, such as copying the
     // result to a tensor that the engine could not use as it lies. It runs before the reservation
     // ends.
-    pybind11::object write_back;
+    void (*write_back)(uint64_t) = nullptr;
     uint64_t handle = 0;
     std::optional<int64_t> output_rows;  // of the program's `out`, for the kinds that gather
 
@@ -48,7 +55,7 @@ class InFlight {
 
   // Throws std::invalid_argument if the operation may not start. `originals` is None, or gives by
   // index the layouts of the tensors that it writes through a copy.
-  void submit(Reservation& reservation, pybind11::handle originals, bool blocking);
+  void submit(Reservation& reservation, pybind11::handle originals, Wait wait);
   // The same check for a tensor that is about to be copied.
   void check(pybind11::handle layout, bool writes);
   // After a wait for the operation has returned.

@@ -60,11 +60,15 @@ py::object owned(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-bool is_row_major(const dlpack::Tensor& tensor) {
-  int64_t stride = 1;
-  for (int32_t axis = tensor.ndim - 1; tensor.strides != nullptr && axis >= 0; --axis) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
-    stride *= tensor.shape[axis];
+// No `strides` stand for those of row-major order.
+bool has_strides(const dlpack::Tensor& tensor, std::span<const int64_t> strides) {
+  if (!strides.empty() && std::cmp_not_equal(strides.size(), tensor.ndim)) return false;
+  int64_t row_major = 1;
+  for (int32_t axis = tensor.ndim - 1; axis >= 0; --axis) {
+    const int64_t own = tensor.strides == nullptr ? row_major : tensor.strides[axis];
+    const int64_t wanted = strides.empty() ? row_major : strides[static_cast<size_t>(axis)];
+    if (tensor.shape[axis] != 1 && own != wanted) return false;
+    row_major *= tensor.shape[axis];
   }
   return true;
 }
@@ -87,12 +91,20 @@ class PlainTorchTensors final : public PlainTensors {
   }
 
   bool view(py::handle tensor, bool /*writes*/, TensorType& type, std::byte*& data) const override {
-    if (is_recorded() || !view_memory(tensor, type, data)) return false;
-    // DLPack does not tell that the values in memory are still to be negated or conjugated.
-    const bool is_complex = type.dtype == DType::kComplex64 || type.dtype == DType::kComplex128;
-    const bool is_lazy = call(is_neg_, tensor).ptr() != Py_False ||
-                         (is_complex && call(is_conj_, tensor).ptr() != Py_False);
-    return !is_lazy;
+    return !is_recorded() && view_memory(tensor, type, data) && !is_lazy(tensor, type.dtype);
+  }
+
+  bool view_as(py::handle tensor, const TensorType& type, std::span<const int64_t> strides,
+               std::byte*& data) const override {
+    TensorType found = std::move(made_);
+    bool is_alike = false;
+    try {
+      is_alike = view_memory(tensor, found, data, strides) && found == type;
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+    }
+    made_ = std::move(found);
+    return is_alike && !is_lazy(tensor, type.dtype);
   }
 
   bool needs_gradient(py::handle tensor) const override {
@@ -104,6 +116,12 @@ class PlainTorchTensors final : public PlainTensors {
 
   void note_write(py::handle tensor) const override {
     call(torch_.increment_versions, owned(PyTuple_Pack(1, tensor.ptr())));
+  }
+
+  // The program may rebind tensor.data.
+  py::object alias(py::handle tensor) const override { return call(detach_, tensor); }
+  void write_back(py::handle tensor, py::handle alias) const override {
+    torch_.write_back(tensor, alias);
   }
 
   std::pair<py::object, std::byte*> empty(py::handle like, const TensorType& type,
@@ -135,9 +153,17 @@ class PlainTorchTensors final : public PlainTensors {
     return owned(PyObject_CallOneArg(function.ptr(), argument.ptr()));
   }
 
+  // DLPack does not tell that the values in memory are still to be negated or conjugated.
+  bool is_lazy(py::handle tensor, DType dtype) const {
+    const bool is_complex = dtype == DType::kComplex64 || dtype == DType::kComplex128;
+    return call(is_neg_, tensor).ptr() != Py_False ||
+           (is_complex && call(is_conj_, tensor).ptr() != Py_False);
+  }
+
   // Either way of asking gives a copy-on-write tensor memory of its own, and raises for one that is
   // sparse, nested or quantized.
-  bool view_memory(py::handle tensor, TensorType& type, std::byte*& data) const {
+  bool view_memory(py::handle tensor, TensorType& type, std::byte*& data,
+                   std::span<const int64_t> strides = {}) const {
     const py::handle own_type = py::type::handle_of(tensor);
     if (!own_type.is(torch_.tensor_type) && !own_type.is(torch_.parameter_type)) return false;
     py::object capsule;
@@ -153,7 +179,7 @@ class PlainTorchTensors final : public PlainTensors {
     const std::optional<DType> dtype = dtype_of(found);
     const bool on_host =
         found.device_type == dlpack::kCpu || found.device_type == dlpack::kPinnedHost;
-    if (!on_host || !dtype || !is_row_major(found)) return false;
+    if (!on_host || !dtype || !has_strides(found, strides)) return false;
     type.dtype = *dtype;
     type.shape.assign(found.shape, found.shape + found.ndim);
     data = static_cast<std::byte*>(found.data) + found.byte_offset;
@@ -182,6 +208,7 @@ class PlainTorchTensors final : public PlainTensors {
 
   const TorchFunctions torch_;
   const dlpack::Exchange::View view_;
+  const py::object detach_ = torch_.tensor_type.attr("detach");
   const py::object is_neg_ = torch_.tensor_type.attr("is_neg");
   const py::object is_conj_ = torch_.tensor_type.attr("is_conj");
   const py::object new_empty_ = torch_.tensor_type.attr("new_empty");

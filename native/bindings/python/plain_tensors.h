@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
+#include <span>
 #include <utility>
 
 #include "bindings/python/tensors.h"
@@ -20,8 +21,19 @@ class PlainTensors {
                     std::byte*& data) const = 0;
   // For the general path, which then need not look at the tensor itself.
   bool is_plain(pybind11::handle tensor) const;
+  // Whether it would be plain but for its strides, and has this type and these strides.
+  virtual bool view_as(pybind11::handle /*tensor*/, const TensorType& /*type*/,
+                       std::span<const int64_t> /*strides*/, std::byte*& /*data*/) const {
+    return false;
+  }
   virtual bool needs_gradient(pybind11::handle /*tensor*/) const { return false; }
   virtual void note_write(pybind11::handle /*tensor*/) const {}
+  // What keeps a tensor's memory alive, whatever the program does to the tensor.
+  virtual pybind11::object alias(pybind11::handle tensor) const {
+    return pybind11::reinterpret_borrow<pybind11::object>(tensor);
+  }
+  // In place of `note_write`, if the engine has written to such an alias.
+  virtual void write_back(pybind11::handle /*tensor*/, pybind11::handle /*alias*/) const {}
   // A new tensor and its data. `like` is plain and of that dtype and, unless `reshaped`, that
   // shape. The tensor is empty if the library has made none that the engine can use.
   virtual std::pair<pybind11::object, std::byte*> empty(pybind11::handle like,
@@ -46,6 +58,7 @@ struct TorchFunctions {
   pybind11::object is_tracing;
   pybind11::object forward_ad;          // the module
   pybind11::object increment_versions;  // takes a tuple
+  pybind11::object write_back;          // as in PlainTensors
 };
 std::shared_ptr<PlainTensors> plain_torch_tensors(TorchFunctions functions);
 

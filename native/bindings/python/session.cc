@@ -66,8 +66,8 @@ void set_observer(py::object observer) {
       .dec_ref();
 }
 
-void notify_submit() {
-  if (current_observer()) py::reinterpret_borrow<py::object>(current_observer())("submit");
+void notify_observer(const char* event) {
+  if (current_observer()) py::reinterpret_borrow<py::object>(current_observer())(event);
 }
 
 void set_sync_request_handler(py::object handler) {
@@ -182,7 +182,7 @@ void Session::remove_set(SetKey key) {
   without_gil([&](auto) { target.remove_set(key); });
 }
 
-void Session::submit(InFlight::Reservation& reservation, const Call& call, bool will_wait) {
+void Session::submit(InFlight::Reservation& reservation, const Call& call, Wait when) {
   Engine& target = engine_to_drive();
   try {
     const std::shared_ptr<Operation>& operation = reservation.operation = make_operation(call);
@@ -193,7 +193,7 @@ void Session::submit(InFlight::Reservation& reservation, const Call& call, bool 
       without_gil(
           [&](auto) { operation->ready = gpus_->admit(location->ordinal, location->stream); });
     }
-    in_flight_.submit(reservation, call.originals, will_wait);
+    in_flight_.submit(reservation, call.originals, when);
   } catch (const std::exception&) {
     const bool named = PyUnicode_Check(call.name.ptr()) && PyUnicode_GetLength(call.name.ptr()) > 0;
     if (!named) target.registry().reject(call.set.key, call_site());
@@ -293,22 +293,26 @@ py::object Session::result(const InFlight::Reservation& reservation, const py::l
 
 py::object Session::run(const Call& call) {
   InFlight::Reservation reservation(in_flight_);
-  submit(reservation, call, true);
+  submit(reservation, call, Wait::kNow);
   wait_or_abort(reservation);
   return result(reservation, call.inputs);
 }
 
-void Session::run(InFlight::Reservation& reservation) {
+void Session::submit(InFlight::Reservation& reservation, Wait when) {
   Engine& target = engine_to_drive();
-  const std::shared_ptr<Operation>& operation = reservation.operation;
+  const Operation& operation = *reservation.operation;
   try {
-    in_flight_.submit(reservation, py::none(), true);
+    in_flight_.submit(reservation, py::none(), when);
   } catch (const std::exception&) {
-    if (!operation->name) target.registry().reject(operation->set, operation->site);
+    if (!operation.name) target.registry().reject(operation.set, operation.site);
     throw;
   }
+}
+
+void Session::run(InFlight::Reservation& reservation) {
+  submit(reservation, Wait::kNow);
   wait_or_abort(reservation);
-  raise_if_failed(*operation);
+  raise_if_failed(*reservation.operation);
 }
 
 // The operation goes on meanwhile, as an asynchronous one does. Returns what the observer raised.
@@ -369,47 +373,6 @@ void Session::raise(const Failure& failure, const std::string& context) const {
   const py::object error = type(decode_text(context + failure.message), failure.ranks);
   py::set_error(type, error);
   throw py::error_already_set();
-}
-
-Work::Work(std::shared_ptr<Session> session, const Call& call)
-    : session_(std::move(session)),
-      inputs_(call.inputs),
-      outputs_(call.outputs),
-      originals_(py::reinterpret_borrow<py::object>(call.originals)),
-      reservation_(session_->in_flight()) {
-  session_->submit(reservation_, call, false);
-}
-
-Work::~Work() {
-  if (done() || session_->inherited()) return;
-  // The engine may still use this memory. The core holds on to its work, so this is a last resort.
-  inputs_.release();
-  outputs_.release();
-}
-
-bool Work::poll() {
-  if (!session_->poll(*reservation_.operation)) return false;
-  session_->in_flight().end(reservation_);
-  return true;
-}
-
-void Work::wait() {
-  if (!session_->wait(*reservation_.operation)) throw py::error_already_set();
-  session_->in_flight().note_wait(reservation_, false);
-}
-
-void Work::set_handle(uint64_t handle, py::object write_back) {
-  reservation_.handle = handle;
-  if (!write_back.is_none()) reservation_.write_back = std::move(write_back);
-}
-
-size_t Work::input_bytes() const {
-  size_t bytes = 0;
-  for (size_t index = 0; index < reservation_.operation->buffers.size(); ++index) {
-    bytes += std::max(reservation_.operation->input_bytes(index),
-                      reservation_.operation->buffers[index].out_bytes);
-  }
-  return bytes;
 }
 
 }  // namespace hvd

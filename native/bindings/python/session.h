@@ -41,10 +41,10 @@ struct Placement {
 // handler(set) runs on a waiting thread that gets a sync request (see Role), and returns whether it
 // has answered. If it raises, the wait ends as on Ctrl-C.
 void set_sync_request_handler(pybind11::object handler);
-// The observer gets "submit" before a call on the fast path, and "wait" between any blocking call's
-// submission and its wait. None removes it.
+// The observer gets "submit" before a call on the fast path, and "wait" before any wait
+// for an operation. None removes it.
 void set_observer(pybind11::object observer);
-void notify_submit();
+void notify_observer(const char* event);
 
 // Copies a gathered result into a GPU tensor of its size, and waits for that.
 void copy_gathered(const GpuMemory& memory, pybind11::handle tensor);
@@ -69,7 +69,7 @@ class Session {
                    const std::vector<int>& for_data);
   void remove_set(SetKey key);
 
-  void submit(InFlight::Reservation& reservation, const Call& call, bool will_wait);
+  void submit(InFlight::Reservation& reservation, const Call& call, Wait when);
   // Returns false, with the exception set, if a signal or sync request handler raised one.
   bool wait(Operation& operation);
   // Gives up on an operation that the peers do not seem to have submitted. Returns whether it is
@@ -83,7 +83,8 @@ class Session {
                           const pybind11::list& inputs) const;
   // Submit, wait and result. An interrupted call cannot be resumed, so it aborts the job.
   pybind11::object run(const Call& call);
-  // The same for a host operation that is ready to be submitted, less the result.
+  // The same two for a host operation that is ready to be submitted, less the result.
+  void submit(InFlight::Reservation& reservation, Wait when);
   void run(InFlight::Reservation& reservation);
 
   void abort(const std::string& how);
@@ -132,33 +133,6 @@ struct BoundSet {
 
   std::shared_ptr<Session> session;
   ProcessSetInfo info;
-};
-
-// An operation in flight, and the objects that keep its memory valid.
-class Work {
- public:
-  Work(std::shared_ptr<Session> session, const Call& call);
-  Work(const Work&) = delete;
-  Work& operator=(const Work&) = delete;
-  ~Work();
-
-  // Unlike `poll`, this does not count as having seen the end.
-  bool done() const { return reservation_.operation->done(); }
-  bool poll();
-  // If it is interrupted, the operation goes on and can be waited for again.
-  void wait();
-  // Once, after the operation is done.
-  pybind11::object result() { return session_->result(reservation_, inputs_); }
-  size_t input_bytes() const;
-  // See InFlight::Reservation. `write_back` may be None.
-  void set_handle(uint64_t handle, pybind11::object write_back);
-
- private:
-  std::shared_ptr<Session> session_;
-  pybind11::list inputs_;
-  pybind11::list outputs_;
-  pybind11::object originals_;
-  InFlight::Reservation reservation_;
 };
 
 }  // namespace hvd

@@ -178,6 +178,11 @@ std::span<const std::byte> bytes_of(py::handle tensor) {
   return {data, type.bytes()};
 }
 
+uint64_t checksum_of(std::span<const std::byte> bytes) {
+  static const Kernels* const kFastest = usable_kernels().front();
+  return kFastest->checksum(bytes.data(), bytes.size());
+}
+
 std::optional<GpuLocation> gpu_location_of(py::handle tensor) {
   if (!is_on_gpu(tensor)) return std::nullopt;
   const auto stream = py::reinterpret_borrow<py::tuple>(tensor)[1].cast<uintptr_t>();

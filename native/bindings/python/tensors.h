@@ -20,6 +20,7 @@ namespace hvd {
 std::byte* view_tensor(pybind11::handle tensor, TensorType& type);
 std::byte* data_of(pybind11::handle tensor);
 std::span<const std::byte> bytes_of(pybind11::handle tensor);
+uint64_t checksum_of(std::span<const std::byte> bytes);
 
 // Empty for a dtype that is not supported.
 std::optional<DType> dtype_of_array(pybind11::handle array);
