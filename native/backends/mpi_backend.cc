@@ -1,5 +1,6 @@
 #include "backends/mpi_backend.h"
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 #include <optional>
@@ -12,6 +13,7 @@ namespace hvd {
 namespace {
 
 constexpr size_t kChunkBytes = size_t{1} << 20;
+constexpr size_t kLongPieceBytes = size_t{128} << 10;
 
 TreeNeighbours flat_neighbours(const MpiSet& set) {
   std::vector<size_t> hosts(set.ranks.size());
@@ -39,8 +41,8 @@ class MpiBackend final : public Backend {
 
   Task run(const Collective& collective) override {
     if (collective.kind == Kind::kBroadcast) return broadcast(collective);
-    if (const std::optional<MpiHandle> datatype = summable_as(collective))
-      return sum(collective, *datatype);
+    const std::optional<MpiHandle> datatype = summable_as(collective);
+    if (datatype && has_short_pieces(collective)) return sum(collective, *datatype);
     return run_staged(channel_, kernels_, collective);
   }
 
@@ -51,6 +53,12 @@ class MpiBackend final : public Backend {
   Progress recorded_by(size_t /*member*/) const override { return {}; }
 
  private:
+  // The staged algorithm sends a piece to every member in each step, but copies less than `sum`.
+  bool has_short_pieces(const Collective& collective) const {
+    const DataChannel::Layout& layout = channel_.layout();
+    return std::min(layout.peer_bytes, collective.data.size() / layout.members) < kLongPieceBytes;
+  }
+
   // MPI may sum only where it keeps our promises. It has no half precision, its minimum ignores
   // NaN, its integer sums overflow before an average, and some vendors saturate narrow integers.
   std::optional<MpiHandle> summable_as(const Collective& collective) const {

@@ -24,11 +24,18 @@ class alignas(128) Doorbell {
     syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
+  // For a burst of changes: a thread that has been woken may take a while to run, and needs no more
+  // system calls meanwhile. Not for a peer, which could be stopped before it has made the first.
+  void ring_once() {
+    if (sleepers_.load() != 0 && rung_.exchange(1) == 0) ring();
+  }
+
   // Sleeps until a ring, a signal or the time limit, unless `idle()` is false. Returns `idle()`.
   template <typename Idle>
   bool sleep_if(Idle idle, std::chrono::nanoseconds limit) {
     sleepers_.fetch_add(1);
     const uint32_t seen = rings_.load();
+    rung_.store(0);
     const bool sleeps = idle();
     if (sleeps) {
       const timespec timeout{.tv_sec = limit.count() / std::nano::den,
@@ -42,6 +49,7 @@ class alignas(128) Doorbell {
  private:
   std::atomic<uint32_t> rings_{0};
   std::atomic<uint32_t> sleepers_{0};
+  std::atomic<uint32_t> rung_{0};  // by `ring_once`, since a thread last began to sleep
 };
 
 }  // namespace hvd

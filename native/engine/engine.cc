@@ -133,8 +133,8 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, bool will_wait)
   }
   CallingThreads::add_this_thread();
   registry_.admit(operation);
-  doorbell_->ring();
-  if (!will_wait) background_doorbell_.ring();
+  doorbell_->ring_once();
+  if (!will_wait) background_doorbell_.ring_once();
 }
 
 bool Engine::wait(Operation& operation, const Interrupted& interrupted, bool answers_sync) {
