@@ -24,7 +24,8 @@ def synchronize(handle: int) -> Any:
 def once(finish: Callable[..., Any]) -> Callable[..., Any]:
     """For work that writes a tensor through a copy. Any thread's blocking call may write that
     back, and copying lets other threads run."""
-    lock, results = threading.RLock(), []
+    lock = threading.RLock()
+    results: list[Any] = []
 
     def finish_once(*arguments: Any) -> Any:
         with lock:

@@ -45,11 +45,11 @@ class TorchTensors:
         if PLAIN_TENSORS.is_plain(tensor) or _is_usable_in_place(tensor):
             # An alias keeps the storage alive even if the program rebinds tensor.data.
             prepared = tensor if blocking else tensor.detach()
-            return prepared, _native_form(prepared), None
+            return prepared, native_form(prepared), None
         layout = self.layout(tensor)
         session.check_memory(layout, in_place)
         prepared = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        return prepared, _native_form(prepared), layout
+        return prepared, native_form(prepared), layout
 
     def check_output(self, out: Any, tensor: Any) -> None:
         if not isinstance(out, Tensor):
@@ -87,7 +87,7 @@ class TorchTensors:
 
     def empty(self, like: Tensor, shape: Sequence[int]) -> tuple[Tensor, object]:
         tensor = torch.empty(shape, dtype=like.dtype, device=like.device)
-        return tensor, _native_form(tensor)
+        return tensor, native_form(tensor)
 
     def adopt(self, native: Any) -> Tensor:
         return adopt_from_gpu(self, native) if isinstance(native, tuple) else from_dlpack(native)
@@ -140,7 +140,7 @@ def plain_tensors() -> _native.PlainTensors:
 PLAIN_TENSORS = plain_tensors()
 
 
-def _native_form(tensor: Tensor) -> object:
+def native_form(tensor: Tensor) -> object:
     capsule = to_dlpack(tensor)
     return capsule if tensor.is_cpu else (capsule, current_stream(tensor).cuda_stream, tensor)
 

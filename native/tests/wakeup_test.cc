@@ -26,6 +26,19 @@ TEST(wakeup_is_not_lost_between_the_last_look_and_the_sleep) {
   CHECK(doorbell.sleep_if(rung_after_looking, std::chrono::milliseconds(1)));
 }
 
+TEST(wakeup_by_one_ring_for_a_burst_comes_for_each_sleep) {
+  const LongSleeps long_sleeps;
+  Doorbell doorbell;
+  const auto rung_after_looking = [&] {
+    doorbell.ring_once();
+    doorbell.ring_once();
+    return true;
+  };
+  for (int sleeps = 0; sleeps < 3; ++sleeps) {
+    CHECK(doorbell.sleep_if(rung_after_looking, std::chrono::milliseconds(1)));
+  }
+}
+
 TEST(wakeup_comes_from_a_peer_through_another_mapping) {
   Cluster cluster({.memory = Memory::kMemfd, .background_thread = false});
   const std::jthread waiter = expect(cluster, 0, {.length = 3000}, "right");

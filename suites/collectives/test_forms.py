@@ -212,6 +212,28 @@ def test_the_fast_path_takes_only_what_the_general_path_would(hvd):
 
 
 @pytest.mark.ranks(2)
+def test_asynchronous_calls_take_the_fast_path(hvd):
+    own, outs, functions = np.array([1.0, 3.0]) + hvd.rank(), np.empty((2, 2)), []
+    sys.setprofile(lambda frame, *_: functions.append(frame.f_code.co_qualname))
+    handles = [
+        hvd.allreduce_async(own, None, "a", hvd.Sum, 2, 0.25, out=outs[0]),
+        hvd.allreduce_async(own, op=hvd.Max),
+        hvd.allreduce_async_(own.copy(), name="b", op=hvd.Min),
+        hvd.reducescatter_async(own, None, hvd.Sum),
+        hvd.allgather_async(own[:1], out=outs[1]),
+        hvd.allgather_async(own[hvd.rank() :]),
+        hvd.broadcast_async(own, 1),
+        hvd.broadcast_async_(own.copy(), root_rank=0),
+    ]
+    results = [hvd.synchronize(handle).tolist() for handle in reversed(handles)][::-1]
+    sys.setprofile(None)
+    scattered = [3 + 4 * hvd.rank()]
+    assert results == [[1.5, 3.5], [2, 4], [1, 3], scattered, [1, 2], [1, 3, 4], [2, 4], [1, 3]]
+    assert outs.tolist() == [[1.5, 3.5], [1, 2]]
+    assert "Caller.call" not in functions
+
+
+@pytest.mark.ranks(2)
 def test_the_fast_path_reads_arguments_by_position_and_by_keyword(hvd):
     own, out, everyone = np.array([1.0, 3.0]) + hvd.rank(), np.empty(2), hvd.global_process_set
     none, functions = hvd.Compression.none, []

@@ -1,5 +1,6 @@
 """Arrays from `hvdlib.empty`, which peers read and write where they lie."""
 
+import itertools
 import subprocess
 import sys
 
@@ -51,6 +52,25 @@ def test_slices_at_different_offsets_spare_their_neighbours(hvd):
             check_average(hvd, window)
             window[...] = -1
             assert (memory == -1).all(), (count, stride)
+
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("smallest_buffers", [False, True])
+def test_ends_of_every_length(start, monkeypatch, smallest_buffers):
+    if smallest_buffers:  # which the longest ends fill more than once
+        monkeypatch.setattr("hvdlib._bootstrap.host.chunk_bytes", lambda _: 4096)
+    hvd = start()
+    memory, lengths = hvdlib.empty(2 * DIRECT_BYTES, "uint8"), (0, 1, 15, 64, 2049, 4081, 4095)
+    for head, tail in itertools.product(lengths, repeat=2):
+        # Only the last rank's ends are the longest.
+        first = 4096 - head if hvd.rank() == hvd.size() - 1 else 4096
+        values = np.arange(head + DIRECT_BYTES + tail) % 61
+        memory[...] = 255
+        window = memory[first : first + values.size]
+        window[...] = values + hvd.rank()
+        hvd.allreduce_(window, op=hvd.Sum)
+        assert (window == values * hvd.size() + sum(range(hvd.size()))).all(), (head, tail)
+        assert (memory == 255).sum() == memory.size - window.size
 
 
 @pytest.mark.ranks(2, 3)

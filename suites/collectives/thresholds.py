@@ -31,6 +31,7 @@ def thresholds(members: int, pull_threshold: int | None) -> list[tuple[int, tupl
         (32 * KIB, ALL),  # recursive doubling or a ring
         (32 * KIB, allreduce),  # staged or zero copy
         (64 * KIB, ALL),  # a waiter sleeps on its sockets
+        (128 * KIB * members, allreduce),  # MPI's sum, or the staged one
         (256 * KIB, allreduce),  # the ring that sends from the tensor
         (512 * KIB * members, allreduce),  # its chunks
         (512 * KIB, REDUCING),  # as the next, for wide partial sums

@@ -43,6 +43,8 @@ def loops(draw, size):
             else:
                 stops.append(len(actions))
             start = len(actions)
+            # After three plain steps in a row, native code has the gradients.
+            actions += _plain_step(size) * draw(st.sampled_from([0, 0, 3] if window == 1 else [0]))
             actions += draw(one_step(size, window, scaled, careful, joins, actions))
             if stops:
                 stops += [i + 1 for i in range(start, len(actions)) if actions[i][0] == "backward"]
@@ -52,6 +54,11 @@ def loops(draw, size):
             lengths[draw(st.integers(0, size - 1))] = len(actions)
         epochs.append((tuple(actions), tuple(lengths)))
     return Loop(op, window, scaled, draw(st.booleans()), tuple(epochs), not careful)
+
+
+def _plain_step(size):
+    used = (frozenset(range(BRANCHES)),) * size
+    return [("clear", "optimizer", True), ("backward", used, False, None), ("step", False)]
 
 
 WAYS = st.sampled_from(["in place", "data", "numpy", "assign"])

@@ -16,6 +16,11 @@ def mlp(seed=0, widths=(5, 7, 6, 3)):
     return nn.Sequential(*layers[:-1]).double()
 
 
+def one_weight(size, **options):
+    weight = torch.zeros(size, requires_grad=True)
+    return weight, hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), **options)
+
+
 def sgd(parameters, **options):
     """With momentum and weight decay, a gradient of zeros differs from none."""
     return torch.optim.SGD(

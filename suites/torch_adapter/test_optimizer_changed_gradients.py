@@ -1,6 +1,5 @@
 """Whatever each rank leaves in `.grad`, all ranks step on the same, correctly reduced gradient."""
 
-import copy
 import io
 import threading
 import warnings
@@ -8,17 +7,15 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import clip_grad_norm_
 
 from hvdlib.torch import Average, DistributedOptimizer, Max, Sum
 from torch_adapter.reference import (
     STEPS,
-    OnRanks,
     assert_same_training,
-    batch,
     error,
     loss_of,
     mlp,
+    one_weight,
     sgd,
     unrelated_loss,
 )
@@ -37,11 +34,6 @@ WRITES = {
     "assign": lambda p, values: setattr(p, "grad", values),
 }
 every_write = pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-
-
-def one_weight(size, **options):
-    weight = torch.zeros(size, requires_grad=True)
-    return weight, DistributedOptimizer(torch.optim.SGD([weight], lr=1), **options)
 
 
 @both_sizes
@@ -196,16 +188,6 @@ def test_with_a_sum_an_ambiguous_change_is_an_error_and_training_can_go_on(hvd, 
     assert weight.grad.tolist() == [3] * 3
 
 
-def test_optimizers_that_share_a_parameter_but_not_their_op(world):
-    weight, first = one_weight(1, op=Sum)
-    second = DistributedOptimizer(torch.optim.SGD([weight]))
-    with pytest.raises(ValueError, match="differ in op or process_set"):
-        first.step()
-    second.detach()
-    weight.sum().backward()
-    assert weight.grad.item() == 3
-
-
 def test_an_edit_of_a_maximum_is_averaged_and_not_compressed_again(hvd, world):
     weight, optimizer = one_weight(1, op=Max, compression=hvd.Compression.fp16)
     (weight * world.rank).sum().backward()
@@ -228,118 +210,6 @@ def test_a_gradient_that_is_changed_between_passes_that_miss_a_rank(hvd, world):
 
     with pytest.raises(hvd.MismatchError, match=r"between two backward passes.*missed rank 1"):
         train()
-
-
-@both_ops
-@pytest.mark.parametrize("how", ["cast", "swapped cast", "swapped load", "replaced", "unannounced"])
-def test_parameters_that_are_cast_or_swapped(world, op, how, request):
-    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
-
-    def program(run):
-        torch.__future__.set_swap_module_params_on_conversion("swapped" in how)
-        model = mlp()
-        optimizer = run.wrap(sgd(model.parameters(), momentum=0), op=op)
-        for step in STEPS:
-            run.loss(loss_of(model), step).backward()
-            clip_grad_norm_(model.parameters(), 0.05)
-            optimizer.step()
-            run.record(model)
-            if "cast" in how:
-                model.float().double()
-            elif "load" in how:
-                model.load_state_dict(copy.deepcopy(model.state_dict()))
-            elif how == "replaced":
-                model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
-                optimizer.param_groups[0]["params"] = list(model.parameters())
-            else:  # as by a program that imported the function before hvdlib
-                swap = getattr(torch.utils.swap_tensors, "__wrapped__", torch.utils.swap_tensors)
-                swap(model[0].weight, copy.deepcopy(model[0].weight))
-            (model if "swapped" in how else optimizer).zero_grad()
-
-    assert_same_training(world, program, tolerance=1e-6)
-
-
-def test_named_parameters_match_by_name_in_any_order(hvd, world):
-    def program(run):
-        model = mlp(0, (5, 5, 5, 5))
-        model[4].weight = model[0].weight
-        named = list(model.named_parameters(remove_duplicate=False))
-        named = named[world.rank :] + named[: world.rank]
-        parameters = list(dict.fromkeys(parameter for _, parameter in named))
-        run.train(run.wrap(sgd(parameters), named), model, loss_of(model))
-
-    assert_same_training(world, program)
-
-
-def test_unnamed_parameters_in_different_orders_are_an_error(hvd, world):
-    model = mlp(0, (5, 5, 5))
-    weights = [model[0].weight, model[2].weight][:: -1 if world.rank else 1]
-    with pytest.raises(hvd.DivergenceError, match="named_parameters was not given"):
-        OnRanks().train(DistributedOptimizer(sgd(weights)), model, loss_of(model))
-
-
-@both_ops
-@pytest.mark.parametrize("passes", [1, 3])
-def test_passes_under_no_sync_stay_local_until_the_next(world, op, passes):
-    weight, optimizer = one_weight(1, op=op, backward_passes_per_step=passes)
-    model = nn.ParameterList([])
-    model._parameters["weight"] = weight
-    for _ in range(2):
-        with optimizer.no_sync():
-            for _ in range(world.rank):  # a saliency map, which is thrown away
-                weight.sum().backward()
-            model.zero_grad()
-            for _ in range(2):
-                (weight * world.rank).sum().backward()
-            assert weight.grad.item() == 2 * world.rank
-        weight.grad.clamp_(max=2)
-        (weight * (4 / 3 if op == Sum else 2 / 3)).sum().backward()
-        assert weight.grad.item() == pytest.approx(8 if op == Sum else 2)
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def test_after_detach_one_rank_trains_alone(hvd, world):
-    model, alone = mlp(), mlp()
-    optimizer, plain = DistributedOptimizer(sgd(model.parameters())), sgd(alone.parameters())
-    if world.rank == 0:
-        optimizer.detach()
-        optimizer.detach()
-        optimizer.add_param_group({"params": [torch.zeros(1, requires_grad=True)]})
-        for module, its_optimizer in ((model, optimizer), (alone, plain)):
-            OnRanks().train(its_optimizer, module, loss_of(module))
-        optimizer.synchronize()
-        torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
-    hvd.barrier()
-
-
-@pytest.mark.parametrize("through", ["grad", "data"])
-@pytest.mark.parametrize("story", ["short", "short, synchronized", "full", "no_sync", "unchanged"])
-def test_changing_the_gradients_of_a_short_window_warns_once(world, recwarn, story, through):
-    weight, optimizer = one_weight(3, backward_passes_per_step=1 if story == "full" else 2)
-    weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.mul_(2)))
-    for _ in range(3):
-        with optimizer.no_sync() if story == "no_sync" else torch.enable_grad():
-            weight.sum().backward()
-        if "synchronized" in story:
-            optimizer.synchronize()
-        if story != "unchanged":
-            (weight.grad if through == "grad" else weight.grad.data).mul_(0.5)
-        optimizer.step()
-        optimizer.zero_grad()
-    warned = [w.filename for w in recwarn if "before they were reduced" in str(w.message)]
-    assert warned == [__file__] * (story == "short")
-
-
-def test_a_copy_on_one_rank_before_the_first_step(world):
-    def program(run):
-        model = mlp()
-        optimizer = run.wrap(sgd(model.parameters()))
-        kept = [copy.deepcopy(optimizer) for _ in range(world.rank)]
-        run.train(optimizer, model, loss_of(model))
-        del kept
-
-    assert_same_training(world, program)
 
 
 def test_a_model_and_its_gradients_can_be_saved_between_backward_and_step(world):
@@ -372,62 +242,6 @@ def test_two_threads_in_backward_at_once_are_an_error(world):
     assert (caught, first.grad.item()) == ([RuntimeError], 1)
 
 
-@both_ops
-@pytest.mark.parametrize("passes", [1, 2])
-@pytest.mark.parametrize("logs", [False, True])
-def test_join_leaves_equal_weights_and_state_even_within_a_window(hvd, world, op, passes, logs):
-    def program(run):
-        model, on_ranks = mlp(), isinstance(run, OnRanks)
-        plain = torch.optim.Adam(model.parameters(), 0.05)
-        optimizer = run.wrap(plain, op=op, backward_passes_per_step=passes)
-        for batches in ([1, 4, 5], [5, 0, 3], [3, 3, 3]):
-
-            def loss(rank, index, batches=batches):
-                return error(model, rank, index) * (index < batches[rank])
-
-            for index in range(batches[world.rank] if on_ranks else max(batches)):
-                run.loss(loss, index).backward()
-                if logs and on_ranks:
-                    hvd.allreduce(batch(0), name="loss")
-                if index % 2:
-                    optimizer.step()
-                    optimizer.zero_grad()
-            if on_ranks:
-                hvd.join()
-            optimizer.step()  # on the unfinished window
-            optimizer.zero_grad()
-            run.record(
-                model, *(state["exp_avg"] for state in map(plain.state.get, model.parameters()))
-            )
-
-    assert_same_training(world, program)
-
-
-def test_a_scheduler_that_missed_steps_in_join_is_an_error(hvd, world):
-    _, optimizer = one_weight(1)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
-
-    def epoch():
-        for _ in range(2 + world.rank):
-            optimizer.step()
-            scheduler.step()
-        hvd.join()
-
-    epoch()
-    with pytest.raises(hvd.DivergenceError, match=r"join\(\) missed steps of its scheduler"):
-        epoch()
-
-
-def test_join_passes_over_an_optimizer_that_one_rank_has_kept_from_an_earlier_job(
-    hvd, start, world
-):
-    kept = [one_weight(1) for _ in range(world.rank)]
-    hvd.shutdown()
-    start()
-    assert hvd.join() in range(world.size)
-    assert hvd.allreduce(torch.tensor(len(kept)), op=Sum) == 3
-
-
 def test_a_gradient_that_is_filled_in_while_the_others_run_a_pass_that_they_discard(hvd, world):
     weight, optimizer = one_weight(1)
 
@@ -451,58 +265,6 @@ def test_a_gradient_from_autograd_grad_is_reduced_in_the_buffer_that_it_is_put_i
     flat.mul_(0.25)
     optimizer.step()
     assert weight.tolist() == [-0.5] * size
-
-
-@pytest.mark.parametrize("touch", [torch.Tensor.numpy, torch.Tensor.neg_])
-def test_gradients_that_are_read_or_changed_after_the_last_step_before_join(hvd, world, touch):
-    weight, optimizer = one_weight(1000)
-    for _ in range(1 + world.rank):
-        optimizer.zero_grad()
-        (weight * 3).sum().backward()
-        optimizer.step()
-        touch(weight.grad)
-    hvd.join()
-    assert weight.tolist() == [-6] * 1000
-
-
-def test_an_older_optimizer_is_reached_while_a_newer_one_reduces_what_was_its(world):
-    def program(run):
-        model = mlp(0, (5, 7, 6, 6, 6))
-        older = run.wrap(sgd(model.parameters()))
-        run.train(older, model, loss_of(model))
-        newer = run.wrap(sgd(model[2:].parameters()))
-        for step in STEPS:
-            model[0].requires_grad_(step > 1)
-            model.zero_grad()
-            run.loss(loss_of(model), step).backward()
-            newer.step()
-            run.record(model)
-
-    assert_same_training(world, program)
-
-
-def test_clearing_part_of_a_model_leaves_the_window_open(world):
-    def program(run):
-        model = mlp()
-        optimizer = run.wrap(sgd(model.parameters()), backward_passes_per_step=2)
-        for part in range(2):
-            model[4].zero_grad()
-            run.loss(loss_of(model), part).backward()
-        run.record(*(parameter.grad for parameter in model.parameters()))
-        optimizer.step()
-
-    assert_same_training(world, program)
-
-
-@both_ops
-def test_a_window_starts_anew_when_the_program_sets_the_gradients_to_none(world, op):
-    weight, optimizer = one_weight(1, op=op, backward_passes_per_step=2)
-    weight.sum().backward()
-    weight.grad = None
-    for _ in range(2):
-        (weight * world.rank).sum().backward()
-    assert weight.grad.item() == (6 if op == Sum else 2)
-    optimizer.step()
 
 
 @both_ops

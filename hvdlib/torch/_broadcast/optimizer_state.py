@@ -7,7 +7,7 @@ steps keep the old ones, and would go on steering those.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, MutableMapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -176,7 +176,7 @@ def _optimizers_in(value: Any, seen: set[int], depth: int = 2) -> Iterator[Any]:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def _agreed_keys(

@@ -20,7 +20,7 @@ from hvdlib.torch._optimizer import changes
 from hvdlib.torch._optimizer.arrivals import Arrivals
 from hvdlib.torch._optimizer.buckets import Bucket, Launched, PendingAllreduce, reduction_of
 from hvdlib.torch._optimizer.gradient import REDUCED, STEPPED, Gradient, Result, State
-from hvdlib.torch._tensors import PLAIN_TENSORS, to_dlpack, uncompiled
+from hvdlib.torch._tensors import PLAIN_TENSORS, native_form, uncompiled
 
 if TYPE_CHECKING:
     from hvdlib.torch._optimizer.reducer import Reducer
@@ -80,12 +80,12 @@ class Steady:
             PLAIN_TENSORS, native_set, reduction_of(how), changes.MARK_BYTES
         )
         for g in self._indices:
-            like = to_dlpack(torch.empty(0, dtype=g.dtype, device="cpu"))
+            like = native_form(torch.empty(0, dtype=g.dtype, device="cpu"))
             native.add_gradient(g.parameter, g.hooks, like, g.parameter.shape, g.strides)
         places = {gradient: _address(view) for gradient, view in self._views.items()}
         for bucket in buckets:
             members = [(self._indices[g], places.get(g, 0)) for g in bucket.gradients]
-            native.add_bucket(bucket.name, list(map(to_dlpack, bucket.blocks)), members)
+            native.add_bucket(bucket.name, list(map(native_form, bucket.blocks)), members)
 
     def take_over(self, first: Gradient) -> bool:
         """If the running pass has found no gradient, and has made only the `first` so far."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -34,7 +35,7 @@ _SHARED = ("state", "param_groups")
 
 def _delegated(name: str) -> Any:
     return property(
-        lambda self: getattr(self._hvd_controller.original, name),
+        operator.attrgetter(f"_hvd_controller.original.{name}"),
         lambda self, value: setattr(self._hvd_controller.original, name, value),
     )
 

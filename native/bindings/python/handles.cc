@@ -14,7 +14,7 @@ namespace hvd {
 namespace {
 
 // The memory that abandoned handles may hold before the oldest are dropped, and the least for one.
-constexpr int64_t kAbandonedBytes = int64_t{16} << 20;
+constexpr int64_t kAbandonedBytes = size_t{16} << 20;
 constexpr size_t kHandleBytes = size_t{4} << 10;
 // Python shares the objects of small numbers, and `drop_abandoned` needs each handle's own.
 constexpr uint64_t kFirstHandle = 2000;

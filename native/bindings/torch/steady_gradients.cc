@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <stdexcept>
 #include <utility>
 
 #include "bindings/python/call_site.h"
 #include "bindings/python/handles.h"
-#include "bindings/torch/gradient_hooks.h"
 
 namespace py = pybind11;
 
@@ -35,12 +35,14 @@ SteadyGradients::SteadyGradients(std::shared_ptr<PlainTensors> library, py::obje
 
 void SteadyGradients::add_gradient(py::object parameter, py::object hooks, py::handle like,
                                    std::vector<int64_t> shape, std::vector<int64_t> strides) {
-  Gradient& gradient = gradients_.emplace_back();
+  Gradient gradient;
   view_tensor(like, gradient.type);
   gradient.type.shape = std::move(shape);
   gradient.strides = std::move(strides);
   gradient.parameter = std::move(parameter);
-  gradient.hooks = std::move(hooks);
+  gradient.hooks = &GradientHooks::in(hooks);
+  gradient.hooks_capsule = std::move(hooks);
+  gradients_.push_back(std::move(gradient));
 }
 
 // The tensors are those of Bucket.launch, which another rank may run for the same bucket.
@@ -68,7 +70,7 @@ void SteadyGradients::take_over(size_t first) {
   for (size_t index = 0; index < gradients_.size(); ++index) {
     gradients_[index].state = State::kEmpty;
     gradients_[index].is_fresh = index == first;
-    GradientHooks& hooks = GradientHooks::in(gradients_[index].hooks);
+    GradientHooks& hooks = *gradients_[index].hooks;
     hooks.steady = this;
     hooks.index = index;
   }
@@ -76,8 +78,7 @@ void SteadyGradients::take_over(size_t first) {
 
 void SteadyGradients::unhook() {
   for (const Gradient& gradient : gradients_) {
-    GradientHooks& hooks = GradientHooks::in(gradient.hooks);
-    if (hooks.steady == this) hooks.steady = nullptr;
+    if (gradient.hooks->steady == this) gradient.hooks->steady = nullptr;
   }
 }
 
@@ -185,7 +186,10 @@ py::object SteadyGradients::launch(size_t index, bool is_early) {
     // A hook may have kept it. Autograd, too, may have made it a view of a gradient that the rest
     // of the pass still needs.
     tensor = unshared(std::move(tensor));
-    if (tensor.ptr() != made) gradient.data = memory_of(gradient, tensor).value().data();
+    if (tensor.ptr() != made &&
+        !library_->view_as(tensor, gradient.type, gradient.strides, gradient.data)) {
+      throw std::runtime_error("the clone of a gradient is not a plain tensor of its form");
+    }
     if (gradient.place != nullptr) {
       copy_bytes(gradient.place, gradient.data, gradient.type.bytes());
     } else {

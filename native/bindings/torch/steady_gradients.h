@@ -10,6 +10,7 @@
 
 #include "bindings/python/plain_tensors.h"
 #include "bindings/torch/change_detector.h"
+#include "bindings/torch/gradient_hooks.h"
 
 namespace hvd::torch {
 
@@ -55,10 +56,10 @@ class SteadyGradients : public std::enable_shared_from_this<SteadyGradients> {
   bool is_in_window() const { return undelivered_ != 0; }
   // Whether the pass has made every gradient of the buckets once, and no other.
   bool is_complete() const;
-  // Returns the handle of the bucket's allreduce, or None. Unless it `is_early`, the pass is over.
-  pybind11::object launch(size_t bucket, bool is_early);
+  // Returns the handle of a bucket's allreduce, or None. Unless it `is_early`, the pass is over.
+  pybind11::object launch(size_t index, bool is_early);
   // Once that has succeeded.
-  void deliver(size_t bucket);
+  void deliver(size_t index);
 
   // These are `digest_changes` (before its hash) and `note_step` of parameters.py.
   std::optional<pybind11::tuple> digest_changes();
@@ -82,7 +83,8 @@ class SteadyGradients : public std::enable_shared_from_this<SteadyGradients> {
     std::byte* place = nullptr;  // through which it is copied, if it is small
     TensorType type;
     std::vector<int64_t> strides;
-    pybind11::object hooks;
+    GradientHooks* hooks = nullptr;
+    pybind11::object hooks_capsule;
   };
   struct Bucket {
     size_t missing = 0;  // members, in this window
