@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from hvdlib import _native
 from hvdlib._core.warnings import warn_caller
 from hvdlib._errors import HorovodInternalError, MismatchError
 
+_handles = _native.Handles()
+
 
 def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return, or raise, without waiting."""
-    return _native.poll(handle)
+    return _handles.poll(handle)
 
 
 def synchronize(handle: int) -> Any:
     """Waits for the operation and returns its result; None for an unknown or spent handle."""
-    return _native.synchronize(handle)
+    return _handles.synchronize(handle)
 
 
 def once(finish: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,9 +40,10 @@ def once(finish: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def abandon_all(session: _native.Session) -> None:
-    for handle in reversed(session.handles()):
-        _abandon(handle)
     _native.expire_handles()
+    with ExitStack() as remaining:  # A warning may be an error.
+        for handle in session.handles():
+            remaining.callback(_abandon, handle)
 
 
 def _abandon(handle: int) -> None:

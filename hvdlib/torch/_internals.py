@@ -5,11 +5,13 @@ docs/training.md lists them.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 try:
@@ -40,6 +42,8 @@ _NEEDED = (
     "_C._storage_address",
     "_C._storage_Use_Count",
     "_C._will_engine_execute_node",
+    "_dynamo.compiled_autograd.make_compile_context",
+    "_dynamo.compiled_autograd.in_compiled_autograd_region",
     "_foreach_copy_",
     "_lazy_clone",
     "UntypedStorage._cdata",
@@ -70,12 +74,13 @@ _MEMBERS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"
 on_unscale: list[Callable[[Any, Any], None]] = []
 # Called with each tensor that swap_tensors has given other contents, which have no hooks.
 on_swap: list[Callable[[Tensor], None]] = []
-# Called after a module's zero_grad().
-on_zero_grad: list[Callable[[], None]] = []
+# Called with a module, after its zero_grad().
+on_zero_grad: list[Callable[[nn.Module], None]] = []
 
 
 def require() -> None:
     """For `DistributedOptimizer`, which also needs the patches."""
+    importlib.import_module("torch._dynamo")  # as making an optimizer has done already
     for name in _NEEDED:
         try:
             operator.attrgetter(name)(torch)
@@ -119,10 +124,44 @@ def _patch() -> None:
     def announced_zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
         zero_grad(self, *args, **kwargs)
         for callback in () if torch.compiler.is_compiling() else on_zero_grad:
-            callback()
+            callback(self)
 
     module.zero_grad = announced_zero_grad
     scaler._unscale_grads_, torch.utils.swap_tensors = announced_unscale, announced_swap
+    _patch_compiled_autograd()
+
+
+class _CompiledPass(threading.local):
+    callbacks: list[Callable[[], None]] | None = None  # while one runs
+
+
+_compiled_pass = _CompiledPass()
+
+
+def _patch_compiled_autograd() -> None:
+    """It never runs the engine's callbacks. It runs each pass within such a context."""
+    compiled: Any = torch._dynamo.compiled_autograd
+    make_context = compiled.make_compile_context
+
+    @contextlib.contextmanager
+    def with_callbacks(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+        _compiled_pass.callbacks = []
+        try:
+            with context:
+                yield
+            with torch.no_grad():
+                while _compiled_pass.callbacks:
+                    _compiled_pass.callbacks.pop(0)()
+        finally:
+            _compiled_pass.callbacks = None
+
+    @functools.wraps(make_context)
+    def announced_context(*args: Any, **kwargs: Any) -> Any:
+        context = make_context(*args, **kwargs)
+        is_pass = compiled.in_compiled_autograd_region and _compiled_pass.callbacks is None
+        return with_callbacks(context) if is_pass else context
+
+    compiled.make_compile_context = announced_context
 
 
 def observe_training_sync_batch_norm(observer: Callable[[], None]) -> None:
@@ -192,7 +231,10 @@ def is_native_thread(thread: threading.Thread) -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs it when the current backward pass ends, unless that raises."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    if _compiled_pass.callbacks is None:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+    else:
+        _compiled_pass.callbacks.append(callback)
 
 
 def enclosing_node() -> Any:
@@ -200,9 +242,11 @@ def enclosing_node() -> Any:
     return _C._current_autograd_node()
 
 
-def accumulates() -> bool:
-    """In a parameter's hook: whether this is backward(), and not autograd.grad()."""
-    return _accumulates(_C._current_graph_task_id())
+def accumulates() -> bool | None:
+    """In a parameter's hook: whether this is backward(), and not autograd.grad(). Compiled
+    autograd does not tell."""
+    is_compiled = _compiled_pass.callbacks is not None
+    return None if is_compiled else _accumulates(_C._current_graph_task_id())
 
 
 @functools.lru_cache(maxsize=4)
@@ -218,8 +262,6 @@ def watch(parameter: Tensor, before: Callable[..., None], after: Callable[..., N
     """Hooks autograd's addition to `.grad`, also of a frozen parameter, in case it thaws."""
     if not (parameter.is_floating_point() or parameter.is_complex()):
         return []
-    before = functools.partial(before)  # which can have attributes
-    vars(before)["__torch_unserializable__"] = True  # or torch.save would warn of it
     trainable, parameter.requires_grad = parameter.requires_grad, True
     handles = [
         parameter.register_hook(before),  # type: ignore[no-untyped-call]

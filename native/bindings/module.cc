@@ -140,8 +140,13 @@ void bind_fast_path(py::module_& module) {
 }
 
 void bind_handles(py::module_& module) {
-  module.def("poll", &poll_handle);
-  module.def("synchronize", &synchronize_handle);
+  // torch.compile warns of a native function, but not of a native object's method.
+  struct Handles {};
+  py::class_<Handles>(module, "Handles")
+      .def(py::init())
+      .def("poll", [](py::handle /*self*/, py::handle handle) { return poll_handle(handle); })
+      .def("synchronize",
+           [](py::handle /*self*/, py::handle handle) { return synchronize_handle(handle); });
   module.def("drop_handle", &drop_handle);
   module.def("expire_handles", &expire_handles);
   module.def("set_abandoned_handle_handler", &set_abandoned_handle_handler);

@@ -1,6 +1,7 @@
 """How hvdlib's own costs grow: `python suites/bench/scaling.py`.
 
-It prints start-up and shared memory by rank count, and resident memory by operation count.
+It prints start-up, shared memory and a collective's processor time by rank count, and resident
+memory by operation count.
 """
 
 import contextlib
@@ -37,6 +38,29 @@ def start_up():
     return *times, *shared_bytes()
 
 
+def work_of_a_rank():
+    """Processor time of each collective on 16 MiB, which includes a waiter's polling."""
+    hvdlib.init()
+    array, out = np.empty(4 * MIB, "float32"), np.empty(4 * MIB, "float32")
+    part = slice(array.size // hvdlib.size())
+    calls = {
+        "allreduce": lambda: hvdlib.allreduce_(array),
+        "reducescatter": lambda: hvdlib.reducescatter(array, out=out[part]),
+        "allgather": lambda: hvdlib.allgather(array[part], out=out),
+        "alltoall": lambda: hvdlib.alltoall(array, out=out),
+        "broadcast": lambda: hvdlib.broadcast_(array, 0),
+    }
+    times = {name: [] for name in calls}
+    for _ in range(15):
+        for name, call in calls.items():
+            array.fill(1)
+            hvdlib.barrier()
+            used = time.process_time()
+            call()
+            times[name].append(time.process_time() - used)
+    return {name: np.median(samples) for name, samples in times.items()}
+
+
 def ever_new_names():
     hvdlib.init()
     array, resident = np.zeros(4), {}
@@ -53,6 +77,11 @@ def main():
     for ranks in (4, 8, 16, 32):
         wall, used, size, backed = np.max(hvdlib.run(start_up, num_proc=ranks), axis=0)
         print(f"{ranks:5}{wall * 1e3:9.0f}{used * 1e3:15.1f}{size / MIB:12.0f}{backed / MIB:12.0f}")
+    print("\nranks  CPU ms a rank for 16 MiB")
+    for ranks in (2, 4, 8, 16, 32):
+        each = hvdlib.run(work_of_a_rank, num_proc=ranks)
+        means = (f"{name} {np.mean([own[name] for own in each]) * 1e3:.1f}" for name in each[0])
+        print(f"{ranks:5}  {', '.join(means)}")
     print("\nnew names  resident MiB")
     for done, resident in hvdlib.run(ever_new_names, num_proc=2)[0].items():
         print(f"{done:9}{resident / MIB:14.1f}")

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hvdlib
+from hvdlib import _native
 from jobs.inside_rank import await_death, caught, fetch, post, until
 from jobs.job import EACH_BACKEND, EACH_LAUNCHER, MPI_LAUNCHERS, assert_lost
 
@@ -110,6 +111,21 @@ def test_a_handle_from_an_earlier_init_raises(start):
         with pytest.raises(ValueError, match="earlier init"):
             use(old)
     assert hvd.synchronize(new).tolist() == [7, 7]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("error:a handle was never synchronized")
+def test_handles_end_with_their_job_even_if_a_warning_is_an_error(start):
+    hvd, array = start(), np.ones(2)
+    old, memory = hvd.allreduce_async(array), weakref.ref(array)
+    hvd.allreduce_async(np.ones(1 + hvd.rank()))
+    del array
+    hvd.barrier()
+    with pytest.raises(UserWarning, match="shape"):
+        hvd.shutdown()
+    assert memory() is None
+    with pytest.raises(ValueError, match="earlier init"):
+        start().synchronize(old)
 
 
 @pytest.mark.ranks(3)
@@ -245,20 +261,16 @@ def test_a_call_at_any_line_of_shutdown_works_or_says_that_the_job_is_over(launc
 
 
 @pytest.mark.ranks(1)
-def test_a_shutdown_just_after_a_submission_leaks_nothing(launch):
+def test_a_shutdown_within_a_submission_leaks_nothing(launch):
     def program(_):
-        def trace(frame, event, argument):
-            if frame.f_code.co_name == "track":
-                hvdlib.shutdown()
-
         hvdlib.init()
         array = np.ones(4)
         reference = weakref.ref(array)
-        sys.settrace(trace)
-        hvdlib.allreduce_async_(array)
-        sys.settrace(None)
+        _native.set_observer(lambda event: event == "submit" and hvdlib.shutdown())
+        handle = hvdlib.allreduce_async_(array)
         del array
-        gc.collect()
+        with pytest.raises(hvdlib.HorovodInternalError, match="shut down"):
+            hvdlib.synchronize(handle)
         return hvdlib.is_initialized(), reference() is None
 
     assert launch(program, 1, "alone").succeed() == [(False, True)]

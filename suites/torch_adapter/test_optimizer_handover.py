@@ -4,6 +4,7 @@ import gc
 import sys
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from torch_adapter.reference import (
     STEPS,
     OnRanks,
     assert_same_training,
+    batch,
     error,
     loss_of,
     mlp,
@@ -170,3 +172,47 @@ def test_an_optimizer_that_is_dropped_lets_go_of_the_model(world):
     weight = weakref.ref(model[0].weight)
     del model
     assert weight() is None
+
+
+def test_an_optimizer_that_a_hook_of_its_parameter_holds_is_collected():
+    model = mlp()
+    optimizer = DistributedOptimizer(sgd(model.parameters()))
+    model[0].weight.register_hook(lambda _, held=optimizer: None)
+    OnRanks().train(optimizer, model, loss_of(model))
+    assert is_native(optimizer)
+    reducer = weakref.ref(controller_of(optimizer).reducer)
+    del model, optimizer
+    gc.collect()
+    assert reducer() is None
+
+
+def test_zero_grad_in_another_thread_concerns_only_its_modules_optimizer(world):
+    model = mlp()
+    optimizer = DistributedOptimizer(sgd(model.parameters()))
+    OnRanks().train(optimizer, model, loss_of(model))
+    model[0].weight.grad.neg_()  # which native code leaves to Python, at a zero_grad()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(mlp().zero_grad).result()
+        assert is_native(optimizer)
+        pool.submit(model[2].zero_grad).result()
+        assert not is_native(optimizer)
+
+
+@pytest.mark.usefixtures("small_buckets")
+def test_the_model_is_cast_after_a_pass_that_raised(world):
+    def explode(_):
+        raise MemoryError
+
+    def program(run):
+        model = mlp()
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1))
+        run.train(optimizer, model, loss_of(model))
+        optimizer.zero_grad()
+        hidden = model[0](batch(0))
+        hidden.register_hook(explode)
+        with pytest.raises(MemoryError):
+            model[1:](hidden).sum().backward()
+        model.float()
+        run.train(optimizer, model, lambda *key: error(model, *key, dtype=torch.float32))
+
+    assert_same_training(world, program, tolerance=1e-6)

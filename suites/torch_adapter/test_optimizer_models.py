@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from hvdlib.torch import Average, Compression, Sum
-from torch_adapter.reference import STEPS, assert_same_training, batch, error, mlp, sgd
+from torch_adapter.reference import STEPS, OnRanks, assert_same_training, batch, error, mlp, sgd
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.usefixtures("hvd", "small_buckets")]
 
@@ -229,6 +229,30 @@ def test_a_compiled_function_that_calls_backward_and_step(world):
 
         for step in STEPS:
             update(run.loss(loss_of(model), step))
+            run.record(model)
+
+    assert_same_training(world, program)
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+@pytest.mark.parametrize("op", [Average, Sum], ids=["average", "sum"])
+@torch._dynamo.config.patch(compiled_autograd=True)
+def test_compiled_autograd_reduces_before_backward_returns(world, op):
+    torch.compiler.reset()
+    compiled_backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+
+    def program(run):
+        model = mlp(widths=(5, 3))
+        optimizer = run.wrap(sgd(model.parameters()), op=op)
+        for step in range(10):
+            is_compiled = isinstance(run, OnRanks) and step not in (2, 3, 4)
+            optimizer.zero_grad()
+            for part in range(2 if step > 7 else 1):
+                loss = run.loss(loss_of(model), step, part)
+                compiled_backward(loss) if is_compiled else loss.backward()
+                run.record(model[0].weight.grad)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
             run.record(model)
 
     assert_same_training(world, program)

@@ -208,8 +208,24 @@ def test_calls_in_a_compiled_function(hvd, world):
         assert torch.equal(result, expected_of("allreduce", world.rank).repeat(2, 1))
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+@pytest.mark.parametrize("hvd", ["exchange"], indirect=True)
+def test_asynchronous_calls_in_a_compiled_function(hvd, world):
+    @torch.compile(backend="aot_eager")
+    def function(tensor):
+        doubled = tensor * 2
+        handle = hvd.allreduce_async_(doubled)
+        ones = torch.ones_like(tensor)
+        hvd.poll(handle)
+        hvd.synchronize(handle)
+        return (doubled + ones - 1) / 2
+
+    for _ in range(2):
+        assert torch.equal(function(given(world.rank)), expected_of("allreduce", world.rank))
+
+
 @pytest.mark.ranks(1)
 def test_the_functions_can_be_pickled():
-    for name in BLOCKING:
+    for name in WITH_FAST_PATH:
         function = getattr(hvdlib.torch, name)
         assert pickle.loads(pickle.dumps(function)) is function

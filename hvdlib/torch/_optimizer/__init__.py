@@ -6,6 +6,7 @@ backward          the hooks that autograd calls
 arrivals          which gradients a pass has made, and which buckets they fill
 sync              the ranks agree on which optimizers need a reduction
 reducer           one reduction: each rank's `report`, a common `decision`, then the `buckets`
+sparse            the gradients that are in no bucket
 steady            native code's turn, while each step is like the last
 idle_ranks        ranks that a backward pass has missed
 parameters        an optimizer's gradients; `gradient` is the state machine of each

@@ -208,7 +208,7 @@ class Bucket:
                 return buffer + (graph - graph.detach())
         if target is not None:
             return target if target is buffer else target.copy_(buffer)
-        return buffer.clone() if buffer is self.views.get(gradient) else buffer
+        return buffer.clone() if gradient in self.views else buffer
 
 
 def _flat_view(buffer: Tensor) -> Tensor:

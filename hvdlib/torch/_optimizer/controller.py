@@ -74,7 +74,7 @@ class Controller:
         parameters = Parameters(None if options.op == Adasum else original, names, hooks)
         self.reducer = Reducer(parameters, options)
         self.verifier = replica_check.Verifier(original, options, names)
-        replica_check.verifiers[self.reducer] = self.verifier
+        self.reducer.verifier = self.verifier
         _watch_torch()
         controllers[self.reducer] = weakref.ref(self)
         self.reducer.refresh()

@@ -224,8 +224,8 @@ class Gradient:
         gradient = self.observe()
         if gradient is None:
             if self.state is not PENDING:
-                self.is_fresh = _internals.accumulates()
-        elif (result := self.result) is not None and _internals.accumulates():
+                self.is_fresh = bool(_internals.accumulates())
+        elif (result := self.result) is not None and _internals.accumulates() is not False:
             if result.copy is not None:
                 if self.was_edited_locally:
                     result.copy_is_outdated = True

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
@@ -139,11 +140,23 @@ def _after_swap(tensor: Tensor) -> None:
         _internals.restore_hooks(tensor)
 
 
-def _after_zero_grad() -> None:
+def _reducers_near(module: nn.Module) -> list[Reducer]:
+    """Those that its zero_grad() may concern. Any other may be at work in another thread."""
+    thread, near, own = threading.get_ident(), [], None
+    for reducer in list(_reducers):
+        if reducer.thread != thread:
+            own = own or set(map(id, module.parameters()))
+            if own.isdisjoint(id(gradient.parameter) for gradient in reducer.parameters):
+                continue
+        near.append(reducer)
+    return near
+
+
+def _after_zero_grad(module: nn.Module) -> None:
     """Otherwise what the program fills in next would pass for an edit of the reduced gradient."""
     used: set[Gradient] = set()
     cleared: list[Reducer] = []
-    for reducer in list(_reducers):
+    for reducer in _reducers_near(module):
         was_cleared = None if reducer.steady is None else reducer.steady.native.observe()
         if was_cleared is None:
             used.update(g for g in reducer.parameters if g.state is not EMPTY)

@@ -15,10 +15,11 @@ reports, in which those buckets are like any that left early.
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -43,11 +44,16 @@ from hvdlib.torch._optimizer.decision import Decider, Decision
 from hvdlib.torch._optimizer.gradient import ABSENT, DENSE, LOCAL, PENDING, SPARSE, Gradient
 from hvdlib.torch._optimizer.parameters import Parameters, add_checksums
 from hvdlib.torch._optimizer.report import Recency, Report, describe_discarded, describe_held
+from hvdlib.torch._optimizer.sparse import start_sparse
 from hvdlib.torch._optimizer.steady import Steady, can_hand_over
-from hvdlib.torch._sparse import sparse_allreduce_async
+
+if TYPE_CHECKING:
+    from hvdlib.torch._optimizer.replica_check import Verifier
 
 
 class Reducer:
+    verifier: Verifier  # The controller sets it.
+
     def __init__(self, parameters: Parameters, options: ReduceOptions) -> None:
         self.parameters = parameters
         self.options = options
@@ -59,6 +65,7 @@ class Reducer:
         self.number: int | None = None  # agreed by the ranks, and part of every name
         self.binding: Binding | None = None  # for which `number` and the plan hold
         self.current_pass: weakref.ref[Any] | None = None
+        self.thread: int | None = None  # on which the latest pass began
         self.has_begun_reducing = False  # A bucket has filled, so the peers must hear of a failure.
         self.gradients: list[Gradient] = []  # those that this reducer owns
         self._owned_all_at = -1
@@ -143,6 +150,7 @@ class Reducer:
             action()
 
     def begin_pass(self, first: Gradient) -> None:
+        self.thread = threading.get_ident()
         self.begin_step()
         self.refresh()
         others = (gradient for gradient in self.gradients if gradient is not first)
@@ -249,7 +257,7 @@ class Reducer:
                 bucket.deliver()
                 if self.steady is not None:
                     self.steady.native.deliver(index)
-            if self._next_steady is None and can_hand_over(self):
+            if self._next_steady is None and self._owned_all_at >= 0 and can_hand_over(self):
                 self._next_steady = Steady(self, self._buckets, self._summarized[1])
         except BaseException:
             self._forget_steady()
@@ -387,7 +395,7 @@ class Reducer:
                     self.has_begun_reducing = True
                     bucket.launch(options, self._targets_taken, weights, without)
             waits = {
-                g: _start_sparse(g, decision.kinds[i], weights.get(g, 1.0), options, self.number)
+                g: start_sparse(g, decision.kinds[i], weights.get(g, 1.0), options, self.number)
                 for g, i in sparse.items()
             }
             for bucket in self._buckets:
@@ -443,29 +451,3 @@ class Reducer:
             with suppress(MismatchError):
                 pending.wait()
         self.forget_gradients()
-
-
-def _start_sparse(
-    gradient: Gradient, kind: int, weight: float, options: ReduceOptions, number: int | None
-) -> Callable[[], Tensor]:
-    name, shape = f"optimizer {number}: {gradient.name}", gradient.parameter.shape
-    local, sparse_dims = gradient.weighted(weight), kind - SPARSE
-    if local is None:
-        indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device=gradient.device)
-        values = torch.empty(
-            (0, *shape[sparse_dims:]), dtype=gradient.dtype, device=gradient.device
-        )
-        local = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
-    gradient.launch()
-    if not options.sparse_as_dense:
-        wait = sparse_allreduce_async(local.coalesce(), name, options.op, options.process_set)
-        # Autograd resizes it to add to it, which the engine's memory does not allow.
-        return lambda: wait().clone() if wait().is_coalesced() else wait().coalesce()
-    dense = local.detach().to_dense()
-    pending = start_allreduce(options, [dense], name)
-
-    def sparse_again() -> Tensor:
-        pending.wait()
-        return dense.to_sparse(sparse_dims)
-
-    return sparse_again

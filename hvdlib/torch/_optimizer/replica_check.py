@@ -16,7 +16,6 @@ from hvdlib._core.objects import digest, exchange, first_difference
 from hvdlib._core.reduce_options import ReduceOptions
 from hvdlib._core.replica_check import ReplicaCheck, Survey
 from hvdlib.torch._optimizer.parameters import named_in_order
-from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.sync import Key, ReducerGroup
 from hvdlib.torch._replica_check import TorchReplica
 from hvdlib.torch._tensors import describe, is_lazy
@@ -125,9 +124,6 @@ class Verifier:
         return TorchReplica(named, self._rates(), process_set, state_of, _BFLOAT16_ROUNDING * rate)
 
 
-verifiers: weakref.WeakKeyDictionary[Reducer, Verifier] = weakref.WeakKeyDictionary()
-
-
 def verify(own: Verifier, group: ReducerGroup, described: Mapping[int, Any]) -> None:
     if len(described) == 1:  # All ranks have said the same.
         [step] = described.values()
@@ -139,12 +135,12 @@ def verify(own: Verifier, group: ReducerGroup, described: Mapping[int, Any]) -> 
         return
     stepping = {group.find(step.key) for step in steps.values()}
     if len(stepping) == 1:
-        check = verifiers[stepping.pop()].check
+        check = stepping.pop().verifier.check
         _compare_if_due(check, [step.taken for step in steps.values()], slack=0)
         check.compare_rates({rank: step.rates for rank, step in steps.items()})
         return
     # The ranks step their optimizers in different orders, so a count may be one ahead.
-    checks = [verifiers[reducer].check for reducer in group.reducers if reducer in stepping]
+    checks = [reducer.verifier.check for reducer in group.reducers if reducer in stepping]
     taken = [check.steps if check.enabled else None for check in checks]
     counts = exchange(taken, _NAME, next(iter(stepping)).options.process_set)
     for check, given in zip(checks, zip(*counts.values(), strict=True), strict=True):

@@ -100,20 +100,21 @@ class Steady:
         return True
 
     def hand_back(self, arrivals: Arrivals) -> None:
-        held, order = self.native.hand_back()
+        held, order, has_filled = self.native.hand_back()
         gradients = list(self._indices)
         for gradient in gradients:
             gradient.__class__ = Gradient
         if order:
             arrivals.begin([bucket for bucket in self._buckets if bucket.pending is None])
-            filled = [arrivals.add(gradients[index]) for index in order]
-            self._reducer.has_begun_reducing |= any(filled)
+            for index in order:
+                arrivals.add(gradients[index])
+            self._reducer.has_begun_reducing |= has_filled
         launched = {}
         for gradient, (state, is_fresh, tensor, detector) in zip(gradients, held, strict=True):
             gradient.state, gradient.is_fresh = State(state), is_fresh
             if tensor is not None:
                 buffer = self._views.get(gradient, tensor)
-                launched[gradient] = Launched(buffer, tensor, None, True, True)
+                launched[gradient] = Launched(buffer, None, None, True, True)
             elif state in (REDUCED, STEPPED):
                 is_stepped = state == STEPPED
                 contributed = self.contributed and not is_stepped

@@ -209,7 +209,13 @@ std::map<uint64_t, SetKey> handles_of(const Session& session) {
 void drop_handle(uint64_t handle) {
   const std::shared_ptr<Work> work = find_work(handle);
   if (!work) return;
-  const bool done = !work->session().inherited() && poll_work(*work);
+  bool done = false;
+  try {
+    done = poll_work(*work);
+  } catch (const std::exception&) {
+    handle_table().open.erase(handle);
+    throw;
+  }
   if (handle_table().open.erase(handle) != 0 && done) work->result();
 }
 

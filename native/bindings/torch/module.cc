@@ -8,6 +8,19 @@
 namespace py = pybind11;
 
 namespace hvd::torch {
+namespace {
+
+// A cycle also passes through Python's half of it, which the collector can clear.
+void make_collectable(PyHeapTypeObject* heap_type) {
+  heap_type->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+  heap_type->ht_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (!py::detail::is_holder_constructed(self)) return 0;
+    return py::handle(self).cast<const SteadyGradients&>().traverse(visit, arg);
+  };
+}
+
+}  // namespace
 
 void bind(py::module_& module) {
   module.def("set_torch_internals", [](const py::kwargs& torch) {
@@ -29,7 +42,8 @@ void bind(py::module_& module) {
       .def("was_overwritten", &ChangeDetector::was_overwritten)
       .def("has_changed", &ChangeDetector::has_changed);
 
-  py::class_<SteadyGradients, std::shared_ptr<SteadyGradients>>(module, "SteadyGradients")
+  py::class_<SteadyGradients, std::shared_ptr<SteadyGradients>>(
+      module, "SteadyGradients", py::custom_type_setup(make_collectable))
       .def(py::init<std::shared_ptr<PlainTensors>, py::object, py::tuple, size_t>())
       .def("add_gradient", &SteadyGradients::add_gradient)
       .def("add_bucket", &SteadyGradients::add_bucket)

@@ -82,7 +82,8 @@ void SteadyGradients::unhook() {
   }
 }
 
-std::pair<std::vector<SteadyGradients::Held>, std::vector<size_t>> SteadyGradients::hand_back() {
+std::tuple<std::vector<SteadyGradients::Held>, std::vector<size_t>, bool>
+SteadyGradients::hand_back() {
   unhook();
   std::vector<Held> held;
   held.reserve(gradients_.size());
@@ -95,7 +96,7 @@ std::pair<std::vector<SteadyGradients::Held>, std::vector<size_t>> SteadyGradien
   entered_ = kNone;
   undelivered_ = 0;
   on_full_ = {};
-  return {std::move(held), std::exchange(order_, {})};
+  return {std::move(held), std::exchange(order_, {}), has_filled_};
 }
 
 bool SteadyGradients::before_gradient(size_t index) {
@@ -116,6 +117,7 @@ bool SteadyGradients::after_gradient(size_t index) {
   }
   const size_t full = std::exchange(full_, kNone);
   arrive(index);
+  has_filled_ |= full != kNone;
   if (full == kNone || on_full_.is_none()) return true;
   const py::object on_full = on_full_;  // which may hand back
   on_full(full);
@@ -136,6 +138,7 @@ bool SteadyGradients::begin_window(size_t first, py::object on_full) {
   undelivered_ = buckets_.size();
   thread_ = PyThread_get_thread_ident();
   full_ = kNone;
+  has_filled_ = false;
   on_full_ = std::move(on_full);
   arrive(first);
   return true;
@@ -296,6 +299,12 @@ std::optional<bool> SteadyGradients::observe() {
   }
   for (Gradient* const gradient : cleared) gradient->state = State::kEmpty;
   return !cleared.empty() && !keeps_local;
+}
+
+int SteadyGradients::traverse(visitproc visit, void* arg) const {
+  Py_VISIT(on_full_.ptr());
+  for (const Gradient& gradient : gradients_) Py_VISIT(gradient.parameter.ptr());
+  return 0;
 }
 
 }  // namespace hvd::torch

@@ -43,8 +43,9 @@ class SteadyGradients : public std::enable_shared_from_this<SteadyGradients> {
 
   // All gradients are empty, and the `first` is fresh.
   void take_over(size_t first);
-  // Also the order in which the gradients of an unfinished window came.
-  std::pair<std::vector<Held>, std::vector<size_t>> hand_back();
+  // Also the order in which the gradients of an unfinished window came, and whether a bucket of it
+  // could have left.
+  std::tuple<std::vector<Held>, std::vector<size_t>, bool> hand_back();
 
   // The hooks. They return false to leave the gradient to Python.
   bool before_gradient(size_t index);
@@ -68,6 +69,9 @@ class SteadyGradients : public std::enable_shared_from_this<SteadyGradients> {
   bool clear();
   // After a module's. Returns whether the program has cleared any, and kept no local one.
   std::optional<bool> observe();
+
+  // For the garbage collector: a program's hook may lead from a parameter to its optimizer.
+  int traverse(visitproc visit, void* arg) const;
 
  private:
   static constexpr size_t kNone = SIZE_MAX;
@@ -115,6 +119,7 @@ class SteadyGradients : public std::enable_shared_from_this<SteadyGradients> {
   std::vector<size_t> order_;
   // It waits for the next gradient, by which time the program's hooks on its last have run.
   size_t full_ = kNone;
+  bool has_filled_ = false;  // and such a gradient has come
   pybind11::object on_full_;
 };
 
