@@ -305,13 +305,6 @@ def storage_users(tensor: Tensor) -> tuple[int, int]:
     return storage._cdata, _C._storage_Use_Count(storage._cdata) - 1
 
 
-def owns_memory(tensor: Tensor) -> bool:
-    """Whether no other tensor or array can see what is written to this one."""
-    storage = tensor.untyped_storage()
-    # The tensor is one user, and `storage` the other. Borrowed memory cannot be resized.
-    return storage.resizable() and _C._storage_Use_Count(storage._cdata) == 2
-
-
 def is_shared(gradient: Tensor) -> bool:
     """Whether it has users besides Python and one parameter, such as a second parameter."""
     return bool(gradient._use_count() > 2)  # type: ignore[attr-defined]

@@ -19,9 +19,9 @@ from hvdlib._core.process_set import ProcessSet, usable
 from hvdlib._core.reduce_options import ReduceOptions
 from hvdlib._core.runtime import current_runtime
 from hvdlib._errors import HorovodInternalError
-from hvdlib._native import Role
+from hvdlib._native import Role, owns_memory
 from hvdlib.torch._collectives import collectives
-from hvdlib.torch._internals import copy_each, is_shared, owns_memory
+from hvdlib.torch._internals import copy_each, is_shared
 from hvdlib.torch._optimizer.changes import is_plain
 from hvdlib.torch._optimizer.gradient import LOCAL, Gradient
 from hvdlib.torch._tensors import shared_bytes

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hvdlib._native import ChangeDetector
+from hvdlib._native import ChangeDetector, owns_memory
 from hvdlib.torch import _internals
 from hvdlib.torch._checksums import checksums
 from hvdlib.torch._internals import sparse_indices, sparse_values
@@ -37,7 +37,7 @@ def is_plain(gradient: Tensor) -> bool:
 def _is_sole(gradient: Tensor) -> bool:
     """False if another tensor or library may write it behind torch's back."""
     is_usual = gradient.is_cpu and is_plain(gradient)
-    return is_usual and not _internals.is_shared(gradient) and _internals.owns_memory(gradient)
+    return is_usual and not _internals.is_shared(gradient) and owns_memory(gradient)
 
 
 def gradient_checksums(gradients: Sequence[tuple[Tensor, tuple[int, ...]]]) -> list[int]:

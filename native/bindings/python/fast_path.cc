@@ -9,6 +9,7 @@
 
 #include "bindings/python/call.h"
 #include "bindings/python/call_site.h"
+#include "bindings/python/calls.h"
 #include "bindings/python/handles.h"
 #include "bindings/python/session.h"
 
@@ -271,10 +272,6 @@ PyObject* call_fast_path(PyObject* callable, PyObject* const* arguments, size_t 
   return PyObject_Vectorcall(function.general.ptr(), arguments, count, keywords);
 }
 
-py::object interned(const std::string& text) {
-  return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text.c_str()));
-}
-
 PyObject* fast_path_type() {
   static std::array members{
       PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(FastPath, call), READONLY, nullptr},
@@ -320,7 +317,7 @@ py::object make_fast_path(py::object general, Kind kind, bool in_place, bool blo
   for (const auto& [key, default_value] : parameters) {
     const auto name = key.cast<std::string>();
     function.parameters.push_back(
-        {.name = interned(name),
+        {.name = interned(name.c_str()),
          .default_value = py::reinterpret_borrow<py::object>(default_value),
          .slot = static_cast<Slot>(std::ranges::find(kSlotNames, name) - kSlotNames.begin())});
   }

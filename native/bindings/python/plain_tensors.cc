@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "bindings/python/calls.h"
 #include "bindings/python/dlpack.h"
 
 namespace py = pybind11;
@@ -54,11 +55,6 @@ class PlainArrays final : public PlainTensors {
   const bool to_capsules_;
   const PyTypeObject* const array_type_ = Numpy::get().PyArray_Type_;
 };
-
-py::object owned(PyObject* result) {
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
 
 // No `strides` stand for those of row-major order.
 bool has_strides(const dlpack::Tensor& tensor, std::span<const int64_t> strides) {
@@ -115,11 +111,11 @@ class PlainTorchTensors final : public PlainTensors {
   }
 
   void note_write(py::handle tensor) const override {
-    call(torch_.increment_versions, owned(PyTuple_Pack(1, tensor.ptr())));
+    call_on(torch_.increment_versions, owned(PyTuple_Pack(1, tensor.ptr())));
   }
 
   // The program may rebind tensor.data.
-  py::object alias(py::handle tensor) const override { return call(detach_, tensor); }
+  py::object alias(py::handle tensor) const override { return call_on(detach_, tensor); }
   void write_back(py::handle tensor, py::handle alias) const override {
     torch_.write_back(tensor, alias);
   }
@@ -136,7 +132,7 @@ class PlainTorchTensors final : public PlainTensors {
       }
       tensor = owned(PyObject_Call(new_empty_.ptr(), arguments.ptr(), nullptr));
     } else {
-      tensor = call(torch_.empty_like, like);
+      tensor = call_on(torch_.empty_like, like);
     }
     // A mode of the program's may have made something else, such as a fake tensor.
     std::byte* data = nullptr;
@@ -145,19 +141,15 @@ class PlainTorchTensors final : public PlainTensors {
   }
 
   py::object adopt(py::handle /*like*/, const TensorType& type, Gathered& gathered) const override {
-    return call(torch_.from_dlpack, export_capsule(type, gathered));
+    return call_on(torch_.from_dlpack, export_capsule(type, gathered));
   }
 
  private:
-  static py::object call(py::handle function, py::handle argument) {
-    return owned(PyObject_CallOneArg(function.ptr(), argument.ptr()));
-  }
-
   // DLPack does not tell that the values in memory are still to be negated or conjugated.
   bool is_lazy(py::handle tensor, DType dtype) const {
     const bool is_complex = dtype == DType::kComplex64 || dtype == DType::kComplex128;
-    return call(is_neg_, tensor).ptr() != Py_False ||
-           (is_complex && call(is_conj_, tensor).ptr() != Py_False);
+    return call_on(is_neg_, tensor).ptr() != Py_False ||
+           (is_complex && call_on(is_conj_, tensor).ptr() != Py_False);
   }
 
   // Either way of asking gives a copy-on-write tensor memory of its own, and raises for one that is
@@ -169,7 +161,7 @@ class PlainTorchTensors final : public PlainTensors {
     py::object capsule;
     dlpack::Tensor found{};
     if (view_ == nullptr) {
-      capsule = call(torch_.to_dlpack, tensor);
+      capsule = call_on(torch_.to_dlpack, tensor);
       const void* const pointer = PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName);
       if (pointer == nullptr) throw py::error_already_set();
       found = *static_cast<const dlpack::Tensor*>(pointer);
@@ -195,7 +187,7 @@ class PlainTorchTensors final : public PlainTensors {
 
   // Once a storage has been freed, the address of a view of it is just the view's offset.
   bool has_storage(py::handle tensor, const std::byte* data, DType dtype) const {
-    const size_t offset = PyLong_AsSize_t(call(storage_offset_, tensor).ptr());
+    const size_t offset = PyLong_AsSize_t(call_on(storage_offset_, tensor).ptr());
     return reinterpret_cast<uintptr_t>(data) != offset * size_of(dtype);
   }
 
@@ -214,7 +206,7 @@ class PlainTorchTensors final : public PlainTensors {
   const py::object new_empty_ = torch_.tensor_type.attr("new_empty");
   const py::object requires_grad_ = torch_.tensor_type.attr("requires_grad");
   const py::object storage_offset_ = torch_.tensor_type.attr("storage_offset");
-  const py::object dual_level_ = owned(PyUnicode_InternFromString("_current_level"));
+  const py::object dual_level_ = interned("_current_level");
   const py::object int8_ = py::module_::import("torch").attr("int8");
   const py::object uint8_ = py::module_::import("torch").attr("uint8");
   mutable TensorType made_;  // kept for its capacity; under the GIL

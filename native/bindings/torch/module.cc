@@ -31,6 +31,7 @@ void bind(py::module_& module) {
                    .storage_address = torch["storage_address"],
                    .storage_use_count = torch["storage_use_count"]});
   });
+  module.def("owns_memory", &owns_memory);
   module.def("gradient_hooks", &GradientHooks::make);
 
   py::class_<ChangeDetector>(module, "ChangeDetector")

@@ -1,28 +1,23 @@
 #include "bindings/torch/tensor_calls.h"
 
+#include "bindings/python/calls.h"
+
 namespace py = pybind11;
 
 namespace hvd::torch {
 namespace {
 
-py::object checked(PyObject* result) {
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-py::object name(const char* text) { return checked(PyUnicode_InternFromString(text)); }
-
 struct Api : Internals {
-  py::object grad = name("grad");
-  py::object requires_grad = name("requires_grad");
-  py::object layout = name("layout");
-  py::object clone = name("clone");
-  py::object data_ptr = name("data_ptr");
-  py::object untyped_storage = name("untyped_storage");
-  py::object resizable = name("resizable");
-  py::object use_count = name("_use_count");
-  py::object version = name("_version");
-  py::object identity = name("_cdata");
+  py::object grad = interned("grad");
+  py::object requires_grad = interned("requires_grad");
+  py::object layout = interned("layout");
+  py::object clone = interned("clone");
+  py::object data_ptr = interned("data_ptr");
+  py::object untyped_storage = interned("untyped_storage");
+  py::object resizable = interned("resizable");
+  py::object use_count = interned("_use_count");
+  py::object version = interned("_version");
+  py::object identity = interned("_cdata");
 };
 
 Api& api() {
@@ -32,26 +27,14 @@ Api& api() {
 }
 
 py::object get(py::handle object, py::handle attribute) {
-  return checked(PyObject_GetAttr(object.ptr(), attribute.ptr()));
+  return owned(PyObject_GetAttr(object.ptr(), attribute.ptr()));
 }
 
 py::object call_method(py::handle object, py::handle method) {
-  return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
-}
-
-py::object call_on(py::handle function, py::handle argument) {
-  return checked(PyObject_CallOneArg(function.ptr(), argument.ptr()));
+  return owned(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
 }
 
 uint64_t number(py::handle value) { return value.cast<uint64_t>(); }
-
-// Borrowed memory cannot be resized. The tensor is one user of the storage, and `storage` the
-// other.
-bool owns_memory(py::handle tensor) {
-  const py::object storage = call_method(tensor, api().untyped_storage);
-  return call_method(storage, api().resizable).ptr() == Py_True &&
-         number(call_on(api().storage_use_count, get(storage, api().identity))) == 2;
-}
 
 }  // namespace
 
@@ -69,6 +52,14 @@ bool is_bare(py::handle tensor) {
 }
 
 bool is_strided(py::handle tensor) { return get(tensor, api().layout).is(api().strided); }
+
+// Borrowed memory cannot be resized. The tensor is one user of the storage, and `storage` the
+// other.
+bool owns_memory(py::handle tensor) {
+  const py::object storage = call_method(tensor, api().untyped_storage);
+  return call_method(storage, api().resizable).ptr() == Py_True &&
+         number(call_on(api().storage_use_count, get(storage, api().identity))) == 2;
+}
 
 py::object unshared(py::object tensor) {
   const bool is_sole = tensor.ref_count() == 1 &&

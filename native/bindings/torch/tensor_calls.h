@@ -24,6 +24,8 @@ void set_grad(pybind11::handle parameter, pybind11::handle gradient);
 // Neither of a subclass nor part of a graph.
 bool is_bare(pybind11::handle tensor);
 bool is_strided(pybind11::handle tensor);
+// Whether no other tensor or array can see what is written to this one.
+bool owns_memory(pybind11::handle tensor);
 // The tensor itself if the caller alone can see its memory, and otherwise a clone.
 pybind11::object unshared(pybind11::object tensor);
 
