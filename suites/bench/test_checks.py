@@ -1,5 +1,6 @@
 """The checks catch libraries that move the wrong data. Rank 1 of 2 is played in this process."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ from hvdbench._rank import with_mpi4py
 from hvdbench._rank.arrays import Arrays
 from hvdbench._rank.cases import Exchange, Inputs, Sums
 from hvdbench._rank.data import contribution, gradient_counts
-from hvdbench._rank.library import Library, RankInfo, repeated
+from hvdbench._rank.library import Library, RankInfo, ping_pong, repeated
 from hvdbench._rank.worker import Worker
 
 pytestmark = pytest.mark.ranks(1)
@@ -51,6 +52,7 @@ class FakeLibrary(Library):
             lambda own: np.concatenate([own, data(0, HALF)]),
         ),
         ("broadcast", lambda own: data(0), lambda own: own),
+        ("ping-pong", lambda own: data(0), lambda own: own),
         (
             "alltoall",
             lambda own: np.concatenate([data(0)[HALF:], own[HALF:]]),
@@ -85,6 +87,14 @@ def test_the_roots_of_timed_broadcasts(operation, turns):
     library.collective = lambda call: repeated(lambda: roots.append(call.next_root()))
     Exchange(library, operation, 6, FRESH, "").loop(5, None)
     assert "".join(map(str, roots)) == turns
+
+
+@pytest.mark.parametrize(("rank", "order"), [(0, "wsrwsr"), (1, "wrswrs"), (2, "wsrwsr")])
+def test_a_pong_waits_for_its_ping(rank, order):
+    events = []
+    write, send, receive = (partial(events.append, letter) for letter in "wsr")
+    ping_pong(rank, None, send, receive)(2, write)
+    assert "".join(events) == order
 
 
 @pytest.mark.parametrize(("inputs", "peers_part"), [(FRESH, 1), (REUSED, 0)])

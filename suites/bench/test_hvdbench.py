@@ -42,6 +42,24 @@ if any(argument.endswith(("boot.py", "hvdbench")) for argument in sys.argv[:1]):
 {}
     hvdlib.allreduce_ = wrapped
 """
+# Each sum that torch asks of a group on hvdlib comes out as a maximum.
+MAXIMUM_FOR_SUM = """
+import sys
+if sys.argv[0].endswith("boot.py"):
+    import torch.distributed as dist
+    import torch.distributed._functional_collectives as functional
+    def spoil(module, name, change):
+        real = getattr(module, name)
+        def wrapped(*given, **options):
+            if dist.get_backend() == "hvdlib":
+                options = {**options, **change}
+            return real(*given, **options)
+        setattr(module, name, wrapped)
+    spoil(dist, "all_reduce", {"op": dist.ReduceOp.MAX})
+    spoil(dist, "reduce_scatter_single", {"op": dist.ReduceOp.MAX})
+    spoil(functional, "all_reduce", {"reduceOp": "max"})
+"""
+THROUGH_TORCH = ["--apis", "torch.distributed", "--backends", "shm", "--sample-time", "1ms"]
 
 
 @pytest.fixture
@@ -128,6 +146,40 @@ def test_a_training_step_with_the_bare_loop_is_a_limit_and_no_peer(tmp_path):
     assert (bare["contender"], bare["status"], bare["wrong"]) == ("bare loop", "ok", 0)
     assert bare["role"] == alone["role"] != ours["role"]
     assert bare["efficiency"] == alone["seconds"] / bare["seconds"]
+
+
+@needs_torch
+def test_every_collective_and_a_split_model_through_torch_distributed(tmp_path):
+    matrix = "--collectives all --workloads tensor-parallel --sizes 9k --peers none"
+    rows = saved(tmp_path, *matrix.split(), *THROUGH_TORCH)
+    assert (len(rows), statuses(rows)) == (7, {("hvdlib shm, torch.distributed", "ok")})
+
+
+@needs_torch
+@pytest.mark.extended
+@pytest.mark.parametrize(("ranks", "paired"), [(2, "ok"), (3, "missing")])
+def test_every_workload_through_torch_distributed(tmp_path, ranks, paired):
+    matrix = f"-np {ranks} --workloads burst,mlp,fsdp,in-flight,tensor-parallel,ping-pong"
+    flags = ["--sizes", "9k", "--in-flight", "10", "--peers", "none"]
+    rows = saved(tmp_path, *matrix.split(), *flags, *THROUGH_TORCH)
+    assert [row["status"] for row in rows] == ["ok"] * 6 + [paired] * 2
+
+
+@needs_torch
+@pytest.mark.extended
+def test_wrong_sums_under_torch_distributed_show_in_hvdlibs_rows_alone(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(MAXIMUM_FOR_SUM)
+    matrix = "--collectives allreduce --workloads fsdp,tensor-parallel --sizes 9k --peers gloo"
+    env, path = os.environ | {"PYTHONPATH": str(tmp_path)}, tmp_path / "results.json"
+    assert run(*matrix.split(), *THROUGH_TORCH, "--json", path, env=env).returncode == 1
+    assert [row["status"] for row in json.loads(path.read_text())["rows"]] == ["wrong", "ok"] * 3
+
+
+def test_a_ping_pong_in_two_pairs_beside_mpi(tmp_path):
+    matrix = "-np 4 --workloads ping-pong --sizes 8,100k --backends shm --sample-time 1ms"
+    rows = saved(tmp_path, *matrix.split(), *BESIDE_MPI)
+    assert (len(rows), statuses(rows)) == (4, {("hvdlib shm", "ok"), ("mpi4py MPICH", "ok")})
+    assert all(row["busbw"] == 2 * row["size"] / row["seconds"] for row in rows)
 
 
 def test_bursts_from_a_matrix_file_with_a_target_that_is_missed(tmp_path):

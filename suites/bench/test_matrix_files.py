@@ -9,6 +9,7 @@ from hvdbench._config.runs import Target
 from hvdbench._report.results import Row
 from hvdbench._report.targets import check_target
 from hvdbench._run.environments import Mpi
+from hvdbench._run.implementations import EnclosingJob
 from hvdbench._run.plan import plan
 
 pytestmark = pytest.mark.ranks(1)
@@ -117,6 +118,35 @@ def test_the_thread_levels_that_are_tried_on_two_cpus(vendor, ranks, levels, mon
     assert [each.setup.thread_level for each in section.implementations] == levels
 
 
+def implementations(flags, enclosing=None):
+    (run,) = parse_options(flags.split()).runs
+    return {each.operation: each.implementations for each in plan(run, 2, enclosing)}
+
+
+def test_which_api_serves_each_operation():
+    flags = "--collectives allgather --workloads mlp,fsdp2,ping-pong --results all --backends shm"
+    own, through_torch = "hvdlib shm", "hvdlib shm, torch.distributed"
+
+    def names(apis):
+        found = implementations(f"{flags} --peers gloo {apis}")
+        return {operation: [each.name for each in rows] for operation, rows in found.items()}
+
+    assert names("--apis all") == {
+        "allgather": [own, f"{own}, allocating", through_torch, "torch Gloo"],
+        "mlp": [own, through_torch, "DistributedDataParallel Gloo", "no communication"],
+        "fsdp": [through_torch, "torch Gloo"],
+        "ping-pong": [own, through_torch, "torch Gloo"],
+    }
+    assert [operation for operation, rows in names("").items() if through_torch in rows] == ["fsdp"]
+
+
+def test_under_a_launcher_the_default_group_is_left_to_gloo():
+    pytest.importorskip("torch")
+    enclosing = EnclosingJob(Mpi("python", "MPICH"), one_host=True)
+    ours, gloo = implementations("--workloads fsdp --backends shm --peers gloo", enclosing)["fsdp"]
+    assert (ours.missing, gloo.missing) == ("needs hvdbench to start its own ranks", None)
+
+
 def row(entry):
     name, inputs = entry.implementation.name, entry.inputs
     return Row(
@@ -124,7 +154,7 @@ def row(entry):
     )
 
 
-@pytest.mark.parametrize("name", ["targets.toml", "ci.toml", "cores.toml"])
+@pytest.mark.parametrize("name", ["targets.toml", "ci.toml", "cores.toml", "distributed.toml"])
 def test_every_shipped_run_has_rows_and_every_target_finds_its_own(name, tmp_path):
     for run in runs(HERE / name, "--mpi-env", str(tmp_path)):
         batches = [batch for section in plan(run, 2, None) for batch in section.batches]

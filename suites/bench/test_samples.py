@@ -61,7 +61,9 @@ def test_taking_lines_back_from_a_peer_is_charged_to_the_call(monkeypatch, calls
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("operation", ["allreduce", "burst", "allgather", "rotating-broadcast"])
+@pytest.mark.parametrize(
+    "operation", ["allreduce", "burst", "allgather", "rotating-broadcast", "ping-pong"]
+)
 def test_every_element_is_rewritten_before_every_call(kind, operation):
     arrays, seen = load_arrays(kind, "cpu"), []
 

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hvdbench._config import values
-from hvdbench._config.runs import COLLECTIVES
+from hvdbench._config.runs import SIZED
 from hvdbench._errors import UsageError
 from hvdbench._report.compare import Change, Verdict, compare
 from hvdbench._report.outputs import add_output_flags, read_output_flags, writable, write_file
@@ -71,7 +71,7 @@ def _plot(argv: Sequence[str]) -> int:
         help="bandwidth or latency, of one collective; or speed over the fastest peer, of several",
     )
     parser.add_argument("--run", nargs="+", metavar="NAME", help="of the matrix file")
-    operations = _checked(lambda text: values.parse_name(text, COLLECTIVES))
+    operations = _checked(lambda text: values.parse_name(text, SIZED))
     parser.add_argument(
         "--collective", nargs="+", type=operations, dest="operation", metavar="NAME"
     )

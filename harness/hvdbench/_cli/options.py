@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hvdbench._config.matrix_file import read_matrix
 from hvdbench._config.runs import (
+    APIS,
     ARRAYS,
     BACKENDS,
     COLLECTIVES,
@@ -56,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         "the backends are then two-level and tcp, and the peer is gloo",
     )
     listed("--collectives", help=f"of {', '.join(COLLECTIVES)}, or all (default: allreduce)")
-    listed("--workloads", help=f"of {', '.join(WORKLOADS)}, or all (default: none)")
+    listed("--workloads", help=f"{_on_each_device(WORKLOADS)}; or all (default: none)")
     listed(
         "--sizes",
         metavar="SIZE",
@@ -67,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     listed("--in-flight", metavar="N", help="for that workload (default: 100,1000,10000)")
     single("--device", metavar="NAME", help="cpu or cuda (default: cpu)")
     listed("--backends", help=f"{_on_each_device(BACKENDS)} (default: shm,mpi or nccl)")
+    listed("--apis", help=f"how hvdlib is called: {_on_each_device(APIS)} (default: hvdlib)")
     listed("--arrays", help=f"{_on_each_device(ARRAYS)} (default: numpy or cupy,torch)")
     listed(
         "--offsets",

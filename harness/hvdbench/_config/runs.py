@@ -8,6 +8,8 @@ from typing import Any
 from hvdbench._config import values
 from hvdbench._errors import UsageError
 from hvdbench._rank.cases import ROTATING_BROADCAST
+from hvdbench._rank.library import PING_PONG
+from hvdbench._rank.worker import SHARDED_MODELS
 
 COLLECTIVES = (
     "allreduce",
@@ -17,10 +19,14 @@ COLLECTIVES = (
     "reducescatter",
     ROTATING_BROADCAST,
 )
-WORKLOADS = ("burst", "mlp", "transformer", "in-flight")
+SIZED = (*COLLECTIVES, PING_PONG)  # What is measured at each of a run's sizes.
+_ON_ANY_DEVICE = ("burst", "mlp", "transformer", "in-flight")
+OWN_API, TORCH_API = "hvdlib", "torch.distributed"
 MPI_PEERS = ("mpi4py", "mpi4py-chunks", "mpi4py-iallreduce")
 RESULTS = ("given", "allocated")
 # What each device offers.
+WORKLOADS = {"cpu": (*_ON_ANY_DEVICE, *SHARDED_MODELS, PING_PONG), "cuda": _ON_ANY_DEVICE}
+APIS = {"cpu": (OWN_API, TORCH_API), "cuda": (OWN_API,)}
 BACKENDS = {"cpu": ("shm", "shm-nopull", "tcp", "mpi"), "cuda": ("nccl", "shm", "mpi")}
 ARRAYS = {"cpu": ("numpy", "torch", "shared", "tensorflow"), "cuda": ("cupy", "torch")}
 PEERS = {"cpu": (*MPI_PEERS, "gloo", "horovod", "memory", "bare"), "cuda": ("cupyx", "nccl")}
@@ -30,6 +36,7 @@ _DEFAULTS = {
     "dtypes": "float32",
     "workloads": "none",
     "in-flight": "100 1000 10000",
+    "apis": OWN_API,
     "results": "given",
     "peers": "all",
     "repeats": "7",
@@ -95,6 +102,7 @@ class Run:
     dtypes: list[str]
     in_flight: list[int]
     backends: list[str]
+    apis: list[str]  # Through which hvdlib is called.
     arrays: list[str]
     offsets: list[int]  # Bytes into a page. Without any, the allocator places the arrays.
     results: list[str]
@@ -127,7 +135,7 @@ def make_run(name: str, given: Mapping[str, RawValue], targets: list[Target]) ->
         return read(key, partial(values.parse_choice, known=known))
 
     device = read("device", partial(values.parse_name, known=("cpu", "cuda")))
-    workloads = choice("workloads", WORKLOADS)
+    workloads = choice("workloads", WORKLOADS[device])
     defaults |= {**_DEVICE_DEFAULTS[device], "collectives": "none" if workloads else "allreduce"}
     layouts = read("hosts", values.parse_layouts) if "hosts" in given else []
     if layouts:
@@ -149,6 +157,7 @@ def make_run(name: str, given: Mapping[str, RawValue], targets: list[Target]) ->
         dtypes=read("dtypes", values.parse_dtypes),
         in_flight=read("in-flight", partial(values.parse_counts, most=1_000_000)),
         backends=choice("backends", ("two-level",) * bool(layouts) + BACKENDS[device]),
+        apis=choice("apis", APIS[device]),
         arrays=choice("arrays", ARRAYS[device]),
         offsets=read("offsets", values.parse_offsets) if "offsets" in given else [],
         results=results,

@@ -36,6 +36,7 @@ _DTYPE_ALIASES = {
 # Ordinary other spellings of names, compared without hyphens and underscores.
 _SYNONYMS = {
     "bcast": "broadcast",
+    "fsdp2": "fsdp",
     "gpu": "cuda",
     "pytorch": "torch",
     "resnet50": "burst",

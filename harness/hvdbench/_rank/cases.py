@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdbench._rank.data import LARGEST_SUM, Pattern
-from hvdbench._rank.library import Call, Library, Loop, Rewrite, Style, repeated
+from hvdbench._rank.library import PING_PONG, Call, Library, Loop, Rewrite, Style, repeated
 
 ROTATING_BROADCAST = "rotating-broadcast"
 
@@ -104,7 +104,7 @@ class Sums(Case):
 
 
 class Exchange(Case):
-    """A collective other than allreduce. `count` is the length of the larger of its two sides."""
+    """A ping-pong, or a collective other than allreduce. `count` is its larger side's length."""
 
     def __init__(
         self, library: Library, operation: str, count: int, inputs: Inputs, style: Style
@@ -138,6 +138,8 @@ class Exchange(Case):
         rank, size, dtype = self._library.rank, self._library.size, self._inputs.dtype
         if self._collective == "broadcast":
             return Pattern.of_rank(root, size, dtype).differences(data)
+        if self._collective == PING_PONG:
+            return Pattern.of_rank(self._library.partner, size, dtype).differences(data)
         start = 0 if self._collective == "allgather" else rank * self._part
         if self._collective == "reducescatter":
             return Pattern.of_sum(size, dtype).differences(data, start)

@@ -8,6 +8,8 @@ from typing import Any
 
 from hvdbench._rank.arrays import Arrays
 
+PING_PONG = "ping-pong"
+
 Message = dict[str, Any]
 Rewrite = Callable[[], None]
 # Makes so many calls back to back, each after the rewriting, and returns the result of the last.
@@ -87,6 +89,17 @@ def filling(output: Any, function: Callable[[], Any]) -> Loop:
     return loop
 
 
+def ping_pong(rank: int, output: Any, send: Callable[[], Any], receive: Callable[[], Any]) -> Loop:
+    """Each call is a round trip, which the even rank of a pair starts."""
+    first, second = (receive, send) if rank % 2 else (send, receive)
+
+    def round_trip() -> None:
+        first()
+        second()
+
+    return filling(output, round_trip)
+
+
 class Library(ABC):
     rank: int
     size: int
@@ -106,12 +119,17 @@ class Library(ABC):
     def require(self, collective: str, dtype: str) -> None:  # noqa: B027
         """Raise Unsupported unless the collective works on the dtype."""
 
+    @property
+    def partner(self) -> int:
+        """The other rank of a ping-pong."""
+        return self.rank ^ 1
+
     @abstractmethod
     def barrier(self) -> None: ...
 
     @abstractmethod
     def collective(self, call: Call) -> Loop:
-        """Sums where the collective reduces."""
+        """Sums where the collective reduces. A ping-pong counts as one."""
 
     def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
         """Each call submits a sum of every array, then waits for all and returns them."""

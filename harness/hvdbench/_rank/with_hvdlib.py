@@ -6,7 +6,25 @@ from functools import partial
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
-from hvdbench._rank.library import Call, Library, Loop, Message, RankInfo, Style, filling, repeated
+from hvdbench._rank.library import (
+    PING_PONG,
+    Call,
+    Library,
+    Loop,
+    Message,
+    RankInfo,
+    Style,
+    filling,
+    ping_pong,
+    repeated,
+)
+
+
+def backend_settings(backend: str) -> dict[str, str]:
+    settings = {"HVDLIB_BACKEND": backend.removesuffix("-nopull").replace("two-level", "auto")}
+    if backend.endswith("-nopull"):
+        settings["HVDLIB_PULL_THRESHOLD"] = "0"
+    return settings
 
 
 class HorovodInterface(Library):
@@ -64,11 +82,7 @@ class Hvdlib(HorovodInterface):
             self.hvd = hvdlib
         self.arrays = load_arrays(arrays, device)
         self._device = device
-        self._settings = {
-            "HVDLIB_BACKEND": backend.removesuffix("-nopull").replace("two-level", "auto")
-        }
-        if backend.endswith("-nopull"):
-            self._settings["HVDLIB_PULL_THRESHOLD"] = "0"
+        self._settings = backend_settings(backend)
         if backend == "mpi":
             # MPI's own start-up memory is not counted against the peers either.
             from mpi4py import MPI  # noqa: F401
@@ -77,6 +91,15 @@ class Hvdlib(HorovodInterface):
         import hvdlib  # hvdlib.tensorflow has none.
 
         hvdlib.barrier()
+
+    def collective(self, call: Call) -> Loop:
+        if call.collective != PING_PONG:
+            return super().collective(call)
+        import hvdlib
+
+        output = call.output()
+        send = partial(hvdlib.send, call.array, self.partner, 0)
+        return ping_pong(self.rank, output, send, partial(hvdlib.recv, output, self.partner, 0))
 
     def open(self) -> None:
         # Under mpirun the next implementation shares this environment.

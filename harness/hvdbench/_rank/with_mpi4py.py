@@ -1,12 +1,14 @@
 """mpi4py on NumPy arrays, with results written into buffers that are allocated once."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hvdbench._rank.arrays import Arrays
 from hvdbench._rank.library import (
+    PING_PONG,
     Call,
     Library,
     Loop,
@@ -15,6 +17,7 @@ from hvdbench._rank.library import (
     Style,
     Unsupported,
     filling,
+    ping_pong,
 )
 
 _CHUNK_BYTES = 1 << 20
@@ -61,6 +64,10 @@ class Mpi4py(Library):
         sent, received = call.array, output
         if call.collective != "reducescatter" and sent.dtype.name in _HALF_PRECISION:
             sent, received = sent.view(np.uint16), received.view(np.uint16)
+        if call.collective == PING_PONG:
+            send = partial(world.Send, sent, self.partner, 0)
+            receive = partial(world.Recv, received, self.partner, 0)
+            return ping_pong(self.rank, output, send, receive)
         function = getattr(world, _METHODS[call.collective])
         if call.collective == "broadcast":
             return filling(output, lambda: function(sent, next_root()))

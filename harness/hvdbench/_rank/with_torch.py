@@ -1,11 +1,14 @@
-"""torch.distributed on Gloo or NCCL. The ranks find each other through a file, on one machine."""
+"""torch.distributed on Gloo, NCCL or hvdlib. The ranks meet through a file, on one machine."""
 
+import importlib
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from hvdbench._rank.arrays import load_arrays
 from hvdbench._rank.library import (
+    PING_PONG,
     Call,
     Library,
     Loop,
@@ -14,16 +17,24 @@ from hvdbench._rank.library import (
     Style,
     Unsupported,
     filling,
+    ping_pong,
 )
+from hvdbench._rank.with_hvdlib import backend_settings
 
 _UNSUPPORTED_DTYPES = ("int16", "uint16", "uint32", "uint64")
 
 
 class TorchDistributed(Library):
-    def __init__(self, device: str, rank_info: RankInfo, interface: str) -> None:
+    def __init__(self, backend: str, device: str, rank_info: RankInfo, interface: str) -> None:
+        """`backend` is one of hvdlib's, or empty for torch's own."""
         os.environ["GLOO_SOCKET_IFNAME"] = interface
         import torch.distributed
 
+        self._backend = "nccl" if device == "cuda" else "gloo"
+        if backend:
+            importlib.import_module("hvdlib.torch")  # Registers the name.
+            os.environ.update(backend_settings(backend))
+            self._backend = "hvdlib"
         self._torch: Any = torch
         self._dist: Any = torch.distributed
         self._device, self._store = device, os.path.join(rank_info.folder, "torch-store")
@@ -35,9 +46,10 @@ class TorchDistributed(Library):
         if self._device == "cuda":
             cuda.set_device(self.rank % cuda.device_count())
         if not dist.is_initialized():
-            backend = "nccl" if self._device == "cuda" else "gloo"
             store = dist.FileStore(self._store, self.size)
-            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+            dist.init_process_group(
+                self._backend, store=store, rank=self.rank, world_size=self.size
+            )
 
     def dispose(self) -> None:
         if self._dist.is_initialized():
@@ -56,6 +68,10 @@ class TorchDistributed(Library):
             return filling(tensor, lambda: dist.all_reduce(tensor))
         if call.collective == "broadcast":
             return filling(tensor, lambda: dist.broadcast(tensor, next_root()))
+        output = call.output()
+        if call.collective == PING_PONG:
+            send = partial(dist.send, tensor, self.partner)
+            return ping_pong(self.rank, output, send, partial(dist.recv, output, self.partner))
         # torch 2.13 renamed two of these.
         names = {
             "allgather": ("all_gather_single", "all_gather_into_tensor"),
@@ -63,7 +79,6 @@ class TorchDistributed(Library):
             "reducescatter": ("reduce_scatter_single", "reduce_scatter_tensor"),
         }[call.collective]
         function = next(getattr(dist, name) for name in names if hasattr(dist, name))
-        output = call.output()
         return filling(output, lambda: function(output, tensor))
 
     def burst(self, arrays: Sequence[Any], style: Style) -> Loop:
@@ -79,4 +94,5 @@ class TorchDistributed(Library):
 
 
 def load(setup: Message, rank_info: RankInfo) -> Library:
-    return TorchDistributed(setup["device"], rank_info, setup.get("interface") or "lo")
+    interface = setup.get("interface") or "lo"
+    return TorchDistributed(setup["backend"], setup["device"], rank_info, interface)

@@ -25,10 +25,12 @@ from hvdbench._rank import (
 from hvdbench._rank.cases import Case, Exchange, Inputs, MemoryPass, Sums
 from hvdbench._rank.data import Pattern, gradient_counts
 from hvdbench._rank.distance import Probe
-from hvdbench._rank.library import Library, Message, RankInfo, Step, Style, Unsupported
+from hvdbench._rank.library import PING_PONG, Library, Message, RankInfo, Step, Style, Unsupported
 from hvdbench._rank.sample import Sampler
 
-MODELS = ("mlp", "transformer")
+FSDP, TENSOR_PARALLEL = "fsdp", "tensor-parallel"
+SHARDED_MODELS = (FSDP, TENSOR_PARALLEL)  # These run on torch.distributed only.
+MODELS = ("mlp", "transformer", *SHARDED_MODELS)
 _ADAPTERS = {
     "hvdlib": with_hvdlib,
     "mpi4py": with_mpi4py,
@@ -108,13 +110,13 @@ class Worker:
         library, given = self.library, Inputs(**inputs)
         dtype = given.dtype
         if operation in MODELS:
-            from hvdbench._rank.training import Training
-
-            return Training(library, operation, self._device, alone=style == Style.BASELINE)
+            return self._make_model(operation, style)
         if dtype == "bfloat16":
             self._import_bfloat16()
         if style == Style.BASELINE:
             return MemoryPass(count * np.dtype(dtype).itemsize)
+        if operation == PING_PONG and library.size % 2:
+            raise Unsupported("needs an even number of ranks")
         if not library.arrays.supports(dtype):
             raise Unsupported(f"its arrays cannot hold {dtype}")
         if (given.offset or 0) % library.arrays.alignment:
@@ -127,6 +129,15 @@ class Worker:
         if operation == "in-flight":
             return Sums(library, [count] * depth, given, style, burst=True)
         return Exchange(library, operation, count, given, style)
+
+    def _make_model(self, operation: str, style: Style) -> Case:
+        from hvdbench._rank.training import ShardedTraining, TensorParallel, Training
+
+        if operation == FSDP:
+            return ShardedTraining(self.library)
+        if operation == TENSOR_PARALLEL:
+            return TensorParallel(self.library)
+        return Training(self.library, operation, self._device, alone=style == Style.BASELINE)
 
     def _import_bfloat16(self) -> None:
         """The import is slow, so it waits until needed. Its memory is not the library's."""

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from _hvdbase.units import format_size
 from hvdbench._rank.cases import ROTATING_BROADCAST
+from hvdbench._rank.library import PING_PONG
+from hvdbench._rank.worker import FSDP, TENSOR_PARALLEL
 from hvdbench._report.results import Row, State, Status, TargetResult
 
 _TITLES = {
@@ -17,6 +19,9 @@ _TITLES = {
     "mlp": "Training step of 8 x Linear(1024, 1024)",
     "transformer": "Training step of a 6-layer transformer",
     "in-flight": "Cost of one allreduce among many in flight",
+    FSDP: "FSDP2 step of 8 x Linear(1024, 1024)",
+    TENSOR_PARALLEL: "Tensor-parallel forward pass of 8 x Linear(1024, 1024), batch 1",
+    PING_PONG: "Round trip of a ping-pong",
 }
 TARGET_HEADINGS = [
     "run",

@@ -14,7 +14,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from _hvdbase.units import format_size
-from hvdbench._config.runs import COLLECTIVES
+from hvdbench._config.runs import SIZED
 from hvdbench._errors import UsageError
 from hvdbench._report.columns import ranks_name, title
 from hvdbench._report.results import Role, Row, State, Status
@@ -105,7 +105,7 @@ def speeds_as_svg(
     speeds: dict[tuple[str, str, Role], dict[int, list[float]]] = {}
     first: Row | None = None
     first_peers: list[str] = []
-    for alike in beside(row for row in rows if row.operation in COLLECTIVES):
+    for alike in beside(row for row in rows if row.operation in SIZED):
         peers = [each for each in alike if each.role == Role.PEER]
         names = sorted(each.implementation for each in peers)
         for row in filter(is_shown, alike):

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any, NewType
 
 from hvdbench._rank.cases import ROTATING_BROADCAST
+from hvdbench._rank.library import PING_PONG
 
 # Two rows with the same `Cell` did the same work.
 Cell = tuple[str, str, int, str, int, str, int | None]
@@ -137,7 +138,7 @@ class Row:
         """As in nccl-tests: what each rank must send in an optimal algorithm, over the time."""
         share = (self.ranks - 1) / self.ranks
         factors = {"allgather": share, "alltoall": share, "reducescatter": share}
-        factors |= {"broadcast": 1, ROTATING_BROADCAST: 1}
+        factors |= {"broadcast": 1, ROTATING_BROADCAST: 1, PING_PONG: 2}
         return None if self.algbw is None else self.algbw * factors.get(self.operation, 2 * share)
 
     @property

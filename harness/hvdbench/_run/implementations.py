@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
-from hvdbench._config.runs import COLLECTIVES, MPI_PEERS, Run
-from hvdbench._rank.library import Message, Style
-from hvdbench._rank.worker import MODELS
+from hvdbench._config.runs import COLLECTIVES, MPI_PEERS, OWN_API, TORCH_API, Run
+from hvdbench._rank.library import PING_PONG, Message, Style
+from hvdbench._rank.worker import MODELS, SHARDED_MODELS
 from hvdbench._report.results import Role
 from hvdbench._run.environments import Mpi, find_mpi
 
@@ -36,7 +36,7 @@ class Setup:
     library: str
     arrays: str = "numpy"
     device: str = "cpu"
-    backend: str = ""
+    backend: str = ""  # One of hvdlib's, which may also serve the library "torch".
     mpi: Mpi | None = None
     shares_gpus: bool = False
     thread_level: str = ""  # To ask of a peer's MPI, in place of mpi4py's default.
@@ -44,7 +44,7 @@ class Setup:
     @property
     def threaded(self) -> bool:
         """Such a library communicates on threads of its own, which one CPU a rank would starve."""
-        return self.library in ("torch", "horovod")
+        return self.library in ("torch", "horovod") and not self.backend
 
     def message(self) -> Message:
         keys = ("library", "arrays", "device", "backend", "thread_level")
@@ -106,19 +106,40 @@ def _own_mpi(enclosing: EnclosingJob | None) -> Mpi:
     return enclosing.mpi if enclosing else find_mpi(sys.executable)
 
 
+def _through_own_api(
+    run: Run, operation: str, backend: str, enclosing: EnclosingJob | None
+) -> Iterator[Implementation]:
+    mpi = _own_mpi(enclosing) if backend == "mpi" else None
+    for arrays in ["torch"] if operation in MODELS else run.arrays:
+        plain = arrays == "numpy" or operation in MODELS
+        name = f"hvdlib {backend}" + ("" if plain else f", {arrays}")
+        each = _implementation(name, Role.HVDLIB, Setup("hvdlib", arrays, run.device, backend, mpi))
+        if enclosing and not enclosing.one_host and backend.startswith("shm"):
+            each = replace(each, missing="serves one host only")
+        if arrays == "tensorflow" and operation not in COLLECTIVES:
+            each = replace(each, missing="is measured on single collectives only")
+        yield each
+
+
+def _through_torch(backend: str, enclosing: EnclosingJob | None) -> Implementation:
+    setup = Setup("torch", "torch", backend=backend)
+    each = _implementation(f"hvdlib {backend}, {TORCH_API}", Role.HVDLIB, setup)
+    if backend == "mpi":
+        return replace(each, missing="starts from torch's store, without MPI")
+    if enclosing:  # A process has one default group, and it is Gloo's.
+        return replace(each, missing="needs hvdbench to start its own ranks")
+    return each
+
+
 def _hvdlib(run: Run, operation: str, enclosing: EnclosingJob | None) -> Iterator[Implementation]:
+    apis = [TORCH_API] if operation in SHARDED_MODELS else run.apis
     for backend in run.backends:
-        mpi = _own_mpi(enclosing) if backend == "mpi" else None
-        for arrays in ["torch"] if operation in MODELS else run.arrays:
-            plain = arrays == "numpy" or operation in MODELS
-            name = f"hvdlib {backend}" + ("" if plain else f", {arrays}")
-            each = _implementation(
-                name, Role.HVDLIB, Setup("hvdlib", arrays, run.device, backend, mpi)
-            )
-            if enclosing and not enclosing.one_host and backend.startswith("shm"):
-                each = replace(each, missing="serves one host only")
-            if arrays == "tensorflow" and operation not in COLLECTIVES:
-                each = replace(each, missing="is measured on single collectives only")
+        ways = list(_through_own_api(run, operation, backend, enclosing)) if OWN_API in apis else []
+        if TORCH_API in apis:
+            ways.append(_through_torch(backend, enclosing))
+        for each in ways:
+            name = each.name
+            has_out = each.setup.library == "hvdlib" and each.setup.arrays != "tensorflow"
             if operation == "burst":
                 whole = replace(
                     each, name=f"{name}, one call", role=Role.BASELINE, style=Style.WHOLE
@@ -128,11 +149,11 @@ def _hvdlib(run: Run, operation: str, enclosing: EnclosingJob | None) -> Iterato
                 first = f"{name}, {run.in_flight[0]} in flight"
                 for n in run.in_flight:
                     yield replace(each, name=f"{name}, {n} in flight", depth=n, baseline=first)
-            elif operation in MODELS or arrays == "tensorflow":  # They have only one form.
-                yield each
-            else:
+            elif operation in COLLECTIVES and has_out:
                 allocating = replace(each, name=f"{name}, allocating", style=Style.ALLOCATING)
                 yield from (each if form == "given" else allocating for form in run.results)
+            else:
+                yield each
 
 
 def _numbered(labels: list[str]) -> Iterator[str]:
@@ -182,12 +203,13 @@ def _peers(run: Run, operation: str, enclosing: EnclosingJob | None) -> Iterator
         setup = Setup("cupyx", "cupy", "cuda", mpi=_own_mpi(enclosing))
         yield _implementation("cupyx NCCL", Role.PEER, setup)
     if "gloo" in run.peers or "nccl" in run.peers:
-        caller = "DistributedDataParallel" if operation in MODELS else "torch"
+        replicated = operation in MODELS and operation not in SHARDED_MODELS
+        caller = "DistributedDataParallel" if replicated else "torch"
         name = f"{caller} {'NCCL' if run.device == 'cuda' else 'Gloo'}"
         each = _implementation(name, Role.PEER, Setup("torch", "torch", run.device))
         several_hosts = enclosing and not enclosing.one_host
         yield replace(each, missing="is measured on one host only") if several_hosts else each
-    if "horovod" in run.peers and operation not in MODELS:
+    if "horovod" in run.peers and operation not in (*MODELS, PING_PONG):
         yield from _horovods(run)
 
 
@@ -225,6 +247,8 @@ def _baselines(
     run: Run, operation: str, enclosing: EnclosingJob | None, others: list[Implementation]
 ) -> Iterator[Implementation]:
     """Their ranks use hvdlib only outside the timed calls."""
+    if operation in SHARDED_MODELS:  # A rank alone would do other work.
+        return
     if operation in MODELS:
         own = (each.setup for each in others if each.role == Role.HVDLIB and not each.missing)
         setup = next(own, Setup("hvdlib", "torch", run.device, "auto"))

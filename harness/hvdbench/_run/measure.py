@@ -7,7 +7,7 @@ from typing import Protocol
 
 from hvdbench._errors import JobError
 from hvdbench._rank.library import Message, Step
-from hvdbench._rank.worker import MODELS
+from hvdbench._rank.worker import MODELS, TENSOR_PARALLEL
 from hvdbench._report.columns import case_name
 from hvdbench._report.results import RESOLUTION, Row, Status
 from hvdbench._report.turns import at_fastest_thread_level, fill_ratios
@@ -35,11 +35,12 @@ class Measurement:
     def __init__(self, row: Row, entry: Entry, job: Job | None, seconds: float) -> None:
         """A sample is to take about `seconds`."""
         self.row, self._entry, self._job, self._seconds = row, entry, job, seconds
-        self._fewest_calls = self._calls = _TRAINING_STEPS if row.operation in MODELS else 1
+        self._trains = row.operation in MODELS and row.operation != TENSOR_PARALLEL
+        self._fewest_calls = self._calls = _TRAINING_STEPS if self._trains else 1
         self._prepared_at: int | None = None
 
     def prepare(self) -> None:
-        if self.row.operation in MODELS:  # A few steps fill a sample.
+        if self._trains:  # A few steps fill a sample.
             self._restore()
             return
         while True:
