@@ -11,9 +11,16 @@ from enum import Enum
 
 # hvdrun sets these, or the user in its place. They identify a rank, and are not settings.
 HVDLIB_IDENTITY = tuple(
-    f"HVDLIB_{name}" for name in ("RANK", "SIZE", "SECRET", "ADDRESS", "RANKS", "OWNER", "WORKER")
+    f"HVDLIB_{name}"
+    for name in ("RANK", "SIZE", "SECRET", "ADDRESS", "RANKS", "OWNER", "WORKER", "RUN_ID")
 )
 WORKER = "HVDLIB_WORKER"  # Stands for rank and size in an elastic job, where they change.
+RUN_ID = "HVDLIB_RUN_ID"  # Set where hvdrun or Ray has removed the other launchers' variables.
+TORCH_RUN_ID = "TORCHELASTIC_RUN_ID"
+OWN_RUN_PREFIX = "hvdlib-"  # Of TORCH_RUN_ID, which hvdrun and Ray set too.
+MASTER = ("MASTER_ADDR", "MASTER_PORT")
+# Unlike the other launchers' variables, programs set these too, for jobs of their own.
+_TORCH_PLACE = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|NODE_RANK|ROLE_NAME")
 _OTHER_IDENTITY = re.compile(
     r"""
       HOROVOD_(LOCAL_|CROSS_)?(RANK|SIZE)
@@ -44,7 +51,7 @@ OPEN_MPI_DEFAULTS = {
 class Launcher(Enum):
     """Its command, and its variables for rank, size, local rank and local size; "" if it has none.
 
-    They are listed in the order in which they nest, with the innermost first.
+    They are listed in the order in which they usually nest, with the innermost first.
     """
 
     HVDRUN = "hvdrun", "HVDLIB_RANK", "HVDLIB_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"
@@ -82,7 +89,7 @@ class Launcher(Enum):
 
     def has_set_variables(self, env: Mapping[str, str]) -> bool:
         if self is Launcher.TORCHRUN:  # Many programs set RANK.
-            return "TORCHELASTIC_RUN_ID" in env
+            return not env.get(TORCH_RUN_ID, OWN_RUN_PREFIX).startswith(OWN_RUN_PREFIX)
         if self is Launcher.SRUN:  # A batch script has SLURM_PROCID too, but is no step.
             return self.size_variable in env
         # srun sets PMI's variables for its own step. Only an mpirun adds the local ones.
@@ -94,7 +101,17 @@ class Launcher(Enum):
 
 def find_launchers(env: Mapping[str, str]) -> list[Launcher]:
     """Those that started this process or an ancestor of it, with the innermost first."""
-    return [launcher for launcher in Launcher if launcher.has_set_variables(env)]
+    found = [launcher for launcher in Launcher if launcher.has_set_variables(env)]
+    if RUN_ID not in env:
+        return found
+    # hvdrun passes on no variables of torchrun or mpirun, so one of its ranks has started those.
+    inner = [
+        launcher
+        for launcher in found
+        if launcher not in (Launcher.HVDRUN, Launcher.SRUN, Launcher.PMIX)
+        and env.get(launcher.size_variable) != "1"
+    ]
+    return inner + [launcher for launcher in found if launcher not in inner]
 
 
 def is_identity(variable: str) -> bool:
@@ -102,9 +119,19 @@ def is_identity(variable: str) -> bool:
     return variable in HVDLIB_IDENTITY or bool(_OTHER_IDENTITY.fullmatch(variable))
 
 
+def without_torch_job(env: Mapping[str, str]) -> dict[str, str]:
+    """Less what `torch.distributed` reads. A master that comes with no rank is the user's own."""
+    master = MASTER if "RANK" in env else ()
+    return {
+        name: value
+        for name, value in env.items()
+        if not (_TORCH_PLACE.fullmatch(name) or name.startswith("TORCHELASTIC_") or name in master)
+    }
+
+
 def without_identity(env: Mapping[str, str]) -> dict[str, str]:
     """For a process that belongs to no job, or to a new one. The user's MPI settings stay."""
-    return {name: value for name, value in env.items() if not is_identity(name)}
+    return {name: value for name, value in without_torch_job(env).items() if not is_identity(name)}
 
 
 def find_program(*names: str, python: str = sys.executable) -> str | None:

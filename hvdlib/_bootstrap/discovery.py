@@ -9,11 +9,12 @@ import re
 import secrets
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 from _hvdbase.launchers import Launcher
-from hvdlib._bootstrap.identity import Identity
+from hvdlib._bootstrap.identity import Identity, torch_master
 from hvdlib._errors import PeerLostError
 from hvdlib._net import addresses
 from hvdlib._net.rendezvous import Rendezvous
@@ -31,6 +32,8 @@ def find_rendezvous(own: Identity, members: Sequence[int], settings: Settings) -
     if len(members) == 1:
         return None
     if own.launcher is Launcher.TORCHRUN:
+        if find_spec("torch") is None:
+            return _without_torch(own)
         return _under_torchrun(own, tuple(members), settings)
     address = own.address or os.environ.get("HVDLIB_ADDRESS", "").strip()
     if own.launcher is Launcher.SRUN:
@@ -38,7 +41,7 @@ def find_rendezvous(own: Identity, members: Sequence[int], settings: Settings) -
             return None
         address = address or _slurm_address(own.secret)
         if own.rank == 0:
-            _serve_slurm(address, own.secret, own.size)
+            _serve_at(address, own.secret, own.size, "HVDLIB_ADDRESS")
     if not address:
         return None
     addresses.parse_address(address)
@@ -65,7 +68,7 @@ def _slurm_address(secret: str) -> str:
 
 
 @cache
-def _serve_slurm(address: str, secret: str, size: int) -> None:
+def _serve_at(address: str, secret: str, size: int, variables: str) -> None:
     host, port = addresses.parse_address(address)
     try:
         # Whichever interface was chosen, the others come by this name.
@@ -73,54 +76,92 @@ def _serve_slurm(address: str, secret: str, size: int) -> None:
     except OSError as error:
         raise ValueError(
             f"rank 0 cannot serve the rendezvous at {address} ({error}); "
-            "set HVDLIB_ADDRESS to its host and a free port"
+            f"set {variables} to its host and a free port"
         ) from None
 
 
+def _without_torch(own: Identity) -> Locate:
+    """No store can be at the master's port, so the rendezvous takes its place."""
+    if not own.secret:
+        raise ValueError(
+            f"WORLD_SIZE says that this process is one of {own.size}, but it cannot join them: "
+            "install PyTorch, or set HVDLIB_SECRET to one random string on all ranks. "
+            "For a job of one, unset WORLD_SIZE"
+        )
+    address = "{}:{}".format(*torch_master())
+    if own.rank == 0:
+        _serve_at(address, own.secret, own.size, "MASTER_ADDR and MASTER_PORT")
+    return lambda: (address, own.secret)
+
+
 @cache
-def _torch_store(rank: int, seconds: float) -> Any:
+def _torch_store(host: str, port: int, rank: int, seconds: float) -> Any:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         return TCPStore(
             host,
             port,
-            is_master=rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+            is_master=serves,
             timeout=timedelta(seconds=seconds or 1e6),
             wait_for_workers=False,
             multi_tenant=True,  # The program's own init_process_group may serve it too.
         )
     except RuntimeError as error:
-        message = f"init failed: cannot reach torchrun's store at {host}:{port} ({error})"
+        store = f"torch's store at {host}:{port} (MASTER_ADDR and MASTER_PORT)"
+        if serves:
+            raise ValueError(f"rank 0 cannot serve {store}: {error}") from None
+        message = f"init failed: cannot reach {store}, which torchrun or rank 0 serves: {error}"
         raise PeerLostError(message, []) from None
 
 
-@cache
-def _serve_torchrun(own: Identity, members: tuple[int, ...], interfaces: str) -> str:
+def _facing_master(own: Identity, host: str, interfaces: str) -> addresses.ListenAddress:
     one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(own.size)
-    listen_address = (
-        addresses.LOOPBACK if one_node else addresses.facing(os.environ["MASTER_ADDR"], interfaces)
-    )
+    return addresses.LOOPBACK if one_node else addresses.facing(host, interfaces)
+
+
+@cache
+def _serve_torchrun(
+    own: Identity, members: tuple[int, ...], master: tuple[str, int], interfaces: str
+) -> str:
     nonce = secrets.token_hex(32)
+    listen_address = _facing_master(own, master[0], interfaces)
     return json.dumps([_serve(listen_address, own.secret + nonce, len(members)), nonce])
 
 
 def _under_torchrun(own: Identity, members: tuple[int, ...], settings: Settings) -> Locate:
-    """The first member serves, and leaves the address and a random secret in torchrun's store.
+    """The first member serves, and leaves the address and a random secret in torch's store.
 
     The user's HVDLIB_SECRET, if there is one, is a part of the secret that the store never sees.
     """
-    store = _torch_store(own.rank, settings.start_timeout)
+    master, interfaces = torch_master(), settings.network_interfaces
+    store = partial(_torch_store, *master, own.rank, settings.start_timeout)
     key = "hvdlib/" + hashlib.sha256(ascii(members).encode()).hexdigest()
-    if own.rank == members[0]:
-        store.set(key, _serve_torchrun(own, members, settings.network_interfaces))
+    store()
+    is_outside = not addresses.is_loopback(_facing_master(own, master[0], interfaces).host)
 
     def locate() -> tuple[str, str] | None:
-        # After a restart this is the dead workers' entry at first, whose address refuses calls.
-        if not store.check([key]):
+        connected = store()
+        try:
+            if own.rank == members[0]:
+                connected.set(key, _serve_torchrun(own, members, master, interfaces))
+            # After a restart this is the dead workers' entry at first, whose address refuses calls.
+            entry = connected.get(key) if connected.check([key]) else None
+        except RuntimeError:
+            # It was the program's own, and ended with rank 0's process group. Another follows.
+            _torch_store.cache_clear()
             return None
-        address, nonce = json.loads(store.get(key))
+        if entry is None:
+            return None
+        address, nonce = json.loads(entry)
+        if is_outside and addresses.is_loopback(addresses.parse_address(address)[0]):
+            raise ValueError(
+                f"rank {members[0]} listens on loopback, but MASTER_ADDR is {master[0]} here. "
+                "Give all ranks that MASTER_ADDR, or set HVDLIB_NETWORK_INTERFACES"
+            )
         return address, own.secret + nonce
 
+    if own.rank == members[0]:  # The caller would take an OSError of this for a passing one.
+        _serve_torchrun(own, members, master, interfaces)
     return locate

@@ -12,7 +12,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from _hvdbase.launchers import WORKER, Launcher, find_launchers
+from _hvdbase.launchers import (
+    MASTER,
+    OWN_RUN_PREFIX,
+    RUN_ID,
+    TORCH_RUN_ID,
+    WORKER,
+    Launcher,
+    find_launchers,
+)
 from hvdlib._errors import PeerLostError
 from hvdlib._net import notices
 from hvdlib._net.deadline import Deadline, raise_if_exited
@@ -21,7 +29,7 @@ from hvdlib._net.notices import is_held
 # With these, srun has set up MPI for its step, or an mpirun is nested in it.
 _MPI_CONNECTION = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_FD", "PMIX_RANK", "PMIX_NAMESPACE")
 # What tells one job from another, and is not changed by starting MPI.
-_JOB_NAMES = ("HVDLIB_SECRET", WORKER, "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", *_MPI_CONNECTION)
+_JOB_NAMES = ("HVDLIB_SECRET", WORKER, TORCH_RUN_ID, "SLURM_STEP_ID", *_MPI_CONNECTION)
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Identity:
     rank: int = 0
     size: int = 1
     secret: str = field(default="", repr=False)
-    launcher: Launcher = Launcher.HVDRUN
+    launcher: Launcher = Launcher.HVDRUN  # TORCHRUN stands for any that sets its variables.
     address: str = ""  # Of the rendezvous, if not in HVDLIB_ADDRESS.
 
 
@@ -39,18 +47,59 @@ def own_identity() -> Identity | None:
     """What the innermost launcher set, unless the job is to start through MPI."""
     env, launchers = os.environ, find_launchers(os.environ)
     secret = env.get("HVDLIB_SECRET", "").strip()
-    if Launcher.HVDRUN in launchers:
+    if _follows_torch():
+        return _torch_identity(secret)
+    if launchers[:1] == [Launcher.HVDRUN]:
         own = Identity(*Launcher.HVDRUN.rank_and_size(env), secret)
         if not secret and own.size > 1:
             raise ValueError("HVDLIB_SECRET must be set, to one random string on all ranks")
         return own
-    if Launcher.TORCHRUN in launchers and env.get("WORLD_SIZE", "1") != "1":
-        return Identity(*Launcher.TORCHRUN.rank_and_size(env), secret, Launcher.TORCHRUN)
     # Slurm has no secret to offer, so only the user's can replace MPI.
     if secret and Launcher.SRUN in launchers and env.keys().isdisjoint(_MPI_CONNECTION):
         step = ascii((secret, env.get("SLURM_JOB_ID"), env.get("SLURM_STEP_ID")))
         return Identity(*Launcher.SRUN.rank_and_size(env), step, Launcher.SRUN)
     return None
+
+
+def _follows_torch() -> bool:
+    """Whether RANK and WORLD_SIZE say which job this is.
+
+    Shells, clusters and programs set them too. So unless torchrun has, they give way to any
+    launcher that started several ranks, and to the user's own HVDLIB_SIZE.
+    """
+    env, launchers = os.environ, find_launchers(os.environ)
+    if env.get("WORLD_SIZE", "").strip() in ("", "-1", "0", "1") or WORKER in env:
+        return False
+    if launchers[:1] == [Launcher.TORCHRUN]:
+        return True
+    is_hvdruns_only_rank = RUN_ID in env and env.get("HOROVOD_SIZE") == "1"
+    if Launcher.HVDRUN in launchers and not is_hvdruns_only_rank:
+        return False
+    sizes = {env.get(each.size_variable) for each in launchers if each is not Launcher.PMIX}
+    return sizes <= {"1"} and not in_mpi_job()
+
+
+def _torch_identity(secret: str) -> Identity:
+    try:
+        own = Identity(*Launcher.TORCHRUN.rank_and_size(os.environ), secret, Launcher.TORCHRUN)
+        torch_master()
+        if not secret and os.environ.get(TORCH_RUN_ID, "").startswith(OWN_RUN_PREFIX):
+            raise ValueError("hvdrun or Ray started them, and its HVDLIB_ variables are missing")
+    except ValueError as error:
+        raise ValueError(
+            "WORLD_SIZE says that this process is one of several, but it cannot join them: "
+            f"{error}. For a job of one, unset WORLD_SIZE"
+        ) from None
+    return own
+
+
+def torch_master() -> tuple[str, int]:
+    host, port = (os.environ.get(name, "").strip() for name in MASTER)
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(
+            f"MASTER_ADDR={host!r} and MASTER_PORT={port!r} must be rank 0's host and a port there"
+        )
+    return host, int(port)
 
 
 def launched_mpi_size() -> tuple[Launcher, int] | None:
@@ -74,7 +123,7 @@ def in_mpi_job() -> bool:
 def was_launched() -> bool:
     """Whether a launcher started this process as a rank, as far as can be told before `init`."""
     owner = os.environ.get("HVDLIB_OWNER", "").partition(":")[0]
-    has_launcher = WORKER in os.environ or bool(find_launchers(os.environ))
+    has_launcher = WORKER in os.environ or bool(find_launchers(os.environ)) or _follows_torch()
     return has_launcher and owner in ("", str(os.getpid()))
 
 
@@ -84,7 +133,8 @@ def starting_mpi() -> Iterator[None]:
     secret, rank, size = (
         os.environ.get(name, "") for name in ("HVDLIB_SECRET", "HOROVOD_RANK", "HOROVOD_SIZE")
     )
-    if not (secret and rank.isdecimal() and size.isdecimal()):
+    is_hvdruns_mpi = secret and Launcher.HVDRUN not in find_launchers(os.environ)
+    if not (is_hvdruns_mpi and rank.isdecimal() and size.isdecimal()):
         yield
         return
     if "mpi4py.MPI" not in sys.modules:
@@ -98,6 +148,8 @@ def claim_identity() -> None:
     # A program may set torchrun's RANK and WORLD_SIZE itself, at any time.
     launchers = [each for each in Launcher if each is not Launcher.TORCHRUN]
     names = [name for each in launchers for name in (each.rank_variable, each.size_variable)]
+    if _follows_torch():  # Nothing else tells such a job from one that a rank of it starts.
+        names += MASTER
     values = list(map(os.environ.get, (*names, *_JOB_NAMES)))
     fingerprint = hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
     pid, _, claimed = os.environ.get("HVDLIB_OWNER", "").partition(":")
@@ -105,7 +157,7 @@ def claim_identity() -> None:
         raise ValueError(
             f"this process is a child of a rank (process {pid}) and would join the job in its "
             "place. Call hvdlib.init() only in the rank, or give the child an environment "
-            "without the launcher's variables and HVDLIB_OWNER"
+            "without the launcher's variables, WORLD_SIZE and HVDLIB_OWNER"
         )
     os.environ["HVDLIB_OWNER"] = f"{os.getpid()}:{fingerprint}"
 

@@ -23,6 +23,7 @@ from hvdlib._launcher.processes.environment import job_environment
 from hvdlib._launcher.processes.local_ranks import StartError
 from hvdlib._launcher.processes.output import say
 from hvdlib._launcher.supervisor import Supervisor, run_job
+from hvdlib._net.addresses import is_loopback
 from hvdlib._settings import Settings, read_settings
 
 
@@ -115,7 +116,7 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
     is_elastic = asks_for_elasticity(options)
     hosts = [] if is_elastic else place_ranks(options.num_proc, _slots(options, options.num_proc))
     mpirun = None if is_elastic else _choose_mpirun(options.controller, hosts)
-    environment = job_environment(os.environ) | _settings(options)
+    environment = job_environment(os.environ, for_mpirun=bool(mpirun)) | _settings(options)
     here = not is_elastic and all(host.is_local() for host in hosts)
     # With nothing to time, a bad variable is for the ranks to report, if they use hvdlib at all.
     settings = Settings() if here and not mpirun else _read_quietly(environment)
@@ -136,6 +137,9 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
         ignored |= {
             flag: "this job is not elastic" for flag in elastic if elastic[flag] is not None
         }
+    if len(hosts) > 1 and not here and is_loopback(master := environment.get("MASTER_ADDR", "")):
+        ignored[f"MASTER_ADDR={master}"] = "the other hosts cannot reach rank 0 there"
+        del environment["MASTER_ADDR"]
     if mpirun is None:
         ignored |= {flag: "this job does not use mpirun" for flag in mpi if mpi[flag]}
     if here:

@@ -132,6 +132,7 @@ class Supervisor:
             raise StartError(f"on {agent.host}: {message['text']}", message["status"])
         if kind == FromAgent.STARTED:
             agent.started = True
+            self.processes.share_master(message["master"])
         elif kind == FromAgent.EXIT:
             agent.running.remove(message["rank"])
             forced = self._steps_forced > 0 and not message.get("on_its_own")

@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hvdlib._launcher.config.hosts import Host
-from hvdlib._launcher.processes.environment import rank_variables
+from hvdlib._launcher.processes.environment import rank_variables, run_variables
 from hvdlib.compat._finder import is_installed
 from hvdlib.ray._worker import Worker
 
@@ -217,6 +217,8 @@ class RayExecutor:
         if len(hosts) > 1:
             serving = self.workers[0].serve_rendezvous.remote(secret, self.num_workers, nics)
             common["HVDLIB_ADDRESS"] = ray.get(serving)
+        common |= run_variables()
+        common |= ray.get(self.workers[0].choose_master.remote(len(hosts) > 1, nics))
         as_horovod = is_installed()
         ranks = zip(self.workers, rank_variables(hosts), strict=True)
         ray.get([w.set_rank.remote(common | extra | own, as_horovod) for w, own in ranks])

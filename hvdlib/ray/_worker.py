@@ -9,8 +9,8 @@ from typing import Any
 import ray
 
 import hvdlib
-from _hvdbase.launchers import HVDLIB_IDENTITY
 from hvdlib import compat
+from hvdlib._launcher.processes.environment import Master, without_enclosing_job
 from hvdlib._net import addresses
 from hvdlib._net.rendezvous import Rendezvous
 from hvdlib._net.server import Server
@@ -21,6 +21,7 @@ _node_address: Callable[[], str] = ray.util.get_node_ip_address
 class Worker:
     def __init__(self) -> None:
         self._executable: Any = None
+        self._master: Master | None = None
 
     def node(self) -> tuple[str, str]:
         return ray.get_runtime_context().get_node_id(), _node_address()
@@ -32,10 +33,14 @@ class Worker:
         server.start()
         return server.address
 
+    def choose_master(self, has_other_nodes: bool, interfaces: str) -> dict[str, str]:
+        self._master = Master(_node_address() if has_other_nodes else "", interfaces)
+        return self._master.variables
+
     def set_rank(self, variables: Mapping[str, str], as_horovod: bool) -> None:
         # Ray's own processes may descend from a rank of another job.
-        for name in HVDLIB_IDENTITY:
-            os.environ.pop(name, None)
+        for name in os.environ.keys() - without_enclosing_job(os.environ):
+            del os.environ[name]
         os.environ.update(variables)
         if as_horovod:
             compat.install()

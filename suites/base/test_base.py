@@ -69,6 +69,8 @@ def test_ranks_are_named_in_runs():
 
 STEP = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
 PMI = {"PMI_RANK": "1", "PMI_SIZE": "2"}
+TORCH = {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "hvdlib-1"}
+HVDRUN = TORCH | {"HVDLIB_RANK": "1", "HVDLIB_SIZE": "2", "HVDLIB_RUN_ID": "hvdlib-1"}
 
 
 @pytest.mark.parametrize(
@@ -94,6 +96,28 @@ def test_the_innermost_launcher_comes_first(env, launchers):
     assert find_launchers(env) == launchers
     assert not launchers or launchers[0].rank_and_size(env) == (1, 2)
     assert find_launchers(without_identity(env)) == []
+
+
+@pytest.mark.parametrize(
+    ("env", "launchers"),
+    [
+        (HVDRUN | STEP, [Launcher.HVDRUN, Launcher.SRUN]),
+        (TORCH | PMI, [Launcher.PMI]),
+        (HVDRUN | {"TORCHELASTIC_RUN_ID": "none"}, [Launcher.TORCHRUN, Launcher.HVDRUN]),
+        (HVDRUN | PMI, [Launcher.PMI, Launcher.HVDRUN]),
+        (HVDRUN | {"PMI_RANK": "0", "PMI_SIZE": "1"}, [Launcher.HVDRUN, Launcher.PMI]),
+    ],
+    ids=["in a step", "through mpirun", "around torchrun", "around mpirun", "around one of one"],
+)
+def test_hvdrun_is_told_from_the_launchers_that_it_imitates_or_starts(env, launchers):
+    assert find_launchers(env) == launchers
+    assert without_identity(env) == {}
+
+
+def test_a_master_that_comes_with_a_rank_is_not_the_users():
+    master = {"MASTER_ADDR": "node1", "MASTER_PORT": "29500"}
+    assert without_identity(master) == master
+    assert without_identity(master | {"RANK": "0", "GROUP_RANK": "0"}) == {}
 
 
 def test_a_child_keeps_the_users_settings():

@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.ranks(1)
 
 SUITE = """
-    import os
+    import os, subprocess
     import pytest
 
     @pytest.fixture
@@ -37,8 +37,17 @@ SUITE = """
 
     def test_after(dist):
         assert total(dist) == 3
+
+    def test_children_get_the_variables_only_for_a_job_of_the_tests_own(monkeypatch):
+        def in_child():
+            return subprocess.getoutput("echo $RANK:$WORLD_SIZE:$MASTER_PORT")
+
+        assert in_child() == "::"
+        assert os.system('test -z "$WORLD_SIZE"') == 0
+        monkeypatch.setenv("MASTER_PORT", "1")
+        assert in_child() == f"{os.environ['RANK']}:2:1"
 """
-OUTCOMES = ["passed"] * 8 + ["failed", "passed"]
+OUTCOMES = ["passed"] * 8 + ["failed", "passed", "passed"]
 
 
 def test_in_both_modes(project, on_two):

@@ -1,6 +1,8 @@
 """A Horovod program for Ray, on a real cluster of two nodes that it starts on loopback."""
 
+import contextlib
 import os
+import socket
 
 import numpy as np
 import pytest
@@ -28,6 +30,15 @@ def place(prefix):
     return prefix + os.environ["NOTE"], hvdlib.rank(), hvdlib.local_rank(), hvdlib.cross_rank()
 
 
+def reach_master():
+    master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    with socket.create_server(master) if hvdlib.rank() == 0 else contextlib.nullcontext():
+        hvdlib.barrier()
+        socket.create_connection(master).close()
+        hvdlib.barrier()
+    return [int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK")]
+
+
 def fail_on_rank_1():
     if hvdlib.rank() == 1:
         raise KeyError("no such sample")
@@ -45,6 +56,7 @@ def check_two_nodes():
         executor.run(count)
     executor.start(Trainer, [10], {"step": 2}, extra_env_vars={"NOTE": 7})
     assert executor.run(place, ["n"]) == [("n7", r, r % 2, r // 2) for r in range(4)]
+    assert executor.run(reach_master) == [[r, 4, r % 2, r // 2] for r in range(4)]
     assert executor.execute(Trainer.total) == [52] * 4
     assert executor.execute_single(lambda trainer: trainer.value) == 10
     assert ray.get(executor.run_remote(hvdlib.rank)) == [0, 1, 2, 3]

@@ -121,6 +121,33 @@ def test_a_job_restarts_and_splits_on_the_chosen_network(make_hosts, hvdrun):
     assert hosts[1].received_bytes("eth0") < 1 << 20 < hosts[1].received_bytes("eth1")
 
 
+@pytest.mark.parametrize(
+    ("controller", "first", "second"), [("--gloo", 0, 1), ("--gloo", 1, 0), ("--mpi", 1, 0)]
+)
+def test_all_ranks_reach_the_master_on_rank_0s_host(make_hosts, hvdrun, controller, first, second):
+    hosts = make_hosts(ssh=True)
+    # Each host hands out ports of its own, which shows who chose.
+    for number, host in enumerate(hosts):
+        ports = f"echo {40 + 10 * number}000 {40 + 10 * number}999"
+        script = f"{ports} > /proc/sys/net/ipv4/ip_local_port_range"
+        subprocess.check_call(host.command("sh", "-c", script))
+    source = """
+        import socket
+        master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = socket.create_server(master) if os.environ["RANK"] == "0" else None
+        hvdlib.init()
+        socket.create_connection(master).close()
+        hvdlib.barrier()
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"
+        print(*map(os.environ.get, names), master[1] // 1000)
+    """
+    flags = [controller, "-np", "3", "-H", f"host{first}:1,host{second}:2"]
+    status, lines, errors = finish(hvdrun(hosts, *flags, *python(source), MASTER_ADDR="localhost"))
+    places = enumerate(["0 1 0", "0 2 1", "1 2 1"])
+    assert lines == [f"[{r}]<stdout>:{r} 3 {x} {40 + 10 * first}" for r, x in places], errors
+    assert (status, errors.count("MASTER_ADDR=localhost has no effect")) == (0, 1)
+
+
 @EACH_CONTROLLER
 def test_the_remote_rank_that_failed_first_is_named(make_hosts, hvdrun, controller):
     hosts = make_hosts(ssh=True)

@@ -69,6 +69,15 @@ def test_torchrun_on_two_nodes(make_hosts, run_together):
     assert run_together(*starts) == expected("host0", "host1")
 
 
+def test_rank_and_world_size_alone_on_two_nodes(make_hosts, run_together):
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "host0", "MASTER_PORT": 23456}
+    starts = [
+        (host.command(sys.executable, "program.py"), job | {"RANK": rank})
+        for rank, host in enumerate(make_hosts())
+    ]
+    assert run_together(*starts) == expected("host0", "host1")
+
+
 @pytest.mark.parametrize("nodes", [[0, 0], [0, 1, 0]], ids=["one node", "two nodes"])
 def test_simulated_srun_without_mpi(make_hosts, run_together, nodes):
     hosts = make_hosts()

@@ -1,9 +1,11 @@
 """Which job `init` joins."""
 
+import contextlib
 import os
 import resource
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +13,8 @@ import numpy as np
 import pytest
 
 import hvdlib
-from jobs.inside_rank import caught, fetch, post, until
+from hvdlib._launcher.processes.environment import Master
+from jobs.inside_rank import PATIENCE, caught, fetch, post, until
 from jobs.job import EACH_LAUNCHER, MPI_LAUNCHERS
 
 pytestmark = pytest.mark.ranks(1)
@@ -110,6 +113,7 @@ def test_comm_world_under_hvdrun_is_not_taken_for_a_job_of_one(launch):
 
 
 def test_a_place_in_a_job_that_makes_no_sense_is_refused(launch):
+    torch = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     cases = {
         "HVDLIB_SIZE=''": {"HVDLIB_RANK": "0"},
         "HVDLIB_RANK='2'": {"HVDLIB_RANK": "2", "HVDLIB_SIZE": "2", "HVDLIB_SECRET": "s"},
@@ -117,10 +121,16 @@ def test_a_place_in_a_job_that_makes_no_sense_is_refused(launch):
         "HVDLIB_SECRET must be set": {"HVDLIB_RANK": "0", "HVDLIB_SIZE": "2"},
         "WORLD_SIZE='2'": {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2"},
         "pip install mpi4py": {"PMI_SIZE": "2"},
+        "RANK='' and WORLD_SIZE='4'": {"WORLD_SIZE": "4", "LOCAL_RANK": "0"},
+        "WORLD_SIZE='two'": {"RANK": "0", "WORLD_SIZE": "two"},
+        "MASTER_ADDR=''": torch | {"MASTER_ADDR": ""},
+        "MASTER_PORT='65536'": torch | {"MASTER_PORT": "65536"},
+        "install PyTorch, or set HVDLIB_SECRET": torch,
+        "HVDLIB_ variables are missing": torch | {"TORCHELASTIC_RUN_ID": "hvdlib-1"},
     }
 
     def program(_):
-        sys.modules["mpi4py"] = None
+        sys.modules["mpi4py"] = sys.modules["torch"] = None
         errors = []
         for variables in cases.values():
             os.environ.update(variables)
@@ -132,6 +142,94 @@ def test_a_place_in_a_job_that_makes_no_sense_is_refused(launch):
     for phrase, error in zip(cases, launch(program, 1, "alone").succeed()[0], strict=True):
         assert isinstance(error, ValueError)
         assert phrase in str(error)
+
+
+@pytest.fixture
+def make_master():
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(contextlib.closing(Master("", ""))).variables
+
+
+def keep_only_torchs_variables(rank):
+    """As Kubeflow or a user's `mp.spawn` leaves them."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=os.environ.pop("HVDLIB_SIZE"))
+    del os.environ["HVDLIB_RANK"]
+
+
+def test_rank_and_world_size_make_a_job_beside_the_programs_process_group(launch, make_master):
+    masters = {group: make_master() for group in ("after", "before", "ended")}
+
+    def program(rank):
+        import torch.distributed as dist
+
+        def ranks_in_group():
+            dist.all_gather_object(ranks := [None] * 2, rank)
+            return ranks
+
+        def job_with(group):
+            os.environ.update(masters[group])
+            if group != "after":
+                dist.init_process_group("gloo")
+            if group == "ended":
+                seen = ranks_in_group()
+                if rank == 0:
+                    fetch("connected")  # to the store that is about to end
+                else:
+                    connect = dist.TCPStore
+                    dist.TCPStore = lambda *a, **k: (connect(*a, **k), post("connected"))[0]
+                dist.destroy_process_group()
+            hvdlib.init()
+            if group == "after":
+                dist.init_process_group("gloo")
+            if group != "ended":
+                seen = ranks_in_group()
+                dist.destroy_process_group()
+            hvdlib.shutdown()
+            hvdlib.init()
+            ranks = hvdlib.allgather_object(rank)
+            hvdlib.shutdown()
+            return seen, ranks
+
+        keep_only_torchs_variables(rank)
+        del os.environ["HVDLIB_SECRET"]
+        return list(map(job_with, masters))
+
+    job = launch(program, 2, "plain", GLOO_SOCKET_IFNAME="lo")
+    assert job.succeed() == [[([0, 1], [0, 1])] * 3] * 2
+
+
+def test_without_torch_a_secret_makes_that_job_and_a_child_stays_out(launch, make_master):
+    def program(rank):
+        sys.modules["torch"] = None
+        keep_only_torchs_variables(rank)
+        hvdlib.init()
+        command = [sys.executable, "-c", "import hvdlib; hvdlib.init()"]
+        child = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        return hvdlib.allgather_object(rank), "child of a rank" in child.stderr
+
+    assert launch(program, 2, "plain", **make_master()).succeed() == [([0, 1], True)] * 2
+
+
+@pytest.mark.parametrize("via", ["plain", "hvdrun", "mpirun-shm"])
+def test_a_launcher_of_several_ranks_wins_over_rank_and_world_size(launch, via):
+    def program(rank):
+        os.environ.update(RANK="4", WORLD_SIZE="5")
+        hvdlib.init()
+        return hvdlib.allgather_object(rank)
+
+    assert launch(program, 2, via).succeed() == [[0, 1]] * 2
+
+
+def test_the_only_rank_of_hvdrun_may_start_a_job_as_mp_spawn_does(launch):
+    def program(_):
+        sys.modules["torch"] = None  # Saves its import.
+        rank = 0 if (child := os.fork()) else 1
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        hvdlib.init()
+        ranks = hvdlib.allgather_object(rank)
+        return (ranks, os.waitpid(child, 0)[1]) if child else os._exit(0)
+
+    assert launch(program, 1, "hvdrun").succeed() == [([0, 1], 0)]
 
 
 def test_a_rank_that_never_comes_is_named(launch):

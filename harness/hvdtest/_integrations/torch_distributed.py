@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-from _hvdbase.launchers import Launcher, find_launchers
+from _hvdbase.launchers import Launcher
 from hvdtest._shared.rank_identity import Identity
 
 _MODULE = "torch.distributed.rendezvous"
@@ -29,11 +29,6 @@ _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADD
 def choose_master(host: str) -> tuple[str, int]:
     with socket.create_server((host, 0)) as probe:
         return host, probe.getsockname()[1]
-
-
-def without_torchrun(env: Mapping[str, str]) -> dict[str, str]:
-    launched = Launcher.TORCHRUN in find_launchers(env)
-    return {name: value for name, value in env.items() if not (launched and name in _TORCHRUN)}
 
 
 def variables(identity: Identity, master: tuple[str, int]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from _hvdbase.launchers import Launcher, find_launchers, is_identity, without_identity
+from _hvdbase.launchers import Launcher, find_launchers, is_identity, without_torch_job
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,12 @@ def _hydra_proxy(env: Mapping[str, str]) -> int:
     return int(struct.unpack("3i", credentials)[0])
 
 
-def claim() -> None:
+def claim(for_torch: Mapping[str, str]) -> None:
     """Keep this rank's identity from the processes it starts, for the rest of its life.
 
     A child that initialised MPI or hvdlib as this rank would hang or abort the job. The variables
     cannot simply be deleted, because the test itself may not have initialised either yet.
+    `for_torch` are the variables that this rank has for `torch.distributed`, or will get.
     """
     global _claimed
     _claimed = True
@@ -96,29 +97,32 @@ def claim() -> None:
     def start_without_identity(*args: Any, **options: Any) -> None:
         call = signature.bind(*args, **options)
         env = call.arguments.get("env")
-        call.arguments["env"] = (
-            without_identity(os.environ) if env is None else _without_inherited(env)
-        )
+        call.arguments["env"] = _without_inherited(os.environ if env is None else env, for_torch)
         start(*call.args, **call.kwargs)
 
     subprocess.Popen.__init__ = start_without_identity  # type: ignore[method-assign]
-    os.system = _hidden()(os.system)
-    multiprocessing.util.spawnv_passfds = _hidden()(multiprocessing.util.spawnv_passfds)
+    os.system = _hidden(for_torch)(os.system)
+    multiprocessing.util.spawnv_passfds = _hidden(for_torch)(multiprocessing.util.spawnv_passfds)
 
 
-def _without_inherited(env: Mapping[Any, Any]) -> dict[Any, Any]:
+def _without_inherited(env: Mapping[Any, Any], for_torch: Mapping[str, str]) -> dict[Any, Any]:
     """Drop what was copied from `os.environ`, but keep an identity that the caller made."""
     own_job = env.get("HVDLIB_SECRET") not in (None, os.environ.get("HVDLIB_SECRET"))
     inherited = {item for item in os.environ.items() if is_identity(item[0])}
     if own_job:  # Its numbers may equal this rank's by chance.
         numbers = re.compile("HVDLIB_(RANK|SIZE)|HOROVOD_.*")
         inherited = {item for item in inherited if not numbers.fullmatch(item[0])}
+    # A test that has changed one of torch's is starting a job of its own, which needs the others.
+    if all(env.get(name, value) == value for name, value in for_torch.items()):
+        names = os.environ.keys() - without_torch_job(os.environ) | for_torch.keys()
+        inherited |= {item for item in os.environ.items() if item[0] in names}
     return {name: value for name, value in env.items() if (name, value) not in inherited}
 
 
 @contextlib.contextmanager
-def _hidden() -> Iterator[None]:
-    identity = {name: os.environ.pop(name) for name in list(os.environ) if is_identity(name)}
+def _hidden(for_torch: Mapping[str, str]) -> Iterator[None]:
+    names = os.environ.keys() - _without_inherited(os.environ, for_torch)
+    identity = {name: os.environ.pop(name) for name in names}
     try:
         yield
     finally:

@@ -52,17 +52,16 @@ class Worker:
     def __init__(
         self, link: Link, identity: rank_identity.Identity, configure: m.Configure
     ) -> None:
+        for_torch = torch_distributed.variables(identity, configure.master)
         if identity.size > 1:
-            rank_identity.claim()
+            rank_identity.claim(for_torch)
         self._link = link
         self._identity = identity
         self._configure = configure
         self._basetemp = Path(configure.basetemp)
         self._basetemp.mkdir(parents=True, exist_ok=True)
         shared = self._basetemp if identity.one_host else None
-        self._stores = torch_distributed.Stores(
-            torch_distributed.variables(identity, configure.master), shared
-        )
+        self._stores = torch_distributed.Stores(for_torch, shared)
         self._stores.install()
         self._world = RankWorld(link, identity)
         self._leak_tracker = hvdlib_state.LeakTracker()

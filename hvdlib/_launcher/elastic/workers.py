@@ -9,7 +9,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +21,6 @@ from hvdlib._launcher.config.plan import Plan
 from hvdlib._launcher.elastic.membership import Slot
 from hvdlib._launcher.processes import commands
 from hvdlib._launcher.processes.agent import FromAgent
-from hvdlib._launcher.processes.agent import main as agent_main
 from hvdlib._launcher.processes.agent_link import AgentLink
 from hvdlib._launcher.processes.environment import forwarded
 from hvdlib._launcher.processes.job_processes import JobProcesses, allow_many_files
@@ -68,6 +66,9 @@ class Workers(JobProcesses):
             "HOROVOD_SIZE": str(max(number + 1, self._plan.size)),
             "HOROVOD_LOCAL_RANK": str(slot.position),
             "HOROVOD_HOSTNAME": host.hostname,
+            # Alone among torch's, it stays true. Trainers take it for a sign of a launcher, and
+            # then fail for want of the others, where they would have trained a copy each.
+            "LOCAL_RANK": str(slot.position),
         }
         is_local, common = host.is_local(), self._plan.environment
         agent = None
@@ -76,7 +77,8 @@ class Workers(JobProcesses):
             agent = self._add_agent(
                 host, {number: variables}, {} if is_local else forwarded(common)
             )
-            here = [sys.executable, *commands.python_arguments(agent_main)]
+            agent.begin({})
+            here = commands.local_agent_command()
             self._start_agent(agent, here if is_local else commands.ssh_command(self._plan, host))
         except (StartError, OSError) as error:
             agent = agent or self._add_agent(host, {number: variables}, {})

@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from _hvdbase import framing
-from _hvdbase.launchers import find_launchers
-from hvdlib._launcher.processes.environment import with_thread_share
+from _hvdbase.launchers import Launcher, find_launchers
+from hvdlib._launcher.processes.environment import Master, with_thread_share
 from hvdlib._launcher.processes.local_ranks import (
     FROM_SCHEDULERS,
     GRACE_FOR_OUTPUT,
@@ -36,7 +36,7 @@ from hvdlib._net import notices
 from hvdlib._net.server import connect_to_server
 
 # Whatever a login script printed comes before this.
-GREETING = b"\0hvdrun agent 2\n"
+GREETING = b"\0hvdrun agent 3\n"
 CALLBACK_VARIABLE = "HVDRUN_AGENT"
 MOST_OUTPUT_BYTES = 1 << 20  # One read of this empties the largest pipe that a rank can ask for.
 HEARTBEATS = 8  # The launcher sends this many within the link timeout.
@@ -56,7 +56,7 @@ class ToAgent(StrEnum):
 
 
 class FromAgent(StrEnum):
-    STARTED = auto()
+    STARTED = auto()  # With the variables of torch's store, for the other agents (master).
     ERROR = auto()  # The ranks could not be started (text, status).
     OUTPUT = auto()  # The frame's body holds it (stream).
     SIGNALLED = auto()  # SIGTERM came from its host, rather than through the launcher.
@@ -72,6 +72,7 @@ class _Agent:
         self._writer = writer
         self._under_mpirun = under_mpirun
         self._ranks = LocalRanks()
+        self._master: Master | None = None
         self._exits = notices.ExitNotices()
         self._writing = threading.Lock()
         self._selector = selectors.DefaultSelector()
@@ -82,11 +83,12 @@ class _Agent:
         self._write(GREETING)
         request = self._receive()
         try:
-            self._start(request)
+            master = self._find_master(request["master"])
+            self._start(request, master)
         except StartError as error:
             self._send({"kind": FromAgent.ERROR, "text": str(error), "status": error.status})
         else:
-            self._send({"kind": FromAgent.STARTED})
+            self._send({"kind": FromAgent.STARTED, "master": master})
         reading = threading.Thread(target=self._read_commands, args=[request["link timeout"]])
         reading.start()
         self._selector.register(signals, selectors.EVENT_READ)
@@ -114,16 +116,26 @@ class _Agent:
         reading.join()
         sys.exit(1)
 
-    def _start(self, request: dict[str, Any]) -> None:
+    def _find_master(self, given: dict[str, Any]) -> dict[str, str]:
+        if "choice" not in given:
+            return dict(given.get("variables", {}))
+        try:
+            self._master = Master(*given["choice"])
+        except (OSError, ValueError) as error:
+            raise StartError(f"cannot choose MASTER_ADDR: {error}") from None
+        return self._master.variables
+
+    def _start(self, request: dict[str, Any], master: dict[str, str]) -> None:
         try:
             os.chdir(request["folder"])
             os.environ["PWD"] = request["folder"]
         except OSError as error:
             where = f"{request['folder']} on {socket.gethostname()}"
             os.write(2, os.fsencode(f"cannot enter {where} ({error.strerror}); staying at home\n"))
+        placed = _place_on_host() if self._under_mpirun else {}
         for rank, variables in request["variables"]:
             environment = with_thread_share(
-                os.environ | request["environment"] | variables,
+                os.environ | master | request["environment"] | variables | placed,
                 request["ranks on host"],
                 may_be_bound=self._under_mpirun,
             )
@@ -212,10 +224,24 @@ def _stop_daemon() -> None:
         os.kill(parent, signal.SIGTERM)
 
 
+def _mpirun() -> Launcher:
+    return next(each for each in find_launchers(os.environ) if each.may_start_mpi)
+
+
+def _place_on_host() -> dict[str, str]:
+    """mpirun has the last word, since --mpi-args can place the ranks otherwise."""
+    mpirun = _mpirun()
+    names = {
+        "LOCAL_RANK": mpirun.local_rank_variable,
+        "LOCAL_WORLD_SIZE": mpirun.local_size_variable,
+    }
+    return {name: os.environ[source] for name, source in names.items() if source in os.environ}
+
+
 def _call_back(callback: str) -> int:
     address, secret = callback.split()
-    mpirun = next(each for each in find_launchers(os.environ) if each.may_start_mpi)
-    link = connect_to_server(address, secret, int(os.environ[mpirun.rank_variable]), _CALL_SECONDS)
+    rank = int(os.environ[_mpirun().rank_variable])
+    link = connect_to_server(address, secret, rank, _CALL_SECONDS)
     link.settimeout(None)
     return link.detach()
 

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import socket
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from _hvdbase import framing
@@ -23,7 +23,8 @@ _MOST_BANNER_BYTES = 1 << 20
 class AgentLink:
     """The ranks of one agent. `send` and `hang_up` never block, even if the link is cut.
 
-    What the agent reports goes to `report`, on another thread, and ends with `GONE`.
+    Nothing is sent before `begin`. What the agent reports goes to `report`, on another thread,
+    and ends with `GONE`.
     """
 
     def __init__(
@@ -44,7 +45,17 @@ class AgentLink:
         self._forwarder = forwarder
         self._report = report
         self._outbox: queue.SimpleQueue[tuple[Any, threading.Event]] = queue.SimpleQueue()
-        self.send(**request)
+        self._request = request
+        self._has_begun = threading.Event()
+
+    def begin(self, master: Mapping[str, Any]) -> None:
+        """Lets the agent start its ranks, unless it has been told already.
+
+        `master` has their "variables" for torch's store, or the "choice" that the agent is to make.
+        """
+        if not self._has_begun.is_set():
+            self._request["master"] = master
+            self._has_begun.set()
 
     def send(self, **message: Any) -> threading.Event:
         """The event is set once the message is on its way."""
@@ -52,6 +63,7 @@ class AgentLink:
         return sent
 
     def hang_up(self) -> None:
+        self.begin({})
         self.send()
 
     def serve(self, link: socket.socket) -> None:
@@ -77,7 +89,9 @@ class AgentLink:
             self.send(kind=ToAgent.CLOSE, stream=message["stream"])
 
     def _write_messages(self, link: socket.socket) -> None:
+        self._has_begun.wait()
         with contextlib.suppress(OSError):
+            link.sendall(framing.pack(self._request))
             while True:
                 try:
                     message, sent = self._outbox.get(timeout=self._heartbeat)

@@ -31,6 +31,10 @@ def python_arguments(main: Callable[[], object]) -> list[str]:
     ]
 
 
+def local_agent_command() -> list[str]:
+    return [sys.executable, *python_arguments(agent_main)]
+
+
 def _ask(command: Sequence[str]) -> str:
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         return subprocess.run(
@@ -107,9 +111,4 @@ def mpirun_command(plan: Plan, callback: str) -> tuple[list[str], dict[str, str]
     else:
         raise StartError(f"{plan.mpirun} is neither Open MPI's nor MPICH's kind; use --gloo")
     options += ["-np", str(plan.size), *plan.mpi_arguments]
-    return [
-        plan.mpirun,
-        *options,
-        sys.executable,
-        *python_arguments(agent_main),
-    ], defaults | environment
+    return [plan.mpirun, *options, *local_agent_command()], defaults | environment

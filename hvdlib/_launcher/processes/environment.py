@@ -3,11 +3,22 @@
 import contextlib
 import os
 import re
+import secrets
+import socket
 from collections.abc import Mapping, Sequence
 
-from _hvdbase.launchers import HVDLIB_IDENTITY
+from _hvdbase.launchers import (
+    HVDLIB_IDENTITY,
+    MASTER,
+    OWN_RUN_PREFIX,
+    RUN_ID,
+    TORCH_RUN_ID,
+    without_identity,
+    without_torch_job,
+)
 from hvdlib._bootstrap.host import cpu_quota
 from hvdlib._launcher.config.hosts import Host
+from hvdlib._net import addresses
 
 # These describe this host or this login, and the other host has its own.
 _NOT_FORWARDED = re.compile(
@@ -19,10 +30,26 @@ _NOT_FORWARDED = re.compile(
 )
 
 
-def job_environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    # Those of an enclosing job would win over the new ones. Other launchers' do not, and mpirun
-    # needs Slurm's.
-    common = {name: text for name, text in inherited.items() if name not in HVDLIB_IDENTITY}
+def without_enclosing_job(inherited: Mapping[str, str]) -> dict[str, str]:
+    """Slurm's variables stay: they never win over ours, and programs read their allocation."""
+    slurm = {name: text for name, text in inherited.items() if name.startswith("SLURM_")}
+    return without_identity(inherited) | slurm
+
+
+def run_variables() -> dict[str, str]:
+    """Without torchrun's, Lightning ignores RANK and WORLD_SIZE, and may prefer Slurm's."""
+    return dict.fromkeys((RUN_ID, TORCH_RUN_ID), OWN_RUN_PREFIX + secrets.token_hex(8))
+
+
+def job_environment(inherited: Mapping[str, str], *, for_mpirun: bool) -> dict[str, str]:
+    if for_mpirun:  # It replaces MPI's variables itself, and may need those of the allocation.
+        common = {n: v for n, v in without_torch_job(inherited).items() if n not in HVDLIB_IDENTITY}
+        common[TORCH_RUN_ID] = run_variables()[TORCH_RUN_ID]
+    else:
+        common = without_enclosing_job(inherited) | run_variables()
+    for name in MASTER:
+        if not common.get(name, "").strip():
+            common.pop(name, None)
     # Ranks write to pipes, where Python would hold their output back until a buffer fills.
     common.setdefault("PYTHONUNBUFFERED", "1")
     return common
@@ -69,7 +96,39 @@ def rank_variables(hosts: Sequence[Host]) -> list[dict[str, str]]:
             "HOROVOD_CROSS_RANK": str(crosses[local].index(host)),
             "HOROVOD_CROSS_SIZE": str(len(crosses[local])),
             "HOROVOD_HOSTNAME": host.hostname,
+            "RANK": str(rank),
+            "WORLD_SIZE": str(size),
+            "LOCAL_RANK": str(local),
+            "LOCAL_WORLD_SIZE": str(len(host.ranks)),
+            "GROUP_RANK": str(node),
+            "NODE_RANK": str(node),
         }
-        for host in hosts
+        for node, host in enumerate(hosts)
         for local, rank in enumerate(host.ranks)
     ]
+
+
+class Master:
+    """Where rank 0 may serve torch's store. Made on its host, and kept for as long as the job runs.
+
+    The port is bound but not listened on. So Linux gives it to no other job or connection, however
+    late the program starts its store, and yet lets a server with SO_REUSEADDR listen there.
+    """
+
+    def __init__(self, towards: str, interfaces: str) -> None:
+        """`towards` is an address that all ranks reach, or empty if they are on one host."""
+        address = addresses.facing(towards, interfaces) if towards else addresses.LOOPBACK
+        self.variables = {"MASTER_ADDR": address.host}
+        self._resources = contextlib.ExitStack()
+        has_both = socket.has_dualstack_ipv6()  # torch then listens on both.
+        family = socket.AF_INET6 if has_both else socket.AF_INET
+        with contextlib.suppress(OSError):  # A sandbox may forbid TCP, which few jobs need.
+            holder = self._resources.enter_context(socket.socket(family))
+            if has_both:
+                holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            holder.bind(("", 0))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.variables["MASTER_PORT"] = str(holder.getsockname()[1])
+
+    def close(self) -> None:
+        self._resources.close()

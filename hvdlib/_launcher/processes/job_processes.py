@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import resource
 import secrets
 import shlex
@@ -14,6 +15,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from _hvdbase.launchers import MASTER
 from _hvdbase.processes import Reaper
 from hvdlib._launcher.config.hosts import Host
 from hvdlib._launcher.config.plan import Plan
@@ -21,7 +23,12 @@ from hvdlib._launcher.outcome import History
 from hvdlib._launcher.processes import commands
 from hvdlib._launcher.processes.agent import ToAgent
 from hvdlib._launcher.processes.agent_link import AgentLink
-from hvdlib._launcher.processes.environment import forwarded, rank_variables, with_thread_share
+from hvdlib._launcher.processes.environment import (
+    Master,
+    forwarded,
+    rank_variables,
+    with_thread_share,
+)
 from hvdlib._launcher.processes.local_ranks import (
     LocalRanks,
     StartError,
@@ -35,6 +42,8 @@ from hvdlib._net.rendezvous import Rendezvous
 from hvdlib._net.server import Server
 
 _CLOSING_SECONDS = 5.0
+# With HVDLIB_RANK a job starts without MPI, and mpirun may place a rank on another host.
+_LEFT_TO_MPI = re.compile(r"HVDLIB_.*|HOROVOD_(LOCAL_.*|CROSS_.*|HOSTNAME)")
 
 
 def allow_many_files() -> None:
@@ -57,6 +66,8 @@ class JobProcesses:
         self._report = report
         self._secret = secrets.token_hex(32)
         self._server: Server | None = None
+        self._master: Master | None = None  # If rank 0 is a child of this process.
+        self._has_shared_master = False
         self._is_local = functools.cache(lambda name: Host(name, range(0)).is_local())
         self._exits = ExitNotices()
         self._has_told_of_exit = False
@@ -86,8 +97,17 @@ class JobProcesses:
     def are_busy(self) -> bool:
         return self.local.are_busy() or not all(agent.finished for agent in self.agents)
 
+    def share_master(self, variables: Mapping[str, str]) -> None:
+        """Only rank 0's host knows a port that is free there, so the other agents wait for this."""
+        if not self._has_shared_master:
+            self._has_shared_master = True
+            for agent in self.agents:
+                agent.begin({"variables": variables})
+
     def note_exit(self, rank: int) -> None:
         """Tells the ranks that wait in `init` for this one, or will."""
+        if rank == 0:  # Perhaps it never started.
+            self.share_master({})
         if self._server is not None and self._plan.mpirun is None:
             self.rendezvous.note_exit(rank)
         elif not self.agents:
@@ -128,6 +148,8 @@ class JobProcesses:
     def close(self) -> None:
         self.local.close()
         self._exits.close()
+        if self._master is not None:
+            self._master.close()
         if self._commands_reaper is not None:
             self._commands_reaper.kill_all()
         for process in self._commands:
@@ -138,34 +160,52 @@ class JobProcesses:
     def _start_without_mpi(self, elsewhere: Sequence[Host]) -> None:
         plan = self._plan
         common = plan.environment | {"HVDLIB_SECRET": self._secret}
+        towards = ""
         if elsewhere and len(plan.hosts) > 1:
             listen_address = commands.launcher_address(plan, elsewhere)
+            towards = listen_address.host
             self._server = Server(listen_address, self._secret, self.rendezvous.serve, plan.size)
             common["HVDLIB_ADDRESS"] = self._server.address
+        if plan.hosts[0] not in elsewhere:
+            self._master = Master(towards, plan.interfaces)
         own = rank_variables(plan.hosts)
         for host in plan.hosts:
-            if host not in elsewhere:
+            variables = {rank: own[rank] for rank in host.ranks}
+            if host in elsewhere:
+                agent = self._add_agent(host, variables, forwarded(common))
+                self._run_agent(agent, commands.ssh_command(plan, host), os.environ)
+            elif self._master is None:  # By the time that it is known, this process has threads.
+                agent = self._add_agent(host, variables, common)
+                self._run_agent(agent, commands.local_agent_command(), plan.environment)
+            else:
                 for rank in host.ranks:
-                    environment = with_thread_share(common | own[rank], self._ranks_on(host))
-                    pipes = self.local.start(
-                        rank, plan.command, environment, inherits_input=not rank
-                    )
-                    for target, pipe in enumerate(pipes, 1):
-                        self._forwarder.copy(pipe, self._forwarder.open(rank, target))
-                continue
-            agent = self._add_agent(host, {r: own[r] for r in host.ranks}, forwarded(common))
-            ours, theirs = socket.socketpair()
-            with theirs:
-                command = commands.ssh_command(plan, host)
-                self._run_command(host.name, command, os.environ, theirs.fileno(), theirs.fileno())
-            self._threads.append(threading.Thread(target=agent.serve, args=[ours], daemon=True))
+                    self._start_here(rank, host, self._master.variables | common | own[rank])
+        if self._master is None:
+            self.agents[0].begin({"choice": [towards, plan.interfaces]})
+        else:
+            self.share_master(self._master.variables)
+
+    def _start_here(self, rank: int, host: Host, variables: Mapping[str, str]) -> None:
+        environment = with_thread_share(variables, self._ranks_on(host))
+        pipes = self.local.start(rank, self._plan.command, environment, inherits_input=not rank)
+        for target, pipe in enumerate(pipes, 1):
+            self._forwarder.copy(pipe, self._forwarder.open(rank, target))
+
+    def _run_agent(self, agent: AgentLink, command: list[str], env: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._run_command(agent.host, command, env, theirs.fileno(), theirs.fileno())
+        self._threads.append(threading.Thread(target=agent.serve, args=[ours], daemon=True))
 
     def _start_with_mpirun(self, elsewhere: Sequence[Host]) -> None:
         plan = self._plan
+        common = {name: plan.environment[name] for name in MASTER if name in plan.environment}
+        common["HVDLIB_SECRET"] = self._secret
+        own = rank_variables(plan.hosts)
         for host in plan.hosts:
             for rank in host.ranks:
-                variables = {"HOROVOD_RANK": str(rank), "HOROVOD_SIZE": str(plan.size)}
-                self._add_agent(host, {rank: variables}, {"HVDLIB_SECRET": self._secret})
+                variables = {n: v for n, v in own[rank].items() if not _LEFT_TO_MPI.fullmatch(n)}
+                self._add_agent(host, {rank: variables}, common)
         awaited = dict(enumerate(self.agents))
 
         def serve_client(rank: int, link: socket.socket) -> None:
@@ -176,6 +216,8 @@ class JobProcesses:
 
         listen_address = commands.launcher_address(plan, elsewhere)
         self._server = Server(listen_address, self._secret, serve_client, plan.size)
+        towards = listen_address.host if elsewhere and len(plan.hosts) > 1 else ""
+        self.agents[0].begin({"choice": [towards, plan.interfaces]})
         command, env = commands.mpirun_command(plan, f"{self._server.address} {self._secret}")
         self._run_command("mpirun", command, env, subprocess.DEVNULL if os.isatty(0) else 0, None)
 

@@ -19,7 +19,6 @@ from typing import Any
 from _hvdbase.launchers import OPEN_MPI_DEFAULTS, find_mpirun, find_program, without_identity
 from _hvdbase.processes import kill_tree
 from hvdtest._controller.connections import StartError, tail
-from hvdtest._integrations import torch_distributed
 from hvdtest._shared.case import Spec
 from hvdtest._shared.channel import Endpoint
 from hvdtest._shared.messages import Role
@@ -49,7 +48,7 @@ class Invocation:
     def __init__(self, arguments: tuple[str, ...], folder: Path) -> None:
         self.arguments = arguments
         self.folder = folder
-        self.env = without_identity(torch_distributed.without_torchrun(os.environ))
+        self.env = without_identity(os.environ)
         self.path = list(sys.path)
 
     def environment(self, changes: Mapping[str, str | None], **parameters: Any) -> dict[str, str]:
