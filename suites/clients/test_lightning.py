@@ -1,12 +1,17 @@
 import json
-from importlib.util import find_spec
+from importlib.metadata import distributions
 
 import pytest
+
+# Lightning 2 has the same name, and no Horovod strategy.
+HAS_STRATEGY = any(
+    found.version.startswith("1.") for found in distributions(name="pytorch-lightning")
+)
 
 pytestmark = [
     pytest.mark.extended,
     pytest.mark.ranks(1, timeout=300),
-    pytest.mark.skipif(not find_spec("pytorch_lightning"), reason="needs Horovod's clients"),
+    pytest.mark.skipif(not HAS_STRATEGY, reason="needs Horovod's clients"),
 ]
 
 
