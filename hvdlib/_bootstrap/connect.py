@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -18,6 +19,14 @@ from hvdlib._settings import Settings
 
 # Counts each job's starts, so that a rank that is ahead never connects to a peer's previous one.
 _starts: Counter[tuple[str, tuple[int, ...]]] = Counter()
+
+
+def address_by_name(host_names: Sequence[str], interfaces: str) -> addresses.ListenAddress:
+    """Where to listen if no server shows the way, and the ranks know only their hosts' names."""
+    if interfaces:
+        return addresses.on_interface(interfaces)
+    name = socket.gethostname()
+    return addresses.LOOPBACK if set(host_names) == {name} else addresses.ListenAddress("", name)
 
 
 def connect_hosts(

@@ -12,19 +12,21 @@ import os
 import resource
 import socket
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from io import BytesIO
-from typing import Any
+from typing import Any, TypeVar
 
 from _hvdbase import auth, framing
 from hvdlib._errors import PeerLostError
 from hvdlib._net.deadline import Deadline
 
+T = TypeVar("T")
+
 _CREDENTIALS = struct.Struct("=iII")
 _LOST = (errno.ENOTCONN, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)
 # At the peak of `init`, when Python and the engine both hold each socket.
-_DESCRIPTORS_FOR_A_PEER = 10
+_DESCRIPTORS_FOR_A_PEER = 12
 _OTHER_DESCRIPTORS = 256
 
 
@@ -45,7 +47,7 @@ class Mesh:
         resources: ExitStack,
         ranks_in_job: list[int] | None = None,
     ) -> None:
-        """Errors name the `ranks_in_job`, if the mesh joins only some."""
+        """`rank` and `size` count the mesh's members, which may be only some `ranks_in_job`."""
         self._rank = rank
         self._size = size
         self._secret = secret
@@ -64,13 +66,29 @@ class Mesh:
         return self._secret
 
     @property
+    def ranks_in_job(self) -> list[int]:
+        return self._ranks_in_job
+
+    @property
+    def own_rank_in_job(self) -> int:
+        return self._ranks_in_job[self._rank]
+
+    @property
     def links(self) -> Mapping[int, socket.socket]:
-        return self._peers
+        """By rank in the job."""
+        return {self._ranks_in_job[peer]: link for peer, link in self._peers.items()}
+
+    def by_rank_in_job(self, values: Sequence[T], absent: T, size: int = 0) -> list[T]:
+        """Spreads a value for each member over a list of at least `size` ranks."""
+        spread = [absent] * max(max(self._ranks_in_job) + 1, size)
+        for rank, value in zip(self._ranks_in_job, values, strict=True):
+            spread[rank] = value
+        return spread
 
     def among(self, ranks: list[int]) -> Mesh:
-        """The same sockets, for these ranks alone and numbered in their order."""
-        index = ranks.index(self._rank)
-        part = Mesh(index, len(ranks), self._secret, self._deadline, self._resources, ranks)
+        """The same sockets, for these members alone and numbered in their order."""
+        index, in_job = ranks.index(self._rank), [self._ranks_in_job[rank] for rank in ranks]
+        part = Mesh(index, len(ranks), self._secret, self._deadline, self._resources, in_job)
         part._peers = {i: self._peers[rank] for i, rank in enumerate(ranks) if i != index}
         return part
 
@@ -141,7 +159,8 @@ class Mesh:
         links = self._exit_links
         return [links[p].fileno() if p in links else -1 for p in range(self._size)]
 
-    def host_address(self, peer: int) -> str:
+    def host_address(self, rank_in_job: int) -> str:
+        peer = self._ranks_in_job.index(rank_in_job)
         with self._talking_to(peer):
             return str(self._peers[peer].getpeername()[0])
 

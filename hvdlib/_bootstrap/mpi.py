@@ -26,7 +26,7 @@ except (ImportError, RuntimeError) as error:
     ) from error
 
 _RECORD_BYTES = 1024
-_START_TAGS = 1024  # the tags below this are for start-up, the rest for process sets
+_START_TAGS = 1024  # the tags below this are for start-up, and each process set takes two
 _FINALIZE_SECONDS = 10
 _finalize_is_limited = False
 
@@ -92,7 +92,7 @@ class MpiJob:
     ) -> None:
         """Every rank of the job calls this, member or not."""
         most_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
-        tag = _START_TAGS + self._sets % (most_tag - _START_TAGS)
+        tag = _START_TAGS + 2 * (self._sets % ((most_tag - _START_TAGS) // 2))
         self._sets += 1
         if self.rank in ranks:
             comm = _subset(self._comm, ranks, tag)

@@ -1,5 +1,5 @@
-"""The TCP connections that carry rounds and data. Each process set has its own, and no listener
-stays open once they are made."""
+"""The TCP connections that carry rounds, data and messages. Each process set has its own, and no
+listener stays open once they are made."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 from hvdlib._bootstrap.mesh import Mesh
 from hvdlib._net.deadline import Deadline
 
-Gather = Callable[[Any], list[Any]]  # every rank of the job gives a value, and gets all
+Gather = Callable[[Any], list[Any]]  # each rank gives a value, and gets all by rank in the job
 _LOOPBACK = "127.0.0.1"
 
 
@@ -74,10 +74,10 @@ class TcpNetwork:
     def connect(
         self, key: int, ranks: list[int], gather: Gather, deadline: Deadline, resources: ExitStack
     ) -> list[list[int]]:
-        """Every rank of the job calls this. A member gets two sockets to each other member, as
-        two lists of descriptors, which close with `resources`."""
+        """Every rank in `gather` calls this. A member gets three sockets to each other member, as
+        three lists of descriptors, which close with `resources`."""
         with ExitStack() as open_listeners:
-            channels = range(2 if self.rank in ranks else 0)
+            channels = range(3 if self.rank in ranks else 0)
             listeners = [open_listeners.enter_context(self._listen(len(ranks))) for _ in channels]
             endpoints = gather([self.own_address, *(one.getsockname()[1] for one in listeners)])
             descriptors = []

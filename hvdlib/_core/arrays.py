@@ -41,6 +41,9 @@ class ArrayLibrary(Protocol[T]):
         Raises for what is no tensor, or cannot be written although `in_place`.
         """
 
+    def on_host(self, prepared: T) -> tuple[Any, object]:
+        """A copy of a GPU tensor in host memory, which `write_back` takes, and its native form."""
+
     def check_output(self, out: Any, tensor: Any) -> None:
         """Raises unless the library lets a result of `tensor` be written to `out`. Its dtype,
         shape and device are the native module's to check."""
@@ -96,6 +99,11 @@ class NumpyArrays:
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         prepared = np.asarray(array, dtype, order="C")
         return prepared, prepared, layout
+
+    def on_host(self, prepared: Any) -> tuple[Array, object]:
+        with prepared.device:
+            array = prepared.get()
+        return array, array
 
     def check_output(self, out: Any, tensor: Any) -> None:
         if isinstance(out, np.ndarray):
@@ -177,7 +185,8 @@ def _cupy_prepare(array: Any) -> tuple[Any, object]:
 
 def _cupy_write_back(array: Any, prepared: Any) -> None:
     with array.device:
-        sys.modules["cupy"].copyto(array, prepared)
+        cupy = sys.modules["cupy"]
+        cupy.copyto(array, cupy.asarray(prepared))
     _cupy_complete(array)  # also because `prepared` may go back to another stream's pool
 
 

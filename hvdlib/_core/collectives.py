@@ -1,4 +1,4 @@
-"""Horovod's collective functions, for any array library.
+"""Horovod's collective functions, the rooted ones and messages, for any array library.
 
 An adapter makes one `Collectives` and exports its bound methods. A trailing underscore writes into
 the input, and an `async` form returns a handle for `poll` and `synchronize`. A group completes as
@@ -23,15 +23,20 @@ from hvdlib._core.dispatch import (
     ALLTOALL,
     BARRIER,
     BROADCAST,
+    GATHER,
     JOIN,
+    RECV,
+    REDUCE,
     REDUCESCATTER,
+    SCATTER,
+    SEND,
     Average,
     Caller,
     as_group,
     note_rejection,
 )
 from hvdlib._core.process_set import ProcessSet, global_process_set, usable
-from hvdlib._native import Kind
+from hvdlib._native import Kind, Role
 
 _only = itemgetter(0)
 
@@ -305,6 +310,120 @@ class Collectives(Caller[T]):
     ) -> int:
         how = (None, op, prescale_factor, postscale_factor)
         return self.call(REDUCESCATTER, tensors, how, name, process_set, False, tuple)
+
+    def reduce(
+        self,
+        tensor: Any,
+        root_rank: int,
+        name: str | None = None,
+        op: int = Average,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
+    ) -> T | None:
+        """As `allreduce` on `root_rank`. The other ranks get None, and ignore `out`."""
+        how = (None, op, prescale_factor, postscale_factor, Role.PROGRAM, root_rank)
+        return self.call(REDUCE, (tensor,), how, name, process_set, out=out)[0]
+
+    def reduce_async(
+        self,
+        tensor: Any,
+        root_rank: int,
+        name: str | None = None,
+        op: int = Average,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
+    ) -> int:
+        how = (None, op, prescale_factor, postscale_factor, Role.PROGRAM, root_rank)
+        return self.call(REDUCE, (tensor,), how, name, process_set, False, _only, out)
+
+    def gather(
+        self,
+        tensor: Any,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
+    ) -> T | None:
+        """As `allgather` on `root_rank`. The other ranks get None, and ignore `out`."""
+        return self.call(GATHER, (tensor,), root_rank, name, process_set, out=out)[0]
+
+    def gather_async(
+        self,
+        tensor: Any,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        *,
+        out: T | None = None,
+    ) -> int:
+        return self.call(GATHER, (tensor,), root_rank, name, process_set, False, _only, out)
+
+    def scatter(
+        self,
+        tensor: Any,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        *,
+        splits: Any = None,
+        out: T | None = None,
+    ) -> T:
+        """This rank's rows of the root's tensor: `splits[i]` for member i, or as `reducescatter`
+        divides them. The other ranks pass a tensor that differs at most in its number of rows,
+        which may be 0, and whose values are not read."""
+        detail = root_rank, splits
+        return self.call(SCATTER, (tensor,), detail, name, process_set, out=out)[0]
+
+    def scatter_async(
+        self,
+        tensor: Any,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        *,
+        splits: Any = None,
+        out: T | None = None,
+    ) -> int:
+        detail = root_rank, splits
+        return self.call(SCATTER, (tensor,), detail, name, process_set, False, _only, out)
+
+    def send(
+        self, tensor: Any, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set
+    ) -> None:
+        """Sends to the job's rank `dst`. It may wait until that rank receives."""
+        self.message(SEND, tensor, dst, tag, process_set, blocks=True)
+
+    def send_async(
+        self, tensor: Any, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set
+    ) -> int:
+        return self.message(SEND, tensor, dst, tag, process_set, blocks=False)
+
+    def recv(
+        self,
+        tensor: T,
+        src: int | None = None,
+        tag: int = 0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Fills `tensor` with the next message that has this tag, from `src` or from any rank, and
+        returns the sender's rank. The message must have the tensor's dtype and shape."""
+        return self.message(RECV, tensor, src, tag, process_set, blocks=True)
+
+    def recv_async(
+        self,
+        tensor: T,
+        src: int | None = None,
+        tag: int = 0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        return self.message(RECV, tensor, src, tag, process_set, blocks=False)
 
     def barrier(self, process_set: ProcessSet = global_process_set) -> None:
         self.call(BARRIER, (), None, None, process_set)

@@ -25,7 +25,8 @@ from hvdlib._native import Kind, Role, Session
 # Plain integers, as in Horovod.
 Average, Sum, Adasum, Min, Max, Product = range(6)
 # A global is read several times as fast as a member of an enum.
-ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = Kind
+ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN, *_ = Kind
+*_, REDUCE, GATHER, SCATTER, SEND, RECV = Kind
 
 _BY_KEYWORD = "pass options by keyword, as in op=hvd.Sum"
 
@@ -57,8 +58,9 @@ class Caller(Generic[T]):
         """Returns a result for each tensor. Given `later`, it returns a handle instead, and
         `synchronize` gives `later(results)`.
 
-        `detail` is (average, op, prescale, postscale) to reduce, the root rank, or the splits.
-        An adapter's own allreduce adds its role. `out` is for a single tensor.
+        `detail` is (average, op, prescale, postscale) to reduce, to which an adapter's own
+        allreduce adds its role, and a rooted one that and the root rank. For the other kinds it is
+        the root rank, the splits, or both to scatter. `out` is for a single tensor.
         """
         observer = hooks.observer
         if observer is not None:
@@ -79,13 +81,17 @@ class Caller(Generic[T]):
                     copied[len(prepared)] = layout
                 prepared.append(dense)
                 inputs.append(native)
-            if kind is ALLREDUCE or kind is REDUCESCATTER:
+            if kind is ALLREDUCE or kind is REDUCESCATTER or kind is REDUCE:
                 detail = _reduction(*detail)
             elif kind is ALLTOALL and detail is not None:
                 detail = _counts(detail)
+            elif kind is SCATTER and detail[1] is not None:
+                detail = detail[0], _counts(detail[1])
             written = None
             if in_place:
                 written, results, outputs = tensors, prepared, inputs
+            elif (kind is REDUCE or kind is GATHER) and not _is_root(binding, kind, detail):
+                written, results, outputs, out = (), [], [], None
             elif out is None:
                 results, outputs = self._outputs(kind, binding, prepared)
             else:
@@ -108,6 +114,41 @@ class Caller(Generic[T]):
         gathered = session.run(native_set, kind, name, inputs, outputs, detail, copied, has_out)
         return self._finish(kind, written, results, gathered)
 
+    def message(
+        self,
+        kind: Kind,
+        tensor: Any,
+        peer: object,
+        tag: object,
+        process_set: ProcessSet,
+        *,
+        blocks: bool,
+    ) -> Any:
+        """Sends or receives. Returns a handle unless it `blocks`."""
+        if hooks.observer is not None:
+            hooks.observer("submit")
+        arrays, binding, writes = self._arrays, usable(process_set), kind is RECV
+        session = binding.session
+        dense, native, layout = arrays.prepare(tensor, writes, blocks, session)
+        if isinstance(native, tuple):  # on a GPU
+            layout = arrays.layout(tensor)
+            session.check_memory(layout, writes)
+            dense, native = arrays.on_host(dense)
+        copied = {0: layout} if writes and layout is not None else None
+
+        def finish(source: int | None) -> int | None:
+            if writes:
+                arrays.write_back(tensor, dense)
+            return source
+
+        outputs = [native] if writes else []
+        call = binding.native_set, kind, None, [native], outputs, (peer, tag), copied, False
+        return (
+            finish(session.run(*call))
+            if blocks
+            else session.submit(*call, once(finish), (), writes)
+        )
+
     def _copy(self, tensor: Any, session: Session) -> object:
         """The native form of a copy."""
         session.check_memory(self._arrays.layout(tensor), False)
@@ -128,7 +169,7 @@ class Caller(Generic[T]):
         self, kind: Kind, binding: Binding, prepared: list[Any]
     ) -> tuple[list[T], list[object]]:
         results, outputs = [], []
-        if kind is not ALLGATHER and kind is not ALLTOALL:
+        if kind not in (ALLGATHER, ALLTOALL, GATHER, SCATTER):
             for tensor in prepared:
                 shape = tensor.shape
                 if kind is REDUCESCATTER:
@@ -147,7 +188,7 @@ class Caller(Generic[T]):
                 arrays.write_back(tensor, results[index])
             if kind is ALLTOALL:
                 return [(written[0], arrays.from_counts(gathered[0][1]))]
-            return written
+            return written if written or kind not in (REDUCE, GATHER) else [None]
         if gathered is None:
             return results
         if kind is JOIN:
@@ -206,9 +247,22 @@ def malformed_splits(splits: object) -> ValueError:
 
 
 def _reduction(
-    average: object, op: object, prescale: object, postscale: object, role: Role = Role.PROGRAM
+    average: object,
+    op: object,
+    prescale: object,
+    postscale: object,
+    role: Role = Role.PROGRAM,
+    root: object = None,
 ) -> tuple[object, ...]:
-    return op if average is None else op_for_average(average, op), prescale, postscale, role
+    return op if average is None else op_for_average(average, op), prescale, postscale, role, root
+
+
+def _is_root(binding: Binding, kind: Kind, detail: Any) -> bool:
+    """The native module refuses what is no rank."""
+    with suppress(TypeError):
+        root = operator.index(detail[-1] if kind is REDUCE else detail)
+        return root == binding.ranks[binding.index or 0]
+    return False
 
 
 def _counts(splits: Any) -> list[int]:

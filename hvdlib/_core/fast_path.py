@@ -17,7 +17,7 @@ def with_fast_path(general: F, library: _native.PlainTensors, module: str) -> F:
     """
     name = general.__name__
     kind = _native.Kind[name.partition("_")[0].upper()]
-    in_place, blocks = name.endswith("_"), "_async" not in name
+    in_place, blocks = name.endswith("_") or kind is _native.Kind.RECV, "_async" not in name
     parameters = inspect.signature(general).parameters.values()
     defaults = {parameter.name: parameter.default for parameter in parameters}
     positionals = sum(parameter.kind != parameter.KEYWORD_ONLY for parameter in parameters)

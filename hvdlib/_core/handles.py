@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -41,8 +41,12 @@ def once(finish: Callable[..., Any]) -> Callable[..., Any]:
 
 def abandon_all(session: _native.Session) -> None:
     _native.expire_handles()
+    abandon(session.handles())
+
+
+def abandon(handles: Iterable[int]) -> None:
     with ExitStack() as remaining:  # A warning may be an error.
-        for handle in session.handles():
+        for handle in handles:
             remaining.callback(_abandon, handle)
 
 

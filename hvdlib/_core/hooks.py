@@ -1,10 +1,18 @@
-"""Callbacks that outlive any one job, through which the layers above the core follow it."""
+"""What outlives any one job, and through which the layers above the core follow it."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
+from hvdlib._bootstrap.job import Job
+
 # Hears "init", "submit", "wait" and "shutdown" just before each. See `harness_api.observe`.
 observer: Callable[[str], None] | None = None
+
+# The jobs that torch.distributed has started. They have no runtime, but share the timeline and
+# must end with the main thread.
+other_jobs: list[Job] = []
+os.register_at_fork(after_in_child=other_jobs.clear)
 
 # Called after the active runtime or its process sets have changed, for code that cannot ask Python.
 runtime_listeners: list[Callable[[], None]] = []

@@ -26,7 +26,7 @@ from hvdlib._core.runtime import (
     open_runtime,
 )
 from hvdlib._errors import PeerLostError, describe
-from hvdlib._settings import CheckMode, read_settings
+from hvdlib._settings import read_settings
 
 _lock = threading.RLock()  # a signal handler may shut down during init
 _last_job_stalled = False
@@ -116,9 +116,7 @@ def _join_generation(
 
 def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> Runtime:
     settings = read_settings(os.environ)
-    _native.set_stack_describer(
-        description.ignore if settings.check is CheckMode.LENIENT else description.describe
-    )
+    description.use(settings.check)
     job = start(settings, comm, agreed)
     runtime = open_runtime(job, settings, arguments)
     if job.size > 1 or was_launched():
@@ -127,8 +125,7 @@ def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> Run
         from hvdlib._bootstrap.mpi import before_finalize
 
         before_finalize(_leave_with_mpi)
-    if settings.timeline:
-        timeline.start_timeline(settings.timeline)
+    timeline.follow(job, settings.timeline, timeline.gather)
     return runtime
 
 
@@ -174,7 +171,7 @@ def _leave(how: str) -> None:
                 drop_runtime()
             if not runtime.job.session.inherited():
                 _last_job_stalled = runtime.job.session.stalled()
-                timeline.close(runtime)
+                timeline.leave(runtime.job)
 
 
 def _leave_with_mpi() -> None:

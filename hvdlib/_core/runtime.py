@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from hvdlib._bootstrap.job import Job
 from hvdlib._bootstrap.tcp import Gather
@@ -36,7 +36,6 @@ class Runtime:
         self.dormant: dict[int, ProcessSet] = {}  # by id
         self.restored: dict[tuple[int, ...], int] = {}  # ids, until the program adds the set again
         self.is_catching_up = False  # the peers have long been past what the program now runs
-        self.timeline: BinaryIO | None = None
         self.has_pinned_gpu = False  # so `pin_device` has ruled on sharing
         self.gpu_claim = ExitStack()  # see `_devices.choice`
         self.joins = 0  # that have ended; after one, the ranks have taken different steps

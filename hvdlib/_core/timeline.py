@@ -2,7 +2,7 @@
 
 The file is Chrome's JSON array format, one event a line. Viewers accept it without the closing
 bracket, so it is readable after a crash. The last rank to finish adds that bracket, and a marker
-on the rank that arrived last at each operation.
+on the rank that arrived last at each operation. A process has one file for all its jobs.
 """
 
 from __future__ import annotations
@@ -11,19 +11,23 @@ import fcntl
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 from _hvdbase.descriptors import fill_standard_descriptors
+from hvdlib._bootstrap.job import Job
+from hvdlib._core import hooks
 from hvdlib._core.objects import allgather_object
-from hvdlib._core.runtime import Runtime, current_runtime
+from hvdlib._core.runtime import current_runtime
 from hvdlib._core.warnings import warn_caller
 
 _NAME = "hvdlib: start_timeline"
 _END = b'{"ph":"M","name":"trace_end","pid":0,"args":{}}]\n'
 # Even closing one could block.
 _stalled_files: list[BinaryIO] = []
+_file: BinaryIO | None = None
+_writers: dict[str, Job] = {}  # by token
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
@@ -31,46 +35,87 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
 
     All ranks write to rank 0's `file_path`. `mark_cycles` has no effect: there are no cycles.
     """
-    runtime = current_runtime()
+    job = current_runtime().job
     stop_timeline()
-    fill_standard_descriptors()
-    rank = runtime.job.rank
-    # After this exchange, no rank is still writing an earlier timeline.
-    path = allgather_object(os.path.abspath(os.path.expanduser(file_path)), name=_NAME)[0]
-    failures = []
-    try:
-        if rank == 0:
-            with open(path, "wb") as created:
-                created.write(b"[\n")
-    except (OSError, ValueError) as error:
-        failures.append(f"rank 0: {error}")
-    allgather_object(None, name=_NAME)
-    try:
-        runtime.timeline = _open_shared(path, rank)
-    except (OSError, ValueError) as error:
-        failures.append(f"rank {rank}: {error}")
-    if problems := [found[0] for found in allgather_object(failures, name=_NAME) if found]:
-        if runtime.timeline is not None:
-            runtime.timeline.close()
-            runtime.timeline = None
-        raise ValueError(f"cannot write the timeline, on {problems[0]}")
-    assert runtime.timeline is not None
-    runtime.job.session.write_timeline_to(runtime.timeline.fileno())
+    follow(job, file_path, gather, afresh=True)
+    for other in hooks.other_jobs:
+        _record(other)
 
 
 def stop_timeline() -> None:
     """Ends this rank's part of the timeline. It does not wait for the others."""
-    close(current_runtime())
+    current_runtime()
+    for job in list(_writers.values()):
+        leave(job)
 
 
-def close(runtime: Runtime) -> None:
-    file, runtime.timeline = runtime.timeline, None
-    if file is None:
+def gather(value: Any) -> list[Any]:
+    return allgather_object(value, name=_NAME)
+
+
+def follow(
+    job: Job,
+    file_path: str | os.PathLike[str],
+    allgather: Callable[[Any], list[Any]],
+    *,
+    afresh: bool = False,
+) -> None:
+    """Adds a job to this process's timeline, which starts at `file_path` if there is none and that
+    is not empty. Every rank of the job calls it. Unless `afresh`, a file in use is continued."""
+    global _file
+    if not file_path:
+        return _record(job)
+    fill_standard_descriptors()
+    # After this exchange, no rank is still writing an earlier timeline.
+    first, path = allgather([job.rank, os.path.abspath(os.path.expanduser(file_path))])[0]
+    failure = None
+    for is_turn in (job.rank == first, job.rank != first):
+        try:
+            if is_turn and _file is None:
+                _file = _open_shared(path, job.rank, creates=job.rank == first, afresh=afresh)
+        except (OSError, ValueError) as error:
+            failure = f"rank {job.rank}: {error}"
+        if problems := list(filter(None, allgather(failure))):
+            if _file is not None and not _writers:
+                _file.close()
+                _file = None
+            raise ValueError(f"cannot write the timeline, on {problems[0]}")
+    return _record(job)
+
+
+def _record(job: Job) -> None:
+    if _file is not None:
+        _writers[job.token] = job
+        job.session.write_timeline_to(_file.fileno(), f"{job.token[:6]}:")
+
+
+def _forget_in_child() -> None:
+    global _file
+    if _file is not None:
+        _stalled_files.append(_file)
+    _file = None
+    _writers.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def leave(job: Job) -> None:
+    """The last job to leave closes the file."""
+    global _file
+    if _writers.pop(job.token, None) is None or (file := _file) is None:
         return
-    if not runtime.job.session.write_timeline_to(-1):
+    is_complete = job.session.write_timeline_to(-1, "")
+    if not _writers:
+        _file = None
+    if not is_complete:
         _stalled_files.append(file)
         warn_caller("the timeline is incomplete: its file system does not respond")
-        return
+    elif not _writers:
+        _finish(file)
+
+
+def _finish(file: BinaryIO) -> None:
     fill_standard_descriptors()
     # Each writer holds a shared lock, so only the last can get an exclusive one.
     with file, suppress(OSError):
@@ -88,17 +133,31 @@ def close(runtime: Runtime) -> None:
         fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def _open_shared(path: str, rank: int) -> BinaryIO:
-    file = open(os.open(path, os.O_RDWR | os.O_APPEND), "r+b", buffering=0)  # noqa: SIM115
-    with suppress(OSError):  # without locks the timeline stays unclosed, and still opens
-        fcntl.flock(file, fcntl.LOCK_SH)
-    title = {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+def _open_shared(path: str, rank: int, *, creates: bool, afresh: bool) -> BinaryIO:
+    flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT if creates else 0)
+    file = open(os.open(path, flags, 0o666), "r+b", buffering=0)  # noqa: SIM115
     try:
+        if creates and (afresh or not _is_in_use(file)):
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                file.truncate(0)
+            file.write(b"[\n")
+        with suppress(OSError):  # without locks the timeline stays unclosed, and still opens
+            fcntl.flock(file, fcntl.LOCK_SH)
+        title = {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
         file.write(_line(title))
     except OSError:
         file.close()
         raise
     return file
+
+
+def _is_in_use(file: BinaryIO) -> bool:
+    """By a group of other ranks. If not, it stays locked."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _line(event: dict[str, Any]) -> bytes:

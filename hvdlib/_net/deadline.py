@@ -34,6 +34,9 @@ class Deadline:
             raise self.missed(awaited)
         return min(left, 1e6)  # poll() counts milliseconds in 32 bits
 
+    def is_near(self) -> bool:
+        return 0 < self._seconds < time.monotonic() - self._start + 1
+
     def missed(self, awaited: Iterable[int]) -> PeerLostError:
         ranks = list(awaited)
         return PeerLostError(

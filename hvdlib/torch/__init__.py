@@ -4,6 +4,7 @@
 from hvdlib.torch import _internals  # noqa: F401
 
 # isort: split
+from _hvdbase.torch_backend import register as _register_backend
 from hvdlib import _api, allgather_object, broadcast_object, poll, synchronize
 from hvdlib._api import *  # noqa: F403
 from hvdlib._core import module_views as _views
@@ -25,6 +26,8 @@ from hvdlib.torch._collectives import (
     broadcast_,
     broadcast_async,
     broadcast_async_,
+    gather,
+    gather_async,
     grouped_allgather,
     grouped_allgather_async,
     grouped_allreduce,
@@ -33,8 +36,16 @@ from hvdlib.torch._collectives import (
     grouped_allreduce_async_,
     grouped_reducescatter,
     grouped_reducescatter_async,
+    recv,
+    recv_async,
+    reduce,
+    reduce_async,
     reducescatter,
     reducescatter_async,
+    scatter,
+    scatter_async,
+    send,
+    send_async,
 )
 from hvdlib.torch._compression import Compression
 from hvdlib.torch._device import pin_device
@@ -66,6 +77,8 @@ __all__ = [
     "diverged_parameters",
     "elastic",
     "empty",
+    "gather",
+    "gather_async",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -77,13 +90,22 @@ __all__ = [
     "join",
     "pin_device",
     "poll",
+    "recv",
+    "recv_async",
+    "reduce",
+    "reduce_async",
     "reducescatter",
     "reducescatter_async",
+    "scatter",
+    "scatter_async",
+    "send",
+    "send_async",
     "sparse_allreduce_async",
     "synchronize",
 ]
 __all__ += _api.__all__
 
+_register_backend()
 _views.add_common_submodules(__name__)
 _views.add_submodule(__name__, "optimizer", ["DistributedOptimizer"])
 _views.add_submodule(__name__, "sync_batch_norm", ["SyncBatchNorm"])

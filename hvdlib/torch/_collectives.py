@@ -55,6 +55,10 @@ class TorchCollectives(Collectives[Tensor]):
                 return [results] if kind == ALLTOALL else list(results)
         return super().call(kind, tensors, detail, name, process_set, in_place, later, out)
 
+    def message(self, *arguments: Any, blocks: bool) -> Any:
+        run = untraced(super().message) if is_compiling() else super().message
+        return run(*arguments, blocks=blocks)
+
     @property
     def join(self) -> Callable[..., int]:
         """Stored pickles refer to `hvd.join` as this attribute."""
@@ -93,6 +97,11 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.call.kind not in _GRADIENTS:
+            raise NotImplementedError(
+                f"{ctx.call.kind.name.lower()} has no gradient; use allreduce, allgather or "
+                "alltoall where one must flow back"
+            )
         gradients = _GRADIENTS[ctx.call.kind](ctx, ctx.call, [incoming[i] for i in ctx.chosen])
         by_input = dict(zip(ctx.chosen, gradients, strict=True))
         return None, *(by_input.get(i) for i in range(len(ctx.needs_input_grad) - 1))
@@ -168,6 +177,16 @@ reducescatter = with_fast_path(collectives.reducescatter, PLAIN_TENSORS, "hvdlib
 reducescatter_async = with_fast_path(collectives.reducescatter_async, PLAIN_TENSORS, "hvdlib.torch")
 grouped_reducescatter = collectives.grouped_reducescatter
 grouped_reducescatter_async = collectives.grouped_reducescatter_async
+reduce = collectives.reduce
+reduce_async = collectives.reduce_async
+gather = collectives.gather
+gather_async = collectives.gather_async
+scatter = collectives.scatter
+scatter_async = collectives.scatter_async
+send = with_fast_path(collectives.send, PLAIN_TENSORS, "hvdlib.torch")
+send_async = with_fast_path(collectives.send_async, PLAIN_TENSORS, "hvdlib.torch")
+recv = with_fast_path(collectives.recv, PLAIN_TENSORS, "hvdlib.torch")
+recv_async = with_fast_path(collectives.recv_async, PLAIN_TENSORS, "hvdlib.torch")
 barrier = collectives.barrier
 # Without what `hvd.join` does for optimizers.
 plain_join = functools.partial(Collectives.join, collectives)

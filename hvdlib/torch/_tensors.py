@@ -51,6 +51,10 @@ class TorchTensors:
         prepared = tensor.detach().resolve_conj().resolve_neg().contiguous()
         return prepared, native_form(prepared), layout
 
+    def on_host(self, prepared: Tensor) -> tuple[Tensor, object]:
+        copy = prepared.detach().cpu()
+        return copy, native_form(copy)
+
     def check_output(self, out: Any, tensor: Any) -> None:
         if not isinstance(out, Tensor):
             raise ValueError(f"out must be a torch tensor, not {type(out)}")

@@ -101,11 +101,26 @@ enum class Kind : uint8_t {
   kReducescatter,
   kBarrier,
   kJoin,
+  // Only operations have the kinds from here on. See `runs_as`.
+  kReduce,
+  kGather,
+  kScatter,
+  kSend,
+  kRecv,
 };
 
-constexpr bool reduces(Kind kind) {
-  return kind == Kind::kAllreduce || kind == Kind::kReducescatter;
+// A reduce is a reducescatter in which the root gets all rows. A gather or scatter is an alltoall
+// in which only the root receives or sends.
+constexpr Kind runs_as(Kind kind) {
+  if (kind == Kind::kGather || kind == Kind::kScatter) return Kind::kAlltoall;
+  return kind == Kind::kReduce ? Kind::kReducescatter : kind;
 }
+
+constexpr bool reduces(Kind kind) {
+  return kind == Kind::kAllreduce || runs_as(kind) == Kind::kReducescatter;
+}
+constexpr bool has_root(Kind kind) { return kind == Kind::kBroadcast || runs_as(kind) != kind; }
+constexpr bool is_message(Kind kind) { return kind >= Kind::kSend; }
 
 // A member's rows in a reducescatter. The first get one more when the rows do not divide evenly.
 constexpr size_t scattered_rows(size_t rows, size_t members, size_t member) {
@@ -129,7 +144,8 @@ struct Collective {
   // By member, whether it has joined and so has no input. Empty if none has.
   std::vector<bool> absent;
   // By member: the part of the input meant for it (alltoall, reducescatter), and the part of the
-  // output that comes from it (alltoall, allgather).
+  // output that comes from it (alltoall, allgather). The latter may lie apart and in any order,
+  // and an allgather's input may be its own part.
   std::vector<Range> outgoing;
   std::vector<Range> incoming;
   // The most bytes that any member has for any other, which sets the number of steps.

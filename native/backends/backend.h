@@ -5,6 +5,7 @@
 #include "algorithms/collective.h"
 #include "algorithms/task.h"
 #include "transport/channel.h"
+#include "transport/streams.h"
 
 namespace hvd {
 
@@ -26,6 +27,7 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual ControlChannel& control() = 0;
+  virtual ByteStreams& streams() = 0;
   // Collectives run one at a time, in the same order on every member. `collective` outlives the
   // task.
   virtual Task run(const Collective& collective) = 0;

@@ -70,6 +70,7 @@ class GpuResources::SetBackend final : public Backend {
   }
 
   ControlChannel& control() override { return host_->control(); }
+  ByteStreams& streams() override { return host_->streams(); }
   Task run(const Collective& collective) override {
     return collective.on_gpu ? run_on_gpu(collective) : host_->run(collective);
   }

@@ -6,6 +6,8 @@
 #include <optional>
 
 #include "algorithms/host/staged.h"
+#include "backends/routed_streams.h"
+#include "transport/mpi/streams.h"
 #include "transport/mpi/transport.h"
 #include "transport/network_channel.h"
 
@@ -27,6 +29,8 @@ class MpiBackend final : public Backend {
       : constants_(mpi.constants),
         control_(std::make_unique<MpiControlTransport>(mpi, set.job_comm, set.tag, set.ranks),
                  flat_neighbours(set)),
+        streams_(std::make_unique<MpiStreams>(mpi, set.job_comm, set.message_tag(), set.ranks),
+                 nullptr, {set.self}, kernels),
         transport_(mpi, set.set_comm),
         channel_(transport_, set.ranks.size(), set.self),
         chunk_(transport_.allocate(kChunkBytes)),
@@ -38,6 +42,7 @@ class MpiBackend final : public Backend {
   }
 
   ControlChannel& control() override { return control_; }
+  ByteStreams& streams() override { return streams_; }
 
   Task run(const Collective& collective) override {
     if (collective.kind == Kind::kBroadcast) return broadcast(collective);
@@ -121,6 +126,7 @@ class MpiBackend final : public Backend {
 
   const MpiConstants constants_;
   TreeControlChannel control_;
+  RoutedStreams streams_;
   MpiDataTransport transport_;
   NetworkDataChannel channel_;
   std::byte* const chunk_;

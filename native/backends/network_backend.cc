@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "algorithms/network/two_level.h"
+#include "backends/routed_streams.h"
 #include "transport/network_channel.h"
 
 namespace hvd {
@@ -30,7 +31,9 @@ class NetworkBackend final : public Backend {
  public:
   NetworkBackend(Network network, const Kernels& kernels)
       : transport_(std::move(network.transport)),
-        local_(network.local ? std::move(network.local) : std::make_unique<SingleMemberChannel>()),
+        local_(network.local.data ? network.local.data : std::make_shared<SingleMemberChannel>()),
+        streams_(std::move(network.streams), network.local.streams, network.topology.local(),
+                 kernels),
         control_(std::move(network.control_transport),
                  TreeNeighbours::of(network.topology.host_of, network.topology.self)),
         flat_(*transport_, network.topology.members(), network.topology.self),
@@ -41,6 +44,7 @@ class NetworkBackend final : public Backend {
   }
 
   ControlChannel& control() override { return control_; }
+  ByteStreams& streams() override { return streams_; }
   Task run(const Collective& collective) override { return algorithms_.run(collective); }
   void abandon() override { transport_->abandon(); }
 
@@ -50,7 +54,8 @@ class NetworkBackend final : public Backend {
 
  private:
   const std::unique_ptr<DataTransport> transport_;
-  const std::unique_ptr<DataChannel> local_;
+  const std::shared_ptr<DataChannel> local_;
+  RoutedStreams streams_;
   TreeControlChannel control_;
   NetworkDataChannel flat_;
   TwoLevel algorithms_;

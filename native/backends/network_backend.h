@@ -8,12 +8,18 @@
 
 namespace hvd {
 
+// These join the members of one host, and are null if it has only one.
+struct HostChannels {
+  std::shared_ptr<DataChannel> data;
+  std::shared_ptr<ByteStreams> streams;
+};
+
 struct Network {
   Topology topology;
   std::unique_ptr<ControlTransport> control_transport;
   std::unique_ptr<DataTransport> transport;
-  std::unique_ptr<DataChannel>
-      local;  // joins the members of this host; null if there is only this one
+  std::unique_ptr<ByteStreams> streams;
+  HostChannels local;
 };
 
 // Shared memory within hosts, and TCP or MPI between them. With one member on each host it is the

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "algorithms/host/cma.h"
+#include "algorithms/host/message_rings.h"
 #include "algorithms/host/ring_broadcast.h"
 #include "algorithms/host/staged.h"
 #include "transport/shm/peer_memory.h"
@@ -29,13 +30,15 @@ struct RegionLayout {
         control(revoked + sizeof(SharedFlag)),
         channel(control + ShmControlChannel::footprint(members)),
         ring(channel + ShmDataChannel::footprint(members, chunk_bytes)),
-        end(ring + ShmRing::footprint(members, ring_capacity)) {}
+        messages(ring + ShmRing::footprint(members, ring_capacity)),
+        end(messages + MessageRings::footprint(members)) {}
 
   size_t ring_capacity;
   size_t revoked;
   size_t control;
   size_t channel;
   size_t ring;
+  size_t messages;
   size_t end;
 };
 
@@ -57,6 +60,7 @@ class ShmBackend final : public Backend {
         channel_(region_->data() + at.channel, peers, tuning.sizes),
         ring_(region_->data() + at.ring, peers, at.ring_capacity),
         broadcast_(ring_, kernels),
+        streams_(region_->data() + at.messages, peers, kernels),
         memory_(pids),
         zero_copy_(channel_, std::move(heaps),
                    reinterpret_cast<SharedFlag*>(region_->data() + at.revoked)->is_set, kernels),
@@ -64,6 +68,7 @@ class ShmBackend final : public Backend {
         kernels_(kernels) {}
 
   ControlChannel& control() override { return control_; }
+  ByteStreams& streams() override { return streams_; }
 
   Task run(const Collective& collective) override {
     if (collective.shared) return zero_copy_.allreduce(collective);
@@ -116,23 +121,27 @@ class ShmBackend final : public Backend {
   ShmDataChannel channel_;
   ShmRing ring_;
   RingBroadcast broadcast_;
+  MessageRings streams_;
   PeerMemory memory_;
   ZeroCopy zero_copy_;
   size_t cma_threshold_;
   const Kernels& kernels_;
 };
 
-class MappedDataChannel final : public ShmDataChannel {
- public:
-  MappedDataChannel(std::shared_ptr<ShmArena> arena, std::unique_ptr<ShmRegion> region,
-                    const ShmPeers& peers, const ShmSizes& sizes)
-      : ShmDataChannel(region->data(), peers, sizes),
-        arena_(std::move(arena)),
-        region_(std::move(region)) {}
+// The part of a region that a set across hosts uses.
+struct MappedChannels {
+  MappedChannels(std::shared_ptr<ShmArena> whole, std::unique_ptr<ShmRegion> own,
+                 const RegionLayout& at, const ShmPeers& peers, const ShmSizes& sizes,
+                 const Kernels& kernels)
+      : arena(std::move(whole)),
+        region(std::move(own)),
+        data(region->data() + at.channel, peers, sizes),
+        streams(region->data() + at.messages, peers, kernels) {}
 
- private:
-  std::shared_ptr<ShmArena> arena_;
-  std::unique_ptr<ShmRegion> region_;
+  std::shared_ptr<ShmArena> arena;
+  std::unique_ptr<ShmRegion> region;
+  ShmDataChannel data;
+  MessageRings streams;
 };
 
 }  // namespace
@@ -157,27 +166,24 @@ ShmPeers ShmResources::peers_of(const std::vector<int>& ranks) const {
   return peers;
 }
 
-size_t ShmResources::reserve_channel(size_t members) {
-  return members < 2
-             ? 0
-             : arena_->reserve(ShmDataChannel::footprint(members, tuning_.sizes.chunk_bytes));
+size_t ShmResources::reserve(size_t members, bool alone) {
+  const size_t bytes = RegionLayout(members, tuning_.sizes.chunk_bytes).end;
+  return alone ? arena_->reserve_alone(bytes) : arena_->reserve(bytes);
 }
 
-std::unique_ptr<DataChannel> ShmResources::open_channel(size_t offset,
-                                                        const std::vector<int>& ranks) const {
-  if (ranks.size() < 2) return nullptr;
-  const size_t bytes = ShmDataChannel::footprint(ranks.size(), tuning_.sizes.chunk_bytes);
-  return std::make_unique<MappedDataChannel>(arena_, arena_->map(offset, bytes, ranks.size()),
-                                             peers_of(ranks), tuning_.sizes);
+HostChannels ShmResources::open_channels(size_t offset, const std::vector<int>& ranks) const {
+  if (ranks.size() < 2) return {};
+  const RegionLayout layout(ranks.size(), tuning_.sizes.chunk_bytes);
+  const auto owner =
+      std::make_shared<MappedChannels>(arena_, arena_->map(offset, layout.end, ranks.size()),
+                                       layout, peers_of(ranks), tuning_.sizes, kernels_);
+  return {.data = {owner, &owner->data}, .streams = {owner, &owner->streams}};
 }
 
-std::unique_ptr<Backend> ShmResources::open(const std::vector<int>& ranks) {
+std::unique_ptr<Backend> ShmResources::open(size_t offset, const std::vector<int>& ranks) const {
   const size_t members = ranks.size();
   const RegionLayout layout(members, tuning_.sizes.chunk_bytes);
-  const size_t offset = arena_->reserve(layout.end);
   const ShmPeers peers = peers_of(ranks);
-  if (peers.self == members) return nullptr;
-
   std::vector<pid_t> pids;
   Heaps heaps{.own = heaps_.own, .peers = {}};
   for (const int rank : ranks) {

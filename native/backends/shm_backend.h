@@ -7,6 +7,7 @@
 
 #include "algorithms/host/zero_copy.h"
 #include "backends/backend.h"
+#include "backends/network_backend.h"
 #include "transport/shm/arena.h"
 #include "transport/shm/channel.h"
 
@@ -25,13 +26,12 @@ class ShmResources {
   ShmResources(Descriptor memfd, size_t rank, std::vector<pid_t> pids, ShmTuning tuning,
                const Kernels& kernels, Heaps heaps = {});
 
-  // Every rank of this host calls this for every set that lies on it, in the same order. Null for a
-  // non-member.
-  std::unique_ptr<Backend> open(const std::vector<int>& ranks);
-  // For a set that spans hosts. Every rank of this host reserves room for the set's members on it,
-  // in the same order, and those members then open it.
-  size_t reserve_channel(size_t members);
-  std::unique_ptr<DataChannel> open_channel(size_t offset, const std::vector<int>& ranks) const;
+  // Room for a set's members on this host, which then open it at the offset that this returns.
+  // Every rank of the host calls it, in the same order, or else one member does so `alone`.
+  size_t reserve(size_t members, bool alone);
+  std::unique_ptr<Backend> open(size_t offset, const std::vector<int>& ranks) const;
+  // For a set that spans hosts. `ranks` are its members on this one.
+  HostChannels open_channels(size_t offset, const std::vector<int>& ranks) const;
   // The peers ring it after each step. The pointer keeps the memory mapped.
   std::shared_ptr<Doorbell> doorbell() const { return {arena_, &arena_->doorbell(rank_)}; }
 

@@ -87,6 +87,11 @@ void bind_enums(py::module_& module) {
       .value("REDUCESCATTER", Kind::kReducescatter)
       .value("BARRIER", Kind::kBarrier)
       .value("JOIN", Kind::kJoin)
+      .value("REDUCE", Kind::kReduce)
+      .value("GATHER", Kind::kGather)
+      .value("SCATTER", Kind::kScatter)
+      .value("SEND", Kind::kSend)
+      .value("RECV", Kind::kRecv)
       .finalize();
   py::native_enum<Role>(module, "Role", "enum.IntEnum")
       .value("PROGRAM", Role::kProgram)
@@ -188,6 +193,7 @@ void bind_options(py::module_& module) {
       .def("poll_for_peers",
            [](SessionOptions& options) { options.engine.peers_ring_doorbell = false; })
       .def_readwrite("nccl_paths", &SessionOptions::nccl_paths)
+      .def_readwrite("in_order", &SessionOptions::in_order)
       .def("limit_threads", [](SessionOptions& options, unsigned long only_thread) {
         options.engine.background_thread = false;
         options.only_thread = only_thread;
@@ -205,7 +211,8 @@ void bind_options(py::module_& module) {
 void bind_session(py::module_& module) {
   py::class_<GpuMemory>(module, "GpuMemory").def("copy_to", &copy_gathered);
 
-  [[maybe_unused]] const py::class_<Placement> placement_type(module, "Placement");
+  py::class_<Placement>(module, "Placement")
+      .def(py::init<std::vector<int>, std::vector<int>, size_t>());
 
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init<const SessionOptions&, py::dict>())
@@ -217,9 +224,18 @@ void bind_session(py::module_& module) {
              session.add_mpi_set(key, mpi, {job_comm, tag, set_comm, std::move(ranks), self},
                                  placement);
            })
-      .def("reserve_placement", &Session::reserve_placement)
+      .def("reserve_memory", &Session::reserve_memory)
       .def("add_tcp_set", &Session::add_tcp_set)
       .def("remove_set", &Session::remove_set)
+      .def("leave_set", [](Session& session, SetKey key,
+                           py::handle how) { session.leave_set(key, encode_text(how)); })
+      .def("abort_set", [](Session& session, SetKey key,
+                           py::handle how) { session.abort_set(key, encode_text(how)); })
+      .def("await_completion", &Session::await_completion)
+      .def("note_completion",
+           [](const Session& session) { session.engine().registry().completions().add(); })
+      .def("has_ended", [](const Session& session) { return session.engine().has_ended(); })
+      .def("exited_ranks", [](const Session& session) { return session.engine().exited_ranks(); })
       .def("bind_set",
            [](std::shared_ptr<Session> session, int id, SetKey key, std::vector<int> ranks,
               size_t index) {

@@ -52,4 +52,22 @@ class alignas(128) Doorbell {
   std::atomic<uint32_t> rung_{0};  // by `ring_once`, since a thread last began to sleep
 };
 
+// A number that threads can wait to see change.
+class EventCount {
+ public:
+  void add() {
+    count_.fetch_add(1);
+    doorbell_.ring();
+  }
+  // Returns the number, once it differs from `seen` or after the time limit, and perhaps sooner.
+  uint64_t await(uint64_t seen, std::chrono::nanoseconds limit) {
+    doorbell_.sleep_if([&] { return count_.load() == seen; }, limit);
+    return count_.load();
+  }
+
+ private:
+  Doorbell doorbell_;
+  std::atomic<uint64_t> count_{0};
+};
+
 }  // namespace hvd

@@ -86,9 +86,16 @@ Engine::Engine(const EngineOptions& options, const Kernels& kernels,
                          n.peer_exits.push_back(peer_exit);
                        });
                      },
+                 .left_set =
+                     [this](const PeerExit& peer_exit) {
+                       post_event([&](WatchdogEvents& n) { n.set_exits.push_back(peer_exit); });
+                     },
                  .draining =
-                     [this](int rank) {
-                       post_event([&](WatchdogEvents& n) { n.draining.push_back(rank); });
+                     [this](int rank, std::optional<SetKey> only) {
+                       post_event([&](WatchdogEvents& n) {
+                         if (only) return void(n.draining_sets.emplace_back(rank, *only));
+                         n.draining.push_back(rank);
+                       });
                      },
                  .stalled =
                      [this](const Failure& stall) {
@@ -127,8 +134,63 @@ void Engine::remove_set(SetKey key) {
   }
 }
 
+void Engine::close_set(SetKey key, const std::string& how, const Failure& failure) {
+  take_submitted();
+  const auto found = sets_.find(key);
+  if (found == sets_.end() || found->second->closed()) return;
+  SetRunner& set = *found->second;
+  const std::optional<Failure>& loss = set.first_loss();
+  watchdog_.announce_set_exit({.rank = options_.rank,
+                               .cause = lost_by(loss ? how + " after " + loss->message : how),
+                               .secondary = static_cast<uint8_t>(loss.has_value()),
+                               .progress_by_set = {set.progress()}});
+  set.close(failure);
+}
+
+void Engine::abort_set(SetKey key, const std::string& how) {
+  const Driving driving(*this);
+  const std::scoped_lock lock(drive_mutex_);
+  close_set(key, how, own_failure(lost_by(how)));
+}
+
+void Engine::leave_set(SetKey key, const std::string& how, const Interrupted& interrupted) {
+  const Driving driving(*this);
+  registry_.close_set(key);
+  drain(key, interrupted);
+  abort_set(key, how);
+  remove_set(key);
+}
+
+Failure Engine::explain_timeout(const Operation& operation, double waited) {
+  const Diagnosis diagnosis = watchdog_.explain(operation, waited);
+  return {.kind = FailureKind::kStall,
+          .message = "Timed out: " + diagnosis.headline + diagnosis.table,
+          .ranks = diagnosis.missing};
+}
+
+void Engine::time_out(const Operation& operation, double waited) {
+  const Failure failure = explain_timeout(operation, waited);
+  const Driving driving(*this);
+  const std::scoped_lock lock(drive_mutex_);
+  if (operation.done()) return;
+  close_set(operation.set, "timed out in " + describe_call(operation), failure);
+}
+
+// Once it is matched, only the time counts in which no data moves.
+Engine::Interrupted Engine::with_timeout(const Operation& operation,
+                                         const Interrupted& interrupted) {
+  return [&, since = Backoff::Clock::now(), activity = registry_.activity()]() mutable {
+    const Backoff::Clock::time_point now = Backoff::Clock::now();
+    const bool has_moved = std::exchange(activity, registry_.activity()) != registry_.activity();
+    if (has_moved && operation.state.load() != Operation::State::kPending) since = now;
+    const double waited = std::chrono::duration<double>(now - since).count();
+    if (waited >= operation.timeout) time_out(operation, waited);
+    return interrupted && interrupted();
+  };
+}
+
 void Engine::submit(const std::shared_ptr<Operation>& operation, bool will_wait) {
-  if (options_.compare_sites && !operation->name) {
+  if (options_.compare_sites && !operation->name && !is_message(operation->signature.kind)) {
     operation->signature.strict_site = file_and_line(text_of(operation->site));
   }
   CallingThreads::add_this_thread();
@@ -140,9 +202,10 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, bool will_wait)
 bool Engine::wait(Operation& operation, const Interrupted& interrupted, bool answers_sync) {
   const Driving driving(*this);
   operation.waiters.fetch_add(1, std::memory_order_relaxed);
+  const Interrupted timed = operation.timeout > 0 ? with_timeout(operation, interrupted) : nullptr;
   const bool ended = drive_until(
       [&] { return operation.done() || (answers_sync && registry_.is_held_up(operation)); },
-      waiter_policy_, interrupted);
+      waiter_policy_, timed ? timed : interrupted);
   operation.waiters.fetch_sub(1, std::memory_order_relaxed);
   const bool done = ended && operation.done();
   if (done) collect(operation);
@@ -272,6 +335,13 @@ void Engine::take_events() {
   }
   if (events.stall) leave_job(*events.stall);
   if (ended_) return;
+  for (const auto& [rank, key] : events.draining_sets) {
+    if (const auto set = sets_.find(key); set != sets_.end()) set->second->answer_for(rank);
+  }
+  for (const PeerExit& peer_exit : events.set_exits) {
+    const auto set = sets_.find(static_cast<SetKey>(peer_exit.progress_by_set.front().set));
+    if (set != sets_.end()) set->second->note_peer_exit(peer_exit);
+  }
   for (const auto& [key, set] : sets_) {
     for (const int rank : events.draining) set->answer_for(rank);
     for (const PeerExit& peer_exit : events.peer_exits) set->note_peer_exit(peer_exit);
@@ -310,9 +380,10 @@ void Engine::leave_job(const Failure& cause) {
   ended_ = own_failure(cause);
   stalled_.store(cause.kind == FailureKind::kStall);
   broken_.store(true);
+  has_ended_.store(true);
   PeerExit own_exit{.rank = options_.rank, .cause = cause, .secondary = 0, .progress_by_set = {}};
   for (const auto& [key, set] : sets_) {
-    own_exit.progress_by_set.push_back({.set = key, .progress = set->progress()});
+    own_exit.progress_by_set.push_back(set->progress());
     const std::optional<Failure>& loss = set->first_loss();
     if (!loss || own_exit.secondary != 0 || cause.kind == FailureKind::kStall) continue;
     own_exit.secondary = 1;
@@ -330,19 +401,22 @@ void Engine::abort(const std::string& how) {
   leave_job(lost_by(how));
 }
 
-void Engine::drain(const std::string& how, const Interrupted& interrupted) {
-  const auto all_drained = [this] {
+void Engine::drain(std::optional<SetKey> only, const Interrupted& interrupted) {
+  const auto all_drained = [&] {
     const std::scoped_lock lock(drive_mutex_);
-    return std::ranges::all_of(sets_, [](const auto& set) { return set.second->drained(); });
+    return std::ranges::all_of(sets_, [&](const auto& set) {
+      return only.value_or(set.first) != set.first || set.second->drained();
+    });
   };
   {
     const std::scoped_lock lock(drive_mutex_);
-    registry_.close(ended_.value_or(own_failure(lost_by(how))));
     take_submitted();
-    for (const auto& [key, set] : sets_) set->drain();
+    for (const auto& [key, set] : sets_) {
+      if (only.value_or(key) == key) set->drain();
+    }
   }
   if (all_drained()) return;
-  watchdog_.announce_draining();
+  watchdog_.announce_draining(only);
   uint64_t activity = registry_.activity();
   auto active_at = Backoff::Clock::now();
   drive_until(all_drained, waiter_policy_, [&] {
@@ -361,7 +435,11 @@ bool Engine::shutdown(const std::string& how, const Interrupted& interrupted) {
   background_doorbell_.ring();
   doorbell_->ring();
   if (background_.joinable()) background_.join();
-  drain(how, interrupted);
+  {
+    const std::scoped_lock lock(drive_mutex_);
+    registry_.close(ended_.value_or(own_failure(lost_by(how))));
+  }
+  drain(std::nullopt, interrupted);
   if (std::exchange(stopped_, true)) return false;
   {
     const std::scoped_lock lock(drive_mutex_);

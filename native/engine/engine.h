@@ -43,7 +43,12 @@ class Engine {
   ~Engine();
 
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
+  // All members remove it, with nothing outstanding.
   void remove_set(SetKey key);
+  // As `shutdown`, for one set, which the other members must have added. `how` is as there.
+  void leave_set(SetKey key, const std::string& how, const Interrupted& interrupted);
+  // As `abort`, likewise. The set stays, and fails every operation.
+  void abort_set(SetKey key, const std::string& how);
 
   // Throws std::invalid_argument if the operation may not start. A caller that is about to wait
   // says so, and no other thread is woken.
@@ -59,6 +64,10 @@ class Engine {
   // Waits for any condition, and returns whether it holds. Whoever makes it hold calls `wake`.
   bool drive(const std::function<bool()>& done, const Interrupted& interrupted);
   void wake() { doorbell_->ring(); }
+  // The error for a wait that has timed out after so many seconds.
+  Failure explain_timeout(const Operation& operation, double waited);
+  // Unless the operation is done, fails it and its set with that error.
+  void time_out(const Operation& operation, double waited);
 
   // Fails every operation, here and on the peers. On return the engine touches no tensor.
   // `how` continues "rank 3 ...", in these two.
@@ -70,6 +79,8 @@ class Engine {
   // Whether this rank has aborted, or knows that a peer has left.
   bool broken() const { return broken_.load(); }
   bool stalled() const { return stalled_.load(); }
+  bool has_ended() const { return has_ended_.load(); }
+  std::vector<int> exited_ranks() { return watchdog_.exited_ranks(); }
   uint64_t status_requests() const { return watchdog_.status_requests(); }
   Registry& registry() { return registry_; }
 
@@ -78,6 +89,8 @@ class Engine {
   struct WatchdogEvents {
     std::vector<PeerExit> peer_exits;
     std::vector<int> draining;
+    std::vector<PeerExit> set_exits;
+    std::vector<std::pair<int, SetKey>> draining_sets;
     std::optional<Failure> stall;
   };
 
@@ -90,13 +103,15 @@ class Engine {
   bool background_has_work() const;
   template <typename Edit>
   void post_event(Edit edit);
-  void drain(const std::string& how, const Interrupted& interrupted);
+  Interrupted with_timeout(const Operation& operation, const Interrupted& interrupted);
+  void drain(std::optional<SetKey> only, const Interrupted& interrupted);
 
   // These need drive_mutex_.
   bool advance(size_t spins);
   void take_submitted();
   void take_events();
   void leave_job(const Failure& cause);
+  void close_set(SetKey key, const std::string& how, const Failure& failure);
   Failure own_failure(const Failure& cause) const;
 
   const EngineOptions options_;
@@ -114,6 +129,7 @@ class Engine {
   std::atomic<bool> needs_polling_{false};
   std::atomic<bool> broken_{false};
   std::atomic<bool> stalled_{false};
+  std::atomic<bool> has_ended_{false};
   std::atomic<bool> stopping_{false};
 
   std::recursive_mutex shutdown_mutex_;  // outside all other locks

@@ -65,11 +65,8 @@ void Payloads::deliver(Operation& operation, const RowCounts* row_counts) {
 void Payloads::reduce(const Operation& operation) {
   const TensorType& type = operation.signature.tensors.front();
   const size_t members = ranks_.size();
-  Range own{.begin = 0, .end = type.bytes()};
-  if (operation.signature.kind == Kind::kReducescatter) {
-    own =
-        scattered_range(static_cast<size_t>(type.shape.front()), type.row_bytes(), members, self_);
-  }
+  const Range own = share_of(operation.signature, type, ranks_, self_);
+  if (own.size() == 0) return;
   for (size_t member = 0; member < members; ++member) {
     sources_[member] = part_of(member, own.begin, own.size());
   }
@@ -80,18 +77,21 @@ void Payloads::reduce(const Operation& operation) {
 void Payloads::gather(Operation& operation, const RowCounts& row_counts) const {
   const size_t row_bytes = operation.signature.tensors.front().row_bytes();
   const auto bytes_of = [row_bytes](int64_t rows) { return static_cast<size_t>(rows) * row_bytes; };
-  const size_t part = operation.signature.kind == Kind::kAlltoall ? self_ : 0;
+  const size_t part = operation.signature.kind == Kind::kAllgather ? 0 : self_;
   Gathered& gathered = operation.gathered.emplace_back();
   gathered.rows.reserve(row_counts.size());
   size_t total = 0;
   for (const std::vector<int64_t>& counts : row_counts) {
     total += bytes_of(gathered.rows.emplace_back(counts[part]));
   }
-  std::byte* out = place_result(gathered, operation, operation.buffers.front(), total);
+  const std::vector<std::byte*>& parts = operation.parts;
+  std::byte* out =
+      parts.empty() ? place_result(gathered, operation, operation.buffers.front(), total) : nullptr;
   for (size_t member = 0; member < row_counts.size(); ++member) {
     const std::span<const int64_t> before = std::span(row_counts[member]).first(part);
     const size_t offset = bytes_of(std::accumulate(before.begin(), before.end(), int64_t{0}));
     const size_t bytes = bytes_of(gathered.rows[member]);
+    if (!parts.empty()) out = parts[member];
     copy(out, part_of(member, offset, bytes), bytes);
     out += bytes;
   }

@@ -46,11 +46,13 @@ SetRunner::SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_p
       fusion_threshold_(options.fusion_threshold),
       registry_(registry),
       payloads_(ranks_, self_, control_, kernels),
+      messenger_(ranks_, self_, backend_->streams(), registry),
       matcher_(ranks_, self_, options.cache_capacity),
       uncached_(ranks_.size()) {}
 
 bool SetRunner::advance(size_t spins) {
-  const bool moved = advance_round(spins);
+  bool moved = messenger_.advance(spins);
+  moved |= advance_round(spins);
   return (!collectives_.empty() && advance_collective(spins)) || moved;
 }
 
@@ -313,18 +315,27 @@ bool SetRunner::advance_collective(size_t spins) {
 
 void SetRunner::note_peer_exit(const PeerExit& peer_exit) {
   const size_t member = index_of(ranks_, peer_exit.rank);
-  if (member == ranks_.size()) return;
+  // One that has left the set before the job has nothing to add.
+  const auto is_known = [&](const Loss& loss) { return loss.peer_exit.rank == peer_exit.rank; };
+  if (member == ranks_.size() || closed() || std::ranges::any_of(losses_, is_known)) return;
   const auto told = std::ranges::find(peer_exit.progress_by_set, key_, &PeerExit::SetProgress::set);
-  const Progress progress =
-      told != peer_exit.progress_by_set.end() ? told->progress : backend_->recorded_by(member);
+  const bool has_told = told != peer_exit.progress_by_set.end();
+  const Progress progress = has_told ? told->progress : backend_->recorded_by(member);
+  messenger_.note_peer_exit(member, peer_exit, has_told ? &told->flushed : nullptr);
   losses_.push_back({.peer_exit = peer_exit, .progress = progress});
   limit_.rounds = std::min(limit_.rounds, progress.rounds);
   limit_.collectives = std::min(limit_.collectives, progress.collectives);
 }
 
-void SetRunner::answer_for(int rank) { answering_ |= index_of(ranks_, rank) != ranks_.size(); }
+void SetRunner::answer_for(int rank) {
+  const size_t member = index_of(ranks_, rank);
+  if (member == ranks_.size()) return;
+  answering_ = true;
+  messenger_.answer_for(member);
+}
 
 void SetRunner::drain() {
+  messenger_.drain();
   quiet_rounds_ = open_ ? -1 : 0;  // a round that is already open does not count
 }
 
@@ -335,7 +346,8 @@ bool SetRunner::may_still_match() const {
 }
 
 void SetRunner::close(const Failure& failure) {
-  own_failure_ = std::make_shared<Failure>(failure);
+  if (!closed()) own_failure_ = std::make_shared<Failure>(failure);
+  messenger_.close(own_failure_);
   losses_.clear();
   quiet_rounds_.reset();
   limit_ = {};

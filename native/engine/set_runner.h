@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "backends/backend.h"
+#include "engine/messages/messenger.h"
 #include "engine/monitor/peer_exit.h"
 #include "engine/negotiation/matcher.h"
 #include "engine/negotiation/planner.h"
@@ -19,9 +20,9 @@ struct MatchingOptions {
   size_t cache_capacity = 4096;
 };
 
-// One process set on one rank: its rounds, and the collectives that they agree on. Rounds go on
-// while a collective runs. Nothing here blocks, and only the thread that drives progress may call
-// it.
+// One process set on one rank: its rounds, the collectives that they agree on, and its messages.
+// Rounds go on while a collective runs. Nothing here blocks, and only the thread that drives
+// progress may call it.
 //
 // A round starts when some member has news. A member with nothing pending does not answer, because
 // nothing can be ready without it. So an idle set costs nothing, and no timer is needed.
@@ -30,7 +31,10 @@ class SetRunner {
   SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_ptr<Backend> backend,
             const MatchingOptions& options, const Kernels& kernels, Registry& registry);
 
-  void add(Operation& operation) { fresh_.push_back(&operation); }
+  void add(Operation& operation) {
+    if (is_message(operation.signature.kind)) return messenger_.add(operation);
+    fresh_.push_back(&operation);
+  }
   // Returns whether anything happened. The peers' part of a round or step is often under a
   // microsecond away, so after sending its own it polls up to `spins` times for theirs.
   bool advance(size_t spins);
@@ -46,17 +50,22 @@ class SetRunner {
   void note_peer_exit(const PeerExit& peer_exit);
   // The rank is shutting down and needs rounds answered, even by members with nothing pending.
   void answer_for(int rank);
-  bool owes_answers() const { return answering_ && rounds_allowed(); }
+  bool owes_answers() const { return (answering_ && rounds_allowed()) || messenger_.has_duties(); }
   // Starts the rounds that find what every member has already submitted. The set goes on working,
   // and answering other members that drain, until it is closed.
   void drain();
-  bool drained() const { return collectives_.empty() && !may_still_match(); }
+  bool drained() const {
+    return collectives_.empty() && !may_still_match() && messenger_.drained();
+  }
   // Fails everything, now and from now on.
   void close(const Failure& failure);
+  bool closed() const { return own_failure_ != nullptr; }
 
-  Progress progress() const { return progress_; }
+  PeerExit::SetProgress progress() const { return {key_, progress_, messenger_.flushed_bytes()}; }
   // The first error that a lost peer caused here.
-  const std::optional<Failure>& first_loss() const { return first_loss_; }
+  const std::optional<Failure>& first_loss() const {
+    return first_loss_ ? first_loss_ : messenger_.first_loss();
+  }
 
  private:
   static constexpr uint64_t kUnlimited = std::numeric_limits<uint64_t>::max();
@@ -101,6 +110,7 @@ class SetRunner {
   const size_t fusion_threshold_;
   Registry& registry_;
   Payloads payloads_;
+  Messenger messenger_;
 
   std::vector<Operation*> fresh_;  // the matcher takes these between rounds
   Matcher matcher_;

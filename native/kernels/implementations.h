@@ -51,13 +51,15 @@ namespace portable {
 extern const SimdKernels kSimd;
 }
 
-// The reductions that every instruction set shares. Both need a DefaultFloatMode.
+// The reductions that every instruction set shares. They need a DefaultFloatMode.
 namespace scalar {
 
 // Those that need 128 bits: integers with scale factors, and averages whose sums outgrow a lane.
 void reduce_integers(const ReduceArguments& args);
 
 void multiply_complex(const ReduceArguments& args);
+
+void combine_bits(const ReduceArguments& args);
 
 }  // namespace scalar
 

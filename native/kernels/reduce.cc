@@ -81,7 +81,9 @@ void reduce_and_copy(const Reduction& reduction, std::span<const std::byte* cons
   ReduceArguments args{reduction,     sources.data(), sources.size(),
                        out,           copy,           count,
                        copies.data(), copies.size(),  gains_from_claiming(sources, copy)};
-  if (needs_scalar_integers(args)) {
+  if (is_bitwise(reduction.op)) {
+    scalar::combine_bits(args);
+  } else if (needs_scalar_integers(args)) {
     scalar::reduce_integers(args);
   } else if (!is_complex(reduction.dtype)) {
     return Simd.reduce(args);
@@ -140,8 +142,9 @@ bool has_avx512() {
 }  // namespace
 
 std::string_view name_of(ReduceOp op) {
-  constexpr std::array<std::string_view, 6> kNames{"Average", "Sum", "Adasum",
-                                                   "Min",     "Max", "Product"};
+  constexpr std::array<std::string_view, 9> kNames{"Average",     "Sum",        "Adasum",
+                                                   "Min",         "Max",        "Product",
+                                                   "bitwise and", "bitwise or", "bitwise xor"};
   return kNames[static_cast<size_t>(op)];
 }
 
@@ -152,6 +155,9 @@ std::string_view why_undefined(const Reduction& reduction) {
   }
   if (op == ReduceOp::kAdasum && !is_real_float(reduction.dtype)) {
     return "Adasum needs real floating-point numbers";
+  }
+  if (is_bitwise(op) && !is_integer(reduction.dtype) && reduction.dtype != DType::kBool) {
+    return "bitwise ops need integers or booleans";
   }
   if (reduction.dtype == DType::kBool) {
     if (op == ReduceOp::kAverage) return "booleans have no average";

@@ -10,8 +10,10 @@
 
 namespace hvd {
 
-// The values are Horovod's.
-enum class ReduceOp : uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+// The values up to kProduct are Horovod's. The bitwise ones are for torch.distributed.
+enum class ReduceOp : uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct, kAnd, kOr, kXor };
+
+constexpr bool is_bitwise(ReduceOp op) { return op >= ReduceOp::kAnd; }
 
 std::string_view name_of(ReduceOp op);
 

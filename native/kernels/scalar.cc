@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <type_traits>
 
@@ -187,7 +189,29 @@ void multiply_as(const ReduceArguments args) {
   }
 }
 
+// By blocks, because `out` may be any of the sources.
+void combine_bytes(const ReduceArguments& args, auto combine) {
+  const size_t total = args.count * size_of(args.reduction.dtype);
+  std::array<std::byte, 1024> block;
+  for (size_t at = 0; at < total; at += block.size()) {
+    const size_t bytes = std::min(block.size(), total - at);
+    std::memcpy(block.data(), args.sources[0] + at, bytes);
+    for (size_t s = 1; s < args.source_count; ++s) {
+      const std::byte* const source = args.sources[s] + at;
+      std::transform(source, source + bytes, block.data(), block.data(), combine);
+    }
+    std::memcpy(args.out + at, block.data(), bytes);
+    if (args.copy != nullptr) std::memcpy(args.copy + at, block.data(), bytes);
+  }
+}
+
 }  // namespace
+
+void combine_bits(const ReduceArguments& args) {
+  if (args.reduction.op == ReduceOp::kAnd) return combine_bytes(args, std::bit_and());
+  if (args.reduction.op == ReduceOp::kOr) return combine_bytes(args, std::bit_or());
+  combine_bytes(args, std::bit_xor());
+}
 
 void reduce_integers(const ReduceArguments& args) {
   switch (args.reduction.dtype) {

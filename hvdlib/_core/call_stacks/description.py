@@ -18,13 +18,15 @@ import functools
 import hashlib
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from hvdlib import _native
 from hvdlib._core.call_stacks.bytecode import Bytecode
 from hvdlib._core.call_stacks.flow import Flow, Outlook
+from hvdlib._settings import CheckMode
 
 _FIXED, _CERTAIN = 1, 2
 # A skip leads to one of the next calls, and the spans travel to every peer.
@@ -67,6 +69,12 @@ class _Inside:
 
 
 _functions: dict[int, _Function] = {}
+# Each looks at the current stack, and says whether the program's frames prove nothing about it.
+exemptions: list[Callable[[], bool]] = []
+
+
+def use(mode: CheckMode) -> None:
+    _native.set_stack_describer(ignore if mode is CheckMode.LENIENT else describe)
 
 
 def describe(frames: list[FrameType]) -> tuple[int, list[Frame]]:
@@ -76,7 +84,7 @@ def describe(frames: list[FrameType]) -> tuple[int, list[Frame]]:
     described: dict[int, Frame] = {}
     inside = _Inside()
     callee = None
-    for frame in frames:
+    for frame in () if any(applies() for applies in exemptions) else frames:
         code = frame.f_code
         if not code.co_code:  # made up by a compiled extension
             continue

@@ -22,6 +22,7 @@ from types import FrameType
 from typing import Any
 
 from hvdlib._bootstrap.identity import close_liveness_sockets
+from hvdlib._core import hooks
 from hvdlib._core.exit import background
 from hvdlib._core.runtime import active_runtime
 from hvdlib._errors import describe
@@ -89,6 +90,8 @@ def _leave(how: str) -> None:
     close_liveness_sockets()
     if (runtime := active_runtime()) is not None:
         runtime.job.session.shutdown(how)
+    for job in hooks.other_jobs[:]:
+        job.session.shutdown(how)
 
 
 def _on_main_thread_end(caller: FrameType | None) -> None:

@@ -62,7 +62,7 @@ std::optional<Arithmetic> arithmetic_of(const Kernels& kernels, const Collective
   if (!reduces(collective.kind)) return Arithmetic();
   const Reduction& reduction = collective.reduction;
   const std::optional<nccl::DataType> type = type_of(part_of(reduction.dtype));
-  if (!type || may_overflow_early(reduction)) return std::nullopt;
+  if (!type || is_bitwise(reduction.op) || may_overflow_early(reduction)) return std::nullopt;
   const auto with = [&](nccl::Op op) {
     return Arithmetic{.type = *type, .element = size_of(part_of(reduction.dtype)), .op = op};
   };

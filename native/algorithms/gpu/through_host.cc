@@ -36,9 +36,9 @@ class Splitter {
       steps_ = pieces_in(collective.data.size(), piece_);
     } else {
       piece_ = kStepBytes / path.members / kLargestElement * kLargestElement;
-      steps_ = pieces_in(collective.kind == Kind::kReducescatter ? collective.outgoing[0].size()
-                                                                 : collective.longest,
-                         piece_);
+      const size_t share = std::ranges::max(collective.outgoing, {}, &Range::size).size();
+      steps_ =
+          pieces_in(collective.kind == Kind::kReducescatter ? share : collective.longest, piece_);
     }
   }
 

@@ -39,9 +39,8 @@ class Gatherer {
         to_all_(collective.kind == Kind::kAllgather && members_ > 2),
         piece_bytes_(to_all_ ? channel.layout().shared_bytes
                              : channel.piece_for(collective.longest, false)),
-        stores_(channel.exceeds_cache(collective.incoming.back().end) ? Stores::kStreaming
-                                                                      : Stores::kPlain),
-        is_cold_(channel.exceeds_cache(2 * collective.incoming.back().end)) {
+        stores_(channel.exceeds_cache(result_bytes()) ? Stores::kStreaming : Stores::kPlain),
+        is_cold_(channel.exceeds_cache(2 * result_bytes())) {
     copies_.reserve(2 * members_);
   }
 
@@ -76,6 +75,12 @@ class Gatherer {
   }
 
  private:
+  size_t result_bytes() const {
+    size_t bytes = 0;
+    for (const Range& part : collective_.incoming) bytes += part.size();
+    return bytes;
+  }
+
   Range piece_to(size_t member, size_t step) const {
     const size_t part = collective_.kind == Kind::kAlltoall ? member : 0;
     return collective_.outgoing[part].piece(step, piece_bytes_);
@@ -85,8 +90,9 @@ class Gatherer {
   void add_sends(size_t step) {
     const Range own = collective_.incoming[self_].piece(step, piece_bytes_);
     if (tensor_.out != nullptr && own.size() != 0) {
-      copies_.push_back({tensor_.out + own.begin, tensor_.in + piece_to(self_, step).begin,
-                         own.size(), stores_, is_cold_});
+      const Copy copy{tensor_.out + own.begin, tensor_.in + piece_to(self_, step).begin, own.size(),
+                      stores_, is_cold_};
+      if (copy.to != copy.from) copies_.push_back(copy);
     }
     const auto add = [&](std::byte* buffer, Range piece) {
       if (piece.size() == 0) return;
@@ -141,11 +147,9 @@ Task run_staged(DataChannel& channel, const Kernels& kernels, const Collective& 
     case Kind::kAllgather:
     case Kind::kAlltoall:
       return gather(channel, kernels, collective);
-    case Kind::kBarrier:
-    case Kind::kJoin:
-      break;
+    default:
+      throw std::logic_error("no collective has this kind");
   }
-  throw std::logic_error("this kind of operation moves no data");
 }
 
 }  // namespace hvd

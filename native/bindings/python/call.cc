@@ -81,7 +81,8 @@ void read_arguments(Operation& operation, const ProcessSetInfo& set, const Pytho
   if (given.postscale) signature.postscale = read_factor(given.postscale, "postscale_factor");
   Arguments arguments;  // Braces would zero all of it, which shows in a small call's time.
   arguments.op = read_op(given.op);
-  if (given.root) arguments.root = read_integer(given.root);
+  if (!is_missing(given.root)) arguments.root = read_integer(given.root);
+  if (given.tag) arguments.tag = read_integer(given.tag);
   if (!is_missing(given.splits)) arguments.splits = read_splits(given.splits);
   check_and_complete(operation, set, arguments);
 }
@@ -107,7 +108,8 @@ std::shared_ptr<Operation> make_operation(const Call& call) {
   for (size_t index = 0; index < count; ++index) {
     Buffer& buffer = operation->buffers[index];
     buffer.in = view_tensor(call.inputs[index], signature.tensors[index]);
-    if (!signature.has_row_counts()) buffer.out = data_of(call.outputs[index]);
+    if (signature.has_row_counts() || call.outputs.empty()) continue;
+    buffer.out = data_of(call.outputs[index]);
   }
 
   PythonArguments given;
@@ -119,7 +121,12 @@ std::shared_ptr<Operation> make_operation(const Call& call) {
     given.prescale = detail[1].ptr();
     given.postscale = detail[2].ptr();
     operation->role = static_cast<Role>(detail[3].cast<uint8_t>());
-  } else if (call.kind == Kind::kBroadcast) {
+    given.root = detail[4].ptr();
+  } else if (call.kind == Kind::kScatter || is_message(call.kind)) {
+    const auto detail = call.detail.cast<py::tuple>();
+    given.root = detail[0].ptr();
+    (is_message(call.kind) ? given.tag : given.splits) = detail[1].ptr();
+  } else if (has_root(call.kind)) {
     given.root = call.detail;
   } else if (call.kind == Kind::kAlltoall) {
     given.splits = call.detail;

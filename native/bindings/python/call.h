@@ -18,7 +18,8 @@ struct PythonArguments {
   pybind11::handle op;
   pybind11::handle prescale;
   pybind11::handle postscale;
-  pybind11::handle root;
+  pybind11::handle root;  // or a message's peer
+  pybind11::handle tag;
   pybind11::handle splits;  // a list of ints
 };
 
@@ -37,8 +38,9 @@ struct Call {
   Kind kind;
   pybind11::handle name;
   pybind11::list inputs;
-  pybind11::list outputs;  // one for each input; the kinds that gather may have none
-  // (op, prescale, postscale, Role) to reduce, the root to broadcast, or the splits for alltoall.
+  pybind11::list outputs;  // one for each input; none to send, and perhaps if there is no result
+  // (op, prescale, postscale, Role, root) to reduce, the splits for alltoall, the root to broadcast
+  // or gather, (root, splits) to scatter, or a message's (peer, tag).
   pybind11::handle detail;
   // None, or by index the layouts of the tensors that are written through a copy.
   pybind11::handle originals;

@@ -196,7 +196,8 @@ CallSite call_site() {
 }
 
 void locate(Request& request, size_t members) {
-  if (request.name || members == 1 || request.signature.kind == Kind::kJoin) {
+  const Kind kind = request.signature.kind;
+  if (request.name || members == 1 || kind == Kind::kJoin || is_message(kind)) {
     request.site = call_site();
     return;
   }

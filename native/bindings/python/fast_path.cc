@@ -11,6 +11,7 @@
 #include "bindings/python/call_site.h"
 #include "bindings/python/calls.h"
 #include "bindings/python/handles.h"
+#include "bindings/python/operation_pool.h"
 #include "bindings/python/session.h"
 
 namespace py = pybind11;
@@ -19,10 +20,21 @@ namespace hvd {
 namespace {
 
 // The parameters that the fast path reads. Any other must have its default.
-enum Slot : uint8_t { kTensor, kOut, kName, kOp, kPrescale, kPostscale, kRoot, kSet, kOtherSlot };
+enum Slot : uint8_t {
+  kTensor,
+  kOut,
+  kName,
+  kOp,
+  kPrescale,
+  kPostscale,
+  kRoot,
+  kTag,
+  kSet,
+  kOtherSlot
+};
 constexpr std::array<std::string_view, kOtherSlot> kSlotNames{
-    "tensor",           "out",       "name",       "op", "prescale_factor",
-    "postscale_factor", "root_rank", "process_set"};
+    "tensor",           "out",       "name", "op",         "prescale_factor",
+    "postscale_factor", "root_rank", "tag",  "process_set"};
 using Slots = std::array<PyObject*, kOtherSlot>;  // null for what was left out
 
 struct Parameter {
@@ -74,8 +86,7 @@ bool sort_arguments(const Function& function, PyObject* const* values, size_t co
     if (parameter == end || !take(*parameter, *values++)) return false;
   }
   if (slots[kOut] == Py_None) slots[kOut] = nullptr;
-  return slots[kTensor] != nullptr &&
-         (function.kind != Kind::kBroadcast || slots[kRoot] != nullptr);
+  return slots[kTensor] != nullptr;
 }
 
 // The capsule of a BoundSet. Empty unless the set is registered and includes this rank.
@@ -85,44 +96,6 @@ py::object native_set_of(const Function& function, PyObject* process_set) {
                        function.native_set_name.ptr()));
   if (!set) PyErr_Clear();
   return set && PyCapsule_CheckExact(set.ptr()) ? std::move(set) : py::object();
-}
-
-// An operation with one tensor, and room for the type of its output.
-struct SingleOperation : Operation {
-  TensorType output_type;
-};
-
-// As new, but the vectors of an earlier call keep their capacity. Needs the GIL.
-std::shared_ptr<SingleOperation> next_operation() {
-  // More than the engine remembers for its reports. Never destroyed, like the functions.
-  static auto& pool = *new std::array<std::shared_ptr<SingleOperation>, 12>;
-  static size_t next = 0;
-  std::shared_ptr<SingleOperation>& operation = pool[next];
-  next = next + 1 == pool.size() ? 0 : next + 1;
-  if (operation.use_count() != 1) {
-    operation = std::make_shared<SingleOperation>();
-    operation->signature.tensors.resize(1);
-    operation->buffers.resize(1);
-    return operation;
-  }
-  // The copy also orders this thread after the one that dropped the last other reference.
-  std::shared_ptr<SingleOperation> reused = operation;
-  auto tensors = std::move(reused->signature.tensors);
-  auto row_counts = std::move(reused->row_counts);
-  auto buffers = std::move(reused->buffers);
-  auto gathered = std::move(reused->gathered);
-  auto output_type = std::move(reused->output_type);
-  std::destroy_at(reused.get());
-  new (reused.get()) SingleOperation;
-  row_counts.clear();
-  gathered.clear();
-  buffers.front() = {};
-  reused->signature.tensors = std::move(tensors);
-  reused->row_counts = std::move(row_counts);
-  reused->buffers = std::move(buffers);
-  reused->gathered = std::move(gathered);
-  reused->output_type = std::move(output_type);
-  return reused;
 }
 
 // Returns the tensor that will hold the result, or None if the engine is to allocate that. Empty if
@@ -137,7 +110,8 @@ py::object prepare(const Function& function, const Slots& slots, const ProcessSe
   signature.kind = function.kind;
   std::byte* input = nullptr;
   if (!library.view(tensor, function.in_place, signature.tensors.front(), input)) return {};
-  if (!function.in_place && library.needs_gradient(tensor)) return {};
+  const bool sends = function.kind == Kind::kSend;
+  if (!function.in_place && !sends && library.needs_gradient(tensor)) return {};
   buffer.in = input;
   read_arguments(operation, set,
                  {.name = slots[kName],
@@ -145,7 +119,9 @@ py::object prepare(const Function& function, const Slots& slots, const ProcessSe
                   .prescale = slots[kPrescale],
                   .postscale = slots[kPostscale],
                   .root = slots[kRoot],
+                  .tag = slots[kTag],
                   .splits = {}});
+  if (sends) return py::none();
   if (function.in_place) {
     buffer.out = input;
     return py::reinterpret_borrow<py::object>(tensor);
@@ -192,6 +168,8 @@ py::object try_prepare(const Function& function, const Slots& slots, const Proce
 py::object result_of(const Function& function, Operation& done, py::handle tensor,
                      py::object prepared) {
   auto& operation = static_cast<SingleOperation&>(done);
+  if (function.kind == Kind::kSend) return py::none();
+  if (function.kind == Kind::kRecv) return py::int_(operation.source);
   if (prepared.is_none()) {
     return function.library->adopt(tensor, operation.signature.tensors.front(),
                                    operation.gathered.front());
@@ -208,9 +186,8 @@ py::object run_plain(const Function& function, const Slots& slots, const BoundSe
   if (!result) return {};
   notify_observer("submit");
   set.session->run(reservation);
-  result = result_of(function, *reservation.operation, slots[kTensor], std::move(result));
   if (function.in_place || slots[kOut] != nullptr) function.library->note_write(result);
-  return result;
+  return result_of(function, *reservation.operation, slots[kTensor], std::move(result));
 }
 
 class PlainWork final : public Work {
@@ -237,7 +214,7 @@ class PlainWork final : public Work {
   py::object finish() override {
     session().raise_if_failed(operation());
     py::object result = result_of(function_, operation(), inputs(), prepared_);
-    if (writes_) function_.library->write_back(result, outputs());
+    if (writes_) function_.library->write_back(prepared_, outputs());
     return result;
   }
 
@@ -316,10 +293,11 @@ py::object make_fast_path(py::object general, Kind kind, bool in_place, bool blo
                     .native_set_name = interned("_native_set")};
   for (const auto& [key, default_value] : parameters) {
     const auto name = key.cast<std::string>();
+    const std::string_view slot = name == "dst" || name == "src" ? kSlotNames[kRoot] : name;
     function.parameters.push_back(
         {.name = interned(name.c_str()),
          .default_value = py::reinterpret_borrow<py::object>(default_value),
-         .slot = static_cast<Slot>(std::ranges::find(kSlotNames, name) - kSlotNames.begin())});
+         .slot = static_cast<Slot>(std::ranges::find(kSlotNames, slot) - kSlotNames.begin())});
   }
   PyObject* const type = fast_path_type();
   PyObject* const object =

@@ -9,9 +9,9 @@
 
 namespace hvd {
 
-// A callable for a collective on one plain tensor, which blocks or returns a handle. Up to some 100
-// KiB, the Python core would take as long as the exchange itself. It passes every other call, valid
-// or not, to `general`.
+// A callable for a collective or a message with one plain tensor, which blocks or returns a handle.
+// Up to some 100 KiB, the Python core would take as long as the exchange itself. It passes every
+// other call, valid or not, to `general`.
 //
 // `parameters` has the name and the default of each of general's parameters. The first
 // `positionals` of them may be given by position.

@@ -40,12 +40,6 @@ HandleTable& handle_table() {
   return *instance;
 }
 
-// Freeing work can run any Python code, so the table never holds the last reference to it.
-std::shared_ptr<Work> find_work(uint64_t handle) {
-  const auto found = handle_table().open.find(handle);
-  return found == handle_table().open.end() ? nullptr : found->second.work;
-}
-
 // Null if the handle is unknown. Throws if there is more to say about it.
 std::shared_ptr<Work> work_of(py::handle handle) {
   if (!PyLong_Check(handle.ptr())) {
@@ -66,12 +60,6 @@ std::shared_ptr<Work> work_of(py::handle handle) {
         "the object that the async call returned, not a copy of its value");
   }
   return nullptr;
-}
-
-bool poll_work(Work& work) {
-  if (!work.session().poll(work.operation())) return false;
-  work.session().in_flight().end(work.reservation());
-  return true;
 }
 
 // Runs before the tensor is the program's again, after which nothing may touch it. An error of the
@@ -139,6 +127,12 @@ class GeneralWork final : public Work {
 
 }  // namespace
 
+// Freeing work can run any Python code, so the table never holds the last reference to it.
+std::shared_ptr<Work> find_work(uint64_t handle) {
+  const auto found = handle_table().open.find(handle);
+  return found == handle_table().open.end() ? nullptr : found->second.work;
+}
+
 Work::~Work() {
   if (!inputs_ || operation().done() || session_->inherited()) return;
   // The engine may still use this memory. The table holds on to its work, so this is a last resort.
@@ -178,6 +172,20 @@ py::object submit_with_handle(std::shared_ptr<Session> session, const Call& call
   return add_handle(std::move(work), writes);
 }
 
+bool poll_work(Work& work) {
+  if (!work.session().poll(work.operation())) return false;
+  work.session().in_flight().end(work.reservation());
+  return true;
+}
+
+// If the wait is interrupted, the operation goes on and can be waited for again.
+bool synchronize_work(Work& work) {
+  notify_observer("wait");
+  if (!work.session().wait(work.operation())) throw py::error_already_set();
+  work.session().in_flight().note_wait(work.reservation(), false);
+  return handle_table().open.erase(work.reservation().handle) != 0;
+}
+
 bool poll_handle(py::handle handle) {
   const std::shared_ptr<Work> work = work_of(handle);
   if (!work) {
@@ -187,15 +195,9 @@ bool poll_handle(py::handle handle) {
   return poll_work(*work);
 }
 
-// If the wait is interrupted, the operation goes on and can be waited for again.
 py::object synchronize_handle(py::handle handle) {
   const std::shared_ptr<Work> work = work_of(handle);
-  if (!work) return py::none();
-  notify_observer("wait");
-  if (!work->session().wait(work->operation())) throw py::error_already_set();
-  work->session().in_flight().note_wait(work->reservation(), false);
-  const bool is_first = handle_table().open.erase(work->reservation().handle) != 0;
-  return is_first ? work->result() : py::none();
+  return work && synchronize_work(*work) ? work->result() : py::none();
 }
 
 std::map<uint64_t, SetKey> handles_of(const Session& session) {

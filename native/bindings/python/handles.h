@@ -53,6 +53,12 @@ pybind11::object submit_with_handle(std::shared_ptr<Session> session, const Call
                                     pybind11::object finish, pybind11::tuple arguments,
                                     bool writes);
 
+// Null for a handle that is not in the table.
+std::shared_ptr<Work> find_work(uint64_t handle);
+bool poll_work(Work& work);
+// Waits, and gives up the handle. Returns whether this call did so, rather than another.
+bool synchronize_work(Work& work);
+
 bool poll_handle(pybind11::handle handle);
 // None for a handle that is unknown or spent.
 pybind11::object synchronize_handle(pybind11::handle handle);

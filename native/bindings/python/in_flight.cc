@@ -15,14 +15,6 @@ namespace py = pybind11;
 namespace hvd {
 namespace {
 
-// The Python core's Layout: the address, the item size, the shape and the strides.
-Layout read_layout(py::handle value) {
-  const auto fields = value.cast<py::tuple>();
-  return Layout::strided(fields[0].cast<int64_t>(), fields[1].cast<int64_t>(),
-                         fields[2].cast<std::vector<int64_t>>(),
-                         fields[3].cast<std::vector<int64_t>>());
-}
-
 // What it reads or writes in place, and the program's `out`. Any other output is new, and out of
 // the program's reach until the end.
 std::array<MemoryIndex::Access, 2> accesses_of(const Operation& operation, size_t tensor) {
@@ -54,13 +46,21 @@ std::string describe_conflict(const MemoryIndex::Access& other, const Operation*
 
 }  // namespace
 
+Layout read_layout(py::handle value) {
+  const auto fields = value.cast<py::tuple>();
+  return Layout::strided(fields[0].cast<int64_t>(), fields[1].cast<int64_t>(),
+                         fields[2].cast<std::vector<int64_t>>(),
+                         fields[3].cast<std::vector<int64_t>>());
+}
+
 void InFlight::submit(Reservation& reservation, py::handle originals, Wait wait) {
   Operation& operation = *reservation.operation;
   const bool blocking = wait == Wait::kNow;
   reserve(reservation, originals, blocking);
   operation.has_handle = !blocking && operation.role == Role::kProgram;
   // A barrier must not wait for a GPU, whose stream may be waiting for the program.
-  operation.ends_last = blocking && !handles_.empty() && gpu_handles_ == 0;
+  operation.ends_last =
+      blocking && !handles_.empty() && gpu_handles_ == 0 && !is_message(operation.signature.kind);
   while (true) {
     try {
       session_.engine().submit(reservation.operation, wait != Wait::kLater);
@@ -77,9 +77,12 @@ void InFlight::submit(Reservation& reservation, py::handle originals, Wait wait)
 void InFlight::reserve(Reservation& reservation, py::handle originals, bool blocking) {
   const Operation& operation = *reservation.operation;
   if (blocking && operation.buffers.size() == 1 && originals.is_none() && index_.empty() &&
-      unlisted_ == nullptr) {
+      unlisted_ == nullptr && reservation.also_writes.empty()) {
     unlisted_ = &operation;
     return;
+  }
+  for (const Layout& layout : reservation.also_writes) {
+    if (layout.run != 0) make_room(layout, true, &operation, 0);
   }
   for (size_t tensor = 0; tensor < operation.buffers.size(); ++tensor) {
     auto accesses = accesses_of(operation, tensor);
@@ -93,6 +96,11 @@ void InFlight::reserve(Reservation& reservation, py::handle originals, bool bloc
     for (MemoryIndex::Access& access : accesses) {
       if (access.layout.run != 0) reservation.entries_.push_back(index_.add(std::move(access)));
     }
+  }
+  for (const Layout& layout : reservation.also_writes) {
+    if (layout.run == 0) continue;
+    reservation.entries_.push_back(
+        index_.add({.layout = layout, .writes = true, .operation = &operation, .tensor = 0}));
   }
 }
 
@@ -128,16 +136,24 @@ std::optional<MemoryIndex::Access> InFlight::find_conflict(const Layout& layout,
   return found != nullptr ? std::optional(*found) : std::nullopt;
 }
 
+bool InFlight::has_ended(Operation& operation) {
+  if (in_order_) {
+    if (!session_.wait(operation)) throw py::error_already_set();
+    return true;
+  }
+  if (operation.id > waited_.id) return false;
+  const bool decided = operation.set == waited_.set && !is_message(operation.signature.kind) &&
+                       (operation.name ? waited_.after_named : waited_.after_unnamed);
+  return decided ? operation.done() && operation.round <= waited_.round
+                 : session_.wait_unless_unmatched(operation);
+}
+
 // If the operation has failed, that is raised: the program would go on as if it had not.
 bool InFlight::try_release(uint64_t id) {
   const auto found = handles_.find(id);
-  if (found == handles_.end() || id > waited_.id) return false;
+  if (found == handles_.end()) return false;
   const std::shared_ptr<Operation> operation = found->second->operation;
-  const bool decided = operation->set == waited_.set &&
-                       (operation->name ? waited_.after_named : waited_.after_unnamed);
-  const bool ended = decided ? operation->done() && operation->round <= waited_.round
-                             : session_.wait_unless_unmatched(*operation);
-  if (!ended || !release(id)) return false;
+  if (!has_ended(*operation) || !release(id)) return false;
   session_.raise_if_failed(*operation);
   return true;
 }

@@ -13,6 +13,9 @@ namespace hvd {
 
 class Session;
 
+// The Python core's Layout: the address, the item size, the shape and the strides.
+Layout read_layout(pybind11::handle value);
+
 // When the submitting thread waits for an operation. Only `kLater` wakes the background thread.
 enum class Wait : uint8_t {
   kNow,   // a blocking call
@@ -26,6 +29,9 @@ enum class Wait : uint8_t {
 // timing: through its own wait or poll, or because a later blocking call has returned. Such a call
 // ends after all that its set's members submitted before it. Where the rounds cannot tell that, as
 // for a call on another set, whoever next wants the name or memory waits for the operation instead.
+//
+// torch.distributed lets operations share memory, and runs them in order. With `in_order`, the
+// later one so always waits, and none is refused.
 class InFlight {
  public:
   // One operation's name and memory, from before it is submitted.
@@ -43,6 +49,7 @@ class InFlight {
     void (*write_back)(uint64_t) = nullptr;
     uint64_t handle = 0;
     std::optional<int64_t> output_rows;  // of the program's `out`, for the kinds that gather
+    std::vector<Layout> also_writes;     // besides the operation's buffers
 
    private:
     friend class InFlight;
@@ -51,7 +58,7 @@ class InFlight {
     std::vector<MemoryIndex::Entry> entries_;
   };
 
-  explicit InFlight(Session& session) : session_(session) {}
+  InFlight(Session& session, bool in_order) : session_(session), in_order_(in_order) {}
 
   // Throws std::invalid_argument if the operation may not start. `originals` is None, or gives by
   // index the layouts of the tensors that it writes through a copy.
@@ -77,11 +84,13 @@ class InFlight {
   void make_room(const Layout& layout, bool writes, const Operation* requester, size_t tensor);
   std::optional<MemoryIndex::Access> find_conflict(const Layout& layout, bool writes,
                                                    const Operation* except) const;
+  bool has_ended(Operation& operation);
   bool try_release(uint64_t id);
   bool release(uint64_t id);
   void drop(Reservation& reservation);
 
   Session& session_;
+  const bool in_order_;
   MemoryIndex index_;
   // A blocking call on one tensor that found nothing in flight. It is too quick to pay for the
   // index.

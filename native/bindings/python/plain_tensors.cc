@@ -217,6 +217,10 @@ class PlainTorchTensors final : public PlainTensors {
 bool PlainTensors::is_plain(py::handle tensor) const {
   TensorType type;
   std::byte* data = nullptr;
+  return try_view(tensor, type, data);
+}
+
+bool PlainTensors::try_view(py::handle tensor, TensorType& type, std::byte*& data) const {
   try {
     return view(tensor, true, type, data);
   } catch (const py::error_already_set& error) {

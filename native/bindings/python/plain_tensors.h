@@ -19,6 +19,8 @@ class PlainTensors {
   // Fills `type` and `data`. If the tensor is not plain, it returns false or throws.
   virtual bool view(pybind11::handle tensor, bool writes, TensorType& type,
                     std::byte*& data) const = 0;
+  // The same for writing, and it only returns false.
+  bool try_view(pybind11::handle tensor, TensorType& type, std::byte*& data) const;
   // For the general path, which then need not look at the tensor itself.
   bool is_plain(pybind11::handle tensor) const;
   // Whether it would be plain but for its strides, and has this type and these strides.

@@ -12,6 +12,7 @@
 #include "bindings/python/tensors.h"
 #include "bindings/python/text.h"
 #include "engine/operations/describe.h"
+#include "transport/mpi/streams.h"
 #include "transport/mpi/transport.h"
 #include "transport/tcp/transport.h"
 
@@ -87,7 +88,8 @@ Session::Session(const SessionOptions& options, py::dict errors)
       only_thread_(options.only_thread),
       errors_(std::move(errors)),
       kernels_(kernels_named(options.simd)),
-      gpus_(std::make_unique<GpuResources>(options.engine.rank, options.nccl_paths, kernels_)) {
+      gpus_(std::make_unique<GpuResources>(options.engine.rank, options.nccl_paths, kernels_)),
+      in_flight_(*this, options.in_order) {
   if (options.memfd >= 0) {
     Heaps heaps{.own = process_heap(), .peers = {}};
     for (const int fd : options.heaps) {
@@ -136,14 +138,14 @@ void Session::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr
   without_gil([&](auto) { engine_->add_set(key, ranks, std::move(backend)); });
 }
 
-void Session::add_shm_set(SetKey key, const std::vector<int>& ranks) {
+size_t Session::reserve_memory(size_t members, bool alone) {
   std::ignore = engine();
-  if (std::unique_ptr<Backend> backend = shm_->open(ranks)) add_set(key, ranks, std::move(backend));
+  return shm_->reserve(members, alone);
 }
 
-Placement Session::reserve_placement(std::vector<int> labels, std::vector<int> local_ranks) {
-  const size_t offset = shm_->reserve_channel(local_ranks.size());
-  return {std::move(labels), std::move(local_ranks), offset};
+void Session::add_shm_set(SetKey key, const std::vector<int>& ranks, size_t offset) {
+  std::ignore = engine();
+  add_set(key, ranks, shm_->open(offset, ranks));
 }
 
 void Session::add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set,
@@ -152,28 +154,32 @@ void Session::add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set,
   if (!placement) return add_set(key, set.ranks, open_mpi_backend(mpi, set, kernels_));
   add_network_set(key, set.ranks, *placement,
                   std::make_unique<MpiControlTransport>(mpi, set.job_comm, set.tag, set.ranks),
-                  std::make_unique<MpiDataTransport>(mpi, set.set_comm));
+                  std::make_unique<MpiDataTransport>(mpi, set.set_comm),
+                  std::make_unique<MpiStreams>(mpi, set.job_comm, set.message_tag(), set.ranks));
 }
 
 void Session::add_tcp_set(SetKey key, const std::vector<int>& ranks,
                           const std::optional<Placement>& placement,
-                          const std::vector<int>& for_rounds, const std::vector<int>& for_data) {
+                          const std::vector<int>& for_rounds, const std::vector<int>& for_data,
+                          const std::vector<int>& for_messages) {
   std::ignore = engine();
   add_network_set(key, ranks, placement.value_or(Placement{ranks, {}, 0}),
                   std::make_unique<TcpControlTransport>(copies_of(for_rounds), ranks),
-                  std::make_unique<TcpDataTransport>(copies_of(for_data), ranks, !placement));
+                  std::make_unique<TcpDataTransport>(copies_of(for_data), ranks, !placement),
+                  std::make_unique<TcpStreams>(copies_of(for_messages), ranks));
 }
 
 void Session::add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
                               std::unique_ptr<ControlTransport> control_transport,
-                              std::unique_ptr<DataTransport> transport) {
+                              std::unique_ptr<DataTransport> transport,
+                              std::unique_ptr<ByteStreams> streams) {
   const auto self = static_cast<size_t>(std::ranges::find(ranks, rank_) - ranks.begin());
   Network network{.topology = {placement.labels, self},
                   .control_transport = std::move(control_transport),
                   .transport = std::move(transport),
-                  .local = shm_
-                               ? shm_->open_channel(placement.channel_offset, placement.local_ranks)
-                               : nullptr};
+                  .streams = std::move(streams),
+                  .local = shm_ ? shm_->open_channels(placement.offset, placement.local_ranks)
+                                : HostChannels()};
   add_set(key, ranks, open_network_backend(std::move(network), kernels_));
 }
 
@@ -182,21 +188,30 @@ void Session::remove_set(SetKey key) {
   without_gil([&](auto) { target.remove_set(key); });
 }
 
+void Session::abort_set(SetKey key, const std::string& how) {
+  if (inherited()) return;
+  without_gil([&](auto) { engine_->abort_set(key, how); });
+}
+
+void Session::place_on_gpu(Operation& operation, const GpuLocation& location) {
+  std::ignore = engine();
+  operation.signature.on_gpu = true;
+  // The first one waits for the whole GPU, whose streams may have Python callbacks to run.
+  without_gil([&](auto) { operation.ready = gpus_->admit(location.ordinal, location.stream); });
+}
+
 void Session::submit(InFlight::Reservation& reservation, const Call& call, Wait when) {
   Engine& target = engine_to_drive();
   try {
     const std::shared_ptr<Operation>& operation = reservation.operation = make_operation(call);
     if (call.has_out) reservation.output_rows = read_output(*operation, call);
     if (const std::optional<GpuLocation> location = gpu_location_of(call)) {
-      operation->signature.on_gpu = true;
-      // The first one waits for the whole GPU, whose streams may have Python callbacks to run.
-      without_gil(
-          [&](auto) { operation->ready = gpus_->admit(location->ordinal, location->stream); });
+      place_on_gpu(*operation, *location);
     }
     in_flight_.submit(reservation, call.originals, when);
   } catch (const std::exception&) {
     const bool named = PyUnicode_Check(call.name.ptr()) && PyUnicode_GetLength(call.name.ptr()) > 0;
-    if (!named) target.registry().reject(call.set.key, call_site());
+    if (!named && !is_message(call.kind)) target.registry().reject(call.set.key, call_site());
     throw;
   }
 }
@@ -221,10 +236,25 @@ bool Session::interruptibly(Body body) const {
   return !signals.raised;
 }
 
+void Session::leave_set(SetKey key, const std::string& how) {
+  if (inherited()) return;
+  const bool finished = interruptibly(
+      [&](const Engine::Interrupted& interrupted) { engine_->leave_set(key, how, interrupted); });
+  if (!finished) throw py::error_already_set();
+}
+
+void Session::note_waiter(Operation& operation) const {
+  const unsigned long thread = PyThread_get_thread_ident();
+  const bool listens =
+      is_message(operation.signature.kind) && thread != main_thread_ && thread != first_thread_;
+  operation.has_listener.store(listens, std::memory_order_relaxed);
+}
+
 bool Session::wait(Operation& operation) {
   Engine& target = engine_to_drive();
   // Giving up the GIL can cost a whole switch interval, which a finished operation need not pay.
   if (operation.done() || target.try_at_once(operation)) return target.poll(operation);
+  note_waiter(operation);
   bool answers_sync = static_cast<bool>(sync_request_handler());
   while (true) {
     bool done = false;
@@ -259,6 +289,36 @@ bool Session::wait_unless_unmatched(Operation& operation) {
   return done;
 }
 
+void Session::wait_for(Operation& operation, double seconds) {
+  Engine& target = engine_to_drive();
+  note_waiter(operation);
+  const Backoff::Clock::time_point start = Backoff::Clock::now();
+  std::optional<Failure> timeout;
+  const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
+    target.wait(operation, [&] {
+      const double waited = std::chrono::duration<double>(Backoff::Clock::now() - start).count();
+      if (waited >= seconds) timeout = target.explain_timeout(operation, waited);
+      return timeout || interrupted();
+    });
+  });
+  if (!undisturbed) throw py::error_already_set();
+  if (timeout && !operation.done()) raise(*timeout, "");
+}
+
+void Session::time_out(const Operation& operation, double waited) {
+  Engine& target = engine_to_drive();
+  without_gil([&](auto) { target.time_out(operation, waited); });
+}
+
+uint64_t Session::await_completion(uint64_t seen, double seconds) {
+  EventCount& completions = engine().registry().completions();
+  const auto limit = std::chrono::duration<double>(seconds);
+  without_gil([&](auto) {
+    seen = completions.await(seen, std::chrono::duration_cast<std::chrono::nanoseconds>(limit));
+  });
+  return seen;
+}
+
 bool Session::poll(Operation& operation) {
   Engine& target = engine_to_drive();
   bool done = false;
@@ -274,6 +334,7 @@ py::object Session::result(const InFlight::Reservation& reservation, const py::l
   Operation& operation = *reservation.operation;
   raise_if_failed(operation);
   if (operation.signature.kind == Kind::kJoin) return py::int_(operation.last_joined);
+  if (operation.signature.kind == Kind::kRecv) return py::int_(operation.source);
   if (!operation.signature.has_row_counts()) return py::none();
   py::list results;
   if (reservation.output_rows) {
@@ -304,7 +365,9 @@ void Session::submit(InFlight::Reservation& reservation, Wait when) {
   try {
     in_flight_.submit(reservation, py::none(), when);
   } catch (const std::exception&) {
-    if (!operation.name) target.registry().reject(operation.set, operation.site);
+    if (!operation.name && !is_message(operation.signature.kind)) {
+      target.registry().reject(operation.set, operation.site);
+    }
     throw;
   }
 }
@@ -359,11 +422,12 @@ void Session::shutdown(const std::string& how) {
   if (!finished) throw py::error_already_set();
 }
 
-bool Session::write_timeline_to(int fd) {
+bool Session::write_timeline_to(int fd, std::string prefix) {
   Timeline& timeline = engine().registry().timeline();
   bool flushed = false;
   without_gil([&](auto) {
-    flushed = timeline.write_to(fd < 0 ? Descriptor() : Descriptor::duplicate(fd));
+    flushed =
+        timeline.write_to(fd < 0 ? Descriptor() : Descriptor::duplicate(fd), std::move(prefix));
   });
   return flushed;
 }

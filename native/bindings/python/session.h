@@ -29,13 +29,14 @@ struct SessionOptions {
   std::vector<std::string> nccl_paths;
   unsigned long main_thread = 0;  // the one that runs signal handlers
   unsigned long only_thread = 0;  // the one that MPI allows, if it allows only one
+  bool in_order = false;          // see InFlight
 };
 
 // Where the members of a set that spans hosts are.
 struct Placement {
   std::vector<int> labels;  // by member; equal for those of one host
   std::vector<int> local_ranks;
-  size_t channel_offset;
+  size_t offset;  // of their shared memory
 };
 
 // handler(set) runs on a waiting thread that gets a sync request (see Role), and returns whether it
@@ -58,39 +59,49 @@ class Session {
   Session& operator=(const Session&) = delete;
   ~Session();
 
-  void add_shm_set(SetKey key, const std::vector<int>& ranks);
-  // Every rank of this host calls it, in the same order.
-  Placement reserve_placement(std::vector<int> labels, std::vector<int> local_ranks);
+  // See ShmResources::reserve.
+  size_t reserve_memory(size_t members, bool alone);
+  void add_shm_set(SetKey key, const std::vector<int>& ranks, size_t offset);
   // Without a placement, no two members share memory. The session uses copies of the sockets.
   void add_mpi_set(SetKey key, const MpiLibrary& mpi, const MpiSet& set,
                    const std::optional<Placement>& placement);
   void add_tcp_set(SetKey key, const std::vector<int>& ranks,
                    const std::optional<Placement>& placement, const std::vector<int>& for_rounds,
-                   const std::vector<int>& for_data);
+                   const std::vector<int>& for_data, const std::vector<int>& for_messages);
   void remove_set(SetKey key);
+  void leave_set(SetKey key, const std::string& how);
+  void abort_set(SetKey key, const std::string& how);
 
+  // Orders the operation after the work that the program has put on that stream so far.
+  void place_on_gpu(Operation& operation, const GpuLocation& location);
   void submit(InFlight::Reservation& reservation, const Call& call, Wait when);
   // Returns false, with the exception set, if a signal or sync request handler raised one.
   bool wait(Operation& operation);
   // Gives up on an operation that the peers do not seem to have submitted. Returns whether it is
   // done.
   bool wait_unless_unmatched(Operation& operation);
+  // Raises if the operation is not done in time. It goes on, and may be waited for again.
+  void wait_for(Operation& operation, double seconds);
+  void time_out(const Operation& operation, double waited);
   bool poll(Operation& operation);
+  // See Registry::completions.
+  uint64_t await_completion(uint64_t seen, double seconds);
   void raise_if_failed(const Operation& operation) const;
-  // Raises the operation's error, or gives None, the last rank to join, or a list with the result
-  // and the senders' row counts for each gathered tensor. A result that went to `out` is None.
+  // Raises the operation's error, or gives None, the last rank to join, a message's sender, or a
+  // list with the result and the senders' row counts for each gathered tensor. A result that went
+  // to `out` is None.
   pybind11::object result(const InFlight::Reservation& reservation,
                           const pybind11::list& inputs) const;
   // Submit, wait and result. An interrupted call cannot be resumed, so it aborts the job.
   pybind11::object run(const Call& call);
-  // The same two for a host operation that is ready to be submitted, less the result.
+  // The same two for an operation that is ready to be submitted, less the result.
   void submit(InFlight::Reservation& reservation, Wait when);
   void run(InFlight::Reservation& reservation);
 
   void abort(const std::string& how);
   void shutdown(const std::string& how);
   // See Timeline::write_to. -1 stands for no file.
-  bool write_timeline_to(int fd);
+  bool write_timeline_to(int fd, std::string prefix);
 
   // True in a forked child, where engine() raises.
   bool inherited() const { return fork_depth() != fork_depth_; }
@@ -105,7 +116,9 @@ class Session {
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
   void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
                        std::unique_ptr<ControlTransport> control_transport,
-                       std::unique_ptr<DataTransport> transport);
+                       std::unique_ptr<DataTransport> transport,
+                       std::unique_ptr<ByteStreams> streams);
+  void note_waiter(Operation& operation) const;
   template <typename Body>
   bool interruptibly(Body body) const;
   [[noreturn]] void raise(const Failure& failure, const std::string& context) const;
@@ -113,13 +126,14 @@ class Session {
   const uint32_t fork_depth_ = fork_depth();
   const int rank_;
   const unsigned long main_thread_;
+  const unsigned long first_thread_ = PyThread_get_thread_ident();
   const unsigned long only_thread_;
   const pybind11::dict errors_;
   const Kernels& kernels_;
   std::unique_ptr<ShmResources> shm_;
   std::unique_ptr<GpuResources> gpus_;
   std::unique_ptr<Engine> engine_;
-  InFlight in_flight_{*this};
+  InFlight in_flight_;
 };
 
 // What a member needs to run an operation on a process set. Python holds it in a capsule, which is

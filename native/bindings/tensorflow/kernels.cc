@@ -164,7 +164,8 @@ std::shared_ptr<Operation> CollectiveKernel::describe_run(const Tensors& tensors
 }
 
 Arguments CollectiveKernel::read_arguments(const Tensors& tensors) const {
-  Arguments arguments{.op = given_integer(op_), .root = given_integer(root_), .splits = {}};
+  Arguments arguments{
+      .op = given_integer(op_), .root = given_integer(root_), .tag = {}, .splits = {}};
   if (signature_.kind == Kind::kAlltoall && !even_) arguments.splits = given_splits(tensors);
   return arguments;
 }

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/torch/gradient_hooks.h"
+#include "bindings/torch/group.h"
 #include "bindings/torch/steady_gradients.h"
 
 namespace py = pybind11;
@@ -31,6 +32,7 @@ void bind(py::module_& module) {
                    .storage_address = torch["storage_address"],
                    .storage_use_count = torch["storage_use_count"]});
   });
+  bind_group(module);
   module.def("owns_memory", &owns_memory);
   module.def("gradient_hooks", &GradientHooks::make);
 

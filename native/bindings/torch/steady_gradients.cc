@@ -207,6 +207,7 @@ py::object SteadyGradients::launch(size_t index, bool is_early) {
                   .prescale = reduction_[1].ptr(),
                   .postscale = reduction_[2].ptr(),
                   .root = {},
+                  .tag = {},
                   .splits = {}});
   locate(operation, set.info.ranks.size());
   notify_observer("submit");

@@ -9,11 +9,19 @@
 
 namespace hvd {
 
-// How a rank left the job: by shutdown, abort or death.
+// How a rank left the job, by shutdown, abort or death, or how it left one process set.
 struct PeerExit {
+  // Of the stream of messages to a member.
+  struct Flushed {
+    uint64_t member;
+    uint64_t bytes;
+  };
   struct SetProgress {
-    uint64_t set;
+    uint64_t set = 0;
     Progress progress;
+    std::vector<Flushed> flushed = {};
+
+    static void fields(auto& self, auto visit) { visit(self.set, self.progress, self.flushed); }
   };
 
   int32_t rank = 0;

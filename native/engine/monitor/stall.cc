@@ -1,7 +1,8 @@
 // A rank *waits for* the members that have not submitted an operation that it is blocked in, and
 // for those that do not answer. It is *stuck* if it has long been quiet and waits for a rank that
 // is stuck or unresponsive. The stuck ranks are the greatest set that satisfies this, so a cycle of
-// waits is stuck, while a chain that ends at a busy rank is not.
+// waits is stuck, while a chain that ends at a busy rank is not. A message waits for its peer, and
+// one from any rank is stuck only if all of them are.
 
 #include "engine/monitor/stall.h"
 
@@ -65,8 +66,7 @@ class WaitGraph {
     for (const int rank : entry.members) {
       const RankView& view = views_[static_cast<size_t>(rank)];
       const bool present = entry.matched != 0 || !view.status ||
-                           (entry.set == 0 && view.status->joined != 0) ||
-                           std::ranges::binary_search(view.status->keys, entry.key);
+                           (entry.is_message == 0 && has_submitted(*view.status, entry));
       if (!view.exited && (unresponsive(view) || !present)) missing.push_back(rank);
     }
     return missing;
@@ -75,22 +75,36 @@ class WaitGraph {
   // For each stuck rank, the stuck or unresponsive ranks that it waits for.
   std::map<int, std::set<int>> stuck_ranks() const {
     const double long_enough = limits_.deadlock / 3;
-    std::map<int, std::set<int>> stuck;
+    struct Wait {
+      std::vector<int> missing;
+      bool needs_one;
+    };
+    std::map<int, std::vector<Wait>> waits;
     for (size_t rank = 0; rank < views_.size(); ++rank) {
       const RankView& view = views_[rank];
       if (view.exited || unresponsive(view) || !view.status) continue;
       for (const Status::Entry& entry : view.status->entries) {
         if (entry.blocking == 0 || view.status->quiet_seconds < long_enough) continue;
-        for (const int other : missing_from(entry)) stuck[static_cast<int>(rank)].insert(other);
+        waits[static_cast<int>(rank)].push_back({missing_from(entry), entry.is_message != 0});
       }
     }
     const auto may_come = [&](int rank) {
-      return !stuck.contains(rank) &&
+      return !waits.contains(rank) &&
              views_[static_cast<size_t>(rank)].silent_seconds < long_enough;
     };
+    const auto may_end = [&](const Wait& wait) {
+      return std::ranges::all_of(wait.missing, may_come) ||
+             (wait.needs_one && std::ranges::any_of(wait.missing, may_come));
+    };
     do {
-      for (auto& [rank, awaited] : stuck) std::erase_if(awaited, may_come);
-    } while (std::erase_if(stuck, [](const auto& pair) { return pair.second.empty(); }) != 0);
+      for (auto& [rank, own] : waits) std::erase_if(own, may_end);
+    } while (std::erase_if(waits, [](const auto& pair) { return pair.second.empty(); }) != 0);
+
+    std::map<int, std::set<int>> stuck;
+    for (const auto& [rank, own] : waits) {
+      for (const Wait& wait : own) stuck[rank].insert(wait.missing.begin(), wait.missing.end());
+      std::erase_if(stuck[rank], may_come);
+    }
     return stuck;
   }
 
@@ -116,12 +130,18 @@ class WaitGraph {
   }
 
  private:
+  static bool has_submitted(const Status& status, const Status::Entry& entry) {
+    return (entry.set == 0 && status.joined != 0) ||
+           std::ranges::binary_search(status.keys, entry.key);
+  }
+
   bool unresponsive(const RankView& view) const {
-    return view.silent_seconds >= limits_.shortest() / 4;
+    return view.silent_seconds > 0 && view.silent_seconds >= limits_.shortest() / 4;
   }
 
   std::vector<Row> rows_of(const RankView& view) const {
     const auto note = [](const char* text) { return Row{"", "-", text, "-", "-"}; };
+    if (view.absent) return {};
     if (view.exited) return {note("has left the job")};
     if (unresponsive(view) || !view.status) return {note("unresponsive: stopped, or cut off")};
     std::vector<Row> rows;
@@ -147,7 +167,25 @@ bool awaits(const RankView& view, uint64_t key) {
          });
 }
 
+std::string headline_of(size_t self, const Status::Entry& entry, double waited,
+                        const std::vector<int>& missing) {
+  const bool needs_one = entry.is_message != 0 && missing.size() > 1;
+  return "rank " + std::to_string(self) + " has waited " + seconds_text(waited) + " in " +
+         entry.call + " (" + entry.name + ") at " + entry.site +
+         (missing.empty() ? "" : (needs_one ? " for one of " : " for ") + describe_ranks(missing));
+}
+
 }  // namespace
+
+Diagnosis describe_wait(size_t self, const Status::Entry& entry, double waited,
+                        const std::vector<RankView>& views, const StallLimits& limits) {
+  const WaitGraph graph(views, limits);
+  Diagnosis diagnosis;
+  diagnosis.missing = graph.missing_from(entry);
+  diagnosis.headline = headline_of(self, entry, waited, diagnosis.missing);
+  diagnosis.table = graph.table();
+  return diagnosis;
+}
 
 Status read_status(Reader& reader, size_t ranks) {
   auto status = reader.get<Status>();
@@ -179,9 +217,7 @@ std::optional<Diagnosis> diagnose(size_t self, const std::vector<RankView>& view
       diagnosis.missing.empty() ? std::min(longest.seconds, own->quiet_seconds) : longest.seconds;
   const auto passed = [](double seconds, double limit) { return limit > 0 && seconds >= limit; };
 
-  diagnosis.headline = "rank " + std::to_string(self) + " has waited " + seconds_text(waited) +
-                       " in " + longest.call + " (" + longest.name + ") at " + longest.site;
-  if (!diagnosis.missing.empty()) diagnosis.headline += " for " + describe_ranks(diagnosis.missing);
+  diagnosis.headline = headline_of(self, longest, waited, diagnosis.missing);
 
   std::map<int, std::set<int>> stuck;
   if (passed(std::min(waited, own->quiet_seconds), limits.deadlock)) stuck = graph.stuck_ranks();

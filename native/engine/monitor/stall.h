@@ -27,11 +27,13 @@ struct Status {
     std::string name, call, site;
     uint8_t matched = 0;
     uint8_t blocking = 0;  // a thread sits in it, rather than polls it
-    double seconds = 0;    // awaited for this long; 0 if it is not awaited
+    // Then `members` are its possible peers, of which it needs any one.
+    uint8_t is_message = 0;
+    double seconds = 0;  // awaited for this long; 0 if it is not awaited
 
     static void fields(auto& self, auto visit) {
       visit(self.key, self.set, self.members, self.name, self.call, self.site, self.matched,
-            self.blocking, self.seconds);
+            self.blocking, self.is_message, self.seconds);
     }
   };
 
@@ -53,6 +55,7 @@ struct RankView {
   std::optional<Status> status;
   double silent_seconds = 0;  // for which it has left a status request unanswered
   bool exited = false;
+  bool absent = false;  // it has a number, but never was in the job
 };
 
 struct Diagnosis {
@@ -64,6 +67,10 @@ struct Diagnosis {
   std::string table;
   std::vector<int> missing;
 };
+
+// Says for whom rank `self` waits in one operation, without judging it.
+Diagnosis describe_wait(size_t self, const Status::Entry& entry, double waited,
+                        const std::vector<RankView>& views, const StallLimits& limits);
 
 // Judges the longest wait of rank `self`. `views` are by rank.
 std::optional<Diagnosis> diagnose(size_t self, const std::vector<RankView>& views,

@@ -19,7 +19,8 @@ std::string label(const Operation& operation) {
 uint64_t key_of(const Operation& operation) {
   uint64_t hash = 0xCBF29CE484222325U ^ operation.set;
   for (const char c : label(operation)) hash = (hash * 0x100000001B3U) ^ static_cast<uint8_t>(c);
-  return hash;
+  if (!is_message(operation.signature.kind)) return hash;
+  return (hash * 0x100000001B3U) ^ std::hash<std::string>()(describe(operation.signature));
 }
 
 }  // namespace
@@ -32,7 +33,8 @@ double WaitLog::sample(double now) {
   std::map<uint64_t, double> awaited;
   double earliest = now;
   for (const auto& operation : registry_.snapshot().outstanding) {
-    if (!operation->blocks() && !operation->polled.exchange(false)) continue;
+    const bool is_awaited = operation->blocks() || operation->waiters.load() != 0;
+    if (!is_awaited && !operation->polled.exchange(false)) continue;
     const auto known = awaited_since_.find(operation->id);
     const double since = known == awaited_since_.end() ? now : known->second;
     awaited.emplace(operation->id, since);
@@ -40,6 +42,27 @@ double WaitLog::sample(double now) {
   }
   awaited_since_ = std::move(awaited);
   return now - earliest;
+}
+
+Status::Entry WaitLog::entry_of(const Operation& operation) const {
+  Status::Entry entry;
+  entry.key = key_of(operation);
+  entry.set = operation.set;
+  entry.members = registry_.ranks_of(operation.set);
+  entry.name = label(operation);
+  if (operation.set != 0) entry.name += " on " + describe_ranks(entry.members);
+  entry.call = describe(operation.signature);
+  entry.site = text_of(operation.site);
+  entry.matched = static_cast<uint8_t>(operation.state.load() != Operation::State::kPending);
+  entry.blocking = static_cast<uint8_t>(operation.blocks());
+  if (!is_message(operation.signature.kind)) return entry;
+  entry.is_message = 1;
+  if (operation.signature.root != Signature::kAnyRank) {
+    entry.members = {operation.signature.root};
+  } else if (entry.members.size() > 1) {
+    std::erase(entry.members, registry_.rank());
+  }
+  return entry;
 }
 
 Status WaitLog::status(double now) const {
@@ -54,21 +77,12 @@ Status WaitLog::status(double now) const {
     status.keys.push_back(key_of(*operation));
     status.joined |= static_cast<uint8_t>(is_join(*operation));
     const auto since = awaited_since_.find(operation->id);
-    const bool blocking = operation->blocks();
-    const bool awaited = blocking || since != awaited_since_.end();
+    const bool awaited =
+        operation->blocks() || operation->waiters.load() != 0 || since != awaited_since_.end();
     std::vector<Status::Entry>& entries = awaited ? status.entries : unawaited;
     if (entries.size() == (awaited ? kShownAwaited : kShownUnawaited)) continue;
 
-    Status::Entry& entry = entries.emplace_back();
-    entry.key = status.keys.back();
-    entry.set = operation->set;
-    entry.members = registry_.ranks_of(operation->set);
-    entry.name = label(*operation);
-    if (operation->set != 0) entry.name += " on " + describe_ranks(entry.members);
-    entry.call = describe(operation->signature);
-    entry.site = text_of(operation->site);
-    entry.matched = static_cast<uint8_t>(operation->state.load() != Operation::State::kPending);
-    entry.blocking = static_cast<uint8_t>(blocking);
+    Status::Entry& entry = entries.emplace_back(entry_of(*operation));
     if (awaited) entry.seconds = kJustBegun;
     if (since != awaited_since_.end()) entry.seconds += now - since->second;
   }

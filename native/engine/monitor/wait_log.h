@@ -16,6 +16,8 @@ class WaitLog {
   // Returns the longest wait in seconds.
   double sample(double now);
   Status status(double now) const;
+  // All but how long it has been awaited.
+  Status::Entry entry_of(const Operation& operation) const;
 
  private:
   const Registry& registry_;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <limits>
 #include <system_error>
 #include <utility>
 
@@ -36,14 +37,59 @@ Watchdog::Watchdog(size_t rank, std::vector<Descriptor> sockets,
       exits_(exit_sockets, wake_.get()) {
   for (Descriptor& socket : sockets) {
     peers_.push_back({.connection = FramedSocket(std::move(socket)), .view = {}, .asked_at = {}});
+    peers_.back().view.absent = !peers_.back().connection.open() && peers_.size() != rank + 1;
   }
   thread_ = start_thread("hvdlib-watchdog", [this] { run(); });
 }
 
-void Watchdog::announce_draining() {
+void Watchdog::announce_draining(std::optional<SetKey> only) {
   const std::scoped_lock lock(mutex_);
-  for (Peer& peer : peers_) peer.connection.send(Message::kDraining);
+  for (Peer& peer : peers_) {
+    peer.connection.send(only ? Message::kSetDraining : Message::kDraining, only.value_or(0));
+  }
   wake();
+}
+
+void Watchdog::announce_set_exit(const PeerExit& peer_exit) {
+  const std::scoped_lock lock(mutex_);
+  for (Peer& peer : peers_) peer.connection.send(Message::kSetExit, std::vector{peer_exit});
+  wake();
+}
+
+void Watchdog::ask(Peer& peer) const {
+  if (peer.asked_at || !peer.connection.open()) return;
+  peer.asked_at = now_;
+  peer.connection.send(Message::kStatusRequest);
+}
+
+Diagnosis Watchdog::explain(const Operation& operation, double waited) {
+  std::unique_lock lock(mutex_);
+  for (Peer& peer : peers_) ask(peer);
+  wake();
+  ++explaining_;
+  heard_.wait_for(lock, std::chrono::seconds(1), [this] {
+    const auto is_silent = [](const Peer& peer) { return peer.asked_at && !peer.view.exited; };
+    return std::ranges::none_of(peers_, is_silent);
+  });
+  --explaining_;
+  if (stopping_) return {};
+  std::vector<RankView> views;
+  for (const Peer& peer : peers_) {
+    views.push_back(peer.view);
+    // One that was asked again meanwhile has answered.
+    const bool is_silent = peer.asked_at && (!peer.view.status || now_ - *peer.asked_at > 0.5);
+    views.back().silent_seconds = is_silent ? std::numeric_limits<double>::infinity() : 0;
+  }
+  views[rank_].status = waits_.status(now_);
+  return describe_wait(rank_, waits_.entry_of(operation), waited, views, limits_);
+}
+
+std::vector<int> Watchdog::exited_ranks() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<int> ranks;
+  ranks.reserve(peer_exits_.size());
+  for (const PeerExit& peer_exit : peer_exits_) ranks.push_back(peer_exit.rank);
+  return ranks;
 }
 
 void Watchdog::announce_exit(const PeerExit& peer_exit) {
@@ -89,14 +135,14 @@ void Watchdog::run() {
   while (true) {
     await_traffic(next_check - now_);
     const Clock::time_point after = Clock::now();
+    std::unique_lock lock(mutex_);
     now_ += std::min(std::chrono::duration<double>(after - before).count(), 2 * tick);
     before = after;
-
-    std::unique_lock lock(mutex_);
     if (stopping_) return;
     const std::vector<size_t> dead = exits_.take_dead();
     for (size_t rank = 0; rank < peers_.size(); ++rank) read_from(rank);
     for (const size_t rank : dead) record(lost(rank, kKilled));  // after its last words
+    heard_.notify_all();
     if (now_ < next_check) continue;
     next_check = now_ + tick;
     const std::string warning = limits_.shortest() > 0 ? check_waits() : "";
@@ -160,7 +206,16 @@ void Watchdog::handle(size_t rank, ByteView frame) {
       for (const PeerExit& peer_exit : read_peer_exits(reader, peers_.size())) record(peer_exit);
       return;
     case Message::kDraining:
-      listener_.draining(static_cast<int>(rank));
+      listener_.draining(static_cast<int>(rank), std::nullopt);
+      return;
+    case Message::kSetDraining:
+      listener_.draining(static_cast<int>(rank), reader.get<SetKey>());
+      return;
+    case Message::kSetExit:
+      for (const PeerExit& peer_exit : read_peer_exits(reader, peers_.size())) {
+        require_valid(peer_exit.progress_by_set.size() == 1);
+        listener_.left_set(peer_exit);
+      }
       return;
     case Message::kStatusRequest:
       ++status_requests_;
@@ -186,6 +241,7 @@ std::string Watchdog::check_waits() {
   const double waited = waits_.sample(now_);
   if (waited < limits_.shortest() / 2 || exited_ || job_stalled_) {
     next_warning_ = 0;
+    if (explaining_ != 0) return "";
     for (Peer& peer : peers_) peer.view.status.reset();
     return "";
   }
@@ -193,9 +249,7 @@ std::string Watchdog::check_waits() {
   for (Peer& peer : peers_) {
     peer.view.silent_seconds = peer.asked_at ? now_ - *peer.asked_at : 0;
     views.push_back(peer.view);
-    if (peer.asked_at || !peer.connection.open()) continue;
-    peer.asked_at = now_;
-    peer.connection.send(Message::kStatusRequest);
+    ask(peer);
   }
   views[rank_].status = waits_.status(now_);
   const std::optional<Diagnosis> diagnosis = diagnose(rank_, views, limits_);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -21,27 +22,41 @@ class Watchdog {
   // These run on the watchdog's thread with its lock held, so they must only queue an event.
   struct Listener {
     std::function<void(const PeerExit&)> exited;
-    std::function<void(int rank)> draining;
+    std::function<void(const PeerExit&)> left_set;
+    std::function<void(int rank, std::optional<SetKey> only)> draining;
     std::function<void(const Failure&)> stalled;
   };
 
-  // `sockets` are by rank, with an empty one for this rank. `exit_sockets` go to a PeerDeathWatch.
+  // `sockets` are by rank, with an empty one for this rank and for any that the job leaves out.
+  // `exit_sockets` go to a PeerDeathWatch.
   Watchdog(size_t rank, std::vector<Descriptor> sockets, const std::vector<int>& exit_sockets,
            const StallLimits& limits, const Registry& registry, Listener listener);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog() { stop(); }
 
-  void announce_draining();
+  void announce_draining(std::optional<SetKey> only);
+  // It has the progress of that one set.
+  void announce_set_exit(const PeerExit& peer_exit);
   // Only the first call has an effect.
   void announce_exit(const PeerExit& peer_exit);
+  // Asks the peers what they are doing, which takes a moment if one does not answer.
+  Diagnosis explain(const Operation& operation, double waited);
+  std::vector<int> exited_ranks();
   // Ends the thread and closes the sockets.
   void stop();
   // Grows for as long as some peer has been waiting long for an operation.
   uint64_t status_requests() const { return status_requests_.load(); }
 
  private:
-  enum class Message : uint8_t { kPeerExits, kDraining, kStatusRequest, kStatus };
+  enum class Message : uint8_t {
+    kPeerExits,
+    kDraining,
+    kStatusRequest,
+    kStatus,
+    kSetExit,
+    kSetDraining
+  };
   struct Peer {
     FramedSocket connection;
     RankView view;
@@ -53,6 +68,7 @@ class Watchdog {
   void read_from(size_t rank);
   void handle(size_t rank, ByteView frame);
   void record(const PeerExit& peer_exit);
+  void ask(Peer& peer) const;
   // Returns a warning to print, if one is due.
   std::string check_waits();
   void print(const std::string& warning);
@@ -62,14 +78,16 @@ class Watchdog {
   const StallLimits limits_;
   const Listener listener_;
 
-  // The thread's own. Its clock leaves out time for which this process was stopped.
-  WaitLog waits_;
-  double now_ = 0;
+  // The thread's own.
   double next_warning_ = 0;
   std::optional<LineWriter> stderr_;
   std::atomic<uint64_t> status_requests_{0};  // any thread may read it
 
   std::mutex mutex_;  // guards the rest
+  WaitLog waits_;
+  double now_ = 0;  // only the thread sets it, and leaves out time for which it was stopped
+  std::condition_variable heard_;
+  size_t explaining_ = 0;
   Descriptor wake_;
   std::vector<Peer> peers_;
   std::vector<PeerExit> peer_exits_;  // in the order learnt, so causes precede their effects

@@ -40,9 +40,11 @@ bool is_valid(const UncachedRequest& uncached, size_t members) {
            std::all_of(type.shape.begin() + rows, type.shape.end(), is_count);
   };
   size_t row_counts = signature.kind == Kind::kAllgather ? signature.tensors.size() : 0;
-  if (signature.kind == Kind::kAlltoall) row_counts = members;
-  return signature.kind <= Kind::kJoin && signature.op <= ReduceOp::kProduct &&
-         uncached.row_counts.size() == row_counts &&
+  if (runs_as(signature.kind) == Kind::kAlltoall) row_counts = members;
+  const size_t expected = signature.expected_counts;
+  return !is_message(signature.kind) && signature.op <= ReduceOp::kXor &&
+         (expected == 0 || (expected == members && row_counts != 0)) &&
+         uncached.row_counts.size() == row_counts + expected &&
          std::ranges::all_of(uncached.row_counts, is_count) &&
          std::ranges::all_of(signature.tensors, is_tensor);
 }

@@ -18,7 +18,34 @@ bool fusable(const Collective& collective) {
           !collective.shared);
 }
 
+// Moves each member's range to its part, and returns the address from which the ranges then count.
+std::byte* move_to_parts(std::vector<Range>& incoming, const std::vector<std::byte*>& parts) {
+  std::byte* lowest = nullptr;
+  for (size_t member = 0; member < parts.size(); ++member) {
+    const bool is_lower = lowest == nullptr || std::less()(parts[member], lowest);
+    if (incoming[member].size() != 0 && is_lower) lowest = parts[member];
+  }
+  for (size_t member = 0; member < parts.size(); ++member) {
+    const size_t bytes = incoming[member].size();
+    const size_t begin = bytes == 0 ? 0
+                                    : reinterpret_cast<uintptr_t>(parts[member]) -
+                                          reinterpret_cast<uintptr_t>(lowest);
+    incoming[member] = {.begin = begin, .end = begin + bytes};
+  }
+  return lowest;
+}
+
 }  // namespace
+
+Range share_of(const Signature& signature, const TensorType& type, const std::vector<int>& ranks,
+               size_t member) {
+  if (signature.kind == Kind::kReducescatter) {
+    const auto rows = static_cast<size_t>(type.shape.front());
+    return scattered_range(rows, type.row_bytes(), ranks.size(), member);
+  }
+  const bool gets_all = signature.kind == Kind::kAllreduce || ranks[member] == signature.root;
+  return {.begin = 0, .end = gets_all ? type.bytes() : 0};
+}
 
 std::byte* place_result(Gathered& gathered, const Operation& operation, const Buffer& buffer,
                         size_t bytes) {
@@ -51,7 +78,7 @@ void Planner::add(const Match& match, bool all_shared) {
     const TensorType& type = signature.tensors[index];
     Buffer buffer = operation != nullptr ? operation->buffers[index] : Buffer{};
     Collective& collective = queue_.draft().collective;
-    collective.kind = signature.kind;
+    collective.kind = runs_as(signature.kind);
     collective.absent = match.absent;
     collective.on_gpu = signature.on_gpu;
     collective.shared = all_shared && collective.absent.empty() && worth_sharing(signature, type);
@@ -60,7 +87,10 @@ void Planner::add(const Match& match, bool all_shared) {
       Gathered gathered = lay_out_gather(collective, match, index);
       bytes = collective.outgoing.back().end;
       if (operation != nullptr) {
-        buffer.out = place_result(gathered, *operation, buffer, collective.incoming.back().end);
+        buffer.out =
+            operation->parts.empty()
+                ? place_result(gathered, *operation, buffer, collective.incoming.back().end)
+                : move_to_parts(collective.incoming, operation->parts);
         operation->gathered.push_back(std::move(gathered));
       }
     } else if (collective.kind == Kind::kBroadcast) {
@@ -70,7 +100,11 @@ void Planner::add(const Match& match, bool all_shared) {
     } else {
       bytes = type.bytes();
       collective.reduction = signature.reduction(type.dtype, ranks_.size());
-      if (collective.kind == Kind::kReducescatter) split_rows(collective, type);
+      if (collective.kind == Kind::kReducescatter) {
+        for (size_t member = 0; member < ranks_.size(); ++member) {
+          append_range(collective.outgoing, share_of(signature, type, ranks_, member).size());
+        }
+      }
     }
     PlannedCollective& planned = fuse_or_append(collective, bytes);
     planned.collective.data.append(buffer.in, buffer.out, bytes);
@@ -102,14 +136,6 @@ PlannedCollective& Planner::fuse_or_append(const Collective& collective, size_t 
     }
   }
   return queue_.push();
-}
-
-void Planner::split_rows(Collective& collective, const TensorType& type) const {
-  const auto rows = static_cast<size_t>(type.shape.front());
-  const size_t members = ranks_.size();
-  for (size_t member = 0; member < members; ++member) {
-    collective.outgoing.push_back(scattered_range(rows, type.row_bytes(), members, member));
-  }
 }
 
 Gathered Planner::lay_out_gather(Collective& collective, const Match& match, size_t tensor) const {

@@ -50,6 +50,10 @@ class CollectiveQueue {
 // Whether the tensor is better reduced where it lies than fused and staged, if it is shared.
 bool worth_sharing(const Signature& signature, const TensorType& type);
 
+// The bytes of a reduction's result that a member gets.
+Range share_of(const Signature& signature, const TensorType& type, const std::vector<int>& ranks,
+               size_t member);
+
 // Where a gathered result of `bytes` bytes goes: the buffer's `out` if that fits, or new memory.
 std::byte* place_result(Gathered& gathered, const Operation& operation, const Buffer& buffer,
                         size_t bytes);
@@ -73,7 +77,6 @@ class Planner {
 
  private:
   PlannedCollective& fuse_or_append(const Collective& collective, size_t bytes);
-  void split_rows(Collective& collective, const TensorType& type) const;
   Gathered lay_out_gather(Collective& collective, const Match& match, size_t tensor) const;
 
   const std::vector<int>& ranks_;

@@ -19,6 +19,7 @@ std::string_view difference(const Signature& a, const Signature& b) {
     return a.tensors[index].dtype != b.tensors[index].dtype ? "dtype" : "shape";
   }
   if (a.on_gpu != b.on_gpu) return "device, CPU or GPU";
+  if (a.expected_counts != b.expected_counts) return "sizes of the parts";
   if (a.op != b.op) return "op";
   if (a.root != b.root) return "root rank";
   if (a.prescale != b.prescale || a.postscale != b.postscale) return "scale factors";
@@ -29,8 +30,8 @@ std::string_view difference(const Signature& a, const Signature& b) {
 
 std::optional<Failure> find_join_error(const Signature& signature, const std::vector<bool>& absent,
                                        const std::vector<int>& ranks) {
-  const bool needs_all =
-      signature.kind == Kind::kAlltoall || signature.kind == Kind::kReducescatter;
+  const Kind kind = runs_as(signature.kind);
+  const bool needs_all = kind == Kind::kAlltoall || kind == Kind::kReducescatter;
   std::vector<int> needed;
   for (size_t member = 0; member < absent.size(); ++member) {
     const bool is_root = signature.kind == Kind::kBroadcast && ranks[member] == signature.root;
@@ -117,7 +118,24 @@ std::string RequestTable::reason(bool out_of_step) const {
       return "ranks disagree on the " + std::string(difference(group.info.signature, signature()));
     }
   }
-  return skipped_call();
+  const std::string misfit = unexpected_rows();
+  return misfit.empty() ? skipped_call() : misfit;
+}
+
+std::string RequestTable::unexpected_rows() const {
+  const size_t members = ranks_.size();
+  if (signature().expected_counts == 0 || received_ != members) return "";
+  for (size_t to = 0; to < members; ++to) {
+    for (size_t from = 0; from < members; ++from) {
+      const int64_t sent = row_counts_[from][signature().kind == Kind::kAllgather ? 0 : to];
+      const int64_t expected = row_counts_[to][row_counts_[to].size() - members + from];
+      if (sent == expected) continue;
+      return "ranks disagree on the sizes of the parts: rank " + std::to_string(ranks_[from]) +
+             " sends " + std::to_string(sent) + " elements to rank " + std::to_string(ranks_[to]) +
+             ", which expects " + std::to_string(expected);
+    }
+  }
+  return "";
 }
 
 // A rank in several sets may run a peer's line on another of them, as in an exchange with its left

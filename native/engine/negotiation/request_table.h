@@ -71,6 +71,7 @@ class RequestTable {
 
   std::string reason(bool out_of_step) const;
   std::string skipped_call() const;
+  std::string unexpected_rows() const;
 
   const std::vector<int>& ranks_;
   std::vector<Group> groups_;

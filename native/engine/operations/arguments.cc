@@ -23,21 +23,19 @@ void check_has_rows(Kind kind, const std::vector<int64_t>& shape) {
                               " splits the first dimension, which a 0-d tensor lacks");
 }
 
-void check_reduction(const Signature& signature, const ProcessSetInfo& set) {
-  if (signature.op == ReduceOp::kAdasum) check_adasum(signature.kind, set.id == 0, set.ranks);
-  for (const TensorType& type : signature.tensors) {
-    if (signature.kind == Kind::kReducescatter) check_has_rows(signature.kind, type.shape);
-    const std::string_view why = why_undefined(signature.reduction(type.dtype, set.ranks.size()));
-    if (!why.empty()) throw std::invalid_argument(describe(signature) + ": " + std::string(why));
+int32_t checked_rank(const char* parameter, const std::optional<Given<int64_t>>& rank,
+                     const ProcessSetInfo& set) {
+  if (rank && rank->value && std::ranges::find(set.ranks, *rank->value) != set.ranks.end()) {
+    return static_cast<int32_t>(*rank->value);
   }
+  throw std::invalid_argument(std::string(parameter) + " must be one of the ranks " +
+                              list_text(set.ranks) + ", not " + (rank ? text_of(*rank) : "None"));
 }
 
-int32_t checked_root(const Given<int64_t>& root, const ProcessSetInfo& set) {
-  if (root.value && std::ranges::find(set.ranks, *root.value) != set.ranks.end()) {
-    return static_cast<int32_t>(*root.value);
-  }
-  throw std::invalid_argument("root_rank must be one of the ranks " + list_text(set.ranks) +
-                              ", not " + text_of(root));
+// A negative one might be meant as MPI's wildcard.
+int64_t checked_tag(const Given<int64_t>& tag) {
+  if (tag.value && *tag.value >= 0) return *tag.value;
+  throw std::invalid_argument("tag must be an integer from 0 to 2**63 - 1, not " + text_of(tag));
 }
 
 int64_t even_part(int64_t rows, size_t members) {
@@ -79,6 +77,21 @@ int64_t own_rows(int64_t rows, const ProcessSetInfo& set) {
       scattered_rows(static_cast<size_t>(rows), set.ranks.size(), set.index.value_or(0)));
 }
 
+std::vector<int64_t> rows_to_scatter(Signature& signature, const ProcessSetInfo& set,
+                                     const Arguments& arguments) {
+  const size_t members = set.ranks.size();
+  const bool is_root = signature.root == set.ranks[set.index.value_or(0)];
+  if (is_root) check_has_rows(signature.kind, signature.tensors.at(0).shape);
+  const int64_t rows = take_rows(signature.tensors.at(0));
+  if (is_root && arguments.splits) return checked_splits(*arguments.splits, rows, members);
+  std::vector<int64_t> counts(members);
+  for (size_t member = 0; member < members && is_root; ++member) {
+    counts[member] =
+        static_cast<int64_t>(scattered_rows(static_cast<size_t>(rows), members, member));
+  }
+  return counts;
+}
+
 int64_t total_rows(const Gathered& gathered) {
   return std::accumulate(gathered.rows.begin(), gathered.rows.end(), int64_t{0});
 }
@@ -99,14 +112,27 @@ void check_and_complete(Operation& operation, const ProcessSetInfo& set,
     throw std::invalid_argument("a group holds at most 100000 tensors");
   }
   operation.set = set.key;
+  if (has_root(signature.kind)) signature.root = checked_rank("root_rank", arguments.root, set);
+  if (arguments.tag) operation.tag = checked_tag(*arguments.tag);
   switch (signature.kind) {
     case Kind::kAllreduce:
     case Kind::kReducescatter:
+    case Kind::kReduce:
       signature.op = checked_op(arguments.op);
       check_reduction(signature, set);
       break;
-    case Kind::kBroadcast:
-      signature.root = checked_root(arguments.root, set);
+    case Kind::kGather:
+      operation.row_counts = rows_for(signature.root, take_rows(signature.tensors.at(0)), set);
+      break;
+    case Kind::kScatter:
+      operation.row_counts = rows_to_scatter(signature, set, arguments);
+      break;
+    case Kind::kSend:
+      signature.root = checked_rank("dst", arguments.root, set);
+      break;
+    case Kind::kRecv:
+      signature.root =
+          arguments.root ? checked_rank("src", arguments.root, set) : Signature::kAnyRank;
       break;
     case Kind::kAllgather:
       for (TensorType& type : signature.tensors) operation.row_counts.push_back(take_rows(type));
@@ -123,6 +149,7 @@ void check_and_complete(Operation& operation, const ProcessSetInfo& set,
       }
       break;
     }
+    case Kind::kBroadcast:
     case Kind::kBarrier:
     case Kind::kJoin:
       break;
@@ -170,7 +197,7 @@ void check_output(const TensorType& result, const TensorType& output) {
 bool overwrites(Kind kind, std::span<const std::byte> input, std::span<const std::byte> out) {
   const auto reads = reinterpret_cast<uintptr_t>(input.data());
   const auto writes = reinterpret_cast<uintptr_t>(out.data());
-  if (kind == Kind::kAllreduce && reads == writes) return false;
+  if ((kind == Kind::kAllreduce || kind == Kind::kReduce) && reads == writes) return false;
   return std::max(reads, writes) < std::min(reads + input.size(), writes + out.size());
 }
 
@@ -188,16 +215,32 @@ ReduceOp checked_op(const Given<int64_t>& op) {
                               text_of(op));
 }
 
+void check_reduction(const Signature& signature, const ProcessSetInfo& set) {
+  if (signature.op == ReduceOp::kAdasum) check_adasum(signature.kind, set.id == 0, set.ranks);
+  for (const TensorType& type : signature.tensors) {
+    if (signature.kind == Kind::kReducescatter) check_has_rows(signature.kind, type.shape);
+    const std::string_view why = why_undefined(signature.reduction(type.dtype, set.ranks.size()));
+    if (!why.empty()) throw std::invalid_argument(describe(signature) + ": " + std::string(why));
+  }
+}
+
 void check_adasum(Kind kind, bool on_global_set, std::span<const int> ranks) {
-  if (kind == Kind::kReducescatter) {
-    throw std::invalid_argument(
-        "reducescatter takes Average, Sum, Min, Max or Product, not Adasum");
+  if (kind != Kind::kAllreduce) {
+    throw std::invalid_argument(std::string(name_of(kind)) +
+                                " takes Average, Sum, Min, Max or Product, not Adasum");
   }
   if (on_global_set && std::has_single_bit(ranks.size())) return;
   throw Unsupported(
       "Adasum needs the global process set and a number of ranks that is a power of two, not "
       "ranks " +
       list_text(ranks));
+}
+
+std::vector<int64_t> rows_for(int rank, int64_t rows, const ProcessSetInfo& set) {
+  std::vector<int64_t> counts;
+  counts.reserve(set.ranks.size());
+  for (const int member : set.ranks) counts.push_back(member == rank ? rows : 0);
+  return counts;
 }
 
 std::vector<int64_t> scattered_shape(std::vector<int64_t> shape, const ProcessSetInfo& set) {

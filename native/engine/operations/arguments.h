@@ -34,7 +34,8 @@ struct Given {
 // Each is read only for the kinds that have it.
 struct Arguments {
   Given<int64_t> op;
-  Given<int64_t> root;
+  std::optional<Given<int64_t>> root;  // or a message's peer, which a receive may leave out
+  std::optional<Given<int64_t>> tag;
   std::optional<Given<std::vector<int64_t>>> splits;  // without them, the parts are equal
 };
 
@@ -56,7 +57,10 @@ std::vector<int64_t> gathered_shape(const TensorType& type, const Gathered& gath
 
 // Parts of check_and_complete, for callers that need an answer before there is an operation.
 ReduceOp checked_op(const Given<int64_t>& op);
+void check_reduction(const Signature& signature, const ProcessSetInfo& set);
 void check_adasum(Kind kind, bool on_global_set, std::span<const int> ranks);
+// The row counts that give `rows` rows to the member with this rank, and none to any other.
+std::vector<int64_t> rows_for(int rank, int64_t rows, const ProcessSetInfo& set);
 // The shape of this member's result of a reducescatter.
 std::vector<int64_t> scattered_shape(std::vector<int64_t> shape, const ProcessSetInfo& set);
 

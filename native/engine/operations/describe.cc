@@ -42,8 +42,9 @@ std::string describe_tensors(const std::vector<TensorType>& tensors, size_t focu
 }  // namespace
 
 std::string_view name_of(Kind kind) {
-  constexpr std::array<std::string_view, 7> kNames{
-      "allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier", "join"};
+  constexpr std::array<std::string_view, 12> kNames{
+      "allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier",
+      "join",      "reduce",    "gather",    "scatter",  "send",          "recv"};
   return kNames.at(static_cast<size_t>(kind));
 }
 
@@ -78,12 +79,17 @@ std::string describe(const Signature& signature, size_t focus) {
   }
   if (signature.prescale != 1.0) text += ", prescale " + shortest_text(signature.prescale);
   if (signature.postscale != 1.0) text += ", postscale " + shortest_text(signature.postscale);
-  if (signature.kind == Kind::kBroadcast) text += ", root " + std::to_string(signature.root);
+  if (has_root(signature.kind)) text += ", root " + std::to_string(signature.root);
+  if (is_message(signature.kind)) {
+    text += signature.kind == Kind::kSend ? " to " : " from ";
+    text += signature.root == Signature::kAnyRank ? "any rank" : describe_ranks({{signature.root}});
+  }
   return text;
 }
 
 std::string describe_name(const Request& request) {
   if (request.name) return quote_name(*request.name);
+  if (is_message(request.signature.kind)) return "tag " + std::to_string(request.tag);
   return "unnamed #" + std::to_string(request.sequence + 1);
 }
 

@@ -18,7 +18,7 @@ std::string describe_ranks(std::span<const int> ranks);
 std::string describe(const TensorType& type);
 // "allreduce of float32[2, 3], op Sum". Of a long group, it shows the tensor at index `focus`.
 std::string describe(const Signature& signature, size_t focus = 0);
-// "'loss'", or "unnamed #4"
+// "'loss'", "unnamed #4" or, for a message, "tag 0"
 std::string describe_name(const Request& request);
 // "allreduce 'loss' at train.py:12"
 std::string describe_call(const Request& request);

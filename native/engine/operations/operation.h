@@ -49,6 +49,13 @@ struct Operation : Request {
   // It ends only after all that was matched with it or before it.
   bool ends_last = false;
   std::vector<Buffer> buffers;
+  // In place of the one buffer's `out`, for a kind that gathers: where each member's rows go. The
+  // signature and the expected counts must make sure that they fit. Not on a GPU.
+  std::vector<std::byte*> parts;
+  // A send ends only once a receive has taken it, however small it is.
+  bool synchronous = false;
+  // Seconds, or 0. A wait that gets nowhere for so long makes this rank leave the process set.
+  double timeout = 0;
   std::unique_ptr<GpuEvent> ready;  // for GPU tensors: the program's stream is done with them
   // Runs on the thread that drives progress or, after shutdown, inside submit. It may submit, but
   // must not wait or throw.
@@ -57,14 +64,18 @@ struct Operation : Request {
   std::atomic<State> state{State::kPending};
   std::atomic<int> waiters{0};
   mutable std::atomic<bool> polled{false};  // since the watchdog last looked
+  // A thread may listen for messages while the program goes on, so its wait proves no deadlock.
+  std::atomic<bool> has_listener{false};
+  std::atomic<bool> watched{false};  // its end rings Registry::completions
   bool done() const { return state.load() == State::kDone; }
   // Whether the program is held up by it.
-  bool blocks() const { return has_callback || waiters.load() != 0; }
+  bool blocks() const { return has_callback || (waiters.load() != 0 && !has_listener.load()); }
 
   // The driving thread's until the operation is done, and then the submitter's.
   std::shared_ptr<const Failure> failure;
   std::vector<Gathered> gathered;
   int last_joined = -1;
+  int source = -1;     // of a message that was received
   uint64_t round = 0;  // that matched it
   // Named operations that all members submitted before it may have been left for a later round.
   bool may_have_overtaken = false;

@@ -25,6 +25,7 @@ std::vector<int> Registry::ranks_of(SetKey set) const {
 }
 
 void Registry::identify(Operation& operation, SetState& set) const {
+  if (is_message(operation.signature.kind)) return;
   if (set.joining) {
     throw std::invalid_argument(describe_call(operation) + ": this rank is waiting in join()");
   }
@@ -99,6 +100,7 @@ std::vector<uint64_t> Registry::ended_before(const Operation& blocking) const {
   const std::scoped_lock lock(mutex_);
   for (const auto& [id, earlier] : unreleased_) {
     if (id > blocking.id) break;
+    if (is_message(earlier->signature.kind)) continue;  // no collective is sure to end after it
     if (earlier->done() && (earlier->set != blocking.set || earlier->round <= blocking.round)) {
       ids.push_back(id);
     }
@@ -110,7 +112,7 @@ bool Registry::blocks_sync_request(const Operation& operation) const {
   const std::scoped_lock lock(mutex_);
   // A rank in join() answers everything by itself.
   return sync_requested_.contains(operation.set) && operation.role == Role::kProgram &&
-         operation.signature.kind != Kind::kJoin &&
+         operation.signature.kind != Kind::kJoin && !is_message(operation.signature.kind) &&
          operation.state.load() == Operation::State::kPending;
 }
 
@@ -175,6 +177,7 @@ void Registry::complete(Operation& operation) {
   if (on_done) release(operation);
   operation.state.store(Operation::State::kDone);
   doorbell_.ring();
+  if (operation.watched.load()) completions_.add();
   if (on_done) on_done(operation);
 }
 

@@ -27,8 +27,9 @@ class Registry {
     std::vector<std::shared_ptr<const Operation>> recent;  // oldest first
   };
 
-  Registry(int rank, Doorbell& doorbell) : doorbell_(doorbell), timeline_(rank) {}
+  Registry(int rank, Doorbell& doorbell) : rank_(rank), doorbell_(doorbell), timeline_(rank) {}
 
+  int rank() const { return rank_; }
   void open_set(SetKey set, std::vector<int> ranks);
   void close_set(SetKey set);
   std::vector<int> ranks_of(SetKey set) const;
@@ -71,6 +72,8 @@ class Registry {
   uint64_t activity() const { return activity_.load(std::memory_order_relaxed); }
   Snapshot snapshot() const;
   Timeline& timeline() { return timeline_; }
+  // Counts the ends of watched operations, for a thread that sleeps until one and does not drive.
+  EventCount& completions() { return completions_; }
 
  private:
   struct NameHolder {
@@ -90,7 +93,9 @@ class Registry {
   void complete(Operation& operation);
   bool blocks_sync_request(const Operation& operation) const;
 
+  const int rank_;
   Doorbell& doorbell_;
+  EventCount completions_;
   Timeline timeline_;
   std::atomic<bool> has_submitted_{false};
   std::atomic<size_t> outstanding_count_{0};

@@ -25,9 +25,10 @@ Reduction Signature::reduction(DType dtype, size_t ranks) const {
 size_t Request::input_bytes(size_t tensor) const {
   const TensorType& type = signature.tensors[tensor];
   if (!signature.has_row_counts()) return type.bytes();
+  const auto end = row_counts.end() - signature.expected_counts;
   const int64_t rows = signature.kind == Kind::kAllgather
                            ? row_counts[tensor]
-                           : std::accumulate(row_counts.begin(), row_counts.end(), int64_t{0});
+                           : std::accumulate(row_counts.begin(), end, int64_t{0});
   return static_cast<size_t>(rows) * type.row_bytes();
 }
 

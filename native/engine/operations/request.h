@@ -29,22 +29,28 @@ struct TensorType {
 
 // Everything about an operation that must be equal on all ranks.
 struct Signature {
+  static constexpr int32_t kAnyRank = -1;
+
   Kind kind = Kind::kBarrier;
   ReduceOp op = ReduceOp::kSum;
-  int32_t root = 0;  // a rank of the job
+  int32_t root = 0;  // a rank of the job; for a message, the peer or kAnyRank
   double prescale = 1.0;
   double postscale = 1.0;
   std::vector<TensorType> tensors;
   bool on_gpu = false;
+  // So many of the row counts, at their end, are the rows that the member expects from each member.
+  uint32_t expected_counts = 0;
   std::string strict_site;  // empty unless call sites are always compared
 
-  bool has_row_counts() const { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
+  bool has_row_counts() const {
+    return kind == Kind::kAllgather || runs_as(kind) == Kind::kAlltoall;
+  }
   Reduction reduction(DType dtype, size_t ranks) const;
 
   bool operator==(const Signature&) const = default;
   static void fields(auto& self, auto visit) {
     visit(self.kind, self.op, self.root, self.prescale, self.postscale, self.tensors, self.on_gpu,
-          self.strict_site);
+          self.expected_counts, self.strict_site);
   }
 };
 
@@ -56,8 +62,10 @@ struct Request {
   Signature signature;
   std::optional<std::string> name;
   uint64_t sequence = 0;  // if unnamed: how many unnamed operations of the set came before
-  // What ranks may differ in: the rows of each tensor (allgather), or for each member (alltoall).
+  // What ranks may differ in: the rows of each tensor (allgather), or for each member (alltoall,
+  // gather and scatter).
   std::vector<int64_t> row_counts;
+  int64_t tag = 0;  // of a message
   CallSite site;
   std::shared_ptr<const CallStack> stack;  // if unnamed and called from Python
   // Whether a line that a peer runs on this set can be taken to mean this set here too: it is the

@@ -56,7 +56,7 @@ std::string negotiating(const Operation& operation) { return "NEGOTIATE_" + runn
 
 }  // namespace
 
-bool Timeline::write_to(Descriptor file) {
+bool Timeline::write_to(Descriptor file, std::string prefix) {
   // A full disk must not end the training.
   std::shared_ptr<LineWriter> writer =
       file ? std::make_shared<LineWriter>(std::move(file), "hvdlib: the timeline ends here")
@@ -65,6 +65,7 @@ bool Timeline::write_to(Descriptor file) {
     const std::scoped_lock lock(mutex_);
     enabled_.store(writer != nullptr);
     first_id_ = 0;
+    prefix_ = std::move(prefix);
     writer_.swap(writer);
   }
   return !writer || writer->flush(std::chrono::seconds(5));
@@ -89,7 +90,7 @@ void Timeline::write_submitted(const Operation& operation) {
 
 void Timeline::write_matched(const Operation& operation, uint64_t ordinal) {
   const int64_t now = microseconds();
-  const std::string match = std::to_string(operation.set) + ":" + std::to_string(ordinal);
+  const std::string match = prefixed(std::to_string(operation.set) + ":" + std::to_string(ordinal));
   append(operation,
          event('e', now, operation, negotiating(operation)) +
              event('b', now, operation, running(operation), "\"match\":" + json_string(match)));
@@ -104,13 +105,18 @@ void Timeline::write_finished(const Operation& operation) {
                         event('e', now, operation, title(operation), error));
 }
 
+std::string Timeline::prefixed(const std::string& number) const {
+  const std::scoped_lock lock(mutex_);
+  return prefix_ + number;
+}
+
 std::string Timeline::event(char phase, int64_t now, const Operation& operation,
                             const std::string& name, const std::string& arguments) const {
   const std::string rank = std::to_string(rank_);
   return std::string(R"({"ph":")") + phase + R"(","cat":"hvdlib","name":)" + json_string(name) +
          R"(,"pid":)" + rank + R"(,"tid":)" + rank + R"(,"id2":{"local":")" +
-         std::to_string(operation.id) + R"("},"ts":)" + std::to_string(now) + R"(,"args":{)" +
-         arguments + "}},\n";
+         prefixed(std::to_string(operation.id)) + R"("},"ts":)" + std::to_string(now) +
+         R"(,"args":{)" + arguments + "}},\n";
 }
 
 void Timeline::append(const Operation& operation, const std::string& lines, bool begins) {

@@ -17,7 +17,8 @@ class Timeline {
   explicit Timeline(int rank) : rank_(rank) {}
 
   // An empty descriptor ends the timeline. Returns false if the earlier file has stalled.
-  bool write_to(Descriptor file);
+  // `prefix` tells this job's numbers from those of others in the file.
+  bool write_to(Descriptor file, std::string prefix);
   // Waits a moment for the events so far, so that they are in the file if the program then crashes.
   void flush() {
     if (enabled_.load(std::memory_order_relaxed)) await_writer();
@@ -39,13 +40,15 @@ class Timeline {
   void write_submitted(const Operation& operation);
   void write_matched(const Operation& operation, uint64_t ordinal);
   void write_finished(const Operation& operation);
+  std::string prefixed(const std::string& number) const;
   std::string event(char phase, int64_t now, const Operation& operation, const std::string& name,
                     const std::string& arguments = "") const;
   void append(const Operation& operation, const std::string& lines, bool begins = false);
 
   int rank_;
   std::atomic<bool> enabled_{false};
-  std::mutex mutex_;  // guards the rest
+  mutable std::mutex mutex_;  // guards the rest
+  std::string prefix_;
   std::shared_ptr<LineWriter> writer_;
   uint64_t first_id_ = 0;  // earlier operations began before the timeline did
 };

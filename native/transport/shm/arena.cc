@@ -34,13 +34,19 @@ ShmRegion::~ShmRegion() {
   munmap(base_, mapped_bytes_);
 }
 
-ShmArena::ShmArena(Descriptor memfd, size_t ranks) : memfd_(std::move(memfd)) {
-  const size_t bytes = ranks * sizeof(Doorbell);
+ShmArena::ShmArena(Descriptor memfd, size_t ranks) : memfd_(std::move(memfd)), ranks_(ranks) {
+  const size_t bytes = (ranks * sizeof(Doorbell)) + sizeof(std::atomic<size_t>);
   doorbells_ = map(reserve(bytes), bytes, ranks);
 }
 
 size_t ShmArena::reserve(size_t bytes) {
   return std::exchange(end_, end_ + ShmRegion::footprint(bytes));
+}
+
+size_t ShmArena::reserve_alone(size_t bytes) {
+  std::byte* const reserved = doorbells_->data() + (ranks_ * sizeof(Doorbell));
+  return end_ +
+         reinterpret_cast<std::atomic<size_t>*>(reserved)->fetch_add(ShmRegion::footprint(bytes));
 }
 
 std::unique_ptr<ShmRegion> ShmArena::map(size_t offset, size_t bytes, size_t users) const {

@@ -29,19 +29,22 @@ class ShmRegion {
 };
 
 // One memfd that all ranks of a host share. It has no name, so it vanishes with the last of them.
-// Every rank reserves the same sizes in the same order, and so computes the same offsets.
 class ShmArena {
  public:
   ShmArena(Descriptor memfd, size_t ranks);
 
+  // Every rank reserves the same sizes in the same order, and so computes the same offsets.
   size_t reserve(size_t bytes);
+  // Any one rank may call this, and tell the others. None may call `reserve` after that.
+  size_t reserve_alone(size_t bytes);
   std::unique_ptr<ShmRegion> map(size_t offset, size_t bytes, size_t users) const;
   Doorbell& doorbell(size_t rank) const;
 
  private:
   Descriptor memfd_;
   size_t end_ = 0;
-  std::unique_ptr<ShmRegion> doorbells_;
+  size_t ranks_;
+  std::unique_ptr<ShmRegion> doorbells_;  // and after them, the bytes reserved alone
 };
 
 }  // namespace hvd

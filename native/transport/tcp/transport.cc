@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <stdexcept>
 #include <utility>
@@ -95,6 +96,42 @@ bool TcpDataTransport::arrived() {
   std::erase_if(busy_, [this](size_t member) { return peers_[member].idle(); });
   idle_polls_ = moved_ ? 0 : idle_polls_ + 1;
   return busy_.empty();
+}
+
+TcpStreams::TcpStreams(std::vector<Descriptor> sockets, std::vector<int> ranks)
+    : sockets_(std::move(sockets)),
+      ranks_(std::move(ranks)),
+      ended_(sockets_.size()),
+      broken_(sockets_.size()) {}
+
+// Closing with unread input would reset the connection, and could lose what was last sent.
+TcpStreams::~TcpStreams() {
+  std::array<std::byte, 16384> unread;
+  for (const Descriptor& socket : sockets_) {
+    while (socket && recv(socket.get(), unread.data(), unread.size(), MSG_DONTWAIT) > 0) continue;
+  }
+}
+
+size_t TcpStreams::write(size_t member, ByteView head, ByteView data) {
+  std::array<iovec, 2> parts{{{const_cast<std::byte*>(head.data()), head.size()},
+                              {const_cast<std::byte*>(data.data()), data.size()}}};
+  msghdr message{};
+  message.msg_iov = parts.data();
+  message.msg_iovlen = parts.size();
+  const ssize_t sent = sendmsg(sockets_[member].get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (sent >= 0) return static_cast<size_t>(sent);
+  if (errno != EAGAIN && errno != EINTR) broken_[member].note(ranks_[member]);
+  return 0;
+}
+
+size_t TcpStreams::read(size_t member, std::span<std::byte> into) {
+  const ssize_t got = recv(sockets_[member].get(), into.data(), into.size(), MSG_DONTWAIT);
+  if (got > 0) return static_cast<size_t>(got);
+  if (got == 0 || (errno != EAGAIN && errno != EINTR)) {
+    ended_[member] = true;
+    broken_[member].note(ranks_[member]);
+  }
+  return 0;
 }
 
 TcpControlTransport::TcpControlTransport(std::vector<Descriptor> sockets, std::vector<int> ranks)

@@ -6,10 +6,11 @@
 #include <string>
 #include <vector>
 
+#include "transport/streams.h"
 #include "transport/tcp/framed_socket.h"
 #include "transport/transport.h"
 
-// Both classes take a connected, authenticated socket for each member, and an empty one for this
+// Each transport takes a connected, authenticated socket for each member, and an empty one for this
 // member. `ranks` name the members in errors.
 
 namespace hvd {
@@ -58,6 +59,22 @@ class TcpDataTransport final : public DataTransport {
   std::vector<std::unique_ptr<std::byte[]>> memory_;
   BrokenConnection broken_;
   bool moved_ = false;
+};
+
+class TcpStreams final : public ByteStreams {
+ public:
+  TcpStreams(std::vector<Descriptor> sockets, std::vector<int> ranks);
+  ~TcpStreams() override;
+
+  size_t write(size_t member, ByteView head, ByteView data) override;
+  size_t read(size_t member, std::span<std::byte> into) override;
+  bool has_ended(size_t member) const override { return ended_[member]; }
+
+ private:
+  const std::vector<Descriptor> sockets_;
+  const std::vector<int> ranks_;
+  std::vector<bool> ended_;
+  std::vector<BrokenConnection> broken_;  // each apart, since the others outlive a lost peer
 };
 
 class TcpControlTransport final : public ControlTransport {

@@ -1,0 +1,171 @@
+"""Every private API of torch.distributed that the backend uses. docs/distributed.md lists them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed import distributed_c10d
+
+from _hvdbase.torch_backend import NAME
+
+T = TypeVar("T")
+
+_C: Any = torch._C
+_python: Any = distributed_c10d
+native: Any = _C._distributed_c10d  # has the classes of the calls' options
+
+_TORCH = os.path.dirname(torch.__file__)
+_MACHINERY = tuple(
+    os.path.join(_TORCH, part, "") for part in ("distributed", "nn/parallel", "autograd")
+)
+_ENTRIES = tuple(
+    os.path.join(_TORCH, "distributed", part)
+    for part in ("distributed_c10d.py", "c10d_logger.py", "elastic")
+)
+
+
+def frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _locals_of(name: str) -> dict[str, Any]:
+    """Of the innermost running call of this function of torch's; empty if there is none."""
+    for frame in frames():
+        if frame.f_code.co_name == name and frame.f_globals is vars(distributed_c10d):
+            return frame.f_locals
+    return {}
+
+
+def is_machinery(frame: FrameType) -> bool:
+    """Whether it is torch's code that communicates by itself, as DDP does."""
+    path = frame.f_code.co_filename
+    return path.startswith(_MACHINERY) and not path.startswith(_ENTRIES)
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The result of a functional collective is a wrapper until it has been waited for."""
+    wait = getattr(tensor, "trigger_wait", None)
+    return tensor if wait is None else wait()
+
+
+def never_compiled(kind: type[T]) -> type[T]:
+    """After a graph break, torch.compile would take each method for a function of the program's."""
+    evaluation = _C._dynamo.eval_frame
+    skip = evaluation._FrameAction.SKIP
+    for _, method in inspect.getmembers(kind, inspect.isfunction):
+        evaluation.set_code_exec_strategy(
+            method.__code__, evaluation._FrameExecStrategy(skip, skip)
+        )
+    return kind
+
+
+def claim_devices(group: dist.ProcessGroup, devices: list[str]) -> None:
+    """torch's C++ side learns of the devices, though it has no backend to call for them."""
+    for device in devices:
+        group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, None)
+
+
+def other_backends() -> tuple[list[str], dict[str, dist.ProcessGroup]]:
+    """While torch makes a group such as "cpu:hvdlib,cuda:nccl": hvdlib's devices, and a group for
+    each other device.
+
+    torch makes no further backend once one is a whole ProcessGroup, and drops those before it. Nor
+    does it say which they are, so this reads its variables.
+    """
+    making = _locals_of("_new_process_group_helper")
+    backends = making["backend_config"].get_device_backend_map()
+    own = [device for device, backend in backends.items() if backend == NAME]
+    others = [device for device in backends if device not in own]
+    made = {device.type for device in making["pg"]._device_types}
+    groups = dict.fromkeys((device for device in others if device in made), making["pg"])
+    if later := [device for device in others if device not in made]:
+        name = f"{making['group_name']}/beside {NAME}"
+        group, _ = _python._new_process_group_helper(
+            *(making[key] for key in ("group_size", "group_rank", "global_ranks_in_group")),
+            ",".join(f"{device}:{backends[device]}" for device in later),
+            making["store"],
+            name,
+            **{
+                key: making[key]
+                for key in ("backend_options", "timeout", "device_id", "group_desc")
+            },
+        )
+        _forget(group, name)
+        groups |= dict.fromkeys(later, group)
+    return own, groups
+
+
+def _forget(group: dist.ProcessGroup, name: str) -> None:
+    world = _python._world
+    for table in (world.pg_map, world.pg_names, world.pg_backend_config, world.pg_to_tag):
+        del table[group]
+    for tagged in world.tags_to_pg.values():
+        tagged[:] = [other for other in tagged if other is not group]
+    world.tags_to_pg.pop(f"ptd:{name}", None)
+    native._unregister_process_group(name)
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return dist.ProcessGroup._get_backend(group, device)
+
+
+def adopt_backend(group: dist.ProcessGroup, device: str, other: dist.ProcessGroup) -> None:
+    """For the calls that torch's C++ code makes past a Python subclass."""
+    backend = backend_of(other, torch.device(device))
+    kind = dist.Backend.backend_type_map.get(backend.name(), dist.ProcessGroup.BackendType.CUSTOM)
+    group._register_backend(torch.device(device), kind, backend)
+
+
+def as_in_batch(other: dist.ProcessGroup, device: torch.device, start: Callable[[], Any]) -> Any:
+    """Starts a message on another backend. `batch_isend_irecv` coalesces its messages only for
+    torch's own class of group, and without that NCCL's would deadlock."""
+    batch = _locals_of("batch_isend_irecv")
+    if not batch or not backend_of(other, device).supports_coalescing:
+        return start()
+    started = batch["reqs"]
+    if not started:
+        other._start_coalescing(device)
+    start()
+    if len(started) + 1 < len(batch["p2p_op_list"]):
+        return True  # holds a place in the list
+    started.clear()
+    return other._end_coalescing(device)
+
+
+@functools.cache
+def route_functional_outputs() -> object:
+    """Two functional collectives call methods in C++ that a Python subclass cannot override. These
+    kernels call the same from Python, on any group. They last as long as the result does."""
+
+    def resolve(group: Any) -> Any:
+        return native._resolve_process_group(group) if isinstance(group, str) else group
+
+    def all_gather(tensor: Tensor, size: int, group: Any, *, out: Tensor) -> Tensor:
+        native._register_work(out, resolve(group)._allgather_base(out, tensor.contiguous()))
+        return out
+
+    library = torch.library.Library("_c10d_functional", "IMPL")  # type: ignore[no-untyped-call]
+    for key in ("CPU", "CUDA"):
+        library.impl("all_gather_into_tensor_out", all_gather, key)  # type: ignore[no-untyped-call]
+    return library

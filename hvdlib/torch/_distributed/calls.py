@@ -1,0 +1,198 @@
+"""How a group's calls reach the engine: with the program's tensors where it can use them as they
+lie, and otherwise with copies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from hvdlib import _native
+from hvdlib._core.dispatch import BROADCAST, RECV, REDUCE, SEND
+from hvdlib._core.handles import once
+from hvdlib._native import Kind
+from hvdlib.torch._distributed import c10d
+from hvdlib.torch._distributed.errors import ArgumentError
+from hvdlib.torch._distributed.jobs import SharedJob
+from hvdlib.torch._distributed.work import Work
+from hvdlib.torch._tensors import DTYPES, PLAIN_TENSORS, TorchTensors, native_form, wait_for_stream
+
+_TENSORS = TorchTensors()
+_IN_PLACE = (Kind.ALLREDUCE, BROADCAST, RECV)
+_REDUCING = (Kind.ALLREDUCE, REDUCE, Kind.REDUCESCATTER)
+# Stand in for the dtypes that the engine lacks, such as float8, where it only moves them.
+_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+Copies = list[tuple[Tensor, Tensor]]  # each of the program's tensors, and its result
+
+
+def copy_back(copies: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """As with torch's own backends, autograd does not count this as a change."""
+    for tensor, result in copies:
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(result.view(tensor.shape))
+        wait_for_stream(tensor)
+
+
+class Calls:
+    def __init__(self, shared: SharedJob, key: int, ranks: list[int], timeout: float) -> None:
+        self.shared = shared
+        self.key = key
+        self.ranks = ranks
+        self.index = ranks.index(shared.job.rank)
+        self.timeout = timeout
+        self._session = shared.job.session
+        self._native_set = self._session.bind_set(key, key, ranks, self.index)
+        self._call = _native.Group(self._native_set, PLAIN_TENSORS).call
+
+    def run(
+        self,
+        kind: Kind,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        options: Any,
+        op: int = 0,
+        peer: int = 0,
+        counts: list[int] | None = None,
+        copies: Copies | None = None,
+        results: list[Tensor] | None = None,
+    ) -> Any:
+        """As `describe_group_call` takes them. Returns a Work, or None if `options` ask to block.
+
+        `copies` are made at the end. The work's `results` are by default the outputs or inputs.
+        """
+        timeout, blocks = self.timeout_of(options), not options.asyncOp
+        arguments = op, peer, 0, counts, timeout, blocks
+        try:
+            native = (
+                NotImplemented
+                if copies
+                else self._call(kind, inputs, outputs, *arguments, None, None)
+            )
+            if native is NotImplemented:
+                native = self._call_with_copies(kind, inputs, outputs, arguments, copies or [])
+        except ValueError as error:
+            raise ArgumentError(f"{kind.name.lower()}: {error}") from None
+        if blocks:
+            return None
+        results = outputs or inputs if results is None else results
+        return Work(native, results, self.shared.completer, timeout)
+
+    def message(self, kind: Kind, tensors: list[Tensor], peer: int, tag: int) -> Work:
+        arguments = 0, peer, tag, None, self.timeout, False
+        try:
+            native = self._call(kind, tensors, [], *arguments, None, None)
+            if native is NotImplemented:
+                native = self._call_with_copies(kind, tensors, [], arguments, [])
+        except ValueError as error:
+            raise ArgumentError(f"{kind.name.lower()}: {error}") from None
+        return Work(native, tensors, self.shared.completer, self.timeout, self.ranks)
+
+    def gather_any_rows(
+        self,
+        tensors: list[Tensor],
+        options: Any,
+        finish: Callable[..., None],
+        results: list[Tensor],
+    ) -> Work | None:
+        """An allgather whose results the engine allocates. `finish` gets them."""
+
+        def adopt(gathered: list[tuple[object, list[int]]]) -> None:
+            finish(*(_TENSORS.adopt(native) for native, _ in gathered))
+
+        inputs = [_TENSORS.prepare(tensor, False, False, self._session)[1] for tensor in tensors]
+        call = self._native_set, Kind.ALLGATHER, None, inputs, [], None, None, False
+        handle = self._session.submit(*call, once(adopt), (), True)  # type: ignore[arg-type]
+        timeout = self.timeout_of(options)
+        work = Work(_native.Group.adopt(handle, timeout), results, self.shared.completer, timeout)
+        if options.asyncOp:
+            return work
+        work.wait()
+        return None
+
+    def timeout_of(self, options: Any) -> float:
+        own: float = options.timeout.total_seconds()
+        return own if own > 0 else self.timeout
+
+    def readable(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """For Python to read, once no earlier call is still to write them."""
+        tensors = [c10d.awaited(tensor).detach() for tensor in tensors]
+        for layout in filter(None, map(_TENSORS.layout, tensors)):
+            self._session.check_memory(layout, False)
+        return tensors
+
+    def refuse(self, message: str) -> NoReturn:
+        """Makes sure that this rank's next call is not taken for the one that it has skipped."""
+        self._session.reject(self.key)
+        raise ArgumentError(message)
+
+    def _call_with_copies(
+        self,
+        kind: Kind,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        arguments: tuple[Any, ...],
+        later: Copies,
+    ) -> Any:
+        if any(isinstance(tensor, Tensor) and c10d.is_fake(tensor) for tensor in inputs + outputs):
+            return None
+        in_place = kind in _IN_PLACE or (kind is REDUCE and arguments[1] == self.index)
+        copies: Copies = []
+        try:
+            dense_inputs = [self._dense(kind, tensor, in_place, copies) for tensor in inputs]
+            dense_outputs = [self._dense(kind, tensor, True, copies) for tensor in outputs]
+            if len(devices := {tensor.device for tensor in dense_inputs + dense_outputs}) > 1:
+                raise ValueError(
+                    f"the tensors are on different devices: {sorted(map(str, devices))}"
+                )
+        except Exception:
+            if kind is not SEND and kind is not RECV:
+                self._session.reject(self.key)
+            raise
+        native = self._start(kind, dense_inputs, dense_outputs, arguments, copies + later)
+        if native is not NotImplemented:
+            return native
+        # The outputs overlap something, or are a list on a GPU.
+        sizes = [tensor.numel() for tensor in dense_outputs]
+        if len(outputs) > len(inputs) and inputs:
+            fresh = [dense_outputs[0].new_empty(sum(sizes))]
+            results: Sequence[Tensor] = fresh[0].split(sizes)
+        else:
+            results = fresh = [torch.empty_like(tensor) for tensor in dense_outputs]
+        first = list(zip(dense_outputs, results, strict=True))
+        return self._start(kind, dense_inputs, fresh, arguments, first + copies + later)
+
+    def _dense(self, kind: Kind, tensor: Tensor, writes: bool, copies: Copies) -> Tensor:
+        tensor = c10d.awaited(tensor)
+        if isinstance(tensor, Tensor) and tensor.dtype not in DTYPES and kind not in _REDUCING:
+            tensor = tensor.detach().view(_BY_SIZE.get(tensor.element_size(), tensor.dtype))
+        dense, _, layout = _TENSORS.prepare(tensor, writes, False, self._session)
+        if dense.is_cuda and (kind is SEND or kind is RECV):
+            layout = _TENSORS.layout(tensor)
+            self._session.check_memory(layout, writes)
+            dense, _ = _TENSORS.on_host(dense)
+        if writes and layout is not None:
+            copies.append((tensor, dense))
+        return dense
+
+    def _start(
+        self,
+        kind: Kind,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        arguments: tuple[Any, ...],
+        copies: Copies,
+    ) -> Any:
+        finish = once(functools.partial(copy_back, copies)) if copies else None
+        originals = list(filter(None, (_TENSORS.layout(tensor) for tensor, _ in copies)))
+        natives = (
+            [native_form(tensor) for tensor in inputs],
+            [native_form(tensor) for tensor in outputs],
+        )
+        native = self._call(kind, *natives, *arguments, originals, finish)  # type: ignore[call-arg]
+        if native is None and finish is not None:
+            finish()
+        return native

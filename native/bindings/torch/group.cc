@@ -1,0 +1,193 @@
+#include "bindings/torch/group.h"
+
+#include <pybind11/stl.h>
+
+#include <utility>
+
+#include "bindings/python/call_site.h"
+#include "bindings/python/calls.h"
+#include "bindings/python/handles.h"
+#include "bindings/python/operation_pool.h"
+#include "bindings/python/plain_tensors.h"
+#include "bindings/torch/group_call.h"
+
+namespace py = pybind11;
+
+namespace hvd::torch {
+namespace {
+
+class SubmittedCall final : public Work {
+ public:
+  SubmittedCall(std::shared_ptr<Session> session, py::object copy_back)
+      : Work(std::move(session)), copy_back_(std::move(copy_back)) {}
+
+ private:
+  py::object finish() override {
+    session().raise_if_failed(operation());
+    if (!copy_back_.is_none()) copy_back_();
+    return py::none();
+  }
+
+  const py::object copy_back_;
+};
+
+// Unlike a handle, it can be waited for again, and by several threads.
+struct GroupWork {
+  void wait(double seconds) const {
+    if (seconds > 0) work->session().wait_for(work->operation(), seconds);
+    synchronize_work(*work);
+    work->result();
+  }
+
+  // A thread will sleep until it ends. If the program is about to wait for that thread, it
+  // `blocks`.
+  void watch(bool blocks) const {
+    Operation& operation = work->operation();
+    operation.has_listener.store(!blocks);
+    operation.waiters.fetch_add(1);
+    operation.watched.store(true);
+  }
+
+  std::shared_ptr<Work> work;
+  py::object handle;  // while this refers to it, the table does not take it for abandoned
+};
+
+class Group {
+ public:
+  Group(py::handle set, std::shared_ptr<PlainTensors> library)
+      : set_(BoundSet::in(set)), library_(std::move(library)) {}
+
+  // The tensors are torch's, or all in native form. The engine may then be given copies: the
+  // program's `originals` are reserved with them, and `copy_back` runs at an asynchronous call's
+  // end. Returns NotImplemented if it needs other tensors, and None once a blocking call is done.
+  py::object call(uint8_t kind, const py::list& inputs, const py::list& outputs, uint8_t op,
+                  int peer, int64_t tag, py::handle counts, double timeout, bool blocks,
+                  py::handle originals, py::object copy_back) {
+    // Taken out, in case another call starts meanwhile.
+    std::vector<TensorView> views = std::move(views_);
+    views.resize(inputs.size() + outputs.size());
+    GroupCall given{.kind = static_cast<Kind>(kind),
+                    .inputs = std::span(views).first(inputs.size()),
+                    .outputs = std::span(views).last(outputs.size()),
+                    .op = static_cast<ReduceOp>(op),
+                    .peer = peer,
+                    .tag = tag,
+                    .counts = {}};
+    if (!counts.is_none()) given.counts = counts.cast<std::vector<int64_t>>();
+    const auto prepare = [&](InFlight::Reservation& reservation) {
+      const bool is_ready = read(inputs, given.inputs) && read(outputs, given.outputs) &&
+                            describe(given, inputs.empty() ? outputs : inputs, reservation);
+      views_ = std::move(views);
+      if (!is_ready) return false;
+      reservation.operation->timeout = timeout;
+      if (originals.is_none()) return true;
+      for (const py::handle layout : originals)
+        reservation.also_writes.push_back(read_layout(layout));
+      return true;
+    };
+
+    if (blocks) {
+      InFlight::Reservation reservation(set_.session->in_flight());
+      if (!prepare(reservation)) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+      notify_observer("submit");
+      set_.session->run(reservation);
+      return py::none();
+    }
+    const bool copies = !copy_back.is_none();
+    const auto work = std::make_shared<SubmittedCall>(set_.session, std::move(copy_back));
+    if (!prepare(work->reservation())) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+    py::object held_inputs = aliases(inputs);
+    py::object held_outputs = aliases(outputs);
+    notify_observer("submit");
+    set_.session->submit(work->reservation(), Wait::kLater);
+    work->hold(std::move(held_inputs), std::move(held_outputs));
+    return py::cast(GroupWork{work, add_handle(work, copies)});
+  }
+
+  // For an operation of the general path.
+  static GroupWork adopt(py::object handle, double timeout) {
+    std::shared_ptr<Work> work = find_work(handle.cast<uint64_t>());
+    work->operation().timeout = timeout;
+    return {std::move(work), std::move(handle)};
+  }
+
+ private:
+  static bool is_native(py::handle tensor) {
+    return is_capsule(tensor) || PyTuple_CheckExact(tensor.ptr());
+  }
+
+  bool read(const py::list& tensors, std::span<TensorView> views) const {
+    for (size_t index = 0; index < views.size(); ++index) {
+      const py::object tensor = tensors[index];
+      auto& [type, data] = views[index];
+      if (is_native(tensor)) {
+        data = view_tensor(tensor, type);
+      } else if (!library_->try_view(tensor, type, data)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  bool describe(GroupCall& given, const py::list& tensors,
+                InFlight::Reservation& reservation) const {
+    // The pool's operations have one tensor.
+    const bool has_one = given.inputs.size() == 1 && given.outputs.size() <= 1;
+    reservation.operation = has_one ? next_operation() : std::make_shared<Operation>();
+    Operation& operation = *reservation.operation;
+    const std::optional<GpuLocation> gpu =
+        tensors.empty() ? std::nullopt : gpu_location_of(tensors[0]);
+    operation.signature.on_gpu = gpu.has_value();
+    try {
+      if (!describe_group_call(given, set_.info, operation, reservation.also_writes)) return false;
+      if (gpu) set_.session->place_on_gpu(operation, *gpu);
+    } catch (const std::invalid_argument&) {
+      if (!is_message(given.kind))
+        set_.session->engine().registry().reject(set_.info.key, call_site());
+      throw;
+    }
+    locate(operation, set_.info.ranks.size());
+    return true;
+  }
+
+  py::list aliases(const py::list& tensors) const {
+    py::list held;
+    for (const py::handle tensor : tensors) {
+      held.append(is_native(tensor) ? py::reinterpret_borrow<py::object>(tensor)
+                                    : library_->alias(tensor));
+    }
+    return held;
+  }
+
+  const BoundSet set_;
+  const std::shared_ptr<PlainTensors> library_;
+  std::vector<TensorView> views_;  // kept for their capacity
+};
+
+}  // namespace
+
+void bind_group(py::module_& module) {
+  py::class_<Group>(module, "Group")
+      .def(py::init<py::handle, std::shared_ptr<PlainTensors>>())
+      .def("call", &Group::call)
+      .def_static("adopt", &Group::adopt);
+  py::class_<GroupWork>(module, "GroupWork")
+      .def("wait", &GroupWork::wait)
+      .def("watch", &GroupWork::watch)
+      .def("poll", [](const GroupWork& self) { return poll_work(*self.work); })
+      .def("is_done", [](const GroupWork& self) { return self.work->operation().done(); })
+      .def("is_matched",
+           [](const GroupWork& self) {
+             return self.work->operation().state.load() != Operation::State::kPending;
+           })
+      .def("source",
+           [](const GroupWork& self) {
+             const Operation& operation = self.work->operation();
+             return operation.done() ? operation.source : -1;
+           })
+      .def("time_out", [](const GroupWork& self, double waited) {
+        self.work->session().time_out(self.work->operation(), waited);
+      });
+}
+
+}  // namespace hvd::torch
