@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_distributed.training import assert_close, assert_same_weights, batch, mlp, train
@@ -107,9 +108,18 @@ def test_ordinary_calls_in_a_function(world, prepare):
     assert_close(prepare(calls)(rows[world.rank]), expected)
 
 
+class OnlyCompiled(nn.Sequential):
+    """Torch would leave a model of its own classes uncompiled."""
+
+    def forward(self, rows):
+        assert torch.compiler.is_compiling()
+        return super().forward(rows)
+
+
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_compiled_ddp(world, default_group, compiler):
-    model = DistributedDataParallel(mlp(world.rank))
+    widths = (5, 400, 400, 400, 2)  # The graph is cut between buckets.
+    model = DistributedDataParallel(OnlyCompiled(*mlp(world.rank, widths)), bucket_cap_mb=1)
     train(torch.compile(model, backend=compiler), [world.rank])
     torch.compiler.reset()
-    assert_same_weights(model, train(mlp(), range(world.size)))
+    assert_same_weights(model, train(mlp(0, widths), range(world.size)))
