@@ -28,7 +28,11 @@ def results_on(world, backend, groups, calls):
 @pytest.mark.ranks(2, 3)
 @pytest.mark.filterwarnings("ignore:.*_coalesced` will be deprecated:FutureWarning")
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_generated_program(world, seed):
+def test_a_generated_program(world, monkeypatch, seed):
+    # Of four seeds, two use shared memory, one TCP, and one has rank 1 on a host of its own.
+    monkeypatch.setenv("HVDLIB_BACKEND", "tcp" if seed % 4 == 2 else "auto")
+    monkeypatch.setenv("HVDLIB_HOST_ID", str(seed % 4 == 3 and world.rank == 1))
+    monkeypatch.setenv("HVDLIB_NETWORK_INTERFACES", "lo")
     groups, calls = draw_program(seed, world.size, CALLS)
     ours, theirs = (results_on(world, backend, groups, calls) for backend in (BACKEND, "gloo"))
     assert len(theirs) > len(ours) // 2, "too few calls are compared"
