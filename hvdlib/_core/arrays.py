@@ -186,7 +186,7 @@ def _cupy_prepare(array: Any) -> tuple[Any, object]:
 def _cupy_write_back(array: Any, prepared: Any) -> None:
     with array.device:
         cupy = sys.modules["cupy"]
-        cupy.copyto(array, cupy.asarray(prepared))
+        cupy.copyto(array, prepared if is_cupy(prepared) else cupy.asarray(prepared))
     _cupy_complete(array)  # also because `prepared` may go back to another stream's pool
 
 

@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "algorithms/host/message_rings.h"
 #include "algorithms/host/ring_broadcast.h"
 #include "algorithms/host/staged.h"
 #include "backends/network_backend.h"
@@ -23,19 +24,31 @@ const Kernels& kernels() {
   return *fastest;
 }
 
+struct alignas(128) Line {
+  std::array<std::byte, 128> bytes;
+};
+
+// Under a sanitizer, filling the rings of every test's sets would take longer than the tests.
+struct ZeroPages {
+  explicit ZeroPages(size_t bytes)
+      : data(static_cast<std::byte*>(
+                 mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
+             [bytes](std::byte* pages) { munmap(pages, bytes); }) {}
+
+  std::shared_ptr<std::byte> data;
+};
+
 struct SetMemory {
   explicit SetMemory(size_t members)
       : control(ShmControlChannel::footprint(members)),
         channel(ShmDataChannel::footprint(members, kChunkBytes)),
-        ring(ShmRing::footprint(members, kChunkBytes) / sizeof(Line)) {}
-
-  struct alignas(128) Line {
-    std::array<std::byte, 128> bytes;
-  };
+        ring(ShmRing::footprint(members, kChunkBytes) / sizeof(Line)),
+        messages(MessageRings::footprint(members)) {}
 
   Bytes control;
   Bytes channel;
   std::vector<Line> ring;
+  ZeroPages messages;
 };
 
 class OneMappingBackend final : public Backend {
@@ -45,9 +58,11 @@ class OneMappingBackend final : public Backend {
         memory_(std::move(memory)),
         control_(memory_->control.data(), peers),
         channel_(memory_->channel.data(), peers, {.chunk_bytes = kChunkBytes}),
-        ring_(memory_->ring.front().bytes.data(), peers, kChunkBytes) {}
+        ring_(memory_->ring.front().bytes.data(), peers, kChunkBytes),
+        streams_(memory_->messages.data.get(), peers, kernels()) {}
 
   ControlChannel& control() override { return control_; }
+  ByteStreams& streams() override { return streams_; }
   Task run(const Collective& collective) override {
     if (fails_) throw std::runtime_error("the backend broke");
     if (collective.kind == Kind::kBroadcast) {
@@ -68,6 +83,7 @@ class OneMappingBackend final : public Backend {
   ShmControlChannel control_;
   ShmDataChannel channel_;
   ShmRing ring_;
+  MessageRings streams_;
   RingBroadcast broadcast_{ring_, kernels()};
 };
 
@@ -163,8 +179,9 @@ SetKey Cluster::add_set(const std::vector<int>& ranks) {
   const auto key = static_cast<SetKey>(sets_.size());
   sets_.push_back(ranks);
   for (size_t rank = 0; rank < hosts_.size(); ++rank) {
-    std::unique_ptr<Backend> backend = hosts_[rank]->open(ranks);
-    if (backend) engines_[rank]->add_set(key, ranks, std::move(backend));
+    const size_t offset = hosts_[rank]->reserve(ranks.size(), false);
+    if (std::ranges::count(ranks, static_cast<int>(rank)) == 0) continue;
+    engines_[rank]->add_set(key, ranks, hosts_[rank]->open(offset, ranks));
   }
   if (options_.memory == Memory::kNetwork) add_network_set(key, ranks);
   if (options_.memory != Memory::kOneMapping) return key;
@@ -189,22 +206,28 @@ void Cluster::add_network_set(SetKey key, const std::vector<int>& ranks) {
   for (const int rank : ranks) labels.push_back(options_.hosts.at(static_cast<size_t>(rank)));
   auto for_rounds = connect_all(ranks.size());
   auto for_data = connect_all(ranks.size());
+  auto for_messages = connect_all(ranks.size());
   for (const std::vector<size_t>& members : Topology(labels, 0).hosts) {
     Bytes& buffers = buffers_.emplace_back(ShmDataChannel::footprint(members.size(), kChunkBytes));
+    const ZeroPages rings(MessageRings::footprint(members.size()));
     ShmPeers peers{};
     for (const size_t member : members) {
       peers.doorbells.push_back(doorbells_[static_cast<size_t>(ranks[member])].get());
     }
     for (const size_t member : members) {
-      Network network{.topology = {labels, member},
-                      .control_transport = std::make_unique<TcpControlTransport>(
-                          std::move(for_rounds[member]), ranks),
-                      .transport = std::make_unique<TcpDataTransport>(std::move(for_data[member]),
-                                                                      ranks, members.size() == 1),
-                      .local = nullptr};
+      Network network{
+          .topology = {labels, member},
+          .control_transport =
+              std::make_unique<TcpControlTransport>(std::move(for_rounds[member]), ranks),
+          .transport = std::make_unique<TcpDataTransport>(std::move(for_data[member]), ranks,
+                                                          members.size() == 1),
+          .streams = std::make_unique<TcpStreams>(std::move(for_messages[member]), ranks),
+          .local = {}};
       if (members.size() > 1) {
-        network.local =
+        network.local.data =
             std::make_unique<ShmDataChannel>(buffers.data(), peers, ShmSizes{kChunkBytes});
+        network.local.streams = {new MessageRings(rings.data.get(), peers, kernels()),
+                                 [rings](const ByteStreams* own) { delete own; }};
       }
       (*this)[ranks[member]].add_set(key, ranks,
                                      open_network_backend(std::move(network), kernels()));

@@ -34,7 +34,7 @@ struct Member {
     }
     ShmResources host(Descriptor::duplicate(memfd.get()), rank, std::move(pids), tuning,
                       *usable_kernels().front(), heaps);
-    backend = host.open(first_ranks(kMembers));
+    backend = host.open(host.reserve(kMembers, false), first_ranks(kMembers));
 
     // Each member's tensor lies at another offset in its heap.
     heap_ = all.at(rank);

@@ -9,6 +9,7 @@
 #include "tests/random.h"
 #include "tests/requests.h"
 #include "transport/network_channel.h"
+#include "transport/tcp/transport.h"
 
 namespace hvd::test {
 namespace {
@@ -58,6 +59,7 @@ class RoundsOnly final : public Backend {
                  TreeNeighbours::of(ether.hosts, self)) {}
 
   ControlChannel& control() override { return control_; }
+  ByteStreams& streams() override { return streams_; }
   Task run(const Collective& /*collective*/) override { co_return; }
   void abandon() override {}
   void record(Progress /*progress*/) override {}
@@ -65,6 +67,7 @@ class RoundsOnly final : public Backend {
 
  private:
   TreeControlChannel control_;
+  TcpStreams streams_{{}, {}};
 };
 
 class Simulation {

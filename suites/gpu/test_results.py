@@ -247,3 +247,25 @@ def test_more_elements_than_an_int_can_count(hardware, backend, way):
         assert [int(tensor[:-1].min()), int(tensor[:-1].max()), int(tensor[-1])] == [3, 3, 30]
 
     hardware(program, 2, backend=backend).succeed()
+
+
+@pytest.mark.parametrize("backend", ["auto", "shm"])
+def test_rooted_collectives_and_messages(on_gpus, backend):
+    def program(rank):
+        cupy = start()
+        # The last takes several steps through the host.
+        for length in (0, 7, 1_700_003):
+            inputs = everyones("float32", (length,), 3)
+            own = cupy.asarray(inputs[rank])
+            total, rows = hvd.reduce(own, 1, op=hvd.Sum), hvd.gather(own, 1)
+            if rank == 1:
+                assert_equal(fetched(total), reduced(inputs, hvd.Sum))
+                assert_equal(fetched(rows), np.concatenate(inputs))
+            assert_equal(fetched(hvd.scatter(own, 2)), share(inputs[2], rank, 3))
+            received = cupy.empty(length, "float32")
+            receiving = hvd.recv_async(received)
+            hvd.send(own, (rank + 1) % 3)
+            assert hvd.synchronize(receiving) == (rank - 1) % 3
+            assert_equal(fetched(received), inputs[rank - 1])
+
+    on_gpus(program, 3, backend=backend).succeed()

@@ -343,3 +343,42 @@ def test_keras_fits_as_one_process_does_on_the_joined_batch(on_gpus):
         assert route(model.optimizer.apply, gradients) == {"ncclAllReduce"}
 
     on_gpus(program, KERAS_BACKEND="torch").succeed(120)
+
+
+def test_torch_distributed(on_gpus, tmp_path):
+    def program(rank):
+        torch, _ = start()
+        dist = torch.distributed
+        store = dist.FileStore(str(tmp_path / "store"), 2)
+        # The simulator replaces the public name.
+        dist.distributed_c10d.init_process_group("hvdlib", store=store, rank=rank, world_size=2)
+
+        def own():
+            return (torch.arange(4) + 10 * rank).cuda()
+
+        def check(results, expected):
+            assert all(result.is_cuda for result in results)
+            assert [result.cpu().tolist() for result in results] == expected
+
+        total = own()
+        assert route(dist.all_reduce, total) >= {"ncclAllReduce"}
+        dist.all_reduce((every_other := own())[::2], async_op=True).get_future().wait()
+        dist.all_reduce(bits := own(), dist.ReduceOp.BXOR)
+        check(
+            [total, every_other[:2], bits],
+            [[10, 12, 14, 16], [10, 1 + 10 * rank], [10, 10, 14, 14]],
+        )
+        dist.all_gather(parts := [own()[:2], own()[:2]], own()[:2])
+        check(parts, [[0, 1], [10, 11]])
+        dist.all_gather_single(whole := own(), whole[2 * rank : 2 * rank + 2])
+        dist.reduce_scatter_single(share := own()[:2], own())
+        dist.reduce(on_root := own(), 1)
+        check([whole, share], [[0, 1, 12, 13], [[10, 12], [14, 16]][rank]])
+        check([on_root], [[[0, 1, 2, 3], [10, 12, 14, 16]][rank]])
+        [dist.send, dist.recv][rank](message := own(), 1 - rank)
+        check([message], [[0, 1, 2, 3]])
+        with pytest.raises(RuntimeError, match="different devices"):
+            dist.all_gather_single(torch.arange(8), own())
+        dist.destroy_process_group()
+
+    on_gpus(program).succeed()

@@ -110,3 +110,24 @@ def test_a_silent_host_becomes_an_error(across, via, fault):
         assert set(error.ranks) <= ({2, 3} if rank < 2 else {0, 1})
         assert "can no longer be reached" in str(error)
         assert local_total == 2
+
+
+def test_torch_distributed_between_real_network_stacks(across):
+    def program(rank):
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("hvdlib")
+        totals = []
+        for ranks in ([0, 1, 2], [1, 2], [0, 1]):
+            group = dist.new_group(ranks)
+            if rank in ranks:
+                dist.all_reduce(total := torch.full([300_000], rank + 1), group=group)
+                totals += total.unique().tolist()
+        sending = dist.isend(torch.full([300_000], rank), (rank + 1) % 3)
+        source = dist.recv(message := torch.zeros(300_000, dtype=torch.int64))
+        sending.wait()
+        return totals, [source] == message.unique().tolist() == [(rank - 1) % 3]
+
+    job, _ = across(program, [2, 1], "ssh")
+    assert job.succeed(240) == [([6, 3], True), ([6, 5, 3], True), ([6, 5], True)]

@@ -76,6 +76,25 @@ def fused(process_set):
         assert_equal(hvd.synchronize(handle), expected)
 
 
+def rooted_and_messages(process_set):
+    index, ranks = process_set.rank(), process_set.ranks
+    for length in LENGTHS:
+        inputs, options = everyones("float32", (length,), len(ranks)), {"process_set": process_set}
+        total = hvd.reduce(inputs[index], ranks[1], op=hvd.Sum, **options)
+        rows = hvd.gather(inputs[index], ranks[1], **options)
+        if index == 1:
+            assert_equal(total, reduced(inputs, hvd.Sum))
+            assert_equal(rows, np.concatenate(inputs))
+        part = hvd.scatter(inputs[index], ranks[1], **options)
+        assert_equal(part, share(inputs[1], index, len(ranks)))
+        sends = [hvd.send_async(inputs[index], rank, **options) for rank in ranks]
+        for rank, expected in zip(ranks, inputs, strict=True):
+            hvd.recv(received := np.empty_like(expected), rank, **options)
+            assert_equal(received, expected)
+        for handle in sends:
+            hvd.synchronize(handle)
+
+
 def joining():
     if hvd.rank() != 0:
         own = np.full(20_000, 2.0)
@@ -96,6 +115,7 @@ def run_all():
             overflow_in_some_chunks(process_set)
             movement(process_set)
             fused(process_set)
+            rooted_and_messages(process_set)
     joining()
     for process_set in subsets:
         hvd.remove_process_set(process_set)

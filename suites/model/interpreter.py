@@ -7,7 +7,7 @@ from multiprocessing.connection import Client
 import numpy as np
 
 import hvdlib
-from model.steps import AddSet, Join, Raised, Reject, RemoveSet, Submit, Wait
+from model.steps import AddSet, Join, Message, Raised, Reject, RemoveSet, Submit, Wait
 
 
 def on_the_usual_line(function, *args, **options):
@@ -23,6 +23,7 @@ class Interpreter:
     def __init__(self):
         self.sets = {tuple(range(hvdlib.size())): hvdlib.global_process_set}
         self.handles = {}
+        self.received = {}
 
     def run(self, script):
         outcomes = {}
@@ -38,8 +39,12 @@ class Interpreter:
         match step:
             case Submit():
                 return self.submit(step)
+            case Message():
+                return self.message(step)
             case Wait():
-                return as_list(hvdlib.synchronize(self.handles.pop(step.label)))
+                result = hvdlib.synchronize(self.handles.pop(step.label))
+                received = self.received.pop(step.label, None)
+                return as_list(result) if received is None else [result, received]
             case Reject():
                 tensor = np.ones(2, "float32" if step.name else "U1")
                 options = {"name": spelled(step.name), "process_set": self.sets[step.members]}
@@ -55,16 +60,26 @@ class Interpreter:
                 return hvdlib.remove_process_set(self.sets.pop(step.members))
         raise TypeError(step)
 
+    def message(self, step):
+        tensor = step.tensor(hvdlib.rank())
+        call = getattr(hvdlib, ("send" if step.sends else "recv") + "_async" * (not step.blocking))
+        outcome = call(tensor, step.peer, step.tag, self.sets[step.members])
+        if step.blocking:
+            return [] if step.sends else [outcome, tensor]
+        self.handles[step.label] = outcome
+        self.received[step.label] = None if step.sends else tensor
+        return None
+
     def submit(self, step):
         call, rank = step.call, hvdlib.rank()
         options = {"process_set": self.sets[step.members]}
         if call.kind == "barrier":
             return as_list(on_the_usual_line(hvdlib.barrier, **options))
-        if call.kind == "broadcast":
+        if call.root is not None:
             options["root_rank"] = call.root
-        elif call.kind == "alltoall":
+        if call.kind in ("alltoall", "scatter"):
             options["splits"] = step.splits(rank)
-        elif call.kind != "allgather":
+        if call.op is not None:
             options |= {"op": call.op, "postscale_factor": call.postscale}
 
         inputs = step.inputs(rank)

@@ -11,11 +11,16 @@ from dataclasses import replace
 from hypothesis import strategies as st
 
 from hvdlib import Average, Max, Product, Sum
-from model.steps import AddSet, Call, Job, Join, Reject, RemoveSet, Submit, Wait
+from model.steps import AddSet, Call, Job, Join, Message, Reject, RemoveSet, Submit, Wait
 
 # Few names and calls, so that they recur and meet the cache.
 NAMES = [None, None, None, "a", "b", "\u00e7", "long"]
 KINDS = ["allreduce"] * 4 + ["allgather", "broadcast", "alltoall", "reducescatter", "barrier"]
+KINDS += ["reduce", "gather", "scatter"]
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
+# The last is too large to be sent before it is received.
+MESSAGES = [("int32", ()), ("float32", (0,)), ("float32", (5, 2)), ("int32", (70_001,))]
+FROM_ANY = 9  # The tag of such receives, which so take no message that another is waiting for.
 SETTINGS = {
     "cache_capacity": [4096, 0, 1, 2, 3],
     "fusion_threshold": [1 << 26, 0, 64],
@@ -33,14 +38,14 @@ def calls(draw):
     kind = draw(st.sampled_from(KINDS))
     if kind == "barrier":
         return Call(kind)
-    if kind in ("allgather", "alltoall"):
+    if kind in ("allgather", "alltoall", "gather", "scatter"):
         shapes = [(None,), (None, 0), (None, 3000)]
     else:
         shapes = [(2,), (5, 2), (0,), (3001, 3)]
-    most = 1 if kind in ("broadcast", "alltoall") else draw(st.sampled_from([1, 1, 3]))
+    most = 1 if kind in (*ROOTED, "alltoall") else draw(st.sampled_from([1, 1, 3]))
     chosen = draw(st.lists(st.sampled_from(shapes), min_size=1, max_size=most))
     call = Call(kind, draw(st.sampled_from(["float32", "float16", "int32"])), tuple(chosen))
-    if kind in ("allreduce", "reducescatter"):
+    if kind in ("allreduce", "reducescatter", "reduce"):
         op = draw(st.sampled_from([Sum, Average, Max, Product]))
         return replace(call, op=op, postscale=draw(st.sampled_from([1.0, 1.0, 0.5])))
     return call
@@ -74,7 +79,7 @@ class Author:
 
     def call_on(self, members):
         call = self.pick(self.calls)
-        return replace(call, root=self.pick(members)) if call.kind == "broadcast" else call
+        return replace(call, root=self.pick(members)) if call.kind in ROOTED else call
 
     def operations(self, ordered):
         """For each operation, every member's side of it."""
@@ -129,8 +134,40 @@ class Author:
         if ending != "abandon":
             script += self.draw(st.permutations(waits))
 
+    def message(self, blocking):
+        """Each side's rank and step."""
+        members = self.pick([self.everyone, *self.sets])
+        source, target = self.pick(members), self.pick(members)
+        tag = self.pick([0, 0, 1] if blocking else [0, 0, 1, FROM_ANY])
+        form = MESSAGES[2] if tag == FROM_ANY else self.pick(MESSAGES)
+        taken = self.pick(MESSAGES) if tag != FROM_ANY and self.draw(one_in(8)) else form
+        blocking &= source != target
+        peer = None if tag == FROM_ANY else source
+        return [
+            (source, Message(next(self.labels), members, True, target, tag, *form, blocking)),
+            (target, Message(next(self.labels), members, False, peer, tag, *taken, blocking)),
+        ]
+
+    def add_messages(self, starts):
+        """Some start anywhere in the phase, which begins at `starts`, and others block after it."""
+        waits = [[] for _ in self.everyone]
+        for _ in range(self.pick([0, 2, 6])):
+            for rank, step in self.message(blocking=False):
+                script = self.scripts[rank]
+                script.insert(self.draw(st.integers(starts[rank], len(script))), step)
+                waits[rank].append(Wait(step.label))
+        for script, own in zip(self.scripts, waits, strict=True):
+            script += self.draw(st.permutations(own))
+        for _ in range(self.pick([0, 3])):
+            sides = self.message(blocking=True)
+            for rank, step in sides:
+                self.scripts[rank].append(step)
+            for rank, step in sides:
+                self.scripts[rank] += [] if step.blocking else [Wait(step.label)]
+
     def phase(self, last):
         self.change_sets()
+        starts = list(map(len, self.scripts))
         ordered = self.draw(st.booleans())
         choices = [[None], [None], ["join"]]
         if last:
@@ -151,6 +188,8 @@ class Author:
         for rank in self.everyone:
             submits = [sides[rank] for sides in operations if rank in sides]
             self.script_phase(rank, submits, ordered, self.pick(endings), join)
+        if set(endings) <= {None, "join"}:
+            self.add_messages(starts)
 
 
 @st.composite

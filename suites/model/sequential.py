@@ -4,13 +4,13 @@ It pairs calls by the documented rules alone, and knows nothing of how the scrip
 """
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 import numpy as np
 
 from collectives.oracle import assert_equal, exchanged, reduced, share
-from model.steps import AddSet, Join, Raised, Reject, RemoveSet, Submit, Wait
+from model.steps import AddSet, Join, Message, Raised, Reject, RemoveSet, Submit, Wait
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,37 @@ def check(job, outcomes):
                 _check_operation(rank, sides, joined, outcomes[rank][side.step.label])
     for steps in itertools.zip_longest(*joins):
         _check_join({rank: outcomes[rank][s.label] for rank, s in enumerate(steps) if s}, steps)
+    _check_messages(job, outcomes)
+
+
+def _check_messages(job, outcomes):
+    """Between two ranks, the messages of a set and tag go to the receives in the order of both."""
+    sent = defaultdict(deque)
+    steps = [
+        (r, s) for r, script in enumerate(job.scripts) for s in script if isinstance(s, Message)
+    ]
+    for rank, step in steps:
+        if step.sends:
+            sent[step.members, rank, step.peer, step.tag].append(step)
+    for rank, step in steps:
+        if step.sends:
+            continue
+        outcome = outcomes[rank][step.label]
+        case = f"rank {rank} got {outcome} from {step}"
+        assert step.peer is not None or not _error(outcome), case
+        source = outcome[0] if step.peer is None else step.peer
+        assert sent[step.members, source, rank, step.tag], case
+        send = sent[step.members, source, rank, step.tag].popleft()
+        fits = (send.dtype, send.shape) == (step.dtype, step.shape)
+        if fits:
+            assert not _error(outcome), case
+            assert outcome[0] == source, case
+            assert_equal(outcome[1], send.tensor(source), case)
+        else:
+            assert _error(outcome) == "MismatchError", case
+            assert outcome.ranks == sorted({source, rank}), case
+        is_told = not fits and send.tensor(source).nbytes > 128 << 10
+        assert _error(outcomes[source][send.label]) == ("MismatchError" if is_told else None), case
 
 
 def _sides(script, size):
@@ -114,7 +145,7 @@ def _mismatched(sides, step, absent):
     slipped = len(histories) > 1 and any(usual for _, usual in histories)
     if disagree or slipped:
         return list(step.members)
-    if step.call.kind in ("alltoall", "reducescatter"):
+    if step.call.kind in ("alltoall", "reducescatter", "reduce", "gather", "scatter"):
         return absent
     return [rank for rank in absent if rank == step.call.root]
 
@@ -123,8 +154,13 @@ def _results(rank, sides, step):
     call, index, size = step.call, step.members.index(rank), len(step.members)
     present = sorted(sides)
     for inputs in zip(*(sides[member].step.inputs(member) for member in present), strict=True):
-        if call.kind == "allgather":
+        if call.kind in ("reduce", "gather") and rank != call.root:
+            return
+        if call.kind in ("allgather", "gather"):
             yield np.concatenate(inputs)
+        elif call.kind == "scatter":
+            ends = np.cumsum(sides[call.root].step.splits(call.root))
+            yield np.split(inputs[present.index(call.root)], ends)[index]
         elif call.kind == "broadcast":
             yield inputs[present.index(call.root)]
         elif call.kind == "alltoall":
@@ -133,7 +169,7 @@ def _results(rank, sides, step):
             yield np.array([counts[index] for counts in splits], "int32")
         else:
             total = reduced(inputs, call.op, postscale=call.postscale, size=size)
-            yield total if call.kind == "allreduce" else share(total, index, size)
+            yield share(total, index, size) if call.kind == "reducescatter" else total
 
 
 def _error(outcome):

@@ -39,6 +39,23 @@ class Submit:
 
 
 @dataclass(frozen=True)
+class Message:
+    """A send to `peer`, or a receive from it, which None lets be any member."""
+
+    label: int
+    members: tuple
+    sends: bool
+    peer: int | None
+    tag: int
+    dtype: str
+    shape: tuple
+    blocking: bool
+
+    def tensor(self, rank):
+        return numbers(self.dtype, self.shape, rank, self.label)
+
+
+@dataclass(frozen=True)
 class Wait:
     label: int
 

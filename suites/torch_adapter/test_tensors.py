@@ -51,6 +51,26 @@ def test_every_collective_on_every_dtype(hvd, world):
         check(own, everyone[world.rank], dtype)
 
 
+@pytest.mark.ranks(2)
+def test_rooted_collectives_and_messages(hvd, world):
+    weight = torch.full([2], world.rank + 1.0, requires_grad=True)
+    results = [hvd.reduce(weight, 0), hvd.gather(weight, 0), hvd.scatter(weight, 0)]
+    values = [None if result is None else result.tolist() for result in results]
+    assert values == [[[1.5, 1.5], [1, 1, 2, 2], [1]], [None, None, [1]]][world.rank]
+    with pytest.raises(NotImplementedError, match="scatter has no gradient"):
+        results[2].sum().backward()
+    for received in (torch.zeros(2), torch.zeros(4)[::2]):
+        saved = (weight * received).sum()
+        handle = hvd.recv_async(received)
+        hvd.send(weight, 1 - world.rank)
+        assert (hvd.synchronize(handle), received.tolist()) == (
+            1 - world.rank,
+            [2 - world.rank] * 2,
+        )
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            saved.backward()
+
+
 ODD = {
     "0-d": lambda tensor: tensor[1, 1],
     "empty": lambda tensor: tensor[:0],

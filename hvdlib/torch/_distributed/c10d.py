@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store as Store
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed import distributed_c10d
 
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 _C: Any = torch._C
 _python: Any = distributed_c10d
-native: Any = _C._distributed_c10d  # has the classes of the calls' options
+native: Any = _C._distributed_c10d  # has the classes of stores, and of the calls' options
 
 _TORCH = os.path.dirname(torch.__file__)
 _MACHINERY = tuple(
@@ -153,19 +154,44 @@ def as_in_batch(other: dist.ProcessGroup, device: torch.device, start: Callable[
     return other._end_coalescing(device)
 
 
+def _all_gather_out(group: Any, tensor: Tensor, size: int, *, out: Tensor) -> Tensor:
+    native._register_work(out, group.all_gather_single(out, tensor.contiguous()))
+    return out
+
+
+def _batch_messages(
+    group: Any, calls: list[str], peers: list[int], tags: list[int], tensors: list[Tensor]
+) -> list[Tensor]:
+    results = []
+    for call, peer, tag, tensor in zip(calls, peers, tags, tensors, strict=True):
+        start = {"isend": group.send, "irecv": group.recv}[call]
+        results.append(tensor.new_empty(0) if call == "isend" else tensor)
+        native._register_work(results[-1], start([tensor], peer, tag))
+    return results
+
+
 @functools.cache
-def route_functional_outputs() -> object:
-    """Two functional collectives call methods in C++ that a Python subclass cannot override. These
-    kernels call the same from Python, on any group. They last as long as the result does."""
+def route_functional_calls(own_class: type) -> object:
+    """These functional collectives call C++ methods that a Python subclass cannot override. Other
+    groups keep torch's kernels. The new ones last as long as the result does."""
+    library: Any = torch.library.Library("_c10d_functional", "IMPL")  # type: ignore[no-untyped-call]
 
-    def resolve(group: Any) -> Any:
-        return native._resolve_process_group(group) if isinstance(group, str) else group
+    def route(
+        operator: Any, own: Callable[..., Any], device: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        *others, group = args
+        group = native._resolve_process_group(group) if isinstance(group, str) else group
+        if isinstance(group, own_class) and group._get_backend(torch.device(device)) is group:  # type: ignore[attr-defined]
+            return own(group, *others, **kwargs)
+        return operator._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
-    def all_gather(tensor: Tensor, size: int, group: Any, *, out: Tensor) -> Tensor:
-        native._register_work(out, resolve(group)._allgather_base(out, tensor.contiguous()))
-        return out
-
-    library = torch.library.Library("_c10d_functional", "IMPL")  # type: ignore[no-untyped-call]
-    for key in ("CPU", "CUDA"):
-        library.impl("all_gather_into_tensor_out", all_gather, key)  # type: ignore[no-untyped-call]
+    kernels: dict[str, Callable[..., Any]] = {
+        "all_gather_into_tensor_out": _all_gather_out,
+        "batch_p2p_ops": _batch_messages,
+    }
+    for name, own in kernels.items():
+        if operator := getattr(torch.ops._c10d_functional, name, None):
+            for device in ("cpu", "cuda"):
+                kernel = functools.partial(route, operator.default, own, device)
+                library.impl(name, kernel, device.upper())
     return library

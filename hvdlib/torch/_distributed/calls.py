@@ -104,8 +104,19 @@ class Calls:
             finish(*(_TENSORS.adopt(native) for native, _ in gathered))
 
         inputs = [_TENSORS.prepare(tensor, False, False, self._session)[1] for tensor in tensors]
-        call = self._native_set, Kind.ALLGATHER, None, inputs, [], None, None, False
-        handle = self._session.submit(*call, once(adopt), (), True)  # type: ignore[arg-type]
+        handle = self._session.submit(
+            self._native_set,
+            Kind.ALLGATHER,
+            None,
+            inputs,
+            [],
+            None,
+            None,
+            False,
+            once(adopt),
+            (),
+            True,
+        )
         timeout = self.timeout_of(options)
         work = Work(_native.Group.adopt(handle, timeout), results, self.shared.completer, timeout)
         if options.asyncOp:
@@ -159,7 +170,7 @@ class Calls:
         sizes = [tensor.numel() for tensor in dense_outputs]
         if len(outputs) > len(inputs) and inputs:
             fresh = [dense_outputs[0].new_empty(sum(sizes))]
-            results: Sequence[Tensor] = fresh[0].split(sizes)
+            results: Sequence[Tensor] = torch.split(fresh[0], sizes)
         else:
             results = fresh = [torch.empty_like(tensor) for tensor in dense_outputs]
         first = list(zip(dense_outputs, results, strict=True))

@@ -5,8 +5,6 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-import torch.distributed as dist
-
 from hvdlib._bootstrap.store import StoreExchange
 from hvdlib._core.call_stacks import description
 from hvdlib._errors import PeerLostError, describe
@@ -18,7 +16,7 @@ from hvdlib.torch._distributed.mixed import MixedGroup
 
 def create_group(options: Any) -> Group:
     devices, others = c10d.other_backends()
-    c10d.route_functional_outputs()
+    c10d.route_functional_calls(Group)
     ranks = list(options.global_ranks_in_group or range(options.group_size))
     rank, timeout = ranks[options.group_rank], options.timeout.total_seconds()
     deadline = jobs.GroupDeadline(timeout)
@@ -46,9 +44,9 @@ def create_group(options: Any) -> Group:
 
 
 def _host_of(store: Any) -> str:
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, c10d.native.PrefixStore):
         store = store.underlying_store
-    return str(store.host) if isinstance(store, dist.TCPStore) else ""
+    return str(store.host) if isinstance(store, c10d.native.TCPStore) else ""
 
 
 def _is_no_proof_of_a_skip() -> bool:

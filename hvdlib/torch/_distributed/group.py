@@ -5,6 +5,9 @@ Python. That hides the overloads of torch's methods, so each method here takes t
 or a bare op or root, and tensors without their lists.
 """
 
+# One signature stands for each method's overloads.
+# mypy: disable-error-code="override, assignment"
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -40,12 +43,14 @@ _OPTION_TYPES = frozenset(kind for name, kind in vars(_OPTIONS).items() if name.
 def _options(
     kind: Any, opts: Any = None, timeout: Any = None, root: Any = None, op: Any = None
 ) -> Any:
-    """`opts` may be in the place of the root or, without one, of the op."""
+    """`opts` may be in the place of the root, the op or the timeout, whichever comes first."""
     if type(opts) in _OPTION_TYPES:
         return opts
     options = kind()
     if hasattr(options, "rootRank"):
         options.rootRank = (opts if root is None else root) or 0
+    elif isinstance(opts, timedelta):
+        timeout = opts
     elif opts is not None:
         op = opts
     if op is not None:
@@ -70,8 +75,8 @@ class Group(dist.ProcessGroup):
     # torch asks these of a group's backend, which here is the group itself.
     supports_splitting = supports_coalescing = supports_shrinking = supports_time_estimate = False
 
-    def __init__(self, calls: Calls, store: dist.Store, devices: list[str]) -> None:
-        super().__init__(calls.index, len(calls.ranks))
+    def __init__(self, calls: Calls, store: c10d.Store, devices: list[str]) -> None:
+        super().__init__(calls.index, len(calls.ranks))  # type: ignore[call-arg]
         self._store = store
         self._calls = calls
         self._run = calls.run
@@ -104,14 +109,20 @@ class Group(dist.ProcessGroup):
         return reductions.reduce(self._calls, REDUCE, _listed(tensors), [], opts, opts.rootRank)
 
     def reduce_scatter(
-        self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, op: Any = None
+        self,
+        output_tensors: Any,
+        input_tensors: Any,
+        opts: Any = None,
+        timeout: Any = None,
+        *,
+        op: Any = None,
     ) -> Any:
         opts = _options(_OPTIONS.ReduceScatterOptions, opts, timeout, op=op)
-        output, parts = self._only(outputs), self._one_for_each(inputs, "input")
+        output, parts = self._only(output_tensors), self._one_for_each(input_tensors, "input")
         whole, sizes = self._joined(parts), [part.numel() for part in parts]
         if len(set(sizes)) == 1:
             return reductions.reduce(self._calls, REDUCESCATTER, [whole], [output], opts)
-        own = whole.split(sizes)[self._calls.index]
+        own = torch.split(whole, sizes)[self._calls.index]
         if (own.dtype, own.numel()) != (output.dtype, output.numel()):
             self._calls.refuse("reduce_scatter: the output differs from this rank's input")
         return reductions.reduce(self._calls, ALLREDUCE, [whole], [], opts, copies=[(output, own)])
@@ -137,16 +148,15 @@ class Group(dist.ProcessGroup):
         reductions.check_alike(self._calls, tensors)
         return self._run(BROADCAST, [source], [], opts, 0, opts.rootRank, None, copies, tensors)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Any:
-        is_timeout = isinstance(opts, timedelta)
-        opts = _options(
-            _OPTIONS.AllgatherOptions, *((None, opts) if is_timeout else (opts, timeout))
-        )
-        if len(inputs := _listed(inputs)) > 1:
+    def allgather(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, timeout: Any = None
+    ) -> Any:
+        opts = _options(_OPTIONS.AllgatherOptions, opts, timeout)
+        if len(inputs := _listed(input_tensors)) > 1:
             # Every output list gets each member's inputs in turn.
-            self._check_paired(outputs, inputs)
-            return self._gather_joined(inputs, [list(each) for each in outputs], opts)
-        tensor, parts = self._only(inputs), self._one_for_each(outputs, "output")
+            self._check_paired(output_tensors, inputs)
+            return self._gather_joined(inputs, [list(each) for each in output_tensors], opts)
+        tensor, parts = self._only(inputs), self._one_for_each(output_tensors, "output")
         is_even = all(part.shape == tensor.shape for part in parts)
         counts = None if is_even else [each.numel() for each in (tensor, *parts)]
         return self._run(ALLGATHER, [tensor], parts, opts, 0, 0, counts)
@@ -166,24 +176,41 @@ class Group(dist.ProcessGroup):
         return self._run(ALLGATHER, list(inputs), list(outputs), opts)
 
     def gather(
-        self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, root: Any = None
+        self,
+        output_tensors: Any,
+        input_tensors: Any,
+        opts: Any = None,
+        timeout: Any = None,
+        *,
+        root: Any = None,
     ) -> Any:
         opts = _options(_OPTIONS.GatherOptions, opts, timeout, root)
-        parts = self._roots_list(outputs, opts, "output")
-        return self._run(GATHER, [self._only(inputs)], parts, opts, 0, opts.rootRank, results=parts)
+        parts = self._roots_list(output_tensors, opts, "output")
+        return self._run(
+            GATHER, [self._only(input_tensors)], parts, opts, 0, opts.rootRank, results=parts
+        )
 
     def scatter(
-        self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, root: Any = None
+        self,
+        output_tensors: Any,
+        input_tensors: Any,
+        opts: Any = None,
+        timeout: Any = None,
+        *,
+        root: Any = None,
     ) -> Any:
         opts = _options(_OPTIONS.ScatterOptions, opts, timeout, root)
-        parts = self._roots_list(inputs, opts, "input")
+        parts = self._roots_list(input_tensors, opts, "input")
         if len({part.numel() for part in parts}) > 1:
             self._calls.refuse("scatter: the tensors of the input list differ in size")
         whole = [self._joined(parts)] if parts else []
-        return self._run(SCATTER, whole, [self._only(outputs)], opts, 0, opts.rootRank)
+        return self._run(SCATTER, whole, [self._only(output_tensors)], opts, 0, opts.rootRank)
 
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
-        outputs, inputs = self._one_for_each(outputs, "output"), self._one_for_each(inputs, "input")
+    def alltoall(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Any:
+        outputs, inputs = (
+            self._one_for_each(output_tensors, "output"),
+            self._one_for_each(input_tensors, "input"),
+        )
         counts = [tensor.numel() for tensor in inputs + outputs]
         opts = _options(_OPTIONS.AllToAllOptions, opts)
         return self._run(ALLTOALL, [self._joined(inputs)], outputs, opts, 0, 0, counts)
@@ -197,16 +224,12 @@ class Group(dist.ProcessGroup):
         opts: Any = None,
         timeout: Any = None,
     ) -> Any:
-        is_timeout = isinstance(opts, timedelta)
-        opts = _options(
-            _OPTIONS.AllToAllOptions, *((None, opts) if is_timeout else (opts, timeout))
-        )
+        opts = _options(_OPTIONS.AllToAllOptions, opts, timeout)
         counts = self._counts(input, input_split_sizes) + self._counts(output, output_split_sizes)
         return self._run(ALLTOALL, [input], [output], opts, 0, 0, counts)
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Any:
-        is_timeout = isinstance(opts, timedelta)
-        opts = _options(_OPTIONS.BarrierOptions, *((None, opts) if is_timeout else (opts, timeout)))
+        opts = _options(_OPTIONS.BarrierOptions, opts, timeout)
         return self._run(BARRIER, [], [], opts)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
@@ -246,7 +269,7 @@ class Group(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> c10d.Store:
         return self._store
 
     def getBackendName(self) -> str:
@@ -301,7 +324,7 @@ class Group(dist.ProcessGroup):
         if any([(each.dtype, each.shape) for each in outputs] != expected for outputs in lists):
             self._calls.refuse("the outputs must have the inputs' dtypes and shapes, for each rank")
         whole = own.new_empty(self._members * len(own))
-        pieces = whole.split([shape.numel() for _, shape in expected])
+        pieces = torch.split(whole, [shape.numel() for _, shape in expected])
         copies = [pair for outputs in lists for pair in zip(outputs, pieces, strict=True)]
         results = [tensor for tensor, _ in copies]
         return self._run(ALLGATHER, [own], [whole], opts, copies=copies, results=results)

@@ -41,7 +41,7 @@ class MixedGroup(Group):
     def __init__(
         self,
         calls: Calls,
-        store: dist.Store,
+        store: c10d.Store,
         devices: list[str],
         others: dict[str, dist.ProcessGroup],
     ) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ _NAMES = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product
 _NAMES |= {"BAND": _AND, "BOR": _OR, "BXOR": _XOR}
 # The hash of a ReduceOp is its number, and the quickest way to that.
 _OPS = {int(getattr(ReduceOp, name)): op for name, op in _NAMES.items()}
-_LOCALLY = {
+_LOCALLY: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
     Sum: torch.add,
     Min: torch.minimum,
     Max: torch.maximum,
