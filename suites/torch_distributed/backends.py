@@ -16,6 +16,10 @@ def process_group(backend):
     try:
         assert dist.get_backend() == backend
         yield
+        if backend == "gloo":
+            # This waits for its threads to drop their callbacks. One that dropped the last
+            # reference to the group would join itself, and abort the process.
+            dist.barrier()
     finally:
         dist.destroy_process_group()
 
