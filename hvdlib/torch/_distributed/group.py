@@ -120,7 +120,7 @@ class Group(dist.ProcessGroup):
         opts = _options(_OPTIONS.ReduceScatterOptions, opts, timeout, op=op)
         output, parts = self._only(output_tensors), self._one_for_each(input_tensors, "input")
         whole, sizes = self._joined(parts), [part.numel() for part in parts]
-        if len(set(sizes)) == 1:
+        if len({part.shape for part in parts}) == 1:
             return reductions.reduce(self._calls, REDUCESCATTER, [whole], [output], opts)
         own = torch.split(whole, sizes)[self._calls.index]
         if (own.dtype, own.numel()) != (output.dtype, output.numel()):
