@@ -6,8 +6,6 @@
 namespace hvd {
 namespace {
 
-// The reader copies one piece out while the writer copies the next in.
-constexpr size_t kRingPieceBytes = size_t{16} << 10;
 // Below this, memcpy uses vectors too.
 constexpr size_t kShortCopyBytes = 2048;
 
@@ -36,10 +34,9 @@ std::span<std::byte> MessageRings::stretch(size_t ring, uint64_t position, size_
 size_t MessageRings::append(size_t member, ByteView bytes) {
   Cursor& cursor = outgoing_[member];
   const size_t index = ring(peers_.self, member);
-  const size_t wanted = std::min(bytes.size(), kRingPieceBytes);
   const auto room = [&] { return capacity_ - (cursor.position - cursor.other); };
-  if (room() < wanted) cursor.other = counters_[index].read.load();
-  const std::span<std::byte> to = stretch(index, cursor.position, std::min(wanted, room()));
+  if (room() < bytes.size()) cursor.other = counters_[index].read.load();
+  const std::span<std::byte> to = stretch(index, cursor.position, std::min(bytes.size(), room()));
   if (to.size() < kShortCopyBytes) {
     copy_bytes(to.data(), bytes.data(), to.size());
   } else {
@@ -52,11 +49,22 @@ size_t MessageRings::append(size_t member, ByteView bytes) {
   return to.size();
 }
 
+// The reader copies one piece out while the writer copies the next in. Each piece costs the
+// counter's cache line a round trip, so there are few.
 size_t MessageRings::write(size_t member, ByteView head, ByteView data) {
+  const Cursor& cursor = outgoing_[member];
+  std::atomic<uint64_t>& written = counters_[ring(peers_.self, member)].written;
+  const size_t piece = std::clamp(round_up(data.size() / 2, 64), size_t{8} << 10, size_t{64} << 10);
   size_t taken = append(member, head);
-  if (taken == head.size()) taken += append(member, data);
+  while (taken >= head.size() && taken < capacity_) {
+    const size_t bytes = append(member, data.first(std::min(piece, data.size())));
+    taken += bytes;
+    data = data.subspan(bytes);
+    if (bytes == 0 || data.empty()) break;
+    written.store(cursor.position, std::memory_order_release);
+  }
   if (taken == 0) return 0;
-  counters_[ring(peers_.self, member)].written.store(outgoing_[member].position);
+  written.store(cursor.position);
   peers_.doorbells[member]->ring();
   return taken;
 }
@@ -64,7 +72,13 @@ size_t MessageRings::write(size_t member, ByteView head, ByteView data) {
 size_t MessageRings::read(size_t member, std::span<std::byte> into) {
   Cursor& cursor = incoming_[member];
   const size_t index = ring(member, peers_.self);
-  if (cursor.other == cursor.position) cursor.other = counters_[index].written.load();
+  if (cursor.other == cursor.position) {
+    cursor.other = counters_[index].written.load();
+    // Otherwise the data would be fetched only after its header has come.
+    const ByteView first =
+        stretch(index, cursor.position, std::min<size_t>(cursor.other - cursor.position, 4096));
+    for (size_t at = 0; at < first.size(); at += 64) __builtin_prefetch(&first[at]);
+  }
   const size_t waiting = cursor.other - cursor.position;
   if (waiting == 0) return 0;
   const ByteView from =
