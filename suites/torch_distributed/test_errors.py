@@ -194,6 +194,15 @@ def test_a_deadlock_across_groups_and_messages(world, monkeypatch):
         assert call in str(raised.value)
 
 
+def test_buckets_that_the_ranks_start_in_different_orders_are_no_deadlock(world, group):
+    models = [
+        DistributedDataParallel(torch.nn.Linear(1, 1), process_group=dist.new_group()) for _ in "ab"
+    ]
+    inputs = torch.tensor([2.0 * world.rank])
+    sum(model(inputs).sum() for model in models[:: 1 - 2 * world.rank]).backward()
+    assert [model.module.weight.grad.item() for model in models] == [1, 1]
+
+
 def test_a_destroyed_group_finishes_what_all_had_started(world, group):
     other = dist.new_group()
     works = [dist.all_reduce(big := torch.ones(2_000_000), group=other, async_op=True)]

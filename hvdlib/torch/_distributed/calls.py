@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from hvdlib import _native
-from hvdlib._core.dispatch import BROADCAST, RECV, REDUCE, SEND
+from hvdlib._core.dispatch import BROADCAST, RECV, REDUCE, SEND, Average, Max, Min, Product, Sum
 from hvdlib._core.handles import once
 from hvdlib._native import Kind
 from hvdlib.torch._distributed import c10d
@@ -25,6 +26,12 @@ _IN_PLACE = (Kind.ALLREDUCE, BROADCAST, RECV)
 _REDUCING = (Kind.ALLREDUCE, REDUCE, Kind.REDUCESCATTER)
 # Stand in for the dtypes that the engine lacks, such as float8, where it only moves them.
 _BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+AND, OR, XOR = range(Product + 1, Product + 4)
+_OPS_BY_NAME = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
+_OPS_BY_NAME |= {"BAND": AND, "BOR": OR, "BXOR": XOR}
+# The engine's ops by torch's numbers. The quickest way to a ReduceOp's number is its hash.
+OPS = {int(getattr(ReduceOp, name)): op for name, op in _OPS_BY_NAME.items()}
 
 Copies = list[tuple[Tensor, Tensor]]  # each of the program's tensors, and its result
 
@@ -43,10 +50,10 @@ class Calls:
         self.key = key
         self.ranks = ranks
         self.index = ranks.index(shared.job.rank)
-        self.timeout = timeout
         self._session = shared.job.session
         self._native_set = self._session.bind_set(key, key, ranks, self.index)
-        self._call = _native.Group(self._native_set, PLAIN_TENSORS).call
+        self.native = _native.Group(self._native_set, PLAIN_TENSORS, OPS, timeout)
+        self._call = self.native.call
 
     def run(
         self,
@@ -82,14 +89,15 @@ class Calls:
         return Work(native, results, self.shared.completer, timeout)
 
     def message(self, kind: Kind, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        arguments = 0, peer, tag, None, self.timeout, False
+        timeout = self.native.timeout
+        arguments = 0, peer, tag, None, timeout, False
         try:
             native = self._call(kind, tensors, [], *arguments, None, None)
             if native is NotImplemented:
                 native = self._call_with_copies(kind, tensors, [], arguments, [])
         except ValueError as error:
             raise ArgumentError(f"{kind.name.lower()}: {error}") from None
-        return Work(native, tensors, self.shared.completer, self.timeout, self.ranks)
+        return Work(native, tensors, self.shared.completer, timeout, self.ranks)
 
     def gather_any_rows(
         self,
@@ -126,7 +134,7 @@ class Calls:
 
     def timeout_of(self, options: Any) -> float:
         own: float = options.timeout.total_seconds()
-        return own if own > 0 else self.timeout
+        return own if own > 0 else self.native.timeout
 
     def readable(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """For Python to read, once no earlier call is still to write them."""

@@ -80,6 +80,7 @@ class Group(dist.ProcessGroup):
         self._store = store
         self._calls = calls
         self._run = calls.run
+        self._try_allreduce = calls.native.try_allreduce
         self._members = len(calls.ranks)
         self._name = self._description = ""
         c10d.claim_devices(self, devices)
@@ -87,6 +88,10 @@ class Group(dist.ProcessGroup):
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Any = None, *, op: Any = None
     ) -> Any:
+        # The usual call costs less than the Python code below would.
+        is_usual = type(opts) is _OPTIONS.AllreduceOptions and not opts.asyncOp
+        if is_usual and self._try_allreduce(tensors, hash(opts.reduceOp), opts.timeout):
+            return None
         opts = _options(_OPTIONS.AllreduceOptions, opts, timeout, op=op)
         if type(tensors) is not list or len(tensors) != 1 or tensors[0].is_sparse:
             return reductions.allreduce_as_one(self._calls, _listed(tensors), opts)
@@ -262,7 +267,7 @@ class Group(dist.ProcessGroup):
         Group.shutdown(self)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._calls.timeout = timeout.total_seconds()
+        self._calls.native.timeout = timeout.total_seconds()
 
     _set_default_timeout = set_timeout
 

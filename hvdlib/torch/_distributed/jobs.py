@@ -37,7 +37,7 @@ class SharedJob:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.completer = Completer(job.session)
+        self.completer = Completer(job)
         self.keys: set[int] = set()
         self.has_default_group = False
 

@@ -1,4 +1,4 @@
-"""torch's reduce ops, and the reductions that the engine does not have as such."""
+"""Reductions, with those that the engine does not have as such."""
 
 from __future__ import annotations
 
@@ -11,21 +11,16 @@ from torch.distributed import ReduceOp
 
 from hvdlib._core.dispatch import ALLREDUCE, REDUCE, Average, Max, Min, Product, Sum
 from hvdlib._native import Kind
-from hvdlib.torch._distributed.calls import Calls, Copies
+from hvdlib.torch._distributed.calls import AND, OPS, OR, XOR, Calls, Copies
 
-_AND, _OR, _XOR = range(Product + 1, Product + 4)
-_NAMES = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
-_NAMES |= {"BAND": _AND, "BOR": _OR, "BXOR": _XOR}
-# The hash of a ReduceOp is its number, and the quickest way to that.
-_OPS = {int(getattr(ReduceOp, name)): op for name, op in _NAMES.items()}
 _LOCALLY: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
     Sum: torch.add,
     Min: torch.minimum,
     Max: torch.maximum,
     Product: torch.mul,
-    _AND: torch.bitwise_and,
-    _OR: torch.bitwise_or,
-    _XOR: torch.bitwise_xor,
+    AND: torch.bitwise_and,
+    OR: torch.bitwise_or,
+    XOR: torch.bitwise_xor,
 }
 
 
@@ -39,7 +34,7 @@ def reduce(
     copies: Copies | None = None,
 ) -> Any:
     results = None if copies is None else [tensor for tensor, _ in copies]
-    if (op := _OPS.get(hash(options.reduceOp))) is not None:
+    if (op := OPS.get(hash(options.reduceOp))) is not None:
         return calls.run(kind, inputs, outputs, options, op, root, None, copies, results)
     if options.reduceOp != ReduceOp.PREMUL_SUM:
         calls.refuse(f"{options.reduceOp.op} is no reduce op")
@@ -67,7 +62,7 @@ def allreduce_as_one(calls: Calls, tensors: list[Tensor], options: Any) -> Any:
         return _allreduce_sparse(calls, tensors, options)
     if len(tensors) == 1:
         return reduce(calls, ALLREDUCE, tensors, [], options)
-    if (combine := _LOCALLY.get(_OPS.get(hash(options.reduceOp), -1))) is None:
+    if (combine := _LOCALLY.get(OPS.get(hash(options.reduceOp), -1))) is None:
         calls.refuse(f"{options.reduceOp.op} takes a list of one tensor")
     total, *others = calls.readable(tensors)
     for tensor in others:
@@ -79,7 +74,7 @@ def allreduce_as_one(calls: Calls, tensors: list[Tensor], options: Any) -> Any:
 
 
 def _allreduce_sparse(calls: Calls, tensors: list[Tensor], options: Any) -> Any:
-    if (op := _OPS.get(hash(options.reduceOp))) not in (Sum, Average):
+    if (op := OPS.get(hash(options.reduceOp))) not in (Sum, Average):
         calls.refuse(f"a sparse allreduce takes SUM or AVG, not {options.reduceOp.op}")
     own = sum((tensor.detach() for tensor in tensors[1:]), tensors[0].detach()).coalesce()
 

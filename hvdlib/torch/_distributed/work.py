@@ -15,18 +15,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hvdlib import _native
+from hvdlib._bootstrap.job import Job, Transport
 from hvdlib.torch._distributed import c10d
 
 _NO_LIMIT = timedelta(0)
 _CHECK_SECONDS = 0.2  # for timeouts
+_OVERLAPS_AFTER_A_MISS = 64
 
 
 class Completer:
     """Completes the futures of one job, in the order of their calls. The engine's own thread moves
     the data meanwhile, so this one only sleeps."""
 
-    def __init__(self, session: _native.Session) -> None:
-        self._session = session
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._session = job.session
+        self._overlaps_due = 0
         self._pending: dict[Work, None] = {}  # whoever removes one completes its future
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -34,6 +38,20 @@ class Completer:
 
     def is_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
+
+    def finish_if_faster(self, native: _native.GroupWork) -> None:
+        """For a CPU bucket in `backward()`. Without a spare core or a network to wait for, moving
+        it in the background only takes turns with the computation, which is slower.
+
+        A peer may need this rank to go on before it comes to the call. So the wait is brief, and
+        after one in vain the next buckets are not waited for."""
+        job = self._job
+        if job.transport is not Transport.SHM or job.cores_each >= torch.get_num_threads() + 1:
+            return
+        if self._overlaps_due:
+            self._overlaps_due -= 1
+        elif not native.wait_unless_unmatched():
+            self._overlaps_due = _OVERLAPS_AFTER_A_MISS
 
     def add(self, work: Work) -> None:
         self._pending[work] = None
@@ -153,11 +171,14 @@ class Work(dist.Work):
     def get_future(self) -> Any:
         # An exception that Python sets is a mere value to C++, unless a callback raises it.
         is_for_python = "get_future" in sys._getframe(1).f_code.co_names
+        is_in_backward, native = c10d.is_in_backward(), self._native
+        if is_in_backward and native is not None and all(each.is_cpu for each in self._tensors):
+            self._completer.finish_if_faster(native)
         future = _Future()
         self._futures.append(future)
         if self._futures[0] is future:
             future.work = self
-            self._watch(blocks=not is_for_python or c10d.is_in_backward())
+            self._watch(blocks=not is_for_python or is_in_backward)
         del self._futures[1:]
         return self._futures[0] if is_for_python else self._futures[0].then(_Future.value)
 

@@ -54,7 +54,7 @@ size_t MessageRings::append(size_t member, ByteView bytes) {
 size_t MessageRings::write(size_t member, ByteView head, ByteView data) {
   const Cursor& cursor = outgoing_[member];
   std::atomic<uint64_t>& written = counters_[ring(peers_.self, member)].written;
-  const size_t piece = std::clamp(round_up(data.size() / 2, 64), size_t{8} << 10, size_t{64} << 10);
+  const size_t piece = std::clamp(round_up(data.size() / 2, 64), size_t{8} << 10, size_t{32} << 10);
   size_t taken = append(member, head);
   while (taken >= head.size() && taken < capacity_) {
     const size_t bytes = append(member, data.first(std::min(piece, data.size())));

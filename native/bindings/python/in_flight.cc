@@ -144,8 +144,10 @@ bool InFlight::has_ended(Operation& operation) {
   if (operation.id > waited_.id) return false;
   const bool decided = operation.set == waited_.set && !is_message(operation.signature.kind) &&
                        (operation.name ? waited_.after_named : waited_.after_unnamed);
+  // Peers that have submitted it answer from their background threads, which take a moment to wake.
+  constexpr std::chrono::seconds kPatience{2};
   return decided ? operation.done() && operation.round <= waited_.round
-                 : session_.wait_unless_unmatched(operation);
+                 : session_.wait_unless_unmatched(operation, kPatience);
 }
 
 // If the operation has failed, that is raised: the program would go on as if it had not.

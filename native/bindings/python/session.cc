@@ -269,18 +269,16 @@ bool Session::wait(Operation& operation) {
   }
 }
 
-// Peers that have submitted it answer from their background threads, which take a moment to wake.
-bool Session::wait_unless_unmatched(Operation& operation) {
-  constexpr std::chrono::seconds kTimeout{2};
+bool Session::wait_unless_unmatched(Operation& operation, std::chrono::milliseconds patience) {
   Engine& target = engine_to_drive();
   bool done = false;
   const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
     uint64_t activity = target.registry().activity();
-    auto deadline = Backoff::Clock::now() + kTimeout;
+    auto deadline = Backoff::Clock::now() + patience;
     done = target.wait(operation, [&] {
       const uint64_t earlier = std::exchange(activity, target.registry().activity());
       if (activity != earlier || operation.state.load() != Operation::State::kPending) {
-        deadline = Backoff::Clock::now() + kTimeout;
+        deadline = Backoff::Clock::now() + patience;
       }
       return interrupted() || Backoff::Clock::now() > deadline;
     });

@@ -79,7 +79,7 @@ class Session {
   bool wait(Operation& operation);
   // Gives up on an operation that the peers do not seem to have submitted. Returns whether it is
   // done.
-  bool wait_unless_unmatched(Operation& operation);
+  bool wait_unless_unmatched(Operation& operation, std::chrono::milliseconds patience);
   // Raises if the operation is not done in time. It goes on, and may be waited for again.
   void wait_for(Operation& operation, double seconds);
   void time_out(const Operation& operation, double waited);

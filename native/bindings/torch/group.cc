@@ -1,7 +1,9 @@
 #include "bindings/torch/group.h"
 
+#include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 
+#include <map>
 #include <utility>
 
 #include "bindings/python/call_site.h"
@@ -54,8 +56,42 @@ struct GroupWork {
 
 class Group {
  public:
-  Group(py::handle set, std::shared_ptr<PlainTensors> library)
-      : set_(BoundSet::in(set)), library_(std::move(library)) {}
+  // `ops` gives the engine's for torch's numbers.
+  Group(py::handle set, std::shared_ptr<PlainTensors> library, std::map<int, uint8_t> ops,
+        double seconds)
+      : default_timeout(seconds),
+        set_(BoundSet::in(set)),
+        library_(std::move(library)),
+        ops_(std::move(ops)) {}
+
+  // A blocking allreduce of a list of one plain tensor. Returns false, having done nothing, for any
+  // other call, valid or not.
+  bool try_allreduce(py::handle tensors, int torch_op, std::chrono::duration<double> timeout) {
+    const auto op = ops_.find(torch_op);
+    if (!PyList_CheckExact(tensors.ptr()) || PyList_GET_SIZE(tensors.ptr()) != 1 ||
+        op == ops_.end()) {
+      return false;
+    }
+    const auto tensor = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(tensors.ptr(), 0));
+    InFlight::Reservation reservation(set_.session->in_flight());
+    Operation& operation = *(reservation.operation = next_operation());
+    Signature& signature = operation.signature;
+    TensorType& type = signature.tensors.front();
+    std::byte* data = nullptr;
+    if (!library_->try_view(tensor, type, data)) return false;
+    drop_unit_dimensions(type);
+    signature.kind = Kind::kAllreduce;
+    signature.op = static_cast<ReduceOp>(op->second);
+    if (!why_undefined(signature.reduction(type.dtype, set_.info.ranks.size())).empty())
+      return false;
+    operation.set = set_.info.key;
+    operation.buffers.front() = {.in = data, .out = data};
+    operation.timeout = timeout.count() > 0 ? timeout.count() : default_timeout;
+    locate(operation, set_.info.ranks.size());
+    notify_observer("submit");
+    set_.session->run(reservation);
+    return true;
+  }
 
   // The tensors are torch's, or all in native form. The engine may then be given copies: the
   // program's `originals` are reserved with them, and `copy_back` runs at an asynchronous call's
@@ -111,6 +147,8 @@ class Group {
     return {std::move(work), std::move(handle)};
   }
 
+  double default_timeout;  // seconds
+
  private:
   static bool is_native(py::handle tensor) {
     return is_capsule(tensor) || PyTuple_CheckExact(tensor.ptr());
@@ -161,6 +199,7 @@ class Group {
 
   const BoundSet set_;
   const std::shared_ptr<PlainTensors> library_;
+  const std::map<int, uint8_t> ops_;
   std::vector<TensorView> views_;  // kept for their capacity
 };
 
@@ -168,11 +207,18 @@ class Group {
 
 void bind_group(py::module_& module) {
   py::class_<Group>(module, "Group")
-      .def(py::init<py::handle, std::shared_ptr<PlainTensors>>())
+      .def(py::init<py::handle, std::shared_ptr<PlainTensors>, std::map<int, uint8_t>, double>())
+      .def_readwrite("timeout", &Group::default_timeout)
+      .def("try_allreduce", &Group::try_allreduce)
       .def("call", &Group::call)
       .def_static("adopt", &Group::adopt);
   py::class_<GroupWork>(module, "GroupWork")
       .def("wait", &GroupWork::wait)
+      .def("wait_unless_unmatched",
+           [](const GroupWork& self) {
+             return self.work->session().wait_unless_unmatched(self.work->operation(),
+                                                               std::chrono::milliseconds(20));
+           })
       .def("watch", &GroupWork::watch)
       .def("poll", [](const GroupWork& self) { return poll_work(*self.work); })
       .def("is_done", [](const GroupWork& self) { return self.work->operation().done(); })

@@ -13,12 +13,6 @@ int64_t elements_of(const TensorType& type) {
   return static_cast<int64_t>(type.bytes() / size_of(type.dtype));
 }
 
-// Gloo sees only bytes, and programs rely on that to pair a scalar with torch.zeros(1).
-void drop_unit_dimensions(TensorType& type) {
-  std::erase(type.shape, 1);
-  if (type.shape.empty()) type.shape.push_back(1);
-}
-
 void check_holds(const char* role, const TensorType& type, DType dtype, int64_t elements) {
   if (type.dtype == dtype && elements_of(type) == elements) return;
   throw std::invalid_argument(std::string(role) + " is " + describe(type) + ", but must hold " +

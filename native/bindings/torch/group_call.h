@@ -29,6 +29,12 @@ struct GroupCall {
   std::vector<int64_t> counts;
 };
 
+// Gloo sees only bytes, and programs rely on that to pair a scalar with torch.zeros(1).
+inline void drop_unit_dimensions(TensorType& type) {
+  std::erase(type.shape, 1);
+  if (type.shape.empty()) type.shape.push_back(1);
+}
+
 // Returns false if the engine cannot write the outputs where they lie. Adds to `also_writes` what
 // it writes besides its buffers. Throws std::invalid_argument if the tensors do not fit.
 bool describe_group_call(GroupCall& call, const ProcessSetInfo& set, Operation& operation,

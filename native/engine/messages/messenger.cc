@@ -101,8 +101,9 @@ bool Messenger::advance_links(size_t spins) {
       moved = true;
       spins /= 2;  // a long message is left to the next turns
       if (spins == 0) break;
+    } else {
+      Backoff::relax();
     }
-    Backoff::relax();
   }
   if (moved) shared_.registry.note_activity();
   if (!peer_exits_.empty()) moved |= fail_hopeless(!moved);
