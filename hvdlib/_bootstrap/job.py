@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Flag, auto
@@ -44,6 +44,12 @@ class Job:
     @property
     def size(self) -> int:
         return len(self.hosts)
+
+    def can_overlap(self, threads: int, ranks: Iterable[int]) -> bool:
+        """Whether a transfer among `ranks` can use something that a computation on so many threads
+        leaves idle. If not, it takes the same cores, and the switches only slow both down."""
+        is_remote = (self.hosts[rank] not in ("", self.hosts[self.rank]) for rank in ranks)
+        return self.cores_each > threads or any(is_remote)
 
     def add_set(self, key: int, ranks: list[int], gather: Gather) -> None:
         """Every rank of the job calls this, member or not."""

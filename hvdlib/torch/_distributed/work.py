@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hvdlib import _native
-from hvdlib._bootstrap.job import Job, Transport
+from hvdlib._bootstrap.job import Job
 from hvdlib.torch._distributed import c10d
 
 _NO_LIMIT = timedelta(0)
@@ -40,13 +40,11 @@ class Completer:
         return threading.current_thread() is self._thread
 
     def finish_if_faster(self, native: _native.GroupWork) -> None:
-        """For a CPU bucket in `backward()`. Without a spare core or a network to wait for, moving
-        it in the background only takes turns with the computation, which is slower.
+        """For a CPU bucket in `backward()`, where it cannot overlap with the pass.
 
         A peer may need this rank to go on before it comes to the call. So the wait is brief, and
         after one in vain the next buckets are not waited for."""
-        job = self._job
-        if job.transport is not Transport.SHM or job.cores_each >= torch.get_num_threads() + 1:
+        if self._job.can_overlap(torch.get_num_threads(), range(self._job.size)):
             return
         if self._overlaps_due:
             self._overlaps_due -= 1

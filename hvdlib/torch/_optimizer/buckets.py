@@ -270,14 +270,8 @@ def would_fill_a_bucket(gradients: Iterable[Gradient]) -> bool:
 
 
 def can_overlap(process_set: ProcessSet) -> bool:
-    """Whether a CPU bucket can be reduced during backward by something that the pass leaves idle.
-
-    If not, it takes the same cores, and the switches between the two only slow both down.
-    """
-    job = current_runtime().job
-    if job.cores_each > torch.get_num_threads():
-        return True
-    return any(job.hosts[rank] != job.hosts[job.rank] for rank in usable(process_set).ranks)
+    """Whether it is worth reducing a CPU bucket during backward."""
+    return current_runtime().job.can_overlap(torch.get_num_threads(), usable(process_set).ranks)
 
 
 def divide(
