@@ -6,12 +6,15 @@ imported only when a group is made.
 
 from __future__ import annotations
 
+import atexit
 import importlib
+import sys
 from collections.abc import KeysView
 from contextlib import suppress
 from typing import Any
 
 NAME = "hvdlib"
+_PACKAGE = "hvdlib.torch._distributed"
 
 
 class _Plugins(dict[str, Any]):
@@ -23,7 +26,13 @@ class _Plugins(dict[str, Any]):
 
 
 def _create(options: Any, backend_options: Any) -> Any:
-    return importlib.import_module("hvdlib.torch._distributed").create_group(options)
+    return importlib.import_module(_PACKAGE).create_group(options)
+
+
+def _at_exit() -> None:
+    """Registered early so that it runs late: the program's own handlers may use their groups."""
+    if jobs := sys.modules.get(f"{_PACKAGE}.jobs"):
+        jobs.end_all()
 
 
 def register() -> None:
@@ -32,6 +41,7 @@ def register() -> None:
         backends = distributed.Backend
         backends._plugins = _Plugins(backends._plugins)
         backends.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+        atexit.register(_at_exit)
 
 
 def autoload() -> None:

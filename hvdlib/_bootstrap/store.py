@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import secrets
+from contextlib import suppress
 from typing import Any, Protocol
 
 from hvdlib._net.deadline import Deadline
@@ -15,7 +16,6 @@ class Store(Protocol):
     def set(self, key: str, value: str, /) -> None: ...
     def get(self, key: str, /) -> bytes: ...
     def check(self, keys: list[str], /) -> bool: ...
-    def delete_key(self, key: str, /) -> bool: ...
 
 
 class StoreExchange:
@@ -31,13 +31,20 @@ class StoreExchange:
         self._own = ranks.index(own_rank)
         self._deadline = deadline
         self._prefix = f"hvdlib/{ranks[0]}/"
+        self._step = 0
 
     def allgather(self, record: Any) -> list[Any]:
         """By member."""
         if len(self._ranks) == 1:
             return [record]
+        self._step += 1
         nonce = secrets.token_hex(16)
-        answers = self._ask(nonce, record) if self._own == 0 else self._answer(nonce, record)
+        try:
+            answers = self._ask(nonce, record) if self._own == 0 else self._answer(nonce, record)
+        except BaseException:
+            with suppress(RuntimeError):  # The program may try again, with another answer.
+                self._write(str(self._ranks[self._own]), None)
+            raise
         return [answer["record"] for answer in answers]
 
     def by_rank(self, record: Any) -> list[Any]:
@@ -45,25 +52,31 @@ class StoreExchange:
         return [records.get(rank) for rank in range(max(self._ranks) + 1)]
 
     def clean_up(self) -> None:
-        """Once all members are known to have finished their last exchange."""
+        """Once all members are known to have finished their last exchange. The keys stay, because
+        `get` would block on one that is deleted after `check`."""
         if self._own == 0 and len(self._ranks) > 1:
             for name in ("question", "answers", *map(str, self._ranks[1:])):
-                self._store.delete_key(self._prefix + name)
+                self._write(name, None)
 
     def _ask(self, nonce: str, record: Any) -> list[Any]:
-        self._write("question", nonce)
-        answers = {self._ranks[0]: {"nonce": nonce, "record": record}}
+        question = [self._step, nonce]
+        self._write("question", question)
+        others = self._ranks[1:]
         while True:
-            for rank in self._ranks:
-                answer = rank not in answers and self._read(str(rank))
-                if answer and answer["question"] == nonce:
-                    answers[rank] = answer
-            if not (missing := [rank for rank in self._ranks if rank not in answers]):
+            answers = self._answers_to(question, others)
+            if not (missing := [rank for rank in others if rank not in answers]):
                 break
-            self._deadline.pause(missing)
-        in_order = [answers[rank] for rank in self._ranks]
+            # Then all are read again, since one may have been withdrawn meanwhile.
+            while missing:
+                self._deadline.pause(missing)
+                missing = sorted({*missing} - {*self._answers_to(question, missing)})
+        in_order = [{"nonce": nonce, "record": record}, *answers.values()]
         self._write("answers", in_order)
         return in_order
+
+    def _answers_to(self, question: list[Any], ranks: list[int]) -> dict[int, Any]:
+        found = {rank: self._read(str(rank)) or {} for rank in ranks}
+        return {rank: each for rank, each in found.items() if each.get("question") == question}
 
     def _answer(self, nonce: str, record: Any) -> list[Any]:
         answered = None
@@ -72,19 +85,18 @@ class StoreExchange:
             question, answers = self._read("question"), self._read("answers") or []
             if any(answer["nonce"] == nonce for answer in answers):
                 return answers
-            if question != answered:
+            if question and question != answered and question[0] == self._step:
                 answered = question
                 answer = {"question": question, "nonce": nonce, "record": record}
                 self._write(str(self._ranks[self._own]), answer)
             self._deadline.pause(self._awaited(question))
 
-    def _awaited(self, question: str | None) -> list[int]:
+    def _awaited(self, question: list[Any] | None) -> list[int]:
         """Only an error needs to know who else is late, which takes a query for each."""
         if question is None or not self._deadline.is_near():
             return self._ranks[:1]
-        others = {rank: self._read(str(rank)) or {} for rank in self._ranks[1:]}
-        late = [rank for rank, answer in others.items() if answer.get("question") != question]
-        return late or self._ranks[:1]
+        answers = self._answers_to(question, self._ranks[1:])
+        return [rank for rank in self._ranks[1:] if rank not in answers] or self._ranks[:1]
 
     def _read(self, name: str) -> Any:
         key = self._prefix + name

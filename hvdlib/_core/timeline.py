@@ -47,6 +47,7 @@ def stop_timeline() -> None:
     current_runtime()
     for job in list(_writers.values()):
         leave(job)
+    close_if_unused()
 
 
 def gather(value: Any) -> list[Any]:
@@ -100,18 +101,24 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def leave(job: Job) -> None:
-    """The last job to leave closes the file."""
+def leave(job: Job, *, keeps_file: bool = False) -> None:
+    """The last job to leave closes the file, unless it keeps that for later ones."""
     global _file
     if _writers.pop(job.token, None) is None or (file := _file) is None:
         return
-    is_complete = job.session.write_timeline_to(-1, "")
-    if not _writers:
-        _file = None
-    if not is_complete:
+    if not job.session.write_timeline_to(-1, ""):
+        if not _writers:
+            _file = None
         _stalled_files.append(file)
         warn_caller("the timeline is incomplete: its file system does not respond")
-    elif not _writers:
+    elif not keeps_file:
+        close_if_unused()
+
+
+def close_if_unused() -> None:
+    global _file
+    if _file is not None and not _writers:
+        file, _file = _file, None
         _finish(file)
 
 

@@ -10,12 +10,13 @@ _libraries: list[str] = []
 
 
 def add_library(module_file: str) -> None:
-    """Errors and warnings then cite the line that called this package, not one inside it."""
-    _libraries.append(os.path.dirname(module_file) + os.sep)
+    """Errors and warnings then cite the line that called this module or package, not one in it."""
+    folder, name = os.path.split(module_file)
+    _libraries.append(folder + os.sep if name.startswith("__init__.") else module_file)
     _native.add_library_folder(_libraries[-1])
 
 
-add_library(os.path.dirname(__file__))
+add_library(os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py"))
 
 
 def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -10,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
+import typing_extensions
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
@@ -23,6 +25,9 @@ from hvdlib._native import Session
 from hvdlib.torch import _internals
 
 add_library(torch.__file__)
+# torch's context managers and deprecated functions call through these.
+for _wrapper in (contextlib.ExitStack.close, typing_extensions.deprecated.__call__):
+    add_library(_wrapper.__code__.co_filename)
 
 F = TypeVar("F", bound=Callable[..., Any])
 

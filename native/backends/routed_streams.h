@@ -32,6 +32,10 @@ class RoutedStreams final : public ByteStreams {
     const auto [streams, index] = route(member);
     return streams->read(index, into);
   }
+  bool is_in_transit(size_t member) const override {
+    const auto [streams, index] = route(member);
+    return streams->is_in_transit(index);
+  }
   bool has_ended(size_t member) const override {
     const auto [streams, index] = route(member);
     return streams->has_ended(index);

@@ -88,12 +88,15 @@ Engine::Engine(const EngineOptions& options, const Kernels& kernels,
                      },
                  .left_set =
                      [this](const PeerExit& peer_exit) {
-                       post_event([&](WatchdogEvents& n) { n.set_exits.push_back(peer_exit); });
+                       const auto key = static_cast<SetKey>(peer_exit.progress_by_set.front().set);
+                       post_event([&](WatchdogEvents& n) {
+                         n.of_sets.push_back({key, peer_exit.rank, peer_exit});
+                       });
                      },
                  .draining =
                      [this](int rank, std::optional<SetKey> only) {
                        post_event([&](WatchdogEvents& n) {
-                         if (only) return void(n.draining_sets.emplace_back(rank, *only));
+                         if (only) return n.of_sets.push_back({*only, rank, std::nullopt});
                          n.draining.push_back(rank);
                        });
                      },
@@ -115,11 +118,12 @@ void Engine::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<
                                             options_.matching, kernels_, registry_);
   const Driving driving(*this);
   const std::scoped_lock lock(drive_mutex_);
-  for (const PeerExit& peer_exit : peer_exits_) runner->note_peer_exit(peer_exit);
-  for (const int rank : draining_) runner->answer_for(rank);
-  if (ended_) runner->close(*ended_);
-  if (runner->owes_answers()) owes_answers_.store(true);
-  sets_.emplace(key, std::move(runner));
+  SetRunner& set = *sets_.emplace(key, std::move(runner)).first->second;
+  deliver_set_events();
+  for (const PeerExit& peer_exit : peer_exits_) set.note_peer_exit(peer_exit);
+  for (const int rank : draining_) set.answer_for(rank);
+  if (ended_) set.close(*ended_);
+  if (set.owes_answers()) owes_answers_.store(true);
   registry_.open_set(key, ranks);
 }
 
@@ -176,13 +180,25 @@ void Engine::time_out(const Operation& operation, double waited) {
   close_set(operation.set, "timed out in " + describe_call(operation), failure);
 }
 
+uint64_t Engine::activity_in(SetKey key, const Operation* operation) const {
+  const auto set = sets_.find(key);
+  return set == sets_.end() ? 0 : set->second->activity(operation);
+}
+
+uint64_t Engine::activity_of(const Operation& operation) {
+  if (operation.state.load() != Operation::State::kMatched) return 0;
+  const Driving driving(*this);
+  const std::scoped_lock lock(drive_mutex_);
+  return activity_in(operation.set, &operation);
+}
+
 // Once it is matched, only the time counts in which no data moves.
 Engine::Interrupted Engine::with_timeout(const Operation& operation,
                                          const Interrupted& interrupted) {
-  return [&, since = Backoff::Clock::now(), activity = registry_.activity()]() mutable {
+  return [&, since = Backoff::Clock::now(), activity = uint64_t{0}]() mutable {
     const Backoff::Clock::time_point now = Backoff::Clock::now();
-    const bool has_moved = std::exchange(activity, registry_.activity()) != registry_.activity();
-    if (has_moved && operation.state.load() != Operation::State::kPending) since = now;
+    const uint64_t earlier = std::exchange(activity, activity_of(operation));
+    if (activity != earlier) since = now;
     const double waited = std::chrono::duration<double>(now - since).count();
     if (waited >= operation.timeout) time_out(operation, waited);
     return interrupted && interrupted();
@@ -335,19 +351,32 @@ void Engine::take_events() {
   }
   if (events.stall) leave_job(*events.stall);
   if (ended_) return;
-  for (const auto& [rank, key] : events.draining_sets) {
-    if (const auto set = sets_.find(key); set != sets_.end()) set->second->answer_for(rank);
-  }
-  for (const PeerExit& peer_exit : events.set_exits) {
-    const auto set = sets_.find(static_cast<SetKey>(peer_exit.progress_by_set.front().set));
-    if (set != sets_.end()) set->second->note_peer_exit(peer_exit);
-  }
+  set_events_.insert(set_events_.end(), events.of_sets.begin(), events.of_sets.end());
+  deliver_set_events();
   for (const auto& [key, set] : sets_) {
     for (const int rank : events.draining) set->answer_for(rank);
     for (const PeerExit& peer_exit : events.peer_exits) set->note_peer_exit(peer_exit);
   }
   draining_.insert(draining_.end(), events.draining.begin(), events.draining.end());
   peer_exits_.insert(peer_exits_.end(), events.peer_exits.begin(), events.peer_exits.end());
+}
+
+// Most that stay are for sets that this rank has left, or is no member of.
+void Engine::deliver_set_events() {
+  constexpr ptrdiff_t kMostKept = 1024;
+  for (SetEvent& event : std::exchange(set_events_, {})) {
+    const auto set = sets_.find(event.key);
+    if (set == sets_.end()) {
+      set_events_.push_back(std::move(event));
+    } else if (event.exit) {
+      set->second->note_peer_exit(*event.exit);
+    } else {
+      set->second->answer_for(event.rank);
+    }
+  }
+  if (std::ssize(set_events_) > kMostKept) {
+    set_events_.erase(set_events_.begin(), set_events_.end() - kMostKept);
+  }
 }
 
 bool Engine::background_has_work() const {
@@ -417,12 +446,15 @@ void Engine::drain(std::optional<SetKey> only, const Interrupted& interrupted) {
   }
   if (all_drained()) return;
   watchdog_.announce_draining(only);
-  uint64_t activity = registry_.activity();
+  const auto current_activity = [&] {
+    const std::scoped_lock lock(drive_mutex_);
+    return only ? activity_in(*only, nullptr) : registry_.activity();
+  };
+  uint64_t activity = current_activity();
   auto active_at = Backoff::Clock::now();
   drive_until(all_drained, waiter_policy_, [&] {
-    if (std::exchange(activity, registry_.activity()) != registry_.activity()) {
-      active_at = Backoff::Clock::now();
-    }
+    const uint64_t earlier = std::exchange(activity, current_activity());
+    if (activity != earlier) active_at = Backoff::Clock::now();
     return Backoff::Clock::now() - active_at > kDrainTimeout || interrupted();
   });
 }

@@ -64,6 +64,8 @@ class Engine {
   // Waits for any condition, and returns whether it holds. Whoever makes it hold calls `wake`.
   bool drive(const std::function<bool()>& done, const Interrupted& interrupted);
   void wake() { doorbell_->ring(); }
+  // 0 unless the operation is matched, and then grows while it gets anywhere.
+  uint64_t activity_of(const Operation& operation);
   // The error for a wait that has timed out after so many seconds.
   Failure explain_timeout(const Operation& operation, double waited);
   // Unless the operation is done, fails it and its set with that error.
@@ -86,11 +88,16 @@ class Engine {
 
  private:
   class Driving;
+  // A rank has left a set, or without `exit` is draining it.
+  struct SetEvent {
+    SetKey key;
+    int rank;
+    std::optional<PeerExit> exit;
+  };
   struct WatchdogEvents {
     std::vector<PeerExit> peer_exits;
     std::vector<int> draining;
-    std::vector<PeerExit> set_exits;
-    std::vector<std::pair<int, SetKey>> draining_sets;
+    std::vector<SetEvent> of_sets;
     std::optional<Failure> stall;
   };
 
@@ -110,6 +117,8 @@ class Engine {
   bool advance(size_t spins);
   void take_submitted();
   void take_events();
+  void deliver_set_events();
+  uint64_t activity_in(SetKey key, const Operation* operation) const;
   void leave_job(const Failure& cause);
   void close_set(SetKey key, const std::string& how, const Failure& failure);
   Failure own_failure(const Failure& cause) const;
@@ -142,6 +151,7 @@ class Engine {
   std::mutex drive_mutex_;  // guards the next five
   std::map<SetKey, std::unique_ptr<SetRunner>> sets_;
   std::vector<PeerExit> peer_exits_;
+  std::vector<SetEvent> set_events_;  // for sets that this rank may be about to add
   std::vector<int> draining_;
   std::optional<Failure> ended_;
   std::vector<Operation*> submitted_;

@@ -300,6 +300,7 @@ bool SetRunner::advance_collective(size_t spins) {
     }
     if (!task_->advance()) return false;
     registry_.note_activity();
+    ++steps_;
     if (!task_->done() && !needs_polling()) soon(spins, [this] { return task_->advance(); });
     if (!task_->done()) return true;
     task_.reset();

@@ -61,6 +61,11 @@ class SetRunner {
   void close(const Failure& failure);
   bool closed() const { return own_failure_ != nullptr; }
 
+  // Grows while data moves that a matched operation may be waiting for, or any data of the set.
+  uint64_t activity(const Operation* operation) const {
+    if (operation == nullptr) return steps_ + messenger_.bytes_moved(nullptr);
+    return is_message(operation->signature.kind) ? messenger_.bytes_moved(operation) : steps_;
+  }
   PeerExit::SetProgress progress() const { return {key_, progress_, messenger_.flushed_bytes()}; }
   // The first error that a lost peer caused here.
   const std::optional<Failure>& first_loss() const {
@@ -111,6 +116,7 @@ class SetRunner {
   Registry& registry_;
   Payloads payloads_;
   Messenger messenger_;
+  uint64_t steps_ = 0;  // of collectives
 
   std::vector<Operation*> fresh_;  // the matcher takes these between rounds
   Matcher matcher_;

@@ -18,6 +18,8 @@ class ByteStreams {
   // Returns how much of what was written cannot yet be read without this member's help.
   virtual size_t flush(size_t /*member*/) { return 0; }
   virtual size_t read(size_t member, std::span<std::byte> into) = 0;
+  // Whether some of what was flushed could be lost if this member closed its end now.
+  virtual bool is_in_transit(size_t /*member*/) const { return false; }
   // Whether a read has found that nothing more can come.
   virtual bool has_ended(size_t /*member*/) const { return false; }
 };

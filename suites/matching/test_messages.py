@@ -53,9 +53,9 @@ def test_a_small_send_does_not_wait_for_its_receive(hvd):
 
 @pytest.mark.ranks(2)
 def test_two_ranks_that_only_send_do_not_fill_each_others_buffers(hvd):
-    for index in range(300):
+    for index in range(200):
         hvd.send(np.full(8000, index), 1 - hvd.rank())
-    for index in range(300):
+    for index in range(200):
         hvd.recv(received := np.empty(8000, int))
         assert received[-1] == index
 
@@ -209,3 +209,38 @@ def test_a_killed_peer(launch, transport):
     assert (last, heard_from) == ([1, 1, 1], 0)
     for error in errors:
         assert_lost(error, 1, "killed")
+
+
+@pytest.mark.ranks(2)
+def test_a_sender_runs_only_so_far_ahead_of_a_listening_receiver(hvd):
+    sent, received = np.ones(EAGER // 8), np.empty(EAGER // 8)
+    for _ in range(2):
+        if hvd.rank() == 0:
+            handles = [hvd.send_async(sent, 1) for _ in range(160)]
+            hvd.send(np.ones(1), 1, 9)
+            assert 100 <= sum(map(hvd.poll, handles)) <= 128
+            hvd.barrier()
+            for handle in handles:
+                hvd.synchronize(handle)
+        else:
+            hvd.recv(np.empty(1), 0, 9)
+            hvd.barrier()
+            for _ in range(160):
+                hvd.recv(received, 0)
+                assert received.all()
+                received[:] = 0
+        hvd.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_no_message_takes_the_place_of_one_that_was_lost(hvd, world):
+    if world.rank == 0:
+        hvd.send_async(np.ones(EAGER), 1)
+        hvd.send(np.ones(3), 1)
+        hvd.shutdown()
+    world.barrier()
+    if world.rank == 1:
+        assert_lost(caught(hvd.recv, np.empty(1), 0, 5), 0, "shut down")
+        assert_lost(caught(hvd.recv, np.empty(EAGER), 0), 0, "shut down")
+        hvd.recv(last := np.zeros(3), 0)
+        assert last.all()

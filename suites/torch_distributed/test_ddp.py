@@ -171,6 +171,28 @@ def test_join_with_uneven_inputs(world, default_group, counts):
 
 
 @UNEVEN
+def test_join_that_divides_by_the_ranks_that_are_left(world, counts):
+    def script():
+        model = DistributedDataParallel(mlp())
+        with model.join(divide_by_initial_world_size=False):
+            train(model, [world.rank], steps=range(counts[world.rank]))
+        return weights(model)
+
+    assert_close(*on_each_backend(world, script))
+
+
+@pytest.mark.parametrize("hook", ["ALLREDUCE", "FP16_COMPRESS"])
+def test_the_hooks_that_are_built_into_the_reducer(world, hook):
+    def script():
+        model = DistributedDataParallel(torch.nn.Linear(2, 1))
+        model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook))
+        model(torch.full([2], 6.0 * world.rank)).sum().backward()
+        return model.module.weight.grad
+
+    assert_close(*on_each_backend(world, script))
+
+
+@UNEVEN
 def test_join_with_zero_as_on_gloo(world, counts):
     """A rank that has joined steps with its last gradients, so this differs from one process."""
 

@@ -1,15 +1,18 @@
 """Mismatches, timeouts, deadlocks and lost ranks, as a program on torch.distributed sees them."""
 
+import gc
 import inspect
 import json
 import os
 import pickle
 import signal
+import weakref
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
 
 import hvdlib
@@ -280,3 +283,84 @@ def test_the_timeline_has_the_calls(world, monkeypatch, beside_a_job):
     ]
     assert [e["args"]["site"] for e in calls if e["name"] == "allreduce"] == [line] * 2
     assert len({(e["pid"], e["id2"]["local"]) for e in calls}) == len(calls)
+
+
+def coalesced(tensor):
+    with dist._coalescing_manager():
+        dist.all_reduce(tensor)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("call", [lambda tensor: dist.all_reduce_coalesced([tensor]), coalesced])
+def test_the_line_is_the_programs_through_torchs_decorators(world, group, call):
+    with pytest.raises(hvdlib.MismatchError) as raised:
+        call(torch.ones(2 + world.rank))
+    assert all(f"at {__file__}:" in line for line in str(raised.value).splitlines())
+
+
+def test_what_the_backend_cannot_do_is_refused(group):
+    def reduced(tensor):
+        dist.all_reduce(tensor := tensor + 1)
+        return tensor
+
+    for mode in ("real", "fake"):
+        with pytest.raises(RuntimeError, match="make_fx cannot record"):
+            make_fx(reduced, tracing_mode=mode)(torch.ones(2))
+    with pytest.raises(RuntimeError, match=r"use dist\.new_group"):
+        group.split_group([0, 1])
+    with pytest.raises(RuntimeError, match="without a device"):
+        group._start_coalescing(torch.device("cpu"))
+    assert_usable()
+
+
+def test_a_failed_future_frees_its_tensor(world, group):
+    def fail():
+        tensor = torch.ones(2 + world.rank)
+        with pytest.raises(hvdlib.MismatchError):
+            dist.all_reduce(tensor, async_op=True).get_future().wait()
+        return weakref.ref(tensor)
+
+    references = [fail() for _ in range(3)]
+    gc.collect()
+    assert references[0]() is None
+
+
+def test_destroying_waits_for_a_late_member(world, group):
+    other = dist.new_group()
+    if world.rank == 1:
+        with pytest.raises(hvdlib.StallError):
+            dist.irecv(torch.ones(1), 0, other).wait(BRIEF)
+    work = dist.all_reduce(one := torch.ones(1), group=other, async_op=True)
+    dist.destroy_process_group(other)
+    work.wait()
+    assert one.item() == 2
+
+
+@pytest.mark.ranks(3)
+def test_a_group_is_made_at_a_members_second_attempt(world, group):
+    def make(timeout):
+        return dist.new_group([0, 1, 2], timeout, use_local_synchronization=True)
+
+    if world.rank == 1:
+        with pytest.raises(hvdlib.PeerLostError):
+            make(BRIEF)
+        dist.send(torch.ones(1), 2)
+    elif world.rank == 2:
+        dist.recv(torch.ones(1), 1)
+    dist.all_reduce(one := torch.ones(1), group=make(timedelta(seconds=60)))
+    assert one.item() == 3
+
+
+def test_the_timeline_keeps_groups_that_follow_each_other(world, monkeypatch):
+    monkeypatch.setenv("HVDLIB_TIMELINE", str(path := world.tmp_path / "timeline.json"))
+    with process_group("gloo"):
+        for length in (111, 222):
+            other = dist.new_group(backend="hvdlib")
+            dist.all_reduce(torch.ones(length), group=other)
+            dist.destroy_process_group(other)
+            world.barrier()
+    with process_group("hvdlib"):
+        pass
+    world.barrier()
+    calls = [event["args"].get("call") for event in json.loads(path.read_text())]
+    assert [calls.count(f"allreduce of float32[{n}], op Sum") for n in (111, 222)] == [2, 2]

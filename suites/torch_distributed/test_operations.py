@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_distributed.backends import process_group
 
@@ -283,3 +284,58 @@ def test_the_functional_calls_that_the_compiler_generates(world, backend):
             check(list(map(calls.wait_tensor, results)), [data(0, 0), data(peers[1])])
         columns = torch.ops._dtensor.shard_dim_alltoall(out.view(5, 3)[rank, None], 0, 1, name)
         check(calls.wait_tensor(columns), out.view(5, 3)[:3, rank, None])
+
+
+@on_one_host
+def test_a_callback_may_wait_for_the_chained_future_of_a_later_call(world, group):
+    if world.rank != 0:
+        world.barrier()
+    first, second = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in "ab")
+    half = second.then(lambda f: f.value()[0] / 2)
+    total = first.then(lambda f: f.value()[0] + half.wait())
+    if world.rank == 0:
+        world.barrier()
+    assert total.wait().item() == 4.5
+
+
+@on_one_host
+def test_sparse_calls_on_one_tensor_run_in_order(group):
+    tensor = torch.ones(1).to_sparse()
+    for work in [dist.all_reduce(tensor, async_op=True) for _ in range(2)]:
+        work.wait()
+    check(tensor.to_dense(), torch.tensor([9.0]))
+
+
+@on_one_host
+def test_a_broadcast_only_reads_its_source(world, group):
+    tensor = torch.ones(1).expand(3) if world.rank == 0 else torch.zeros(3)
+    dist.broadcast(tensor, 0)
+    check(tensor, torch.ones(3))
+    assert group._get_sequence_number_for_group() == 1
+
+
+@on_one_host
+def test_a_graph_waits_for_an_eager_call(world, group):
+    count = torch._C._distributed_c10d._get_work_registry_size
+    tensors, before = (torch.ones(1), torch.ones(1)), count()
+    if world.rank != 0:
+        world.barrier()
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+        registered = count()
+        if world.rank == 0:
+            world.barrier()
+        check(torch.ops._c10d_functional.wait_tensor(tensors[0]), torch.tensor([3.0]))
+        works[1].wait()
+        assert (registered, count()) == (before + 2, before)
+
+
+@on_one_host
+def test_calls_that_nobody_waits_for_free_their_storage(group):
+    storages = []
+    for _ in range(30):
+        whole = torch.ones(1000)
+        storages.append(StorageWeakRef(whole.untyped_storage()))
+        dist.all_reduce(whole[:1], async_op=True)
+        dist.barrier()
+    assert all(storage.expired() for storage in storages[:15])

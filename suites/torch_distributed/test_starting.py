@@ -1,5 +1,6 @@
 """Registering the name, making and destroying groups, and living beside other backends."""
 
+import atexit
 import gc
 import os
 import socket
@@ -187,3 +188,18 @@ def test_a_batch_is_coalesced_for_a_backend_that_needs_it(world, monkeypatch):
         assert dist.batch_isend_irecv(batch * 2) == ["the batch's work"]
         world.barrier()
     assert calls == ["start", "send", "recv", "send", "recv", "end"]
+
+
+@pytest.mark.ranks(1)
+def test_an_earlier_exit_handler_can_use_the_group(launch):
+    def program(rank):
+        def report():
+            dist.all_reduce(one := torch.ones(1))
+            (launch.folder / f"total{rank}").write_text(str(one.item()))
+
+        atexit.register(report)
+        store = dist.FileStore(str(launch.folder / "store"), 2)
+        dist.init_process_group("hvdlib", store=store, rank=rank, world_size=2)
+
+    launch(program, 2, "plain").wait()
+    assert [(launch.folder / f"total{rank}").read_text() for rank in range(2)] == ["2.0"] * 2

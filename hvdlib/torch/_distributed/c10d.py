@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
+import itertools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -60,6 +63,58 @@ def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+graphs_may_wait: Callable[[], bool] = native._allow_inflight_collective_as_graph_input
+
+
+def is_in_make_fx() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def let_graphs_wait(work: dist.Work, tensors: list[Tensor]) -> None:
+    """Until `wait_as_graph` is called for them."""
+    for tensor in tensors:
+        native._register_work(tensor, work)
+
+
+def wait_as_graph(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+_works_of_reducers: weakref.WeakKeyDictionary[object, dist.Work] = weakref.WeakKeyDictionary()
+
+
+def keep_for_reducer(work: dist.Work) -> None:
+    """Under Join, DDP gives its reducer a Work and drops the Python object. C++ would then wait
+    for ever in the base class."""
+    for frame in itertools.islice(frames(), 8):
+        if frame.f_code.co_name == "notify_join_context":
+            joinable = frame.f_locals.get("joinable")
+            if isinstance(joinable, torch.nn.parallel.DistributedDataParallel):
+                _works_of_reducers[joinable] = work
+
+
+def start_coalescing(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return dist.ProcessGroup._start_coalescing(group, device)
+
+
+def typed_future(tensors: list[Tensor]) -> Any:
+    """A complete one, which C++ sees as a list of tensors and not as a Python object."""
+    return _C.fork(lambda: tensors)
+
+
+def fail_future(future: Any, error: Exception) -> None:
+    """A traceback on the future's own error would hold the future, in a cycle through C++."""
+    error.__context__ = None
+    future._set_unwrap_func(_raise_copy)
+    future.set_result(error.with_traceback(None))
+
+
+def _raise_copy(error: Exception) -> NoReturn:
+    raise copy.copy(error)
+
+
 def is_fake(tensor: Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 
@@ -98,6 +153,9 @@ def other_backends() -> tuple[list[str], dict[str, dist.ProcessGroup]]:
     backends = making["backend_config"].get_device_backend_map()
     own = [device for device, backend in backends.items() if backend == NAME]
     others = [device for device in backends if device not in own]
+    if not torch.cuda.device_count():  # or torch would put tensors of its own on a GPU
+        dist.Backend.backend_capability[NAME] = ["cpu"]
+        own = [device for device in own if device != "cuda"] or own
     made = {device.type for device in making["pg"]._device_types}
     groups = dict.fromkeys((device for device in others if device in made), making["pg"])
     if later := [device for device in others if device not in made]:

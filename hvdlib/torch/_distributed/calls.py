@@ -5,14 +5,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
+from torch.distributed import DistBackendError, ReduceOp
 
 from hvdlib import _native
-from hvdlib._core.dispatch import BROADCAST, RECV, REDUCE, SEND, Average, Max, Min, Product, Sum
+from hvdlib._core.dispatch import (
+    BARRIER,
+    BROADCAST,
+    RECV,
+    REDUCE,
+    SEND,
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+)
 from hvdlib._core.handles import once
 from hvdlib._native import Kind
 from hvdlib.torch._distributed import c10d
@@ -22,7 +34,7 @@ from hvdlib.torch._distributed.work import Work
 from hvdlib.torch._tensors import DTYPES, PLAIN_TENSORS, TorchTensors, native_form, wait_for_stream
 
 _TENSORS = TorchTensors()
-_IN_PLACE = (Kind.ALLREDUCE, BROADCAST, RECV)
+_IN_PLACE = (Kind.ALLREDUCE, RECV)
 _REDUCING = (Kind.ALLREDUCE, REDUCE, Kind.REDUCESCATTER)
 # Stand in for the dtypes that the engine lacks, such as float8, where it only moves them.
 _BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -44,6 +56,14 @@ def copy_back(copies: Iterable[tuple[Tensor, Tensor]]) -> None:
         wait_for_stream(tensor)
 
 
+def _refuse_tracing() -> None:
+    if c10d.is_in_make_fx():
+        raise ArgumentError(
+            "make_fx cannot record this call on hvdlib; use "
+            "torch.distributed._functional_collectives, torch.compile or torch.export"
+        )
+
+
 class Calls:
     def __init__(self, shared: SharedJob, key: int, ranks: list[int], timeout: float) -> None:
         self.shared = shared
@@ -54,6 +74,7 @@ class Calls:
         self._native_set = self._session.bind_set(key, key, ranks, self.index)
         self.native = _native.Group(self._native_set, PLAIN_TENSORS, OPS, timeout)
         self._call = self.native.call
+        self._gathering: list[Work] = []  # the calls of `gather_any_rows` that may be in flight
 
     def run(
         self,
@@ -71,6 +92,8 @@ class Calls:
 
         `copies` are made at the end. The work's `results` are by default the outputs or inputs.
         """
+        if c10d.count_dispatch_modes() and kind is not BARRIER:
+            _refuse_tracing()
         timeout, blocks = self.timeout_of(options), not options.asyncOp
         arguments = op, peer, 0, counts, timeout, blocks
         try:
@@ -89,6 +112,8 @@ class Calls:
         return Work(native, results, self.shared.completer, timeout)
 
     def message(self, kind: Kind, tensors: list[Tensor], peer: int, tag: int) -> Work:
+        if c10d.count_dispatch_modes():
+            _refuse_tracing()
         timeout = self.native.timeout
         arguments = 0, peer, tag, None, timeout, False
         try:
@@ -128,9 +153,17 @@ class Calls:
         timeout = self.timeout_of(options)
         work = Work(_native.Group.adopt(handle, timeout), results, self.shared.completer, timeout)
         if options.asyncOp:
+            self._gathering = [*(each for each in self._gathering if not each.is_completed()), work]
             return work
         work.wait()
         return None
+
+    def await_gathers_into(self, tensors: list[Tensor]) -> None:
+        """Sparse tensors have no memory by which the engine could order their calls."""
+        for work in self._gathering:
+            if any(map(work.has_result, tensors)):
+                with suppress(DistBackendError):  # which is for that call's waiter
+                    work.wait()
 
     def timeout_of(self, options: Any) -> float:
         own: float = options.timeout.total_seconds()
@@ -158,7 +191,8 @@ class Calls:
     ) -> Any:
         if any(isinstance(tensor, Tensor) and c10d.is_fake(tensor) for tensor in inputs + outputs):
             return None
-        in_place = kind in _IN_PLACE or (kind is REDUCE and arguments[1] == self.index)
+        is_root = arguments[1] == self.index
+        in_place = kind in _IN_PLACE or kind is (REDUCE if is_root else BROADCAST)
         copies: Copies = []
         try:
             dense_inputs = [self._dense(kind, tensor, in_place, copies) for tensor in inputs]

@@ -5,8 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+from _hvdbase import torch_backend
 from hvdlib._bootstrap.store import StoreExchange
 from hvdlib._core.call_stacks import description
+from hvdlib._core.warnings import add_library
 from hvdlib._errors import PeerLostError, describe
 from hvdlib.torch._distributed import c10d, errors, jobs
 from hvdlib.torch._distributed.calls import Calls
@@ -35,6 +37,7 @@ def create_group(options: Any) -> Group:
         )
         # From here on no member needs the store, and each hears if another leaves the set.
         Group.barrier(group).wait()
+        calls.native.calls = 0
     except BaseException as error:
         shared.leave_set(key, f"failed to make the process group with {describe(error)}")
         raise
@@ -59,4 +62,5 @@ def _is_no_proof_of_a_skip() -> bool:
     return bool(own) and ("barrier" in own or any(map(c10d.is_machinery, frames)))
 
 
+add_library(torch_backend.__file__)
 description.exemptions.append(_is_no_proof_of_a_skip)

@@ -10,9 +10,11 @@ or a bare op or root, and tensors without their lists.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -90,12 +92,19 @@ class Group(dist.ProcessGroup):
     ) -> Any:
         # The usual call costs less than the Python code below would.
         is_usual = type(opts) is _OPTIONS.AllreduceOptions and not opts.asyncOp
-        if is_usual and self._try_allreduce(tensors, hash(opts.reduceOp), opts.timeout):
+        if (
+            is_usual
+            and not c10d.count_dispatch_modes()
+            and self._try_allreduce(tensors, hash(opts.reduceOp), opts.timeout)
+        ):
             return None
         opts = _options(_OPTIONS.AllreduceOptions, opts, timeout, op=op)
         if type(tensors) is not list or len(tensors) != 1 or tensors[0].is_sparse:
             return reductions.allreduce_as_one(self._calls, _listed(tensors), opts)
-        return reductions.reduce(self._calls, ALLREDUCE, tensors, [], opts)
+        work = reductions.reduce(self._calls, ALLREDUCE, tensors, [], opts)
+        if work is not None and tensors[0].numel() == 1:
+            c10d.keep_for_reducer(work)
+        return work
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
         opts = _options(_OPTIONS.AllreduceCoalescedOptions, opts)
@@ -260,7 +269,13 @@ class Group(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def shutdown(self) -> None:
-        self._calls.shared.leave_set(self._calls.key, "destroyed the process group")
+        """As on Gloo, late members can still come to the collectives that this one has started.
+        A program that is handling an error need not wait for them."""
+        try:
+            if sys.exc_info()[0] is None and not self._calls.shared.job.session.inherited():
+                self._calls.native.finish_collectives()
+        finally:
+            self._calls.shared.leave_set(self._calls.key, "destroyed the process group")
 
     def abort(self) -> None:
         self._calls.shared.job.session.abort_set(self._calls.key, "aborted the process group")
@@ -270,6 +285,29 @@ class Group(dist.ProcessGroup):
         self._calls.native.timeout = timeout.total_seconds()
 
     _set_default_timeout = set_timeout
+
+    @property
+    def options(self) -> SimpleNamespace:
+        return SimpleNamespace(backend=NAME, _timeout=timedelta(seconds=self._calls.native.timeout))
+
+    # torch's own versions of the following would use a C++ backend, which this group lacks.
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls.native.calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """It starts at 0."""
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def split_group(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ArgumentError("hvdlib does not split or merge groups; use dist.new_group")
+
+    splitGroup = merge_remote_group = mergeRemoteGroup = split_group
+
+    def _start_coalescing(self, device: torch.device) -> Any:
+        raise ArgumentError("hvdlib coalesces calls without a device; leave out that argument")
 
     def _get_backend(self, device: torch.device) -> Any:
         return self

@@ -29,7 +29,7 @@ from hvdlib._net import addresses
 from hvdlib._net.deadline import Deadline
 from hvdlib._settings import Backend, Settings, read_settings
 from hvdlib.torch._distributed import errors
-from hvdlib.torch._distributed.work import Completer
+from hvdlib.torch._distributed.completer import Completer
 
 
 class SharedJob:
@@ -61,7 +61,7 @@ class SharedJob:
             self.job.session.shutdown(how)
         finally:
             self.completer.stop()
-            timeline.leave(self.job)
+            timeline.leave(self.job, keeps_file=not self.has_default_group)
             abandon(self.job.session.handles())
 
 
@@ -129,9 +129,8 @@ def add_set(
     shared = _jobs[job.token] = SharedJob(job)
     shared.keys.add(0)
     hooks.other_jobs.append(job)
-    # Last in, first out: this runs before the handlers of whatever has been loaded so far.
-    atexit.unregister(_end_at_exit)
-    atexit.register(_end_at_exit)
+    atexit.unregister(_end_after_error)
+    atexit.register(_end_after_error)
     try:
         timeline.follow(job, settings.timeline, exchange.allgather)
     except BaseException as error:
@@ -145,9 +144,16 @@ def _listen_address(settings: Settings, server: str, names: list[str]) -> addres
     return addresses.facing(server, interfaces) if server else address_by_name(names, interfaces)
 
 
-def _end_at_exit() -> None:
+def _end_after_error() -> None:
+    """The peers need not wait for the exit handlers of whatever has been loaded so far."""
+    if hasattr(sys, "last_value"):
+        end_all()
+
+
+def end_all() -> None:
     error = getattr(sys, "last_value", None)
     with ExitStack() as remaining:
+        remaining.callback(timeline.close_if_unused)
         for shared in _jobs.values():
             remaining.callback(
                 shared.end, "exited" if error is None else f"raised {describe(error)}"

@@ -65,6 +65,11 @@ class MixedGroup(Group):
         for other in set(self.others.values()):
             other.set_timeout(timeout)
 
+    def _start_coalescing(self, device: torch.device) -> Any:
+        if device.type in self.others:
+            return c10d.start_coalescing(self, device)
+        return super()._start_coalescing(device)
+
     def _get_backend(self, device: torch.device) -> Any:
         other = self.others.get(device.type)
         return self if other is None else c10d.backend_of(other, device)

@@ -76,6 +76,7 @@ def allreduce_as_one(calls: Calls, tensors: list[Tensor], options: Any) -> Any:
 def _allreduce_sparse(calls: Calls, tensors: list[Tensor], options: Any) -> Any:
     if (op := OPS.get(hash(options.reduceOp))) not in (Sum, Average):
         calls.refuse(f"a sparse allreduce takes SUM or AVG, not {options.reduceOp.op}")
+    calls.await_gathers_into(tensors)
     own = sum((tensor.detach() for tensor in tensors[1:]), tensors[0].detach()).coalesce()
 
     def finish(indices: Tensor, values: Tensor, _: Tensor) -> None:

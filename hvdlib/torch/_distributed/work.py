@@ -1,10 +1,9 @@
-"""Calls in flight: torch's Work, its futures, and the thread that completes those."""
+"""Calls in flight: torch's Work, and its futures."""
 
 from __future__ import annotations
 
 import math
 import sys
-import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -15,72 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hvdlib import _native
-from hvdlib._bootstrap.job import Job
 from hvdlib.torch._distributed import c10d
+from hvdlib.torch._distributed.completer import CHECK_SECONDS, Completer
 
 _NO_LIMIT = timedelta(0)
-_CHECK_SECONDS = 0.2  # for timeouts
-_OVERLAPS_AFTER_A_MISS = 64
-
-
-class Completer:
-    """Completes the futures of one job, in the order of their calls. The engine's own thread moves
-    the data meanwhile, so this one only sleeps."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._session = job.session
-        self._overlaps_due = 0
-        self._pending: dict[Work, None] = {}  # whoever removes one completes its future
-        self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
-        self._stopping = False
-
-    def is_own_thread(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def finish_if_faster(self, native: _native.GroupWork) -> None:
-        """For a CPU bucket in `backward()`, where it cannot overlap with the pass.
-
-        A peer may need this rank to go on before it comes to the call. So the wait is brief, and
-        after one in vain the next buckets are not waited for."""
-        if self._job.can_overlap(torch.get_num_threads(), range(self._job.size)):
-            return
-        if self._overlaps_due:
-            self._overlaps_due -= 1
-        elif not native.wait_unless_unmatched():
-            self._overlaps_due = _OVERLAPS_AFTER_A_MISS
-
-    def add(self, work: Work) -> None:
-        self._pending[work] = None
-        with self._lock:
-            if self._thread is None and not self._stopping:
-                self._thread = threading.Thread(
-                    target=self._run, name="hvdlib-futures", daemon=True
-                )
-                self._thread.start()
-
-    def claim(self, work: Work) -> bool:
-        return self._pending.pop(work, False) is None
-
-    def catch_up(self) -> None:
-        for work in list(self._pending):
-            work.complete_future_if_due()
-
-    def stop(self) -> None:
-        """After the job has ended, and so all its calls."""
-        with self._lock:
-            self._stopping = True
-        self._session.note_completion()
-        if self._thread is not None and not self.is_own_thread():
-            self._thread.join()
-        self.catch_up()
-
-    def _run(self) -> None:
-        seen = 0
-        while not self._stopping:
-            self.catch_up()
-            seen = self._session.await_completion(seen, _CHECK_SECONDS)
 
 
 class _Future(torch.futures.Future[list[Tensor]]):
@@ -96,6 +33,9 @@ class _Future(torch.futures.Future[list[Tensor]]):
 
 @c10d.never_compiled
 class Work(dist.Work):
+    _activity = 0
+    _is_known_to_graphs = False
+
     def __init__(
         self,
         native: _native.GroupWork | None,
@@ -111,8 +51,11 @@ class Work(dist.Work):
         self._completer = completer
         self._ranks = ranks
         self._timeout = timeout or math.inf
-        self._started = time.monotonic()
+        self._active_at = self._checked_at = time.monotonic()
         self._futures: list[_Future] = []  # at most one
+        if c10d.graphs_may_wait() and not any(tensor.is_sparse for tensor in tensors):
+            self._is_known_to_graphs = True
+            c10d.let_graphs_wait(self, tensors)
 
     def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
         """A call that outlasts `timeout` goes on, unlike one that outlasts its group's."""
@@ -121,11 +64,14 @@ class Work(dist.Work):
                 self._native.wait(timeout.total_seconds())
         finally:
             if self._futures and self._is_done():
-                self._complete_future()
-                # Another thread may be about to complete it.
-                with suppress(Exception):
-                    torch.futures.Future.wait(self._futures[0])
+                self._settle_future()
+        if self._is_known_to_graphs:
+            self._is_known_to_graphs = False
+            c10d.wait_as_graph(self._tensors)
         return True
+
+    def has_result(self, tensor: Tensor) -> bool:
+        return any(each is tensor for each in self._tensors)
 
     def synchronize(self) -> None:
         self.wait()
@@ -168,16 +114,25 @@ class Work(dist.Work):
 
     def get_future(self) -> Any:
         # An exception that Python sets is a mere value to C++, unless a callback raises it.
-        is_for_python = "get_future" in sys._getframe(1).f_code.co_names
+        caller = sys._getframe().f_back  # Autograd's threads for GPUs have none.
+        is_for_python = caller is not None and "get_future" in caller.f_code.co_names
         is_in_backward, native = c10d.is_in_backward(), self._native
         if is_in_backward and native is not None and all(each.is_cpu for each in self._tensors):
             self._completer.finish_if_faster(native)
+        if not is_for_python:
+            # DDP's built-in FP16 hook takes no other future than a typed one.
+            if is_in_backward and any(each.dtype == torch.float16 for each in self._tensors):
+                self.wait()
+            if self._is_done() and self.is_success():
+                return c10d.typed_future(self._tensors)
         future = _Future()
         self._futures.append(future)
         if self._futures[0] is future:
             future.work = self
             self._watch(blocks=not is_for_python or is_in_backward)
         del self._futures[1:]
+        if self._is_done():
+            self._settle_future()
         return self._futures[0] if is_for_python else self._futures[0].then(_Future.value)
 
     def _watch(self, *, blocks: bool) -> None:
@@ -188,8 +143,12 @@ class Work(dist.Work):
                 self.wait()
         elif self._native is not None:
             self._native.watch(blocks)
-        if self._is_done():
-            self._complete_future()
+
+    def _settle_future(self) -> None:
+        self._complete_future()
+        # Another thread may be about to complete it.
+        with suppress(Exception):
+            torch.futures.Future.wait(self._futures[0])
 
     def complete_future_if_due(self) -> None:
         self._enforce_timeout()
@@ -201,9 +160,14 @@ class Work(dist.Work):
 
     def _enforce_timeout(self) -> None:
         """The engine does so only while a thread waits."""
-        waited, native = time.monotonic() - self._started, self._native
-        if waited > self._timeout and native is not None and not native.is_matched():
-            native.time_out(waited)
+        now, native = time.monotonic(), self._native
+        if native is None or now - self._checked_at < CHECK_SECONDS / 4:
+            return
+        self._checked_at = now
+        if (activity := native.activity()) != self._activity:
+            self._activity, self._active_at = activity, now
+        elif now - self._active_at > self._timeout:
+            native.time_out(now - self._active_at)
 
     def _complete_future(self) -> None:
         if not self._completer.claim(self):
@@ -213,6 +177,6 @@ class Work(dist.Work):
             if (error := self.exception()) is None:
                 future.set_result(self._tensors)
             else:
-                future.set_exception(error)  # type: ignore[arg-type]
+                c10d.fail_future(future, error)
         finally:
             future.work = None

@@ -308,6 +308,13 @@ void Session::time_out(const Operation& operation, double waited) {
   without_gil([&](auto) { target.time_out(operation, waited); });
 }
 
+uint64_t Session::activity_of(const Operation& operation) {
+  Engine& target = engine_to_drive();
+  uint64_t activity = 0;
+  without_gil([&](auto) { activity = target.activity_of(operation); });
+  return activity;
+}
+
 uint64_t Session::await_completion(uint64_t seen, double seconds) {
   EventCount& completions = engine().registry().completions();
   const auto limit = std::chrono::duration<double>(seconds);

@@ -83,6 +83,7 @@ class Session {
   // Raises if the operation is not done in time. It goes on, and may be waited for again.
   void wait_for(Operation& operation, double seconds);
   void time_out(const Operation& operation, double waited);
+  uint64_t activity_of(const Operation& operation);
   bool poll(Operation& operation);
   // See Registry::completions.
   uint64_t await_completion(uint64_t seen, double seconds);

@@ -88,6 +88,7 @@ class Group {
     operation.buffers.front() = {.in = data, .out = data};
     operation.timeout = timeout.count() > 0 ? timeout.count() : default_timeout;
     locate(operation, set_.info.ranks.size());
+    ++calls;
     notify_observer("submit");
     set_.session->run(reservation);
     return true;
@@ -116,6 +117,7 @@ class Group {
       views_ = std::move(views);
       if (!is_ready) return false;
       reservation.operation->timeout = timeout;
+      ++calls;
       if (originals.is_none()) return true;
       for (const py::handle layout : originals)
         reservation.also_writes.push_back(read_layout(layout));
@@ -137,7 +139,19 @@ class Group {
     notify_observer("submit");
     set_.session->submit(work->reservation(), Wait::kLater);
     work->hold(std::move(held_inputs), std::move(held_outputs));
-    return py::cast(GroupWork{work, add_handle(work, copies)});
+    const GroupWork started{work, add_handle(work, copies)};
+    handles_.push_back(started.handle);
+    if (handles_.size() >= sweep_at_) drop_unwaited();
+    return py::cast(started);
+  }
+
+  // Waits until this rank's collectives have ended, however they do.
+  void finish_collectives() const {
+    for (const auto& [handle, key] : handles_of(*set_.session)) {
+      const std::shared_ptr<Work> work = key == set_.info.key ? find_work(handle) : nullptr;
+      if (!work || is_message(work->operation().signature.kind)) continue;
+      if (!set_.session->wait(work->operation())) throw py::error_already_set();
+    }
   }
 
   // For an operation of the general path.
@@ -148,8 +162,24 @@ class Group {
   }
 
   double default_timeout;  // seconds
+  uint64_t calls = 0;
 
  private:
+  // The table of handles would keep the latest, and the whole storage of each view.
+  void drop_unwaited() {
+    for (py::object& handle : std::exchange(handles_, {})) {
+      const auto number = handle.cast<uint64_t>();
+      const std::shared_ptr<Work> work = find_work(number);
+      if (!work) continue;
+      if (handle.ref_count() > 2 || !work->operation().done()) {
+        handles_.push_back(std::move(handle));
+      } else if (!work->operation().failure) {  // the table warns of those
+        drop_handle(number);
+      }
+    }
+    sweep_at_ = (2 * handles_.size()) + 4;
+  }
+
   static bool is_native(py::handle tensor) {
     return is_capsule(tensor) || PyTuple_CheckExact(tensor.ptr());
   }
@@ -200,6 +230,8 @@ class Group {
   const BoundSet set_;
   const std::shared_ptr<PlainTensors> library_;
   const std::map<int, uint8_t> ops_;
+  std::vector<py::object> handles_;
+  size_t sweep_at_ = 0;
   std::vector<TensorView> views_;  // kept for their capacity
 };
 
@@ -209,6 +241,8 @@ void bind_group(py::module_& module) {
   py::class_<Group>(module, "Group")
       .def(py::init<py::handle, std::shared_ptr<PlainTensors>, std::map<int, uint8_t>, double>())
       .def_readwrite("timeout", &Group::default_timeout)
+      .def_readwrite("calls", &Group::calls)
+      .def("finish_collectives", &Group::finish_collectives)
       .def("try_allreduce", &Group::try_allreduce)
       .def("call", &Group::call)
       .def_static("adopt", &Group::adopt);
@@ -222,9 +256,9 @@ void bind_group(py::module_& module) {
       .def("watch", &GroupWork::watch)
       .def("poll", [](const GroupWork& self) { return poll_work(*self.work); })
       .def("is_done", [](const GroupWork& self) { return self.work->operation().done(); })
-      .def("is_matched",
+      .def("activity",
            [](const GroupWork& self) {
-             return self.work->operation().state.load() != Operation::State::kPending;
+             return self.work->session().activity_of(self.work->operation());
            })
       .def("source",
            [](const GroupWork& self) {

@@ -15,6 +15,7 @@ struct FrameHeader {
     kReply,   // a receive has taken the message. The details are why it refuses it, if it does.
     kProbe,   // the sender is leaving, and has started all its messages
     kAnswer,  // to a probe, after all that had been submitted by then
+    kCredit,  // `id` is the weight of the messages that were taken since the last of these
   };
 
   Type type = Type::kStart;
@@ -85,6 +86,7 @@ class FrameStream {
   // What the member can read without this one's help, as of the last `flush`.
   uint64_t bytes_flushed() const { return written_ - unflushed_; }
   bool is_flushed() const { return unflushed_ == 0; }
+  bool is_in_transit() const { return written_ != 0 && streams_.is_in_transit(member_); }
   bool has_ended() const { return streams_.has_ended(member_); }
 
  private:

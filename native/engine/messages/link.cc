@@ -12,6 +12,9 @@ using Frame = FrameHeader::Type;
 // A reply waits for the frame before it, and the engine looks up after so many bytes.
 constexpr size_t kTurnBytes = size_t{1} << 20;
 
+// About the memory that an untaken message needs.
+size_t weight_of(size_t eager_bytes) { return eager_bytes + 256; }
+
 std::string describe_refusal(int sender, const Link::Incoming& message, int receiver,
                              const Operation& receive) {
   const Signature send{
@@ -103,7 +106,8 @@ bool Link::begin_frame() {
     Outgoing& message = sends_.at(id);
     Operation& operation = *message.operation;
     const TensorType& type = operation.signature.tensors.front();
-    message.awaits_reply = operation.synchronous || type.bytes() > kEagerBytes;
+    const bool is_ahead = uncredited_ >= kMostUntaken;
+    message.awaits_reply = operation.synchronous || type.bytes() > kEagerBytes || is_ahead;
     if (message.awaits_reply) ++replies_awaited_;
     const bool is_new_site = std::exchange(sent_site_, operation.site) != operation.site;
     begin_data({.type = Frame::kStart,
@@ -111,8 +115,11 @@ bool Link::begin_frame() {
                 .wants_reply = message.awaits_reply,
                 .id = id,
                 .tag = operation.tag},
-               message, kEagerBytes, type.shape,
+               message, is_ahead ? 0 : kEagerBytes, type.shape,
                is_new_site ? text_of(operation.site) : std::string());
+    uncredited_ += weight_of(message.framed);
+  } else if (credit_owed_ >= kMostUntaken / 8) {
+    stream_.begin(writing_ = {.type = Frame::kCredit, .id = std::exchange(credit_owed_, 0)}, {});
   } else if (std::exchange(owes_probe_, false)) {
     stream_.begin(writing_ = {.type = Frame::kProbe}, {});
   } else if (std::exchange(owes_answer_, false)) {
@@ -136,7 +143,7 @@ void Link::settle_send(uint64_t id) {
 // A blocked writer reads too, or two members that only send would fill each other's streams.
 bool Link::wants_input() const {
   return receives + shared_.receives_from_any + taken_ + replies_awaited_ != 0 || is_blocked_ ||
-         awaits_answer_ || answering_ || exit_;
+         uncredited_ >= kMostUntaken / 2 || awaits_answer_ || answering_ || exit_;
 }
 
 bool Link::read() {
@@ -185,6 +192,10 @@ void Link::on_head(const FrameHeader& header) {
     case Frame::kAnswer:
       awaits_answer_ = false;
       return;
+    case Frame::kCredit:
+      require_valid(header.id <= uncredited_);
+      uncredited_ -= header.id;
+      return;
   }
   require_valid(false);
 }
@@ -199,7 +210,8 @@ void Link::on_start(const FrameHeader& header) {
   if (auto site = details.get<std::string>(); !site.empty()) {
     received_site_ = std::make_shared<const std::string>(std::move(site));
   }
-  require_valid(header.data_bytes == std::min(message.type.bytes(), kEagerBytes));
+  require_valid(header.data_bytes == std::min(message.type.bytes(), kEagerBytes) ||
+                (header.data_bytes == 0 && header.wants_reply != 0));
   message.id = header.id;
   message.arrival = shared_.arrivals++;
   message.tag = header.tag;
@@ -207,7 +219,11 @@ void Link::on_start(const FrameHeader& header) {
   message.owes_reply = header.wants_reply != 0;
   message.expected = data_left_ = header.data_bytes;
   if (data_left_ != 0) reading_ = &message;
-  if (Operation* const receive = shared_.claim_receive(rank_, header.tag)) take(message, *receive);
+  if (Operation* const receive = shared_.claim_receive(rank_, header.tag)) {
+    take(message, *receive);
+  } else {
+    untaken_.emplace(header.tag, &message);
+  }
 }
 
 void Link::on_reply(uint64_t id, std::string refusal) {
@@ -225,16 +241,19 @@ void Link::on_reply(uint64_t id, std::string refusal) {
   settle_send(id);
 }
 
-Link::Incoming* Link::find_untaken(int64_t tag) {
-  for (auto& [id, message] : incoming_) {
-    if (message.tag == tag && message.receive == nullptr) return &message;
-  }
-  return nullptr;
+const Link::Incoming* Link::find_untaken(int64_t tag) const {
+  const auto found = untaken_.lower_bound(tag);
+  return found != untaken_.end() && found->first == tag ? found->second : nullptr;
+}
+
+void Link::take_untaken(Operation& receive) {
+  take(*untaken_.extract(untaken_.lower_bound(receive.tag)).mapped(), receive);
 }
 
 void Link::take(Incoming& message, Operation& receive) {
   message.receive = &receive;
   ++taken_;
+  credit_owed_ += weight_of(message.expected);
   receive.source = rank_;
   note_match(receive, rank_, shared_.own_rank, message.id);
   if (message.type == receive.signature.tensors.front()) {
@@ -260,7 +279,8 @@ void Link::settle(Incoming& message) {
 
 void Link::drain() {
   const bool is_wanted = receives + shared_.receives_from_any != 0;
-  if (is_wanted || has_operations() || !stream_.is_flushed()) owes_probe_ = awaits_answer_ = true;
+  const bool is_unsent = stream_.is_writing() || !stream_.is_flushed() || stream_.is_in_transit();
+  if (is_wanted || has_operations() || is_unsent) owes_probe_ = awaits_answer_ = true;
 }
 
 bool Link::busy() const {
@@ -269,6 +289,7 @@ bool Link::busy() const {
 }
 
 void Link::fail(const std::shared_ptr<const Failure>& failure) {
+  if (std::exchange(has_failed_, true) && !has_operations()) return;
   exhausted_ = true;
   reading_ = nullptr;
   replies_.clear();
@@ -284,7 +305,7 @@ void Link::fail(const std::shared_ptr<const Failure>& failure) {
       shared_.registry.finish(*message.receive,
                               message.refusal || is_whole ? message.refusal : failure);
     }
-    entry = message.receive == nullptr && is_whole ? std::next(entry) : incoming_.erase(entry);
+    entry = message.receive == nullptr ? std::next(entry) : incoming_.erase(entry);
   }
 }
 

@@ -17,10 +17,12 @@ namespace hvd {
 // on its way. So a message that no receive has taken holds up no other, and needs little memory.
 //
 // The stream is read only while something is wanted from it. A message that comes early therefore
-// stays in the transport, and is copied straight to its tensor later.
+// stays in the transport, and is copied straight to its tensor later. Those in the way of a wanted
+// one are buffered. To bound that, a sender with kMostUntaken outstanding sends no data unasked.
 class Link {
  public:
   static constexpr size_t kEagerBytes = size_t{128} << 10;
+  static constexpr size_t kMostUntaken = size_t{16} << 20;
 
   struct Incoming {
     uint64_t id = 0;
@@ -50,8 +52,9 @@ class Link {
 
   void send(Operation& operation);
   // The oldest message with this tag that has begun to arrive, and that no receive has taken.
-  Incoming* find_untaken(int64_t tag);
-  void take(Incoming& message, Operation& receive);
+  const Incoming* find_untaken(int64_t tag) const;
+  // Gives that message to the receive.
+  void take_untaken(Operation& receive);
   // Returns whether anything happened.
   bool advance();
 
@@ -66,11 +69,13 @@ class Link {
   // Whether it has, and all that it had sent has been read.
   bool is_exhausted() const { return exhausted_; }
   bool has_operations() const { return !sends_.empty() || taken_ != 0; }
-  // Messages that have arrived whole can still be taken after this.
+  // Messages can still be taken after this. One that is incomplete keeps its place in the order,
+  // and its receive fails with the next call.
   void fail(const std::shared_ptr<const Failure>& failure);
   // Whether it needs advancing even while no operation is outstanding.
   bool has_duties() const { return !exhausted_ && (exit_ || answering_ || !stream_.is_flushed()); }
   uint64_t bytes_flushed() const { return stream_.bytes_flushed(); }
+  uint64_t bytes_moved() const { return stream_.bytes_flushed() + stream_.bytes_read(); }
 
   size_t receives = 0;  // that are posted for this link alone
 
@@ -95,6 +100,7 @@ class Link {
   void on_head(const FrameHeader& header);
   void on_start(const FrameHeader& header);
   void on_reply(uint64_t id, std::string refusal);
+  void take(Incoming& message, Operation& receive);
   void settle(Incoming& message);
   void note_match(Operation& operation, int sender, int receiver, uint64_t id);
 
@@ -106,15 +112,18 @@ class Link {
   uint64_t sends_submitted_ = 0;
   uint64_t sends_started_ = 0;
   size_t replies_awaited_ = 0;
+  size_t uncredited_ = 0;          // the weight of the messages that may be untaken
   std::deque<uint64_t> accepted_;  // sends with data left
   std::deque<uint64_t> replies_;   // that are owed
   FrameHeader writing_;            // the latest frame
   CallSite sent_site_;
   bool is_blocked_ = false;
 
-  std::map<uint64_t, Incoming> incoming_;  // by id
-  size_t taken_ = 0;                       // of those
-  Incoming* reading_ = nullptr;            // its data comes next
+  std::map<uint64_t, Incoming> incoming_;      // by id
+  size_t taken_ = 0;                           // of those
+  Incoming* reading_ = nullptr;                // its data comes next
+  std::multimap<int64_t, Incoming*> untaken_;  // by tag, oldest first
+  size_t credit_owed_ = 0;
   size_t data_left_ = 0;
   CallSite received_site_;
 
@@ -124,6 +133,7 @@ class Link {
   bool answering_ = false;
   std::optional<Exit> exit_;
   bool exhausted_ = false;
+  bool has_failed_ = false;
 };
 
 }  // namespace hvd

@@ -49,10 +49,10 @@ void Messenger::admit_fresh() {
 
 void Messenger::post(Operation& receive) {
   Link* from = nullptr;
-  Link::Incoming* oldest = nullptr;
+  const Link::Incoming* oldest = nullptr;
   const auto consider = [&](size_t member) {
     Link& link = link_to(member);
-    Link::Incoming* const message = link.find_untaken(receive.tag);
+    const Link::Incoming* const message = link.find_untaken(receive.tag);
     if (message == nullptr || (oldest != nullptr && oldest->arrival < message->arrival)) return;
     from = &link;
     oldest = message;
@@ -62,18 +62,19 @@ void Messenger::post(Operation& receive) {
   } else {
     consider(member_of(receive.signature.root));
   }
-  if (from != nullptr) return from->take(*oldest, receive);
-  posted_.push_back(&receive);
+  if (from != nullptr) return from->take_untaken(receive);
+  posted_.emplace(receive.tag, &receive);
   ++receives_like(receive);
 }
 
 Operation* Messenger::claim_receive(int source, int64_t tag) {
-  const auto found = std::ranges::find_if(posted_, [&](const Operation* receive) {
-    const int wanted = receive->signature.root;
-    return receive->tag == tag && (wanted == source || wanted == Signature::kAnyRank);
+  const auto [first, last] = posted_.equal_range(tag);
+  const auto found = std::find_if(first, last, [source](const auto& entry) {
+    const int wanted = entry.second->signature.root;
+    return wanted == source || wanted == Signature::kAnyRank;
   });
-  if (found == posted_.end()) return nullptr;
-  Operation* const receive = *found;
+  if (found == last) return nullptr;
+  Operation* const receive = found->second;
   posted_.erase(found);
   --receives_like(*receive);
   return receive;
@@ -135,7 +136,7 @@ bool Messenger::fail_hopeless(bool is_quiet) {
   }
   if (gone.size() + 1 != ranks_.size()) gone = killed;
   for (auto receive = posted_.begin(); receive != posted_.end();) {
-    Operation& operation = **receive;
+    Operation& operation = *receive->second;
     const size_t member = member_of(operation.signature.root);
     const bool from_any = member == ranks_.size();
     if (from_any ? gone.empty() || !is_quiet : !link_to(member).is_exhausted()) {
@@ -173,6 +174,7 @@ void Messenger::answer_for(size_t member) {
 void Messenger::drain() {
   admit_fresh();
   for (auto& [member, link] : links_) link.drain();
+  is_active_ = !closed_by_;
 }
 
 bool Messenger::drained() const {
@@ -184,10 +186,21 @@ void Messenger::close(const std::shared_ptr<const Failure>& failure) {
   peer_exits_.clear();
   admit_fresh();
   for (auto& [member, link] : links_) link.fail(failure);
-  for (Operation* const receive : std::exchange(posted_, {})) {
+  for (const auto& [tag, receive] : std::exchange(posted_, {})) {
     shared_.registry.finish(*receive, failure);
   }
   is_active_ = has_duties_ = false;
+}
+
+uint64_t Messenger::bytes_moved(const Operation* message) const {
+  uint64_t bytes = 0;
+  for (const auto& [member, link] : links_) {
+    const int rank = ranks_[member];
+    if (message == nullptr || rank == message->signature.root || rank == message->source) {
+      bytes += link.bytes_moved();
+    }
+  }
+  return bytes;
 }
 
 std::vector<PeerExit::Flushed> Messenger::flushed_bytes() const {

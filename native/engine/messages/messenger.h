@@ -37,6 +37,8 @@ class Messenger {
   bool drained() const;
   void close(const std::shared_ptr<const Failure>& failure);
   std::vector<PeerExit::Flushed> flushed_bytes() const;
+  // With the peer of a message that is matched, or with all members.
+  uint64_t bytes_moved(const Operation* message) const;
   const std::optional<Failure>& first_loss() const { return first_loss_; }
 
  private:
@@ -57,8 +59,9 @@ class Messenger {
   Link::Shared shared_;
 
   std::deque<Operation*> fresh_;
-  std::deque<Operation*> posted_;  // receives that have no message yet, oldest first
-  std::map<size_t, Link> links_;   // by member, from their first use
+  // Receives that have no message yet: by tag, oldest first.
+  std::multimap<int64_t, Operation*> posted_;
+  std::map<size_t, Link> links_;  // by member, from their first use
   std::map<size_t, PeerExit> peer_exits_;
   std::optional<Failure> first_loss_;
   std::shared_ptr<const Failure> closed_by_;

@@ -10,6 +10,11 @@ namespace {
 
 bool is_join(const Operation& operation) { return operation.signature.kind == Kind::kJoin; }
 
+// Such a wait is a stall only while nothing else happens on this rank.
+bool is_listened_for(const Operation& operation) {
+  return operation.waiters.load() != 0 && !operation.blocks();
+}
+
 std::string label(const Operation& operation) {
   if (is_join(operation)) return "join";
   return describe_name(operation);
@@ -36,7 +41,8 @@ double WaitLog::sample(double now) {
     const bool is_awaited = operation->blocks() || operation->waiters.load() != 0;
     if (!is_awaited && !operation->polled.exchange(false)) continue;
     const auto known = awaited_since_.find(operation->id);
-    const double since = known == awaited_since_.end() ? now : known->second;
+    double since = known == awaited_since_.end() ? now : known->second;
+    if (is_listened_for(*operation)) since = std::max(since, quiet_since_);
     awaited.emplace(operation->id, since);
     earliest = std::min(earliest, since);
   }
@@ -73,19 +79,23 @@ Status WaitLog::status(double now) const {
   Status status;
   status.quiet_seconds = registry_.activity() == activity_ ? now - quiet_since_ : 0;
   std::vector<Status::Entry> unawaited;
+  std::vector<Status::Entry> listened_for;
   for (const auto& operation : snapshot.outstanding) {
     status.keys.push_back(key_of(*operation));
     status.joined |= static_cast<uint8_t>(is_join(*operation));
     const auto since = awaited_since_.find(operation->id);
     const bool awaited =
         operation->blocks() || operation->waiters.load() != 0 || since != awaited_since_.end();
-    std::vector<Status::Entry>& entries = awaited ? status.entries : unawaited;
+    std::vector<Status::Entry>& entries = is_listened_for(*operation) ? listened_for
+                                          : awaited                   ? status.entries
+                                                                      : unawaited;
     if (entries.size() == (awaited ? kShownAwaited : kShownUnawaited)) continue;
 
     Status::Entry& entry = entries.emplace_back(entry_of(*operation));
     if (awaited) entry.seconds = kJustBegun;
     if (since != awaited_since_.end()) entry.seconds += now - since->second;
   }
+  status.entries.insert(status.entries.end(), listened_for.begin(), listened_for.end());
   status.entries.insert(status.entries.end(), unawaited.begin(), unawaited.end());
   std::ranges::sort(status.keys);
   for (const auto& operation : snapshot.recent) {

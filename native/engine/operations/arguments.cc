@@ -81,7 +81,7 @@ std::vector<int64_t> rows_to_scatter(Signature& signature, const ProcessSetInfo&
                                      const Arguments& arguments) {
   const size_t members = set.ranks.size();
   const bool is_root = signature.root == set.ranks[set.index.value_or(0)];
-  if (is_root) check_has_rows(signature.kind, signature.tensors.at(0).shape);
+  check_has_rows(signature.kind, signature.tensors.at(0).shape);
   const int64_t rows = take_rows(signature.tensors.at(0));
   if (is_root && arguments.splits) return checked_splits(*arguments.splits, rows, members);
   std::vector<int64_t> counts(members);

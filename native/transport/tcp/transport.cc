@@ -1,6 +1,8 @@
 #include "transport/tcp/transport.h"
 
+#include <linux/sockios.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -132,6 +134,12 @@ size_t TcpStreams::read(size_t member, std::span<std::byte> into) {
     broken_[member].note(ranks_[member]);
   }
   return 0;
+}
+
+// Input that comes after the close resets the connection, which drops what is unacknowledged.
+bool TcpStreams::is_in_transit(size_t member) const {
+  int bytes = 0;
+  return ioctl(sockets_[member].get(), SIOCOUTQ, &bytes) != 0 || bytes != 0;
 }
 
 TcpControlTransport::TcpControlTransport(std::vector<Descriptor> sockets, std::vector<int> ranks)

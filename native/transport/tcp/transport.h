@@ -68,6 +68,7 @@ class TcpStreams final : public ByteStreams {
 
   size_t write(size_t member, ByteView head, ByteView data) override;
   size_t read(size_t member, std::span<std::byte> into) override;
+  bool is_in_transit(size_t member) const override;
   bool has_ended(size_t member) const override { return ended_[member]; }
 
  private:
