@@ -244,3 +244,22 @@ def test_no_message_takes_the_place_of_one_that_was_lost(hvd, world):
         assert_lost(caught(hvd.recv, np.empty(EAGER), 0), 0, "shut down")
         hvd.recv(last := np.zeros(3), 0)
         assert last.all()
+
+
+@pytest.mark.ranks(2)
+def test_input_during_a_shutdown_loses_nothing_that_was_sent(hvd):
+    """A closed socket that gets input drops what the kernel has yet to send."""
+
+    def keep_sending():
+        while True:
+            hvd.send(np.zeros(1), 0)
+
+    if hvd.rank() == 0:
+        for index in range(20):
+            hvd.send(np.full(8192, index), 1)
+        hvd.shutdown()
+        return
+    assert_lost(caught(keep_sending), 0, "shut down")
+    for index in range(20):
+        hvd.recv(received := np.empty(8192, int), 0)
+        assert (received == index).all()

@@ -6,8 +6,10 @@ import json
 import os
 import pickle
 import signal
+import threading
 import weakref
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
 
 import hvdlib
+from jobs.inside_rank import caught
 from torch_distributed.backends import process_group
 
 pytestmark = pytest.mark.ranks(2)
@@ -364,3 +367,38 @@ def test_the_timeline_keeps_groups_that_follow_each_other(world, monkeypatch):
     world.barrier()
     calls = [event["args"].get("call") for event in json.loads(path.read_text())]
     assert [calls.count(f"allreduce of float32[{n}], op Sum") for n in (111, 222)] == [2, 2]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("through_future", [False, True])
+def test_other_traffic_does_not_extend_the_timeout_of_a_stopped_transfer(launch, through_future):
+    def program(rank):
+        store = dist.FileStore(str(launch.folder / "store"), 3)
+        dist.init_process_group("hvdlib", store=store, rank=rank, world_size=3)
+        stopping, busy = dist.new_group([0, 1]), dist.new_group([0, 2])
+        dist.broadcast(pid := torch.tensor(os.getpid()), 1)
+        large, ended = torch.ones(1_000_000), torch.zeros(1)
+
+        def keep_busy():
+            seen = torch.zeros(1)
+            while not seen:
+                dist.broadcast(seen.copy_(ended), 0, busy)
+
+        if rank == 1:
+            dist.isend(large, 0, stopping).is_completed()
+            os.kill(os.getpid(), signal.SIGSTOP)
+            return None
+        if rank == 2:
+            return keep_busy()
+        while ") T " not in Path(f"/proc/{pid.item()}/stat").read_text():
+            pass
+        (thread := threading.Thread(target=keep_busy)).start()
+        stopping.set_timeout(BRIEF)
+        work = dist.irecv(large, 1, stopping)
+        error = caught((work.get_future().then(lambda f: f.value()) if through_future else work).wait)
+        ended.add_(1)
+        thread.join()
+        os.kill(pid.item(), signal.SIGCONT)
+        return str(error)
+
+    assert "Timed out: rank 0 has waited" in launch(program, 3, "plain").wait().results[0]

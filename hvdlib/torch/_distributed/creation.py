@@ -55,7 +55,7 @@ def _host_of(store: Any) -> str:
 def _is_no_proof_of_a_skip() -> bool:
     """Ranks may reach torch's own calls from different lines, as with Join. And a barrier that
     pairs with another mixes no data."""
-    frames = list(c10d.frames())
+    frames = list(c10d.frames())[1:]  # With its own, it would hold the callers' tensors in a cycle.
     own = [
         each.f_code.co_name for each in frames if each.f_globals.get("__name__") == Group.__module__
     ]
