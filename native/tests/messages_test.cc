@@ -130,6 +130,11 @@ TEST(a_timeout_names_the_missing_rank_and_closes_its_set) {
   cluster.wait(0, call);
   const Failure& failure = *call.operation()->failure;
   CHECK(failure.kind == FailureKind::kStall && failure.ranks == std::vector{2});
+  // Until it has heard of that, rank 2 can rightly finish with the data that rank 0 had posted.
+  const Message unsent(Kind::kRecv, 0, 0, 1, 0);
+  unsent.operation->set = set;
+  cluster[2].submit(unsent.operation, true);
+  CHECK(!unsent.wait(cluster[2]));
   CHECK_EQ(cluster.run(2, {.set = set}), "lost [0]");
   in_parallel(3, [&](int rank) { CHECK_EQ(cluster.run(rank, {}), "right"); });
 }

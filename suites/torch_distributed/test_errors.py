@@ -154,6 +154,9 @@ def test_a_timeout_names_who_is_missing_and_ends_only_its_group(world, group, wa
         with pytest.raises(RuntimeError, match=r"(?s)Timed out: rank 0 has.* for rank 1\n.*busy"):
             wait(brief)
     world.barrier()
+    # Until rank 1 has heard of it, a collective could still pair with the one that timed out.
+    with pytest.raises(dist.DistBackendError, match=r"(?i)timed out"):
+        dist.recv(torch.ones(1), 1 - world.rank, brief, tag=9)
     with pytest.raises(dist.DistBackendError, match=r"(?i)timed out"):
         dist.barrier(brief)
     assert_usable()
