@@ -398,7 +398,8 @@ def test_other_traffic_does_not_extend_the_timeout_of_a_stopped_transfer(launch,
         (thread := threading.Thread(target=keep_busy)).start()
         stopping.set_timeout(BRIEF)
         work = dist.irecv(large, 1, stopping)
-        error = caught((work.get_future().then(lambda f: f.value()) if through_future else work).wait)
+        awaited = work.get_future().then(lambda f: f.value()) if through_future else work
+        error = caught(awaited.wait)
         ended.add_(1)
         thread.join()
         os.kill(pid.item(), signal.SIGCONT)
