@@ -193,7 +193,9 @@ def test_drawn_collectives_match_numpy(start, world, number, route):
 @pytest.mark.ranks(1)
 def test_every_size_in_the_host_algorithms_is_among_the_thresholds():
     native = Path(__file__).parents[2] / "native"
-    texts = [p.read_text() for d in ("algorithms", "backends") for p in (native / d).rglob("*.*")]
+    files = [path for part in ("algorithms", "backends") for path in (native / part).rglob("*.*")]
+    # No collective uses the rings for messages. matching/test_messages.py has their sizes.
+    texts = [path.read_text() for path in files if path.stem != "message_rings"]
     on_host = "".join(text for text in texts if not re.search("gpu|nccl", text, re.IGNORECASE))
     sizes = {int(a) << int(b) for a, b in re.findall(r"size_t\{(\d+)\} << ([12]0)", on_host)}
     assert sizes

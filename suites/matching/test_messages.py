@@ -22,7 +22,9 @@ def neighbours(hvd):
 
 def test_every_size_goes_round_a_ring(hvd):
     left, right = neighbours(hvd)
-    for size in (0, 1, 1023, 2049, 16_385, EAGER, EAGER + 1, (1 << 20) + EAGER + 1, 9_000_001):
+    # The pieces of a ring, its capacity, and a frame after the first.
+    edges = [8 << 10, 16 << 10, 32 << 10, 64 << 10, EAGER, 256 << 10, (1 << 20) + EAGER]
+    for size in (0, 1, 1023, 2049, *edges, *(edge + 1 for edge in edges), 9_000_001):
         sending = hvd.send_async(numbers("uint8", (size,), hvd.rank(), size), right)
         received = np.empty(size, "uint8")
         assert hvd.recv(received, left) == left
