@@ -29,8 +29,8 @@ def _start(target: Callable[[], None], name: str) -> threading.Thread:
 
 
 class Completer:
-    """Completes the futures of one job, in the order of their calls. The engine's own thread moves
-    the data meanwhile, so this one only sleeps."""
+    """Completes the futures of one job as their calls end. The engine's own thread moves the data
+    meanwhile, so this one only sleeps."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -161,7 +161,7 @@ class Work(dist.Work):
     def _enforce_timeout(self) -> None:
         """The engine does so only while a thread waits."""
         now, native = time.monotonic(), self._native
-        if native is None or now - self._checked_at < CHECK_SECONDS / 4:
+        if native is None or native.is_done() or now - self._checked_at < CHECK_SECONDS / 4:
             return
         self._checked_at = now
         if (activity := native.activity()) != self._activity:
