@@ -7,13 +7,14 @@ here. `plugin` has the hooks and fixtures, and `_startup` decides which of them 
 Ranks import this package before pytest starts, hence PYTEST_DONT_REWRITE.
 """
 
-from hvdtest._errors import InjectedFaultError, PeerStoppedError
+from hvdtest._errors import CallError, InjectedFaultError, PeerStoppedError
 from hvdtest._faults import Fault
 from hvdtest._sim.gpus import Gpu, SimulatedGpus
 from hvdtest._sim.hosts import Host, Hosts, HostsUnavailableError, simulated_hosts
 from hvdtest._world import World
 
 __all__ = [
+    "CallError",
     "Fault",
     "Gpu",
     "Host",

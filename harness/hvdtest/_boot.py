@@ -44,13 +44,13 @@ def enter_launched_job(config: pytest.Config, identity: Identity) -> Worker:
         controller.returncode = 0  # It is waited for by pid, so this handle must not warn.
     own, supervising = rendezvous.connect_to_controller(identity, endpoint)
     running = "mpi4py.MPI" in sys.modules or hvdlib_state.is_initialized()
-    stacks, relay = supervisor.split(
+    ends = supervisor.split(
         own,
         supervising,
         controller_pid=controller.pid if controller else None,
         keep_pid=running or threading.active_count() > 1,
     )
-    link = Link(own, stacks, relay)
+    link = Link(own, *ends)
 
     from hvdtest._worker.session import join
 
@@ -71,12 +71,12 @@ def _start_controller(
         identity=vars(identity) | {"launcher": identity.launcher.name},
         coverage=coverage_data.describe_command_line_run(),
     )
-    # A session of its own keeps it out of the process group that the launcher kills.
+    # A session of its own keeps it out of the process group that the launcher kills. It shares
+    # rank 0's input, which it reads only for a debugger.
     return subprocess.Popen(
         BOOT,
         env=env,
         cwd=invocation.folder,
-        stdin=subprocess.DEVNULL,
         pass_fds=[listener.fileno()],
         start_new_session=True,
     )

@@ -12,6 +12,12 @@ class PeerStoppedError(RuntimeError):
     __module__ = "hvdtest"
 
 
+class CallError(RuntimeError):
+    """Raised in place of a call that would deadlock, or that disagrees with its peers'."""
+
+    __module__ = "hvdtest"
+
+
 class InjectedFaultError(RuntimeError):
     """Raised by a declared `Fault("raise", ...)`."""
 

@@ -17,7 +17,8 @@ from hvdtest._shared.case import Case, Spec
 from hvdtest._sim import gpus
 
 DESCRIPTION = (
-    "ranks(*sizes, timeout=None, fresh=False, env=None, mpi=True, seeds=None, faults=()): "
+    "ranks(*sizes, timeout=None, fresh=False, env=None, mpi=True, seeds=None, faults=(), "
+    "check=True): "
     "run the test on that many processes, once for each size."
 )
 VARIANT_FIXTURE = "_hvdtest_variant"
@@ -143,24 +144,28 @@ def _read(item: pytest.Item) -> tuple[Spec, list[_Variant]]:
         for size in dict.fromkeys(sizes or settings.sizes or (1,))
         for seed in (chosen if chosen and (size > 1 or seeds) else [None])
     ]
-    return _spec(options), variants
+    return _spec(options, settings.check), variants
 
 
-def _spec(options: dict[str, Any]) -> Spec:
+def _spec(options: dict[str, Any], setting: str) -> Spec:
     timeout = options.pop("timeout", None)
     fresh = options.pop("fresh", False)
     env = options.pop("env", None) or {}
     mpi = options.pop("mpi", True)
     faults = options.pop("faults", ())
+    check = options.pop("check", True)
     if options:
         raise MarkerError(
             f"unknown argument {next(iter(options))!r}; "
-            "the arguments are timeout, fresh, env, mpi, seeds and faults"
+            "the arguments are timeout, fresh, env, mpi, seeds, faults and check"
         )
     is_seconds = type(timeout) in (int, float) and timeout >= 0
     _require(timeout is None or is_seconds, "timeout", timeout, "a number of seconds")
     _require(isinstance(fresh, bool), "fresh", fresh, "True or False")
     _require(isinstance(mpi, bool), "mpi", mpi, "True or False")
+    _require(
+        check == "strict" or isinstance(check, bool), "check", check, 'True, False or "strict"'
+    )
     is_env = isinstance(env, Mapping) and all(
         isinstance(name, str) and name and "=" not in name and isinstance(value, str | None)
         for name, value in env.items()
@@ -176,6 +181,7 @@ def _spec(options: dict[str, Any]) -> Spec:
         env=dict(env),
         mpi=mpi and not fatal,
         faults=tuple(faults),
+        check="off" if setting == "off" or not check else setting if check is True else check,
     )
 
 

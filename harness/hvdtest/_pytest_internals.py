@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from types import ModuleType
@@ -118,6 +119,13 @@ def fixture_module(item: pytest.Item, name: str) -> str | None:
 def is_parameter(fixture: pytest.FixtureDef[Any]) -> bool:
     """pytest makes a fixture of each parameter."""
     return fixture.func.__module__ == python.__name__
+
+
+def awaits_teardown(fixture: pytest.FixtureDef[Any]) -> bool:
+    """Whether it is set up, and may run the project's code as it ends."""
+    has_teardown = inspect.isgeneratorfunction(fixture.func) or "request" in fixture.argnames
+    is_pytests = fixture.argname in ("pytestconfig", "tmp_path_factory", "tmpdir_factory", "cache")
+    return fixture.cached_result is not None and has_teardown and not is_pytests
 
 
 def tear_down_fixtures(session: pytest.Session, *, keeping_for: pytest.Item | None) -> None:

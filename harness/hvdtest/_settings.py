@@ -27,6 +27,7 @@ _SETTINGS = {
     "ranks_launcher": ("COMMAND", "auto", "what starts ranks: auto, none or an mpirun command"),
     "ranks_lanes": ("N", "1", "under a launcher, run N tests that need other ranks at a time"),
     "ranks_emulate": ("PLUGIN", "", "run a suite of pytest-mpi, mpi-pytest or pytest-isolate-mpi"),
+    "ranks_check": ("on|off|strict", "on", "check the calls of mpi4py and torch.distributed"),
     "ranks_seeds": ("N", "", "run each multi-rank test under N perturbed schedules"),
     "ranks_seed": ("SEED", "", "run each multi-rank test under this one perturbed schedule"),
 }
@@ -39,6 +40,7 @@ class Settings:
     grace: float
     launcher: str
     parallel_tests: int
+    check: str
     seeds: int | None
     seed: int | None
     has_timeout: bool  # The user has set it.
@@ -159,6 +161,7 @@ def read_settings(config: pytest.Config) -> Settings:
         launcher=read("ranks_launcher", str.strip, "a command") or "auto",
         parallel_tests=read("ranks_lanes", lambda text: _integer(text, 1), "a positive integer")
         or 1,
+        check=read("ranks_check", _check, "on, off or strict") or "on",
         seeds=read("ranks_seeds", lambda text: _integer(text, 1), "a positive integer"),
         seed=read("ranks_seed", lambda text: _integer(text, 0), "an integer from 0 up"),
         has_timeout=bool(_text(config, config.option, "ranks_timeout")),
@@ -187,6 +190,14 @@ def _integer(text: str, least: int) -> int:
     if (value := int(text)) < least:
         raise ValueError(text)
     return value
+
+
+def _check(text: str) -> str:
+    """TOML has its own words for the first two."""
+    choice = {"true": "on", "false": "off"}.get(text.lower(), text.lower())
+    if choice not in ("on", "off", "strict"):
+        raise ValueError(text)
+    return choice
 
 
 def _sizes(text: str) -> tuple[int, ...]:

@@ -12,23 +12,40 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from _hvdbase.ranks import name_ranks
+from hvdtest._controller.console import Console
+from hvdtest._shared.calls import Calls
 from hvdtest._shared.channel import Connection, Listener
 from hvdtest._shared.messages import (
     Capturing,
     Died,
     Inspect,
     Opened,
+    Output,
     Pending,
+    Prompt,
     Quit,
+    Resumed,
     Role,
     SessionEnded,
     Stack,
+    StopTimer,
 )
 
 # How often a wait is interrupted to call `Connections.check`.
 _POLL_INTERVAL = 0.25
+_PROMPT_INTERVAL = 0.01
 _INSPECTION_TIMEOUT = 1.5
 _OUTPUT_TAIL = 1 << 16
+
+
+@dataclass(frozen=True)
+class Logged:
+    """The event that follows a call of `on_calls`."""
+
+
+@dataclass(frozen=True)
+class Debugged:
+    """The event after time spent at a debugger's prompt, which no limit counts."""
 
 
 class StartError(Exception):
@@ -53,6 +70,9 @@ class Connections:
         self.session_ends: dict[int, SessionEnded] = {}
         self.one_host = one_host
         self.check: Callable[[], None] = lambda: None  # May raise to end a wait.
+        # Called as they are read, since a rank's log must be whole whoever waits for events.
+        self.on_calls: Callable[[int, Calls], None] = lambda *_: None
+        self.console: Console | None = None
         self._expected_deaths: set[int] = set()
         self._was_stopped = False
         self._selector = selectors.DefaultSelector()
@@ -116,12 +136,23 @@ class Connections:
     def next_event(self, deadline: float) -> tuple[int, object] | None:
         """Return the next (rank, message), or `None` once the monotonic `deadline` has passed."""
         while not self._events:
+            if self.console is not None and self.console.is_waiting:
+                self._read_ready(_PROMPT_INTERVAL)
+                self._serve_prompt(self.console)
+                self._events.append((0, Debugged()))
+                continue
             left = deadline - time.monotonic()
             if not self._read_ready(max(0, min(left, _POLL_INTERVAL))):
                 if left <= 0:
                     return None
                 self.check()
+            elif left <= 0 and not self._events and not (self.console and self.console.is_waiting):
+                return None  # Live logs must not put a timeout off.
         return self._events.popleft()
+
+    def _serve_prompt(self, console: Console) -> None:
+        self.send(self.alive, StopTimer())
+        console.serve(lambda rank, typed: self.send([rank], typed))
 
     def raise_if_interrupted(self) -> None:
         """For an idle group, whose launcher may be told to stop while another runs a test."""
@@ -151,7 +182,13 @@ class Connections:
         self._was_stopped |= isinstance(message, Died | Quit) and message.status is None
         if isinstance(message, SessionEnded):
             self.session_ends[rank] = message
-        if isinstance(message, Capturing):
+        if isinstance(message, Calls):
+            self.on_calls(rank, message)
+            self._events.append((rank, Logged()))
+        elif isinstance(message, Output | Prompt | Resumed):
+            if self.console is not None:
+                self.console.read(rank, message)
+        elif isinstance(message, Capturing):
             if self.one_host:
                 with contextlib.suppress(OSError):
                     files = self._captures[rank] = {}

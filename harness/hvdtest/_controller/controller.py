@@ -11,13 +11,13 @@ from typing import Any
 import pytest
 
 from hvdtest._controller.connections import StartError
+from hvdtest._controller.console import REPORTING
 from hvdtest._controller.group_loss import LossKind, QuitError
 from hvdtest._controller.groups.pool import GroupPool, requirements
 from hvdtest._controller.groups.processes import Invocation
 from hvdtest._controller.groups.worker_group import WorkerGroup
 from hvdtest._controller.reporting import run_reports, terminal_output
 from hvdtest._controller.reporting.merging import ReportMerger
-from hvdtest._controller.reporting.terminal_output import REPORTING
 from hvdtest._controller.scheduling import matching
 from hvdtest._controller.scheduling.matching import RunAhead, Test
 from hvdtest._controller.scheduling.run import TestRun
@@ -116,6 +116,7 @@ class Controller:
                     hook.pytest_runtest_logstart(nodeid=shown.nodeid, location=shown.location)
             run = group.scheduler.run(tests[position])
             made = self._conclude(group, key, run, self._merger(shown))
+            self._warn_if_unperturbed(run)
             # pytest-rerunfailures cannot rerun a test on ranks that are gone, but new ones can.
             attempts = spent + max((at.attempt for at in run.positions.values()), default=1)
             is_replaceable = group.processes is not None and not run.cut_others_short
@@ -213,6 +214,18 @@ class Controller:
         self._lose(key, reason)
         return reports
 
+    def _warn_if_unperturbed(self, run: TestRun) -> None:
+        case, ends = run.test.case, run.finished.values()
+        if case.spec.seed is None or run.loss or run.not_passed or any(end.steps for end in ends):
+            return
+        calls = "hvdlib" if case.spec.check == "off" else "hvdlib, mpi4py or torch.distributed"
+        text = f"the seed had nothing to perturb: no rank called world.step(), {calls}"
+        self._warn(case, text)
+
+    def _warn(self, case: Case, text: str) -> None:
+        warning = m.RecordedWarning("UserWarning", text, case.path, (case.location[1] or 0) + 1)
+        terminal_output.warn(self._config, warning, "", "runtest", case.nodeid)
+
     def _clean_up(self, group: WorkerGroup, run: TestRun) -> str:
         if (command := run_reports.needed_clean_up(run)) is None:
             return ""
@@ -229,8 +242,7 @@ class Controller:
             case = run.test.case
             more = f" and {len(dropped) - _MOST_NAMED} more" * (len(dropped) > _MOST_NAMED)
             text = f"dropped messages left on world.comm: {', '.join(dropped[:_MOST_NAMED])}{more}"
-            warning = m.RecordedWarning("UserWarning", text, case.path, (case.location[1] or 0) + 1)
-            terminal_output.warn(self._config, warning, "", "runtest", case.nodeid)
+            self._warn(case, text)
         return problem
 
     def _finish_if_last(
@@ -261,4 +273,6 @@ class Controller:
         command = ["pytest", test, f"--ranks-seed={case.spec.seed}"]
         if sizes := self._config.stash[SETTINGS].sizes:
             command.append(f"--ranks={','.join(map(str, sizes))}")
+        if (check := self._config.stash[SETTINGS].check) != "on":
+            command.append(f"--ranks-check={check}")
         return ReportMerger(self._config, case, f"Replay this schedule with: {shlex.join(command)}")

@@ -9,17 +9,17 @@ table of rendezvous handlers.
 from __future__ import annotations
 
 import contextlib
-import importlib.machinery
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 from _hvdbase.launchers import Launcher
+from hvdtest._integrations.imports import after_import
 from hvdtest._shared.rank_identity import Identity
 
 _MODULE = "torch.distributed.rendezvous"
@@ -67,12 +67,7 @@ class Stores:
         self._generation, self._count = self._generation + 1, 0
 
     def install(self) -> None:
-        if _MODULE in sys.modules:
-            self._patch(sys.modules[_MODULE])
-        else:
-            sys.meta_path.insert(0, finder := _AfterImport(self._patch))
-            self._undo.enter_context(contextlib.suppress(ValueError))
-            self._undo.callback(sys.meta_path.remove, finder)
+        self._undo.callback(after_import(_MODULE, self._patch))
 
     def uninstall(self) -> None:
         self._undo.close()
@@ -115,23 +110,3 @@ class Stores:
 
 def _master(env: Mapping[str, str]) -> tuple[str | None, str | None]:
     return env.get("MASTER_ADDR"), env.get("MASTER_PORT")
-
-
-class _AfterImport:
-    def __init__(self, callback: Callable[[ModuleType], None]) -> None:
-        self._callback = callback
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != _MODULE or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_call(module: ModuleType) -> None:
-            execute(module)
-            self._callback(module)
-
-        loader.exec_module = execute_and_call
-        return spec

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from hvdtest._faults import Fault
+from hvdtest._faults import Fault, is_fatal
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,18 @@ class Spec:
     mpi: bool = True
     seed: int | None = None
     faults: tuple[Fault, ...] = ()
+    check: str = "on"  # Of calls: on, off or strict.
     simulated_gpus: bool = False  # A process cannot change its driver, so these have their own.
 
     @property
     def is_ordinary(self) -> bool:
         """Whether pytest's own process can run the test."""
-        return self == Spec(mpi=self.mpi)
+        return self == Spec(mpi=self.mpi, check=self.check)
+
+    @property
+    def is_checked(self) -> bool:
+        """A test that removes a rank is about what the library itself does then."""
+        return self.check != "off" and not any(map(is_fatal, self.faults))
 
 
 @dataclass(frozen=True, eq=False)

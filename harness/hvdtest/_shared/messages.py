@@ -192,6 +192,8 @@ class Finished:
     records: Records
     shouldfail: str | bool
     shouldstop: str | bool
+    steps: int  # The points at which a seed could act.
+    has_wide_fixtures: bool  # Some with a teardown outlive the test.
 
 
 @dataclass(frozen=True)
@@ -265,6 +267,27 @@ class SessionEnded:
     records: Records
 
 
+@dataclass(frozen=True)
+class Output:
+    """Whole lines: a live log's, or else a debugger's."""
+
+    text: str
+    is_labelled: bool = True
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The debugger waits for `Typed`."""
+
+    serial: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The debugger has let the rank go on."""
+
+
 # From a supervisor.
 
 
@@ -293,6 +316,8 @@ class Configure:
     coverage: dict[str, Any] | None
     options: dict[str, Any]  # Those that the controller has drawn at random.
     master: tuple[str, int]  # For torch.distributed.
+    checks_calls: bool
+    labels_output: bool  # pytest does not capture it.
 
 
 @dataclass(frozen=True)
@@ -305,6 +330,7 @@ class Run:
     """`index` and `following` count in this rank's own collection."""
 
     spec: Spec
+    number: int  # Of the test in this group, the same for all ranks.
     index: int
     following: int | None
     folder: str
@@ -350,6 +376,19 @@ class GatherFailed:
 
     serial: int
     reason: str
+
+
+@dataclass(frozen=True)
+class Typed:
+    """`line` is empty at the end of input."""
+
+    serial: int
+    line: str
+
+
+@dataclass(frozen=True)
+class StopTimer:
+    """A rank is being debugged, so pytest-timeout's signal must not come."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ on exit kills whatever the worker started. It exits when told to, or if the cont
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -21,6 +22,7 @@ from typing import IO, Any, NoReturn
 from hvdtest._shared.channel import Connection
 from hvdtest._shared.messages import Died, Exit, Inspect, Quit, Signal, Stack
 from hvdtest._supervisor import process_tree
+from hvdtest._supervisor.output import Stream
 from hvdtest._supervisor.pmi import Relay
 
 # Ignored by default, so harmless if a test has reset its handler.
@@ -35,8 +37,8 @@ def split(
     *,
     controller_pid: int | None = None,
     keep_pid: bool = False,
-) -> tuple[IO[bytes], Relay | None]:
-    """Fork, and return only in the worker: the file for its stack dumps, and the PMI relay.
+) -> tuple[IO[bytes], Relay | None, list[Stream]]:
+    """Fork. Only the worker returns, with a file for stack dumps, the PMI relay and output pipes.
 
     A process that already runs MPI or threads cannot carry on in a child. With `keep_pid` it stays
     the worker, at a price: its exit status is unknown and the launcher sees it crash.
@@ -45,6 +47,7 @@ def split(
     liveness_pipe, liveness_writer = os.pipe()  # Held by the process that the launcher started.
     launcher, launched, group = os.getppid(), os.getpid(), os.getpgrp()
     relay = None
+    streams = [Stream(descriptor, own.rank) for descriptor in (1, 2)]
     if child := process_tree.fork():
         supervisor.close()
         os.close(liveness_pipe)
@@ -58,7 +61,7 @@ def split(
         process_tree.adopt_orphans()
         if worker := launched if keep_pid else process_tree.fork():
             own.close()
-            _supervise(_Supervisor(supervisor, worker, liveness_pipe, stacks, relay))
+            _supervise(_Supervisor(supervisor, worker, liveness_pipe, stacks, relay, streams))
         process_tree.signal_on_parent_death(signal.SIGKILL)
         os.setpgid(0, group)
         supervisor.close()
@@ -67,7 +70,9 @@ def split(
             relay.become_worker()
         # Open MPI 4's launcher may lose its notice of an MPI_Abort. This has the rank itself tell.
         os.environ.setdefault("OMPI_MCA_opal_abort_print_stack", "1")
-    return stacks, relay
+    for stream in streams:
+        stream.close_reader()
+    return stacks, relay, streams
 
 
 def _supervise(supervisor: _Supervisor) -> NoReturn:
@@ -87,7 +92,9 @@ class _Supervisor:
         liveness_pipe: int,
         stacks: IO[bytes],
         relay: Relay | None,
+        streams: list[Stream],
     ) -> None:
+        self._streams = streams
         self._connection = connection
         self._worker = worker
         self._liveness_pipe: int | None = liveness_pipe
@@ -106,6 +113,8 @@ class _Supervisor:
             status = self._await_worker(status)
         self._signal(signal.SIGKILL)
         process_tree.kill_descendants()
+        for stream in self._streams:
+            stream.forward(is_last=True)
         # After a crash in an orderly exit, the launcher has to free the ranks in MPI_Finalize.
         if self._relay is not None and not orderly:
             self._relay.finalize_for_worker()
@@ -132,8 +141,14 @@ class _Supervisor:
         """Handle signals and deaths, and say whether one of `others` is readable."""
         liveness_pipe = [] if self._liveness_pipe is None else [self._liveness_pipe]
         relayed = list(self._relay.sockets) if self._relay else []
-        watched: list[Any] = [self._signals, *liveness_pipe, *relayed, *others]
+        watched: list[Any] = [self._signals, *liveness_pipe, *relayed, *others, *self._streams]
+        if (due := min(stream.deadline for stream in self._streams)) < math.inf:
+            timeout = max(
+                0.0, min(due - time.monotonic(), math.inf if timeout is None else timeout)
+            )
         ready, _, _ = select.select(watched, [], [], timeout)
+        for stream in self._streams:
+            stream.forward()
         if self._signals in ready:
             for number in os.read(self._signals, 64):
                 self._on_signal(number)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from hvdtest._errors import InjectedFaultError
 from hvdtest._faults import Fault
+from hvdtest._shared.calls import LIBRARY_STEP, LIBRARY_WAIT
 from hvdtest._shared.case import Spec
 from hvdtest._shared.messages import Fire, Firing
 from hvdtest._worker import hvdlib_state
@@ -20,6 +21,9 @@ from hvdtest._worker.link import Link
 _SHORTEST_DELAY = 50e-6
 # Starting and stopping take milliseconds, so only longer delays reorder them.
 _LONGEST_DELAY = {"step": 0.01, "wait": 0.01, "init": 0.1, "shutdown": 0.1}
+_POINTS = {"submit": "step", LIBRARY_STEP: "step", LIBRARY_WAIT: "wait"}
+# Later calls of a library are delayed ever more rarely, so that a long test keeps to its timeout.
+_CALLS_IN_FULL = 50
 
 
 class Injector:
@@ -34,10 +38,18 @@ class Injector:
         # Ranks that are delayed equally often stay in step, so each has its own probability.
         self._delay_probability = self._random.choice((0.1, 0.5, 0.9)) if self._random else 0.0
 
+    @property
+    def is_active(self) -> bool:
+        return bool(self._faults or self._random)
+
+    @property
+    def steps(self) -> int:
+        return self._counts.total()
+
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         """Have hvdlib report its events. Tests that have no seed or fault pay nothing."""
-        if not (self._faults or self._random):
+        if not self.is_active:
             yield
             return
         with hvdlib_state.observed(self.reach):
@@ -56,10 +68,13 @@ class Injector:
         __tracebackhide__ = True
         if self._paused:
             return
-        point = "step" if event == "submit" else event
+        point = _POINTS.get(event, event)
         count = self._counts[point]
         self._counts[point] += 1
-        if self._random is not None and self._random.random() < self._delay_probability:
+        probability = self._delay_probability
+        if event in (LIBRARY_STEP, LIBRARY_WAIT):
+            probability *= min(1.0, _CALLS_IN_FULL / (count + 1))
+        if self._random is not None and self._random.random() < probability:
             spread = _LONGEST_DELAY[point] / _SHORTEST_DELAY
             time.sleep(_SHORTEST_DELAY * spread ** self._random.random())
         for index, fault in self._faults:

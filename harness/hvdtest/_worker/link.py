@@ -17,6 +17,8 @@ from os import getpid
 from types import FrameType
 from typing import IO, Any, TypeVar
 
+from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._shared import calls as c
 from hvdtest._shared.channel import Connection
 from hvdtest._shared.messages import (
     Abort,
@@ -26,10 +28,12 @@ from hvdtest._shared.messages import (
     Inspect,
     JoinAndAbort,
     Pending,
+    StopTimer,
     WaitingForAll,
     WaitingInInit,
     Watch,
 )
+from hvdtest._supervisor.output import Stream
 from hvdtest._supervisor.pmi import Relay
 from hvdtest._supervisor.supervisor import DUMP_SIGNAL
 from hvdtest._worker import hvdlib_state, mpi_state
@@ -48,7 +52,14 @@ _HEARTBEAT_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 class Link:
     """A thread reads the connection, so a rank blocked in a collective still gets commands."""
 
-    def __init__(self, connection: Connection, stacks: IO[bytes], relay: Relay | None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        stacks: IO[bytes],
+        relay: Relay | None,
+        streams: list[Stream],
+    ) -> None:
+        self.streams = streams
         self._connection = connection
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._stacks = stacks
@@ -59,9 +70,16 @@ class Link:
         self._pending: deque[set[str]] = deque(maxlen=_HEARTBEATS_OF_A_WAIT)  # Likewise.
         self._serials = itertools.count()
         self._pid = os.getpid()
+        self._recorder: Recorder | None = None
+        self._is_receiving = False
         self.record_stacks()
         signal.signal(_HEARTBEAT_SIGNAL, self._on_heartbeat)
-        _thread.start_new_thread(self._listen, ())  # Unseen by tests that count threads.
+        # Unseen by tests that count threads.
+        self._listener = _thread.start_new_thread(self._listen, ())
+
+    def attach(self, recorder: Recorder) -> None:
+        recorder.listener = self._listener
+        self._recorder = recorder
 
     def record_stacks(self) -> None:
         """Have crashes, and the supervisor's requests, write every thread's stack to its file."""
@@ -84,6 +102,17 @@ class Link:
 
     def receive(self) -> object:
         """Wait for the next command. If the controller dies, the supervisor ends this wait."""
+        self._is_receiving = threading.current_thread() is threading.main_thread()
+        if schedule := self._recorder and self._recorder.schedule:
+            schedule.note_blocked()
+        try:
+            return self._receive()
+        finally:
+            self._is_receiving = False
+            if schedule:
+                schedule.note_busy()
+
+    def _receive(self) -> object:
         timeout: float | None = _USUAL_WAIT
         while True:
             try:
@@ -95,12 +124,16 @@ class Link:
                 timeout = None
             elif isinstance(message, JoinAndAbort):
                 hvdlib_state.join_and_abort()
+            elif isinstance(message, c.Counterpart | c.Restart):
+                self._tell_recorder(message)
             else:
                 return message
 
     def ask(self, request: Callable[[int], object]) -> Any:
         """Send `request(serial)`. Answers with other serials are to waits that a signal ended."""
         serial = next(self._serials)
+        if self._recorder is not None:
+            self._recorder.flush()
         self.send(request(serial))
         while getattr(answer := self.receive(), "serial", serial) != serial:
             pass
@@ -139,8 +172,26 @@ class Link:
                 self._watching, self._heartbeat_seen = True, False
                 self._heartbeats_in_init.clear()
                 self._pending.clear()
+            case StopTimer():
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            # MPI may be called only from the test's thread.
+            case c.Survey() | c.Release() | c.Interrupt() | c.Counterpart(library="torch"):
+                self._tell_recorder(message)
             case _:
                 self._inbox.put(message)
+
+    def _tell_recorder(self, message: object) -> None:
+        if (recorder := self._recorder) is None:
+            return
+        match message:
+            case c.Survey(serial):
+                recorder.report(serial, is_at_link=self._is_receiving and self._inbox.empty())
+            case c.Release() | c.Interrupt():
+                recorder.answer(message)
+            case c.Counterpart(call, caller, library) if library in recorder.libraries:
+                recorder.libraries[library].make_counterpart(call, caller)
+            case c.Restart(epoch):
+                recorder.restart(epoch)
 
     def _check_heartbeat(self) -> None:
         """A simulated signal is handled only when the test's thread next runs Python code."""

@@ -7,6 +7,7 @@ This plugin only watches, tells the controller, and at a few points waits for it
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from time import perf_counter
@@ -17,9 +18,11 @@ import pytest
 from hvdtest import _pytest_internals as internals
 from hvdtest._errors import PeerStoppedError, is_secondary
 from hvdtest._integrations import other_plugins
+from hvdtest._shared import calls as c
 from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Outcome, RuntimeAction, Step
 from hvdtest._worker import hvdlib_state, hypothesis_sync, serialization
+from hvdtest._worker.checked_calls import CheckedCalls
 from hvdtest._worker.link import Link
 from hvdtest._worker.rank_world import RankWorld
 
@@ -36,16 +39,24 @@ class Phases:
         link: Link,
         world: RankWorld,
         leak_tracker: hvdlib_state.LeakTracker,
+        calls: CheckedCalls,
     ) -> None:
         self.failures_logged = 0
         self._wide_fixtures = 0  # Being set up, one within another.
+        self._wide_definitions: set[pytest.FixtureDef[Any]] = set()
         self._config = config
         self._link = link
         self._world = world
         self._leak_tracker = leak_tracker
+        self._calls = calls
         self._timer = other_plugins.RankTimer(link.send)
         config.pluginmanager.register(self._timer)
         self._reset(None)
+
+    @property
+    def has_wide_teardown(self) -> bool:
+        self._wide_definitions = set(filter(internals.awaits_teardown, self._wide_definitions))
+        return bool(self._wide_definitions)
 
     def _reset(self, command: m.Run | None) -> None:
         self._command = command
@@ -67,17 +78,20 @@ class Phases:
         self._world.begin(command)
         self._world.in_test = True
         self._leak_tracker.note_test_start()
-        try:
-            with self._world.injector.observing():
-                item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-            return tuple(self._results), self._leaks
-        finally:
-            self._world.in_test = False
-            self._reset(None)
+        with self._calls.test(command, self._world.injector):
+            try:
+                with self._world.injector.observing():
+                    item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+                return tuple(self._results), self._leaks
+            finally:
+                self._world.in_test = False
+                self._reset(None)
+                _forget_last_failure()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self._attempt += 1
+        self._calls.enter(c.FIXTURE)
         # An xfail that is shared would hide the strict xpass of a peer.
         shares = not item.get_closest_marker("xfail")
         self._retries = shares and self._attempt <= other_plugins.reruns(item)
@@ -101,7 +115,8 @@ class Phases:
                 raise other_plugins.copy_failure(error)
             if error:
                 raise PeerStoppedError(f"not run, as rank {error.rank} had failed")
-            return (yield)
+            with self._calls.in_phase(c.BODY):
+                return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
@@ -117,6 +132,7 @@ class Phases:
 
     def _note_leaks(self) -> None:
         self._leaks = self._leak_tracker.leaks()
+        self._calls.enter(c.WIDE_FIXTURE)
 
     @contextlib.contextmanager
     def _phase(self, item: pytest.Item, end: Step, shares_a_pass: bool = True) -> Iterator[None]:
@@ -230,11 +246,18 @@ class Phases:
         if fixturedef.scope == "function":
             return (yield)
         self._wide_fixtures += 1
+        self._wide_definitions.add(fixturedef)
         self._link.send(m.InWideFixture(now=True))
         try:
-            with self._world.injector.paused():
+            with self._world.injector.paused(), self._calls.in_phase(c.WIDE_FIXTURE):
                 return (yield)
         finally:
             self._leak_tracker.note_wide_fixture()
             self._wide_fixtures -= 1
             self._link.send(m.InWideFixture(now=self._wide_fixtures > 0))
+
+
+def _forget_last_failure() -> None:
+    """pytest keeps it for debuggers, and with its frames the requests that the test has dropped."""
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)

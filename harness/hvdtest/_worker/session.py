@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import traceback
 import warnings
@@ -27,19 +26,20 @@ from hvdtest._shared import messages as m
 from hvdtest._shared import rank_identity
 from hvdtest._shared.messages import RuntimeAction
 from hvdtest._worker import hvdlib_state, mpi_state, serialization
+from hvdtest._worker.checked_calls import CheckedCalls
+from hvdtest._worker.debugging import Debugging
 from hvdtest._worker.link import Link, capture_paths
+from hvdtest._worker.output import Terminal, forward_live_logs
 from hvdtest._worker.phases import Phases
 from hvdtest._worker.rank_world import RankWorld
 
-# Options that report, start processes or prompt. They are for the controller alone.
+# Options that report or start processes. They are for the controller alone.
 _CONTROLLER_OPTIONS = {
     "xmlpath": None,
     "htmlpath": None,
     "report_log": None,
     "pastebin": None,
     "cacheclear": False,
-    "usepdb": False,
-    "trace": False,
     "maxfail": 0,
     "numprocesses": 0,
     "looponfail": False,
@@ -63,6 +63,11 @@ class Worker:
         shared = self._basetemp if identity.one_host else None
         self._stores = torch_distributed.Stores(for_torch, shared)
         self._stores.install()
+        self._calls = CheckedCalls(link, identity, self._basetemp)
+        if configure.checks_calls and identity.size > 1:
+            self._calls.install()
+        for stream in link.streams if configure.labels_output and identity.size > 1 else ():
+            stream.divert()
         self._world = RankWorld(link, identity)
         self._leak_tracker = hvdlib_state.LeakTracker()
         self._coverage = coverage_data.start(configure.coverage)
@@ -72,7 +77,7 @@ class Worker:
         self._deselected: list[str] = []
         self._warnings: list[m.RecordedWarning] = []
         self._junit: junit.Recorder | None = None
-        self._terminal = _Terminal()
+        self._terminal = Terminal()
         self._summary = ""
 
     def installer(self) -> object:
@@ -97,7 +102,7 @@ class Worker:
         if self._configure.launched_size is not None:
             config.stash[LAUNCHED_SIZE] = self._configure.launched_size
         self._config = config
-        self._phases = Phases(config, self._link, self._world, self._leak_tracker)
+        self._phases = Phases(config, self._link, self._world, self._leak_tracker, self._calls)
         config.pluginmanager.register(self, "hvdtest-worker")
         config.add_cleanup(self._link.record_stacks)
 
@@ -121,6 +126,8 @@ class Worker:
         for name, value in (_CONTROLLER_OPTIONS | self._configure.options).items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
+        if config.pluginmanager.has_plugin("debugging"):
+            config.pluginmanager.register(Debugging(config, self._link, self._terminal))
         rank = f"rank{self._identity.rank}"
         config.option.basetemp = str(self._basetemp / rank)
         logs = config.pluginmanager.has_plugin("logging")
@@ -145,6 +152,7 @@ class Worker:
         # Assertion messages need a terminal reporter, so it is muted rather than removed.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             internals.redirect_terminal(terminal, self._terminal)
+        forward_live_logs(session.config, self._link.send)
         other_plugins.translate_last_failed(
             session.config, self._identity.rank, self._identity.size
         )
@@ -232,6 +240,8 @@ class Worker:
             records=self._take_records(),
             shouldfail=item.session.shouldfail,
             shouldstop=item.session.shouldstop,
+            steps=self._world.injector.steps,
+            has_wide_fixtures=self._phases.has_wide_teardown,
         )
 
     def _clean_up(self, session: pytest.Session, command: m.CleanUp) -> None:
@@ -303,6 +313,7 @@ class Worker:
     def _await_exit(self) -> int:
         """Launchers kill a job when one rank exits with a failure, so the report comes first."""
         self._has_finished = True
+        self._calls.end_session()
         return self._link.expect(m.Exit).status
 
 
@@ -320,15 +331,3 @@ def _attempt(work: Callable[[], None]) -> str | None:
     except (Exception, pytest.fail.Exception, pytest.skip.Exception):
         return traceback.format_exc()
     return None
-
-
-class _Terminal(io.StringIO):
-    """Drops what a rank's terminal reporter writes, until the session ends."""
-
-    _keeps = False
-
-    def keep(self) -> None:
-        self._keeps = True
-
-    def write(self, text: str) -> int:
-        return super().write(text) if self._keeps else len(text)

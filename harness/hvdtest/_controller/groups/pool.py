@@ -12,6 +12,7 @@ import pytest
 
 from hvdtest import _pytest_internals as internals
 from hvdtest._controller.connections import Connections, StartError
+from hvdtest._controller.console import REPORTING, Console
 from hvdtest._controller.group_loss import QuitError
 from hvdtest._controller.groups.processes import Invocation, Processes, find_launcher
 from hvdtest._controller.groups.worker_group import WorkerGroup
@@ -77,7 +78,10 @@ class GroupPool:
                 coverage=coverage_data.describe(),
                 options=other_plugins.seeds(self._config),
                 master=torch_distributed.choose_master(self.master if launched else "127.0.0.1"),
+                checks_calls=self._settings.check != "off",
+                labels_output=self._config.getoption("capture", "no") != "fd",
             )
+            group.connections.console = Console(self._config, spec.size)
             group.collect(
                 configure, self.start_timeout, self._lag, lambda t: self._prepare(t, group)
             )
@@ -88,7 +92,7 @@ class GroupPool:
             self.discard(key)
             self._unstartable[key] = text
             raise StartError(text) from None
-        with terminal_output.REPORTING:
+        with REPORTING:
             other_plugins.remember_ids(self._config, group.ids_by_rank())
         return group
 
@@ -170,7 +174,7 @@ class GroupPool:
                     group.interrupt(self._settings.grace)
                 elif problem := self.finish(key):
                     terminal_output.say(self._config, problem)
-                    with terminal_output.REPORTING:
+                    with REPORTING:
                         self._session.testsfailed += 1
                         self._config.stash.setdefault(EXIT_STATUS, 1)
                     if not self._session.shouldfail:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from _hvdbase.ranks import group_ranks, name_ranks
-from hvdtest._controller.connections import Connections, StartError
+from hvdtest._controller.connections import Connections, Debugged, StartError
 from hvdtest._controller.group_loss import GroupLoss, LossKind, QuitError, describe_deaths, explain
 from hvdtest._controller.groups.processes import Processes
 from hvdtest._controller.scheduling.matching import Test, align
@@ -59,6 +59,8 @@ class WorkerGroup:
                     if len(self.scheduler.done) == self.connections.size:
                         raise QuitError(rank, message)
                     self.collected[rank] = m.Collected([], [], [], [], m.Records(), None)
+                case (_, Debugged()):
+                    deadline = time.monotonic() + timeout
                 case (_, m.Died()):
                     raise self._start_error(describe_deaths(self.connections.deaths), late)
                 case None:
@@ -110,12 +112,14 @@ class WorkerGroup:
         self, kind: type[_Answer], ranks: list[int], answers: dict[int, _Answer], deadline: float
     ) -> dict[int, _Answer]:
         """Fixtures that are torn down meanwhile may still gather."""
-        exchange = self.scheduler.exchange
+        exchange, timeout = self.scheduler.exchange, deadline - time.monotonic()
         while any(rank not in answers for rank in ranks):
             exchange.answer_between_tests(answers.keys())
             match self.connections.next_event(deadline):
                 case None | (_, m.Died()):
                     break
+                case (_, Debugged()):
+                    deadline = time.monotonic() + timeout
                 case (rank, m.Gather() as gather):
                     exchange.waiting[rank] = gather
                 case (rank, m.Quit(status=None) as message):

@@ -40,12 +40,13 @@ _Link = tuple[ReprTraceback, ReprFileLocation | None, str | None]
 
 
 class ReportMerger:
-    """Makes the reports of one test. `advice` is added to each failure."""
+    """Makes the reports of one test. `notes` and `advice` are added to each failure."""
 
     def __init__(self, config: pytest.Config, case: Case, advice: str = "") -> None:
         self._config = config
         self._case = case
         self._advice = advice
+        self.notes: list[str] = []
 
     def passed(self, when: Phase) -> pytest.TestReport:
         return pytest.TestReport(self._case.nodeid, self._case.location, {}, "passed", None, when)
@@ -63,6 +64,13 @@ class ReportMerger:
             return report
         self._fail(report, [], self._crash(text.partition("\n")[0]), [text])
         return report
+
+    def fail_on_findings(self, report: pytest.TestReport) -> None:
+        """The checker's, which are the `notes`. An xfail expects these as it does any failure."""
+        reason = getattr(report, "wasxfail", None)
+        self._fail(report, [], self._crash(self.notes[0].partition("\n")[0]), [])
+        if reason is not None:
+            report.outcome, report.wasxfail = "skipped", reason
 
     def merge(
         self, when: Phase, results: Mapping[int, Result], loss: GroupLoss | None = None
@@ -159,7 +167,7 @@ class ReportMerger:
         notes: list[str],
     ) -> None:
         # pytest's own chain type, because xdist can carry it and summaries read its last crash.
-        footer = "".join(f"\n{note}\n" for note in (*notes, self._advice) if note)
+        footer = "".join(f"\n{note}\n" for note in (*self.notes, *notes, self._advice) if note)
         report.longrepr = ExceptionChainRepr([*chain, (_text(footer.rstrip())[0], crash, None)])
         report.outcome = "failed"
         vars(report).pop("wasxfail", None)

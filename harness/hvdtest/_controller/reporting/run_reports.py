@@ -20,8 +20,15 @@ _FAILURES = (Outcome.FAILED, Outcome.SECONDARY, Outcome.FAILED_AFTER_BODY)
 
 def reports(run: TestRun, merger: ReportMerger) -> list[pytest.TestReport]:
     """In the order to log them. The last is that of teardown."""
-    made = [*_reruns(run, merger), *_before_teardown(run, merger)]
+    reruns = list(_reruns(run, merger))
+    merger.notes = [*run.findings, *filter(None, [run.blocked_peers])]
+    made = [*reruns, *_before_teardown(run, merger)]
     main = made[-1]
+    teardown_fails = any(r.outcome == Outcome.FAILED for r in phase(run, "teardown").values())
+    if run.findings and not main.failed and not (teardown_fails and run.was_interrupted):
+        merger.fail_on_findings(main)
+    if main.failed:
+        merger.notes = []
     if main.when == "call" and main.passed and run.unfired and not run.loss:
         merger.fail(main, f"a fault never fired: {'; '.join(map(str, run.unfired.values()))}")
     results = phase(run, "teardown")

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import builtins
-import threading
 import warnings
 from collections.abc import Mapping
 
 import pytest
 
 from _hvdbase.ranks import name_ranks
+from hvdtest._controller.console import REPORTING
 from hvdtest._integrations import junit
 from hvdtest._shared import messages as m
-
-# Tests may run in parallel, but pytest's reporters and counts are for one thread at a time.
-REPORTING = threading.RLock()
 
 
 def say(config: pytest.Config, text: str) -> None:

@@ -76,6 +76,11 @@ class TestRun:
         self.cut_short_by: str | None = None  # A later test, in which the group was lost.
         self.cut_others_short = False
         self.separate_examples = False  # Its ranks each run hypothesis for themselves.
+        self.findings: list[str] = []  # Of the checker of calls. Each fails the test.
+        self.blocked_peers: str | None = None  # Says who was freed from a call after a failure.
+        self.was_interrupted = False  # The checker has raised in a rank.
+        self.hang: str | None = None  # One that the checker has found, and cannot end.
+        self.is_settled = False  # What it left in a library has been judged.
         self.began = self.clock = time.monotonic()  # The limits count from `clock`.
         self._connections = connections
         self._limits = limits
@@ -87,6 +92,7 @@ class TestRun:
         self._stopped_at = self._grace_from = self._abort_at = math.inf
         self._failed_late = self._shown_early = False
         self._joins = 0
+        self._raised, self._has_raised = "", False
 
     @property
     def running(self) -> list[int]:
@@ -129,6 +135,38 @@ class TestRun:
         case = self.test.case
         return case.uses_world or bool(case.spec.faults)
 
+    @property
+    def stands_alone(self) -> bool:
+        """Whether the test is written for hvdtest, and so owes nothing to later tests."""
+        return self.test.case.marked or self.is_exclusive
+
+    @property
+    def has_failed(self) -> bool:
+        return self.needs_unblocking or self._has_raised
+
+    def how_left(self, rank: int) -> str:
+        if rank not in self.test.indices:
+            return "does not have this test"
+        outcome = self.not_passed.get(rank)
+        if outcome in _SKIPS:
+            return f"has {outcome} and left the test"
+        return "has left the test" if outcome is None else "has failed"
+
+    def note_interruption(self, text: str, *, is_cause: bool) -> None:
+        """Of hypothesis's many examples, the last one is reported."""
+        if not is_cause:
+            self.blocked_peers = None if self._has_raised else text
+        else:
+            self.findings = [each for each in self.findings if each != self._raised]
+            self.findings.append(text)
+            self._raised, self._has_raised = text, True
+        self.was_interrupted = True
+
+    def hold_limits(self) -> None:
+        """After time at a debugger's prompt."""
+        self.clock = time.monotonic()
+        self._timers.clear()
+
     def serves(self, rank: int) -> bool:
         return rank in self.in_fixture and bool(self.overtaken or self.set_up - {rank})
 
@@ -136,6 +174,7 @@ class TestRun:
         test = self.test
         command = m.Run(
             test.case.spec,
+            self.number,
             test.indices[rank],
             test.following.get(rank),
             self._folder,
@@ -152,6 +191,7 @@ class TestRun:
         if position.attempt > self.positions[rank].attempt:
             self.forget_stops([rank])
             self.shown[rank].clear()
+            self.findings.clear()
             self.clock = time.monotonic()
         self.positions[rank] = position
         self.reporting.discard(rank)
@@ -229,7 +269,7 @@ class TestRun:
             self.not_passed.pop(rank, None)
         if not self.not_passed:
             self._stopped_at = self._grace_from = self._abort_at = math.inf
-            self.aborted, self._joins = False, 0
+            self.aborted, self._joins, self._has_raised = False, 0, False
 
     def abort(self, ranks: Iterable[int]) -> None:
         self.aborted = True
@@ -329,6 +369,8 @@ class TestRun:
             elif at <= now:
                 late = name_ranks(self.stuck)
                 return LossKind.TIMEOUT, f"Timeout (>{limit:g}s) from pytest-timeout on {late}"
+        if self.hang:
+            return LossKind.TIMEOUT, self.hang
         grace = self._limits.grace
         if (blocked := self._blockable()) and max(self._grace_from, self.clock) + grace <= now:
             if not self.reporting.issuperset(blocked):

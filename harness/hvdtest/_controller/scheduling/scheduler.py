@@ -17,8 +17,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from _hvdbase.ranks import group_ranks, name_ranks
-from hvdtest._controller.connections import Connections
+from hvdtest._controller.connections import Connections, Debugged, Logged
 from hvdtest._controller.group_loss import GroupLoss, LossKind, QuitError, describe_deaths
+from hvdtest._controller.scheduling.checking import Checker
 from hvdtest._controller.scheduling.exchange import Exchange
 from hvdtest._controller.scheduling.matching import Test
 from hvdtest._controller.scheduling.run import SHORT_WAIT, Limits, TestRun
@@ -71,6 +72,33 @@ class Scheduler:
         self._quitters: set[int] = set()
         self._kept: dict[Test, TestRun] = {}
         self._catching_up, self._may_finish = False, True
+        self._checker = Checker(connections, self)
+        self._is_undecided = False  # The first test waits for a later one to receive its messages.
+
+    @property
+    def current(self) -> dict[int, TestRun]:
+        return self._current
+
+    def is_parked(self, rank: int) -> bool:
+        """Whether the rank is given nothing to do until its peers have finished their tests."""
+        if run := self._current.get(rank):
+            return self._sync_points[run].holds(rank)
+        if rank in self.done:
+            return rank in self._connections.session_ends
+        if self._is_quarantined(rank):
+            return True
+        last = self._runs[-1]
+        is_last = not self._goes_on(last) or self._wait_after(last) == math.inf
+        return is_last and not self._backlog[rank]
+
+    def gathering(self) -> dict[int, set[int]]:
+        """The ranks in `world.gather`, and whom each waits for."""
+        waiting = self.exchange.waiting
+        return {
+            rank: set(self._current[rank].ranks) - waiting.keys()
+            for rank, gather in waiting.items()
+            if rank in self._current and gather.purpose != m.Purpose.AGREE
+        }
 
     @property
     def in_lockstep(self) -> bool:
@@ -82,6 +110,7 @@ class Scheduler:
         if self._runs and self._runs[0].test is not test:
             self.catch_up()
         if kept := self._kept.pop(test, None):
+            self._checker.leftovers.collect(kept)
             return kept
         if not self._runs:
             self._open(test)
@@ -91,8 +120,9 @@ class Scheduler:
                 run.clock = time.monotonic()
         first = self._runs[0]
         self._run_until(
-            lambda: first.is_complete and first is not self._crashed and not self._is_suspect(first)
+            lambda: first.is_settled and first is not self._crashed and not self._is_suspect(first)
         )
+        self._checker.leftovers.collect(first)
         self._handed_out_at = time.monotonic()
         if self._quit and len(self._quitters) == self._connections.size and not first.finished:
             raise self._quit
@@ -129,6 +159,22 @@ class Scheduler:
             self._suspect = None
         return self._suspect is not None and self._suspect.run is run
 
+    def _settle(self) -> None:
+        """Judge what the tests that are over have left behind, unless later ones may change it."""
+        leftovers, self._is_undecided = self._checker.leftovers, False
+        for run in self._runs:
+            if run.is_settled or not run.is_complete or self._checker.is_deciding():
+                continue
+            is_final = False
+            if not self._catching_up and leftovers.is_undecided(run):
+                is_over = self._is_idle() and not self._successor(self._runs[-1])
+                is_final = is_over or any(each.failing for each in self._runs)
+                if not is_final:
+                    self._is_undecided = True
+                    continue
+            leftovers.settle(run, is_final=is_final)
+            run.is_settled = True
+
     def _run_until(self, is_over: Callable[[], bool]) -> None:
         wake_at = -math.inf
         while self.loss is None and not is_over():
@@ -138,17 +184,26 @@ class Scheduler:
                 self._handle(*event, now)
                 if isinstance(event[1], m.SyncPoint | m.Arrived) and self._connections.has_events:
                     continue  # Acting once on all of them is cheaper.
+            deadlines = [now + _POLL_INTERVAL, self._checker.step(now)]
+            self._settle()
             self.exchange.answer_waiting(self._current, self.done, now)
             active = sorted(set(self._current.values()), key=lambda run: run.number)
-            deadlines = [now + _POLL_INTERVAL, self._dispatch(now)]
+            deadlines.append(self._dispatch(now))
             for run in active:
                 deadlines += [self._sync_points[run].release(now), run.next_deadline()]
             # What a rank has said must be read before it is taken to be late.
-            if event is None or isinstance(event[1], m.Busy | m.Died):
+            is_read = event and isinstance(event[1], Logged) and not self._connections.has_events
+            if event is None or is_read or isinstance(event[1], m.Busy | m.Died):
                 self._handle_deadlines(active, now)
             wake_at = min(*deadlines, self._timeout(active)[0])
 
     def _handle(self, rank: int, message: object, now: float) -> None:
+        if isinstance(message, Logged):
+            return
+        if isinstance(message, Debugged):
+            for each in self._runs:
+                each.hold_limits()
+            return
         if not isinstance(message, m.Busy | m.WaitingForAll | m.WaitingInInit):
             self._last_event[rank] = now
             self.exchange.waiting.pop(rank, None)  # A signal has ended that wait.
@@ -213,6 +268,7 @@ class Scheduler:
     def _open(self, test: Test) -> None:
         run = TestRun(self._connections, test, next(self._numbers), *self._prepare(test))
         run.ranks = [rank for rank in run.ranks if rank not in self.done]
+        self._checker.begin(run, is_idle=self._is_idle())
         self._runs.append(run)
         self._sync_points[run] = SyncPoints(self._connections, run, self._setup_wait)
         self._idle_since = math.inf
@@ -233,9 +289,11 @@ class Scheduler:
                 self._current[rank].start(rank)
                 self._last_event[rank] = now
         last = self._runs[-1]
-        successor = None if last.test.successor in self._kept else last.test.successor
-        goes_on = successor or (last.test.is_last and self._may_finish)
-        if not idle or not goes_on or self._crashed or self._is_idle():
+        successor = self._successor(last)
+        if self._is_undecided and successor and self._is_idle() and not self._crashed:
+            self._open(successor)
+            return now
+        if not idle or not self._goes_on(last) or self._crashed or self._is_idle():
             return math.inf
         self._idle_since = min(self._idle_since, now)
         if (due := self._idle_since + (wait := self._wait_after(last))) > now:
@@ -252,6 +310,12 @@ class Scheduler:
         self.done |= ranks
         return math.inf
 
+    def _successor(self, run: TestRun) -> Test | None:
+        return None if run.test.successor in self._kept else run.test.successor
+
+    def _goes_on(self, last: TestRun) -> bool:
+        return bool(self._successor(last)) or (last.test.is_last and self._may_finish)
+
     def _is_quarantined(self, rank: int) -> bool:
         """After a failure, a later test's calls must not reach the peers that may be blocked."""
         previous = self._previous.get(rank)
@@ -262,8 +326,12 @@ class Scheduler:
         # Those in a wide fixture may be waiting for a rank that first needs it in a later test.
         is_anyone_late = any(rank not in its.in_fixture for rank, its in self._current.items())
         is_dirty = any(end.library.dirty for end in run.finished.values())
-        if is_anyone_late and (run.is_exclusive or is_dirty or run.test.precedes_others):
+        is_checked = run.test.case.spec.is_checked and bool(self._checker.model.comms)
+        is_alone = run.is_exclusive or (is_checked and (run.stands_alone or run.was_interrupted))
+        if is_anyone_late and (is_alone or is_dirty or run.test.precedes_others):
             return math.inf
+        if is_anyone_late and is_checked and run.not_passed and self._checker.is_blocked(run):
+            return min(AdaptiveWait.FULL, run.timeout / 2)
         if is_anyone_late and (self._catching_up or (run.not_passed and run.running)):
             return min(WAIT_AFTER_STOP, run.timeout / 2)
         return min(self._next_test_wait.seconds, run.timeout / 2) if run.running else 0.0

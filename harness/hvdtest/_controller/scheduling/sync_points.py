@@ -89,6 +89,14 @@ class SyncPoints:
             self._run.forget_stops(self._run.ranks)
         return min((end for end in ends.values() if end > now), default=math.inf)
 
+    def holds(self, rank: int) -> bool:
+        """Whether the rank stays after the test's body until its peers are through it."""
+        run = self._run
+        if rank not in self._waiting or self._waiting[rank][0].position.step < Step.CALLED:
+            return False
+        is_cause = rank in run.failing and run.set_up.issuperset(run.running)
+        return is_cause or self._end(rank, *self._waiting[rank], time.monotonic()) == math.inf
+
     def _behind(self, request: m.SyncPoint) -> list[int]:
         return [rank for rank in self._run.running if self._run.positions[rank] < request.position]
 

@@ -1,0 +1,124 @@
+"""Pairing up the collectives of one communicator, and finding those that disagree."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from hvdtest._shared import calls as c
+from hvdtest._shared.calls import Call
+
+# Calls that only some members have made. With more, the communicator is no longer checked.
+_MOST_UNPAIRED = 50_000
+
+
+class Order:
+    """Ranks are those of the test. Pairing stops at calls that are `disputed`."""
+
+    def __init__(self, members: Sequence[int]) -> None:
+        self.is_waived = False
+        self.disputed: dict[int, Call] = {}
+        self.reached = dict.fromkeys(members, 0)  # How many each has begun, seen or not.
+        self._members = members
+        self._queues: dict[int, deque[Call]] = {rank: deque() for rank in members}
+
+    def __bool__(self) -> bool:
+        return any(self._queues.values())
+
+    def add(self, rank: int, call: Call) -> None:
+        if not self.is_waived:
+            self._queues[rank].append(call)
+            self.reached[rank] = call.number + 1
+
+    def advance(self) -> None:
+        queues, horizon = self._queues, min(self.reached.values())
+        while not self.disputed and (heads := {r: q[0] for r, q in queues.items() if q}):
+            if (number := min(call.number for call in heads.values())) >= horizon:
+                break
+            calls = {rank: call for rank, call in heads.items() if call.number == number}
+            if self.difference(calls) or are_of_different_tests(calls):
+                self.disputed = calls
+            else:
+                for rank in calls:
+                    queues[rank].popleft()
+        if any(len(queue) > _MOST_UNPAIRED for queue in queues.values()):
+            self.waive()
+
+    def at(self, number: int) -> dict[int, Call]:
+        """The unpaired calls at one position."""
+        return {
+            rank: call
+            for rank, queue in self._queues.items()
+            if queue and queue[0].number <= number <= queue[-1].number
+            for call in queue
+            if call.number == number
+        }
+
+    def missing(self, number: int) -> set[int]:
+        return {rank for rank, count in self.reached.items() if count <= number}
+
+    def unpaired(self) -> list[tuple[int, Call]]:
+        """A caller and its call for each position, in order."""
+        calls = {call.number: (r, call) for r, queue in self._queues.items() for call in queue}
+        return [calls[number] for number in sorted(calls)]
+
+    def accept(self) -> None:
+        for rank in self.disputed:
+            self._queues[rank].popleft()
+        self.disputed = {}
+        self.advance()
+
+    def retract(self, rank: int, call: Call) -> None:
+        """The rank will not make this call after all."""
+        if (queue := self._queues[rank]) and queue[-1] == call:
+            self.reached[rank] = queue.pop().number
+            self.disputed = {}
+
+    def waive(self) -> None:
+        self.is_waived, self.disputed = True, {}
+        for queue in self._queues.values():
+            queue.clear()
+
+    def difference(self, calls: Mapping[int, Call]) -> str | None:
+        """In what the calls at one position disagree."""
+        first = next(iter(calls.values()))
+        if first.operation == "barrier" and first.blocks and len(calls) < len(self._members):
+            # C++ code may make the counterpart of any other call.
+            return "kind or order" if min(self.reached.values()) > first.number else None
+        terms = {(call.operation, call.peer, call.op) for call in calls.values()}
+        if len(terms) > 1:
+            if len({operation for operation, _, _ in terms}) > 1:
+                return "kind or order"
+            if len({root for _, root, _ in terms}) > 1:
+                return "root"
+            if len({op for _, _, op in terms} - {None}) > 1:
+                return "op"
+        data = {each for call in calls.values() for each in (call.sent, call.received) if each}
+        if len(data) > 1 or any(isinstance(sizes, tuple) for _, sizes in data):
+            return self._difference_in_data(calls)
+        return None
+
+    def _difference_in_data(self, calls: Mapping[int, Call]) -> str | None:
+        places = {rank: place for place, rank in enumerate(self._members)}
+        sent = [(places[rank], call.sent) for rank, call in calls.items() if call.sent]
+        received = [(places[r], call.received) for r, call in calls.items() if call.received]
+        is_reduction = any(call.op for call in calls.values())
+        found = None
+        for source, (kind, sizes) in sent:
+            for target, (other_kind, other_sizes) in received:
+                size = sizes if isinstance(sizes, int) else sizes[target]
+                if size and kind != other_kind and (is_reduction or (kind and other_kind)):
+                    return "datatype"
+                if size != (other_sizes if isinstance(other_sizes, int) else other_sizes[source]):
+                    found = "count"
+        return found
+
+
+def are_of_different_tests(calls: Mapping[int, Call]) -> bool:
+    """A fixture, or a helper that runs once, may be reached in different tests."""
+    origins = {call.origin for call in calls.values()}
+    return (
+        len(origins) > 1
+        and all(origin.phase == c.BODY for origin in origins)
+        and len({call.sites[:1] for call in calls.values()}) > 1
+    )

@@ -1,0 +1,154 @@
+"""What the ranks' logs say of their communicators. It keeps only calls that are not yet paired."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hvdtest._checker.analysis import messages
+from hvdtest._checker.analysis.collectives import Order
+from hvdtest._checker.analysis.messages import Channels
+from hvdtest._shared import calls as c
+from hvdtest._shared.calls import Call
+
+_MOST_NOTED = 1000
+
+
+class Comm:
+    def __init__(self, declared: c.Declared) -> None:
+        self.declared = declared
+        self.members = declared.members
+        self.places = {rank: place for place, rank in enumerate(declared.members)}
+        self.known_to: set[int] = set()
+        self.freed_by: set[int] = set()
+        self.order = Order(declared.members)
+        self.channels = Channels()
+
+    @property
+    def is_mpi(self) -> bool:
+        return self.declared.library == "mpi"
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all members log their calls on it, under this id."""
+        return self.declared.is_forming or len(self.known_to) == len(self.members)
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A send and its receive, by rank."""
+
+    comm: Comm
+    calls: tuple[tuple[int, Call], tuple[int, Call]]
+    difference: str
+
+    @property
+    def test(self) -> int:
+        return max(call.origin.test for _, call in self.calls)
+
+
+@dataclass(frozen=True)
+class Misuse:
+    """What one rank has noticed about a request."""
+
+    comm: Comm | None
+    rank: int
+    event: c.Abandoned | c.Overwritten
+
+    @property
+    def test(self) -> int:
+        return self.event.test
+
+
+class Model:
+    def __init__(self) -> None:
+        self.comms: dict[int, Comm] = {}
+        self.noted: list[Mismatch | Misuse] = []
+        self.receives: dict[int, tuple[Call, ...]] = {}  # Each rank's posted ones.
+        self.has_compiled_callers = False
+        self.needs_restart = False
+
+    def read(self, rank: int, message: c.Calls) -> None:
+        self.has_compiled_callers |= message.has_compiled_callers
+        touched: set[Comm] = set()
+        for event in message.events:
+            if not isinstance(event, Call):
+                self._apply(rank, event)
+            elif (comm := self.comms.get(event.comm)) is None:
+                continue
+            elif event.kind == c.COLLECTIVE:
+                comm.order.add(rank, event)
+                touched.add(comm)
+            elif other := comm.channels.add(comm.places[rank], event):
+                self._compare(comm, rank, event, other)
+        if (state := message.state) is not None:
+            self.receives[rank] = state.receives
+            for comm in filter(None, map(self.comms.get, state.counts)):
+                reached = comm.order.reached
+                reached[rank] = max(reached[rank], state.counts[comm.declared.comm])
+                touched.add(comm)
+        for comm in touched:
+            comm.order.advance()
+            self._drop_if_over(comm)
+
+    def _apply(self, rank: int, event: c.Event) -> None:
+        match event:
+            case c.Declared(identity):
+                self.comms.setdefault(identity, Comm(event)).known_to.add(rank)
+            case c.Freed(identity) if comm := self.comms.get(identity):
+                comm.freed_by.add(rank)
+                comm.order.advance()
+                self._drop_if_over(comm)
+            case c.Waived(None, kind):
+                self.waive(self.comms.values(), kind)
+            case c.Waived(int(identity), kind) if comm := self.comms.get(identity):
+                self.waive([comm], kind)
+            case c.Abandoned(call) | c.Overwritten(call):
+                self._note(Misuse(self.comms.get(call.comm), rank, event))
+
+    def _compare(self, comm: Comm, rank: int, call: Call, other: Call) -> None:
+        send, receive = (call, other) if call.kind == c.SEND else (other, call)
+        if send.sent != receive.received and (
+            difference := messages.difference(send, receive, allows_shorter=comm.is_mpi)
+        ):
+            ends = (comm.members[receive.peer], send), (comm.members[send.peer], receive)
+            self._note(Mismatch(comm, ends, difference))
+
+    def _note(self, noted: Mismatch | Misuse) -> None:
+        if len(self.noted) < _MOST_NOTED:
+            self.noted.append(noted)
+
+    def _drop_if_over(self, comm: Comm) -> None:
+        if comm.is_shared and comm.freed_by == comm.known_to and not (comm.order or comm.channels):
+            self.comms.pop(comm.declared.comm, None)
+
+    def waive(self, comms: Iterable[Comm], kind: str) -> None:
+        for comm in comms:
+            (comm.order if kind == c.COLLECTIVE else comm.channels).waive()
+        self.needs_restart = True
+
+    def is_doubtful(self, comm: Comm) -> bool:
+        """Whether calls that no log has may pair up with those on `comm`."""
+        return not comm.is_shared or (comm.is_mpi and self.has_compiled_callers)
+
+    def is_awaited(self, comm: Comm, sender: int, send: Call) -> bool:
+        """Whether a receive is posted that may take this message."""
+        return any(
+            receive.comm == send.comm and receive.accepts(comm.places[sender], send.tag)
+            for receive in self.receives.get(comm.members[send.peer], ())
+        )
+
+    def tidy(self) -> None:
+        """While no rank runs a test, and all logs are in."""
+        for comm in list(self.comms.values()):
+            self.needs_restart |= comm.order.is_waived or comm.channels.is_waived
+            if comm.is_mpi:  # Their messages were sent unseen.
+                for place, call in comm.channels.unpaired(c.RECEIVE):
+                    comm.channels.remove(place, call)
+            if comm.freed_by == comm.known_to and not comm.channels:
+                del self.comms[comm.declared.comm]
+
+    def restart(self) -> None:
+        self.needs_restart = False
+        for comm in self.comms.values():
+            comm.order, comm.channels = Order(comm.members), Channels()

@@ -1,0 +1,1 @@
+"""Intercepting mpi4py."""

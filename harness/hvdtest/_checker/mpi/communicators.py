@@ -1,0 +1,88 @@
+"""Which of mpi4py's communicators the checker knows, and what they are to it.
+
+It knows `COMM_WORLD`, `COMM_SELF` and the intracommunicators that mpi4py has made from known ones.
+Calls on any other pass unseen, on all of its members alike.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from mpi4py import MPI
+
+from hvdtest._checker.mpi.patching import unpatched
+from hvdtest._checker.recording import frames
+from hvdtest._checker.recording.communicator import Communicator
+from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._shared import calls as c
+
+LIBRARY = "mpi"
+Comm = unpatched(MPI.Intracomm)
+# Taken before a test can put a mock in their place.
+_WORLD, _SELF = MPI.COMM_WORLD, MPI.COMM_SELF
+_RARE_TAG = 32766
+
+
+class Communicators:
+    """An attribute marks each, so that MPI itself forgets one that compiled code frees."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.objects: dict[int, MPI.Intracomm] = {}
+        self.progress: dict[int, Callable[[], object]] = {}
+        self._recorder = recorder
+        self._known: dict[int | None, Communicator] = {}
+        self._marks = itertools.count(1)
+        self._keyval: int | None = None
+
+    def checked(self, comm: Any, caller: FrameType | None) -> Communicator | None:
+        """`None` for a call that is to go straight to mpi4py."""
+        if not self._recorder.is_on or frames.owner(caller) is frames.OWN:
+            return None
+        return self.find(comm)
+
+    def find(self, comm: Any) -> Communicator | None:
+        if not (isinstance(comm, MPI.Intracomm) and comm):
+            return None
+        if self._keyval is None:
+            self._start()
+        try:
+            return self._known.get(Comm.Get_attr(comm, self._keyval))
+        except MPI.Exception:  # A stale handle, which the call itself will refuse.
+            return None
+
+    def _start(self) -> None:
+        rank, size = self._recorder.rank, self._recorder.size
+        self._keyval = Comm.Create_keyval(nopython=True)
+        if (_WORLD.rank, _WORLD.size) == (rank, size):
+            self.add(_WORLD, c.Declared(0, "COMM_WORLD", tuple(range(size)), LIBRARY))
+            self.add(_SELF, c.Declared(rank + 1, "COMM_SELF", (rank,), LIBRARY))
+
+    def add(self, comm: MPI.Intracomm, declared: c.Declared) -> None:
+        known = self._known[mark := next(self._marks)] = self._recorder.declare(declared)
+        alias = self.objects[known.id] = MPI.Intracomm(comm)
+        self.progress[known.id] = functools.partial(Comm.Iprobe, alias, known.rank, _RARE_TAG)
+        Comm.Set_attr(comm, self._keyval, mark)
+
+    def mark_of(self, comm: Any) -> int | None:
+        return (
+            None
+            if self._keyval is None or not self.find(comm)
+            else Comm.Get_attr(comm, self._keyval)
+        )
+
+    def remove(self, mark: int | None) -> None:
+        if (known := self._known.pop(mark, None)) is not None:
+            del self.objects[known.id], self.progress[known.id]
+            self._recorder.forget(known)
+
+
+def members_of(group: MPI.Group) -> tuple[int, ...]:
+    everyone = Comm.Get_group(_WORLD)
+    try:
+        return tuple(group.Translate_ranks(None, everyone))
+    finally:
+        everyone.Free()

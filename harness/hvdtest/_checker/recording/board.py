@@ -1,0 +1,73 @@
+"""Shared memory on which the ranks of one host show each other their calls.
+
+It only spares them a question to the controller, so entries may be lost or collide. A row has a
+word for each rank: a key, which says what position on what communicator, and a signature.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from pathlib import Path
+
+_ROWS = 2048
+_HALF = 31
+_MASK = (1 << _HALF) - 1
+
+Picker = Callable[[memoryview], tuple[int, ...]]
+
+
+@functools.cache
+def fingerprint(*names: str | None) -> int:
+    """Python's own hash of a string differs between processes."""
+    return zlib.crc32(repr(names).encode())
+
+
+def picker(ranks: Sequence[int]) -> Picker:
+    """With the first rank twice, since `itemgetter` gives no tuple for one."""
+    return itemgetter(ranks[0], *ranks)
+
+
+class Entry:
+    __slots__ = ("_pick", "_row", "_word")
+
+    def __init__(self, row: memoryview, pick: Picker, word: int) -> None:
+        self._row, self._pick, self._word = row, pick, word
+
+    def is_agreed(self) -> bool:
+        words = self._pick(self._row)
+        return words.count(self._word) == len(words)
+
+    def is_disputed(self) -> bool:
+        own = self._word
+        return any(0 < word ^ own <= _MASK for word in self._pick(self._row))
+
+    def is_balanced(self) -> bool:
+        """Whether all have posted, and their signatures add up to zero."""
+        words = self._pick(self._row)[1:]
+        return all(word ^ self._word <= _MASK for word in words) and not sum(words) & _MASK
+
+
+class Board:
+    def __init__(self, path: Path, rank: int, size: int) -> None:
+        self.epoch = 0
+        self._rank = rank
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            os.ftruncate(descriptor, length := 8 * size * (_ROWS + 1))
+            words = memoryview(mmap.mmap(descriptor, length)).cast("q")
+        finally:
+            os.close(descriptor)
+        self._rows = [words[row * size : (row + 1) * size] for row in range(_ROWS)]
+        self.statuses = words[_ROWS * size :]
+
+    def post(self, stream: int, position: int, signature: int, pick: Picker) -> Entry:
+        """The positions of one stream take successive rows."""
+        row = self._rows[(stream + position) % _ROWS]
+        key = hash((stream, position, self.epoch)) & _MASK | 1
+        row[self._rank] = word = key << _HALF | signature & _MASK
+        return Entry(row, pick, word)

@@ -1,0 +1,374 @@
+"""A rank's log of calls, and the waits in which the controller can reach it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+from _thread import get_ident
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from os import sched_yield
+from time import monotonic, sleep
+from typing import Any, Protocol, TypeVar
+
+from hvdtest._checker.recording import frames
+from hvdtest._checker.recording.board import Board, Entry, fingerprint
+from hvdtest._checker.recording.buffers import Copies
+from hvdtest._checker.recording.communicator import Communicator
+from hvdtest._checker.recording.compiled import CompiledCallers
+from hvdtest._checker.recording.schedule import Schedule
+from hvdtest._errors import CallError, PeerStoppedError
+from hvdtest._shared import calls as c
+from hvdtest._shared.calls import Call
+
+__tracebackhide__ = True
+
+_T = TypeVar("_T")
+VERDICTS = (CallError, PeerStoppedError)
+_BATCH = 512
+# Polls before a wait is worth telling anyone about.
+_SPINS = 32
+_ASK_AFTER = 0.01
+_REFRESH_INTERVAL = 0.05
+_LONGEST_SLEEP = 0.001
+
+
+class Library(Protocol):
+    """What the recorder needs of the adapter of a library."""
+
+    def refresh(self) -> None:
+        """Log the receives that have completed unnoticed. Called in a thread that may."""
+
+    def counts(self) -> dict[int, int]: ...
+    def end_test(self) -> None: ...
+    def restart(self, epoch: int) -> None: ...
+    def make_counterpart(self, call: Call, caller: int) -> None: ...
+
+
+class Waiting:
+    """A wait of this rank. The listener sets `answer`."""
+
+    __slots__ = ("answer", "wait")
+
+    def __init__(self, wait: c.Wait) -> None:
+        self.wait = wait
+        self.answer: c.Release | c.Interrupt | None = None
+
+    def raise_if_interrupted(self) -> None:
+        if isinstance(answer := self.answer, c.Interrupt):
+            raise (PeerStoppedError if answer.is_secondary else CallError)(answer.text) from None
+
+
+class Recorder:
+    """Any thread may call, since the log only grows at one end and shrinks at the other."""
+
+    def __init__(self, rank: int, size: int, send: Callable[[object], None]) -> None:
+        self.rank, self.size = rank, size
+        self.board: Board | None = None  # If all ranks are on one host.
+        self.is_on = True
+        self.holds = False  # Only in a test does the controller answer.
+        self.is_strict = False
+        self.origin = c.Origin()
+        self.schedule: Schedule | None = None
+        self.reach: Callable[[str], None] | None = None  # For seeds and faults.
+        self.libraries: dict[str, Library] = {}
+        self.communicators: dict[int, Communicator] = {}
+        self.compiled = CompiledCallers()
+        self.copies = Copies()
+        self.numbers = itertools.count()
+        self.listener = 0  # The thread that answers the controller.
+        self._send = send
+        self._events: list[c.Event] = []
+        self._flushing = threading.RLock()
+        self._waits: dict[int, Waiting] = {}  # By thread.
+        self._main = get_ident()
+        self._has_declared = self._is_stopped = False
+        os.register_at_fork(after_in_child=self._stop_in_child)
+
+    def stop(self) -> None:
+        """From now on only the listener sends, to answer a survey."""
+        self.flush()
+        self.is_on = self.holds = False
+        self._is_stopped = True
+
+    def _stop_in_child(self) -> None:
+        self._flushing, self._send = threading.RLock(), lambda _: None
+        self.stop()
+
+    # The log.
+
+    def log(self, event: c.Event) -> None:
+        self._events.append(event)
+        if len(self._events) >= _BATCH:
+            self.flush()
+
+    def flush(self, state: c.RankState | None = None, ask: c.Wait | None = None) -> None:
+        with self._flushing:
+            batch = self._events[:]
+            del self._events[: len(batch)]
+            if state or ask or (batch and not self._is_stopped):
+                uses_mpi = "mpi" in self.libraries and self._has_declared
+                self._send(c.Calls(batch, uses_mpi and self.compiled.refresh(), state, ask))
+
+    def declare(self, declared: c.Declared) -> Communicator:
+        comm = self.communicators[declared.comm] = Communicator(declared, self.rank)
+        self.log(declared)
+        if not self._has_declared:  # The controller surveys only ranks that make calls.
+            self._has_declared = True
+            self.flush()
+        return comm
+
+    def await_members(
+        self,
+        parent: Communicator,
+        members: tuple[int, ...],
+        call: Call,
+        progress: Callable[[], object] | None,
+    ) -> None:
+        """Hold a call that makes a communicator, and is collective over its `members` alone."""
+        if (comm := parent.forming.get((members, call.tag))) is None:
+            identity = hash((parent.id, members, call.tag))
+            declared = c.Declared(identity, "", members, parent.library, is_forming=True)
+            comm = parent.forming[members, call.tag] = self.declare(declared)
+        self.enter(comm, call._replace(comm=comm.id, number=comm.count), progress)
+
+    def forget(self, comm: Communicator) -> None:
+        for forming in comm.forming.values():
+            self.forget(forming)
+        if self.communicators.pop(comm.id, None):
+            self._events.append(c.Freed(comm.id))  # The collector may call, so nothing is sent.
+
+    def waive(self, comm: Communicator | None, kind: str) -> None:
+        if comm is not None and kind == c.COLLECTIVE:
+            comm.is_waived = True
+        self.log(c.Waived(comm and comm.id, kind))
+
+    def step(
+        self, progress: Callable[[], object] | None, *, blocks: bool, takes_turn: bool
+    ) -> None:
+        """Where a seed or a fault may act on a call. Needed only if `reach` is set."""
+        if self.schedule is not None:
+            self.schedule.note_busy()
+        if self.reach is not None:
+            self.reach(c.LIBRARY_STEP)
+            if blocks:
+                self.reach(c.LIBRARY_WAIT)
+        if takes_turn and self.schedule is not None and self.origin.phase != c.WIDE_FIXTURE:
+            self.schedule.await_turn(progress)
+
+    def completes_late(self) -> bool:
+        is_own = self.origin.phase != c.WIDE_FIXTURE
+        return self.schedule is not None and is_own and self.schedule.completes_late()
+
+    # Collectives.
+
+    def enter(
+        self, comm: Communicator, call: Call, progress: Callable[[], object] | None
+    ) -> Callable[[], bool]:
+        """Log a collective, and return once the library may have it.
+
+        A blocking one is held until all members have come to it, and another only if one is seen
+        to differ. Returns a test of whether all have come.
+        """
+        self.log(call)
+        comm.count = call.number + 1
+        if self.board is None:
+            entry, is_agreed = None, bool
+        else:
+            entry, is_agreed = self._post(self.board, comm, call)
+        if not self.holds or comm.is_waived or is_agreed():
+            return is_agreed
+        is_disputed = entry is not None and entry.is_disputed()
+        if call.blocks or is_disputed:
+            try:
+                self.hold(comm, call, is_agreed, progress, is_urgent=is_disputed or entry is None)
+            except BaseException as error:
+                comm.count = call.number
+                if not isinstance(error, VERDICTS):
+                    self.waive(comm, c.COLLECTIVE)
+                raise
+        return is_agreed
+
+    def _post(
+        self, board: Board, comm: Communicator, call: Call
+    ) -> tuple[Entry, Callable[[], bool]]:
+        sent, received = call.sent, call.received
+        kind, size = sent or received or (None, 0)
+        test, phase = call.origin
+        terms = (fingerprint(call.operation, call.op, kind), call.peer, test, phase == c.BODY)
+        if not call.operation.endswith(c.VARYING):
+            entry = board.post(comm.id, call.number, hash((terms, size)), comm.pick)
+            return entry, entry.is_agreed
+        # What is sent and what is received cancel out over the members, if their counts agree.
+        balance = sum(hash((comm.rank, *part)) for part in _parts(sent, comm.size))
+        balance -= sum(hash((peer, comm.rank, n)) for peer, n in _parts(received, comm.size))
+        counts = board.post(~comm.id, call.number, balance, comm.pick)
+        entry = board.post(comm.id, call.number, hash(terms), comm.pick)
+        return entry, lambda: entry.is_agreed() and counts.is_balanced()
+
+    def hold(
+        self,
+        comm: Communicator,
+        call: Call,
+        is_ready: Callable[[], object],
+        progress: Callable[[], object] | None,
+        *,
+        is_urgent: bool,
+        is_held: bool = True,
+    ) -> None:
+        """Wait until `is_ready`, or until the controller answers."""
+        for _ in range(0 if is_urgent else _SPINS):
+            if is_ready():
+                return
+            sched_yield()
+        with self.waiting(call.name, call.sites, (call,), is_held=is_held) as waiting:
+            self.poll(waiting, is_ready, progress, ask_after=0 if is_urgent else _ASK_AFTER)
+        if isinstance(waiting.answer, c.Release) and waiting.answer.waived:
+            comm.is_waived = True
+
+    # Waits.
+
+    def wait(
+        self,
+        name: str,
+        attempt: Callable[[], _T | None],
+        needs: Callable[[], Sequence[Call]],
+        *,
+        needs_all: bool = True,
+    ) -> _T:
+        """Repeat `attempt`, which lets MPI progress, until it has a true result."""
+        for _ in range(_SPINS):
+            if result := attempt():
+                return result
+            sched_yield()
+        sites = frames.sites(sys._getframe(1))
+        with self.waiting(name, sites, (), needs_all=needs_all) as waiting:
+            while not (result := self.poll(waiting, attempt, bool, until=_REFRESH_INTERVAL)):
+                waiting.wait = replace(waiting.wait, needs=tuple(needs()))
+        return result
+
+    @contextmanager
+    def waiting(
+        self,
+        name: str,
+        sites: c.Sites,
+        needs: tuple[Call, ...],
+        *,
+        needs_all: bool = True,
+        is_held: bool = False,
+        is_native: bool = False,
+    ) -> Iterator[Waiting]:
+        thread, serial = get_ident(), next(self.numbers)
+        is_main = thread == self._main
+        outer = self._waits.get(thread)  # A signal handler may make calls.
+        waiting = self._waits[thread] = Waiting(
+            c.Wait(serial, name, sites, needs, needs_all, is_main, is_held, is_native)
+        )
+        if self.schedule is not None:
+            self.schedule.note_blocked()
+        try:
+            yield waiting
+        finally:
+            if outer is None:
+                del self._waits[thread]
+            else:
+                self._waits[thread] = outer
+            if self.schedule is not None:
+                self.schedule.note_busy()
+
+    def poll(
+        self,
+        waiting: Waiting,
+        attempt: Callable[[], Any],
+        progress: Callable[[], object] | None,
+        *,
+        ask_after: float | None = None,
+        until: float | None = None,
+    ) -> Any:
+        """Return a true result, or `None` on a release or after `until` seconds.
+
+        Only a library that needs no `progress` lets the thread sleep.
+        """
+        began = refreshed = monotonic()
+        while waiting.answer is None:
+            if result := attempt():
+                return result
+            waited = (now := monotonic()) - began
+            if ask_after is not None and waited >= ask_after:
+                ask_after = None
+                self.flush(ask=waiting.wait)
+            if progress is None:
+                sleep(min(waited / 8, _LONGEST_SLEEP))
+            else:
+                progress()
+                sched_yield()
+            if now >= refreshed + _REFRESH_INTERVAL:
+                refreshed = now
+                self._refresh()
+            if until is not None and waited >= until:
+                return None
+        waiting.raise_if_interrupted()
+        return None
+
+    def _refresh(self) -> None:
+        for library in list(self.libraries.values()):
+            library.refresh()
+
+    # What the worker and its listener call.
+
+    def end_test(self) -> None:
+        if self._has_declared and self.is_on:
+            for library in list(self.libraries.values()):
+                library.end_test()
+            self.report(None, is_at_link=True)
+        self.copies.renew()
+
+    def report(self, survey: int | None, *, is_at_link: bool) -> None:
+        """The log is read last, so it has whatever led to these waits."""
+        waits = dict(self._waits)
+        quiet = {*waits, self.listener, *([self._main] if is_at_link else [])}
+        is_running = not (self.is_on or self._is_stopped) or not all(
+            thread in quiet or frames.is_parked(frame)
+            for thread, frame in sys._current_frames().items()
+        )
+        blocked = tuple(each.wait for each in waits.values() if each.answer is None)
+        is_running |= len(blocked) < len(waits)
+        state = c.RankState(
+            survey, blocked, is_running, is_at_link, self._receives(), self._counts()
+        )
+        self.flush(state)
+
+    def _receives(self) -> tuple[Call, ...]:
+        communicators = list(self.communicators.values())
+        return tuple(call for comm in communicators for call in list(comm.receives.values()))
+
+    def _counts(self) -> dict[int, int]:
+        libraries = list(self.libraries.values())
+        return {comm: n for library in libraries for comm, n in library.counts().items()}
+
+    def answer(self, message: c.Release | c.Interrupt) -> None:
+        serials = (message.serial,) if isinstance(message, c.Release) else message.serials
+        if isinstance(message, c.Interrupt) and self.board is not None:
+            self.board.epoch = message.epoch
+        for waiting in list(self._waits.values()):
+            if waiting.wait.serial in serials:
+                waiting.answer = message
+
+    def restart(self, epoch: int) -> None:
+        if self.board is not None:
+            self.board.epoch = epoch
+        for comm in list(self.communicators.values()):
+            comm.count, comm.is_waived = 0, False
+        for library in list(self.libraries.values()):
+            library.restart(epoch)
+
+
+def _parts(data: c.Data | None, size: int) -> Iterable[tuple[int, int]]:
+    """Each peer that gets or gives any bytes, with their number."""
+    if data is None:
+        return ()
+    sizes = data[1] if isinstance(data[1], tuple) else (data[1],) * size
+    return ((peer, n) for peer, n in enumerate(sizes) if n)

@@ -1,0 +1,1 @@
+"""Intercepting torch.distributed."""

@@ -1,0 +1,343 @@
+"""The controller's part in checking calls while tests run: releasing ranks, or raising in them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from hvdtest._checker.analysis import deadlock, wording
+from hvdtest._checker.analysis.collectives import are_of_different_tests
+from hvdtest._checker.analysis.deadlock import Blocked, Need
+from hvdtest._checker.analysis.model import Comm, Mismatch, Model
+from hvdtest._checker.analysis.survey import Surveys
+from hvdtest._controller.connections import Connections
+from hvdtest._controller.scheduling.leftovers import Leftovers
+from hvdtest._controller.scheduling.run import TestRun
+from hvdtest._shared import calls as c
+from hvdtest._shared.calls import Call
+
+_INTERVAL = 0.1
+# While a rank has just asked, or a test has failed.
+_SHORT_INTERVAL = 0.01
+# The logs prove a deadlock. This is a margin for what they lack, such as a thread that is waking.
+_MARGIN = 0.5
+# A message from compiled code may be on its way.
+_MARGIN_IN_DOUBT = 5.0
+# How long a call is held for a peer that may have made it unseen.
+_LONGEST_HOLD_IN_DOUBT = 0.3
+_LONGEST_SILENCE = 5.0
+
+
+class Ranks(Protocol):
+    """What the scheduler knows of them."""
+
+    @property
+    def current(self) -> Mapping[int, TestRun]: ...
+
+    def is_parked(self, rank: int) -> bool: ...
+    def gathering(self) -> dict[int, set[int]]: ...
+
+
+@dataclass(frozen=True)
+class _Ask:
+    rank: int
+    wait: c.Wait
+    since: float
+
+    @property
+    def call(self) -> Call:
+        return self.wait.needs[0]
+
+
+class Checker:
+    def __init__(self, connections: Connections, ranks: Ranks) -> None:
+        self.model = Model()
+        self.leftovers = Leftovers(connections, self.model)
+        self._connections, self._ranks = connections, ranks
+        self._surveys = Surveys()
+        self._asks: dict[tuple[int, int], _Ask] = {}
+        self._unread: list[tuple[int, c.Wait]] = []
+        self._disputed_since: dict[Comm, float] = {}
+        self._epochs = itertools.count(1)
+        # To do once the ranks have heard that they are to raise, as it ends their waits.
+        self._counterparts: list[tuple[float, Comm, int, Call]] = []
+        connections.on_calls = self._read
+
+    def _read(self, rank: int, message: c.Calls) -> None:
+        self.model.read(rank, message)
+        self.leftovers.read(rank, message)
+        self._surveys.read(rank, message)
+        if message.ask is not None:
+            self._unread.append((rank, message.ask))
+
+    def is_blocked(self, run: TestRun) -> bool:
+        """Whether all ranks that are still in the test wait in calls."""
+        states = [self._surveys.states.get(rank) for rank in run.running]
+        return all(state and state.waits and not state.is_running for state in states)
+
+    def is_deciding(self) -> bool:
+        return any(comm.order.disputed for comm in self.model.comms.values())
+
+    def begin(self, run: TestRun, *, is_idle: bool) -> None:
+        if is_idle and self.model.comms:
+            self._asks.clear()
+            self._make_counterparts(math.inf)
+            self.model.tidy()
+            if self.model.needs_restart:
+                self.model.restart()
+                self._connections.send(self._connections.alive, c.Restart(next(self._epochs)))
+        if not run.test.case.spec.is_checked:
+            for kind in (c.COLLECTIVE, c.SEND):
+                self.model.waive(self.model.comms.values(), kind)
+
+    def step(self, now: float) -> float:
+        """Act on what the ranks have said. Returns when to look again."""
+        for rank, wait in self._unread:
+            self._asks[rank, wait.serial] = _Ask(rank, wait, now)
+        self._unread.clear()
+        current = self._ranks.current
+        for comm in [comm for comm in self.model.comms.values() if comm.order.disputed]:
+            self._settle_dispute(comm, now)
+        if not (self.model.comms or self._asks) or not current:
+            return math.inf
+        surveys = self._surveys
+        has_ended = surveys.end_if_due(now)
+        for run in set(current.values()):
+            if run.was_interrupted and run.between_examples.issuperset(run.ranks):
+                self.leftovers.clear(run)
+        if has_ended and surveys.states:
+            self._make_counterparts(surveys.began)
+            self._review(now)
+        for key, ask in list(self._asks.items()):
+            if key in self._asks and (release := self._release(ask)):
+                del self._asks[key]
+                self._connections.send([ask.rank], release)
+        if surveys.is_open:
+            return surveys.deadline
+        is_urgent = bool(self._counterparts) or any(run.failing for run in current.values())
+        is_urgent |= any(ask.since > surveys.began for ask in self._asks.values())
+        began = max(surveys.ended, min(run.began for run in current.values()))
+        if now < (due := began + (_SHORT_INTERVAL if is_urgent else _INTERVAL)):
+            return due
+        self._connections.send(*surveys.begin(self._connections.alive, now))
+        return surveys.deadline
+
+    # Held calls.
+
+    def _release(self, ask: _Ask) -> c.Release | None:
+        call, serial = ask.call, ask.wait.serial
+        if (comm := self.model.comms.get(call.comm)) is None:
+            return c.Release(serial)
+        if call.kind != c.COLLECTIVE:
+            if ask.wait.is_held:
+                return c.Release(serial) if comm.channels.is_waived else None
+            return None if deadlock.find_need(self.model, ask.rank, call) else c.Release(serial)
+        if self._connections.deaths:
+            self.model.waive([comm], c.COLLECTIVE)
+        if comm.order.is_waived:
+            return c.Release(serial, waived=True)
+        return None if comm.order.at(call.number).get(ask.rank) == call else c.Release(serial)
+
+    def _settle_dispute(self, comm: Comm, now: float) -> None:
+        order, calls = comm.order, comm.order.disputed
+        held = {rank: ask for rank in calls if (ask := self._ask_about(rank, calls[rank]))}
+        has_waited = now > self._disputed_since.setdefault(comm, now) + _MARGIN
+        about_to_ask = (calls.keys() - held.keys()) & self._ranks.current.keys()
+        if not has_waited and any(calls[rank].blocks for rank in about_to_ask):
+            return
+        del self._disputed_since[comm]
+        difference = order.difference(calls)
+        first = (
+            min(call.origin.test for call in calls.values() if call.origin.test >= 0)
+            if held
+            else -1
+        )
+        behind = {rank for rank, call in calls.items() if call.origin.test == first}
+        run = self._ranks.current.get(next(iter(behind), -1))
+        ahead = calls.keys() - behind
+        have_left = bool(run and ahead and ahead <= run.finished.keys() and behind <= held.keys())
+        if not difference and not (have_left and are_of_different_tests(calls)):
+            order.accept()
+        elif self.model.is_doubtful(comm) and not all(
+            deadlock.is_needed_by_peers(comm, rank, call) for rank, call in calls.items()
+        ):
+            self.model.waive([comm], c.COLLECTIVE)
+        elif run and have_left:
+            waits = [(held[r], Need(comm, calls[r], frozenset(ahead))) for r in sorted(behind)]
+            blocked = [Blocked(ask.rank, ask.wait, (need,)) for ask, need in waits]
+            self._raise_in(run, blocked, {rank: run.how_left(rank) for rank in ahead}, now)
+        else:
+            self._refuse(comm, calls, difference or "", now)
+
+    def _ask_about(self, rank: int, call: Call) -> _Ask | None:
+        return next((a for a in self._asks.values() if (a.rank, a.call) == (rank, call)), None)
+
+    def _refuse(self, comm: Comm, calls: Mapping[int, Call], difference: str, now: float) -> None:
+        """Raise in the ranks that are held in these calls, which disagree."""
+        text = wording.disagreement(comm, calls, difference)
+        asks = [ask for rank, call in calls.items() if (ask := self._ask_about(rank, call))]
+        runs = [self._ranks.current.get(ask.rank) for ask in asks]
+        if (run := min(filter(None, runs), key=lambda run: run.number, default=None)) is None:
+            self.leftovers.add(max(call.origin.test for call in calls.values()), text)
+            self.model.waive([comm], c.COLLECTIVE)
+            return
+        blocked = [Blocked(a.rank, a.wait, (Need(comm, a.call, frozenset()),)) for a in asks]
+        self._interrupt(run, blocked, text, now, is_cause=not run.has_failed)
+        if any(rank in comm.order.at(call.number) for rank, call in calls.items()):
+            self.leftovers.even_out(comm)
+
+    def _review(self, now: float) -> None:
+        """After a survey, so with every log up to date."""
+        surveys, model = self._surveys, self.model
+        for key, ask in list(self._asks.items()):
+            if key not in self._asks or ask.since > surveys.began or ask.rank not in surveys.states:
+                continue
+            if all(wait.serial != ask.wait.serial for wait in surveys.states[ask.rank].waits):
+                del self._asks[key]
+            elif ask.wait.is_held and not ask.call.blocks:
+                self._compare_before_start(ask, now)
+        stuck = self._find_stuck(lambda _: True)
+        for ask in self._asks.values():
+            comm = model.comms.get(ask.call.comm)
+            if comm is None or ask.call.kind != c.COLLECTIVE or ask.rank in stuck:
+                continue
+            missing = comm.order.missing(ask.call.number) if comm.is_mpi else ()
+            is_doubtful = model.is_doubtful(comm) or comm.declared.times_out
+            if (is_doubtful and now > ask.since + _LONGEST_HOLD_IN_DOUBT) or any(
+                surveys.silent_for(rank, now) > _LONGEST_SILENCE for rank in missing
+            ):
+                model.waive([comm], c.COLLECTIVE)
+        if stuck:
+            self._end_deadlock(now)
+            self._find_unseen_collectives()
+
+    def _compare_before_start(self, ask: _Ask, now: float) -> None:
+        """For a call that does not wait for its peers, but has seen one differ on the board."""
+        call, comm = ask.call, self.model.comms.get(ask.call.comm)
+        run = self._ranks.current.get(ask.rank)
+        if comm and run and not self.model.is_doubtful(comm):
+            if call.kind == c.COLLECTIVE:
+                calls = comm.order.at(call.number)
+                if comm.order.disputed == calls != {}:
+                    return
+                if calls and (difference := comm.order.difference(calls)):
+                    self._refuse(comm, calls, difference, now)
+                    return
+            for found in self.model.noted:
+                if isinstance(found, Mismatch) and (ask.rank, call) in found.calls:
+                    self._refuse_message(run, found, now)
+                    return
+        del self._asks[ask.rank, ask.wait.serial]
+        self._connections.send([ask.rank], c.Release(ask.wait.serial))
+
+    def _refuse_message(self, run: TestRun, found: Mismatch, now: float) -> None:
+        self.model.noted.remove(found)
+        blocked = []
+        for rank, call in found.calls:
+            if ask := self._ask_about(rank, call):
+                blocked.append(Blocked(rank, ask.wait, ()))
+            else:  # It has begun, and gets its error when it waits.
+                found.comm.channels.add(found.comm.places[rank], call)
+        self._interrupt(run, blocked, wording.mismatch(found), now, is_cause=True)
+
+    # Deadlocks.
+
+    def _find_stuck(self, is_steady: Callable[[int], bool]) -> dict[int, list[Blocked]]:
+        gathering = self._ranks.gathering()
+        waits = {
+            rank: state.waits
+            for rank, state in self._surveys.states.items()
+            if not state.is_running
+            and is_steady(rank)
+            and (
+                (rank in gathering or self._ranks.is_parked(rank))
+                if state.is_at_link
+                else state.waits
+            )
+        }
+        everyone = range(self._connections.size)
+        return deadlock.find_stuck(self.model, everyone, waits, gathering)
+
+    def _end_deadlock(self, now: float) -> None:
+        surveys, current = self._surveys, self._ranks.current
+        needs = [call for s in surveys.states.values() for wait in s.waits for call in wait.needs]
+        margin = 0.0 if all(run.has_failed for run in current.values()) else _MARGIN
+        if self.model.has_compiled_callers and any(call.kind != c.COLLECTIVE for call in needs):
+            margin = _MARGIN_IN_DOUBT
+        stuck = self._find_stuck(lambda rank: surveys.unchanged_for(rank) > margin)
+        # A rank that has finished may keep a thread that listens for good.
+        victims = [r for r in stuck if r in current and not surveys.states[r].is_at_link]
+        if not victims:
+            return
+        victims = [rank for rank in victims if not current[rank].serves(rank)] or victims
+        run = min((current[rank] for rank in victims), key=lambda run: run.number)
+        victims = [rank for rank in victims if current[rank] is run]
+        blocked = []
+        for rank in victims:
+            blocked += [each for each in stuck[rank] if each.wait.is_main] or stuck[rank]
+        others = {rank: self._describe(rank, run) for rank in stuck if rank not in victims}
+        self._raise_in(run, blocked, others, now)
+
+    def _describe(self, rank: int, run: TestRun) -> str:
+        if rank in run.finished or rank in run.not_passed or rank not in run.ranks:
+            return run.how_left(rank)
+        if rank in self._ranks.gathering() and rank not in run.between_examples:
+            return "waits in world.gather() or world.barrier()"
+        return "waits in a fixture" if rank in run.in_fixture else "has left the test"
+
+    def _find_unseen_collectives(self) -> None:
+        """Nothing can be raised in C++ code, so its ranks are given up."""
+        surveys = self._surveys
+        steady = {r: s for r, s in surveys.states.items() if surveys.unchanged_for(r) > 2 * _MARGIN}
+        parked = {r for r, s in steady.items() if s.is_at_link and not (s.is_running or s.waits)}
+        parked = {rank for rank in parked if self._ranks.is_parked(rank)}
+        for identity, comm in self.model.comms.items() if parked else ():
+            counts = {r: s.counts[identity] for r, s in steady.items() if identity in s.counts}
+            if not (gone := parked & counts.keys()) or comm.declared.times_out:
+                continue
+            number = min(counts[rank] for rank in gone)
+            ahead = [r for r in counts if counts[r] > number and not steady[r].is_at_link]
+            run = self._ranks.current.get(next(iter(ahead), -1))
+            if run and not (run.has_failed or comm.order.is_waived or comm.order.at(number)):
+                others = {rank: self._describe(rank, run) for rank in gone}
+                run.hang = wording.unseen_collective(comm, ahead, others)
+
+    # Raising.
+
+    def _raise_in(
+        self, run: TestRun, blocked: Sequence[Blocked], others: Mapping[int, str], now: float
+    ) -> None:
+        is_cause = not run.has_failed
+        comms: Collection[Comm] = self.model.comms.values()
+        text = wording.deadlock(blocked, others, comms, is_cause=is_cause)
+        self._interrupt(run, blocked, text, now, is_cause=is_cause)
+        for each in blocked:
+            for need in each.needs:
+                if need.call.kind == c.COLLECTIVE and not each.wait.is_held:
+                    self.leftovers.even_out(need.comm)
+                elif each.wait.is_native:
+                    need.comm.channels.remove(need.comm.places[each.rank], need.call)
+                    self._counterparts.append((now, need.comm, each.rank, need.call))
+
+    def _interrupt(
+        self, run: TestRun, blocked: Sequence[Blocked], text: str, now: float, *, is_cause: bool
+    ) -> None:
+        run.note_interruption(text, is_cause=is_cause)
+        for each in blocked:
+            self._asks.pop((each.rank, each.wait.serial), None)
+            for need in each.needs if each.wait.is_held else ():
+                need.comm.order.retract(each.rank, need.call)
+        epoch, headline = next(self._epochs), text.partition("\n")[0]
+        for rank in self._connections.alive:
+            serials = tuple(each.wait.serial for each in blocked if each.rank == rank)
+            self._connections.send([rank], c.Interrupt(serials, headline, not is_cause, epoch))
+        self._surveys.forget()
+
+    def _make_counterparts(self, heard_before: float) -> None:
+        due = [entry for entry in self._counterparts if entry[0] < heard_before]
+        self._counterparts = [entry for entry in self._counterparts if entry[0] >= heard_before]
+        for _, comm, rank, call in due:
+            self.leftovers.answer(comm, rank, call)

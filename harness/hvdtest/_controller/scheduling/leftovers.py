@@ -1,0 +1,121 @@
+"""What a test leaves behind in a library: judging it, and clearing it away for the next test."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hvdtest._checker.analysis import wording
+from hvdtest._checker.analysis.model import Comm, Mismatch, Misuse, Model
+from hvdtest._controller.connections import Connections
+from hvdtest._controller.scheduling.run import TestRun
+from hvdtest._shared import calls as c
+from hvdtest._shared.calls import Call
+
+_MOST_MISMATCHES = 3
+
+
+class Leftovers:
+    def __init__(self, connections: Connections, model: Model) -> None:
+        self._connections, self._model = connections, model
+        self._texts: list[tuple[int, str]] = []
+        self._threaded: set[int] = set()  # Ranks whose other threads may yet receive.
+
+    def read(self, rank: int, message: c.Calls) -> None:
+        if (state := message.state) is not None and state.survey is None:
+            is_threaded = state.is_running or state.waits
+            (self._threaded.add if is_threaded else self._threaded.discard)(rank)
+
+    def add(self, test: int, text: str) -> None:
+        self._texts.append((test, text))
+
+    def is_undecided(self, run: TestRun) -> bool:
+        """Whether it has sent messages that a later test or a wider fixture may yet receive."""
+        return not run.not_passed and any(
+            not self._is_due(run, comm) and self._unreceived(run, comm)
+            for comm in self._model.comms.values()
+        )
+
+    def _is_due(self, run: TestRun, comm: Comm) -> bool:
+        return (
+            comm.declared.name == c.WORLD_COMM
+            or comm.freed_by == comm.known_to
+            or (
+                run.stands_alone and not any(end.has_wide_fixtures for end in run.finished.values())
+            )
+        )
+
+    def _unreceived(self, run: TestRun, comm: Comm) -> list[tuple[int, Call]]:
+        if not comm.channels or self._model.is_doubtful(comm):
+            return []
+        return [
+            (rank, send)
+            for place, send in comm.channels.unpaired(c.SEND)
+            if send.origin.test == run.number
+            and send.origin.phase != c.WIDE_FIXTURE
+            and comm.members[send.peer] not in self._threaded
+            and not self._model.is_awaited(comm, rank := comm.members[place], send)
+        ]
+
+    def collect(self, run: TestRun) -> None:
+        """Add what has been noted of it to its findings."""
+        model = self._model
+        own = [each for each in model.noted if each.test <= run.number]
+        model.noted = [each for each in model.noted if each.test > run.number]
+        run.findings += [text for test, text in self._texts if test <= run.number]
+        self._texts = [(test, text) for test, text in self._texts if test > run.number]
+        mismatches = [m for m in own if isinstance(m, Mismatch) and not model.is_doubtful(m.comm)]
+        run.findings += list(dict.fromkeys(map(wording.mismatch, mismatches)))[:_MOST_MISMATCHES]
+        misuses = [each for each in own if isinstance(each, Misuse)]
+        # A test that stops early has had no chance to complete its requests.
+        for kind in (c.Overwritten, *([] if run.not_passed else [c.Abandoned])):
+            if alike := [each for each in misuses if isinstance(each.event, kind)]:
+                run.findings.append(wording.misuses(alike))
+        self._answer_abandoned(misuses)
+
+    def _answer_abandoned(self, misuses: Sequence[Misuse]) -> None:
+        for each in misuses:
+            comm, call = each.comm, each.event.call
+            if comm is None or isinstance(each.event, c.Overwritten):
+                continue
+            if call.kind == c.COLLECTIVE and comm.order:
+                self.even_out(comm)
+            elif call.kind == c.RECEIVE and not comm.is_mpi:
+                place = comm.places[each.rank]
+                if call.peer == c.ANY or comm.channels.is_unpaired(place, call):
+                    comm.channels.remove(place, call)
+                    self.answer(comm, each.rank, call)
+
+    def settle(self, run: TestRun, *, is_final: bool) -> None:
+        """Once it is over on all ranks. With `is_final`, nothing will receive its messages."""
+        self.collect(run)
+        for comm in list(self._model.comms.values()):
+            is_due = self._is_due(run, comm) or run.was_interrupted or is_final
+            if sends := self._unreceived(run, comm) if is_due else []:
+                if not (run.not_passed or run.was_interrupted):
+                    run.findings.append(wording.unreceived(comm, sends))
+                self.discard(comm, sends)
+
+    def clear(self, run: TestRun) -> None:
+        """After a hypothesis example in which ranks had to be freed."""
+        for comm in self._model.comms.values():
+            sends = self._unreceived(run, comm)
+            self.discard(comm, [(r, send) for r, send in sends if send.origin.phase == c.BODY])
+
+    def discard(self, comm: Comm, sends: Sequence[tuple[int, Call]]) -> None:
+        for rank, send in sends:
+            comm.channels.remove(comm.places[rank], send)
+            self.answer(comm, rank, send)
+
+    def answer(self, comm: Comm, rank: int, call: Call) -> None:
+        """Have the peer of a send or a receive make the other call."""
+        others = [member for member in comm.members if member != rank]
+        peers = others[:1] if call.peer == c.ANY else [comm.members[call.peer]]
+        self._connections.send(peers, c.Counterpart(call, comm.places[rank], comm.declared.library))
+
+    def even_out(self, comm: Comm) -> None:
+        """Have the members that are behind make up the collectives that others have begun."""
+        for rank, call in [] if self._model.is_doubtful(comm) else comm.order.unpaired():
+            if not call.blocks:
+                command = c.Counterpart(call, comm.places[rank], comm.declared.library)
+                self._connections.send(sorted(comm.order.missing(call.number)), command)
+        self._model.waive([comm], c.COLLECTIVE)

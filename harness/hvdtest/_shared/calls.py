@@ -1,0 +1,189 @@
+"""What the ranks and the controller tell each other about calls of mpi4py and torch.distributed.
+
+A rank logs its calls and sends them in batches. It holds a collective until its peers have come to
+the same one, and asks the controller when it cannot see that for itself.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+ANY: Final = -1  # A wildcard source or tag, and the root of a collective that has none.
+# Kinds of call, and phases of a test. Plain values, as enums are slow to pickle.
+COLLECTIVE: Final = "collective"
+SEND: Final = "send"
+RECEIVE: Final = "receive"
+BODY: Final = "body"
+FIXTURE: Final = "fixture"
+WIDE_FIXTURE: Final = "wide fixture"
+# Ends the operation of a collective whose sizes may differ from rank to rank.
+VARYING: Final = "*"
+# The op of a send that strict checks keep the library from buffering.
+UNBUFFERED: Final = "unbuffered"
+WORLD_COMM: Final = "world.comm"
+# What seeds and faults are told of.
+LIBRARY_STEP: Final = "library step"
+LIBRARY_WAIT: Final = "library wait"
+
+# An element type such as "float64", or `None` for any; and bytes, alike or by peer.
+Data = tuple[str | None, int | tuple[int, ...]]
+PICKLE: Final[Data] = ("pickle", 0)
+# Files and lines, innermost first.
+Sites = tuple[tuple[str, int], ...]
+
+
+class Origin(NamedTuple):
+    """The test in which a call is made, by the controller's number; -1 outside tests."""
+
+    test: int = -1
+    phase: str = WIDE_FIXTURE
+
+
+class Call(NamedTuple):
+    """`peer` is the destination, source or root, as a rank of the communicator.
+
+    `number` is a collective's position on its communicator, or else unique on the rank.
+    """
+
+    kind: str
+    comm: int
+    number: int
+    name: str  # As the user wrote it.
+    sites: Sites
+    origin: Origin
+    peer: int = ANY
+    tag: int = ANY
+    sent: Data | None = None
+    received: Data | None = None
+    operation: str = ""  # The same for names that may pair up.
+    op: str | None = None
+    blocks: bool = False  # A collective that is held until all members have come to it.
+
+    def accepts(self, source: int, tag: int) -> bool:
+        return self.peer in (ANY, source) and self.tag in (ANY, tag)
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A communicator or process group. `members` are ranks of the test."""
+
+    comm: int
+    name: str
+    members: tuple[int, ...]
+    library: str
+    sites: Sites = ()
+    is_forming: bool = False  # It stands for the members of one that is being made.
+    times_out: bool = False  # Its calls give up so soon that a test may be waiting for that.
+
+
+@dataclass(frozen=True)
+class Freed:
+    comm: int
+
+
+@dataclass(frozen=True)
+class Waived:
+    """The log of one communicator, or of all, no longer tells what MPI has seen."""
+
+    comm: int | None
+    kind: str  # COLLECTIVE, or SEND for messages.
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    """A request that the program dropped before completing it."""
+
+    call: Call
+    test: int
+
+
+@dataclass(frozen=True)
+class Overwritten:
+    """A buffer changed between `call` and its completion at `sites`."""
+
+    call: Call
+    sites: Sites
+    test: int
+
+
+Event = Call | Declared | Freed | Waived | Abandoned | Overwritten
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A thread that is blocked in `name` until all of `needs` complete, or any one."""
+
+    serial: int
+    name: str
+    sites: Sites
+    needs: tuple[Call, ...]
+    needs_all: bool
+    is_main: bool
+    is_held: bool  # The library has not been called yet.
+    is_native: bool  # It is inside the library, where no error can be raised.
+
+
+@dataclass(frozen=True)
+class RankState:
+    survey: int | None  # `None` at the end of a test.
+    waits: tuple[Wait, ...]
+    is_running: bool  # Some thread may yet make a call of its own accord.
+    is_at_link: bool  # The main thread waits for the controller.
+    receives: tuple[Call, ...]  # Posted, and not yet logged.
+    counts: dict[int, int]  # Collectives begun, where the library counts them.
+
+
+# From a worker.
+
+
+@dataclass(frozen=True)
+class Calls:
+    """`ask` waits for `Release` or `Interrupt`."""
+
+    events: list[Event]
+    has_compiled_callers: bool
+    state: RankState | None = None
+    ask: Wait | None = None
+
+
+# From the controller.
+
+
+@dataclass(frozen=True)
+class Survey:
+    serial: int
+
+
+@dataclass(frozen=True)
+class Release:
+    """With `waived`, this communicator's collectives are no longer held."""
+
+    serial: int
+    waived: bool = False
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """Raise in these waits. Every rank gets it, since `epoch` voids what the board shows."""
+
+    serials: tuple[int, ...]
+    text: str
+    is_secondary: bool
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    """Make the call that `call`, of the member `caller`, waits for, with data that nobody reads."""
+
+    call: Call
+    caller: int
+    library: str
+
+
+@dataclass(frozen=True)
+class Restart:
+    """Between tests: count collectives from zero, and check every communicator again."""
+
+    epoch: int
