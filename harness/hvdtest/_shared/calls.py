@@ -21,7 +21,8 @@ WIDE_FIXTURE: Final = "wide fixture"
 VARYING: Final = "*"
 # The op of a send that strict checks keep the library from buffering.
 UNBUFFERED: Final = "unbuffered"
-WORLD_COMM: Final = "world.comm"
+COMM_WORLD: Final = 0  # Its id.
+WORLD_COMM: Final = "world.comm"  # The name of the `world` fixture's communicator.
 # What seeds and faults are told of.
 LIBRARY_STEP: Final = "library step"
 LIBRARY_WAIT: Final = "library wait"
@@ -130,6 +131,7 @@ class RankState:
     waits: tuple[Wait, ...]
     is_running: bool  # Some thread may yet make a call of its own accord.
     is_at_link: bool  # The main thread waits for the controller.
+    is_in_ddp: bool  # The main thread is in a backward pass, or in DistributedDataParallel.
     receives: tuple[Call, ...]  # Posted, and not yet logged.
     counts: dict[int, int]  # Collectives begun, where the library counts them.
 

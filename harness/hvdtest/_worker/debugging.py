@@ -42,7 +42,8 @@ class RankPdb(pdb.Pdb):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         console = _Console(self.link)
-        super().__init__(*args, **options | {"stdin": console, "stdout": console, "nosigint": True})
+        options.update(stdin=console, stdout=console, nosigint=True)
+        super().__init__(*args, **options)
 
     def set_continue(self) -> None:
         self.link.send(m.Resumed())

@@ -7,13 +7,17 @@ from collections.abc import Mapping, Sequence
 
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
+from hvdtest._shared.datatypes import are_alike
 
 # Calls that only some members have made. With more, the communicator is no longer checked.
 _MOST_UNPAIRED = 50_000
 
 
 class Order:
-    """Ranks are those of the test. Pairing stops at calls that are `disputed`."""
+    """Ranks are those of the test. Pairing stops at calls that are `disputed`.
+
+    They are if they disagree, or if some member has made a call at their position that is unseen.
+    """
 
     def __init__(self, members: Sequence[int]) -> None:
         self.is_waived = False
@@ -36,7 +40,7 @@ class Order:
             if (number := min(call.number for call in heads.values())) >= horizon:
                 break
             calls = {rank: call for rank, call in heads.items() if call.number == number}
-            if self.difference(calls) or are_of_different_tests(calls):
+            if len(calls) < len(queues) or self.difference(calls) or are_of_different_tests(calls):
                 self.disputed = calls
             else:
                 for rank in calls:
@@ -81,10 +85,6 @@ class Order:
 
     def difference(self, calls: Mapping[int, Call]) -> str | None:
         """In what the calls at one position disagree."""
-        first = next(iter(calls.values()))
-        if first.operation == "barrier" and first.blocks and len(calls) < len(self._members):
-            # C++ code may make the counterpart of any other call.
-            return "kind or order" if min(self.reached.values()) > first.number else None
         terms = {(call.operation, call.peer, call.op) for call in calls.values()}
         if len(terms) > 1:
             if len({operation for operation, _, _ in terms}) > 1:
@@ -107,7 +107,8 @@ class Order:
         for source, (kind, sizes) in sent:
             for target, (other_kind, other_sizes) in received:
                 size = sizes if isinstance(sizes, int) else sizes[target]
-                if size and kind != other_kind and (is_reduction or (kind and other_kind)):
+                is_bytes = is_reduction and (kind is None) != (other_kind is None)
+                if size and (is_bytes or not are_alike(kind, other_kind, size)):
                     return "datatype"
                 if size != (other_sizes if isinstance(other_sizes, int) else other_sizes[source]):
                     found = "count"

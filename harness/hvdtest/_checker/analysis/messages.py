@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
+from hvdtest._shared.datatypes import are_alike
 
 # Calls that have no partner yet. With more, the communicator is no longer checked.
 _MOST_UNPAIRED = 50_000
@@ -79,6 +80,7 @@ def difference(send: Call, receive: Call, *, allows_shorter: bool) -> str | None
     if send.sent is None or receive.received is None:
         return None
     (kind, size), (other_kind, other_size) = send.sent, receive.received
-    if kind and other_kind and kind != other_kind and (size or send.sent == c.PICKLE):
+    assert isinstance(size, int)
+    if (size or send.sent == c.PICKLE) and not are_alike(kind, other_kind, size):
         return "datatype"
     return None if allows_shorter or size == other_size else "count"

@@ -31,7 +31,8 @@ class Comm:
     @property
     def is_shared(self) -> bool:
         """Whether all members log their calls on it, under this id."""
-        return self.declared.is_forming or len(self.known_to) == len(self.members)
+        is_given = self.declared.is_forming or self.declared.comm == c.COMM_WORLD
+        return is_given or len(self.known_to) == len(self.members)
 
 
 @dataclass(frozen=True)

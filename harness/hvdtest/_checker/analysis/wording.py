@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import linecache
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from _hvdbase.ranks import group_ranks, name_ranks
@@ -12,6 +11,7 @@ from hvdtest._checker.analysis.deadlock import Blocked, Need
 from hvdtest._checker.analysis.model import Comm, Mismatch, Misuse
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
+from hvdtest._shared.datatypes import width
 
 _MOST_LISTED = 8
 _UNBUFFERED = "Strict checks are on: such a send returns early only if the library buffers it."
@@ -22,16 +22,10 @@ def disagreement(comm: Comm, calls: Mapping[int, Call], difference: str) -> str:
         return _with_calls(f"{name_ranks(calls)} have not made the same groups before", comm, calls)
     described = group_ranks({rank: _call(comm, call) for rank, call in calls.items()})
     sides = [f"{text} on {name_ranks(ranks)}" for text, ranks in described.items()]
-    if unseen := {r for r in comm.members if r not in calls} - comm.order.missing(_number(calls)):
-        sides.append(f"one from C++ code, such as DDP's, on {name_ranks(unseen)}")
     listed = ", ".join(sides[:3]) + ", ..." * (len(sides) > 3)
     return _with_calls(
         f"collectives disagree in {difference} on {_comm(comm)}: {listed}", comm, calls
     )
-
-
-def _number(calls: Mapping[int, Call]) -> int:
-    return next(iter(calls.values())).number
 
 
 def mismatch(found: Mismatch) -> str:
@@ -191,7 +185,7 @@ def _data(data: c.Data | None) -> str:
     if data is None or data == c.PICKLE:
         return ""
     name, sizes = data
-    width = int(bits[0]) // 8 if (bits := re.search(r"\d+", name or "")) else 1
-    counts = [n // max(width, 1) for n in (sizes if isinstance(sizes, tuple) else [sizes])]
+    counts = [n // width(name) for n in (sizes if isinstance(sizes, tuple) else [sizes])]
     shown = counts if isinstance(sizes, tuple) else counts[0]
+    name = f"{{{name.replace(',', ', ')}}}" if name and "," in name else name
     return f"{shown} x {name}" if name else f"{shown} bytes"

@@ -15,8 +15,8 @@ from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
 
 _ARRIVAL_TIMEOUT = 2.0
-_TWO_BUFFERS = (
-    *("Ireduce", "Iallreduce", "Iscan", "Iexscan", "Ireduce_scatter_block"),
+_REPEATABLE = (
+    *("Ibcast", "Ireduce", "Iallreduce", "Iscan", "Iexscan", "Ireduce_scatter_block"),
     *("Igather", "Iscatter", "Iallgather", "Ialltoall"),
 )
 _is_finalized = MPI.Is_finalized
@@ -53,7 +53,7 @@ class Adapter:
         if call.kind == c.SEND:
             self._discard(comm, caller, call.tag)
         elif call.kind == c.COLLECTIVE and call.name.startswith("I"):
-            self._requests.keep(_join(comm, call))
+            self._requests.keep(*_join(comm, call))
 
     def _discard(self, comm: MPI.Intracomm, source: int, tag: int) -> None:
         status, deadline = Status(), monotonic() + _ARRIVAL_TIMEOUT
@@ -66,22 +66,19 @@ class Adapter:
         self._requests.keep(request)
 
 
-def _join(comm: MPI.Intracomm, call: c.Call) -> MPI.Request:
-    """Any nonblocking collective keeps MPI's own count of them equal on all members."""
+def _join(comm: MPI.Intracomm, call: c.Call) -> tuple[object, object]:
+    """Return a request and its buffers.
+
+    Any nonblocking collective keeps MPI's own count of them equal on all members.
+    """
     name, size = call.sent or call.received or (None, ())
-    request: MPI.Request
-    if isinstance(size, tuple) or call.op == "user-defined":
-        request = Comm.Ibarrier(comm)
-        return request
+    if isinstance(size, tuple) or call.op == "user-defined" or call.name not in _REPEATABLE:
+        return Comm.Ibarrier(comm), None
     datatype = datatype_of(name)
     source, target = ([bytearray(size * comm.size), size // datatype.size, datatype] for _ in "st")
     options = {} if call.peer == c.ANY else {"root": call.peer}
     if call.op is not None:
         options["op"] = getattr(MPI, call.op)
     if call.name == "Ibcast":
-        request = Comm.Ibcast(comm, target, **options)
-    elif call.name in _TWO_BUFFERS:
-        request = getattr(Comm, call.name)(comm, source, target, **options)
-    else:
-        request = Comm.Ibarrier(comm)
-    return request
+        return Comm.Ibcast(comm, target, **options), target
+    return getattr(Comm, call.name)(comm, source, target, **options), (source, target)

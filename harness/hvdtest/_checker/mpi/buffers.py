@@ -7,18 +7,21 @@ from __future__ import annotations
 
 import copy
 import struct
+from collections.abc import Sequence
 from operator import index
 from typing import Any
 
 from mpi4py import MPI
 
 from hvdtest._shared.calls import Data
+from hvdtest._shared.datatypes import width
 
 _KINDS = dict.fromkeys("hilq", "int") | dict.fromkeys("HILQ", "uint")
 _KINDS |= dict.fromkeys("efdg", "float") | dict.fromkeys(
     ("F", "D", "G", "Zf", "Zd", "Zg"), "complex"
 )
 _ARRAY_PROTOCOLS = ("__array_interface__", "__dlpack__", "__cuda_array_interface__")
+_MOST_FIELDS = 64
 _COPYABLE = ("numpy.ndarray", "builtins.bytearray", "array.array")
 
 
@@ -110,7 +113,7 @@ class Buffers:
         return self._formats[key]
 
     def _of_datatype(self, datatype: MPI.Datatype) -> str | None:
-        """The type of all its elements, if they have one."""
+        """The type of its elements, or the sequence of types that they repeat."""
         if (handle := datatype.handle) in self._predefined:
             return self._predefined[handle]
         if datatype.is_predefined:
@@ -120,15 +123,31 @@ class Buffers:
             self._keyval = MPI.Datatype.Create_keyval(nopython=True)
         if (known := datatype.Get_attr(self._keyval)) is not None:
             return self._names[known]
-        parts = datatype.Get_contents()[-1]
-        names = {self._of_datatype(part) for part in parts}
+        counts, _, large_counts, parts = datatype.Get_contents()
+        counts = counts or large_counts
+        name = self._of_parts(parts, counts[1:]) if len(parts) > 1 else self._of_single(parts)
         for part in parts:
             if not part.is_predefined:
                 part.Free()
-        if (name := names.pop() if len(names) == 1 else None) not in self._names:
+        if name not in self._names:
             self._names.append(name)
         datatype.Set_attr(self._keyval, self._names.index(name))
         return name
+
+    def _of_single(self, parts: Sequence[MPI.Datatype]) -> str | None:
+        return self._of_datatype(parts[0]) if parts else None
+
+    def _of_parts(self, parts: Sequence[MPI.Datatype], counts: Sequence[int]) -> str | None:
+        """Of a struct."""
+        used = [(self._of_datatype(p), p.size * n) for p, n in zip(parts, counts) if p.size * n]  # noqa: B905
+        if len(names := {name for name, _ in used}) == 1:
+            return names.pop()
+        fields: list[str] = []
+        for name, size in used:
+            if name is None or size // width(name) + len(fields) > _MOST_FIELDS:
+                return None
+            fields += [name] * (size // width(name))
+        return ",".join(fields) or None
 
 
 def datatype_of(name: str | None) -> MPI.Datatype:
@@ -137,7 +156,8 @@ def datatype_of(name: str | None) -> MPI.Datatype:
 
 
 def _bytes(buffer: Any) -> memoryview:
-    return memoryview(MPI.buffer(buffer))
+    raw: Any = MPI.buffer(buffer)
+    return memoryview(raw)
 
 
 def _view(buffer: Any) -> memoryview | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from operator import index
@@ -84,15 +85,12 @@ class _Arguments:
                 f"Neighbor_alltoall{v}": self.unknown,
             }
         plain = ("barrier", "allgather", "alltoall", "neighbor_allgather", "neighbor_alltoall")
-        return {
-            **buffers,
-            **{f"I{name.lower()}": terms for name, terms in buffers.items()},
-            **{f"{name}_init": terms for name, terms in buffers.items()},
-            **dict.fromkeys(plain, self.unknown),
-            **dict.fromkeys(("bcast", "gather", "scatter"), self.rooted_object),
-            **dict.fromkeys(("allreduce", "scan", "exscan"), self.allreduce_object),
-            "reduce": self.reduce_object,
-        }
+        named = buffers | {f"I{name.lower()}": terms for name, terms in buffers.items()}
+        named |= {f"{name}_init": terms for name, terms in buffers.items()}
+        named |= dict.fromkeys(plain, self.unknown)
+        named |= dict.fromkeys(("bcast", "gather", "scatter"), self.rooted_object)
+        named |= dict.fromkeys(("allreduce", "scan", "exscan"), self.allreduce_object)
+        return named | {"reduce": self.reduce_object}
 
     def unknown(self, /, *_: Any, **__: Any) -> _Terms:
         return _Terms()
@@ -241,8 +239,19 @@ class Collectives:
                 recorder.step(progress, blocks=blocks, takes_turn=not blocks)
             root, op, sent, received, _, _ = terms
             call = c.Call(
-                *(c.COLLECTIVE, comm.id, comm.count, name, frames.sites(caller), recorder.origin),
-                *(root, c.ANY, sent, received, operation, op, blocks),
+                c.COLLECTIVE,
+                comm.id,
+                comm.count,
+                name,
+                frames.sites(caller),
+                recorder.origin,
+                root,
+                c.ANY,
+                sent,
+                received,
+                operation,
+                op,
+                blocks,
             )
             recorder.enter(comm, call, progress)
             if blocks or is_persistent:
@@ -282,7 +291,9 @@ class Collectives:
         except Exception:
             self._recorder.waive(comm, c.COLLECTIVE)
             raise
-        self._requests.add(Operation(request, call, comm, guards, delivery))
+        operation = Operation(request, call, comm, guards, delivery)
+        operation.buffers = (args, kwargs)
+        self._requests.add(operation)
         return request
 
     def _creator(self, name: str, method: Method) -> Method:
@@ -303,7 +314,7 @@ class Collectives:
                 # It cannot be marked before it exists, and its id cannot wait until then.
                 declared = self._declared(parent, parent.members, call)
                 operation = Operation(made[1], call, parent)
-                operation.then = lambda comm=made[0]: comms.add(comm, declared) if comm else None  # type: ignore[misc]
+                operation.then = functools.partial(comms.add, made[0], declared)
                 self._requests.add(operation)
             return made
 

@@ -58,7 +58,7 @@ class Communicators:
         rank, size = self._recorder.rank, self._recorder.size
         self._keyval = Comm.Create_keyval(nopython=True)
         if (_WORLD.rank, _WORLD.size) == (rank, size):
-            self.add(_WORLD, c.Declared(0, "COMM_WORLD", tuple(range(size)), LIBRARY))
+            self.add(_WORLD, c.Declared(c.COMM_WORLD, "COMM_WORLD", tuple(range(size)), LIBRARY))
             self.add(_SELF, c.Declared(rank + 1, "COMM_SELF", (rank,), LIBRARY))
 
     def add(self, comm: MPI.Intracomm, declared: c.Declared) -> None:

@@ -48,7 +48,7 @@ class Messages:
         patch(comm, _SENDS, self._sender)
         patch(comm, ["Recv", "recv"], self._receiver)
         patch(comm, ["Irecv", "irecv", "Recv_init"], self._poster)
-        patch(comm, ["Sendrecv", "sendrecv", "Sendrecv_replace"], self._exchanger)
+        patch(comm, _EXCHANGES, self._exchanger)
         probes = ["Probe", "probe", "Iprobe", "iprobe"]
         patch(comm, [*probes, "Mprobe", "mprobe", "Improbe", "improbe"], self._prober)
         patch([MPI.Message], probes, self._message_prober)
@@ -59,13 +59,15 @@ class Messages:
     def _call(
         self,
         kind: str,
-        comm: Communicator,
+        comm: Communicator | None,
         name: str,
         caller: FrameType | None,
         envelope: tuple[Any, Any],
         content: Any,
     ) -> c.Call | None:
         """`None` if there is no peer, or MPI will refuse the call."""
+        if comm is None:
+            return None
         try:
             peer, tag = index(envelope[0]), index(envelope[1])
             data = c.PICKLE if name.islower() else self._buffers.data(content)
@@ -101,7 +103,7 @@ class Messages:
         def send(self_: Any, content: Any, dest: Any, tag: Any) -> Any:
             caller = sys._getframe(1).f_back
             comm = self._comms.checked(self_, caller)
-            call = comm and self._call(c.SEND, comm, name, caller, (dest, tag), content)
+            call = self._call(c.SEND, comm, name, caller, (dest, tag), content)
             if comm is None or call is None:
                 result = method(self_, content, dest, tag)
                 if is_persistent:
@@ -148,7 +150,7 @@ class Messages:
         def receive(self_: Any, buf: Any, source: Any, tag: Any, status: Any) -> Any:
             caller = sys._getframe(1).f_back
             comm = self._comms.checked(self_, caller)
-            call = comm and self._call(c.RECEIVE, comm, name, caller, (source, tag), buf)
+            call = self._call(c.RECEIVE, comm, name, caller, (source, tag), buf)
             if comm is None or call is None:
                 return self._unseen(comm, source, method(self_, buf, source, tag, status))
             if self._recorder.reach:
@@ -204,7 +206,7 @@ class Messages:
         def post(self_: Any, buf: Any, source: Any, tag: Any) -> Any:
             caller = sys._getframe(1).f_back
             comm = self._comms.checked(self_, caller)
-            call = comm and self._call(c.RECEIVE, comm, name, caller, (source, tag), buf)
+            call = self._call(c.RECEIVE, comm, name, caller, (source, tag), buf)
             if comm is None or call is None or is_persistent:
                 request = method(self_, buf, source, tag)
                 if is_persistent:
@@ -238,7 +240,7 @@ class Messages:
 
     def _exchanger(self, name: str, method: Method) -> Method:
         receive = Comm.recv if name.islower() else Comm.Recv
-        bind = {"Sendrecv": _sendrecv, "sendrecv": _sendrecv_object}.get(name, _sendrecv_replace)
+        bind = _EXCHANGES[name]
 
         def checked(self_: Any, /, *args: Any, **kwargs: Any) -> Any:
             caller = sys._getframe().f_back
@@ -311,7 +313,7 @@ class Messages:
         recorder, caller, blocks = self._recorder, sys._getframe(1).f_back, name[0] not in "Ii"
         is_needed = blocks or takes or recorder.schedule is not None
         comm = self._comms.checked(self_, caller) if is_needed else None
-        call = comm and self._call(c.RECEIVE, comm, name, caller, envelope, None)
+        call = self._call(c.RECEIVE, comm, name, caller, envelope, None)
         if comm is None or call is None:
             return probe(status)
         call = call._replace(received=None)
@@ -369,3 +371,10 @@ def _sendrecv_replace(
         raise ValueError(buf)
     copy = [view.tobytes(), MPI.Datatype.fromcode(view.format)]
     return _sendrecv(copy, dest, sendtag, buf, source, recvtag, status)
+
+
+_EXCHANGES: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "Sendrecv": _sendrecv,
+    "sendrecv": _sendrecv_object,
+    "Sendrecv_replace": _sendrecv_replace,
+}

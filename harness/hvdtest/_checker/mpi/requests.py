@@ -82,7 +82,8 @@ class Requests:
         self.add = self._operations.add
         self._persistent: dict[int, Persistent | None] = {}
         self._cancelled: set[int] = set()  # The numbers of receives.
-        self._unfinished: list[Any] = []  # Nobody else has these, and MPI may use their buffers.
+        # Requests that nobody else has, with the buffers that MPI may yet use.
+        self._unfinished: list[tuple[Any, object]] = []
 
     def install(self) -> None:
         patch([MPI.Request], [*_TESTS, *_WAITS], self._completion)
@@ -271,7 +272,8 @@ class Requests:
         def checked(self_: Any, /) -> None:
             is_seen = self._pending and frames.owner(sys._getframe().f_back) is not frames.OWN
             if not is_seen or MPI.Is_finalized() or not (operation := self._find([self_])[0][0]):
-                return method(self_)
+                method(self_)
+                return
             call = operation.call
             if name.lower() == "cancel":
                 method(self_)
@@ -280,13 +282,12 @@ class Requests:
                 else:
                     operation.is_matched = True
                     self._recorder.waive(operation.comm, c.SEND)
-                return None
+                return
             self._is_waiting(operation)
             method(self_)
             if operation.delivery and not operation.is_matched:
-                self._unfinished.append(operation)
+                self.keep(None, operation)
             self._lose([operation])
-            return None
 
         return checked
 
@@ -299,13 +300,14 @@ class Requests:
                 if operation.call.kind == c.RECEIVE and operation.thread == get_ident():
                     self._is_waiting(operation)
 
-    def keep(self, request: Any) -> None:
-        self._unfinished.append(request)
+    def keep(self, request: Any, buffers: object = None) -> None:
+        """mpi4py itself keeps only the buffers of messages."""
+        self._unfinished.append((request, buffers))
 
     def end_test(self) -> None:
         self._lose([each for each in list(self._pending.values()) if not each.handle])
         self._operations.end_test()
-        self._unfinished = [each for each in self._unfinished if not _is_over(each)]
+        self._unfinished = [each for each in self._unfinished if not _is_over(each[0])]
 
     def _abandon(self, operation: Operation) -> None:
         if not operation.handle or self._recorder.compiled.refresh():
@@ -317,10 +319,10 @@ class Requests:
             self._is_waiting(operation)
             operation.comm.receives.pop(operation.call.number, None)
         if not _is_over(operation.handle):
-            self.keep(operation.handle)
+            self.keep(operation.handle, operation)
 
 
 def _is_over(request: Any) -> bool:
     with contextlib.suppress(MPI.Exception):
-        return isinstance(request, MPI.Request) and bool(Request.Test(request))
+        return request is not None and bool(Request.Test(request))
     return True

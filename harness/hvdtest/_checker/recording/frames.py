@@ -22,6 +22,7 @@ _PACKAGES = {"hvdlib": OWN, "_hvdbase": OWN, "mpi4py": LIBRARY, "torch": LIBRARY
 _PACKAGES |= {"contextlib": LIBRARY, "typing_extensions": LIBRARY}
 _PACKAGES |= dict.fromkeys(("_pytest", "pluggy", "unittest", "hypothesis", "threading"), RUNNER)
 _TESTS = re.compile(r"(^|\.)(test_|conftest)|_test$")
+_DDP = ("torch.autograd", "torch.nn.parallel.distributed", "torch.distributed.utils")
 _MOST_SITES = 3
 _owners: dict[str, str] = {}
 
@@ -68,6 +69,11 @@ def is_parked(frame: FrameType) -> bool:
     if code.co_name not in ("wait", "join", "_wait_for_tstate_lock"):
         return False
     return frame.f_locals.get("timeout") in (None, -1) or _is_progress_bar(frame)
+
+
+def is_in_ddp(frame: FrameType) -> bool:
+    """Whether this innermost frame may be waiting for the collectives of DDP's C++ code."""
+    return str(frame.f_globals.get("__name__")).startswith(_DDP)
 
 
 def _is_progress_bar(frame: FrameType | None) -> bool:

@@ -24,7 +24,9 @@ class Operation:
     `delivery` has pairs of the program's memory and the copy that the library writes instead.
     """
 
-    __slots__ = ("call", "comm", "delivery", "guards", "handle", "is_matched", "then", "thread")
+    then: Callable[[], None] | None = None
+    buffers: object = None
+    is_matched = False  # It needs no other rank any more.
 
     def __init__(
         self,
@@ -36,8 +38,6 @@ class Operation:
     ) -> None:
         self.handle, self.call, self.comm = handle, call, comm
         self.guards, self.delivery = guards, delivery
-        self.is_matched = False  # It needs no other rank any more.
-        self.then: Callable[[], None] | None = None
         self.thread = get_ident()
 
 
@@ -88,7 +88,8 @@ class Operations:
             return
         alone = _references(Operation(object(), operations[0].call, operations[0].comm))
         for operation in operations:
-            if _references(operation) <= alone and self.pending.pop(id(operation.handle), None):
+            if _references(operation) <= alone:
+                self.pending.pop(id(operation.handle), None)
                 self._abandon(operation)
 
 

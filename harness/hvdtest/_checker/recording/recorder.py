@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from os import sched_yield
 from time import monotonic, sleep
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.board import Board, Entry, fingerprint
@@ -110,8 +110,8 @@ class Recorder:
             batch = self._events[:]
             del self._events[: len(batch)]
             if state or ask or (batch and not self._is_stopped):
-                uses_mpi = "mpi" in self.libraries and self._has_declared
-                self._send(c.Calls(batch, uses_mpi and self.compiled.refresh(), state, ask))
+                has_callers = self.compiled.refresh() if "mpi" in self.libraries else False
+                self._send(c.Calls(batch, has_callers, state, ask))
 
     def declare(self, declared: c.Declared) -> Communicator:
         comm = self.communicators[declared.comm] = Communicator(declared, self.rank)
@@ -144,7 +144,7 @@ class Recorder:
     def waive(self, comm: Communicator | None, kind: str) -> None:
         if comm is not None and kind == c.COLLECTIVE:
             comm.is_waived = True
-        self.log(c.Waived(comm and comm.id, kind))
+        self.log(c.Waived(None if comm is None else comm.id, kind))
 
     def step(
         self, progress: Callable[[], object] | None, *, blocks: bool, takes_turn: bool
@@ -175,6 +175,7 @@ class Recorder:
         """
         self.log(call)
         comm.count = call.number + 1
+        is_agreed: Callable[[], bool]
         if self.board is None:
             entry, is_agreed = None, bool
         else:
@@ -282,12 +283,12 @@ class Recorder:
     def poll(
         self,
         waiting: Waiting,
-        attempt: Callable[[], Any],
+        attempt: Callable[[], _T | None],
         progress: Callable[[], object] | None,
         *,
         ask_after: float | None = None,
         until: float | None = None,
-    ) -> Any:
+    ) -> _T | None:
         """Return a true result, or `None` on a release or after `until` seconds.
 
         Only a library that needs no `progress` lets the thread sleep.
@@ -320,7 +321,7 @@ class Recorder:
     # What the worker and its listener call.
 
     def end_test(self) -> None:
-        if self._has_declared and self.is_on:
+        if self.libraries and self.is_on:
             for library in list(self.libraries.values()):
                 library.end_test()
             self.report(None, is_at_link=True)
@@ -328,16 +329,17 @@ class Recorder:
 
     def report(self, survey: int | None, *, is_at_link: bool) -> None:
         """The log is read last, so it has whatever led to these waits."""
-        waits = dict(self._waits)
+        waits, stacks = dict(self._waits), sys._current_frames()
+        del stacks[get_ident()]  # With its own frame, it would hold the others in a cycle.
+        is_in_ddp = self._main in stacks and frames.is_in_ddp(stacks[self._main])
         quiet = {*waits, self.listener, *([self._main] if is_at_link else [])}
         is_running = not (self.is_on or self._is_stopped) or not all(
-            thread in quiet or frames.is_parked(frame)
-            for thread, frame in sys._current_frames().items()
+            thread in quiet or frames.is_parked(frame) for thread, frame in stacks.items()
         )
         blocked = tuple(each.wait for each in waits.values() if each.answer is None)
         is_running |= len(blocked) < len(waits)
         state = c.RankState(
-            survey, blocked, is_running, is_at_link, self._receives(), self._counts()
+            survey, blocked, is_running, is_at_link, is_in_ddp, self._receives(), self._counts()
         )
         self.flush(state)
 

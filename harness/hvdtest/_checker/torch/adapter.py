@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from hvdtest._checker.recording import frames
@@ -31,7 +30,6 @@ from hvdtest._shared import calls as c
 __tracebackhide__ = True
 
 LIBRARY = "torch"
-_CPU = torch.device("cpu")
 _C10D = sys.modules[internals.MODULE].__file__
 # Frames between a function of torch.distributed and its caller.
 _DECORATORS = ("torch.distributed.c10d_logger", "typing_extensions", "warnings")
@@ -52,6 +50,8 @@ class _Group:
     reference: Callable[[], Any]
     is_gloo: bool
     is_in_call: bool = False
+    uncounted: int = 0  # What Gloo has counted beside the collectives since the last restart.
+    uncounted_calls: int = 0  # Under way.
     messages: Counter[tuple[str, int]] = field(default_factory=Counter)
 
 
@@ -125,12 +125,30 @@ class Adapter:
         wrappers = dict.fromkeys(arguments.COLLECTIVES, self._collective)
         wrappers |= dict.fromkeys(("send", "recv", "recv_anysource"), self._message)
         wrappers |= dict.fromkeys(("shutdown", "abort", "set_timeout"), self._unsettler)
+        wrappers["monitored_barrier"] = lambda _, method: method
         for name, wrap in wrappers.items():
             if (method := getattr(kind, name, None)) and not hasattr(method, "is_checked"):
-                wrapper: Any = functools.wraps(method)(wrap(name, method))
+                inner = method if wrap == self._collective else self._uncounted(method)
+                wrapper: Any = functools.wraps(method)(wrap(name, inner))
                 wrapper.is_checked = True
                 internals.never_compiled(wrapper)
                 setattr(kind, name, wrapper)
+
+    def _uncounted(self, method: Method) -> Method:
+        """Some versions of Gloo count messages too, which differ from rank to rank."""
+
+        def run(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if (group := self._groups.get(id(pg))) is None or not group.is_gloo:
+                return method(pg, *args, **kwargs)
+            group.uncounted_calls += 1
+            before = internals.count_calls(pg)
+            try:
+                return method(pg, *args, **kwargs)
+            finally:
+                group.uncounted += internals.count_calls(pg) - before
+                group.uncounted_calls -= 1
+
+        return run
 
     def _unsettler(self, name: str, method: Method) -> Method:
         """After these, the group's calls end in ways that the checker cannot foresee."""
@@ -201,9 +219,16 @@ class Adapter:
         call = c.Call(
             c.COLLECTIVE,
             comm.id,
-            internals.count_collectives(pg, _CPU) if is_counted else comm.count,
-            *(function or name, frames.sites(user), recorder.origin, terms.root, c.ANY),
-            *(terms.sent, terms.received, terms.operation, terms.op),
+            internals.count_calls(pg) - group.uncounted if is_counted else comm.count,
+            function or name,
+            frames.sites(user),
+            recorder.origin,
+            terms.root,
+            c.ANY,
+            terms.sent,
+            terms.received,
+            terms.operation,
+            terms.op,
             is_on_host and not (is_async or is_timed),
         )
         is_agreed = recorder.enter(comm, call, None)
@@ -256,9 +281,16 @@ class Adapter:
             function, user = _entry_point(caller)
             is_unbuffered = kind == c.SEND and recorder.is_strict and not group.is_gloo
             call = c.Call(
-                *(kind, group.host.id, next(recorder.numbers), function or name),
-                *(frames.sites(user), recorder.origin, peer, int(tag)),
-                *((data, None) if kind == c.SEND else (None, data)),
+                kind,
+                group.host.id,
+                next(recorder.numbers),
+                function or name,
+                frames.sites(user),
+                recorder.origin,
+                peer,
+                int(tag),
+                data if kind == c.SEND else None,
+                None if kind == c.SEND else data,
                 op=c.UNBUFFERED if is_unbuffered else None,
             )
             is_programs = frames.owner(user) is frames.USER and function not in _BLOCKING
@@ -314,12 +346,13 @@ class Adapter:
         """Receives are logged when they are posted, or when their source is known."""
 
     def counts(self) -> dict[int, int]:
-        groups = ((group, group.reference()) for group in list(self._groups.values()))
-        return {
-            group.host.id: internals.count_collectives(pg, _CPU)
-            for group, pg in groups
-            if group.is_gloo and pg is not None
-        }
+        counts = {}
+        for group in list(self._groups.values()):
+            if group.is_gloo and (pg := group.reference()) is not None:
+                count = internals.count_calls(pg)
+                if not group.uncounted_calls:  # In this order, it is never too high.
+                    counts[group.host.id] = count - group.uncounted
+        return counts
 
     def end_test(self) -> None:
         self._operations.end_test()
@@ -330,6 +363,8 @@ class Adapter:
         self._epoch = epoch
         for group in list(self._groups.values()):
             group.messages.clear()
+            if group.is_gloo and (pg := group.reference()) is not None:
+                group.uncounted = internals.count_calls(pg)
 
     def _abandon(self, operation: Operation) -> None:
         self._recorder.log(c.Abandoned(operation.call, self._recorder.origin.test))

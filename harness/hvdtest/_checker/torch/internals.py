@@ -29,14 +29,21 @@ def around_creation(
 
 def is_gloo(group: Any) -> bool:
     """Whether its CPU tensors go to Gloo, which counts the collectives of C++ code too."""
-    import torch
-
-    cpu = torch.device("cpu")
+    cpu = _cpu()
     return cpu in group._device_types and type(group._get_backend(cpu)).__name__.endswith("Gloo")
 
 
-def count_collectives(group: Any, cpu: Any) -> int:
-    return int(group._get_backend(cpu)._get_sequence_number_for_group())
+def count_calls(group: Any) -> int:
+    """Of a group for which `is_gloo` holds."""
+    count: int = group._get_backend(_cpu())._get_sequence_number_for_group()
+    return count
+
+
+@functools.cache
+def _cpu() -> Any:
+    import torch
+
+    return torch.device("cpu")
 
 
 def version(tensor: Any) -> int | None:

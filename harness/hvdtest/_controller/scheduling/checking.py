@@ -99,12 +99,12 @@ class Checker:
             self._asks[rank, wait.serial] = _Ask(rank, wait, now)
         self._unread.clear()
         current = self._ranks.current
+        surveys = self._surveys
+        has_ended = surveys.end_if_due(now)
         for comm in [comm for comm in self.model.comms.values() if comm.order.disputed]:
             self._settle_dispute(comm, now)
         if not (self.model.comms or self._asks) or not current:
             return math.inf
-        surveys = self._surveys
-        has_ended = surveys.end_if_due(now)
         for run in set(current.values()):
             if run.was_interrupted and run.between_examples.issuperset(run.ranks):
                 self.leftovers.clear(run)
@@ -143,6 +143,9 @@ class Checker:
 
     def _settle_dispute(self, comm: Comm, now: float) -> None:
         order, calls = comm.order, comm.order.disputed
+        if len(calls) < len(comm.members):
+            self._settle_unseen(comm, now)
+            return
         held = {rank: ask for rank in calls if (ask := self._ask_about(rank, calls[rank]))}
         has_waited = now > self._disputed_since.setdefault(comm, now) + _MARGIN
         about_to_ask = (calls.keys() - held.keys()) & self._ranks.current.keys()
@@ -171,6 +174,23 @@ class Checker:
             self._raise_in(run, blocked, {rank: run.how_left(rank) for rank in ahead}, now)
         else:
             self._refuse(comm, calls, difference or "", now)
+
+    def _settle_unseen(self, comm: Comm, now: float) -> None:
+        """Some members have made a call in C++ code. DDP's never pairs with a barrier."""
+        surveys, calls = self._surveys, comm.order.disputed
+        unseen = [rank for rank in comm.members if rank not in calls]
+        run = self._ranks.current.get(unseen[0])
+        if run and all(call.operation == "barrier" and call.blocks for call in calls.values()):
+            if surveys.began < self._disputed_since.setdefault(comm, now) or surveys.is_open:
+                return
+            states = [surveys.states.get(rank) for rank in unseen]
+            if all(state and state.is_in_ddp for state in states):
+                if all(surveys.unchanged_for(rank) > 2 * _MARGIN for rank in unseen):
+                    others = dict.fromkeys(calls, "waits in barrier()")
+                    run.hang = wording.unseen_collective(comm, unseen, others)
+                return
+        self._disputed_since.pop(comm, None)
+        self.model.waive([comm], c.COLLECTIVE)
 
     def _ask_about(self, rank: int, call: Call) -> _Ask | None:
         return next((a for a in self._asks.values() if (a.rank, a.call) == (rank, call)), None)
@@ -299,7 +319,7 @@ class Checker:
             if not (gone := parked & counts.keys()) or comm.declared.times_out:
                 continue
             number = min(counts[rank] for rank in gone)
-            ahead = [r for r in counts if counts[r] > number and not steady[r].is_at_link]
+            ahead = [r for r in counts if counts[r] > number and steady[r].is_in_ddp]
             run = self._ranks.current.get(next(iter(ahead), -1))
             if run and not (run.has_failed or comm.order.is_waived or comm.order.at(number)):
                 others = {rank: self._describe(rank, run) for rank in gone}
