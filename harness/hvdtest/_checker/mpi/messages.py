@@ -155,7 +155,10 @@ class Messages:
                 return self._unseen(comm, source, method(self_, buf, source, tag, status))
             if self._recorder.reach:
                 self._step(comm, blocks=True, sends=False)
-            self._await(self_, call, source, tag)
+            if not Comm.Iprobe(self_, source, tag):
+                if name == "Recv":
+                    _try_receive(self_, buf, source, tag)
+                self._await(self_, call, source, tag)
             return self._take(
                 comm, call, status, functools.partial(method, self_, buf, source, tag)
             )
@@ -248,7 +251,9 @@ class Messages:
                 return method(self_, *args, **kwargs)
             try:
                 content, dest, sendtag, buf, source, tag, status = bind(*args, **kwargs)
-            except (TypeError, ValueError, BufferError):
+                if not name.islower():
+                    _try_receive(self_, buf, source, tag)
+            except Exception:
                 content = dest = sendtag = buf = source = tag = status = None
             sending = self._call(c.SEND, comm, name, caller, (dest, sendtag), content)
             receiving = self._call(c.RECEIVE, comm, name, caller, (source, tag), buf)
@@ -340,6 +345,11 @@ class Messages:
             return request
 
         return checked
+
+
+def _try_receive(comm: Any, buf: Any, source: Any, tag: Any) -> None:
+    """Raise what mpi4py would about these arguments, before anything is sent or waited for."""
+    Request.Free(Comm.Recv_init(comm, buf, source, tag))
 
 
 def _sendrecv(
