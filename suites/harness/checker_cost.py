@@ -1,17 +1,18 @@
 """What the checker adds to a call, and to memory: python suites/harness/checker_cost.py
 
-Each loop runs on two ranks, with `--ranks-check=off` and `on` in turn. A time is the median over
-those runs, for one call on one rank, and includes the controller's work where it takes their cores.
+Each loop runs on two ranks, with `--ranks-check=off` and `on` in turn. Each figure is the median
+over those runs. A mean includes the controller's work, where that takes the ranks' cores.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import numpy as np
 
 LOOPS = """
 import json, os, resource, time
@@ -35,9 +36,12 @@ def record(name, value):
 
 def measure(name, calls, step, repeats):
     for n in range(repeats // 10): step(n)
-    start = time.perf_counter()
-    for n in range(repeats): step(n)
-    record(name, (time.perf_counter() - start) / repeats / calls * 1e6)
+    clock = [time.perf_counter()]
+    for n in range(repeats):
+        step(n)
+        clock.append(time.perf_counter())
+    times = np.diff(clock) / calls * 1e6
+    record(name, [np.median(times), times.mean()])
 
 def test_mpi():
     peer = 1 - rank
@@ -104,10 +108,13 @@ def main():
         for _ in range(repeats):
             for check, results in runs.items():
                 results.append(run(folder, check, "not memory"))
-        print(f"{'microseconds a call':<28}{'off':>8}{'on':>8}{'added':>8}")
+        print(
+            f"{'microseconds a call':<28}{'median: off':>12}{'added':>8}{'mean: off':>12}{'added':>8}"
+        )
         for name in runs["on"][0]:
-            off, on = (statistics.median(each[name] for each in runs[check]) for check in runs)
-            print(f"{name:<28}{off:8.1f}{on:8.1f}{on - off:8.1f}")
+            off, on = (np.median([each[name] for each in runs[check]], axis=0) for check in runs)
+            cells = (f"{base:12.1f}{added:8.1f}" for base, added in zip(off, on - off, strict=True))
+            print(f"{name:<28}{''.join(cells)}")
         for name, growth in run(folder, "on", "memory").items():
             print(f"Over a million calls, {name} grew by {growth:.1f} MiB")
 

@@ -6,8 +6,10 @@ the same one, and asks the controller when it cannot see that for itself.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 ANY: Final = -1  # A wildcard source or tag, and the root of a collective that has none.
 # Kinds of call, and phases of a test. Plain values, as enums are slow to pickle.
@@ -65,6 +67,32 @@ class Call(NamedTuple):
         return self.peer in (ANY, source) and self.tag in (ANY, tag)
 
 
+# As `Call(*fields)`, in a third of the time.
+make_call: Callable[[tuple[Any, ...]], Call] = functools.partial(tuple.__new__, Call)
+
+
+class Terms(NamedTuple):
+    """What the members must agree on in a collective.
+
+    `source` and `target` are arguments of which it reads, or writes, every byte.
+    """
+
+    operation: str = ""
+    root: int = ANY
+    op: str | None = None
+    sent: Data | None = None
+    received: Data | None = None
+    source: Any = None
+    target: Any = None
+
+    def as_call(
+        self, comm: int, number: int, name: str, sites: Sites, origin: Origin, *, blocks: bool
+    ) -> Call:
+        operation, root, op, sent, received, _, _ = self
+        where = (COLLECTIVE, comm, number, name, sites, origin)
+        return make_call((*where, root, ANY, sent, received, operation, op, blocks))
+
+
 @dataclass(frozen=True)
 class Declared:
     """A communicator or process group. `members` are ranks of the test."""
@@ -111,8 +139,16 @@ class Overwritten:
 Event = Call | Declared | Freed | Waived | Abandoned | Overwritten
 
 
-@dataclass(frozen=True)
-class Wait:
+def pack(events: list[Event]) -> list[Any]:
+    """Plain tuples are pickled several times as fast."""
+    return [event[:] if type(event) is Call else event for event in events]
+
+
+def unpack(events: list[Any]) -> list[Event]:
+    return [make_call(event) if type(event) is tuple else event for event in events]
+
+
+class Wait(NamedTuple):
     """A thread that is blocked in `name` until all of `needs` complete, or any one."""
 
     serial: int
@@ -143,7 +179,8 @@ class RankState:
 class Calls:
     """`ask` waits for `Release` or `Interrupt`."""
 
-    events: list[Event]
+    events: list[Any]  # Packed.
+    agreed: dict[int, int]  # By communicator: up to where collectives may be missing, as agreed.
     has_compiled_callers: bool
     state: RankState | None = None
     ask: Wait | None = None

@@ -24,6 +24,7 @@ class Order:
         self.disputed: dict[int, Call] = {}
         self.reached = dict.fromkeys(members, 0)  # How many each has begun, seen or not.
         self._members = members
+        self._agreed = 0
         self._queues: dict[int, deque[Call]] = {rank: deque() for rank in members}
 
     def __bool__(self) -> bool:
@@ -34,13 +35,19 @@ class Order:
             self._queues[rank].append(call)
             self.reached[rank] = call.number + 1
 
+    def note_agreed(self, rank: int, count: int) -> None:
+        """A rank has seen all members make the same call, the last of `count`."""
+        self._agreed = max(self._agreed, count)
+        self.reached[rank] = max(self.reached[rank], count)
+
     def advance(self) -> None:
         queues, horizon = self._queues, min(self.reached.values())
         while not self.disputed and (heads := {r: q[0] for r, q in queues.items() if q}):
             if (number := min(call.number for call in heads.values())) >= horizon:
                 break
             calls = {rank: call for rank, call in heads.items() if call.number == number}
-            if len(calls) < len(queues) or self.difference(calls) or are_of_different_tests(calls):
+            is_unseen = len(calls) < len(queues) and number >= self._agreed
+            if is_unseen or self.difference(calls) or are_of_different_tests(calls):
                 self.disputed = calls
             else:
                 for rank in calls:

@@ -72,7 +72,7 @@ class Model:
     def read(self, rank: int, message: c.Calls) -> None:
         self.has_compiled_callers |= message.has_compiled_callers
         touched: set[Comm] = set()
-        for event in message.events:
+        for event in c.unpack(message.events):
             if not isinstance(event, Call):
                 self._apply(rank, event)
             elif (comm := self.comms.get(event.comm)) is None:
@@ -82,6 +82,10 @@ class Model:
                 touched.add(comm)
             elif other := comm.channels.add(comm.places[rank], event):
                 self._compare(comm, rank, event, other)
+        for identity, count in message.agreed.items():
+            if comm := self.comms.get(identity):
+                comm.order.note_agreed(rank, count)
+                touched.add(comm)
         if (state := message.state) is not None:
             self.receives[rank] = state.receives
             for comm in filter(None, map(self.comms.get, state.counts)):

@@ -78,11 +78,10 @@ class Messages:
             return None
         if not (tag >= 0 or (tag == ANY_TAG and not is_send)):
             return None
-        return c.Call(
-            *(kind, comm.id, next(recorder.numbers), name, frames.sites(caller), recorder.origin),
-            *(c.ANY if peer < 0 else peer, c.ANY if tag < 0 else tag),
-            *((data, None) if is_send else (None, data)),
-        )
+        where = (kind, comm.id, next(recorder.numbers), name, frames.sites(caller), recorder.origin)
+        if is_send:
+            return c.make_call((*where, peer, tag, data, None, "", None, False))
+        return c.make_call((*where, max(peer, c.ANY), max(tag, c.ANY), None, data, "", None, False))
 
     def _unseen(self, comm: Communicator | None, peer: Any, result: Any) -> Any:
         """After a call that was expected to fail or do nothing."""

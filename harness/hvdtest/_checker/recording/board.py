@@ -21,8 +21,8 @@ _MASK = (1 << _HALF) - 1
 Picker = Callable[[memoryview], tuple[int, ...]]
 
 
-@functools.cache
-def fingerprint(*names: str | None) -> int:
+@functools.lru_cache(256)
+def fingerprint(*names: object) -> int:
     """Python's own hash of a string differs between processes."""
     return zlib.crc32(repr(names).encode())
 
@@ -33,23 +33,28 @@ def picker(ranks: Sequence[int]) -> Picker:
 
 
 class Entry:
-    __slots__ = ("_pick", "_row", "_word")
+    __slots__ = ("_counts", "_pick", "_row", "_word")
 
-    def __init__(self, row: memoryview, pick: Picker, word: int) -> None:
-        self._row, self._pick, self._word = row, pick, word
+    def __init__(self, row: memoryview, pick: Picker, word: int, counts: Entry | None) -> None:
+        self._row, self._pick, self._word, self._counts = row, pick, word, counts
 
     def is_agreed(self) -> bool:
         words = self._pick(self._row)
-        return words.count(self._word) == len(words)
+        if words.count(self._word) < len(words):
+            return False
+        return self._counts is None or self._counts.is_balanced()
 
     def is_disputed(self) -> bool:
         own = self._word
-        return any(0 < word ^ own <= _MASK for word in self._pick(self._row))
+        for word in self._pick(self._row):  # noqa: SIM110 - a generator takes thrice as long
+            if 0 < word ^ own <= _MASK:
+                return True
+        return False
 
     def is_balanced(self) -> bool:
         """Whether all have posted, and their signatures add up to zero."""
         words = self._pick(self._row)[1:]
-        return all(word ^ self._word <= _MASK for word in words) and not sum(words) & _MASK
+        return min(words) >> _HALF == max(words) >> _HALF and not sum(words) & _MASK
 
 
 class Board:
@@ -65,9 +70,11 @@ class Board:
         self._rows = [words[row * size : (row + 1) * size] for row in range(_ROWS)]
         self.statuses = words[_ROWS * size :]
 
-    def post(self, stream: int, position: int, signature: int, pick: Picker) -> Entry:
-        """The positions of one stream take successive rows."""
+    def post(
+        self, stream: int, position: int, signature: int, pick: Picker, counts: Entry | None = None
+    ) -> Entry:
+        """The positions of one stream take successive rows. Agreement needs balanced `counts`."""
         row = self._rows[(stream + position) % _ROWS]
         key = hash((stream, position, self.epoch)) & _MASK | 1
         row[self._rank] = word = key << _HALF | signature & _MASK
-        return Entry(row, pick, word)
+        return Entry(row, pick, word, counts)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Hashable
 from itertools import islice
 
-from hvdtest._checker.recording.board import picker
-from hvdtest._shared.calls import Call, Declared
+from hvdtest._checker.recording.board import Picker, picker
+from hvdtest._shared.calls import Call, Data, Declared
 
 # Finding the receives that one may have overtaken takes a look at each.
 _MOST_COMPARED = 64
@@ -28,10 +29,18 @@ class Communicator:
         self._is_shuffled = False
         self._children: Counter[Hashable] = Counter()
 
+    @functools.cached_property
+    def pick_one(self) -> list[Picker]:
+        return [picker([member]) for member in self.members]
+
     def child_id(self, members: tuple[int, ...], tag: int = 0) -> int:
         """The same on all members, which make communicators from this one in the same order."""
         self._children[members, tag] += 1
         return hash((self.id, members, tag, self._children[members, tag]))
+
+    def balance(self, sent: Data | None, received: Data | None) -> int:
+        """A number that sums to zero over the members, if each receives what the others send."""
+        return _balance(self.rank, self.size, sent, received)
 
     def match(self, call: Call, source: int, tag: int) -> Call:
         """Return `call` with the envelope of its message, for the log.
@@ -40,6 +49,8 @@ class Communicator:
         the two may differ, element types are forgotten.
         """
         receives = self.receives
+        if not receives and call.peer == source and call.tag == tag:
+            return call
         received = receives.get(call.number, call).received
         for earlier in list(islice(receives.values(), _MOST_COMPARED)):
             if earlier.number >= call.number:
@@ -56,3 +67,14 @@ class Communicator:
         if call.peer == source and call.tag == tag and call.received is received:
             return call
         return call._replace(peer=source, tag=tag, received=received)
+
+
+@functools.lru_cache(64)
+def _balance(rank: int, size: int, sent: Data | None, received: Data | None) -> int:
+    def sizes(data: Data | None) -> list[tuple[int, int]]:
+        each = () if data is None else data[1] if isinstance(data[1], tuple) else (data[1],) * size
+        return [(peer, count) for peer, count in enumerate(each) if count]
+
+    total = sum(hash((rank, peer, count)) for peer, count in sizes(sent))
+    total -= sum(hash((peer, rank, count)) for peer, count in sizes(received))
+    return total + bool(sent and received and sent[0] != received[0])

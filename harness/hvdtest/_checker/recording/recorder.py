@@ -7,11 +7,10 @@ import os
 import sys
 import threading
 from _thread import get_ident
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from os import sched_yield
 from time import monotonic, sleep
+from types import FrameType
 from typing import Protocol, TypeVar
 
 from hvdtest._checker.recording import frames
@@ -22,16 +21,15 @@ from hvdtest._checker.recording.compiled import CompiledCallers
 from hvdtest._checker.recording.schedule import Schedule
 from hvdtest._errors import CallError, PeerStoppedError
 from hvdtest._shared import calls as c
-from hvdtest._shared.calls import Call
+from hvdtest._shared.calls import Call, Terms
 
 __tracebackhide__ = True
 
 _T = TypeVar("_T")
 VERDICTS = (CallError, PeerStoppedError)
 _BATCH = 512
-# Polls before a wait is worth telling anyone about.
-_SPINS = 32
-_ASK_AFTER = 0.01
+_SPINS = 100
+ASK_AFTER = 0.01
 _REFRESH_INTERVAL = 0.05
 _LONGEST_SLEEP = 0.001
 
@@ -49,13 +47,28 @@ class Library(Protocol):
 
 
 class Waiting:
-    """A wait of this rank. The listener sets `answer`."""
+    """A context in which the thread is among `waits`. The listener sets `answer`."""
 
-    __slots__ = ("answer", "wait")
+    __slots__ = ("_outer", "_schedule", "_waits", "answer", "wait")
 
-    def __init__(self, wait: c.Wait) -> None:
-        self.wait = wait
+    def __init__(self, wait: c.Wait, waits: dict[int, Waiting], schedule: Schedule | None) -> None:
+        self.wait, self._waits, self._schedule = wait, waits, schedule
         self.answer: c.Release | c.Interrupt | None = None
+
+    def __enter__(self) -> Waiting:
+        self._outer = self._waits.get(thread := get_ident())  # A signal handler may make calls.
+        self._waits[thread] = self
+        if self._schedule is not None:
+            self._schedule.note_blocked()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._outer is None:
+            del self._waits[get_ident()]
+        else:
+            self._waits[get_ident()] = self._outer
+        if self._schedule is not None:
+            self._schedule.note_busy()
 
     def raise_if_interrupted(self) -> None:
         if isinstance(answer := self.answer, c.Interrupt):
@@ -82,6 +95,7 @@ class Recorder:
         self.listener = 0  # The thread that answers the controller.
         self._send = send
         self._events: list[c.Event] = []
+        self._agreed: dict[int, int] = {}  # By communicator: the collectives not in the log.
         self._flushing = threading.RLock()
         self._waits: dict[int, Waiting] = {}  # By thread.
         self._main = get_ident()
@@ -107,11 +121,13 @@ class Recorder:
 
     def flush(self, state: c.RankState | None = None, ask: c.Wait | None = None) -> None:
         with self._flushing:
+            # Read first, as it vouches for what the log has before it.
+            agreed = {comm: self._agreed.pop(comm) for comm in list(self._agreed)}
             batch = self._events[:]
             del self._events[: len(batch)]
-            if state or ask or (batch and not self._is_stopped):
+            if state or ask or ((batch or agreed) and not self._is_stopped):
                 has_callers = self.compiled.refresh() if "mpi" in self.libraries else False
-                self._send(c.Calls(batch, has_callers, state, ask))
+                self._send(c.Calls(c.pack(batch), agreed, has_callers, state, ask))
 
     def declare(self, declared: c.Declared) -> Communicator:
         comm = self.communicators[declared.comm] = Communicator(declared, self.rank)
@@ -125,15 +141,17 @@ class Recorder:
         self,
         parent: Communicator,
         members: tuple[int, ...],
-        call: Call,
+        tag: int,
+        terms: Terms,
+        name: str,
         progress: Callable[[], object] | None,
     ) -> None:
         """Hold a call that makes a communicator, and is collective over its `members` alone."""
-        if (comm := parent.forming.get((members, call.tag))) is None:
-            identity = hash((parent.id, members, call.tag))
+        if (comm := parent.forming.get((members, tag))) is None:
+            identity = hash((parent.id, members, tag))
             declared = c.Declared(identity, "", members, parent.library, is_forming=True)
-            comm = parent.forming[members, call.tag] = self.declare(declared)
-        self.enter(comm, call._replace(comm=comm.id, number=comm.count), progress)
+            comm = parent.forming[members, tag] = self.declare(declared)
+        self.enter(comm, comm.count, terms, name, sys._getframe(1), progress)
 
     def forget(self, comm: Communicator) -> None:
         for forming in comm.forming.values():
@@ -166,49 +184,74 @@ class Recorder:
     # Collectives.
 
     def enter(
-        self, comm: Communicator, call: Call, progress: Callable[[], object] | None
-    ) -> Callable[[], bool]:
-        """Log a collective, and return once the library may have it.
+        self,
+        comm: Communicator,
+        number: int,
+        terms: Terms,
+        name: str,
+        caller: FrameType | None,
+        progress: Callable[[], object] | None,
+    ) -> None:
+        """Hold a blocking collective until all members have come to it.
 
-        A blocking one is held until all members have come to it, and another only if one is seen
-        to differ. Returns a test of whether all have come.
+        One on which they are soon seen to agree is only counted, which is most of the saving.
         """
+        comm.count = number + 1
+        entry = None if self.board is None else self._post(self.board, comm, number, terms)
+        is_holding = self.holds and not comm.is_waived
+        if entry is not None and (entry.is_agreed() or (is_holding and self.spin(entry.is_agreed))):
+            self._agreed[comm.id] = number + 1
+            return
+        call = terms.as_call(comm.id, number, name, frames.sites(caller), self.origin, blocks=True)
         self.log(call)
-        comm.count = call.number + 1
-        is_agreed: Callable[[], bool]
-        if self.board is None:
-            entry, is_agreed = None, bool
-        else:
-            entry, is_agreed = self._post(self.board, comm, call)
-        if not self.holds or comm.is_waived or is_agreed():
-            return is_agreed
-        is_disputed = entry is not None and entry.is_disputed()
-        if call.blocks or is_disputed:
-            try:
-                self.hold(comm, call, is_agreed, progress, is_urgent=is_disputed or entry is None)
-            except BaseException as error:
-                comm.count = call.number
-                if not isinstance(error, VERDICTS):
-                    self.waive(comm, c.COLLECTIVE)
-                raise
-        return is_agreed
+        if is_holding:
+            self._hold_before_start(comm, call, entry, progress)
 
-    def _post(
-        self, board: Board, comm: Communicator, call: Call
-    ) -> tuple[Entry, Callable[[], bool]]:
-        sent, received = call.sent, call.received
+    def start(
+        self,
+        comm: Communicator,
+        number: int,
+        terms: Terms,
+        name: str,
+        caller: FrameType | None,
+        progress: Callable[[], object] | None,
+    ) -> tuple[Call, Entry | None]:
+        """Log any other collective. It is held only if a member is seen to differ."""
+        comm.count = number + 1
+        call = terms.as_call(comm.id, number, name, frames.sites(caller), self.origin, blocks=False)
+        self.log(call)
+        entry = None if self.board is None else self._post(self.board, comm, number, terms)
+        if entry is not None and entry.is_disputed() and self.holds and not comm.is_waived:
+            self._hold_before_start(comm, call, entry, progress)
+        return call, entry
+
+    def _post(self, board: Board, comm: Communicator, number: int, terms: Terms) -> Entry:
+        operation, root, op, sent, received = terms[:5]
         kind, size = sent or received or (None, 0)
-        test, phase = call.origin
-        terms = (fingerprint(call.operation, call.op, kind), call.peer, test, phase == c.BODY)
-        if not call.operation.endswith(c.VARYING):
-            entry = board.post(comm.id, call.number, hash((terms, size)), comm.pick)
-            return entry, entry.is_agreed
-        # What is sent and what is received cancel out over the members, if their counts agree.
-        balance = sum(hash((comm.rank, *part)) for part in _parts(sent, comm.size))
-        balance -= sum(hash((peer, comm.rank, n)) for peer, n in _parts(received, comm.size))
-        counts = board.post(~comm.id, call.number, balance, comm.pick)
-        entry = board.post(comm.id, call.number, hash(terms), comm.pick)
-        return entry, lambda: entry.is_agreed() and counts.is_balanced()
+        signature = (fingerprint(operation, op, kind, self.origin), root)
+        if not operation.endswith(c.VARYING):
+            # A rank that would receive other than it sends must not seem to agree.
+            own = comm.rank + 1 if sent and received and sent != received else 0
+            return board.post(comm.id, number, hash((signature, size, own)), comm.pick)
+        counts = board.post(~comm.id, number, comm.balance(sent, received), comm.pick)
+        return board.post(comm.id, number, hash(signature), comm.pick, counts)
+
+    def _hold_before_start(
+        self,
+        comm: Communicator,
+        call: Call,
+        entry: Entry | None,
+        progress: Callable[[], object] | None,
+    ) -> None:
+        is_agreed = bool if entry is None else entry.is_agreed
+        is_urgent = entry is None or entry.is_disputed()
+        try:
+            self.hold(comm, call, is_agreed, progress, is_urgent=is_urgent)
+        except BaseException as error:
+            comm.count = call.number
+            if not isinstance(error, VERDICTS):
+                self.waive(comm, c.COLLECTIVE)
+            raise
 
     def hold(
         self,
@@ -218,19 +261,22 @@ class Recorder:
         progress: Callable[[], object] | None,
         *,
         is_urgent: bool,
-        is_held: bool = True,
     ) -> None:
-        """Wait until `is_ready`, or until the controller answers."""
-        for _ in range(0 if is_urgent else _SPINS):
-            if is_ready():
-                return
-            sched_yield()
-        with self.waiting(call.name, call.sites, (call,), is_held=is_held) as waiting:
-            self.poll(waiting, is_ready, progress, ask_after=0 if is_urgent else _ASK_AFTER)
+        """Before the library is called, wait until `is_ready` or the controller answers."""
+        with self.waiting(call.name, call.sites, (call,), is_held=True) as waiting:
+            self.poll(waiting, is_ready, progress, ask_after=0 if is_urgent else ASK_AFTER)
         if isinstance(waiting.answer, c.Release) and waiting.answer.waived:
             comm.is_waived = True
 
     # Waits.
+
+    def spin(self, attempt: Callable[[], _T | None]) -> _T | None:
+        """Try for a moment, before the wait is worth telling anyone about."""
+        for _ in range(_SPINS):
+            if result := attempt() or attempt():
+                return result
+            sched_yield()
+        return None
 
     def wait(
         self,
@@ -241,17 +287,14 @@ class Recorder:
         needs_all: bool = True,
     ) -> _T:
         """Repeat `attempt`, which lets MPI progress, until it has a true result."""
-        for _ in range(_SPINS):
-            if result := attempt():
-                return result
-            sched_yield()
+        if result := attempt() or self.spin(attempt):
+            return result
         sites = frames.sites(sys._getframe(1))
         with self.waiting(name, sites, (), needs_all=needs_all) as waiting:
             while not (result := self.poll(waiting, attempt, bool, until=_REFRESH_INTERVAL)):
-                waiting.wait = replace(waiting.wait, needs=tuple(needs()))
+                waiting.wait = waiting.wait._replace(needs=tuple(needs()))
         return result
 
-    @contextmanager
     def waiting(
         self,
         name: str,
@@ -261,24 +304,12 @@ class Recorder:
         needs_all: bool = True,
         is_held: bool = False,
         is_native: bool = False,
-    ) -> Iterator[Waiting]:
-        thread, serial = get_ident(), next(self.numbers)
-        is_main = thread == self._main
-        outer = self._waits.get(thread)  # A signal handler may make calls.
-        waiting = self._waits[thread] = Waiting(
-            c.Wait(serial, name, sites, needs, needs_all, is_main, is_held, is_native)
+    ) -> Waiting:
+        is_main = get_ident() == self._main
+        wait = c.Wait(
+            next(self.numbers), name, sites, needs, needs_all, is_main, is_held, is_native
         )
-        if self.schedule is not None:
-            self.schedule.note_blocked()
-        try:
-            yield waiting
-        finally:
-            if outer is None:
-                del self._waits[thread]
-            else:
-                self._waits[thread] = outer
-            if self.schedule is not None:
-                self.schedule.note_busy()
+        return Waiting(wait, self._waits, self.schedule)
 
     def poll(
         self,
@@ -360,17 +391,10 @@ class Recorder:
                 waiting.answer = message
 
     def restart(self, epoch: int) -> None:
+        self._agreed.clear()
         if self.board is not None:
             self.board.epoch = epoch
         for comm in list(self.communicators.values()):
             comm.count, comm.is_waived = 0, False
         for library in list(self.libraries.values()):
             library.restart(epoch)
-
-
-def _parts(data: c.Data | None, size: int) -> Iterable[tuple[int, int]]:
-    """Each peer that gets or gives any bytes, with their number."""
-    if data is None:
-        return ()
-    sizes = data[1] if isinstance(data[1], tuple) else (data[1],) * size
-    return ((peer, n) for peer, n in enumerate(sizes) if n)

@@ -19,7 +19,7 @@ from typing import Any
 import torch.distributed as dist
 
 from hvdtest._checker.recording import frames
-from hvdtest._checker.recording.board import fingerprint, picker
+from hvdtest._checker.recording.board import fingerprint
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation, Operations
 from hvdtest._checker.recording.recorder import Recorder
@@ -84,9 +84,8 @@ class Adapter:
             0 < (given.get("timeout") or dist.default_pg_timeout).total_seconds() <= _SHORT_TIMEOUT
         )
         if self._default and recorder.is_on and not times_out and "gloo" in backend:
-            where = (c.COLLECTIVE, 0, 0, "new_group", sites, recorder.origin)
-            call = c.Call(*where, operation=f"new_group {name}", blocks=True)
-            recorder.await_members(self._default.host, members, call, None)
+            terms = c.Terms(f"new_group {name}")
+            recorder.await_members(self._default.host, members, 0, terms, "new_group", None)
         made = create()
         self._made[name, members] += 1
         identity = hash((fingerprint(name), members, self._made[name, members], self._epoch))
@@ -197,7 +196,7 @@ class Adapter:
     ) -> Any:
         recorder, pg = self._recorder, args[0]
         options = kwargs.get("opts", args[-1])
-        tensor = next(arguments.tensors_in(args), None)
+        tensor = arguments.first_tensor(args)
         is_on_host = tensor.is_cpu if tensor is not None else _is_host_barrier(group, options)
         comm = group.host if is_on_host else group.devices
         is_counted = is_on_host and group.is_gloo
@@ -216,39 +215,29 @@ class Adapter:
         is_timed = name == "barrier" and _has_timeout(options, kwargs)
         if recorder.reach:
             recorder.step(None, blocks=not is_async, takes_turn=is_async)
-        call = c.Call(
-            c.COLLECTIVE,
-            comm.id,
-            internals.count_calls(pg) - group.uncounted if is_counted else comm.count,
-            function or name,
-            frames.sites(user),
-            recorder.origin,
-            terms.root,
-            c.ANY,
-            terms.sent,
-            terms.received,
-            terms.operation,
-            terms.op,
-            is_on_host and not (is_async or is_timed),
-        )
-        is_agreed = recorder.enter(comm, call, None)
+        number = internals.count_calls(pg) - group.uncounted if is_counted else comm.count
+        if is_on_host and not (is_async or is_timed):
+            recorder.enter(comm, number, terms, function or name, user, None)
+            return self._call(comm, method, args, kwargs)
+        call, entry = recorder.start(comm, number, terms, function or name, user, None)
         # C++ may keep a work that torch's own code hands it, or be the caller of a Python group.
         is_followed = is_async and is_on_host and not is_timed and frames.owner(user) is frames.USER
         flight = None
         if is_followed and (function or type(pg) is dist.ProcessGroup):
             flight = Flight(recorder, self._operations, comm, call)
-            flight.is_agreed = is_agreed
+            flight.entry = entry
             self._prepare(flight, group, terms, args)
-        try:
-            work = method(*args, **kwargs)
-        except Exception:
-            recorder.waive(comm, c.COLLECTIVE)
-            raise
+        work = self._call(comm, method, args, kwargs)
         return work if flight is None or work is None else flight.begin(work, is_programs=True)
 
-    def _prepare(
-        self, flight: Flight, group: _Group, terms: arguments.Terms, args: list[Any]
-    ) -> None:
+    def _call(self, comm: Communicator, method: Method, args: list[Any], kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except Exception:  # The library may or may not have counted it.
+            self._recorder.waive(comm, c.COLLECTIVE)
+            raise
+
+    def _prepare(self, flight: Flight, group: _Group, terms: c.Terms, args: list[Any]) -> None:
         if terms.source is not None:
             flight.guard(terms.source)
         if terms.sent is None and terms.received is None:
@@ -335,7 +324,7 @@ class Adapter:
         stream = hash((comm.id, ends, call.tag))
         group.messages[key := (call.kind, stream % _CHANNELS)] += 1
         size = (call.sent or call.received or (None, 0))[1]
-        pick = picker([comm.members[call.peer]])
+        pick = comm.pick_one[call.peer]
         entry = board.post(stream, group.messages[key], hash(size), pick)
         if self._recorder.holds and entry.is_disputed():
             self._recorder.hold(comm, call, bool, None, is_urgent=True)
@@ -412,7 +401,7 @@ def _has_timeout(options: Any, kwargs: Mapping[str, Any]) -> bool:
     return timeout is not None and timeout.total_seconds() > 0
 
 
-def _is_written_unnoticed(terms: arguments.Terms, args: list[Any]) -> bool:
+def _is_written_unnoticed(terms: c.Terms, args: list[Any]) -> bool:
     """In other cases Gloo finishes with torch's own operations, which count as changes."""
     return (
         terms.operation in ("allreduce", "broadcast")

@@ -5,27 +5,17 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._shared import calls as c
+from hvdtest._shared.calls import Terms
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _ops: dict[int, str] = {}
-
-
-class Terms(NamedTuple):
-    """`source` is a tensor that the call reads and never changes."""
-
-    operation: str
-    root: int = c.ANY
-    op: str | None = None
-    sent: c.Data | None = None
-    received: c.Data | None = None
-    source: Tensor | None = None
 
 
 @functools.cache
@@ -171,6 +161,14 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for member in value:
             yield from tensors_in(member)
+
+
+def first_tensor(arguments: list[Any]) -> Tensor | None:
+    """Of a method's, which begin with the group."""
+    first = arguments[1] if len(arguments) > 1 else None
+    if type(first) is list and first:
+        first = first[0]
+    return first if type(first) is Tensor else next(tensors_in(arguments), None)
 
 
 def memory(tensor: Tensor) -> memoryview | None:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from hvdtest._checker.recording import frames
+from hvdtest._checker.recording.board import Entry
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation, Operations
-from hvdtest._checker.recording.recorder import VERDICTS, Recorder
+from hvdtest._checker.recording.recorder import ASK_AFTER, VERDICTS, Recorder, Waiting
 from hvdtest._checker.torch import arguments, internals
 from hvdtest._checker.torch.work import CheckedWork
 from hvdtest._errors import is_secondary
@@ -36,7 +37,7 @@ class Flight:
     ) -> None:
         self.work: Any = None
         self.results: list[Any] | None = None
-        self.is_agreed: Callable[[], bool] = bool
+        self.entry: Entry | None = None
         self._recorder, self._operations = recorder, operations
         self._operation = Operation(None, call, comm)
         self._storages: list[tuple[Tensor, int]] = []
@@ -89,48 +90,59 @@ class Flight:
         if recorder.reach:
             recorder.reach(c.LIBRARY_WAIT)
         try:
-            if call.kind == c.COLLECTIVE:
-                self._await_members()
-            elif call.op == c.UNBUFFERED and recorder.holds:
-                recorder.hold(self._operation.comm, call, bool, None, is_urgent=True, is_held=False)
-            result = self._wait_in_library(wait)
+            result = (
+                self._wait_for_all(wait) if call.kind == c.COLLECTIVE else self._wait_for_peer(wait)
+            )
         except Exception as error:
             if not isinstance(error, VERDICTS):
                 recorder.waive(self._operation.comm, c.SEND)
-            self._operation.comm.receives.pop(call.number if call.kind == c.RECEIVE else -1, None)
+            if call.kind == c.RECEIVE:
+                self._operation.comm.receives.pop(call.number, None)
             self.hand_over()
             raise
         self.complete()
         return result
 
-    def _await_members(self) -> None:
-        comm, call = self._operation.comm, self._operation.call
+    def _wait_for_all(self, wait: Callable[[], Any]) -> Any:
+        recorder, entry = self._recorder, self.entry
+        is_held = recorder.holds and not self._operation.comm.is_waived
+        if is_held and not (entry and recorder.spin(entry.is_agreed)):
+            with self._waiting(is_native=False) as waiting:
+                recorder.poll(waiting, self._is_ready, None, ask_after=ASK_AFTER if entry else 0)
+        try:
+            return wait()
+        except RuntimeError as error:
+            with self._waiting(is_native=False) as waiting:
+                self._await_verdict(waiting, error)
+            raise
 
-        def is_ready() -> bool:
-            return self.is_agreed() or bool(self.work.is_completed())
+    def _is_ready(self) -> object:
+        return (self.entry is not None and self.entry.is_agreed()) or self.work.is_completed()
 
-        if self._recorder.holds and not comm.is_waived and not is_ready():
-            is_urgent = self._recorder.board is None
-            self._recorder.hold(comm, call, is_ready, None, is_urgent=is_urgent, is_held=False)
-
-    def _wait_in_library(self, wait: Callable[[], Any]) -> Any:
+    def _wait_for_peer(self, wait: Callable[[], Any]) -> Any:
         """The controller ends this wait by having the peer make the missing call."""
-        recorder, call = self._recorder, self._operation.call
-        with recorder.waiting(*self._place_of_wait(), (call,), is_native=True) as waiting:
+        if self._operation.call.op == c.UNBUFFERED and self._recorder.holds:
+            with self._waiting(is_native=False) as waiting:
+                self._recorder.poll(waiting, bool, None, ask_after=0)
+        with self._waiting(is_native=True) as waiting:
             try:
                 result = wait()
             except RuntimeError as error:
-                if recorder.holds and is_secondary(error):
-                    recorder.poll(waiting, bool, None, until=_WAIT_FOR_VERDICT)
+                self._await_verdict(waiting, error)
                 raise
         waiting.raise_if_interrupted()
         return result
 
-    def _place_of_wait(self) -> tuple[str, c.Sites]:
+    def _await_verdict(self, waiting: Waiting, error: RuntimeError) -> None:
+        if self._recorder.holds and is_secondary(error):
+            self._recorder.poll(waiting, bool, None, until=_WAIT_FOR_VERDICT)
+
+    def _waiting(self, *, is_native: bool) -> Waiting:
         call = self._operation.call
-        return (
-            ("wait", frames.sites(sys._getframe(1))) if self._handle() else (call.name, call.sites)
+        name, sites = (
+            ("wait", frames.sites(sys._getframe(3))) if self._handle() else (call.name, call.sites)
         )
+        return self._recorder.waiting(name, sites, (call,), is_native=is_native)
 
     def note_incomplete(self) -> None:
         if self._recorder.schedule is not None:
@@ -150,7 +162,9 @@ class Flight:
             source = internals.source_rank(self.work)
             self._recorder.log(operation.comm.match(call, source, call.tag))
         self._operations.pending.pop(id(self._handle()), None)
-        if any(tensor.data_ptr() != address for tensor, address in self._storages):
+        if self._storages and any(
+            tensor.data_ptr() != address for tensor, address in self._storages
+        ):
             return
         if self._version is not None and internals.version(self._version[0]) != self._version[1]:
             operation.guards = ()

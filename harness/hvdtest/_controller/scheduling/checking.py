@@ -143,7 +143,7 @@ class Checker:
 
     def _settle_dispute(self, comm: Comm, now: float) -> None:
         order, calls = comm.order, comm.order.disputed
-        if len(calls) < len(comm.members):
+        if len(calls) < len(comm.members) and not order.difference(calls):
             self._settle_unseen(comm, now)
             return
         held = {rank: ask for rank in calls if (ask := self._ask_about(rank, calls[rank]))}
