@@ -14,8 +14,9 @@ Point = Literal["step", "wait", "init", "shutdown"]
 class Fault:
     """Something that happens to `rank` just before its step number `step`, counted from 0.
 
-    A step is a call of `world.step()` or the submission of an hvdlib operation. `at` counts
-    hvdlib's waits, inits or shutdowns instead. A blocking call waits after it has been submitted.
+    A step is a call of `world.step()`, a call of mpi4py or torch.distributed that communicates, or
+    the submission of an hvdlib operation. `at` counts waits, or hvdlib's inits or shutdowns,
+    instead. A blocking call is a step and then a wait.
 
     Actions: "kill" sends SIGKILL; "exit" ends the process with `code` and no clean-up; "stop"
     freezes it, for `seconds` or for good; "raise" raises `InjectedFaultError`; "delay" sleeps

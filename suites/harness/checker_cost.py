@@ -108,9 +108,8 @@ def main():
         for _ in range(repeats):
             for check, results in runs.items():
                 results.append(run(folder, check, "not memory"))
-        print(
-            f"{'microseconds a call':<28}{'median: off':>12}{'added':>8}{'mean: off':>12}{'added':>8}"
-        )
+        headings = "".join(f"{name + ': off':>12}{'added':>8}" for name in ("median", "mean"))
+        print(f"{'microseconds a call':<28}{headings}")
         for name in runs["on"][0]:
             off, on = (np.median([each[name] for each in runs[check]], axis=0) for check in runs)
             cells = (f"{base:12.1f}{added:8.1f}" for base, added in zip(off, on - off, strict=True))

@@ -153,6 +153,7 @@ class Connections:
     def _serve_prompt(self, console: Console) -> None:
         self.send(self.alive, StopTimer())
         console.serve(lambda rank, typed: self.send([rank], typed))
+        self._read_ready(0)  # Or ranks would seem to have been silent all that time.
 
     def raise_if_interrupted(self) -> None:
         """For an idle group, whose launcher may be told to stop while another runs a test."""

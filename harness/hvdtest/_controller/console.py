@@ -68,6 +68,9 @@ class Console:
         answer(rank, m.Typed(prompt.serial, line))
         return True
 
+    def say(self, text: str) -> None:
+        self._write(f"{text}\n")
+
     def _label(self, rank: int) -> str:
         return f"[rank {rank}] " if self._size > 1 else ""
 

@@ -39,7 +39,8 @@ class CheckedCalls:
         after_import(torch_internals.MODULE, self._intercept_torch)
 
     def _intercept_mpi(self, mpi: ModuleType) -> None:
-        if hasattr(getattr(mpi, "Comm", None), "fromhandle"):  # From mpi4py 4.
+        is_recent = hasattr(getattr(mpi, "Comm", None), "fromhandle")  # From mpi4py 4.
+        if is_recent and "mpi" not in self._recorder.libraries:
             vars(sys.modules["mpi4py"]).setdefault("MPI", mpi)
             from hvdtest._checker.mpi.adapter import Adapter
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 
@@ -22,6 +23,7 @@ class Order:
     def __init__(self, members: Sequence[int]) -> None:
         self.is_waived = False
         self.disputed: dict[int, Call] = {}
+        self.disputed_at = 0.0
         self.reached = dict.fromkeys(members, 0)  # How many each has begun, seen or not.
         self._members = members
         self._agreed = 0
@@ -48,7 +50,7 @@ class Order:
             calls = {rank: call for rank, call in heads.items() if call.number == number}
             is_unseen = len(calls) < len(queues) and number >= self._agreed
             if is_unseen or self.difference(calls) or are_of_different_tests(calls):
-                self.disputed = calls
+                self.disputed, self.disputed_at = calls, time.monotonic()
             else:
                 for rank in calls:
                     queues[rank].popleft()

@@ -49,6 +49,19 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
+class Crossing:
+    """A message from one test to another, which may have been meant for neither."""
+
+    comm: Comm
+    send: Call
+    receive: Call
+
+    @property
+    def tests(self) -> list[int]:
+        return sorted((self.send.origin.test, self.receive.origin.test))
+
+
+@dataclass(frozen=True)
 class Misuse:
     """What one rank has noticed about a request."""
 
@@ -65,6 +78,7 @@ class Model:
     def __init__(self) -> None:
         self.comms: dict[int, Comm] = {}
         self.noted: list[Mismatch | Misuse] = []
+        self.crossings: list[Crossing] = []
         self.receives: dict[int, tuple[Call, ...]] = {}  # Each rank's posted ones.
         self.has_compiled_callers = False
         self.needs_restart = False
@@ -113,6 +127,8 @@ class Model:
 
     def _compare(self, comm: Comm, rank: int, call: Call, other: Call) -> None:
         send, receive = (call, other) if call.kind == c.SEND else (other, call)
+        if send.origin.test != receive.origin.test and len(self.crossings) < _MOST_NOTED:
+            self.crossings.append(Crossing(comm, send, receive))
         if send.sent != receive.received and (
             difference := messages.difference(send, receive, allows_shorter=comm.is_mpi)
         ):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from _hvdbase.ranks import group_ranks, name_ranks
 from hvdtest._checker.analysis.deadlock import Blocked, Need
-from hvdtest._checker.analysis.model import Comm, Mismatch, Misuse
+from hvdtest._checker.analysis.model import Comm, Crossing, Mismatch, Misuse
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
 from hvdtest._shared.datatypes import width
@@ -42,6 +42,16 @@ def unreceived(comm: Comm, sends: Sequence[tuple[int, Call]]) -> str:
     count = "a message was" if len(sends) == 1 else f"{len(sends)} messages were"
     headline = f"{count} never received on {_comm(comm)}: {_call(comm, first)} on rank {rank}"
     return "\n".join([headline, *_calls(comm, sends)])
+
+
+def taken_from_later(crossing: Crossing, test: str) -> str:
+    comm, receive = crossing.comm, crossing.receive
+    sender, receiver = comm.members[receive.peer], comm.members[crossing.send.peer]
+    headline = (
+        f"deadlock: rank {receiver} waited in {_call(comm, receive)} for rank {sender}, which had "
+        f"left the test, and took a message that {test} then lacked"
+    )
+    return "\n".join([headline, *_calls(comm, [(receiver, receive), (sender, crossing.send)])])
 
 
 def misuses(found: Sequence[Misuse]) -> str:

@@ -121,7 +121,8 @@ class Adapter:
         if kind in self._patched:
             return
         self._patched.add(kind)
-        wrappers = dict.fromkeys(arguments.COLLECTIVES, self._collective)
+        wrappers: dict[str, Callable[[str, Method], Method]] = {}
+        wrappers |= dict.fromkeys(arguments.COLLECTIVES, self._collective)
         wrappers |= dict.fromkeys(("send", "recv", "recv_anysource"), self._message)
         wrappers |= dict.fromkeys(("shutdown", "abort", "set_timeout"), self._unsettler)
         wrappers["monitored_barrier"] = lambda _, method: method

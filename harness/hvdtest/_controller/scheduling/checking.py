@@ -60,7 +60,6 @@ class Checker:
         self._surveys = Surveys()
         self._asks: dict[tuple[int, int], _Ask] = {}
         self._unread: list[tuple[int, c.Wait]] = []
-        self._disputed_since: dict[Comm, float] = {}
         self._epochs = itertools.count(1)
         # To do once the ranks have heard that they are to raise, as it ends their waits.
         self._counterparts: list[tuple[float, Comm, int, Call]] = []
@@ -144,14 +143,13 @@ class Checker:
     def _settle_dispute(self, comm: Comm, now: float) -> None:
         order, calls = comm.order, comm.order.disputed
         if len(calls) < len(comm.members) and not order.difference(calls):
-            self._settle_unseen(comm, now)
+            self._settle_unseen(comm)
             return
         held = {rank: ask for rank in calls if (ask := self._ask_about(rank, calls[rank]))}
-        has_waited = now > self._disputed_since.setdefault(comm, now) + _MARGIN
-        about_to_ask = (calls.keys() - held.keys()) & self._ranks.current.keys()
-        if not has_waited and any(calls[rank].blocks for rank in about_to_ask):
+        has_waited = now > order.disputed_at + _LONGEST_SILENCE
+        silent = (calls.keys() - held.keys()) & self._ranks.current.keys()
+        if not has_waited and any(calls[r].blocks and calls[r].origin.test >= 0 for r in silent):
             return
-        del self._disputed_since[comm]
         difference = order.difference(calls)
         first = (
             min(call.origin.test for call in calls.values() if call.origin.test >= 0)
@@ -175,13 +173,13 @@ class Checker:
         else:
             self._refuse(comm, calls, difference or "", now)
 
-    def _settle_unseen(self, comm: Comm, now: float) -> None:
+    def _settle_unseen(self, comm: Comm) -> None:
         """Some members have made a call in C++ code. DDP's never pairs with a barrier."""
         surveys, calls = self._surveys, comm.order.disputed
         unseen = [rank for rank in comm.members if rank not in calls]
         run = self._ranks.current.get(unseen[0])
         if run and all(call.operation == "barrier" and call.blocks for call in calls.values()):
-            if surveys.began < self._disputed_since.setdefault(comm, now) or surveys.is_open:
+            if surveys.began < comm.order.disputed_at or surveys.is_open:
                 return
             states = [surveys.states.get(rank) for rank in unseen]
             if all(state and state.is_in_ddp for state in states):
@@ -189,7 +187,6 @@ class Checker:
                     others = dict.fromkeys(calls, "waits in barrier()")
                     run.hang = wording.unseen_collective(comm, unseen, others)
                 return
-        self._disputed_since.pop(comm, None)
         self.model.waive([comm], c.COLLECTIVE)
 
     def _ask_about(self, rank: int, call: Call) -> _Ask | None:

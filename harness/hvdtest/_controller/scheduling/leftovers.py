@@ -30,10 +30,28 @@ class Leftovers:
 
     def is_undecided(self, run: TestRun) -> bool:
         """Whether it has sent messages that a later test or a wider fixture may yet receive."""
-        return not run.not_passed and any(
+        if run.not_passed or run.was_interrupted:
+            return False
+        return any(each.tests[0] == run.number for each in self._model.crossings) or any(
             not self._is_due(run, comm) and self._unreceived(run, comm)
             for comm in self._model.comms.values()
         )
+
+    def assign_crossings(self, runs: Sequence[TestRun]) -> None:
+        """If a test lacks a message or has one over, an earlier one that it dealt with is to blame."""
+        by_number, kept = {run.number: run for run in runs}, []
+        for crossing in self._model.crossings:
+            comm, send = crossing.comm, crossing.send
+            earlier, later = map(by_number.get, crossing.tests)
+            if earlier is None or later is None:
+                continue
+            if not later.is_complete:
+                kept.append(crossing)
+            elif send.origin.test == earlier.number:
+                comm.channels.put_in_place(crossing.receive.peer, send, later.number)
+            elif later.has_deadlocked and crossing.receive.origin.phase == c.BODY:
+                earlier.findings.append(wording.taken_from_later(crossing, later.test.case.nodeid))
+        self._model.crossings = kept
 
     def _is_due(self, run: TestRun, comm: Comm) -> bool:
         return (

@@ -90,7 +90,7 @@ class TestRun:
         self._timers: dict[int, tuple[float, float]] = {}
         self._needing_everyone: dict[int, float] = {}
         self._stopped_at = self._grace_from = self._abort_at = math.inf
-        self._failed_late = self._shown_early = False
+        self._failed_late = self._shown_early = self._is_debugged = False
         self._joins = 0
         self._raised, self._has_raised = "", False
 
@@ -144,6 +144,10 @@ class TestRun:
     def has_failed(self) -> bool:
         return self.needs_unblocking or self._has_raised
 
+    @property
+    def has_deadlocked(self) -> bool:
+        return self._raised.startswith("deadlock")
+
     def how_left(self, rank: int) -> str:
         if rank not in self.test.indices:
             return "does not have this test"
@@ -166,6 +170,7 @@ class TestRun:
         """After time at a debugger's prompt."""
         self.clock = time.monotonic()
         self._timers.clear()
+        self._is_debugged = True
 
     def serves(self, rank: int) -> bool:
         return rank in self.in_fixture and bool(self.overtaken or self.set_up - {rank})
@@ -243,7 +248,7 @@ class TestRun:
 
     def _set_timer(self, rank: int, limit: float, left: float | None) -> None:
         self._timers.pop(rank, None)
-        if left is not None:
+        if left is not None and not self._is_debugged:
             self._timers[rank] = (time.monotonic() + left, limit)
             if self._limits.is_default:
                 self.timeout = max(self.timeout, limit + self._limits.timeout)

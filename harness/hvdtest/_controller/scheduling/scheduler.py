@@ -28,6 +28,7 @@ from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Outcome
 
 _POLL_INTERVAL = 0.1
+_LONGEST_SILENCE = 5.0
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Scheduler:
         self._quitters: set[int] = set()
         self._kept: dict[Test, TestRun] = {}
         self._catching_up, self._may_finish = False, True
+        self._explained: TestRun | None = None
         self._checker = Checker(connections, self)
         self._is_undecided = False  # The first test waits for a later one to receive its messages.
 
@@ -162,18 +164,34 @@ class Scheduler:
     def _settle(self) -> None:
         """Judge what the tests that are over have left behind, unless later ones may change it."""
         leftovers, self._is_undecided = self._checker.leftovers, False
+        leftovers.assign_crossings(self._runs)
         for run in self._runs:
             if run.is_settled or not run.is_complete or self._checker.is_deciding():
                 continue
             is_final = False
-            if not self._catching_up and leftovers.is_undecided(run):
-                is_over = self._is_idle() and not self._successor(self._runs[-1])
-                is_final = is_over or any(each.failing for each in self._runs)
-                if not is_final:
+            if leftovers.is_undecided(run) and not (self._catching_up or self._needs_clean_up()):
+                last = self._runs[-1]
+                if not self._is_idle() or self._successor(last):
                     self._is_undecided = True
+                    self._explain_delay(run)
                     continue
+                is_final = not any(end.has_wide_fixtures for end in last.finished.values())
             leftovers.settle(run, is_final=is_final)
             run.is_settled = True
+
+    def _needs_clean_up(self) -> bool:
+        """The controller does that only between tests that it has been handed."""
+        last = self._runs[-1]
+        is_dirty = any(end.library.dirty for end in last.finished.values())
+        return is_dirty or not last.set_up.issuperset(last.failing)
+
+    def _explain_delay(self, run: TestRun) -> None:
+        console = self._connections.console
+        is_new = run is self._runs[0] and run is not self._explained
+        if console and is_new and self._runs[-1].began > run.clock + _LONGEST_SILENCE:
+            self._explained = run
+            text = "has left a message, so results wait until it is received or the run ends"
+            console.say(f"{run.test.case.nodeid} {text}")
 
     def _run_until(self, is_over: Callable[[], bool]) -> None:
         wake_at = -math.inf

@@ -1,0 +1,453 @@
+"""The checker of calls among tests, fixtures and settings. Single programs are in the corpus."""
+
+import re
+import subprocess
+from textwrap import dedent
+
+import pytest
+
+from jobs.job import tool
+
+pytestmark = pytest.mark.ranks(1)
+
+MPI = """\
+import os, threading, time
+import numpy as np, pytest, hvdtest
+from mpi4py import MPI
+comm, rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
+"""
+TORCH = """\
+import datetime, time
+import pytest, torch, torch.distributed as dist
+pytestmark = pytest.mark.ranks(2)
+
+@pytest.fixture
+def rank():
+    dist.init_process_group("gloo")
+    yield dist.get_rank()
+    dist.destroy_process_group()
+"""
+
+
+def write(project, source, header=MPI):
+    project.write(header + dedent(source))
+
+
+def test_a_deadlock_says_who_waits_for_whom_and_where(project, np):
+    write(
+        project,
+        """
+        def halo(row):
+            return row.recv(source=1 - row.rank, tag=8)
+
+        @pytest.mark.ranks(3)
+        def test_stuck(world):
+            row = comm.Split(rank > 0)
+            if rank == 0:
+                world.barrier()
+            row.send("left over", 1 - row.rank, tag=7)
+            halo(row)
+
+        @pytest.mark.ranks(3)
+        def test_after(): assert comm.allreduce(1) == 3
+        """,
+    )
+    run = project.run(np=np)
+    assert run.outcomes == {"test_stuck": "failed", "test_after": "passed"}
+    row = "the communicator of ranks 1, 2 from Split at test_it.py:11"
+    assert (
+        f"  rank 1: waits for rank 2 in recv(source=1, tag=8) on {row}\n"
+        "    test_it.py:7: return row.recv(source=1 - row.rank, tag=8)\n"
+        "    test_it.py:15: halo(row)\n"
+        f"  rank 2: waits for rank 1 in recv(source=0, tag=8) on {row}\n"
+    ) in run["test_stuck"].text
+    assert f"Sent and not received:\n  rank 1: send(dest=1, tag=7) on {row}" in run.out
+
+
+def test_checks_can_be_turned_off_and_a_finding_cannot_be_caught(project):
+    write(
+        project,
+        """
+        def disagree(): comm.Allreduce(MPI.IN_PLACE, np.zeros(1), MPI.MAX if rank else MPI.SUM)
+
+        @pytest.mark.ranks(2)
+        def test_caught():
+            with pytest.raises(hvdtest.CallError, match="disagree in op"):
+                disagree()
+
+        @pytest.mark.ranks(2, check=False)
+        def test_unchecked():
+            disagree()
+            if rank == 0: comm.send(1, 1)
+
+        @pytest.mark.ranks(2)
+        def test_after_it():
+            assert rank == 0 or comm.recv() == 1
+            comm.Barrier()
+
+        @pytest.mark.ranks(2, check="strict")
+        def test_strict():
+            comm.send(1, 1 - rank)
+            comm.recv()
+
+        @pytest.mark.ranks(2)
+        @pytest.mark.xfail
+        def test_expected(): comm.Irecv(np.zeros(1))
+        """,
+    )
+    assert list(project.run().outcomes.values()) == [
+        *("failed", "passed", "passed", "failed", "xfailed")
+    ]
+    off = project.run("--ranks-check= Off", "-k", "caught or strict")
+    assert "DID NOT RAISE" in off["test_caught"].message
+    assert off["test_strict"].outcome == "passed"
+    assert "'maybe', not on, off or strict" in project.run("--ranks-check=maybe").out
+
+
+def test_an_unmarked_suite_has_each_error_charged_to_its_own_test(project, on_two):
+    write(
+        project,
+        """
+        def test_message_for_later():
+            if rank == 0: comm.send("later", 1, tag=1)
+
+        def test_between(): comm.Barrier()
+
+        def test_receives_it():
+            assert rank == 0 or comm.recv(tag=1) == "later"
+
+        def test_skips_a_collective():
+            if rank == 0: comm.Barrier()
+
+        def test_same_collective(): comm.Barrier()
+
+        def test_waits_in_vain():
+            if rank == 0: comm.recv(source=1, tag=2)
+
+        def test_another_collective(): assert comm.allreduce(1) == 2
+
+        def test_message_for_nobody():
+            if rank == 0: comm.send("never", 1, tag=3)
+
+        def test_gets_that_one_for_its_own():
+            comm.recv(tag=3) if rank else comm.send("own", 1, tag=3)
+
+        def test_takes_a_later_message():
+            if rank: comm.recv(tag=4)
+
+        def test_is_robbed():
+            comm.recv(tag=4) if rank else comm.send("own", 1, tag=4)
+            comm.Barrier()
+
+        def test_last(): assert comm.allreduce(1) == 2
+        """,
+    )
+    run = on_two("--ranks-timeout=30")
+    failed = {name: each.message for name, each in run.tests.items() if each.outcome != "passed"}
+    assert len(run.tests) == 12
+    assert list(failed) == [
+        *("test_skips_a_collective", "test_waits_in_vain", "test_message_for_nobody"),
+        *("test_takes_a_later_message", "test_is_robbed"),
+    ]
+    assert "Barrier() for rank 1, which has left the test" in failed["test_skips_a_collective"]
+    assert "recv(source=1, tag=2) for rank 1, which has left" in failed["test_waits_in_vain"]
+    assert "test_is_robbed then lacked" in failed["test_takes_a_later_message"]
+    assert "never received on COMM_WORLD: send(dest=1, tag=3)" in failed["test_message_for_nobody"]
+
+
+def test_fixtures_may_keep_requests_and_receive_what_tests_send(project, np):
+    write(
+        project,
+        """
+        pytestmark = pytest.mark.ranks(3)
+
+        @pytest.fixture(scope="module")
+        def mailbox():
+            posted = []
+            yield posted
+            for request in posted: request.Cancel()
+            MPI.Request.Waitall(posted)
+            assert rank != 0 or [comm.recv(source=1, tag=5) for _ in "ab"] == [0, 1]
+
+        @pytest.mark.parametrize("n", range(2))
+        def test_logs(mailbox, n):
+            mailbox.append(comm.Irecv(np.zeros(1), tag=9))
+            if rank == 1: comm.send(n, 0, tag=5)
+        """,
+    )
+    run = project.run(np=np)
+    assert (run.status, list(run.outcomes.values())) == (0, ["passed"] * 2)
+
+
+def test_peers_of_a_failed_rank_are_freed_and_leave_nothing_behind(project):
+    write(
+        project,
+        """
+        from hypothesis import given, settings, strategies as st
+        pytestmark = pytest.mark.ranks(3)
+
+        def test_fails():
+            pending = comm.Irecv(np.zeros(100), tag=1), rank == 0 and comm.Ibarrier()
+            comm.send("stale", (rank + 1) % 3, tag=2)
+            assert rank != 1, "the cause"
+            comm.Send(np.zeros(1 << 20), 1, tag=3)
+
+        def test_finds_nothing():
+            comm.Ibarrier().Wait()
+            assert comm.sendrecv(rank, (rank + 1) % 3, 1) == (rank - 1) % 3
+
+        @settings(database=None)
+        @given(st.integers(0, 1000))
+        def test_shrinks(n):
+            comm.send(n, (rank + 1) % 3)
+            assert rank != 1 or n < 77
+            assert comm.recv() == n
+            comm.Barrier()
+        """,
+    )
+    run = project.run(np=3, plugins=["hypothesispytest"])
+    assert list(run.outcomes.values()) == ["failed", "passed", "failed"]
+    assert run["test_fails"].message.startswith("rank 1: AssertionError: the cause")
+    assert "waits for rank 1 in Send(1048576 x float64, dest=1, tag=3)" in run["test_fails"].text
+    assert "ranks 0, 2 failed only because of this" in run["test_fails"].text
+    assert "n=77," in run["test_shrinks"].text
+
+
+def test_a_compiled_library_may_make_the_matching_call(project):
+    (project.path / "peer.c").write_text(
+        "#include <mpi.h>\n"
+        "int take(void) { int n; MPI_Recv(&n, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);"
+        " MPI_Barrier(MPI_COMM_WORLD); return n; }\n"
+    )
+    build = [tool("mpicc"), "-shared", "-fPIC", "peer.c", "-o", "peer.so"]
+    subprocess.run(build, cwd=project.path, check=True)
+    write(
+        project,
+        """
+        import ctypes
+        pytestmark = pytest.mark.ranks(2)
+
+        @pytest.mark.parametrize("load", ["CDLL", "PyDLL"])
+        def test_mixed(load):
+            if rank == 0:
+                comm.Send(np.array([7], np.int32), 1)
+                comm.Barrier()
+            else:
+                assert getattr(ctypes, load)("./peer.so").take() == 7
+            assert comm.allreduce(1) == 2
+
+        def test_still_found():
+            comm.Allreduce(MPI.IN_PLACE, np.zeros(1), MPI.MAX if rank else MPI.SUM)
+        """,
+    )
+    run = project.run()
+    assert list(run.outcomes.values()) == ["passed", "passed", "failed"]
+    assert "disagree in op" in run["test_still_found"].message
+
+
+def test_ranks_on_several_hosts_agree_through_the_controller(project, monkeypatch):
+    monkeypatch.setenv("HVDTEST_HOST", "127.0.0.1")
+    write(
+        project,
+        """
+        def test_root(): comm.bcast(1, root=rank)
+        def test_cycle(): comm.Barrier() if rank else comm.recv()
+        def test_right():
+            assert [comm.allreduce(n) for n in range(20)] == list(range(0, 40, 2))
+            comm.Ibarrier().Wait()
+        """,
+    )
+    project.write(
+        main="""
+        import os, sys
+        import pytest
+        from mpi4py import MPI
+
+        os.environ["MPI_LOCALNRANKS"] = os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = "1"
+        sys.exit(pytest.main(sys.argv[1:]))
+        """
+    )
+    run = project.run(np=2, python=["main.py"])
+    assert list(run.outcomes.values()) == ["failed", "failed", "passed"]
+    assert "disagree in root" in run["test_root"].message
+    assert "deadlock" in run["test_cycle"].message
+    assert not list(project.path.glob("tmp/*/board"))
+
+
+def test_memory_does_not_grow_with_calls(project):
+    write(
+        project,
+        """
+        import gc
+
+        @pytest.mark.ranks(2)
+        def test_many():
+            one, other, counts = np.ones(1), np.ones(1), []
+            for n in range(12_000):
+                MPI.Request.Waitall([comm.Irecv(other, 1 - rank, n), comm.Isend(one, 1 - rank, n)])
+                comm.Iallreduce(one, other).Wait()
+                if n % 10 == 0: comm.Dup().Free()
+                if n in (1999, 11_999): counts.append(len(gc.get_objects()))
+            assert counts[1] - counts[0] < 2000
+        """,
+    )
+    assert project.run().outcomes == {"test_many": "passed"}
+
+
+def test_seeds_choose_matches_and_completions_and_a_replay_repeats_them(project):
+    write(
+        project,
+        """
+        import torch, torch.distributed as dist
+        pytestmark = pytest.mark.ranks(3, seeds=12)
+
+        @pytest.fixture(scope="module", autouse=True)
+        def group():
+            dist.init_process_group("gloo")
+            yield
+            dist.destroy_process_group()
+
+        def test_posted_wildcards():
+            got = np.zeros((2, 1))
+            requests = [comm.Irecv(each) for each in got] if rank == 0 else []
+            comm.Barrier()
+            time.sleep(0.03 * (rank == 2))
+            if rank: comm.Send(np.full(1, float(rank)), 0)
+            MPI.Request.Waitall(requests)
+            assert rank or got.ravel().tolist() == [1, 2]
+
+        def test_torch_wildcards():
+            time.sleep(0.03 * (rank == 2))
+            if rank: dist.send(torch.ones(1), 0)
+            assert rank or [dist.recv(torch.ones(1)) for _ in "ab"] == [1, 2]
+
+        def test_early_read():
+            comm.Send(np.ones(1), (rank + 1) % 3)
+            comm.Barrier()
+            request = comm.Irecv(got := np.zeros(1))
+            comm.Barrier()
+            early = got[0]
+            request.Wait()
+            assert (got[0], rank or early) == (1, rank or 1)
+
+        def test_torch_early_read():
+            work = dist.all_reduce(total := torch.ones(1), async_op=True)
+            dist.barrier()
+            early = total.item()
+            work.wait()
+            assert (total.item(), rank or early) == (3, rank or 3)
+
+        def test_calm(): pass
+        """,
+    )
+    run = project.run()
+    races = ("test_posted_wildcards", "test_torch_wildcards", "test_early_read")
+    for name in (*races, "test_torch_early_read"):
+        results = [result for test, result in run.tests.items() if test.startswith(f"{name}[")]
+        assert {result.outcome for result in results} == {"passed", "failed"}, name
+        messages = {result.message.split("\n")[0] for result in results} - {""}
+        assert all(re.match(r"rank 0: assert \(?(0 or )?[\[(]", text) for text in messages)
+    warned = re.findall(r"(?m)^test_it.py(?:::(\w+)|: 12 warnings)", run.out)
+    assert "the seed had nothing to perturb" in run.out
+    assert set(warned) <= {"test_calm", ""}
+    replayed = project.run("--ranks-seed=5", "-k", "early")
+    assert replayed.outcomes == {name: run.outcomes[name] for name in replayed.outcomes} != {}
+
+
+def test_faults_count_the_calls_of_libraries(project):
+    write(
+        project,
+        """
+        import torch, torch.distributed as dist
+
+        @pytest.mark.ranks(2, faults=[hvdtest.Fault("raise", rank=1, step=2)])
+        def test_mpi():
+            comm.Barrier()
+            comm.sendrecv(1, 1 - rank)
+            if rank:
+                with pytest.raises(hvdtest.InjectedFaultError):
+                    comm.allreduce(1)
+            assert comm.allreduce(1) == 2
+
+        @pytest.mark.ranks(2, faults=[hvdtest.Fault("kill", rank=1, step=1)])
+        def test_torch():
+            dist.init_process_group("gloo")
+            dist.barrier()
+            with pytest.raises(RuntimeError, match="by peer|Broken pipe"):
+                dist.all_reduce(torch.ones(1))
+        """,
+    )
+    assert project.run().outcomes == {"test_mpi": "passed", "test_torch": "passed"}
+
+
+def test_torch_with_a_group_for_each_test(project):
+    write(
+        project,
+        """
+        def test_peer_destroys_its_group(rank):
+            if rank == 0: dist.recv(torch.ones(1), 1, tag=4)
+
+        def test_too_long_for_its_receive(rank):
+            dist.recv(torch.ones(2), 1) if rank == 0 else dist.send(torch.ones(9), 0)
+
+        def test_asynchronous_sizes(rank):
+            dist.all_reduce(torch.ones(2 + 7 * rank), async_op=True).wait()
+
+        def test_written_in_flight(rank):
+            work = dist.all_reduce(total := torch.ones(2), async_op=True)
+            total += rank
+            work.wait()
+
+        def test_group_on_one_rank(rank):
+            if rank == 0: dist.new_group([0, 1])
+
+        def test_compiled(rank):
+            def step(x):
+                dist.all_reduce(y := x + 1)
+                torch._dynamo.graph_break()
+                dist.all_reduce(y, async_op=True).wait()
+                return y * 2
+            assert torch.compile(step, backend="eager")(torch.zeros(1)).item() == 8
+
+        def test_own_timeout():
+            dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
+            short = dist.new_group(timeout=datetime.timedelta(seconds=3))
+            if dist.get_rank() == 0:
+                with pytest.raises(RuntimeError, match="Timed out"):
+                    dist.barrier(short)
+            dist.barrier()
+            dist.destroy_process_group()
+        """,
+        TORCH,
+    )
+    run = project.run(np=2)
+    messages = [result.message for result in run.tests.values()]
+    assert list(run.outcomes.values()) == ["failed"] * 5 + ["passed"] * 2
+    assert "recv(1 x float32, src=1, tag=4) for rank 1, which has left the test" in messages[0]
+    assert "send(9 x float32, dst=0, tag=0) on rank 1, recv(2 x float32, src=1" in messages[1]
+    assert "disagree in count" in messages[2]
+    assert "a buffer changed while in flight: all_reduce(2 x float32, op=SUM)" in messages[3]
+    assert "rank 0 waits in new_group() for rank 1" in messages[4]
+
+
+@pytest.mark.parametrize(
+    ("ending", "state"), [("dist.barrier()", "waits in barrier()"), ("", "has left")]
+)
+def test_ddp_with_uneven_inputs(project, ending, state):
+    write(
+        project,
+        f"""
+        def test_uneven():
+            dist.init_process_group("gloo")
+            global model
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+            for _ in range(4 - dist.get_rank()):
+                model(torch.ones(2)).sum().backward()
+            {ending}
+        """,
+        TORCH,
+    )
+    result = project.run()["test_uneven"]
+    assert "has begun a collective on rank 0 of the default group" in result.message
+    assert f"but rank 1 {state}" in result.message
+    assert ".sum().backward()" in result.text
