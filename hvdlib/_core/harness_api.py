@@ -8,6 +8,7 @@ from hvdlib import _native
 from hvdlib._core import hooks
 from hvdlib._core.lifecycle import init, shutdown
 from hvdlib._core.runtime import active_runtime
+from hvdlib._core.warnings import add_library
 
 
 def abort(reason: str) -> None:
@@ -38,6 +39,11 @@ def process_set_ranks() -> list[list[int]]:
     """Of the registered sets, except the global one."""
     sets = {} if (runtime := active_runtime()) is None else runtime.process_sets
     return [list(process_set.ranks or ()) for set_id, process_set in sets.items() if set_id != 0]
+
+
+def pass_over(package_file: str) -> None:
+    """Errors then cite the line that called this package, which wraps the program's calls."""
+    add_library(package_file)
 
 
 def observe(callback: Callable[[str], None] | None) -> None:

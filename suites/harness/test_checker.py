@@ -155,6 +155,27 @@ def test_an_unmarked_suite_has_each_error_charged_to_its_own_test(project, on_tw
     assert "never received on COMM_WORLD: send(dest=1, tag=3)" in failed["test_message_for_nobody"]
 
 
+@pytest.mark.parametrize("receive", ["comm.recv()", "comm.Recv(np.zeros(1, np.int8))"])
+def test_a_message_that_fails_a_later_test_is_traced_back_and_goes_no_further(project, receive):
+    write(
+        project,
+        f"""
+        def test_leaves():
+            if rank == 0: comm.send("stale", 1)
+
+        def test_misled():
+            comm.send("own", 1) if rank == 0 else None
+            assert rank == 0 or {receive} == "own"
+
+        def test_after(): assert comm.sendrecv("new", 1 - rank) == "new"
+        """,
+    )
+    run = project.run(np=2)
+    assert list(run.outcomes.values()) == ["failed", "failed", "passed"]
+    assert "never received" in run["test_leaves"].message
+    assert "received a message that test_it.py::test_leaves had sent" in run["test_misled"].text
+
+
 def test_fixtures_may_keep_requests_and_receive_what_tests_send(project, np):
     write(
         project,
@@ -238,11 +259,94 @@ def test_a_compiled_library_may_make_the_matching_call(project):
 
         def test_still_found():
             comm.Allreduce(MPI.IN_PLACE, np.zeros(1), MPI.MAX if rank else MPI.SUM)
+
+        def test_deadlock(): comm.ssend("stale", 1 - rank)
+        def test_after_it(): assert comm.sendrecv("new", 1 - rank) == "new"
         """,
     )
     run = project.run()
-    assert list(run.outcomes.values()) == ["passed", "passed", "failed"]
+    assert list(run.outcomes.values()) == ["passed", "passed", "failed", "failed", "passed"]
     assert "disagree in op" in run["test_still_found"].message
+
+
+def test_unusual_but_correct_programs_pass(project):
+    write(
+        project,
+        """
+        import collections, pathlib
+        ALL = range(4)
+        pytestmark = pytest.mark.ranks(2)
+
+        def in_threads(*functions):
+            threads = [threading.Thread(target=function) for function in functions]
+            for step in ("start", "join"):
+                for thread in threads: getattr(thread, step)()
+
+        def test_threads_make_the_first_calls():
+            in_threads(*[comm.recv] * 4) if rank else [comm.send(n, 1) for n in range(4)]
+
+        def test_root_fails_to_pickle():
+            try:
+                got = comm.bcast(lambda: None)
+            except Exception:
+                got = comm.bcast("fallback")
+            assert got == "fallback"
+
+        def test_calls_that_mpi4py_refuses():
+            if rank == 0:
+                pytest.raises(ValueError, comm.Allreduce, np.ones(3), np.ones(2))
+                pytest.raises(ValueError, comm.scatter, [1, 2, 3])
+                pytest.raises(BufferError, comm.Recv, b"constant", 1)
+                pytest.raises(BufferError, comm.Sendrecv, b"x", 1, 0, b"constant", 1)
+            comm.Barrier()
+
+        @pytest.mark.ranks(2, seeds=4)
+        def test_requests_in_a_deque():
+            sent, got = np.ones(2), np.zeros(2)
+            MPI.Request.Waitall(collections.deque([comm.Irecv(got), comm.Isend(sent, 1 - rank)]))
+            sent += got
+            assert sent.tolist() == [2, 2]
+
+        def test_mocks_files(monkeypatch):
+            monkeypatch.setattr("builtins.open", None)
+            monkeypatch.setattr(pathlib.Path, "read_bytes", None)
+            import colorsys
+            time.sleep(0.3 * rank)
+            comm.Barrier()
+
+        @pytest.fixture(scope="class")
+        def lasting():
+            own = comm.Dup()
+            def serve():
+                while own.bcast(None) != "stop": pass
+            thread = threading.Thread(target=serve)
+            if rank: thread.start()
+            yield own, comm.Recv_init(np.zeros(1), 1 - rank, tag=6)
+            thread.join() if rank else own.bcast("stop")
+
+        class TestAroundAnUncheckedTest:
+            @pytest.mark.parametrize(
+                "n", [pytest.param(n, marks=pytest.mark.ranks(2, check=n in (1, 3))) for n in ALL]
+            )
+            def test_uses(self, lasting, n):
+                if rank == 0: lasting[0].bcast(n)
+                lasting[1].Start()
+                comm.Send(np.ones(1), 1 - rank, tag=6)
+                lasting[1].Wait()
+
+        def test_torch_from_two_threads():
+            import torch, torch.distributed as dist
+            dist.init_process_group("gloo")
+            def repeat(call): return lambda: [call(torch.ones(1), 1 - rank) for _ in range(500)]
+            in_threads(repeat(dist.send), repeat(dist.recv))
+            dist.all_reduce(torch.ones(1))
+            if rank: dist.group.WORLD.set_timeout(__import__("datetime").timedelta(seconds=99))
+            dist.barrier()
+            dist.destroy_process_group()
+        """,
+    )
+    run = project.run("--ranks-timeout=40")
+    assert (run.status, list(run.outcomes.values())) == (0, ["passed"] * 13)
 
 
 def test_ranks_on_several_hosts_agree_through_the_controller(project, monkeypatch):
@@ -428,6 +532,44 @@ def test_torch_with_a_group_for_each_test(project):
     assert "disagree in count" in messages[2]
     assert "a buffer changed while in flight: all_reduce(2 x float32, op=SUM)" in messages[3]
     assert "rank 0 waits in new_group() for rank 1" in messages[4]
+
+
+@pytest.mark.parametrize("backend", ["gloo", "hvdlib"])
+def test_torch_with_one_group_for_all_tests(project, backend):
+    write(
+        project,
+        f"""
+        @pytest.fixture(scope="module")
+        def rank():
+            dist.init_process_group("{backend}")
+            yield dist.get_rank()
+            dist.destroy_process_group()
+
+        ERRORS = dict(
+            dropped_send=lambda rank: rank or dist.isend(torch.zeros(1), 1),
+            dropped_receive=lambda rank: rank or dist.irecv(torch.zeros(1), 1),
+            too_long=lambda r: (dist.recv if r else dist.send)(torch.ones(4 - r), 1 - r),
+            lone_collective=lambda r: r or dist.all_reduce(torch.ones(3), async_op=True).wait(),
+            dropped_collective=lambda rank: rank or dist.barrier(async_op=True),
+        )
+
+        @pytest.mark.parametrize("then", ["wrong", "right"])
+        @pytest.mark.parametrize("error", ERRORS)
+        def test(rank, error, then):
+            if then == "wrong":
+                ERRORS[error](rank)
+                return
+            work = dist.isend(torch.ones(1), 1 - rank)
+            dist.recv(got := torch.zeros(1), 1 - rank)
+            work.wait()
+            dist.all_reduce(got)
+            assert got.item() == 2
+        """,
+        TORCH,
+    )
+    run = project.run(np=2)
+    assert list(run.outcomes.values()) == ["failed", "passed"] * 5
+    assert "disagree in count" in run["test[too_long-wrong]"].message
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from harness.conftest import PATIENCE, read_junit
+from harness.plugins import folder
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -126,6 +127,29 @@ def test_pdb_option_stops_at_the_cause_and_quit_ends_the_run(project, np):
     assert terminal.process.returncode != 0
 
 
+def test_a_deadlock_is_debugged_in_the_programs_frame_past_pytest_timeout(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(folder("pytest-timeout")), prepend=os.pathsep)
+    project.write(
+        """
+        import pytest
+
+        @pytest.mark.ranks(2)
+        @pytest.mark.timeout(4)
+        def test_stuck(world):
+            comm, tag = world.comm, 77
+            comm.send("hello", 0) if world.rank else comm.recv(tag=tag)
+            world.barrier()
+        """
+    )
+    terminal = Terminal(project, "--pdb", np=None)
+    rank, text = terminal.prompt()
+    assert (rank, "test_it.py(7)test_stuck()" in text) == (0, True)
+    time.sleep(5.5)  # The time that a user takes, which is beyond the limit.
+    terminal.type("continue")
+    assert terminal.finish() == {"test_stuck": "failed"}
+    assert "Timeout" not in read_junit(project.junit)["test_stuck"].text
+
+
 def test_a_breakpoint_without_input_fails_at_once(project, np):
     project.write(
         """
@@ -140,7 +164,7 @@ def test_a_breakpoint_without_input_fails_at_once(project, np):
     )
     run = project.run(np=np)
     assert run.status != 0
-    assert "the debugger has no input" in run.out
+    assert "the debugger is at the end of its input" in run.out
 
 
 def test_uncaptured_output_and_live_logs_name_their_ranks(project, np):

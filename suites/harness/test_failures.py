@@ -242,6 +242,7 @@ LOST_RANKS = """
 
     def test_before(): pass
 
+    @pytest.mark.ranks(3, check=False)
     def test_blocked(world):
         assert world.rank != 1, "the cause"
         MPI.COMM_WORLD.Barrier()
@@ -417,4 +418,4 @@ def test_torch_distributed_needs_neither_mpi_nor_hvdlib(project):
     assert run["test_closed_connection"].message.startswith("rank 1: AssertionError: the cause")
     assert "rank 0 failed only because of this" in run["test_closed_connection"].text
     assert run["test_blocked"].message.startswith("rank 0: AssertionError: the cause")
-    assert "dist.barrier()" in run["test_blocked"].text.split("Stack of rank 1")[1]
+    assert "dist.barrier()" in run["test_blocked"].text.split("rank 1: waits for rank 0")[1]

@@ -45,7 +45,9 @@ TIMEOUTS = """
 def test_timeout(project, install, how):
     install("pytest-timeout")
     project.write(TIMEOUTS.format(mark="pytestmark = pytest.mark.ranks(2)" * (how == "marker")))
-    run = project.run(*["--ranks=2"] * (how == "--ranks"), np=2 if how == "mpirun" else None)
+    # Unchecked, a rank is inside MPI, where no signal reaches it.
+    options = ["--ranks-check=off", *["--ranks=2"] * (how == "--ranks")]
+    run = project.run(*options, np=2 if how == "mpirun" else None)
     outcomes = ["failed", "passed", "failed", "failed", "passed"]
     assert (run.status, list(run.outcomes.values())) == (1, outcomes[: 3 if how == "mpirun" else 5])
     assert run["test_sleep"].message.startswith("rank 1: Failed: Timeout (>1.0s)")

@@ -81,13 +81,12 @@ def test_hypothesis_draws_and_shrinks_in_lockstep(project, np):
 def test_a_failing_seed_prints_the_command_that_replays_its_delays(project):
     project.write(
         """
-        import time
         import pytest
 
         @pytest.fixture
         def delays(world, monkeypatch, request):
             delays = []
-            monkeypatch.setattr(time, "sleep", delays.append)
+            monkeypatch.setattr("hvdtest._worker.injection.sleep", delays.append)
             for _ in range(100):
                 world.step()
             with open(f"{request.node.name}-{world.rank}", "a") as file:

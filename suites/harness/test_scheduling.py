@@ -126,7 +126,11 @@ def test_serving_may_outlast_the_timeout_and_end_in_a_hook(project):
 def test_a_hang_among_served_tests_is_charged_to_its_own(project):
     hang = "\n        def test_hang(ask): comm.rank or comm.recv()\n        def test_after(): pass"
     write(project, SERVED.format(scope="session", afterwards="yield") + hang)
-    run = project.run("--ranks=2", "--ranks-timeout=4", "-k", "0 or hang or after")
+    checked = project.run("--ranks=2", "-k", "0 or hang or after")
+    assert list(checked.outcomes.values()) == ["passed", "failed", "passed"]
+    assert "rank 1, which waits in an earlier test" in checked["test_hang"].message
+    options = ("--ranks=2", "--ranks-check=off", "--ranks-timeout=4")
+    run = project.run(*options, "-k", "0 or hang or after")
     assert list(run.outcomes.values()) == ["skipped", "failed", "passed"]
     assert "not finished on rank 1" in run["test_double[0]"].message
 
@@ -215,7 +219,10 @@ def test_a_deadlock_behind_a_skip_fails_that_test(project, on_two, later):
         def test_last(): {later}
         """,
     )
-    run = on_two("--ranks-timeout=4")
+    checked = on_two()
+    assert list(checked.outcomes.values()) == ["failed", "passed", "passed"]
+    assert "rank 1, which has skipped and left the test" in checked["test_skip"].message
+    run = on_two("--ranks-timeout=4", "--ranks-check=off")
     rest = {"test_next": "passed", "test_last": "passed"} if on_two.replaces_ranks else {}
     assert (run.status, run.outcomes) == (1, {"test_skip": "failed", **rest})
     assert "rank 1 had skipped" in run["test_skip"].text
@@ -336,7 +343,9 @@ def test_a_rank_ahead_stops_at_a_test_that_uses_world(project):
         def test_finds_none(world): assert world.comm.sendrecv("new", 1 - world.rank) == "new"
         """,
     )
-    assert project.run("--ranks=2").status == 0
+    run = project.run("--ranks=2")
+    assert list(run.outcomes.values()) == ["passed", "passed", "failed", "passed"]
+    assert project.run("--ranks=2", "--ranks-check=off").status == 0
 
 
 def test_hypothesis_runs_on_the_ranks_that_reach_it(project):
@@ -379,6 +388,9 @@ def test_a_message_left_on_the_communicator_reaches_no_other_test(project, scope
             assert own.sendrecv("new", 1 - own.rank) == "new"
         """,
     )
-    run = project.run()
+    checked = project.run()
+    assert list(checked.outcomes.values()) == ["failed", "passed"]
+    assert "2 messages were never received on world.comm" in checked["test_leaves"].text
+    run = project.run("--ranks-check=off")
     assert list(run.outcomes.values()) == ["passed"] * 2
     assert "dropped messages left on world.comm: from rank 0 with tag 5 to rank 1" in run.out

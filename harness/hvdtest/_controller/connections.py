@@ -28,7 +28,6 @@ from hvdtest._shared.messages import (
     Role,
     SessionEnded,
     Stack,
-    StopTimer,
 )
 
 # How often a wait is interrupted to call `Connections.check`.
@@ -45,7 +44,7 @@ class Logged:
 
 @dataclass(frozen=True)
 class Debugged:
-    """The event after time spent at a debugger's prompt, which no limit counts."""
+    """The event while a rank is at a debugger's prompt, which `serve_prompt` shows."""
 
 
 class StartError(Exception):
@@ -138,7 +137,6 @@ class Connections:
         while not self._events:
             if self.console is not None and self.console.is_waiting:
                 self._read_ready(_PROMPT_INTERVAL)
-                self._serve_prompt(self.console)
                 self._events.append((0, Debugged()))
                 continue
             left = deadline - time.monotonic()
@@ -150,9 +148,10 @@ class Connections:
                 return None  # Live logs must not put a timeout off.
         return self._events.popleft()
 
-    def _serve_prompt(self, console: Console) -> None:
-        self.send(self.alive, StopTimer())
-        console.serve(lambda rank, typed: self.send([rank], typed))
+    def serve_prompt(self) -> None:
+        """Call on `Debugged`, and count no limit across this."""
+        assert self.console is not None
+        self.console.serve(lambda rank, typed: self.send([rank], typed))
         self._read_ready(0)  # Or ranks would seem to have been silent all that time.
 
     def raise_if_interrupted(self) -> None:
@@ -203,7 +202,7 @@ class Connections:
         """Ask ranks that are being given up for their stacks. Other messages stay queued."""
         ranks = list(ranks)
         diagnostics = Diagnostics()
-        others = []
+        others, self.console = [], None  # They are past debugging.
         self.send(ranks, Inspect())
         self.send_to_supervisors(ranks, Inspect())
         deadline = time.monotonic() + _INSPECTION_TIMEOUT

@@ -16,7 +16,7 @@ from hvdtest._shared import messages as m
 REPORTING = threading.RLock()
 # A rank that takes longer over a command may be waiting for one that is at a prompt too.
 _LONGEST_COMMAND = 1.0
-_NO_INPUT = "hvdtest: the debugger has no input, as under xdist or a launcher that forwards none"
+_NO_INPUT = "hvdtest: the debugger is at the end of its input. Under xdist it has none."
 
 
 class Console:
@@ -47,12 +47,12 @@ class Console:
     def is_waiting(self) -> bool:
         return bool(self._prompts)
 
-    def serve(self, answer: Callable[[int, m.Typed], None]) -> bool:
-        """Read a command for a rank, if one is due. Returns whether one was."""
+    def serve(self, answer: Callable[[int, m.Typed], None]) -> None:
+        """Read a command for a rank, if one is due."""
         rank = self._rank
         if rank not in self._prompts:
             if not self._prompts or time.monotonic() < self._turn_ends:
-                return False
+                return
             rank = next(iter(self._prompts))
         assert rank is not None
         prompt = self._prompts.pop(rank)
@@ -66,7 +66,6 @@ class Console:
                 self._write(f"{_NO_INPUT}\n")
         self._turn_ends = time.monotonic() + _LONGEST_COMMAND
         answer(rank, m.Typed(prompt.serial, line))
-        return True
 
     def say(self, text: str) -> None:
         self._write(f"{text}\n")

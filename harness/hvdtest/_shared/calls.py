@@ -117,6 +117,7 @@ class Waived:
 
     comm: int | None
     kind: str  # COLLECTIVE, or SEND for messages.
+    for_good: bool = False
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,7 @@ class Wait(NamedTuple):
 class RankState:
     survey: int | None  # `None` at the end of a test.
     waits: tuple[Wait, ...]
-    is_running: bool  # Some thread may yet make a call of its own accord.
+    is_running: bool  # Some thread may act of its own accord, or a collective outlives its test.
     is_at_link: bool  # The main thread waits for the controller.
     is_in_ddp: bool  # The main thread is in a backward pass, or in DistributedDataParallel.
     receives: tuple[Call, ...]  # Posted, and not yet logged.
@@ -181,6 +182,7 @@ class Calls:
 
     events: list[Any]  # Packed.
     agreed: dict[int, int]  # By communicator: up to where collectives may be missing, as agreed.
+    epoch: int  # Of the last restart before these counts were read.
     has_compiled_callers: bool
     state: RankState | None = None
     ask: Wait | None = None
@@ -223,6 +225,7 @@ class Counterpart:
 
 @dataclass(frozen=True)
 class Restart:
-    """Between tests: count collectives from zero, and check every communicator again."""
+    """Between tests: count the collectives of `comms` from zero, and hold them again."""
 
     epoch: int
+    comms: frozenset[int]

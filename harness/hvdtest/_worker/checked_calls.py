@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hvdtest import _checker
 from hvdtest._checker.recording.board import Board
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.recording.schedule import Schedule
@@ -17,6 +18,7 @@ from hvdtest._integrations.imports import after_import
 from hvdtest._shared import calls as c
 from hvdtest._shared.messages import Run
 from hvdtest._shared.rank_identity import Identity
+from hvdtest._worker import hvdlib_state
 from hvdtest._worker.injection import Injector
 from hvdtest._worker.link import Link
 
@@ -28,6 +30,7 @@ class CheckedCalls:
         self._link, self._identity, self._folder = link, identity, folder
         self._recorder = Recorder(identity.rank, identity.size, link.send)
         self._torch: Any = None
+        self._is_passed_over = False
 
     def install(self) -> None:
         recorder, identity = self._recorder, self._identity
@@ -57,7 +60,9 @@ class CheckedCalls:
             from hvdtest._checker.torch.adapter import Adapter
 
             self._torch = Adapter(self._recorder)
-        return self._torch.create(given, create)
+        made = self._torch.create(given, create)
+        self._is_passed_over = self._is_passed_over or hvdlib_state.pass_over(_checker.__file__)
+        return made
 
     @contextlib.contextmanager
     def test(self, command: Run, injector: Injector) -> Iterator[None]:

@@ -42,8 +42,15 @@ class RankPdb(pdb.Pdb):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         console = _Console(self.link)
-        options.update(stdin=console, stdout=console, nosigint=True)
+        options.update(stdin=console, stdout=console, nosigint=True, skip=["hvdtest.*"])
         super().__init__(*args, **options)
+
+    def get_stack(self, f: Any, t: Any) -> Any:
+        """After an error of the checker's, the innermost frame is the program's."""
+        stack, current = super().get_stack(f, t)
+        while len(stack) > 1 and self.is_skipped_module(stack[-1][0].f_globals.get("__name__", "")):
+            stack.pop()
+        return stack, min(current, len(stack) - 1)
 
     def set_continue(self) -> None:
         self.link.send(m.Resumed())

@@ -29,6 +29,13 @@ def is_initialized() -> bool:
     return (library := _library()) is not None and bool(library.is_initialized())
 
 
+def pass_over(package_file: str) -> bool:
+    """Have hvdlib's errors cite the callers of this package. False if it is not imported."""
+    if _library() is not None:
+        _harness_api().pass_over(package_file)
+    return _library() is not None
+
+
 def abort(reason: str) -> None:
     if _library() is not None:
         _harness_api().abort(reason)

@@ -6,9 +6,9 @@ import contextlib
 import os
 import random
 import signal
-import time
 from collections import Counter
 from collections.abc import Iterator
+from time import sleep  # By name: tests patch the module.
 
 from hvdtest._errors import InjectedFaultError
 from hvdtest._faults import Fault
@@ -76,7 +76,7 @@ class Injector:
             probability *= min(1.0, _CALLS_IN_FULL / (count + 1))
         if self._random is not None and self._random.random() < probability:
             spread = _LONGEST_DELAY[point] / _SHORTEST_DELAY
-            time.sleep(_SHORTEST_DELAY * spread ** self._random.random())
+            sleep(_SHORTEST_DELAY * spread ** self._random.random())
         for index, fault in self._faults:
             if (fault.at, fault.step) == (point, count):
                 self._fire(index, fault)
@@ -95,4 +95,4 @@ class Injector:
             case "raise":
                 raise InjectedFaultError(str(fault))
             case "delay":
-                time.sleep(fault.seconds or 0)
+                sleep(fault.seconds or 0)

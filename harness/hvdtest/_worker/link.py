@@ -11,6 +11,7 @@ import select
 import signal
 import sys
 import threading
+import traceback
 from collections import Counter, deque
 from collections.abc import Callable
 from os import getpid
@@ -176,7 +177,12 @@ class Link:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             # MPI may be called only from the test's thread.
             case c.Survey() | c.Release() | c.Interrupt() | c.Counterpart(library="torch"):
-                self._tell_recorder(message)
+                try:
+                    self._tell_recorder(message)
+                except (
+                    Exception
+                ):  # As from a test's mock. Without an answer the rank counts as busy.
+                    traceback.print_exc()
             case _:
                 self._inbox.put(message)
 
@@ -185,13 +191,15 @@ class Link:
             return
         match message:
             case c.Survey(serial):
-                recorder.report(serial, is_at_link=self._is_receiving and self._inbox.empty())
+                recorder.answer_survey(
+                    serial, is_at_link=self._is_receiving and self._inbox.empty()
+                )
             case c.Release() | c.Interrupt():
                 recorder.answer(message)
             case c.Counterpart(call, caller, library) if library in recorder.libraries:
                 recorder.libraries[library].make_counterpart(call, caller)
-            case c.Restart(epoch):
-                recorder.restart(epoch)
+            case c.Restart():
+                recorder.restart(message)
 
     def _check_heartbeat(self) -> None:
         """A simulated signal is handled only when the test's thread next runs Python code."""

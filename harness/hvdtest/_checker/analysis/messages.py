@@ -56,13 +56,14 @@ class Channels:
             if not queue:
                 del self._queues[envelope]
 
-    def put_in_place(self, rank: int, send: Call, test: int) -> None:
+    def put_in_place(self, rank: int, send: Call, test: int) -> bool:
         """If `test` has left a message with this envelope, let `send` stand for that one."""
         queue = self._queues.get(_envelope(rank, send), deque())
         for position, each in enumerate(queue):
             if each.kind == c.SEND and each.origin.test == test:
                 queue[position] = send._replace(sent=each.sent)
-                return
+                return True
+        return False
 
     def unpaired(self, kind: str) -> Iterator[tuple[int, Call]]:
         """Each with the rank that made it."""

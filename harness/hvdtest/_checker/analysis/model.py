@@ -21,6 +21,8 @@ class Comm:
         self.places = {rank: place for place, rank in enumerate(declared.members)}
         self.known_to: set[int] = set()
         self.freed_by: set[int] = set()
+        self.is_waived_for_good = False
+        self.epoch = 0  # In which `order` began.
         self.order = Order(declared.members)
         self.channels = Channels()
 
@@ -97,15 +99,15 @@ class Model:
             elif other := comm.channels.add(comm.places[rank], event):
                 self._compare(comm, rank, event, other)
         for identity, count in message.agreed.items():
-            if comm := self.comms.get(identity):
+            if (comm := self.comms.get(identity)) and comm.epoch <= message.epoch:
                 comm.order.note_agreed(rank, count)
                 touched.add(comm)
         if (state := message.state) is not None:
             self.receives[rank] = state.receives
-            for comm in filter(None, map(self.comms.get, state.counts)):
-                reached = comm.order.reached
-                reached[rank] = max(reached[rank], state.counts[comm.declared.comm])
-                touched.add(comm)
+            for identity, count in state.counts.items():
+                if (comm := self.comms.get(identity)) and comm.epoch <= message.epoch:
+                    comm.order.reached[rank] = max(comm.order.reached[rank], count)
+                    touched.add(comm)
         for comm in touched:
             comm.order.advance()
             self._drop_if_over(comm)
@@ -120,7 +122,8 @@ class Model:
                 self._drop_if_over(comm)
             case c.Waived(None, kind):
                 self.waive(self.comms.values(), kind)
-            case c.Waived(int(identity), kind) if comm := self.comms.get(identity):
+            case c.Waived(int(identity), kind, for_good) if comm := self.comms.get(identity):
+                comm.is_waived_for_good |= for_good
                 self.waive([comm], kind)
             case c.Abandoned(call) | c.Overwritten(call):
                 self._note(Misuse(self.comms.get(call.comm), rank, event))
@@ -162,14 +165,21 @@ class Model:
     def tidy(self) -> None:
         """While no rank runs a test, and all logs are in."""
         for comm in list(self.comms.values()):
-            self.needs_restart |= comm.order.is_waived or comm.channels.is_waived
+            is_waived = comm.order.is_waived or comm.channels.is_waived
+            self.needs_restart |= is_waived and not comm.is_waived_for_good
             if comm.is_mpi:  # Their messages were sent unseen.
                 for place, call in comm.channels.unpaired(c.RECEIVE):
                     comm.channels.remove(place, call)
             if comm.freed_by == comm.known_to and not comm.channels:
                 del self.comms[comm.declared.comm]
 
-    def restart(self) -> None:
-        self.needs_restart = False
-        for comm in self.comms.values():
-            comm.order, comm.channels = Order(comm.members), Channels()
+    def restart(self, epoch: int) -> c.Restart:
+        """Check again what was waived. No call may be under way."""
+        self.needs_restart, restarted = False, set()
+        for identity, comm in self.comms.items():
+            if comm.channels.is_waived and not comm.is_waived_for_good:
+                comm.channels = Channels()
+            if comm.order.is_waived and not comm.is_waived_for_good:
+                comm.order, comm.epoch = Order(comm.members), epoch
+                restarted.add(identity)
+        return c.Restart(epoch, frozenset(restarted))

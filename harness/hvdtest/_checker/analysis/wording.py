@@ -44,6 +44,15 @@ def unreceived(comm: Comm, sends: Sequence[tuple[int, Call]]) -> str:
     return "\n".join([headline, *_calls(comm, sends)])
 
 
+def taken_from_earlier(crossing: Crossing, test: str) -> str:
+    comm, send = crossing.comm, crossing.send
+    calls = [
+        (comm.members[crossing.receive.peer], send),
+        (comm.members[send.peer], crossing.receive),
+    ]
+    return "\n".join([f"this test received a message that {test} had sent", *_calls(comm, calls)])
+
+
 def taken_from_later(crossing: Crossing, test: str) -> str:
     comm, receive = crossing.comm, crossing.receive
     sender, receiver = comm.members[receive.peer], comm.members[crossing.send.peer]
@@ -80,7 +89,7 @@ def deadlock(
     """`others` says what the ranks do that are waited for, and do not wait in a call."""
     waits = sorted(
         ((each, need) for each in blocked for need in each.needs),
-        key=lambda pair: others.keys().isdisjoint(pair[1].ranks),
+        key=lambda pair: (others.keys().isdisjoint(pair[1].ranks), pair[0].rank),
     )
     first, need = waits[0]
     headline = f"rank {first.rank} waits in {_wait(first, need)} for {_peers(first, need)}"

@@ -39,12 +39,10 @@ class Adapter:
     def counts(self) -> dict[int, int]:
         return {}
 
-    def end_test(self) -> None:
-        if not _is_finalized():
-            self._requests.end_test()
-            self._requests.refresh()
+    def end_test(self) -> bool:
+        return not _is_finalized() and self._requests.end_test()
 
-    def restart(self, epoch: int) -> None:
+    def restart(self, command: c.Restart) -> None:
         """Communicators keep their ids."""
 
     def make_counterpart(self, call: c.Call, caller: int) -> None:

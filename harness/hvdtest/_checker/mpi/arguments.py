@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from operator import index
 from typing import Any
 
@@ -61,12 +61,13 @@ class Arguments:
                 f"Neighbor_allgather{v}": self.unknown,
                 f"Neighbor_alltoall{v}": self.unknown,
             }
-        plain = ("barrier", "allgather", "alltoall", "neighbor_allgather", "neighbor_alltoall")
+        plain = ("barrier", "allgather", "neighbor_allgather", "neighbor_alltoall")
         named = buffers | {f"I{name.lower()}": terms for name, terms in buffers.items()}
         named |= {f"{name}_init": terms for name, terms in buffers.items()}
         named |= dict.fromkeys(plain, self.unknown)
-        named |= dict.fromkeys(("bcast", "gather", "scatter"), self.rooted_object)
+        named |= dict.fromkeys(("bcast", "gather"), self.rooted_object)
         named |= dict.fromkeys(("allreduce", "scan", "exscan"), self.allreduce_object)
+        named |= {"scatter": self.scatter_object, "alltoall": self.alltoall_object}
         return named | {"reduce": self.reduce_object}
 
     def unknown(self, name: str, /, *_: Any, **__: Any) -> Terms:
@@ -94,7 +95,9 @@ class Arguments:
         info: Any = None,
     ) -> Terms:
         source = None if _is_in_place(sendbuf) else sendbuf
-        data = self._data(recvbuf if source is None else source)
+        data = self._data(recvbuf)
+        if source is not None and self._data(source) != data:
+            raise ValueError(sendbuf, recvbuf)
         return Terms(name, c.ANY, self._op(op), data, data, source, recvbuf)
 
     def reduce(
@@ -199,6 +202,16 @@ class Arguments:
         self, name: str, comm: Communicator, obj: Any = None, root: Any = 0, **_: Any
     ) -> Terms:
         return Terms(name, _root(comm, root))
+
+    def scatter_object(self, name: str, comm: Communicator, sendobj: Any, root: Any = 0) -> Terms:
+        if (root := _root(comm, root)) == comm.rank:
+            self.alltoall_object(name, comm, sendobj)
+        return Terms(name, root)
+
+    def alltoall_object(self, name: str, comm: Communicator, sendobj: Any) -> Terms:
+        if isinstance(sendobj, Sized) and len(sendobj) != comm.size:
+            raise ValueError(sendobj)
+        return Terms(name)
 
     def allreduce_object(
         self, name: str, comm: Communicator, sendobj: Any, op: Any = MPI.SUM

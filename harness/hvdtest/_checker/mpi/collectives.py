@@ -71,7 +71,7 @@ class Collectives:
                 recorder.step(progress, blocks=blocks, takes_turn=not blocks)
             if blocks:
                 recorder.enter(comm, comm.count, terms, name, caller, progress)
-                return method(self_, *args, **kwargs)
+                return recorder.run(comm, method, (self_, *args), kwargs)
             call, _ = recorder.start(comm, comm.count, terms, name, caller, progress)
             if is_persistent:
                 return self._unchecked(is_persistent, method, self_, args, kwargs)
@@ -105,11 +105,7 @@ class Collectives:
             kwargs = {key: stand_in if each is target else each for key, each in kwargs.items()}
             guards.append(guard)
             delivery.append(pair)
-        try:
-            request = method(*args, **kwargs)
-        except Exception:
-            self._recorder.waive(comm, c.COLLECTIVE)
-            raise
+        request = self._recorder.run(comm, method, args, kwargs)
         operation = Operation(request, call, comm, guards, delivery)
         operation.buffers = (args, kwargs)
         self._requests.add(operation)
@@ -127,13 +123,14 @@ class Collectives:
             if not name.startswith("I"):
                 if recorder.is_on:
                     recorder.enter(*step)
-                return self._adopt(method(self_, *args, **kwargs), parent, 0, name, caller)
+                made = recorder.run(parent, method, (self_, *args), kwargs)
+                return self._adopt(made, parent, 0, name, caller)
             # It cannot be marked before it exists, and its id cannot wait until then.
             identity = parent.child_id(parent.members)
             if not recorder.is_on:
                 return method(self_, *args, **kwargs)
             call, _ = recorder.start(*step)
-            comm, request = method(self_, *args, **kwargs)
+            comm, request = recorder.run(parent, method, (self_, *args), kwargs)
             declared = c.Declared(identity, name, parent.members, LIBRARY, call.sites)
             operation = Operation(request, call, parent)
             operation.then = functools.partial(comms.add, comm, declared)

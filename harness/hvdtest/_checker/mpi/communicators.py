@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -37,6 +38,8 @@ class Communicators:
         self._known: dict[int | None, Communicator] = {}
         self._marks = itertools.count(1)
         self._keyval: int | None = None
+        self._starting = threading.RLock()
+        self._is_started = False
 
     def checked(self, comm: Any, caller: FrameType | None) -> Communicator | None:
         """`None` for a call that is to go straight to mpi4py."""
@@ -47,8 +50,11 @@ class Communicators:
     def find(self, comm: Any) -> Communicator | None:
         if not (isinstance(comm, MPI.Intracomm) and comm):
             return None
-        if self._keyval is None:
-            self._start()
+        if not self._is_started:
+            with self._starting:
+                if self._keyval is None:
+                    self._start()
+                    self._is_started = True
         try:
             return self._known.get(Comm.Get_attr(comm, self._keyval))
         except MPI.Exception:  # A stale handle, which the call itself will refuse.

@@ -105,7 +105,7 @@ class Messages:
             call = self._call(c.SEND, comm, name, caller, (dest, tag), content)
             if comm is None or call is None:
                 result = method(self_, content, dest, tag)
-                if is_persistent:
+                if is_persistent and recorder.is_on:
                     requests.define(result, None)
                 return self._unseen(comm, dest, result)
             if recorder.reach and not is_persistent:
@@ -192,12 +192,14 @@ class Messages:
     def _take(
         self, comm: Communicator, call: c.Call, status: Any, receive: Callable[[Any], Any]
     ) -> Any:
-        status = Status() if status is None else status
+        is_own, status = status is None, Status() if status is None else status
         try:
             result = receive(status)
         except Exception:
-            # The message may be gone, as when it did not fit or could not be unpickled.
-            self._recorder.waive(comm, c.SEND)
+            if is_own and status.source >= 0:  # It did not fit, or could not be unpickled.
+                self._recorder.log(comm.match(call, status.source, status.tag))
+            else:
+                self._recorder.waive(comm, c.SEND)
             raise
         self._recorder.log(comm.match(call, status.source, status.tag))
         return result
@@ -211,7 +213,7 @@ class Messages:
             call = self._call(c.RECEIVE, comm, name, caller, (source, tag), buf)
             if comm is None or call is None or is_persistent:
                 request = method(self_, buf, source, tag)
-                if is_persistent:
+                if is_persistent and self._recorder.is_on:
                     progress = comm and self._comms.progress[comm.id]
                     known = (
                         Persistent(comm, call, buf, progress)

@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from _thread import get_ident
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,9 +171,9 @@ class Requests:
             """`subject` is a request or a sequence of them."""
             arguments = (subject,) if is_single else (owner, subject)
             is_seen = recorder.is_on and frames.owner(sys._getframe(1).f_back) is not frames.OWN
-            if not (is_seen and pending and (is_single or isinstance(subject, list | tuple))):
+            if not (is_seen and pending and (is_single or isinstance(subject, Sized))):
                 return method(*arguments, status)
-            operations, is_whole = self._find([subject] if is_single else subject)
+            operations, is_whole = self._find([subject] if is_single else _listed(subject))
             if not any(operations):
                 return method(*arguments, status)
             if status is None:
@@ -260,6 +260,7 @@ class Requests:
     def _lose(self, operations: Iterable[Operation | None]) -> None:
         """After an error, or compiled code, has completed some with statuses that are not known."""
         for operation in filter(None, operations):
+            operation.guards = ()
             if operation.call.kind == c.RECEIVE and not operation.is_matched:
                 operation.comm.receives.pop(operation.call.number, None)
                 self._recorder.waive(operation.comm, c.SEND)
@@ -294,8 +295,8 @@ class Requests:
     # On the checker's own account.
 
     def refresh(self) -> None:
-        """Another thread might be completing the request."""
-        if threading.active_count() == 1:
+        """Another thread might be completing the request, and compiled code might have."""
+        if threading.active_count() == 1 and not self._recorder.compiled.found:
             for operation in list(self._pending.values()):
                 if operation.call.kind == c.RECEIVE and operation.thread == get_ident():
                     self._is_waiting(operation)
@@ -304,10 +305,12 @@ class Requests:
         """mpi4py itself keeps only the buffers of messages."""
         self._unfinished.append((request, buffers))
 
-    def end_test(self) -> None:
+    def end_test(self) -> bool:
         self._lose([each for each in list(self._pending.values()) if not each.handle])
-        self._operations.end_test()
+        has_collectives = self._operations.end_test()
         self._unfinished = [each for each in self._unfinished if not _is_over(each[0])]
+        self.refresh()
+        return has_collectives
 
     def _abandon(self, operation: Operation) -> None:
         if not operation.handle or self._recorder.compiled.refresh():
@@ -320,6 +323,10 @@ class Requests:
             operation.comm.receives.pop(operation.call.number, None)
         if not _is_over(operation.handle):
             self.keep(operation.handle, operation)
+
+
+def _listed(requests: Any) -> Sequence[Any]:
+    return requests if type(requests) is list else [requests[n] for n in range(len(requests))]
 
 
 def _is_over(request: Any) -> bool:

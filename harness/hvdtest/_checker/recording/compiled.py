@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import mmap
 import os
 import re
 import struct
 import sys
-from pathlib import Path
+from io import FileIO  # By name, like `mmap`: tests put mocks in the place of `open`.
+from mmap import PROT_READ, mmap
 from typing import Any
 
 from hvdtest._checker.recording import frames
@@ -62,7 +62,11 @@ class CompiledCallers:
 
 
 def _mapped_code() -> set[str]:
-    rows = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines())
+    try:
+        with FileIO("/proc/self/maps") as file:
+            rows = [line.split(maxsplit=5) for line in file.readall().splitlines()]
+    except OSError:  # The test has used up the descriptors.
+        return set()
     return {os.fsdecode(row[5]) for row in rows if len(row) == 6 and b"x" in row[1]}
 
 
@@ -71,14 +75,14 @@ def _calls_mpi(path: str) -> bool:
     if _MPI_ITSELF.match(os.path.basename(path)):
         return False
     try:
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as elf:
+        with FileIO(path) as file, mmap(file.fileno(), 0, prot=PROT_READ) as elf:
             names = _symbol_names(elf)
     except (OSError, ValueError, IndexError, struct.error):  # No file, or no 64-bit ELF.
         return False
     return (b"MPI_" in names or b"\0mpi_" in names) and _SYMBOL.search(names) is not None
 
 
-def _symbol_names(elf: mmap.mmap) -> bytes:
+def _symbol_names(elf: mmap) -> bytes:
     (table,) = struct.unpack_from("Q", elf, 0x28)
     stride, count = struct.unpack_from("HH", elf, 0x3A)
     sections = [struct.unpack_from("IIQQQQI", elf, table + n * stride) for n in range(count)]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
+from collections.abc import Iterable
 from concurrent.futures import thread as thread_pool
 from types import FrameType
 from typing import Final
@@ -59,8 +61,15 @@ def sites(frame: FrameType | None) -> Sites:
     return tuple(found)
 
 
-def is_parked(frame: FrameType) -> bool:
-    """Whether the thread with this innermost frame sleeps until another one wakes it."""
+def are_parked(*, but: Iterable[int]) -> bool:
+    """Whether the other threads all sleep until one of these wakes them."""
+    stacks = sys._current_frames()
+    for thread in but:  # At once, since a frame that is held keeps the program's objects alive.
+        stacks.pop(thread, None)
+    return all(map(_is_parked, stacks.values()))
+
+
+def _is_parked(frame: FrameType) -> bool:
     code = frame.f_code
     if code.co_filename == thread_pool.__file__:
         return code.co_name == "_worker"
@@ -71,9 +80,9 @@ def is_parked(frame: FrameType) -> bool:
     return frame.f_locals.get("timeout") in (None, -1) or _is_progress_bar(frame)
 
 
-def is_in_ddp(frame: FrameType) -> bool:
-    """Whether this innermost frame may be waiting for the collectives of DDP's C++ code."""
-    return str(frame.f_globals.get("__name__")).startswith(_DDP)
+def is_in_ddp(thread: int) -> bool:
+    """Whether it may be waiting for the collectives of DDP's C++ code."""
+    return str(sys._current_frames()[thread].f_globals.get("__name__")).startswith(_DDP)
 
 
 def _is_progress_bar(frame: FrameType | None) -> bool:

@@ -74,13 +74,14 @@ class Operations:
         sites = frames.sites(sys._getframe(1))
         self._recorder.log(c.Overwritten(call, sites, self._recorder.origin.test))
 
-    def end_test(self) -> None:
-        """One that the program still refers to may yet be completed."""
+    def end_test(self) -> bool:
+        """Return whether a collective is left: one that the program refers to may yet complete."""
         self._sweep()
         test = self._recorder.origin.test
         if any(operation.call.origin.test == test for operation in list(self.pending.values())):
             gc.collect()
             self._sweep()
+        return any(each.call.kind == c.COLLECTIVE for each in list(self.pending.values()))
 
     def _sweep(self) -> None:
         operations = list(self.pending.values())

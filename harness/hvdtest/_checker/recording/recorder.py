@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from os import sched_yield
 from time import monotonic, sleep
 from types import FrameType
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.board import Board, Entry, fingerprint
@@ -41,8 +41,11 @@ class Library(Protocol):
         """Log the receives that have completed unnoticed. Called in a thread that may."""
 
     def counts(self) -> dict[int, int]: ...
-    def end_test(self) -> None: ...
-    def restart(self, epoch: int) -> None: ...
+
+    def end_test(self) -> bool:
+        """Return whether a collective is still in flight."""
+
+    def restart(self, command: c.Restart) -> None: ...
     def make_counterpart(self, call: Call, caller: int) -> None: ...
 
 
@@ -99,6 +102,7 @@ class Recorder:
         self._flushing = threading.RLock()
         self._waits: dict[int, Waiting] = {}  # By thread.
         self._main = get_ident()
+        self._epoch = 0
         self._has_declared = self._is_stopped = False
         os.register_at_fork(after_in_child=self._stop_in_child)
 
@@ -121,13 +125,15 @@ class Recorder:
 
     def flush(self, state: c.RankState | None = None, ask: c.Wait | None = None) -> None:
         with self._flushing:
-            # Read first, as it vouches for what the log has before it.
-            agreed = {comm: self._agreed.pop(comm) for comm in list(self._agreed)}
+            agreed: dict[int, int] = {}
             batch = self._events[:]
+            while self._agreed:  # Neither may be sent without what came before it in the other.
+                agreed |= {comm: self._agreed.pop(comm) for comm in list(self._agreed)}
+                batch = self._events[:]
             del self._events[: len(batch)]
             if state or ask or ((batch or agreed) and not self._is_stopped):
                 has_callers = self.compiled.refresh() if "mpi" in self.libraries else False
-                self._send(c.Calls(c.pack(batch), agreed, has_callers, state, ask))
+                self._send(c.Calls(c.pack(batch), agreed, self._epoch, has_callers, state, ask))
 
     def declare(self, declared: c.Declared) -> Communicator:
         comm = self.communicators[declared.comm] = Communicator(declared, self.rank)
@@ -159,10 +165,10 @@ class Recorder:
         if self.communicators.pop(comm.id, None):
             self._events.append(c.Freed(comm.id))  # The collector may call, so nothing is sent.
 
-    def waive(self, comm: Communicator | None, kind: str) -> None:
+    def waive(self, comm: Communicator | None, kind: str, *, for_good: bool = False) -> None:
         if comm is not None and kind == c.COLLECTIVE:
             comm.is_waived = True
-        self.log(c.Waived(None if comm is None else comm.id, kind))
+        self.log(c.Waived(None if comm is None else comm.id, kind, for_good))
 
     def step(
         self, progress: Callable[[], object] | None, *, blocks: bool, takes_turn: bool
@@ -224,6 +230,14 @@ class Recorder:
         if entry is not None and entry.is_disputed() and self.holds and not comm.is_waived:
             self._hold_before_start(comm, call, entry, progress)
         return call, entry
+
+    def run(self, comm: Communicator, method: Callable[..., _T], args: Any, kwargs: Any) -> _T:
+        """Call the library with a collective that has been counted."""
+        try:
+            return method(*args, **kwargs)
+        except BaseException:  # Its peers may or may not have seen it.
+            self.waive(comm, c.COLLECTIVE)
+            raise
 
     def _post(self, board: Board, comm: Communicator, number: int, terms: Terms) -> Entry:
         operation, root, op, sent, received = terms[:5]
@@ -352,27 +366,31 @@ class Recorder:
     # What the worker and its listener call.
 
     def end_test(self) -> None:
-        if self.libraries and self.is_on:
-            for library in list(self.libraries.values()):
-                library.end_test()
-            self.report(None, is_at_link=True)
+        if self.libraries:
+            in_flight = [library.end_test() for library in list(self.libraries.values())]
+            self.report(None, is_at_link=True, is_running=any(in_flight))
         self.copies.renew()
 
-    def report(self, survey: int | None, *, is_at_link: bool) -> None:
+    def answer_survey(self, serial: int, *, is_at_link: bool) -> None:
+        is_unseen = not (self.is_on or self._is_stopped)
+        self.report(serial, is_at_link=is_at_link, is_running=is_unseen)
+
+    def report(self, survey: int | None, *, is_at_link: bool, is_running: bool) -> None:
         """The log is read last, so it has whatever led to these waits."""
-        waits, stacks = dict(self._waits), sys._current_frames()
-        del stacks[get_ident()]  # With its own frame, it would hold the others in a cycle.
-        is_in_ddp = self._main in stacks and frames.is_in_ddp(stacks[self._main])
-        quiet = {*waits, self.listener, *([self._main] if is_at_link else [])}
-        is_running = not (self.is_on or self._is_stopped) or not all(
-            thread in quiet or frames.is_parked(frame) for thread, frame in stacks.items()
-        )
-        blocked = tuple(each.wait for each in waits.values() if each.answer is None)
-        is_running |= len(blocked) < len(waits)
-        state = c.RankState(
-            survey, blocked, is_running, is_at_link, is_in_ddp, self._receives(), self._counts()
-        )
-        self.flush(state)
+        with self._flushing:
+            waits, is_in_ddp = dict(self._waits), False
+            if waits or is_at_link:
+                quiet = {*waits, self.listener, *([self._main] if is_at_link else [])}
+                is_running |= not frames.are_parked(but=quiet)
+            else:
+                is_running = True
+                is_in_ddp = "torch" in self.libraries and frames.is_in_ddp(self._main)
+            blocked = tuple(each.wait for each in waits.values() if each.answer is None)
+            is_running |= len(blocked) < len(waits)
+            receives, counts = self._receives(), self._counts()
+            self.flush(
+                c.RankState(survey, blocked, is_running, is_at_link, is_in_ddp, receives, counts)
+            )
 
     def _receives(self) -> tuple[Call, ...]:
         communicators = list(self.communicators.values())
@@ -390,11 +408,13 @@ class Recorder:
             if waiting.wait.serial in serials:
                 waiting.answer = message
 
-    def restart(self, epoch: int) -> None:
-        self._agreed.clear()
-        if self.board is not None:
-            self.board.epoch = epoch
-        for comm in list(self.communicators.values()):
-            comm.count, comm.is_waived = 0, False
-        for library in list(self.libraries.values()):
-            library.restart(epoch)
+    def restart(self, command: c.Restart) -> None:
+        with self._flushing:
+            self._epoch = command.epoch
+            if self.board is not None:
+                self.board.epoch = command.epoch
+            for comm in filter(None, map(self.communicators.get, command.comms)):
+                comm.count, comm.is_waived = 0, False
+                self._agreed.pop(comm.id, None)
+            for library in list(self.libraries.values()):
+                library.restart(command)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -50,9 +51,16 @@ class _Group:
     reference: Callable[[], Any]
     is_gloo: bool
     is_in_call: bool = False
+    is_monitoring: bool = False
     uncounted: int = 0  # What Gloo has counted beside the collectives since the last restart.
-    uncounted_calls: int = 0  # Under way.
+    # Held around each call of Gloo, which only starts it, so that the count can be attributed.
+    counting: threading.RLock = field(default_factory=threading.RLock)
     messages: Counter[tuple[str, int]] = field(default_factory=Counter)
+
+    def count(self, pg: Any) -> int:
+        """Of the collectives that Gloo has begun."""
+        with self.counting:
+            return internals.count_calls(pg) - self.uncounted
 
 
 class Adapter:
@@ -125,10 +133,10 @@ class Adapter:
         wrappers |= dict.fromkeys(arguments.COLLECTIVES, self._collective)
         wrappers |= dict.fromkeys(("send", "recv", "recv_anysource"), self._message)
         wrappers |= dict.fromkeys(("shutdown", "abort", "set_timeout"), self._unsettler)
-        wrappers["monitored_barrier"] = lambda _, method: method
+        wrappers["monitored_barrier"] = self._monitor
         for name, wrap in wrappers.items():
             if (method := getattr(kind, name, None)) and not hasattr(method, "is_checked"):
-                inner = method if wrap == self._collective else self._uncounted(method)
+                inner = self._uncounted(method) if wrap == self._message else method
                 wrapper: Any = functools.wraps(method)(wrap(name, inner))
                 wrapper.is_checked = True
                 internals.never_compiled(wrapper)
@@ -140,15 +148,31 @@ class Adapter:
         def run(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
             if (group := self._groups.get(id(pg))) is None or not group.is_gloo:
                 return method(pg, *args, **kwargs)
-            group.uncounted_calls += 1
-            before = internals.count_calls(pg)
+            with group.counting:
+                before = internals.count_calls(pg)
+                try:
+                    return method(pg, *args, **kwargs)
+                finally:
+                    group.uncounted += internals.count_calls(pg) - before
+
+        return run
+
+    def _monitor(self, name: str, method: Method) -> Method:
+        """It sends messages and waits for them, which is too long to hold the lock."""
+
+        def checked(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if (group := self._groups.get(id(pg))) is None or not group.is_gloo:
+                return method(pg, *args, **kwargs)
+            with group.counting:
+                collectives, group.is_monitoring = group.count(pg), True
             try:
                 return method(pg, *args, **kwargs)
             finally:
-                group.uncounted += internals.count_calls(pg) - before
-                group.uncounted_calls -= 1
+                with group.counting:
+                    group.uncounted = internals.count_calls(pg) - collectives
+                    group.is_monitoring = False
 
-        return run
+        return checked
 
     def _unsettler(self, name: str, method: Method) -> Method:
         """After these, the group's calls end in ways that the checker cannot foresee."""
@@ -156,7 +180,7 @@ class Adapter:
         def checked(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
             if name != "shutdown" and (group := self._groups.get(id(pg))):
                 for kind in (c.COLLECTIVE, c.SEND):
-                    self._recorder.waive(group.host, kind)
+                    self._recorder.waive(group.host, kind, for_good=True)
                 self._recorder.flush()
             self._remove(id(pg))
             return method(pg, *args, **kwargs)
@@ -175,7 +199,9 @@ class Adapter:
             caller = sys._getframe().f_back
             if (group := self._checked(pg, caller)) is None:
                 return method(pg, *args, **kwargs)
-            if group.is_in_call:  # In another thread, so their order is not known.
+            if (
+                group.is_in_call or group.is_monitoring
+            ):  # In another thread, so their order is not known.
                 self._recorder.waive(group.host, c.COLLECTIVE)
                 return method(pg, *args, **kwargs)
             group.is_in_call = True
@@ -216,10 +242,10 @@ class Adapter:
         is_timed = name == "barrier" and _has_timeout(options, kwargs)
         if recorder.reach:
             recorder.step(None, blocks=not is_async, takes_turn=is_async)
-        number = internals.count_calls(pg) - group.uncounted if is_counted else comm.count
+        number = group.count(pg) if is_counted else comm.count
         if is_on_host and not (is_async or is_timed):
             recorder.enter(comm, number, terms, function or name, user, None)
-            return self._call(comm, method, args, kwargs)
+            return self._call(group, comm, method, args, kwargs)
         call, entry = recorder.start(comm, number, terms, function or name, user, None)
         # C++ may keep a work that torch's own code hands it, or be the caller of a Python group.
         is_followed = is_async and is_on_host and not is_timed and frames.owner(user) is frames.USER
@@ -228,15 +254,16 @@ class Adapter:
             flight = Flight(recorder, self._operations, comm, call)
             flight.entry = entry
             self._prepare(flight, group, terms, args)
-        work = self._call(comm, method, args, kwargs)
+        work = self._call(group, comm, method, args, kwargs)
         return work if flight is None or work is None else flight.begin(work, is_programs=True)
 
-    def _call(self, comm: Communicator, method: Method, args: list[Any], kwargs: Any) -> Any:
-        try:
-            return method(*args, **kwargs)
-        except Exception:  # The library may or may not have counted it.
-            self._recorder.waive(comm, c.COLLECTIVE)
-            raise
+    def _call(
+        self, group: _Group, comm: Communicator, method: Method, args: list[Any], kwargs: Any
+    ) -> Any:
+        if not group.is_gloo:
+            return self._recorder.run(comm, method, args, kwargs)
+        with group.counting:
+            return self._recorder.run(comm, method, args, kwargs)
 
     def _prepare(self, flight: Flight, group: _Group, terms: c.Terms, args: list[Any]) -> None:
         if terms.source is not None:
@@ -322,7 +349,7 @@ class Adapter:
             return
         comm = group.host
         ends = (comm.rank, call.peer) if call.kind == c.SEND else (call.peer, comm.rank)
-        stream = hash((comm.id, ends, call.tag))
+        stream = hash((comm.id, ends, call.tag, call.origin.test))
         group.messages[key := (call.kind, stream % _CHANNELS)] += 1
         size = (call.sent or call.received or (None, 0))[1]
         pick = comm.pick_one[call.peer]
@@ -336,29 +363,33 @@ class Adapter:
         """Receives are logged when they are posted, or when their source is known."""
 
     def counts(self) -> dict[int, int]:
+        groups = ((group, group.reference()) for group in list(self._groups.values()))
         counts = {}
-        for group in list(self._groups.values()):
-            if group.is_gloo and (pg := group.reference()) is not None:
-                count = internals.count_calls(pg)
-                if not group.uncounted_calls:  # In this order, it is never too high.
-                    counts[group.host.id] = count - group.uncounted
+        for group, pg in groups:
+            # The listener must never wait for the test.
+            if group.is_gloo and pg is not None and group.counting.acquire(blocking=False):
+                counts |= {} if group.is_monitoring else {group.host.id: group.count(pg)}
+                group.counting.release()
         return counts
 
-    def end_test(self) -> None:
-        self._operations.end_test()
-
-    def restart(self, epoch: int) -> None:
-        """Ranks may have made different groups in a test that failed."""
-        self._made.clear()
-        self._epoch = epoch
+    def end_test(self) -> bool:
         for group in list(self._groups.values()):
             group.messages.clear()
-            if group.is_gloo and (pg := group.reference()) is not None:
+        return self._operations.end_test()
+
+    def restart(self, command: c.Restart) -> None:
+        """Ranks may have made different groups in a test that failed."""
+        self._made.clear()
+        self._epoch = command.epoch
+        for group in list(self._groups.values()):
+            pg = group.reference()
+            if group.is_gloo and pg is not None and group.host.id in command.comms:
                 group.uncounted = internals.count_calls(pg)
 
     def _abandon(self, operation: Operation) -> None:
         self._recorder.log(c.Abandoned(operation.call, self._recorder.origin.test))
-        self._keep(operation.comm.id, operation.handle)
+        if not operation.handle.is_completed():
+            self._keep(operation.comm.id, operation.handle)
 
     def _keep(self, comm: int, work: Any) -> None:
         if comm in self._recorder.communicators:

@@ -60,6 +60,8 @@ class Flight:
         """Return `outputs` with copies of its tensors, whose values are delivered at completion."""
         tensors = list(arguments.tensors_in(outputs))
         memories = [arguments.memory(tensor) for tensor in tensors]
+        if internals.has_dispatch_mode():  # It would see the copies being made.
+            return outputs
         if not tensors or any(memory is None for memory in memories):
             return outputs
         copies = {id(tensor): tensor.detach().clone() for tensor in tensors}

@@ -63,6 +63,12 @@ def never_compiled(function: Callable[..., Any]) -> None:
         )
 
 
+def has_dispatch_mode() -> bool:
+    import torch
+
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 def source_rank(work: Any) -> int:
     return int(work._source_rank())
 

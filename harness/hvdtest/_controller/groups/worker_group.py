@@ -60,6 +60,7 @@ class WorkerGroup:
                         raise QuitError(rank, message)
                     self.collected[rank] = m.Collected([], [], [], [], m.Records(), None)
                 case (_, Debugged()):
+                    self.connections.serve_prompt()
                     deadline = time.monotonic() + timeout
                 case (_, m.Died()):
                     raise self._start_error(describe_deaths(self.connections.deaths), late)
@@ -119,6 +120,7 @@ class WorkerGroup:
                 case None | (_, m.Died()):
                     break
                 case (_, Debugged()):
+                    self.connections.serve_prompt()
                     deadline = time.monotonic() + timeout
                 case (rank, m.Gather() as gather):
                     exchange.waiting[rank] = gather
@@ -201,6 +203,7 @@ class WorkerGroup:
         late = set(self.connections.alive) - self.connections.session_ends.keys()
         with contextlib.suppress(KeyboardInterrupt):
             self.connections.send(late, m.Finish())
+            self.connections.console = None  # A prompt would be waited on for good.
             while late and (event := self.connections.next_event(deadline)):
                 if isinstance(event[1], m.SessionEnded | m.Died):
                     late.discard(event[0])

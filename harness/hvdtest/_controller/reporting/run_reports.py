@@ -21,7 +21,7 @@ _FAILURES = (Outcome.FAILED, Outcome.SECONDARY, Outcome.FAILED_AFTER_BODY)
 def reports(run: TestRun, merger: ReportMerger) -> list[pytest.TestReport]:
     """In the order to log them. The last is that of teardown."""
     reruns = list(_reruns(run, merger))
-    merger.notes = [*run.findings, *filter(None, [run.blocked_peers])]
+    merger.notes = [*run.findings, *filter(None, [run.remark, run.blocked_peers])]
     made = [*reruns, *_before_teardown(run, merger)]
     main = made[-1]
     teardown_fails = any(r.outcome == Outcome.FAILED for r in phase(run, "teardown").values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -85,10 +85,13 @@ class Checker:
             self._asks.clear()
             self._make_counterparts(math.inf)
             self.model.tidy()
-            if self.model.needs_restart:
-                self.model.restart()
-                self._connections.send(self._connections.alive, c.Restart(next(self._epochs)))
-        if not run.test.case.spec.is_checked:
+            if self.model.needs_restart and not self.leftovers.active:
+                command = self.model.restart(next(self._epochs))
+                self._connections.send(self._connections.alive, command)
+        self._waive_if_unchecked([run])
+
+    def _waive_if_unchecked(self, runs: Iterable[TestRun]) -> None:
+        if self.model.comms and not all(run.test.case.spec.is_checked for run in runs):
             for kind in (c.COLLECTIVE, c.SEND):
                 self.model.waive(self.model.comms.values(), kind)
 
@@ -98,6 +101,7 @@ class Checker:
             self._asks[rank, wait.serial] = _Ask(rank, wait, now)
         self._unread.clear()
         current = self._ranks.current
+        self._waive_if_unchecked(current.values())
         surveys = self._surveys
         has_ended = surveys.end_if_due(now)
         for comm in [comm for comm in self.model.comms.values() if comm.order.disputed]:
@@ -160,7 +164,10 @@ class Checker:
         run = self._ranks.current.get(next(iter(behind), -1))
         ahead = calls.keys() - behind
         have_left = bool(run and ahead and ahead <= run.finished.keys() and behind <= held.keys())
-        if not difference and not (have_left and are_of_different_tests(calls)):
+        # Ranks that order their tests differently have different ones at the same time.
+        later = filter(None, map(self._ranks.current.get, ahead))
+        is_in_order = all(behind <= each.test.indices.keys() for each in later)
+        if not difference and not (have_left and is_in_order and are_of_different_tests(calls)):
             order.accept()
         elif self.model.is_doubtful(comm) and not all(
             deadlock.is_needed_by_peers(comm, rank, call) for rank, call in calls.items()
@@ -303,7 +310,9 @@ class Checker:
             return run.how_left(rank)
         if rank in self._ranks.gathering() and rank not in run.between_examples:
             return "waits in world.gather() or world.barrier()"
-        return "waits in a fixture" if rank in run.in_fixture else "has left the test"
+        if rank in run.in_fixture:
+            return "waits in a fixture"
+        return "has left the test" if rank in run.positions else "waits in an earlier test"
 
     def _find_unseen_collectives(self) -> None:
         """Nothing can be raised in C++ code, so its ranks are given up."""

@@ -12,25 +12,26 @@ from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
 
 _MOST_MISMATCHES = 3
+_MOST_SOUGHT = 8
 
 
 class Leftovers:
     def __init__(self, connections: Connections, model: Model) -> None:
         self._connections, self._model = connections, model
         self._texts: list[tuple[int, str]] = []
-        self._threaded: set[int] = set()  # Ranks whose other threads may yet receive.
+        # Ranks that ended their last test with other threads or collectives under way.
+        self.active: set[int] = set()
 
     def read(self, rank: int, message: c.Calls) -> None:
         if (state := message.state) is not None and state.survey is None:
-            is_threaded = state.is_running or state.waits
-            (self._threaded.add if is_threaded else self._threaded.discard)(rank)
+            (self.active.add if state.is_running or state.waits else self.active.discard)(rank)
 
     def add(self, test: int, text: str) -> None:
         self._texts.append((test, text))
 
     def is_undecided(self, run: TestRun) -> bool:
         """Whether it has sent messages that a later test or a wider fixture may yet receive."""
-        if run.not_passed or run.was_interrupted:
+        if run.not_passed or self._is_spoilt(run):
             return False
         return any(each.tests[0] == run.number for each in self._model.crossings) or any(
             not self._is_due(run, comm) and self._unreceived(run, comm)
@@ -38,7 +39,7 @@ class Leftovers:
         )
 
     def assign_crossings(self, runs: Sequence[TestRun]) -> None:
-        """If a test lacks a message or has one over, an earlier one that it dealt with is to blame."""
+        """If a test lacks a message or has one over, blame the earlier one that it dealt with."""
         by_number, kept = {run.number: run for run in runs}, []
         for crossing in self._model.crossings:
             comm, send = crossing.comm, crossing.send
@@ -48,10 +49,22 @@ class Leftovers:
             if not later.is_complete:
                 kept.append(crossing)
             elif send.origin.test == earlier.number:
-                comm.channels.put_in_place(crossing.receive.peer, send, later.number)
+                is_over = comm.channels.put_in_place(crossing.receive.peer, send, later.number)
+                if later.failing:
+                    later.remark = wording.taken_from_earlier(crossing, earlier.test.case.nodeid)
+                    earlier.has_misled |= is_over
             elif later.has_deadlocked and crossing.receive.origin.phase == c.BODY:
                 earlier.findings.append(wording.taken_from_later(crossing, later.test.case.nodeid))
         self._model.crossings = kept
+
+    def _is_spoilt(self, run: TestRun) -> bool:
+        """Whether it fails in any case, so that its messages could only mislead later tests."""
+        has_wide_fixtures = any(end.has_wide_fixtures for end in run.finished.values())
+        if run.was_interrupted or run.has_misled or (run.failing and not has_wide_fixtures):
+            return True
+        return any(
+            isinstance(each, Misuse) and each.test == run.number for each in self._model.noted
+        )
 
     def _is_due(self, run: TestRun, comm: Comm) -> bool:
         return (
@@ -63,16 +76,19 @@ class Leftovers:
         )
 
     def _unreceived(self, run: TestRun, comm: Comm) -> list[tuple[int, Call]]:
-        if not comm.channels or self._model.is_doubtful(comm):
+        is_doubtful = self._model.is_doubtful(comm)
+        if not comm.channels or (is_doubtful and not run.was_interrupted):
             return []
-        return [
+        sends = [
             (rank, send)
             for place, send in comm.channels.unpaired(c.SEND)
             if send.origin.test == run.number
             and send.origin.phase != c.WIDE_FIXTURE
-            and comm.members[send.peer] not in self._threaded
+            and comm.members[send.peer] not in self.active
             and not self._model.is_awaited(comm, rank := comm.members[place], send)
         ]
+        # Compiled code may have received them, and the search for each then takes a while.
+        return sends[-_MOST_SOUGHT:] if is_doubtful else sends
 
     def collect(self, run: TestRun) -> None:
         """Add what has been noted of it to its findings."""
@@ -105,9 +121,10 @@ class Leftovers:
 
     def settle(self, run: TestRun, *, is_final: bool) -> None:
         """Once it is over on all ranks. With `is_final`, nothing will receive its messages."""
+        is_final |= self._is_spoilt(run)
         self.collect(run)
         for comm in list(self._model.comms.values()):
-            is_due = self._is_due(run, comm) or run.was_interrupted or is_final
+            is_due = self._is_due(run, comm) or is_final
             if sends := self._unreceived(run, comm) if is_due else []:
                 if not (run.not_passed or run.was_interrupted):
                     run.findings.append(wording.unreceived(comm, sends))

@@ -78,6 +78,8 @@ class TestRun:
         self.separate_examples = False  # Its ranks each run hypothesis for themselves.
         self.findings: list[str] = []  # Of the checker of calls. Each fails the test.
         self.blocked_peers: str | None = None  # Says who was freed from a call after a failure.
+        self.remark: str | None = None  # Of a message from an earlier test, if this one failed.
+        self.has_misled = False  # A later test has failed on a message that this one left.
         self.was_interrupted = False  # The checker has raised in a rank.
         self.hang: str | None = None  # One that the checker has found, and cannot end.
         self.is_settled = False  # What it left in a library has been judged.
@@ -166,9 +168,10 @@ class TestRun:
             self._raised, self._has_raised = text, True
         self.was_interrupted = True
 
-    def hold_limits(self) -> None:
-        """After time at a debugger's prompt."""
-        self.clock = time.monotonic()
+    def stop_timers(self) -> None:
+        """pytest-timeout's, as it does itself for the rank that is being debugged."""
+        if not self._is_debugged:
+            self._connections.send(self.running, m.StopTimer())
         self._timers.clear()
         self._is_debugged = True
 

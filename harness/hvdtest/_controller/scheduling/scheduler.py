@@ -200,6 +200,7 @@ class Scheduler:
             now = time.monotonic()
             if event is not None:
                 self._handle(*event, now)
+                now = time.monotonic() if isinstance(event[1], Debugged) else now
                 if isinstance(event[1], m.SyncPoint | m.Arrived) and self._connections.has_events:
                     continue  # Acting once on all of them is cheaper.
             deadlines = [now + _POLL_INTERVAL, self._checker.step(now)]
@@ -220,7 +221,10 @@ class Scheduler:
             return
         if isinstance(message, Debugged):
             for each in self._runs:
-                each.hold_limits()
+                each.stop_timers()
+            self._connections.serve_prompt()
+            for each in self._runs:
+                each.clock = time.monotonic()
             return
         if not isinstance(message, m.Busy | m.WaitingForAll | m.WaitingInInit):
             self._last_event[rank] = now
