@@ -102,7 +102,7 @@ class Declared:
     members: tuple[int, ...]
     library: str
     sites: Sites = ()
-    is_forming: bool = False  # It stands for the members of one that is being made.
+    parent: int | None = None  # Set if it stands for the members of one that is being made.
     times_out: bool = False  # Its calls give up so soon that a test may be waiting for that.
 
 

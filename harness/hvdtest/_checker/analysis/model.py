@@ -15,8 +15,8 @@ _MOST_NOTED = 1000
 
 
 class Comm:
-    def __init__(self, declared: c.Declared) -> None:
-        self.declared = declared
+    def __init__(self, declared: c.Declared, parent: Comm | None) -> None:
+        self.declared, self.parent = declared, parent
         self.members = declared.members
         self.places = {rank: place for place, rank in enumerate(declared.members)}
         self.known_to: set[int] = set()
@@ -33,8 +33,9 @@ class Comm:
     @property
     def is_shared(self) -> bool:
         """Whether all members log their calls on it, under this id."""
-        is_given = self.declared.is_forming or self.declared.comm == c.COMM_WORLD
-        return is_given or len(self.known_to) == len(self.members)
+        if self.parent is not None:
+            return self.parent.is_shared
+        return self.declared.comm == c.COMM_WORLD or len(self.known_to) == len(self.members)
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,10 @@ class Model:
     def _apply(self, rank: int, event: c.Event) -> None:
         match event:
             case c.Declared(identity):
-                self.comms.setdefault(identity, Comm(event)).known_to.add(rank)
+                if identity not in self.comms:
+                    parent = None if event.parent is None else self.comms.get(event.parent)
+                    self.comms[identity] = Comm(event, parent)
+                self.comms[identity].known_to.add(rank)
             case c.Freed(identity) if comm := self.comms.get(identity):
                 comm.freed_by.add(rank)
                 comm.order.advance()

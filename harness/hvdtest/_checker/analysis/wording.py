@@ -18,7 +18,7 @@ _UNBUFFERED = "Strict checks are on: such a send returns early only if the libra
 
 
 def disagreement(comm: Comm, calls: Mapping[int, Call], difference: str) -> str:
-    if comm.declared.is_forming:
+    if comm.parent is not None:
         return _with_calls(f"{name_ranks(calls)} have not made the same groups before", comm, calls)
     described = group_ranks({rank: _call(comm, call) for rank, call in calls.items()})
     sides = [f"{text} on {name_ranks(ranks)}" for text, ranks in described.items()]
@@ -103,7 +103,7 @@ def deadlock(
         sites = _sites(each.wait.sites)
         if need.call.sites != each.wait.sites:
             sites += ["  begun at", *_sites(need.call.sites[:1])]
-        on = "" if need.comm.declared.is_forming else f" on {_comm(need.comm)}"
+        on = "" if need.comm.parent else f" on {_comm(need.comm)}"
         text = f"waits for {_peers(each, need)} in {_wait(each, need)}{on}"
         entries.append((each.rank, "\n".join([text, *sites])))
     awaited = {rank for _, need in waits for rank in need.ranks}
@@ -124,7 +124,7 @@ def _near_misses(waits: Sequence[tuple[int, Call]], comms: Collection[Comm]) -> 
         if comm.members[send.peer] in receivers
         and (rank := comm.members[place], send.number) not in shown
     ]
-    return ["Sent and not received:", *_folded(entries)] if entries else []
+    return ["Sent and not received:", *_folded(sorted(entries))] if entries else []
 
 
 def unseen_collective(comm: Comm, ranks: Collection[int], others: Mapping[int, str]) -> str:

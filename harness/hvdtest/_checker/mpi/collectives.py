@@ -17,6 +17,7 @@ from hvdtest._checker.mpi.patching import Method, patch
 from hvdtest._checker.mpi.requests import Requests
 from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.communicator import Communicator
+from hvdtest._checker.recording.gate import Gate
 from hvdtest._checker.recording.operations import Operation
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
@@ -38,7 +39,7 @@ class Collectives:
         self, recorder: Recorder, comms: Communicators, buffers: Buffers, requests: Requests
     ) -> None:
         self._recorder, self._comms, self._buffers = recorder, comms, buffers
-        self._requests = requests
+        self._requests, self._gate = requests, Gate(recorder)
         self._terms = Arguments(buffers).by_name()
 
     def install(self) -> None:
@@ -70,9 +71,9 @@ class Collectives:
             if recorder.reach:
                 recorder.step(progress, blocks=blocks, takes_turn=not blocks)
             if blocks:
-                recorder.enter(comm, comm.count, terms, name, caller, progress)
-                return recorder.run(comm, method, (self_, *args), kwargs)
-            call, _ = recorder.start(comm, comm.count, terms, name, caller, progress)
+                self._gate.enter(comm, comm.count, terms, name, caller, progress)
+                return self._gate.run(comm, method, (self_, *args), kwargs)
+            call, _ = self._gate.start(comm, comm.count, terms, name, caller, progress)
             if is_persistent:
                 return self._unchecked(is_persistent, method, self_, args, kwargs)
             return self._start(comm, call, terms, method, (self_, *args), kwargs)
@@ -105,7 +106,7 @@ class Collectives:
             kwargs = {key: stand_in if each is target else each for key, each in kwargs.items()}
             guards.append(guard)
             delivery.append(pair)
-        request = self._recorder.run(comm, method, args, kwargs)
+        request = self._gate.run(comm, method, args, kwargs)
         operation = Operation(request, call, comm, guards, delivery)
         operation.buffers = (args, kwargs)
         self._requests.add(operation)
@@ -122,15 +123,15 @@ class Collectives:
             step = (parent, parent.count, terms, name, caller, comms.progress[parent.id])
             if not name.startswith("I"):
                 if recorder.is_on:
-                    recorder.enter(*step)
-                made = recorder.run(parent, method, (self_, *args), kwargs)
+                    self._gate.enter(*step)
+                made = self._gate.run(parent, method, (self_, *args), kwargs)
                 return self._adopt(made, parent, 0, name, caller)
             # It cannot be marked before it exists, and its id cannot wait until then.
             identity = parent.child_id(parent.members)
             if not recorder.is_on:
                 return method(self_, *args, **kwargs)
-            call, _ = recorder.start(*step)
-            comm, request = recorder.run(parent, method, (self_, *args), kwargs)
+            call, _ = self._gate.start(*step)
+            comm, request = self._gate.run(parent, method, (self_, *args), kwargs)
             declared = c.Declared(identity, name, parent.members, LIBRARY, call.sites)
             operation = Operation(request, call, parent)
             operation.then = functools.partial(comms.add, comm, declared)
@@ -151,7 +152,7 @@ class Collectives:
             shown, tag = c.WORLD_COMM if is_world else name, index(tag)
             if recorder.is_on and recorder.rank in (members := members_of(group)):
                 progress = comms.progress[parent.id]
-                recorder.await_members(parent, members, tag, Terms(name), shown, progress)
+                self._gate.await_members(parent, members, tag, Terms(name), shown, progress)
             return self._adopt(method(self_, group, tag), parent, tag, shown, caller)
 
         return checked

@@ -138,7 +138,7 @@ class Messages:
     def _finish(self, call: c.Call, request: Any) -> None:
         if not Request.Test(request):
             try:
-                self._recorder.wait(call.name, lambda: Request.Test(request), lambda: (call,))
+                self._recorder.waits.wait(call.name, lambda: Request.Test(request), lambda: (call,))
             except BaseException:
                 self._requests.keep(request)
                 raise
@@ -187,7 +187,7 @@ class Messages:
     def _await(self, comm: Any, call: c.Call, source: int, tag: int) -> None:
         if not Comm.Iprobe(comm, source, tag):
             probe = functools.partial(Comm.Iprobe, comm, source, tag)
-            self._recorder.wait(call.name, probe, lambda: (call,))
+            self._recorder.waits.wait(call.name, probe, lambda: (call,))
 
     def _take(
         self, comm: Communicator, call: c.Call, status: Any, receive: Callable[[Any], Any]

@@ -22,7 +22,8 @@ from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.buffers import Guard
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation, Operations
-from hvdtest._checker.recording.recorder import VERDICTS, Recorder
+from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._checker.recording.waits import VERDICTS
 from hvdtest._errors import InjectedFaultError
 from hvdtest._shared import calls as c
 
@@ -191,7 +192,9 @@ class Requests:
                 if waits and recorder.reach:
                     recorder.reach(c.LIBRARY_WAIT)
                 if waits:
-                    result, positions = recorder.wait(name, attempt, needs, needs_all=needs_all)
+                    result, positions = recorder.waits.wait(
+                        name, attempt, needs, needs_all=needs_all
+                    )
                 elif (found := completed(result := test(subject, status))) is None:
                     if recorder.schedule is not None:
                         recorder.schedule.note_blocked()

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.board import Entry
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation, Operations
-from hvdtest._checker.recording.recorder import ASK_AFTER, VERDICTS, Recorder, Waiting
+from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._checker.recording.waits import ASK_AFTER, VERDICTS, Waiting
 from hvdtest._checker.torch import arguments, internals
 from hvdtest._checker.torch.work import CheckedWork
 from hvdtest._errors import is_secondary
@@ -74,8 +76,10 @@ class Flight:
         self.results = tensors
         return _replaced(outputs, copies)
 
-    def begin(self, work: Any, *, is_programs: bool) -> CheckedWork:
+    def begin(self, work: Any, *, is_programs: bool) -> Any:
         """Only the program's own calls have to be completed: torch's may not be."""
+        if not isinstance(work, dist.Work):
+            return work
         self.work = work
         handle = CheckedWork(self)
         if is_programs:
@@ -108,9 +112,11 @@ class Flight:
     def _wait_for_all(self, wait: Callable[[], Any]) -> Any:
         recorder, entry = self._recorder, self.entry
         is_held = recorder.holds and not self._operation.comm.is_waived
-        if is_held and not (entry and recorder.spin(entry.is_agreed)):
+        if is_held and not (entry and recorder.waits.spin(entry.is_agreed)):
             with self._waiting(is_native=False) as waiting:
-                recorder.poll(waiting, self._is_ready, None, ask_after=ASK_AFTER if entry else 0)
+                recorder.waits.poll(
+                    waiting, self._is_ready, None, ask_after=ASK_AFTER if entry else 0
+                )
         try:
             return wait()
         except RuntimeError as error:
@@ -125,7 +131,7 @@ class Flight:
         """The controller ends this wait by having the peer make the missing call."""
         if self._operation.call.op == c.UNBUFFERED and self._recorder.holds:
             with self._waiting(is_native=False) as waiting:
-                self._recorder.poll(waiting, bool, None, ask_after=0)
+                self._recorder.waits.poll(waiting, bool, None, ask_after=0)
         with self._waiting(is_native=True) as waiting:
             try:
                 result = wait()
@@ -137,14 +143,14 @@ class Flight:
 
     def _await_verdict(self, waiting: Waiting, error: RuntimeError) -> None:
         if self._recorder.holds and is_secondary(error):
-            self._recorder.poll(waiting, bool, None, until=_WAIT_FOR_VERDICT)
+            self._recorder.waits.poll(waiting, bool, None, until=_WAIT_FOR_VERDICT)
 
     def _waiting(self, *, is_native: bool) -> Waiting:
         call = self._operation.call
         name, sites = (
             ("wait", frames.sites(sys._getframe(3))) if self._handle() else (call.name, call.sites)
         )
-        return self._recorder.waiting(name, sites, (call,), is_native=is_native)
+        return self._recorder.waits.waiting(name, sites, (call,), is_native=is_native)
 
     def note_incomplete(self) -> None:
         if self._recorder.schedule is not None:

@@ -13,11 +13,14 @@ from hvdtest._shared.calls import Call
 
 _MOST_MISMATCHES = 3
 _MOST_SOUGHT = 8
+_LONGEST_SILENCE = 5.0
 
 
 class Leftovers:
     def __init__(self, connections: Connections, model: Model) -> None:
         self._connections, self._model = connections, model
+        self.is_waiting = False  # For later tests to receive what an earlier one has sent.
+        self._explained: TestRun | None = None
         self._texts: list[tuple[int, str]] = []
         # Ranks that ended their last test with other threads or collectives under way.
         self.active: set[int] = set()
@@ -29,7 +32,32 @@ class Leftovers:
     def add(self, test: int, text: str) -> None:
         self._texts.append((test, text))
 
-    def is_undecided(self, run: TestRun) -> bool:
+    def settle_finished(self, runs: Sequence[TestRun], *, may_go_on: bool, must: bool) -> None:
+        """Judge the tests that are over, unless the run `may_go_on` and change the verdict."""
+        self._assign_crossings(runs)
+        self.is_waiting, last = False, runs[-1]
+        # The controller cleans up only after a test that it has been handed.
+        is_dirty = any(end.library.dirty for end in last.finished.values())
+        must |= is_dirty or not last.set_up.issuperset(last.failing)
+        for run in runs:
+            if run.is_settled or not run.is_complete:
+                continue
+            is_undecided = not must and self._is_undecided(run)
+            if is_undecided and may_go_on:
+                self.is_waiting = True
+                self._explain_delay(runs[0], last)
+            else:
+                self._settle(run, is_final=is_undecided and not _has_wide_fixtures(last))
+                run.is_settled = True
+
+    def _explain_delay(self, run: TestRun, last: TestRun) -> None:
+        console = self._connections.console
+        if console and run is not self._explained and last.began > run.clock + _LONGEST_SILENCE:
+            self._explained = run
+            text = "has left a message, so results wait until it is received or the run ends"
+            console.say(f"{run.test.case.nodeid} {text}")
+
+    def _is_undecided(self, run: TestRun) -> bool:
         """Whether it has sent messages that a later test or a wider fixture may yet receive."""
         if run.not_passed or self._is_spoilt(run):
             return False
@@ -38,7 +66,7 @@ class Leftovers:
             for comm in self._model.comms.values()
         )
 
-    def assign_crossings(self, runs: Sequence[TestRun]) -> None:
+    def _assign_crossings(self, runs: Sequence[TestRun]) -> None:
         """If a test lacks a message or has one over, blame the earlier one that it dealt with."""
         by_number, kept = {run.number: run for run in runs}, []
         for crossing in self._model.crossings:
@@ -59,8 +87,7 @@ class Leftovers:
 
     def _is_spoilt(self, run: TestRun) -> bool:
         """Whether it fails in any case, so that its messages could only mislead later tests."""
-        has_wide_fixtures = any(end.has_wide_fixtures for end in run.finished.values())
-        if run.was_interrupted or run.has_misled or (run.failing and not has_wide_fixtures):
+        if run.was_interrupted or run.has_misled or (run.failing and not _has_wide_fixtures(run)):
             return True
         return any(
             isinstance(each, Misuse) and each.test == run.number for each in self._model.noted
@@ -70,9 +97,7 @@ class Leftovers:
         return (
             comm.declared.name == c.WORLD_COMM
             or comm.freed_by == comm.known_to
-            or (
-                run.stands_alone and not any(end.has_wide_fixtures for end in run.finished.values())
-            )
+            or (run.stands_alone and not _has_wide_fixtures(run))
         )
 
     def _unreceived(self, run: TestRun, comm: Comm) -> list[tuple[int, Call]]:
@@ -119,7 +144,7 @@ class Leftovers:
                     comm.channels.remove(place, call)
                     self.answer(comm, each.rank, call)
 
-    def settle(self, run: TestRun, *, is_final: bool) -> None:
+    def _settle(self, run: TestRun, *, is_final: bool) -> None:
         """Once it is over on all ranks. With `is_final`, nothing will receive its messages."""
         is_final |= self._is_spoilt(run)
         self.collect(run)
@@ -154,3 +179,7 @@ class Leftovers:
                 command = c.Counterpart(call, comm.places[rank], comm.declared.library)
                 self._connections.send(sorted(comm.order.missing(call.number)), command)
         self._model.waive([comm], c.COLLECTIVE)
+
+
+def _has_wide_fixtures(run: TestRun) -> bool:
+    return any(end.has_wide_fixtures for end in run.finished.values())

@@ -28,7 +28,6 @@ from hvdtest._shared import messages as m
 from hvdtest._shared.messages import Outcome
 
 _POLL_INTERVAL = 0.1
-_LONGEST_SILENCE = 5.0
 
 
 @dataclass(frozen=True)
@@ -73,9 +72,7 @@ class Scheduler:
         self._quitters: set[int] = set()
         self._kept: dict[Test, TestRun] = {}
         self._catching_up, self._may_finish = False, True
-        self._explained: TestRun | None = None
         self._checker = Checker(connections, self)
-        self._is_undecided = False  # The first test waits for a later one to receive its messages.
 
     @property
     def current(self) -> dict[int, TestRun]:
@@ -161,40 +158,8 @@ class Scheduler:
             self._suspect = None
         return self._suspect is not None and self._suspect.run is run
 
-    def _settle(self) -> None:
-        """Judge what the tests that are over have left behind, unless later ones may change it."""
-        leftovers, self._is_undecided = self._checker.leftovers, False
-        leftovers.assign_crossings(self._runs)
-        for run in self._runs:
-            if run.is_settled or not run.is_complete or self._checker.is_deciding():
-                continue
-            is_final = False
-            if leftovers.is_undecided(run) and not (self._catching_up or self._needs_clean_up()):
-                last = self._runs[-1]
-                if not self._is_idle() or self._successor(last):
-                    self._is_undecided = True
-                    self._explain_delay(run)
-                    continue
-                is_final = not any(end.has_wide_fixtures for end in last.finished.values())
-            leftovers.settle(run, is_final=is_final)
-            run.is_settled = True
-
-    def _needs_clean_up(self) -> bool:
-        """The controller does that only between tests that it has been handed."""
-        last = self._runs[-1]
-        is_dirty = any(end.library.dirty for end in last.finished.values())
-        return is_dirty or not last.set_up.issuperset(last.failing)
-
-    def _explain_delay(self, run: TestRun) -> None:
-        console = self._connections.console
-        is_new = run is self._runs[0] and run is not self._explained
-        if console and is_new and self._runs[-1].began > run.clock + _LONGEST_SILENCE:
-            self._explained = run
-            text = "has left a message, so results wait until it is received or the run ends"
-            console.say(f"{run.test.case.nodeid} {text}")
-
     def _run_until(self, is_over: Callable[[], bool]) -> None:
-        wake_at = -math.inf
+        wake_at, leftovers = -math.inf, self._checker.leftovers
         while self.loss is None and not is_over():
             event = self._connections.next_event(wake_at)
             now = time.monotonic()
@@ -204,7 +169,9 @@ class Scheduler:
                 if isinstance(event[1], m.SyncPoint | m.Arrived) and self._connections.has_events:
                     continue  # Acting once on all of them is cheaper.
             deadlines = [now + _POLL_INTERVAL, self._checker.step(now)]
-            self._settle()
+            if not self._checker.is_deciding():
+                may_go_on = not self._is_idle() or self._successor(self._runs[-1]) is not None
+                leftovers.settle_finished(self._runs, may_go_on=may_go_on, must=self._catching_up)
             self.exchange.answer_waiting(self._current, self.done, now)
             active = sorted(set(self._current.values()), key=lambda run: run.number)
             deadlines.append(self._dispatch(now))
@@ -312,7 +279,12 @@ class Scheduler:
                 self._last_event[rank] = now
         last = self._runs[-1]
         successor = self._successor(last)
-        if self._is_undecided and successor and self._is_idle() and not self._crashed:
+        if (
+            self._checker.leftovers.is_waiting
+            and successor
+            and self._is_idle()
+            and not self._crashed
+        ):
             self._open(successor)
             return now
         if not idle or not self._goes_on(last) or self._crashed or self._is_idle():

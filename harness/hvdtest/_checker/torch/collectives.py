@@ -1,0 +1,135 @@
+"""The collectives of torch's process groups."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from hvdtest._checker.recording import frames
+from hvdtest._checker.recording.communicator import Communicator
+from hvdtest._checker.recording.gate import Gate
+from hvdtest._checker.recording.operations import Operations
+from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._checker.torch import arguments
+from hvdtest._checker.torch.flights import Flight
+from hvdtest._checker.torch.groups import Group, Groups, Method, entry_point
+from hvdtest._shared import calls as c
+
+__tracebackhide__ = True
+
+
+class Collectives:
+    def __init__(self, recorder: Recorder, groups: Groups, operations: Operations) -> None:
+        self._recorder, self._groups, self._operations = recorder, groups, operations
+        self._gate = Gate(recorder)
+
+    def wrap(self, name: str, method: Method) -> Method:
+        def checked(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe().f_back
+            if (group := self._groups.checked(pg, caller)) is None:
+                return method(pg, *args, **kwargs)
+            # Then it is in another thread, and the order of the two is not known.
+            if group.is_in_call or group.is_monitoring:
+                self._recorder.waive(group.host, c.COLLECTIVE)
+                return method(pg, *args, **kwargs)
+            group.is_in_call = True
+            try:
+                return self._run(group, name, method, caller, [pg, *args], kwargs)
+            finally:
+                group.is_in_call = False
+
+        return checked
+
+    def _run(
+        self,
+        group: Group,
+        name: str,
+        method: Method,
+        caller: FrameType | None,
+        args: list[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        recorder, pg = self._recorder, args[0]
+        options = kwargs.get("opts", args[-1])
+        tensor = arguments.first_tensor(args)
+        is_on_host = tensor.is_cpu if tensor is not None else _is_host_barrier(group, options)
+        comm = group.host if is_on_host else group.devices
+        is_counted = is_on_host and group.is_gloo
+        function, user = entry_point(caller)
+        try:
+            terms = arguments.COLLECTIVES[name](comm, *args[1:], **kwargs)
+        except Exception:
+            terms = None
+        # Ranks that have joined make in Python the calls that the others make in C++.
+        is_unpaired = type(pg) is dist.ProcessGroup and _is_joining(user)
+        if terms is None or (is_unpaired and not is_counted):
+            if not is_counted:
+                recorder.waive(comm, c.COLLECTIVE)
+            return method(*args, **kwargs)
+        is_async = getattr(options, "asyncOp", True)
+        is_timed = name == "barrier" and _has_timeout(options, kwargs)
+        if recorder.reach:
+            recorder.step(None, blocks=not is_async, takes_turn=is_async)
+        number = group.count(pg) if is_counted else comm.count
+        if is_on_host and not (is_async or is_timed):
+            self._gate.enter(comm, number, terms, function or name, user, None)
+            return self._call(group, comm, method, args, kwargs)
+        call, entry = self._gate.start(comm, number, terms, function or name, user, None)
+        # C++ may keep a work that torch's own code hands it, or be the caller of a Python group.
+        is_followed = is_async and is_on_host and not is_timed and frames.owner(user) is frames.USER
+        flight = None
+        if is_followed and (function or type(pg) is dist.ProcessGroup):
+            flight = Flight(recorder, self._operations, comm, call)
+            flight.entry = entry
+            self._prepare(flight, group, terms, args)
+        work = self._call(group, comm, method, args, kwargs)
+        return work if flight is None else flight.begin(work, is_programs=True)
+
+    def _call(
+        self, group: Group, comm: Communicator, method: Method, args: list[Any], kwargs: Any
+    ) -> Any:
+        if not group.is_gloo:
+            return self._gate.run(comm, method, args, kwargs)
+        with group.counting:
+            return self._gate.run(comm, method, args, kwargs)
+
+    def _prepare(self, flight: Flight, group: Group, terms: c.Terms, args: list[Any]) -> None:
+        if terms.source is not None:
+            flight.guard(terms.source)
+        if terms.sent is None and terms.received is None:
+            return
+        if self._recorder.completes_late():
+            args[1] = flight.stand_ins(args[1])
+        elif group.is_gloo and _is_written_unnoticed(terms, args):
+            flight.watch(args[1][0])
+
+
+def _is_joining(user: FrameType | None) -> bool:
+    return user is not None and user.f_globals.get("__name__") in (
+        "torch.nn.parallel.distributed",
+        "torch.distributed.algorithms.join",
+    )
+
+
+def _is_host_barrier(group: Group, options: Any) -> bool:
+    device = getattr(options, "device", None)
+    return group.is_gloo if device is None else bool(device.type == "cpu")
+
+
+def _has_timeout(options: Any, kwargs: Mapping[str, Any]) -> bool:
+    timeout = kwargs.get("timeout") or getattr(options, "timeout", None)
+    return timeout is not None and timeout.total_seconds() > 0
+
+
+def _is_written_unnoticed(terms: c.Terms, args: list[Any]) -> bool:
+    """In other cases Gloo finishes with torch's own operations, which count as changes."""
+    return (
+        terms.operation in ("allreduce", "broadcast")
+        and terms.op in (None, "SUM", "PRODUCT", "MIN", "MAX")
+        and len(args[1]) == 1
+        and "Coalesced" not in type(args[-1]).__name__
+    )

@@ -1,0 +1,210 @@
+"""The process groups that the checker knows, and how many collectives each has begun.
+
+C++ code, as in DDP and the functional collectives, calls a C++ backend unseen. Gloo counts those
+calls too, so its count gives a collective's position.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from hvdtest._checker.recording import frames
+from hvdtest._checker.recording.board import fingerprint
+from hvdtest._checker.recording.communicator import Communicator
+from hvdtest._checker.recording.gate import Gate
+from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._checker.torch import internals
+from hvdtest._shared import calls as c
+
+__tracebackhide__ = True
+
+LIBRARY = "torch"
+_C10D = sys.modules[internals.MODULE].__file__
+# Frames between a function of torch.distributed and its caller.
+_DECORATORS = ("torch.distributed.c10d_logger", "typing_extensions", "warnings")
+# With a timeout as short as this, a test may be about the timeout.
+_SHORT_TIMEOUT = 5.0
+
+Method = Callable[..., Any]
+Wrap = Callable[[str, Method], Method]
+
+
+@dataclass(eq=False)
+class Group:
+    """Calls on other devices than the host return before they run, so they are never held."""
+
+    host: Communicator
+    devices: Communicator
+    reference: Callable[[], Any]
+    is_gloo: bool
+    is_in_call: bool = False
+    is_monitoring: bool = False
+    uncounted: int = 0  # What Gloo has counted beside the collectives since the last restart.
+    # Held around each call of Gloo, which only starts it, so that the count can be attributed.
+    counting: threading.RLock = field(default_factory=threading.RLock)
+    messages: Counter[tuple[str, int]] = field(default_factory=Counter)  # In this test.
+    unfinished: list[Any] = field(default_factory=list)  # Works that nobody will wait for.
+
+    def count(self, pg: Any) -> int:
+        """Of the collectives that Gloo has begun."""
+        with self.counting:
+            return internals.count_calls(pg) - self.uncounted
+
+
+class Groups:
+    """`wrappers` are applied to the methods of each class of group, as its first one is made."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.known: dict[int, Group] = {}  # By the identity of torch's object.
+        self.wrappers: dict[str, Wrap] = {"monitored_barrier": self._monitor}
+        self.wrappers |= dict.fromkeys(("shutdown", "abort", "set_timeout"), self._unsettler)
+        self._recorder, self._gate = recorder, Gate(recorder)
+        self._default: Group | None = None
+        self._made: Counter[object] = Counter()
+        self._epoch = 0
+
+    def create(self, given: Mapping[str, Any], create: Callable[[], Any]) -> Any:
+        recorder, listed = self._recorder, given["global_ranks_in_group"]
+        members, backend = tuple(listed or range(given["group_size"])), str(given["backend"])
+        if not listed:
+            self._default = None
+            is_known = (given["group_rank"], len(members)) == (recorder.rank, recorder.size)
+        else:
+            is_known = self._default is not None and recorder.rank in members
+        if not is_known or "fake" in backend:
+            return create()
+        sites, name = frames.sites(sys._getframe().f_back), str(given["group_name"])
+        timeout = given.get("timeout") or dist.default_pg_timeout
+        times_out = timeout.total_seconds() <= _SHORT_TIMEOUT
+        if self._default and recorder.is_on and not times_out and "gloo" in backend:
+            terms = c.Terms(f"new_group {name}")
+            self._gate.await_members(self._default.host, members, 0, terms, "new_group", None)
+        made = create()
+        self._made[name, members] += 1
+        identity = hash((fingerprint(name), members, self._made[name, members], self._epoch))
+        declared = functools.partial(
+            c.Declared,
+            name="new_group" if listed else "the default group",
+            members=members,
+            library=LIBRARY,
+            sites=sites if listed else (),
+            times_out=times_out,
+        )
+        self._adopt(made[0], declared(identity), declared(identity + 1), is_default=not listed)
+        return made
+
+    def _adopt(self, pg: Any, host: c.Declared, devices: c.Declared, *, is_default: bool) -> None:
+        if not isinstance(pg, dist.ProcessGroup):
+            return
+        self._patch(type(pg))
+        is_gloo = type(pg) is dist.ProcessGroup and internals.is_gloo(pg)
+        declare = self._recorder.declare
+        group = Group(declare(host), declare(devices), weakref.ref(pg), is_gloo)
+        self.known[id(pg)] = group
+        self._default = group if is_default else self._default
+        weakref.finalize(pg, self._remove, id(pg)).atexit = False
+
+    def _remove(self, key: int) -> None:
+        if (group := self.known.pop(key, None)) is not None:
+            for comm in (group.host, group.devices):
+                self._recorder.forget(comm)
+            group.unfinished.clear()
+
+    def _patch(self, kind: type) -> None:
+        for name, wrap in self.wrappers.items():
+            if (method := getattr(kind, name, None)) and not hasattr(method, "is_checked"):
+                wrapper: Any = functools.wraps(method)(wrap(name, method))
+                wrapper.is_checked = True
+                internals.never_compiled(wrapper)
+                setattr(kind, name, wrapper)
+
+    def uncounted(self, method: Method) -> Method:
+        """Some versions of Gloo count messages too, which differ from rank to rank."""
+
+        def run(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if (group := self.known.get(id(pg))) is None or not group.is_gloo:
+                return method(pg, *args, **kwargs)
+            with group.counting:
+                before = internals.count_calls(pg)
+                try:
+                    return method(pg, *args, **kwargs)
+                finally:
+                    group.uncounted += internals.count_calls(pg) - before
+
+        return run
+
+    def _monitor(self, name: str, method: Method) -> Method:
+        """It sends messages and waits for them, which is too long to hold the lock."""
+
+        def checked(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if (group := self.known.get(id(pg))) is None or not group.is_gloo:
+                return method(pg, *args, **kwargs)
+            with group.counting:
+                collectives, group.is_monitoring = group.count(pg), True
+            try:
+                return method(pg, *args, **kwargs)
+            finally:
+                with group.counting:
+                    group.uncounted = internals.count_calls(pg) - collectives
+                    group.is_monitoring = False
+
+        return checked
+
+    def _unsettler(self, name: str, method: Method) -> Method:
+        """After these, the group's calls end in ways that the checker cannot foresee."""
+
+        def checked(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if name != "shutdown" and (group := self.known.get(id(pg))):
+                for kind in (c.COLLECTIVE, c.SEND):
+                    self._recorder.waive(group.host, kind, for_good=True)
+                self._recorder.flush()
+            self._remove(id(pg))
+            return method(pg, *args, **kwargs)
+
+        return checked
+
+    def checked(self, pg: Any, caller: FrameType | None) -> Group | None:
+        if not self._recorder.is_on or frames.owner(caller) is frames.OWN:
+            return None
+        return self.known.get(id(pg))
+
+    def counts(self) -> dict[int, int]:
+        counts: dict[int, int] = {}
+        for group in list(self.known.values()):
+            pg = group.reference()
+            # The listener must never wait for the test.
+            if group.is_gloo and pg is not None and group.counting.acquire(blocking=False):
+                counts |= {} if group.is_monitoring else {group.host.id: group.count(pg)}
+                group.counting.release()
+        return counts
+
+    def restart(self, command: c.Restart) -> None:
+        """Ranks may have made different groups in a test that failed."""
+        self._made.clear()
+        self._epoch = command.epoch
+        for group in list(self.known.values()):
+            pg = group.reference()
+            if group.is_gloo and pg is not None and group.host.id in command.comms:
+                group.uncounted = internals.count_calls(pg)
+
+
+def entry_point(frame: FrameType | None) -> tuple[str | None, FrameType | None]:
+    """The outermost function of torch.distributed that `frame` is in, and its caller."""
+    name = None
+    while frame is not None:
+        if frame.f_code.co_filename == _C10D:
+            name = frame.f_code.co_name
+        elif frame.f_globals.get("__name__") not in _DECORATORS:
+            break
+        frame = frame.f_back
+    return name, frame
