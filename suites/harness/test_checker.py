@@ -435,8 +435,9 @@ def test_seeds_choose_matches_and_completions_and_a_replay_repeats_them(project)
             assert (got[0], rank or early) == (1, rank or 1)
 
         def test_torch_early_read():
+            start = time.monotonic()
             work = dist.all_reduce(total := torch.ones(1), async_op=True)
-            dist.barrier()
+            while rank == 0 and total.item() != 3 and time.monotonic() < start + 1: pass
             early = total.item()
             work.wait()
             assert (total.item(), rank or early) == (3, rank or 3)
@@ -513,6 +514,11 @@ def test_torch_with_a_group_for_each_test(project):
                 return y * 2
             assert torch.compile(step, backend="eager")(torch.zeros(1)).item() == 8
 
+        def test_a_barrier_completes_collectives(rank):
+            dist.all_reduce(total := torch.ones(1), async_op=True)
+            dist.barrier()
+            assert total.item() == 2
+
         def test_own_timeout():
             dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
             short = dist.new_group(timeout=datetime.timedelta(seconds=3))
@@ -526,7 +532,7 @@ def test_torch_with_a_group_for_each_test(project):
     )
     run = project.run(np=2)
     messages = [result.message for result in run.tests.values()]
-    assert list(run.outcomes.values()) == ["failed"] * 5 + ["passed"] * 2
+    assert list(run.outcomes.values()) == ["failed"] * 5 + ["passed"] * 3
     assert "recv(1 x float32, src=1, tag=4) for rank 1, which has left the test" in messages[0]
     assert "send(9 x float32, dst=0, tag=0) on rank 1, recv(2 x float32, src=1" in messages[1]
     assert "disagree in count" in messages[2]

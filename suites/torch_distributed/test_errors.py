@@ -21,7 +21,8 @@ import hvdlib
 from jobs.inside_rank import caught
 from torch_distributed.backends import process_group
 
-pytestmark = pytest.mark.ranks(2)
+# These are the backend's own errors, which hvdtest's checker would forestall.
+pytestmark = pytest.mark.ranks(2, check=False)
 BRIEF = timedelta(seconds=0.3)
 
 
@@ -182,7 +183,7 @@ def test_the_timeout_of_new_group(world, group):
     world.barrier()
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(3, check=False)
 def test_a_deadlock_across_groups_and_messages(world, monkeypatch):
     monkeypatch.setenv("HVDLIB_DEADLOCK_TIME_SECONDS", "0.5")
     with process_group("hvdlib"):
@@ -231,7 +232,7 @@ def test_a_destroyed_group_finishes_what_all_had_started(world, group):
     assert_usable()
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(3, check=False)
 def test_errors_use_the_worlds_numbers_beside_gloo(world):
     with process_group("gloo"):
         pair = dist.new_group([1, 2], backend="hvdlib")
@@ -342,7 +343,7 @@ def test_destroying_waits_for_a_late_member(world, group):
     assert one.item() == 2
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(3, check=False)
 def test_a_group_is_made_at_a_members_second_attempt(world, group):
     def make(timeout):
         return dist.new_group([0, 1, 2], timeout, use_local_synchronization=True)

@@ -141,7 +141,7 @@ def test_beside_a_job_of_hvdlibs_own(world):
         assert (one.item(), total()) == (2, 3)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, check=False)  # The checker would put a Work of its own in the way.
 @pytest.mark.parametrize(
     "backend",
     [

@@ -88,7 +88,8 @@ _works_of_reducers: weakref.WeakKeyDictionary[object, dist.Work] = weakref.WeakK
 def keep_for_reducer(work: dist.Work) -> None:
     """Under Join, DDP gives its reducer a Work and drops the Python object. C++ would then wait
     for ever in the base class."""
-    for frame in itertools.islice(frames(), 8):
+    callers = itertools.dropwhile(lambda frame: frame.f_code.co_name != "all_reduce", frames())
+    for frame in itertools.islice(callers, 4):
         if frame.f_code.co_name == "notify_join_context":
             joinable = frame.f_locals.get("joinable")
             if isinstance(joinable, torch.nn.parallel.DistributedDataParallel):

@@ -5,10 +5,11 @@ The methods of process groups are intercepted, below torch's functions and above
 
 from __future__ import annotations
 
-from hvdtest._checker.recording.operations import Operation, Operations
+from hvdtest._checker.recording.operations import Operation
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.torch import arguments, counterparts, messages
 from hvdtest._checker.torch.collectives import Collectives
+from hvdtest._checker.torch.flights import Flights
 from hvdtest._checker.torch.groups import LIBRARY, Group, Groups
 from hvdtest._shared import calls as c
 
@@ -16,12 +17,12 @@ from hvdtest._shared import calls as c
 class Adapter:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._operations = operations = Operations(recorder, self._abandon)
+        self._flights = flights = Flights(recorder, self._abandon)
         self._groups = groups = Groups(recorder)
         self.create, self.counts, self.restart = groups.create, groups.counts, groups.restart
         for names, calls in (
-            (arguments.COLLECTIVES, Collectives(recorder, groups, operations)),
-            (messages.NAMES, messages.Messages(recorder, groups, operations)),
+            (arguments.COLLECTIVES, Collectives(recorder, groups, flights)),
+            (messages.NAMES, messages.Messages(recorder, groups, flights)),
         ):
             groups.wrappers |= dict.fromkeys(names, calls.wrap)
         recorder.libraries[LIBRARY] = self
@@ -32,15 +33,19 @@ class Adapter:
     def end_test(self) -> bool:
         for group in list(self._groups.known.values()):
             group.messages.clear()
-        return self._operations.end_test()
+        return self._flights.operations.end_test()
 
     def make_counterpart(self, call: c.Call, caller: int) -> None:
         if (group := self._group_of(call)) and (pg := group.reference()) is not None:
             group.unfinished.append(counterparts.start(pg, group.host, call, caller))
 
     def _abandon(self, operation: Operation) -> None:
-        self._recorder.log(c.Abandoned(operation.call, self._recorder.origin.test))
-        if not operation.handle.is_completed() and (group := self._group_of(operation.call)):
+        call, group = operation.call, self._group_of(operation.call)
+        # Other backends keep collectives in order, so a later one may be waited for instead.
+        is_followed = call.kind == c.COLLECTIVE and call.number + 1 < operation.comm.count
+        if not is_followed or operation.handle.flight.is_on_gloo:
+            self._recorder.log(c.Abandoned(call, self._recorder.origin.test))
+        if not operation.handle.is_completed() and group:
             group.unfinished.append(operation.handle)
 
     def _group_of(self, call: c.Call) -> Group | None:

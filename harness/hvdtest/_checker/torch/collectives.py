@@ -12,10 +12,9 @@ import torch.distributed as dist
 from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.gate import Gate
-from hvdtest._checker.recording.operations import Operations
 from hvdtest._checker.recording.recorder import Recorder
-from hvdtest._checker.torch import arguments
-from hvdtest._checker.torch.flights import Flight
+from hvdtest._checker.torch import arguments, internals
+from hvdtest._checker.torch.flights import Flight, Flights
 from hvdtest._checker.torch.groups import Group, Groups, Method, entry_point
 from hvdtest._shared import calls as c
 
@@ -23,8 +22,8 @@ __tracebackhide__ = True
 
 
 class Collectives:
-    def __init__(self, recorder: Recorder, groups: Groups, operations: Operations) -> None:
-        self._recorder, self._groups, self._operations = recorder, groups, operations
+    def __init__(self, recorder: Recorder, groups: Groups, flights: Flights) -> None:
+        self._recorder, self._groups, self._flights = recorder, groups, flights
         self._gate = Gate(recorder)
 
     def wrap(self, name: str, method: Method) -> Method:
@@ -62,6 +61,7 @@ class Collectives:
         function, user = entry_point(caller)
         try:
             terms = arguments.COLLECTIVES[name](comm, *args[1:], **kwargs)
+            _check_own_part(terms, comm.rank)
         except Exception:
             terms = None
         # Ranks that have joined make in Python the calls that the others make in C++.
@@ -74,18 +74,25 @@ class Collectives:
         is_timed = name == "barrier" and _has_timeout(options, kwargs)
         if recorder.reach:
             recorder.step(None, blocks=not is_async, takes_turn=is_async)
+        self._flights.note_use(args)
         number = group.count(pg) if is_counted else comm.count
         if is_on_host and not (is_async or is_timed):
             self._gate.enter(comm, number, terms, function or name, user, None)
+            if name == "barrier":
+                self._flights.complete_collectives(comm)
             return self._call(group, comm, method, args, kwargs)
         call, entry = self._gate.start(comm, number, terms, function or name, user, None)
         # C++ may keep a work that torch's own code hands it, or be the caller of a Python group.
         is_followed = is_async and is_on_host and not is_timed and frames.owner(user) is frames.USER
+        is_followed = is_followed and not internals.graphs_may_wait()
         flight = None
         if is_followed and (function or type(pg) is dist.ProcessGroup):
-            flight = Flight(recorder, self._operations, comm, call)
+            flight = Flight(recorder, self._flights, comm, call)
             flight.entry = entry
-            self._prepare(flight, group, terms, args)
+            if terms.sent or terms.received:
+                flight.protect(
+                    group.is_gloo, terms.source, args, _is_written_unnoticed(terms, args)
+                )
         work = self._call(group, comm, method, args, kwargs)
         return work if flight is None else flight.begin(work, is_programs=True)
 
@@ -97,15 +104,15 @@ class Collectives:
         with group.counting:
             return self._gate.run(comm, method, args, kwargs)
 
-    def _prepare(self, flight: Flight, group: Group, terms: c.Terms, args: list[Any]) -> None:
-        if terms.source is not None:
-            flight.guard(terms.source)
-        if terms.sent is None and terms.received is None:
-            return
-        if self._recorder.completes_late():
-            args[1] = flight.stand_ins(args[1])
-        elif group.is_gloo and _is_written_unnoticed(terms, args):
-            flight.watch(args[1][0])
+
+def _check_own_part(terms: c.Terms, rank: int) -> None:
+    """Raise if the backend will, before it communicates."""
+    if terms.sent == terms.received or not (terms.sent and terms.received):
+        return
+    if not terms.operation.startswith("alltoall"):
+        parts = (terms.sent, terms.received)
+        if len({(kind, n if isinstance(n, int) else n[rank]) for kind, n in parts}) > 1:
+            raise ValueError(terms)
 
 
 def _is_joining(user: FrameType | None) -> bool:

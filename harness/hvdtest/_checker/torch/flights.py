@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable
@@ -28,6 +29,32 @@ __tracebackhide__ = True
 _WAIT_FOR_VERDICT = 2.0
 
 
+class Flights:
+    def __init__(self, recorder: Recorder, abandon: Callable[[Operation], None]) -> None:
+        self.operations = Operations(recorder, abandon)
+        # Not on Gloo, by the address of their storage: a later call on that waits for them.
+        self.guarded: weakref.WeakValueDictionary[int, Flight] = weakref.WeakValueDictionary()
+
+    def note_use(self, args: list[Any]) -> None:
+        """Of a call that may write its first argument."""
+        for tensor in arguments.tensors_in(args[1:2]) if self.operations.pending else ():
+            if self.guarded and (flight := self.guarded.get(_address(tensor))):
+                flight.unguard()
+
+    def complete_collectives(self, comm: Communicator) -> None:
+        """As a barrier does on every backend. Call once all members have come to it."""
+        for operation in list(self.operations.pending.values()):
+            if operation.comm is comm and operation.call.kind == c.COLLECTIVE:
+                flight = operation.handle.flight
+                with contextlib.suppress(RuntimeError):  # The barrier will have it too.
+                    flight.work.wait()
+                flight.complete()
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if arguments.memory(tensor) else 0
+
+
 class Flight:
     """Made before the call, and given its `work` after it.
 
@@ -35,30 +62,54 @@ class Flight:
     """
 
     def __init__(
-        self, recorder: Recorder, operations: Operations, comm: Communicator, call: c.Call
+        self, recorder: Recorder, flights: Flights, comm: Communicator, call: c.Call
     ) -> None:
         self.work: Any = None
         self.results: list[Any] | None = None
         self.entry: Entry | None = None
-        self._recorder, self._operations = recorder, operations
+        self.is_on_gloo = False
+        self._recorder, self._flights, self._operations = recorder, flights, flights.operations
         self._operation = Operation(None, call, comm)
         self._storages: list[tuple[Tensor, int]] = []
         self._version: tuple[Tensor, int | None] | None = None
         self._is_over = False
         self._handle: Callable[[], Any] = lambda: None
 
-    def guard(self, tensor: Tensor) -> None:
+    def protect(
+        self, is_on_gloo: bool, source: Tensor | None, args: list[Any], is_unnoticed: bool
+    ) -> None:
+        """Prepare to find misuse. `args` are the method's, with the outputs after the group.
+
+        `is_unnoticed` says that Gloo writes them without torch's notice. Other backends run the
+        calls on one tensor in order, so there it may change through a call before or after this.
+        """
+        self.is_on_gloo = is_on_gloo
+        if source is not None and (is_on_gloo or not self._operations.pending):
+            self._guard(source)
+            if not is_on_gloo:
+                self._flights.guarded[_address(source)] = self
+        if not is_on_gloo or self._operation.call.kind == c.SEND:
+            return
+        if self._recorder.completes_late():
+            args[1] = self._stand_ins(args[1])
+        elif is_unnoticed:
+            self._watch(args[1][0])
+
+    def unguard(self) -> None:
+        self._operation.guards, self._version = (), None
+
+    def _guard(self, tensor: Tensor) -> None:
         """For one that the call only reads."""
         if (memory := arguments.memory(tensor)) is not None:
             self._storages.append((tensor, tensor.data_ptr()))
             self._operation.guards = [*self._operation.guards, self._recorder.copies.guard(memory)]
 
-    def watch(self, tensor: Tensor) -> None:
+    def _watch(self, tensor: Tensor) -> None:
         """For one that the library writes without torch's notice."""
         if tensor.layout == torch.strided and tensor.nbytes == tensor.untyped_storage().nbytes():
             self._version = (tensor, internals.version(tensor))
 
-    def stand_ins(self, outputs: Any) -> Any:
+    def _stand_ins(self, outputs: Any) -> Any:
         """Return `outputs` with copies of its tensors, whose values are delivered at completion."""
         tensors = list(arguments.tensors_in(outputs))
         memories = [arguments.memory(tensor) for tensor in tensors]
@@ -72,7 +123,7 @@ class Flight:
         pairs = zip(memories, (arguments.memory(copies[id(each)]) for each in tensors), strict=True)
         self._operation.delivery = [(own, copy) for own, copy in pairs if own and copy]
         for tensor in tensors:
-            self.guard(tensor)
+            self._guard(tensor)
         self.results = tensors
         return _replaced(outputs, copies)
 
@@ -159,7 +210,7 @@ class Flight:
     def hand_over(self) -> None:
         """Whatever completes it from now on is not seen."""
         self._operations.pending.pop(id(self._handle()), None)
-        self._operation.guards, self._version = (), None
+        self.unguard()
 
     def complete(self) -> None:
         if self._is_over:

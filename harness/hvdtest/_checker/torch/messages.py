@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 from hvdtest._checker.recording import frames
+from hvdtest._checker.recording.board import fingerprint
 from hvdtest._checker.recording.gate import Gate
-from hvdtest._checker.recording.operations import Operations
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.torch import arguments
-from hvdtest._checker.torch.flights import Flight
+from hvdtest._checker.torch.flights import Flight, Flights
 from hvdtest._checker.torch.groups import Group, Groups, Method, entry_point
 from hvdtest._shared import calls as c
 
@@ -23,8 +23,8 @@ _CHANNELS = 1021
 
 
 class Messages:
-    def __init__(self, recorder: Recorder, groups: Groups, operations: Operations) -> None:
-        self._recorder, self._groups, self._operations = recorder, groups, operations
+    def __init__(self, recorder: Recorder, groups: Groups, flights: Flights) -> None:
+        self._recorder, self._groups, self._flights = recorder, groups, flights
         self._gate = Gate(recorder)
 
     def wrap(self, name: str, method: Method) -> Method:
@@ -78,13 +78,11 @@ class Messages:
                 recorder.waive(comm, c.SEND)  # The wildcard may take this one's message.
             recorder.log(call)
             self._compare(group, call)
-        flight = Flight(recorder, self._operations, comm, call)
-        if is_programs and is_send:
-            flight.guard(args[1][0])
-        elif is_programs and recorder.completes_late():
-            args[1] = flight.stand_ins(args[1])
-        elif is_programs and group.is_gloo:
-            flight.watch(args[1][0])
+        flight = Flight(recorder, self._flights, comm, call)
+        if not is_send:
+            self._flights.note_use(args)
+        if is_programs:
+            flight.protect(group.is_gloo, args[1][0] if is_send else None, args, not is_send)
         try:
             work = method(*args)
         except Exception:
@@ -101,8 +99,8 @@ class Messages:
         ends = (comm.rank, call.peer) if call.kind == c.SEND else (call.peer, comm.rank)
         stream = hash((comm.id, ends, call.tag, call.origin.test))
         group.messages[key := (call.kind, stream % _CHANNELS)] += 1
-        size = (call.sent or call.received or (None, 0))[1]
+        kind, size = call.sent or call.received or (None, 0)
         pick = comm.pick_one[call.peer]
-        entry = board.post(stream, group.messages[key], hash(size), pick)
+        entry = board.post(stream, group.messages[key], hash((fingerprint(kind), size)), pick)
         if self._recorder.holds and entry.is_disputed():
             self._gate.hold(comm, call, bool, None, is_urgent=True)

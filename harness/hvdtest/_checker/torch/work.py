@@ -27,15 +27,15 @@ class Flight(Protocol):
 class CheckedWork(dist.Work):
     def __init__(self, flight: Flight) -> None:
         super().__init__()
-        self._flight, self._work = flight, flight.work
+        self.flight, self._work = flight, flight.work
 
     def wait(self, *args: Any, **kwargs: Any) -> Any:
         if any(args) or any(kwargs.values()):  # It ends by itself, at its timeout.
             try:
                 return self._work.wait(*args, **kwargs)
             finally:
-                self._flight.complete() if self._work.is_completed() else self._flight.hand_over()
-        return self._flight.wait(self._work.wait)
+                self.flight.complete() if self._work.is_completed() else self.flight.hand_over()
+        return self.flight.wait(self._work.wait)
 
     def synchronize(self) -> None:
         self._work.synchronize()
@@ -43,18 +43,18 @@ class CheckedWork(dist.Work):
 
     def is_completed(self) -> bool:
         if done := bool(self._work.is_completed()):
-            self._flight.complete()
+            self.flight.complete()
         else:
-            self._flight.note_incomplete()
+            self.flight.note_incomplete()
         return done
 
     def result(self) -> Any:
         result = self._work.result()
-        self._flight.complete()
-        return self._flight.results or result
+        self.flight.complete()
+        return self.flight.results or result
 
     def get_future(self) -> Any:
-        future, flight = self._work.get_future(), self._flight
+        future, flight = self._work.get_future(), self.flight
         flight.hand_over()
         if flight.results is None:
             return future
@@ -71,7 +71,7 @@ def _passed_on(name: str, *, hands_over: bool) -> Callable[..., Any]:
     def method(self: CheckedWork, *args: Any, **kwargs: Any) -> Any:
         members = vars(self)
         if hands_over:
-            members["_flight"].hand_over()
+            members["flight"].hand_over()
         return getattr(members["_work"], name)(*args, **kwargs)
 
     return method
