@@ -176,6 +176,41 @@ def test_a_message_that_fails_a_later_test_is_traced_back_and_goes_no_further(pr
     assert "received a message that test_it.py::test_leaves had sent" in run["test_misled"].text
 
 
+def test_findings_stay_with_their_test_and_checks_resume(project):
+    write(
+        project,
+        """
+        kept = []
+
+        def test_wrong_type():
+            if rank == 0: comm.Send(np.ones(1, np.int32), 1, tag=1), comm.send("later", 1, tag=2)
+            if rank == 1: comm.Recv(np.ones(1, np.float32), tag=1)
+
+        def test_no_calls(): pass
+        def test_receives(): assert rank == 0 or comm.recv(tag=2) == "later"
+
+        def test_kept_request():
+            kept.append(comm.Irecv(np.ones(1), 1 - rank, tag=3))
+            kept[0].Wait()
+
+        def test_same_envelope():
+            kept.clear()
+            comm.Sendrecv(np.ones(1), 1 - rank, 3, np.ones(1))
+
+        @pytest.mark.ranks(2, check=False)
+        def test_unchecked(): threading.Thread(target=time.sleep, args=[999], daemon=True).start()
+
+        def test_checked_again(): comm.bcast(1, root=rank)
+        """,
+    )
+    run = project.run(np=2)
+    failed = [name for name, outcome in run.outcomes.items() if outcome != "passed"]
+    assert (len(run.tests), failed) == (
+        7,
+        ["test_wrong_type", "test_kept_request", "test_checked_again"],
+    )
+
+
 def test_fixtures_may_keep_requests_and_receive_what_tests_send(project, np):
     write(
         project,
@@ -515,9 +550,13 @@ def test_torch_with_a_group_for_each_test(project):
             assert torch.compile(step, backend="eager")(torch.zeros(1)).item() == 8
 
         def test_a_barrier_completes_collectives(rank):
-            dist.all_reduce(total := torch.ones(1), async_op=True)
-            dist.barrier()
-            assert total.item() == 2
+            timed = lambda: dist.barrier(timeout=datetime.timedelta(seconds=60))
+            awaited = lambda: dist.barrier(async_op=True).wait()
+            for count, barrier in ((4200, dist.barrier), (1, timed), (1, awaited)):
+                totals = list(torch.ones(count, 1))
+                for total in totals: dist.all_reduce(total, async_op=True)
+                barrier()
+                assert torch.cat(totals).eq(2).all()
 
         def test_own_timeout():
             dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
@@ -556,6 +595,8 @@ def test_torch_with_one_group_for_all_tests(project, backend):
             dropped_receive=lambda rank: rank or dist.irecv(torch.zeros(1), 1),
             too_long=lambda r: (dist.recv if r else dist.send)(torch.ones(4 - r), 1 - r),
             lone_collective=lambda r: r or dist.all_reduce(torch.ones(3), async_op=True).wait(),
+            lone_scatter=lambda r: r or dist.reduce_scatter(
+                torch.ones(1), [torch.ones(1), torch.ones(1)], async_op=True).wait(),
             dropped_collective=lambda rank: rank or dist.barrier(async_op=True),
         )
 
@@ -574,7 +615,7 @@ def test_torch_with_one_group_for_all_tests(project, backend):
         TORCH,
     )
     run = project.run(np=2)
-    assert list(run.outcomes.values()) == ["failed", "passed"] * 5
+    assert list(run.outcomes.values()) == ["failed", "passed"] * 6
     assert "disagree in count" in run["test[too_long-wrong]"].message
 
 

@@ -166,11 +166,12 @@ class Wait(NamedTuple):
 class RankState:
     survey: int | None  # `None` at the end of a test.
     waits: tuple[Wait, ...]
-    is_running: bool  # Some thread may act of its own accord, or a collective outlives its test.
+    is_running: bool  # Some thread may yet make a call of its own accord.
     is_at_link: bool  # The main thread waits for the controller.
     is_in_ddp: bool  # The main thread is in a backward pass, or in DistributedDataParallel.
     receives: tuple[Call, ...]  # Posted, and not yet logged.
     counts: dict[int, int]  # Collectives begun, where the library counts them.
+    may_be_in_call: bool = False  # After a test: in a thread, or through a collective's request.
 
 
 # From a worker.
@@ -221,6 +222,12 @@ class Counterpart:
     call: Call
     caller: int
     library: str
+
+
+def can_be_made_up(call: Call) -> bool:
+    """Whether the log has all that another member needs to make this collective of torch's."""
+    sizes = [data[1] for data in (call.sent, call.received) if data]
+    return call.operation == "barrier" or (bool(sizes) and all(isinstance(n, int) for n in sizes))
 
 
 @dataclass(frozen=True)

@@ -95,8 +95,9 @@ class Model:
             elif (comm := self.comms.get(event.comm)) is None:
                 continue
             elif event.kind == c.COLLECTIVE:
-                comm.order.add(rank, event)
-                touched.add(comm)
+                if comm.epoch <= message.epoch:
+                    comm.order.add(rank, event)
+                    touched.add(comm)
             elif other := comm.channels.add(comm.places[rank], event):
                 self._compare(comm, rank, event, other)
         for identity, count in message.agreed.items():
@@ -177,13 +178,15 @@ class Model:
             if comm.freed_by == comm.known_to and not comm.channels:
                 del self.comms[comm.declared.comm]
 
-    def restart(self, epoch: int) -> c.Restart:
-        """Check again what was waived. No call may be under way."""
+    def restart(self, epoch: int, in_calls: set[int]) -> c.Restart:
+        """Check again what was waived, where no call may be under way."""
         self.needs_restart, restarted = False, set()
         for identity, comm in self.comms.items():
-            if comm.channels.is_waived and not comm.is_waived_for_good:
+            if comm.is_waived_for_good or not in_calls.isdisjoint(comm.members):
+                continue
+            if comm.channels.is_waived:
                 comm.channels = Channels()
-            if comm.order.is_waived and not comm.is_waived_for_good:
+            if comm.order.is_waived:
                 comm.order, comm.epoch = Order(comm.members), epoch
                 restarted.add(identity)
         return c.Restart(epoch, frozenset(restarted))

@@ -16,7 +16,6 @@ from typing import Any
 from mpi4py import MPI
 
 from hvdtest._checker.mpi.patching import unpatched
-from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
@@ -43,9 +42,7 @@ class Communicators:
 
     def checked(self, comm: Any, caller: FrameType | None) -> Communicator | None:
         """`None` for a call that is to go straight to mpi4py."""
-        if not self._recorder.is_on or frames.owner(caller) is frames.OWN:
-            return None
-        return self.find(comm)
+        return self.find(comm) if self._recorder.sees(caller) else None
 
     def find(self, comm: Any) -> Communicator | None:
         if not (isinstance(comm, MPI.Intracomm) and comm):

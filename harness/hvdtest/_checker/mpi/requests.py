@@ -201,7 +201,11 @@ class Requests:
                     return result
                 else:
                     positions = found
-            except (*VERDICTS, InjectedFaultError):
+            except VERDICTS:
+                for unmet in filter(None, operations):
+                    self._give_up(unmet)
+                raise
+            except InjectedFaultError:
                 raise
             except Exception:
                 self._lose(operations)
@@ -320,11 +324,16 @@ class Requests:
             self._lose([operation])
             return
         self._recorder.log(c.Abandoned(operation.call, self._recorder.origin.test))
+        self._give_up(operation)
+        _is_over(operation.handle)
+
+    def _give_up(self, operation: Operation) -> None:
+        self._pending.pop(id(operation.handle), None)
         if operation.call.kind == c.RECEIVE and self._is_waiting(operation):
             Request.Cancel(operation.handle)  # It would take a later test's message.
             self._is_waiting(operation)
             operation.comm.receives.pop(operation.call.number, None)
-        if not _is_over(operation.handle):
+        if self._is_waiting(operation):
             self.keep(operation.handle, operation)
 
 

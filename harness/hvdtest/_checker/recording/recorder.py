@@ -5,7 +5,10 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+from _thread import get_ident
 from collections.abc import Callable
+from dataclasses import replace
+from types import FrameType
 from typing import Protocol
 
 from hvdtest._checker.recording import frames
@@ -55,6 +58,7 @@ class Recorder:
         self.compiled = CompiledCallers()
         self.copies = Copies()
         self.numbers = itertools.count()
+        self.has_calling_threads = False
         self.listener = 0  # The thread that answers the controller.
         self._send = send
         self._events: list[c.Event] = []
@@ -74,6 +78,14 @@ class Recorder:
     def _stop_in_child(self) -> None:
         self._flushing, self._send = threading.RLock(), lambda _: None
         self.stop()
+
+    def sees(self, caller: FrameType | None) -> bool:
+        """Whether a call from this frame is to be checked."""
+        if frames.owner(caller) is frames.OWN:
+            return False
+        if get_ident() != self.waits.main:
+            self.has_calling_threads = True
+        return self.is_on
 
     def log(self, event: c.Event) -> None:
         self._events.append(event)
@@ -137,29 +149,33 @@ class Recorder:
     def end_test(self) -> None:
         if self.libraries:
             in_flight = [library.end_test() for library in list(self.libraries.values())]
-            self.report(None, is_at_link=True, is_running=any(in_flight))
+            with self._flushing:
+                state = self._state(None, is_at_link=True)
+                is_threaded = self.has_calling_threads and bool(state.is_running or state.waits)
+                self.flush(replace(state, may_be_in_call=is_threaded or any(in_flight)))
         self.copies.renew()
 
     def answer_survey(self, serial: int, *, is_at_link: bool) -> None:
-        is_unseen = not (self.is_on or self._is_stopped)
-        self.report(serial, is_at_link=is_at_link, is_running=is_unseen)
-
-    def report(self, survey: int | None, *, is_at_link: bool, is_running: bool) -> None:
         """The log is read last, so it has whatever led to these waits."""
         with self._flushing:
-            waits, is_in_ddp = dict(self.waits.by_thread), False
-            if waits or is_at_link:
-                quiet = {*waits, self.listener, *([self.waits.main] if is_at_link else [])}
-                is_running |= not frames.are_parked(but=quiet)
-            else:
-                is_running = True
-                is_in_ddp = "torch" in self.libraries and frames.is_in_ddp(self.waits.main)
-            blocked = tuple(each.wait for each in waits.values() if each.answer is None)
-            is_running |= len(blocked) < len(waits)
-            receives, counts = self._receives(), self._counts()
-            self.flush(
-                c.RankState(survey, blocked, is_running, is_at_link, is_in_ddp, receives, counts)
-            )
+            state = c.RankState(serial, (), True, False, False, (), {})
+            try:
+                if self.is_on or self._is_stopped:
+                    state = self._state(serial, is_at_link=is_at_link)
+            finally:  # A rank that owes an answer is not asked again.
+                self.flush(state)
+
+    def _state(self, survey: int | None, *, is_at_link: bool) -> c.RankState:
+        waits, is_running, is_in_ddp = dict(self.waits.by_thread), True, False
+        if waits or is_at_link:
+            quiet = {*waits, self.listener, *([self.waits.main] if is_at_link else [])}
+            is_running = not frames.are_parked(but=quiet)
+        elif "torch" in self.libraries:
+            is_in_ddp = frames.is_in_ddp(self.waits.main)
+        blocked = tuple(each.wait for each in waits.values() if each.answer is None)
+        is_running |= len(blocked) < len(waits)
+        receives, counts = self._receives(), self._counts()
+        return c.RankState(survey, blocked, is_running, is_at_link, is_in_ddp, receives, counts)
 
     def _receives(self) -> tuple[Call, ...]:
         communicators = list(self.communicators.values())
@@ -179,6 +195,7 @@ class Recorder:
 
     def restart(self, command: c.Restart) -> None:
         with self._flushing:
+            self.flush()
             self._epoch = command.epoch
             if self.board is not None:
                 self.board.epoch = command.epoch

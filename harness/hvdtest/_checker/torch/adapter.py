@@ -33,7 +33,7 @@ class Adapter:
     def end_test(self) -> bool:
         for group in list(self._groups.known.values()):
             group.messages.clear()
-        return self._flights.operations.end_test()
+        return self._flights.end_test()
 
     def make_counterpart(self, call: c.Call, caller: int) -> None:
         if (group := self._group_of(call)) and (pg := group.reference()) is not None:

@@ -79,22 +79,33 @@ class Collectives:
         if is_on_host and not (is_async or is_timed):
             self._gate.enter(comm, number, terms, function or name, user, None)
             if name == "barrier":
-                self._flights.complete_collectives(comm)
+                self._flights.complete(self._flights.collectives(comm))
             return self._call(group, comm, method, args, kwargs)
         call, entry = self._gate.start(comm, number, terms, function or name, user, None)
+        self._flights.has_unseen_writes = True
         # C++ may keep a work that torch's own code hands it, or be the caller of a Python group.
         is_followed = is_async and is_on_host and not is_timed and frames.owner(user) is frames.USER
         is_followed = is_followed and not internals.graphs_may_wait()
         flight = None
         if is_followed and (function or type(pg) is dist.ProcessGroup):
             flight = Flight(recorder, self._flights, comm, call)
-            flight.entry = entry
+            flight.entry, flight.is_on_gloo = entry, group.is_gloo
+            flight.earlier = self._flights.collectives(comm) if name == "barrier" else []
             if terms.sent or terms.received:
                 flight.protect(
                     group.is_gloo, terms.source, args, _is_written_unnoticed(terms, args)
                 )
         work = self._call(group, comm, method, args, kwargs)
+        if is_timed and is_on_host:
+            self._after_timed_barrier(comm, work, is_async=is_async)
         return work if flight is None else flight.begin(work, is_programs=True)
+
+    def _after_timed_barrier(self, comm: Communicator, work: Any, *, is_async: bool) -> None:
+        """Nothing follows it, since it may be meant to time out."""
+        if earlier := self._flights.collectives(comm):
+            if not is_async and work is not None:
+                work.wait()
+            self._flights.complete(earlier)
 
     def _call(
         self, group: Group, comm: Communicator, method: Method, args: list[Any], kwargs: Any

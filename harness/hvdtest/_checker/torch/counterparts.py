@@ -15,7 +15,7 @@ from hvdtest._shared import calls as c
 
 
 def start(pg: Any, comm: Communicator, call: c.Call, caller: int) -> Any:
-    """Return its work, or `None` if it cannot be made. The peer is then given up in time."""
+    """Return its work, or `None` if it cannot be made."""
     with contextlib.suppress(RuntimeError, ValueError):
         if call.kind == c.SEND:
             return pg.recv([blank(call.sent, 0)], caller, call.tag)
@@ -44,6 +44,8 @@ def _join(pg: Any, comm: Communicator, call: c.Call) -> Any:
             return pg.gather(at_root, [tensor], _options("Gather", call))
         case "scatter":
             return pg.scatter([tensor], at_root, _options("Scatter", call))
+        case "reduce_scatter":
+            return pg.reduce_scatter([tensor], [parts], _options("ReduceScatter", call))
         case "alltoall":
             source, target = torch.cat(parts), torch.cat(parts)
             return pg.alltoall_base(target, source, [], [], _options("AllToAll", call))

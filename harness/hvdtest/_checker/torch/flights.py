@@ -27,13 +27,20 @@ __tracebackhide__ = True
 
 # A peer that leaves the test may destroy its group, before the controller can say what happened.
 _WAIT_FOR_VERDICT = 2.0
+_MOST_DROPPED = 100
 
 
 class Flights:
+    """On backends other than Gloo, calls on one tensor run in order, and so may change it."""
+
     def __init__(self, recorder: Recorder, abandon: Callable[[Operation], None]) -> None:
-        self.operations = Operations(recorder, abandon)
-        # Not on Gloo, by the address of their storage: a later call on that waits for them.
+        self.operations = Operations(recorder, self._drop)
+        # Sends that are not on Gloo, by the address of their storage.
         self.guarded: weakref.WeakValueDictionary[int, Flight] = weakref.WeakValueDictionary()
+        self.has_unseen_writes = False  # In this test.
+        self._abandon = abandon
+        # Collectives that the program has dropped, and that a barrier may yet complete.
+        self._dropped: list[Operation] = []
 
     def note_use(self, args: list[Any]) -> None:
         """Of a call that may write its first argument."""
@@ -41,18 +48,38 @@ class Flights:
             if self.guarded and (flight := self.guarded.get(_address(tensor))):
                 flight.unguard()
 
-    def complete_collectives(self, comm: Communicator) -> None:
-        """As a barrier does on every backend. Call once all members have come to it."""
-        for operation in list(self.operations.pending.values()):
-            if operation.comm is comm and operation.call.kind == c.COLLECTIVE:
-                flight = operation.handle.flight
-                with contextlib.suppress(RuntimeError):  # The barrier will have it too.
-                    flight.work.wait()
-                flight.complete()
+    def collectives(self, comm: Communicator) -> list[Flight]:
+        operations = [*self._dropped, *list(self.operations.pending.values())]
+        own = (each for each in operations if each.comm is comm and each.call.kind == c.COLLECTIVE)
+        return [operation.handle.flight for operation in own]
+
+    def complete(self, flights: list[Flight]) -> None:
+        """As a later barrier does on every backend. Call once all members have come to it."""
+        for flight in flights:
+            with contextlib.suppress(RuntimeError):  # The barrier will have it too.
+                flight.work.wait()
+            flight.complete()
+            flight.is_claimed = True
+        self._dropped = [each for each in self._dropped if not each.handle.flight.is_claimed]
+
+    def _drop(self, operation: Operation) -> None:
+        if operation.call.kind != c.COLLECTIVE:
+            self._abandon(operation)
+        elif not (operation.handle.is_completed() and len(self._dropped) > _MOST_DROPPED):
+            self._dropped.append(operation)
+
+    def end_test(self) -> bool:
+        """Return whether a collective is still in flight."""
+        has_collectives = self.operations.end_test()
+        dropped, self._dropped, self.has_unseen_writes = self._dropped, [], False
+        for operation in dropped:
+            self._abandon(operation)
+        return has_collectives
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if arguments.memory(tensor) else 0
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
 class Flight:
@@ -67,7 +94,8 @@ class Flight:
         self.work: Any = None
         self.results: list[Any] | None = None
         self.entry: Entry | None = None
-        self.is_on_gloo = False
+        self.is_on_gloo = self.is_claimed = False
+        self.earlier: list[Flight] = []  # Those that this barrier completes.
         self._recorder, self._flights, self._operations = recorder, flights, flights.operations
         self._operation = Operation(None, call, comm)
         self._storages: list[tuple[Tensor, int]] = []
@@ -80,11 +108,10 @@ class Flight:
     ) -> None:
         """Prepare to find misuse. `args` are the method's, with the outputs after the group.
 
-        `is_unnoticed` says that Gloo writes them without torch's notice. Other backends run the
-        calls on one tensor in order, so there it may change through a call before or after this.
+        `is_unnoticed` says that Gloo writes them without torch's notice.
         """
-        self.is_on_gloo = is_on_gloo
-        if source is not None and (is_on_gloo or not self._operations.pending):
+        is_settled = not (self._operations.pending or self._flights.has_unseen_writes)
+        if source is not None and (is_on_gloo or is_settled):
             self._guard(source)
             if not is_on_gloo:
                 self._flights.guarded[_address(source)] = self
@@ -210,12 +237,16 @@ class Flight:
     def hand_over(self) -> None:
         """Whatever completes it from now on is not seen."""
         self._operations.pending.pop(id(self._handle()), None)
+        self._flights.has_unseen_writes = True
         self.unguard()
 
     def complete(self) -> None:
         if self._is_over:
             return
         self._is_over = True
+        if self.earlier:
+            self._flights.complete(self.earlier)
+            self.earlier = []
         operation = self._operation
         if (call := operation.call).number in operation.comm.receives and call.kind == c.RECEIVE:
             source = internals.source_rank(self.work)

@@ -174,9 +174,7 @@ class Groups:
         return checked
 
     def checked(self, pg: Any, caller: FrameType | None) -> Group | None:
-        if not self._recorder.is_on or frames.owner(caller) is frames.OWN:
-            return None
-        return self.known.get(id(pg))
+        return self.known.get(id(pg)) if self._recorder.sees(caller) else None
 
     def counts(self) -> dict[int, int]:
         counts: dict[int, int] = {}
@@ -184,8 +182,10 @@ class Groups:
             pg = group.reference()
             # The listener must never wait for the test.
             if group.is_gloo and pg is not None and group.counting.acquire(blocking=False):
-                counts |= {} if group.is_monitoring else {group.host.id: group.count(pg)}
-                group.counting.release()
+                try:
+                    counts |= {} if group.is_monitoring else {group.host.id: group.count(pg)}
+                finally:
+                    group.counting.release()
         return counts
 
     def restart(self, command: c.Restart) -> None:

@@ -85,8 +85,8 @@ class Checker:
             self._asks.clear()
             self._make_counterparts(math.inf)
             self.model.tidy()
-            if self.model.needs_restart and not self.leftovers.active:
-                command = self.model.restart(next(self._epochs))
+            if self.model.needs_restart:
+                command = self.model.restart(next(self._epochs), self.leftovers.in_calls())
                 self._connections.send(self._connections.alive, command)
         self._waive_if_unchecked([run])
 
@@ -211,7 +211,7 @@ class Checker:
         blocked = [Blocked(a.rank, a.wait, (Need(comm, a.call, frozenset()),)) for a in asks]
         self._interrupt(run, blocked, text, now, is_cause=not run.has_failed)
         if any(rank in comm.order.at(call.number) for rank, call in calls.items()):
-            self.leftovers.even_out(comm)
+            self.leftovers.even_out(comm, max(filter(None, runs), key=lambda run: run.number))
 
     def _review(self, now: float) -> None:
         """After a survey, so with every log up to date."""
@@ -343,7 +343,7 @@ class Checker:
         for each in blocked:
             for need in each.needs:
                 if need.call.kind == c.COLLECTIVE and not each.wait.is_held:
-                    self.leftovers.even_out(need.comm)
+                    self.leftovers.even_out(need.comm, run)
                 elif each.wait.is_native:
                     need.comm.channels.remove(need.comm.places[each.rank], need.call)
                     self._counterparts.append((now, need.comm, each.rank, need.call))

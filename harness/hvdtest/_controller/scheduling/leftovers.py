@@ -22,12 +22,18 @@ class Leftovers:
         self.is_waiting = False  # For later tests to receive what an earlier one has sent.
         self._explained: TestRun | None = None
         self._texts: list[tuple[int, str]] = []
-        # Ranks that ended their last test with other threads or collectives under way.
-        self.active: set[int] = set()
+        self._ends: dict[int, c.RankState] = {}  # Of each rank's last test.
 
     def read(self, rank: int, message: c.Calls) -> None:
         if (state := message.state) is not None and state.survey is None:
-            (self.active.add if state.is_running or state.waits else self.active.discard)(rank)
+            self._ends[rank] = state
+
+    def _has_threads(self, rank: int) -> bool:
+        return (end := self._ends.get(rank)) is not None and bool(end.is_running or end.waits)
+
+    def in_calls(self) -> set[int]:
+        """The ranks on which a collective may be under way between tests."""
+        return {rank for rank, end in self._ends.items() if end.may_be_in_call}
 
     def add(self, test: int, text: str) -> None:
         self._texts.append((test, text))
@@ -42,6 +48,7 @@ class Leftovers:
         for run in runs:
             if run.is_settled or not run.is_complete:
                 continue
+            self.collect(run)
             is_undecided = not must and self._is_undecided(run)
             if is_undecided and may_go_on:
                 self.is_waiting = True
@@ -80,18 +87,15 @@ class Leftovers:
                 is_over = comm.channels.put_in_place(crossing.receive.peer, send, later.number)
                 if later.failing:
                     later.remark = wording.taken_from_earlier(crossing, earlier.test.case.nodeid)
-                    earlier.has_misled |= is_over
+                    earlier.misleads |= is_over
             elif later.has_deadlocked and crossing.receive.origin.phase == c.BODY:
                 earlier.findings.append(wording.taken_from_later(crossing, later.test.case.nodeid))
         self._model.crossings = kept
 
     def _is_spoilt(self, run: TestRun) -> bool:
         """Whether it fails in any case, so that its messages could only mislead later tests."""
-        if run.was_interrupted or run.has_misled or (run.failing and not _has_wide_fixtures(run)):
-            return True
-        return any(
-            isinstance(each, Misuse) and each.test == run.number for each in self._model.noted
-        )
+        has_failed = bool(run.failing) and not _has_wide_fixtures(run)
+        return run.was_interrupted or run.misleads or has_failed
 
     def _is_due(self, run: TestRun, comm: Comm) -> bool:
         return (
@@ -109,7 +113,7 @@ class Leftovers:
             for place, send in comm.channels.unpaired(c.SEND)
             if send.origin.test == run.number
             and send.origin.phase != c.WIDE_FIXTURE
-            and comm.members[send.peer] not in self.active
+            and not self._has_threads(comm.members[send.peer])
             and not self._model.is_awaited(comm, rank := comm.members[place], send)
         ]
         # Compiled code may have received them, and the search for each then takes a while.
@@ -129,15 +133,16 @@ class Leftovers:
         for kind in (c.Overwritten, *([] if run.not_passed else [c.Abandoned])):
             if alike := [each for each in misuses if isinstance(each.event, kind)]:
                 run.findings.append(wording.misuses(alike))
-        self._answer_abandoned(misuses)
+        self._answer_abandoned(run, misuses)
 
-    def _answer_abandoned(self, misuses: Sequence[Misuse]) -> None:
+    def _answer_abandoned(self, run: TestRun, misuses: Sequence[Misuse]) -> None:
         for each in misuses:
             comm, call = each.comm, each.event.call
             if comm is None or isinstance(each.event, c.Overwritten):
                 continue
-            if call.kind == c.COLLECTIVE and comm.order:
-                self.even_out(comm)
+            run.misleads |= call.kind == c.SEND
+            if call.kind == c.COLLECTIVE:
+                self.even_out(comm, run)
             elif call.kind == c.RECEIVE and not comm.is_mpi:
                 place = comm.places[each.rank]
                 if call.peer == c.ANY or comm.channels.is_unpaired(place, call):
@@ -147,7 +152,6 @@ class Leftovers:
     def _settle(self, run: TestRun, *, is_final: bool) -> None:
         """Once it is over on all ranks. With `is_final`, nothing will receive its messages."""
         is_final |= self._is_spoilt(run)
-        self.collect(run)
         for comm in list(self._model.comms.values()):
             is_due = self._is_due(run, comm) or is_final
             if sends := self._unreceived(run, comm) if is_due else []:
@@ -172,13 +176,16 @@ class Leftovers:
         peers = others[:1] if call.peer == c.ANY else [comm.members[call.peer]]
         self._connections.send(peers, c.Counterpart(call, comm.places[rank], comm.declared.library))
 
-    def even_out(self, comm: Comm) -> None:
-        """Have the members that are behind make up the collectives that others have begun."""
-        for rank, call in [] if self._model.is_doubtful(comm) else comm.order.unpaired():
+    def even_out(self, comm: Comm, run: TestRun) -> None:
+        """Have the members that are behind make up the collectives that others have begun in it."""
+        begun = [(r, call) for r, call in comm.order.unpaired() if call.origin.test <= run.number]
+        for rank, call in [] if self._model.is_doubtful(comm) else begun:
             if not call.blocks:
                 command = c.Counterpart(call, comm.places[rank], comm.declared.library)
                 self._connections.send(sorted(comm.order.missing(call.number)), command)
-        self._model.waive([comm], c.COLLECTIVE)
+                comm.is_waived_for_good |= not (comm.is_mpi or c.can_be_made_up(call))
+        if begun:
+            self._model.waive([comm], c.COLLECTIVE)
 
 
 def _has_wide_fixtures(run: TestRun) -> bool:

@@ -79,7 +79,7 @@ class TestRun:
         self.findings: list[str] = []  # Of the checker of calls. Each fails the test.
         self.blocked_peers: str | None = None  # Says who was freed from a call after a failure.
         self.remark: str | None = None  # Of a message from an earlier test, if this one failed.
-        self.has_misled = False  # A later test has failed on a message that this one left.
+        self.misleads = False  # Its messages are known to be meant for no later test.
         self.was_interrupted = False  # The checker has raised in a rank.
         self.hang: str | None = None  # One that the checker has found, and cannot end.
         self.is_settled = False  # What it left in a library has been judged.
