@@ -216,7 +216,7 @@ def test_faults_and_seeds_follow_the_library_s_events(project):
         @pytest.mark.ranks(2, seeds=[5])
         def test_delays(monkeypatch):
             delays = []
-            monkeypatch.setattr(time, "sleep", delays.append)
+            monkeypatch.setattr("hvdtest._worker.injection.sleep", delays.append)
             assert [total() for _ in range(100)] == [2] * 100
             assert delays
         """,
