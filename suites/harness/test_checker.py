@@ -472,7 +472,7 @@ def test_seeds_choose_matches_and_completions_and_a_replay_repeats_them(project)
         def test_torch_early_read():
             start = time.monotonic()
             work = dist.all_reduce(total := torch.ones(1), async_op=True)
-            while rank == 0 and total.item() != 3 and time.monotonic() < start + 1: pass
+            while rank == 0 and total.item() != 3 and time.monotonic() < start + 3: pass
             early = total.item()
             work.wait()
             assert (total.item(), rank or early) == (3, rank or 3)

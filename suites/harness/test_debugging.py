@@ -55,7 +55,7 @@ class Terminal:
 def test_breakpoint_stops_one_rank_and_holds_the_timeout(project, np):
     project.write(
         """
-        import pytest
+        import pytest, mpi4py.MPI
 
         @pytest.mark.ranks(3, timeout=4)
         def test_sum(world):
@@ -131,7 +131,7 @@ def test_a_deadlock_is_debugged_in_the_programs_frame_past_pytest_timeout(projec
     monkeypatch.setenv("PYTHONPATH", str(folder("pytest-timeout")), prepend=os.pathsep)
     project.write(
         """
-        import pytest
+        import pytest, mpi4py.MPI
 
         @pytest.mark.ranks(2)
         @pytest.mark.timeout(4)
