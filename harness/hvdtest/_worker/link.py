@@ -179,9 +179,7 @@ class Link:
             case c.Survey() | c.Release() | c.Interrupt() | c.Counterpart(library="torch"):
                 try:
                     self._tell_recorder(message)
-                except (
-                    Exception
-                ):  # As from a test's mock. Without an answer the rank counts as busy.
+                except Exception:  # As from a test's mock, which must not end this thread.
                     traceback.print_exc()
             case _:
                 self._inbox.put(message)

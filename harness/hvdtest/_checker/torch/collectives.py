@@ -88,13 +88,11 @@ class Collectives:
         is_followed = is_followed and not internals.graphs_may_wait()
         flight = None
         if is_followed and (function or type(pg) is dist.ProcessGroup):
-            flight = Flight(recorder, self._flights, comm, call)
-            flight.entry, flight.is_on_gloo = entry, group.is_gloo
+            flight = Flight(recorder, self._flights, comm, call, is_on_gloo=group.is_gloo)
+            flight.entry = entry
             flight.earlier = self._flights.collectives(comm) if name == "barrier" else []
             if terms.sent or terms.received:
-                flight.protect(
-                    group.is_gloo, terms.source, args, _is_written_unnoticed(terms, args)
-                )
+                flight.protect(terms.source, args, _is_written_unnoticed(terms, args))
         work = self._call(group, comm, method, args, kwargs)
         if is_timed and is_on_host:
             self._after_timed_barrier(comm, work, is_async=is_async)

@@ -59,8 +59,8 @@ class Flights:
             with contextlib.suppress(RuntimeError):  # The barrier will have it too.
                 flight.work.wait()
             flight.complete()
-            flight.is_claimed = True
-        self._dropped = [each for each in self._dropped if not each.handle.flight.is_claimed]
+        completed = set(flights)
+        self._dropped = [each for each in self._dropped if each.handle.flight not in completed]
 
     def _drop(self, operation: Operation) -> None:
         if operation.call.kind != c.COLLECTIVE:
@@ -89,12 +89,18 @@ class Flight:
     """
 
     def __init__(
-        self, recorder: Recorder, flights: Flights, comm: Communicator, call: c.Call
+        self,
+        recorder: Recorder,
+        flights: Flights,
+        comm: Communicator,
+        call: c.Call,
+        *,
+        is_on_gloo: bool,
     ) -> None:
         self.work: Any = None
         self.results: list[Any] | None = None
         self.entry: Entry | None = None
-        self.is_on_gloo = self.is_claimed = False
+        self.is_on_gloo = is_on_gloo
         self.earlier: list[Flight] = []  # Those that this barrier completes.
         self._recorder, self._flights, self._operations = recorder, flights, flights.operations
         self._operation = Operation(None, call, comm)
@@ -103,19 +109,17 @@ class Flight:
         self._is_over = False
         self._handle: Callable[[], Any] = lambda: None
 
-    def protect(
-        self, is_on_gloo: bool, source: Tensor | None, args: list[Any], is_unnoticed: bool
-    ) -> None:
+    def protect(self, source: Tensor | None, args: list[Any], is_unnoticed: bool) -> None:
         """Prepare to find misuse. `args` are the method's, with the outputs after the group.
 
         `is_unnoticed` says that Gloo writes them without torch's notice.
         """
         is_settled = not (self._operations.pending or self._flights.has_unseen_writes)
-        if source is not None and (is_on_gloo or is_settled):
+        if source is not None and (self.is_on_gloo or is_settled):
             self._guard(source)
-            if not is_on_gloo:
+            if not self.is_on_gloo:
                 self._flights.guarded[_address(source)] = self
-        if not is_on_gloo or self._operation.call.kind == c.SEND:
+        if not self.is_on_gloo or self._operation.call.kind == c.SEND:
             return
         if self._recorder.completes_late():
             args[1] = self._stand_ins(args[1])

@@ -78,11 +78,11 @@ class Messages:
                 recorder.waive(comm, c.SEND)  # The wildcard may take this one's message.
             recorder.log(call)
             self._compare(group, call)
-        flight = Flight(recorder, self._flights, comm, call)
+        flight = Flight(recorder, self._flights, comm, call, is_on_gloo=group.is_gloo)
         if not is_send:
             self._flights.note_use(args)
         if is_programs:
-            flight.protect(group.is_gloo, args[1][0] if is_send else None, args, not is_send)
+            flight.protect(args[1][0] if is_send else None, args, not is_send)
         try:
             work = method(*args)
         except Exception:
