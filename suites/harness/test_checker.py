@@ -165,6 +165,56 @@ def test_a_message_that_fails_a_later_test_is_traced_back_and_goes_no_further(pr
     assert "received a message that test_it.py::test_leaves had sent" in run["test_misled"].text
 
 
+def test_a_message_on_a_freed_communicator_reaches_no_later_one(project):
+    write(
+        project,
+        """
+        pytestmark = pytest.mark.ranks(2)
+
+        def test_left():
+            own = comm.Dup()
+            if rank == 1: own.send("stale", 0)
+            comm.Barrier()
+            own.Free()
+
+        def test_later():
+            for _ in range(3000):  # More than MPICH has contexts.
+                own = comm.Dup()
+                assert own.sendrecv(rank, 1 - rank) == 1 - rank
+                assert own.allreduce(1) == 2
+                own.Free()
+
+        def test_attributes_are_deleted_at_once():
+            deleted = []
+            key = MPI.Comm.Create_keyval(True, lambda comm, key, value: deleted.append(value))
+            (parent := comm.Dup()).Set_attr(key, "value")
+            parent.Dup().Free()
+            assert deleted == ["value"]
+            parent.Free()
+            assert deleted == ["value"] * 2
+        """,
+    )
+    run = project.run(np=2)
+    assert list(run.outcomes.values()) == ["failed", "passed", "passed"]
+    assert "never received" in run["test_left"].message
+
+
+def test_counts_that_differ_by_rank_never_cancel_out(project):
+    write(
+        project,
+        """
+        @pytest.mark.ranks(3)
+        @pytest.mark.parametrize("odd", range(3))
+        @pytest.mark.parametrize("count", [3, 8, 100, 900, 901, 4096])
+        def test(odd, count):
+            n = count if rank == odd else 2
+            comm.Allgatherv(np.ones(n, "f"), [np.ones(3 * n, "f"), [n] * 3])
+        """,
+    )
+    results = project.run(np=3).tests.values()
+    assert ["disagree in count" in result.message for result in results] == [True] * 18
+
+
 def test_findings_stay_with_their_test_and_checks_resume(project):
     write(
         project,

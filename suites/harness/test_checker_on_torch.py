@@ -1,5 +1,6 @@
 """The checker of calls among the process groups of a suite's tests and fixtures."""
 
+import re
 from textwrap import dedent
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 pytestmark = pytest.mark.ranks(1)
 
 TORCH = """\
-import datetime, time
+import contextlib, datetime, time
 import pytest, torch, torch.distributed as dist
 pytestmark = pytest.mark.ranks(2)
 
@@ -28,6 +29,11 @@ def test_torch_with_a_group_for_each_test(project):
         project,
         """
         def test_peer_destroys_its_group(rank):
+            if rank == 0: dist.recv(torch.ones(1), 1, tag=4)
+
+        def test_peer_keeps_its_destroyed_group(rank):
+            global kept
+            kept = dist.group.WORLD
             if rank == 0: dist.recv(torch.ones(1), 1, tag=4)
 
         def test_too_long_for_its_receive(rank):
@@ -73,7 +79,8 @@ def test_torch_with_a_group_for_each_test(project):
     )
     run = project.run(np=2)
     messages = [result.message for result in run.tests.values()]
-    assert list(run.outcomes.values()) == ["failed"] * 5 + ["passed"] * 3
+    assert list(run.outcomes.values()) == ["failed"] * 6 + ["passed"] * 3
+    assert messages.pop(0) == messages[0]
     assert "recv(1 x float32, src=1, tag=4) for rank 1, which has left the test" in messages[0]
     assert "send(9 x float32, dst=0, tag=0) on rank 1, recv(2 x float32, src=1" in messages[1]
     assert "disagree in count" in messages[2]
@@ -140,3 +147,124 @@ def test_ddp_with_uneven_inputs(project, ending, state):
     assert "has begun a collective on rank 0 of the default group" in result.message
     assert f"but rank 1 {state}" in result.message
     assert ".sum().backward()" in result.text
+
+
+LOOPS = """
+    pytestmark = pytest.mark.ranks(3)
+
+    @pytest.fixture(scope="{scope}")
+    def group():
+        dist.init_process_group("gloo")
+        yield
+        dist.destroy_process_group()
+
+    @pytest.fixture
+    def rank(group):
+        yield dist.get_rank()
+        {teardown}
+
+    ones = lambda n: torch.ones(n)
+    three = lambda n: [torch.ones(n) for _ in range(3)]
+    at_root = lambda n: three(n) if dist.get_rank() == 1 else None
+
+    def overlapped(n):
+        work = dist.all_reduce(ones(n), async_op=True)
+        dist.broadcast(ones(n), 0)
+        work.wait()
+
+    CALLS = dict(
+        all_reduce=lambda n: dist.all_reduce(ones(n)),
+        broadcast=lambda n: dist.broadcast(ones(n), 1),
+        reduce=lambda n: dist.reduce(ones(n), 1, dist.ReduceOp.MAX),
+        gather=lambda n: dist.gather(ones(n), at_root(n), 1),
+        scatter=lambda n: dist.scatter(ones(n), at_root(n), 1),
+        all_gather=lambda n: dist.all_gather(three(n), ones(n)),
+        all_gather_into_tensor=lambda n: dist.all_gather_into_tensor(ones(3 * n), ones(n)),
+        reduce_scatter=lambda n: dist.reduce_scatter(ones(n), three(n)),
+        reduce_scatter_tensor=lambda n: dist.reduce_scatter_tensor(ones(n), ones(3 * n)),
+        all_to_all=lambda n: dist.all_to_all(three(n), three(n)),
+        all_to_all_single=lambda n: dist.all_to_all_single(ones(3 * n), ones(3 * n)),
+        async_all_gather=lambda n: dist.all_gather(three(n), ones(n), async_op=True).wait(),
+        overlapped=overlapped,
+    )
+
+    def then_barrier(call, rank):
+        if rank == 0: call(2)
+        dist.barrier()
+
+    def fails(call, rank):
+        assert rank != 2, "its own failure"
+        call(2)
+
+    ENDINGS = dict(
+        one_more=lambda call, rank: rank or call(2),
+        then_barrier=then_barrier,
+        other_size=lambda call, rank: call(900 if rank == 2 else 2),
+        fails=fails,
+    )
+
+    @pytest.mark.parametrize("then", ["wrong", "right"])
+    @pytest.mark.parametrize(("name", "ending"), {cases})
+    def test(rank, name, ending, then):
+        for n in (2, 900) * 3:
+            CALLS[name](n)
+        if then == "wrong":
+            ENDINGS[ending](CALLS[name], rank)
+        for _ in range(3 * (then == "right")):
+            dist.all_reduce(total := torch.tensor([rank + 1]))
+            assert total.item() == 6
+"""
+CALLS = re.findall(r"^        (\w+)=", LOOPS.partition("ENDINGS")[0], re.MULTILINE)
+REPORTS = {
+    "one_more": "deadlock: rank 0 waits in|disagree in kind or order",
+    "then_barrier": "disagree in kind or order",
+    "other_size": "disagree in count",
+    "fails": "its own failure",
+}
+
+
+def check_loops(project, cases, scope="module", teardown=""):
+    """Under a launcher, a lost rank would end the run."""
+    write(project, LOOPS.format(cases=cases, scope=scope, teardown=teardown))
+    run = project.run(np=3)
+    for name, ending in cases:
+        assert re.search(REPORTS[ending], run[f"test[{name}-{ending}-wrong]"].text), name
+        assert run.outcomes[f"test[{name}-{ending}-right]"] == "passed"
+
+
+def test_gloo_recovers_from_errors_in_calls_that_have_begun(project):
+    """A call that repeats an earlier one is not held back from Gloo."""
+    check_loops(project, [(name, end) for name in CALLS for end in ("then_barrier", "other_size")])
+
+
+@pytest.mark.parametrize("teardown", ["", "with contextlib.suppress(Exception): dist.barrier()"])
+@pytest.mark.parametrize("scope", ["module", "function"])
+def test_fixtures_go_on_after_an_error_in_a_loop(project, scope, teardown):
+    cases = [(name, ending) for name in ("all_reduce", "overlapped") for ending in REPORTS]
+    check_loops(project, cases, scope, teardown)
+
+
+def test_an_extra_call_in_a_loop_does_not_pair_with_the_next_unmarked_test(project):
+    write(
+        project,
+        """
+        pytestmark = []
+
+        @pytest.fixture(scope="module")
+        def rank():
+            dist.init_process_group("gloo")
+            yield dist.get_rank()
+            dist.destroy_process_group()
+
+        def test_uneven(rank):
+            for _ in range(4 - rank):
+                dist.all_reduce(torch.ones(1))
+
+        def test_next(rank):
+            dist.all_reduce(total := torch.tensor([rank + 10.0]))
+            assert total.item() == 21
+        """,
+    )
+    run = project.run(np=2)
+    assert run.outcomes == {"test_uneven": "failed", "test_next": "passed"}
+    assert "rank 0 waits in all_reduce(1 x float32, op=SUM)" in run["test_uneven"].message

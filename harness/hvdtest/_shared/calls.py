@@ -61,7 +61,7 @@ class Call(NamedTuple):
     received: Data | None = None
     operation: str = ""  # The same for names that may pair up.
     op: str | None = None
-    blocks: bool = False  # A collective that is held until all members have come to it.
+    blocks: bool = False  # A collective that returns only once all members have come to it.
 
     def accepts(self, source: int, tag: int) -> bool:
         return self.peer in (ANY, source) and self.tag in (ANY, tag)
@@ -104,6 +104,7 @@ class Declared:
     sites: Sites = ()
     parent: int | None = None  # Set if it stands for the members of one that is being made.
     times_out: bool = False  # Its calls give up so soon that a test may be waiting for that.
+    is_gloo: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,9 @@ class RankState:
     may_be_in_call: bool = False  # After a test: in a thread, or through a collective's request.
 
 
+make_wait: Callable[[tuple[Any, ...]], Wait] = functools.partial(tuple.__new__, Wait)
+
+
 # From a worker.
 
 
@@ -224,7 +228,7 @@ class Counterpart:
     library: str
 
 
-def can_be_made_up(call: Call) -> bool:
+def can_be_made_up(call: Call | Terms) -> bool:
     """Whether the log has all that another member needs to make this collective of torch's."""
     sizes = [data[1] for data in (call.sent, call.received) if data]
     return call.operation == "barrier" or (bool(sizes) and all(isinstance(n, int) for n in sizes))

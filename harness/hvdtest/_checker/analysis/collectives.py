@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
@@ -26,14 +26,14 @@ class Order:
         self.disputed_at = 0.0
         self.reached = dict.fromkeys(members, 0)  # How many each has begun, seen or not.
         self._members = members
-        self._agreed = 0
+        self._agreed = self._made_up = 0
         self._queues: dict[int, deque[Call]] = {rank: deque() for rank in members}
 
     def __bool__(self) -> bool:
         return any(self._queues.values())
 
     def add(self, rank: int, call: Call) -> None:
-        if not self.is_waived:
+        if not self.is_waived and call.number >= self._made_up:
             self._queues[rank].append(call)
             self.reached[rank] = call.number + 1
 
@@ -44,6 +44,8 @@ class Order:
 
     def advance(self) -> None:
         queues, horizon = self._queues, min(self.reached.values())
+        if not self.disputed:
+            self._drop_identical()
         while not self.disputed and (heads := {r: q[0] for r, q in queues.items() if q}):
             if (number := min(call.number for call in heads.values())) >= horizon:
                 break
@@ -56,6 +58,18 @@ class Order:
                     queues[rank].popleft()
         if any(len(queue) > _MOST_UNPAIRED for queue in queues.values()):
             self.waive()
+
+    def _drop_identical(self) -> None:
+        """The usual case, in a fraction of the time."""
+        queues = list(self._queues.values())
+        while all(queues):
+            first = queues[0][0]
+            if any(queue[0] != first for queue in queues) or first.sent != first.received:
+                return
+            if first.sent is not None and not isinstance(first.sent[1], int):
+                return
+            for queue in queues:
+                queue.popleft()
 
     def at(self, number: int) -> dict[int, Call]:
         """The unpaired calls at one position."""
@@ -70,9 +84,16 @@ class Order:
     def missing(self, number: int) -> set[int]:
         return {rank for rank, count in self.reached.items() if count <= number}
 
-    def unpaired(self) -> list[tuple[int, Call]]:
+    def unpaired(
+        self, counts: Callable[[int, Call], bool] = lambda *_: True
+    ) -> list[tuple[int, Call]]:
         """A caller and its call for each position, in order."""
-        calls = {call.number: (r, call) for r, queue in self._queues.items() for call in queue}
+        calls = {
+            call.number: (rank, call)
+            for rank, queue in self._queues.items()
+            for call in queue
+            if counts(rank, call)
+        }
         return [calls[number] for number in sorted(calls)]
 
     def accept(self) -> None:
@@ -86,6 +107,14 @@ class Order:
         if (queue := self._queues[rank]) and queue[-1] == call:
             self.reached[rank] = queue.pop().number
             self.disputed = {}
+
+    def make_up(self, number: int) -> None:
+        """All members begin the same call at this position, whatever they log for it."""
+        self._made_up, self.disputed = max(self._made_up, number + 1), {}
+        for rank, queue in self._queues.items():
+            self.reached[rank] = max(self.reached[rank], number + 1)
+            while queue and queue[0].number <= number:
+                queue.popleft()
 
     def waive(self) -> None:
         self.is_waived, self.disputed = True, {}

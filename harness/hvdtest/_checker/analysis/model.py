@@ -37,6 +37,18 @@ class Comm:
             return self.parent.is_shared
         return self.declared.comm == c.COMM_WORLD or len(self.known_to) == len(self.members)
 
+    def begun_in_gloo(
+        self, test: int, waits: Iterable[tuple[int, c.Wait]]
+    ) -> list[tuple[int, Call]]:
+        """The unpaired collectives up to `test` that Gloo is running, if all can be made up."""
+        is_held = {(rank, call): wait.is_held for rank, wait in waits for call in wait.needs}
+
+        def has_begun(rank: int, call: Call) -> bool:
+            return not is_held.get((rank, call), call.blocks or call.origin.test > test)
+
+        begun = self.order.unpaired(has_begun) if self.declared.is_gloo else []
+        return begun if all(c.can_be_made_up(call) for _, call in begun) else []
+
 
 @dataclass(frozen=True)
 class Mismatch:

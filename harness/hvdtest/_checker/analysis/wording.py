@@ -13,6 +13,7 @@ from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
 from hvdtest._shared.datatypes import width
 
+DEADLOCK = "deadlock: "
 _MOST_LISTED = 8
 _UNBUFFERED = "Strict checks are on: such a send returns early only if the library buffers it."
 
@@ -57,7 +58,7 @@ def taken_from_later(crossing: Crossing, test: str) -> str:
     comm, receive = crossing.comm, crossing.receive
     sender, receiver = comm.members[receive.peer], comm.members[crossing.send.peer]
     headline = (
-        f"deadlock: rank {receiver} waited in {_call(comm, receive)} for rank {sender}, which had "
+        f"{DEADLOCK}rank {receiver} waited in {_call(comm, receive)} for rank {sender}, which had "
         f"left the test, and took a message that {test} then lacked"
     )
     return "\n".join([headline, *_calls(comm, [(receiver, receive), (sender, crossing.send)])])
@@ -108,7 +109,7 @@ def deadlock(
         entries.append((each.rank, "\n".join([text, *sites])))
     awaited = {rank for _, need in waits for rank in need.ranks}
     entries += [(rank, state) for rank, state in sorted(others.items()) if rank in awaited]
-    lines = ["deadlock: " * is_cause + headline, *_folded(entries)]
+    lines = [DEADLOCK * is_cause + headline, *_folded(entries)]
     lines += _near_misses([(each.rank, need.call) for each, need in waits], comms)
     lines += [_UNBUFFERED] * any(need.call.op == c.UNBUFFERED for _, need in waits)
     return "\n".join(lines)
@@ -130,7 +131,7 @@ def _near_misses(waits: Sequence[tuple[int, Call]], comms: Collection[Comm]) -> 
 def unseen_collective(comm: Comm, ranks: Collection[int], others: Mapping[int, str]) -> str:
     states = "; ".join(f"{name_ranks(r)} {state}" for state, r in group_ranks(others).items())
     return (
-        f"deadlock: C++ code, such as DDP's, has begun a collective on {name_ranks(ranks)} of "
+        f"{DEADLOCK}C++ code, such as DDP's, has begun a collective on {name_ranks(ranks)} of "
         f"{_comm(comm)}, but {states}"
     )
 

@@ -46,9 +46,11 @@ class Adapter:
         """Communicators keep their ids."""
 
     def make_counterpart(self, call: c.Call, caller: int) -> None:
-        if _is_finalized() or (comm := self._comms.objects.get(call.comm)) is None:
+        if _is_finalized():
             return
-        if call.kind == c.SEND:
+        if (comm := self._comms.objects.get(call.comm)) is None:
+            self._comms.freed.reserve_for_good(call.comm)
+        elif call.kind == c.SEND:
             self._discard(comm, caller, call.tag)
         elif call.kind == c.COLLECTIVE and call.name.startswith("I"):
             self._requests.keep(*_join(comm, call))

@@ -47,6 +47,7 @@ class Collectives:
         patch(_CLASSES, _CREATORS, self._creator)
         patch(_CLASSES, ["Create_group"], self._creator_in_group)
         patch(_CLASSES, ["Free", "free", "Disconnect"], self._destructor)
+        patch(_CLASSES, ["Set_attr"], self._attribute_setter)
 
     def _collective(self, name: str, method: Method) -> Method:
         recorder, comms, describe = self._recorder, self._comms, self._terms[name]
@@ -171,9 +172,13 @@ class Collectives:
 
     def _destructor(self, name: str, method: Method) -> Method:
         def checked(self_: Any, /) -> None:
-            mark = None if MPI.Is_finalized() else self._comms.mark_of(self_)
-            method(self_)
-            if not self_:
-                self._comms.remove(mark)
+            self._comms.destroy(self_, method, is_free=name != "Disconnect")
+
+        return checked
+
+    def _attribute_setter(self, name: str, method: Method) -> Method:
+        def checked(self_: Any, /, keyval: Any, attrval: Any) -> None:
+            method(self_, keyval, attrval)
+            self._comms.note_attribute(self_)
 
         return checked

@@ -15,7 +15,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from hvdtest._checker.mpi.patching import unpatched
+from hvdtest._checker.mpi.freed import FreedContexts
+from hvdtest._checker.mpi.patching import Method, unpatched
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
@@ -33,10 +34,12 @@ class Communicators:
     def __init__(self, recorder: Recorder) -> None:
         self.objects: dict[int, MPI.Intracomm] = {}
         self.progress: dict[int, Callable[[], object]] = {}
+        self.freed = FreedContexts()
         self._recorder = recorder
         self._known: dict[int | None, Communicator] = {}
         self._marks = itertools.count(1)
         self._keyval: int | None = None
+        self._attributes_keyval: int | None = None  # Set where the program has set attributes.
         self._starting = threading.RLock()
         self._is_started = False
 
@@ -60,6 +63,7 @@ class Communicators:
     def _start(self) -> None:
         rank, size = self._recorder.rank, self._recorder.size
         self._keyval = Comm.Create_keyval(nopython=True)
+        self._attributes_keyval = Comm.Create_keyval(copy_fn=True, nopython=True)
         if (_WORLD.rank, _WORLD.size) == (rank, size):
             self.add(_WORLD, c.Declared(c.COMM_WORLD, "COMM_WORLD", tuple(range(size)), LIBRARY))
             self.add(_SELF, c.Declared(rank + 1, "COMM_SELF", (rank,), LIBRARY))
@@ -70,17 +74,28 @@ class Communicators:
         self.progress[known.id] = functools.partial(Comm.Iprobe, alias, known.rank, _RARE_TAG)
         Comm.Set_attr(comm, self._keyval, mark)
 
-    def mark_of(self, comm: Any) -> int | None:
-        return (
-            None
-            if self._keyval is None or not self.find(comm)
-            else Comm.Get_attr(comm, self._keyval)
-        )
+    def note_attribute(self, comm: Any) -> None:
+        if self.find(comm):
+            Comm.Set_attr(comm, self._attributes_keyval, 1)
 
-    def remove(self, mark: int | None) -> None:
-        if (known := self._known.pop(mark, None)) is not None:
+    def destroy(self, comm: Any, method: Method, *, is_free: bool) -> None:
+        """Call `method`, which is one of `Free`, `free` and `Disconnect`."""
+        if self._keyval is None or MPI.Is_finalized() or not (known := self.find(comm)):
+            method(comm)
+            return
+        mark = Comm.Get_attr(comm, self._keyval)
+        if is_free and self._recorder.holds and not self._may_have_callbacks(comm):
+            self.freed.reserve(known.id, comm)
+        method(comm)
+        if not comm:
+            del self._known[mark]
             del self.objects[known.id], self.progress[known.id]
             self._recorder.forget(known)
+
+    def _may_have_callbacks(self, comm: MPI.Intracomm) -> bool:
+        """MPICH deletes attributes only when the context is given up."""
+        has_attributes = Comm.Get_attr(comm, self._attributes_keyval) is not None
+        return has_attributes or self._recorder.compiled.refresh()
 
 
 def members_of(group: MPI.Group) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import mmap
 import os
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -17,6 +18,7 @@ from pathlib import Path
 _ROWS = 2048
 _HALF = 31
 _MASK = (1 << _HALF) - 1
+_fence = threading.Lock()
 
 Picker = Callable[[memoryview], tuple[int, ...]]
 
@@ -33,28 +35,42 @@ def picker(ranks: Sequence[int]) -> Picker:
 
 
 class Entry:
-    __slots__ = ("_counts", "_pick", "_row", "_word")
+    """Agreement needs balanced `counts`. With `sizes`, any doubt of them is a dispute."""
 
-    def __init__(self, row: memoryview, pick: Picker, word: int, counts: Entry | None) -> None:
-        self._row, self._pick, self._word, self._counts = row, pick, word, counts
+    __slots__ = ("_pick", "_row", "_word", "counts", "sizes")
+
+    def __init__(self, row: memoryview, pick: Picker, word: int) -> None:
+        self._row, self._pick, self._word = row, pick, word
+        self.counts: Entry | None = None
+        self.sizes: Entry | None = None
 
     def is_agreed(self) -> bool:
         words = self._pick(self._row)
         if words.count(self._word) < len(words):
             return False
-        return self._counts is None or self._counts.is_balanced()
+        return self.counts is None or self.counts.is_balanced() is True
 
     def is_disputed(self) -> bool:
+        if _fence.acquire(False):  # An atomic operation: of two that post, one sees the other.
+            _fence.release()
         own = self._word
-        for word in self._pick(self._row):  # noqa: SIM110 - a generator takes thrice as long
+        for word in self._pick(self._row):
             if 0 < word ^ own <= _MASK:
                 return True
-        return False
+        if self.sizes is None or self.counts is None:
+            return False
+        return self.sizes.is_disputed() or self.counts.is_balanced() is False
 
-    def is_balanced(self) -> bool:
-        """Whether all have posted, and their signatures add up to zero."""
+    def is_undecidable(self) -> bool:
+        """Whether agreement cannot come any more, so that only the controller can tell."""
+        return self.is_disputed() or (
+            self.counts is not None and self.counts.is_balanced() is False
+        )
+
+    def is_balanced(self) -> bool | None:
+        """Whether the signatures add up to zero, once all have posted."""
         words = self._pick(self._row)[1:]
-        return min(words) >> _HALF == max(words) >> _HALF and not sum(words) & _MASK
+        return not sum(words) & _MASK if min(words) >> _HALF == max(words) >> _HALF else None
 
 
 class Board:
@@ -70,11 +86,9 @@ class Board:
         self._rows = [words[row * size : (row + 1) * size] for row in range(_ROWS)]
         self.statuses = words[_ROWS * size :]
 
-    def post(
-        self, stream: int, position: int, signature: int, pick: Picker, counts: Entry | None = None
-    ) -> Entry:
-        """The positions of one stream take successive rows. Agreement needs balanced `counts`."""
+    def post(self, stream: int, position: int, signature: int, pick: Picker) -> Entry:
+        """The positions of one stream take successive rows."""
         row = self._rows[(stream + position) % _ROWS]
         key = hash((stream, position, self.epoch)) & _MASK | 1
         row[self._rank] = word = key << _HALF | signature & _MASK
-        return Entry(row, pick, word, counts)
+        return Entry(row, pick, word)

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from itertools import islice
 
 from hvdtest._checker.recording.board import Picker, picker
-from hvdtest._shared.calls import Call, Data, Declared
+from hvdtest._shared.calls import ANY, Call, Data, Declared
 
 # Finding the receives that one may have overtaken takes a look at each.
 _MOST_COMPARED = 64
@@ -18,6 +18,7 @@ class Communicator:
     def __init__(self, declared: Declared, rank: int) -> None:
         self.id = declared.comm
         self.library = declared.library
+        self.is_gloo = declared.is_gloo
         self.members = declared.members
         self.size = len(declared.members)
         self.rank = declared.members.index(rank)
@@ -38,9 +39,9 @@ class Communicator:
         self._children[members, tag] += 1
         return hash((self.id, members, tag, self._children[members, tag]))
 
-    def balance(self, sent: Data | None, received: Data | None) -> int:
+    def balance(self, root: int, sent: Data | None, received: Data | None) -> int:
         """A number that sums to zero over the members, if each receives what the others send."""
-        return _balance(self.rank, self.size, sent, received)
+        return _balance(self.rank, self.size, root, sent, received)
 
     def match(self, call: Call, source: int, tag: int) -> Call:
         """Return `call` with the envelope of its message, for the log.
@@ -70,11 +71,17 @@ class Communicator:
 
 
 @functools.lru_cache(64)
-def _balance(rank: int, size: int, sent: Data | None, received: Data | None) -> int:
+def _balance(rank: int, size: int, root: int, sent: Data | None, received: Data | None) -> int:
     def sizes(data: Data | None) -> list[tuple[int, int]]:
-        each = () if data is None else data[1] if isinstance(data[1], tuple) else (data[1],) * size
-        return [(peer, count) for peer, count in enumerate(each) if count]
+        if data is None:
+            return []
+        if isinstance(data[1], tuple):
+            return [(peer, count) for peer, count in enumerate(data[1]) if count]
+        return [(peer, data[1]) for peer in (range(size) if root == ANY else [root]) if data[1]]
 
-    total = sum(hash((rank, peer, count)) for peer, count in sizes(sent))
-    total -= sum(hash((peer, rank, count)) for peer, count in sizes(received))
+    def weight(*transfer: int) -> int:
+        return hash(transfer) ** 2 >> 48  # A tuple's hash is so nearly linear that errors cancel.
+
+    total = sum(weight(rank, peer, count) for peer, count in sizes(sent))
+    total -= sum(weight(peer, rank, count) for peer, count in sizes(received))
     return total + bool(sent and received and sent[0] != received[0])

@@ -11,13 +11,15 @@ from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.board import Entry, fingerprint
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.recorder import Recorder
-from hvdtest._checker.recording.waits import ASK_AFTER, VERDICTS
+from hvdtest._checker.recording.waits import VERDICTS
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call, Terms
 
 __tracebackhide__ = True
 
 _T = TypeVar("_T")
+# From a communicator's stream. It is even, so one call's three entries never share a row.
+_SIZES = 1024
 
 
 class Gate:
@@ -35,12 +37,23 @@ class Gate:
         caller: FrameType | None,
         progress: Callable[[], object] | None,
     ) -> None:
-        """Hold a blocking collective until all members have come to it.
+        """Hold a blocking collective until all members have come to it."""
+        entry = self.post(comm, number, terms)
+        self.await_agreement(comm, number, terms, name, caller, progress, entry)
 
-        One on which they are soon seen to agree is only counted, which is most of the saving.
-        """
-        comm.count = number + 1
-        entry = self._post(comm, number, terms)
+    def await_agreement(
+        self,
+        comm: Communicator,
+        number: int,
+        terms: Terms,
+        name: str,
+        caller: FrameType | None,
+        progress: Callable[[], object] | None,
+        entry: Entry | None,
+        *,
+        has_begun: bool = False,
+    ) -> None:
+        """A collective on which the members are soon seen to agree is only counted, not logged."""
         is_holding = self._recorder.holds and not comm.is_waived
         if entry is not None and (
             entry.is_agreed() or (is_holding and self._waits.spin(entry.is_agreed))
@@ -50,9 +63,10 @@ class Gate:
         call = terms.as_call(
             comm.id, number, name, frames.sites(caller), self._recorder.origin, blocks=True
         )
-        self._recorder.log(call)
         if is_holding:
-            self._hold_before_start(comm, call, entry, progress)
+            self._hold_collective(comm, call, entry, progress, has_begun=has_begun)
+        else:
+            self._recorder.log(call)
 
     def start(
         self,
@@ -64,19 +78,13 @@ class Gate:
         progress: Callable[[], object] | None,
     ) -> tuple[Call, Entry | None]:
         """Log any other collective. It is held only if a member is seen to differ."""
-        comm.count = number + 1
-        call = terms.as_call(
-            comm.id, number, name, frames.sites(caller), self._recorder.origin, blocks=False
-        )
-        self._recorder.log(call)
-        entry = self._post(comm, number, terms)
-        if (
-            entry is not None
-            and entry.is_disputed()
-            and self._recorder.holds
-            and not comm.is_waived
-        ):
-            self._hold_before_start(comm, call, entry, progress)
+        recorder, sites = self._recorder, frames.sites(caller)
+        call = terms.as_call(comm.id, number, name, sites, recorder.origin, blocks=False)
+        entry = self.post(comm, number, terms)
+        if entry is not None and entry.is_disputed() and recorder.holds and not comm.is_waived:
+            self._hold_collective(comm, call, entry, progress, has_begun=False)
+        else:
+            recorder.log(call)
         return call, entry
 
     def run(self, comm: Communicator, method: Callable[..., _T], args: Any, kwargs: Any) -> _T:
@@ -87,7 +95,9 @@ class Gate:
             self._recorder.waive(comm, c.COLLECTIVE)
             raise
 
-    def _post(self, comm: Communicator, number: int, terms: Terms) -> Entry | None:
+    def post(self, comm: Communicator, number: int, terms: Terms) -> Entry | None:
+        """Count a collective, and show it to the other members if they are on this host."""
+        comm.count = number + 1
         if (board := self._recorder.board) is None:
             return None
         operation, root, op, sent, received = terms[:5]
@@ -97,38 +107,39 @@ class Gate:
             # A rank that would receive other than it sends must not seem to agree.
             own = comm.rank + 1 if sent and received and sent != received else 0
             return board.post(comm.id, number, hash((signature, size, own)), comm.pick)
-        counts = board.post(~comm.id, number, comm.balance(sent, received), comm.pick)
-        return board.post(comm.id, number, hash(signature), comm.pick, counts)
+        counts = board.post(~comm.id, number, comm.balance(root, sent, received), comm.pick)
+        sizes = None
+        if comm.is_gloo:  # It aborts the process on a message that is too long.
+            is_even = isinstance(size, int) and (received or sent) == (kind, size)
+            sizes = board.post(comm.id + _SIZES, number, hash(size) if is_even else -1, comm.pick)
+        entry = board.post(comm.id, number, hash(signature), comm.pick)
+        entry.counts, entry.sizes = counts, sizes
+        return entry
 
-    def _hold_before_start(
+    def _hold_collective(
         self,
         comm: Communicator,
         call: Call,
         entry: Entry | None,
         progress: Callable[[], object] | None,
+        *,
+        has_begun: bool,
     ) -> None:
-        is_agreed = bool if entry is None else entry.is_agreed
-        is_urgent = entry is None or entry.is_disputed()
+        """Log `call`, and wait until the members are seen to agree or the controller answers."""
+        waiting = self._waits.waiting(call.name, call.sites, (call,), is_held=not has_begun)
         try:
-            self.hold(comm, call, is_agreed, progress, is_urgent=is_urgent)
+            with waiting:
+                if entry is None or entry.is_undecidable():
+                    self._recorder.log_and_ask(call, waiting.wait)
+                    self._waits.poll(waiting, entry.is_agreed if entry else bool, progress)
+                else:
+                    self._recorder.log(call)
+                    self._waits.poll(waiting, entry.is_agreed, progress, asks=entry.is_undecidable)
         except BaseException as error:
             comm.count = call.number
             if not isinstance(error, VERDICTS):
                 self._recorder.waive(comm, c.COLLECTIVE)
             raise
-
-    def hold(
-        self,
-        comm: Communicator,
-        call: Call,
-        is_ready: Callable[[], object],
-        progress: Callable[[], object] | None,
-        *,
-        is_urgent: bool,
-    ) -> None:
-        """Before the library is called, wait until `is_ready` or the controller answers."""
-        with self._waits.waiting(call.name, call.sites, (call,), is_held=True) as waiting:
-            self._waits.poll(waiting, is_ready, progress, ask_after=0 if is_urgent else ASK_AFTER)
         if isinstance(waiting.answer, c.Release) and waiting.answer.waived:
             comm.is_waived = True
 

@@ -92,6 +92,12 @@ class Recorder:
         if len(self._events) >= _BATCH:
             self.flush()
 
+    def log_and_ask(self, call: Call, wait: c.Wait) -> None:
+        """In one message, so that the controller never takes a held call for one that has begun."""
+        with self._flushing:
+            self._events.append(call)
+            self.flush(ask=wait)
+
     def flush(self, state: c.RankState | None = None, ask: c.Wait | None = None) -> None:
         with self._flushing:
             agreed: dict[int, int] = {}

@@ -20,10 +20,14 @@ __tracebackhide__ = True
 
 _T = TypeVar("_T")
 VERDICTS = (CallError, PeerStoppedError)
-ASK_AFTER = 0.01
+_ASK_AFTER = 0.01
 _SPINS = 100
 _REFRESH_INTERVAL = 0.05
 _LONGEST_SLEEP = 0.001
+
+
+def always() -> bool:
+    return True
 
 
 class Waiting:
@@ -110,8 +114,8 @@ class Waits:
         is_native: bool = False,
     ) -> Waiting:
         is_main = get_ident() == self.main
-        wait = c.Wait(
-            next(self._serials), name, sites, needs, needs_all, is_main, is_held, is_native
+        wait = c.make_wait(
+            (next(self._serials), name, sites, needs, needs_all, is_main, is_held, is_native)
         )
         return Waiting(wait, self.by_thread, self._schedule())
 
@@ -121,20 +125,21 @@ class Waits:
         attempt: Callable[[], _T | None],
         progress: Callable[[], object] | None,
         *,
-        ask_after: float | None = None,
+        asks: Callable[[], bool] | None = None,
         until: float | None = None,
     ) -> _T | None:
         """Return a true result, or `None` on a release or after `until` seconds.
 
-        Only a library that needs no `progress` lets the thread sleep.
+        Only a library that needs no `progress` lets the thread sleep. With `asks`, the controller
+        is asked once that is true, and in any case soon.
         """
         began = refreshed = monotonic()
         while waiting.answer is None:
             if result := attempt():
                 return result
             waited = (now := monotonic()) - began
-            if ask_after is not None and waited >= ask_after:
-                ask_after = None
+            if asks is not None and (waited >= _ASK_AFTER or asks()):
+                asks = None
                 self._ask(waiting.wait)
             if progress is None:
                 sleep(min(waited / 8, _LONGEST_SLEEP))

@@ -10,7 +10,7 @@ from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.torch import arguments, counterparts, messages
 from hvdtest._checker.torch.collectives import Collectives
 from hvdtest._checker.torch.flights import Flights
-from hvdtest._checker.torch.groups import LIBRARY, Group, Groups
+from hvdtest._checker.torch.groups import LIBRARY, Groups
 from hvdtest._shared import calls as c
 
 
@@ -19,9 +19,10 @@ class Adapter:
         self._recorder = recorder
         self._flights = flights = Flights(recorder, self._abandon)
         self._groups = groups = Groups(recorder)
+        self._collectives = Collectives(recorder, groups, flights)
         self.create, self.counts, self.restart = groups.create, groups.counts, groups.restart
         for names, calls in (
-            (arguments.COLLECTIVES, Collectives(recorder, groups, flights)),
+            (arguments.COLLECTIVES, self._collectives),
             (messages.NAMES, messages.Messages(recorder, groups, flights)),
         ):
             groups.wrappers |= dict.fromkeys(names, calls.wrap)
@@ -33,21 +34,25 @@ class Adapter:
     def end_test(self) -> bool:
         for group in list(self._groups.known.values()):
             group.messages.clear()
+            group.agreed.clear()
+        self._collectives.on_gloo.end_test()
         return self._flights.end_test()
 
     def make_counterpart(self, call: c.Call, caller: int) -> None:
-        if (group := self._group_of(call)) and (pg := group.reference()) is not None:
+        if (group := self._groups.with_id(call.comm)) is None or (pg := group.reference()) is None:
+            return
+        with group.counting:
+            if call.kind == c.COLLECTIVE and group.is_gloo:
+                if group.count() > call.number:  # This rank has begun it.
+                    return
+                group.made_up += 1
             group.unfinished.append(counterparts.start(pg, group.host, call, caller))
 
     def _abandon(self, operation: Operation) -> None:
-        call, group = operation.call, self._group_of(operation.call)
+        call, group = operation.call, self._groups.with_id(operation.call.comm)
         # Other backends keep collectives in order, so a later one may be waited for instead.
         is_followed = call.kind == c.COLLECTIVE and call.number + 1 < operation.comm.count
         if not is_followed or operation.handle.flight.is_on_gloo:
             self._recorder.log(c.Abandoned(call, self._recorder.origin.test))
         if not operation.handle.is_completed() and group:
             group.unfinished.append(operation.handle)
-
-    def _group_of(self, call: c.Call) -> Group | None:
-        groups = list(self._groups.known.values())
-        return next((group for group in groups if group.host.id == call.comm), None)

@@ -102,7 +102,7 @@ def _gather(comm: Communicator, outputs: Any, inputs: Any, opts: Any) -> Terms:
 def _scatter(comm: Communicator, outputs: Any, inputs: Any, opts: Any) -> Terms:
     (tensor,), root = outputs, _root(comm, opts)
     sent = _each(comm, inputs[0]) if root == comm.rank else None
-    return Terms("scatter" + c.VARYING, root, None, sent, data(tensor))
+    return Terms("scatter", root, None, sent, data(tensor))
 
 
 def _reduce_scatter(comm: Communicator, outputs: Any, inputs: Any, opts: Any) -> Terms:

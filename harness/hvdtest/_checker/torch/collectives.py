@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 from collections.abc import Mapping
 from types import FrameType
@@ -10,21 +12,26 @@ from typing import Any
 import torch.distributed as dist
 
 from hvdtest._checker.recording import frames
+from hvdtest._checker.recording.board import Entry
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.gate import Gate
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.torch import arguments, internals
 from hvdtest._checker.torch.flights import Flight, Flights
+from hvdtest._checker.torch.gloo import BlockingCollectives
 from hvdtest._checker.torch.groups import Group, Groups, Method, entry_point
 from hvdtest._shared import calls as c
 
 __tracebackhide__ = True
+
+_UNLOCKED = contextlib.nullcontext()
 
 
 class Collectives:
     def __init__(self, recorder: Recorder, groups: Groups, flights: Flights) -> None:
         self._recorder, self._groups, self._flights = recorder, groups, flights
         self._gate = Gate(recorder)
+        self.on_gloo = BlockingCollectives(recorder, self._gate)
 
     def wrap(self, name: str, method: Method) -> Method:
         def checked(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,28 +82,49 @@ class Collectives:
         if recorder.reach:
             recorder.step(None, blocks=not is_async, takes_turn=is_async)
         self._flights.note_use(args)
-        number = group.count(pg) if is_counted else comm.count
         if is_on_host and not (is_async or is_timed):
-            self._gate.enter(comm, number, terms, function or name, user, None)
+            if is_counted:
+                begin = functools.partial(self._gate.run, comm, method, args, kwargs)
+                is_plain = function is not None and not name.endswith("coalesced")
+                work = self.on_gloo.run(
+                    group, pg, terms, function or name, user, begin, may_be_made_up=is_plain
+                )
+            else:
+                self._gate.enter(comm, comm.count, terms, function or name, user, None)
+                work = self._gate.run(comm, method, args, kwargs)
             if name == "barrier":
                 self._flights.complete(self._flights.collectives(comm))
-            return self._call(group, comm, method, args, kwargs)
-        call, entry = self._gate.start(comm, number, terms, function or name, user, None)
+            return work
         self._flights.has_unseen_writes = True
         # C++ may keep a work that torch's own code hands it, or be the caller of a Python group.
         is_followed = is_async and is_on_host and not is_timed and frames.owner(user) is frames.USER
+        is_followed = is_followed and (bool(function) or type(pg) is dist.ProcessGroup)
         is_followed = is_followed and not internals.graphs_may_wait()
         flight = None
-        if is_followed and (function or type(pg) is dist.ProcessGroup):
-            flight = Flight(recorder, self._flights, comm, call, is_on_gloo=group.is_gloo)
-            flight.entry = entry
-            flight.earlier = self._flights.collectives(comm) if name == "barrier" else []
-            if terms.sent or terms.received:
-                flight.protect(terms.source, args, _is_written_unnoticed(terms, args))
-        work = self._call(group, comm, method, args, kwargs)
+        while True:
+            made_up, number = group.made_up, group.count() if is_counted else comm.count
+            call, entry = self._gate.start(comm, number, terms, function or name, user, None)
+            with group.counting if group.is_gloo else _UNLOCKED:
+                if group.made_up != made_up:  # That call has taken this position.
+                    continue
+                if is_followed:
+                    flight = self._prepare(group, call, entry, terms, args)
+                work = self._gate.run(comm, method, args, kwargs)
+            break
         if is_timed and is_on_host:
             self._after_timed_barrier(comm, work, is_async=is_async)
         return work if flight is None else flight.begin(work, is_programs=True)
+
+    def _prepare(
+        self, group: Group, call: c.Call, entry: Entry | None, terms: c.Terms, args: list[Any]
+    ) -> Flight:
+        flight = Flight(self._recorder, self._flights, group.host, call, is_on_gloo=group.is_gloo)
+        flight.entry = entry
+        if terms.operation == "barrier":
+            flight.earlier = self._flights.collectives(group.host)
+        elif group.is_gloo and (terms.sent or terms.received):
+            flight.protect(terms.source, args, _is_written_unnoticed(terms, args))
+        return flight
 
     def _after_timed_barrier(self, comm: Communicator, work: Any, *, is_async: bool) -> None:
         """Nothing follows it, since it may be meant to time out."""
@@ -104,14 +132,6 @@ class Collectives:
             if not is_async and work is not None:
                 work.wait()
             self._flights.complete(earlier)
-
-    def _call(
-        self, group: Group, comm: Communicator, method: Method, args: list[Any], kwargs: Any
-    ) -> Any:
-        if not group.is_gloo:
-            return self._gate.run(comm, method, args, kwargs)
-        with group.counting:
-            return self._gate.run(comm, method, args, kwargs)
 
 
 def _check_own_part(terms: c.Terms, rank: int) -> None:

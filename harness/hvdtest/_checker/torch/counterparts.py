@@ -44,8 +44,15 @@ def _join(pg: Any, comm: Communicator, call: c.Call) -> Any:
             return pg.gather(at_root, [tensor], _options("Gather", call))
         case "scatter":
             return pg.scatter([tensor], at_root, _options("Scatter", call))
-        case "reduce_scatter":
+        # Gloo runs the forms with lists differently from those with single tensors.
+        case "reduce_scatter" if call.name == "reduce_scatter":
             return pg.reduce_scatter([tensor], [parts], _options("ReduceScatter", call))
+        case "reduce_scatter":
+            single = internals.reduce_scatter_single(pg)
+            return single(tensor, torch.cat(parts), _options("ReduceScatter", call))
+        case "alltoall" if call.name in ("all_to_all", "alltoall"):
+            outputs = [part.clone() for part in parts]
+            return pg.alltoall(outputs, parts, _options("AllToAll", call))
         case "alltoall":
             source, target = torch.cat(parts), torch.cat(parts)
             return pg.alltoall_base(target, source, [], [], _options("AllToAll", call))

@@ -17,16 +17,14 @@ from hvdtest._checker.recording.board import Entry
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation, Operations
 from hvdtest._checker.recording.recorder import Recorder
-from hvdtest._checker.recording.waits import ASK_AFTER, VERDICTS, Waiting
+from hvdtest._checker.recording.waits import VERDICTS, Waiting, always
 from hvdtest._checker.torch import arguments, internals
+from hvdtest._checker.torch.native_wait import await_verdict, wait_for_peer
 from hvdtest._checker.torch.work import CheckedWork
-from hvdtest._errors import is_secondary
 from hvdtest._shared import calls as c
 
 __tracebackhide__ = True
 
-# A peer that leaves the test may destroy its group, before the controller can say what happened.
-_WAIT_FOR_VERDICT = 2.0
 _MOST_DROPPED = 100
 
 
@@ -44,9 +42,10 @@ class Flights:
 
     def note_use(self, args: list[Any]) -> None:
         """Of a call that may write its first argument."""
-        for tensor in arguments.tensors_in(args[1:2]) if self.operations.pending else ():
-            if self.guarded and (flight := self.guarded.get(_address(tensor))):
-                flight.unguard()
+        if self.operations.pending and self.guarded:
+            for tensor in arguments.tensors_in(args[1:2]):
+                if flight := self.guarded.get(_address(tensor)):
+                    flight.unguard()
 
     def collectives(self, comm: Communicator) -> list[Flight]:
         operations = [*self._dropped, *list(self.operations.pending.values())]
@@ -178,9 +177,10 @@ class Flight:
         if recorder.reach:
             recorder.reach(c.LIBRARY_WAIT)
         try:
-            result = (
-                self._wait_for_all(wait) if call.kind == c.COLLECTIVE else self._wait_for_peer(wait)
-            )
+            if call.kind == c.COLLECTIVE:
+                result = self._wait_for_all(wait)
+            else:
+                result = wait_for_peer(recorder, call, *self._where(), wait)
         except Exception as error:
             if not isinstance(error, VERDICTS):
                 recorder.waive(self._operation.comm, c.SEND)
@@ -195,44 +195,27 @@ class Flight:
         recorder, entry = self._recorder, self.entry
         is_held = recorder.holds and not self._operation.comm.is_waived
         if is_held and not (entry and recorder.waits.spin(entry.is_agreed)):
-            with self._waiting(is_native=False) as waiting:
-                recorder.waits.poll(
-                    waiting, self._is_ready, None, ask_after=ASK_AFTER if entry else 0
-                )
+            with self._waiting() as waiting:
+                asks = entry.is_undecidable if entry else always
+                recorder.waits.poll(waiting, self._is_ready, None, asks=asks)
         try:
             return wait()
         except RuntimeError as error:
-            with self._waiting(is_native=False) as waiting:
-                self._await_verdict(waiting, error)
+            with self._waiting() as waiting:
+                await_verdict(recorder, waiting, error)
             raise
 
     def _is_ready(self) -> object:
         return (self.entry is not None and self.entry.is_agreed()) or self.work.is_completed()
 
-    def _wait_for_peer(self, wait: Callable[[], Any]) -> Any:
-        """The controller ends this wait by having the peer make the missing call."""
-        if self._operation.call.op == c.UNBUFFERED and self._recorder.holds:
-            with self._waiting(is_native=False) as waiting:
-                self._recorder.waits.poll(waiting, bool, None, ask_after=0)
-        with self._waiting(is_native=True) as waiting:
-            try:
-                result = wait()
-            except RuntimeError as error:
-                self._await_verdict(waiting, error)
-                raise
-        waiting.raise_if_interrupted()
-        return result
+    def _where(self) -> tuple[str, c.Sites]:
+        """What the program waits in: its own `wait`, or else the function of torch's."""
+        if self._handle() is None:
+            return self._operation.call.name, self._operation.call.sites
+        return "wait", frames.sites(sys._getframe(3))
 
-    def _await_verdict(self, waiting: Waiting, error: RuntimeError) -> None:
-        if self._recorder.holds and is_secondary(error):
-            self._recorder.waits.poll(waiting, bool, None, until=_WAIT_FOR_VERDICT)
-
-    def _waiting(self, *, is_native: bool) -> Waiting:
-        call = self._operation.call
-        name, sites = (
-            ("wait", frames.sites(sys._getframe(3))) if self._handle() else (call.name, call.sites)
-        )
-        return self._recorder.waits.waiting(name, sites, (call,), is_native=is_native)
+    def _waiting(self) -> Waiting:
+        return self._recorder.waits.waiting(*self._where(), (self._operation.call,))
 
     def note_incomplete(self) -> None:
         if self._recorder.schedule is not None:

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -46,19 +46,25 @@ class Group:
     host: Communicator
     devices: Communicator
     reference: Callable[[], Any]
-    is_gloo: bool
+    count_calls: Callable[[], int]  # Gloo's own count.
     is_in_call: bool = False
     is_monitoring: bool = False
+    is_ahead_of_log: bool = False  # Gloo has counted a call that would pass for one of C++ code.
     uncounted: int = 0  # What Gloo has counted beside the collectives since the last restart.
     # Held around each call of Gloo, which only starts it, so that the count can be attributed.
     counting: threading.RLock = field(default_factory=threading.RLock)
     messages: Counter[tuple[str, int]] = field(default_factory=Counter)  # In this test.
+    agreed: set[object] = field(default_factory=set)  # Blocking collectives, in this test.
+    made_up: int = 0  # Collectives that the listener has begun.
     unfinished: list[Any] = field(default_factory=list)  # Works that nobody will wait for.
 
-    def count(self, pg: Any) -> int:
+    def __post_init__(self) -> None:
+        self.is_gloo = self.host.is_gloo
+
+    def count(self) -> int:
         """Of the collectives that Gloo has begun."""
         with self.counting:
-            return internals.count_calls(pg) - self.uncounted
+            return self.count_calls() - self.uncounted
 
 
 class Groups:
@@ -69,6 +75,8 @@ class Groups:
         self.wrappers: dict[str, Wrap] = {"monitored_barrier": self._monitor}
         self.wrappers |= dict.fromkeys(("shutdown", "abort", "set_timeout"), self._unsettler)
         self._recorder, self._gate = recorder, Gate(recorder)
+        # Destroyed, but connected as long as the program refers to them: peers may still wait.
+        self._retired: dict[int, Group] = {}
         self._default: Group | None = None
         self._made: Counter[object] = Counter()
         self._epoch = 0
@@ -107,18 +115,31 @@ class Groups:
         if not isinstance(pg, dist.ProcessGroup):
             return
         self._patch(type(pg))
-        is_gloo = type(pg) is dist.ProcessGroup and internals.is_gloo(pg)
-        declare = self._recorder.declare
-        group = Group(declare(host), declare(devices), weakref.ref(pg), is_gloo)
+        counter = internals.gloo_counter(pg) if type(pg) is dist.ProcessGroup else None
+        declare, host = self._recorder.declare, replace(host, is_gloo=bool(counter))
+        group = Group(declare(host), declare(devices), weakref.ref(pg), counter or int)
         self.known[id(pg)] = group
         self._default = group if is_default else self._default
         weakref.finalize(pg, self._remove, id(pg)).atexit = False
 
-    def _remove(self, key: int) -> None:
+    def _retire(self, key: int) -> None:
         if (group := self.known.pop(key, None)) is not None:
             for comm in (group.host, group.devices):
                 self._recorder.forget(comm)
             group.unfinished.clear()
+            if group.is_gloo:
+                self._retired[key] = group
+
+    def _remove(self, key: int) -> None:
+        """Let go of the backend, which closes its connections when nothing refers to it."""
+        self._retire(key)
+        if (group := self._retired.pop(key, None)) is not None:
+            group.count_calls = int
+            group.unfinished.clear()
+
+    def with_id(self, comm: int) -> Group | None:
+        groups = [*list(self.known.values()), *list(self._retired.values())]
+        return next((group for group in groups if group.host.id == comm), None)
 
     def _patch(self, kind: type) -> None:
         for name, wrap in self.wrappers.items():
@@ -135,11 +156,11 @@ class Groups:
             if (group := self.known.get(id(pg))) is None or not group.is_gloo:
                 return method(pg, *args, **kwargs)
             with group.counting:
-                before = internals.count_calls(pg)
+                before = group.count_calls()
                 try:
                     return method(pg, *args, **kwargs)
                 finally:
-                    group.uncounted += internals.count_calls(pg) - before
+                    group.uncounted += group.count_calls() - before
 
         return run
 
@@ -150,12 +171,12 @@ class Groups:
             if (group := self.known.get(id(pg))) is None or not group.is_gloo:
                 return method(pg, *args, **kwargs)
             with group.counting:
-                collectives, group.is_monitoring = group.count(pg), True
+                collectives, group.is_monitoring = group.count(), True
             try:
                 return method(pg, *args, **kwargs)
             finally:
                 with group.counting:
-                    group.uncounted = internals.count_calls(pg) - collectives
+                    group.uncounted = group.count_calls() - collectives
                     group.is_monitoring = False
 
         return checked
@@ -168,7 +189,7 @@ class Groups:
                 for kind in (c.COLLECTIVE, c.SEND):
                     self._recorder.waive(group.host, kind, for_good=True)
                 self._recorder.flush()
-            self._remove(id(pg))
+            self._retire(id(pg))
             return method(pg, *args, **kwargs)
 
         return checked
@@ -179,11 +200,11 @@ class Groups:
     def counts(self) -> dict[int, int]:
         counts: dict[int, int] = {}
         for group in list(self.known.values()):
-            pg = group.reference()
             # The listener must never wait for the test.
-            if group.is_gloo and pg is not None and group.counting.acquire(blocking=False):
+            if group.is_gloo and group.counting.acquire(blocking=False):
                 try:
-                    counts |= {} if group.is_monitoring else {group.host.id: group.count(pg)}
+                    if not (group.is_monitoring or group.is_ahead_of_log):
+                        counts[group.host.id] = group.count()
                 finally:
                     group.counting.release()
         return counts
@@ -193,9 +214,8 @@ class Groups:
         self._made.clear()
         self._epoch = command.epoch
         for group in list(self.known.values()):
-            pg = group.reference()
-            if group.is_gloo and pg is not None and group.host.id in command.comms:
-                group.uncounted = internals.count_calls(pg)
+            if group.is_gloo and group.host.id in command.comms:
+                group.uncounted = group.count_calls()
 
 
 def entry_point(frame: FrameType | None) -> tuple[str | None, FrameType | None]:

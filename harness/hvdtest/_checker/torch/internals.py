@@ -27,28 +27,23 @@ def around_creation(
     vars(c10d)["_new_process_group_helper"] = checked
 
 
-def is_gloo(group: Any) -> bool:
-    """Whether its CPU tensors go to Gloo, which counts the collectives of C++ code too."""
-    cpu = _cpu()
-    return cpu in group._device_types and type(group._get_backend(cpu)).__name__.endswith("Gloo")
-
-
-def count_calls(group: Any) -> int:
-    """Of a group for which `is_gloo` holds."""
-    count: int = group._get_backend(_cpu())._get_sequence_number_for_group()
-    return count
-
-
-@functools.cache
-def _cpu() -> Any:
+def gloo_counter(group: Any) -> Callable[[], int] | None:
+    """If its CPU tensors go to Gloo, what counts its calls, those of C++ code too."""
     import torch
 
-    return torch.device("cpu")
+    if (cpu := torch.device("cpu")) not in group._device_types:
+        return None
+    backend = group._get_backend(cpu)
+    is_gloo = type(backend).__name__.endswith("Gloo")
+    return backend._get_sequence_number_for_group if is_gloo else None
 
 
 def version(tensor: Any) -> int | None:
     """A number that each change in place increases; shared with the tensor's views."""
-    return None if tensor.is_inference() else int(tensor._version)
+    try:
+        return int(tensor._version)
+    except RuntimeError:  # It was made in inference mode.
+        return None
 
 
 def never_compiled(function: Callable[..., Any]) -> None:
@@ -74,6 +69,11 @@ def has_dispatch_mode() -> bool:
     import torch
 
     return bool(torch._C._len_torch_dispatch_stack())
+
+
+def reduce_scatter_single(group: Any) -> Callable[..., Any]:
+    method: Callable[..., Any] = group._reduce_scatter_base
+    return method
 
 
 def source_rank(work: Any) -> int:

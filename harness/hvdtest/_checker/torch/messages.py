@@ -5,13 +5,18 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch.distributed as dist
+
 from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.board import fingerprint
-from hvdtest._checker.recording.gate import Gate
 from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._checker.recording.waits import VERDICTS, always
 from hvdtest._checker.torch import arguments
 from hvdtest._checker.torch.flights import Flight, Flights
 from hvdtest._checker.torch.groups import Group, Groups, Method, entry_point
+from hvdtest._checker.torch.native_wait import wait_for_peer
+from hvdtest._checker.torch.work import DoneWork
+from hvdtest._errors import InjectedFaultError
 from hvdtest._shared import calls as c
 
 __tracebackhide__ = True
@@ -25,7 +30,7 @@ _CHANNELS = 1021
 class Messages:
     def __init__(self, recorder: Recorder, groups: Groups, flights: Flights) -> None:
         self._recorder, self._groups, self._flights = recorder, groups, flights
-        self._gate = Gate(recorder)
+        self._done = DoneWork()
 
     def wrap(self, name: str, method: Method) -> Method:
         kind = c.SEND if name == "send" else c.RECEIVE
@@ -47,40 +52,58 @@ class Messages:
                 return method(pg, *args, **kwargs)
             function, user = entry_point(caller)
             is_unbuffered = kind == c.SEND and recorder.is_strict and not group.is_gloo
-            call = c.Call(
-                kind,
-                group.host.id,
-                next(recorder.numbers),
-                function or name,
-                frames.sites(user),
-                recorder.origin,
-                peer,
-                int(tag),
-                data if kind == c.SEND else None,
-                None if kind == c.SEND else data,
-                op=c.UNBUFFERED if is_unbuffered else None,
+            sent, received = (data, None) if kind == c.SEND else (None, data)
+            call = c.make_call(
+                (
+                    *(kind, group.host.id, next(recorder.numbers), function or name),
+                    *(frames.sites(user), recorder.origin, peer, int(tag), sent, received),
+                    *("", c.UNBUFFERED if is_unbuffered else None, False),
+                )
             )
+            self._announce(group, call, listed := [pg, *args])
+            if function in _BLOCKING and peers:
+                return self._run(group, call, method, listed)
             is_programs = frames.owner(user) is frames.USER and function not in _BLOCKING
-            return self._post(group, call, is_programs, method, [pg, *args])
+            return self._start(group, call, is_programs, method, listed)
 
         return checked
 
-    def _post(
-        self, group: Group, call: c.Call, is_programs: bool, method: Method, args: list[Any]
-    ) -> Any:
+    def _announce(self, group: Group, call: c.Call, args: list[Any]) -> None:
         recorder, comm, is_send = self._recorder, group.host, call.kind == c.SEND
         if recorder.reach:
             recorder.step(None, blocks=False, takes_turn=is_send)
         if call.peer == c.ANY:
             comm.receives[call.number] = call
         else:
-            if not is_send and any(each.tag == call.tag for each in list(comm.receives.values())):
+            wildcards = list(comm.receives.values()) if comm.receives and not is_send else ()
+            if wildcards and any(each.tag == call.tag for each in wildcards):
                 recorder.waive(comm, c.SEND)  # The wildcard may take this one's message.
             recorder.log(call)
             self._compare(group, call)
-        flight = Flight(recorder, self._flights, comm, call, is_on_gloo=group.is_gloo)
         if not is_send:
             self._flights.note_use(args)
+
+    def _run(self, group: Group, call: c.Call, method: Method, args: list[Any]) -> Any:
+        """For a blocking function with a known peer, which needs no flight."""
+        recorder = self._recorder
+        try:
+            if not isinstance(work := method(*args), dist.Work):
+                return work
+            if recorder.reach:
+                recorder.reach(c.LIBRARY_WAIT)
+            wait_for_peer(recorder, call, call.name, call.sites, work.wait)
+        except Exception as error:
+            if not isinstance(error, (*VERDICTS, InjectedFaultError)):
+                recorder.waive(group.host, c.SEND)
+            self._flights.has_unseen_writes = True
+            raise
+        return self._done
+
+    def _start(
+        self, group: Group, call: c.Call, is_programs: bool, method: Method, args: list[Any]
+    ) -> Any:
+        recorder, comm, is_send = self._recorder, group.host, call.kind == c.SEND
+        flight = Flight(recorder, self._flights, comm, call, is_on_gloo=group.is_gloo)
         if is_programs:
             flight.protect(args[1][0] if is_send else None, args, not is_send)
         try:
@@ -103,4 +126,6 @@ class Messages:
         pick = comm.pick_one[call.peer]
         entry = board.post(stream, group.messages[key], hash((fingerprint(kind), size)), pick)
         if self._recorder.holds and entry.is_disputed():
-            self._gate.hold(comm, call, bool, None, is_urgent=True)
+            waits = self._recorder.waits
+            with waits.waiting(call.name, call.sites, (call,), is_held=True) as waiting:
+                waits.poll(waiting, bool, None, asks=always)

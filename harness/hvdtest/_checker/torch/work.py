@@ -24,6 +24,13 @@ class Flight(Protocol):
     def hand_over(self) -> None: ...
 
 
+class DoneWork(dist.Work):
+    """For a blocking function of torch's, which waits once more."""
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+
 class CheckedWork(dist.Work):
     def __init__(self, flight: Flight) -> None:
         super().__init__()
@@ -81,6 +88,6 @@ for _name, _member in vars(dist.Work).items():
     if _name not in vars(CheckedWork) and not _name.startswith(("__", "_pybind", "unbox")):
         _hands_over = _name in ("get_future_result", "boxed", "block_current_stream")
         setattr(CheckedWork, _name, _passed_on(_name, hands_over=_hands_over))
-for _member in vars(CheckedWork).values():
+for _member in (*vars(CheckedWork).values(), DoneWork.wait):
     if hasattr(_member, "__code__"):
         internals.never_compiled(_member)

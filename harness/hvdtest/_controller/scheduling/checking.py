@@ -150,9 +150,7 @@ class Checker:
             self._settle_unseen(comm)
             return
         held = {rank: ask for rank in calls if (ask := self._ask_about(rank, calls[rank]))}
-        has_waited = now > order.disputed_at + _LONGEST_SILENCE
-        silent = (calls.keys() - held.keys()) & self._ranks.current.keys()
-        if not has_waited and any(calls[r].blocks and calls[r].origin.test >= 0 for r in silent):
+        if now < order.disputed_at + _LONGEST_SILENCE and self._expects_ask(calls):
             return
         difference = order.difference(calls)
         first = (
@@ -198,6 +196,14 @@ class Checker:
 
     def _ask_about(self, rank: int, call: Call) -> _Ask | None:
         return next((a for a in self._asks.values() if (a.rank, a.call) == (rank, call)), None)
+
+    def _expects_ask(self, calls: Mapping[int, Call]) -> bool:
+        """Whether a rank is held in one of them, and has yet to say in which wait."""
+        return any(
+            call.blocks and call.origin.test >= 0 and not self._ask_about(rank, call)
+            for rank, call in calls.items()
+            if rank in self._ranks.current
+        )
 
     def _refuse(self, comm: Comm, calls: Mapping[int, Call], difference: str, now: float) -> None:
         """Raise in the ranks that are held in these calls, which disagree."""
@@ -248,7 +254,8 @@ class Checker:
                 if comm.order.disputed == calls != {}:
                     return
                 if calls and (difference := comm.order.difference(calls)):
-                    self._refuse(comm, calls, difference, now)
+                    if now > ask.since + _LONGEST_SILENCE or not self._expects_ask(calls):
+                        self._refuse(comm, calls, difference, now)
                     return
             for found in self.model.noted:
                 if isinstance(found, Mismatch) and (ask.rank, call) in found.calls:
@@ -356,10 +363,27 @@ class Checker:
             self._asks.pop((each.rank, each.wait.serial), None)
             for need in each.needs if each.wait.is_held else ():
                 need.comm.order.retract(each.rank, need.call)
+        waits = [(each.rank, each.wait) for each in blocked]
+        asks = [(ask.rank, ask.wait) for ask in self._asks.values()]
+        comms = {n.comm for each in blocked for n in each.needs if n.call.kind == c.COLLECTIVE}
+        begun = {comm: comm.begun_in_gloo(run.number, [*waits, *asks]) for comm in comms}
+        made_up = {(call.comm, call.number) for calls in begun.values() for _, call in calls}
+        for key, ask in list(self._asks.items()):  # These would get made-up data.
+            is_made_up = (ask.call.comm, ask.call.number) in made_up
+            if is_made_up and ask.call.kind == c.COLLECTIVE and not ask.wait.is_held:
+                waits.append((ask.rank, self._asks.pop(key).wait))
         epoch, headline = next(self._epochs), text.partition("\n")[0]
-        for rank in self._connections.alive:
-            serials = tuple(each.wait.serial for each in blocked if each.rank == rank)
-            self._connections.send([rank], c.Interrupt(serials, headline, not is_cause, epoch))
+
+        def interrupt(ranks: Iterable[int]) -> None:
+            for rank in ranks:
+                serials = tuple(wait.serial for its, wait in waits if its == rank)
+                self._connections.send([rank], c.Interrupt(serials, headline, not is_cause, epoch))
+
+        # A rank must hear of it before its call completes, and make up others' before it goes on.
+        interrupt(first := {rank for rank, wait in waits if not wait.is_held})
+        for comm, calls in begun.items():
+            self.leftovers.make_up(comm, calls)
+        interrupt(set(self._connections.alive) - first)
         self._surveys.forget()
 
     def _make_counterparts(self, heard_before: float) -> None:

@@ -176,6 +176,13 @@ class Leftovers:
         peers = others[:1] if call.peer == c.ANY else [comm.members[call.peer]]
         self._connections.send(peers, c.Counterpart(call, comm.places[rank], comm.declared.library))
 
+    def make_up(self, comm: Comm, begun: Sequence[tuple[int, Call]]) -> None:
+        """Complete these collectives of Gloo's. It counts made-up calls too, so checks go on."""
+        for rank, call in begun:
+            command = c.Counterpart(call, comm.places[rank], comm.declared.library)
+            self._connections.send(comm.members, command)
+            comm.order.make_up(call.number)
+
     def even_out(self, comm: Comm, run: TestRun) -> None:
         """Have the members that are behind make up the collectives that others have begun in it."""
         begun = [(r, call) for r, call in comm.order.unpaired() if call.origin.test <= run.number]

@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from _hvdbase.ranks import name_ranks
+from hvdtest._checker.analysis.wording import DEADLOCK
 from hvdtest._controller.connections import Connections
 from hvdtest._controller.group_loss import GroupLoss, LossKind
 from hvdtest._controller.scheduling.matching import Test
@@ -148,7 +149,7 @@ class TestRun:
 
     @property
     def has_deadlocked(self) -> bool:
-        return self._raised.startswith("deadlock")
+        return self._raised.startswith(DEADLOCK)
 
     def how_left(self, rank: int) -> str:
         if rank not in self.test.indices:

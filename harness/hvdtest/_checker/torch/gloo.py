@@ -1,0 +1,81 @@
+"""Gloo's blocking collectives, which are compared while they run where that is safe.
+
+Ranks that enter Gloo at the same instant make its I/O thread spin for a whole time slice, so that
+holding every call would make a loop several times slower. A call therefore begins at once if it
+repeats one that all members have agreed on in this test, and no member is seen to differ. Of two
+ranks that differ, the later sees it and is held, so only calls that are alike ever meet in Gloo.
+If the others never join, the controller has them make the call up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from hvdtest._checker.recording.gate import Gate
+from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._checker.torch.groups import Group
+from hvdtest._shared import calls as c
+
+__tracebackhide__ = True
+
+_MOST_REMEMBERED = 1000
+
+
+class BlockingCollectives:
+    def __init__(self, recorder: Recorder, gate: Gate) -> None:
+        self._recorder, self._gate = recorder, gate
+        # Calls that were interrupted, each with its group, whose destructor would wait for it.
+        self._interrupted: list[tuple[Any, Any]] = []
+
+    def run(
+        self,
+        group: Group,
+        pg: Any,
+        terms: c.Terms,
+        name: str,
+        caller: FrameType | None,
+        begin: Callable[[], Any],
+        *,
+        may_be_made_up: bool,
+    ) -> Any:
+        """Return the work of `begin` once all members have come to the call."""
+        recorder, gate, comm = self._recorder, self._gate, group.host
+        while True:
+            with group.counting:
+                number, made_up = group.count(), group.made_up
+            # A new epoch hides what the others have posted.
+            key = (terms[:5], recorder.origin, recorder.board and recorder.board.epoch)
+            entry = gate.post(comm, number, terms)
+            step = (comm, number, terms, name, caller, None, entry)
+            is_early = may_be_made_up and key in group.agreed
+            is_early = is_early and entry is not None and not entry.is_disputed()
+            if not is_early:
+                gate.await_agreement(*step)
+            work = None
+            try:
+                with group.counting:
+                    if group.made_up != made_up:  # That call has taken this position.
+                        continue
+                    group.is_ahead_of_log = is_early
+                    work = begin()
+                if is_early:
+                    gate.await_agreement(*step, has_begun=True)
+                elif may_be_made_up and c.can_be_made_up(terms):
+                    self._remember(group, key)
+                return work
+            except BaseException:
+                if work is not None:
+                    self._interrupted.append((work, pg))
+                raise
+            finally:
+                group.is_ahead_of_log = False
+
+    def _remember(self, group: Group, key: object) -> None:
+        if len(group.agreed) >= _MOST_REMEMBERED:
+            group.agreed.clear()
+        group.agreed.add(key)
+
+    def end_test(self) -> None:
+        self._interrupted = [each for each in self._interrupted if not each[0].is_completed()]
