@@ -103,6 +103,25 @@ def test_ranks_take_turns_and_step_over_a_collective(project):
     assert terminal.finish() == {"test_both": "passed"}
 
 
+def test_trace_option_stops_each_rank_at_the_start(project, np):
+    project.write(
+        """
+        import pytest
+
+        @pytest.mark.ranks(2)
+        def test_traced(world):
+            assert world.rank < 2
+        """
+    )
+    terminal, stopped = Terminal(project, "--trace", np=np), []
+    for _ in range(2):
+        rank, text = terminal.prompt()
+        stopped.append((rank, "-> assert world.rank < 2" in text))
+        terminal.type("continue")
+    assert sorted(stopped) == [(0, True), (1, True)]
+    assert terminal.finish() == {"test_traced": "passed"}
+
+
 def test_pdb_option_stops_at_the_cause_and_quit_ends_the_run(project, np):
     project.write(
         """
