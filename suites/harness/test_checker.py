@@ -184,6 +184,12 @@ def test_a_message_on_a_freed_communicator_reaches_no_later_one(project):
                 assert own.allreduce(1) == 2
                 own.Free()
 
+        def test_a_freed_one_stays_invalid():
+            alias = MPI.Intracomm(own := comm.Dup())
+            own.Free()
+            for call in (alias.Barrier, alias.Free):
+                with pytest.raises(MPI.Exception, match="(?i)invalid communicator"): call()
+
         def test_attributes_are_deleted_at_once():
             deleted = []
             key = MPI.Comm.Create_keyval(True, lambda comm, key, value: deleted.append(value))
@@ -195,8 +201,9 @@ def test_a_message_on_a_freed_communicator_reaches_no_later_one(project):
         """,
     )
     run = project.run(np=2)
-    assert list(run.outcomes.values()) == ["failed", "passed", "passed"]
+    assert list(run.outcomes.values()) == ["failed"] + ["passed"] * 3
     assert "never received" in run["test_left"].message
+    assert "persistent request" not in run.out  # MPICH lists some as it ends.
 
 
 def test_counts_that_differ_by_rank_never_cancel_out(project):

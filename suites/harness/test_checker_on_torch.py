@@ -244,7 +244,8 @@ def test_fixtures_go_on_after_an_error_in_a_loop(project, scope, teardown):
     check_loops(project, cases, scope, teardown)
 
 
-def test_an_extra_call_in_a_loop_does_not_pair_with_the_next_unmarked_test(project):
+def test_calls_that_have_begun_meet_no_call_that_is_not_theirs(project):
+    """The sleeps let a call come while one member is in Gloo and another is absent."""
     write(
         project,
         """
@@ -256,15 +257,36 @@ def test_an_extra_call_in_a_loop_does_not_pair_with_the_next_unmarked_test(proje
             yield dist.get_rank()
             dist.destroy_process_group()
 
-        def test_uneven(rank):
-            for _ in range(4 - rank):
-                dist.all_reduce(torch.ones(1))
+        @pytest.mark.parametrize("then", ["wrong", "right"])
+        @pytest.mark.parametrize("async_op", [False, True])
+        def test_uneven(rank, async_op, then):
+            if then == "wrong":
+                for _ in range(3 + (rank == 0)):
+                    dist.all_reduce(torch.ones(1))
+                return
+            time.sleep([0, 0.2, 0.8][rank])
+            work = dist.all_reduce(total := torch.tensor([rank + 10.0]), async_op=async_op)
+            if async_op: work.wait()
+            assert total.item() == 33
 
-        def test_next(rank):
-            dist.all_reduce(total := torch.tensor([rank + 10.0]))
-            assert total.item() == 21
+        def test_error_in_another_group(rank):
+            pair = dist.new_group([1, 2])
+            try:
+                for step in range(3):
+                    if rank:
+                        time.sleep(0.1)
+                        dist.all_reduce(torch.ones(rank if step == 2 else 1), group=pair)
+                    dist.all_reduce(torch.ones(2))
+            finally:
+                if rank: dist.all_reduce(torch.ones(900), async_op=True).wait()
+
+        def test_last(rank):
+            dist.all_reduce(total := torch.tensor([rank + 1.0]))
+            assert total.item() == 6
         """,
     )
-    run = project.run(np=2)
-    assert run.outcomes == {"test_uneven": "failed", "test_next": "passed"}
-    assert "rank 0 waits in all_reduce(1 x float32, op=SUM)" in run["test_uneven"].message
+    run = project.run(np=3)
+    assert list(run.outcomes.values()) == ["failed", "passed"] * 3
+    for async_op in (False, True):
+        message = run[f"test_uneven[{async_op}-wrong]"].message
+        assert "rank 0 waits in all_reduce(1 x float32, op=SUM)" in message

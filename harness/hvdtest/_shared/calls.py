@@ -211,7 +211,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Interrupt:
-    """Raise in these waits. Every rank gets it, since `epoch` voids what the board shows."""
+    """Raise in these waits. Every rank gets it, since nothing posted before `epoch` may agree."""
 
     serials: tuple[int, ...]
     text: str

@@ -36,6 +36,8 @@ class Blocked:
     needs: tuple[Need, ...]
 
     def may_end(self, acting: Collection[int]) -> bool:
+        if self.wait.is_held and not any(call.blocks for call in self.wait.needs):
+            return True  # It is only being compared.
         if not self.needs or (not self.wait.needs_all and len(self.needs) < len(self.wait.needs)):
             return True
         return (all if self.wait.needs_all else any)(need.may_be_met(acting) for need in self.needs)

@@ -56,9 +56,12 @@ class Communicators:
                     self._start()
                     self._is_started = True
         try:
-            return self._known.get(Comm.Get_attr(comm, self._keyval))
+            known = self._known.get(Comm.Get_attr(comm, self._keyval))
         except MPI.Exception:  # A stale handle, which the call itself will refuse.
             return None
+        if known is None and comm.handle in self.freed.handles:
+            raise MPI.Exception(MPI.ERR_COMM)
+        return known
 
     def _start(self) -> None:
         rank, size = self._recorder.rank, self._recorder.size

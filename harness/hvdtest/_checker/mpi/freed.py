@@ -6,6 +6,7 @@ test that is. A request that is never started keeps the context taken.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from typing import Any
 
@@ -20,16 +21,22 @@ _MOST_RESERVED = 32
 
 class FreedContexts:
     def __init__(self) -> None:
-        self._requests: dict[int, Any] = {}  # By the communicator's id, oldest first.
+        self.handles: set[int] = set()  # MPI takes them for valid as long as they are reserved.
+        # A request and the communicator's handle, by its id and oldest first.
+        self._reserved: dict[int, tuple[Any, int]] = {}
         self._lock = threading.RLock()
 
     def reserve(self, identity: int, comm: MPI.Intracomm) -> None:
         """Call before `comm` is freed. It lasts until enough others have been."""
-        with self._lock:
-            self._requests[identity] = _Comm.Recv_init(comm, bytearray(), _Comm.Get_rank(comm), 0)
-            if len(self._requests) > _MOST_RESERVED:
-                _Request.Free(self._requests.pop(next(iter(self._requests))))
+        with self._lock, contextlib.suppress(MPI.Exception):  # It may have been revoked.
+            request = _Comm.Recv_init(comm, bytearray(), _Comm.Get_rank(comm), 0)
+            self._reserved[identity] = (request, comm.handle)
+            self.handles.add(comm.handle)
+            if len(self._reserved) > _MOST_RESERVED:
+                request, handle = self._reserved.pop(next(iter(self._reserved)))
+                self.handles.discard(handle)
+                _Request.Free(request)
 
     def reserve_for_good(self, identity: int) -> None:
         with self._lock:
-            self._requests.pop(identity, None)  # mpi4py frees no request by itself.
+            self._reserved.pop(identity, None)  # mpi4py frees no request by itself.

@@ -102,7 +102,8 @@ class Gate:
             return None
         operation, root, op, sent, received = terms[:5]
         kind, size = sent or received or (None, 0)
-        signature = (fingerprint(operation, op, kind, self._recorder.origin), root)
+        origin, epoch = self._recorder.origin, self._recorder.last_interrupt
+        signature = (fingerprint(operation, op, kind, origin), root, epoch)
         if not operation.endswith(c.VARYING):
             # A rank that would receive other than it sends must not seem to agree.
             own = comm.rank + 1 if sent and received and sent != received else 0

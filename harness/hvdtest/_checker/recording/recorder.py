@@ -59,6 +59,7 @@ class Recorder:
         self.copies = Copies()
         self.numbers = itertools.count()
         self.has_calling_threads = False
+        self.last_interrupt = 0  # Calls from before it may have been withdrawn.
         self.listener = 0  # The thread that answers the controller.
         self._send = send
         self._events: list[c.Event] = []
@@ -195,8 +196,7 @@ class Recorder:
         if isinstance(message, c.Release):
             self.waits.answer((message.serial,), message)
             return
-        if self.board is not None:
-            self.board.epoch = message.epoch
+        self.last_interrupt = message.epoch
         self.waits.answer(message.serials, message)
 
     def restart(self, command: c.Restart) -> None:

@@ -41,36 +41,29 @@ class BlockingCollectives:
         may_be_made_up: bool,
     ) -> Any:
         """Return the work of `begin` once all members have come to the call."""
-        recorder, gate, comm = self._recorder, self._gate, group.host
+        gate, comm, key = self._gate, group.host, (terms[:5], self._recorder.origin)
+        is_repeat = may_be_made_up and key in group.agreed
         while True:
             with group.counting:
                 number, made_up = group.count(), group.made_up
-            # A new epoch hides what the others have posted.
-            key = (terms[:5], recorder.origin, recorder.board and recorder.board.epoch)
             entry = gate.post(comm, number, terms)
             step = (comm, number, terms, name, caller, None, entry)
-            is_early = may_be_made_up and key in group.agreed
-            is_early = is_early and entry is not None and not entry.is_disputed()
+            is_early = is_repeat and entry is not None and not entry.is_disputed()
             if not is_early:
                 gate.await_agreement(*step)
-            work = None
-            try:
-                with group.counting:
-                    if group.made_up != made_up:  # That call has taken this position.
-                        continue
-                    group.is_ahead_of_log = is_early
+            with group.counting:
+                if group.made_up == made_up:  # Or else that call has taken this position.
                     work = begin()
-                if is_early:
-                    gate.await_agreement(*step, has_begun=True)
-                elif may_be_made_up and c.can_be_made_up(terms):
-                    self._remember(group, key)
-                return work
+                    break
+        if is_early:
+            try:
+                gate.await_agreement(*step, has_begun=True)
             except BaseException:
-                if work is not None:
-                    self._interrupted.append((work, pg))
+                self._interrupted.append((work, pg))
                 raise
-            finally:
-                group.is_ahead_of_log = False
+        elif may_be_made_up and c.can_be_made_up(terms):
+            self._remember(group, key)
+        return work
 
     def _remember(self, group: Group, key: object) -> None:
         if len(group.agreed) >= _MOST_REMEMBERED:

@@ -49,7 +49,6 @@ class Group:
     count_calls: Callable[[], int]  # Gloo's own count.
     is_in_call: bool = False
     is_monitoring: bool = False
-    is_ahead_of_log: bool = False  # Gloo has counted a call that would pass for one of C++ code.
     uncounted: int = 0  # What Gloo has counted beside the collectives since the last restart.
     # Held around each call of Gloo, which only starts it, so that the count can be attributed.
     counting: threading.RLock = field(default_factory=threading.RLock)
@@ -198,12 +197,13 @@ class Groups:
         return self.known.get(id(pg)) if self._recorder.sees(caller) else None
 
     def counts(self) -> dict[int, int]:
+        """Not of a group in a call, which Gloo may count before the log has it."""
         counts: dict[int, int] = {}
         for group in list(self.known.values()):
             # The listener must never wait for the test.
             if group.is_gloo and group.counting.acquire(blocking=False):
                 try:
-                    if not (group.is_monitoring or group.is_ahead_of_log):
+                    if not (group.is_monitoring or group.is_in_call):
                         counts[group.host.id] = group.count()
                 finally:
                     group.counting.release()

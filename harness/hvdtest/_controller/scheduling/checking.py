@@ -257,12 +257,22 @@ class Checker:
                     if now > ask.since + _LONGEST_SILENCE or not self._expects_ask(calls):
                         self._refuse(comm, calls, difference, now)
                     return
+                if now < ask.since + _LONGEST_SILENCE and self._may_meet_wrongly(comm, calls):
+                    return
             for found in self.model.noted:
                 if isinstance(found, Mismatch) and (ask.rank, call) in found.calls:
                     self._refuse_message(run, found, now)
                     return
         del self._asks[ask.rank, ask.wait.serial]
         self._connections.send([ask.rank], c.Release(ask.wait.serial))
+
+    def _may_meet_wrongly(self, comm: Comm, calls: Mapping[int, Call]) -> bool:
+        """Whether Gloo may be running, at their position, a call that is not meant for these."""
+        if not comm.declared.is_gloo or not calls:
+            return False
+        states = [self._surveys.states.get(rank) for rank in comm.members if rank not in calls]
+        is_unlogged = any(not state or comm.declared.comm not in state.counts for state in states)
+        return is_unlogged or are_of_different_tests(calls)
 
     def _refuse_message(self, run: TestRun, found: Mismatch, now: float) -> None:
         self.model.noted.remove(found)
