@@ -206,6 +206,28 @@ def test_a_message_on_a_freed_communicator_reaches_no_later_one(project):
     assert "persistent request" not in run.out  # MPICH lists some as it ends.
 
 
+def test_a_shared_helper_hides_no_extra_call_unless_it_runs_once(project):
+    write(
+        project,
+        """
+        import functools
+
+        def sums(count, value):
+            return [comm.allreduce(value) for _ in range(count)]
+
+        once = functools.cache(lambda: [comm.bcast(n) for n in range(3)])
+
+        def test_extra_call(): sums(20 + (rank == 0), 100)
+        def test_right(): assert sums(20, 1) == [2] * 20
+        def test_one_rank_needs_it(): assert rank or once() == [0, 1, 2]
+        def test_both_need_it(): assert once() == [0, 1, 2]
+        """,
+    )
+    run = project.run(np=2)
+    assert list(run.outcomes.values()) == ["failed"] + ["passed"] * 3
+    assert "for rank 1, which has left the test" in run["test_extra_call"].message
+
+
 def test_counts_that_differ_by_rank_never_cancel_out(project):
     write(
         project,

@@ -290,3 +290,60 @@ def test_calls_that_have_begun_meet_no_call_that_is_not_theirs(project):
     for async_op in (False, True):
         message = run[f"test_uneven[{async_op}-wrong]"].message
         assert "rank 0 waits in all_reduce(1 x float32, op=SUM)" in message
+
+
+@pytest.mark.parametrize("backend", ["gloo", "hvdlib"])
+def test_a_finding_leaves_no_group_in_the_way_of_later_tests(project, backend):
+    write(
+        project,
+        f"""
+        def uneven(rank, wrong):
+            for _ in range(3 + (wrong and rank == 0)):
+                dist.all_reduce(total := torch.ones(1))
+                assert total.item() == 2
+
+        pair = pytest.mark.parametrize("wrong", [True, False])
+
+        @pair
+        def test_nobody_destroys(wrong):
+            dist.init_process_group("{backend}")
+            uneven(dist.get_rank(), wrong)
+            dist.barrier()
+            dist.destroy_process_group()
+
+        @pair
+        def test_one_destroys(wrong):
+            if not dist.is_initialized(): dist.init_process_group("{backend}")
+            uneven(dist.get_rank(), wrong)
+            dist.destroy_process_group()
+
+        @pair
+        def test_all_keep_it(wrong):
+            if wrong: dist.init_process_group("{backend}")
+            uneven(dist.get_rank(), wrong)
+
+        @pair
+        def test_new_group(wrong):
+            if dist.get_rank() or not wrong:
+                dist.barrier(dist.new_group([0, 1]))
+        """,
+    )
+    run = project.run(np=2)
+    assert list(run.outcomes.values()) == ["failed", "passed"] * 4
+    assert "rank 1 waits in new_group() for rank 0" in run["test_new_group[True]"].message
+
+
+def test_a_crash_names_the_call_that_met_one_of_ddp(project):
+    write(
+        project,
+        """
+        def test_logs_on_one_rank(rank):
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(40, 40))
+            for step in range(4):
+                model(torch.ones(40)).sum().backward()
+                if rank == 0 and step == 2: dist.all_reduce(torch.ones(1))
+        """,
+    )
+    text = project.run()["test_logs_on_one_rank"].text
+    assert "met a collective that C++ code, such as DDP's, had begun on rank 1" in text
+    assert "if rank == 0 and step == 2: dist.all_reduce" in text

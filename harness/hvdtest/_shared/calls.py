@@ -62,11 +62,13 @@ class Call(NamedTuple):
     operation: str = ""  # The same for names that may pair up.
     op: str | None = None
     blocks: bool = False  # A collective that returns only once all members have come to it.
+    is_repeat: bool = False  # A collective from a place that has made one before in this test.
 
     def accepts(self, source: int, tag: int) -> bool:
         return self.peer in (ANY, source) and self.tag in (ANY, tag)
 
 
+OF_MESSAGE: Final = ("", None, False, False)  # The fields after `received`.
 # As `Call(*fields)`, in a third of the time.
 make_call: Callable[[tuple[Any, ...]], Call] = functools.partial(tuple.__new__, Call)
 
@@ -86,11 +88,19 @@ class Terms(NamedTuple):
     target: Any = None
 
     def as_call(
-        self, comm: int, number: int, name: str, sites: Sites, origin: Origin, *, blocks: bool
+        self,
+        comm: int,
+        number: int,
+        name: str,
+        sites: Sites,
+        origin: Origin,
+        *,
+        blocks: bool,
+        is_repeat: bool,
     ) -> Call:
         operation, root, op, sent, received, _, _ = self
         where = (COLLECTIVE, comm, number, name, sites, origin)
-        return make_call((*where, root, ANY, sent, received, operation, op, blocks))
+        return make_call((*where, root, ANY, sent, received, operation, op, blocks, is_repeat))
 
 
 @dataclass(frozen=True)
@@ -236,7 +246,11 @@ def can_be_made_up(call: Call | Terms) -> bool:
 
 @dataclass(frozen=True)
 class Restart:
-    """Between tests: count the collectives of `comms` from zero, and hold them again."""
+    """Between tests: count the collectives of `comms` from zero, and hold them again.
+
+    `destroyed` is given after an interruption, with the groups that some member has destroyed.
+    """
 
     epoch: int
     comms: frozenset[int]
+    destroyed: frozenset[int] | None = None

@@ -51,6 +51,7 @@ class CheckedCalls:
 
     def _intercept_torch(self, c10d: ModuleType) -> None:
         torch_internals.around_creation(c10d, self._create_group)
+        torch_internals.before_init(c10d, lambda: self._torch and self._torch.destroy_abandoned())
 
     def _create_group(self, given: Mapping[str, Any], create: Callable[[], Any]) -> Any:
         __tracebackhide__ = True

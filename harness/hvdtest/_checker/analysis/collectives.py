@@ -27,6 +27,7 @@ class Order:
         self.reached = dict.fromkeys(members, 0)  # How many each has begun, seen or not.
         self._members = members
         self._agreed = self._made_up = 0
+        self._crossed: set[c.Origin] = set()  # The last different tests whose calls were paired.
         self._queues: dict[int, deque[Call]] = {rank: deque() for rank in members}
 
     def __bool__(self) -> bool:
@@ -51,13 +52,18 @@ class Order:
                 break
             calls = {rank: call for rank, call in heads.items() if call.number == number}
             is_unseen = len(calls) < len(queues) and number >= self._agreed
-            if is_unseen or self.difference(calls) or are_of_different_tests(calls):
+            if is_unseen or self.difference(calls) or self.are_of_different_tests(calls):
                 self.disputed, self.disputed_at = calls, time.monotonic()
             else:
-                for rank in calls:
-                    queues[rank].popleft()
+                self._pair(calls)
         if any(len(queue) > _MOST_UNPAIRED for queue in queues.values()):
             self.waive()
+
+    def _pair(self, calls: Mapping[int, Call]) -> None:
+        for rank in calls:
+            self._queues[rank].popleft()
+        if len(origins := {call.origin for call in calls.values()}) > 1:
+            self._crossed = origins
 
     def _drop_identical(self) -> None:
         """The usual case, in a fraction of the time."""
@@ -97,8 +103,7 @@ class Order:
         return [calls[number] for number in sorted(calls)]
 
     def accept(self) -> None:
-        for rank in self.disputed:
-            self._queues[rank].popleft()
+        self._pair(self.disputed)
         self.disputed = {}
         self.advance()
 
@@ -120,6 +125,19 @@ class Order:
         self.is_waived, self.disputed = True, {}
         for queue in self._queues.values():
             queue.clear()
+
+    def are_of_different_tests(self, calls: Mapping[int, Call]) -> bool:
+        """A fixture, or a helper that runs once, may be reached in different tests.
+
+        A line that the ranks have been through together in the earlier test is no such helper.
+        """
+        origins = {call.origin for call in calls.values()}
+        if len(origins) < 2 or any(origin.phase != c.BODY for origin in origins):
+            return False
+        if len({call.sites[:1] for call in calls.values()}) > 1:
+            return True
+        earliest = (call for call in calls.values() if call.origin == min(origins))
+        return origins != self._crossed and any(call.is_repeat for call in earliest)
 
     def difference(self, calls: Mapping[int, Call]) -> str | None:
         """In what the calls at one position disagree."""
@@ -151,13 +169,3 @@ class Order:
                 if size != (other_sizes if isinstance(other_sizes, int) else other_sizes[source]):
                     found = "count"
         return found
-
-
-def are_of_different_tests(calls: Mapping[int, Call]) -> bool:
-    """A fixture, or a helper that runs once, may be reached in different tests."""
-    origins = {call.origin for call in calls.values()}
-    return (
-        len(origins) > 1
-        and all(origin.phase == c.BODY for origin in origins)
-        and len({call.sites[:1] for call in calls.values()}) > 1
-    )

@@ -96,7 +96,7 @@ class Model:
         self.crossings: list[Crossing] = []
         self.receives: dict[int, tuple[Call, ...]] = {}  # Each rank's posted ones.
         self.has_compiled_callers = False
-        self.needs_restart = False
+        self.needs_restart = self.was_interrupted = False
 
     def read(self, rank: int, message: c.Calls) -> None:
         self.has_compiled_callers |= message.has_compiled_callers
@@ -201,4 +201,6 @@ class Model:
             if comm.order.is_waived:
                 comm.order, comm.epoch = Order(comm.members), epoch
                 restarted.add(identity)
-        return c.Restart(epoch, frozenset(restarted))
+        destroyed = frozenset(identity for identity, comm in self.comms.items() if comm.freed_by)
+        was_interrupted, self.was_interrupted = self.was_interrupted, False
+        return c.Restart(epoch, frozenset(restarted), destroyed if was_interrupted else None)

@@ -136,6 +136,14 @@ def unseen_collective(comm: Comm, ranks: Collection[int], others: Mapping[int, s
     )
 
 
+def met_unseen(comm: Comm, calls: Mapping[int, Call], unseen: Collection[int]) -> str:
+    headline = (
+        f"The likely cause: on {_comm(comm)}, a call met a collective that C++ code, such as "
+        f"DDP's, had begun on {name_ranks(unseen)}"
+    )
+    return _with_calls(headline, comm, calls)
+
+
 def _peers(blocked: Blocked, need: Need) -> str:
     ranks = need.ranks - {blocked.rank} or need.ranks
     return "any of " * (need.is_any and len(ranks) > 1) + name_ranks(ranks)

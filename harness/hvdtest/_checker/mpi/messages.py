@@ -80,8 +80,8 @@ class Messages:
             return None
         where = (kind, comm.id, next(recorder.numbers), name, frames.sites(caller), recorder.origin)
         if is_send:
-            return c.make_call((*where, peer, tag, data, None, "", None, False))
-        return c.make_call((*where, max(peer, c.ANY), max(tag, c.ANY), None, data, "", None, False))
+            return c.make_call((*where, peer, tag, data, None, *c.OF_MESSAGE))
+        return c.make_call((*where, max(peer, c.ANY), max(tag, c.ANY), None, data, *c.OF_MESSAGE))
 
     def _unseen(self, comm: Communicator | None, peer: Any, result: Any) -> Any:
         """After a call that was expected to fail or do nothing."""

@@ -54,19 +54,24 @@ class Gate:
         has_begun: bool = False,
     ) -> None:
         """A collective on which the members are soon seen to agree is only counted, not logged."""
-        is_holding = self._recorder.holds and not comm.is_waived
+        recorder = self._recorder
+        is_holding, is_repeat = (
+            recorder.holds and not comm.is_waived,
+            recorder.is_repeat(comm, caller),
+        )
         if entry is not None and (
             entry.is_agreed() or (is_holding and self._waits.spin(entry.is_agreed))
         ):
-            self._recorder.agreed[comm.id] = number + 1
+            recorder.agreed[comm.id] = number + 1
             return
+        sites = frames.sites(caller)
         call = terms.as_call(
-            comm.id, number, name, frames.sites(caller), self._recorder.origin, blocks=True
+            comm.id, number, name, sites, recorder.origin, blocks=True, is_repeat=is_repeat
         )
         if is_holding:
             self._hold_collective(comm, call, entry, progress, has_begun=has_begun)
         else:
-            self._recorder.log(call)
+            recorder.log(call)
 
     def start(
         self,
@@ -79,7 +84,10 @@ class Gate:
     ) -> tuple[Call, Entry | None]:
         """Log any other collective. It is held only if a member is seen to differ."""
         recorder, sites = self._recorder, frames.sites(caller)
-        call = terms.as_call(comm.id, number, name, sites, recorder.origin, blocks=False)
+        is_repeat = recorder.is_repeat(comm, caller)
+        call = terms.as_call(
+            comm.id, number, name, sites, recorder.origin, blocks=False, is_repeat=is_repeat
+        )
         entry = self.post(comm, number, terms)
         if entry is not None and entry.is_disputed() and recorder.holds and not comm.is_waived:
             self._hold_collective(comm, call, entry, progress, has_begun=False)

@@ -21,6 +21,7 @@ class Adapter:
         self._groups = groups = Groups(recorder)
         self._collectives = Collectives(recorder, groups, flights)
         self.create, self.counts, self.restart = groups.create, groups.counts, groups.restart
+        self.destroy_abandoned = groups.destroy_abandoned
         for names, calls in (
             (arguments.COLLECTIVES, self._collectives),
             (messages.NAMES, messages.Messages(recorder, groups, flights)),

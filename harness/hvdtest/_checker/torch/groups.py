@@ -7,6 +7,7 @@ calls too, so its count gives a collective's position.
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import threading
 import weakref
@@ -34,6 +35,9 @@ _C10D = sys.modules[internals.MODULE].__file__
 _DECORATORS = ("torch.distributed.c10d_logger", "typing_extensions", "warnings")
 # With a timeout as short as this, a test may be about the timeout.
 _SHORT_TIMEOUT = 5.0
+# The backends whose groups are made only once all members have come.
+_BLOCKS = re.compile("gloo|hvdlib")
+_NAMES_IN_AN_EPOCH = 1_000_000
 
 Method = Callable[..., Any]
 Wrap = Callable[[str, Method], Method]
@@ -77,6 +81,8 @@ class Groups:
         # Destroyed, but connected as long as the program refers to them: peers may still wait.
         self._retired: dict[int, Group] = {}
         self._default: Group | None = None
+        # If a test has made the default group for itself: the last interruption before that.
+        self._own_since: int | None = None
         self._made: Counter[object] = Counter()
         self._epoch = 0
 
@@ -85,6 +91,8 @@ class Groups:
         members, backend = tuple(listed or range(given["group_size"])), str(given["backend"])
         if not listed:
             self._default = None
+            is_own = recorder.origin.phase != c.WIDE_FIXTURE
+            self._own_since = recorder.last_interrupt if is_own else None
             is_known = (given["group_rank"], len(members)) == (recorder.rank, recorder.size)
         else:
             is_known = self._default is not None and recorder.rank in members
@@ -93,7 +101,7 @@ class Groups:
         sites, name = frames.sites(sys._getframe().f_back), str(given["group_name"])
         timeout = given.get("timeout") or dist.default_pg_timeout
         times_out = timeout.total_seconds() <= _SHORT_TIMEOUT
-        if self._default and recorder.is_on and not times_out and "gloo" in backend:
+        if self._default and recorder.is_on and not times_out and _BLOCKS.search(backend):
             terms = c.Terms(f"new_group {name}")
             self._gate.await_members(self._default.host, members, 0, terms, "new_group", None)
         made = create()
@@ -209,10 +217,21 @@ class Groups:
                     group.counting.release()
         return counts
 
+    def destroy_abandoned(self) -> None:
+        """The checker's error may have kept a test from destroying its default group."""
+        is_abandoned = self._own_since not in (None, self._recorder.last_interrupt)
+        if is_abandoned and dist.is_initialized():
+            dist.destroy_process_group()
+
     def restart(self, command: c.Restart) -> None:
         """Ranks may have made different groups in a test that failed."""
         self._made.clear()
         self._epoch = command.epoch
+        if command.destroyed is not None and self._default is not None:
+            if self._default.host.id in command.destroyed:
+                self.destroy_abandoned()
+            if dist.is_initialized():
+                internals.name_groups_from(command.epoch * _NAMES_IN_AN_EPOCH)
         for group in list(self.known.values()):
             if group.is_gloo and group.host.id in command.comms:
                 group.uncounted = group.count_calls()

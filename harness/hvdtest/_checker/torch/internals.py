@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -25,6 +26,24 @@ def around_creation(
         return wrap(arguments, functools.partial(create, *args, **kwargs))
 
     vars(c10d)["_new_process_group_helper"] = checked
+
+
+def before_init(c10d: ModuleType, prepare: Callable[[], None]) -> None:
+    init = c10d.init_process_group
+
+    @functools.wraps(init)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        prepare()
+        return init(*args, **kwargs)
+
+    for module in (c10d, sys.modules["torch.distributed"]):
+        vars(module)["init_process_group"] = checked
+
+
+def name_groups_from(number: int) -> None:
+    """torch names groups by a count, which must be equal on all ranks."""
+    sys.modules[MODULE]._world.group_count = number
 
 
 def gloo_counter(group: Any) -> Callable[[], int] | None:

@@ -57,7 +57,7 @@ class Messages:
                 (
                     *(kind, group.host.id, next(recorder.numbers), function or name),
                     *(frames.sites(user), recorder.origin, peer, int(tag), sent, received),
-                    *("", c.UNBUFFERED if is_unbuffered else None, False),
+                    *("", c.UNBUFFERED if is_unbuffered else None, False, False),
                 )
             )
             self._announce(group, call, listed := [pg, *args])

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from hvdtest._checker.analysis import deadlock, wording
-from hvdtest._checker.analysis.collectives import are_of_different_tests
 from hvdtest._checker.analysis.deadlock import Blocked, Need
 from hvdtest._checker.analysis.model import Comm, Mismatch, Model
 from hvdtest._checker.analysis.survey import Surveys
@@ -165,7 +164,9 @@ class Checker:
         # Ranks that order their tests differently have different ones at the same time.
         later = filter(None, map(self._ranks.current.get, ahead))
         is_in_order = all(behind <= each.test.indices.keys() for each in later)
-        if not difference and not (have_left and is_in_order and are_of_different_tests(calls)):
+        if not difference and not (
+            have_left and is_in_order and order.are_of_different_tests(calls)
+        ):
             order.accept()
         elif self.model.is_doubtful(comm) and not all(
             deadlock.is_needed_by_peers(comm, rank, call) for rank, call in calls.items()
@@ -189,9 +190,13 @@ class Checker:
             states = [surveys.states.get(rank) for rank in unseen]
             if all(state and state.is_in_ddp for state in states):
                 if all(surveys.unchanged_for(rank) > 2 * _MARGIN for rank in unseen):
-                    others = dict.fromkeys(calls, "waits in barrier()")
+                    others = dict.fromkeys(
+                        calls, f"{'wait' if len(calls) > 1 else 'waits'} in barrier()"
+                    )
                     run.hang = wording.unseen_collective(comm, unseen, others)
                 return
+        if run and not comm.is_mpi:
+            run.suspicion = wording.met_unseen(comm, calls, unseen)
         self.model.waive([comm], c.COLLECTIVE)
 
     def _ask_about(self, rank: int, call: Call) -> _Ask | None:
@@ -272,7 +277,7 @@ class Checker:
             return False
         states = [self._surveys.states.get(rank) for rank in comm.members if rank not in calls]
         is_unlogged = any(not state or comm.declared.comm not in state.counts for state in states)
-        return is_unlogged or are_of_different_tests(calls)
+        return is_unlogged or comm.order.are_of_different_tests(calls)
 
     def _refuse_message(self, run: TestRun, found: Mismatch, now: float) -> None:
         self.model.noted.remove(found)
@@ -369,6 +374,7 @@ class Checker:
         self, run: TestRun, blocked: Sequence[Blocked], text: str, now: float, *, is_cause: bool
     ) -> None:
         run.note_interruption(text, is_cause=is_cause)
+        self.model.was_interrupted = self.model.needs_restart = True
         for each in blocked:
             self._asks.pop((each.rank, each.wait.serial), None)
             for need in each.needs if each.wait.is_held else ():

@@ -83,6 +83,7 @@ class TestRun:
         self.misleads = False  # Its messages are known to be meant for no later test.
         self.was_interrupted = False  # The checker has raised in a rank.
         self.hang: str | None = None  # One that the checker has found, and cannot end.
+        self.suspicion: str | None = None  # The checker's, shown if the ranks are lost.
         self.is_settled = False  # What it left in a library has been judged.
         self.began = self.clock = time.monotonic()  # The limits count from `clock`.
         self._connections = connections

@@ -369,6 +369,7 @@ class Scheduler:
         notes = [
             f"{name_ranks(ranks)}: in {nodeid}" for nodeid, ranks in group_ranks(elsewhere).items()
         ]
+        notes += [run.suspicion] if run.suspicion else []
         if crashed is run:
             kind, headline = LossKind.CRASH, describe_deaths(self._connections.unplanned_deaths)
         elif crashed:
