@@ -104,6 +104,13 @@ class Recorder:
         if len(self._events) >= _BATCH:
             self.flush()
 
+    def count_instead(self, call: Call) -> None:
+        """Spare the controller a collective that all have agreed on, if it is the last event."""
+        with self._flushing:
+            if (last := len(self._events) - 1) >= 0 and self._events[last] is call:
+                self.agreed[call.comm] = max(self.agreed.get(call.comm, 0), call.number + 1)
+                del self._events[last]  # Not the end, since another thread may be appending.
+
     def log_and_ask(self, call: Call, wait: c.Wait) -> None:
         """In one message, so that the controller never takes a held call for one that has begun."""
         with self._flushing:

@@ -194,7 +194,9 @@ class Flight:
     def _wait_for_all(self, wait: Callable[[], Any]) -> Any:
         recorder, entry = self._recorder, self.entry
         is_held = recorder.holds and not self._operation.comm.is_waived
-        if is_held and not (entry and recorder.waits.spin(entry.is_agreed)):
+        if is_held and entry and (entry.is_agreed() or recorder.waits.spin(entry.is_agreed)):
+            recorder.count_instead(self._operation.call)
+        elif is_held:
             with self._waiting() as waiting:
                 asks = entry.is_undecidable if entry else always
                 recorder.waits.poll(waiting, self._is_ready, None, asks=asks)
@@ -239,10 +241,9 @@ class Flight:
             source = internals.source_rank(self.work)
             self._recorder.log(operation.comm.match(call, source, call.tag))
         self._operations.pending.pop(id(self._handle()), None)
-        if self._storages and any(
-            tensor.data_ptr() != address for tensor, address in self._storages
-        ):
-            return
+        for tensor, address in self._storages:
+            if tensor.data_ptr() != address:
+                return
         if self._version is not None and internals.version(self._version[0]) != self._version[1]:
             operation.guards = ()
             self._operations.note_overwritten(call)
