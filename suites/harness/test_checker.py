@@ -190,6 +190,10 @@ def test_a_message_on_a_freed_communicator_reaches_no_later_one(project):
             for call in (alias.Barrier, alias.Free):
                 with pytest.raises(MPI.Exception, match="(?i)invalid communicator"): call()
 
+        def test_the_world_is_never_freed():
+            MPI.Intracomm(comm).free()
+            assert comm.allreduce(1) == 2
+
         def test_attributes_are_deleted_at_once():
             deleted = []
             key = MPI.Comm.Create_keyval(True, lambda comm, key, value: deleted.append(value))
@@ -201,7 +205,7 @@ def test_a_message_on_a_freed_communicator_reaches_no_later_one(project):
         """,
     )
     run = project.run(np=2)
-    assert list(run.outcomes.values()) == ["failed"] + ["passed"] * 3
+    assert list(run.outcomes.values()) == ["failed"] + ["passed"] * 4
     assert "never received" in run["test_left"].message
     assert "persistent request" not in run.out  # MPICH lists some as it ends.
 
@@ -215,17 +219,49 @@ def test_a_shared_helper_hides_no_extra_call_unless_it_runs_once(project):
         def sums(count, value):
             return [comm.allreduce(value) for _ in range(count)]
 
-        once = functools.cache(lambda: [comm.bcast(n) for n in range(3)])
+        share = lambda value: comm.bcast(value)
+        once = functools.cache(lambda: [share(n) for n in range(3)])
 
         def test_extra_call(): sums(20 + (rank == 0), 100)
         def test_right(): assert sums(20, 1) == [2] * 20
-        def test_one_rank_needs_it(): assert rank or once() == [0, 1, 2]
+        def test_one_rank_needs_it(): assert share(0) or rank or once() == [0, 1, 2]
         def test_both_need_it(): assert once() == [0, 1, 2]
         """,
     )
     run = project.run(np=2)
     assert list(run.outcomes.values()) == ["failed"] + ["passed"] * 3
     assert "for rank 1, which has left the test" in run["test_extra_call"].message
+
+
+@pytest.mark.parametrize("library", ["mpi", "gloo", "hvdlib"])
+def test_an_extra_asynchronous_collective_is_charged_to_its_own_test(project, library):
+    """Its peer is in the next test's collective before the wait begins, or only after."""
+    write(
+        project,
+        f"""
+        @pytest.fixture(scope="module")
+        def start():
+            if "{library}" == "mpi":
+                yield lambda data: comm.Iallreduce(MPI.IN_PLACE, data)
+                return
+            import torch, torch.distributed as dist
+            dist.init_process_group("{library}")
+            yield lambda data: dist.all_reduce(torch.from_numpy(data), async_op=True)
+            dist.destroy_process_group()
+
+        @pytest.mark.parametrize("then", ["wrong", "right"])
+        @pytest.mark.parametrize("pause", [0, 2])
+        def test(start, pause, then):
+            if then == "right":
+                start(total := np.ones(2)).wait()
+                assert total.tolist() == [2, 2]
+            elif rank == 0:
+                request = start(data := np.ones(5))
+                time.sleep(pause)
+                request.wait()
+        """,
+    )
+    assert list(project.run(np=2).outcomes.values()) == ["failed", "passed"] * 2
 
 
 def test_counts_that_differ_by_rank_never_cancel_out(project):

@@ -321,6 +321,12 @@ def test_a_finding_leaves_no_group_in_the_way_of_later_tests(project, backend):
         def test_all_keep_it(wrong):
             if wrong: dist.init_process_group("{backend}")
             uneven(dist.get_rank(), wrong)
+            if not wrong: dist.init_process_group("{backend}")
+
+        @pair
+        def test_a_group_of_an_earlier_test_stays(wrong):
+            with pytest.raises(ValueError, match="twice"): dist.init_process_group("{backend}")
+            uneven(dist.get_rank(), wrong)
 
         @pair
         def test_new_group(wrong):
@@ -329,7 +335,7 @@ def test_a_finding_leaves_no_group_in_the_way_of_later_tests(project, backend):
         """,
     )
     run = project.run(np=2)
-    assert list(run.outcomes.values()) == ["failed", "passed"] * 4
+    assert list(run.outcomes.values()) == ["failed", "passed"] * 5
     assert "rank 1 waits in new_group() for rank 0" in run["test_new_group[True]"].message
 
 

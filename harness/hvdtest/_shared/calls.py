@@ -62,7 +62,7 @@ class Call(NamedTuple):
     operation: str = ""  # The same for names that may pair up.
     op: str | None = None
     blocks: bool = False  # A collective that returns only once all members have come to it.
-    is_repeat: bool = False  # A collective from a place that has made one before in this test.
+    is_repeat: bool = False  # A collective from a stack that has made one before in this test.
 
     def accepts(self, source: int, tag: int) -> bool:
         return self.peer in (ANY, source) and self.tag in (ANY, tag)
@@ -213,10 +213,11 @@ class Survey:
 
 @dataclass(frozen=True)
 class Release:
-    """With `waived`, this communicator's collectives are no longer held."""
+    """With `waived`, this communicator's collectives are no longer held. `owed` come first."""
 
     serial: int
     waived: bool = False
+    owed: tuple[Counterpart, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -227,6 +228,7 @@ class Interrupt:
     text: str
     is_secondary: bool
     epoch: int
+    tests: frozenset[int]  # In which it is raised.
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ class Order:
     def are_of_different_tests(self, calls: Mapping[int, Call]) -> bool:
         """A fixture, or a helper that runs once, may be reached in different tests.
 
-        A line that the ranks have been through together in the earlier test is no such helper.
+        A loop that the ranks have been through together in the earlier test is no such helper.
         """
         origins = {call.origin for call in calls.values()}
         if len(origins) < 2 or any(origin.phase != c.BODY for origin in origins):

@@ -83,7 +83,8 @@ class Communicators:
 
     def destroy(self, comm: Any, method: Method, *, is_free: bool) -> None:
         """Call `method`, which is one of `Free`, `free` and `Disconnect`."""
-        if self._keyval is None or MPI.Is_finalized() or not (known := self.find(comm)):
+        is_unknown = self._keyval is None or MPI.Is_finalized() or comm in (_WORLD, _SELF)
+        if is_unknown or not (known := self.find(comm)):
             method(comm)
             return
         mark = Comm.Get_attr(comm, self._keyval)

@@ -61,6 +61,15 @@ def sites(frame: FrameType | None) -> Sites:
     return tuple(found)
 
 
+def place(frame: FrameType | None) -> int:
+    """Stands for the whole stack below the test's runner, in this process."""
+    found = 0
+    while frame is not None and owner(frame) is not RUNNER:
+        found = hash((found, id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return found
+
+
 def are_parked(*, but: Iterable[int]) -> bool:
     """Whether the other threads all sleep until one of these wakes them."""
     stacks = sys._current_frames()

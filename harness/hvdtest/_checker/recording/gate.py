@@ -151,6 +151,8 @@ class Gate:
             raise
         if isinstance(waiting.answer, c.Release) and waiting.answer.waived:
             comm.is_waived = True
+            for owed in waiting.answer.owed:
+                self._recorder.libraries[owed.library].make_counterpart(owed.call, owed.caller)
 
     def await_members(
         self,

@@ -61,13 +61,14 @@ class Recorder:
         self.numbers = itertools.count()
         self.has_calling_threads = False
         self.last_interrupt = 0  # Calls from before it may have been withdrawn.
+        self.interrupted_tests: frozenset[int] = frozenset()
         self.listener = 0  # The thread that answers the controller.
         self._send = send
         self._events: list[c.Event] = []
         self.agreed: dict[int, int] = {}  # By communicator: the collectives not in the log.
         self._flushing = threading.RLock()
         self.waits = Waits(lambda wait: self.flush(ask=wait), self._refresh, lambda: self.schedule)
-        self._places: set[tuple[int, int, int]] = set()
+        self._places: set[tuple[int, int]] = set()
         self._epoch = 0
         self._has_declared = self._is_stopped = False
         os.register_at_fork(after_in_child=self._stop_in_child)
@@ -92,7 +93,7 @@ class Recorder:
 
     def is_repeat(self, comm: Communicator, caller: FrameType | None) -> bool:
         """Whether this test has been here before. Notes that it has now."""
-        place = (comm.id, id(caller.f_code), caller.f_lasti) if caller else (0, 0, 0)
+        place = (comm.id, frames.place(caller))
         if place in self._places:
             return True
         if len(self._places) < _MOST_PLACES:
@@ -216,6 +217,7 @@ class Recorder:
             self.waits.answer((message.serial,), message)
             return
         self.last_interrupt = message.epoch
+        self.interrupted_tests |= message.tests
         self.waits.answer(message.serials, message)
 
     def restart(self, command: c.Restart) -> None:

@@ -24,6 +24,7 @@ from hvdtest._checker.recording.board import fingerprint
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.gate import Gate
 from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._checker.recording.waits import VERDICTS
 from hvdtest._checker.torch import internals
 from hvdtest._shared import calls as c
 
@@ -81,8 +82,7 @@ class Groups:
         # Destroyed, but connected as long as the program refers to them: peers may still wait.
         self._retired: dict[int, Group] = {}
         self._default: Group | None = None
-        # If a test has made the default group for itself: the last interruption before that.
-        self._own_since: int | None = None
+        self._owner: int | None = None  # The test that has made the default group for itself.
         self._made: Counter[object] = Counter()
         self._epoch = 0
 
@@ -92,7 +92,7 @@ class Groups:
         if not listed:
             self._default = None
             is_own = recorder.origin.phase != c.WIDE_FIXTURE
-            self._own_since = recorder.last_interrupt if is_own else None
+            self._owner = recorder.origin.test if is_own else None
             is_known = (given["group_rank"], len(members)) == (recorder.rank, recorder.size)
         else:
             is_known = self._default is not None and recorder.rank in members
@@ -103,7 +103,12 @@ class Groups:
         times_out = timeout.total_seconds() <= _SHORT_TIMEOUT
         if self._default and recorder.is_on and not times_out and _BLOCKS.search(backend):
             terms = c.Terms(f"new_group {name}")
-            self._gate.await_members(self._default.host, members, 0, terms, "new_group", None)
+            try:
+                self._gate.await_members(self._default.host, members, 0, terms, "new_group", None)
+            except VERDICTS:
+                if name.isdigit():  # The members that never came have not used it up.
+                    internals.name_groups_from(int(name))
+                raise
         made = create()
         self._made[name, members] += 1
         identity = hash((fingerprint(name), members, self._made[name, members], self._epoch))
@@ -219,8 +224,7 @@ class Groups:
 
     def destroy_abandoned(self) -> None:
         """The checker's error may have kept a test from destroying its default group."""
-        is_abandoned = self._own_since not in (None, self._recorder.last_interrupt)
-        if is_abandoned and dist.is_initialized():
+        if self._owner in self._recorder.interrupted_tests and dist.is_initialized():
             dist.destroy_process_group()
 
     def restart(self, command: c.Restart) -> None:

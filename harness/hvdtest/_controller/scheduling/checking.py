@@ -82,6 +82,7 @@ class Checker:
     def begin(self, run: TestRun, *, is_idle: bool) -> None:
         if is_idle and self.model.comms:
             self._asks.clear()
+            self.leftovers.owed.clear()
             self._make_counterparts(math.inf)
             self.model.tidy()
             if self.model.needs_restart:
@@ -140,7 +141,8 @@ class Checker:
         if self._connections.deaths:
             self.model.waive([comm], c.COLLECTIVE)
         if comm.order.is_waived:
-            return c.Release(serial, waived=True)
+            owed = self.leftovers.owed.pop((ask.rank, call.comm), ())
+            return c.Release(serial, waived=True, owed=tuple(owed))
         return None if comm.order.at(call.number).get(ask.rank) == call else c.Release(serial)
 
     def _settle_dispute(self, comm: Comm, now: float) -> None:
@@ -160,7 +162,8 @@ class Checker:
         behind = {rank for rank, call in calls.items() if call.origin.test == first}
         run = self._ranks.current.get(next(iter(behind), -1))
         ahead = calls.keys() - behind
-        have_left = bool(run and ahead and ahead <= run.finished.keys() and behind <= held.keys())
+        have_gone_on = bool(run and ahead and ahead <= run.finished.keys())
+        have_left = have_gone_on and behind <= held.keys()
         # Ranks that order their tests differently have different ones at the same time.
         later = filter(None, map(self._ranks.current.get, ahead))
         is_in_order = all(behind <= each.test.indices.keys() for each in later)
@@ -176,6 +179,12 @@ class Checker:
             waits = [(held[r], Need(comm, calls[r], frozenset(ahead))) for r in sorted(behind)]
             blocked = [Blocked(ask.rank, ask.wait, (need,)) for ask, need in waits]
             self._raise_in(run, blocked, {rank: run.how_left(rank) for rank in ahead}, now)
+        elif run and have_gone_on and run.number == first and behind.isdisjoint(held):
+            # They have begun a call too many and do not wait for it yet, so nothing is raised.
+            run.note_interruption(
+                wording.disagreement(comm, calls, difference or ""), is_cause=True
+            )
+            self._even_out(comm, run)
         else:
             self._refuse(comm, calls, difference or "", now)
 
@@ -222,7 +231,12 @@ class Checker:
         blocked = [Blocked(a.rank, a.wait, (Need(comm, a.call, frozenset()),)) for a in asks]
         self._interrupt(run, blocked, text, now, is_cause=not run.has_failed)
         if any(rank in comm.order.at(call.number) for rank, call in calls.items()):
-            self.leftovers.even_out(comm, max(filter(None, runs), key=lambda run: run.number))
+            self._even_out(comm, max(filter(None, runs), key=lambda run: run.number))
+
+    def _even_out(self, comm: Comm, run: TestRun) -> None:
+        asks = [ask for ask in self._asks.values() if ask.call.comm == comm.declared.comm]
+        held = {ask.rank for ask in asks if ask.wait.is_held and ask.call.kind == c.COLLECTIVE}
+        self.leftovers.even_out(comm, run, held)
 
     def _review(self, now: float) -> None:
         """After a survey, so with every log up to date."""
@@ -365,7 +379,7 @@ class Checker:
         for each in blocked:
             for need in each.needs:
                 if need.call.kind == c.COLLECTIVE and not each.wait.is_held:
-                    self.leftovers.even_out(need.comm, run)
+                    self._even_out(need.comm, run)
                 elif each.wait.is_native:
                     need.comm.channels.remove(need.comm.places[each.rank], need.call)
                     self._counterparts.append((now, need.comm, each.rank, need.call))
@@ -389,11 +403,13 @@ class Checker:
             if is_made_up and ask.call.kind == c.COLLECTIVE and not ask.wait.is_held:
                 waits.append((ask.rank, self._asks.pop(key).wait))
         epoch, headline = next(self._epochs), text.partition("\n")[0]
+        tests = frozenset(self._ranks.current.get(rank, run).number for rank, _ in waits)
 
         def interrupt(ranks: Iterable[int]) -> None:
             for rank in ranks:
                 serials = tuple(wait.serial for its, wait in waits if its == rank)
-                self._connections.send([rank], c.Interrupt(serials, headline, not is_cause, epoch))
+                message = c.Interrupt(serials, headline, not is_cause, epoch, tests)
+                self._connections.send([rank], message)
 
         # A rank must hear of it before its call completes, and make up others' before it goes on.
         interrupt(first := {rank for rank, wait in waits if not wait.is_held})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hvdtest._checker.analysis import wording
 from hvdtest._checker.analysis.model import Comm, Mismatch, Misuse, Model
@@ -20,6 +20,7 @@ class Leftovers:
     def __init__(self, connections: Connections, model: Model) -> None:
         self._connections, self._model = connections, model
         self.is_waiting = False  # For later tests to receive what an earlier one has sent.
+        self.owed: dict[tuple[int, int], list[c.Counterpart]] = {}  # By rank and communicator.
         self._explained: TestRun | None = None
         self._texts: list[tuple[int, str]] = []
         self._ends: dict[int, c.RankState] = {}  # Of each rank's last test.
@@ -183,13 +184,19 @@ class Leftovers:
             self._connections.send(comm.members, command)
             comm.order.make_up(call.number)
 
-    def even_out(self, comm: Comm, run: TestRun) -> None:
-        """Have the members that are behind make up the collectives that others have begun in it."""
-        begun = [(r, call) for r, call in comm.order.unpaired() if call.origin.test <= run.number]
+    def even_out(self, comm: Comm, run: TestRun, held: Collection[int] = ()) -> None:
+        """Have the members that are behind make up the collectives that others have begun in it.
+
+        Those that are `held` in a later collective do so as they are released.
+        """
+        begun = comm.order.unpaired(lambda _, call: call.origin.test <= run.number)
         for rank, call in [] if self._model.is_doubtful(comm) else begun:
             if not call.blocks:
                 command = c.Counterpart(call, comm.places[rank], comm.declared.library)
-                self._connections.send(sorted(comm.order.missing(call.number)), command)
+                self._connections.send(comm.order.missing(call.number).difference(held), command)
+                for member in held:
+                    if comm.order.reached[member] <= call.number + 1:
+                        self.owed.setdefault((member, call.comm), []).append(command)
                 comm.is_waived_for_good |= not (comm.is_mpi or c.can_be_made_up(call))
         if begun:
             self._model.waive([comm], c.COLLECTIVE)
