@@ -192,6 +192,7 @@ def test_a_message_on_a_freed_communicator_reaches_no_later_one(project):
 
         def test_the_world_is_never_freed():
             MPI.Intracomm(comm).free()
+            comm.Dup().free()
             assert comm.allreduce(1) == 2
 
         def test_attributes_are_deleted_at_once():
@@ -262,6 +263,21 @@ def test_an_extra_asynchronous_collective_is_charged_to_its_own_test(project, li
         """,
     )
     assert list(project.run(np=2).outcomes.values()) == ["failed", "passed"] * 2
+
+
+def test_statuses_may_be_too_few_or_shared(project):
+    write(
+        project,
+        """
+        @pytest.mark.ranks(2)
+        @pytest.mark.parametrize("statuses", [(MPI.Status(),), [MPI.Status()] * 4])
+        def test(statuses):
+            requests = [comm.irecv(source=1 - rank, tag=tag) for tag in (1, 2)]
+            requests += [comm.isend(tag, 1 - rank, tag) for tag in (1, 2)]
+            assert MPI.Request.waitall(requests, statuses) == [1, 2, None, None]
+        """,
+    )
+    assert list(project.run(np=2).outcomes.values()) == ["passed"] * 2
 
 
 def test_counts_that_differ_by_rank_never_cancel_out(project):

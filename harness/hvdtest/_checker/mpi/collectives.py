@@ -46,7 +46,7 @@ class Collectives:
         patch(_CLASSES, self._terms, self._collective)
         patch(_CLASSES, _CREATORS, self._creator)
         patch(_CLASSES, ["Create_group"], self._creator_in_group)
-        patch(_CLASSES, ["Free", "free", "Disconnect"], self._destructor)
+        patch(_CLASSES, ["Free", "Disconnect"], self._destructor)  # `free` calls `Free`.
         patch(_CLASSES, ["Set_attr"], self._attribute_setter)
 
     def _collective(self, name: str, method: Method) -> Method:

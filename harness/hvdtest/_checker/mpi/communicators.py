@@ -82,7 +82,7 @@ class Communicators:
             Comm.Set_attr(comm, self._attributes_keyval, 1)
 
     def destroy(self, comm: Any, method: Method, *, is_free: bool) -> None:
-        """Call `method`, which is one of `Free`, `free` and `Disconnect`."""
+        """Call `method`, which is `Free` or `Disconnect`."""
         is_unknown = self._keyval is None or MPI.Is_finalized() or comm in (_WORLD, _SELF)
         if is_unknown or not (known := self.find(comm)):
             method(comm)

@@ -177,6 +177,7 @@ class Requests:
             operations, is_whole = self._find([subject] if is_single else _listed(subject))
             if not any(operations):
                 return method(*arguments, status)
+            has_own_statuses = status is None or not has_list or _has_one_for_each(status)
             if status is None:
                 status = [] if has_list else Status()
 
@@ -211,7 +212,9 @@ class Requests:
                 self._lose(operations)
                 raise
             for place, position in enumerate(positions[: len(operations)]):
-                if (operation := operations[position]) is not None:
+                if not has_own_statuses:
+                    self._lose([operations[position]])
+                elif (operation := operations[position]) is not None:
                     self._finish(operation, status[place] if has_list else status)
             return _WAITS[name](result) if waits else result
 
@@ -339,6 +342,11 @@ class Requests:
 
 def _listed(requests: Any) -> Sequence[Any]:
     return requests if type(requests) is list else [requests[n] for n in range(len(requests))]
+
+
+def _has_one_for_each(statuses: Any) -> bool:
+    """mpi4py extends only a list, and a program may put one object in it many times."""
+    return isinstance(statuses, list) and len(set(map(id, statuses))) == len(statuses)
 
 
 def _is_over(request: Any) -> bool:
