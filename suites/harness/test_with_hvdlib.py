@@ -76,11 +76,12 @@ def test_a_failure_beside_a_collective_costs_one_test(project, np, start):
     assert "PeerLostError" not in failure.text
 
 
-def test_a_runtime_that_a_failed_test_started_is_shut_down(project, np):
+@pytest.mark.parametrize("before", ["pass", "world.comm.Barrier()"], ids=["alone", "after MPI"])
+def test_a_runtime_that_a_failed_test_started_is_shut_down(project, np, before):
     write(
         project,
         None,
-        """
+        f"""
         pytestmark = pytest.mark.ranks(2)
 
         def test_failure(world):
@@ -92,6 +93,7 @@ def test_a_runtime_that_a_failed_test_started_is_shut_down(project, np):
             assert not hvd.is_initialized()
 
         def test_failure_before_init(world):
+            {before}
             assert world.rank == 0, "the cause"
             hvd.init()
             total()

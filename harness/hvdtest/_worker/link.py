@@ -15,6 +15,7 @@ import traceback
 from collections import Counter, deque
 from collections.abc import Callable
 from os import getpid
+from time import monotonic
 from types import FrameType
 from typing import IO, Any, TypeVar
 
@@ -43,7 +44,7 @@ _Message = TypeVar("_Message")
 # Most commands come sooner, and polling would only take the core from ranks that are working.
 _USUAL_WAIT = 0.01
 _PROGRESS_INTERVAL = 0.0005
-_HEARTBEAT_INTERVAL_MS = 200
+_HEARTBEAT_INTERVAL = 0.2
 # An init that all ranks have entered is over sooner than this.
 _HEARTBEATS_OF_A_WAIT = 4
 # Never really sent; it only names a Python-level handler.
@@ -67,6 +68,7 @@ class Link:
         self._relay = relay
         self._heartbeat_seen = False  # Set by the test's thread, cleared by the listener.
         self._watching = False  # Set by the listener, cleared by the test's thread.
+        self._next_heartbeat = 0.0
         self._heartbeats_in_init: Counter[FrameType] = Counter()  # The listener's own.
         self._pending: deque[set[str]] = deque(maxlen=_HEARTBEATS_OF_A_WAIT)  # Likewise.
         self._serials = itertools.count()
@@ -153,8 +155,13 @@ class Link:
         poller = select.poll()
         poller.register(self._connection, select.POLLIN)
         while True:
-            if not poller.poll(_HEARTBEAT_INTERVAL_MS if self._watching else None):
+            # By the clock, since the checker's surveys come more often than heartbeats.
+            left = self._next_heartbeat - monotonic() if self._watching else None
+            if left is not None and left <= 0:
+                self._next_heartbeat = monotonic() + _HEARTBEAT_INTERVAL
                 self._check_heartbeat()
+                continue
+            if not poller.poll(None if left is None else 1000 * left):
                 continue
             try:
                 messages = self._connection.receive()
@@ -171,6 +178,7 @@ class Link:
                 self._connection.send(Pending(hvdlib_state.pending_operations()))
             case Watch():
                 self._watching, self._heartbeat_seen = True, False
+                self._next_heartbeat = monotonic() + _HEARTBEAT_INTERVAL
                 self._heartbeats_in_init.clear()
                 self._pending.clear()
             case StopTimer():

@@ -179,6 +179,7 @@ class Collectives:
     def _attribute_setter(self, name: str, method: Method) -> Method:
         def checked(self_: Any, /, keyval: Any, attrval: Any) -> None:
             method(self_, keyval, attrval)
-            self._comms.note_attribute(self_)
+            if frames.owner(sys._getframe().f_back) is not frames.OWN:
+                self._comms.note_attribute(self_)
 
         return checked
