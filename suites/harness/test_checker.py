@@ -234,30 +234,39 @@ def test_a_shared_helper_hides_no_extra_call_unless_it_runs_once(project):
     assert "for rank 1, which has left the test" in run["test_extra_call"].message
 
 
+STARTER = """
+        from functools import partial
+        if "{library}" == "mpi":
+            ones, start = np.ones, partial(comm.Iallreduce, MPI.IN_PLACE)
+        else:
+            import torch, torch.distributed as dist
+            ones, start = torch.ones, partial(dist.all_reduce, async_op=True)
+
+            @pytest.fixture(scope="module", autouse=True)
+            def group():
+                dist.init_process_group("{library}")
+                yield
+                dist.destroy_process_group()
+"""
+
+
 @pytest.mark.parametrize("library", ["mpi", "gloo", "hvdlib"])
 def test_an_extra_asynchronous_collective_is_charged_to_its_own_test(project, library):
     """Its peer is in the next test's collective before the wait begins, or only after."""
     write(
         project,
-        f"""
-        @pytest.fixture(scope="module")
-        def start():
-            if "{library}" == "mpi":
-                yield lambda data: comm.Iallreduce(MPI.IN_PLACE, data)
-                return
-            import torch, torch.distributed as dist
-            dist.init_process_group("{library}")
-            yield lambda data: dist.all_reduce(torch.from_numpy(data), async_op=True)
-            dist.destroy_process_group()
+        STARTER.format(library=library)
+        + """
+        def helper(data): return start(data)
 
         @pytest.mark.parametrize("then", ["wrong", "right"])
         @pytest.mark.parametrize("pause", [0, 2])
-        def test(start, pause, then):
+        def test(pause, then):
             if then == "right":
-                start(total := np.ones(2)).wait()
+                helper(total := ones(2)).wait()
                 assert total.tolist() == [2, 2]
             elif rank == 0:
-                request = start(data := np.ones(5))
+                request = helper(data := ones(5))
                 time.sleep(pause)
                 request.wait()
         """,
@@ -265,19 +274,121 @@ def test_an_extra_asynchronous_collective_is_charged_to_its_own_test(project, li
     assert list(project.run(np=2).outcomes.values()) == ["failed", "passed"] * 2
 
 
+@pytest.mark.parametrize("library", ["mpi", "gloo", "hvdlib"])
+@pytest.mark.parametrize("size", [2, 5], ids=["alike", "different"])
+def test_no_extra_asynchronous_collective_reaches_the_next_test(project, library, size):
+    """Rank 1 is in the next test's collective when the error shows, and rank 2 is not yet."""
+    write(
+        project,
+        STARTER.format(library=library)
+        + f"""
+        KEPT = ones({size})
+
+        def in_turn():
+            for _ in range(2): start(data := ones({size})).wait()
+
+        def at_once():
+            requests = [start(each) for each in ones((2, {size}))]
+            for request in reversed(requests): request.wait()
+
+        def dropped():
+            start(KEPT)
+            time.sleep(2)
+
+        @pytest.mark.parametrize("then", ["wrong", "right"])
+        @pytest.mark.parametrize("extra", [in_turn, at_once, dropped])
+        def test(extra, then):
+            if then == "right":
+                time.sleep(2.5 * (rank == 2))
+                start(total := ones(2)).wait()
+                assert total.tolist() == [3, 3]
+            elif rank == 0:
+                extra()
+        """,
+    )
+    assert list(project.run(np=3).outcomes.values()) == ["failed", "passed"] * 3
+
+
 def test_statuses_may_be_too_few_or_shared(project):
+    """mpi4py without the checker is the reference for what they then hold."""
     write(
         project,
         """
+        @pytest.fixture(params=["tuple", "short", "shared"])
+        def statuses(request):
+            one, other = MPI.Status(), MPI.Status()
+            return {"tuple": (one, other), "short": (one,), "shared": [one] * 2}[request.param]
+
         @pytest.mark.ranks(2)
-        @pytest.mark.parametrize("statuses", [(MPI.Status(),), [MPI.Status()] * 4])
-        def test(statuses):
-            requests = [comm.irecv(source=1 - rank, tag=tag) for tag in (1, 2)]
-            requests += [comm.isend(tag, 1 - rank, tag) for tag in (1, 2)]
-            assert MPI.Request.waitall(requests, statuses) == [1, 2, None, None]
+        def test_results(statuses):
+            requests = [comm.irecv(source=1 - rank, tag=tag) for tag in (1, 2, 3)]
+            for tag in (1, 2, 3): comm.send(tag, 1 - rank, tag)
+            assert MPI.Request.waitall(requests, statuses) == [1, 2, 3]
+            tags = [each.tag for each in statuses]
+            assert tags == ([2, 2, 3] if type(statuses) is list else [1, 2][: len(statuses)])
+            assert all(each.source == 1 - rank and each.Get_count() for each in statuses)
+
+        @pytest.mark.ranks(2, seeds=4)
+        def test_delivery(statuses):
+            requests = [comm.Irecv(got := np.zeros(4), 1 - rank), comm.Isend(np.ones(4), 1 - rank)]
+            while not MPI.Request.Get_status_all(requests, statuses): pass
+            assert got.tolist() == [1] * 4
+            MPI.Request.Waitall(requests)
+
+        @pytest.mark.ranks(2)
+        @pytest.mark.parametrize("error", ["buffer", "datatype"])
+        def test_wrong(statuses, error):
+            sent, got = np.ones(4), np.zeros(4, "i8" if error == "datatype" else "f8")
+            requests = [comm.Irecv(got, 1 - rank), comm.Isend(sent, 1 - rank)]
+            sent += error == "buffer"
+            MPI.Request.Waitall(requests, statuses)
         """,
     )
-    assert list(project.run(np=2).outcomes.values()) == ["passed"] * 2
+    assert set(project.run("--ranks-check=off", np=2).outcomes.values()) == {"passed"}
+    outcomes = project.run(np=2).outcomes
+    assert outcomes == {name: "failed" if "wrong" in name else "passed" for name in outcomes}
+
+
+def test_a_frozen_clock_stops_no_wait_of_hvdtest(project):
+    """As freezegun does it: in every module that has imported the function."""
+    write(
+        project,
+        """
+        import sys
+
+        @pytest.fixture
+        def frozen():
+            real = time.monotonic
+            with pytest.MonkeyPatch.context() as patch:
+                for module in list(sys.modules.values()):
+                    if getattr(module, "__dict__", {}).get("monotonic") is real:
+                        patch.setattr(module, "monotonic", lambda: 1.6e9)
+                yield patch
+
+        @pytest.mark.ranks(2)
+        def test_thaw_beside_a_skip(frozen):
+            if rank: pytest.skip()
+            time.sleep(0.5)
+            frozen.undo()
+            time.sleep(0.5)
+
+        @pytest.mark.ranks(2)
+        def test_deadlock(frozen): comm.recv(source=1 - rank)
+
+        @pytest.mark.ranks(2, seeds=2)
+        def test_turn_beside_a_busy_rank(frozen, tmp_path, world):
+            path = world.gather(tmp_path)[0] / "sent"
+            if rank:
+                comm.send(1, 0)
+                path.touch()
+            else:
+                while not path.exists(): time.sleep(0.01)
+                assert comm.recv(source=1) == 1
+        """,
+    )
+    run = project.run(np=2)
+    assert list(run.outcomes.values())[1:] == ["failed", "passed", "passed"]
+    assert "deadlock" in run["test_deadlock"].text
 
 
 def test_counts_that_differ_by_rank_never_cancel_out(project):

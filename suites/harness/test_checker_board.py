@@ -2,6 +2,7 @@
 
 import pytest
 
+from hvdtest._checker.analysis.model import Model
 from hvdtest._checker.recording.board import Board
 from hvdtest._checker.recording.gate import Gate
 from hvdtest._checker.recording.recorder import Recorder
@@ -34,3 +35,14 @@ def test_sizes_that_vary_agree_only_if_each_fits(tmp_path, operation, counts):
         entries.append(Gate(recorder).post(comm, 0, terms(operation, rank, counts)))
     assert [entry.is_agreed() for entry in entries] == [counts == COUNTS] * 3
     assert [entry.is_undecidable() for entry in entries] == [counts != COUNTS] * 3
+
+
+def test_an_agreed_call_is_not_taken_for_unseen_when_its_group_is_freed():
+    model, declared = Model(), c.Declared(7, "new_group", (0, 1), "torch")
+    first, second = (
+        c.Terms("barrier").as_call(7, n, "barrier", (), c.Origin(), blocks=False, is_repeat=False)
+        for n in range(2)
+    )
+    model.read(1, c.Calls(c.pack([declared, first, second]), {}, 0, False, None, None))
+    model.read(0, c.Calls(c.pack([declared, second, c.Freed(7)]), {7: 1}, 0, False, None, None))
+    assert not model.comms[7].order

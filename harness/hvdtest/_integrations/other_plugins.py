@@ -8,12 +8,12 @@ import signal
 import sys
 import unittest
 from collections.abc import Callable, Iterator, Mapping
-from time import monotonic
 from typing import Any, cast
 
 import pytest
 
 from hvdtest._errors import COPIED
+from hvdtest._shared.clock import monotonic
 from hvdtest._shared.messages import PeerError, Timer
 
 # Options that a plugin fills with a random value, on which the ranks must agree.

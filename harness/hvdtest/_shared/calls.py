@@ -213,11 +213,10 @@ class Survey:
 
 @dataclass(frozen=True)
 class Release:
-    """With `waived`, this communicator's collectives are no longer held. `owed` come first."""
+    """With `waived`, this communicator's collectives are no longer held."""
 
     serial: int
     waived: bool = False
-    owed: tuple[Counterpart, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ import traceback
 from collections import Counter, deque
 from collections.abc import Callable
 from os import getpid
-from time import monotonic
 from types import FrameType
 from typing import IO, Any, TypeVar
 
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
 from hvdtest._shared.channel import Connection
+from hvdtest._shared.clock import monotonic
 from hvdtest._shared.messages import (
     Abort,
     Busy,
@@ -189,6 +189,9 @@ class Link:
                     self._tell_recorder(message)
                 except Exception:  # As from a test's mock, which must not end this thread.
                     traceback.print_exc()
+            case c.Counterpart(call) if call.kind == c.COLLECTIVE and self._recorder:
+                self._recorder.owed.append(message)
+                self._inbox.put(message)
             case _:
                 self._inbox.put(message)
 
@@ -202,6 +205,8 @@ class Link:
                 )
             case c.Release() | c.Interrupt():
                 recorder.answer(message)
+            case c.Counterpart(call, library="mpi") if call.kind == c.COLLECTIVE:
+                recorder.make_owed_calls()
             case c.Counterpart(call, caller, library) if library in recorder.libraries:
                 recorder.libraries[library].make_counterpart(call, caller)
             case c.Restart():

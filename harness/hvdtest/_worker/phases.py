@@ -10,7 +10,6 @@ import contextlib
 import sys
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
 import pytest
@@ -20,6 +19,7 @@ from hvdtest._errors import PeerStoppedError, is_secondary
 from hvdtest._integrations import other_plugins
 from hvdtest._shared import calls as c
 from hvdtest._shared import messages as m
+from hvdtest._shared.clock import monotonic
 from hvdtest._shared.messages import Outcome, RuntimeAction, Step
 from hvdtest._worker import hvdlib_state, hypothesis_sync, serialization
 from hvdtest._worker.checked_calls import CheckedCalls
@@ -177,7 +177,7 @@ class Phases:
         if not waits or self._command is None or self._world.size == 1 or self._link.is_inherited:
             self._link.send(m.Arrived(self._at(step), outcome))
             return None
-        began = perf_counter()
+        began = monotonic()
         details = (self._at(step), outcome, self._retries, error, hvdlib_state.is_initialized())
         with self._timer.paused():
             answer: m.Proceed = self._link.ask(lambda serial: m.SyncPoint(serial, *details))
@@ -185,7 +185,7 @@ class Phases:
             hvdlib_state.abort("the test did not pass")
         if answer.hvdlib in (RuntimeAction.RESTART, RuntimeAction.SHUTDOWN):
             hvdlib_state.reset(restart=answer.hvdlib == RuntimeAction.RESTART)
-        self._sync_seconds += perf_counter() - began
+        self._sync_seconds += monotonic() - began
         return answer.error
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -13,6 +13,9 @@ from hvdtest._checker.analysis.model import Comm, Model
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
 
+# The logs prove a deadlock. This is a margin for what they lack, such as a thread that is waking.
+MARGIN = 0.5
+
 
 @dataclass(frozen=True)
 class Need:

@@ -103,7 +103,7 @@ class Model:
         touched: set[Comm] = set()
         for event in c.unpack(message.events):
             if not isinstance(event, Call):
-                self._apply(rank, event)
+                self._apply(rank, event, touched)
             elif (comm := self.comms.get(event.comm)) is None:
                 continue
             elif event.kind == c.COLLECTIVE:
@@ -126,7 +126,7 @@ class Model:
             comm.order.advance()
             self._drop_if_over(comm)
 
-    def _apply(self, rank: int, event: c.Event) -> None:
+    def _apply(self, rank: int, event: c.Event, touched: set[Comm]) -> None:
         match event:
             case c.Declared(identity):
                 if identity not in self.comms:
@@ -135,8 +135,7 @@ class Model:
                 self.comms[identity].known_to.add(rank)
             case c.Freed(identity) if comm := self.comms.get(identity):
                 comm.freed_by.add(rank)
-                comm.order.advance()
-                self._drop_if_over(comm)
+                touched.add(comm)
             case c.Waived(None, kind):
                 self.waive(self.comms.values(), kind)
             case c.Waived(int(identity), kind, for_good) if comm := self.comms.get(identity):
@@ -171,6 +170,10 @@ class Model:
     def is_doubtful(self, comm: Comm) -> bool:
         """Whether calls that no log has may pair up with those on `comm`."""
         return not comm.is_shared or (comm.is_mpi and self.has_compiled_callers)
+
+    def is_abandoned(self, rank: int, call: Call) -> bool:
+        events = (e.event for e in self.noted if isinstance(e, Misuse) and e.rank == rank)
+        return any(isinstance(event, c.Abandoned) and event.call == call for event in events)
 
     def is_awaited(self, comm: Comm, sender: int, send: Call) -> bool:
         """Whether a receive is posted that may take this message."""

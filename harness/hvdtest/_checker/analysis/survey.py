@@ -11,6 +11,8 @@ from hvdtest._shared import calls as c
 
 # A rank that holds the GIL, or is suspended, does not answer.
 _PATIENCE = 0.25
+# How long calls stay held for what a rank has yet to say.
+LONGEST_SILENCE = 5.0
 
 
 class Surveys:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from time import monotonic
-
 from mpi4py import MPI
 
 from hvdtest._checker.mpi.buffers import Buffers, datatype_of
@@ -13,6 +11,7 @@ from hvdtest._checker.mpi.messages import Messages
 from hvdtest._checker.mpi.requests import Request, Requests, Status
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
+from hvdtest._shared.clock import monotonic
 
 _ARRIVAL_TIMEOUT = 2.0
 _REPEATABLE = (

@@ -6,6 +6,7 @@ A wait becomes a loop of the matching test, in which an error can be raised.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 import weakref
@@ -177,12 +178,14 @@ class Requests:
             operations, is_whole = self._find([subject] if is_single else _listed(subject))
             if not any(operations):
                 return method(*arguments, status)
-            has_own_statuses = status is None or not has_list or _has_one_for_each(status)
+            run_test = test
             if status is None:
                 status = [] if has_list else Status()
+            elif has_list and not _has_one_for_each(status):
+                run_test, status = functools.partial(_test_and_copy, test, status), []
 
             def attempt() -> tuple[Any, Sequence[int]] | None:
-                positions = completed(result := test(subject, status))
+                positions = completed(result := run_test(subject, status))
                 return None if positions is None else (result, positions)
 
             def needs() -> list[c.Call]:
@@ -196,7 +199,7 @@ class Requests:
                     result, positions = recorder.waits.wait(
                         name, attempt, needs, needs_all=needs_all
                     )
-                elif (found := completed(result := test(subject, status))) is None:
+                elif (found := completed(result := run_test(subject, status))) is None:
                     if recorder.schedule is not None:
                         recorder.schedule.note_blocked()
                     return result
@@ -212,9 +215,7 @@ class Requests:
                 self._lose(operations)
                 raise
             for place, position in enumerate(positions[: len(operations)]):
-                if not has_own_statuses:
-                    self._lose([operations[position]])
-                elif (operation := operations[position]) is not None:
+                if (operation := operations[position]) is not None:
                     self._finish(operation, status[place] if has_list else status)
             return _WAITS[name](result) if waits else result
 
@@ -347,6 +348,18 @@ def _listed(requests: Any) -> Sequence[Any]:
 def _has_one_for_each(statuses: Any) -> bool:
     """mpi4py extends only a list, and a program may put one object in it many times."""
     return isinstance(statuses, list) and len(set(map(id, statuses))) == len(statuses)
+
+
+def _test_and_copy(test: Method, given: Any, requests: Any, statuses: list[Any]) -> Any:
+    """Fill the checker's `statuses`, and from them the program's as mpi4py would."""
+    statuses.clear()
+    try:
+        return test(requests, statuses)
+    finally:
+        if isinstance(given, list):
+            given += [Status() for _ in statuses[len(given) :]]
+        for place, status in enumerate(statuses[: len(given)]):
+            given[place].__setstate__(status.__getstate__())
 
 
 def _is_over(request: Any) -> bool:

@@ -151,8 +151,7 @@ class Gate:
             raise
         if isinstance(waiting.answer, c.Release) and waiting.answer.waived:
             comm.is_waived = True
-            for owed in waiting.answer.owed:
-                self._recorder.libraries[owed.library].make_counterpart(owed.call, owed.caller)
+            self._recorder.make_owed_calls()
 
     def await_members(
         self,

@@ -6,6 +6,7 @@ import itertools
 import os
 import threading
 from _thread import get_ident
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
@@ -63,6 +64,7 @@ class Recorder:
         self.last_interrupt = 0  # Calls from before it may have been withdrawn.
         self.interrupted_tests: frozenset[int] = frozenset()
         self.listener = 0  # The thread that answers the controller.
+        self.owed: deque[c.Counterpart] = deque()  # Collectives that the listener may not make.
         self._send = send
         self._events: list[c.Event] = []
         self.agreed: dict[int, int] = {}  # By communicator: the collectives not in the log.
@@ -165,6 +167,13 @@ class Recorder:
     def completes_late(self) -> bool:
         is_own = self.origin.phase != c.WIDE_FIXTURE
         return self.schedule is not None and is_own and self.schedule.completes_late()
+
+    def make_owed_calls(self) -> None:
+        """Between tests, or before the rank's next collective if that comes first."""
+        with self._flushing:
+            while self.owed:
+                owed = self.owed.popleft()
+                self.libraries[owed.library].make_counterpart(owed.call, owed.caller)
 
     def _refresh(self) -> None:
         for library in list(self.libraries.values()):

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
-from time import monotonic, sleep
+from time import sleep
+
+from hvdtest._shared.clock import monotonic
 
 _BUSY, _BLOCKED = 0, 1  # Greater states are priorities.
 _STATES = 1 << 20

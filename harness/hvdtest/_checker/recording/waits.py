@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable, Collection, Sequence
 from os import sched_yield
-from time import monotonic, sleep
+from time import sleep
 from typing import TypeVar
 
 from hvdtest._checker.recording import frames
@@ -15,6 +15,7 @@ from hvdtest._checker.recording.schedule import Schedule
 from hvdtest._errors import CallError, PeerStoppedError
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
+from hvdtest._shared.clock import monotonic
 
 __tracebackhide__ = True
 

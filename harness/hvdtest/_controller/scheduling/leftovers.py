@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from hvdtest._checker.analysis import wording
 from hvdtest._checker.analysis.model import Comm, Mismatch, Misuse, Model
 from hvdtest._controller.connections import Connections
+from hvdtest._controller.scheduling.asks import Asks
 from hvdtest._controller.scheduling.run import TestRun
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
@@ -17,10 +18,9 @@ _LONGEST_SILENCE = 5.0
 
 
 class Leftovers:
-    def __init__(self, connections: Connections, model: Model) -> None:
-        self._connections, self._model = connections, model
+    def __init__(self, connections: Connections, model: Model, asks: Asks) -> None:
+        self._connections, self._model, self._asks = connections, model, asks
         self.is_waiting = False  # For later tests to receive what an earlier one has sent.
-        self.owed: dict[tuple[int, int], list[c.Counterpart]] = {}  # By rank and communicator.
         self._explained: TestRun | None = None
         self._texts: list[tuple[int, str]] = []
         self._ends: dict[int, c.RankState] = {}  # Of each rank's last test.
@@ -184,22 +184,21 @@ class Leftovers:
             self._connections.send(comm.members, command)
             comm.order.make_up(call.number)
 
-    def even_out(self, comm: Comm, run: TestRun, held: Collection[int] = ()) -> None:
-        """Have the members that are behind make up the collectives that others have begun in it.
-
-        Those that are `held` in a later collective do so as they are released.
-        """
+    def even_out(self, comm: Comm, run: TestRun) -> None:
+        """Have the members that are behind make up the collectives that others have begun in it."""
         begun = comm.order.unpaired(lambda _, call: call.origin.test <= run.number)
         for rank, call in [] if self._model.is_doubtful(comm) else begun:
             if not call.blocks:
                 command = c.Counterpart(call, comm.places[rank], comm.declared.library)
-                self._connections.send(comm.order.missing(call.number).difference(held), command)
-                for member in held:
-                    if comm.order.reached[member] <= call.number + 1:
-                        self.owed.setdefault((member, call.comm), []).append(command)
+                self._connections.send(self._yet_to_begin(comm, call.number), command)
                 comm.is_waived_for_good |= not (comm.is_mpi or c.can_be_made_up(call))
         if begun:
             self._model.waive([comm], c.COLLECTIVE)
+
+    def _yet_to_begin(self, comm: Comm, number: int) -> set[int]:
+        calls = comm.order.at(number).items()
+        held = {rank for rank, call in calls if self._asks.is_held(rank, call)}
+        return comm.order.missing(number) | held
 
 
 def _has_wide_fixtures(run: TestRun) -> bool:

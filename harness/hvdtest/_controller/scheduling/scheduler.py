@@ -78,6 +78,10 @@ class Scheduler:
     def current(self) -> dict[int, TestRun]:
         return self._current
 
+    @property
+    def runs(self) -> deque[TestRun]:
+        return self._runs
+
     def is_parked(self, rank: int) -> bool:
         """Whether the rank is given nothing to do until its peers have finished their tests."""
         if run := self._current.get(rank):
