@@ -309,6 +309,89 @@ def test_no_extra_asynchronous_collective_reaches_the_next_test(project, library
     assert list(project.run(np=3).outcomes.values()) == ["failed", "passed"] * 3
 
 
+@pytest.mark.parametrize("library", ["mpi", "gloo", "hvdlib"])
+def test_a_rank_may_come_to_a_collective_after_its_peers_have_disagreed(project, library):
+    write(
+        project,
+        STARTER.format(library=library)
+        + """
+        @pytest.mark.ranks(3)
+        @pytest.mark.parametrize("then", ["wrong", "right"])
+        @pytest.mark.parametrize("rounds", [1, 2])
+        def test(rounds, then):
+            time.sleep(1.5 * (rank == 2))
+            data = [ones(2) for _ in range(rounds - 1)]
+            data.append(ones(3 if then == "wrong" and rank == 1 else 2))
+            for request in [start(each) for each in data]: request.wait()
+            assert then == "wrong" or all(each.tolist() == [3, 3] for each in data)
+        """,
+    )
+    run = project.run(np=3)
+    assert list(run.outcomes.values()) == ["failed", "passed"] * 2
+    assert "disagree in count" in run["test[2-wrong]"].text
+
+
+def test_a_rank_that_has_made_no_call_yet_discards_a_message(project):
+    write(
+        project,
+        """
+        pytestmark = pytest.mark.ranks(2)
+        def test_wrong(): rank or comm.send("stale", 1)
+        def test_right(): assert comm.sendrecv("new", 1 - rank) == "new"
+        """,
+    )
+    assert project.run(np=2).outcomes == {"test_wrong": "failed", "test_right": "passed"}
+
+
+def test_a_helper_that_runs_once_may_start_several_collectives(project):
+    write(
+        project,
+        """
+        import functools
+
+        @functools.cache
+        def totals():
+            data = np.ones((3, 2))
+            MPI.Request.Waitall([comm.Iallreduce(MPI.IN_PLACE, row) for row in data])
+            return data.sum()
+
+        def test_one_rank_needs_it(): assert rank or totals() == 18
+
+        def test_all_need_it():
+            time.sleep(rank == 2)
+            assert totals() == 18
+        """,
+    )
+    assert list(project.run(np=3).outcomes.values()) == ["passed"] * 2
+
+
+def test_an_extra_collective_is_found_on_a_group_with_a_short_timeout(project):
+    write(
+        project,
+        """
+        import datetime, torch, torch.distributed as dist
+
+        @pytest.fixture(scope="module")
+        def group():
+            dist.init_process_group("gloo")
+            dist.barrier()
+            yield dist.new_group(timeout=datetime.timedelta(seconds=5))
+            dist.destroy_process_group()
+
+        def test_wrong(group):
+            if rank == 0:
+                work = dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX, group, async_op=True)
+                time.sleep(3)
+                work.wait()
+
+        def test_right(group):
+            dist.all_reduce(total := torch.ones(2), group=group)
+            assert total.tolist() == [2, 2]
+        """,
+    )
+    assert project.run(np=2).outcomes == {"test_wrong": "failed", "test_right": "passed"}
+
+
 def test_statuses_may_be_too_few_or_shared(project):
     """mpi4py without the checker is the reference for what they then hold."""
     write(

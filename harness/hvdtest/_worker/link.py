@@ -171,6 +171,8 @@ class Link:
                 self._handle(message)
 
     def _handle(self, message: object) -> None:
+        if self._recorder and isinstance(message, c.Counterpart):
+            self._recorder.note_owed(message)
         match message:
             case Abort(reason):
                 hvdlib_state.abort(reason)
@@ -189,9 +191,6 @@ class Link:
                     self._tell_recorder(message)
                 except Exception:  # As from a test's mock, which must not end this thread.
                     traceback.print_exc()
-            case c.Counterpart(call) if call.kind == c.COLLECTIVE and self._recorder:
-                self._recorder.owed.append(message)
-                self._inbox.put(message)
             case _:
                 self._inbox.put(message)
 

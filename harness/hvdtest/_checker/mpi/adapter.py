@@ -18,7 +18,7 @@ _REPEATABLE = (
     *("Ibcast", "Ireduce", "Iallreduce", "Iscan", "Iexscan", "Ireduce_scatter_block"),
     *("Igather", "Iscatter", "Iallgather", "Ialltoall"),
 )
-_is_finalized = MPI.Is_finalized
+_is_initialized, _is_finalized = MPI.Is_initialized, MPI.Is_finalized
 
 
 class Adapter:
@@ -45,8 +45,9 @@ class Adapter:
         """Communicators keep their ids."""
 
     def make_counterpart(self, call: c.Call, caller: int) -> None:
-        if _is_finalized():
+        if _is_finalized() or not _is_initialized():
             return
+        self._comms.start()  # This rank may have made no call yet.
         if (comm := self._comms.objects.get(call.comm)) is None:
             self._comms.freed.reserve_for_good(call.comm)
         elif call.kind == c.SEND:

@@ -51,10 +51,7 @@ class Communicators:
         if not (isinstance(comm, MPI.Intracomm) and comm):
             return None
         if not self._is_started:
-            with self._starting:
-                if self._keyval is None:
-                    self._start()
-                    self._is_started = True
+            self.start()
         try:
             known = self._known.get(Comm.Get_attr(comm, self._keyval))
         except MPI.Exception:  # A stale handle, which the call itself will refuse.
@@ -63,7 +60,13 @@ class Communicators:
             raise MPI.Exception(MPI.ERR_COMM)
         return known
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        with self._starting:
+            if self._keyval is None:
+                self._add_predefined()
+                self._is_started = True
+
+    def _add_predefined(self) -> None:
         rank, size = self._recorder.rank, self._recorder.size
         self._keyval = Comm.Create_keyval(nopython=True)
         self._attributes_keyval = Comm.Create_keyval(copy_fn=True, nopython=True)

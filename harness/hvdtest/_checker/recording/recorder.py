@@ -63,8 +63,10 @@ class Recorder:
         self.has_calling_threads = False
         self.last_interrupt = 0  # Calls from before it may have been withdrawn.
         self.interrupted_tests: frozenset[int] = frozenset()
+        self._raised_in: int | None = None  # The last test in which this rank was interrupted.
         self.listener = 0  # The thread that answers the controller.
-        self.owed: deque[c.Counterpart] = deque()  # Collectives that the listener may not make.
+        self._owed: deque[c.Counterpart] = deque()  # Collectives that the listener may not make.
+        self._made_up: dict[int, Call] = {}  # By communicator: the last that this rank has owed.
         self._send = send
         self._events: list[c.Event] = []
         self.agreed: dict[int, int] = {}  # By communicator: the collectives not in the log.
@@ -168,12 +170,19 @@ class Recorder:
         is_own = self.origin.phase != c.WIDE_FIXTURE
         return self.schedule is not None and is_own and self.schedule.completes_late()
 
+    def is_too_late(self, call: Call) -> bool:
+        """Whether this very collective has been made up, before the rank came to it."""
+        if (made_up := self._made_up.get(call.comm)) is None or self._raised_in == call.origin.test:
+            return False
+        return made_up.origin == call.origin and made_up.number >= call.number
+
     def make_owed_calls(self) -> None:
         """Between tests, or before the rank's next collective if that comes first."""
         with self._flushing:
-            while self.owed:
-                owed = self.owed.popleft()
-                self.libraries[owed.library].make_counterpart(owed.call, owed.caller)
+            while self._owed:
+                owed = self._owed.popleft()
+                if library := self.libraries.get(owed.library):
+                    library.make_counterpart(owed.call, owed.caller)
 
     def _refresh(self) -> None:
         for library in list(self.libraries.values()):
@@ -227,7 +236,16 @@ class Recorder:
             return
         self.last_interrupt = message.epoch
         self.interrupted_tests |= message.tests
+        if message.serials:
+            self._raised_in = self.origin.test
         self.waits.answer(message.serials, message)
+
+    def note_owed(self, command: c.Counterpart) -> None:
+        if command.call.kind != c.COLLECTIVE:
+            return
+        self._made_up[command.call.comm] = command.call
+        if command.library == "mpi":  # The listener makes torch's itself.
+            self._owed.append(command)
 
     def restart(self, command: c.Restart) -> None:
         with self._flushing:
@@ -237,6 +255,7 @@ class Recorder:
                 self.board.epoch = command.epoch
             for comm in filter(None, map(self.communicators.get, command.comms)):
                 comm.count, comm.is_waived = 0, False
+                self._made_up.pop(comm.id, None)
                 self.agreed.pop(comm.id, None)
             for library in list(self.libraries.values()):
                 library.restart(command)

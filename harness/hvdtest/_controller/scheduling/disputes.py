@@ -66,6 +66,13 @@ class Disputes:
         """
         if (run := self._left_test(comm, calls)) is None or self._is_explicable(comm, calls):
             return False
+        difference = comm.order.difference(calls)
+        # Only all members' calls tell a round of a loop from a helper that runs once.
+        is_one_line = len({call.sites[:1] for call in calls.values()}) == 1
+        if is_one_line and not difference and len(calls) < len(comm.members):
+            return is_patient
+        if is_patient and self._expects_ask(calls):
+            return True
         behind = sorted(rank for rank, call in calls.items() if call.origin.test == run.number)
         ahead = frozenset(comm.members).difference(behind)
         have_left = ahead.intersection(run.ranks) <= run.finished.keys()
@@ -76,11 +83,11 @@ class Disputes:
             self._leftovers.even_out(comm, run)
             return True
         held = {rank for rank, call in calls.items() if self._asks.is_held(rank, call)}
-        if held and is_patient and not run.is_complete:
+        if held and is_patient and not (run.is_complete or comm.declared.times_out):
             return True
         if not (have_left and held and held.isdisjoint(behind)):
             return False
-        if difference := comm.order.difference(calls):
+        if difference:
             run.note_interruption(wording.disagreement(comm, calls, difference), is_cause=True)
         elif not any(self._model.is_abandoned(rank, calls[rank]) for rank in behind):
             return False  # They may complete it in the later test.
