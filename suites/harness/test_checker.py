@@ -295,8 +295,12 @@ def test_no_extra_asynchronous_collective_reaches_the_next_test(project, library
             start(KEPT)
             time.sleep(2)
 
+        def late():
+            time.sleep(2)
+            in_turn()
+
         @pytest.mark.parametrize("then", ["wrong", "right"])
-        @pytest.mark.parametrize("extra", [in_turn, at_once, dropped])
+        @pytest.mark.parametrize("extra", [in_turn, at_once, dropped, late])
         def test(extra, then):
             if then == "right":
                 time.sleep(2.5 * (rank == 2))
@@ -306,7 +310,7 @@ def test_no_extra_asynchronous_collective_reaches_the_next_test(project, library
                 extra()
         """,
     )
-    assert list(project.run(np=3).outcomes.values()) == ["failed", "passed"] * 3
+    assert list(project.run(np=3).outcomes.values()) == ["failed", "passed"] * 4
 
 
 @pytest.mark.parametrize("library", ["mpi", "gloo", "hvdlib"])
@@ -323,12 +327,40 @@ def test_a_rank_may_come_to_a_collective_after_its_peers_have_disagreed(project,
             data = [ones(2) for _ in range(rounds - 1)]
             data.append(ones(3 if then == "wrong" and rank == 1 else 2))
             for request in [start(each) for each in data]: request.wait()
-            assert then == "wrong" or all(each.tolist() == [3, 3] for each in data)
+            start(last := ones(2)).wait()
+            assert all(each.tolist() == [3, 3] for each in (*data, last))
         """,
     )
     run = project.run(np=3)
     assert list(run.outcomes.values()) == ["failed", "passed"] * 2
     assert "disagree in count" in run["test[2-wrong]"].text
+
+
+@pytest.mark.parametrize("library", ["mpi", "gloo", "hvdlib"])
+def test_hypothesis_shrinks_a_wrong_asynchronous_collective(project, library):
+    write(
+        project,
+        STARTER.format(library=library)
+        + """
+        from hypothesis import given, settings, strategies as st
+        pytestmark = pytest.mark.ranks(2)
+
+        @pytest.mark.parametrize("error", ["count", "skip", "none"])
+        @settings(database=None, deadline=None, derandomize=True)
+        @given(st.integers(0, 9))
+        def test(error, n):
+            is_wrong = n > 5 and rank == 1 and error != "none"
+            if not (is_wrong and error == "skip"):
+                start(data := ones(2 + is_wrong)).wait()
+                assert data.tolist() == [2, 2]
+        """,
+    )
+    run = project.run(np=2, plugins=["hypothesispytest"])
+    assert list(run.outcomes.values()) == ["failed", "failed", "passed"]
+    assert "disagree in count" in run["test[count]"].text  # Which rank raises depends on timing.
+    assert run["test[skip]"].message.startswith("rank 0: hvdtest.CallError: deadlock")
+    assert "n=6," in run["test[skip]"].text
+    assert "timed out" not in run.out
 
 
 def test_a_rank_that_has_made_no_call_yet_discards_a_message(project):

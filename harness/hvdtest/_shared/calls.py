@@ -239,6 +239,13 @@ class Counterpart:
     library: str
 
 
+@dataclass(frozen=True)
+class MadeUp:
+    """Some members will make up this collective, so its test cannot go on with the communicator."""
+
+    call: Call
+
+
 def can_be_made_up(call: Call | Terms) -> bool:
     """Whether the log has all that another member needs to make this collective of torch's."""
     sizes = [data[1] for data in (call.sent, call.received) if data]

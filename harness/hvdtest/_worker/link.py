@@ -112,6 +112,8 @@ class Link:
             return self._receive()
         finally:
             self._is_receiving = False
+            if self._recorder:
+                self._recorder.resume()
             if schedule:
                 schedule.note_busy()
 
@@ -171,8 +173,6 @@ class Link:
                 self._handle(message)
 
     def _handle(self, message: object) -> None:
-        if self._recorder and isinstance(message, c.Counterpart):
-            self._recorder.note_owed(message)
         match message:
             case Abort(reason):
                 hvdlib_state.abort(reason)
@@ -191,6 +191,11 @@ class Link:
                     self._tell_recorder(message)
                 except Exception:  # As from a test's mock, which must not end this thread.
                     traceback.print_exc()
+            case c.MadeUp(call) if self._recorder:
+                self._recorder.made_up[call.comm] = call.origin
+            case c.Counterpart(call) if call.kind == c.COLLECTIVE and self._recorder:
+                self._recorder.owed.append(message)
+                self._inbox.put(message)
             case _:
                 self._inbox.put(message)
 

@@ -195,15 +195,21 @@ class Model:
 
     def restart(self, epoch: int, in_calls: set[int]) -> c.Restart:
         """Check again what was waived, where no call may be under way."""
-        self.needs_restart, restarted = False, set()
-        for identity, comm in self.comms.items():
-            if comm.is_waived_for_good or not in_calls.isdisjoint(comm.members):
-                continue
+        self.needs_restart = False
+        for comm in self._restartable(in_calls):
             if comm.channels.is_waived:
                 comm.channels = Channels()
-            if comm.order.is_waived:
-                comm.order, comm.epoch = Order(comm.members), epoch
-                restarted.add(identity)
         destroyed = frozenset(identity for identity, comm in self.comms.items() if comm.freed_by)
         was_interrupted, self.was_interrupted = self.was_interrupted, False
-        return c.Restart(epoch, frozenset(restarted), destroyed if was_interrupted else None)
+        restarted = self.restart_collectives(epoch, in_calls)
+        return c.Restart(epoch, restarted, destroyed if was_interrupted else None)
+
+    def restart_collectives(self, epoch: int, in_calls: set[int]) -> frozenset[int]:
+        waived = [comm for comm in self._restartable(in_calls) if comm.order.is_waived]
+        for comm in waived:
+            comm.order, comm.epoch = Order(comm.members), epoch
+        return frozenset(comm.declared.comm for comm in waived)
+
+    def _restartable(self, in_calls: set[int]) -> list[Comm]:
+        comms = (comm for comm in self.comms.values() if not comm.is_waived_for_good)
+        return [comm for comm in comms if in_calls.isdisjoint(comm.members)]

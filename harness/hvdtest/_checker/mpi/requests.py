@@ -217,6 +217,8 @@ class Requests:
             for place, position in enumerate(positions[: len(operations)]):
                 if (operation := operations[position]) is not None:
                     self._finish(operation, status[place] if has_list else status)
+            for operation in filter(None, operations) if recorder.made_up else ():
+                recorder.stop_if_made_up(operation.call)
             return _WAITS[name](result) if waits else result
 
         def of_one(self_: Any, /, status: Any = None) -> Any:

@@ -12,7 +12,6 @@ from hvdtest._checker.recording.board import Entry, fingerprint
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.recording.waits import VERDICTS
-from hvdtest._errors import PeerStoppedError
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call, Terms
 
@@ -153,8 +152,7 @@ class Gate:
         if isinstance(waiting.answer, c.Release) and waiting.answer.waived:
             comm.is_waived = True
             self._recorder.make_owed_calls()
-            if not has_begun and self._recorder.is_too_late(call):
-                raise PeerStoppedError(f"the other ranks have stopped in {call.name}()")
+            self._recorder.stop_if_made_up(call)
 
     def await_members(
         self,

@@ -19,6 +19,7 @@ from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.compiled import CompiledCallers
 from hvdtest._checker.recording.schedule import Schedule
 from hvdtest._checker.recording.waits import Waits
+from hvdtest._errors import PeerStoppedError
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
 
@@ -63,10 +64,10 @@ class Recorder:
         self.has_calling_threads = False
         self.last_interrupt = 0  # Calls from before it may have been withdrawn.
         self.interrupted_tests: frozenset[int] = frozenset()
-        self._raised_in: int | None = None  # The last test in which this rank was interrupted.
         self.listener = 0  # The thread that answers the controller.
-        self._owed: deque[c.Counterpart] = deque()  # Collectives that the listener may not make.
-        self._made_up: dict[int, Call] = {}  # By communicator: the last that this rank has owed.
+        self.owed: deque[c.Counterpart] = deque()  # Collectives that the listener may not make.
+        self.made_up: dict[int, c.Origin] = {}  # By communicator: where a collective last was.
+        self._has_raised = False
         self._send = send
         self._events: list[c.Event] = []
         self.agreed: dict[int, int] = {}  # By communicator: the collectives not in the log.
@@ -170,17 +171,18 @@ class Recorder:
         is_own = self.origin.phase != c.WIDE_FIXTURE
         return self.schedule is not None and is_own and self.schedule.completes_late()
 
-    def is_too_late(self, call: Call) -> bool:
-        """Whether this very collective has been made up, before the rank came to it."""
-        if (made_up := self._made_up.get(call.comm)) is None or self._raised_in == call.origin.test:
-            return False
-        return made_up.origin == call.origin and made_up.number >= call.number
+    def stop_if_made_up(self, call: Call) -> None:
+        """Raise, once, if a collective on this communicator has had made-up data."""
+        is_spoilt = call.kind == c.COLLECTIVE and self.made_up.get(call.comm) == call.origin
+        if is_spoilt and call.origin == self.origin and not self._has_raised:
+            self._has_raised = True
+            raise PeerStoppedError(f"not all ranks have made this {call.name}()")
 
     def make_owed_calls(self) -> None:
         """Between tests, or before the rank's next collective if that comes first."""
         with self._flushing:
-            while self._owed:
-                owed = self._owed.popleft()
+            while self.owed:
+                owed = self.owed.popleft()
                 if library := self.libraries.get(owed.library):
                     library.make_counterpart(owed.call, owed.caller)
 
@@ -189,6 +191,11 @@ class Recorder:
             library.refresh()
 
     # What the worker and its listener call.
+
+    def resume(self) -> None:
+        """After a wait for the controller, as between tests or hypothesis's examples."""
+        self.made_up.clear()
+        self._has_raised = False
 
     def end_test(self) -> None:
         if self.libraries:
@@ -236,16 +243,8 @@ class Recorder:
             return
         self.last_interrupt = message.epoch
         self.interrupted_tests |= message.tests
-        if message.serials:
-            self._raised_in = self.origin.test
+        self._has_raised |= bool(message.serials)
         self.waits.answer(message.serials, message)
-
-    def note_owed(self, command: c.Counterpart) -> None:
-        if command.call.kind != c.COLLECTIVE:
-            return
-        self._made_up[command.call.comm] = command.call
-        if command.library == "mpi":  # The listener makes torch's itself.
-            self._owed.append(command)
 
     def restart(self, command: c.Restart) -> None:
         with self._flushing:
@@ -255,7 +254,6 @@ class Recorder:
                 self.board.epoch = command.epoch
             for comm in filter(None, map(self.communicators.get, command.comms)):
                 comm.count, comm.is_waived = 0, False
-                self._made_up.pop(comm.id, None)
                 self.agreed.pop(comm.id, None)
             for library in list(self.libraries.values()):
                 library.restart(command)

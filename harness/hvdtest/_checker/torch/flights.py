@@ -189,6 +189,8 @@ class Flight:
             self.hand_over()
             raise
         self.complete()
+        if recorder.made_up:
+            recorder.stop_if_made_up(call)
         return result
 
     def _wait_for_all(self, wait: Callable[[], Any]) -> Any:

@@ -69,7 +69,7 @@ class Checker:
     def begin(self, run: TestRun, *, is_idle: bool) -> None:
         if is_idle and self.model.comms:
             self._asks.clear()
-            self._interrupts.make_counterparts(math.inf)
+            self.leftovers.send_delayed()
             self.model.tidy()
             if self.model.needs_restart:
                 epoch = next(self._interrupts.epochs)
@@ -94,12 +94,13 @@ class Checker:
         for comm in [comm for comm in self.model.comms.values() if comm.order.disputed]:
             self._disputes.settle(comm, now)
         if not (self.model.comms or self._asks) or not current:
+            self.leftovers.send_delayed()
             return math.inf
         for run in set(current.values()):
             if run.was_interrupted and run.between_examples.issuperset(run.ranks):
-                self.leftovers.clear(run)
+                self._prepare_next_example(run)
         if has_ended and surveys.states:
-            self._interrupts.make_counterparts(surveys.began)
+            self.leftovers.send_delayed(surveys.began)
             self._review(now)
         for key, ask in list(self._asks.items()):
             if key in self._asks and (release := self._release(ask)):
@@ -107,14 +108,22 @@ class Checker:
                 self._connections.send([ask.rank], release)
         if surveys.is_open:
             return surveys.deadline
-        is_urgent = bool(self._interrupts.counterparts)
-        is_urgent |= any(run.failing for run in current.values())
+        is_urgent = bool(self.leftovers.delayed) or any(run.failing for run in current.values())
         is_urgent |= any(ask.since > surveys.began for ask in self._asks.values())
         began = max(surveys.ended, min(run.began for run in current.values()))
         if now < (due := began + (_SHORT_INTERVAL if is_urgent else _INTERVAL)):
             return due
         self._connections.send(*surveys.begin(self._connections.alive, now))
         return surveys.deadline
+
+    def _prepare_next_example(self, run: TestRun) -> None:
+        """hypothesis repeats a finding many times as it shrinks, and each must be found."""
+        self.leftovers.send_delayed()
+        self.leftovers.clear(run)
+        if all(each is run for each in self._ranks.current.values()):
+            epoch = next(self._interrupts.epochs)
+            if comms := self.model.restart_collectives(epoch, self.leftovers.in_calls()):
+                self._connections.send(self._connections.alive, c.Restart(epoch, comms, None))
 
     # Held calls.
 
@@ -129,7 +138,7 @@ class Checker:
         if self._connections.deaths:
             self.model.waive([comm], c.COLLECTIVE)
         if comm.order.is_waived:
-            return c.Release(serial, waived=True)
+            return None if self.leftovers.delayed else c.Release(serial, waived=True)
         return None if comm.order.at(call.number).get(ask.rank) == call else c.Release(serial)
 
     def _review(self, now: float) -> None:
@@ -155,7 +164,7 @@ class Checker:
             ):
                 model.waive([comm], c.COLLECTIVE)
         if stuck:
-            self._end_deadlock(now)
+            self._end_deadlock()
             self._find_unseen_collectives()
 
     # Deadlocks.
@@ -176,7 +185,7 @@ class Checker:
         everyone = range(self._connections.size)
         return deadlock.find_stuck(self.model, everyone, waits, gathering)
 
-    def _end_deadlock(self, now: float) -> None:
+    def _end_deadlock(self) -> None:
         surveys, current = self._surveys, self._ranks.current
         needs = [call for s in surveys.states.values() for wait in s.waits for call in wait.needs]
         margin = 0.0 if all(run.has_failed for run in current.values()) else MARGIN
@@ -194,7 +203,7 @@ class Checker:
         for rank in victims:
             blocked += [each for each in stuck[rank] if each.wait.is_main] or stuck[rank]
         others = {rank: self._describe(rank, run) for rank in stuck if rank not in victims}
-        self._interrupts.end_deadlock(run, blocked, others, now)
+        self._interrupts.end_deadlock(run, blocked, others)
 
     def _describe(self, rank: int, run: TestRun) -> str:
         if rank in run.finished or rank in run.not_passed or rank not in run.ranks:

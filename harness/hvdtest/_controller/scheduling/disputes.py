@@ -41,14 +41,14 @@ class Disputes:
         is_patient = now < order.disputed_at + LONGEST_SILENCE
         if is_patient and self._expects_ask(calls):
             return
-        if self._blame_earlier_test(comm, calls, now, is_patient=is_patient):
+        if self._blame_earlier_test(comm, calls, is_patient=is_patient):
             return
         if not difference:
             order.accept()
         elif self._is_explicable(comm, calls):
             self._model.waive([comm], c.COLLECTIVE)
         else:
-            self._refuse(comm, calls, difference, now)
+            self._refuse(comm, calls, difference)
 
     def _is_explicable(self, comm: Comm, calls: Mapping[int, Call]) -> bool:
         """Whether unseen calls may be the partners of these."""
@@ -57,7 +57,7 @@ class Disputes:
         )
 
     def _blame_earlier_test(
-        self, comm: Comm, calls: Mapping[int, Call], now: float, *, is_patient: bool
+        self, comm: Comm, calls: Mapping[int, Call], *, is_patient: bool
     ) -> bool:
         """For a call that some members have left a test without. False if it is no such case.
 
@@ -79,7 +79,7 @@ class Disputes:
         blocked = [self._wait_for(comm, rank, calls[rank], ahead) for rank in behind]
         if have_left and all(blocked):
             others = {rank: run.how_left(rank) for rank in ahead}
-            self._interrupts.end_deadlock(run, list(filter(None, blocked)), others, now)
+            self._interrupts.end_deadlock(run, list(filter(None, blocked)), others)
             self._leftovers.even_out(comm, run)
             return True
         held = {rank for rank, call in calls.items() if self._asks.is_held(rank, call)}
@@ -126,23 +126,25 @@ class Disputes:
         """For a call that does not wait for its peers, but has seen one differ on the board."""
         call, comm = ask.call, self._model.comms.get(ask.call.comm)
         run = self._current.get(ask.rank)
+        if comm and call.kind == c.COLLECTIVE and comm.order.is_waived:
+            return False  # Like any held collective, it is told of the waiver.
         if not (comm and run) or self._model.is_doubtful(comm):
             return True
         if call.kind == c.COLLECTIVE and (calls := comm.order.at(call.number)):
             is_patient = now < ask.since + LONGEST_SILENCE
             if comm.order.disputed == calls:
                 return False
-            if self._blame_earlier_test(comm, calls, now, is_patient=is_patient):
+            if self._blame_earlier_test(comm, calls, is_patient=is_patient):
                 return False
             if difference := comm.order.difference(calls):
                 if not (is_patient and self._expects_ask(calls)):
-                    self._refuse(comm, calls, difference, now)
+                    self._refuse(comm, calls, difference)
                 return False
             if is_patient and self._may_meet_wrongly(comm, calls):
                 return False
         for found in self._model.noted:
             if isinstance(found, Mismatch) and (ask.rank, call) in found.calls:
-                self._refuse_message(run, found, now)
+                self._refuse_message(run, found)
                 return False
         return True
 
@@ -154,7 +156,7 @@ class Disputes:
         is_unlogged = any(not state or comm.declared.comm not in state.counts for state in states)
         return is_unlogged or comm.order.are_of_different_tests(calls)
 
-    def _refuse_message(self, run: TestRun, found: Mismatch, now: float) -> None:
+    def _refuse_message(self, run: TestRun, found: Mismatch) -> None:
         self._model.noted.remove(found)
         blocked = []
         for rank, call in found.calls:
@@ -162,7 +164,7 @@ class Disputes:
                 blocked.append(Blocked(rank, ask.wait, ()))
             else:  # It has begun, and gets its error when it waits.
                 found.comm.channels.add(found.comm.places[rank], call)
-        self._interrupts.raise_in(run, blocked, wording.mismatch(found), now, is_cause=True)
+        self._interrupts.raise_in(run, blocked, wording.mismatch(found), is_cause=True)
 
     def _settle_unseen(self, comm: Comm) -> None:
         """Some members have made a call in C++ code. DDP's never pairs with a barrier."""
@@ -192,7 +194,7 @@ class Disputes:
             if rank in self._current
         )
 
-    def _refuse(self, comm: Comm, calls: Mapping[int, Call], difference: str, now: float) -> None:
+    def _refuse(self, comm: Comm, calls: Mapping[int, Call], difference: str) -> None:
         """Raise in the ranks that are held in these calls, which disagree."""
         text = wording.disagreement(comm, calls, difference)
         asks = [ask for rank, call in calls.items() if (ask := self._asks.about(rank, call))]
@@ -202,6 +204,6 @@ class Disputes:
             self._model.waive([comm], c.COLLECTIVE)
             return
         blocked = [Blocked(a.rank, a.wait, (Need(comm, a.call, frozenset()),)) for a in asks]
-        self._interrupts.raise_in(run, blocked, text, now, is_cause=not run.has_failed)
+        self._interrupts.raise_in(run, blocked, text, is_cause=not run.has_failed)
         if any(rank in comm.order.at(call.number) for rank, call in calls.items()):
             self._leftovers.even_out(comm, max(filter(None, runs), key=lambda run: run.number))

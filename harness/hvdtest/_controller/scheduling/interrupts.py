@@ -14,7 +14,6 @@ from hvdtest._controller.scheduling.asks import Asks
 from hvdtest._controller.scheduling.leftovers import Leftovers
 from hvdtest._controller.scheduling.run import TestRun
 from hvdtest._shared import calls as c
-from hvdtest._shared.calls import Call
 
 
 class Interrupts:
@@ -28,28 +27,26 @@ class Interrupts:
         current: Mapping[int, TestRun],
     ) -> None:
         self.epochs = itertools.count(1)
-        # To do once the ranks have heard that they are to raise, as it ends their waits.
-        self.counterparts: list[tuple[float, Comm, int, Call]] = []
         self._connections, self._model, self._surveys = connections, model, surveys
         self._asks, self._leftovers, self._current = asks, leftovers, current
 
     def end_deadlock(
-        self, run: TestRun, blocked: Sequence[Blocked], others: Mapping[int, str], now: float
+        self, run: TestRun, blocked: Sequence[Blocked], others: Mapping[int, str]
     ) -> None:
         is_cause = not run.has_failed
         comms: Collection[Comm] = self._model.comms.values()
         text = wording.deadlock(blocked, others, comms, is_cause=is_cause)
-        self.raise_in(run, blocked, text, now, is_cause=is_cause)
+        self.raise_in(run, blocked, text, is_cause=is_cause)
         for each in blocked:
             for need in each.needs:
                 if need.call.kind == c.COLLECTIVE and not each.wait.is_held:
                     self._leftovers.even_out(need.comm, run)
                 elif each.wait.is_native:
                     need.comm.channels.remove(need.comm.places[each.rank], need.call)
-                    self.counterparts.append((now, need.comm, each.rank, need.call))
+                    self._leftovers.answer(need.comm, each.rank, need.call, is_delayed=True)
 
     def raise_in(
-        self, run: TestRun, blocked: Sequence[Blocked], text: str, now: float, *, is_cause: bool
+        self, run: TestRun, blocked: Sequence[Blocked], text: str, *, is_cause: bool
     ) -> None:
         run.note_interruption(text, is_cause=is_cause)
         self._model.was_interrupted = self._model.needs_restart = True
@@ -58,7 +55,8 @@ class Interrupts:
             for need in each.needs if each.wait.is_held else ():
                 need.comm.order.retract(each.rank, need.call)
         waits = [(each.rank, each.wait) for each in blocked]
-        asks = [(ask.rank, ask.wait) for ask in self._asks.values()]
+        # A later test's call may yet be joined, by a rank that is stopped here.
+        asks = [(a.rank, a.wait) for a in self._asks.values() if a.call.origin.test <= run.number]
         comms = {n.comm for each in blocked for n in each.needs if n.call.kind == c.COLLECTIVE}
         begun = {comm: comm.begun_in_gloo(run.number, [*waits, *asks]) for comm in comms}
         made_up = {(call.comm, call.number) for calls in begun.values() for _, call in calls}
@@ -81,9 +79,3 @@ class Interrupts:
             self._leftovers.make_up(comm, calls)
         interrupt(set(self._connections.alive) - first)
         self._surveys.forget()
-
-    def make_counterparts(self, heard_before: float) -> None:
-        due = [entry for entry in self.counterparts if entry[0] < heard_before]
-        self.counterparts = [entry for entry in self.counterparts if entry[0] >= heard_before]
-        for _, comm, rank, call in due:
-            self._leftovers.answer(comm, rank, call)

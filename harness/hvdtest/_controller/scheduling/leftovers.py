@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Collection, Sequence
 
 from hvdtest._checker.analysis import wording
 from hvdtest._checker.analysis.model import Comm, Mismatch, Misuse, Model
@@ -21,6 +23,8 @@ class Leftovers:
     def __init__(self, connections: Connections, model: Model, asks: Asks) -> None:
         self._connections, self._model, self._asks = connections, model, asks
         self.is_waiting = False  # For later tests to receive what an earlier one has sent.
+        # These end a rank's wait, so it must first have heard that it is to raise.
+        self.delayed: list[tuple[float, Collection[int], c.Counterpart]] = []
         self._explained: TestRun | None = None
         self._texts: list[tuple[int, str]] = []
         self._ends: dict[int, c.RankState] = {}  # Of each rank's last test.
@@ -171,11 +175,22 @@ class Leftovers:
             comm.channels.remove(comm.places[rank], send)
             self.answer(comm, rank, send)
 
-    def answer(self, comm: Comm, rank: int, call: Call) -> None:
+    def answer(self, comm: Comm, rank: int, call: Call, *, is_delayed: bool = False) -> None:
         """Have the peer of a send or a receive make the other call."""
         others = [member for member in comm.members if member != rank]
         peers = others[:1] if call.peer == c.ANY else [comm.members[call.peer]]
-        self._connections.send(peers, c.Counterpart(call, comm.places[rank], comm.declared.library))
+        command = c.Counterpart(call, comm.places[rank], comm.declared.library)
+        self._send(peers, command, is_delayed=is_delayed)
+
+    def _send(self, ranks: Collection[int], command: c.Counterpart, *, is_delayed: bool) -> None:
+        if is_delayed:
+            self.delayed.append((time.monotonic(), ranks, command))
+        else:
+            self._connections.send(ranks, command)
+
+    def send_delayed(self, heard_before: float = math.inf) -> None:
+        while self.delayed and self.delayed[0][0] < heard_before:
+            self._connections.send(*self.delayed.pop(0)[1:])
 
     def make_up(self, comm: Comm, begun: Sequence[tuple[int, Call]]) -> None:
         """Complete these collectives of Gloo's. It counts made-up calls too, so checks go on."""
@@ -190,7 +205,9 @@ class Leftovers:
         for rank, call in [] if self._model.is_doubtful(comm) else begun:
             if not call.blocks:
                 command = c.Counterpart(call, comm.places[rank], comm.declared.library)
-                self._connections.send(self._yet_to_begin(comm, call.number), command)
+                self._connections.send(comm.members, c.MadeUp(call))
+                behind = self._yet_to_begin(comm, call.number)
+                self._send(behind, command, is_delayed=not run.is_complete)
                 comm.is_waived_for_good |= not (comm.is_mpi or c.can_be_made_up(call))
         if begun:
             self._model.waive([comm], c.COLLECTIVE)
