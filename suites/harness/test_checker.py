@@ -363,6 +363,27 @@ def test_hypothesis_shrinks_a_wrong_asynchronous_collective(project, library):
     assert "timed out" not in run.out
 
 
+@pytest.mark.parametrize("library", ["mpi", "gloo", "hvdlib"])
+def test_a_wait_raises_before_it_gets_made_up_data(project, library):
+    write(
+        project,
+        STARTER.format(library=library)
+        + """
+        from hvdtest._worker.link import Link
+
+        def handle_late(link, message, handle=Link._handle):
+            time.sleep(0.05 * bool(getattr(message, "serials", ())))
+            handle(link, message)
+
+        @pytest.mark.ranks(2)
+        def test():
+            Link._handle = handle_late
+            rank or start(data := ones(2)).wait()
+        """,
+    )
+    assert project.run(np=2)["test"].message.startswith("rank 0: hvdtest.CallError: deadlock")
+
+
 def test_a_rank_that_has_made_no_call_yet_discards_a_message(project):
     write(
         project,

@@ -74,14 +74,15 @@ class Link:
         self._serials = itertools.count()
         self._pid = os.getpid()
         self._recorder: Recorder | None = None
-        self._is_receiving = False
+        self._is_receiving = self._is_closed = False
+        self._reading = threading.RLock()  # From reading commands until they are handled.
         self.record_stacks()
         signal.signal(_HEARTBEAT_SIGNAL, self._on_heartbeat)
         # Unseen by tests that count threads.
         self._listener = _thread.start_new_thread(self._listen, ())
 
     def attach(self, recorder: Recorder) -> None:
-        recorder.listener = self._listener
+        recorder.listener, recorder.catch_up = self._listener, self._catch_up
         self._recorder = recorder
 
     def record_stacks(self) -> None:
@@ -165,12 +166,24 @@ class Link:
                 continue
             if not poller.poll(None if left is None else 1000 * left):
                 continue
-            try:
-                messages = self._connection.receive()
-            except EOFError:
-                return
-            for message in messages:
-                self._handle(message)
+            with self._reading:
+                try:
+                    messages = self._connection.receive()
+                except EOFError:
+                    self._is_closed = True
+                    return
+                for message in messages:
+                    self._handle(message)
+
+    def _catch_up(self) -> None:
+        """Wait until the listener has handled every command that has arrived."""
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        while not (self._is_closed or self.is_inherited):
+            with self._reading:
+                if not poller.poll(0):
+                    return
+            os.sched_yield()
 
     def _handle(self, message: object) -> None:
         match message:

@@ -65,6 +65,7 @@ class Recorder:
         self.last_interrupt = 0  # Calls from before it may have been withdrawn.
         self.interrupted_tests: frozenset[int] = frozenset()
         self.listener = 0  # The thread that answers the controller.
+        self.catch_up: Callable[[], None] = lambda: None  # Waits for that thread.
         self.owed: deque[c.Counterpart] = deque()  # Collectives that the listener may not make.
         self.made_up: dict[int, c.Origin] = {}  # By communicator: where a collective last was.
         self._has_raised = False

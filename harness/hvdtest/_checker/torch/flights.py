@@ -202,6 +202,9 @@ class Flight:
             with self._waiting() as waiting:
                 asks = entry.is_undecidable if entry else always
                 recorder.waits.poll(waiting, self._is_ready, None, asks=asks)
+                if not (entry and entry.is_agreed()):  # Made-up data may overtake the verdict.
+                    recorder.catch_up()
+                    waiting.raise_if_interrupted()
         try:
             return wait()
         except RuntimeError as error:
