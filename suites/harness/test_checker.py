@@ -467,7 +467,8 @@ def test_statuses_may_be_too_few_or_shared(project):
         @pytest.mark.ranks(2, seeds=4)
         def test_delivery(statuses):
             requests = [comm.Irecv(got := np.zeros(4), 1 - rank), comm.Isend(np.ones(4), 1 - rank)]
-            while not MPI.Request.Get_status_all(requests, statuses): pass
+            poll = "Get_status_all" if MPI.Get_version() >= (4, 1) else "Testall"
+            while not getattr(MPI.Request, poll)(requests, statuses): pass
             assert got.tolist() == [1] * 4
             MPI.Request.Waitall(requests)
 
