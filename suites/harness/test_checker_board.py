@@ -40,8 +40,7 @@ def test_sizes_that_vary_agree_only_if_each_fits(tmp_path, operation, counts):
 def test_an_agreed_call_is_not_taken_for_unseen_when_its_group_is_freed():
     model, declared = Model(), c.Declared(7, "new_group", (0, 1), "torch")
     first, second = (
-        c.Terms("barrier").as_call(7, n, "barrier", (), c.Origin(), blocks=False, is_repeat=False)
-        for n in range(2)
+        c.Call(c.COLLECTIVE, 7, n, "barrier", (), c.Origin(), operation="barrier") for n in range(2)
     )
     model.read(1, c.Calls(c.pack([declared, first, second]), {}, 0, False, None, None))
     model.read(0, c.Calls(c.pack([declared, second, c.Freed(7)]), {7: 1}, 0, False, None, None))

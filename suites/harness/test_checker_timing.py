@@ -191,6 +191,104 @@ def test_a_helper_that_runs_once_may_start_several_collectives(project):
     assert list(project.run(np=3).outcomes.values()) == ["passed"] * 2
 
 
+CACHES = {
+    "decorator": "get = functools.cache(make)",
+    "test, then store": """
+        def get(key):
+            if key not in CACHE: CACHE[key] = make(key)
+            return CACHE[key]""",
+    "stored by another function": """
+        def known(key): return CACHE.get(key)
+        def keep(key, value): return CACHE.setdefault(key, value)
+        def get(key): return known(key) or keep(key, make(key))""",
+    "exception": """
+        def get(key, cache={}):
+            try: return cache[key]
+            except KeyError: return cache.setdefault(key, make(key))""",
+    "loop over what is missing": """
+        def get(key):
+            for missing in range(len(CACHE), key + 1): CACHE[missing] = make(missing)
+            return CACHE[key]""",
+    "method": """
+        class Totals(dict):
+            def __missing__(self, key): return self.setdefault(key, make(key))
+        get = Totals().__getitem__""",
+}
+
+
+@pytest.mark.parametrize("cache", CACHES.values(), ids=CACHES)
+def test_a_rank_may_need_a_cached_result_a_test_before_its_peers(project, cache):
+    write(
+        project,
+        "mpi",
+        f"""
+        import functools
+        CACHE = {{}}
+        def make(key): return comm.allreduce(key + 1)
+        {cache}
+
+        @pytest.mark.parametrize("count", [2, 4, 6])
+        def test_ahead(count):
+            keys = range(count + (rank == 0))
+            assert [get(key) for key in keys] == [3 * (key + 1) for key in keys]
+
+        def test_level(): assert get(6) == 21
+        """,
+    )
+    assert list(project.run(np=3).outcomes.values()) == ["passed"] * 4
+
+
+def test_a_cached_call_is_not_blamed_for_a_later_error(project):
+    write(
+        project,
+        "mpi",
+        """
+        import functools
+        shared = functools.cache(lambda: comm.bcast(7))
+
+        def test_one_rank_needs_it(): assert rank or shared() == 7
+        def test_wrong(): shared(), comm.bcast(0, root=rank)
+        """,
+    )
+    assert list(project.run(np=2).outcomes.values()) == ["passed", "failed"]
+
+
+@on_each_library
+@pytest.mark.parametrize("call", ["block(data)", "start(data).wait()"])
+def test_an_extra_call_through_a_helper_is_charged_to_its_own_test(project, library, call):
+    """`Summer` might cache its result, so there the call goes on, and a later test tells."""
+    write(
+        project,
+        library,
+        f"""
+        def total(value):
+            data = ones(2) * value
+            {call}
+            return data.tolist()
+
+        class Summer:
+            def total(self, value): return total(value)
+
+        def test_plain_wrong(): rank or total(100)
+        def test_plain_right(): assert total(1) == [3, 3]
+        def test_wrong(): rank or Summer().total(100)
+        def test_unharmed(): Summer().total(2)
+        def test_misled(): assert Summer().total(1) == [3, 3]
+        def test_right(): assert Summer().total(1) == [3, 3]
+        def test_last_wrong(): rank or Summer().total(100)
+        def test_last(): Summer().total(1)
+        """,
+    )
+    run = project.run(np=3)
+    passed = {name for name, outcome in run.outcomes.items() if outcome == "passed"}
+    assert passed == {"test_plain_right", "test_unharmed", "test_right"}
+    for wrong, later in (("test_wrong", "test_misled"), ("test_last_wrong", "test_last")):
+        assert "for ranks 1, 2, which had left the test" in run[wrong].text
+        assert f"::{later} then lacked" in run[wrong].text
+        assert f"::{wrong} met a later test's" in run[later].text
+    assert "timed out" not in run.out
+
+
 def test_an_extra_collective_is_found_on_a_group_with_a_short_timeout(project):
     write(
         project,

@@ -62,7 +62,7 @@ class Call(NamedTuple):
     operation: str = ""  # The same for names that may pair up.
     op: str | None = None
     blocks: bool = False  # A collective that returns only once all members have come to it.
-    is_repeat: bool = False  # A collective from a stack that has made one before in this test.
+    may_be_cached: bool = False  # A collective that the program may make once for all tests.
 
     def accepts(self, source: int, tag: int) -> bool:
         return self.peer in (ANY, source) and self.tag in (ANY, tag)
@@ -86,21 +86,6 @@ class Terms(NamedTuple):
     received: Data | None = None
     source: Any = None
     target: Any = None
-
-    def as_call(
-        self,
-        comm: int,
-        number: int,
-        name: str,
-        sites: Sites,
-        origin: Origin,
-        *,
-        blocks: bool,
-        is_repeat: bool,
-    ) -> Call:
-        operation, root, op, sent, received, _, _ = self
-        where = (COLLECTIVE, comm, number, name, sites, origin)
-        return make_call((*where, root, ANY, sent, received, operation, op, blocks, is_repeat))
 
 
 @dataclass(frozen=True)

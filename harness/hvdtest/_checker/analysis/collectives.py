@@ -14,6 +14,21 @@ from hvdtest._shared.datatypes import are_alike
 _MOST_UNPAIRED = 50_000
 
 
+def _origins(calls: Mapping[int, Call]) -> set[c.Origin]:
+    return {call.origin for call in calls.values()}
+
+
+def are_of_different_tests(calls: Mapping[int, Call]) -> bool:
+    """A fixture may be set up in different tests."""
+    return len(origins := _origins(calls)) > 1 and all(each.phase == c.BODY for each in origins)
+
+
+def may_be_one_cached(calls: Mapping[int, Call]) -> bool:
+    """Whether they may be one call that each rank makes when it first needs the result."""
+    is_one_line = len({call.sites[:1] for call in calls.values()}) == 1
+    return is_one_line and any(call.may_be_cached for call in calls.values())
+
+
 class Order:
     """Ranks are those of the test. Pairing stops at calls that are `disputed`.
 
@@ -52,7 +67,7 @@ class Order:
                 break
             calls = {rank: call for rank, call in heads.items() if call.number == number}
             is_unseen = len(calls) < len(queues) and number >= self._agreed
-            if is_unseen or self.difference(calls) or self.are_of_different_tests(calls):
+            if is_unseen or self.difference(calls) or self._need_a_verdict(calls):
                 self.disputed, self.disputed_at = calls, time.monotonic()
             else:
                 self._pair(calls)
@@ -62,7 +77,7 @@ class Order:
     def _pair(self, calls: Mapping[int, Call]) -> None:
         for rank in calls:
             self._queues[rank].popleft()
-        if len(origins := {call.origin for call in calls.values()}) > 1:
+        if len(origins := _origins(calls)) > 1:
             self._crossed = origins
 
     def _drop_identical(self) -> None:
@@ -126,18 +141,11 @@ class Order:
         for queue in self._queues.values():
             queue.clear()
 
-    def are_of_different_tests(self, calls: Mapping[int, Call]) -> bool:
-        """A fixture, or a helper that runs once, may be reached in different tests.
-
-        A loop that the ranks have been through together in the earlier test is no such helper.
-        """
-        origins = {call.origin for call in calls.values()}
-        if len(origins) < 2 or any(origin.phase != c.BODY for origin in origins):
+    def _need_a_verdict(self, calls: Mapping[int, Call]) -> bool:
+        """Of a cached helper's calls, the first stands for the rest."""
+        if not are_of_different_tests(calls):
             return False
-        if len({call.sites[:1] for call in calls.values()}) > 1:
-            return True
-        earliest = (call for call in calls.values() if call.origin == min(origins))
-        return origins != self._crossed and any(call.is_repeat for call in earliest)
+        return not (_origins(calls) == self._crossed and may_be_one_cached(calls))
 
     def difference(self, calls: Mapping[int, Call]) -> str | None:
         """In what the calls at one position disagree."""

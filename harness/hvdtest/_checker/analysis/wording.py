@@ -64,6 +64,21 @@ def taken_from_later(crossing: Crossing, test: str) -> str:
     return "\n".join([headline, *_calls(comm, [(receiver, receive), (sender, crossing.send)])])
 
 
+def joined_earlier(comm: Comm, calls: Mapping[int, Call], test: str) -> str:
+    headline = f"the ranks may be out of step since a collective of {test} met a later test's"
+    return _with_calls(headline, comm, calls)
+
+
+def joined_later(comm: Comm, calls: Mapping[int, Call], test: str) -> str:
+    rank, first = min(calls.items(), key=lambda each: (each[1].origin.test, each[0]))
+    ahead = [other for other, call in calls.items() if call.origin != first.origin]
+    headline = (
+        f"{DEADLOCK}rank {rank} waited in {_call(comm, first)} for {name_ranks(ahead)}, which had "
+        f"left the test, and took a call that {test} then lacked"
+    )
+    return _with_calls(headline, comm, calls)
+
+
 def misuses(found: Sequence[Misuse]) -> str:
     """Of one kind."""
     first = found[0]

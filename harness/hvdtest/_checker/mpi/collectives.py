@@ -15,7 +15,7 @@ from hvdtest._checker.mpi.buffers import Buffers
 from hvdtest._checker.mpi.communicators import LIBRARY, Comm, Communicators, members_of
 from hvdtest._checker.mpi.patching import Method, patch
 from hvdtest._checker.mpi.requests import Requests
-from hvdtest._checker.recording import frames
+from hvdtest._checker.recording import frames, places
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.gate import Gate
 from hvdtest._checker.recording.operations import Operation
@@ -166,7 +166,7 @@ class Collectives:
             group.Free()
             identity = parent.child_id(members, tag)
             self._comms.add(
-                comm, c.Declared(identity, name, members, LIBRARY, frames.sites(caller))
+                comm, c.Declared(identity, name, members, LIBRARY, places.sites(caller))
             )
         return comm
 

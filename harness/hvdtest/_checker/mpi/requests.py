@@ -19,7 +19,7 @@ from mpi4py import MPI
 
 from hvdtest._checker.mpi.buffers import Buffers
 from hvdtest._checker.mpi.patching import Method, patch, unpatched
-from hvdtest._checker.recording import frames
+from hvdtest._checker.recording import frames, places
 from hvdtest._checker.recording.buffers import Guard
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation, Operations
@@ -130,7 +130,7 @@ class Requests:
             call()
             for request, known in found:
                 if isinstance(known, Persistent):
-                    self._started(request, known, frames.sites(caller))
+                    self._started(request, known, places.sites(caller))
                 elif known is False:
                     recorder.waive(None, c.SEND)
             return None

@@ -11,8 +11,6 @@ from concurrent.futures import thread as thread_pool
 from types import FrameType
 from typing import Final
 
-from hvdtest._shared.calls import Sites
-
 USER: Final = "user"
 OWN: Final = "own"  # hvdlib and hvdtest, whose calls are not the test's.
 LIBRARY: Final = "library"  # What passes a user's call on.
@@ -25,7 +23,6 @@ _PACKAGES |= {"contextlib": LIBRARY, "typing_extensions": LIBRARY}
 _PACKAGES |= dict.fromkeys(("_pytest", "pluggy", "unittest", "hypothesis", "threading"), RUNNER)
 _TESTS = re.compile(r"(^|\.)(test_|conftest)|_test$")
 _DDP = ("torch.autograd", "torch.nn.parallel.distributed", "torch.distributed.utils")
-_MOST_SITES = 3
 _owners: dict[str, str] = {}
 
 
@@ -42,31 +39,6 @@ def _find_owner(frame: FrameType) -> str:
     else:  # A folder of tests may be named after a package.
         found = USER if _TESTS.search(module) else _PACKAGES.get(module.partition(".")[0], USER)
     _owners[path] = found
-    return found
-
-
-def sites(frame: FrameType | None) -> Sites:
-    """The innermost lines of the user's code."""
-    found: list[tuple[str, int]] = []
-    while frame is not None:
-        path = frame.f_code.co_filename
-        kind = _owners.get(path) or _find_owner(frame)
-        if kind is USER:
-            found.append((path, frame.f_lineno))
-            if len(found) == _MOST_SITES:
-                break
-        elif kind is RUNNER:
-            break
-        frame = frame.f_back
-    return tuple(found)
-
-
-def place(frame: FrameType | None) -> int:
-    """Stands for the whole stack below the test's runner, in this process."""
-    found = 0
-    while frame is not None and owner(frame) is not RUNNER:
-        found = hash((found, id(frame.f_code), frame.f_lasti))
-        frame = frame.f_back
     return found
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-from hvdtest._checker.recording import frames
+from hvdtest._checker.recording import places
 from hvdtest._checker.recording.board import Entry, fingerprint
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.recorder import Recorder
@@ -55,19 +55,13 @@ class Gate:
     ) -> None:
         """A collective on which the members are soon seen to agree is only counted, not logged."""
         recorder = self._recorder
-        is_holding, is_repeat = (
-            recorder.holds and not comm.is_waived,
-            recorder.is_repeat(comm, caller),
-        )
+        is_holding = recorder.holds and not comm.is_waived
         if entry is not None and (
             entry.is_agreed() or (is_holding and self._waits.spin(entry.is_agreed))
         ):
             recorder.agreed[comm.id] = number + 1
             return
-        sites = frames.sites(caller)
-        call = terms.as_call(
-            comm.id, number, name, sites, recorder.origin, blocks=True, is_repeat=is_repeat
-        )
+        call = self._call(comm, number, terms, name, caller, blocks=True)
         if is_holding:
             self._hold_collective(comm, call, entry, progress, has_begun=has_begun)
         else:
@@ -83,17 +77,33 @@ class Gate:
         progress: Callable[[], object] | None,
     ) -> tuple[Call, Entry | None]:
         """Log any other collective. It is held only if a member is seen to differ."""
-        recorder, sites = self._recorder, frames.sites(caller)
-        is_repeat = recorder.is_repeat(comm, caller)
-        call = terms.as_call(
-            comm.id, number, name, sites, recorder.origin, blocks=False, is_repeat=is_repeat
-        )
+        recorder, call = self._recorder, self._call(comm, number, terms, name, caller, blocks=False)
         entry = self.post(comm, number, terms)
         if entry is not None and entry.is_disputed() and recorder.holds and not comm.is_waived:
             self._hold_collective(comm, call, entry, progress, has_begun=False)
         else:
             recorder.log(call)
         return call, entry
+
+    def _call(
+        self,
+        comm: Communicator,
+        number: int,
+        terms: Terms,
+        name: str,
+        caller: FrameType | None,
+        *,
+        blocks: bool,
+    ) -> Call:
+        operation, root, op, sent, received, _, _ = terms
+        place, origin = places.locate(caller), self._recorder.origin
+        may_be_cached = places.may_be_cached(place, caller)
+        return c.make_call(
+            (
+                c.COLLECTIVE, comm.id, number, name, place.sites, origin, root, c.ANY,
+                sent, received, operation, op, blocks, may_be_cached,
+            )
+        )  # fmt: skip
 
     def run(self, comm: Communicator, method: Callable[..., _T], args: Any, kwargs: Any) -> _T:
         """Call the library with a collective that has been counted."""

@@ -8,7 +8,7 @@ from _thread import get_ident
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hvdtest._checker.recording import frames
+from hvdtest._checker.recording import places
 from hvdtest._checker.recording.buffers import Guard
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.recorder import Recorder
@@ -71,7 +71,7 @@ class Operations:
             operation.then()
 
     def note_overwritten(self, call: c.Call) -> None:
-        sites = frames.sites(sys._getframe(1))
+        sites = places.sites(sys._getframe(1))
         self._recorder.log(c.Overwritten(call, sites, self._recorder.origin.test))
 
     def end_test(self) -> bool:

@@ -26,7 +26,6 @@ from hvdtest._shared.calls import Call
 __tracebackhide__ = True
 
 _BATCH = 512
-_MOST_PLACES = 10_000
 
 
 class Library(Protocol):
@@ -74,7 +73,6 @@ class Recorder:
         self.agreed: dict[int, int] = {}  # By communicator: the collectives not in the log.
         self._flushing = threading.RLock()
         self.waits = Waits(lambda wait: self.flush(ask=wait), self._refresh, lambda: self.schedule)
-        self._places: set[tuple[int, int]] = set()
         self._epoch = 0
         self._has_declared = self._is_stopped = False
         os.register_at_fork(after_in_child=self._stop_in_child)
@@ -96,15 +94,6 @@ class Recorder:
         if get_ident() != self.waits.main:
             self.has_calling_threads = True
         return self.is_on
-
-    def is_repeat(self, comm: Communicator, caller: FrameType | None) -> bool:
-        """Whether this test has been here before. Notes that it has now."""
-        place = (comm.id, frames.place(caller))
-        if place in self._places:
-            return True
-        if len(self._places) < _MOST_PLACES:
-            self._places.add(place)
-        return False
 
     def log(self, event: c.Event) -> None:
         self._events.append(event)
@@ -206,7 +195,6 @@ class Recorder:
                 is_threaded = self.has_calling_threads and bool(state.is_running or state.waits)
                 self.flush(replace(state, may_be_in_call=is_threaded or any(in_flight)))
         self.copies.renew()
-        self._places.clear()
 
     def answer_survey(self, serial: int, *, is_at_link: bool) -> None:
         """The log is read last, so it has whatever led to these waits."""

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hvdtest._checker.recording import frames
+from hvdtest._checker.recording import places
 from hvdtest._checker.recording.board import Entry
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation, Operations
@@ -219,7 +219,7 @@ class Flight:
         """What the program waits in: its own `wait`, or else the function of torch's."""
         if self._handle() is None:
             return self._operation.call.name, self._operation.call.sites
-        return "wait", frames.sites(sys._getframe(3))
+        return "wait", places.sites(sys._getframe(3))
 
     def _waiting(self) -> Waiting:
         return self._recorder.waits.waiting(*self._where(), (self._operation.call,))

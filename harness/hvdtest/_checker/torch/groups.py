@@ -19,7 +19,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hvdtest._checker.recording import frames
+from hvdtest._checker.recording import places
 from hvdtest._checker.recording.board import fingerprint
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.gate import Gate
@@ -98,7 +98,7 @@ class Groups:
             is_known = self._default is not None and recorder.rank in members
         if not is_known or "fake" in backend:
             return create()
-        sites, name = frames.sites(sys._getframe().f_back), str(given["group_name"])
+        sites, name = places.sites(sys._getframe().f_back), str(given["group_name"])
         timeout = given.get("timeout") or dist.default_pg_timeout
         times_out = timeout.total_seconds() <= _SHORT_TIMEOUT
         if self._default and recorder.is_on and not times_out and _BLOCKS.search(backend):

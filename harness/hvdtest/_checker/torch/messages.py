@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hvdtest._checker.recording import frames
+from hvdtest._checker.recording import frames, places
 from hvdtest._checker.recording.board import fingerprint
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.recording.waits import VERDICTS, always
@@ -56,7 +56,7 @@ class Messages:
             call = c.make_call(
                 (
                     *(kind, group.host.id, next(recorder.numbers), function or name),
-                    *(frames.sites(user), recorder.origin, peer, int(tag), sent, received),
+                    *(places.sites(user), recorder.origin, peer, int(tag), sent, received),
                     *("", c.UNBUFFERED if is_unbuffered else None, False, False),
                 )
             )

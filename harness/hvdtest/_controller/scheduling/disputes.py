@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from hvdtest._checker.analysis import deadlock, wording
+from hvdtest._checker.analysis.collectives import are_of_different_tests, may_be_one_cached
 from hvdtest._checker.analysis.deadlock import MARGIN, Blocked, Need
 from hvdtest._checker.analysis.model import Comm, Mismatch, Model
 from hvdtest._checker.analysis.survey import LONGEST_SILENCE, Surveys
@@ -44,6 +45,7 @@ class Disputes:
         if self._blame_earlier_test(comm, calls, is_patient=is_patient):
             return
         if not difference:
+            self._leftovers.crossings.add_collective(comm, calls)
             order.accept()
         elif self._is_explicable(comm, calls):
             self._model.waive([comm], c.COLLECTIVE)
@@ -66,11 +68,6 @@ class Disputes:
         """
         if (run := self._left_test(comm, calls)) is None or self._is_explicable(comm, calls):
             return False
-        difference = comm.order.difference(calls)
-        # Only all members' calls tell a round of a loop from a helper that runs once.
-        is_one_line = len({call.sites[:1] for call in calls.values()}) == 1
-        if is_one_line and not difference and len(calls) < len(comm.members):
-            return is_patient
         if is_patient and self._expects_ask(calls):
             return True
         behind = sorted(rank for rank, call in calls.items() if call.origin.test == run.number)
@@ -87,7 +84,7 @@ class Disputes:
             return True
         if not (have_left and held and held.isdisjoint(behind)):
             return False
-        if difference:
+        if difference := comm.order.difference(calls):
             run.note_interruption(wording.disagreement(comm, calls, difference), is_cause=True)
         elif not any(self._model.is_abandoned(rank, calls[rank]) for rank in behind):
             return False  # They may complete it in the later test.
@@ -104,7 +101,8 @@ class Disputes:
         # Ranks that order their tests differently have different ones at the same time.
         later = filter(None, map(self._current.get, ahead))
         is_in_order = all(calls.keys() - ahead <= each.test.indices.keys() for each in later)
-        is_stray = is_in_order and comm.order.are_of_different_tests(calls)
+        is_stray = is_in_order and are_of_different_tests(calls)
+        is_stray = is_stray and (run.has_failed or not may_be_one_cached(calls))
         return run if is_stray or comm.order.difference(calls) else None
 
     def _wait_for(self, comm: Comm, rank: int, call: Call, ahead: frozenset[int]) -> Blocked | None:
@@ -154,7 +152,7 @@ class Disputes:
             return False
         states = [self._surveys.states.get(rank) for rank in comm.members if rank not in calls]
         is_unlogged = any(not state or comm.declared.comm not in state.counts for state in states)
-        return is_unlogged or comm.order.are_of_different_tests(calls)
+        return is_unlogged or (are_of_different_tests(calls) and not may_be_one_cached(calls))
 
     def _refuse_message(self, run: TestRun, found: Mismatch) -> None:
         self._model.noted.remove(found)

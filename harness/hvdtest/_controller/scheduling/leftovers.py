@@ -10,6 +10,7 @@ from hvdtest._checker.analysis import wording
 from hvdtest._checker.analysis.model import Comm, Mismatch, Misuse, Model
 from hvdtest._controller.connections import Connections
 from hvdtest._controller.scheduling.asks import Asks
+from hvdtest._controller.scheduling.crossings import Crossings
 from hvdtest._controller.scheduling.run import TestRun
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
@@ -22,6 +23,7 @@ _LONGEST_SILENCE = 5.0
 class Leftovers:
     def __init__(self, connections: Connections, model: Model, asks: Asks) -> None:
         self._connections, self._model, self._asks = connections, model, asks
+        self.crossings = Crossings(model)
         self.is_waiting = False  # For later tests to receive what an earlier one has sent.
         # These end a rank's wait, so it must first have heard that it is to raise.
         self.delayed: list[tuple[float, Collection[int], c.Counterpart]] = []
@@ -45,7 +47,7 @@ class Leftovers:
 
     def settle_finished(self, runs: Sequence[TestRun], *, may_go_on: bool, must: bool) -> None:
         """Judge the tests that are over, unless the run `may_go_on` and change the verdict."""
-        self._assign_crossings(runs)
+        self.crossings.assign(runs)
         self.is_waiting, last = False, runs[-1]
         # The controller cleans up only after a test that it has been handed.
         is_dirty = any(end.library.dirty for end in last.finished.values())
@@ -67,35 +69,18 @@ class Leftovers:
         if console and run is not self._explained and last.began > run.clock + _LONGEST_SILENCE:
             self._explained = run
             text = "has left a message, so results wait until it is received or the run ends"
+            if self.crossings.begin_in(run):
+                text = "has a call that a later test answered, so results wait for that test"
             console.say(f"{run.test.case.nodeid} {text}")
 
     def _is_undecided(self, run: TestRun) -> bool:
         """Whether it has sent messages that a later test or a wider fixture may yet receive."""
         if run.not_passed or self._is_spoilt(run):
             return False
-        return any(each.tests[0] == run.number for each in self._model.crossings) or any(
+        return self.crossings.begin_in(run) or any(
             not self._is_due(run, comm) and self._unreceived(run, comm)
             for comm in self._model.comms.values()
         )
-
-    def _assign_crossings(self, runs: Sequence[TestRun]) -> None:
-        """If a test lacks a message or has one over, blame the earlier one that it dealt with."""
-        by_number, kept = {run.number: run for run in runs}, []
-        for crossing in self._model.crossings:
-            comm, send = crossing.comm, crossing.send
-            earlier, later = map(by_number.get, crossing.tests)
-            if earlier is None or later is None:
-                continue
-            if not later.is_complete:
-                kept.append(crossing)
-            elif send.origin.test == earlier.number:
-                is_over = comm.channels.put_in_place(crossing.receive.peer, send, later.number)
-                if later.failing:
-                    later.remark = wording.taken_from_earlier(crossing, earlier.test.case.nodeid)
-                    earlier.misleads |= is_over
-            elif later.has_deadlocked and crossing.receive.origin.phase == c.BODY:
-                earlier.findings.append(wording.taken_from_later(crossing, later.test.case.nodeid))
-        self._model.crossings = kept
 
     def _is_spoilt(self, run: TestRun) -> bool:
         """Whether it fails in any case, so that its messages could only mislead later tests."""

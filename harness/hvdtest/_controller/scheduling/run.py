@@ -27,6 +27,7 @@ from hvdtest._controller.group_loss import GroupLoss, LossKind
 from hvdtest._controller.scheduling.matching import Test
 from hvdtest._faults import Fault, is_fatal
 from hvdtest._shared import messages as m
+from hvdtest._shared.calls import Sites
 from hvdtest._shared.messages import Outcome, Position, Step
 
 SHORT_WAIT = 0.5
@@ -79,9 +80,10 @@ class TestRun:
         self.separate_examples = False  # Its ranks each run hypothesis for themselves.
         self.findings: list[str] = []  # Of the checker of calls. Each fails the test.
         self.blocked_peers: str | None = None  # Says who was freed from a call after a failure.
-        self.remark: str | None = None  # Of a message from an earlier test, if this one failed.
+        self.remark: str | None = None  # Of a call from an earlier test, if this one failed.
         self.misleads = False  # Its messages are known to be meant for no later test.
         self.was_interrupted = False  # The checker has raised in a rank.
+        self.interrupted_lines: set[tuple[int, Sites]] = set()  # Of collectives, with their ranks.
         self.hang: str | None = None  # One that the checker has found, and cannot end.
         self.suspicion: str | None = None  # The checker's, shown if the ranks are lost.
         self.is_settled = False  # What it left in a library has been judged.

@@ -1,0 +1,89 @@
+"""Calls that pair up across two tests. That may be meant, so the later test has to tell."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hvdtest._checker.analysis import wording
+from hvdtest._checker.analysis.model import Comm, Model
+from hvdtest._controller.scheduling.run import TestRun
+from hvdtest._shared import calls as c
+from hvdtest._shared.calls import Call
+
+
+@dataclass
+class _Collective:
+    """If it was one too many, the ranks are out of step up to the test `last`."""
+
+    comm: Comm
+    calls: Mapping[int, Call]
+    first: int
+    last: int
+
+    @property
+    def lines(self) -> set[tuple[int, c.Sites]]:
+        """Of the ranks that were in the earlier test."""
+        calls = self.calls.items()
+        return {(rank, call.sites[:1]) for rank, call in calls if call.origin.test == self.first}
+
+
+class Crossings:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._collectives: list[_Collective] = []
+
+    def add_collective(self, comm: Comm, calls: Mapping[int, Call]) -> None:
+        tests = [call.origin.test for call in calls.values()]
+        new = _Collective(comm, calls, min(tests), max(tests))
+        for old in self._collectives:
+            if old.comm is comm and old.last >= new.first and old.lines & new.lines:
+                old.last = max(old.last, new.last)
+                return
+        self._collectives.append(new)
+
+    def begin_in(self, run: TestRun) -> bool:
+        """Whether a later test has yet to show if this one was right."""
+        return any(each.tests[0] == run.number for each in self._model.crossings) or any(
+            each.first == run.number for each in self._collectives
+        )
+
+    def assign(self, runs: Sequence[TestRun]) -> None:
+        """If a test lacks a call or has one over, blame the earlier one that it dealt with."""
+        by_number = {run.number: run for run in runs}
+        self._assign_messages(by_number)
+        self._assign_collectives(by_number)
+
+    def _assign_messages(self, runs: Mapping[int, TestRun]) -> None:
+        kept = []
+        for crossing in self._model.crossings:
+            comm, send = crossing.comm, crossing.send
+            earlier, later = map(runs.get, crossing.tests)
+            if earlier is None or later is None:
+                continue
+            if not later.is_complete:
+                kept.append(crossing)
+            elif send.origin.test == earlier.number:
+                is_over = comm.channels.put_in_place(crossing.receive.peer, send, later.number)
+                if later.failing:
+                    later.remark = wording.taken_from_earlier(crossing, earlier.test.case.nodeid)
+                    earlier.misleads |= is_over
+            elif later.has_deadlocked and crossing.receive.origin.phase == c.BODY:
+                earlier.findings.append(wording.taken_from_later(crossing, later.test.case.nodeid))
+        self._model.crossings = kept
+
+    def _assign_collectives(self, runs: Mapping[int, TestRun]) -> None:
+        """A rank that comes to the same line again, and finds no partner, has not cached it."""
+        kept = []
+        for each in self._collectives:
+            earlier, later = runs.get(each.first), runs.get(each.last)
+            if earlier is None or later is None:
+                continue
+            if not later.is_complete:
+                kept.append(each)
+            elif later.failing or later.was_interrupted:
+                names = earlier.test.case.nodeid, later.test.case.nodeid
+                later.remark = wording.joined_earlier(each.comm, each.calls, names[0])
+                if each.lines & later.interrupted_lines:
+                    earlier.findings.append(wording.joined_later(each.comm, each.calls, names[1]))
+        self._collectives = kept
