@@ -88,6 +88,9 @@ class Terms(NamedTuple):
     target: Any = None
 
 
+make_terms: Callable[[tuple[Any, ...]], Terms] = functools.partial(tuple.__new__, Terms)
+
+
 @dataclass(frozen=True)
 class Declared:
     """A communicator or process group. `members` are ranks of the test."""

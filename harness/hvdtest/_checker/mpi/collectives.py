@@ -15,10 +15,11 @@ from hvdtest._checker.mpi.buffers import Buffers
 from hvdtest._checker.mpi.communicators import LIBRARY, Comm, Communicators, members_of
 from hvdtest._checker.mpi.patching import Method, patch
 from hvdtest._checker.mpi.requests import Requests
-from hvdtest._checker.recording import frames, places
+from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.gate import Gate
 from hvdtest._checker.recording.operations import Operation
+from hvdtest._checker.recording.places import locate
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Terms
@@ -74,7 +75,7 @@ class Collectives:
             if blocks:
                 self._gate.enter(comm, comm.count, terms, name, caller, progress)
                 return self._gate.run(comm, method, (self_, *args), kwargs)
-            call, _ = self._gate.start(comm, comm.count, terms, name, caller, progress)
+            call, _ = self._gate.start(comm, comm.count, terms, name, locate(caller), progress)
             if is_persistent:
                 return self._unchecked(is_persistent, method, self_, args, kwargs)
             return self._start(comm, call, terms, method, (self_, *args), kwargs)
@@ -121,17 +122,17 @@ class Collectives:
             caller = sys._getframe().f_back
             if frames.owner(caller) is frames.OWN or (parent := comms.find(self_)) is None:
                 return method(self_, *args, **kwargs)
-            step = (parent, parent.count, terms, name, caller, comms.progress[parent.id])
+            progress = comms.progress[parent.id]
             if not name.startswith("I"):
                 if recorder.is_on:
-                    self._gate.enter(*step)
+                    self._gate.enter(parent, parent.count, terms, name, caller, progress)
                 made = self._gate.run(parent, method, (self_, *args), kwargs)
                 return self._adopt(made, parent, 0, name, caller)
             # It cannot be marked before it exists, and its id cannot wait until then.
             identity = parent.child_id(parent.members)
             if not recorder.is_on:
                 return method(self_, *args, **kwargs)
-            call, _ = self._gate.start(*step)
+            call, _ = self._gate.start(parent, parent.count, terms, name, locate(caller), progress)
             comm, request = self._gate.run(parent, method, (self_, *args), kwargs)
             declared = c.Declared(identity, name, parent.members, LIBRARY, call.sites)
             operation = Operation(request, call, parent)
@@ -166,7 +167,7 @@ class Collectives:
             group.Free()
             identity = parent.child_id(members, tag)
             self._comms.add(
-                comm, c.Declared(identity, name, members, LIBRARY, places.sites(caller))
+                comm, c.Declared(identity, name, members, LIBRARY, locate(caller).sites)
             )
         return comm
 

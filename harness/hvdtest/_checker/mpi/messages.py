@@ -19,9 +19,9 @@ from hvdtest._checker.mpi.buffers import Buffers
 from hvdtest._checker.mpi.communicators import Comm, Communicators
 from hvdtest._checker.mpi.patching import Method, patch
 from hvdtest._checker.mpi.requests import Persistent, Request, Requests, Status
-from hvdtest._checker.recording import places
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation
+from hvdtest._checker.recording.places import locate
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
 
@@ -78,7 +78,7 @@ class Messages:
             return None
         if not (tag >= 0 or (tag == ANY_TAG and not is_send)):
             return None
-        where = (kind, comm.id, next(recorder.numbers), name, places.sites(caller), recorder.origin)
+        where = (kind, comm.id, next(recorder.numbers), name, locate(caller).sites, recorder.origin)
         if is_send:
             return c.make_call((*where, peer, tag, data, None, *c.OF_MESSAGE))
         return c.make_call((*where, max(peer, c.ANY), max(tag, c.ANY), None, data, *c.OF_MESSAGE))

@@ -19,10 +19,11 @@ from mpi4py import MPI
 
 from hvdtest._checker.mpi.buffers import Buffers
 from hvdtest._checker.mpi.patching import Method, patch, unpatched
-from hvdtest._checker.recording import frames, places
+from hvdtest._checker.recording import frames
 from hvdtest._checker.recording.buffers import Guard
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation, Operations
+from hvdtest._checker.recording.places import locate
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.recording.waits import VERDICTS
 from hvdtest._errors import InjectedFaultError
@@ -130,7 +131,7 @@ class Requests:
             call()
             for request, known in found:
                 if isinstance(known, Persistent):
-                    self._started(request, known, places.sites(caller))
+                    self._started(request, known, locate(caller).sites)
                 elif known is False:
                     recorder.waive(None, c.SEND)
             return None

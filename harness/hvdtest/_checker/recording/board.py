@@ -18,7 +18,7 @@ from pathlib import Path
 _ROWS = 2048
 _HALF = 31
 _MASK = (1 << _HALF) - 1
-_fence = threading.Lock()
+_lock = threading.Lock()
 
 Picker = Callable[[memoryview], tuple[int, ...]]
 
@@ -30,47 +30,66 @@ def fingerprint(*names: object) -> int:
 
 
 def picker(ranks: Sequence[int]) -> Picker:
-    """With the first rank twice, since `itemgetter` gives no tuple for one."""
-    return itemgetter(ranks[0], *ranks)
+    """`itemgetter` gives no tuple for one."""
+    return itemgetter(*ranks) if len(ranks) > 1 else lambda row: (row[ranks[0]],)
+
+
+def _fence() -> None:
+    """An atomic operation: of two ranks that post and then look, one sees the other."""
+    if _lock.acquire(False):
+        _lock.release()
 
 
 class Entry:
-    """Agreement needs balanced `counts`. With `sizes`, any doubt of them is a dispute."""
+    """What this rank has posted of a collective."""
 
-    __slots__ = ("_pick", "_row", "_word", "counts", "sizes")
+    __slots__ = ("_pick", "_row", "_word")
 
     def __init__(self, row: memoryview, pick: Picker, word: int) -> None:
         self._row, self._pick, self._word = row, pick, word
-        self.counts: Entry | None = None
-        self.sizes: Entry | None = None
 
     def is_agreed(self) -> bool:
         words = self._pick(self._row)
-        if words.count(self._word) < len(words):
-            return False
-        return self.counts is None or self.counts.is_balanced() is True
+        return words.count(self._word) == len(words)
 
     def is_disputed(self) -> bool:
-        if _fence.acquire(False):  # An atomic operation: of two that post, one sees the other.
-            _fence.release()
+        _fence()
         own = self._word
-        for word in self._pick(self._row):
+        for word in self._pick(self._row):  # noqa: SIM110
             if 0 < word ^ own <= _MASK:
                 return True
-        if self.sizes is None or self.counts is None:
-            return False
-        return self.sizes.is_disputed() or self.counts.is_balanced() is False
+        return False
 
     def is_undecidable(self) -> bool:
         """Whether agreement cannot come any more, so that only the controller can tell."""
-        return self.is_disputed() or (
-            self.counts is not None and self.counts.is_balanced() is False
-        )
+        return self.is_disputed()
 
     def is_balanced(self) -> bool | None:
         """Whether the signatures add up to zero, once all have posted."""
-        words = self._pick(self._row)[1:]
+        words = self._pick(self._row)
         return not sum(words) & _MASK if min(words) >> _HALF == max(words) >> _HALF else None
+
+
+class VaryingEntry(Entry):
+    """Agreement needs balanced `counts`. With `sizes`, any doubt of them is a dispute."""
+
+    __slots__ = ("_counts", "_sizes", "_terms")
+
+    def __init__(self, terms: Entry, counts: Entry, sizes: Entry | None) -> None:
+        self._terms, self._counts, self._sizes = terms, counts, sizes
+
+    def is_agreed(self) -> bool:
+        return self._terms.is_agreed() and self._counts.is_balanced() is True
+
+    def is_disputed(self) -> bool:
+        if self._terms.is_disputed():
+            return True
+        if self._sizes is None:
+            return False
+        return self._sizes.is_disputed() or self._counts.is_balanced() is False
+
+    def is_undecidable(self) -> bool:
+        return self.is_disputed() or self._counts.is_balanced() is False
 
 
 class Board:
@@ -92,3 +111,11 @@ class Board:
         key = hash((stream, position, self.epoch)) & _MASK | 1
         row[self._rank] = word = key << _HALF | signature & _MASK
         return Entry(row, pick, word)
+
+    def differs(self, stream: int, position: int, signature: int, peer: int) -> bool:
+        """Post one end of a message, and say whether the other is there with another signature."""
+        row = self._rows[(stream + position) % _ROWS]
+        key = hash((stream, position, self.epoch)) & _MASK | 1
+        row[self._rank] = word = key << _HALF | signature & _MASK
+        _fence()
+        return 0 < row[peer] ^ word <= _MASK

@@ -6,49 +6,49 @@ Ranks may rightly come to such a call in different tests. Saying yes in doubt on
 from __future__ import annotations
 
 import dis
-from itertools import pairwise
-from types import FrameType, FunctionType
-
-from hvdtest._checker.recording import frames
+import functools
+from types import CodeType, FrameType, FunctionType
+from typing import NamedTuple
 
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
+_STORES = frozenset((dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_ATTR"]))
+_LEAVING = ("RETURN", "JUMP_BACKWARD", "POP_JUMP_BACKWARD")
+_CONTAINERS = (dict, list, set)
 
 
-def may_be_cached(frame: FrameType | None) -> bool:
-    stack = []
-    while frame is not None and (owner := frames.owner(frame)) is not frames.RUNNER:
-        stack += [frame] * (owner is frames.USER)
-        frame = frame.f_back
-    return any(map(_keeps_state, stack)) or any(
-        _may_be_wrapped(helper, caller) or _may_skip_call(helper)
-        for helper, caller in pairwise(stack)
-    )
+class Helper(NamedTuple):
+    code: CodeType
+    offset: int  # Of the call.
+    is_bare: bool  # Its name stands for the function itself, and not for a wrapper.
 
 
-def _keeps_state(frame: FrameType) -> bool:
+def as_helper(frame: FrameType) -> Helper:
+    function = frame.f_globals.get((code := frame.f_code).co_name)
+    return Helper(code, frame.f_lasti, type(function) is FunctionType and function.__code__ is code)
+
+
+def may_cache(frame: FrameType, helper: Helper | None) -> bool:
+    """Whether this frame may, or else the `helper` that it has called."""
     code, names = frame.f_code, frame.f_globals
-    stores = (each.opname in ("STORE_GLOBAL", "STORE_ATTR") for each in dis.get_instructions(code))
-    return any(stores) or any(
-        issubclass(type(names.get(name)), dict | list | set) for name in code.co_names
-    )
-
-
-def _may_be_wrapped(helper: FrameType, caller: FrameType) -> bool:
-    """`functools.cache` has no frame, so only a call of a function by its own name rules it out."""
-    if (name := helper.f_code.co_name) in _COMPREHENSIONS:
+    if not _STORES.isdisjoint(code.co_code[::2]):
+        return True
+    if any(issubclass(type(names.get(name)), _CONTAINERS) for name in code.co_names):
+        return True
+    if helper is None:
         return False
-    function = helper.f_globals.get(name)
-    is_plain = type(function) is FunctionType and function.__code__ is helper.f_code
-    return not (is_plain and name in caller.f_code.co_names)
+    # `functools.cache` has no frame, so only a call of the bare function rules it out.
+    name = helper.code.co_name
+    is_direct = name in _COMPREHENSIONS or (helper.is_bare and name in code.co_names)
+    return not is_direct or any(helper.offset in each for each in _skippable(helper.code))
 
 
-def _may_skip_call(frame: FrameType) -> bool:
-    """Other than by a `for` loop of no rounds."""
-    for each in dis.get_instructions(frame.f_code):
-        if each.offset >= frame.f_lasti:
-            break
-        if each.opname.startswith(("RETURN", "JUMP_BACKWARD", "POP_JUMP_BACKWARD")):
-            return True
-        if "JUMP" in each.opname and each.argval > frame.f_lasti:
-            return True
-    return False
+@functools.lru_cache(64)
+def _skippable(code: CodeType) -> list[range]:
+    """The offsets that a run of it may pass by, other than in a `for` loop of no rounds."""
+    ranges: list[range] = []
+    for each in dis.get_instructions(code):
+        if each.opname.startswith(_LEAVING):
+            return [*ranges, range(each.offset, len(code.co_code))]
+        if "JUMP" in each.opname:
+            ranges.append(range(each.offset, each.argval))
+    return ranges

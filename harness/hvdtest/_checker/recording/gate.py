@@ -7,10 +7,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-from hvdtest._checker.recording import places
-from hvdtest._checker.recording.board import Entry, fingerprint
+from hvdtest._checker.recording.board import Entry, VaryingEntry
 from hvdtest._checker.recording.communicator import Communicator
+from hvdtest._checker.recording.places import Place, locate
 from hvdtest._checker.recording.recorder import Recorder
+from hvdtest._checker.recording.signatures import sign
 from hvdtest._checker.recording.waits import VERDICTS
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call, Terms
@@ -23,10 +24,15 @@ _SIZES = 1024
 
 
 class Gate:
-    """`progress` lets the library work meanwhile, if it needs that."""
+    """`progress` lets the library work meanwhile, if it needs that.
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._waits = recorder, recorder.waits
+    `function_at` names the function through which the program has called a method, if any.
+    """
+
+    def __init__(
+        self, recorder: Recorder, function_at: Callable[[Place], str | None] = lambda _: None
+    ) -> None:
+        self._recorder, self._waits, self._function_at = recorder, recorder.waits, function_at
 
     def enter(
         self,
@@ -61,7 +67,8 @@ class Gate:
         ):
             recorder.agreed[comm.id] = number + 1
             return
-        call = self._call(comm, number, terms, name, caller, blocks=True)
+        place = locate(caller)
+        call = self._call(comm, number, terms, self._function_at(place) or name, place, blocks=True)
         if is_holding:
             self._hold_collective(comm, call, entry, progress, has_begun=has_begun)
         else:
@@ -73,11 +80,11 @@ class Gate:
         number: int,
         terms: Terms,
         name: str,
-        caller: FrameType | None,
+        place: Place,
         progress: Callable[[], object] | None,
     ) -> tuple[Call, Entry | None]:
         """Log any other collective. It is held only if a member is seen to differ."""
-        recorder, call = self._recorder, self._call(comm, number, terms, name, caller, blocks=False)
+        recorder, call = self._recorder, self._call(comm, number, terms, name, place, blocks=False)
         entry = self.post(comm, number, terms)
         if entry is not None and entry.is_disputed() and recorder.holds and not comm.is_waived:
             self._hold_collective(comm, call, entry, progress, has_begun=False)
@@ -91,17 +98,16 @@ class Gate:
         number: int,
         terms: Terms,
         name: str,
-        caller: FrameType | None,
+        place: Place,
         *,
         blocks: bool,
     ) -> Call:
         operation, root, op, sent, received, _, _ = terms
-        place, origin = places.locate(caller), self._recorder.origin
-        may_be_cached = places.may_be_cached(place, caller)
+        origin = self._recorder.origin
         return c.make_call(
             (
                 c.COLLECTIVE, comm.id, number, name, place.sites, origin, root, c.ANY,
-                sent, received, operation, op, blocks, may_be_cached,
+                sent, received, operation, op, blocks, place.may_be_cached,
             )
         )  # fmt: skip
 
@@ -116,24 +122,15 @@ class Gate:
     def post(self, comm: Communicator, number: int, terms: Terms) -> Entry | None:
         """Count a collective, and show it to the other members if they are on this host."""
         comm.count = number + 1
-        if (board := self._recorder.board) is None:
+        recorder = self._recorder
+        if (board := recorder.board) is None:
             return None
-        operation, root, op, sent, received = terms[:5]
-        kind, size = sent or received or (None, 0)
-        origin, epoch = self._recorder.origin, self._recorder.last_interrupt
-        signature = (fingerprint(operation, op, kind, origin), root, epoch)
-        if not operation.endswith(c.VARYING):
-            # A rank that would receive other than it sends must not seem to agree.
-            own = comm.rank + 1 if sent and received and sent != received else 0
-            return board.post(comm.id, number, hash((signature, size, own)), comm.pick)
-        counts = board.post(~comm.id, number, comm.balance(root, sent, received), comm.pick)
-        sizes = None
-        if comm.is_gloo:  # It aborts the process on a message that is too long.
-            is_even = isinstance(size, int) and (received or sent) == (kind, size)
-            sizes = board.post(comm.id + _SIZES, number, hash(size) if is_even else -1, comm.pick)
-        entry = board.post(comm.id, number, hash(signature), comm.pick)
-        entry.counts, entry.sizes = counts, sizes
-        return entry
+        signature, counts, sizes = sign(comm, terms[:5], recorder.origin, recorder.last_interrupt)
+        if counts is None:
+            return board.post(comm.id, number, signature, comm.pick)
+        balance = board.post(~comm.id, number, counts, comm.pick)
+        even = None if sizes is None else board.post(comm.id + _SIZES, number, sizes, comm.pick)
+        return VaryingEntry(board.post(comm.id, number, signature, comm.pick), balance, even)
 
     def _hold_collective(
         self,

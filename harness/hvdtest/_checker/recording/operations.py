@@ -8,9 +8,9 @@ from _thread import get_ident
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hvdtest._checker.recording import places
 from hvdtest._checker.recording.buffers import Guard
 from hvdtest._checker.recording.communicator import Communicator
+from hvdtest._checker.recording.places import locate
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
 
@@ -24,6 +24,8 @@ class Operation:
     `delivery` has pairs of the program's memory and the copy that the library writes instead.
     """
 
+    guards: Sequence[Guard | None] = ()
+    delivery: Sequence[tuple[memoryview, memoryview]] = ()
     then: Callable[[], None] | None = None
     buffers: object = None
     is_matched = False  # It needs no other rank any more.
@@ -71,7 +73,7 @@ class Operations:
             operation.then()
 
     def note_overwritten(self, call: c.Call) -> None:
-        sites = places.sites(sys._getframe(1))
+        sites = locate(sys._getframe(1)).sites
         self._recorder.log(c.Overwritten(call, sites, self._recorder.origin.test))
 
     def end_test(self) -> bool:

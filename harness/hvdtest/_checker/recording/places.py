@@ -19,22 +19,31 @@ class Level(NamedTuple):
 
 
 class Place:
-    """The inner part of a stack, and a node in the tree of those that have been seen.
+    """The inner part of a stack, and a node in the tree of those that have been seen."""
 
-    `sites` are its innermost lines of the user's code.
-    """
+    def __init__(self) -> None:
+        self.code: CodeType | None = None  # Of its outermost level.
+        self.is_whole = False  # No further frame matters.
+        self.recent: dict[int, Place] = {}  # Some of `outer` by offset alone, which is quicker.
+        self.outer: dict[tuple[int, int], Place] = {}  # By the next frame's code and offset.
+        self.levels: tuple[Level, ...] = ()
+        self.sites: Sites = ()  # The innermost lines of the user's code.
+        self.may_be_cached = False  # The program may make the call once, and keep its result.
+        self.helper: caching.Helper | None = None  # The outermost level of the user's.
 
-    __slots__ = ("code", "is_whole", "levels", "may_be_cached", "outer", "recent", "sites")
-
-    def __init__(self, levels: tuple[Level, ...] = (), sites: Sites = ()) -> None:
-        self.levels, self.sites = levels, sites[:_MOST_SITES]
-        self.code = levels[-1].code if levels else None
-        self.outer: dict[tuple[int, int], Place] = {}  # By the code and offset of the next frame.
-        self.recent: dict[int, Place] = {}  # The same by offset alone, which is quicker.
-        self.may_be_cached: bool | None = True if len(sites) > _MOST_SITES else None
-        self.is_whole = len(sites) > _MOST_SITES or (
-            bool(levels) and levels[-1].owner is frames.RUNNER
-        )
+    def within(self, frame: FrameType) -> Place:
+        place, owner = Place(), frames.owner(frame)
+        place.code = code = frame.f_code
+        place.levels = (*self.levels, Level(code, str(frame.f_globals.get("__name__")), owner))
+        place.sites, place.helper = self.sites, self.helper
+        place.is_whole, place.may_be_cached = owner is frames.RUNNER, self.may_be_cached
+        if owner is frames.USER and len(self.sites) == _MOST_SITES:
+            place.is_whole = place.may_be_cached = True
+        elif owner is frames.USER:
+            place.sites += ((code.co_filename, frame.f_lineno),)
+            place.may_be_cached = self.may_be_cached or caching.may_cache(frame, self.helper)
+            place.helper = caching.as_helper(frame)
+        return place
 
 
 _root = Place()
@@ -42,37 +51,27 @@ _count = 0
 
 
 def locate(frame: FrameType | None) -> Place:
-    """The stack from `frame` out to the test's runner, or far enough to have its sites."""
+    """The stack from `frame` out to the test's runner, or just beyond its sites."""
     place = _root
     while frame is not None:
-        outer = place.recent.get(frame.f_lasti)
-        place = outer if outer and outer.code is frame.f_code else _extend(place, frame)
-        if place.is_whole:
-            break
-        frame = frame.f_back
+        try:
+            outer = place.recent[frame.f_lasti]
+        except KeyError:
+            outer = _extend(place, frame)
+        if outer.code is not frame.f_code:
+            outer = _extend(place, frame)
+        if outer.is_whole:
+            return outer
+        place, frame = outer, frame.f_back
     return place
 
 
 def _extend(place: Place, frame: FrameType) -> Place:
     global _count, _root
-    code, offset = frame.f_code, frame.f_lasti
-    if (outer := place.outer.get((id(code), offset))) is None:
-        level = Level(code, str(frame.f_globals.get("__name__")), frames.owner(frame))
-        site = [(code.co_filename, frame.f_lineno)] if level.owner is frames.USER else []
-        outer = place.outer[id(code), offset] = Place((*place.levels, level), (*place.sites, *site))
+    if (outer := place.outer.get(key := (id(frame.f_code), frame.f_lasti))) is None:
+        outer = place.outer[key] = place.within(frame)
         _count += 1
         if _count > _MOST_PLACES:
             _count, _root = 0, Place()
-    place.recent[offset] = outer
+    place.recent[frame.f_lasti] = outer
     return outer
-
-
-def sites(frame: FrameType | None) -> Sites:
-    return locate(frame).sites
-
-
-def may_be_cached(place: Place, frame: FrameType | None) -> bool:
-    """Whether the program may make this call only once. `place` is that of `frame`."""
-    if place.may_be_cached is None:
-        place.may_be_cached = caching.may_be_cached(frame)
-    return place.may_be_cached

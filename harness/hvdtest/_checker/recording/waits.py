@@ -10,7 +10,7 @@ from os import sched_yield
 from time import sleep
 from typing import TypeVar
 
-from hvdtest._checker.recording import places
+from hvdtest._checker.recording.places import locate
 from hvdtest._checker.recording.schedule import Schedule
 from hvdtest._errors import CallError, PeerStoppedError
 from hvdtest._shared import calls as c
@@ -98,7 +98,7 @@ class Waits:
         """Repeat `attempt`, which lets MPI progress, until it has a true result."""
         if result := attempt() or self.spin(attempt):
             return result
-        sites = places.sites(sys._getframe(1))
+        sites = locate(sys._getframe(1)).sites
         with self.waiting(name, sites, (), needs_all=needs_all) as waiting:
             while not (result := self.poll(waiting, attempt, bool, until=_REFRESH_INTERVAL)):
                 waiting.wait = waiting.wait._replace(needs=tuple(needs()))

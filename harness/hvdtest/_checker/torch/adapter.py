@@ -53,7 +53,7 @@ class Adapter:
         call, group = operation.call, self._groups.with_id(operation.call.comm)
         # Other backends keep collectives in order, so a later one may be waited for instead.
         is_followed = call.kind == c.COLLECTIVE and call.number + 1 < operation.comm.count
-        if not is_followed or operation.handle.flight.is_on_gloo:
+        if not is_followed or operation.comm.is_gloo:
             self._recorder.log(c.Abandoned(call, self._recorder.origin.test))
         if not operation.handle.is_completed() and group:
             group.unfinished.append(operation.handle)

@@ -70,11 +70,12 @@ def _root(comm: Communicator, options: Any) -> int:
 
 
 def _allreduce(comm: Communicator, tensors: Any, opts: Any) -> Terms:
-    return Terms("allreduce", c.ANY, _op(opts), each := _joined(list(tensors)), each)
+    each = _joined(tensors)
+    return c.make_terms(("allreduce", c.ANY, _op(opts), each, each, None, None))
 
 
 def _reduce(comm: Communicator, tensors: Any, opts: Any) -> Terms:
-    return Terms("reduce", _root(comm, opts), _op(opts), each := _joined(list(tensors)), each)
+    return Terms("reduce", _root(comm, opts), _op(opts), each := _joined(tensors), each)
 
 
 def _broadcast(comm: Communicator, tensors: Any, opts: Any) -> Terms:
@@ -163,7 +164,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(member)
 
 
-def first_tensor(arguments: list[Any]) -> Tensor | None:
+def first_tensor(arguments: tuple[Any, ...]) -> Tensor | None:
     """Of a method's, which begin with the group."""
     first = arguments[1] if len(arguments) > 1 else None
     if type(first) is list and first:
@@ -173,10 +174,10 @@ def first_tensor(arguments: list[Any]) -> Tensor | None:
 
 def memory(tensor: Tensor) -> memoryview | None:
     """Its bytes, if they are in one piece on the host. Valid while it keeps its storage."""
-    is_plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout == torch.strided
-    if not (is_plain and tensor.is_contiguous() and tensor.numel()):
+    is_plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is torch.strided
+    if not (is_plain and tensor.is_contiguous() and (size := tensor.nbytes)):
         return None
-    return memoryview(_Memory.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
+    return memoryview(_Memory.from_address(tensor.data_ptr())).cast("B")[:size]
 
 
 # One type for every length, as ctypes keeps each type that it has made.

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, strided
+from torch.distributed import Work
 
-from hvdtest._checker.recording import places
 from hvdtest._checker.recording.board import Entry
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.operations import Operation, Operations
+from hvdtest._checker.recording.places import locate
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.recording.waits import VERDICTS, Waiting, always
 from hvdtest._checker.torch import arguments, internals
@@ -34,25 +34,24 @@ class Flights:
     def __init__(self, recorder: Recorder, abandon: Callable[[Operation], None]) -> None:
         self.operations = Operations(recorder, self._drop)
         # Sends that are not on Gloo, by the address of their storage.
-        self.guarded: weakref.WeakValueDictionary[int, Flight] = weakref.WeakValueDictionary()
+        self.guarded: dict[int, Flight] = {}
         self.has_unseen_writes = False  # In this test.
         self._abandon = abandon
         # Collectives that the program has dropped, and that a barrier may yet complete.
         self._dropped: list[Operation] = []
 
-    def note_use(self, args: list[Any]) -> None:
-        """Of a call that may write its first argument."""
-        if self.operations.pending and self.guarded:
-            for tensor in arguments.tensors_in(args[1:2]):
-                if flight := self.guarded.get(_address(tensor)):
-                    flight.unguard()
+    def note_use(self, outputs: Any) -> None:
+        """Of what a call may write. Needed only if anything is `guarded`."""
+        for tensor in arguments.tensors_in(outputs):
+            if flight := self.guarded.get(_address(tensor)):
+                flight.unguard()
 
     def collectives(self, comm: Communicator) -> list[Flight]:
         operations = [*self._dropped, *list(self.operations.pending.values())]
         own = (each for each in operations if each.comm is comm and each.call.kind == c.COLLECTIVE)
         return [operation.handle.flight for operation in own]
 
-    def complete(self, flights: list[Flight]) -> None:
+    def complete(self, flights: Sequence[Flight]) -> None:
         """As a later barrier does on every backend. Call once all members have come to it."""
         for flight in flights:
             with contextlib.suppress(RuntimeError):  # The barrier will have it too.
@@ -63,6 +62,7 @@ class Flights:
 
     def _drop(self, operation: Operation) -> None:
         if operation.call.kind != c.COLLECTIVE:
+            operation.handle.flight.unguard()
             self._abandon(operation)
         elif not (operation.handle.is_completed() and len(self._dropped) > _MOST_DROPPED):
             self._dropped.append(operation)
@@ -77,67 +77,53 @@ class Flights:
 
 
 def _address(tensor: Tensor) -> int:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is strided
     return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
-class Flight:
+class Flight(Operation):
     """Made before the call, and given its `work` after it.
 
-    It does not refer to the program's handle, whose references tell whether that was dropped.
+    It has no `handle`, since the references to the program's tell whether that was dropped.
     """
 
+    work: Any = None
+    results: list[Any] | None = None
+    _storages: Sequence[tuple[Tensor, int]] = ()
+    _version: tuple[Tensor, int | None] | None = None
+    _handle: Callable[[], Any] | None = None
+    _address: int | None = None  # Among the guarded.
+    _is_over = False
+
     def __init__(
-        self,
-        recorder: Recorder,
-        flights: Flights,
-        comm: Communicator,
-        call: c.Call,
-        *,
-        is_on_gloo: bool,
+        self, recorder: Recorder, flights: Flights, comm: Communicator, call: c.Call
     ) -> None:
-        self.work: Any = None
-        self.results: list[Any] | None = None
-        self.entry: Entry | None = None
-        self.is_on_gloo = is_on_gloo
-        self.earlier: list[Flight] = []  # Those that this barrier completes.
-        self._recorder, self._flights, self._operations = recorder, flights, flights.operations
-        self._operation = Operation(None, call, comm)
-        self._storages: list[tuple[Tensor, int]] = []
-        self._version: tuple[Tensor, int | None] | None = None
-        self._is_over = False
-        self._handle: Callable[[], Any] = lambda: None
+        self._recorder, self._flights = recorder, flights
+        self.comm, self.call = comm, call
 
-    def protect(self, source: Tensor | None, args: list[Any], is_unnoticed: bool) -> None:
-        """Prepare to find misuse. `args` are the method's, with the outputs after the group.
-
-        `is_unnoticed` says that Gloo writes them without torch's notice.
-        """
-        is_settled = not (self._operations.pending or self._flights.has_unseen_writes)
-        if source is not None and (self.is_on_gloo or is_settled):
-            self._guard(source)
-            if not self.is_on_gloo:
-                self._flights.guarded[_address(source)] = self
-        if not self.is_on_gloo or self._operation.call.kind == c.SEND:
-            return
-        if self._recorder.completes_late():
-            args[1] = self._stand_ins(args[1])
-        elif is_unnoticed:
-            self._watch(args[1][0])
-
-    def unguard(self) -> None:
-        self._operation.guards, self._version = (), None
-
-    def _guard(self, tensor: Tensor) -> None:
+    def guard(self, tensor: Tensor) -> None:
         """For one that the call only reads."""
         if (memory := arguments.memory(tensor)) is not None:
-            self._storages.append((tensor, tensor.data_ptr()))
-            self._operation.guards = [*self._operation.guards, self._recorder.copies.guard(memory)]
+            self._storages = (*self._storages, (tensor, tensor.data_ptr()))
+            self.guards = (*self.guards, self._recorder.copies.guard(memory))
 
-    def _watch(self, tensor: Tensor) -> None:
-        """For one that the library writes without torch's notice."""
-        if tensor.layout == torch.strided and tensor.nbytes == tensor.untyped_storage().nbytes():
-            self._version = (tensor, internals.version(tensor))
+    def unguard(self) -> None:
+        self.guards, self._version = (), None
+        if self._address is not None:
+            self._flights.guarded.pop(self._address, None)
+            self._address = None
+
+    def protect_outputs(self, args: list[Any], *, is_unnoticed: bool) -> None:
+        """On Gloo. `args` are the method's, with the outputs after the group.
+
+        `is_unnoticed` says that Gloo writes the one tensor without torch's notice.
+        """
+        if self._recorder.schedule and self._recorder.completes_late():
+            args[1] = self._stand_ins(args[1])
+        elif is_unnoticed:
+            tensor = args[1][0]
+            if tensor.layout is strided and tensor.nbytes == tensor.untyped_storage().nbytes():
+                self._version = (tensor, internals.version(tensor))
 
     def _stand_ins(self, outputs: Any) -> Any:
         """Return `outputs` with copies of its tensors, whose values are delivered at completion."""
@@ -148,81 +134,57 @@ class Flight:
         if not tensors or any(memory is None for memory in memories):
             return outputs
         copies = {id(tensor): tensor.detach().clone() for tensor in tensors}
-        for tensor in (*tensors, *copies.values()):
-            self._storages.append((tensor, tensor.data_ptr()))
+        self._storages = (*self._storages, *((copy, copy.data_ptr()) for copy in copies.values()))
         pairs = zip(memories, (arguments.memory(copies[id(each)]) for each in tensors), strict=True)
-        self._operation.delivery = [(own, copy) for own, copy in pairs if own and copy]
+        self.delivery = [(own, copy) for own, copy in pairs if own and copy]
         for tensor in tensors:
-            self._guard(tensor)
+            self.guard(tensor)
         self.results = tensors
         return _replaced(outputs, copies)
 
     def begin(self, work: Any, *, is_programs: bool) -> Any:
         """Only the program's own calls have to be completed: torch's may not be."""
-        if not isinstance(work, dist.Work):
+        if not isinstance(work, Work):
             return work
         self.work = work
         handle = CheckedWork(self)
         if is_programs:
             self._handle = weakref.ref(handle)
-            self._operations.add(Operation(handle, self._operation.call, self._operation.comm))
+            if self._address is not None:
+                self._flights.guarded[self._address] = self
+            self._flights.operations.add(Operation(handle, self.call, self.comm))
         return handle
 
-    def wait(self, wait: Callable[[], Any]) -> Any:
-        recorder, call = self._recorder, self._operation.call
+    def wait(self, caller: FrameType | None) -> Any:
+        recorder = self._recorder
         if self._is_over or not recorder.is_on:
-            result = wait()
+            result = self.work.wait()
             self.complete()
             return result
         if recorder.reach:
             recorder.reach(c.LIBRARY_WAIT)
         try:
-            if call.kind == c.COLLECTIVE:
-                result = self._wait_for_all(wait)
-            else:
-                result = wait_for_peer(recorder, call, *self._where(), wait)
+            result = self._wait(caller)
         except Exception as error:
             if not isinstance(error, VERDICTS):
-                recorder.waive(self._operation.comm, c.SEND)
-            if call.kind == c.RECEIVE:
-                self._operation.comm.receives.pop(call.number, None)
+                recorder.waive(self.comm, c.SEND)
+            if self.call.kind == c.RECEIVE:
+                self.comm.receives.pop(self.call.number, None)
             self.hand_over()
             raise
         self.complete()
         if recorder.made_up:
-            recorder.stop_if_made_up(call)
+            recorder.stop_if_made_up(self.call)
         return result
 
-    def _wait_for_all(self, wait: Callable[[], Any]) -> Any:
-        recorder, entry = self._recorder, self.entry
-        is_held = recorder.holds and not self._operation.comm.is_waived
-        if is_held and entry and (entry.is_agreed() or recorder.waits.spin(entry.is_agreed)):
-            recorder.count_instead(self._operation.call)
-        elif is_held:
-            with self._waiting() as waiting:
-                asks = entry.is_undecidable if entry else always
-                recorder.waits.poll(waiting, self._is_ready, None, asks=asks)
-                if not (entry and entry.is_agreed()):  # Made-up data may overtake the verdict.
-                    recorder.catch_up()
-                    waiting.raise_if_interrupted()
-        try:
-            return wait()
-        except RuntimeError as error:
-            with self._waiting() as waiting:
-                await_verdict(recorder, waiting, error)
-            raise
+    def _wait(self, caller: FrameType | None) -> Any:
+        raise NotImplementedError
 
-    def _is_ready(self) -> object:
-        return (self.entry is not None and self.entry.is_agreed()) or self.work.is_completed()
-
-    def _where(self) -> tuple[str, c.Sites]:
+    def _where(self, caller: FrameType | None) -> tuple[str, c.Sites]:
         """What the program waits in: its own `wait`, or else the function of torch's."""
-        if self._handle() is None:
-            return self._operation.call.name, self._operation.call.sites
-        return "wait", places.sites(sys._getframe(3))
-
-    def _waiting(self) -> Waiting:
-        return self._recorder.waits.waiting(*self._where(), (self._operation.call,))
+        if self._handle is None:
+            return self.call.name, self.call.sites
+        return "wait", locate(caller).sites
 
     def note_incomplete(self) -> None:
         if self._recorder.schedule is not None:
@@ -230,7 +192,8 @@ class Flight:
 
     def hand_over(self) -> None:
         """Whatever completes it from now on is not seen."""
-        self._operations.pending.pop(id(self._handle()), None)
+        if self._handle is not None:
+            self._flights.operations.pending.pop(id(self._handle()), None)
         self._flights.has_unseen_writes = True
         self.unguard()
 
@@ -238,22 +201,86 @@ class Flight:
         if self._is_over:
             return
         self._is_over = True
-        if self.earlier:
-            self._flights.complete(self.earlier)
-            self.earlier = []
-        operation = self._operation
-        if (call := operation.call).number in operation.comm.receives and call.kind == c.RECEIVE:
-            source = internals.source_rank(self.work)
-            self._recorder.log(operation.comm.match(call, source, call.tag))
-        self._operations.pending.pop(id(self._handle()), None)
+        self._note_completion()
+        operations = self._flights.operations
+        if self._handle is not None:
+            operations.pending.pop(id(self._handle()), None)
         for tensor, address in self._storages:
             if tensor.data_ptr() != address:
+                self.unguard()
                 return
-        if self._version is not None and internals.version(self._version[0]) != self._version[1]:
-            operation.guards = ()
-            self._operations.note_overwritten(call)
-        self._operations.finish(operation)
-        operation.guards, operation.delivery, self._storages = (), (), []
+        if (seen := self._version) is not None and internals.version(seen[0]) != seen[1]:
+            self.guards = ()
+            operations.note_overwritten(self.call)
+        if self._storages:
+            operations.finish(self)
+            self.unguard()
+            self.delivery = self._storages = ()
+
+    def _note_completion(self) -> None:
+        raise NotImplementedError
+
+
+class MessageFlight(Flight):
+    def protect(self, args: list[Any]) -> None:
+        """Prepare to find misuse of the tensor in `args`, which are the method's."""
+        flights = self._flights
+        if self.call.kind == c.RECEIVE:
+            if self.comm.is_gloo:
+                self.protect_outputs(args, is_unnoticed=True)
+        elif self.comm.is_gloo:
+            self.guard(args[1][0])
+        elif not (flights.operations.pending or flights.has_unseen_writes):
+            self.guard(args[1][0])
+            self._address = _address(args[1][0])
+
+    def _wait(self, caller: FrameType | None) -> Any:
+        name, sites = self._where(caller)
+        return wait_for_peer(self._recorder, self.call, name, sites, self.work.wait)
+
+    def _note_completion(self) -> None:
+        if (call := self.call).number in self.comm.receives:
+            source = internals.source_rank(self.work)
+            self._recorder.log(self.comm.match(call, source, call.tag))
+
+
+class CollectiveFlight(Flight):
+    entry: Entry | None = None
+    earlier: Sequence[Flight] = ()  # Those that this barrier completes.
+
+    def _wait(self, caller: FrameType | None) -> Any:
+        recorder, entry = self._recorder, self.entry
+        if recorder.holds and not self.comm.is_waived:
+            if entry and (entry.is_agreed() or recorder.waits.spin(entry.is_agreed)):
+                recorder.count_instead(self.call)
+            else:
+                self._await_members(caller)
+        try:
+            return self.work.wait()
+        except RuntimeError as error:
+            with self._waiting(caller) as waiting:
+                await_verdict(recorder, waiting, error)
+            raise
+
+    def _await_members(self, caller: FrameType | None) -> None:
+        recorder, entry = self._recorder, self.entry
+        with self._waiting(caller) as waiting:
+            asks = entry.is_undecidable if entry else always
+            recorder.waits.poll(waiting, self._is_ready, None, asks=asks)
+            if not (entry and entry.is_agreed()):  # Made-up data may overtake the verdict.
+                recorder.catch_up()
+                waiting.raise_if_interrupted()
+
+    def _is_ready(self) -> object:
+        return (self.entry is not None and self.entry.is_agreed()) or self.work.is_completed()
+
+    def _waiting(self, caller: FrameType | None) -> Waiting:
+        return self._recorder.waits.waiting(*self._where(caller), (self.call,))
+
+    def _note_completion(self) -> None:
+        if self.earlier:
+            self._flights.complete(self.earlier)
+            self.earlier = ()
 
 
 def _replaced(value: Any, copies: dict[int, Tensor]) -> Any:

@@ -9,13 +9,13 @@ If the others never join, the controller has them make the call up.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from hvdtest._checker.recording.gate import Gate
 from hvdtest._checker.recording.recorder import Recorder
-from hvdtest._checker.torch.groups import Group
+from hvdtest._checker.torch.callers import C10D
+from hvdtest._checker.torch.groups import Group, Method
 from hvdtest._shared import calls as c
 
 __tracebackhide__ = True
@@ -32,37 +32,37 @@ class BlockingCollectives:
     def run(
         self,
         group: Group,
-        pg: Any,
         terms: c.Terms,
         name: str,
         caller: FrameType | None,
-        begin: Callable[[], Any],
-        *,
-        may_be_made_up: bool,
+        method: Method,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
-        """Return the work of `begin` once all members have come to the call."""
-        gate, comm, key = self._gate, group.host, (terms[:5], self._recorder.origin)
-        is_repeat = may_be_made_up and key in group.agreed
+        """Return the work of `method` once all members have come to the call."""
+        gate, comm, key = self._gate, group.host, (name, terms[:5], self._recorder.origin)
+        # A method may have forms of arguments that torch's functions do not use.
+        is_plain = caller is not None and caller.f_code.co_filename == C10D
+        is_repeat = is_plain and key in group.agreed
         while True:
             with group.counting:
-                number, made_up = group.count(), group.made_up
-            entry = gate.post(comm, number, terms)
-            step = (comm, number, terms, name, caller, None, entry)
-            is_early = is_repeat and entry is not None and not entry.is_disputed()
-            if not is_early:
-                gate.await_agreement(*step)
+                number, made_up = group.count_calls() - group.uncounted, group.made_up
+                entry = gate.post(comm, number, terms)
+                if is_repeat and entry is not None and not entry.is_disputed():
+                    work = gate.run(comm, method, args, kwargs)
+                    break
+            gate.await_agreement(comm, number, terms, name, caller, None, entry)
             with group.counting:
                 if group.made_up == made_up:  # Or else that call has taken this position.
-                    work = begin()
-                    break
-        if is_early:
-            try:
-                gate.await_agreement(*step, has_begun=True)
-            except BaseException:
-                self._interrupted.append((work, pg))
-                raise
-        elif may_be_made_up and c.can_be_made_up(terms):
-            self._remember(group, key)
+                    work = gate.run(comm, method, args, kwargs)
+                    if is_plain and not name.endswith("coalesced") and c.can_be_made_up(terms):
+                        self._remember(group, key)
+                    return work
+        try:
+            gate.await_agreement(comm, number, terms, name, caller, None, entry, has_begun=True)
+        except BaseException:
+            self._interrupted.append((work, args[0]))
+            raise
         return work
 
     def _remember(self, group: Group, key: object) -> None:

@@ -14,15 +14,14 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 
-from hvdtest._checker.recording import places
 from hvdtest._checker.recording.board import fingerprint
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._checker.recording.gate import Gate
+from hvdtest._checker.recording.places import locate
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.recording.waits import VERDICTS
 from hvdtest._checker.torch import internals
@@ -31,9 +30,6 @@ from hvdtest._shared import calls as c
 __tracebackhide__ = True
 
 LIBRARY = "torch"
-_C10D = sys.modules[internals.MODULE].__file__
-# Frames between a function of torch.distributed and its caller.
-_DECORATORS = ("torch.distributed.c10d_logger", "typing_extensions", "warnings")
 # With a timeout as short as this, a test may be about the timeout.
 _SHORT_TIMEOUT = 5.0
 # The backends whose groups are made only once all members have come.
@@ -57,7 +53,7 @@ class Group:
     uncounted: int = 0  # What Gloo has counted beside the collectives since the last restart.
     # Held around each call of Gloo, which only starts it, so that the count can be attributed.
     counting: threading.RLock = field(default_factory=threading.RLock)
-    messages: Counter[tuple[str, int]] = field(default_factory=Counter)  # In this test.
+    messages: dict[tuple[str, int], int] = field(default_factory=dict)  # In this test.
     agreed: set[object] = field(default_factory=set)  # Blocking collectives, in this test.
     made_up: int = 0  # Collectives that the listener has begun.
     unfinished: list[Any] = field(default_factory=list)  # Works that nobody will wait for.
@@ -69,6 +65,17 @@ class Group:
         """Of the collectives that Gloo has begun."""
         with self.counting:
             return self.count_calls() - self.uncounted
+
+    def call_uncounted(self, method: Method, args: Any, kwargs: Any) -> Any:
+        """Some versions of Gloo count messages too, which differ from rank to rank."""
+        if not self.is_gloo:
+            return method(*args, **kwargs)
+        with self.counting:
+            before = self.count_calls()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self.uncounted += self.count_calls() - before
 
 
 class Groups:
@@ -98,7 +105,7 @@ class Groups:
             is_known = self._default is not None and recorder.rank in members
         if not is_known or "fake" in backend:
             return create()
-        sites, name = places.sites(sys._getframe().f_back), str(given["group_name"])
+        sites, name = locate(sys._getframe().f_back).sites, str(given["group_name"])
         timeout = given.get("timeout") or dist.default_pg_timeout
         times_out = timeout.total_seconds() <= _SHORT_TIMEOUT
         if self._default and recorder.is_on and not times_out and _BLOCKS.search(backend):
@@ -161,21 +168,6 @@ class Groups:
                 internals.never_compiled(wrapper)
                 setattr(kind, name, wrapper)
 
-    def uncounted(self, method: Method) -> Method:
-        """Some versions of Gloo count messages too, which differ from rank to rank."""
-
-        def run(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if (group := self.known.get(id(pg))) is None or not group.is_gloo:
-                return method(pg, *args, **kwargs)
-            with group.counting:
-                before = group.count_calls()
-                try:
-                    return method(pg, *args, **kwargs)
-                finally:
-                    group.uncounted += group.count_calls() - before
-
-        return run
-
     def _monitor(self, name: str, method: Method) -> Method:
         """It sends messages and waits for them, which is too long to hold the lock."""
 
@@ -205,9 +197,6 @@ class Groups:
             return method(pg, *args, **kwargs)
 
         return checked
-
-    def checked(self, pg: Any, caller: FrameType | None) -> Group | None:
-        return self.known.get(id(pg)) if self._recorder.sees(caller) else None
 
     def counts(self) -> dict[int, int]:
         """Not of a group in a call, which Gloo may count before the log has it."""
@@ -239,15 +228,3 @@ class Groups:
         for group in list(self.known.values()):
             if group.is_gloo and group.host.id in command.comms:
                 group.uncounted = group.count_calls()
-
-
-def entry_point(frame: FrameType | None) -> tuple[str | None, FrameType | None]:
-    """The outermost function of torch.distributed that `frame` is in, and its caller."""
-    name = None
-    while frame is not None:
-        if frame.f_code.co_filename == _C10D:
-            name = frame.f_code.co_name
-        elif frame.f_globals.get("__name__") not in _DECORATORS:
-            break
-        frame = frame.f_back
-    return name, frame

@@ -79,9 +79,8 @@ def never_compiled(function: Callable[..., Any]) -> None:
 
 def graphs_may_wait() -> bool:
     """Whether `wait_tensor` can complete an eager call, with no use of its work."""
-    import torch
-
-    return bool(torch._C._distributed_c10d._allow_inflight_collective_as_graph_input())
+    bindings = sys.modules["torch._C._distributed_c10d"]
+    return bool(bindings._allow_inflight_collective_as_graph_input())
 
 
 def has_dispatch_mode() -> bool:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
-import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import Work
 
-from hvdtest._checker.recording import frames, places
 from hvdtest._checker.recording.board import fingerprint
+from hvdtest._checker.recording.communicator import Communicator
+from hvdtest._checker.recording.places import Place, locate
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._checker.recording.waits import VERDICTS, always
 from hvdtest._checker.torch import arguments
-from hvdtest._checker.torch.flights import Flight, Flights
-from hvdtest._checker.torch.groups import Group, Groups, Method, entry_point
+from hvdtest._checker.torch.callers import read_caller
+from hvdtest._checker.torch.flights import Flights, MessageFlight
+from hvdtest._checker.torch.groups import Group, Groups, Method
 from hvdtest._checker.torch.native_wait import wait_for_peer
 from hvdtest._checker.torch.work import DoneWork
 from hvdtest._errors import InjectedFaultError
@@ -27,105 +31,121 @@ _BLOCKING = ("send", "recv", "send_object_list", "recv_object_list")
 _CHANNELS = 1021
 
 
+class Route:
+    """What is the same each time that one line sends, or receives, data of one shape."""
+
+    def __init__(
+        self,
+        name: str,
+        comm: Communicator,
+        place: Place,
+        peers: tuple[Any, ...],
+        data: c.Data | None,
+        is_strict: bool,
+    ) -> None:
+        caller, is_send = read_caller(place), name == "send"
+        self.kind = c.SEND if is_send else c.RECEIVE
+        self.name, self.sites = caller.function or name, place.sites
+        self.peer = peer = int(peers[0]) if peers else c.ANY
+        if peers and not 0 <= peer < comm.size:
+            raise ValueError(peer)
+        op = c.UNBUFFERED if is_send and is_strict and not comm.is_gloo else None
+        self.content = (*((data, None) if is_send else (None, data)), "", op, False, False)
+        self.blocks = caller.function in _BLOCKING and bool(peers)
+        self.is_programs = caller.is_users and caller.function not in _BLOCKING
+        self.stream = hash((comm.id, (comm.rank, peer) if is_send else (peer, comm.rank)))
+        kind, size = data or (None, 0)
+        self.signature = hash((fingerprint(kind), size))
+
+
+_route = functools.lru_cache(1024)(Route)
+
+
 class Messages:
     def __init__(self, recorder: Recorder, groups: Groups, flights: Flights) -> None:
         self._recorder, self._groups, self._flights = recorder, groups, flights
         self._done = DoneWork()
 
     def wrap(self, name: str, method: Method) -> Method:
-        kind = c.SEND if name == "send" else c.RECEIVE
-        recorder, method = self._recorder, self._groups.uncounted(method)
+        recorder, groups = self._recorder, self._groups.known
 
-        def checked(pg: Any, /, *args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe().f_back
-            if (group := self._groups.checked(pg, caller)) is None:
-                return method(pg, *args, **kwargs)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if (group := groups.get(id(args[0]))) is None:
+                return method(*args, **kwargs)
+            if not recorder.sees(caller := sys._getframe().f_back):
+                return group.call_uncounted(method, args, kwargs)
             try:
-                (tensor,), *peers, tag = args
-                peer, data = int(peers[0]) if peers else c.ANY, arguments.data(tensor)
-                is_known = not kwargs and tag >= 0 and (not peers or 0 <= peer < group.host.size)
-            except (TypeError, ValueError):
+                (tensor,), tag = args[1], args[-1]
+                data, place = arguments.data(tensor), locate(caller)
+                route = _route(name, group.host, place, args[2:-1], data, recorder.is_strict)
+                is_known = not kwargs and tag >= 0
+            except (TypeError, ValueError, IndexError):
                 is_known = False
-            if not is_known or not tensor.is_cpu:  # NCCL has no tags, and launches in batches.
+            if not (is_known and tensor.is_cpu):  # NCCL has no tags, and launches in batches.
                 if not is_known:
                     recorder.waive(group.host, c.SEND)
-                return method(pg, *args, **kwargs)
-            function, user = entry_point(caller)
-            is_unbuffered = kind == c.SEND and recorder.is_strict and not group.is_gloo
-            sent, received = (data, None) if kind == c.SEND else (None, data)
-            call = c.make_call(
-                (
-                    *(kind, group.host.id, next(recorder.numbers), function or name),
-                    *(places.sites(user), recorder.origin, peer, int(tag), sent, received),
-                    *("", c.UNBUFFERED if is_unbuffered else None, False, False),
-                )
-            )
-            self._announce(group, call, listed := [pg, *args])
-            if function in _BLOCKING and peers:
-                return self._run(group, call, method, listed)
-            is_programs = frames.owner(user) is frames.USER and function not in _BLOCKING
-            return self._start(group, call, is_programs, method, listed)
+                return group.call_uncounted(method, args, kwargs)
+            call = self._announce(group, route, int(tag), tensor)
+            try:
+                if not route.blocks:
+                    return self._start(group, route, call, method, list(args))
+                if not isinstance(work := group.call_uncounted(method, args, kwargs), Work):
+                    return work
+                if recorder.reach:
+                    recorder.reach(c.LIBRARY_WAIT)
+                wait_for_peer(recorder, call, route.name, route.sites, work.wait)
+            except Exception as error:
+                self._note_error(group.host, call, error)
+                raise
+            return self._done
 
         return checked
 
-    def _announce(self, group: Group, call: c.Call, args: list[Any]) -> None:
-        recorder, comm, is_send = self._recorder, group.host, call.kind == c.SEND
+    def _announce(self, group: Group, route: Route, tag: int, tensor: Tensor) -> c.Call:
+        recorder, comm, kind, peer = self._recorder, group.host, route.kind, route.peer
+        origin, number = recorder.origin, next(recorder.numbers)
+        where = (kind, comm.id, number, route.name, route.sites, origin, peer, tag)
+        call = c.make_call(where + route.content)
         if recorder.reach:
-            recorder.step(None, blocks=False, takes_turn=is_send)
-        if call.peer == c.ANY:
-            comm.receives[call.number] = call
+            recorder.step(None, blocks=False, takes_turn=kind == c.SEND)
+        if peer == c.ANY:
+            comm.receives[number] = call
         else:
-            wildcards = list(comm.receives.values()) if comm.receives and not is_send else ()
-            if wildcards and any(each.tag == call.tag for each in wildcards):
-                recorder.waive(comm, c.SEND)  # The wildcard may take this one's message.
+            if comm.receives and kind == c.RECEIVE:
+                self._waive_if_contested(comm, tag)
             recorder.log(call)
-            self._compare(group, call)
-        if not is_send:
-            self._flights.note_use(args)
-
-    def _run(self, group: Group, call: c.Call, method: Method, args: list[Any]) -> Any:
-        """For a blocking function with a known peer, which needs no flight."""
-        recorder = self._recorder
-        try:
-            if not isinstance(work := method(*args), dist.Work):
-                return work
-            if recorder.reach:
-                recorder.reach(c.LIBRARY_WAIT)
-            wait_for_peer(recorder, call, call.name, call.sites, work.wait)
-        except Exception as error:
-            if not isinstance(error, (*VERDICTS, InjectedFaultError)):
-                recorder.waive(group.host, c.SEND)
-            self._flights.has_unseen_writes = True
-            raise
-        return self._done
+            # Gloo aborts the process if a message is too long, so the later end looks first.
+            if (board := recorder.board) is not None:
+                stream = hash((route.stream, tag, origin.test))
+                channel = (kind, stream % _CHANNELS)
+                group.messages[channel] = position = group.messages.get(channel, 0) + 1
+                if board.differs(stream, position, route.signature, comm.members[peer]):
+                    self._hold(call)
+        if self._flights.guarded and kind == c.RECEIVE:
+            self._flights.note_use(tensor)
+        return call
 
     def _start(
-        self, group: Group, call: c.Call, is_programs: bool, method: Method, args: list[Any]
+        self, group: Group, route: Route, call: c.Call, method: Method, args: list[Any]
     ) -> Any:
-        recorder, comm, is_send = self._recorder, group.host, call.kind == c.SEND
-        flight = Flight(recorder, self._flights, comm, call, is_on_gloo=group.is_gloo)
-        if is_programs:
-            flight.protect(args[1][0] if is_send else None, args, not is_send)
-        try:
-            work = method(*args)
-        except Exception:
-            comm.receives.pop(call.number, None)
-            recorder.waive(comm, c.SEND)
-            raise
-        return flight.begin(work, is_programs=is_programs)
+        flight = MessageFlight(self._recorder, self._flights, group.host, call)
+        if route.is_programs:
+            flight.protect(args)
+        return flight.begin(group.call_uncounted(method, args, {}), is_programs=route.is_programs)
 
-    def _compare(self, group: Group, call: c.Call) -> None:
-        """Gloo aborts the process if a message is too long, so the later end looks at the other."""
-        if (board := self._recorder.board) is None:
-            return
-        comm = group.host
-        ends = (comm.rank, call.peer) if call.kind == c.SEND else (call.peer, comm.rank)
-        stream = hash((comm.id, ends, call.tag, call.origin.test))
-        group.messages[key := (call.kind, stream % _CHANNELS)] += 1
-        kind, size = call.sent or call.received or (None, 0)
-        pick = comm.pick_one[call.peer]
-        entry = board.post(stream, group.messages[key], hash((fingerprint(kind), size)), pick)
-        if self._recorder.holds and entry.is_disputed():
+    def _waive_if_contested(self, comm: Communicator, tag: int) -> None:
+        """A wildcard receive may take this one's message."""
+        if any(each.tag == tag for each in list(comm.receives.values())):
+            self._recorder.waive(comm, c.SEND)
+
+    def _hold(self, call: c.Call) -> None:
+        if self._recorder.holds:
             waits = self._recorder.waits
             with waits.waiting(call.name, call.sites, (call,), is_held=True) as waiting:
                 waits.poll(waiting, bool, None, asks=always)
+
+    def _note_error(self, comm: Communicator, call: c.Call, error: Exception) -> None:
+        comm.receives.pop(call.number, None)
+        if not isinstance(error, (*VERDICTS, InjectedFaultError)):
+            self._recorder.waive(comm, c.SEND)
+        self._flights.has_unseen_writes = True

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 import torch.distributed as dist
@@ -18,7 +20,7 @@ class Flight(Protocol):
     work: Any
     results: list[Any] | None  # The program's tensors, if the library writes copies of them.
 
-    def wait(self, wait: Callable[[], Any]) -> Any: ...
+    def wait(self, caller: FrameType | None) -> Any: ...
     def note_incomplete(self) -> None: ...
     def complete(self) -> None: ...
     def hand_over(self) -> None: ...
@@ -37,12 +39,12 @@ class CheckedWork(dist.Work):
         self.flight, self._work = flight, flight.work
 
     def wait(self, *args: Any, **kwargs: Any) -> Any:
-        if any(args) or any(kwargs.values()):  # It ends by itself, at its timeout.
+        if (args or kwargs) and any((*args, *kwargs.values())):  # It ends at its timeout.
             try:
                 return self._work.wait(*args, **kwargs)
             finally:
                 self.flight.complete() if self._work.is_completed() else self.flight.hand_over()
-        return self.flight.wait(self._work.wait)
+        return self.flight.wait(sys._getframe().f_back)
 
     def synchronize(self) -> None:
         self._work.synchronize()
