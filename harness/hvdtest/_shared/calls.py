@@ -23,6 +23,8 @@ WIDE_FIXTURE: Final = "wide fixture"
 VARYING: Final = "*"
 # The op of a send that strict checks keep the library from buffering.
 UNBUFFERED: Final = "unbuffered"
+# The op of a receive by a matching probe, whose datatype comes later.
+PROBED: Final = "probed"
 COMM_WORLD: Final = 0  # Its id.
 WORLD_COMM: Final = "world.comm"  # The name of the `world` fixture's communicator.
 # What seeds and faults are told of.
@@ -136,7 +138,14 @@ class Overwritten:
     test: int
 
 
-Event = Call | Declared | Freed | Waived | Abandoned | Overwritten
+@dataclass(frozen=True)
+class Typed:
+    """A probed message's receive, in the place of the probe with its number."""
+
+    call: Call
+
+
+Event = Call | Declared | Freed | Waived | Abandoned | Overwritten | Typed
 
 
 def pack(events: list[Event]) -> list[Any]:

@@ -56,6 +56,14 @@ class Channels:
             if not queue:
                 del self._queues[envelope]
 
+    def replace(self, rank: int, call: Call) -> None:
+        """Put it in the place of the unpaired call with its number, if that is there."""
+        queue = self._queues.get(_envelope(rank, call), deque())
+        for back, each in enumerate(reversed(queue), 1):
+            if (each.number, each.kind) == (call.number, call.kind):
+                queue[-back] = call
+                return
+
     def put_in_place(self, rank: int, send: Call, test: int) -> bool:
         """If `test` has left a message with this envelope, let `send` stand for that one."""
         queue = self._queues.get(_envelope(rank, send), deque())

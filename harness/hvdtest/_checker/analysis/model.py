@@ -96,6 +96,7 @@ class Model:
         self.crossings: list[Crossing] = []
         self.receives: dict[int, tuple[Call, ...]] = {}  # Each rank's posted ones.
         self.has_compiled_callers = False
+        self._probed: dict[tuple[int, int], Call] = {}  # Sends, by their probe's rank and number.
         self.needs_restart = self.was_interrupted = False
 
     def read(self, rank: int, message: c.Calls) -> None:
@@ -111,7 +112,7 @@ class Model:
                     comm.order.add(rank, event)
                     touched.add(comm)
             elif other := comm.channels.add(comm.places[rank], event):
-                self._compare(comm, rank, event, other)
+                self._compare(comm, event, other)
         for identity, count in message.agreed.items():
             if (comm := self.comms.get(identity)) and comm.epoch <= message.epoch:
                 comm.order.note_agreed(rank, count)
@@ -143,11 +144,23 @@ class Model:
                 self.waive([comm], kind)
             case c.Abandoned(call) | c.Overwritten(call):
                 self._note(Misuse(self.comms.get(call.comm), rank, event))
+            case c.Typed(call) if comm := self.comms.get(call.comm):
+                if send := self._probed.pop((rank, call.number), None):
+                    self._compare_data(comm, send, call)
+                else:
+                    comm.channels.replace(comm.places[rank], call)
 
-    def _compare(self, comm: Comm, rank: int, call: Call, other: Call) -> None:
+    def _compare(self, comm: Comm, call: Call, other: Call) -> None:
         send, receive = (call, other) if call.kind == c.SEND else (other, call)
         if send.origin.test != receive.origin.test and len(self.crossings) < _MOST_NOTED:
             self.crossings.append(Crossing(comm, send, receive))
+        if receive.op == c.PROBED:
+            self._probed[comm.members[send.peer], receive.number] = send
+            if len(self._probed) > _MOST_NOTED:
+                del self._probed[next(iter(self._probed))]
+        self._compare_data(comm, send, receive)
+
+    def _compare_data(self, comm: Comm, send: Call, receive: Call) -> None:
         if send.sent != receive.received and (
             difference := messages.difference(send, receive, allows_shorter=comm.is_mpi)
         ):

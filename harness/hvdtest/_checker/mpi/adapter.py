@@ -8,6 +8,7 @@ from hvdtest._checker.mpi.buffers import Buffers, datatype_of
 from hvdtest._checker.mpi.collectives import Collectives
 from hvdtest._checker.mpi.communicators import LIBRARY, Comm, Communicators
 from hvdtest._checker.mpi.messages import Messages
+from hvdtest._checker.mpi.probes import Probes
 from hvdtest._checker.mpi.requests import Request, Requests, Status
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
@@ -28,7 +29,9 @@ class Adapter:
         self._requests = Requests(recorder, buffers)
         self._requests.install()
         Collectives(recorder, self._comms, buffers, self._requests).install()
-        Messages(recorder, self._comms, buffers, self._requests).install()
+        messages = Messages(recorder, self._comms, buffers, self._requests)
+        messages.install()
+        Probes(recorder, self._comms, buffers, messages).install()
         recorder.libraries[LIBRARY] = self
 
     def refresh(self) -> None:

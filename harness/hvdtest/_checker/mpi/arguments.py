@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from operator import index
 from typing import Any
 
 from mpi4py import MPI
 
 from hvdtest._checker.mpi.buffers import Buffers
+from hvdtest._checker.mpi.communicators import Edges
 from hvdtest._checker.recording.communicator import Communicator
 from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Terms
 
 _OPS: tuple[str, ...] = ("SUM", "PROD", "MAX", "MIN", "MAXLOC", "MINLOC")
 _OPS += ("LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR")
+
+# What each of so many blocks of a buffer holds.
+_Parts = Callable[[Any, int], c.Data | None]
 
 
 def _is_in_place(spec: Any) -> bool:
@@ -31,14 +35,26 @@ def _own(data: c.Data | None, rank: int) -> c.Data | None:
     return data if data is None or isinstance(data[1], int) else (data[0], data[1][rank])
 
 
+def _by_member(comm: Communicator, ends: Sequence[int], parts: _Parts, spec: Any) -> c.Data | None:
+    """A member may be at the end of several edges, and an edge may end in `PROC_NULL`."""
+    if (data := parts(spec, len(ends)) if ends else (None, 0)) is None:
+        return None
+    (name, sizes), totals = data, [0] * comm.size
+    for edge, member in enumerate(ends):
+        if member >= 0:
+            totals[member] += sizes if isinstance(sizes, int) else sizes[edge]
+    return name, tuple(totals)
+
+
 class Arguments:
     """A method for each list of arguments. They raise for what mpi4py will refuse.
 
     `name` is that of the operation.
     """
 
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self, buffers: Buffers, edges: Callable[[int], Edges]) -> None:
         self._data, self._vector = buffers.data, buffers.vector
+        self._typed_vector, self._edges = buffers.typed_vector, edges
         self._ops = {getattr(MPI, name).handle: name for name in _OPS}
 
     def by_name(self) -> dict[str, Callable[..., Terms]]:
@@ -50,7 +66,8 @@ class Arguments:
             "Reduce_scatter_block": self.reduce_scatter_block,
             "Reduce_scatter": self.reduce_scatter,
             **dict.fromkeys(("Allreduce", "Scan", "Exscan"), self.allreduce),
-            **dict.fromkeys(("Alltoallw", "Neighbor_alltoallw"), self.unknown),
+            "Alltoallw": self.alltoall(self._typed_vector),
+            "Neighbor_alltoallw": self.neighbours(self._typed_vector, self._typed_vector),
         }
         for v, parts in (("", data), ("v", vector)):
             buffers |= {
@@ -58,8 +75,8 @@ class Arguments:
                 f"Scatter{v}": self.scatter(parts),
                 f"Allgather{v}": self.allgather(parts),
                 f"Alltoall{v}": self.alltoall(parts),
-                f"Neighbor_allgather{v}": self.unknown,
-                f"Neighbor_alltoall{v}": self.unknown,
+                f"Neighbor_allgather{v}": self.neighbours(lambda spec, _: data(spec), parts),
+                f"Neighbor_alltoall{v}": self.neighbours(parts, parts),
             }
         plain = ("barrier", "allgather", "neighbor_allgather", "neighbor_alltoall")
         named = buffers | {f"I{name.lower()}": terms for name, terms in buffers.items()}
@@ -140,7 +157,7 @@ class Arguments:
         sent = self._vector([recvbuf, list(recvcounts)], comm.size) if is_bare else None
         return Terms(name, c.ANY, self._op(op), sent, _own(sent, comm.rank))
 
-    def gather(self, parts: Callable[[Any, int], c.Data | None]) -> Callable[..., Terms]:
+    def gather(self, parts: _Parts) -> Callable[..., Terms]:
         to_all = self.allgather(parts)
 
         def terms(
@@ -157,7 +174,7 @@ class Arguments:
 
         return terms
 
-    def scatter(self, parts: Callable[[Any, int], c.Data | None]) -> Callable[..., Terms]:
+    def scatter(self, parts: _Parts) -> Callable[..., Terms]:
         def terms(
             name: str,
             comm: Communicator,
@@ -174,7 +191,7 @@ class Arguments:
 
         return terms
 
-    def allgather(self, parts: Callable[[Any, int], c.Data | None]) -> Callable[..., Terms]:
+    def allgather(self, parts: _Parts) -> Callable[..., Terms]:
         def terms(
             name: str, comm: Communicator, sendbuf: Any, recvbuf: Any, info: Any = None
         ) -> Terms:
@@ -186,7 +203,7 @@ class Arguments:
 
         return terms
 
-    def alltoall(self, parts: Callable[[Any, int], c.Data | None]) -> Callable[..., Terms]:
+    def alltoall(self, parts: _Parts) -> Callable[..., Terms]:
         def terms(
             name: str, comm: Communicator, sendbuf: Any, recvbuf: Any, info: Any = None
         ) -> Terms:
@@ -195,6 +212,16 @@ class Arguments:
             sent = received if source is None else parts(source, comm.size)
             whole = (source, recvbuf) if parts == self._data else ()
             return Terms(name, c.ANY, None, sent, received, *whole)
+
+        return terms
+
+    def neighbours(self, sends: _Parts, receives: _Parts) -> Callable[..., Terms]:
+        def terms(
+            name: str, comm: Communicator, sendbuf: Any, recvbuf: Any, info: Any = None
+        ) -> Terms:
+            sources, destinations = self._edges(comm.id)
+            sent = _by_member(comm, destinations, sends, sendbuf)
+            return Terms(name, c.ANY, None, sent, _by_member(comm, sources, receives, recvbuf))
 
         return terms
 

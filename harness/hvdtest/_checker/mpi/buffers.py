@@ -71,6 +71,19 @@ class Buffers:
             raise ValueError(counts)
         return name, tuple(_natural(count) * size for count in counts)
 
+    def typed_vector(self, spec: Any, blocks: int) -> Data | None:
+        """Of each block, for the calls whose names end in w."""
+        _, *layout, datatypes = spec
+        counts = [1] * blocks if not layout else layout[0] if len(layout) == 2 else layout[0][0]
+        if not (hasattr(datatypes, "__len__") and hasattr(counts, "__len__")):
+            return None
+        if not len(counts) == len(datatypes) == blocks:
+            raise ValueError(counts)
+        parts = list(zip(datatypes, counts, strict=True))
+        names = {self._of_datatype(each) for each, count in parts if count and each.size}
+        sizes = tuple(_natural(count) and _natural(count) * each.size for each, count in parts)
+        return names.pop() if len(names) == 1 else None, sizes
+
     def memory(self, spec: Any, blocks: int = 1) -> memoryview | None:
         """The bytes that a call reads, if it reads them all."""
         buffer, count, offset, datatype = (spec, None, None, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from operator import index
 from types import FrameType
@@ -31,6 +32,7 @@ _CREATORS = (
     *("Dup", "Clone", "Dup_with_info", "Idup", "Idup_with_info", "Create", "Split", "Split_type"),
     *("Create_cart", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent", "Sub"),
 )
+_VARYING = re.compile("(v|w|[Rr]educe_scatter)(_init)?$|eighbor")
 # Methods that make the same call of MPI.
 _SAME = {"barrier": "Barrier", "Clone": "Dup", "Dup_with_info": "Dup", "Idup_with_info": "Idup"}
 
@@ -41,7 +43,7 @@ class Collectives:
     ) -> None:
         self._recorder, self._comms, self._buffers = recorder, comms, buffers
         self._requests, self._gate = requests, Gate(recorder)
-        self._terms = Arguments(buffers).by_name()
+        self._terms = Arguments(buffers, comms.edges).by_name()
 
     def install(self) -> None:
         patch(_CLASSES, self._terms, self._collective)
@@ -55,7 +57,7 @@ class Collectives:
         is_persistent = name.endswith("_init")
         blocks = not (is_persistent or name.startswith("I"))
         operation = _SAME.get(name, name)
-        if name.lower().removesuffix("_init").endswith(("v", "reduce_scatter")):
+        if _VARYING.search(name):
             operation += c.VARYING
 
         def checked(self_: Any, /, *args: Any, **kwargs: Any) -> Any:

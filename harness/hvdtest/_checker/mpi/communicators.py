@@ -26,6 +26,13 @@ Comm = unpatched(MPI.Intracomm)
 # Taken before a test can put a mock in their place.
 _WORLD, _SELF = MPI.COMM_WORLD, MPI.COMM_SELF
 _RARE_TAG = 32766
+_TOPOLOGIES: dict[int, type[MPI.Topocomm]] = {
+    MPI.CART: MPI.Cartcomm,
+    MPI.GRAPH: MPI.Graphcomm,
+    MPI.DIST_GRAPH: MPI.Distgraphcomm,
+}
+
+Edges = tuple[list[int], list[int]]  # A rank's sources and destinations.
 
 
 class Communicators:
@@ -79,6 +86,10 @@ class Communicators:
         alias = self.objects[known.id] = MPI.Intracomm(comm)
         self.progress[known.id] = functools.partial(Comm.Iprobe, alias, known.rank, _RARE_TAG)
         Comm.Set_attr(comm, self._keyval, mark)
+
+    def edges(self, identity: int) -> Edges:
+        comm = self.objects[identity]
+        return _TOPOLOGIES[comm.topology](comm).inoutedges
 
     def note_attribute(self, comm: Any) -> None:
         if self.find(comm):

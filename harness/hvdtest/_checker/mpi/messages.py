@@ -49,14 +49,11 @@ class Messages:
         patch(comm, ["Recv", "recv"], self._receiver)
         patch(comm, ["Irecv", "irecv", "Recv_init"], self._poster)
         patch(comm, _EXCHANGES, self._exchanger)
-        probes = ["Probe", "probe", "Iprobe", "iprobe"]
-        patch(comm, [*probes, "Mprobe", "mprobe", "Improbe", "improbe"], self._prober)
-        patch([MPI.Message], probes, self._message_prober)
         patch(
             comm, ["Isendrecv", "Isendrecv_replace", "Psend_init", "Precv_init"], self._unfollowed
         )
 
-    def _call(
+    def describe(
         self,
         kind: str,
         comm: Communicator | None,
@@ -89,7 +86,7 @@ class Messages:
             self._recorder.waive(comm, c.SEND)
         return result
 
-    def _step(self, comm: Communicator, *, blocks: bool, sends: bool) -> None:
+    def step(self, comm: Communicator, *, blocks: bool, sends: bool) -> None:
         self._recorder.step(self._comms.progress[comm.id], blocks=blocks, takes_turn=sends)
 
     # Sending.
@@ -102,14 +99,14 @@ class Messages:
         def send(self_: Any, content: Any, dest: Any, tag: Any) -> Any:
             caller = sys._getframe(1).f_back
             comm = self._comms.checked(self_, caller)
-            call = self._call(c.SEND, comm, name, caller, (dest, tag), content)
+            call = self.describe(c.SEND, comm, name, caller, (dest, tag), content)
             if comm is None or call is None:
                 result = method(self_, content, dest, tag)
                 if is_persistent and recorder.is_on:
                     requests.define(result, None)
                 return self._unseen(comm, dest, result)
             if recorder.reach and not is_persistent:
-                self._step(comm, blocks=blocks, sends=True)
+                self.step(comm, blocks=blocks, sends=True)
             call, request = self._start(start_name, self_, call, content)
             if is_persistent:
                 progress = self._comms.progress[comm.id]
@@ -149,15 +146,15 @@ class Messages:
         def receive(self_: Any, buf: Any, source: Any, tag: Any, status: Any) -> Any:
             caller = sys._getframe(1).f_back
             comm = self._comms.checked(self_, caller)
-            call = self._call(c.RECEIVE, comm, name, caller, (source, tag), buf)
+            call = self.describe(c.RECEIVE, comm, name, caller, (source, tag), buf)
             if comm is None or call is None:
                 return self._unseen(comm, source, method(self_, buf, source, tag, status))
             if self._recorder.reach:
-                self._step(comm, blocks=True, sends=False)
+                self.step(comm, blocks=True, sends=False)
             if not Comm.Iprobe(self_, source, tag):
                 if name == "Recv":
                     _try_receive(self_, buf, source, tag)
-                self._await(self_, call, source, tag)
+                self.await_message(self_, call, source, tag)
             return self._take(
                 comm, call, status, functools.partial(method, self_, buf, source, tag)
             )
@@ -184,7 +181,7 @@ class Messages:
 
         return of_object if name.islower() else of_buffer
 
-    def _await(self, comm: Any, call: c.Call, source: int, tag: int) -> None:
+    def await_message(self, comm: Any, call: c.Call, source: int, tag: int) -> None:
         if not Comm.Iprobe(comm, source, tag):
             probe = functools.partial(Comm.Iprobe, comm, source, tag)
             self._recorder.waits.wait(call.name, probe, lambda: (call,))
@@ -210,7 +207,7 @@ class Messages:
         def post(self_: Any, buf: Any, source: Any, tag: Any) -> Any:
             caller = sys._getframe(1).f_back
             comm = self._comms.checked(self_, caller)
-            call = self._call(c.RECEIVE, comm, name, caller, (source, tag), buf)
+            call = self.describe(c.RECEIVE, comm, name, caller, (source, tag), buf)
             if comm is None or call is None or is_persistent:
                 request = method(self_, buf, source, tag)
                 if is_persistent and self._recorder.is_on:
@@ -224,7 +221,7 @@ class Messages:
                 return request if call else self._unseen(comm, source, request)
             late = None
             if self._recorder.reach:
-                self._step(comm, blocks=False, sends=False)
+                self.step(comm, blocks=False, sends=False)
                 late = None if name.islower() else requests.deliver_late(buf)
             request = method(self_, late[0] if late else buf, source, tag)
             comm.receives[call.number] = call
@@ -256,12 +253,12 @@ class Messages:
                     _try_receive(self_, buf, source, tag)
             except Exception:
                 content = dest = sendtag = buf = source = tag = status = None
-            sending = self._call(c.SEND, comm, name, caller, (dest, sendtag), content)
-            receiving = self._call(c.RECEIVE, comm, name, caller, (source, tag), buf)
+            sending = self.describe(c.SEND, comm, name, caller, (dest, sendtag), content)
+            receiving = self.describe(c.RECEIVE, comm, name, caller, (source, tag), buf)
             if not ((sending or dest == PROC_NULL) and (receiving or source == PROC_NULL)):
                 return self._unseen(comm, None, method(self_, *args, **kwargs))
             if self._recorder.reach:
-                self._step(comm, blocks=True, sends=True)
+                self.step(comm, blocks=True, sends=True)
             if sending:
                 start = "isend" if name.islower() else "Isend"
                 sending, request = self._start(start, self_, sending, content)
@@ -269,7 +266,7 @@ class Messages:
             take = functools.partial(receive, self_, buf, source, tag)
             try:
                 if receiving:
-                    self._await(self_, receiving, source, tag)
+                    self.await_message(self_, receiving, source, tag)
                 result = self._take(comm, receiving, status, take) if receiving else take(status)
             except BaseException:
                 if sending:
@@ -280,59 +277,6 @@ class Messages:
             return result
 
         return checked
-
-    # Probing.
-
-    def _prober(self, name: str, method: Method) -> Method:
-        def checked(
-            self_: Any, /, source: Any = ANY_SOURCE, tag: Any = ANY_TAG, status: Any = None
-        ) -> Any:
-            probe = functools.partial(method, self_, source, tag)
-            return self._probe(name, "mprobe" in name.lower(), self_, (source, tag), status, probe)
-
-        return checked
-
-    def _message_prober(self, name: str, method: Method) -> Method:
-        def checked(
-            cls: type,
-            /,
-            comm: Any,
-            source: Any = ANY_SOURCE,
-            tag: Any = ANY_TAG,
-            status: Any = None,
-        ) -> Any:
-            probe = functools.partial(method, cls, comm, source, tag)
-            return self._probe(name, True, comm, (source, tag), status, probe)
-
-        return checked
-
-    def _probe(
-        self,
-        name: str,
-        takes: bool,
-        self_: Any,
-        envelope: tuple[Any, Any],
-        status: Any,
-        probe: Callable[[Any], Any],
-    ) -> Any:
-        """One that `takes` its message out of matching counts as a receive of any type."""
-        recorder, caller, blocks = self._recorder, sys._getframe(1).f_back, name[0] not in "Ii"
-        is_needed = blocks or takes or recorder.schedule is not None
-        comm = self._comms.checked(self_, caller) if is_needed else None
-        call = self._call(c.RECEIVE, comm, name, caller, envelope, None)
-        if comm is None or call is None:
-            return probe(status)
-        call = call._replace(received=None)
-        if blocks:
-            if recorder.reach:
-                self._step(comm, blocks=True, sends=False)
-            self._await(self_, call, *envelope)
-        result = probe(status := Status() if status is None else status)
-        if not result and recorder.schedule is not None:
-            recorder.schedule.note_blocked()
-        if result and takes:
-            recorder.log(comm.match(call, status.source, status.tag))
-        return result
 
     def _unfollowed(self, name: str, method: Method) -> Method:
         """Partitioned requests match only each other, and Isendrecv's status is not reliable."""
