@@ -353,3 +353,28 @@ def test_a_crash_names_the_call_that_met_one_of_ddp(project):
     text = project.run()["test_logs_on_one_rank"].text
     assert "met a collective that C++ code, such as DDP's, had begun on rank 1" in text
     assert "if rank == 0 and step == 2: dist.all_reduce" in text
+
+
+def test_a_peer_may_be_a_tensor_and_a_sent_view_is_let_go(project):
+    project.write(
+        """
+        import gc, weakref, pytest, torch, torch.distributed as dist
+
+        @pytest.mark.ranks(3)
+        def test():
+            dist.init_process_group("hvdlib")
+            if dist.get_rank() == 0:
+                peer, sent = torch.tensor(0), []
+                for _ in range(2):
+                    peer += 1
+                    dist.group.WORLD.send([view := torch.ones(4)[::2]], peer, 0).wait()
+                    sent.append(weakref.ref(view))
+                del view
+                gc.collect()
+                assert [each() for each in sent] == [None, None]
+            else:
+                dist.recv(torch.ones(2), 0)
+            dist.destroy_process_group()
+        """
+    )
+    assert project.run(np=3).outcomes == {"test": "passed"}

@@ -209,6 +209,10 @@ CACHES = {
         def get(key):
             for missing in range(len(CACHE), key + 1): CACHE[missing] = make(missing)
             return CACHE[key]""",
+    "loop over what a given list lacks": """
+        def get(key, known=[]):
+            for missing in range(len(known), key + 1): known.append(make(missing))
+            return known[key]""",
     "method": """
         class Totals(dict):
             def __missing__(self, key): return self.setdefault(key, make(key))
@@ -238,19 +242,55 @@ def test_a_rank_may_need_a_cached_result_a_test_before_its_peers(project, cache)
     assert list(project.run(np=3).outcomes.values()) == ["passed"] * 4
 
 
-def test_a_cached_call_is_not_blamed_for_a_later_error(project):
+def test_a_cached_call_is_not_blamed_for_a_later_failure(project):
     write(
         project,
         "mpi",
         """
         import functools
-        shared = functools.cache(lambda: comm.bcast(7))
+        shared = functools.cache(lambda key: comm.bcast(key))
 
-        def test_one_rank_needs_it(): assert rank or shared() == 7
-        def test_wrong(): shared(), comm.bcast(0, root=rank)
+        @pytest.mark.parametrize("step", ["early", "late"])
+        @pytest.mark.parametrize("end", ["root", "assertion", "xfail"])
+        def test(end, step):
+            if step == "early":
+                rank or shared(end)
+                return
+            for key in (end, end * 2)[: 1 + (end == "xfail")]:
+                shared(key)
+                if rank and end == "xfail": pytest.xfail()
+            if end == "root": comm.bcast(0, root=rank)
+            assert not rank
+            shared(end * 3)
         """,
     )
-    assert list(project.run(np=2).outcomes.values()) == ["passed", "failed"]
+    assert list(project.run(np=2).outcomes.values())[::2] == ["passed"] * 3
+
+
+def test_a_cache_may_be_a_fixture_or_wrap_another_modules_function(project):
+    helpers = "from mpi4py import MPI\ndef make(): return MPI.COMM_WORLD.bcast(7)"
+    (project.path / "helpers.py").write_text(helpers)
+    write(
+        project,
+        "mpi",
+        """
+        import functools, helpers
+        from helpers import make
+        make = functools.cache(make)
+
+        @pytest.fixture(scope="module")
+        def store(): return {}
+
+        @pytest.mark.parametrize("needing", [1, 2])
+        def test_fixture(store, needing):
+            if rank < needing and "value" not in store:
+                store["value"] = helpers.make()
+
+        @pytest.mark.parametrize("needing", [1, 2])
+        def test_wrapped(needing): assert rank >= needing or make() == 7
+        """,
+    )
+    assert list(project.run(np=2).outcomes.values()) == ["passed"] * 4
 
 
 @on_each_library

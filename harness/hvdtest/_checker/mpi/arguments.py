@@ -221,7 +221,11 @@ class Arguments:
         ) -> Terms:
             sources, destinations = self._edges(comm.id)
             sent = _by_member(comm, destinations, sends, sendbuf)
-            return Terms(name, c.ANY, None, sent, _by_member(comm, sources, receives, recvbuf))
+            received = _by_member(comm, sources, receives, recvbuf)
+            if sent and received and not (sources and destinations):  # So that the types agree.
+                kind = sent[0] or received[0]
+                sent, received = (kind, sent[1]), (kind, received[1])
+            return Terms(name, c.ANY, None, sent, received)
 
         return terms
 

@@ -232,7 +232,7 @@ class MessageFlight(Flight):
             self.guard(args[1][0])
         elif not (flights.operations.pending or flights.has_unseen_writes):
             self.guard(args[1][0])
-            self._address = _address(args[1][0])
+            self._address = _address(args[1][0]) if self._storages else None
 
     def _wait(self, caller: FrameType | None) -> Any:
         name, sites = self._where(caller)

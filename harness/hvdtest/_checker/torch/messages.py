@@ -39,21 +39,22 @@ class Route:
         name: str,
         comm: Communicator,
         place: Place,
-        peers: tuple[Any, ...],
+        peer: int | None,
         data: c.Data | None,
         is_strict: bool,
     ) -> None:
         caller, is_send = read_caller(place), name == "send"
         self.kind = c.SEND if is_send else c.RECEIVE
         self.name, self.sites = caller.function or name, place.sites
-        self.peer = peer = int(peers[0]) if peers else c.ANY
-        if peers and not 0 <= peer < comm.size:
+        if peer is not None and not 0 <= peer < comm.size:
             raise ValueError(peer)
+        self.peer = c.ANY if peer is None else peer
         op = c.UNBUFFERED if is_send and is_strict and not comm.is_gloo else None
         self.content = (*((data, None) if is_send else (None, data)), "", op, False, False)
-        self.blocks = caller.function in _BLOCKING and bool(peers)
+        self.blocks = caller.function in _BLOCKING and peer is not None
         self.is_programs = caller.is_users and caller.function not in _BLOCKING
-        self.stream = hash((comm.id, (comm.rank, peer) if is_send else (peer, comm.rank)))
+        ends = (comm.rank, self.peer) if is_send else (self.peer, comm.rank)
+        self.stream = hash((comm.id, ends))
         kind, size = data or (None, 0)
         self.signature = hash((fingerprint(kind), size))
 
@@ -77,7 +78,8 @@ class Messages:
             try:
                 (tensor,), tag = args[1], args[-1]
                 data, place = arguments.data(tensor), locate(caller)
-                route = _route(name, group.host, place, args[2:-1], data, recorder.is_strict)
+                peer = int(args[2]) if len(args) > 3 else None
+                route = _route(name, group.host, place, peer, data, recorder.is_strict)
                 is_known = not kwargs and tag >= 0
             except (TypeError, ValueError, IndexError):
                 is_known = False

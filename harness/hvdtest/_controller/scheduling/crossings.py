@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from hvdtest._checker.analysis import wording
 from hvdtest._checker.analysis.model import Comm, Model
@@ -12,20 +11,19 @@ from hvdtest._shared import calls as c
 from hvdtest._shared.calls import Call
 
 
-@dataclass
 class _Collective:
-    """If it was one too many, the ranks are out of step up to the test `last`."""
+    """If it was one too many, the ranks `behind` are out of step up to the test `last`."""
 
-    comm: Comm
-    calls: Mapping[int, Call]
-    first: int
-    last: int
+    def __init__(self, comm: Comm, calls: Mapping[int, Call]) -> None:
+        self.comm, self.calls = comm, calls
+        latest = max(calls.values(), key=lambda call: call.origin.test)
+        self.first, self.last = min(call.origin.test for call in calls.values()), latest.origin.test
+        self.sites = latest.sites  # In that test.
+        self.behind = {rank for rank, call in calls.items() if call.origin.test == self.first}
 
-    @property
-    def lines(self) -> set[tuple[int, c.Sites]]:
-        """Of the ranks that were in the earlier test."""
-        calls = self.calls.items()
-        return {(rank, call.sites[:1]) for rank, call in calls if call.origin.test == self.first}
+    def is_continued_by(self, other: _Collective) -> bool:
+        is_alike = self.comm is other.comm and self.sites[:1] == other.sites[:1]
+        return is_alike and self.last >= other.first and bool(self.behind & other.behind)
 
 
 class Crossings:
@@ -34,11 +32,10 @@ class Crossings:
         self._collectives: list[_Collective] = []
 
     def add_collective(self, comm: Comm, calls: Mapping[int, Call]) -> None:
-        tests = [call.origin.test for call in calls.values()]
-        new = _Collective(comm, calls, min(tests), max(tests))
+        new = _Collective(comm, calls)
         for old in self._collectives:
-            if old.comm is comm and old.last >= new.first and old.lines & new.lines:
-                old.last = max(old.last, new.last)
+            if old.is_continued_by(new):
+                old.last, old.sites = max((old.last, old.sites), (new.last, new.sites))
                 return
         self._collectives.append(new)
 
@@ -73,7 +70,7 @@ class Crossings:
         self._model.crossings = kept
 
     def _assign_collectives(self, runs: Mapping[int, TestRun]) -> None:
-        """A rank that comes to the same line again, and finds no partner, has not cached it."""
+        """A rank that comes to where its peers were, and finds no partner, had cached nothing."""
         kept = []
         for each in self._collectives:
             earlier, later = runs.get(each.first), runs.get(each.last)
@@ -84,6 +81,7 @@ class Crossings:
             elif later.failing or later.was_interrupted:
                 names = earlier.test.case.nodeid, later.test.case.nodeid
                 later.remark = wording.joined_earlier(each.comm, each.calls, names[0])
-                if each.lines & later.interrupted_lines:
+                again = {(rank, each.sites) for rank in each.behind}
+                if later.has_failed_outright and again & later.interrupted_at:
                     earlier.findings.append(wording.joined_later(each.comm, each.calls, names[1]))
         self._collectives = kept

@@ -53,7 +53,7 @@ class Interrupts:
         for each in blocked:
             self._asks.pop((each.rank, each.wait.serial), None)
             collectives = (need.call for need in each.needs if need.call.kind == c.COLLECTIVE)
-            run.interrupted_lines |= {(each.rank, call.sites[:1]) for call in collectives}
+            run.interrupted_at |= {(each.rank, call.sites) for call in collectives}
             for need in each.needs if each.wait.is_held else ():
                 need.comm.order.retract(each.rank, need.call)
         waits = [(each.rank, each.wait) for each in blocked]

@@ -83,7 +83,7 @@ class TestRun:
         self.remark: str | None = None  # Of a call from an earlier test, if this one failed.
         self.misleads = False  # Its messages are known to be meant for no later test.
         self.was_interrupted = False  # The checker has raised in a rank.
-        self.interrupted_lines: set[tuple[int, Sites]] = set()  # Of collectives, with their ranks.
+        self.interrupted_at: set[tuple[int, Sites]] = set()  # Ranks and their collectives' sites.
         self.hang: str | None = None  # One that the checker has found, and cannot end.
         self.suspicion: str | None = None  # The checker's, shown if the ranks are lost.
         self.is_settled = False  # What it left in a library has been judged.
@@ -153,6 +153,11 @@ class TestRun:
     @property
     def has_deadlocked(self) -> bool:
         return self._raised.startswith(DEADLOCK)
+
+    @property
+    def has_failed_outright(self) -> bool:
+        """Without a skip or an xfail, which may be all that has stopped a rank."""
+        return bool(self.failing) and not any(each in _SKIPS for each in self.not_passed.values())
 
     def how_left(self, rank: int) -> str:
         if rank not in self.test.indices:
