@@ -66,6 +66,7 @@ def test_a_probed_message_is_compared_with_its_receive(project):
 def test_neighbours_and_typed_blocks_are_compared(project):
     source = """
         def test_line(wrong):
+            comm.Create_cart([2])  # It leaves a rank out.
             line = comm.Create_cart([3])
             width = 2 + (wrong and rank == 2)
             line.Neighbor_allgather(np.full(width, rank), received := np.full((2, width), -1))
@@ -94,3 +95,36 @@ def test_neighbours_and_typed_blocks_are_compared(project):
     """
     findings = dict.fromkeys(("test_line", "test_star", "test_typed_blocks"), "disagree in count")
     check(project, source, findings | {"test_ring_of_types": "disagree in datatype"})
+
+
+def test_a_probed_message_must_be_received(project):
+    source = """
+        def test_message(wrong):
+            if rank == 0:
+                for _ in range(2): comm.send("text", 1)
+            elif rank == 1:
+                assert MPI.Message(comm.mprobe(0)).recv() == "text"
+                message = comm.mprobe(0)
+                assert wrong or message.irecv().wait() == "text"
+
+        def test_request(wrong):
+            if rank == 0:
+                comm.Send(np.ones(2), 1)
+            elif rank == 1:
+                request = comm.Mprobe(0).Irecv(np.empty(2))
+                wrong or request.Wait()
+    """
+    findings = {
+        "test_message": "a probed message was never received: mprobe(source=0, tag=0)",
+        "test_request": "a request was never completed: Irecv(2 x float64, source=0, tag=0)",
+    }
+    check(project, source, findings)
+
+
+def test_persistent_collectives_that_disagree_cost_no_rank(project):
+    source = """
+        def test(wrong):
+            request = comm.Alltoall_init(MPI.IN_PLACE, np.ones(6, "f" if wrong and rank else "i"))
+            request.Start(), request.Wait(), request.Free()
+    """
+    check(project, source, {"test": "disagree in datatype"})

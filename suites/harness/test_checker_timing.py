@@ -325,8 +325,28 @@ def test_an_extra_call_through_a_helper_is_charged_to_its_own_test(project, libr
     for wrong, later in (("test_wrong", "test_misled"), ("test_last_wrong", "test_last")):
         assert "for ranks 1, 2, which had left the test" in run[wrong].text
         assert f"::{later} then lacked" in run[wrong].text
-        assert f"::{wrong} met a later test's" in run[later].text
+        assert f"::{wrong} met a later one" in run[later].text
     assert "timed out" not in run.out
+
+
+@pytest.mark.parametrize("fixture", ["comm.Barrier(); yield", "yield; comm.Barrier()"])
+def test_a_fixtures_barrier_hides_no_extra_one(project, fixture):
+    write(
+        project,
+        "mpi",
+        f"""
+        @pytest.fixture(autouse=True)
+        def in_step(): {fixture}
+
+        def test_first(): pass
+        def test_wrong(): rank or comm.Barrier()
+        def test_unharmed(): pass
+        def test_last(): pass
+        """,
+    )
+    run = project.run(np=3)
+    assert list(run.outcomes.values())[:3] == ["passed", "failed", "passed"]
+    assert "rank 0 waited in Barrier() for ranks 1, 2" in run["test_wrong"].text
 
 
 def test_an_extra_collective_is_found_on_a_group_with_a_short_timeout(project):

@@ -33,14 +33,15 @@ class Order:
     """Ranks are those of the test. Pairing stops at calls that are `disputed`.
 
     They are if they disagree, or if some member has made a call at their position that is unseen.
+    `crossings` gets the first calls that are paired between two tests, or two phases of one.
     """
 
-    def __init__(self, members: Sequence[int]) -> None:
+    def __init__(self, members: Sequence[int], crossings: deque[Mapping[int, Call]]) -> None:
         self.is_waived = False
         self.disputed: dict[int, Call] = {}
         self.disputed_at = 0.0
         self.reached = dict.fromkeys(members, 0)  # How many each has begun, seen or not.
-        self._members = members
+        self._members, self._crossings = members, crossings
         self._agreed = self._made_up = 0
         self._crossed: set[c.Origin] = set()  # The last different tests whose calls were paired.
         self._queues: dict[int, deque[Call]] = {rank: deque() for rank in members}
@@ -77,8 +78,10 @@ class Order:
     def _pair(self, calls: Mapping[int, Call]) -> None:
         for rank in calls:
             self._queues[rank].popleft()
-        if len(origins := _origins(calls)) > 1:
+        if len(origins := _origins(calls)) > 1 and origins != self._crossed:
             self._crossed = origins
+            if any(origin.phase != c.WIDE_FIXTURE for origin in origins):
+                self._crossings.append(calls)
 
     def _drop_identical(self) -> None:
         """The usual case, in a fraction of the time."""

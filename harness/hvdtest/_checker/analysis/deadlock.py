@@ -75,7 +75,7 @@ def find_need(model: Model, rank: int, call: Call) -> Need | None:
 def is_needed_by_peers(comm: Comm, rank: int, call: Call) -> bool:
     """Whether no peer can have come through this held collective by way of compiled code."""
     name, data = call.operation.lower(), call.sent or call.received
-    if not call.blocks or (data is not None and not data[1]) or name.endswith(c.VARYING):
+    if not call.blocks or (data is not None and not data[1]) or name.endswith((c.VARYING, "_init")):
         return False
     if name in ("bcast", "scatter"):
         return call.peer == comm.places[rank]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from hvdtest._checker.analysis import messages
@@ -23,7 +24,8 @@ class Comm:
         self.freed_by: set[int] = set()
         self.is_waived_for_good = False
         self.epoch = 0  # In which `order` began.
-        self.order = Order(declared.members)
+        self.crossings: deque[Mapping[int, Call]] = deque(maxlen=_MOST_NOTED)
+        self.order = Order(declared.members, self.crossings)
         self.channels = Channels()
 
     @property
@@ -220,7 +222,7 @@ class Model:
     def restart_collectives(self, epoch: int, in_calls: set[int]) -> frozenset[int]:
         waived = [comm for comm in self._restartable(in_calls) if comm.order.is_waived]
         for comm in waived:
-            comm.order, comm.epoch = Order(comm.members), epoch
+            comm.order, comm.epoch = Order(comm.members, comm.crossings), epoch
         return frozenset(comm.declared.comm for comm in waived)
 
     def _restartable(self, in_calls: set[int]) -> list[Comm]:

@@ -65,12 +65,14 @@ def taken_from_later(crossing: Crossing, test: str) -> str:
 
 
 def joined_earlier(comm: Comm, calls: Mapping[int, Call], test: str) -> str:
-    headline = f"the ranks may be out of step since a collective of {test} met a later test's"
+    headline = f"the ranks may be out of step since a collective of {test} met a later one"
     return _with_calls(headline, comm, calls)
 
 
 def joined_later(comm: Comm, calls: Mapping[int, Call], test: str) -> str:
-    rank, first = min(calls.items(), key=lambda each: (each[1].origin.test, each[0]))
+    rank, first = min(
+        calls.items(), key=lambda each: (each[1].origin.test, each[1].origin.phase != c.BODY)
+    )
     ahead = [other for other, call in calls.items() if call.origin != first.origin]
     headline = (
         f"{DEADLOCK}rank {rank} waited in {_call(comm, first)} for {name_ranks(ahead)}, which had "
@@ -84,6 +86,8 @@ def misuses(found: Sequence[Misuse]) -> str:
     first = found[0]
     is_abandoned = isinstance(first.event, c.Abandoned)
     what = "a request was never completed" if is_abandoned else "a buffer changed while in flight"
+    if "probe" in first.event.call.name.lower():
+        what = "a probed message was never received"
     lines = [f"{what}: {_call(first.comm, first.event.call)} on rank {first.rank}"]
     entries = []
     for each in found:

@@ -31,7 +31,8 @@ class Adapter:
         Collectives(recorder, self._comms, buffers, self._requests).install()
         messages = Messages(recorder, self._comms, buffers, self._requests)
         messages.install()
-        Probes(recorder, self._comms, buffers, messages).install()
+        self._probes = Probes(recorder, self._comms, buffers, messages, self._requests)
+        self._probes.install()
         recorder.libraries[LIBRARY] = self
 
     def refresh(self) -> None:
@@ -42,7 +43,10 @@ class Adapter:
         return {}
 
     def end_test(self) -> bool:
-        return not _is_finalized() and self._requests.end_test()
+        if _is_finalized():
+            return False
+        self._probes.taken.end_test()
+        return self._requests.end_test()
 
     def restart(self, command: c.Restart) -> None:
         """Communicators keep their ids."""

@@ -55,7 +55,7 @@ class Collectives:
     def _collective(self, name: str, method: Method) -> Method:
         recorder, comms, describe = self._recorder, self._comms, self._terms[name]
         is_persistent = name.endswith("_init")
-        blocks = not (is_persistent or name.startswith("I"))
+        blocks = not name.startswith("I")  # MPI may block in making a persistent request.
         operation = _SAME.get(name, name)
         if _VARYING.search(name):
             operation += c.VARYING
@@ -76,10 +76,11 @@ class Collectives:
                 recorder.step(progress, blocks=blocks, takes_turn=not blocks)
             if blocks:
                 self._gate.enter(comm, comm.count, terms, name, caller, progress)
-                return self._gate.run(comm, method, (self_, *args), kwargs)
+                result = self._gate.run(comm, method, (self_, *args), kwargs)
+                if is_persistent:
+                    self._requests.define(result, None)
+                return result
             call, _ = self._gate.start(comm, comm.count, terms, name, locate(caller), progress)
-            if is_persistent:
-                return self._unchecked(is_persistent, method, self_, args, kwargs)
             return self._start(comm, call, terms, method, (self_, *args), kwargs)
 
         return checked
@@ -165,7 +166,8 @@ class Collectives:
         self, comm: Any, parent: Communicator, tag: int, name: str, caller: FrameType | None
     ) -> Any:
         if comm:
-            members = members_of(group := Comm.Get_group(comm))
+            # MPICH gives a topology that leaves out the last ranks the whole group of its parent.
+            members = members_of(group := Comm.Get_group(comm))[: Comm.Get_size(comm)]
             group.Free()
             identity = parent.child_id(members, tag)
             self._comms.add(

@@ -14,30 +14,33 @@ from hvdtest._checker.mpi.buffers import Buffers
 from hvdtest._checker.mpi.communicators import Communicators
 from hvdtest._checker.mpi.messages import ANY_SOURCE, ANY_TAG, Messages
 from hvdtest._checker.mpi.patching import Method, patch
-from hvdtest._checker.mpi.requests import Status
+from hvdtest._checker.mpi.requests import Requests, Status
+from hvdtest._checker.recording.operations import Operation, Operations
 from hvdtest._checker.recording.places import locate
 from hvdtest._checker.recording.recorder import Recorder
 from hvdtest._shared import calls as c
 
 __tracebackhide__ = True
 
-_MOST_PROBED = 1000
-
 
 class Probes:
     def __init__(
-        self, recorder: Recorder, comms: Communicators, buffers: Buffers, messages: Messages
+        self,
+        recorder: Recorder,
+        comms: Communicators,
+        buffers: Buffers,
+        messages: Messages,
+        requests: Requests,
     ) -> None:
         self._recorder, self._comms, self._buffers = recorder, comms, buffers
-        self._messages = messages
-        # The last messages that probes have taken and nothing has received, by their identity.
-        self._probed: dict[int, tuple[Any, c.Call]] = {}
+        self._messages, self._requests = messages, requests
+        self.taken = Operations(recorder, self._abandon)  # Messages that nothing has received.
 
     def install(self) -> None:
         probes = ["Probe", "probe", "Iprobe", "iprobe"]
         patch([MPI.Comm], [*probes, "Mprobe", "mprobe", "Improbe", "improbe"], self._prober)
         patch([MPI.Message], probes, self._message_prober)
-        patch([MPI.Message], ["Recv", "Irecv"], self._message_receiver)
+        patch([MPI.Message], ["Recv", "Irecv", "recv", "irecv"], self._message_receiver)
 
     def _prober(self, name: str, method: Method) -> Method:
         def checked(
@@ -90,22 +93,39 @@ class Probes:
             # Otherwise the log may pair it with another message of the same envelope.
             is_in_order = not (comm.receives or recorder.has_calling_threads)
             call = comm.match(call, status.source, status.tag)
-            if is_in_order and name[0].isupper():
-                self._probed[id(result)] = result, (call := call._replace(op=c.PROBED))
-                if len(self._probed) > _MOST_PROBED:
-                    self._probed.pop(next(iter(self._probed)), None)
-            recorder.log(call)
+            recorder.log(call := call._replace(op=c.PROBED) if is_in_order else call)
+            self.taken.add(Operation(result, call, comm))
         return result
 
     def _message_receiver(self, name: str, method: Method) -> Method:
-        def checked(self_: Any, /, buf: Any, *args: Any, **kwargs: Any) -> Any:
-            _, probe = self._probed.pop(id(self_), (None, None))
-            result = method(self_, buf, *args, **kwargs)
-            if probe is not None and self._recorder.sees(caller := sys._getframe().f_back):
+        recorder = self._recorder
+
+        def checked(self_: Any, /, *args: Any, **kwargs: Any) -> Any:
+            probed = self._take(self_)
+            result = method(self_, *args, **kwargs)
+            if probed is None or not recorder.sees(caller := sys._getframe().f_back):
+                return result
+            data, sites = None, locate(caller).sites
+            if name[0].isupper():
                 with contextlib.suppress(Exception):
-                    data, sites = self._buffers.data(buf), locate(caller).sites
-                    call = probe._replace(name=name, sites=sites, received=data, op=None)
-                    self._recorder.log(c.Typed(call))
+                    data = self._buffers.data(args[0] if args else kwargs["buf"])
+            call = probed.call._replace(name=name, sites=sites, received=data, op=None)
+            if probed.call.op == c.PROBED:
+                recorder.log(c.Typed(call))
+            if name.lower() == "irecv":
+                operation = Operation(result, call._replace(origin=recorder.origin), probed.comm)
+                operation.is_matched = True
+                self._requests.add(operation)
             return result
 
         return checked
+
+    def _take(self, message: Any) -> Operation | None:
+        """The program may have a second object for the same handle."""
+        pending = self.taken.pending
+        others = (key for key, each in list(pending.items()) if each.handle == message)
+        return pending.pop(id(message), None) or pending.pop(next(others, 0), None)
+
+    def _abandon(self, operation: Operation) -> None:
+        if operation.handle and not self._recorder.compiled.refresh():
+            self._recorder.log(c.Abandoned(operation.call, self._recorder.origin.test))

@@ -18,12 +18,14 @@ class _Collective:
         self.comm, self.calls = comm, calls
         latest = max(calls.values(), key=lambda call: call.origin.test)
         self.first, self.last = min(call.origin.test for call in calls.values()), latest.origin.test
+        self.has_fixture = any(call.origin.phase != c.BODY for call in calls.values())
         self.sites = latest.sites  # In that test.
         self.behind = {rank for rank, call in calls.items() if call.origin.test == self.first}
 
     def is_continued_by(self, other: _Collective) -> bool:
-        is_alike = self.comm is other.comm and self.sites[:1] == other.sites[:1]
-        return is_alike and self.last >= other.first and bool(self.behind & other.behind)
+        is_alike = self.sites[:1] == other.sites[:1] or other.has_fixture
+        is_next = self.last >= other.first and other.last >= self.last
+        return self.comm is other.comm and is_alike and is_next
 
 
 class Crossings:
@@ -31,11 +33,11 @@ class Crossings:
         self._model = model
         self._collectives: list[_Collective] = []
 
-    def add_collective(self, comm: Comm, calls: Mapping[int, Call]) -> None:
+    def _add_collective(self, comm: Comm, calls: Mapping[int, Call]) -> None:
         new = _Collective(comm, calls)
         for old in self._collectives:
             if old.is_continued_by(new):
-                old.last, old.sites = max((old.last, old.sites), (new.last, new.sites))
+                old.last, old.sites, old.behind = new.last, new.sites, new.behind
                 return
         self._collectives.append(new)
 
@@ -48,6 +50,9 @@ class Crossings:
     def assign(self, runs: Sequence[TestRun]) -> None:
         """If a test lacks a call or has one over, blame the earlier one that it dealt with."""
         by_number = {run.number: run for run in runs}
+        for comm in self._model.comms.values():
+            while comm.crossings:
+                self._add_collective(comm, comm.crossings.popleft())
         self._assign_messages(by_number)
         self._assign_collectives(by_number)
 
@@ -78,7 +83,7 @@ class Crossings:
                 continue
             if not later.is_complete:
                 kept.append(each)
-            elif later.failing or later.was_interrupted:
+            elif (later.failing or later.was_interrupted) and earlier is not later:
                 names = earlier.test.case.nodeid, later.test.case.nodeid
                 later.remark = wording.joined_earlier(each.comm, each.calls, names[0])
                 again = {(rank, each.sites) for rank in each.behind}

@@ -45,7 +45,6 @@ class Disputes:
         if self._blame_earlier_test(comm, calls, is_patient=is_patient):
             return
         if not difference:
-            self._leftovers.crossings.add_collective(comm, calls)
             order.accept()
         elif self._is_explicable(comm, calls):
             self._model.waive([comm], c.COLLECTIVE)
