@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Mapping
 from types import FrameType
@@ -23,8 +22,6 @@ from hvdtest._checker.torch.groups import Group, Groups, Method
 from hvdtest._shared import calls as c
 
 __tracebackhide__ = True
-
-_UNLOCKED = contextlib.nullcontext()
 
 
 class Collectives:
@@ -119,7 +116,7 @@ class Collectives:
         while True:
             made_up, number = group.made_up, group.count() if comm.is_gloo else comm.count
             call, entry = self._gate.start(comm, number, terms, function or name, place, None)
-            with group.counting if group.is_gloo else _UNLOCKED:
+            with group.starting:
                 if group.made_up != made_up:  # That call has taken this position.
                     continue
                 if is_followed:

@@ -60,6 +60,8 @@ class Group:
 
     def __post_init__(self) -> None:
         self.is_gloo = self.host.is_gloo
+        # Other backends may block as they start a call, and must not hold the listener up.
+        self.starting = self.counting if self.is_gloo else threading.RLock()
 
     def count(self) -> int:
         """Of the collectives that Gloo has begun."""
