@@ -128,3 +128,24 @@ def test_persistent_collectives_that_disagree_cost_no_rank(project):
             request.Start(), request.Wait(), request.Free()
     """
     check(project, source, {"test": "disagree in datatype"})
+
+
+def test_a_wait_for_any_request_may_be_ended_by_a_slow_probed_message(project):
+    source = """
+        def test(wrong):
+            data, other = np.ones(400_000), np.empty(1)
+            if rank == 0:
+                strided = MPI.DOUBLE.Create_vector(200_000, 1, 2).Commit()
+                request = comm.Isend([data, 1, strided], 1)
+                time.sleep(2)
+                request.Wait()
+            elif rank == 1:
+                requests = [comm.Mprobe(0).Irecv(data), comm.Irecv(other, 2)]
+                assert MPI.Request.Waitany(requests) == 0
+                wrong or comm.send("go", 2)
+                requests[1].Wait()
+            else:
+                comm.recv(source=1)
+                comm.Send(other, 1)
+    """
+    check(project, source, {"test": "waits for rank 2 in Wait() of Irecv"})

@@ -256,12 +256,11 @@ def test_a_cached_call_is_not_blamed_for_a_later_failure(project):
             if step == "early":
                 rank or shared(end)
                 return
-            for key in (end, end * 2)[: 1 + (end == "xfail")]:
+            for key in (end, end * 2):
                 shared(key)
+                if end == "root": comm.bcast(0, root=rank)
                 if rank and end == "xfail": pytest.xfail()
-            if end == "root": comm.bcast(0, root=rank)
-            assert not rank
-            shared(end * 3)
+                assert not rank
         """,
     )
     assert list(project.run(np=2).outcomes.values())[::2] == ["passed"] * 3
@@ -311,21 +310,21 @@ def test_an_extra_call_through_a_helper_is_charged_to_its_own_test(project, libr
 
         def test_plain_wrong(): rank or total(100)
         def test_plain_right(): assert total(1) == [3, 3]
-        def test_wrong(): rank or Summer().total(100)
+        def test_suspect(): rank or Summer().total(100)
         def test_unharmed(): Summer().total(2)
         def test_misled(): assert Summer().total(1) == [3, 3]
         def test_right(): assert Summer().total(1) == [3, 3]
-        def test_last_wrong(): rank or Summer().total(100)
+        def test_wrong(): rank or Summer().total(100)
         def test_last(): Summer().total(1)
         """,
     )
     run = project.run(np=3)
     passed = {name for name, outcome in run.outcomes.items() if outcome == "passed"}
-    assert passed == {"test_plain_right", "test_unharmed", "test_right"}
-    for wrong, later in (("test_wrong", "test_misled"), ("test_last_wrong", "test_last")):
-        assert "for ranks 1, 2, which had left the test" in run[wrong].text
-        assert f"::{later} then lacked" in run[wrong].text
-        assert f"::{wrong} met a later one" in run[later].text
+    # A failed assertion may have any cause, so it proves nothing against `test_suspect`.
+    assert passed == {"test_plain_right", "test_suspect", "test_unharmed", "test_right"}
+    assert "::test_suspect met a later one" in run["test_misled"].text
+    assert "::test_wrong met a later one" in run["test_last"].text
+    assert "ranks 1, 2, which had left the test, and took a call that" in run["test_wrong"].text
     assert "timed out" not in run.out
 
 

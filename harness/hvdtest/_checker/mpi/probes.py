@@ -123,8 +123,10 @@ class Probes:
     def _take(self, message: Any) -> Operation | None:
         """The program may have a second object for the same handle."""
         pending = self.taken.pending
-        others = (key for key, each in list(pending.items()) if each.handle == message)
-        return pending.pop(id(message), None) or pending.pop(next(others, 0), None)
+        if (found := pending.pop(id(message), None)) is not None or not message:
+            return found
+        found = next((each for each in list(pending.values()) if each.handle == message), None)
+        return found and pending.pop(id(found.handle), None)
 
     def _abandon(self, operation: Operation) -> None:
         if operation.handle and not self._recorder.compiled.refresh():

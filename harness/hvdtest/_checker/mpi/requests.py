@@ -191,7 +191,9 @@ class Requests:
 
             def needs() -> list[c.Call]:
                 found = [each.call for each in operations if each and self._is_waiting(each)]
-                return found if needs_all or is_whole else []
+                # One that needs no other rank ends a wait for any, however long it takes.
+                will_end = any(each and each.is_matched and each.handle for each in operations)
+                return found if needs_all or (is_whole and not will_end) else []
 
             try:
                 if waits and recorder.reach:

@@ -87,6 +87,6 @@ class Crossings:
                 names = earlier.test.case.nodeid, later.test.case.nodeid
                 later.remark = wording.joined_earlier(each.comm, each.calls, names[0])
                 again = {(rank, each.sites) for rank in each.behind}
-                if later.has_failed_outright and again & later.interrupted_at:
+                if later.fails_by_its_calls and again & later.interrupted_at:
                     earlier.findings.append(wording.joined_later(each.comm, each.calls, names[1]))
         self._collectives = kept

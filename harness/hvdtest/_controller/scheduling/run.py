@@ -155,9 +155,9 @@ class TestRun:
         return self._raised.startswith(DEADLOCK)
 
     @property
-    def has_failed_outright(self) -> bool:
-        """Without a skip or an xfail, which may be all that has stopped a rank."""
-        return bool(self.failing) and not any(each in _SKIPS for each in self.not_passed.values())
+    def fails_by_its_calls(self) -> bool:
+        """Whether the checker has stopped it, and no rank's own failure or skip was the cause."""
+        return bool(self._raised) and not any(each in _SKIPS for each in self.not_passed.values())
 
     def how_left(self, rank: int) -> str:
         if rank not in self.test.indices:
