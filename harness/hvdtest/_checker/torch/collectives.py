@@ -59,7 +59,7 @@ class Collectives:
         kwargs: dict[str, Any],
     ) -> Any:
         recorder, flights = self._recorder, self._flights
-        options = kwargs.get("opts", args[-1]) if kwargs else args[-1]
+        options = kwargs.get("opts", args[-1])
         tensor = arguments.first_tensor(args)
         is_on_host = tensor.is_cpu if tensor is not None else _is_host_barrier(group, options)
         comm = group.host if is_on_host else group.devices

@@ -118,7 +118,7 @@ class Flight(Operation):
 
         `is_unnoticed` says that Gloo writes the one tensor without torch's notice.
         """
-        if self._recorder.schedule and self._recorder.completes_late():
+        if self._recorder.completes_late():
             args[1] = self._stand_ins(args[1])
         elif is_unnoticed:
             tensor = args[1][0]
@@ -192,19 +192,21 @@ class Flight(Operation):
 
     def hand_over(self) -> None:
         """Whatever completes it from now on is not seen."""
-        if self._handle is not None:
-            self._flights.operations.pending.pop(id(self._handle()), None)
+        self._stop_following()
         self._flights.has_unseen_writes = True
         self.unguard()
+
+    def _stop_following(self) -> None:
+        if self._handle is not None:
+            self._flights.operations.pending.pop(id(self._handle()), None)
 
     def complete(self) -> None:
         if self._is_over:
             return
         self._is_over = True
         self._note_completion()
+        self._stop_following()
         operations = self._flights.operations
-        if self._handle is not None:
-            operations.pending.pop(id(self._handle()), None)
         for tensor, address in self._storages:
             if tensor.data_ptr() != address:
                 self.unguard()

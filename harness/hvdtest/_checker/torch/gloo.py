@@ -46,7 +46,7 @@ class BlockingCollectives:
         is_repeat = is_plain and key in group.agreed
         while True:
             with group.counting:
-                number, made_up = group.count_calls() - group.uncounted, group.made_up
+                number, made_up = group.count(), group.made_up
                 entry = gate.post(comm, number, terms)
                 if is_repeat and entry is not None and not entry.is_disputed():
                     work = gate.run(comm, method, args, kwargs)

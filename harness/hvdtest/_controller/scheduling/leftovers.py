@@ -23,7 +23,7 @@ _LONGEST_SILENCE = 5.0
 class Leftovers:
     def __init__(self, connections: Connections, model: Model, asks: Asks) -> None:
         self._connections, self._model, self._asks = connections, model, asks
-        self.crossings = Crossings(model)
+        self._crossings = Crossings(model)
         self.is_waiting = False  # For later tests to receive what an earlier one has sent.
         # These end a rank's wait, so it must first have heard that it is to raise.
         self.delayed: list[tuple[float, Collection[int], c.Counterpart]] = []
@@ -47,7 +47,7 @@ class Leftovers:
 
     def settle_finished(self, runs: Sequence[TestRun], *, may_go_on: bool, must: bool) -> None:
         """Judge the tests that are over, unless the run `may_go_on` and change the verdict."""
-        self.crossings.assign(runs)
+        self._crossings.assign(runs)
         self.is_waiting, last = False, runs[-1]
         # The controller cleans up only after a test that it has been handed.
         is_dirty = any(end.library.dirty for end in last.finished.values())
@@ -69,7 +69,7 @@ class Leftovers:
         if console and run is not self._explained and last.began > run.clock + _LONGEST_SILENCE:
             self._explained = run
             text = "has left a message, so results wait until it is received or the run ends"
-            if self.crossings.begin_in(run):
+            if self._crossings.begin_in(run):
                 text = "has a call that a later test answered, so results wait for that test"
             console.say(f"{run.test.case.nodeid} {text}")
 
@@ -77,7 +77,7 @@ class Leftovers:
         """Whether it has sent messages that a later test or a wider fixture may yet receive."""
         if run.not_passed or self._is_spoilt(run):
             return False
-        return self.crossings.begin_in(run) or any(
+        return self._crossings.begin_in(run) or any(
             not self._is_due(run, comm) and self._unreceived(run, comm)
             for comm in self._model.comms.values()
         )
