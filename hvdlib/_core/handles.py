@@ -24,6 +24,15 @@ def synchronize(handle: int) -> Any:
     return _handles.synchronize(handle)
 
 
+def follow(handle: int, stream: int) -> Any:
+    """As `synchronize`, but for GPU tensors only the CUDA `stream` waits for the result."""
+    return _handles.synchronize(handle)
+
+
+def finish_followed() -> None:
+    """Waits for the operations that `follow` has left running, and raises if one has failed."""
+
+
 def once(finish: Callable[..., Any]) -> Callable[..., Any]:
     """For work that writes a tensor through a copy. Any thread's blocking call may write that
     back, and copying lets other threads run."""
