@@ -42,6 +42,14 @@ class Job:
     def size(self) -> int:
         return len(self.hosts)
 
+    def leave(self, how: str, is_orderly: bool) -> None:
+        """An orderly end waits for the GPU, so that a failure in the last steps is not missed."""
+        try:
+            if is_orderly:
+                self.session.finish_followed(True)
+        finally:
+            self.session.shutdown(how)
+
     def can_overlap(self, threads: int, ranks: Iterable[int]) -> bool:
         """Whether a transfer among `ranks` can use something that a computation on so many threads
         leaves idle. If not, it takes the same cores, and the switches only slow both down."""

@@ -6,6 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
@@ -30,7 +31,8 @@ class Layout(NamedTuple):
 
 class ArrayLibrary(Protocol[T]):
     """A *native* tensor is what the native module reads: an ndarray, a DLPack capsule or, on a
-    GPU, a tuple of the capsule, the current stream's handle and the tensor."""
+    GPU, a tuple of the capsule, the current stream's handle, the tensor, and `empty` as it is on
+    that stream."""
 
     def prepare(
         self, tensor: Any, in_place: bool, blocking: bool, session: Session
@@ -60,18 +62,11 @@ class ArrayLibrary(Protocol[T]):
     def empty(self, like: T, shape: Sequence[int]) -> tuple[T, object]:
         """A new tensor of `like`'s dtype, and its native form."""
 
-    def adopt(self, native: Any) -> T: ...
+    def adopt(self, native: Any) -> T:
+        """A gathered result. On a GPU it is the library's own already."""
 
     def from_counts(self, counts: list[int]) -> T:
         """As int32, or as int64 if they do not fit."""
-
-
-def adopt_from_gpu(library: ArrayLibrary[T], gathered: tuple[Any, list[int], T]) -> T:
-    """The size of a gathered result is known too late for the engine to ask the framework."""
-    memory, shape, like = gathered
-    result, native = library.empty(like, shape)
-    memory.copy_to(native)
-    return result
 
 
 class NumpyArrays:
@@ -141,8 +136,8 @@ class NumpyArrays:
         array = np.empty(shape, like.dtype)
         return array, array
 
-    def adopt(self, native: Array | tuple[Any, ...]) -> Array:
-        return adopt_from_gpu(self, native) if isinstance(native, tuple) else native
+    def adopt(self, native: Array) -> Array:
+        return native
 
     def from_counts(self, counts: list[int]) -> Array:
         return np.array(counts, np.int32 if max(counts) < 2**31 else np.int64)
@@ -201,7 +196,12 @@ def _cupy_empty(like: Any, shape: Sequence[int]) -> tuple[Any, object]:
         return array, _cupy_native_form(array)
 
 
+def _cupy_empty_on(stream: Any, like: Any, shape: Sequence[int]) -> tuple[Any, object]:
+    with like.device, stream:
+        return _cupy_empty(like, shape)
+
+
 def _cupy_native_form(array: Any) -> object:
     stream = sys.modules["cupy"].cuda.get_current_stream()
     # -1 asks for no ordering, which the engine does itself.
-    return array.__dlpack__(stream=-1), stream.ptr, array
+    return array.__dlpack__(stream=-1), stream.ptr, array, partial(_cupy_empty_on, stream)

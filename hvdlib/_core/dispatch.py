@@ -14,7 +14,7 @@ from typing import Any, Generic
 import numpy as np
 
 from hvdlib import _native
-from hvdlib._core import hooks
+from hvdlib._core import gpu_results, hooks
 from hvdlib._core.arrays import ArrayLibrary, Layout, T
 from hvdlib._core.handles import once
 from hvdlib._core.process_set import Binding, ProcessSet, binding_of, global_process_set, usable
@@ -27,6 +27,7 @@ Average, Sum, Adasum, Min, Max, Product = range(6)
 # A global is read several times as fast as a member of an enum.
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN, *_ = Kind
 *_, REDUCE, GATHER, SCATTER, SEND, RECV = Kind
+_GATHERING = (ALLGATHER, ALLTOALL, GATHER, SCATTER)
 
 _BY_KEYWORD = "pass options by keyword, as in op=hvd.Sum"
 
@@ -101,6 +102,8 @@ class Caller(Generic[T]):
                 copied = None if layout is None else {0: layout}
                 if _native.overwrites(kind, inputs[0], native):
                     inputs = [self._copy(prepared[0], session)]
+            if later is not None and kind in _GATHERING and inputs and type(inputs[0]) is tuple:
+                gpu_results.serve(session)
         except Exception:
             note_rejection(process_set, name)
             raise
@@ -169,7 +172,7 @@ class Caller(Generic[T]):
         self, kind: Kind, binding: Binding, prepared: list[Any]
     ) -> tuple[list[T], list[object]]:
         results, outputs = [], []
-        if kind not in (ALLGATHER, ALLTOALL, GATHER, SCATTER):
+        if kind not in _GATHERING:
             for tensor in prepared:
                 shape = tensor.shape
                 if kind is REDUCESCATTER:

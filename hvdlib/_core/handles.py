@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from hvdlib import _native
+from hvdlib._core import hooks
 from hvdlib._core.warnings import warn_caller
 from hvdlib._errors import HorovodInternalError, MismatchError
 
@@ -25,12 +26,17 @@ def synchronize(handle: int) -> Any:
 
 
 def follow(handle: int, stream: int) -> Any:
-    """As `synchronize`, but for GPU tensors only the CUDA `stream` waits for the result."""
-    return _handles.synchronize(handle)
+    """As `synchronize`, but for GPU tensors only the CUDA `stream` waits for the result.
+
+    A failure after that is raised by the set's next collective, and by `finish_followed`.
+    """
+    return _handles.follow(handle, stream)
 
 
 def finish_followed() -> None:
     """Waits for the operations that `follow` has left running, and raises if one has failed."""
+    for session in hooks.sessions():
+        session.finish_followed(False)
 
 
 def once(finish: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdlib._bootstrap.job import Job
+from hvdlib._native import Session
 
 # Hears "init", "submit", "wait" and "shutdown" just before each. See `harness_api.observe`.
 observer: Callable[[str], None] | None = None
@@ -13,6 +14,14 @@ observer: Callable[[str], None] | None = None
 # must end with the main thread.
 other_jobs: list[Job] = []
 os.register_at_fork(after_in_child=other_jobs.clear)
+
+# That of the active runtime.
+own_job: Job | None = None
+
+
+def sessions() -> list[Session]:
+    return [job.session for job in (own_job, *other_jobs) if job is not None]
+
 
 # Called after the active runtime or its process sets have changed, for code that cannot ask Python.
 runtime_listeners: list[Callable[[], None]] = []

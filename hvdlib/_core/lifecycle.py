@@ -137,7 +137,7 @@ def shutdown() -> None:
     """
     if hooks.observer is not None and is_initialized():
         hooks.observer("shutdown")
-    _leave("shut down")
+    _leave("shut down", is_orderly=sys.exc_info()[0] is None)
 
 
 def is_initialized() -> bool:
@@ -158,14 +158,14 @@ def _listed_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[Proces
     return [item if isinstance(item, ProcessSet) else ProcessSet(item) for item in process_sets]
 
 
-def _leave(how: str) -> None:
+def _leave(how: str, is_orderly: bool = False) -> None:
     global _last_job_stalled
     with _lock:
         runtime = active_runtime()
         if runtime is None:
             return
         try:
-            runtime.job.session.shutdown(how)
+            runtime.job.leave(how, is_orderly)
         finally:
             if active_runtime() is runtime:  # unless a signal handler has started another job
                 drop_runtime()
@@ -186,7 +186,7 @@ def _shut_down_at_exit() -> None:
     close_liveness_sockets()
     error = getattr(sys, "last_value", None)
     try:
-        _leave("exited" if error is None else f"raised {describe(error)}")
+        _leave("exited" if error is None else f"raised {describe(error)}", error is None)
     finally:
         if (error is not None or _last_job_stalled) and "mpi4py.MPI" in sys.modules:
             _limit_mpi_finalize()

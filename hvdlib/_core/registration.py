@@ -65,6 +65,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     action = "remove the set of " + (
         "a communicator" if process_set.mpi_comm is not None else f"ranks {binding.ranks}"
     )
+    binding.session.finish_followed(True)
     answers = _agree(action, (binding.id, binding.key in binding.session.handles().values()))
     if busy := [rank for rank, (_, in_flight) in enumerate(answers) if in_flight]:
         raise ValueError(

@@ -119,13 +119,14 @@ def open_runtime(job: Job, settings: Settings, init_arguments: tuple[Any, Any]) 
     global _active
     drop_runtime()  # A forked child still has its parent's.
     runtime = _active = Runtime(job, settings, init_arguments)
+    hooks.own_job = job
     _tell_listeners()
     return runtime
 
 
 def drop_runtime() -> None:
     global _active
-    runtime, _active = _active, None
+    runtime, _active, hooks.own_job = _active, None, None
     if runtime is not None:
         runtime.release()
         _tell_listeners()

@@ -19,7 +19,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 
 from hvdlib import _native
 from hvdlib._core import arrays
-from hvdlib._core.arrays import Array, Layout, adopt_from_gpu
+from hvdlib._core.arrays import Array, Layout
 from hvdlib._core.warnings import add_library
 from hvdlib._native import Session
 from hvdlib.torch import _internals
@@ -99,7 +99,7 @@ class TorchTensors:
         return tensor, native_form(tensor)
 
     def adopt(self, native: Any) -> Tensor:
-        return adopt_from_gpu(self, native) if isinstance(native, tuple) else from_dlpack(native)
+        return native if isinstance(native, Tensor) else from_dlpack(native)
 
     def from_counts(self, counts: list[int]) -> Tensor:
         dtype = torch.int32 if max(counts) < 2**31 else torch.int64
@@ -151,7 +151,18 @@ PLAIN_TENSORS = plain_tensors()
 
 def native_form(tensor: Tensor) -> object:
     capsule = to_dlpack(tensor)
-    return capsule if tensor.is_cpu else (capsule, current_stream(tensor).cuda_stream, tensor)
+    if tensor.is_cpu:
+        return capsule
+    stream = current_stream(tensor)
+    return capsule, stream.cuda_stream, tensor, functools.partial(_empty_on, stream)
+
+
+def _empty_on(
+    stream: torch.cuda.Stream, like: Tensor, shape: Sequence[int]
+) -> tuple[Tensor, object]:
+    """Any thread may call it, in whatever mode."""
+    with torch.cuda.stream(stream), torch.inference_mode(False):
+        return TorchTensors().empty(like, shape)
 
 
 def refuse_unsupported(tensor: Any) -> None:

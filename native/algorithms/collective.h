@@ -162,6 +162,8 @@ struct Collective {
   // that has joined has none.
   bool on_gpu = false;
   std::vector<GpuEvent*> ready;
+  // A member has other process sets, so it needs a place in the LaunchOrder.
+  bool is_ordered = false;
 
   // As new, but for the memory that it has allocated.
   void clear() {
@@ -172,7 +174,7 @@ struct Collective {
     absent.clear();
     outgoing.clear();
     incoming.clear();
-    shared = on_gpu = false;
+    shared = on_gpu = is_ordered = false;
     offers.clear();
     ready.clear();
   }

@@ -20,6 +20,16 @@ class Never final : public Pollable {
   bool arrived() override { return false; }
 };
 
+template <typename Condition>
+class Until final : public Pollable {
+ public:
+  explicit Until(Condition condition) : condition_(std::move(condition)) {}
+  bool arrived() override { return condition_(); }
+
+ private:
+  Condition condition_;
+};
+
 // A resumable algorithm. It may `co_await` a Pollable or a named Task. It runs only inside
 // advance(), one step at a time, so one thread can drive many. Destroying it abandons it.
 class [[nodiscard]] Task {

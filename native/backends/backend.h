@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "algorithms/collective.h"
 #include "algorithms/task.h"
@@ -8,6 +9,8 @@
 #include "transport/streams.h"
 
 namespace hvd {
+
+class GpuWork;
 
 // How far a member has come in one process set. All members number rounds and collectives alike.
 struct Progress {
@@ -18,7 +21,7 @@ struct Progress {
 // What the engine needs to serve one process set. Only the thread that drives progress calls it.
 //
 // Once a member has finished a round or a collective, its peers can finish it too without that
-// member.
+// member. One that goes on as GpuWork is the exception.
 class Backend {
  public:
   Backend() = default;
@@ -31,6 +34,10 @@ class Backend {
   // Collectives run one at a time, in the same order on every member. `collective` outlives the
   // task.
   virtual Task run(const Collective& collective) = 0;
+  // What the latest task has left to the GPU, if anything, even if it is not done.
+  virtual std::shared_ptr<GpuWork> take_gpu_work() { return nullptr; }
+  // Cancels all such work, now and from now on, without waiting. Every member must do so.
+  virtual void stop_gpu_work() {}
   // Whether the peers can reach this memory where it lies.
   virtual bool shares(ByteView /*memory*/) const { return false; }
   // Lets them do so for an allreduce, while no collective is queued. Returns what to tell them, or

@@ -1,17 +1,11 @@
-// A GPU collective waits for the program's streams and for its place in the LaunchOrder, and then
-// runs on NCCL or through the host. The members agree on each of these stages through the set's
-// host backend.
-//
-// So an NCCL kernel starts only when every member has its input and is about to launch too. It
-// never holds the GPU while a peer computes, and it cannot wait for a peer that waits for this
-// rank.
+// A GPU collective goes to the launch stream, behind the events of its tensors, and its task ends
+// there. Only one that NCCL cannot run waits for those events, and then goes through the host.
 
 #include "backends/gpu_backend.h"
 
 #include <algorithm>
 #include <cstdio>
 #include <map>
-#include <span>
 #include <stdexcept>
 #include <utility>
 
@@ -53,26 +47,44 @@ bool moves_nothing(const Collective& collective) {
   return (gathers ? collective.longest : collective.data.size()) == 0;
 }
 
+// These three run on the NcclThread.
+
+Task make_unique_id(nccl::Library library, std::shared_ptr<const Gpu> gpu,
+                    std::shared_ptr<nccl::UniqueId> id) {
+  *id = new_unique_id(library, *gpu);
+  co_return;
+}
+
+Task connect(NcclComm& comm, nccl::UniqueId id) { co_await comm.connect(id); }
+
+Task copy(std::shared_ptr<const Gpu> gpu, SegmentList tensors) {
+  for (const SegmentList::Segment& tensor : tensors.segments()) {
+    gpu->copy_on_device(tensor.out, tensor.in, tensor.range.size());
+  }
+  co_return;
+}
+
 }  // namespace
 
 class GpuResources::SetBackend final : public Backend {
  public:
-  SetBackend(GpuResources& process, std::unique_ptr<Backend> host, uint32_t set,
-             std::vector<int> ranks)
+  SetBackend(GpuResources& process, std::unique_ptr<Backend> host, std::vector<int> ranks)
       : process_(process),
         host_(std::move(host)),
-        set_(set),
         ranks_(std::move(ranks)),
         self_(static_cast<size_t>(std::ranges::find(ranks_, process.rank_) - ranks_.begin())) {}
 
-  ~SetBackend() override {
-    if (comm_ && process_.launch_order_.taken()) process_.retired_.push_back(std::move(comm_));
-  }
+  ~SetBackend() override { SetBackend::stop_gpu_work(); }
 
   ControlChannel& control() override { return host_->control(); }
   ByteStreams& streams() override { return host_->streams(); }
   Task run(const Collective& collective) override {
     return collective.on_gpu ? run_on_gpu(collective) : host_->run(collective);
+  }
+  std::shared_ptr<GpuWork> take_gpu_work() override { return std::move(work_); }
+  void stop_gpu_work() override {
+    is_stopped_ = true;
+    if (comm_) process_.thread_->abort(comm_);
   }
   bool shares(ByteView memory) const override { return host_->shares(memory); }
   ByteView offer(const std::byte* in, std::span<std::byte> out) override {
@@ -87,44 +99,14 @@ class GpuResources::SetBackend final : public Backend {
 
   void abandon() override {
     host_->abandon();
-    if (!busy_gpu_) return;
-    comm_.reset();
-    std::exchange(busy_gpu_, nullptr)->synchronize();
+    if (copying_gpu_) std::exchange(copying_gpu_, nullptr)->synchronize();
   }
 
  private:
   Task run_on_gpu(const Collective& collective) {
-    for (GpuEvent* const ready : collective.ready) {
-      Pollable& input = *ready;
-      co_await input;
-    }
     if (moves_nothing(collective)) co_return;
-
-    PendingLaunch launch(process_.launch_order_, set_);
-    PendingLaunch::Proposal proposal = launch.proposal();
-    Task agreement = agree(proposal);
-    co_await agreement;
-    launch.accept(proposal);
-    co_await launch;
-    if (proposal.contested != 0) {
-      Task all_may_launch = agree(proposal);
-      co_await all_may_launch;
-    }
-
-    process_.retired_.clear();
-    busy_gpu_ = collective.ready.empty() ? nullptr : collective.ready.front()->gpu();
-    Task transfer = move_data(collective);
-    co_await transfer;
-    busy_gpu_ = nullptr;
-  }
-
-  Task move_data(const Collective& collective) {
     if (is_copy(collective)) {
-      for (const SegmentList::Segment& tensor : collective.data.segments()) {
-        busy_gpu_->copy_on_device(tensor.out, tensor.in, tensor.range.size());
-      }
-      GpuEvent copied(busy_gpu_);
-      co_await copied.record(busy_gpu_->stream());
+      co_await launch(collective, nullptr, copy(process_.gpu_, collective.data));
       co_return;
     }
     const bool suits_nccl =
@@ -133,8 +115,23 @@ class GpuResources::SetBackend final : public Backend {
       Task connection = connect_nccl();
       co_await connection;
     }
-    Task task = suits_nccl && comm_ ? run_on_nccl(collective) : run_on_host(collective);
-    co_await task;
+    if (suits_nccl && comm_) {
+      co_await launch(collective, comm_,
+                      launch_with_nccl(*comm_->nccl, process_.kernels_, collective));
+    } else {
+      Task task = run_on_host(collective);
+      co_await task;
+    }
+  }
+
+  Pollable& launch(const Collective& collective, std::shared_ptr<SharedComm> comm, Task task) {
+    if (!is_stopped_) {
+      for (const GpuEvent* const ready : collective.ready) {
+        ready->hold_up(process_.gpu_->launch_stream());
+      }
+    }
+    work_ = process_.thread_->post(std::move(comm), std::move(task));
+    return *work_;
   }
 
   bool is_copy(const Collective& collective) const {
@@ -143,32 +140,36 @@ class GpuResources::SetBackend final : public Backend {
   }
 
   Task run_on_host(const Collective& collective) {
-    return run_through_host(
-        {.gpu = busy_gpu_,
+    for (GpuEvent* const ready : collective.ready) {
+      Pollable& input = *ready;
+      co_await input;
+    }
+    copying_gpu_ = collective.ready.empty() ? nullptr : process_.gpu_;
+    Task task = run_through_host(
+        {.gpu = copying_gpu_,
          .members = ranks_.size(),
          .self = self_,
          .run_on_host = [this](const Collective& step) { return host_->run(step); },
          .whole = whole_},
         collective);
-  }
-
-  Task run_on_nccl(const Collective& collective) {
-    Task task = run_with_nccl(*comm_, process_.kernels_, collective);
     co_await task;
-    // A member that is done may leave, but its peers' kernels may still need its NCCL threads.
-    PendingLaunch::Proposal unused{};
-    Task all_are_done = agree(unused);
-    co_await all_are_done;
+    copying_gpu_ = nullptr;
   }
 
   // Makes the communicator, if NCCL can serve these members.
   Task connect_nccl() {
     const std::optional<nccl::Library>& nccl = process_.nccl_;
-    PeerInfo own{.gpu = busy_gpu_->identity(),
+    PeerInfo own{.gpu = process_.gpu_->identity(),
                  .sharing = process_.sharing_,
                  .nccl_version = nccl ? nccl->version : 0,
                  .nccl_id = {}};
-    if (nccl && self_ == 0) own.nccl_id = new_unique_id(*nccl, *busy_gpu_);
+    if (nccl && self_ == 0) {
+      const auto id = std::make_shared<nccl::UniqueId>();
+      const auto made = process_.thread_->post(nullptr, make_unique_id(*nccl, process_.gpu_, id));
+      Pollable& has_id = *made;
+      co_await has_id;
+      own.nccl_id = *id;
+    }
     std::vector<PeerInfo> peers(ranks_.size());
     Collective collective;
     collective.kind = Kind::kAllgather;
@@ -183,8 +184,11 @@ class GpuResources::SetBackend final : public Backend {
 
     const std::string obstacle = why_not_nccl(peers, ranks_);
     if (nccl && obstacle.empty()) {
-      comm_ = std::make_unique<NcclComm>(*nccl, busy_gpu_, peers[0].nccl_id, peers.size(), self_);
-      Pollable& connected = *comm_;
+      comm_ = std::make_shared<SharedComm>(
+          std::make_unique<NcclComm>(*nccl, process_.gpu_, peers.size(), self_));
+      if (is_stopped_) stop_gpu_work();
+      const auto begun = process_.thread_->post(comm_, connect(*comm_->nccl, peers[0].nccl_id));
+      Pollable& connected = *begun;
       co_await connected;
     } else if (self_ == 0) {
       const std::string detail = nccl ? "" : " (" + process_.why_no_nccl_ + ")";
@@ -193,31 +197,25 @@ class GpuResources::SetBackend final : public Backend {
     }
   }
 
-  Task agree(PendingLaunch::Proposal& proposal) {
-    const std::span<std::byte> bytes = std::as_writable_bytes(std::span(&proposal, 1));
-    Collective collective;
-    collective.reduction = {
-        .dtype = DType::kUInt64, .op = ReduceOp::kMax, .ranks = static_cast<int>(ranks_.size())};
-    collective.data.append(bytes.data(), bytes.data(), bytes.size());
-    Task task = host_->run(collective);
-    co_await task;
-  }
-
   GpuResources& process_;
   const std::unique_ptr<Backend> host_;
-  const uint32_t set_;
   const std::vector<int> ranks_;
   const size_t self_;
   bool tried_nccl_ = false;
-  std::unique_ptr<NcclComm> comm_;
-  std::shared_ptr<const Gpu> busy_gpu_;  // set while this set may have work on its stream
+  bool is_stopped_ = false;
+  std::shared_ptr<SharedComm> comm_;
+  std::shared_ptr<GpuWork> work_;
+  std::shared_ptr<const Gpu> copying_gpu_;  // set while this set may have work on its copy stream
   std::vector<std::byte> whole_;
 };
 
 std::unique_ptr<GpuEvent> GpuResources::admit(int ordinal, cuda::Stream stream) {
   const std::scoped_lock lock(mutex_);
+  if (is_closed_) return nullptr;
   if (!gpu_) {
-    gpu_ = std::make_shared<const Gpu>(ordinal);
+    auto gpu = std::make_shared<const Gpu>(ordinal);
+    thread_ = std::make_shared<NcclThread>(gpu, doorbell_);
+    gpu_ = std::move(gpu);
     try {
       if (!nccl_paths_.empty() && !nccl_) nccl_ = load_nccl(nccl_paths_);
       if (nccl_) sharing_ = sharing_from_environment(*nccl_);
@@ -238,15 +236,24 @@ std::unique_ptr<GpuEvent> GpuResources::admit(int ordinal, cuda::Stream stream) 
   return ready;
 }
 
-void GpuResources::close() {
-  const std::scoped_lock lock(mutex_);
-  retired_.clear();
-  gpu_.reset();
+void GpuResources::await_aborts() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<NcclThread> thread = thread_;
+  lock.unlock();
+  if (thread) thread->await_aborts();
 }
 
-std::unique_ptr<Backend> GpuResources::extend(std::unique_ptr<Backend> host, uint32_t set,
+void GpuResources::close() {
+  const std::scoped_lock lock(mutex_);
+  is_closed_ = true;
+  // In this order, a thread that is left behind keeps the GPU, whose release would wait for it.
+  gpu_.reset();
+  thread_.reset();
+}
+
+std::unique_ptr<Backend> GpuResources::extend(std::unique_ptr<Backend> host,
                                               std::vector<int> ranks) {
-  return std::make_unique<SetBackend>(*this, std::move(host), set, std::move(ranks));
+  return std::make_unique<SetBackend>(*this, std::move(host), std::move(ranks));
 }
 
 }  // namespace hvd

@@ -151,7 +151,10 @@ void bind_handles(py::module_& module) {
       .def(py::init())
       .def("poll", [](py::handle /*self*/, py::handle handle) { return poll_handle(handle); })
       .def("synchronize",
-           [](py::handle /*self*/, py::handle handle) { return synchronize_handle(handle); });
+           [](py::handle /*self*/, py::handle handle) { return synchronize_handle(handle); })
+      .def("follow", [](py::handle /*self*/, py::handle handle, uintptr_t stream) {
+        return synchronize_handle(handle, std::bit_cast<cuda::Stream>(stream));
+      });
   module.def("drop_handle", &drop_handle);
   module.def("expire_handles", &expire_handles);
   module.def("set_abandoned_handle_handler", &set_abandoned_handle_handler);
@@ -220,8 +223,6 @@ void bind_options(py::module_& module) {
 }
 
 void bind_session(py::module_& module) {
-  py::class_<GpuMemory>(module, "GpuMemory").def("copy_to", &copy_gathered);
-
   py::class_<Placement>(module, "Placement")
       .def(py::init<std::vector<int>, std::vector<int>, size_t>());
 
@@ -243,6 +244,8 @@ void bind_session(py::module_& module) {
       .def("abort_set", [](Session& session, SetKey key,
                            py::handle how) { session.abort_set(key, encode_text(how)); })
       .def("await_completion", &Session::await_completion)
+      .def("finish_followed", &Session::finish_followed)
+      .def("serve_gpu_results", &Session::serve_gpu_results)
       .def("note_completion",
            [](const Session& session) { session.engine().registry().completions().add(); })
       .def("has_ended", [](const Session& session) { return session.engine().has_ended(); })

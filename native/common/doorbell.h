@@ -59,6 +59,7 @@ class EventCount {
     count_.fetch_add(1);
     doorbell_.ring();
   }
+  uint64_t count() const { return count_.load(); }
   // Returns the number, once it differs from `seen` or after the time limit, and perhaps sooner.
   uint64_t await(uint64_t seen, std::chrono::nanoseconds limit) {
     doorbell_.sleep_if([&] { return count_.load() == seen; }, limit);

@@ -101,6 +101,12 @@ Engine::Engine(const EngineOptions& options, const Kernels& kernels,
                          n.draining.push_back(rank);
                        });
                      },
+                 .round_requested =
+                     [this](int rank, SetKey key, uint64_t rounds) {
+                       post_event([&](WatchdogEvents& n) {
+                         n.of_sets.push_back({key, rank, std::nullopt, rounds});
+                       });
+                     },
                  .failed =
                      [this](const Failure& cause) {
                        post_event([&](WatchdogEvents& n) { n.failure = cause; });
@@ -116,9 +122,10 @@ Engine::~Engine() {
 
 void Engine::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend) {
   auto runner = std::make_unique<SetRunner>(key, ranks, options_.rank, std::move(backend),
-                                            options_.matching, kernels_, registry_);
+                                            options_.matching, kernels_, registry_, launch_order_);
   const Driving driving(*this);
   const std::scoped_lock lock(drive_mutex_);
+  if (!sets_.empty() && !launch_order_.is_needed()) begin_launch_order();
   SetRunner& set = activate(*sets_.emplace(key, std::move(runner)).first->second);
   deliver_set_events();
   for (const PeerExit& peer_exit : peer_exits_) set.note_peer_exit(peer_exit);
@@ -126,6 +133,20 @@ void Engine::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<
   if (ended_) set.close(*ended_);
   if (set.owes_answers()) owes_answers_.store(true);
   registry_.open_set(key, ranks);
+}
+
+// A round stays open until every member has something pending, and the other sets cannot wait so
+// long to learn what it matches.
+void Engine::begin_launch_order() {
+  const SetRunner& first = *sets_.begin()->second;
+  launch_order_.begin();
+  if (first.has_unordered_round()) watchdog_.request_round(first.progress());
+}
+
+bool Engine::end_unordered_launches() {
+  if (std::ranges::any_of(active_, &SetRunner::may_launch_unordered)) return false;
+  launch_order_.end_unordered();
+  return true;
 }
 
 void Engine::remove_set(SetKey key) {
@@ -217,17 +238,21 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, bool will_wait)
   if (!will_wait) background_doorbell_.ring_once();
 }
 
-bool Engine::wait(Operation& operation, const Interrupted& interrupted, bool answers_sync) {
+bool Engine::wait(Operation& operation, const Interrupted& interrupted, WaitOptions options) {
   const Driving driving(*this);
   operation.waiters.fetch_add(1, std::memory_order_relaxed);
   const Interrupted timed = operation.timeout > 0 ? with_timeout(operation, interrupted) : nullptr;
-  const bool ended = drive_until(
-      [&] { return operation.done() || (answers_sync && registry_.is_held_up(operation)); },
-      waiter_policy_, timed ? timed : interrupted);
+  const auto may_return = [&] {
+    return (options.until_launched ? operation.is_launched() : operation.done()) ||
+           (options.answers_sync && registry_.is_held_up(operation)) ||
+           (options.serves_memory && registry_.has_memory_requests());
+  };
+  const bool ended = drive_until(may_return, waiter_policy_, timed ? timed : interrupted);
   operation.waiters.fetch_sub(1, std::memory_order_relaxed);
-  const bool done = ended && operation.done();
-  if (done) collect(operation);
-  return done;
+  if (!ended) return false;
+  if (!operation.done()) return options.until_launched && operation.is_launched();
+  collect(operation);
+  return true;
 }
 
 bool Engine::drive(const std::function<bool()>& done, const Interrupted& interrupted) {
@@ -321,9 +346,11 @@ bool Engine::advance(size_t spins) {
     bool needs_polling = false;
     for (SetRunner* const set : active_) {
       moved |= set->advance(spins);
+      moved |= finish_launches(*set, needs_polling);
       owes_answers |= set->owes_answers();
       needs_polling |= set->needs_polling();
     }
+    if (launch_order_.awaits_unordered()) moved |= end_unordered_launches();
     std::erase_if(active_, [](SetRunner* set) { return !(set->is_listed = !set->idle()); });
     if (needs_polling != needs_polling_.load()) needs_polling_.store(needs_polling);
     if (owes_answers != owes_answers_.load()) owes_answers_.store(owes_answers);
@@ -332,6 +359,17 @@ bool Engine::advance(size_t spins) {
     moved = true;
   }
   return moved;
+}
+
+bool Engine::finish_launches(SetRunner& set, bool& needs_polling) {
+  const size_t ended = set.count_ended_launches();
+  if (ended == 0) return false;
+  if (!watchdog_.has_heard_all() || has_events_.load()) {
+    needs_polling = true;
+    return false;
+  }
+  set.finish_launches(ended);
+  return true;
 }
 
 SetRunner& Engine::activate(SetRunner& set) {
@@ -379,6 +417,8 @@ void Engine::deliver_set_events() {
       set_events_.push_back(std::move(event));
     } else if (event.exit) {
       activate(*set->second).note_peer_exit(*event.exit);
+    } else if (event.rounds != 0) {
+      activate(*set->second).answer_until(event.rounds);
     } else {
       activate(*set->second).answer_for(event.rank);
     }

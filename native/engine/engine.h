@@ -25,6 +25,12 @@ struct EngineOptions {
   PeerDeathWatch::Sockets exit_sockets;  // used only during construction
 };
 
+struct WaitOptions {
+  bool serves_memory = false;  // return when the registry has memory requests
+  bool answers_sync = false;   // return when a peer posts a sync request
+  bool until_launched = false;
+};
+
 // One rank of one job, from init to shutdown. Any thread may call it.
 //
 // The thread that waits drives progress, for all process sets. A background thread does so only
@@ -52,9 +58,8 @@ class Engine {
   // Throws std::invalid_argument if the operation may not start. A caller that is about to wait
   // says so, and no other thread is woken.
   void submit(const std::shared_ptr<Operation>& operation, bool will_wait);
-  // Both return whether the operation is done. With `answers_sync`, a wait also returns when a
-  // peer posts a sync request.
-  bool wait(Operation& operation, const Interrupted& interrupted, bool answers_sync = false);
+  // Both return whether the operation is done, or launched if that is enough.
+  bool wait(Operation& operation, const Interrupted& interrupted, WaitOptions options = {});
   bool poll(Operation& operation);
   // If it is a small host operation and the only one, gives it a round and a step, some
   // microseconds in all, and calls nothing back. Returns whether it is done; if not, the caller
@@ -83,15 +88,19 @@ class Engine {
   bool has_ended() const { return has_ended_.load(); }
   std::vector<int> exited_ranks() { return watchdog_.exited_ranks(); }
   uint64_t status_requests() const { return watchdog_.status_requests(); }
+  // Only then does the engine notice a loss while the program waits for its GPU.
+  bool has_background_thread() const { return options_.background_thread; }
+  void launch_early() { launch_order_.launch_early(); }
   Registry& registry() { return registry_; }
 
  private:
   class Driving;
-  // A rank has left a set, or without `exit` is draining it.
+  // A rank has left a set, or needs so many `rounds` answered, or else is draining it.
   struct SetEvent {
     SetKey key;
     int rank;
     std::optional<PeerExit> exit;
+    uint64_t rounds = 0;
   };
   struct WatchdogEvents {
     std::vector<PeerExit> peer_exits;
@@ -114,6 +123,9 @@ class Engine {
 
   // These need drive_mutex_.
   bool advance(size_t spins);
+  void begin_launch_order();
+  bool end_unordered_launches();
+  bool finish_launches(SetRunner& set, bool& needs_polling);
   SetRunner& activate(SetRunner& set);
   void take_submitted();
   void take_events();
@@ -149,6 +161,7 @@ class Engine {
   std::atomic<bool> has_events_{false};
 
   std::mutex drive_mutex_;  // guards the rest of this block
+  LaunchOrder launch_order_;
   std::map<SetKey, std::unique_ptr<SetRunner>> sets_;
   std::vector<SetRunner*> active_;  // all that are not idle, so that those cost nothing
   std::vector<PeerExit> peer_exits_;

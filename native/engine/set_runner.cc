@@ -36,7 +36,8 @@ bool needs_staging(const Operation& operation, const Backend& backend) {
 }  // namespace
 
 SetRunner::SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_ptr<Backend> backend,
-                     const MatchingOptions& options, const Kernels& kernels, Registry& registry)
+                     const MatchingOptions& options, const Kernels& kernels, Registry& registry,
+                     LaunchOrder& launch_order)
     : key_(key),
       ranks_(std::move(ranks)),
       self_(index_of(ranks_, rank)),
@@ -48,6 +49,8 @@ SetRunner::SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_p
       payloads_(ranks_, self_, control_, kernels),
       messenger_(ranks_, self_, backend_->streams(), registry),
       matcher_(ranks_, self_, options.cache_capacity),
+      launch_order_(launch_order),
+      launches_(registry),
       uncached_(ranks_.size()) {}
 
 bool SetRunner::advance(size_t spins) {
@@ -72,7 +75,38 @@ bool SetRunner::advance_round(size_t spins) {
 bool SetRunner::wants_round() {
   if (!fresh_.empty() || matcher_.has_news() || (quiet_rounds_ && may_still_match())) return true;
   if (requests_sync() && !posted_sync_request_) return true;
+  if (progress_.rounds < owed_rounds_) return true;
+  if (quiet_rounds_ && peers_may_need_nccl_ && !is_gpu_busy()) return true;
   return (matcher_.pending() != 0 || answering_) && control_.peer_posted();
+}
+
+bool SetRunner::is_gpu_busy() const {
+  const auto is_on_gpu = [](const PlannedCollective& planned) { return planned.collective.on_gpu; };
+  return uses_gpu_ && (!launches_.empty() || std::ranges::any_of(collectives_, is_on_gpu));
+}
+
+bool SetRunner::may_launch_unordered() const {
+  return has_unordered_round() ||
+         std::ranges::any_of(collectives_, [](const PlannedCollective& planned) {
+           return planned.collective.on_gpu && !planned.collective.is_ordered;
+         });
+}
+
+void SetRunner::fill_gpu_bits() {
+  cache_bits_.orders_launches = orders_launches_ || launch_order_.is_needed();
+  cache_bits_.is_gpu_busy = is_gpu_busy();
+  posted_unordered_ = unmatched_on_gpu_ != 0 && !cache_bits_.orders_launches;
+}
+
+void SetRunner::note_gpu_bits() {
+  orders_launches_ = merged_.orders_launches;
+  if (!merged_.is_gpu_busy) {
+    peers_may_need_nccl_ = false;
+  } else if (quiet_rounds_ && peers_may_need_nccl_ && !is_gpu_busy()) {
+    // The drain has not stalled: a peer answers, and is waiting for its own GPU.
+    registry_.note_activity();
+    ++steps_;
+  }
 }
 
 // The signature decides between data and an offer, so members that match send the same of the two.
@@ -96,6 +130,7 @@ bool SetRunner::post_repeat(std::optional<ByteView> payload) {
   cache_bits_.carries_payload = payload.has_value();
   cache_bits_.needs_staging = !payload && needs_staging(operation, *backend_);
   cache_bits_.requests_sync = posted_sync_request_ = false;
+  fill_gpu_bits();
   cache_bits_.write_over(head_);
   open_ = true;
   control_.post(head_, payload.value_or(ByteView()));
@@ -132,6 +167,8 @@ bool SetRunner::finish_repeat(CacheBits::Slot slot) {
   const std::shared_ptr<const RowCounts>& row_counts = matcher_.apply_repeat(operation, slot);
   count_round();
   note_sync_request(false);
+  orders_launches_ = cache_bits_.orders_launches;
+  if (operation.gpu) --unmatched_on_gpu_;
   operation.round = progress_.rounds;
   registry_.matched(operation, ++matched_);
   if (cache_bits_.carries_payload && !offered_) {
@@ -143,8 +180,10 @@ bool SetRunner::finish_repeat(CacheBits::Slot slot) {
   Match match;
   match.request = &operation;
   match.row_counts = row_counts;
-  Planner(ranks_, self_, fusion_threshold_, collectives_).add(match, !cache_bits_.needs_staging);
+  Planner(ranks_, self_, fusion_threshold_, collectives_, orders_launches_)
+      .add(match, !cache_bits_.needs_staging);
   fresh_.erase(fresh_.begin());
+  request_memory(operation);
   collectives_.back().collective.written_ahead = written_ahead_;
   if (offered_) take_offers(collectives_.back().collective);
   return true;
@@ -173,6 +212,7 @@ void SetRunner::post_round() {
   cache_bits_.carries_payload = payload.has_value();
   cache_bits_.needs_staging = needing_staging_ != 0;
   cache_bits_.requests_sync = posted_sync_request_ = requests_sync();
+  fill_gpu_bits();
 
   cache_bits_.write_over(head_);
   const ByteView uncached =
@@ -212,6 +252,7 @@ void SetRunner::finish_round() {
   const bool changed = matcher_.apply(merged_, uncached_, matches_);
   if (quiet_rounds_ && may_still_match()) quiet_rounds_ = changed ? 0 : *quiet_rounds_ + 1;
   count_round();
+  note_gpu_bits();
   // A sync request cannot match without this member, so this holds until a later round.
   note_sync_request(merged_.requests_sync &&
                     pending(Role::kAdapter) + pending(Role::kSyncRequest) == 0);
@@ -227,7 +268,7 @@ void SetRunner::note_sync_request(bool sync_requested) {
 // Each match stays in `matches_` until it is finished or planned, so that close() finds it if
 // planning throws.
 void SetRunner::dispatch_matches(bool payloads_arrived) {
-  Planner planner(ranks_, self_, fusion_threshold_, collectives_);
+  Planner planner(ranks_, self_, fusion_threshold_, collectives_, orders_launches_);
   // A member that had more uncached requests than fit has filled at least half of its message.
   const bool backlog = std::ranges::any_of(
       uncached_, [](ByteView stretch) { return stretch.size() >= ControlChannel::kHeadBytes / 2; });
@@ -239,6 +280,7 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
       operation->may_have_overtaken = backlog || matcher_.postponed();
       registry_.matched(*operation, matched_);
       if (operation->needs_staging) --needing_staging_;
+      if (operation->gpu) --unmatched_on_gpu_;
       --pending(operation->role);
     }
     if (!match.failure && payloads_arrived && !offered_) {
@@ -256,12 +298,17 @@ void SetRunner::dispatch_matches(bool payloads_arrived) {
       operation->last_joined = matcher_.last_joined();
       registry_.resume_after_join(key_, matcher_.unnamed_matched());
     } else {
+      request_memory(*operation);
       if (operation->ends_last) end_last(*operation);
       if (operation->collectives_left == 0) registry_.finish(*operation);
     }
   }
   matches_.clear();
   queue_last();
+}
+
+void SetRunner::request_memory(Operation& operation) {
+  if (operation.gpu && operation.gpu->lacks_memory.load()) registry_.request_memory(operation);
 }
 
 void SetRunner::end_last(Operation& operation) {
@@ -288,16 +335,24 @@ void SetRunner::take_offers(Collective& collective) {
   }
 }
 
+bool SetRunner::start_collective() {
+  PlannedCollective& planned = collectives_.front();
+  Collective& collective = planned.collective;
+  if (collective.on_gpu && !Launches::prepare(planned)) return false;
+  collective.burst_bytes = collectives_.burst_bytes();
+  task_.emplace(collective.is_ordered
+                    ? launch_order_.run(*backend_, collective, key_, ranks_.size())
+                    : backend_->run(collective));
+  return true;
+}
+
 bool SetRunner::advance_collective(size_t spins) {
   if (collectives_.front().collective.kind != Kind::kJoin) {
     if (progress_.collectives >= limit_.collectives) {
       fail_collectives();
       return true;
     }
-    if (!task_) {
-      collectives_.front().collective.burst_bytes = collectives_.burst_bytes();
-      task_.emplace(backend_->run(collectives_.front().collective));
-    }
+    if (!task_ && !start_collective()) return false;
     if (!task_->advance()) return false;
     registry_.note_activity();
     ++steps_;
@@ -307,11 +362,30 @@ bool SetRunner::advance_collective(size_t spins) {
     ++progress_.collectives;
     backend_->record(progress_);
   }
-  for (Operation* const operation : collectives_.front().operations) {
-    if (--operation->collectives_left == 0) registry_.finish(*operation);
+  end_collective();
+  return true;
+}
+
+void SetRunner::end_collective() {
+  const auto& [collective, operations, tensor] = collectives_.front();
+  std::shared_ptr<GpuWork> work = collective.on_gpu ? backend_->take_gpu_work() : nullptr;
+  if (work && is_gpu_stopped_) {
+    launches_.drop(work, operations, failure_of_launches());
+  } else if (work) {
+    launches_.add(std::move(work), operations);
+    peers_may_need_nccl_ = ranks_.size() > 1;
+  } else {
+    for (Operation* const operation : operations) launches_.end_part(*operation);
   }
   collectives_.pop();
-  return true;
+}
+
+// A kernel that ends from now on may have had its data from one that was aborted.
+void SetRunner::stop_gpu() {
+  is_gpu_stopped_ = true;
+  peers_may_need_nccl_ = false;
+  backend_->stop_gpu_work();
+  if (!launches_.empty()) launches_.fail(failure_of_launches());
 }
 
 void SetRunner::note_peer_exit(const PeerExit& peer_exit) {
@@ -326,6 +400,7 @@ void SetRunner::note_peer_exit(const PeerExit& peer_exit) {
   losses_.push_back({.peer_exit = peer_exit, .progress = progress});
   limit_.rounds = std::min(limit_.rounds, progress.rounds);
   limit_.collectives = std::min(limit_.collectives, progress.collectives);
+  stop_gpu();
 }
 
 void SetRunner::answer_for(int rank) {
@@ -358,6 +433,7 @@ void SetRunner::close(const Failure& failure) {
     if (operation != nullptr && operation->collectives_left == 0) fresh_.push_back(operation);
   }
   queue_last();
+  stop_gpu();
   fail_collectives();
   fail_unmatched();
 }
@@ -365,6 +441,7 @@ void SetRunner::close(const Failure& failure) {
 bool SetRunner::fail_unmatched() {
   const bool was_open = std::exchange(open_, false);
   repeat_.reset();
+  unmatched_on_gpu_ = 0;
   note_sync_request(false);
   // A peer may have seen the round through, and begun.
   if (std::exchange(offered_, false)) backend_->abandon();
@@ -383,10 +460,10 @@ void SetRunner::fail_collectives() {
   backend_->abandon();
   task_.reset();
   const std::shared_ptr<const Failure> failure = failure_at(&Progress::collectives);
+  // The NcclThread may be launching the first.
+  std::shared_ptr<GpuWork> work = backend_->take_gpu_work();
   for (const PlannedCollective& planned : std::exchange(collectives_, {})) {
-    for (Operation* const operation : planned.operations) {
-      if (--operation->collectives_left == 0) registry_.finish(*operation, failure);
-    }
+    launches_.drop(std::exchange(work, nullptr), planned.operations, failure);
   }
 }
 
@@ -396,8 +473,20 @@ std::shared_ptr<const Failure> SetRunner::failure_at(uint64_t Progress::* counte
   for (const Loss& loss : losses_) {
     if (loss.progress.*counter <= progress_.*counter) needed.push_back(&loss.peer_exit);
   }
-  if (needed.empty()) return own_failure_;
-  auto failure = std::make_shared<const Failure>(blame(std::move(needed)));
+  return failure_by(std::move(needed));
+}
+
+// A kernel needs every member until it has ended.
+std::shared_ptr<const Failure> SetRunner::failure_of_launches() {
+  std::vector<const PeerExit*> lost;
+  lost.reserve(losses_.size());
+  for (const Loss& loss : losses_) lost.push_back(&loss.peer_exit);
+  return failure_by(std::move(lost));
+}
+
+std::shared_ptr<const Failure> SetRunner::failure_by(std::vector<const PeerExit*> lost) {
+  if (lost.empty()) return own_failure_;
+  auto failure = std::make_shared<const Failure>(blame(std::move(lost)));
   if (!first_loss_) first_loss_ = *failure;
   return failure;
 }

@@ -6,6 +6,8 @@
 #include <optional>
 
 #include "backends/backend.h"
+#include "engine/launch_order.h"
+#include "engine/launches.h"
 #include "engine/messages/messenger.h"
 #include "engine/monitor/peer_exit.h"
 #include "engine/negotiation/matcher.h"
@@ -29,10 +31,15 @@ struct MatchingOptions {
 class SetRunner {
  public:
   SetRunner(SetKey key, std::vector<int> ranks, int rank, std::unique_ptr<Backend> backend,
-            const MatchingOptions& options, const Kernels& kernels, Registry& registry);
+            const MatchingOptions& options, const Kernels& kernels, Registry& registry,
+            LaunchOrder& launch_order);
 
   void add(Operation& operation) {
     if (is_message(operation.signature.kind)) return messenger_.add(operation);
+    if (operation.gpu) {
+      ++unmatched_on_gpu_;
+      uses_gpu_ = true;
+    }
     fresh_.push_back(&operation);
   }
   // Returns whether anything happened. The peers' part of a round or step is often under a
@@ -41,12 +48,22 @@ class SetRunner {
   // Then `advance` does nothing, until another method has been called.
   bool idle() const {
     return !open_ && fresh_.empty() && matcher_.pending() == 0 && collectives_.empty() &&
-           !owes_answers() && !messenger_.is_active();
+           launches_.empty() && !owes_answers() && !messenger_.is_active();
   }
   // A GPU cannot ring the doorbell.
   bool needs_polling() const {
     return !collectives_.empty() && collectives_.front().collective.on_gpu;
   }
+  // How many launched collectives have ended. A peer's abort can end one with a wrong result, so
+  // the engine finishes them only if it has since made sure that no loss is on its way.
+  size_t count_ended_launches() const { return launches_.empty() ? 0 : launches_.count_ended(); }
+  void finish_launches(size_t count) {
+    launches_.finish(count);
+    ++steps_;
+  }
+  // Whether a round is open that may match GPU operations without giving them a launch order.
+  bool has_unordered_round() const { return open_ && posted_unordered_; }
+  bool may_launch_unordered() const;
   void watch(std::vector<pollfd>& sockets) const {
     if (task_) task_->watch(sockets);
     if (open_) control_.watch(sockets);
@@ -56,12 +73,17 @@ class SetRunner {
   void note_peer_exit(const PeerExit& peer_exit);
   // The rank is shutting down and needs rounds answered, even by members with nothing pending.
   void answer_for(int rank);
-  bool owes_answers() const { return (answering_ && rounds_allowed()) || messenger_.has_duties(); }
+  void answer_until(uint64_t rounds) { owed_rounds_ = std::max(owed_rounds_, rounds); }
+  bool owes_answers() const {
+    return ((answering_ || progress_.rounds < owed_rounds_) && rounds_allowed()) ||
+           messenger_.has_duties();
+  }
   // Starts the rounds that find what every member has already submitted. The set goes on working,
   // and answering other members that drain, until it is closed.
   void drain();
   bool drained() const {
-    return collectives_.empty() && !may_still_match() && messenger_.drained();
+    return collectives_.empty() && launches_.empty() && !peers_may_need_nccl_ &&
+           !may_still_match() && messenger_.drained();
   }
   // Fails everything, now and from now on.
   void close(const Failure& failure);
@@ -94,6 +116,9 @@ class SetRunner {
   bool requests_sync() { return pending(Role::kSyncRequest) != 0 && pending(Role::kProgram) == 0; }
   void note_sync_request(bool sync_requested);
   bool wants_round();
+  bool is_gpu_busy() const;
+  void fill_gpu_bits();
+  void note_gpu_bits();
   std::optional<ByteView> choose_payload(const Operation& operation);
   bool post_repeat(std::optional<ByteView> payload);
   bool write_ahead();
@@ -105,13 +130,19 @@ class SetRunner {
   void finish_round();
   void take_offers(Collective& collective);
   void dispatch_matches(bool payloads_arrived);
+  void request_memory(Operation& operation);
   void end_last(Operation& operation);
   void queue_last();
+  bool start_collective();
   bool advance_collective(size_t spins);
+  void end_collective();
 
+  void stop_gpu();
   bool fail_unmatched();
   void fail_collectives();
   std::shared_ptr<const Failure> failure_at(uint64_t Progress::* counter);
+  std::shared_ptr<const Failure> failure_of_launches();
+  std::shared_ptr<const Failure> failure_by(std::vector<const PeerExit*> lost);
 
   const SpareResultUser spare_result_user_;
   const SetKey key_;
@@ -143,11 +174,23 @@ class SetRunner {
   Progress progress_;
   uint64_t matched_ = 0;
 
+  LaunchOrder& launch_order_;
+  Launches launches_;
+  bool uses_gpu_ = false;
+  size_t unmatched_on_gpu_ = 0;
+  bool orders_launches_ = false;  // for good, from the first round in which a member says so
+  bool posted_unordered_ = false;
+  // A kernel can end before its peers', which may still need this member's NCCL threads. So it
+  // leaves only after a round in which no member was busy.
+  bool peers_may_need_nccl_ = false;
+  bool is_gpu_stopped_ = false;
+
   Progress limit_{.rounds = kUnlimited, .collectives = kUnlimited};
   std::vector<Loss> losses_;
   std::optional<Failure> first_loss_;
   std::shared_ptr<const Failure> own_failure_;
   bool answering_ = false;
+  uint64_t owed_rounds_ = 0;
   std::optional<int> quiet_rounds_;  // set while draining
 
   // Kept between rounds only to save allocations.

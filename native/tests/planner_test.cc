@@ -29,7 +29,7 @@ struct Rig {
   }
 
   void plan_matches(const std::vector<Match>& matches) {
-    Planner planner(ranks, 1, fusion_threshold, collectives);
+    Planner planner(ranks, 1, fusion_threshold, collectives, false);
     for (const Match& match : matches) planner.add(match);
   }
 

@@ -29,9 +29,9 @@ TEST(sync_request_wakes_a_sleeping_waiter_which_answers_and_then_goes_on) {
   Cluster cluster({.background_thread = false});
   const std::jthread waiter([&] {
     Call& logged = cluster.start(0, {});
-    CHECK(!cluster[0].wait(*logged.operation(), nullptr, true));
+    CHECK(!cluster[0].wait(*logged.operation(), nullptr, {.answers_sync = true}));
     CHECK_EQ(cluster.wait(0, start_as(Role::kSyncRequest, cluster, 0, {.name = "sync"})), "right");
-    CHECK(cluster[0].wait(*logged.operation(), nullptr, true));
+    CHECK(cluster[0].wait(*logged.operation(), nullptr, {.answers_sync = true}));
     CHECK_EQ(logged.outcome(), "right");
   });
   CHECK(eventually([] { return LongSleeps::sleepers() == 1; }));

@@ -3,8 +3,7 @@ lie, and otherwise with copies."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.distributed import DistBackendError, ReduceOp
 
 from hvdlib import _native
+from hvdlib._core import gpu_results
 from hvdlib._core.dispatch import (
     BARRIER,
     BROADCAST,
@@ -28,10 +28,12 @@ from hvdlib._core.dispatch import (
 from hvdlib._core.handles import once
 from hvdlib._native import Kind
 from hvdlib.torch._distributed import c10d
+from hvdlib.torch._distributed.copies import Copies, CopyBack
 from hvdlib.torch._distributed.errors import ArgumentError
+from hvdlib.torch._distributed.gpu_work import GpuWork
 from hvdlib.torch._distributed.jobs import SharedJob
 from hvdlib.torch._distributed.work import Work
-from hvdlib.torch._tensors import DTYPES, PLAIN_TENSORS, TorchTensors, native_form, wait_for_stream
+from hvdlib.torch._tensors import DTYPES, PLAIN_TENSORS, TorchTensors, native_form
 
 _TENSORS = TorchTensors()
 _IN_PLACE = (Kind.ALLREDUCE, RECV)
@@ -44,16 +46,6 @@ _OPS_BY_NAME = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": P
 _OPS_BY_NAME |= {"BAND": AND, "BOR": OR, "BXOR": XOR}
 # The engine's ops by torch's numbers. The quickest way to a ReduceOp's number is its hash.
 OPS = {int(getattr(ReduceOp, name)): op for name, op in _OPS_BY_NAME.items()}
-
-Copies = list[tuple[Tensor, Tensor]]  # each of the program's tensors, and its result
-
-
-def copy_back(copies: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """As with torch's own backends, autograd does not count this as a change."""
-    for tensor, result in copies:
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data.copy_(result.view(tensor.shape))
-        wait_for_stream(tensor)
 
 
 def _refuse_tracing() -> None:
@@ -96,6 +88,7 @@ class Calls:
             _refuse_tracing()
         timeout, blocks = self.timeout_of(options), not options.asyncOp
         arguments = op, peer, 0, counts, timeout, blocks
+        copy_back = None
         try:
             native = (
                 NotImplemented
@@ -103,12 +96,18 @@ class Calls:
                 else self._call(kind, inputs, outputs, *arguments, None, None)
             )
             if native is NotImplemented:
-                native = self._call_with_copies(kind, inputs, outputs, arguments, copies or [])
+                native, copy_back = self._call_with_copies(
+                    kind, inputs, outputs, arguments, copies or []
+                )
         except ValueError as error:
             raise ArgumentError(f"{kind.name.lower()}: {error}") from None
         if blocks:
             return None
         results = outputs or inputs if results is None else results
+        given = inputs or outputs
+        if native is not None and given and given[0].is_cuda:
+            completer, device = self.shared.completer, given[0].device
+            return GpuWork(native, results, completer, timeout, device, copy_back)
         return Work(native, results, self.shared.completer, timeout)
 
     def message(self, kind: Kind, tensors: list[Tensor], peer: int, tag: int) -> Work:
@@ -119,7 +118,7 @@ class Calls:
         try:
             native = self._call(kind, tensors, [], *arguments, None, None)
             if native is NotImplemented:
-                native = self._call_with_copies(kind, tensors, [], arguments, [])
+                native, _ = self._call_with_copies(kind, tensors, [], arguments, [])
         except ValueError as error:
             raise ArgumentError(f"{kind.name.lower()}: {error}") from None
         return Work(native, tensors, self.shared.completer, timeout, self.ranks)
@@ -137,6 +136,8 @@ class Calls:
             finish(*(_TENSORS.adopt(native) for native, _ in gathered))
 
         inputs = [_TENSORS.prepare(tensor, False, False, self._session)[1] for tensor in tensors]
+        if tensors[0].is_cuda:
+            gpu_results.serve(self._session)
         handle = self._session.submit(
             self._native_set,
             Kind.ALLGATHER,
@@ -188,9 +189,9 @@ class Calls:
         outputs: list[Tensor],
         arguments: tuple[Any, ...],
         later: Copies,
-    ) -> Any:
+    ) -> tuple[Any, CopyBack | None]:
         if any(isinstance(tensor, Tensor) and c10d.is_fake(tensor) for tensor in inputs + outputs):
-            return None
+            return None, None
         is_root = arguments[1] == self.index
         in_place = kind in _IN_PLACE or kind is (REDUCE if is_root else BROADCAST)
         copies: Copies = []
@@ -205,9 +206,9 @@ class Calls:
             if kind is not SEND and kind is not RECV:
                 self._session.reject(self.key)
             raise
-        native = self._start(kind, dense_inputs, dense_outputs, arguments, copies + later)
-        if native is not NotImplemented:
-            return native
+        started = self._start(kind, dense_inputs, dense_outputs, arguments, copies + later)
+        if started[0] is not NotImplemented:
+            return started
         # The outputs overlap something, or are a list on a GPU.
         sizes = [tensor.numel() for tensor in dense_outputs]
         if len(outputs) > len(inputs) and inputs:
@@ -238,8 +239,9 @@ class Calls:
         outputs: list[Tensor],
         arguments: tuple[Any, ...],
         copies: Copies,
-    ) -> Any:
-        finish = once(functools.partial(copy_back, copies)) if copies else None
+    ) -> tuple[Any, CopyBack | None]:
+        copy_back = CopyBack(copies) if copies else None
+        finish = None if copy_back is None else copy_back.run
         originals = list(filter(None, (_TENSORS.layout(tensor) for tensor, _ in copies)))
         natives = (
             [native_form(tensor) for tensor in inputs],
@@ -248,4 +250,4 @@ class Calls:
         native = self._call(kind, *natives, *arguments, originals, finish)  # type: ignore[call-arg]
         if native is None and finish is not None:
             finish()
-        return native
+        return native, copy_back

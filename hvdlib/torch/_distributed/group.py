@@ -244,6 +244,8 @@ class Group(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Any:
         opts = _options(_OPTIONS.BarrierOptions, opts, timeout)
+        # As with NCCL, earlier calls are over on the GPU too.
+        self._calls.shared.job.session.finish_followed(True)
         return self._run(BARRIER, [], [], opts)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
@@ -274,6 +276,7 @@ class Group(dist.ProcessGroup):
         try:
             if sys.exc_info()[0] is None and not self._calls.shared.job.session.inherited():
                 self._calls.native.finish_collectives()
+                self._calls.shared.job.session.finish_followed(True)
         finally:
             self._calls.shared.leave_set(self._calls.key, "destroyed the process group")
 

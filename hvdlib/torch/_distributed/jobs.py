@@ -53,12 +53,12 @@ class SharedJob:
             if not self.keys:
                 self.end(how)
 
-    def end(self, how: str) -> None:
+    def end(self, how: str, is_orderly: bool = False) -> None:
         if _jobs.pop(self.job.token, None) is None:
             return
         hooks.other_jobs.remove(self.job)
         try:
-            self.job.session.shutdown(how)
+            self.job.leave(how, is_orderly)
         finally:
             self.completer.stop()
             timeline.leave(self.job, keeps_file=not self.has_default_group)
@@ -160,6 +160,5 @@ def end_all() -> None:
     with ExitStack() as remaining:
         remaining.callback(timeline.close_if_unused)
         for shared in _jobs.values():
-            remaining.callback(
-                shared.end, "exited" if error is None else f"raised {describe(error)}"
-            )
+            how = "exited" if error is None else f"raised {describe(error)}"
+            remaining.callback(shared.end, how, error is None)

@@ -11,7 +11,8 @@ from torch.distributed import ReduceOp
 
 from hvdlib._core.dispatch import ALLREDUCE, REDUCE, Average, Max, Min, Product, Sum
 from hvdlib._native import Kind
-from hvdlib.torch._distributed.calls import AND, OPS, OR, XOR, Calls, Copies
+from hvdlib.torch._distributed.calls import AND, OPS, OR, XOR, Calls
+from hvdlib.torch._distributed.copies import Copies
 
 _LOCALLY: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
     Sum: torch.add,

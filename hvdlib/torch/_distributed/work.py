@@ -60,8 +60,7 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
         """A call that outlasts `timeout` goes on, unlike one that outlasts its group's."""
         try:
-            if self._native is not None:
-                self._native.wait(timeout.total_seconds())
+            self._finish(timeout.total_seconds())
         finally:
             if self._futures and self._is_done():
                 self._settle_future()
@@ -69,6 +68,10 @@ class Work(dist.Work):
             self._is_known_to_graphs = False
             c10d.wait_as_graph(self._tensors)
         return True
+
+    def _finish(self, seconds: float) -> None:
+        if self._native is not None:
+            self._native.wait(seconds)
 
     def has_result(self, tensor: Tensor) -> bool:
         return any(each is tensor for each in self._tensors)
@@ -121,19 +124,27 @@ class Work(dist.Work):
             self._completer.finish_if_faster(native)
         if not is_for_python:
             # DDP's built-in FP16 hook takes no other future than a typed one.
-            if is_in_backward and any(each.dtype == torch.float16 for each in self._tensors):
+            has_waited = is_in_backward and any(t.dtype == torch.float16 for t in self._tensors)
+            if has_waited:
                 self.wait()
-            if self._is_done() and self.is_success():
+            if (has_waited or self._can_skip_future()) and self.is_success():
                 return c10d.typed_future(self._tensors)
-        future = _Future()
+        future = _Future(devices=list(self._future_devices()))
         self._futures.append(future)
         if self._futures[0] is future:
             future.work = self
             self._watch(blocks=not is_for_python or is_in_backward)
         del self._futures[1:]
         if self._is_done():
-            self._settle_future()
+            # Waiting for a GPU's future would hold up the current stream.
+            self._complete_future() if self._future_devices() else self._settle_future()
         return self._futures[0] if is_for_python else self._futures[0].then(_Future.value)
+
+    def _can_skip_future(self) -> bool:
+        return self._is_done()
+
+    def _future_devices(self) -> list[torch.device]:
+        return []
 
     def _watch(self, *, blocks: bool) -> None:
         self._completer.add(self)
@@ -172,11 +183,13 @@ class Work(dist.Work):
     def _complete_future(self) -> None:
         if not self._completer.claim(self):
             return
-        future = self._futures[0]
         try:
-            if (error := self.exception()) is None:
-                future.set_result(self._tensors)
-            else:
-                c10d.fail_future(future, error)
+            self._set_future()
         finally:
-            future.work = None
+            self._futures[0].work = None
+
+    def _set_future(self) -> None:
+        if (error := self.exception()) is None:
+            self._futures[0].set_result(self._tensors)
+        else:
+            c10d.fail_future(self._futures[0], error)

@@ -118,7 +118,7 @@ class Calls {
  private:
   template <typename Function, typename... Arguments>
   void call(const char* name, Function function, Arguments... arguments) const {
-    comm_.check(function(arguments..., comm_.handle(), comm_.gpu().stream()), name);
+    comm_.check(function(arguments..., comm_.handle(), comm_.gpu().launch_stream()), name);
   }
 
   void send_and_receive(const SegmentList::Segment& tensor) const {
@@ -170,7 +170,7 @@ bool nccl_can_run(const Kernels& kernels, const Collective& collective) {
   return collective.absent.empty() && arithmetic_of(kernels, collective).has_value();
 }
 
-Task run_with_nccl(NcclComm& comm, const Kernels& kernels, const Collective& collective) {
+Task launch_with_nccl(NcclComm& comm, const Kernels& kernels, Collective collective) {
   Arithmetic arithmetic = arithmetic_of(kernels, collective).value_or(Arithmetic());
   if (arithmetic.factor) {
     comm.check(
@@ -187,7 +187,6 @@ Task run_with_nccl(NcclComm& comm, const Kernels& kernels, const Collective& col
     });
     co_await launched;
   }
-  co_await comm.completion();
   if (arithmetic.factor) {
     comm.check(comm.library().destroy_op(arithmetic.op, comm.handle()), "ncclRedOpDestroy");
   }

@@ -10,7 +10,7 @@ namespace hvd {
 // rounding. All members answer alike.
 bool nccl_can_run(const Kernels& kernels, const Collective& collective);
 
-// Ends when the GPU has finished.
-Task run_with_nccl(NcclComm& comm, const Kernels& kernels, const Collective& collective);
+// Ends when the kernels are on the launch stream.
+Task launch_with_nccl(NcclComm& comm, const Kernels& kernels, Collective collective);
 
 }  // namespace hvd

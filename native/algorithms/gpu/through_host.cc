@@ -134,7 +134,7 @@ Task run_pipeline(const HostPath& path, const Splitter& splitter) {
         splitter.is_whole() ? path.whole.data() : gpu.pinned() + (2 * side * kStepBytes);
     steps[side] = splitter.step(index, in, splitter.is_whole() ? in : in + kStepBytes);
     load(gpu, steps[side], in);
-    loaded[side].record(gpu.stream());
+    loaded[side].record(gpu.copy_stream());
   };
   begin(0);
   for (size_t index = 0; index < splitter.steps(); ++index) {
@@ -145,7 +145,7 @@ Task run_pipeline(const HostPath& path, const Splitter& splitter) {
     co_await task;
     store(gpu, steps[index % 2]);
   }
-  co_await loaded[0].record(gpu.stream());
+  co_await loaded[0].record(gpu.copy_stream());
 }
 
 }  // namespace

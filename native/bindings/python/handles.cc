@@ -66,7 +66,7 @@ std::shared_ptr<Work> work_of(py::handle handle) {
 // operation, or an `out` that does not fit, is for `synchronize` to raise.
 void write_back(uint64_t handle) {
   const std::shared_ptr<Work> work = find_work(handle);
-  if (!work || work->operation().failure) return;
+  if (!work || work->operation().has_failed()) return;
   try {
     work->result();
   } catch (const std::invalid_argument&) {
@@ -135,6 +135,7 @@ std::shared_ptr<Work> find_work(uint64_t handle) {
 
 Work::~Work() {
   if (!inputs_ || operation().done() || session_->inherited()) return;
+  if (operation().gpu && operation().gpu->is_followed.load()) return;
   // The engine may still use this memory. The table holds on to its work, so this is a last resort.
   inputs_.release();
   outputs_.release();
@@ -143,6 +144,12 @@ Work::~Work() {
 void Work::hold(py::object inputs, py::object outputs) {
   inputs_ = std::move(inputs);
   outputs_ = std::move(outputs);
+}
+
+bool Work::follow(cuda::Stream stream) {
+  // The engine has the sizes of what the general path gathers until the operation is done.
+  if (reservation_.gpu_results) return session_->wait(operation());
+  return session_->follow(reservation_.operation, stream, py::make_tuple(inputs_, outputs_));
 }
 
 py::object Work::result() {
@@ -179,9 +186,10 @@ bool poll_work(Work& work) {
 }
 
 // If the wait is interrupted, the operation goes on and can be waited for again.
-bool synchronize_work(Work& work) {
+bool synchronize_work(Work& work, std::optional<cuda::Stream> stream) {
   notify_observer("wait");
-  if (!work.session().wait(work.operation())) throw py::error_already_set();
+  if (!(stream ? work.follow(*stream) : work.session().wait(work.operation())))
+    throw py::error_already_set();
   work.session().in_flight().note_wait(work.reservation(), false);
   return handle_table().open.erase(work.reservation().handle) != 0;
 }
@@ -195,9 +203,9 @@ bool poll_handle(py::handle handle) {
   return poll_work(*work);
 }
 
-py::object synchronize_handle(py::handle handle) {
+py::object synchronize_handle(py::handle handle, std::optional<cuda::Stream> stream) {
   const std::shared_ptr<Work> work = work_of(handle);
-  return work && synchronize_work(*work) ? work->result() : py::none();
+  return work && synchronize_work(*work, stream) ? work->result() : py::none();
 }
 
 std::map<uint64_t, SetKey> handles_of(const Session& session) {

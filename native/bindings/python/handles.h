@@ -26,7 +26,9 @@ class Work {
   Operation& operation() const { return *reservation_.operation; }
   // The engine may use this object's memory until the operation is done.
   void hold(pybind11::object inputs, pybind11::object outputs);
-  // For an operation that is done. Raises its error, if it has one.
+  // As Session::follow.
+  bool follow(cuda::Stream stream);
+  // For an operation that is done or followed. Raises its error, if it has one.
   pybind11::object result();
 
  protected:
@@ -57,11 +59,13 @@ pybind11::object submit_with_handle(std::shared_ptr<Session> session, const Call
 std::shared_ptr<Work> find_work(uint64_t handle);
 bool poll_work(Work& work);
 // Waits, and gives up the handle. Returns whether this call did so, rather than another.
-bool synchronize_work(Work& work);
+// Given a stream, it follows the operation.
+bool synchronize_work(Work& work, std::optional<cuda::Stream> stream = std::nullopt);
 
 bool poll_handle(pybind11::handle handle);
 // None for a handle that is unknown or spent.
-pybind11::object synchronize_handle(pybind11::handle handle);
+pybind11::object synchronize_handle(pybind11::handle handle,
+                                    std::optional<cuda::Stream> stream = std::nullopt);
 
 // The set of each of the session's handles.
 std::map<uint64_t, SetKey> handles_of(const Session& session);

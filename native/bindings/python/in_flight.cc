@@ -122,6 +122,10 @@ void InFlight::make_room(const Layout& layout, bool writes, const Operation* req
     const std::string message =
         describe_conflict(*other, requester, tensor);  // while the other one lives
     if (!try_release(other->operation->id)) throw std::invalid_argument(message);
+    // The other one's result may just have been queued for copying to this memory.
+    if (requester != nullptr && requester->gpu && requester->gpu->ready) {
+      requester->gpu->ready->record(requester->gpu->stream);
+    }
   }
 }
 
@@ -162,8 +166,8 @@ bool InFlight::try_release(uint64_t id) {
 
 void InFlight::note_wait(Reservation& reservation, bool blocking) {
   end(reservation);
-  if (handles_.empty()) return;
   const Operation& operation = *reservation.operation;
+  if (handles_.empty() || !operation.done()) return;
   const bool ordered = blocking && operation.ends_last && !operation.failure;
   if (operation.id > waited_.id) {
     waited_ = {.id = operation.id,
@@ -196,6 +200,8 @@ bool InFlight::release(uint64_t id) {
 }
 
 void InFlight::drop(Reservation& reservation) {
+  if (reservation.operation && reservation.operation->gpu)
+    session_.release_gpu(*reservation.operation);
   if (unlisted_ == reservation.operation.get()) unlisted_ = nullptr;
   for (const MemoryIndex::Entry& entry : reservation.entries_) index_.remove(entry);
   reservation.entries_.clear();

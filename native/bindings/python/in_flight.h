@@ -49,6 +49,7 @@ class InFlight {
     void (*write_back)(uint64_t) = nullptr;
     uint64_t handle = 0;
     std::optional<int64_t> output_rows;  // of the program's `out`, for the kinds that gather
+    pybind11::object gpu_results;        // see GpuResults
     std::vector<Layout> also_writes;     // besides the operation's buffers
 
    private:

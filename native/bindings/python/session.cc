@@ -67,13 +67,6 @@ void set_sync_request_handler(py::object handler) {
   std::exchange(sync_request_handler(), handler.release()).dec_ref();
 }
 
-void copy_gathered(const GpuMemory& memory, py::handle tensor) {
-  std::byte* const destination = data_of(tensor);
-  const std::optional<GpuLocation> location = gpu_location_of(tensor);
-  if (!location) throw py::type_error("expected a GPU tensor");
-  without_gil([&](auto) { memory.copy_to(destination, location->stream); });
-}
-
 Session::Session(const SessionOptions& options, py::dict errors)
     : rank_(options.engine.rank),
       main_thread_(options.main_thread),
@@ -82,7 +75,6 @@ Session::Session(const SessionOptions& options, py::dict errors)
                                                   : SocketSleep::kInLongTransfers),
       errors_(std::move(errors)),
       kernels_(kernels_named(options.simd)),
-      gpus_(std::make_unique<GpuResources>(options.engine.rank, options.nccl_paths, kernels_)),
       in_flight_(*this, options.in_order) {
   if (options.memfd >= 0) {
     Heaps heaps{.own = process_heap(), .peers = {}};
@@ -100,9 +92,10 @@ Session::Session(const SessionOptions& options, py::dict errors)
                         .connector = std::make_shared<Connector>(rank, options.connector)};
   for (const auto& [peer, fd] : options.links) neighbours.links[peer] = Descriptor::duplicate(fd);
   sockets_ = std::make_shared<SocketPool>(rank, neighbours.connector);
-  engine_ = std::make_unique<Engine>(options.engine, kernels_,
-                                     shm_ ? shm_->doorbell() : std::make_shared<Doorbell>(),
-                                     std::move(neighbours));
+  const auto doorbell = shm_ ? shm_->doorbell() : std::make_shared<Doorbell>();
+  gpus_ = std::make_unique<GpuResources>(rank_, options.nccl_paths, kernels_, doorbell);
+  engine_ = std::make_unique<Engine>(options.engine, kernels_, doorbell, std::move(neighbours));
+  if (options.in_order) engine_->launch_early();
 }
 
 Session::~Session() {
@@ -110,6 +103,7 @@ Session::~Session() {
   std::ignore = engine_.release();
   std::ignore = shm_.release();
   std::ignore = gpus_.release();
+  std::ignore = std::make_unique<FollowedOperations>(std::move(followed_)).release();
   std::ignore = std::make_unique<std::shared_ptr<SocketPool>>(sockets_).release();
 }
 
@@ -135,7 +129,7 @@ Engine& Session::engine_to_drive() const {
 }
 
 void Session::add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend) {
-  backend = gpus_->extend(std::move(backend), key, ranks);
+  backend = gpus_->extend(std::move(backend), ranks);
   without_gil([&](auto) { engine_->add_set(key, ranks, std::move(backend)); });
 }
 
@@ -188,7 +182,10 @@ void Session::add_network_set(SetKey key, const std::vector<int>& ranks, const P
 
 void Session::remove_set(SetKey key) {
   Engine& target = engine_to_drive();
-  without_gil([&](auto) { target.remove_set(key); });
+  without_gil([&](auto) {
+    target.remove_set(key);
+    gpus_->await_aborts();
+  });
 }
 
 void Session::abort_set(SetKey key, const std::string& how) {
@@ -199,8 +196,47 @@ void Session::abort_set(SetKey key, const std::string& how) {
 void Session::place_on_gpu(Operation& operation, const GpuLocation& location) {
   std::ignore = engine();
   operation.signature.on_gpu = true;
+  followed_.sweep();
+  auto gpu = std::make_unique<GpuState>();
+  gpu->stream = location.stream;
   // The first one waits for the whole GPU, whose streams may have Python callbacks to run.
-  without_gil([&](auto) { operation.ready = gpus_->admit(location.ordinal, location.stream); });
+  without_gil([&](auto) { gpu->ready = gpus_->admit(location.ordinal, location.stream); });
+  operation.gpu = std::move(gpu);
+}
+
+void Session::release_gpu(Operation& operation) noexcept {
+  gpu_results_.forget(operation);
+  if (operation.has_failed() && !operation.gpu->is_followed.load() && !inherited()) {
+    await_aborted_kernels(operation);
+  }
+}
+
+// Returns false, with the exception set, if that was no Exception, such as KeyboardInterrupt.
+bool Session::allocate_gpu_results() {
+  try {
+    gpu_results_.allocate(engine());
+  } catch (py::error_already_set& error) {
+    // The peers are about to send, so this cannot be an error of this rank's call alone.
+    abort("could not allocate a gathered result: " + encode_text(error.type().attr("__name__")) +
+          ": " + encode_text(py::str(error.value())));
+    if (error.matches(PyExc_Exception)) return true;
+    error.restore();
+    return false;
+  } catch (const std::exception& error) {
+    abort(std::string("could not allocate a gathered result: ") + error.what());
+  }
+  return true;
+}
+
+void Session::serve_gpu_results(double seconds) {
+  Registry& registry = engine().registry();
+  const auto limit =
+      std::chrono::duration_cast<std::chrono::nanoseconds>(std::chrono::duration<double>(seconds));
+  without_gil([&](auto) {
+    const uint64_t seen = registry.memory_requests().count();
+    if (!registry.has_memory_requests()) registry.memory_requests().await(seen, limit);
+  });
+  if (!allocate_gpu_results()) throw py::error_already_set();
 }
 
 void Session::submit(InFlight::Reservation& reservation, const Call& call, Wait when) {
@@ -210,6 +246,11 @@ void Session::submit(InFlight::Reservation& reservation, const Call& call, Wait 
     if (call.has_out) reservation.output_rows = read_output(*operation, call);
     if (const std::optional<GpuLocation> location = gpu_location_of(call)) {
       place_on_gpu(*operation, *location);
+      if (operation->signature.has_row_counts()) {
+        const py::list results;
+        reservation.gpu_results = results;
+        gpu_results_.expect(*operation, call.inputs, results);
+      }
     }
     in_flight_.submit(reservation, call.originals, when);
   } catch (const std::exception&) {
@@ -241,8 +282,10 @@ bool Session::interruptibly(Body body) const {
 
 void Session::leave_set(SetKey key, const std::string& how) {
   if (inherited()) return;
-  const bool finished = interruptibly(
-      [&](const Engine::Interrupted& interrupted) { engine_->leave_set(key, how, interrupted); });
+  const bool finished = interruptibly([&](const Engine::Interrupted& interrupted) {
+    engine_->leave_set(key, how, interrupted);
+    gpus_->await_aborts();
+  });
   if (!finished) throw py::error_already_set();
 }
 
@@ -253,23 +296,62 @@ void Session::note_waiter(Operation& operation) const {
   operation.has_listener.store(listens, std::memory_order_relaxed);
 }
 
-bool Session::wait(Operation& operation) {
+bool Session::wait(Operation& operation, bool until_launched) {
   Engine& target = engine_to_drive();
   // Giving up the GIL can cost a whole switch interval, which a finished operation need not pay.
   if (operation.done() || target.try_at_once(operation)) return target.poll(operation);
+  if (until_launched && operation.is_launched()) return true;
   note_waiter(operation);
-  bool answers_sync = static_cast<bool>(sync_request_handler());
+  WaitOptions options{.serves_memory = true,
+                      .answers_sync = static_cast<bool>(sync_request_handler()),
+                      .until_launched = until_launched};
   while (true) {
     bool done = false;
     const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
-      done = target.wait(operation, interrupted, answers_sync);
+      done = target.wait(operation, interrupted, options);
     });
     if (done || !undisturbed) return undisturbed;
+    if (!allocate_gpu_results()) return false;
+    if (!options.answers_sync || !target.registry().is_held_up(operation)) continue;
     const auto answered = py::reinterpret_steal<py::object>(
         PyObject_CallFunction(sync_request_handler().ptr(), "I", operation.set));
     if (!answered) return false;
-    answers_sync = answered.ptr() == Py_True;
+    options.answers_sync = answered.ptr() == Py_True;
   }
+}
+
+bool Session::follow(const std::shared_ptr<Operation>& operation, cuda::Stream stream,
+                     py::object tensors) {
+  Engine& target = engine_to_drive();
+  if (!operation->gpu || !target.has_background_thread()) return wait(*operation);
+  target.launch_early();
+  if (!wait(*operation, true)) return false;
+  const bool is_new = !operation->gpu->is_followed.load();
+  const std::shared_ptr<GpuWork> work = target.registry().follow(*operation);
+  if (!work) return wait(*operation);
+  // It may block, if the stream has much work queued.
+  try {
+    without_gil([&](auto) { work->hold_up(stream); });
+  } catch (const std::exception&) {
+    if (is_new) followed_.add(operation, std::move(tensors));
+    throw;
+  }
+  if (is_new)
+    followed_.add(operation, stream == operation->gpu->stream ? py::object() : std::move(tensors));
+  return true;
+}
+
+void Session::finish_followed(bool if_unaware) {
+  if (inherited()) return;
+  while (const std::shared_ptr<Operation> running = followed_.running()) {
+    if (!wait(*running)) throw py::error_already_set();
+  }
+  const std::shared_ptr<Operation> failed = followed_.take_failed();
+  if (!failed || (if_unaware && has_raised_)) return;
+  raise(*failed->failure,
+        describe_call(*failed) +
+            " failed on the GPU after it had returned, so its result and all that "
+            "was computed from it are undefined: ");
 }
 
 bool Session::wait_unless_unmatched(Operation& operation, std::chrono::milliseconds patience) {
@@ -335,7 +417,7 @@ bool Session::poll(Operation& operation) {
 }
 
 void Session::raise_if_failed(const Operation& operation) const {
-  if (operation.failure) raise(*operation.failure, describe_call(operation) + " failed: ");
+  if (operation.has_failed()) raise(*operation.failure, describe_call(operation) + " failed: ");
 }
 
 py::object Session::result(const InFlight::Reservation& reservation, const py::list& inputs) const {
@@ -352,9 +434,16 @@ py::object Session::result(const InFlight::Reservation& reservation, const py::l
   }
   for (size_t index = 0; index < operation.gathered.size(); ++index) {
     Gathered& gathered = operation.gathered[index];
-    results.append(
-        py::make_tuple(export_gathered(inputs[index], operation.signature.tensors[index], gathered),
-                       gathered.rows));
+    const TensorType& type = operation.signature.tensors[index];
+    py::object result;
+    if (!operation.gpu) {
+      result = export_gathered(inputs[index], type, gathered);
+    } else if (py::len(reservation.gpu_results) != 0) {
+      result = reservation.gpu_results[py::int_(index)];
+    } else {
+      result = allocate_on_gpu(inputs[index], gathered_shape(type, gathered))[0];
+    }
+    results.append(py::make_tuple(result, gathered.rows));
   }
   operation.gathered.clear();
   return results;
@@ -380,9 +469,9 @@ void Session::submit(InFlight::Reservation& reservation, Wait when) {
   }
 }
 
-void Session::run(InFlight::Reservation& reservation) {
+void Session::run(InFlight::Reservation& reservation, bool follows) {
   submit(reservation, Wait::kNow);
-  wait_or_abort(reservation);
+  wait_or_abort(reservation, follows && reservation.operation->gpu);
   raise_if_failed(*reservation.operation);
 }
 
@@ -399,11 +488,11 @@ std::exception_ptr Session::notify_wait(Operation& operation) {
   return nullptr;
 }
 
-void Session::wait_or_abort(InFlight::Reservation& reservation) {
+void Session::wait_or_abort(InFlight::Reservation& reservation, bool follows) {
   Operation& operation = *reservation.operation;
   // The engine uses the caller's tensors until the wait is over, so the error is held until then.
   const std::exception_ptr raised = notify_wait(operation);
-  if (wait(operation)) {
+  if (follows ? follow(reservation.operation, operation.gpu->stream, {}) : wait(operation)) {
     in_flight_.note_wait(reservation, true);
     if (raised) std::rethrow_exception(raised);
     return;
@@ -429,6 +518,7 @@ void Session::shutdown(const std::string& how) {
     sockets_->close();
     gpus_->close();
   });
+  followed_.sweep();
   if (!finished) throw py::error_already_set();
 }
 
@@ -443,6 +533,7 @@ bool Session::write_timeline_to(int fd, std::string prefix) {
 }
 
 void Session::raise(const Failure& failure, const std::string& context) const {
+  has_raised_ = true;
   const py::object type = errors_[py::cast(failure.kind)];
   const py::object error = type(decode_text(context + failure.message), failure.ranks);
   py::set_error(type, error);

@@ -11,6 +11,7 @@
 #include "backends/mpi_backend.h"
 #include "backends/shm_backend.h"
 #include "bindings/python/call.h"
+#include "bindings/python/gpu_calls.h"
 #include "bindings/python/in_flight.h"
 #include "engine/engine.h"
 #include "transport/tcp/transport.h"
@@ -49,9 +50,6 @@ void set_sync_request_handler(pybind11::object handler);
 void set_observer(pybind11::object observer);
 void notify_observer(const char* event);
 
-// Copies a gathered result into a GPU tensor of its size, and waits for that.
-void copy_gathered(const GpuMemory& memory, pybind11::handle tensor);
-
 // An Engine as Python sees it: it releases the GIL to wait, runs signal handlers, and raises.
 class Session {
  public:
@@ -75,9 +73,20 @@ class Session {
 
   // Orders the operation after the work that the program has put on that stream so far.
   void place_on_gpu(Operation& operation, const GpuLocation& location);
+  // The program is about to get its tensors back.
+  void release_gpu(Operation& operation) noexcept;
   void submit(InFlight::Reservation& reservation, const Call& call, Wait when);
   // Returns false, with the exception set, if a signal or sync request handler raised one.
-  bool wait(Operation& operation);
+  bool wait(Operation& operation, bool until_launched = false);
+  // The same, but once a GPU operation is launched, only `stream` waits. `tensors` are kept alive
+  // if the stream on which it was submitted could reuse their memory too soon.
+  bool follow(const std::shared_ptr<Operation>& operation, cuda::Stream stream,
+              pybind11::object tensors);
+  // Waits for the operations that streams follow, and raises if one has failed since the last call.
+  // With `if_unaware`, not if the program has had any error of this job.
+  void finish_followed(bool if_unaware);
+  // Allocates what GPU operations gather, as they ask, for about so long. See GpuResults.
+  void serve_gpu_results(double seconds);
   // Gives up on an operation that the peers do not seem to have submitted. Returns whether it is
   // done.
   bool wait_unless_unmatched(Operation& operation, std::chrono::milliseconds patience);
@@ -98,7 +107,8 @@ class Session {
   pybind11::object run(const Call& call);
   // The same two for an operation that is ready to be submitted, less the result.
   void submit(InFlight::Reservation& reservation, Wait when);
-  void run(InFlight::Reservation& reservation);
+  // If it `follows`, a GPU operation is left to the stream on which it was submitted.
+  void run(InFlight::Reservation& reservation, bool follows = false);
 
   void abort(const std::string& how);
   void shutdown(const std::string& how);
@@ -114,7 +124,8 @@ class Session {
  private:
   Engine& engine_to_drive() const;
   std::exception_ptr notify_wait(Operation& operation);
-  void wait_or_abort(InFlight::Reservation& reservation);
+  void wait_or_abort(InFlight::Reservation& reservation, bool follows = false);
+  bool allocate_gpu_results();
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
   void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
                        std::unique_ptr<ControlTransport> control_transport,
@@ -137,6 +148,9 @@ class Session {
   std::unique_ptr<GpuResources> gpus_;
   std::shared_ptr<SocketPool> sockets_;
   std::unique_ptr<Engine> engine_;
+  GpuResults gpu_results_;
+  FollowedOperations followed_;
+  mutable bool has_raised_ = false;
   InFlight in_flight_;
 };
 

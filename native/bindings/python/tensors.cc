@@ -196,11 +196,7 @@ py::object export_capsule(const TensorType& type, Gathered& gathered) {
 
 py::object export_gathered(py::handle like, const TensorType& type, Gathered& gathered) {
   if (is_capsule(like)) return export_capsule(type, gathered);
-  const std::vector<int64_t> shape = gathered_shape(type, gathered);
-  if (gathered.gpu_memory) {
-    return py::make_tuple(std::move(gathered.gpu_memory), shape, like[py::int_(2)]);
-  }
-  return new_array(like, shape, std::move(gathered.memory));
+  return new_array(like, gathered_shape(type, gathered), std::move(gathered.memory));
 }
 
 std::shared_ptr<SharedHeap> process_heap() {

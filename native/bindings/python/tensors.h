@@ -11,7 +11,8 @@
 
 // Tensors cross as C-contiguous NumPy arrays or DLPack capsules, without a copy. A capsule is only
 // read, never consumed, so it keeps its tensor alive for as long as it is referenced. A GPU tensor
-// is a tuple: its capsule, the handle of the program's current stream, and the tensor itself.
+// is a tuple: its capsule, the handle of the program's current stream, the tensor itself, and
+// allocate(tensor, shape), which gives a new tensor for that stream and its native form.
 
 namespace hvd {
 
@@ -40,8 +41,7 @@ struct GpuLocation {
 };
 std::optional<GpuLocation> gpu_location_of(pybind11::handle tensor);
 
-// Hands the memory over to a new array or capsule, whichever `like` is. For a GPU tensor the
-// result is (GpuMemory, shape, like's tensor), to be copied into the framework's own memory.
+// Hands the memory over to a new array or capsule, whichever `like` is.
 pybind11::object export_gathered(pybind11::handle like, const TensorType& type, Gathered& gathered);
 pybind11::object export_capsule(const TensorType& type, Gathered& gathered);
 

@@ -3,6 +3,7 @@
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 
+#include <bit>
 #include <map>
 #include <utility>
 
@@ -38,6 +39,13 @@ struct GroupWork {
   void wait(double seconds) const {
     if (seconds > 0) work->session().wait_for(work->operation(), seconds);
     synchronize_work(*work);
+    work->result();
+  }
+
+  // Unlike `wait`, it leaves the end of a GPU operation to the stream.
+  void follow(uintptr_t stream) const {
+    synchronize_work(*work, std::bit_cast<cuda::Stream>(stream));
+    work->session().raise_if_failed(work->operation());
     work->result();
   }
 
@@ -128,7 +136,7 @@ class Group {
       InFlight::Reservation reservation(set_.session->in_flight());
       if (!prepare(reservation)) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
       notify_observer("submit");
-      set_.session->run(reservation);
+      set_.session->run(reservation, true);
       return py::none();
     }
     const bool copies = !copy_back.is_none();
@@ -248,6 +256,9 @@ void bind_group(py::module_& module) {
       .def_static("adopt", &Group::adopt);
   py::class_<GroupWork>(module, "GroupWork")
       .def("wait", &GroupWork::wait)
+      .def("follow", &GroupWork::follow)
+      .def("is_launched",
+           [](const GroupWork& self) { return self.work->operation().is_launched(); })
       .def("wait_unless_unmatched",
            [](const GroupWork& self) {
              return self.work->session().wait_unless_unmatched(self.work->operation(),

@@ -194,8 +194,8 @@ void Overlay::handle(size_t rank, Link& link, ByteView frame) {
   switch (reader.get<Frame>()) {
     case Frame::kNotice: {
       const auto notice = reader.get<Notice>();
-      require_valid(notice.kind <= Notice::Kind::kSetExit && is_valid(notice.exit, size()));
-      require_valid(notice.kind != Notice::Kind::kSetExit ||
+      require_valid(notice.kind <= Notice::Kind::kRoundRequest && is_valid(notice.exit, size()));
+      require_valid(notice.kind < Notice::Kind::kSetExit ||
                     notice.exit.progress_by_set.size() == 1);
       return learn(notice, rank);
     }

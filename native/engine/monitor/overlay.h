@@ -20,7 +20,8 @@ struct Notice {
     kClosed,  // after its exit, it has also stopped passing notices on
     kDraining,
     kSetDraining,
-    kSetExit
+    kSetExit,
+    kRoundRequest  // it needs a round of one set answered, even by members with nothing pending
   };
 
   Kind kind = Kind::kExit;

@@ -53,6 +53,21 @@ void Watchdog::announce_set_exit(const PeerExit& peer_exit) {
   announce(Notice::Kind::kSetExit, 0, peer_exit);
 }
 
+void Watchdog::request_round(const PeerExit::SetProgress& progress) {
+  PeerExit own;
+  own.rank = static_cast<int32_t>(rank_);
+  own.progress_by_set = {progress};
+  announce(Notice::Kind::kRoundRequest, 0, own);
+}
+
+bool Watchdog::has_heard_all() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<pollfd> watched;
+  double unused = 0;
+  overlay_.watch(watched, unused);
+  return poll(watched.data(), watched.size(), 0) == 0;
+}
+
 void Watchdog::announce_exit(const PeerExit& peer_exit) {
   announce(Notice::Kind::kExit, 0, peer_exit);
 }
@@ -161,6 +176,11 @@ void Watchdog::hear(const Notice& notice) {
       return listener_.draining(peer_exit.rank, notice.set);
     case Notice::Kind::kSetExit:
       return listener_.left_set(peer_exit);
+    case Notice::Kind::kRoundRequest: {
+      const PeerExit::SetProgress& told = peer_exit.progress_by_set.front();
+      return listener_.round_requested(peer_exit.rank, static_cast<SetKey>(told.set),
+                                       told.progress.rounds + 1);
+    }
     case Notice::Kind::kClosed:
       return;
   }

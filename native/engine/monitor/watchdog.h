@@ -25,6 +25,7 @@ class Watchdog {
     std::function<void(const PeerExit&)> exited;
     std::function<void(const PeerExit&)> left_set;
     std::function<void(int rank, std::optional<SetKey> only)> draining;
+    std::function<void(int rank, SetKey set, uint64_t rounds)> round_requested;
     // This rank must leave the job: it has stalled, or the others have given it up.
     std::function<void(const Failure&)> failed;
   };
@@ -39,6 +40,10 @@ class Watchdog {
   void announce_draining(std::optional<SetKey> only);
   // It has the progress of that one set.
   void announce_set_exit(const PeerExit& peer_exit);
+  // Asks the set's members to answer the round after those that this rank has finished.
+  void request_round(const PeerExit::SetProgress& progress);
+  // Whether the listener has been told all that has reached this rank's sockets.
+  bool has_heard_all();
   // Only the first call has an effect.
   void announce_exit(const PeerExit& peer_exit);
   // Asks the peers what they are doing, which takes a moment if one does not answer.

@@ -17,6 +17,8 @@ constexpr unsigned kJoined = 2;
 constexpr unsigned kCarriesPayload = 4;
 constexpr unsigned kNeedsStaging = 8;
 constexpr unsigned kRequestsSync = 16;
+constexpr unsigned kOrdersLaunches = 32;
+constexpr unsigned kIsGpuBusy = 64;
 
 template <typename T>
 void read_array(Reader& reader, size_t count, std::vector<T>& items) {
@@ -31,6 +33,8 @@ void CacheBits::merge(const CacheBits& other) {
   const bool both_carry = carries_payload && other.carries_payload;
   const bool either_stages = needs_staging || other.needs_staging;
   const bool either_requests_sync = requests_sync || other.requests_sync;
+  const bool either_orders = orders_launches || other.orders_launches;
+  const bool either_is_busy = is_gpu_busy || other.is_gpu_busy;
   if (joined) {
     *this = other;
   } else if (!other.joined) {
@@ -45,16 +49,19 @@ void CacheBits::merge(const CacheBits& other) {
   carries_payload = both_carry;
   needs_staging = either_stages;
   requests_sync = either_requests_sync;
+  orders_launches = either_orders;
+  is_gpu_busy = either_is_busy;
 }
 
 void CacheBits::write_over(Bytes& out) const {
   const Header header{
       .named = static_cast<uint16_t>(named.size()),
       .unnamed = static_cast<uint16_t>(unnamed.size()),
-      .flags = static_cast<uint16_t>((diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
-                                     (carries_payload ? kCarriesPayload : 0U) |
-                                     (needs_staging ? kNeedsStaging : 0U) |
-                                     (requests_sync ? kRequestsSync : 0U))};
+      .flags = static_cast<uint16_t>(
+          (diverged ? kDiverged : 0U) | (joined ? kJoined : 0U) |
+          (carries_payload ? kCarriesPayload : 0U) | (needs_staging ? kNeedsStaging : 0U) |
+          (requests_sync ? kRequestsSync : 0U) | (orders_launches ? kOrdersLaunches : 0U) |
+          (is_gpu_busy ? kIsGpuBusy : 0U))};
   const size_t named_bytes = named.size() * sizeof(uint64_t);
   const size_t unnamed_bytes = unnamed.size() * sizeof(Slot);
   out.resize(sizeof header + named_bytes + unnamed_bytes);
@@ -70,6 +77,8 @@ void CacheBits::read(Reader& reader) {
   carries_payload = (header.flags & kCarriesPayload) != 0;
   needs_staging = (header.flags & kNeedsStaging) != 0;
   requests_sync = (header.flags & kRequestsSync) != 0;
+  orders_launches = (header.flags & kOrdersLaunches) != 0;
+  is_gpu_busy = (header.flags & kIsGpuBusy) != 0;
   read_array(reader, header.named, named);
   read_array(reader, header.unnamed, unnamed);
 }

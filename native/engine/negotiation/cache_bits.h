@@ -30,6 +30,10 @@ struct CacheBits {
   bool needs_staging = false;
   // The member has a sync request pending and none of the program's operations, so none can match.
   bool requests_sync = false;
+  // The member needs a LaunchOrder for GPU collectives.
+  bool orders_launches = false;
+  // The member has yet to finish GPU collectives of earlier rounds.
+  bool is_gpu_busy = false;
 
   // Leaves what both have pending.
   void merge(const CacheBits& other);

@@ -18,6 +18,13 @@ bool fusable(const Collective& collective) {
           !collective.shared);
 }
 
+bool is_large_in_all(const Signature& signature) {
+  size_t bytes = 0;
+  if (signature.has_row_counts()) return false;
+  for (const TensorType& type : signature.tensors) bytes += type.bytes();
+  return bytes >= kNeverFusedBytes;
+}
+
 // Moves each member's range to its part, and returns the address from which the ranges then count.
 std::byte* move_to_parts(std::vector<Range>& incoming, const std::vector<std::byte*>& parts) {
   std::byte* lowest = nullptr;
@@ -51,9 +58,9 @@ std::byte* place_result(Gathered& gathered, const Operation& operation, const Bu
                         size_t bytes) {
   gathered.in_output = buffer.out != nullptr && buffer.out_bytes == bytes;
   if (gathered.in_output) return buffer.out;
-  if (operation.ready) {
-    gathered.gpu_memory = std::make_unique<GpuMemory>(operation.ready->gpu(), bytes);
-    return gathered.gpu_memory->data();
+  if (operation.gpu) {
+    if (bytes != 0) operation.gpu->lacks_memory.store(true);
+    return nullptr;
   }
   gathered.memory = allocate_result(bytes);
   return gathered.memory.get();
@@ -74,6 +81,9 @@ PlannedCollective& CollectiveQueue::draft() {
 void Planner::add(const Match& match, bool all_shared) {
   const Signature& signature = match.signature();
   auto* const operation = static_cast<Operation*>(match.request);
+  // A kernel waits for the inputs of all its operations, so a large one fuses only with itself.
+  const bool is_large = signature.on_gpu && is_large_in_all(signature);
+  if (is_large) earlier_collectives_ = queue_.size();
   for (size_t index = 0; index < signature.tensors.size(); ++index) {
     const TensorType& type = signature.tensors[index];
     Buffer buffer = operation != nullptr ? operation->buffers[index] : Buffer{};
@@ -81,6 +91,7 @@ void Planner::add(const Match& match, bool all_shared) {
     collective.kind = runs_as(signature.kind);
     collective.absent = match.absent;
     collective.on_gpu = signature.on_gpu;
+    collective.is_ordered = signature.on_gpu && is_ordered_;
     collective.shared = all_shared && collective.absent.empty() && worth_sharing(signature, type);
     size_t bytes = 0;
     if (signature.has_row_counts()) {
@@ -106,21 +117,20 @@ void Planner::add(const Match& match, bool all_shared) {
         }
       }
     }
-    PlannedCollective& planned = fuse_or_append(collective, bytes);
+    PlannedCollective& planned = fuse_or_append(collective, bytes, is_large);
+    planned.tensor = index;
     planned.collective.data.append(buffer.in, buffer.out, bytes);
     queue_.count(bytes);
     if (operation == nullptr) continue;
-    if (operation->ready &&
-        (planned.operations.empty() || planned.operations.back() != operation)) {
-      planned.collective.ready.push_back(operation->ready.get());
-    }
     planned.operations.push_back(operation);
     ++operation->collectives_left;
   }
+  if (is_large) earlier_collectives_ = queue_.size();
 }
 
-PlannedCollective& Planner::fuse_or_append(const Collective& collective, size_t bytes) {
-  if (fusable(collective) && bytes < kNeverFusedBytes && fusion_threshold_ != 0) {
+PlannedCollective& Planner::fuse_or_append(const Collective& collective, size_t bytes,
+                                           bool is_large) {
+  if (fusable(collective) && (is_large || bytes < kNeverFusedBytes) && fusion_threshold_ != 0) {
     const size_t reach = std::min(kFusionReach, queue_.size() - earlier_collectives_);
     auto older = queue_.newest();
     for (size_t age = 1; age <= reach; ++age) {
@@ -129,8 +139,8 @@ PlannedCollective& Planner::fuse_or_append(const Collective& collective, size_t 
       if (!other.shared && other.kind == collective.kind &&
           other.reduction == collective.reduction && other.on_gpu == collective.on_gpu &&
           other.root == collective.root && other.absent == collective.absent &&
-          other.data.size() + bytes <= fusion_threshold_ &&
-          other.data.segments().front().range.size() < kNeverFusedBytes) {
+          (is_large || (other.data.size() + bytes <= fusion_threshold_ &&
+                        other.data.segments().front().range.size() < kNeverFusedBytes))) {
         return planned;
       }
     }

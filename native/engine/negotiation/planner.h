@@ -11,6 +11,7 @@ namespace hvd {
 struct PlannedCollective {
   Collective collective;
   std::vector<Operation*> operations;  // once for each of their tensors in the collective
+  size_t tensor = 0;                   // of its operation, if it gathers
 };
 
 // The collectives of a set that have not finished, oldest first. It keeps the memory of one that
@@ -55,6 +56,7 @@ Range share_of(const Signature& signature, const TensorType& type, const std::ve
                size_t member);
 
 // Where a gathered result of `bytes` bytes goes: the buffer's `out` if that fits, or new memory.
+// On a GPU that comes later, and this is null.
 std::byte* place_result(Gathered& gathered, const Operation& operation, const Buffer& buffer,
                         size_t bytes);
 
@@ -63,11 +65,12 @@ std::byte* place_result(Gathered& gathered, const Operation& operation, const Bu
 class Planner {
  public:
   Planner(const std::vector<int>& ranks, size_t self, size_t fusion_threshold,
-          CollectiveQueue& queue)
+          CollectiveQueue& queue, bool is_ordered)
       : ranks_(ranks),
         self_(self),
         fusion_threshold_(fusion_threshold),
         queue_(queue),
+        is_ordered_(is_ordered),
         earlier_collectives_(queue.size()) {}
 
   // Counts the collectives in the operation's `collectives_left`, and allocates what it gathers.
@@ -76,13 +79,14 @@ class Planner {
   void add(const Match& match, bool all_shared = false);
 
  private:
-  PlannedCollective& fuse_or_append(const Collective& collective, size_t bytes);
+  PlannedCollective& fuse_or_append(const Collective& collective, size_t bytes, bool is_large);
   Gathered lay_out_gather(Collective& collective, const Match& match, size_t tensor) const;
 
   const std::vector<int>& ranks_;
   size_t self_;
   size_t fusion_threshold_;
   CollectiveQueue& queue_;
+  bool is_ordered_;
   size_t earlier_collectives_;
 };
 

@@ -181,7 +181,6 @@ void check_gathered_rows(Operation& operation, int64_t output_rows) {
   Gathered& gathered = operation.gathered.at(0);
   if (total_rows(gathered) == output_rows) return;
   gathered.memory.reset();
-  gathered.gpu_memory.reset();
   TensorType result = operation.signature.tensors.front();
   TensorType output = result;
   result.shape.front() = total_rows(gathered);

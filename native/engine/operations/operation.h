@@ -7,7 +7,7 @@
 
 #include "engine/operations/request.h"
 #include "engine/operations/result_memory.h"
-#include "transport/cuda/gpu.h"
+#include "transport/cuda/gpu_work.h"
 
 namespace hvd {
 
@@ -24,10 +24,31 @@ struct Buffer {
 
 // The output of allgather or alltoall, whose size is known only once the ranks have matched.
 struct Gathered {
-  ResultMemory memory;
-  std::unique_ptr<GpuMemory> gpu_memory;  // in its place, for GPU tensors
-  std::vector<int64_t> rows;              // by sending member
-  bool in_output = false;                 // it went to Buffer::out, and has no memory of its own
+  ResultMemory memory;        // on a GPU, the framework allocates instead
+  std::vector<int64_t> rows;  // by sending member
+  bool in_output = false;     // it went to Buffer::out, and has no memory of its own
+};
+
+// The part of an operation that only GPU tensors have.
+struct GpuState {
+  cuda::Stream stream = nullptr;    // the program's, when it submitted
+  std::unique_ptr<GpuEvent> ready;  // that stream is done with the tensors
+
+  // The operation gathers into memory that Registry::give_memory has yet to bring.
+  std::atomic<bool> lacks_memory{false};
+  std::vector<std::byte*> results;      // by tensor
+  std::unique_ptr<GpuEvent> allocated;  // the stream is done with those too
+
+  // All that is left of it is on the launch stream, and ends with `work`.
+  std::atomic<bool> is_launched{false};
+  // A stream waits for it, and the program does not.
+  std::atomic<bool> is_followed{false};
+  std::shared_ptr<GpuWork> work;  // after a failure, the submitter's to wait for
+
+  // The driving thread's.
+  size_t launches = 0;
+  std::shared_ptr<const Failure> failure;  // of any of its collectives
+  GpuWork::Clock::time_point failed_at;
 };
 
 // An adapter may wait for the other members at a point that their programs can miss, such as the
@@ -56,7 +77,7 @@ struct Operation : Request {
   bool synchronous = false;
   // Seconds, or 0. A wait that gets nowhere for so long makes this rank leave the process set.
   double timeout = 0;
-  std::unique_ptr<GpuEvent> ready;  // for GPU tensors: the program's stream is done with them
+  std::unique_ptr<GpuState> gpu;
   // Runs on the thread that drives progress or, after shutdown, inside submit. It may submit, but
   // must not wait or throw.
   std::function<void(Operation&)> on_done;
@@ -66,8 +87,10 @@ struct Operation : Request {
   mutable std::atomic<bool> polled{false};  // since the watchdog last looked
   // A thread may listen for messages while the program goes on, so its wait proves no deadlock.
   std::atomic<bool> has_listener{false};
-  std::atomic<bool> watched{false};  // its end rings Registry::completions
+  std::atomic<bool> watched{false};  // its launch and end ring Registry::completions
   bool done() const { return state.load() == State::kDone; }
+  bool is_launched() const { return done() || (gpu && gpu->is_launched.load()); }
+  bool has_failed() const { return done() && failure; }
   // Whether the program is held up by it.
   bool blocks() const { return has_callback || (waiters.load() != 0 && !has_listener.load()); }
 

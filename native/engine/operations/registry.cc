@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "engine/operations/arguments.h"
 #include "engine/operations/describe.h"
 
 namespace hvd {
@@ -59,6 +60,7 @@ void Registry::admit(const std::shared_ptr<Operation>& operation) {
   if (closed_by_) {
     operation->failure = closed_by_;
     lock.unlock();
+    if (operation->gpu) release_gpu(*operation);
     complete(*operation);
     return;
   }
@@ -142,10 +144,87 @@ void Registry::matched(Operation& operation, uint64_t ordinal) {
   timeline_.matched(operation, ordinal);
 }
 
+void Registry::launched(Operation& operation) {
+  if (operation.gpu->is_launched.exchange(true)) return;
+  doorbell_.ring();
+  if (operation.watched.load()) completions_.add();
+}
+
+std::shared_ptr<GpuWork> Registry::follow(Operation& operation) {
+  GpuState& gpu = *operation.gpu;
+  std::shared_ptr<GpuWork> work;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!gpu.ready) return nullptr;
+    work = gpu.work;
+    // The program may well be waiting for that stream, so a stall counts as if it waited here.
+    if (!gpu.is_followed.exchange(true)) operation.waiters.fetch_add(1);
+  }
+  release(operation);
+  return work;
+}
+
+void Registry::request_memory(Operation& operation) {
+  MemoryRequest request{.operation = nullptr, .gpu = operation.gpu->ready->gpu(), .shapes = {}};
+  for (size_t index = 0; index < operation.gathered.size(); ++index) {
+    request.shapes.push_back(
+        gathered_shape(operation.signature.tensors[index], operation.gathered[index]));
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    request.operation = outstanding_[operation.index];
+    memory_requests_.push_back(std::move(request));
+    has_memory_requests_.store(true);
+  }
+  doorbell_.ring();
+  // The thread of a blocking call is at hand, and is the one whose allocator the program means.
+  if (operation.has_handle) memory_request_count_.add();
+}
+
+std::optional<Registry::MemoryRequest> Registry::take_memory_request() {
+  const std::scoped_lock lock(mutex_);
+  if (memory_requests_.empty()) return std::nullopt;
+  MemoryRequest request = std::move(memory_requests_.front());
+  memory_requests_.pop_front();
+  has_memory_requests_.store(!memory_requests_.empty());
+  return request;
+}
+
+void Registry::give_memory(Operation& operation, std::vector<std::byte*> results,
+                           std::unique_ptr<GpuEvent> allocated) {
+  GpuState& gpu = *operation.gpu;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!gpu.ready) return;  // it has failed meanwhile
+    gpu.results = std::move(results);
+    gpu.allocated = std::move(allocated);
+    gpu.lacks_memory.store(false);
+  }
+  doorbell_.ring();
+}
+
+// The operation is remembered for reports, and must not keep the GPU open.
+void Registry::release_gpu(Operation& operation) {
+  GpuState& gpu = *operation.gpu;
+  GpuState spent;  // is freed after the lock
+  std::list<MemoryRequest> withdrawn;
+  const std::scoped_lock lock(mutex_);
+  spent.ready = std::move(gpu.ready);
+  spent.allocated = std::move(gpu.allocated);
+  if (!operation.failure) spent.work = std::move(gpu.work);
+  gpu.failed_at = GpuWork::Clock::now();
+  const auto own =
+      std::ranges::find(memory_requests_, &operation,
+                        [](const MemoryRequest& request) { return request.operation.get(); });
+  if (own == memory_requests_.end()) return;
+  withdrawn.splice(withdrawn.end(), memory_requests_, own);
+  has_memory_requests_.store(!memory_requests_.empty());
+}
+
 void Registry::finish(Operation& operation, std::shared_ptr<const Failure> failure) {
   if (failure) operation.gathered.clear();
-  operation.ready.reset();
   operation.failure = std::move(failure);
+  if (operation.gpu) release_gpu(operation);
   timeline_.finished(operation);
   note_activity();
 
@@ -160,7 +239,8 @@ void Registry::finish(Operation& operation, std::shared_ptr<const Failure> failu
     outstanding_.pop_back();
     outstanding_count_.store(outstanding_.size(), std::memory_order_relaxed);
     recent_[finished_++ % recent_.size()] = owner;
-    if (operation.has_handle && !operation.failure) {
+    const bool is_released = operation.gpu && operation.gpu->is_followed.load();
+    if (operation.has_handle && !operation.failure && !is_released) {
       unreleased_.emplace_hint(unreleased_.end(), operation.id, owner);
     }
     if (operation.signature.kind == Kind::kJoin) {

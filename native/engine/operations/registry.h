@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <list>
 #include <map>
 #include <mutex>
 #include <set>
@@ -25,6 +26,12 @@ class Registry {
   struct Snapshot {
     std::vector<std::shared_ptr<const Operation>> outstanding;
     std::vector<std::shared_ptr<const Operation>> recent;  // oldest first
+  };
+
+  struct MemoryRequest {
+    std::shared_ptr<Operation> operation;
+    std::shared_ptr<const Gpu> gpu;
+    std::vector<std::vector<int64_t>> shapes;  // by tensor
   };
 
   Registry(int rank, Doorbell& doorbell) : rank_(rank), doorbell_(doorbell), timeline_(rank) {}
@@ -54,7 +61,20 @@ class Registry {
     return sync_requested_count_.load() != 0 && blocks_sync_request(operation);
   }
 
+  // For an operation that is launched: frees its name, and leaves the wait to a stream. Returns
+  // what that must wait for, or null if the operation is ending.
+  std::shared_ptr<GpuWork> follow(Operation& operation);
+
+  // GPU operations that have matched ask for the memory of what they gather.
+  bool has_memory_requests() const { return has_memory_requests_.load(); }
+  std::optional<MemoryRequest> take_memory_request();
+  void give_memory(Operation& operation, std::vector<std::byte*> results,
+                   std::unique_ptr<GpuEvent> allocated);
+  EventCount& memory_requests() { return memory_request_count_; }
+
   // For the thread that drives progress.
+  void request_memory(Operation& operation);
+  void launched(Operation& operation);
   void note_sync_request(SetKey set, bool sync_requested);
   bool has_submitted() const { return has_submitted_.load(); }
   void take_submitted(std::vector<Operation*>& into);
@@ -91,11 +111,14 @@ class Registry {
 
   void identify(Operation& operation, SetState& set) const;
   void complete(Operation& operation);
+  void release_gpu(Operation& operation);
   bool blocks_sync_request(const Operation& operation) const;
 
   const int rank_;
   Doorbell& doorbell_;
   EventCount completions_;
+  EventCount memory_request_count_;
+  std::atomic<bool> has_memory_requests_{false};
   Timeline timeline_;
   std::atomic<bool> has_submitted_{false};
   std::atomic<size_t> outstanding_count_{0};
@@ -107,6 +130,7 @@ class Registry {
   std::set<SetKey> sync_requested_;
   std::vector<std::shared_ptr<Operation>> outstanding_;
   std::vector<Operation*> submitted_;
+  std::list<MemoryRequest> memory_requests_;
   std::map<uint64_t, std::shared_ptr<const Operation>> unreleased_;  // that succeeded, by id
   std::array<std::shared_ptr<const Operation>, 8> recent_;
   std::shared_ptr<const Failure> closed_by_;

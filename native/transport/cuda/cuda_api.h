@@ -21,7 +21,6 @@ using Event = CUevent_st*;
 
 constexpr Result kSuccess = 0;
 constexpr Result kNotReady = 600;
-constexpr Result kNotSupported = 801;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr int kNotCapturing = 0;
@@ -46,10 +45,7 @@ constexpr int kCaptureModeRelaxed = 2;
   X(event_destroy, cuEventDestroy_v2, Result(Event))                                    \
   X(event_record, cuEventRecord, Result(Event, Stream))                                 \
   X(event_query, cuEventQuery, Result(Event))                                           \
-  X(allocate, cuMemAlloc_v2, Result(Address*, size_t))                                  \
-  X(free, cuMemFree_v2, Result(Address))                                                \
-  X(allocate_async, cuMemAllocAsync, Result(Address*, size_t, Stream))                  \
-  X(free_async, cuMemFreeAsync, Result(Address, Stream))                                \
+  X(stream_wait, cuStreamWaitEvent, Result(Stream, Event, unsigned))                    \
   X(allocate_pinned, cuMemHostAlloc, Result(void**, size_t, unsigned))                  \
   X(free_pinned, cuMemFreeHost, Result(void*))                                          \
   X(copy_to_host, cuMemcpyDtoHAsync_v2, Result(void*, Address, size_t, Stream))         \

@@ -60,7 +60,7 @@ void Gpu::acquire() {
   int lowest = 0;
   int highest = 0;
   check(driver_.priority_range(&lowest, &highest), "cuCtxGetStreamPriorityRange");
-  for (cuda::Stream* const stream : {&stream_, &memory_stream_}) {
+  for (cuda::Stream* const stream : {&launch_stream_, &copy_stream_}) {
     check(driver_.stream_create(stream, cuda::kStreamNonBlocking, highest), "cuStreamCreate");
   }
   // Now, because this call may wait for the whole device, which the engine must never do.
@@ -75,8 +75,8 @@ void Gpu::release() noexcept {
   {
     const Scope scope(*this);
     if (pinned_ != nullptr) driver_.free_pinned(pinned_);
-    if (stream_ != nullptr) driver_.stream_destroy(stream_);
-    if (memory_stream_ != nullptr) driver_.stream_destroy(memory_stream_);
+    if (launch_stream_ != nullptr) driver_.stream_destroy(launch_stream_);
+    if (copy_stream_ != nullptr) driver_.stream_destroy(copy_stream_);
   }
   driver_.context_release(device_);
 }
@@ -92,25 +92,25 @@ void Gpu::check(cuda::Result result, const char* call) const {
 void Gpu::copy_to_host(std::byte* to, const std::byte* from, size_t bytes) const {
   if (bytes == 0) return;
   const Scope scope(*this);
-  check(driver_.copy_to_host(to, address_of(from), bytes, stream_), "cuMemcpyDtoHAsync");
+  check(driver_.copy_to_host(to, address_of(from), bytes, copy_stream_), "cuMemcpyDtoHAsync");
 }
 
 void Gpu::copy_to_device(std::byte* to, const std::byte* from, size_t bytes) const {
   if (bytes == 0) return;
   const Scope scope(*this);
-  check(driver_.copy_to_device(address_of(to), from, bytes, stream_), "cuMemcpyHtoDAsync");
+  check(driver_.copy_to_device(address_of(to), from, bytes, copy_stream_), "cuMemcpyHtoDAsync");
 }
 
 void Gpu::copy_on_device(std::byte* to, const std::byte* from, size_t bytes) const {
   if (bytes == 0 || to == from) return;
   const Scope scope(*this);
-  check(driver_.copy_on_device(address_of(to), address_of(from), bytes, stream_),
+  check(driver_.copy_on_device(address_of(to), address_of(from), bytes, launch_stream_),
         "cuMemcpyDtoDAsync");
 }
 
 void Gpu::synchronize() const noexcept {
   const Scope scope(*this);
-  driver_.stream_synchronize(stream_);
+  driver_.stream_synchronize(copy_stream_);
 }
 
 bool Gpu::is_capturing(cuda::Stream stream) const {
@@ -144,39 +144,9 @@ bool GpuEvent::arrived() {
   return true;
 }
 
-GpuMemory::GpuMemory(std::shared_ptr<const Gpu> gpu, size_t bytes)
-    : gpu_(std::move(gpu)), bytes_(bytes) {
-  if (bytes == 0) return;
+void GpuEvent::hold_up(cuda::Stream stream) const {
   const Gpu::Scope scope(*gpu_);
-  const cuda::Driver& driver = gpu_->driver_;
-  // The plain calls may wait for the whole device, but some virtual GPUs have no others.
-  cuda::Result result = driver.allocate_async(&address_, bytes, gpu_->memory_stream_);
-  pooled_ = result != cuda::kNotSupported;
-  if (!pooled_) result = driver.allocate(&address_, bytes);
-  gpu_->check(result, ("allocating a result of " + std::to_string(bytes) + " bytes").c_str());
-  gpu_->check(driver.stream_synchronize(gpu_->memory_stream_), "cuStreamSynchronize");
-}
-
-GpuMemory::~GpuMemory() {
-  if (address_ == 0) return;
-  const Gpu::Scope scope(*gpu_);
-  if (pooled_) {
-    gpu_->driver_.free_async(address_, gpu_->memory_stream_);
-    // Only then does the pool give the memory back, for the framework to use.
-    gpu_->driver_.stream_synchronize(gpu_->memory_stream_);
-  } else {
-    gpu_->driver_.free(address_);
-  }
-}
-
-std::byte* GpuMemory::data() const { return std::bit_cast<std::byte*>(address_); }
-
-void GpuMemory::copy_to(std::byte* destination, cuda::Stream stream) const {
-  if (bytes_ == 0) return;
-  const Gpu::Scope scope(*gpu_);
-  gpu_->check(gpu_->driver_.copy_on_device(address_of(destination), address_, bytes_, stream),
-              "cuMemcpyDtoDAsync");
-  gpu_->check(gpu_->driver_.stream_synchronize(stream), "cuStreamSynchronize");
+  gpu_->check(gpu_->driver_.stream_wait(stream, event_, 0), "cuStreamWaitEvent");
 }
 
 }  // namespace hvd

@@ -38,23 +38,23 @@ class Gpu {
   // Equal for two ranks, on any hosts, if they share a GPU or are MIG instances of one.
   using Identity = std::array<char, 64>;
   const Identity& identity() const { return identity_; }
-  // Both are for the one collective that is running. The stream never waits for one of the
-  // program's.
-  cuda::Stream stream() const { return stream_; }
+  // NCCL's kernels run here, one after another, each behind the streams of its tensors.
+  cuda::Stream launch_stream() const { return launch_stream_; }
+  // Both are for the one collective that is going through the host. This stream waits for no other.
+  cuda::Stream copy_stream() const { return copy_stream_; }
   std::byte* pinned() const { return pinned_; }
 
-  // These queue a copy on stream().
+  // These two use copy_stream(), and the third launch_stream().
   void copy_to_host(std::byte* to, const std::byte* from, size_t bytes) const;
   void copy_to_device(std::byte* to, const std::byte* from, size_t bytes) const;
   void copy_on_device(std::byte* to, const std::byte* from, size_t bytes) const;
-  // Waits until stream() touches no memory any more.
+  // Waits until copy_stream() touches no memory any more.
   void synchronize() const noexcept;
 
   bool is_capturing(cuda::Stream stream) const;
 
  private:
   friend class GpuEvent;
-  friend class GpuMemory;
   void check(cuda::Result result, const char* call) const;
   void acquire();
   void release() noexcept;
@@ -64,8 +64,8 @@ class Gpu {
   cuda::Device device_ = 0;
   Identity identity_{};
   cuda::Context context_ = nullptr;
-  cuda::Stream stream_ = nullptr;
-  cuda::Stream memory_stream_ = nullptr;  // only allocates and frees, so it is never held up
+  cuda::Stream launch_stream_ = nullptr;
+  cuda::Stream copy_stream_ = nullptr;
   std::byte* pinned_ = nullptr;
 };
 
@@ -77,30 +77,13 @@ class GpuEvent final : public Pollable {
 
   GpuEvent& record(cuda::Stream stream);
   bool arrived() override;
+  // What is queued on `stream` from now on runs after that work.
+  void hold_up(cuda::Stream stream) const;
   const std::shared_ptr<const Gpu>& gpu() const { return gpu_; }
 
  private:
   std::shared_ptr<const Gpu> gpu_;
   cuda::Event event_ = nullptr;
-};
-
-// Device memory that any stream may use at once. No stream may still use it when it is destroyed.
-class GpuMemory {
- public:
-  GpuMemory(std::shared_ptr<const Gpu> gpu, size_t bytes);
-  GpuMemory(const GpuMemory&) = delete;
-  GpuMemory& operator=(const GpuMemory&) = delete;
-  ~GpuMemory();
-
-  std::byte* data() const;
-  // Copies all of it behind the work on `stream`, and waits for that.
-  void copy_to(std::byte* destination, cuda::Stream stream) const;
-
- private:
-  std::shared_ptr<const Gpu> gpu_;
-  size_t bytes_;
-  cuda::Address address_ = 0;
-  bool pooled_ = true;
 };
 
 }  // namespace hvd

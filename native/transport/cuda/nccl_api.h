@@ -13,9 +13,8 @@ struct ncclComm;
 
 namespace hvd::nccl {
 
-// Earlier releases keep a non-blocking call's state in the thread that made it, and whichever
-// thread drives progress makes them here.
-constexpr int kOldestVersion = 22700;
+// The oldest whose source was read for how another thread can abort a call that is in progress.
+constexpr int kOldestVersion = 22000;
 // The first to know NCCL_MULTI_RANK_GPU_ENABLE.
 constexpr int kOldestThatSharesGpus = 23000;
 
@@ -57,6 +56,7 @@ struct Config {
   X(get_unique_id, ncclGetUniqueId, Result(UniqueId*))                                             \
   X(comm_init, ncclCommInitRankConfig, Result(Comm*, int, UniqueId, int, Config*))                 \
   X(comm_abort, ncclCommAbort, Result(Comm))                                                       \
+  X(comm_count, ncclCommCount, Result(Comm, int*))                                                 \
   X(async_error, ncclCommGetAsyncError, Result(Comm, Result*))                                     \
   X(create_scaled_sum, ncclRedOpCreatePreMulSum, Result(Op*, void*, DataType, int, Comm))          \
   X(destroy_op, ncclRedOpDestroy, Result(Op, Comm))                                                \

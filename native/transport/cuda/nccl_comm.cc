@@ -48,7 +48,7 @@ nccl::Library load_nccl(const std::vector<std::string>& paths) {
   library.get_version(&library.version);
   if (library.version < nccl::kOldestVersion) {
     throw std::runtime_error("its version, " + std::to_string(library.version) +
-                             ", is older than 2.27");
+                             ", is older than 2.20");
   }
 #define HVD_BIND(name, symbol, type) shared.bind(library.name, #symbol);
   HVD_NCCL_FUNCTIONS(HVD_BIND)
@@ -73,16 +73,16 @@ NcclSharing sharing_from_environment(const nccl::Library& library) {
                      std::strtoll(enable, nullptr, 0) != 0};
 }
 
-NcclComm::NcclComm(const nccl::Library& library, std::shared_ptr<const Gpu> gpu,
-                   const nccl::UniqueId& id, size_t members, size_t self)
-    : library_(library), members_(members), self_(self), done_(std::move(gpu)) {
-  const Gpu::Scope scope(*done_.gpu());
+Pollable& NcclComm::connect(const nccl::UniqueId& id) {
+  const Gpu::Scope scope(gpu());
   nccl::Config config;
-  accept(library_.comm_init(&comm_, static_cast<int>(members), id, static_cast<int>(self), &config),
-         "ncclCommInitRankConfig");
+  accept(
+      library_.comm_init(&comm_, static_cast<int>(members_), id, static_cast<int>(self_), &config),
+      "ncclCommInitRankConfig");
+  return *this;
 }
 
-NcclComm::~NcclComm() {
+void NcclComm::abort() const noexcept {
   if (comm_ == nullptr) return;
   const Gpu::Scope scope(gpu());
   library_.comm_abort(comm_);
@@ -94,17 +94,11 @@ void NcclComm::check(nccl::Result result, const char* call) const {
 
 void NcclComm::accept(nccl::Result result, const char* call) {
   latest_call_ = call;
+  is_in_progress_ |= result == nccl::kInProgress;
   if (result == nccl::kSuccess || result == nccl::kInProgress) return;
   error_ = result;
   const bool may_be_a_loss = result == nccl::kRemoteError || result == nccl::kSystemError;
   report_at_ = may_be_a_loss ? Clock::now() + kTimeToHearOfLoss : Clock::now();
-}
-
-Pollable& NcclComm::completion() {
-  done_.record(gpu().stream());
-  awaits_gpu_ = true;
-  latest_call_ = "NCCL";
-  return *this;
 }
 
 bool NcclComm::arrived() {
@@ -112,13 +106,16 @@ bool NcclComm::arrived() {
     if (Clock::now() >= report_at_) check(error_, latest_call_);
     return false;
   }
-  // In this order, because a kernel that fails also ends.
-  const bool gpu_is_done = !awaits_gpu_ || done_.arrived();
+  const Gpu::Scope scope(gpu());
   nccl::Result state = nccl::kSuccess;
   check(library_.async_error(comm_, &state), "ncclCommGetAsyncError");
   accept(state, latest_call_);
-  if (state != nccl::kSuccess || !gpu_is_done) return false;
-  awaits_gpu_ = false;
+  if (state != nccl::kSuccess) return false;
+  latest_call_ = "NCCL";
+  // Older releases clear this thread's state only at the communicator's next call of another kind.
+  if (int count = 0; std::exchange(is_in_progress_, false)) {
+    check(library_.comm_count(comm_, &count), "ncclCommCount");
+  }
   return true;
 }
 

@@ -23,18 +23,20 @@ struct NcclSharing {
 };
 NcclSharing sharing_from_environment(const nccl::Library& library);
 
-// An NCCL communicator whose calls never block. It arrives when NCCL has finished with the latest
-// call and, after `completion()`, when the GPU has too. Polling throws NCCL's asynchronous errors.
+// An NCCL communicator. It arrives when NCCL has finished with the latest call, which for a
+// collective means that its kernel is on the stream. Polling throws NCCL's asynchronous errors.
 class NcclComm final : public Pollable {
  public:
-  NcclComm(const nccl::Library& library, std::shared_ptr<const Gpu> gpu, const nccl::UniqueId& id,
-           size_t members, size_t self);
-  // Aborts, which needs no peer and ends this communicator's kernels. It frees device memory, and
-  // so may wait for the kernels of another.
-  ~NcclComm() override;
+  NcclComm(const nccl::Library& library, std::shared_ptr<const Gpu> gpu, size_t members,
+           size_t self)
+      : library_(library), gpu_(std::move(gpu)), members_(members), self_(self) {}
+
+  Pollable& connect(const nccl::UniqueId& id);
+  // Ends its kernels. Every member must call it, and it may wait for them and for the whole GPU.
+  void abort() const noexcept;
 
   const nccl::Library& library() const { return library_; }
-  const Gpu& gpu() const { return *done_.gpu(); }
+  const Gpu& gpu() const { return *gpu_; }
   nccl::Comm handle() const { return comm_; }
   size_t members() const { return members_; }
   size_t self() const { return self_; }
@@ -54,7 +56,6 @@ class NcclComm final : public Pollable {
     accept(library_.group_end(), "ncclGroupEnd");
     return *this;
   }
-  Pollable& completion();
   bool arrived() override;
 
  private:
@@ -62,12 +63,12 @@ class NcclComm final : public Pollable {
   void accept(nccl::Result result, const char* call);
 
   const nccl::Library library_;
+  const std::shared_ptr<const Gpu> gpu_;
   const size_t members_;
   const size_t self_;
-  GpuEvent done_;
   nccl::Comm comm_ = nullptr;
   const char* latest_call_ = "";
-  bool awaits_gpu_ = false;
+  bool is_in_progress_ = false;
   nccl::Result error_ = nccl::kSuccess;
   Clock::time_point report_at_;
 };
