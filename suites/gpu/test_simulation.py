@@ -6,7 +6,8 @@ import signal
 import numpy as np
 import pytest
 
-from gpu.rank import held, nccl, start
+from gpu import toolchain
+from gpu.rank import counter, driver, held, held_by_handle, nccl, start
 from jobs.inside_rank import until
 
 pytestmark = pytest.mark.ranks(1)
@@ -31,6 +32,88 @@ def test_streams_do_not_wait_for_each_other(simulated):
         assert tensor.get() == 1
 
     simulated(program, 1).succeed()
+
+
+@pytest.fixture
+def with_torch(simulated):
+    device = toolchain.simulated_torch_device()
+    return lambda program, size=1, **more: simulated(
+        program, size, SIMULATED_TORCH_DEVICE=device, **more
+    )
+
+
+def host_waits(function):
+    before = counter("host waits")
+    function()
+    return counter("host waits") - before
+
+
+def test_a_stream_waits_for_an_events_latest_record(with_torch):
+    def program(_):
+        import torch
+
+        ones, middle, last = torch.ones(2).cuda(), torch.zeros(2).cuda(), torch.zeros(2).cuda()
+        torch.cuda.synchronize()
+        first, second, event = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.Event()
+        future = torch.futures.Future(devices=["cuda:0"])
+        with held_by_handle(first.cuda_stream):
+            with first:
+                future.set_result(middle.copy_(ones))
+            event.record(first)
+            event.wait(second)
+            assert not event.query()
+            event.record()
+            event.synchronize()
+            del event
+            with second:
+                pinned = last.copy_(middle).to("cpu", non_blocking=True)
+            future.then(lambda done: done.value()).wait()
+            assert pinned.is_pinned()
+            assert not second.query()
+            assert not torch.cuda.current_stream().query()
+        second.synchronize()
+        assert pinned.tolist() == [1, 1]
+
+    with_torch(program).succeed(120)
+
+
+def test_no_stream_may_wait_for_an_event_that_was_never_recorded(simulated):
+    def program(_):
+        event = ctypes.c_void_p()
+        with start().cuda.Device():
+            driver().cuEventCreate(ctypes.byref(event), 0)
+            driver().cuStreamWaitEvent(None, event, 0)
+
+    assert "never recorded" in simulated(program, 1).wait().output
+
+
+def test_host_waits_are_those_of_a_real_gpu(with_torch):
+    def program(_):
+        import torch
+
+        tensor, pinned = torch.ones(3, device="cuda"), torch.empty(3, pin_memory=True)
+        for waits in [
+            tensor.cpu,
+            tensor.tolist,
+            tensor.nonzero,
+            tensor[0].item,
+            torch.cuda.synchronize,
+            torch.cuda.current_stream().synchronize,
+            lambda: bool(tensor[0]),
+            lambda: tensor[tensor > 0],
+            lambda: pinned.copy_(tensor),
+            lambda: torch.tensor([1.0], device="cuda"),
+        ]:
+            assert host_waits(waits) == 1, waits
+        for goes_on in [
+            lambda: (tensor * 2 + tensor).sum().half(),
+            lambda: torch.cat([tensor, torch.zeros(2, device="cuda")]),
+            lambda: pinned.copy_(tensor, non_blocking=True),
+            lambda: torch.ones(3).to("cuda", non_blocking=True),
+        ]:
+            assert host_waits(goes_on) == 0, goes_on
+
+    with_torch(program).succeed(120)
 
 
 def raw_nccl(calls):

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdio>
 #include <cstring>
@@ -22,6 +23,7 @@
 
 extern "C" int hvdtest_context_references();
 
+// Never deleted, so that its events outlive it.
 struct CUstream_st {
   CUcontext context = nullptr;
   int device = 0;
@@ -63,6 +65,9 @@ struct State {
 }& state = *new State;
 
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+thread_local int host_wait_depth = 0;
+
+long now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 
 CUcontext current() {
   CUcontext context = nullptr;
@@ -78,10 +83,10 @@ void serve(CUstream stream) {
     stream->wakeup.wait(lock,
                         [&] { return stream->queue.empty() ? stream->destroyed : !stream->held; });
     if (stream->queue.empty()) return;
-    const std::function<void()> work = std::move(stream->queue.front());
+    std::function<void()> work = std::move(stream->queue.front());
     stream->queue.pop_front();
     lock.unlock();
-    work();
+    std::exchange(work, nullptr)();  // What it has captured is destroyed off the lock.
     lock.lock();
     ++stream->done;
     state.progress.notify_all();
@@ -127,11 +132,12 @@ CUdeviceptr allocate(size_t bytes, bool usable) {
   return address;
 }
 
-// The address range stays reserved, so that a stale pointer never becomes valid again.
-void release(CUdeviceptr address) {
-  sim::count("allocations", -1);
-  const Lock lock(state.mutex);
-  if (state.memory.erase(address) == 0) sim::violation("freeing what is not allocated");
+void synchronize(Lock& lock, CUstream stream, long position) {
+  if (std::exchange(stream->held_until_awaited, false)) {
+    stream->held = false;
+    stream->wakeup.notify_one();
+  }
+  state.progress.wait(lock, [&] { return stream->done >= position; });
 }
 
 bool is_pinned(const void* host, size_t bytes) {
@@ -186,6 +192,7 @@ int current_device() {
 }
 
 void wait_for_device() {
+  const HostWait wait;
   Lock lock(state.mutex);
   for (const CUstream stream : std::set(state.streams)) {
     state.progress.wait(lock, [&, end = stream->queued] { return stream->done >= end; });
@@ -195,6 +202,22 @@ void wait_for_device() {
 void count(const std::string& counter, long change) {
   const Lock lock(state.mutex);
   state.counters[counter] += change;
+}
+
+// The address range stays reserved, so that a stale pointer never becomes valid again.
+void release(CUdeviceptr address) {
+  count("allocations", -1);
+  const Lock lock(state.mutex);
+  if (state.memory.erase(address) == 0) violation("freeing what is not allocated");
+}
+
+HostWait::HostWait(bool counts) : counts_(host_wait_depth++ == 0 && counts), start_(now()) {
+  if (counts_) count("host waits");
+}
+
+HostWait::~HostWait() {
+  --host_wait_depth;
+  if (counts_) count("host wait nanoseconds", now() - start_);
 }
 
 }  // namespace sim
@@ -231,13 +254,38 @@ CUresult cuStreamDestroy(CUstream stream) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
+  const sim::HostWait wait;
   Lock lock(state.mutex);
   stream = checked(stream);
-  if (std::exchange(stream->held_until_awaited, false)) {
-    stream->held = false;
-    stream->wakeup.notify_one();
+  synchronize(lock, stream, stream->queued);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+  const sim::HostWait wait;
+  const CUcontext context = current();
+  Lock lock(state.mutex);
+  for (const CUstream stream : std::set(state.streams)) {
+    if (stream->context == context) synchronize(lock, stream, stream->queued);
   }
-  state.progress.wait(lock, [&, end = stream->queued] { return stream->done >= end; });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+  const Lock lock(state.mutex);
+  stream = checked(stream);
+  return stream->done >= stream->queued ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  Lock lock(state.mutex);
+  const CUevent_st record = *event;
+  lock.unlock();
+  if (record.stream == nullptr) sim::violation("waiting for an event that was never recorded");
+  sim::enqueue(stream, [record] {
+    Lock lock(state.mutex);
+    state.progress.wait(lock, [&] { return record.stream->done >= record.position; });
+  });
   return CUDA_SUCCESS;
 }
 
@@ -280,6 +328,14 @@ CUresult cuEventQuery(CUevent event) {
   return event->stream->done >= event->position ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
+CUresult cuEventSynchronize(CUevent event) {
+  const sim::HostWait wait;
+  Lock lock(state.mutex);
+  if (event->stream == nullptr) sim::violation("waiting for an event that was never recorded");
+  synchronize(lock, event->stream, event->position);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   *address = allocate(bytes, true);
   return CUDA_SUCCESS;
@@ -287,7 +343,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
 
 CUresult cuMemFree(CUdeviceptr address) {
   sim::wait_for_device();
-  release(address);
+  sim::release(address);
   return CUDA_SUCCESS;
 }
 
@@ -302,7 +358,7 @@ CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
-  sim::enqueue(stream, [address] { release(address); });
+  sim::enqueue(stream, [address] { sim::release(address); });
   return CUDA_SUCCESS;
 }
 

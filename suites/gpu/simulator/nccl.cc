@@ -310,8 +310,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   link->size = size;
   link->rank = rank;
   link->device = sim::current_device();
-  const std::string card = std::to_string(getpid()) + " " + std::to_string(link->device) + "@" +
-                           variable("NCCL_HOSTID");
+  const std::string card =
+      std::to_string(getpid()) + " " + std::to_string(link->device) + "@" + variable("NCCL_HOSTID");
   write_file(link->prefix + ".card" + std::to_string(rank), card, nullptr, 0);
   *comm = new ncclComm;
   (*comm)->link = link;

@@ -19,5 +19,21 @@ int current_device();
 // Like cudaFree and its kin, waits for all streams.
 void wait_for_device();
 void count(const std::string& counter, long change = 1);
+// Frees device memory at once.
+void release(CUdeviceptr address);
+
+// A call by which a real GPU would make the host wait. Its scope adds to the counters "host waits"
+// and "host wait nanoseconds", unless it lies within another or `counts` is false, as it is for
+// waits that only the simulation needs.
+class HostWait {
+ public:
+  explicit HostWait(bool counts = true);
+  HostWait(const HostWait&) = delete;
+  ~HostWait();
+
+ private:
+  bool counts_;
+  long start_;
+};
 
 }  // namespace sim

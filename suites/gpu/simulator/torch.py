@@ -19,11 +19,29 @@ from cupy import cuda  # noqa: E402
 
 class Stream(torch.Stream):
     def __new__(cls, *arguments, **options):
-        return super().__new__(cls, *arguments, **(options or {"device": "cuda"}))
+        if not arguments and "stream_id" not in options:
+            options["device"] = options.get("device") or "cuda"
+        return super().__new__(cls, *arguments, **options)
 
     @property
     def cuda_stream(self):
         return self.stream_id
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
+        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+
+    def record(self, stream=None):
+        super().record(_current_stream() if stream is None else stream)
+
+    def wait(self, stream=None):
+        super().wait(_current_stream() if stream is None else stream)
+
+
+def _default_stream(device=None):
+    now = _current_stream(device)
+    return Stream(stream_id=0, device_index=now.device_index, device_type=now.device_type)
 
 
 def _current_stream(device=None):
@@ -35,6 +53,9 @@ def _current_stream(device=None):
 
 torch.cuda._lazy_init = lambda: None
 torch.cuda.Stream = Stream
+torch.cuda.Event = Event
+torch.cuda.default_stream = _default_stream
+torch.cuda.current_device = torch.accelerator.current_device_index
 torch.cuda.current_stream = _current_stream
 torch.cuda.stream = lambda stream: stream
 torch.cuda.set_device = torch.accelerator.set_device_index
@@ -43,5 +64,5 @@ torch.cuda.is_available = lambda: True
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
 torch._C._cuda_getDeviceCount = cuda.runtime.getDeviceCount
 torch._C._cuda_getCurrentRawStream = lambda device: _current_stream(device).cuda_stream
-torch.cuda.synchronize = lambda: _current_stream().synchronize()
+torch.cuda.synchronize = torch.accelerator.synchronize
 torch.distributed.init_process_group = torch_nccl.init_process_group
