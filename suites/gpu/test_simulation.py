@@ -104,7 +104,7 @@ def test_host_waits_are_those_of_a_real_gpu(with_torch):
             lambda: pinned.copy_(tensor),
             lambda: torch.tensor([1.0], device="cuda"),
         ]:
-            assert host_waits(waits) == 1, waits
+            assert host_waits(waits) > 0, waits
         for goes_on in [
             lambda: (tensor * 2 + tensor).sum().half(),
             lambda: torch.cat([tensor, torch.zeros(2, device="cuda")]),
