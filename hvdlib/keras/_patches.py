@@ -199,6 +199,16 @@ def patch_auto_jit_compile(library: Any, hook: Hook) -> None:
     _patch(library.Model, "_resolve_auto_jit_compile", hook, library)
 
 
+def patch_saving(library: Any, hook: Hook) -> None:
+    """The functions with which Keras 3 opens and writes the file of a model or its weights."""
+    from keras.src.legacy.saving import legacy_h5_format
+    from keras.src.saving import saving_lib
+
+    _patch(saving_lib, "save_model", hook, library)
+    _patch(saving_lib, "save_weights_only", hook, library)
+    _patch(legacy_h5_format, "save_model_to_hdf5", hook, library)
+
+
 # Losses
 
 

@@ -12,14 +12,17 @@ from torch import Tensor
 import hvdlib.torch as collectives
 from hvdlib._core.arrays import Array
 from hvdlib._core.dispatch import Sum
+from hvdlib._core.handles import finish_followed
 from hvdlib._core.numpy_api import allreduce
 from hvdlib._core.process_set import ProcessSet, has_peers, usable
 from hvdlib._core.reduce_options import GradientOrigin, ReduceOptions
 from hvdlib._errors import MismatchError
+from hvdlib.keras import _patches
 from hvdlib.keras._layer_ids import LayerId
 from hvdlib.keras._variables import backend_variable
 from hvdlib.keras._version import keras
 from hvdlib.torch._batch_norm.sums import Call, next_sum
+from hvdlib.torch._followed import followed_allreduce
 from hvdlib.torch._replica_check import TorchReplica
 from hvdlib.torch._tensors import untraced
 
@@ -68,13 +71,12 @@ def sum_moments(tensor: Tensor, process_set: ProcessSet, layer: LayerId) -> Tens
 
 
 def _sum_moments(tensor: Tensor, process_set: ProcessSet, layer: LayerId) -> Tensor:
-    header = layer.header()
-    message = torch.cat([tensor.flatten(), tensor.new_tensor(header)])
+    header, sums = layer.header(), layer.header()
     # Its node stays on the device, and checks that gradients belong to the same forward call.
-    summed = next_sum(message, Call(process_set, 0))
-    if layer.differ(np.array(header), np.array(summed[tensor.numel() :].tolist())):
+    summed = next_sum(tensor, Call(process_set, 0), sums)
+    if layer.differ(np.array(header), np.array(sums)):
         raise MismatchError(layer.error_message(), usable(process_set).ranks)
-    return summed[: tensor.numel()].view(tensor.shape)
+    return summed
 
 
 def has_rows(output: Any) -> bool:
@@ -91,8 +93,14 @@ def weigh_gradient(loss: Tensor, batch: Tensor, process_set: ProcessSet) -> Tens
 
 
 def weigh_by_entries(loss: Tensor, mask: Tensor, process_set: ProcessSet, name: str) -> Tensor:
-    weight = _relative_ratio(int(mask.count_nonzero()), len(mask), process_set, name)
-    return _scale_gradient(loss, weight)
+    count = mask.count_nonzero()
+    if not (mask.is_cuda and has_peers(process_set)):
+        return _scale_gradient(loss, _relative_ratio(int(count), len(mask), process_set, name))
+    # The same on the device, since the host would have to wait for the count.
+    own = torch.stack([count, count.new_full([], len(mask))]).double()
+    [(counts, rows)], _ = followed_allreduce([own], process_set, name=name)
+    weight = (own[0] * rows / (counts * own[1]).clamp_min(1)).to(loss)
+    return torch.where(weight == 1, loss, loss.detach() + (loss - loss.detach()) * weight)
 
 
 def _scale_gradient(loss: Tensor, weight: float) -> Tensor:
@@ -168,20 +176,34 @@ def reduce(
     # A group lies on one device.
     device = next((value.device for value in values if value.is_cuda), "cpu")
     packed = [options.compression.compress(gradient.to(device)) for gradient in dense]
-    present = torch.tensor([g is not None for g in gradients], dtype=torch.float64, device=device)
-    *results, present = collectives.grouped_allreduce(
-        [*(tensor for tensor, _ in packed), present],
-        op=options.op,
-        prescale_factor=1 / options.gradient_predivide_factor,
-        postscale_factor=options.gradient_predivide_factor,
-        process_set=options.process_set,
-    )
+    given = [float(gradient is not None) for gradient in gradients]
+    results, present = _reduce_group([tensor for tensor, _ in packed], given, options)
     return [
         options.compression.decompress(result, context).to(value.device) if anyone else None
         for result, (_, context), value, anyone in zip(
-            results, packed, values, present.tolist(), strict=True
+            results, packed, values, present, strict=True
         )
     ]
+
+
+def _reduce_group(
+    tensors: list[Tensor], given: list[float], options: ReduceOptions
+) -> tuple[list[Tensor], list[float]]:
+    """Returns the results, and for each a number that is zero if no rank has `given` it."""
+    first, process_set, op = tensors[0], options.process_set, options.op
+    pre, post = 1 / options.gradient_predivide_factor, options.gradient_predivide_factor
+    if first.is_cuda:
+        # As on the CPU, so that ranks that mix the two are told of devices and not of tensors.
+        group = [*tensors, first.new_zeros(len(given), dtype=torch.float64)]
+        results, present = followed_allreduce(
+            group, process_set, given, op=op, prescale=pre, postscale=post
+        )
+        return results[:-1], present
+    group = [*tensors, first.new_tensor(given, dtype=torch.float64)]
+    results = collectives.grouped_allreduce(
+        group, op=op, prescale_factor=pre, postscale_factor=post, process_set=process_set
+    )
+    return results[:-1], results[-1].tolist()
 
 
 def divide_by_size(gradient: Tensor, process_set: ProcessSet) -> Tensor:
@@ -193,6 +215,15 @@ def spread_overflow(gradient: Tensor, others: list[Tensor], process_set: Process
     if has_peers(process_set):
         zero_or_nan = collectives.allreduce(zero_or_nan.cpu(), op=Sum, process_set=process_set)
     return gradient.to_dense() + zero_or_nan.detach()
+
+
+def _save(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An operation that fails on a GPU leaves garbage, which must not replace a good checkpoint."""
+    finish_followed()
+    return plain(*args, **kwargs)
+
+
+_patches.patch_saving(keras, _save)
 
 
 def read(variable: Any) -> Array:

@@ -160,17 +160,17 @@ class SyncBatchNorm(BatchNorm):
 
         # Moments about zero cancel when the mean is large, so they are taken about a first
         # estimate of it. The result does not depend on that pivot, which needs no gradient.
-        own_count = values.new_full([1], input.numel() // self.num_features, dtype=torch.float64)
-        own_sums = torch.cat([values.detach().sum(others).double(), own_count])
+        own_count = input.numel() // self.num_features
+        own_sums = values.detach().sum(others).double()
         compiling = torch.compiler.is_compiling()
         first, then = (untraced(first_sum), untraced(next_sum)) if compiling else _SUMS
-        sums, call = first(self, own_sums, self.process_set)
-        count = int(sums[-1])
+        sums, count, call = first(self, own_sums, own_count, self.process_set)
         if count == 0:
-            return super().forward(input)
+            self._count_batch()
+            return functional.batch_norm(input, None, None, self.weight, self.bias, True)
         if count == 1:
             raise ValueError("expected more than 1 value per channel, over all ranks, in training")
-        pivot = (sums[:-1] / count).to(values.dtype)
+        pivot = (sums / count).to(values.dtype)
         centred = values - pivot.view(per_channel)
         moments = torch.stack([centred.sum(others), centred.square().sum(others)])
         offset, mean_square = then(moments.double(), call) / count
@@ -184,11 +184,16 @@ class SyncBatchNorm(BatchNorm):
         scale, shift = (factor.to(values.dtype).view(per_channel) for factor in (scale, shift))
         return (centred * scale + shift).to(input.dtype)
 
+    def _count_batch(self) -> Tensor | None:
+        batches = self.num_batches_tracked if self.track_running_stats else None
+        return None if batches is None else batches.add_(1)
+
     def _track(self, mean: Tensor, variance: Tensor) -> None:
-        if not self.track_running_stats or self.num_batches_tracked is None:
+        if (batches := self._count_batch()) is None:
             return
-        self.num_batches_tracked.add_(1)
-        weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        weight: Any = self.momentum
+        if weight is None:  # Reading the count would make the host wait for a GPU.
+            weight = batches.double().reciprocal() if batches.is_cuda else 1 / int(batches)
         for running, latest in ((self.running_mean, mean), (self.running_var, variance)):
             if running is not None:
                 running.copy_(torch.lerp(running.double(), latest, weight))
