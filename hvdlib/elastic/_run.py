@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from hvdlib._bootstrap.membership_client import MembershipClient, own_membership
+from hvdlib._core.handles import finish_followed
 from hvdlib._core.lifecycle import is_initialized, rejoin
 from hvdlib._core.numpy_api import barrier
 from hvdlib._core.runtime import current_runtime
@@ -52,6 +53,7 @@ def _run_to_end(state: State, call: Callable[[], Any]) -> Any:
     membership = own_membership()
     if membership is not None:
         membership.send(FromWorker.ENTERED)
+    finish_followed()
     state.save()  # The program may have loaded a checkpoint since it made the state.
     failure, is_reset, failures_in_a_row = "", False, 0
     while True:
@@ -87,6 +89,7 @@ def _attempt(state: State, call: Callable[[], Any], membership: MembershipClient
         membership.send(FromWorker.SYNCED)
         barrier()  # Once the function has begun on any rank, every rank holds the state.
     result = call()
+    finish_followed()  # If the last step fails on a GPU, it can still be repeated.
     if is_initialized():
         # A rank that returns too early shows in a stall report here.
         barrier()

@@ -10,6 +10,7 @@ import numpy as np
 
 from hvdlib._bootstrap.membership_client import own_membership
 from hvdlib._core.dispatch import Sum
+from hvdlib._core.handles import finish_followed
 from hvdlib._core.numpy_api import allreduce
 from hvdlib._core.objects import broadcast_object
 from hvdlib._core.queries import rank
@@ -51,6 +52,7 @@ class State:
 
     def commit(self) -> None:
         """Saves, then checks for new workers. Once it returns on any rank, all have saved."""
+        finish_followed()  # One that fails on a GPU leaves garbage in what is to be saved.
         self.save()
         self._commits += 1
         self.check_host_updates()
@@ -62,6 +64,7 @@ class State:
             membership is not None and membership.has_received(ToWorker.CHANGED)
         )
         if allreduce(np.array(int(heard)), name="hvdlib: commit", op=Sum):
+            finish_followed()  # The ranks go on from the state as it is, and will save it.
             raise HostsUpdatedInterrupt(skip_sync=False)
 
     def on_hosts_updated(self, timestamp: object = None, update_res: object = None) -> None:

@@ -1,7 +1,7 @@
 """Collectives and data-parallel training for PyTorch, with the API of `horovod.torch`."""
 
 # First, so that a missing torch is reported with advice.
-from hvdlib.torch import _internals  # noqa: F401
+from hvdlib.torch import _internals
 
 # isort: split
 from _hvdbase.torch_backend import register as _register_backend
@@ -106,6 +106,7 @@ __all__ = [
 __all__ += _api.__all__
 
 _register_backend()
+_internals.guard_torch_save()
 _views.add_common_submodules(__name__)
 _views.add_submodule(__name__, "optimizer", ["DistributedOptimizer"])
 _views.add_submodule(__name__, "sync_batch_norm", ["SyncBatchNorm"])

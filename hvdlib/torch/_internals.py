@@ -33,6 +33,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hvdlib import _native
+from hvdlib._core.handles import finish_followed
 
 _NEEDED = (
     "autograd.Variable._execution_engine.queue_callback",
@@ -180,6 +181,22 @@ def observe_training_sync_batch_norm(observer: Callable[[], None]) -> None:
     nn.SyncBatchNorm.forward = observed  # type: ignore[method-assign]
 
 
+def guard_torch_save() -> None:
+    """An operation that fails on a GPU leaves garbage, which must not replace a good checkpoint.
+
+    Programs may hold `torch.save` itself. It looks this check up by name before it opens the file.
+    """
+    serialization: Any = torch.serialization
+    check = serialization._check_save_filelike
+
+    @functools.wraps(check)
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        check(*args, **kwargs)
+        finish_followed()
+
+    serialization._check_save_filelike = guarded
+
+
 def count_gpus() -> int:
     # torch.cuda.device_count() would ask NVML, and read CUDA_VISIBLE_DEVICES by rules of its own.
     return int(_C._cuda_getDeviceCount()) if torch.cuda.is_available() else 0
@@ -299,6 +316,23 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def write_count(tensor: Tensor) -> tuple[int, int]:
+    """What identifies it, and how many writes to it torch has counted."""
+    return tensor._cdata, 0 if tensor.is_inference() else tensor._version
+
+
+def stream_on(index: int) -> torch.cuda.Stream:
+    """The current stream of that GPU, always as the same object. The public call makes a new one,
+    which is slow for a hook on every gradient."""
+    key = index, _C._cuda_getCurrentRawStream(index)
+    if (stream := _streams.get(key)) is None:
+        stream = _streams[key] = torch.cuda.current_stream(index)
+    return stream
+
+
+_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
 def storage_users(tensor: Tensor) -> tuple[int, int]:
     """What identifies a dense tensor's storage, and how many tensors use that."""
     storage = tensor.untyped_storage()
@@ -308,6 +342,12 @@ def storage_users(tensor: Tensor) -> tuple[int, int]:
 def is_shared(gradient: Tensor) -> bool:
     """Whether it has users besides Python and one parameter, such as a second parameter."""
     return bool(gradient._use_count() > 2)  # type: ignore[attr-defined]
+
+
+def scale_of(scaler: Any) -> Any:
+    """As `get_scale()`, but a tensor stays one, since reading it may wait for a GPU."""
+    scale = scaler._scale if scaler.is_enabled() else None
+    return scaler.get_scale() if scale is None else scale
 
 
 def forget_unscaling(scaler: Any) -> None:
