@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hvdlib import _native
+from hvdlib.torch._tensors import current_stream, follow_stream
 
 _ROW_WORDS = 1024
 _ROW_BYTES = 4 * _ROW_WORDS
 # Bounds the temporary memory on a GPU, which is three times this.
 _BATCH_BYTES = 16 << 20
+# From this size, a kernel of its own costs a tensor less than being copied and weighted.
+_FOLD_BYTES = 1 << 20
+# Odd, because an even number of changes to a word's highest bit, which is a sign, add up to none.
+_FOLDS = 61
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
@@ -28,12 +34,51 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
             sums[index] = _native.checksum(tensor.data_ptr(), tensor.nbytes)
         elif tensor.numel():
             on_gpus[tensor.device].append(index)
-    for device, indices in on_gpus.items():
-        rows, start = _row_sums([tensors[index] for index in indices], device), 0
-        for index in indices:
-            own = rows[start : start - tensors[index].nbytes // -_ROW_BYTES]
-            sums[index], start = _native.checksum(own.ctypes.data, own.nbytes), start + len(own)
+    for indices in on_gpus.values():
+        on_gpu = GpuChecksums([tensors[index] for index in indices])
+        for index, checksum in zip(indices, on_gpu.values, strict=True):
+            sums[index] = checksum
     return sums
+
+
+class GpuChecksums:
+    """Of such tensors on one GPU, as they are at this point of the current stream.
+
+    Each row of 4 KiB shrinks to a weighted sum, so that little crosses to the host. A tensor starts
+    a new row, and many share one launch of each kernel. That moves their bytes seven times, so a
+    large tensor is folded first, which reads it once. Integer sums are the same on any GPU.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        device = tensors[0].device
+        batches: list[list[Tensor]] = [[]]
+        counts, room = [], _BATCH_BYTES
+        for tensor in tensors:
+            data, size = in_memory_order(tensor).view(torch.uint8), tensor.nbytes
+            parts = [data]
+            if size >= _FOLD_BYTES:
+                parts = _folded(data)
+                size = sum(part.nbytes for part in parts)
+            if room <= 0:
+                batches.append([])
+                room = _BATCH_BYTES
+            spare = -size % _ROW_BYTES
+            batches[-1] += [*parts, _padding(device, spare)] if spare else parts
+            counts.append((size + spare) // _ROW_BYTES)
+            room -= size + spare
+        words = (torch.cat(batch).view(torch.int32).view(-1, _ROW_WORDS) for batch in batches)
+        sums = [(rows * _factors(device)).sum(1) for rows in words]
+        self.rows = torch.cat(sums) if len(sums) > 1 else sums[0]
+        self.ends = list(itertools.accumulate(counts))  # of each tensor's rows
+        self._stream = current_stream(self.rows)
+
+    @functools.cached_property
+    def values(self) -> list[int]:
+        """Only this makes the host wait."""
+        follow_stream(self._stream, self.rows)
+        rows = self.rows.cpu().numpy()
+        spans = (rows[start:end] for start, end in itertools.pairwise([0, *self.ends]))
+        return [_native.checksum(span.ctypes.data, span.nbytes) for span in spans]
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
@@ -46,31 +91,40 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return torch.empty_like(tensor, device="meta").stride()
 
 
-def _row_sums(tensors: list[Tensor], device: torch.device) -> np.typing.NDArray[np.int64]:
-    """Shrinks each row of 4 KiB to a weighted sum, so that little crosses to the host.
+def _folded(data: Tensor) -> list[Tensor]:
+    """Cuts the bytes into `_FOLDS` stretches of 64-bit words, and adds those up.
 
-    A tensor starts a new row. Many share one launch of each kernel, and all share one wait.
+    Two changes can cancel only if they lie a multiple of the stretches' distance apart. That is a
+    prime, so no pattern of a tensor's rows or columns follows it. The stretches overlap a little,
+    so that the last ends with the last word.
     """
-    factors, padding = _constants(device)
-    batches: list[list[Tensor]] = [[]]
-    room = _BATCH_BYTES
-    for tensor in tensors:
-        data = in_memory_order(tensor).view(torch.uint8)
-        for part in (data[i : i + _BATCH_BYTES] for i in range(0, len(data), _BATCH_BYTES)):
-            if len(part) > room:
-                batches.append([])
-                room = _BATCH_BYTES
-            spare = -len(part) % _ROW_BYTES
-            batches[-1] += [part, padding[:spare]] if spare else [part]
-            room -= len(part) + spare
-    rows = (torch.cat(batch).view(torch.int32).view(-1, _ROW_WORDS) for batch in batches)
-    return torch.cat([(words * factors).sum(1) for words in rows]).cpu().numpy()
+    if data.storage_offset() % 8 or data.data_ptr() % 8:
+        data = data.clone()
+    count, rest = divmod(data.nbytes, 8)
+    words = (data[:-rest] if rest else data).view(torch.int64)
+    distance = _prime_below(count // _FOLDS)
+    stretches = words.as_strided((_FOLDS, count - (_FOLDS - 1) * distance), (distance, 1))
+    folded = stretches.sum(0).view(torch.uint8)
+    return [folded, data[-rest:]] if rest else [folded]
 
 
 @functools.cache
-def _constants(device: torch.device) -> tuple[Tensor, Tensor]:
+def _prime_below(limit: int) -> int:
+    candidates = range(limit - 1, 1, -1)
+    return next(n for n in candidates if all(n % d for d in range(2, math.isqrt(n) + 1)))
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
     # No product overflows, so a change to one word always changes the sum.
     generator = random.Random(0)
     factors = [generator.getrandbits(31) | 1 for _ in range(_ROW_WORDS)]
-    padding = torch.zeros(_ROW_BYTES, dtype=torch.uint8, device="cpu")
-    return torch.tensor(factors, dtype=torch.int64, device="cpu").to(device), padding.to(device)
+    return torch.tensor(factors, dtype=torch.int64, device="cpu").to(device)
+
+
+@functools.cache
+def _padding(device: torch.device, size: int) -> Tensor:
+    if size < _ROW_BYTES:
+        return _padding(device, _ROW_BYTES)[:size]
+    # A copy from the host has ended when it returns, so any stream may read the result.
+    return torch.zeros(size, dtype=torch.uint8, device="cpu").to(device)
