@@ -30,6 +30,7 @@ class TorchReplica:
     ) -> None:
         self._tensors = [tensor for _, tensor in named]
         self._rates, self._process_set, self._state_of = rates, process_set, state_of
+        self.uses_gpu = any(tensor.is_cuda for tensor in self._tensors)
         self.weights = [
             Weight(name, tensor.numel(), tensor.element_size(), _eps(tensor.dtype), update_error)
             for name, tensor in named

@@ -11,6 +11,7 @@ steady            native code's turn, while each step is like the last
 idle_ranks        ranks that a backward pass has missed
 parameters        an optimizer's gradients; `gradient` is the state machine of each
 changes           whether the program has written to a gradient
+late_check        on a GPU, whether the ranks did so alike, without waiting for the answer
 replica_check     whether the ranks still have the same weights
 """
 

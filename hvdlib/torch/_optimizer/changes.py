@@ -48,15 +48,24 @@ def gradient_checksums(gradients: Sequence[tuple[Tensor, tuple[int, ...]]]) -> l
 
 
 def _parts(gradient: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, ...]:
-    if is_plain(gradient) and gradient.stride() == strides:
-        return (gradient,)
+    if not gradient.is_sparse:
+        return (laid_out(gradient, strides),)
     gradient = gradient.detach()
-    if gradient.is_sparse:
-        return sparse_indices(gradient).contiguous(), sparse_values(gradient).contiguous()
+    return sparse_indices(gradient).contiguous(), sparse_values(gradient).contiguous()
+
+
+def laid_out(gradient: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Itself, or a plain copy with these strides."""
+    if is_plain(gradient) and gradient.stride() == strides:
+        return gradient
     dense = torch.empty_strided(
         gradient.shape, strides, dtype=gradient.dtype, device=gradient.device
     )
-    return (dense.copy_(gradient.to_dense()),)
+    return dense.copy_(gradient.detach().to_dense())
+
+
+def is_dense_on_gpu(gradient: Tensor) -> bool:
+    return gradient.is_cuda and gradient.layout is torch.strided and gradient.numel() > 0
 
 
 def is_zero(gradient: Tensor) -> bool:

@@ -94,6 +94,7 @@ class Controller:
     def detach(self) -> None:
         self.reducers()
         self.is_detached = True
+        self.reducer.late_check.restart()
         self.reducer.parameters.release(self.reducer)
         self.reducer.refresh()
         sync.group_of(self.options.process_set).remove(self.reducer)
@@ -141,7 +142,7 @@ class Controller:
         group.follow_binding(self.options.process_set)
         if self._is_skipping and current_runtime().settings.replica_check is ReplicaCheckMode.OFF:
             return
-        step = self.verifier.describe_step(group.key(self.reducer))
+        step = self.verifier.describe_step(group.key(self.reducer), self.reducer.late_check.is_late)
         digest = digest_of_nothing if self._is_skipping else digest
         try:
             replica_check.verify(self.verifier, group, self._sync(Stage.STEP, digest, step))
@@ -234,6 +235,8 @@ class Controller:
 
 
 def digest_of_all(reducer: Reducer, stage: Stage) -> int | None:
+    if reducer.steady is None and reducer.uses_gpu:
+        return reducer.late_check.digest(reducer.gradients, stage, reducer.verifier.rates_on_gpu())
     parts = None if reducer.steady is None else reducer.steady.native.digest_changes()
     return digest_changes(reducer.gradients, stage) if parts is None else hash(parts)
 

@@ -15,16 +15,10 @@ from torch.compiler import is_dynamo_compiling
 from hvdlib import _native
 from hvdlib._native import ChangeDetector
 from hvdlib.torch import _internals
-from hvdlib.torch._checksums import dense_strides
-from hvdlib.torch._internals import sparse_values
-from hvdlib.torch._optimizer.changes import detect_changes, gradient_checksums, is_zero
-from hvdlib.torch._tensors import (
-    current_stream,
-    describe,
-    follow_stream,
-    refuse_unsupported,
-    untraced,
-)
+from hvdlib.torch._checksums import GpuChecksums, dense_strides
+from hvdlib.torch._internals import sparse_values, stream_on, write_count
+from hvdlib.torch._optimizer.changes import detect_changes, gradient_checksums, is_zero, laid_out
+from hvdlib.torch._tensors import describe, follow_stream, refuse_unsupported, untraced
 
 if TYPE_CHECKING:
     from hvdlib.torch._optimizer.reducer import Reducer
@@ -85,6 +79,20 @@ class Result:
     copy_is_outdated: bool = (
         False  # `.grad` was changed after that, and no longer contains the copy.
     )
+    # On a GPU: its `write_count` when it was reduced, and where the detector's checksum lies.
+    writes: tuple[int, int] = (0, 0)
+    unread: tuple[GpuChecksums, int] | None = None
+
+    def reset(self, gradient: Tensor, unread: tuple[GpuChecksums, int] | None = None) -> None:
+        """Takes it as it is now for unchanged."""
+        self.detector.reset(gradient, None)
+        self.unread = unread
+
+    def read_checksum(self) -> None:
+        """Call this before asking the detector about writes that torch does not count."""
+        if self.unread is not None:
+            (sums, index), self.unread = self.unread, None
+            self.detector.checksum = sums.values[index]
 
 
 class Gradient:
@@ -235,13 +243,14 @@ class Gradient:
                 self.clear()
             else:
                 # Its weight in the next reduction depends on how many ranks will be there.
+                result.read_checksum()
                 result.was_changed = result.detector.has_changed(gradient)
                 result.copy = gradient.detach().clone()
 
     def after_backward(self) -> None:
         self.state, self._local_detector = TRANSITIONS[self.state][BACKWARD], None
         if self.parameter.is_cuda:
-            self._stream = current_stream(self.parameter)
+            self._stream = stream_on(self.parameter.get_device())
 
     def after_local_pass(self) -> None:
         self.is_fresh = False
@@ -254,9 +263,13 @@ class Gradient:
     def join_stream(self) -> None:
         """Call this before using `.grad` during backward, whose parts may run on other streams."""
         if self._stream is not None:
-            if self.parameter.grad is not None:
-                follow_stream(self._stream, self.parameter.grad)
+            gradient = self.parameter.grad
+            if gradient is not None and gradient.is_cuda and self._is_on_other_stream(gradient):
+                follow_stream(self._stream, gradient)
             self._stream = None
+
+    def _is_on_other_stream(self, gradient: Tensor) -> bool:
+        return self._stream is not stream_on(gradient.get_device())
 
     def prepare(self) -> None:
         """Catches up with the program, before its bucket is launched."""
@@ -285,6 +298,8 @@ class Gradient:
         self.state, self.is_fresh = TRANSITIONS[self.state][REDUCE], False
         memory = weakref.ref(_memory(reduced)) if filled else None
         self.result = Result(detect_changes(reduced), contributed, memory)
+        if reduced.is_cuda:
+            self.result.writes = write_count(reduced)
         if late is not None:
             self.result.copy, self.result.was_changed = reduced.detach().clone(), False
             self.parameter.grad = reduced + late if reduced.requires_grad else reduced.add_(late)
@@ -316,6 +331,15 @@ def _may_read(detector: ChangeDetector, gradient: Tensor) -> bool:
 
 def _memory(gradient: Tensor) -> Any:
     return (sparse_values(gradient) if gradient.is_sparse else gradient).untyped_storage()
+
+
+def start_checksums(pairs: list[tuple[Gradient, Tensor]], others: list[Tensor]) -> GpuChecksums:
+    """Takes reduced gradients on a GPU, as they are now, for unchanged. The host does not wait."""
+    sums = GpuChecksums([*(laid_out(tensor, g.strides) for g, tensor in pairs), *others])
+    for index, (gradient, tensor) in enumerate(pairs):
+        assert gradient.result is not None
+        gradient.result.reset(tensor, (sums, index))
+    return sums
 
 
 def checksums_of(pairs: list[tuple[Gradient, Tensor]]) -> list[int]:

@@ -36,6 +36,8 @@ def join(device: int = -1) -> int:
     unfinished = list(filter(_has_local_passes, group.reducers))
     sync.sync_after_backward(unfinished)
     last = plain_join(device)
+    for reducer in group.reducers:  # The ranks may have counted different steps.
+        reducer.late_check.restart()
     _align(group, last, unfinished)
     return last
 

@@ -13,8 +13,15 @@ from torch.optim import Optimizer
 
 from hvdlib.torch import _internals
 from hvdlib.torch._broadcast.optimizer_state import parameters_of
-from hvdlib.torch._optimizer.changes import are_zero
-from hvdlib.torch._optimizer.gradient import EMPTY, LOCAL, Gradient, checksums_of
+from hvdlib.torch._optimizer.changes import are_zero, is_dense_on_gpu
+from hvdlib.torch._optimizer.gradient import (
+    EMPTY,
+    LOCAL,
+    PENDING,
+    Gradient,
+    checksums_of,
+    start_checksums,
+)
 from hvdlib.torch._optimizer.report import Stage
 from hvdlib.torch._tensors import is_lazy, uncompiled
 
@@ -162,9 +169,15 @@ def _after_zero_grad(module: nn.Module) -> None:
             used.update(g for g in reducer.parameters if g.state is not EMPTY)
         elif was_cleared:
             cleared.append(reducer)
+    # Reading a gradient on a GPU would wait for it, and the module's own are known to be zero.
+    on_gpu = {g for g in used if (tensor := g.parameter.grad) is not None and tensor.is_cuda}
+    zeroed = set(map(id, module.parameters())) if on_gpu else ()
+    for gradient in on_gpu:
+        if id(gradient.parameter) in zeroed and gradient.state is not PENDING:
+            gradient.clear()
     written = {
         gradient: tensor
-        for gradient in used
+        for gradient in used - on_gpu
         if (tensor := gradient.observe()) is not None
         and gradient.result is not None
         and gradient.result.detector.was_overwritten(tensor)
@@ -198,6 +211,7 @@ def digest_changes(gradients: Iterable[Gradient], stage: Stage) -> int | None:
         elif result.detector.is_unchanged(tensor):
             digest.append(0)
         else:
+            result.read_checksum()
             may_be_new = result.stepped or (
                 result.filled is not None and stage is Stage.SYNCHRONIZE
             )
@@ -219,15 +233,23 @@ def note_step(gradients: Iterable[Gradient], is_exact: bool) -> None:
     That tells a new local gradient from the reduced one. That matters for a sum, for which it
     `is_exact`, and for gradients that the program fills in. Others are not read again.
     """
-    to_read = []
+    to_read, on_gpu = [], []
     for gradient in gradients:
         tensor = gradient.observe()
         gradient.step()
         if (result := gradient.result) is not None and tensor is not None and result.copy is None:
-            if is_exact or result.filled is not None:
+            if is_exact and result.filled is None and is_dense_on_gpu(tensor):
+                gradient.measure()
+                on_gpu.append((gradient, tensor))
+            elif is_exact or result.filled is not None:
                 to_read.append(gradient)
+            elif result.unread is not None:
+                if result.detector.was_overwritten(tensor):
+                    result.reset(tensor)
             elif result.detector.checksum is None or result.detector.was_overwritten(tensor):
                 result.detector.reset(tensor, None)
+    if on_gpu:
+        start_checksums(on_gpu, [])
     if to_read:
         reset_detectors(to_read)
 
@@ -236,7 +258,7 @@ def reset_detectors(gradients: Sequence[Gradient]) -> None:
     """Takes the reduced gradients as they are now for unchanged."""
     for gradient in gradients:
         if (tensor := gradient.observe()) is not None and gradient.result is not None:
-            gradient.result.detector.reset(tensor, None)
+            gradient.result.reset(tensor)
     add_checksums(gradients)
 
 

@@ -42,6 +42,7 @@ from hvdlib.torch._optimizer.buckets import (
 from hvdlib.torch._optimizer.changes import is_plain, is_zero
 from hvdlib.torch._optimizer.decision import Decider, Decision
 from hvdlib.torch._optimizer.gradient import ABSENT, DENSE, LOCAL, PENDING, SPARSE, Gradient
+from hvdlib.torch._optimizer.late_check import LateCheck
 from hvdlib.torch._optimizer.parameters import Parameters, add_checksums
 from hvdlib.torch._optimizer.report import Recency, Report, describe_discarded, describe_held
 from hvdlib.torch._optimizer.sparse import start_sparse
@@ -77,6 +78,7 @@ class Reducer:
         self._is_last_pass = self._leaves_early = False  # of the latest pass
         self.on_next_step: Callable[[], None] | None = None
         self._targets_taken: set[int] = set()
+        self.late_check = LateCheck(options.process_set)
         self._forget_plan()
 
     def refresh(self) -> list[Reducer]:
@@ -103,6 +105,7 @@ class Reducer:
         if self.binding is not binding:
             self.binding, self.number, self.steps, self.syncs = binding, None, 0, 0
             self.passes = 0
+            self.late_check.restart()
             self._forget_plan()
 
     def hand_back(self) -> None:
@@ -138,6 +141,10 @@ class Reducer:
     def running_pass(self) -> Any:
         """None once it has ended or raised."""
         return None if self.current_pass is None else self.current_pass()
+
+    @property
+    def uses_gpu(self) -> bool:
+        return not all(bucket.is_on_cpu for bucket in self._buckets)
 
     @property
     def completes_window(self) -> bool:

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from hvdlib._core.dispatch import Adasum
 from hvdlib._core.objects import digest, exchange, first_difference
 from hvdlib._core.reduce_options import ReduceOptions
-from hvdlib._core.replica_check import ReplicaCheck, Survey
+from hvdlib._core.replica_check import CYCLE_STEPS, Replica, ReplicaCheck, Survey
+from hvdlib.torch._internals import scale_of
 from hvdlib.torch._optimizer.parameters import named_in_order
 from hvdlib.torch._optimizer.sync import Key, ReducerGroup
 from hvdlib.torch._replica_check import TorchReplica
@@ -41,6 +42,16 @@ class Step(NamedTuple):
     weights: int | None  # If a comparison is due, a digest of all that it would exchange.
 
 
+class _Check(ReplicaCheck):
+    """On a GPU each comparison makes the host wait, so it is of all weights, and once a cycle."""
+
+    def survey(self, replica: Replica, everything: bool = False) -> Survey:
+        if not (isinstance(replica, TorchReplica) and replica.uses_gpu):
+            return super().survey(replica, everything)
+        next_due = (self.steps // CYCLE_STEPS + 1) * CYCLE_STEPS
+        return super().survey(replica, True)._replace(next_due=next_due)
+
+
 class Verifier:
     """Tells the core's `ReplicaCheck` about one optimizer."""
 
@@ -52,10 +63,12 @@ class Verifier:
         self.scaler_state: Any = None  # from a join() before this rank had used its scaler
         self._trainable: set[str] = set()
         self._survey: Survey | None = None  # behind the last `Step`
+        self._has_all_rates = True  # likewise
         replica = functools.partial(Verifier._replica, weakref.proxy(self))
-        self.check = ReplicaCheck(options.process_set, replica, _CAUSES)
+        self.check = _Check(options.process_set, replica, _CAUSES)
 
-    def describe_step(self, key: Key) -> Step | None:
+    def describe_step(self, key: Key, is_late: bool) -> Step | None:
+        """If the gradients' check `is_late`, that one covers the rates that lie on the GPU."""
         self._survey = summary = None
         if not self.check.enabled:
             return None
@@ -64,13 +77,18 @@ class Verifier:
             description = self._describe(named)
             self._survey = survey = self.check.survey(self._replica_of(named))
             summary = digest((description, survey.layout, survey.checksums))
-        return Step(key, self.check.steps, self._rates(), summary)
+        given = self._given_rates()
+        skips_gpu = is_late and summary is None
+        rates = {name: float(r) for name, r in given.items() if not (skips_gpu and _is_on_gpu(r))}
+        self._has_all_rates = len(rates) == len(given)
+        return Step(key, self.check.steps, rates, summary)
 
     def note_equal_steps(self) -> None:
         """All ranks have described the same step."""
         if self._survey is not None:
             self.check.note_equal(self._survey)
-        self.check.note_equal_rates()
+        if self._has_all_rates:
+            self.check.note_equal_rates()
 
     def weights(self) -> list[tuple[str, Tensor]]:
         named = named_in_order(self.optimizer, self._names)
@@ -82,15 +100,21 @@ class Verifier:
             scaler.load_state_dict(self.scaler_state)
         self.scaler, self.scaler_state = scaler, None
 
+    def rates_on_gpu(self) -> list[Tensor]:
+        return list(filter(_is_on_gpu, self._given_rates().values())) if self.check.enabled else []
+
     def _rates(self) -> dict[str, float]:
+        return {name: float(rate) for name, rate in self._given_rates().items()}
+
+    def _given_rates(self) -> dict[str, Any]:
         groups, rates = self.optimizer.param_groups, {}
         for index, group in enumerate(groups):
             rate = group.get("lr")
             if isinstance(rate, float | int) or (isinstance(rate, Tensor) and rate.numel() == 1):
                 where = f" of parameter group {index}" if len(groups) > 1 else ""
-                rates[f"the learning rate{where}"] = float(rate)
+                rates[f"the learning rate{where}"] = rate
         if self.scaler is not None:
-            rates["the GradScaler's scale"] = self.scaler.get_scale()
+            rates["the GradScaler's scale"] = scale_of(self.scaler)
         return rates
 
     def _describe(self, named: list[tuple[str, Tensor]]) -> tuple[list[str], list[str]]:
@@ -124,6 +148,10 @@ class Verifier:
         return TorchReplica(named, self._rates(), process_set, state_of, _BFLOAT16_ROUNDING * rate)
 
 
+def _is_on_gpu(rate: object) -> bool:
+    return isinstance(rate, Tensor) and rate.is_cuda
+
+
 def verify(own: Verifier, group: ReducerGroup, described: Mapping[int, Any]) -> None:
     if len(described) == 1:  # All ranks have said the same.
         [step] = described.values()
@@ -133,6 +161,9 @@ def verify(own: Verifier, group: ReducerGroup, described: Mapping[int, Any]) -> 
     steps = {rank: step for rank, step in described.items() if isinstance(step, Step)}
     if len(steps) < len(described):
         return
+    if any(step.weights is not None for step in steps.values()):
+        for reducer in group.reducers:  # which can tell why the weights differ
+            reducer.late_check.read(reducer.verifier, leave=0)
     stepping = {group.find(step.key) for step in steps.values()}
     if len(stepping) == 1:
         check = stepping.pop().verifier.check

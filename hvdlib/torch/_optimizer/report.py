@@ -62,6 +62,7 @@ def describe_held(gradients: Sequence[Gradient]) -> dict[int, HeldGradient]:
         result, tensor = gradient.result, gradient.parameter.grad
         if result is None or tensor is None:
             continue
+        result.read_checksum()
         if result.copy is None:
             found.append((index, gradient, result, tensor, result.detector.has_changed(tensor)))
         elif not gradient.was_edited_locally:

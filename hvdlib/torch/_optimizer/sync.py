@@ -27,8 +27,10 @@ from hvdlib._core.process_set import ProcessSet, binding_of, global_process_set,
 from hvdlib._errors import MismatchError, PeerLostError, StallError
 from hvdlib._native import Role
 from hvdlib.torch._optimizer.idle_ranks import IdleState
+from hvdlib.torch._optimizer.late_check import Proposal
 from hvdlib.torch._optimizer.reducer import Reducer
 from hvdlib.torch._optimizer.report import Stage
+from hvdlib.torch._tensors import wait_for_stream
 
 _NAME = "optimizers: end of backward(), synchronize() or step()"
 
@@ -107,9 +109,15 @@ class ReducerGroup:
             return False
         self.follow_binding(process_set)
         failed = [reducer for reducer in reducers if has_failed(reducer)]
-        return self.idle.answer(
-            lambda: self._sync_once(process_set, failed, Stage.BACKWARD, is_due, None)[1]
-        )
+
+        def take_part() -> list[Reducer]:
+            served = self._sync_once(process_set, failed, Stage.BACKWARD, is_due, None)[1]
+            # The program does not know of these results, and may use them on any stream.
+            for gradient in {g.device: g for r in served for g in r.gradients}.values():
+                wait_for_stream(gradient.parameter)
+            return served
+
+        return self.idle.answer(take_part)
 
     def follow_binding(self, process_set: ProcessSet) -> None:
         if (binding := usable(process_set)) is not self._binding:
@@ -127,6 +135,7 @@ class ReducerGroup:
     ) -> tuple[dict[int, _Request], list[Reducer]]:
         """Returns the ranks' requests, and the reducers that ran a reduction."""
         own_digests = {reducer: digest_of(reducer) for reducer in reducers}
+        proposals = {r: p for r in reducers if (p := r.late_check.take_proposal()) is not None}
         digests = sorted((self.key(reducer), digest) for reducer, digest in own_digests.items())
         missed = sorted(map(self.key, self.idle.missed))
         summaries = dict(
@@ -151,9 +160,34 @@ class ReducerGroup:
                     reducer.reduce_steady()
                 else:
                     self.run(reducer, stage, reducer in reducers)
+            if proposals:
+                self._conclude(proposals, requests, served)
         finally:
             self._thread = trainer
         return requests, served
+
+    def _conclude(
+        self,
+        proposals: Mapping[Reducer, Proposal],
+        requests: Mapping[int, _Request],
+        served: list[Reducer],
+    ) -> None:
+        """Tells each `LateCheck` how the ranks' digests compared, if all have given one."""
+        if len({request.stage for request in requests.values()}) > 1:
+            return
+        # An idle rank's gradients differ for another reason.
+        has_missed = any(request.missed for request in requests.values())
+        for reducer in sorted(proposals, key=self._serials.__getitem__):
+            given = [
+                digest
+                for request in requests.values()
+                for key, digest in request.digests
+                if digest is not None and (len(requests) == 1 or self.find(key) is reducer)
+            ]
+            if len(requests) == 1 or (len(given) == len(requests) and reducer not in served):
+                reducer.late_check.accept(proposals[reducer], reducer.number, reducer.verifier)
+            elif len(given) == len(requests) and not has_missed:
+                reducer.late_check.always_waits = True
 
     def _due(self, requests: Mapping[int, _Request]) -> list[Reducer]:
         """In the order in which they were made, which is the same on all ranks."""
