@@ -2,12 +2,14 @@
 
 import copy
 import gc
+import os
 import warnings
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 
+from gpu import toolchain
 from gpu.rank import counter, is_simulated, nccl_calls
 from gpu.test_torch_on_gpus import on_gpus, start
 
@@ -431,3 +433,69 @@ def test_the_checksum_of_a_large_tensor_sees_ordinary_edits(on_gpus):
             assert first == same != other
 
     on_gpus(program, uses_nccl=False).succeed(120)
+
+
+def test_generated_loops_end_as_in_one_process_or_in_a_documented_error(simulated):
+    """Every check that can be late is, so noise may give that error."""
+
+    def program(rank):
+        torch, hvd = start()
+        from hypothesis import HealthCheck, given, seed, settings
+
+        from torch_adapter import loops
+
+        class OnGpu(loops.OnRanks):
+            def __init__(self, loop):
+                super().__init__(loop)
+                self.model[: loops.TABLE].cuda()
+                for branch in self.model[: loops.TABLE]:
+                    branch.register_forward_pre_hook(lambda _, inputs: inputs[0].cuda())
+                    branch.register_forward_hook(lambda _, inputs, output: output.cpu())
+
+            def write(self, parameter, way, values):
+                super().write(parameter, "data" if way == "numpy" else way, values.cuda())
+
+            def own_noise(self, index, parameter):
+                return super().own_noise(index, parameter).cuda()
+
+        def train(loop):
+            trainer = OnGpu(loop)
+            try:
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always")
+                    trainer.run()
+                    hvd.barrier()
+                    for optimizer in trainer.optimizers:
+                        optimizer.detach()
+            except hvd.MismatchError as error:
+                caught.append(error)
+            return trainer, [str(getattr(each, "message", each)) for each in caught]
+
+        @seed(int(os.environ.get("TEST_SEED", "0")))
+        @settings(
+            max_examples=count,
+            database=None,
+            deadline=None,
+            phases=["generate"],
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(loops.loops(2).filter(lambda loop: not (loop.may_raise or loop.scaled)))
+        def check(loop):
+            trainer, problems = train(loop)
+            if any(
+                "differently in step" in p for own in hvd.allgather_object(problems) for p in own
+            ):
+                assert any(action[0] == "noise" for actions, _ in loop.epochs for action in actions)
+                return
+            reference = loops.InOneProcess(loop)
+            reference.run()
+            outcomes = trainer.outcome(), reference.outcome()
+            torch.testing.assert_close(*outcomes, rtol=1e-9, atol=1e-9, check_device=False)
+
+        with small_buckets(), mock.patch("hvdlib.torch._optimizer.late_check.EXACT_SYNCS", 0):
+            check()
+
+    pytest.importorskip("torch")
+    count = int(os.environ.get("TEST_LOOPS", "15"))
+    device = toolchain.simulated_torch_device()
+    simulated(program, 2, SIMULATED_TORCH_DEVICE=device).succeed(120 + 3 * count)
