@@ -70,12 +70,16 @@ def simulated_gpus(count):
     return ";".join(f"{n} 1 GPU-6f1c000{n}-1111-2222-3333-444455556666" for n in range(count))
 
 
+def _sources(*names):
+    return [HERE / f"simulator/{name}.cc" for name in names]
+
+
 def simulated_libraries():
     """The driver, which has eight GPUs unless it is told otherwise, and NCCL."""
-    sources = [STAND_IN, HERE / "simulator/driver.cc"]
+    sources = [STAND_IN, *_sources("driver", "memory", "streams")]
     options = [f'-DDEFAULT_GPUS="{simulated_gpus(8)}"', "-Wl,-Bsymbolic"]
     driver = build("libcuda.so.1", sources, *options)
-    return driver, build("libnccl.so.2", [HERE / "simulator/nccl.cc"], driver)
+    return driver, build("libnccl.so.2", _sources("nccl", "nccl_kernels", "nccl_timing"), driver)
 
 
 def simulated_torch_device():
@@ -86,5 +90,5 @@ def simulated_torch_device():
         pytest.skip("only a CPU build of torch can be given a simulated GPU")
     linking = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
     options = ["-O0", f"-DTORCH={version('torch')}", simulated_libraries()[0], *linking]
-    sources = [HERE / "simulator/torch_device.cc"]
+    sources = _sources("torch_device", "torch_operators", "torch_timing")
     return build("torch_device.so", sources, *options, include=[torch / "include", *headers()])

@@ -1,7 +1,5 @@
-// A strict stand-in for libnccl.so.2. A group is one kernel on the simulated driver's stream, and
-// kernels exchange data through files in $SIMULATED_NCCL_FOLDER. As with the real library, a kernel
-// whose peer is gone waits until its communicator is aborted. Calls that differ between ranks, and
-// kernels that two ranks launch in different orders, end the process.
+// A strict stand-in for libnccl.so.2. Calls that differ between ranks, and kernels that two ranks
+// launch in different orders, end the process.
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -19,135 +17,11 @@
 #include <sstream>
 #include <utility>
 
-#include "arithmetic.h"
+#include "nccl_kernels.h"
 
 namespace {
 
-enum class Kind { kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather, kSend, kRecv };
-
-struct Call {
-  Kind kind;
-  const void* in;
-  void* out;
-  size_t count;
-  ncclDataType_t type;
-  int op = 0;
-  int peer = 0;  // or root
-  std::string factor = {};
-
-  size_t bytes() const { return count * sim::size_of(type); }
-  bool is_collective() const { return kind != Kind::kSend && kind != Kind::kRecv; }
-  std::string header() const {
-    std::ostringstream text;
-    if (is_collective()) text << "call " << static_cast<int>(kind) << " root " << peer << " ";
-    text << "count " << count << " type " << type << " op " << op << " factor";
-    for (const char byte : factor) text << ' ' << static_cast<int>(byte);
-    return text.str() + "\n";
-  }
-};
-
-struct Aborted {};
-
-struct Link {
-  std::string prefix;
-  int size = 0;
-  int rank = 0;
-  int device = 0;
-  std::atomic<bool> aborted{false};
-  std::map<std::string, long> sequence;  // the stream's
-
-  std::string next_file(const char* use, int from, int to) {
-    const std::string pair = std::to_string(from) + "-" + std::to_string(to);
-    return prefix + "." + pair + "." + std::to_string(sequence[use + pair]++);
-  }
-};
-
-std::atomic<int> injected_error{0};
-std::atomic<bool> kernels_held{false};
-
-template <typename Condition>
-void await(const Link& link, Condition condition) {
-  while (!condition()) {
-    if (link.aborted) throw Aborted();
-    usleep(100);
-  }
-}
-
-bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
-
-void write_file(const std::string& path, const std::string& head, const char* data, size_t bytes) {
-  (std::ofstream(path + "~", std::ios::binary) << head).write(data, static_cast<long>(bytes));
-  std::rename((path + "~").c_str(), path.c_str());
-}
-
-std::string read_file(const std::string& path) {
-  std::ostringstream contents;
-  contents << std::ifstream(path, std::ios::binary).rdbuf();
-  return contents.str();
-}
-
-std::string send(Link& link, const Call& call, int to, size_t bytes) {
-  const std::string path = link.next_file("send", link.rank, to);
-  write_file(path, call.header(), sim::resolve(call.in, bytes), bytes);
-  return path;
-}
-
-std::string receive(Link& link, const Call& call, int from) {
-  const std::string path = link.next_file("receive", from, link.rank);
-  await(link, [&] { return exists(path); });
-  const std::string message = read_file(path);
-  unlink(path.c_str());
-  const std::string header = message.substr(0, message.find('\n') + 1);
-  if (header != call.header()) sim::violation("calls differ:\n" + header + call.header());
-  return message.substr(header.size());
-}
-
-void store(void* to, const std::string& data) {
-  if (!data.empty()) std::memcpy(sim::resolve(to, data.size()), data.data(), data.size());
-}
-
-void run_collective(Link& link, const Call& call) {
-  size_t bytes = call.bytes() * (call.kind == Kind::kReduceScatter ? link.size : 1);
-  if (call.kind == Kind::kBroadcast && link.rank != call.peer) bytes = 0;
-  for (int rank = 0; rank < link.size; ++rank) send(link, call, rank, bytes);
-  std::vector<std::string> messages;
-  for (int rank = 0; rank < link.size; ++rank) messages.push_back(receive(link, call, rank));
-
-  std::string result;
-  if (call.kind == Kind::kBroadcast) {
-    result = messages.at(call.peer);
-  } else if (call.kind == Kind::kAllGather) {
-    for (const std::string& message : messages) result += message;
-  } else if (call.kind != Kind::kReduce || link.rank == call.peer) {
-    const size_t offset = call.kind == Kind::kReduceScatter ? link.rank * call.bytes() : 0;
-    std::vector<const char*> inputs;
-    for (const std::string& message : messages) inputs.push_back(message.data() + offset);
-    result.resize(call.bytes());
-    sim::reduce(call.type, call.op, call.factor, inputs, result.data(), call.count);
-  }
-  store(call.out, result);
-}
-
-void run_kernel(Link& link, const std::vector<Call>& calls) try {
-  sim::count("kernels started");
-  await(link, [] { return !kernels_held && injected_error == 0; });
-  std::vector<std::string> sent;
-  for (const Call& call : calls) {
-    if (call.kind == Kind::kSend) sent.push_back(send(link, call, call.peer, call.bytes()));
-  }
-  for (const Call& call : calls) {
-    if (call.kind == Kind::kRecv) store(call.out, receive(link, call, call.peer));
-    if (call.is_collective()) run_collective(link, call);
-  }
-  for (const std::string& path : sent) await(link, [&] { return !exists(path); });
-} catch (const Aborted&) {
-  sim::count("kernels aborted");
-}
-
-std::string variable(const char* name) {
-  const char* const value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
+using namespace sim;
 
 std::string folder() { return variable("SIMULATED_NCCL_FOLDER"); }
 
@@ -194,14 +68,7 @@ std::mutex launches_mutex;
 // The nth kernel that two processes share must be of the same communicator in both.
 void check_order(const ncclComm& comm) {
   const std::scoped_lock lock(launches_mutex);
-  std::set<int> peers;
-  for (const Call& call : comm.calls) {
-    for (int rank = 0; rank < comm.link->size; ++rank) {
-      if (rank != comm.link->rank && (call.is_collective() || rank == call.peer))
-        peers.insert(rank);
-    }
-  }
-  for (const int peer : peers) {
+  for (const int peer : peers_of(*comm.link, comm.calls)) {
     const auto [low, high] = std::minmax(comm.processes[peer], comm.processes[comm.link->rank]);
     const std::string pair = folder() + "/order." + low + "." + high + ".";
     const std::string path = pair + std::to_string(launches[pair].size());
@@ -232,9 +99,12 @@ void withdraw_launches(const ncclComm& comm) {
 void launch(ncclComm& comm) {
   check_order(comm);
   cuCtxPushCurrent(comm.context);
-  sim::enqueue(comm.stream, [link = comm.link, calls = std::exchange(comm.calls, {})] {
-    run_kernel(*link, calls);
-  });
+  enqueue_timed(comm.stream,
+                [link = comm.link, calls = std::exchange(comm.calls, {})](Nanoseconds start) {
+                  if (is_timed()) return time_kernel(*link, calls, start);
+                  run_kernel(*link, calls);
+                  return start;
+                });
   cuCtxPopCurrent(&comm.context);
 }
 
@@ -263,6 +133,7 @@ ncclResult_t add(const char* name, Call call, ncclComm_t comm, cudaStream_t stre
   if (group_comm != nullptr && group_comm != comm) sim::violation("two communicators in a group");
   if (comm->calls.size() == 2048) return ncclInvalidUsage;
   log_call(name);
+  count("nccl calls");
   ncclGroupStart();
   group_comm = comm;
   comm->calls.push_back(call);
@@ -410,7 +281,7 @@ ncclResult_t simNcclInitRank(ncclComm_t* comm, int size, const ncclUniqueId* id,
   return ncclCommInitRankConfig(comm, size, *id, rank, &config);
 }
 
-// For the tests. Both make kernels wait before they move any data.
+// For the tests.
 void simNcclFail(int error) { injected_error = error; }
 void simNcclHold(int held) { kernels_held = held != 0; }
 

@@ -1,50 +1,38 @@
-// Gives a CPU build of torch a "cuda" device on the simulated driver. Tensors, streams and
-// autograd's device threads are torch's own. An operator copies its arguments to the host, runs
-// there, and queues the copy of its result on the current stream.
+// The streams, events and memory of torch's "cuda" device.
+
+#include "torch_device.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <ATen/native/CPUFallback.h>
-#include <ATen/ops/as_strided_native.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/view_native.h>
 #include <torch/library.h>
 
 #include <algorithm>
 #include <map>
 #include <mutex>
-
-#include "simulator.h"
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 namespace {
+
+using sim::InContext;
 
 constexpr c10::DeviceIndex kDevices = 8;
 thread_local c10::DeviceIndex device_now = 0;
 thread_local std::array<c10::StreamId, kDevices> streams_now{};
 
-struct InContext {
-  explicit InContext(c10::DeviceIndex device) {
-    cuInit(0);
-    cuDevicePrimaryCtxRetain(&context, device);
-    cuCtxPushCurrent(context);
-  }
-  ~InContext() { cuCtxPopCurrent(&context); }
-  CUcontext context = nullptr;
-};
-
 CUstream handle(c10::StreamId id) { return reinterpret_cast<CUstream>(id); }
-CUdeviceptr address(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
 // As with torch's pool, memory is free once its own stream, and those recorded, are done with it.
 struct Block {
   CUdeviceptr data = 0;
   std::vector<c10::Stream> streams;
   std::mutex mutex = {};
+  at::Tensor uploaded = {};
 
   static void release(void* pointer) {
     const std::unique_ptr<Block> block(static_cast<Block*>(pointer));
     if (block->data == 0) return;
+    if (sim::is_timed()) return sim::release(block->data);
     const std::shared_ptr<void> memory(nullptr, [at = block->data](void*) { sim::release(at); });
     for (const c10::Stream& user : block->streams) {
       const InContext context(user.device_index());
@@ -131,6 +119,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) cuEventSynchronize(static_cast<CUevent>(event));
   }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    float milliseconds = 0;
+    TORCH_CHECK(cuEventElapsedTime(&milliseconds, static_cast<CUevent>(start),
+                                   static_cast<CUevent>(end)) == CUDA_SUCCESS,
+                "both events must be complete");
+    return milliseconds;
+  }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     if (event != nullptr) cuEventDestroy(static_cast<CUevent>(event));
   }
@@ -199,131 +194,33 @@ at::Tensor empty_strided(c10::IntArrayRef shape, c10::IntArrayRef strides,
                                            c10::dtype_or_default(dtype));
 }
 
-// The stretch of device memory that a tensor spans, on the host, and the tensor within it.
-struct Mirror {
-  explicit Mirror(const at::Tensor& tensor, bool read = true)
-      : context(tensor.device().index()),
-        data(address(tensor.const_data_ptr())),
-        stream(handle(streams_now.at(tensor.device().index()))),
-        span(at::empty(at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), 1),
-                       tensor.scalar_type())),
-        view(span.as_strided(tensor.sizes(), tensor.strides())) {
-    if (read) cuMemcpyDtoHAsync(span.data_ptr(), data, span.nbytes(), stream);
-  }
-  void write() const { cuMemcpyHtoDAsync(data, span.const_data_ptr(), span.nbytes(), stream); }
-
-  InContext context;
-  CUdeviceptr data;
-  CUstream stream;
-  at::Tensor span;
-  at::Tensor view;
-};
-
-// Without the host's help, a copy can wait behind a stream that is held.
-bool queue_plain_copy(at::Tensor& to, const at::Tensor& from) {
-  if (to.dtype() != from.dtype() || to.sizes() != from.sizes() || to.strides() != from.strides() ||
-      !to.is_non_overlapping_and_dense()) {
-    return false;
-  }
-  const c10::DeviceIndex device = (to.is_cuda() ? to : from).device().index();
-  const InContext context(device);
-  const CUstream stream = handle(streams_now.at(device));
-  void* const target = to.data_ptr();
-  const void* const source = from.const_data_ptr();
-  const size_t bytes = to.nbytes();
-  if (to.device() == from.device()) {
-    cuMemcpyDtoDAsync(address(target), address(source), bytes, stream);
-    return true;
-  }
-  const auto pinned = PinnedAllocator::find(to.is_cuda() ? source : target);
-  if (pinned == nullptr) return false;
-  sim::enqueue(stream, [pinned, target, source, bytes, upward = to.is_cuda()] {
-    std::memcpy(upward ? sim::resolve(target, bytes) : target,
-                upward ? source : sim::resolve(source, bytes), bytes);
-  });
-  return true;
-}
-
-at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
-  if (to.numel() == 0) return to;
-  const bool crosses = to.is_cuda() != from.is_cuda();
-  const bool blocks =
-      crosses && (!non_blocking || (!to.is_cuda() && !PinnedAllocator::find(to.data_ptr())));
-  const sim::HostWait wait(blocks);
-  if (!blocks && queue_plain_copy(to, from)) return to;
-  const at::Tensor source = from.is_cuda() ? Mirror(from).view : from;
-  if (!to.is_cuda()) return to.copy_(source);
-  const Mirror target(to, !to.is_non_overlapping_and_dense());
-  target.view.copy_(source);
-  target.write();
-  return to;
-}
-
-at::Tensor copy_and_resize(const at::Tensor& from, const at::Tensor& to) {
-  at::Tensor target = to;
-  if (to.is_sparse()) return target.copy_(from);
-  if (to.sizes() != from.sizes()) {
-    const at::Tensor room = at::empty(from.sizes(), to.options());
-    target.unsafeGetTensorImpl()->set_storage_keep_dtype(room.storage());
-    target.unsafeGetTensorImpl()->set_sizes_and_strides(room.sizes(), room.strides(), 0);
-  }
-  return copy(target, from, false);
-}
-
 void record_stream(at::Tensor& tensor, c10::Stream stream) {
   Block::record(tensor.storage().data_ptr(), stream);
 }
 
-// Whether the host needs a value from the device, for the operator's result or for its shape.
-bool reads_values(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
-  const std::string& name = op.schema().name();
-  const auto arguments = torch::jit::last(stack, op.schema().arguments().size());
-  if (name == "aten::index" || name == "aten::_index_put_impl_") {
-    return std::ranges::any_of(arguments[1].toListRef(), [](const c10::IValue& index) {
-      return index.isTensor() && index.toTensor().defined() && index.toTensor().is_cuda() &&
-             index.toTensor().scalar_type() == at::kBool;
-    });
-  }
-  if (name == "aten::repeat_interleave") return arguments.back().isNone();
-  return name == "aten::_coalesce" || op.hasTag(at::Tag::data_dependent_output) ||
-         op.hasTag(at::Tag::dynamic_output_shape);
-}
-
-void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const sim::HostWait wait(reads_values(op, *stack));
-  at::native::cpu_fallback(op, stack, true);
-}
-
-void run_sparse_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const sim::HostWait wait(reads_values(op, *stack));
-  at::native::cpu_fallback(op, stack, true, c10::DispatchKey::SparseCPU);
-}
-
-// These only arrange a sparse tensor's two dense parts, so their CPU kernels serve any device.
-constexpr const char* kSparseStructure[] = {"_coalesced_",
-                                            "_indices",
-                                            "_nnz",
-                                            "_sparse_coo_tensor_with_dims",
-                                            "_sparse_coo_tensor_with_dims_and_tensors",
-                                            "_values",
-                                            "clone",
-                                            "copy_",
-                                            "copy_sparse_to_sparse_",
-                                            "dense_dim",
-                                            "empty.memory_format",
-                                            "empty_like",
-                                            "indices",
-                                            "is_coalesced",
-                                            "resize_as_sparse_",
-                                            "sparse_dim",
-                                            "values",
-                                            "zero_"};
-
-void run_as_sparse_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.callBoxedForDispatchKey(c10::DispatchKey::SparseCPU, *stack);
-}
+// DDP needs one for its statistics.
+struct DdpTimer final : c10d::Timer {
+  explicit DdpTimer(c10::Device) {}
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
 
 }  // namespace
+
+namespace c10d {
+C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, ::DdpTimer)
+}  // namespace c10d
+
+namespace sim {
+
+CUstream current_stream(c10::Device device) { return handle(Guard().getStream(device).id()); }
+
+std::shared_ptr<char[]> pinned_block(const void* data) { return PinnedAllocator::find(data); }
+
+at::Tensor& uploaded_to(const at::Tensor& tensor) {
+  return tensor.storage().data_ptr().cast_context<Block>(Block::release)->uploaded;
+}
+
+}  // namespace sim
 
 namespace at {
 
@@ -348,27 +245,8 @@ C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 REGISTER_ALLOCATOR(c10::kCUDA, &allocator)
 REGISTER_HOST_ALLOCATOR(c10::kCUDA, &pinned_allocator)
 
-TORCH_LIBRARY_IMPL(_, CUDA, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host>());
-}
-
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
-  library.impl("as_strided", at::native::as_strided_tensorimpl);
-  library.impl("view", at::native::view);
-  library.impl("copy_", copy);
-  library.impl("_copy_from_and_resize", copy_and_resize);
   library.impl("record_stream", record_stream);
-}
-
-TORCH_LIBRARY_IMPL(_, SparseCUDA, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<run_sparse_on_host>());
-}
-
-TORCH_LIBRARY_IMPL(aten, SparseCUDA, library) {
-  for (const char* name : kSparseStructure) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_as_sparse_cpu>());
-  }
-  library.impl("_copy_from_and_resize", copy_and_resize);
 }

@@ -8,7 +8,7 @@ from cupy._driver import pointer, size
 available = True
 NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64 = range(6)
 NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64 = range(6, 9)
-NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN = range(4)
+NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN, NCCL_AVG = range(5)
 _IN_PROGRESS = 7
 
 _library = ctypes.CDLL("libnccl.so.2")
