@@ -68,7 +68,10 @@ class _Verdict(NamedTuple):
         if not self.arrival.query():  # type: ignore[no-untyped-call]
             self.arrival.synchronize()
         largest, complements = self.extremes.numpy().reshape(2, -1)
-        rows = np.flatnonzero(largest != ~complements)
+        smallest = ~complements
+        if (largest < smallest).any():  # The allreduce has failed, which has an error of its own.
+            return None
+        rows = np.flatnonzero(largest != smallest)
         return bisect.bisect_right(self.ends, rows[0]) if len(rows) else None
 
 
@@ -178,7 +181,11 @@ def _warn_of(verdicts: deque[_Verdict], pid: int) -> None:
     unread = list(verdicts)
     verdicts.clear()
     for verdict in unread if pid == os.getpid() else ():  # A forked child cannot use CUDA.
-        if (index := verdict.first_difference()) is None:
+        try:
+            index = verdict.first_difference()
+        except RuntimeError:  # The GPU has faulted, and the job must still be able to end.
+            return
+        if index is None:
             continue
         text = f"ranks disagreed about a learning rate or a loss scale in step {verdict.step + 1}"
         if index < len(verdict.names):
