@@ -202,6 +202,13 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   return ncclSuccess;
 }
 
+// hvdlib needs it: before 2.27, only a call like this one ends the thread's finished group.
+ncclResult_t ncclCommCount(const ncclComm_t comm, int* count) {
+  if (comm->in_progress()) sim::violation("a call while the communicator is in progress");
+  *count = comm->link->size;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   withdraw_launches(*comm);
   comm->link->aborted = true;

@@ -45,7 +45,11 @@ def _default_stream(device=None):
 
 
 def _current_stream(device=None):
-    stream = torch.accelerator.current_stream(device)
+    return _copy(torch.accelerator.current_stream(device))
+
+
+def _copy(stream):
+    """As a context manager, one object cannot serve two threads."""
     return Stream(
         stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
     )
@@ -57,7 +61,7 @@ torch.cuda.Event = Event
 torch.cuda.default_stream = _default_stream
 torch.cuda.current_device = torch.accelerator.current_device_index
 torch.cuda.current_stream = _current_stream
-torch.cuda.stream = lambda stream: stream
+torch.cuda.stream = _copy
 torch.cuda.set_device = torch.accelerator.set_device_index
 torch.cuda.device_count = cuda.runtime.getDeviceCount
 torch.cuda.is_available = lambda: True

@@ -1,11 +1,17 @@
 import ctypes
+import threading
 from functools import cache
 from types import SimpleNamespace
 
 from cupy._driver import call, library, pointer
 
-_devices = [0]
-_streams = []
+
+class _Current(threading.local):
+    def __init__(self):
+        self.devices, self.streams = [0], []
+
+
+_current = _Current()
 
 
 def _count_devices():
@@ -28,18 +34,18 @@ class Device:
     """A context is current only inside `with`, so hvdlib cannot rely on finding one."""
 
     def __init__(self, id=None):
-        self.id = _devices[-1] if id is None else id
+        self.id = _current.devices[-1] if id is None else id
 
     def use(self):
-        _devices[-1] = self.id
+        _current.devices[-1] = self.id
 
     def __enter__(self):
-        _devices.append(self.id)
+        _current.devices.append(self.id)
         call("cuCtxPushCurrent_v2", _context(self.id))
         return self
 
     def __exit__(self, *_):
-        _devices.pop()
+        _current.devices.pop()
         call("cuCtxPopCurrent_v2", ctypes.byref(pointer()))
 
 
@@ -57,15 +63,15 @@ class Stream:
             call("cuStreamSynchronize", pointer(self.ptr))
 
     def __enter__(self):
-        _streams.append(self)
+        _current.streams.append(self)
         return self
 
     def __exit__(self, *_):
-        _streams.pop()
+        _current.streams.pop()
 
 
 def get_current_stream():
-    return _streams[-1] if _streams else Stream(null=True)
+    return _current.streams[-1] if _current.streams else Stream(null=True)
 
 
 stream = SimpleNamespace(get_current_stream=get_current_stream)
