@@ -46,7 +46,6 @@ using namespace cuda;
 HVD_CUDA_FUNCTIONS(CHECK)
 static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kSuccess == CUDA_SUCCESS && kNotReady == CUDA_ERROR_NOT_READY);
-static_assert(kNotSupported == CUDA_ERROR_NOT_SUPPORTED);
 static_assert(kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(kEventDisableTiming == CU_EVENT_DISABLE_TIMING);
 static_assert(kNotCapturing == CU_STREAM_CAPTURE_STATUS_NONE);
@@ -57,7 +56,7 @@ using namespace nccl;
 HVD_NCCL_FUNCTIONS(CHECK)
 static_assert(sizeof(UniqueId) == sizeof(ncclUniqueId));
 static_assert(alignof(UniqueId) == alignof(ncclUniqueId) && std::is_trivially_copyable_v<UniqueId>);
-static_assert(kOldestVersion == NCCL_VERSION(2, 27, 0) &&
+static_assert(kOldestVersion == NCCL_VERSION(2, 20, 0) &&
               Config().version == NCCL_VERSION(2, 18, 0));
 static_assert(kSuccess == ncclSuccess && kInProgress == ncclInProgress);
 static_assert(kSystemError == ncclSystemError && kRemoteError == ncclRemoteError);

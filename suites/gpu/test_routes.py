@@ -59,7 +59,7 @@ ALLOW = "NCCL_MULTI_RANK_GPU_ENABLE=1"
     ("variables", "nccl_from_version"),
     [
         (["NCCL_MULTI_RANK_GPU_ENABLE=0"] * 2, None),
-        (["NCCL_HOSTID=a", "NCCL_HOSTID=b"], 22700),
+        (["NCCL_HOSTID=a", "NCCL_HOSTID=b"], 22000),
         (["NCCL_HOSTID=a", "NCCL_HOSTID=a"], None),
         ([ALLOW, ALLOW], 23000),
         ([ALLOW, "NCCL_MULTI_RANK_GPU_ENABLE="], None),
@@ -84,14 +84,14 @@ def test_an_older_nccl_cannot_be_allowed_to_share_a_gpu(simulated):
     [
         ("shared", "ranks 1 and 2 share a GPU"),
         ("absent", "rank 1 cannot load NCCL"),
-        ("old", "rank 0 cannot load NCCL (its version, 22605, is older than 2.27)"),
+        ("old", "rank 0 cannot load NCCL (its version, 21903, is older than 2.20)"),
         ("mixed", "ranks 0 and 1 have different versions of NCCL"),
     ],
 )
 def test_the_host_serves_where_nccl_cannot_and_says_so_once(simulated, trouble, reason):
     changes = {
         "absent": (1, "HVDLIB_NCCL_LIBRARY=/nowhere/libnccl.so.2"),
-        "old": (0, "SIMULATED_NCCL_VERSION=22605"),
+        "old": (0, "SIMULATED_NCCL_VERSION=21903"),
         "mixed": (1, "SIMULATED_NCCL_VERSION=22805"),
     }
     odd_rank, change = changes.get(trouble, (None, None))
