@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 SUITES = Path(__file__).parents[1]
@@ -95,8 +96,10 @@ def run(link, options):
             for rank in range(2)
         ]
         try:
-            if any(rank.wait(600) for rank in ranks):
-                sys.exit("a rank has failed")
+            while (statuses := [rank.poll() for rank in ranks]) != [0, 0]:
+                if any(statuses):
+                    sys.exit(f"a rank has failed; the exit statuses are {statuses}")
+                time.sleep(0.2)
         finally:
             for rank in ranks:
                 rank.kill()

@@ -93,6 +93,7 @@ class Bucket:
         for parameter, view in zip(self.parameters, self.views, strict=True):
             parameter.grad = view
         self.stream.wait_stream(torch.cuda.current_stream())
+        cuda.Device(self.flat.device.index).use()  # This is autograd's thread.
         data, count = self.flat.data_ptr(), self.flat.numel()
         self.communicator.allReduce(
             data, data, count, nccl.NCCL_FLOAT32, nccl.NCCL_AVG, self.stream.cuda_stream

@@ -1,16 +1,22 @@
 """The simulation catches what it claims to, so that the other tests can fail."""
 
 import ctypes
+import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gpu import toolchain
-from gpu.rank import counter, driver, held, held_by_handle, nccl, start
-from jobs.inside_rank import until
+from gpu.rank import counter, driver, fetched, held, held_by_handle, nccl, start
+from jobs.inside_rank import await_death, fetch, post, until
 
 pytestmark = pytest.mark.ranks(1)
+
+IN_PROGRESS, FLOAT32, SUM = 7, 7, 0
+GARBAGE = np.frombuffer(b"\x5a" * 16, "float32").tolist()
 
 
 def test_the_host_cannot_read_device_memory(simulated):
@@ -116,49 +122,234 @@ def test_host_waits_are_those_of_a_real_gpu(with_torch):
     with_torch(program).succeed(120)
 
 
-def raw_nccl(calls):
-    """Each rank runs `calls(rank)`: pairs of a communicator's number and an element count."""
+class Comm:
+    """A communicator of the simulated NCCL, with a tensor of four elements that is rank + 1."""
 
-    def program(rank):
-        cupy, library, pointer = start(), nccl(), ctypes.c_void_p
-        unique_id = type(
-            "UniqueId", (ctypes.Structure,), {"_fields_": [("id", ctypes.c_char * 128)]}
-        )
-        tensor, comms = cupy.asarray(np.ones(4, "float32")), [pointer(), pointer()]
+    def __init__(self, name, rank=0, size=1):
+        self.cupy, self.handle = start(), ctypes.c_void_p()
+        self.device = self.cupy.cuda.Device()
+        self.tensor = self.cupy.asarray(np.full(4, rank + 1, "float32"))
+        self.synchronize()
+        unique = name.encode().ljust(128, b"\0")
+        self.call("simNcclInitRank", ctypes.byref(self.handle), size, unique, rank)
+        self.finish()
 
-        def finish(comm):
-            state = ctypes.c_int(7)
-            while state.value == 7:
-                library.ncclCommGetAsyncError(comm, ctypes.byref(state))
+    def call(self, function, *arguments):
+        with self.device:
+            getattr(nccl(), function)(*arguments)
 
-        with cupy.cuda.Device():
-            for number, comm in enumerate(comms):
-                config = np.array([20, 0, 0xCAFEBEEF, 21800, 0], "uint32")
-                name = unique_id(b"comm%d" % number)
-                library.ncclCommInitRankConfig(ctypes.byref(comm), 2, name, rank, config.ctypes)
-                finish(comm)
-            for number, count in calls(rank):
-                data = pointer(tensor.data.ptr)
-                library.ncclAllReduce(data, data, ctypes.c_size_t(count), 7, 0, comms[number], None)
-                finish(comms[number])
-        return tensor.get().tolist()
+    def poll(self):
+        self.call("ncclCommGetAsyncError", self.handle, ctypes.byref(state := ctypes.c_int()))
+        return state.value
 
-    return program
+    def finish(self):
+        until(lambda: self.poll() != IN_PROGRESS, "NCCL")
+        self.call("ncclCommCount", self.handle, ctypes.byref(ctypes.c_int()))
+
+    def begin(self, function="ncclAllReduce", count=4, op_or_root=SUM, stream=0, shift=0):
+        data, pointer = self.tensor.data.ptr, ctypes.c_void_p
+        buffers = pointer(data), pointer(data + shift), ctypes.c_size_t(count)
+        self.call(function, *buffers, FLOAT32, op_or_root, self.handle, pointer(stream))
+
+    def launch(self, *arguments, **options):
+        self.begin(*arguments, **options)
+        self.finish()
+
+    def abort(self):
+        self.call("ncclCommAbort", self.handle)
+
+    def synchronize(self):
+        with self.device:
+            self.cupy.cuda.get_current_stream().synchronize()
+
+    def result(self):
+        return self.tensor.get().tolist()
+
+
+def in_thread(function):
+    return ThreadPoolExecutor().submit(function)
 
 
 @pytest.mark.parametrize(
     ("calls", "complaint"),
     [
-        (lambda rank: [(0, 4), (1, 2)], None),
+        (lambda rank: [(0, 4), (1, 2), (0, 2)] * 3, None),
         (lambda rank: [(0, 3 + rank)], "calls differ"),
-        (lambda rank: [(rank, 4), (1 - rank, 4)], "different orders"),
+        (lambda rank: [(0, 4), (rank, 4), (1 - rank, 4)], "different orders"),
     ],
     ids=["correct", "counts", "orders"],
 )
 def test_nccl_calls_must_agree(simulated, calls, complaint):
-    job = simulated(raw_nccl(calls), 2)
+    def program(rank):
+        comms = [Comm(name, rank, 2) for name in "ab"]
+        if rank == 1:
+            fetch("launched 0")
+        for number, count in calls(rank):
+            comms[number].launch(count=count)
+        post(f"launched {rank}")
+        return [comm.result() for comm in comms]
+
+    job = simulated(program, 2)
     if complaint is None:
-        assert job.succeed() == [[4, 4, 2, 2]] * 2
+        assert job.succeed() == [
+            [[96, 96, 12, 12], [12, 12, rank + 1, rank + 1]] for rank in (0, 1)
+        ]
     else:
         until(lambda: any(process.poll() for process in job.processes), "a rank to end")
         assert complaint in job.output
+
+
+def test_launches_that_will_be_aborted_need_no_match(simulated):
+    def program(rank):
+        doomed, other = Comm("doomed", rank, 2), Comm("other", rank, 2)
+        for _ in range(3 * rank):
+            doomed.launch()
+        other.launch()
+        post(f"launched {rank}")
+        fetch(f"launched {1 - rank}")
+        doomed.abort()
+        other.launch()
+        return other.result(), counter("kernels aborted")
+
+    assert simulated(program, 2).succeed() == [([6] * 4, 0), ([6] * 4, 3)]
+
+
+def test_an_abort_waits_for_the_living_members_and_the_device(simulated):
+    def program(rank):
+        comm = Comm("a", rank, 3)
+        if rank != 0:
+            fetch(f"turn of {rank}")
+            return comm.abort() if rank == 1 else None
+        comm.launch()
+        abort = in_thread(comm.abort)
+        until(lambda: counter("kernels aborted"), "the kernel's end")
+        post("turn of 2")
+        await_death(2)
+        with pytest.raises(TimeoutError):
+            abort.result(0.05)
+        with comm.cupy.cuda.Stream(non_blocking=True) as stream, held(stream):
+            comm.tensor.set(np.zeros(4, "float32"))
+            post("turn of 1")
+            await_death(1)
+            assert not abort.done()
+        return abort.result()
+
+    simulated(program, 3).succeed()
+
+
+def test_aborted_kernels_write_garbage_and_send_it(simulated):
+    def program(rank):
+        comm = Comm("a", rank, 2)
+        nccl().simNcclHold(rank)
+        comm.launch()
+        comm.launch()
+        if rank == 0:
+            comm.synchronize()
+        comm.abort()
+        return comm.result(), counter("kernels started"), counter("kernels aborted")
+
+    assert simulated(program, 2).succeed() == [(GARBAGE, 2, 0), (GARBAGE, 2, 2)]
+
+
+@pytest.mark.parametrize("root", ["stays", "aborts", "ends"])
+def test_a_root_ends_early_and_may_lose_what_it_sent(simulated, root):
+    def program(rank):
+        comm = Comm("a", rank, 2)
+        if rank == 0:
+            fetch("connected")
+            comm.launch("ncclBroadcast")
+            comm.synchronize()
+            if root == "aborts":
+                abort = in_thread(comm.abort)
+                until(lambda: any(Path(os.environ["SIMULATED_NCCL_FOLDER"]).glob("a.ab*")), "abort")
+            post("sent")
+            return abort.result() if root == "aborts" else root == "stays" and fetch("received")
+        post("connected")
+        await_death(0) if root == "ends" else fetch("sent")
+        comm.launch("ncclBroadcast")
+        arrival = in_thread(comm.synchronize)
+        if root != "stays":
+            with pytest.raises(TimeoutError):
+                arrival.result(0.1)
+            comm.abort()
+        arrival.result()
+        post("received")
+        return fetched(comm.tensor).tolist()
+
+    assert simulated(program, 2).succeed()[1] == ([1] * 4 if root == "stays" else GARBAGE)
+
+
+def poll_from_another_thread(first, _):
+    first.begin()
+    in_thread(first.finish).result()
+    assert counter("nccl threads") == 2
+
+
+def start_another_group(first, second):
+    first.begin()
+    second.call("ncclGroupStart")
+
+
+def only_poll_before_another_communicators_call(first, second):
+    first.begin()
+    until(lambda: first.poll() != IN_PROGRESS, "NCCL")
+    second.launch()
+
+
+def join_another_threads_group(first, _):
+    first.call("ncclGroupStart")
+    first.begin()
+    in_thread(first.begin).result()
+
+
+def poll_after_the_abort(first, _):
+    first.abort()
+    first.poll()
+
+
+def connect_in_the_background(*_):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    Comm("c")
+
+
+def overlap_buffers(first, _):
+    first.begin(count=2, shift=4)
+
+
+def launch_side_by_side(first, second, ordered=False):
+    streams = [first.cupy.cuda.Stream(non_blocking=True).ptr for _ in range(2)]
+    nccl().simNcclHold(1)
+    first.launch(stream=streams[0])
+    if ordered:
+        with first.cupy.cuda.Device():
+            driver().cuEventCreate(ctypes.byref(event := ctypes.c_void_p()), 0)
+            driver().cuEventRecord(event, ctypes.c_void_p(streams[0]))
+            driver().cuStreamWaitEvent(ctypes.c_void_p(streams[1]), event, 0)
+    second.launch(stream=streams[1])
+
+
+def launch_behind_an_event(first, second):
+    launch_side_by_side(first, second, ordered=True)
+
+
+@pytest.mark.parametrize(
+    ("use", "version", "complaint"),
+    [
+        (poll_from_another_thread, 22605, "only the thread that made a call"),
+        (poll_from_another_thread, 22703, None),
+        (start_another_group, 22605, "while another is in progress"),
+        (start_another_group, 22703, None),
+        (only_poll_before_another_communicators_call, 22605, "must finish one"),
+        (only_poll_before_another_communicators_call, 22703, None),
+        (join_another_threads_group, 22703, "two threads in one communicator"),
+        (poll_after_the_abort, 22703, "after its abort"),
+        (connect_in_the_background, 22703, "scheduling policy"),
+        (overlap_buffers, 22703, "not in place"),
+        (launch_side_by_side, 22703, "at the same time"),
+        (launch_behind_an_event, 22605, None),
+    ],
+)
+def test_what_nccl_forbids_ends_the_process(simulated, use, version, complaint):
+    job = simulated(lambda _: use(Comm("a"), Comm("b")), 1, SIMULATED_NCCL_VERSION=version).wait()
+    assert job.statuses == [0 if complaint is None else 70]
+    assert (complaint or "") in job.output

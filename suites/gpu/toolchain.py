@@ -79,7 +79,9 @@ def simulated_libraries():
     sources = [STAND_IN, *_sources("driver", "memory", "streams")]
     options = [f'-DDEFAULT_GPUS="{simulated_gpus(8)}"', "-Wl,-Bsymbolic"]
     driver = build("libcuda.so.1", sources, *options)
-    return driver, build("libnccl.so.2", _sources("nccl", "nccl_kernels", "nccl_timing"), driver)
+    return driver, build(
+        "libnccl.so.2", _sources("nccl", "nccl_kernels", "nccl_order", "nccl_timing"), driver
+    )
 
 
 def simulated_torch_device():

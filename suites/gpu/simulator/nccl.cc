@@ -1,20 +1,11 @@
-// A strict stand-in for libnccl.so.2. Calls that differ between ranks, and kernels that two ranks
-// launch in different orders, end the process.
+// A strict stand-in for libnccl.so.2: the calls of the host. What NCCL forbids ends the process.
 
-#include <fcntl.h>
-#include <unistd.h>
+#include <sched.h>
 
-#include <atomic>
-#include <cerrno>
-#include <cstdio>
 #include <fstream>
-#include <map>
-#include <memory>
 #include <mutex>
-#include <optional>
 #include <random>
-#include <set>
-#include <sstream>
+#include <thread>
 #include <utility>
 
 #include "nccl_kernels.h"
@@ -41,9 +32,9 @@ void log_call(const std::string& function) {
 
 }  // namespace
 
+// Never deleted, so that a use after its abort is noticed.
 struct ncclComm {
   std::shared_ptr<Link> link;
-  std::vector<std::string> processes;  // by rank, once connected
   std::map<int, std::string> factors;
   int next_op = ncclNumOps;
   // A group that has ended. It is launched only after some polls, like one that has to connect.
@@ -52,60 +43,87 @@ struct ncclComm {
   cudaStream_t stream = nullptr;
   int polls_left = 0;
 
-  bool in_progress() const { return processes.empty() || polls_left != 0; }
+  std::recursive_mutex entry;
+  std::thread::id grouping;  // the thread whose open group has calls of this communicator
+  // The thread that holds the state of the latest non-blocking call, before 2.27. Polling does not
+  // clear that state, but the communicator's next call of another kind does, and so does its abort.
+  std::atomic<std::thread::id> holder;
+
+  bool in_progress() const { return link->processes.empty() || polls_left != 0; }
 };
 
 namespace {
 
 thread_local int group_depth = 0;
 thread_local ncclComm_t group_comm = nullptr;
+thread_local ncclComm_t held_comm = nullptr;
 
-// For each pair of processes, the communicators of the kernels that this one has launched. Whoever
-// launches the nth first leaves a link to its communicator, and the other takes that away.
-std::map<std::string, std::vector<std::string>> launches;
-std::mutex launches_mutex;
+void count_thread() {
+  thread_local bool counted = false;
+  if (!std::exchange(counted, true)) count("nccl threads");
+}
 
-// The nth kernel that two processes share must be of the same communicator in both.
-void check_order(const ncclComm& comm) {
-  const std::scoped_lock lock(launches_mutex);
-  for (const int peer : peers_of(*comm.link, comm.calls)) {
-    const auto [low, high] = std::minmax(comm.processes[peer], comm.processes[comm.link->rank]);
-    const std::string pair = folder() + "/order." + low + "." + high + ".";
-    const std::string path = pair + std::to_string(launches[pair].size());
-    const std::string taken = path + ".taken";
-    launches[pair].push_back(comm.link->prefix);
-    while (symlink(comm.link->prefix.c_str(), path.c_str()) != 0 && errno == EEXIST) {
-      if (rename(path.c_str(), taken.c_str()) != 0) continue;  // It has just been withdrawn.
-      std::string other(4096, '\0');
-      other.resize(readlink(taken.c_str(), other.data(), other.size()));
-      unlink(taken.c_str());
-      if (other == comm.link->prefix) break;
-      sim::violation("two ranks launch kernels in different orders");
-    }
+ncclResult_t leave_in_progress(ncclComm_t comm) {
+  if (version() < 22700) {
+    held_comm = comm;
+    comm->holder = std::this_thread::get_id();
+  }
+  return ncclInProgress;
+}
+
+bool holds_state() {
+  return held_comm != nullptr && held_comm->holder == std::this_thread::get_id();
+}
+
+void check_free_for(ncclComm_t comm) {
+  if (holds_state() && held_comm != comm) {
+    violation("before 2.27, a thread must finish one communicator's call before another's");
   }
 }
 
-// An aborted kernel waits for nobody, so a peer that has not launched it need not.
-void withdraw_launches(const ncclComm& comm) {
-  const std::scoped_lock lock(launches_mutex);
-  for (auto& [pair, own] : launches) {
-    while (!own.empty() && own.back() == comm.link->prefix &&
-           unlink((pair + std::to_string(own.size() - 1)).c_str()) == 0) {
-      own.pop_back();
-    }
-  }
+bool is_another_thread(std::thread::id thread) {
+  return thread != std::thread::id() && thread != std::this_thread::get_id();
+}
+
+// For the length of a call.
+[[nodiscard]] std::unique_lock<std::recursive_mutex> enter(ncclComm_t comm) {
+  count_thread();
+  if (comm->link->aborted) violation("a use of a communicator after its abort");
+  std::unique_lock lock(comm->entry, std::try_to_lock);
+  if (!lock || is_another_thread(comm->grouping)) violation("two threads in one communicator");
+  return lock;
+}
+
+[[nodiscard]] std::unique_lock<std::recursive_mutex> enter_ready(ncclComm_t comm) {
+  auto lock = enter(comm);
+  if (comm->in_progress()) violation("a call while the communicator is in progress");
+  check_free_for(comm);
+  comm->holder = std::thread::id();
+  return lock;
 }
 
 void launch(ncclComm& comm) {
-  check_order(comm);
   cuCtxPushCurrent(comm.context);
-  enqueue_timed(comm.stream,
-                [link = comm.link, calls = std::exchange(comm.calls, {})](Nanoseconds start) {
-                  if (is_timed()) return time_kernel(*link, calls, start);
-                  run_kernel(*link, calls);
-                  return start;
-                });
+  launch_in_order(comm.link, std::exchange(comm.calls, {}), comm.stream);
   cuCtxPopCurrent(&comm.context);
+}
+
+// Input and output may overlap only in the way that NCCL calls in place.
+void check_overlap(const Call& call, const Link& link) {
+  const auto in = reinterpret_cast<uintptr_t>(call.in), out = reinterpret_cast<uintptr_t>(call.out);
+  const size_t own_part = link.rank * call.bytes();
+  const bool in_place = in + (call.kind == Kind::kReduceScatter ? own_part : 0) ==
+                        out + (call.kind == Kind::kAllGather ? own_part : 0);
+  const uintptr_t first_end = std::min(in + call.input_bytes(link.rank, link.size),
+                                       out + call.output_bytes(link.rank, link.size));
+  if (!in_place && std::max(in, out) < first_end) violation("buffers overlap, but not in place");
+}
+
+// One that has not begun to make the communicator cannot abort it.
+bool has_left(const Link& link, int member) {
+  std::string process;
+  std::istringstream(read_file(link.file_of("card", member))) >> process;
+  return process.empty() || exists(link.file_of("aborted", member)) || !is_alive(process);
 }
 
 ncclResult_t connect(ncclComm& comm) {
@@ -114,28 +132,30 @@ ncclResult_t connect(ncclComm& comm) {
   const bool may_share = version() >= 23000 && variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
   for (int rank = 0; rank < comm.link->size; ++rank) {
     std::string device;
-    std::istringstream card(read_file(comm.link->prefix + ".card" + std::to_string(rank)));
+    std::istringstream card(read_file(comm.link->file_of("card", rank)));
     if (!(card >> processes.emplace_back() >> device)) return ncclInProgress;
     if (!devices.insert(device).second && !may_share) return ncclInvalidUsage;
   }
-  comm.processes = processes;
+  comm.link->processes = processes;
   return ncclSuccess;
 }
 
 ncclResult_t add(const char* name, Call call, ncclComm_t comm, cudaStream_t stream) {
-  if (comm->in_progress()) sim::violation("a call while the communicator is in progress");
-  if (sim::device_of(stream) != comm->link->device) sim::violation("a stream of another device");
+  const auto entry = enter_ready(comm);
+  if (device_of(stream) != comm->link->device) violation("a stream of another device");
   if (call.peer < 0 || call.peer >= comm->link->size) return ncclInvalidArgument;
   if (call.op >= ncclNumOps) {
     call.factor = comm->factors.at(std::exchange(call.op, ncclSum));
-    if (call.factor.size() != sim::size_of(call.type)) sim::violation("an op of another type");
+    if (call.factor.size() != size_of(call.type)) violation("an op of another type");
   }
-  if (group_comm != nullptr && group_comm != comm) sim::violation("two communicators in a group");
+  if (group_comm != nullptr && group_comm != comm) violation("two communicators in a group");
   if (comm->calls.size() == 2048) return ncclInvalidUsage;
+  check_overlap(call, *comm->link);
   log_call(name);
   count("nccl calls");
   ncclGroupStart();
   group_comm = comm;
+  comm->grouping = std::this_thread::get_id();
   comm->calls.push_back(call);
   comm->stream = stream;
   cuCtxGetCurrent(&comm->context);
@@ -156,9 +176,13 @@ const char* ncclGetErrorString(ncclResult_t error) {
                                   : "some other error";
 }
 
-const char* ncclGetLastError(ncclComm_t) { return ""; }
+const char* ncclGetLastError(ncclComm_t) {
+  count_thread();
+  return "";
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  count_thread();
   std::random_device random;
   std::snprintf(id->internal, sizeof(id->internal), "%x%x", random(), random());
   return ncclSuccess;
@@ -166,34 +190,49 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* given) {
+  count_thread();
+  check_free_for(nullptr);
+  if ((sched_getscheduler(0) & ~SCHED_RESET_ON_FORK) != SCHED_OTHER) {
+    violation("NCCL's threads would inherit a scheduling policy that is not the ordinary one");
+  }
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   const ncclConfig_t unset = config;
   if (given->size > sizeof(config) || given->magic != config.magic) return ncclInvalidArgument;
   std::memcpy(&config, given, given->size);
-  if (config.blocking != 0) sim::violation("a blocking communicator, which can hang for ever");
+  if (config.blocking != 0) violation("a blocking communicator, which can hang for ever");
   constexpr size_t kRest = offsetof(ncclConfig_t, cgaClusterSize);
   if (std::memcmp(reinterpret_cast<char*>(&config) + kRest,
                   reinterpret_cast<const char*>(&unset) + kRest, given->size - kRest) != 0) {
-    sim::violation("a configuration with stray values");
+    violation("a configuration with stray values");
   }
   const auto link = std::make_shared<Link>();
   link->prefix = folder() + "/" + id.internal;
   link->size = size;
   link->rank = rank;
-  link->device = sim::current_device();
+  link->device = current_device();
   const std::string card =
       std::to_string(getpid()) + " " + std::to_string(link->device) + "@" + variable("NCCL_HOSTID");
-  write_file(link->prefix + ".card" + std::to_string(rank), card, nullptr, 0);
+  write_file(link->file_of("card", rank), card, nullptr, 0);
   *comm = new ncclComm;
   (*comm)->link = link;
-  sim::count("communicators");
-  return ncclInProgress;
+  count("communicators");
+  return leave_in_progress(*comm);
+}
+
+ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) {
+  const auto entry = enter_ready(comm);
+  *size = comm->link->size;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  const auto entry = enter(comm);
+  if (is_another_thread(comm->holder)) {
+    violation("before 2.27, only the thread that made a call may poll for it");
+  }
   if (injected_error != 0) {
     *state = static_cast<ncclResult_t>(injected_error.load());
-  } else if (comm->processes.empty()) {
+  } else if (comm->link->processes.empty()) {
     *state = connect(*comm);
   } else {
     if (comm->polls_left != 0 && --comm->polls_left == 0) launch(*comm);
@@ -202,47 +241,54 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   return ncclSuccess;
 }
 
-// hvdlib needs it: before 2.27, only a call like this one ends the thread's finished group.
-ncclResult_t ncclCommCount(const ncclComm_t comm, int* count) {
-  if (comm->in_progress()) sim::violation("a call while the communicator is in progress");
-  *count = comm->link->size;
-  return ncclSuccess;
-}
-
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  withdraw_launches(*comm);
-  comm->link->aborted = true;
-  sim::wait_for_device();
-  sim::count("communicators", -1);
-  delete comm;
+  Link& link = *comm->link;
+  if (link.aborted.exchange(true)) violation("a use of a communicator after its abort");
+  comm->holder = std::thread::id();
+  write_file(link.file_of("aborted", link.rank), "", nullptr, 0);
+  for (int member = 0; member < link.size; ++member) {
+    while (!has_left(link, member)) usleep(500);
+  }
+  wait_for_device();
+  count("communicators", -1);
   return ncclSuccess;
 }
 
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                       ncclScalarResidence_t residence, ncclComm_t comm) {
-  if (residence != ncclScalarHostImmediate || comm->in_progress()) return ncclInvalidArgument;
+  const auto entry = enter_ready(comm);
+  if (residence != ncclScalarHostImmediate) return ncclInvalidArgument;
   *op = static_cast<ncclRedOp_t>(comm->next_op++);
-  comm->factors[*op].assign(static_cast<char*>(scalar), sim::size_of(type));
-  sim::count("ops");
+  comm->factors[*op].assign(static_cast<char*>(scalar), size_of(type));
+  count("ops");
   return ncclSuccess;
 }
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
-  sim::count("ops", -1);
+  const auto entry = enter(comm);
+  count("ops", -1);
   return comm->factors.erase(op) == 1 ? ncclSuccess : ncclInvalidArgument;
 }
 
 ncclResult_t ncclGroupStart() {
+  count_thread();
+  if (holds_state() && held_comm->in_progress()) {
+    violation("before 2.27, a thread cannot start a group while another is in progress");
+  }
   ++group_depth;
   return ncclSuccess;
 }
 
 ncclResult_t ncclGroupEnd() {
+  count_thread();
   if (group_depth == 0) return ncclInvalidUsage;
   if (--group_depth != 0 || group_comm == nullptr) return ncclSuccess;
-  sim::count("groups");
-  std::exchange(group_comm, nullptr)->polls_left = 2;
-  return ncclInProgress;
+  const ncclComm_t comm = std::exchange(group_comm, nullptr);
+  const auto entry = enter(comm);
+  count("groups");
+  comm->grouping = std::thread::id();
+  comm->polls_left = 2;
+  return leave_in_progress(comm);
 }
 
 ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,

@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "nccl_kernels.h"
 
@@ -33,7 +34,8 @@ Arrivals& arrivals(Link& link, int from, int to) {
   return static_cast<Arrivals*>(link.arrivals.get())[from * link.size + to];
 }
 
-Nanoseconds latest_start(Link& link, const std::set<int>& peers, Nanoseconds start) {
+// Nothing if the communicator has been aborted.
+std::optional<Nanoseconds> latest_start(Link& link, const std::set<int>& peers, Nanoseconds start) {
   for (const int peer : peers) {
     Arrivals& own = arrivals(link, link.rank, peer);
     own.starts[own.count % 2] = start;
@@ -44,7 +46,7 @@ Nanoseconds latest_start(Link& link, const std::set<int>& peers, Nanoseconds sta
     const uint32_t number = arrivals(link, link.rank, peer).count - 1;
     Arrivals& other = arrivals(link, peer, link.rank);
     while (other.count == number) {
-      if (link.aborted) throw Aborted();
+      if (link.aborted) return std::nullopt;
       const timespec patience{.tv_sec = 0, .tv_nsec = 10'000'000};
       syscall(SYS_futex, &other.count, FUTEX_WAIT, number, &patience);
     }
@@ -70,21 +72,22 @@ double setting(const char* name, double usual) {
 
 }  // namespace
 
-Nanoseconds time_kernel(Link& link, const std::vector<Call>& calls, Nanoseconds start) try {
+Nanoseconds time_kernel(Link& link, const std::vector<Call>& calls, Nanoseconds start) {
   static const double latency = 1000 * setting("SIMULATED_NCCL_MICROSECONDS", 10);
   static const double bandwidth = setting("SIMULATED_NCCL_GB_PER_SECOND", 350);
   count("kernels started");
-  await(link, [&] {
+  const bool runs = await(link, [&] {
     const bool waits = kernels_held || injected_error != 0;
     if (waits) start = std::max(start, now());
     return !waits;
   });
-  return latest_start(link, peers_of(link, calls), start) +
-         kTimeForEachFurtherCall * (std::ssize(calls) - 1) +
+  const auto all_started = latest_start(link, peers_of(link, calls), start);
+  if (!runs || !all_started) {
+    count("kernels aborted");
+    return std::max(start, now());
+  }
+  return *all_started + kTimeForEachFurtherCall * (std::ssize(calls) - 1) +
          std::lround(latency + bus_bytes(calls, link.size) / bandwidth);
-} catch (const Aborted&) {
-  count("kernels aborted");
-  return std::max(start, now());
 }
 
 }  // namespace sim
