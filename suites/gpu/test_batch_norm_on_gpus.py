@@ -12,6 +12,7 @@ from gpu.rank import counter, is_simulated
 from gpu.test_torch_on_gpus import on_gpus, start
 
 __all__ = ["on_gpus"]
+from jobs.inside_rank import caught
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -128,11 +129,10 @@ def test_an_interrupted_wait_fails_the_peer_too(on_gpus):
         layer(inputs).cpu()
         hvd.barrier()
         if rank == 0:
-            interrupted = mock.patch("hvdlib.torch._followed.follow", side_effect=KeyboardInterrupt)
-            with interrupted, pytest.raises(KeyboardInterrupt):
-                layer(inputs)
-        with pytest.raises(hvd.HorovodInternalError, match="interrupted by KeyboardInterrupt"):
-            layer(inputs)
+            mock.patch("hvdlib.torch._followed.follow", side_effect=KeyboardInterrupt).start()
+        error = caught(layer, inputs)
+        assert isinstance(error, hvd.HorovodInternalError if rank else KeyboardInterrupt)
+        assert rank == 0 or "interrupted by KeyboardInterrupt" in str(error)
 
     on_gpus(program).succeed(120)
 

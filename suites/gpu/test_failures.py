@@ -2,6 +2,7 @@
 
 import ctypes
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -175,12 +176,17 @@ def test_a_loss_is_reported_while_the_programs_stream_is_still_busy(on_gpus):
     assert_lost(on_gpus(program, 2).wait().results[0], 1, "'late'")
 
 
-def test_no_memory_for_a_gathered_result_reaches_every_rank(simulated):
+@pytest.mark.parametrize("blocks", [True, False])
+def test_no_memory_for_a_gathered_result_reaches_every_rank(simulated, blocks):
     def program(rank):
         cupy = start()
-        driver().simFail(b"cuMemAllocAsync", 2 * rank)
-        return caught(hvd.allgather, cupy.asarray(np.ones(3)))
+        tensor = cupy.asarray(np.ones(3))
+        if rank == 1:
+            cupy.empty = mock.Mock(side_effect=MemoryError("48 bytes are too many"))
+        if blocks:
+            return caught(hvd.allgather, tensor)
+        return caught(hvd.synchronize, hvd.allgather_async(tensor))
 
     survivor, own = simulated(program, 2).succeed()
-    assert "allocating a result of 48 bytes on GPU 1 gave CUDA_ERROR_OUT_OF_MEMORY" in str(own)
-    assert_lost(survivor, 1, "CUDA_ERROR_OUT_OF_MEMORY")
+    assert "could not allocate a gathered result: MemoryError: 48 bytes" in str(own)
+    assert_lost(survivor, 1, "48 bytes are too many")

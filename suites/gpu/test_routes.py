@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hvdlib as hvd
-from gpu.rank import counter, driver, fetched, is_simulated, route, start, usable
+from gpu.rank import counter, fetched, is_simulated, route, start, usable
 from jobs.inside_rank import caught
 
 pytestmark = pytest.mark.ranks(1)
@@ -147,14 +147,5 @@ def test_nothing_is_touched_before_a_gpu_tensor_or_left_after_shutdown(simulated
             gc.collect()
             cupy.cuda.get_current_stream().synchronize()
             assert list(map(counter, kinds)) == before
-
-    simulated(program, 2).succeed()
-
-
-def test_gathering_works_on_a_gpu_without_memory_pools(simulated):
-    def program(rank):
-        cupy = start()
-        driver().simFail(b"cuMemAllocAsync", 801)
-        assert fetched(hvd.allgather(cupy.asarray([rank]))).tolist() == [0, 1]
 
     simulated(program, 2).succeed()

@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include <stdexcept>
 #include <utility>
 
 #include "bindings/python/tensors.h"
@@ -27,6 +28,9 @@ void GpuResults::allocate(Engine& engine) {
     const Operation& operation = *request->operation;
     if (operation.done()) continue;
     Expected expected = expected_.at(&operation);
+    if (request->gpu->is_capturing(operation.gpu->stream)) {
+      throw std::runtime_error("its stream is being captured in a CUDA graph; synchronize first");
+    }
     std::vector<std::byte*> addresses;
     {
       // In a new thread, the framework would otherwise take GPU 0 for the current one, and open it.

@@ -1,0 +1,160 @@
+"""The torch.distributed backend leaves the waiting to streams, as NCCL's does."""
+
+import copy
+import signal
+from datetime import timedelta
+
+import pytest
+
+from gpu.rank import held_by_handle, nccl, nccl_calls
+from gpu.test_torch_on_gpus import on_gpus, start  # noqa: F401
+from jobs.inside_rank import caught, fetch, post, until
+
+pytestmark = pytest.mark.ranks(1)
+
+
+def start_group(rank, **options):
+    torch, _ = start()
+    dist = torch.distributed
+    # The simulator replaces the public name.
+    dist.distributed_c10d.init_process_group(
+        "hvdlib", store=dist.FileStore("store", 2), rank=rank, world_size=2, **options
+    )
+    dist.all_reduce(torch.ones(1).cuda())
+    dist.barrier()
+    return torch, dist
+
+
+def test_calls_return_while_their_stream_is_held(on_gpus):  # noqa: F811
+    def program(rank):
+        torch, dist = start_group(rank)
+        own = (torch.arange(2.0) + 10 * rank).cuda()
+        stream, reader = torch.cuda.Stream(), torch.cuda.Stream()
+
+        def chain():
+            dist.all_reduce(total := own.clone())
+            work = dist.all_reduce(total, async_op=True)
+            work.wait()
+            parts = [torch.empty_like(own) for _ in range(2)]
+            dist.all_gather(parts, total)
+            others = [torch.empty_like(own) for _ in range(2)]
+            gather = dist.all_gather(others, own, async_op=True)
+            gather.wait()
+            future = dist.all_reduce(later := total.clone(), async_op=True).get_future()
+            doubled = future.then(lambda done: done.value()[0].clone())
+            with torch.cuda.stream(reader):
+                gather.wait()
+                copies = [others[1].clone()]
+                copies.append(doubled.wait().clone())
+            return work, [parts[0].clone(), *copies], (others, later)
+
+        with torch.cuda.stream(stream):
+            torch.cuda.synchronize()
+            chain()  # CUDA waits for every stream when it loads a kernel or allocates
+            torch.cuda.synchronize()
+            with held_by_handle(stream.cuda_stream):
+                work, results, _ = chain()
+                assert not work.is_completed()
+        reader.synchronize()
+        assert [each.tolist() for each in results[1:]] == [[10, 11], [40, 48]]
+        stream.synchronize()
+        assert results[0].tolist() == [20, 24]
+        dist.destroy_process_group()
+        assert work.is_completed()
+
+    on_gpus(program).succeed(120)
+
+
+def test_a_future_does_not_hold_up_the_stream_that_asked_for_it(on_gpus):  # noqa: F811
+    def program(rank):
+        torch, dist = start_group(rank)
+        tensor, stream = torch.ones(2).cuda(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with held_by_handle(stream.cuda_stream):
+            with torch.cuda.stream(stream):
+                work = dist.all_reduce(tensor, async_op=True)
+            until(lambda: nccl_calls()["ncclAllReduce"] == 2, "the launch")
+            future = work.get_future()
+            until(future.done, "the future")
+            torch.cuda.current_stream().synchronize()
+        assert future.wait()[0].tolist() == [2, 2]
+
+    on_gpus(program).succeed(120)
+
+
+def test_ddp_trains_as_one_process_on_the_joined_batch(on_gpus):  # noqa: F811
+    def program(rank):
+        torch, _ = start_group(rank)
+        nn = torch.nn
+        torch.manual_seed(0)
+        reference = nn.Sequential(nn.Linear(4, 300), nn.Tanh(), nn.Linear(300, 300)).double()
+        batches = torch.randn(5, 8, 4, dtype=torch.float64)
+        model = nn.parallel.DistributedDataParallel(
+            copy.deepcopy(reference).cuda(), bucket_cap_mb=0.01
+        )
+        for trained, own in [(model, batches[:, rank::2].cuda()), (reference, batches)]:
+            optimizer = torch.optim.SGD(trained.parameters(), lr=0.1, foreach=False)
+            for batch in own:
+                optimizer.zero_grad()
+                trained(batch).square().mean().backward()
+                optimizer.step()
+        for own, expected in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(own.cpu(), expected)
+
+    on_gpus(program).succeed(120)
+
+
+def test_a_group_can_be_made_and_used_while_a_call_waits_for_its_peer(on_gpus):  # noqa: F811
+    def program(rank):
+        torch, dist = start_group(rank)
+        first, second = (torch.full([2], rank + n).cuda() for n in (1.0, 10.0))
+
+        def begin():
+            return dist.all_reduce(first, async_op=True)
+
+        work = None
+        for has_turn in (rank == 0, rank == 1):
+            if has_turn:
+                work = begin()
+                work.is_completed()
+            if second[0] < 20:
+                dist.all_reduce(second, group=dist.new_group([0, 1]))
+        work.wait()
+        assert (first.tolist(), second.tolist()) == ([3, 3], [21, 21])
+
+    on_gpus(program).succeed(120)
+
+
+@pytest.mark.parametrize("on_gpus", ["simulated"], indirect=True)
+def test_a_checkpoint_is_not_overwritten_with_what_a_lost_kernel_left(on_gpus):  # noqa: F811
+    def program(rank):
+        torch, dist = start_group(rank)
+        torch.save("good", f"checkpoint {rank}")
+        weights = torch.ones(2).cuda()
+        nccl().simNcclHold(rank)
+        dist.all_reduce(weights)
+        if rank == 1:
+            fetch("returned")
+            signal.raise_signal(signal.SIGKILL)
+        post("returned")
+        error = caught(torch.save, weights, "checkpoint 0")
+        assert isinstance(error, dist.DistBackendError)
+        assert "rank 1" in str(error)
+        assert torch.load("checkpoint 0") == "good"
+
+    assert on_gpus(program).wait(120).statuses == [0, -signal.SIGKILL]
+
+
+@pytest.mark.parametrize("on_gpus", ["simulated"], indirect=True)
+def test_the_groups_timeout_ends_a_kernel_that_only_a_stream_waits_for(on_gpus):  # noqa: F811
+    def program(rank):
+        torch, dist = start_group(rank)
+        if rank == 0:
+            dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+        nccl().simNcclHold(1)
+        dist.all_reduce(torch.ones(2).cuda())
+        torch.cuda.synchronize()
+        with pytest.raises(dist.DistBackendError, match="Timed out: the GPU has not finished"):
+            dist.barrier()
+
+    on_gpus(program).succeed(120)
