@@ -13,6 +13,8 @@ CacheBits random_cache_bits(Random& random) {
   cache_bits.carries_payload = !random.one_in(3);
   cache_bits.needs_staging = random.one_in(4);
   cache_bits.requests_sync = random.one_in(4);
+  cache_bits.orders_launches = random.one_in(4);
+  cache_bits.is_gpu_busy = random.one_in(4);
   cache_bits.joined = random.one_in(6);
   if (cache_bits.joined) return cache_bits;
   cache_bits.diverged = random.one_in(4);

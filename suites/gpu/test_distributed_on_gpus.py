@@ -33,6 +33,7 @@ def test_calls_return_while_their_stream_is_held(on_gpus):  # noqa: F811
 
         def chain():
             dist.all_reduce(total := own.clone())
+            dist.broadcast(total, 0, async_op=True)  # which nothing waits for but the next call
             work = dist.all_reduce(total, async_op=True)
             work.wait()
             parts = [torch.empty_like(own) for _ in range(2)]

@@ -121,7 +121,7 @@ void InFlight::make_room(const Layout& layout, bool writes, const Operation* req
   while (const auto other = find_conflict(layout, writes, repeats ? requester : nullptr)) {
     const std::string message =
         describe_conflict(*other, requester, tensor);  // while the other one lives
-    if (!try_release(other->operation->id)) throw std::invalid_argument(message);
+    if (!try_release(other->operation->id, requester)) throw std::invalid_argument(message);
     // The other one's result may just have been queued for copying to this memory.
     if (requester != nullptr && requester->gpu && requester->gpu->ready) {
       requester->gpu->ready->record(requester->gpu->stream);
@@ -154,12 +154,23 @@ bool InFlight::has_ended(Operation& operation) {
                  : session_.wait_unless_unmatched(operation, kPatience);
 }
 
+bool InFlight::is_behind(const Operation* requester, const std::shared_ptr<Operation>& earlier) {
+  const bool share_stream = requester != nullptr && requester->gpu && earlier->gpu &&
+                            requester->gpu->stream == earlier->gpu->stream;
+  if (!in_order_ || !share_stream) return false;
+  if (!session_.follow(earlier, earlier->gpu->stream, {})) throw py::error_already_set();
+  return true;
+}
+
 // If the operation has failed, that is raised: the program would go on as if it had not.
-bool InFlight::try_release(uint64_t id) {
+bool InFlight::try_release(uint64_t id, const Operation* requester) {
   const auto found = handles_.find(id);
   if (found == handles_.end()) return false;
   const std::shared_ptr<Operation> operation = found->second->operation;
-  if (!has_ended(*operation) || !release(id)) return false;
+  // What the general path gathers is not known until the end.
+  const bool may_follow = !found->second->gpu_results;
+  const bool is_over = (may_follow && is_behind(requester, operation)) || has_ended(*operation);
+  if (!is_over || !release(id)) return false;
   session_.raise_if_failed(*operation);
   return true;
 }

@@ -31,7 +31,7 @@ enum class Wait : uint8_t {
 // for a call on another set, whoever next wants the name or memory waits for the operation instead.
 //
 // torch.distributed lets operations share memory, and runs them in order. With `in_order`, the
-// later one so always waits, and none is refused.
+// later one so always waits, or its stream does, and none is refused.
 class InFlight {
  public:
   // One operation's name and memory, from before it is submitted.
@@ -86,7 +86,8 @@ class InFlight {
   std::optional<MemoryIndex::Access> find_conflict(const Layout& layout, bool writes,
                                                    const Operation* except) const;
   bool has_ended(Operation& operation);
-  bool try_release(uint64_t id);
+  bool is_behind(const Operation* requester, const std::shared_ptr<Operation>& earlier);
+  bool try_release(uint64_t id, const Operation* requester = nullptr);
   bool release(uint64_t id);
   void drop(Reservation& reservation);
 
