@@ -197,8 +197,14 @@ def _cupy_empty(like: Any, shape: Sequence[int]) -> tuple[Any, object]:
 
 
 def _cupy_empty_on(stream: Any, like: Any, shape: Sequence[int]) -> tuple[Any, object]:
-    with like.device, stream:
-        return _cupy_empty(like, shape)
+    """Leaving a `with` block of a stream would undo the program's own `use()`."""
+    with like.device:
+        previous = sys.modules["cupy"].cuda.get_current_stream()
+        stream.use()
+        try:
+            return _cupy_empty(like, shape)
+        finally:
+            previous.use()
 
 
 def _cupy_native_form(array: Any) -> object:

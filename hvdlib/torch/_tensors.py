@@ -50,11 +50,11 @@ class TorchTensors:
         if PLAIN_TENSORS.is_plain(tensor) or _is_usable_in_place(tensor):
             # An alias keeps the storage alive even if the program rebinds tensor.data.
             prepared = tensor if blocking else tensor.detach()
-            return prepared, native_form(prepared), None
+            return prepared, native_form(prepared, blocking), None
         layout = self.layout(tensor)
         session.check_memory(layout, in_place)
         prepared = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        return prepared, native_form(prepared), layout
+        return prepared, native_form(prepared, blocking), layout
 
     def on_host(self, prepared: Tensor) -> tuple[Tensor, object]:
         copy = prepared.detach().cpu()
@@ -149,20 +149,31 @@ def plain_tensors() -> _native.PlainTensors:
 PLAIN_TENSORS = plain_tensors()
 
 
-def native_form(tensor: Tensor) -> object:
+def native_form(tensor: Tensor, blocking: bool = True) -> object:
     capsule = to_dlpack(tensor)
     if tensor.is_cpu:
         return capsule
     stream = current_stream(tensor)
-    return capsule, stream.cuda_stream, tensor, functools.partial(_empty_on, stream)
+    return capsule, stream.cuda_stream, tensor, functools.partial(_empty_for, stream, blocking)
 
 
-def _empty_on(
-    stream: torch.cuda.Stream, like: Tensor, shape: Sequence[int]
+def _empty_for(
+    stream: torch.cuda.Stream, blocking: bool, like: Tensor, shape: Sequence[int]
 ) -> tuple[Tensor, object]:
-    """Any thread may call it, in whatever mode."""
-    with torch.cuda.stream(stream), torch.inference_mode(False):
-        return TorchTensors().empty(like, shape)
+    """Any thread may call it, in whatever mode. A stream's memory is free only after all that is
+    queued on it, which after an asynchronous call is more than the collective should wait for."""
+    owner = stream if blocking else side_stream(like.device, "results")
+    with torch.cuda.stream(owner), torch.inference_mode(False):
+        tensor, native = TorchTensors().empty(like, shape)
+    if not blocking:
+        tensor.record_stream(stream)
+    return tensor, native
+
+
+@functools.cache
+def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """One for each `purpose`, from the pool that programs use least."""
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
 
 
 def refuse_unsupported(tensor: Any) -> None:

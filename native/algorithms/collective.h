@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "common/bytes.h"
@@ -161,7 +162,7 @@ struct Collective {
   // The tensors are in GPU memory, and may be touched once these events have arrived. A member
   // that has joined has none.
   bool on_gpu = false;
-  std::vector<GpuEvent*> ready;
+  std::vector<std::shared_ptr<GpuEvent>> ready;
   // A member has other process sets, so it needs a place in the LaunchOrder.
   bool is_ordered = false;
 

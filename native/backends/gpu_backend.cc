@@ -125,12 +125,7 @@ class GpuResources::SetBackend final : public Backend {
   }
 
   Pollable& launch(const Collective& collective, std::shared_ptr<SharedComm> comm, Task task) {
-    if (!is_stopped_) {
-      for (const GpuEvent* const ready : collective.ready) {
-        ready->hold_up(process_.gpu_->launch_stream());
-      }
-    }
-    work_ = process_.thread_->post(std::move(comm), std::move(task));
+    work_ = process_.thread_->post(std::move(comm), std::move(task), collective.ready);
     return *work_;
   }
 
@@ -140,7 +135,7 @@ class GpuResources::SetBackend final : public Backend {
   }
 
   Task run_on_host(const Collective& collective) {
-    for (GpuEvent* const ready : collective.ready) {
+    for (const std::shared_ptr<GpuEvent>& ready : collective.ready) {
       Pollable& input = *ready;
       co_await input;
     }

@@ -1,5 +1,6 @@
 #include "backends/nccl_thread.h"
 
+#include <deque>
 #include <optional>
 #include <utility>
 
@@ -48,12 +49,14 @@ class NcclThread::Worker {
   Worker(std::shared_ptr<const Gpu> gpu, std::shared_ptr<Doorbell> listener)
       : gpu_(std::move(gpu)), listener_(std::move(listener)) {}
 
-  std::shared_ptr<GpuWork> post(std::shared_ptr<SharedComm> comm, Task task) {
+  std::shared_ptr<GpuWork> post(std::shared_ptr<SharedComm> comm, Task task, Inputs inputs) {
     auto work = std::make_shared<GpuWork>(gpu_);
     if (comm) comm->unfinished.fetch_add(1);
     {
       const std::scoped_lock lock(mutex_);
-      posted_.push_back({.kernel = {std::move(comm), work}, .task = std::move(task)});
+      posted_.push_back({.kernel = {std::move(comm), work},
+                         .task = std::move(task),
+                         .inputs = std::move(inputs)});
       has_posted_.store(true);
     }
     doorbell_.ring();
@@ -93,6 +96,7 @@ class NcclThread::Worker {
   struct Job {
     Kernel kernel;
     Task task;
+    Inputs inputs;
     bool has_begun = false;
     bool has_failed = false;
     std::optional<Clock::time_point> give_up_at = std::nullopt;
@@ -113,6 +117,10 @@ class NcclThread::Worker {
     SharedComm* const comm = job.kernel.comm.get();
     bool moved = false;
     try {
+      // Outside `use`, because a stream that is full makes this wait.
+      for (const std::shared_ptr<GpuEvent>& input : std::exchange(job.inputs, {})) {
+        if (comm == nullptr || !comm->is_dropped.load()) input->hold_up(gpu_->launch_stream());
+      }
       const auto step = [&] {
         job.has_begun = true;
         moved = job.task.advance();
@@ -203,8 +211,9 @@ NcclThread::~NcclThread() {
   await(deadline, [this] { return worker_->has_stopped(); }) ? thread_.join() : thread_.detach();
 }
 
-std::shared_ptr<GpuWork> NcclThread::post(std::shared_ptr<SharedComm> comm, Task task) {
-  return worker_->post(std::move(comm), std::move(task));
+std::shared_ptr<GpuWork> NcclThread::post(std::shared_ptr<SharedComm> comm, Task task,
+                                          Inputs inputs) {
+  return worker_->post(std::move(comm), std::move(task), std::move(inputs));
 }
 
 void NcclThread::abort(const std::shared_ptr<SharedComm>& comm) {
@@ -212,7 +221,9 @@ void NcclThread::abort(const std::shared_ptr<SharedComm>& comm) {
   const std::scoped_lock lock(mutex_);
   std::thread thread = start_thread("hvdlib-abort", [comm] {
     await(Clock::now() + kTimeToSpreadLoss, [&] { return comm->unfinished.load() == 0; });
-    await(Clock::now() + kTimeForCall, [&] { return !comm->is_in_call.load(); });
+    await(Clock::time_point::max(), [&, stuck_at = Clock::now() + kTimeForCall] {
+      return !comm->is_in_call.load() || (comm->nccl->exists() && Clock::now() > stuck_at);
+    });
     comm->nccl->abort();
     comm->is_aborted.store(true);
   });

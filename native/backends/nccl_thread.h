@@ -1,11 +1,11 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "algorithms/task.h"
 #include "common/doorbell.h"
@@ -33,6 +33,8 @@ struct SharedComm {
 // GPU, and may be what ends a call that this thread is stuck in.
 class NcclThread {
  public:
+  using Inputs = std::vector<std::shared_ptr<GpuEvent>>;
+
   // `doorbell` rings whenever a GpuWork has changed.
   NcclThread(std::shared_ptr<const Gpu> gpu, std::shared_ptr<Doorbell> doorbell);
   NcclThread(const NcclThread&) = delete;
@@ -40,9 +42,9 @@ class NcclThread {
   // Waits for the aborts and the kernels, and leaves behind what is stuck at the deadline.
   ~NcclThread();
 
-  // Any thread may call these. `task` queues work on the launch stream, and must own its data.
-  // `comm` is what it uses, or null.
-  std::shared_ptr<GpuWork> post(std::shared_ptr<SharedComm> comm, Task task);
+  // Any thread may call these. `task` queues work on the launch stream, behind `inputs`, and must
+  // own its data. `comm` is what it uses, or null.
+  std::shared_ptr<GpuWork> post(std::shared_ptr<SharedComm> comm, Task task, Inputs inputs = {});
   // Cancels the communicator's tasks and ends its kernels, without waiting for either.
   void abort(const std::shared_ptr<SharedComm>& comm);
   // Gives up at a deadline.

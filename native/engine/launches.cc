@@ -18,9 +18,9 @@ bool Launches::prepare(PlannedCollective& planned) {
   for (const Operation* const operation : planned.operations) {
     const GpuState& gpu = *operation->gpu;
     if (std::exchange(previous, &gpu) == &gpu) continue;
-    collective.ready.push_back(gpu.ready.get());
+    collective.ready.push_back(gpu.ready);
     if (!gpu.allocated) continue;
-    collective.ready.push_back(gpu.allocated.get());
+    collective.ready.push_back(gpu.allocated);
     const SegmentList::Segment tensor = collective.data.segments().front();
     collective.data.clear();
     collective.data.append(tensor.in, gpu.results.at(planned.tensor), tensor.range.size());
@@ -63,10 +63,13 @@ size_t Launches::count_ended() const {
   if (count != 0) return count;
   // No thread waits for an operation that a stream follows, so none enforces its timeout.
   const std::chrono::duration<double> waited = GpuWork::Clock::now() - oldest_since_;
-  for (const Operation* const operation : launches_.front().operations) {
-    if (operation->gpu->is_followed.load() && operation->timeout > 0 &&
-        waited.count() > operation->timeout) {
-      throw std::runtime_error("Timed out: the GPU has not finished " + describe_call(*operation));
+  for (const Launch& launch : launches_) {
+    for (const Operation* const operation : launch.operations) {
+      if (operation->gpu->is_followed.load() && operation->timeout > 0 &&
+          waited.count() > operation->timeout) {
+        throw std::runtime_error("Timed out: the GPU has not finished " +
+                                 describe_call(*operation));
+      }
     }
   }
   return 0;

@@ -9,6 +9,8 @@
 namespace hvd {
 namespace {
 
+constexpr auto kTimeForBusyPeers = std::chrono::seconds(60);
+
 size_t index_of(const std::vector<int>& ranks, int rank) {
   return static_cast<size_t>(std::ranges::find(ranks, rank) - ranks.begin());
 }
@@ -76,7 +78,7 @@ bool SetRunner::wants_round() {
   if (!fresh_.empty() || matcher_.has_news() || (quiet_rounds_ && may_still_match())) return true;
   if (requests_sync() && !posted_sync_request_) return true;
   if (progress_.rounds < owed_rounds_) return true;
-  if (quiet_rounds_ && peers_may_need_nccl_ && !is_gpu_busy()) return true;
+  if (asks_if_busy() && GpuWork::Clock::now() >= next_question_) return true;
   return (matcher_.pending() != 0 || answering_) && control_.peer_posted();
 }
 
@@ -102,7 +104,10 @@ void SetRunner::note_gpu_bits() {
   orders_launches_ = merged_.orders_launches;
   if (!merged_.is_gpu_busy) {
     peers_may_need_nccl_ = false;
-  } else if (quiet_rounds_ && peers_may_need_nccl_ && !is_gpu_busy()) {
+  } else if (asks_if_busy()) {
+    const GpuWork::Clock::time_point now = GpuWork::Clock::now();
+    next_question_ = now + std::chrono::milliseconds(1);
+    if (now > end_of_patience_) return;
     // The drain has not stalled: a peer answers, and is waiting for its own GPU.
     registry_.note_activity();
     ++steps_;
@@ -412,6 +417,7 @@ void SetRunner::answer_for(int rank) {
 
 void SetRunner::drain() {
   messenger_.drain();
+  end_of_patience_ = GpuWork::Clock::now() + kTimeForBusyPeers;
   quiet_rounds_ = open_ ? -1 : 0;  // a round that is already open does not count
 }
 

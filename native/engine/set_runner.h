@@ -52,7 +52,7 @@ class SetRunner {
   }
   // A GPU cannot ring the doorbell.
   bool needs_polling() const {
-    return !collectives_.empty() && collectives_.front().collective.on_gpu;
+    return asks_if_busy() || (!collectives_.empty() && collectives_.front().collective.on_gpu);
   }
   // How many launched collectives have ended. A peer's abort can end one with a wrong result, so
   // the engine finishes them only if it has since made sure that no loss is on its way.
@@ -117,6 +117,7 @@ class SetRunner {
   void note_sync_request(bool sync_requested);
   bool wants_round();
   bool is_gpu_busy() const;
+  bool asks_if_busy() const { return quiet_rounds_ && peers_may_need_nccl_ && !is_gpu_busy(); }
   void fill_gpu_bits();
   void note_gpu_bits();
   std::optional<ByteView> choose_payload(const Operation& operation);
@@ -183,6 +184,8 @@ class SetRunner {
   // A kernel can end before its peers', which may still need this member's NCCL threads. So it
   // leaves only after a round in which no member was busy.
   bool peers_may_need_nccl_ = false;
+  GpuWork::Clock::time_point next_question_;
+  GpuWork::Clock::time_point end_of_patience_;
   bool is_gpu_stopped_ = false;
 
   Progress limit_{.rounds = kUnlimited, .collectives = kUnlimited};

@@ -35,7 +35,9 @@ def test_wrong_declarations_would_be_noticed(tmp_path):
     shutil.copy(ROOT / "native/transport/cuda/nccl_api.h", tmp_path / "transport/cuda")
     text = (ROOT / "native/transport/cuda/cuda_api.h").read_text()
     text = text.replace("Result(Event, Stream)", "Result(Stream, Event)")
-    (tmp_path / "transport/cuda/cuda_api.h").write_text(text.replace("cuStreamDestroy_v2", "cuStreamDestroy"))
+    (tmp_path / "transport/cuda/cuda_api.h").write_text(
+        text.replace("cuStreamDestroy_v2", "cuStreamDestroy")
+    )
     failed = re.findall(
         r"static.assert(?:ion)? failed.*?(cu\w+)", check(tmp_path, headers()).stderr
     )

@@ -241,13 +241,12 @@ class Calls:
         copies: Copies,
     ) -> tuple[Any, CopyBack | None]:
         copy_back = CopyBack(copies) if copies else None
-        finish = None if copy_back is None else copy_back.run
         originals = list(filter(None, (_TENSORS.layout(tensor) for tensor, _ in copies)))
         natives = (
             [native_form(tensor) for tensor in inputs],
             [native_form(tensor) for tensor in outputs],
         )
-        native = self._call(kind, *natives, *arguments, originals, finish)  # type: ignore[call-arg]
-        if native is None and finish is not None:
-            finish()
+        native = self._call(kind, *natives, *arguments, originals, copy_back)  # type: ignore[call-arg]
+        if native is None and copy_back is not None:
+            copy_back()
         return native, copy_back

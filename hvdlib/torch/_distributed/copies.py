@@ -12,12 +12,12 @@ Copies = list[tuple[Tensor, Tensor]]  # each of the program's tensors, and its r
 
 
 class CopyBack:
-    """Makes the copies once. On a GPU they are queued on the stream that is current then."""
+    """The first call makes the copies. On a GPU, the current stream of each call waits for them."""
 
     def __init__(self, copies: Copies) -> None:
         self._copies = copies
         self._events: dict[torch.device, torch.cuda.Event] = {}
-        self.run = once(self._run)
+        self._run_once = once(self._run)
 
     def _run(self) -> None:
         """As with torch's own backends, autograd does not count this as a change."""
@@ -30,6 +30,7 @@ class CopyBack:
         self._events = {d: torch.cuda.current_stream(d).record_event() for d in on_gpus}
         self._copies = []
 
-    def hold_up_current_stream(self) -> None:
+    def __call__(self) -> None:
+        self._run_once()
         for device, event in self._events.items():
             torch.cuda.current_stream(device).wait_event(event)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -12,11 +10,7 @@ from hvdlib.torch._distributed import c10d
 from hvdlib.torch._distributed.completer import Completer
 from hvdlib.torch._distributed.copies import CopyBack
 from hvdlib.torch._distributed.work import Work
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+from hvdlib.torch._tensors import side_stream
 
 
 @c10d.never_compiled
@@ -41,7 +35,7 @@ class GpuWork(Work):
         else:
             self._call.follow(torch.cuda.current_stream(self._device).cuda_stream)
         if self._copy_back is not None:
-            self._copy_back.hold_up_current_stream()
+            self._copy_back()
 
     def _is_done(self) -> bool:
         return self._call.is_launched()
@@ -56,7 +50,7 @@ class GpuWork(Work):
         """On a stream of its own, or a backward pass would wait for each bucket."""
         if self._completer.is_own_thread():
             torch.cuda.set_device(self._device)  # or leaving the block would open GPU 0
-        with torch.cuda.stream(_side_stream(self._device)):
+        with torch.cuda.stream(side_stream(self._device, "futures")):
             try:
                 self._finish(0)
             except Exception as error:

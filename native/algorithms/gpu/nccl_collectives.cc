@@ -98,11 +98,22 @@ class Calls {
   Calls(const NcclComm& comm, const Collective& collective, const Arithmetic& arithmetic)
       : comm_(comm), nccl_(comm.library()), collective_(collective), arithmetic_(arithmetic) {}
 
+  bool sends_and_receives() const {
+    return collective_.kind == Kind::kAlltoall ||
+           (collective_.kind == Kind::kAllgather && !all_equal(collective_.incoming));
+  }
+
+  void copy_own_part(const SegmentList::Segment& tensor) const {
+    const Range sent = sent_to(comm_.self());
+    comm_.gpu().copy_on_device(tensor.out + collective_.incoming[comm_.self()].begin,
+                               tensor.in + sent.begin, sent.size());
+  }
+
   void make(const SegmentList::Segment& tensor) const {
     const size_t count = tensor.range.size() / arithmetic_.element;
     if (collective_.kind == Kind::kAllgather && all_equal(collective_.incoming)) {
       call("ncclAllGather", nccl_.all_gather, tensor.in, tensor.out, count, arithmetic_.type);
-    } else if (collective_.kind == Kind::kAllgather || collective_.kind == Kind::kAlltoall) {
+    } else if (sends_and_receives()) {
       send_and_receive(tensor);
     } else if (collective_.kind == Kind::kReducescatter) {
       reduce_and_scatter(tensor);
@@ -121,16 +132,16 @@ class Calls {
     comm_.check(function(arguments..., comm_.handle(), comm_.gpu().launch_stream()), name);
   }
 
+  Range sent_to(size_t member) const {
+    return collective_.outgoing[collective_.kind == Kind::kAlltoall ? member : 0];
+  }
+
   void send_and_receive(const SegmentList::Segment& tensor) const {
     for (size_t member = 0; member < comm_.members(); ++member) {
-      const Range sent = collective_.outgoing[collective_.kind == Kind::kAlltoall ? member : 0];
+      const Range sent = sent_to(member);
       const Range received = collective_.incoming[member];
       const int peer = static_cast<int>(member);
-      if (member == comm_.self()) {
-        comm_.gpu().copy_on_device(tensor.out + received.begin, tensor.in + sent.begin,
-                                   sent.size());
-        continue;
-      }
+      if (member == comm_.self()) continue;
       if (sent.size() != 0) {
         call("ncclSend", nccl_.send, tensor.in + sent.begin, sent.size(), nccl::kUint8, peer);
       }
@@ -180,6 +191,12 @@ Task launch_with_nccl(NcclComm& comm, const Kernels& kernels, Collective collect
   }
   const Calls calls(comm, collective, arithmetic);
   const std::vector<SegmentList::Segment>& tensors = collective.data.segments();
+  if (calls.sends_and_receives()) {
+    calls.copy_own_part(tensors.front());
+    // That may have waited for the stream until the communicator was aborted.
+    Pause pause;
+    co_await pause;
+  }
   for (size_t first = 0; first < tensors.size(); first += kCallsPerGroup) {
     const size_t end = std::min(first + kCallsPerGroup, tensors.size());
     Pollable& launched = comm.group([&] {

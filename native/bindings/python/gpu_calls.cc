@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include <bit>
 #include <stdexcept>
 #include <utility>
 
@@ -28,9 +29,7 @@ void GpuResults::allocate(Engine& engine) {
     const Operation& operation = *request->operation;
     if (operation.done()) continue;
     Expected expected = expected_.at(&operation);
-    if (request->gpu->is_capturing(operation.gpu->stream)) {
-      throw std::runtime_error("its stream is being captured in a CUDA graph; synchronize first");
-    }
+    cuda::Stream stream = nullptr;
     std::vector<std::byte*> addresses;
     {
       // In a new thread, the framework would otherwise take GPU 0 for the current one, and open it.
@@ -39,12 +38,18 @@ void GpuResults::allocate(Engine& engine) {
         const py::tuple made = allocate_on_gpu(expected.inputs[index], request->shapes[index]);
         expected.results.append(made[0]);
         addresses.push_back(data_of(made[1]));
+        stream = gpu_location_of(made[1]).value_or(GpuLocation()).stream;
       }
     }
     if (operation.done()) continue;
+    if (request->gpu->is_capturing(stream)) {
+      throw std::runtime_error("its stream is being captured in a CUDA graph; synchronize first");
+    }
+    // That handle means another stream on each thread, and the default stream waits for them all.
+    if (std::bit_cast<uintptr_t>(stream) == cuda::kStreamPerThread) stream = nullptr;
     // The stream may still use this memory in work that was queued after the call.
     auto allocated = std::make_unique<GpuEvent>(request->gpu);
-    allocated->record(operation.gpu->stream);
+    allocated->record(stream);
     engine.registry().give_memory(*request->operation, std::move(addresses), std::move(allocated));
   }
 }
@@ -59,8 +64,8 @@ void FollowedOperations::sweep() {
     const Followed oldest = std::move(followed_.front());
     followed_.pop_front();
     if (!oldest.operation->failure) continue;
-    if (oldest.tensors) await_aborted_kernels(*oldest.operation);
-    oldest.operation->gpu->work.reset();
+    const std::shared_ptr<GpuWork> work = std::move(oldest.operation->gpu->work);
+    if (work && oldest.tensors) await_aborted_kernel(*work, *oldest.operation->gpu);
     if (!failed_) failed_ = oldest.operation;
   }
 }
@@ -70,12 +75,9 @@ std::shared_ptr<Operation> FollowedOperations::running() {
   return followed_.empty() ? nullptr : followed_.front().operation;
 }
 
-void await_aborted_kernels(Operation& operation) noexcept {
+void await_aborted_kernel(const GpuWork& work, const GpuState& gpu) noexcept {
   constexpr auto kTimeToEnd = std::chrono::seconds(2);
-  GpuState& gpu = *operation.gpu;
-  if (const std::shared_ptr<GpuWork> work = std::move(gpu.work)) {
-    work->await_end(gpu.stream, gpu.failed_at + kTimeToEnd);
-  }
+  work.await_end(gpu.stream, gpu.failed_at + kTimeToEnd);
 }
 
 }  // namespace hvd

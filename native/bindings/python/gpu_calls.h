@@ -41,6 +41,7 @@ class FollowedOperations {
   void sweep();
   // The oldest that is not done, or null.
   std::shared_ptr<Operation> running();
+  bool has_failed() const { return failed_ != nullptr; }
   std::shared_ptr<Operation> take_failed() { return std::move(failed_); }
 
  private:
@@ -52,7 +53,7 @@ class FollowedOperations {
   std::shared_ptr<Operation> failed_;
 };
 
-// Before a failed operation's tensors are released.
-void await_aborted_kernels(Operation& operation) noexcept;
+// Before a failed operation's tensors are released. It needs no GIL.
+void await_aborted_kernel(const GpuWork& work, const GpuState& gpu) noexcept;
 
 }  // namespace hvd

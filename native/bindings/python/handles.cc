@@ -69,6 +69,7 @@ void write_back(uint64_t handle) {
   if (!work || work->operation().has_failed()) return;
   try {
     work->result();
+    work->join_stream();
   } catch (const std::invalid_argument&) {
     return;
   } catch (const py::error_already_set& error) {

@@ -30,6 +30,8 @@ class Work {
   bool follow(cuda::Stream stream);
   // For an operation that is done or followed. Raises its error, if it has one.
   pybind11::object result();
+  // After that, whenever the tensors may be about to be used on another stream.
+  virtual void join_stream() {}
 
  protected:
   const pybind11::object& inputs() const { return inputs_; }

@@ -192,6 +192,7 @@ void InFlight::note_wait(Reservation& reservation, bool blocking) {
 }
 
 void InFlight::end(Reservation& reservation) {
+  if (reservation.operation->gpu) session_.await_if_aborted(*reservation.operation);
   if (reservation.write_back != nullptr) reservation.write_back(reservation.handle);
   drop(reservation);
 }

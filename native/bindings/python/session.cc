@@ -204,10 +204,22 @@ void Session::place_on_gpu(Operation& operation, const GpuLocation& location) {
   operation.gpu = std::move(gpu);
 }
 
+std::shared_ptr<GpuWork> Session::aborted_work_of(const Operation& operation) const {
+  const bool is_own = operation.has_failed() && !operation.gpu->is_followed.load() && !inherited();
+  return is_own ? operation.gpu->work : nullptr;
+}
+
+void Session::await_if_aborted(const Operation& operation) const {
+  if (const std::shared_ptr<GpuWork> work = aborted_work_of(operation)) {
+    without_gil([&](auto) { await_aborted_kernel(*work, *operation.gpu); });
+  }
+}
+
 void Session::release_gpu(Operation& operation) noexcept {
   gpu_results_.forget(operation);
-  if (operation.has_failed() && !operation.gpu->is_followed.load() && !inherited()) {
-    await_aborted_kernels(operation);
+  if (const std::shared_ptr<GpuWork> work = aborted_work_of(operation)) {
+    operation.gpu->work.reset();
+    await_aborted_kernel(*work, *operation.gpu);
   }
 }
 
@@ -346,8 +358,8 @@ void Session::finish_followed(bool if_unaware) {
   while (const std::shared_ptr<Operation> running = followed_.running()) {
     if (!wait(*running)) throw py::error_already_set();
   }
+  if (!followed_.has_failed() || (if_unaware && has_raised_loss_)) return;
   const std::shared_ptr<Operation> failed = followed_.take_failed();
-  if (!failed || (if_unaware && has_raised_)) return;
   raise(*failed->failure,
         describe_call(*failed) +
             " failed on the GPU after it had returned, so its result and all that "
@@ -417,7 +429,9 @@ bool Session::poll(Operation& operation) {
 }
 
 void Session::raise_if_failed(const Operation& operation) const {
-  if (operation.has_failed()) raise(*operation.failure, describe_call(operation) + " failed: ");
+  if (!operation.has_failed()) return;
+  has_raised_loss_ |= operation.failure->kind != FailureKind::kMismatch;
+  raise(*operation.failure, describe_call(operation) + " failed: ");
 }
 
 py::object Session::result(const InFlight::Reservation& reservation, const py::list& inputs) const {
@@ -533,7 +547,6 @@ bool Session::write_timeline_to(int fd, std::string prefix) {
 }
 
 void Session::raise(const Failure& failure, const std::string& context) const {
-  has_raised_ = true;
   const py::object type = errors_[py::cast(failure.kind)];
   const py::object error = type(decode_text(context + failure.message), failure.ranks);
   py::set_error(type, error);

@@ -75,6 +75,8 @@ class Session {
   void place_on_gpu(Operation& operation, const GpuLocation& location);
   // The program is about to get its tensors back.
   void release_gpu(Operation& operation) noexcept;
+  // Before that, so that other threads can run while a failed operation's kernel ends.
+  void await_if_aborted(const Operation& operation) const;
   void submit(InFlight::Reservation& reservation, const Call& call, Wait when);
   // Returns false, with the exception set, if a signal or sync request handler raised one.
   bool wait(Operation& operation, bool until_launched = false);
@@ -83,7 +85,7 @@ class Session {
   bool follow(const std::shared_ptr<Operation>& operation, cuda::Stream stream,
               pybind11::object tensors);
   // Waits for the operations that streams follow, and raises if one has failed since the last call.
-  // With `if_unaware`, not if the program has had any error of this job.
+  // With `if_unaware`, not if another operation has told the program of a loss.
   void finish_followed(bool if_unaware);
   // Allocates what GPU operations gather, as they ask, for about so long. See GpuResults.
   void serve_gpu_results(double seconds);
@@ -126,6 +128,7 @@ class Session {
   std::exception_ptr notify_wait(Operation& operation);
   void wait_or_abort(InFlight::Reservation& reservation, bool follows = false);
   bool allocate_gpu_results();
+  std::shared_ptr<GpuWork> aborted_work_of(const Operation& operation) const;
   void add_set(SetKey key, const std::vector<int>& ranks, std::unique_ptr<Backend> backend);
   void add_network_set(SetKey key, const std::vector<int>& ranks, const Placement& placement,
                        std::unique_ptr<ControlTransport> control_transport,
@@ -150,7 +153,7 @@ class Session {
   std::unique_ptr<Engine> engine_;
   GpuResults gpu_results_;
   FollowedOperations followed_;
-  mutable bool has_raised_ = false;
+  mutable bool has_raised_loss_ = false;
   InFlight in_flight_;
 };
 

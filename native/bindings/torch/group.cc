@@ -24,6 +24,10 @@ class SubmittedCall final : public Work {
   SubmittedCall(std::shared_ptr<Session> session, py::object copy_back)
       : Work(std::move(session)), copy_back_(std::move(copy_back)) {}
 
+  void join_stream() override {
+    if (operation().gpu && !copy_back_.is_none()) copy_back_();
+  }
+
  private:
   py::object finish() override {
     session().raise_if_failed(operation());
@@ -44,7 +48,16 @@ struct GroupWork {
 
   // Unlike `wait`, it leaves the end of a GPU operation to the stream.
   void follow(uintptr_t stream) const {
-    synchronize_work(*work, std::bit_cast<cuda::Stream>(stream));
+    const auto follower = std::bit_cast<cuda::Stream>(stream);
+    const Operation& operation = work->operation();
+    if (follower == operation.gpu->stream) {
+      synchronize_work(*work, follower);
+    } else if (!work->follow(
+                   follower)) {  // Its memory stays reserved, to keep later calls in order.
+      throw py::error_already_set();
+    } else if (operation.has_failed()) {
+      synchronize_work(*work);
+    }
     work->session().raise_if_failed(work->operation());
     work->result();
   }

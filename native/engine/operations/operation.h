@@ -32,12 +32,12 @@ struct Gathered {
 // The part of an operation that only GPU tensors have.
 struct GpuState {
   cuda::Stream stream = nullptr;    // the program's, when it submitted
-  std::unique_ptr<GpuEvent> ready;  // that stream is done with the tensors
+  std::shared_ptr<GpuEvent> ready;  // that stream is done with the tensors
 
   // The operation gathers into memory that Registry::give_memory has yet to bring.
   std::atomic<bool> lacks_memory{false};
   std::vector<std::byte*> results;      // by tensor
-  std::unique_ptr<GpuEvent> allocated;  // the stream is done with those too
+  std::shared_ptr<GpuEvent> allocated;  // the stream that allocated those is done with them
 
   // All that is left of it is on the launch stream, and ends with `work`.
   std::atomic<bool> is_launched{false};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 // The part of the CUDA driver's interface that hvdlib calls, so that it builds without CUDA.
@@ -23,6 +24,7 @@ constexpr Result kSuccess = 0;
 constexpr Result kNotReady = 600;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
+constexpr uintptr_t kStreamPerThread = 2;
 constexpr int kNotCapturing = 0;
 constexpr int kCaptureModeRelaxed = 2;
 

@@ -5,7 +5,12 @@
 namespace hvd {
 
 void GpuWork::await_end(cuda::Stream stream, Clock::time_point deadline) const noexcept {
-  while (!has_ended() && Clock::now() < deadline) {
+  // A launch that was cut short has its event only once the NcclThread has given up on the abort.
+  constexpr auto kTimeForEvent = std::chrono::seconds(10);
+  const auto limit = [&] {
+    return state_.load() == State::kQueued ? deadline + kTimeForEvent : deadline;
+  };
+  while (!has_ended() && Clock::now() < limit()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   try {

@@ -79,6 +79,7 @@ Pollable& NcclComm::connect(const nccl::UniqueId& id) {
   accept(
       library_.comm_init(&comm_, static_cast<int>(members_), id, static_cast<int>(self_), &config),
       "ncclCommInitRankConfig");
+  exists_.store(true);
   return *this;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <memory>
 #include <optional>
@@ -32,6 +33,8 @@ class NcclComm final : public Pollable {
       : library_(library), gpu_(std::move(gpu)), members_(members), self_(self) {}
 
   Pollable& connect(const nccl::UniqueId& id);
+  // Any thread may ask whether `connect` has returned.
+  bool exists() const { return exists_.load(); }
   // Ends its kernels. Every member must call it, and it may wait for them and for the whole GPU.
   void abort() const noexcept;
 
@@ -67,6 +70,7 @@ class NcclComm final : public Pollable {
   const size_t members_;
   const size_t self_;
   nccl::Comm comm_ = nullptr;
+  std::atomic<bool> exists_{false};
   const char* latest_call_ = "";
   bool is_in_progress_ = false;
   nccl::Result error_ = nccl::kSuccess;

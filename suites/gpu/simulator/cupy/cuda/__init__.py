@@ -8,7 +8,7 @@ from cupy._driver import call, library, pointer
 
 class _Current(threading.local):
     def __init__(self):
-        self.devices, self.streams = [0], []
+        self.devices, self.streams, self.stream = [0], [], None
 
 
 _current = _Current()
@@ -64,14 +64,20 @@ class Stream:
 
     def __enter__(self):
         _current.streams.append(self)
-        return self
+        return self.use()
 
     def __exit__(self, *_):
         _current.streams.pop()
+        _current.stream = _current.streams[-1] if _current.streams else None
+
+    def use(self):
+        """As in CuPy, the end of any `with` block forgets this."""
+        _current.stream = self
+        return self
 
 
 def get_current_stream():
-    return _current.streams[-1] if _current.streams else Stream(null=True)
+    return _current.stream or Stream(null=True)
 
 
 stream = SimpleNamespace(get_current_stream=get_current_stream)
