@@ -25,6 +25,7 @@ def connected():
 def follow_a_kernel_that_rank_1_leaves(rank, number):
     """Rank 0 returns as a program would from reading the loss."""
     cupy, tensor = connected()
+    assert isinstance(caught(hvd.allreduce, np.ones(rank + 1)), hvd.MismatchError)  # hides nothing
     nccl().simNcclHold(rank)
     follow(hvd.allreduce_async_(tensor, name="gradient"), 0)
     if rank == 1:

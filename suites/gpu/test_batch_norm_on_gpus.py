@@ -10,9 +10,9 @@ import pytest
 
 from gpu.rank import counter, is_simulated
 from gpu.test_torch_on_gpus import on_gpus, start
+from jobs.inside_rank import caught
 
 __all__ = ["on_gpus"]
-from jobs.inside_rank import caught
 
 pytestmark = pytest.mark.ranks(1)
 

@@ -7,8 +7,10 @@ from datetime import timedelta
 import pytest
 
 from gpu.rank import held_by_handle, nccl, nccl_calls
-from gpu.test_torch_on_gpus import on_gpus, start  # noqa: F401
+from gpu.test_torch_on_gpus import on_gpus, start
 from jobs.inside_rank import caught, fetch, post, until
+
+__all__ = ["on_gpus"]
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -25,7 +27,7 @@ def start_group(rank, **options):
     return torch, dist
 
 
-def test_calls_return_while_their_stream_is_held(on_gpus):  # noqa: F811
+def test_calls_return_while_their_stream_is_held(on_gpus):
     def program(rank):
         torch, dist = start_group(rank)
         own = (torch.arange(2.0) + 10 * rank).cuda()
@@ -66,7 +68,7 @@ def test_calls_return_while_their_stream_is_held(on_gpus):  # noqa: F811
     on_gpus(program).succeed(120)
 
 
-def test_a_future_does_not_hold_up_the_stream_that_asked_for_it(on_gpus):  # noqa: F811
+def test_a_future_does_not_hold_up_the_stream_that_asked_for_it(on_gpus):
     def program(rank):
         torch, dist = start_group(rank)
         tensor, stream = torch.ones(2).cuda(), torch.cuda.Stream()
@@ -83,7 +85,47 @@ def test_a_future_does_not_hold_up_the_stream_that_asked_for_it(on_gpus):  # noq
     on_gpus(program).succeed(120)
 
 
-def test_ddp_trains_as_one_process_on_the_joined_batch(on_gpus):  # noqa: F811
+def test_calls_on_one_tensor_stay_in_order_after_a_future(on_gpus):
+    def program(rank):
+        torch, dist = start_group(rank)
+        tensor, other = torch.full([4], rank + 1.0).cuda(), torch.ones(1).cuda()
+        stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with held_by_handle(stream.cuda_stream):
+            with torch.cuda.stream(stream):
+                dist.all_reduce(other, async_op=True)
+            until(lambda: nccl_calls()["ncclAllReduce"] == 2, "a kernel to hold up the next")
+            until(dist.all_reduce(tensor, async_op=True).get_future().done, "the future")
+            # This one goes through the host, and gets time to overtake the kernel.
+            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True)
+            for _ in range(100):
+                dist.all_reduce(torch.ones(1))
+        work.wait()
+        assert tensor.tolist() == [3] * 4
+
+    on_gpus(program).succeed(120)
+
+
+def test_a_gather_does_not_wait_for_what_was_queued_after_it(on_gpus):
+    def program(rank):
+        torch, hvd = start()
+        own, copy = torch.full([2], rank).cuda(), torch.zeros(2, dtype=torch.int64).cuda()
+        hvd.synchronize(hvd.allgather_async(own))
+        if rank == 1:
+            fetch("queued")
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            handle = hvd.allgather_async(own)
+            stream.synchronize()
+            with held_by_handle(stream.cuda_stream):
+                copy.copy_(own)
+                post("queued" if rank == 0 else "matched")
+                result = hvd.synchronize(handle)
+        assert result.tolist() == [0, 0, 1, 1]
+
+    on_gpus(program).succeed(120)
+
+
+def test_ddp_trains_as_one_process_on_the_joined_batch(on_gpus):
     def program(rank):
         torch, _ = start_group(rank)
         nn = torch.nn
@@ -105,7 +147,7 @@ def test_ddp_trains_as_one_process_on_the_joined_batch(on_gpus):  # noqa: F811
     on_gpus(program).succeed(120)
 
 
-def test_a_group_can_be_made_and_used_while_a_call_waits_for_its_peer(on_gpus):  # noqa: F811
+def test_a_group_can_be_made_and_used_while_a_call_waits_for_its_peer(on_gpus):
     def program(rank):
         torch, dist = start_group(rank)
         first, second = (torch.full([2], rank + n).cuda() for n in (1.0, 10.0))
@@ -127,7 +169,7 @@ def test_a_group_can_be_made_and_used_while_a_call_waits_for_its_peer(on_gpus): 
 
 
 @pytest.mark.parametrize("on_gpus", ["simulated"], indirect=True)
-def test_a_checkpoint_is_not_overwritten_with_what_a_lost_kernel_left(on_gpus):  # noqa: F811
+def test_a_checkpoint_is_not_overwritten_with_what_a_lost_kernel_left(on_gpus):
     def program(rank):
         torch, dist = start_group(rank)
         torch.save("good", f"checkpoint {rank}")
@@ -147,13 +189,16 @@ def test_a_checkpoint_is_not_overwritten_with_what_a_lost_kernel_left(on_gpus): 
 
 
 @pytest.mark.parametrize("on_gpus", ["simulated"], indirect=True)
-def test_the_groups_timeout_ends_a_kernel_that_only_a_stream_waits_for(on_gpus):  # noqa: F811
+def test_the_groups_timeout_ends_a_kernel_that_only_a_stream_waits_for(on_gpus):
     def program(rank):
         torch, dist = start_group(rank)
         if rank == 0:
             dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
         nccl().simNcclHold(1)
-        dist.all_reduce(torch.ones(2).cuda())
+        first, second = torch.ones(2).cuda(), torch.ones(2).cuda()
+        dist.all_reduce(first, async_op=True)
+        until(lambda: nccl_calls()["ncclAllReduce"] == 2, "the launch")
+        dist.all_reduce(second)
         torch.cuda.synchronize()
         with pytest.raises(dist.DistBackendError, match="Timed out: the GPU has not finished"):
             dist.barrier()

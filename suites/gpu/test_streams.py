@@ -159,6 +159,17 @@ def test_a_gathered_result_is_allocated_once_and_by_the_framework(simulated):
     simulated(program, 2).succeed()
 
 
+def test_a_gather_leaves_the_current_stream_as_it_is(on_gpus):
+    def program(rank):
+        cupy = start()
+        stream = cupy.cuda.Stream(non_blocking=True)
+        stream.use()
+        hvd.allgather(cupy.asarray([rank]))
+        assert cupy.cuda.get_current_stream().ptr == stream.ptr
+
+    on_gpus(program, 2).succeed()
+
+
 @pytest.mark.parametrize("version", [22005, 22602, 22703])
 def test_one_ordinary_thread_makes_the_calls_so_older_nccl_serves(simulated, version):
     def program(rank):
