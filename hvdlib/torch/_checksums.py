@@ -23,6 +23,7 @@ _BATCH_BYTES = 16 << 20
 _FOLD_BYTES = 1 << 20
 # Odd, because an even number of changes to a word's highest bit, which is a sign, add up to none.
 _FOLDS = 61
+_JOINED_AS_THEY_ARE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
@@ -51,19 +52,22 @@ class GpuChecksums:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         device = tensors[0].device
+        # With one dtype, vectors are joined as they are, which saves the host much of its time.
+        dtypes = {tensor.dtype for tensor in tensors}
+        unit = dtypes.pop() if len(dtypes) == 1 and dtypes <= _JOINED_AS_THEY_ARE else torch.uint8
         batches: list[list[Tensor]] = [[]]
         counts, room = [], _BATCH_BYTES
         for tensor in tensors:
-            data, size = in_memory_order(tensor).view(torch.uint8), tensor.nbytes
-            parts = [data]
-            if size >= _FOLD_BYTES:
-                parts = _folded(data)
+            if (size := tensor.nbytes) >= _FOLD_BYTES:
+                parts = _folded(tensor, unit)
                 size = sum(part.nbytes for part in parts)
+            else:
+                parts = [_as_vector(tensor, unit)]
             if room <= 0:
                 batches.append([])
                 room = _BATCH_BYTES
             spare = -size % _ROW_BYTES
-            batches[-1] += [*parts, _padding(device, spare)] if spare else parts
+            batches[-1] += [*parts, _padding(device, unit, spare)] if spare else parts
             counts.append((size + spare) // _ROW_BYTES)
             room -= size + spare
         words = (torch.cat(batch).view(torch.int32).view(-1, _ROW_WORDS) for batch in batches)
@@ -91,20 +95,27 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return torch.empty_like(tensor, device="meta").stride()
 
 
-def _folded(data: Tensor) -> list[Tensor]:
+def _as_vector(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    is_vector = tensor.stride() == (1,) and not tensor.requires_grad
+    vector = tensor if is_vector else in_memory_order(tensor)
+    return vector if vector.dtype == dtype else vector.view(dtype)
+
+
+def _folded(tensor: Tensor, unit: torch.dtype) -> list[Tensor]:
     """Cuts the bytes into `_FOLDS` stretches of 64-bit words, and adds those up.
 
     Two changes can cancel only if they lie a multiple of the stretches' distance apart. That is a
     prime, so no pattern of a tensor's rows or columns follows it. The stretches overlap a little,
     so that the last ends with the last word.
     """
-    if data.storage_offset() % 8 or data.data_ptr() % 8:
+    data = _as_vector(tensor, unit)
+    if data.storage_offset() * unit.itemsize % 8 or data.data_ptr() % 8:
         data = data.clone()
-    count, rest = divmod(data.nbytes, 8)
+    count, rest = data.nbytes // 8, data.nbytes % 8 // unit.itemsize
     words = (data[:-rest] if rest else data).view(torch.int64)
     distance = _prime_below(count // _FOLDS)
     stretches = words.as_strided((_FOLDS, count - (_FOLDS - 1) * distance), (distance, 1))
-    folded = stretches.sum(0).view(torch.uint8)
+    folded = stretches.sum(0).view(unit)
     return [folded, data[-rest:]] if rest else [folded]
 
 
@@ -123,8 +134,8 @@ def _factors(device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _padding(device: torch.device, size: int) -> Tensor:
+def _padding(device: torch.device, dtype: torch.dtype, size: int) -> Tensor:
     if size < _ROW_BYTES:
-        return _padding(device, _ROW_BYTES)[:size]
+        return _padding(device, torch.uint8, _ROW_BYTES)[:size].view(dtype)
     # A copy from the host has ended when it returns, so any stream may read the result.
     return torch.zeros(size, dtype=torch.uint8, device="cpu").to(device)

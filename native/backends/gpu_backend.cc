@@ -231,11 +231,18 @@ std::unique_ptr<GpuEvent> GpuResources::admit(int ordinal, cuda::Stream stream) 
   return ready;
 }
 
+std::shared_ptr<NcclThread> GpuResources::thread() {
+  const std::scoped_lock lock(mutex_);
+  return thread_;
+}
+
+std::shared_ptr<void> GpuResources::add_waiter() {
+  const std::shared_ptr<NcclThread> polling = thread();
+  return polling ? polling->add_waiter() : nullptr;
+}
+
 void GpuResources::await_aborts() {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<NcclThread> thread = thread_;
-  lock.unlock();
-  if (thread) thread->await_aborts();
+  if (const std::shared_ptr<NcclThread> aborting = thread()) aborting->await_aborts();
 }
 
 void GpuResources::close() {

@@ -33,11 +33,15 @@ class GpuResources {
   // The same, once all are gone. What is still in use keeps its GPU.
   void close();
 
+  // Any thread holds the result while it waits for the end of a GPU operation.
+  std::shared_ptr<void> add_waiter();
+
   // Adds GPU tensors to what `host` can carry.
   std::unique_ptr<Backend> extend(std::unique_ptr<Backend> host, std::vector<int> ranks);
 
  private:
   class SetBackend;
+  std::shared_ptr<NcclThread> thread();
 
   const int rank_;
   const std::vector<std::string> nccl_paths_;

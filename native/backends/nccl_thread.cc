@@ -21,6 +21,8 @@ constexpr auto kTimeToSpreadLoss = 200ms;
 // A call that takes longer is waiting for a kernel, and only the abort can end it.
 constexpr auto kTimeForCall = 1s;
 constexpr auto kTimeForAbort = 5s;
+// While no thread waits, polling only frees tensors and finds errors.
+constexpr Backoff::Duration kIdlePollPeriod = 2ms;
 
 bool await(Clock::time_point deadline, auto condition) {
   for (; !condition(); std::this_thread::sleep_for(200us)) {
@@ -71,14 +73,21 @@ class NcclThread::Worker {
       const bool launched = advance_job();
       if (advance_kernel() || launched) {
         backoff.reset();
-      } else if (!backoff.pause()) {
+      } else if (const bool hurries = job_ || waiters_.load() != 0; !hurries || !backoff.pause()) {
         const auto has_no_news = [&] {
-          return job_ || !(has_posted_.load() || (is_idle && stopping_.load()));
+          if (job_) return true;
+          if (has_posted_.load()) return false;
+          return running_.empty() ? !stopping_.load() : hurries || waiters_.load() == 0;
         };
-        doorbell_.sleep_if(has_no_news, backoff.sleep(job_ || !running_.empty()));
+        const bool polls = job_ || !running_.empty();
+        doorbell_.sleep_if(has_no_news, polls && !hurries ? kIdlePollPeriod : backoff.sleep(polls));
       }
     }
     has_stopped_.store(true);
+  }
+
+  void add_waiters(int count) {
+    if (waiters_.fetch_add(count) == 0) doorbell_.ring();
   }
 
   // Once nothing is left to do.
@@ -185,6 +194,7 @@ class NcclThread::Worker {
   const std::shared_ptr<Doorbell> listener_;
   Doorbell doorbell_;
   std::atomic<bool> has_posted_{false};
+  std::atomic<int> waiters_{0};
   std::atomic<bool> stopping_{false};
   std::atomic<bool> has_stopped_{false};
 
@@ -228,6 +238,11 @@ void NcclThread::abort(const std::shared_ptr<SharedComm>& comm) {
     comm->is_aborted.store(true);
   });
   aborts_.push_back({comm, std::move(thread), Clock::now() + kTimeForAbort});
+}
+
+std::shared_ptr<void> NcclThread::add_waiter() {
+  worker_->add_waiters(1);
+  return {nullptr, [worker = worker_](void*) { worker->add_waiters(-1); }};
 }
 
 void NcclThread::await_aborts() {

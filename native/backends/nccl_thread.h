@@ -47,6 +47,8 @@ class NcclThread {
   std::shared_ptr<GpuWork> post(std::shared_ptr<SharedComm> comm, Task task, Inputs inputs = {});
   // Cancels the communicator's tasks and ends its kernels, without waiting for either.
   void abort(const std::shared_ptr<SharedComm>& comm);
+  // The ends of kernels are polled for more often, for as long as the result lives.
+  std::shared_ptr<void> add_waiter();
   // Gives up at a deadline.
   void await_aborts();
 

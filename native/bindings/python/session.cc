@@ -320,6 +320,7 @@ bool Session::wait(Operation& operation, bool until_launched) {
   while (true) {
     bool done = false;
     const bool undisturbed = interruptibly([&](const Engine::Interrupted& interrupted) {
+      const auto waiter = operation.gpu && !until_launched ? gpus_->add_waiter() : nullptr;
       done = target.wait(operation, interrupted, options);
     });
     if (done || !undisturbed) return undisturbed;

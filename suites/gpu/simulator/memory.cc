@@ -3,10 +3,12 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "simulator.h"
@@ -29,11 +31,26 @@ struct State {
 
 const void* pointer(CUdeviceptr address) { return reinterpret_cast<const void*>(address); }
 
+CUdeviceptr reserve(size_t bytes) {
+  return reinterpret_cast<CUdeviceptr>(
+      mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+}
+
+// A framework's caching allocator makes no system call either.
+CUdeviceptr reserve_quickly(size_t bytes) {
+  constexpr size_t kStretch = size_t{16} << 30;
+  thread_local CUdeviceptr next = 0;
+  thread_local size_t room = 0;
+  bytes += 512 - bytes % 512;
+  if (bytes > room) next = reserve(room = std::max(bytes, kStretch));
+  room -= bytes;
+  return std::exchange(next, next + bytes);
+}
+
 CUdeviceptr allocate(size_t bytes, bool usable) {
   sim::current_context();
   if (bytes == 0) sim::violation("an allocation of no bytes");
-  const auto address = reinterpret_cast<CUdeviceptr>(
-      mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  const CUdeviceptr address = sim::is_timed() ? reserve_quickly(bytes) : reserve(bytes);
   sim::count("allocations");
   std::vector<char> twin(sim::is_timed() ? 0 : bytes, '\xCD');
   const Lock lock(state.mutex);

@@ -11,7 +11,7 @@ library.simKernelTime.restype = ctypes.c_long
 
 
 def _call(function, *arguments):
-    stream = torch.accelerator.current_stream()
+    stream = torch._C._accelerator_getStream(torch._C._accelerator_getDeviceIndex())
     with cuda.Device(stream.device_index):
         return function(pointer(stream.stream_id), *arguments)
 

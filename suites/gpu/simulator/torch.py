@@ -67,6 +67,8 @@ torch.cuda.device_count = cuda.runtime.getDeviceCount
 torch.cuda.is_available = lambda: True
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
 torch._C._cuda_getDeviceCount = cuda.runtime.getDeviceCount
-torch._C._cuda_getCurrentRawStream = lambda device: _current_stream(device).cuda_stream
+torch._C._cuda_getCurrentRawStream = lambda device: (
+    torch._C._accelerator_getStream(device).stream_id
+)
 torch.cuda.synchronize = torch.accelerator.synchronize
 torch.distributed.init_process_group = torch_nccl.init_process_group

@@ -77,15 +77,24 @@ Traffic traffic_of(const c10::FunctionSchema& schema, const Stack& arguments) {
   return traffic;
 }
 
-void describe(std::ostream& text, const c10::IValue& value) {
+void describe(std::string& key, const c10::IValue& value) {
+  const auto append = [&](c10::IntArrayRef numbers) {
+    key.append(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t));
+  };
   if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) describe(text, item);
+    for (const c10::IValue& item : value.toListRef()) describe(key, item);
+  } else if (value.isInt()) {
+    append(value.toInt());
+  } else if (value.isBool()) {
+    append(int64_t{value.toBool()});
   } else if (!value.isTensor()) {
-    text << value;
+    if (!value.isNone()) key += (std::ostringstream() << value).str();
   } else if (const at::Tensor& tensor = value.toTensor(); tensor.defined()) {
-    text << tensor.scalar_type() << tensor.sizes() << tensor.strides();
+    append({static_cast<int64_t>(tensor.scalar_type()), tensor.dim()});
+    append(tensor.sizes());
+    append(tensor.strides());
   }
-  text << ';';
+  key += ';';
 }
 
 Stack run_on(c10::DeviceType device, const c10::OperatorHandle& op, Stack stack) {
@@ -103,16 +112,15 @@ Stack run_on(c10::DeviceType device, const c10::OperatorHandle& op, Stack stack)
 const Stack& outline(const c10::OperatorHandle& op, const Stack& arguments, bool reads_values) {
   static std::mutex mutex;
   static auto& known = *new std::map<std::string, Stack>;
-  std::ostringstream key;
-  key << op.operator_name();
+  std::string key = op.operator_name().name + '.' + op.operator_name().overload_name;
   for (const c10::IValue& argument : arguments) describe(key, argument);
   std::unique_lock lock(mutex);
-  if (const auto found = known.find(key.str()); found != known.end()) return found->second;
+  if (const auto found = known.find(key); found != known.end()) return found->second;
   lock.unlock();  // Python's kernels take the GIL.
   const bool has_meta = !reads_values && op.hasKernelForDispatchKey(c10::DispatchKey::Meta);
   Stack results = run_on(has_meta ? c10::kMeta : c10::kCPU, op, arguments);
   lock.lock();
-  return known.emplace(key.str(), std::move(results)).first->second;
+  return known.emplace(key, std::move(results)).first->second;
 }
 
 // The argument that the operator returns as this result, if any.
