@@ -21,6 +21,7 @@ constexpr auto kTimeToSpreadLoss = 200ms;
 // A call that takes longer is waiting for a kernel, and only the abort can end it.
 constexpr auto kTimeForCall = 1s;
 constexpr auto kTimeForAbort = 5s;
+constexpr Backoff::Policy kPolicy{.spin = 0us, .yield = 200us, .longest_sleep = 3600s};
 // While no thread waits, polling only frees tensors and finds errors.
 constexpr Backoff::Duration kIdlePollPeriod = 2ms;
 
@@ -66,7 +67,7 @@ class NcclThread::Worker {
   }
 
   void run() {
-    Backoff backoff({.spin = 0us, .yield = 200us, .longest_sleep = 3600s});
+    Backoff backoff(kPolicy);
     while (true) {
       const bool is_idle = !job_ && running_.empty();
       if (is_idle && stopping_.load() && !has_posted_.load()) break;

@@ -21,6 +21,7 @@ class Backoff {
   };
 
   explicit Backoff(const Policy& policy) : policy_(policy) {}
+  explicit Backoff(Policy&&) = delete;
 
   void reset() { pauses_ = 0; }
 

@@ -1,8 +1,10 @@
 """NCCL is launched ahead of the GPU, and streams do the waiting."""
 
 import gc
+import re
 import signal
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -168,6 +170,25 @@ def test_a_gather_leaves_the_current_stream_as_it_is(on_gpus):
         assert cupy.cuda.get_current_stream().ptr == stream.ptr
 
     on_gpus(program, 2).succeed()
+
+
+def test_the_nccl_thread_sleeps_while_nothing_is_in_flight(simulated):
+    def program(rank):
+        hvd.allreduce(start().asarray(np.ones(3)))
+        tasks = Path("/proc/self/task").iterdir()
+        [task] = [task for task in tasks if (task / "comm").read_text() == "hvdlib-nccl\n"]
+
+        def sleeps():
+            return int(
+                re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", (task / "status").read_text())[1]
+            )
+
+        before = sleeps()
+        for _ in range(2000):
+            hvd.barrier()
+        assert sleeps() - before <= 5
+
+    simulated(program, 2).succeed()
 
 
 @pytest.mark.parametrize("version", [22005, 22602, 22703])
