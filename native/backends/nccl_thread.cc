@@ -186,7 +186,8 @@ class NcclThread::Worker {
   }
 
   void end(const Kernel& kernel) {
-    if (kernel.comm) kernel.comm->unfinished.fetch_sub(1);
+    // After an error, the kernel may be running for all that is known.
+    if (kernel.comm && !kernel.work->has_error()) kernel.comm->unfinished.fetch_sub(1);
     kernel.work->mark_ended();
     listener_->ring();
   }

@@ -50,10 +50,12 @@ class Kernel {
       take(file.first, file.second);
       return true;
     });
-    if (!aborted_) return;
-    for (const Call& call : calls) store(call, std::nullopt);
-    count("kernels aborted");
-    for (const auto& [path, bytes] : sent_) write_file(path + ".garbage", "", nullptr, 0);
+    if (aborted_) {
+      for (const Call& call : calls) store(call, std::nullopt);
+      count("kernels aborted");
+      for (const auto& [path, bytes] : sent_) write_file(path + ".garbage", "", nullptr, 0);
+    }
+    count("kernels ended");
   }
 
  private:
