@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Flag, auto
@@ -47,6 +48,10 @@ class Job:
         try:
             if is_orderly:
                 self.session.finish_followed(True)
+        except Exception:
+            if not threading.main_thread().is_alive():
+                _native.fail_at_exit()
+            raise
         finally:
             self.session.shutdown(how)
 

@@ -169,7 +169,7 @@ class NcclThread::Worker {
   bool advance_kernel() {
     if (running_.empty()) return false;
     const auto& [comm, work] = running_.front();
-    bool is_past = true;  // if the GPU itself has failed
+    bool is_past = !comm || comm->is_aborted.load();  // all that is known if the GPU has failed
     bool is_settled = true;
     try {
       is_past = work->is_past();
@@ -186,8 +186,7 @@ class NcclThread::Worker {
   }
 
   void end(const Kernel& kernel) {
-    // After an error, the kernel may be running for all that is known.
-    if (kernel.comm && !kernel.work->has_error()) kernel.comm->unfinished.fetch_sub(1);
+    if (kernel.comm) kernel.comm->unfinished.fetch_sub(1);
     kernel.work->mark_ended();
     listener_->ring();
   }

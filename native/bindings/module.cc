@@ -8,6 +8,7 @@
 #include <array>
 #include <bit>
 #include <csignal>
+#include <cstdio>
 
 #include "bindings/python/call_site.h"
 #include "bindings/python/fast_path.h"
@@ -66,6 +67,14 @@ void limit_finalization() {
     constexpr unsigned kSeconds = 10;
     std::signal(SIGALRM, [](int) { _exit(1); });
     alarm(kSeconds);
+  });
+}
+
+// Python prints an error of an exit handler, and then exits as if there had been none.
+void fail_at_exit() {
+  Py_AtExit([] {
+    std::ignore = std::fflush(nullptr);
+    _exit(1);
   });
 }
 
@@ -327,6 +336,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("heap_descriptor", [] { return hvd::process_heap()->fd(); });
   module.def("set_sync_request_handler", &hvd::set_sync_request_handler);
   module.def("set_observer", &hvd::set_observer);
+  module.def("fail_at_exit", &hvd::fail_at_exit);
   module.def("limit_finalization", &hvd::limit_finalization);
   module.def("set_stack_describer", &hvd::set_stack_describer);
   module.def("calling_threads", &hvd::CallingThreads::thread_ids);

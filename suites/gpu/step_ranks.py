@@ -122,10 +122,7 @@ def contender(name, communicator, read_loss):
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(prefix=name))
     else:
         store = torch.distributed.FileStore("store", 2)
-        # The simulator replaces the public name.
-        torch.distributed.distributed_c10d.init_process_group(
-            "hvdlib", store=store, rank=hvd.rank(), world_size=2
-        )
+        torch.distributed.init_process_group("hvdlib", store=store, rank=hvd.rank(), world_size=2)
         # Its check of the ranks' shapes needs values.
         model = torch.nn.parallel.DistributedDataParallel(
             model, init_sync=False, gradient_as_bucket_view=True

@@ -62,6 +62,12 @@ def test_a_loss_in_the_last_step_is_raised_by_shutdown(simulated, has_been_told)
         assert_lost(error, 1, "'gradient'")
 
 
+def test_a_loss_in_the_last_step_fails_a_program_that_just_ends(simulated):
+    job = simulated(lambda rank: follow_a_kernel_that_rank_1_leaves(rank, signal.SIGKILL), 2)
+    assert job.wait().statuses == [1, -signal.SIGKILL]
+    assert "are undefined: rank 1 ended without shutting down" in job.output
+
+
 def test_a_stopped_rank_frees_a_stream_that_follows_although_no_abort_returns(simulated):
     def program(rank):
         follow_a_kernel_that_rank_1_leaves(rank, signal.SIGSTOP)

@@ -18,8 +18,7 @@ pytestmark = pytest.mark.ranks(1)
 def start_group(rank, **options):
     torch, _ = start()
     dist = torch.distributed
-    # The simulator replaces the public name.
-    dist.distributed_c10d.init_process_group(
+    dist.init_process_group(
         "hvdlib", store=dist.FileStore("store", 2), rank=rank, world_size=2, **options
     )
     dist.all_reduce(torch.ones(1).cuda())
@@ -76,9 +75,8 @@ def test_a_future_does_not_hold_up_the_stream_that_asked_for_it(on_gpus):
         with held_by_handle(stream.cuda_stream):
             with torch.cuda.stream(stream):
                 work = dist.all_reduce(tensor, async_op=True)
-            until(lambda: nccl_calls()["ncclAllReduce"] == 2, "the launch")
             future = work.get_future()
-            until(future.done, "the future")
+            assert future.done()
             torch.cuda.current_stream().synchronize()
         assert future.wait()[0].tolist() == [2, 2]
 
@@ -95,13 +93,44 @@ def test_calls_on_one_tensor_stay_in_order_after_a_future(on_gpus):
             with torch.cuda.stream(stream):
                 dist.all_reduce(other, async_op=True)
             until(lambda: nccl_calls()["ncclAllReduce"] == 2, "a kernel to hold up the next")
-            until(dist.all_reduce(tensor, async_op=True).get_future().done, "the future")
+            dist.all_reduce(tensor, async_op=True).get_future()
             # This one goes through the host, and gets time to overtake the kernel.
             work = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True)
             for _ in range(100):
                 dist.all_reduce(torch.ones(1))
         work.wait()
         assert tensor.tolist() == [3] * 4
+
+    on_gpus(program).succeed(120)
+
+
+def test_callbacks_that_start_collectives_run_in_the_programs_order(on_gpus):
+    def program(rank):
+        torch, dist = start_group(rank)
+
+        def reduce(tensor):
+            return dist.all_reduce(tensor, async_op=True).get_future()
+
+        futures = []
+        for number in range(20):
+            tensor = torch.full([2], float(number)).cuda()
+            if number % 2 == rank:  # Each is the later one in turn.
+                fetch(f"began {number}")
+            else:
+                post(f"began {number}")
+            futures.append(reduce(tensor).then(lambda done: reduce(done.value()[0]).wait()[0]))
+        assert [future.wait()[0].item() for future in futures] == list(range(0, 80, 4))
+
+    on_gpus(program).succeed(120)
+
+
+def test_a_barrier_delivers_what_nobody_has_waited_for(on_gpus):
+    def program(rank):
+        torch, dist = start_group(rank)
+        parts = [torch.zeros(1).cuda() for _ in range(2)]
+        dist.all_gather(parts, torch.full([1], rank + 1.0).cuda(), async_op=True)
+        dist.barrier()
+        assert [part.item() for part in parts] == [1, 2]
 
     on_gpus(program).succeed(120)
 
@@ -120,6 +149,7 @@ def test_a_gather_does_not_wait_for_what_was_queued_after_it(on_gpus):
                 copy.copy_(own)
                 post("queued" if rank == 0 else "matched")
                 result = hvd.synchronize(handle)
+        stream.synchronize()
         assert result.tolist() == [0, 0, 1, 1]
 
     on_gpus(program).succeed(120)

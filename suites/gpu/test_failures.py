@@ -52,7 +52,7 @@ def test_calls_that_cannot_work_are_refused(simulated):
     simulated(program, 2).succeed()
 
 
-def stuck_in_a_kernel(fault, has_events=True):
+def stuck_in_a_kernel(fault):
     """Rank 1's kernel never moves data. Once all are running, it calls `fault`."""
 
     def program(rank):
@@ -70,8 +70,7 @@ def stuck_in_a_kernel(fault, has_events=True):
             fetch("running 0"), fetch("running 2")
             fault()
         error = caught(hvd.synchronize, handle)
-        if has_events or rank != 1:  # A peer's abort may end it before its own does.
-            assert counter("kernels ended") == started + 1
+        assert counter("kernels ended") == started + 1
         if rank != 1:
             # The GPU is free again for a set that has lost nobody.
             assert fetched(hvd.allreduce(cupy.asarray([rank + 0.0]), process_set=pair)) == 1
@@ -119,7 +118,7 @@ def test_an_asynchronous_nccl_error_reaches_every_rank(simulated):
 
 
 def test_a_fault_on_the_gpu_reaches_every_rank(simulated):
-    program = stuck_in_a_kernel(lambda: driver().simFail(b"cuEventQuery", 700), has_events=False)
+    program = stuck_in_a_kernel(lambda: driver().simFail(b"cuEventQuery", 700))
     results = simulated(program, 3).succeed()
     for rank in (0, 2):
         assert_lost(results[rank], 1, "on GPU 1 gave CUDA_ERROR_ILLEGAL_ADDRESS")

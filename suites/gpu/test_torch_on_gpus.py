@@ -350,8 +350,7 @@ def test_torch_distributed(on_gpus, tmp_path):
         torch, _ = start()
         dist = torch.distributed
         store = dist.FileStore(str(tmp_path / "store"), 2)
-        # The simulator replaces the public name.
-        dist.distributed_c10d.init_process_group("hvdlib", store=store, rank=rank, world_size=2)
+        dist.init_process_group("hvdlib", store=store, rank=rank, world_size=2)
 
         def own():
             return (torch.arange(4) + 10 * rank).cuda()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,13 +12,13 @@ from hvdlib import _native
 from hvdlib.torch._distributed import c10d
 from hvdlib.torch._distributed.completer import Completer
 from hvdlib.torch._distributed.copies import CopyBack
-from hvdlib.torch._distributed.work import Work
+from hvdlib.torch._distributed.work import Work, asks_for_future
 from hvdlib.torch._tensors import side_stream
 
 
 @c10d.never_compiled
 class GpuWork(Work):
-    """For its future it is done once it is launched, and the future's waiters follow an event."""
+    _future: Any = None
 
     def __init__(
         self,
@@ -37,23 +40,25 @@ class GpuWork(Work):
         if self._copy_back is not None:
             self._copy_back()
 
-    def _is_done(self) -> bool:
-        return self._call.is_launched()
+    def get_future(self) -> Any:
+        """It is complete on return, and carries an event. Callbacks thus run in the program's
+        order, on which hooks such as PowerSGD's rely when they start further collectives."""
+        is_for_python = asks_for_future(sys._getframe().f_back)
+        if not is_for_python and self._needs_typed_future():
+            self.wait()
+            return c10d.typed_future(self._tensors)
+        if self._future is None:
+            self._future = self._launched_future()
+        return self._future if is_for_python else self._future.then(torch.futures.Future.value)
 
-    def _future_devices(self) -> list[torch.device]:
-        return [self._device]
-
-    def _can_skip_future(self) -> bool:
-        return self._call.is_done() and self._copy_back is None
-
-    def _set_future(self) -> None:
-        """On a stream of its own, or a backward pass would wait for each bucket."""
-        if self._completer.is_own_thread():
-            torch.cuda.set_device(self._device)  # or leaving the block would open GPU 0
+    def _launched_future(self) -> Any:
+        future: Any = torch.futures.Future(devices=[self._device])
+        # On a stream of its own, or a backward pass would wait for each bucket.
         with torch.cuda.stream(side_stream(self._device, "futures")):
             try:
                 self._finish(0)
             except Exception as error:
-                c10d.fail_future(self._futures[0], error)
+                c10d.fail_future(future, error)
             else:
-                self._futures[0].set_result(self._tensors)
+                future.set_result(self._tensors)
+        return future

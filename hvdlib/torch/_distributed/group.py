@@ -245,6 +245,7 @@ class Group(dist.ProcessGroup):
     def barrier(self, opts: Any = None, timeout: Any = None) -> Any:
         opts = _options(_OPTIONS.BarrierOptions, opts, timeout)
         # As with NCCL, earlier calls are over on the GPU too.
+        self._calls.native.finish_gpu_calls()
         self._calls.shared.job.session.finish_followed(True)
         return self._run(BARRIER, [], [], opts)
 

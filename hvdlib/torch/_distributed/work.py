@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,6 +19,12 @@ from hvdlib.torch._distributed import c10d
 from hvdlib.torch._distributed.completer import CHECK_SECONDS, Completer
 
 _NO_LIMIT = timedelta(0)
+
+
+def asks_for_future(caller: FrameType | None) -> bool:
+    """Or else C++ does, to which an exception that Python sets is a mere value, unless a callback
+    raises it. Autograd's threads for GPUs have no Python caller."""
+    return caller is not None and "get_future" in caller.f_code.co_names
 
 
 class _Future(torch.futures.Future[list[Tensor]]):
@@ -116,35 +123,28 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        # An exception that Python sets is a mere value to C++, unless a callback raises it.
-        caller = sys._getframe().f_back  # Autograd's threads for GPUs have none.
-        is_for_python = caller is not None and "get_future" in caller.f_code.co_names
+        is_for_python = asks_for_future(sys._getframe().f_back)
         is_in_backward, native = c10d.is_in_backward(), self._native
         if is_in_backward and native is not None and all(each.is_cpu for each in self._tensors):
             self._completer.finish_if_faster(native)
         if not is_for_python:
-            # DDP's built-in FP16 hook takes no other future than a typed one.
-            has_waited = is_in_backward and any(t.dtype == torch.float16 for t in self._tensors)
-            if has_waited:
+            if self._needs_typed_future():
                 self.wait()
-            if (has_waited or self._can_skip_future()) and self.is_success():
+            if self._is_done() and self.is_success():
                 return c10d.typed_future(self._tensors)
-        future = _Future(devices=list(self._future_devices()))
+        future = _Future()
         self._futures.append(future)
         if self._futures[0] is future:
             future.work = self
             self._watch(blocks=not is_for_python or is_in_backward)
         del self._futures[1:]
         if self._is_done():
-            # Waiting for a GPU's future would hold up the current stream.
-            self._complete_future() if self._future_devices() else self._settle_future()
+            self._settle_future()
         return self._futures[0] if is_for_python else self._futures[0].then(_Future.value)
 
-    def _can_skip_future(self) -> bool:
-        return self._is_done()
-
-    def _future_devices(self) -> list[torch.device]:
-        return []
+    def _needs_typed_future(self) -> bool:
+        """DDP's built-in FP16 hook takes no other, and only a complete one can be made."""
+        return c10d.is_in_backward() and any(each.dtype == torch.float16 for each in self._tensors)
 
     def _watch(self, *, blocks: bool) -> None:
         self._completer.add(self)
@@ -183,13 +183,11 @@ class Work(dist.Work):
     def _complete_future(self) -> None:
         if not self._completer.claim(self):
             return
+        future = self._futures[0]
         try:
-            self._set_future()
+            if (error := self.exception()) is None:
+                future.set_result(self._tensors)
+            else:
+                c10d.fail_future(future, error)
         finally:
-            self._futures[0].work = None
-
-    def _set_future(self) -> None:
-        if (error := self.exception()) is None:
-            self._futures[0].set_result(self._tensors)
-        else:
-            c10d.fail_future(self._futures[0], error)
+            future.work = None

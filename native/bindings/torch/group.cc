@@ -162,6 +162,7 @@ class Group {
     work->hold(std::move(held_inputs), std::move(held_outputs));
     const GroupWork started{work, add_handle(work, copies)};
     handles_.push_back(started.handle);
+    has_used_gpu_ |= work->operation().gpu != nullptr;
     if (handles_.size() >= sweep_at_) drop_unwaited();
     return py::cast(started);
   }
@@ -172,6 +173,17 @@ class Group {
       const std::shared_ptr<Work> work = key == set_.info.key ? find_work(handle) : nullptr;
       if (!work || is_message(work->operation().signature.kind)) continue;
       if (!set_.session->wait(work->operation())) throw py::error_already_set();
+    }
+  }
+
+  // Waits until its calls on GPUs have ended, and queues the copies of their results.
+  void finish_gpu_calls() const {
+    if (!has_used_gpu_) return;
+    for (const auto& [handle, key] : handles_of(*set_.session)) {
+      const std::shared_ptr<Work> work = key == set_.info.key ? find_work(handle) : nullptr;
+      if (!work || !work->operation().gpu) continue;
+      if (!set_.session->wait(work->operation())) throw py::error_already_set();
+      poll_work(*work);
     }
   }
 
@@ -253,6 +265,7 @@ class Group {
   const std::map<int, uint8_t> ops_;
   std::vector<py::object> handles_;
   size_t sweep_at_ = 0;
+  bool has_used_gpu_ = false;      // in an asynchronous call
   std::vector<TensorView> views_;  // kept for their capacity
 };
 
@@ -264,14 +277,13 @@ void bind_group(py::module_& module) {
       .def_readwrite("timeout", &Group::default_timeout)
       .def_readwrite("calls", &Group::calls)
       .def("finish_collectives", &Group::finish_collectives)
+      .def("finish_gpu_calls", &Group::finish_gpu_calls)
       .def("try_allreduce", &Group::try_allreduce)
       .def("call", &Group::call)
       .def_static("adopt", &Group::adopt);
   py::class_<GroupWork>(module, "GroupWork")
       .def("wait", &GroupWork::wait)
       .def("follow", &GroupWork::follow)
-      .def("is_launched",
-           [](const GroupWork& self) { return self.work->operation().is_launched(); })
       .def("wait_unless_unmatched",
            [](const GroupWork& self) {
              return self.work->session().wait_unless_unmatched(self.work->operation(),

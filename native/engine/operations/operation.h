@@ -87,7 +87,7 @@ struct Operation : Request {
   mutable std::atomic<bool> polled{false};  // since the watchdog last looked
   // A thread may listen for messages while the program goes on, so its wait proves no deadlock.
   std::atomic<bool> has_listener{false};
-  std::atomic<bool> watched{false};  // its launch and end ring Registry::completions
+  std::atomic<bool> watched{false};  // its end rings Registry::completions
   bool done() const { return state.load() == State::kDone; }
   bool is_launched() const { return done() || (gpu && gpu->is_launched.load()); }
   bool has_failed() const { return done() && failure; }

@@ -145,9 +145,7 @@ void Registry::matched(Operation& operation, uint64_t ordinal) {
 }
 
 void Registry::launched(Operation& operation) {
-  if (operation.gpu->is_launched.exchange(true)) return;
-  doorbell_.ring();
-  if (operation.watched.load()) completions_.add();
+  if (!operation.gpu->is_launched.exchange(true)) doorbell_.ring();
 }
 
 std::shared_ptr<GpuWork> Registry::follow(Operation& operation) {

@@ -24,10 +24,9 @@ class GpuWork final : public Pollable {
   }
   // It touches no memory any more. That its result is right does not follow.
   bool has_ended() const { return state_.load() == State::kEnded; }
-  bool has_error() const { return has_error_.load(); }
   // Throws the error of NCCL or the GPU, if there was one.
   void check() const {
-    if (has_error()) throw std::runtime_error(error_);
+    if (has_error_.load()) throw std::runtime_error(error_);
   }
   // Once it has arrived: what is queued on `stream` from now on runs after it.
   void hold_up(cuda::Stream stream) const {

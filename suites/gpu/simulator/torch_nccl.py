@@ -61,6 +61,6 @@ class Group(dist.ProcessGroup):
 
 
 def init_process_group(backend, _real=dist.init_process_group, **options):
-    assert backend == "nccl"
-    dist.Backend.register_backend("simulated", Group, devices=["cuda"])
-    _real("simulated", **options)
+    if backend == "nccl":
+        dist.Backend.register_backend(backend := "simulated", Group, devices=["cuda"])
+    _real(backend, **options)
