@@ -112,17 +112,16 @@ class NcclThread::Worker {
     std::optional<Clock::time_point> give_up_at = std::nullopt;
   };
 
-  bool take_job() {
-    if (!has_posted_.load()) return false;
+  void take_job() {
     const std::scoped_lock lock(mutex_);
     job_.emplace(std::move(posted_.front()));
     posted_.pop_front();
     has_posted_.store(!posted_.empty());
-    return true;
   }
 
   bool advance_job() {
-    if (!job_ && !take_job()) return false;
+    if (!job_ && has_posted_.load()) take_job();
+    if (!job_) return false;
     Job& job = *job_;
     SharedComm* const comm = job.kernel.comm.get();
     bool moved = false;

@@ -340,15 +340,14 @@ void SetRunner::take_offers(Collective& collective) {
   }
 }
 
-bool SetRunner::start_collective() {
+void SetRunner::start_collective() {
   PlannedCollective& planned = collectives_.front();
   Collective& collective = planned.collective;
-  if (collective.on_gpu && !Launches::prepare(planned)) return false;
+  if (collective.on_gpu && !Launches::prepare(planned)) return;
   collective.burst_bytes = collectives_.burst_bytes();
   task_.emplace(collective.is_ordered
                     ? launch_order_.run(*backend_, collective, key_, ranks_.size())
                     : backend_->run(collective));
-  return true;
 }
 
 bool SetRunner::advance_collective(size_t spins) {
@@ -357,8 +356,8 @@ bool SetRunner::advance_collective(size_t spins) {
       fail_collectives();
       return true;
     }
-    if (!task_ && !start_collective()) return false;
-    if (!task_->advance()) return false;
+    if (!task_) start_collective();
+    if (!task_ || !task_->advance()) return false;
     registry_.note_activity();
     ++steps_;
     if (!task_->done() && !needs_polling()) soon(spins, [this] { return task_->advance(); });

@@ -134,7 +134,7 @@ class SetRunner {
   void request_memory(Operation& operation);
   void end_last(Operation& operation);
   void queue_last();
-  bool start_collective();
+  void start_collective();
   bool advance_collective(size_t spins);
   void end_collective();
 

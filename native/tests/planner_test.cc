@@ -91,6 +91,19 @@ TEST(planner_fuses_only_equal_reductions_but_reaches_past_others) {
   }
 }
 
+TEST(planner_fuses_a_large_gpu_operation_with_itself_alone) {
+  constexpr size_t kLarge = size_t{8} << 20;
+  Signature small = allreduce_of(1);
+  small.on_gpu = true;
+  Signature bucket = small;
+  bucket.tensors.push_back({.dtype = DType::kFloat32, .shape = {kLarge / 4}});
+  bucket.tensors.push_back(bucket.tensors.back());
+  for (const bool has_joined : {false, true}) {
+    CHECK_EQ(Rig(kLarge, has_joined).plan({small, small, bucket, bucket, small}),
+             (Sizes{{4, 4}, {4, kLarge, kLarge}, {4, kLarge, kLarge}, {4}}));
+  }
+}
+
 TEST(planner_fuses_broadcasts_by_root) {
   Rig rig(kRoomy);
   CHECK_EQ(rig.plan({broadcast_from(6), broadcast_from(2), broadcast_from(6)}),

@@ -86,7 +86,7 @@ class Simulation {
       registry.open_set(0, {});
       runners_.emplace_back(0, ranks, rank,
                             std::make_unique<RoundsOnly>(ether_, static_cast<size_t>(rank)),
-                            MatchingOptions(), *usable_kernels().back(), registry);
+                            MatchingOptions(), *usable_kernels().back(), registry, launch_order_);
     }
   }
 
@@ -137,6 +137,7 @@ class Simulation {
   Ether ether_;
   Doorbell doorbell_;
   std::deque<Registry> registries_;
+  LaunchOrder launch_order_;
   std::deque<SetRunner> runners_;
 };
 

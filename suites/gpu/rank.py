@@ -94,6 +94,23 @@ def route(function, *arguments, **options):
     return calls | {"host"} if through_host else calls
 
 
+@contextmanager
+def no_host_waits():
+    """Hardware shows only the waits that torch makes."""
+    import torch
+
+    if is_simulated():
+        before = counter("host waits")
+        yield
+        assert counter("host waits") == before
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def held(stream):
     """Work that is queued on the CuPy stream within the block starts only after it."""
     return held_by_handle(stream.ptr)

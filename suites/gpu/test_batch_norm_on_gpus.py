@@ -8,30 +8,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gpu.rank import counter, is_simulated
+from gpu.rank import no_host_waits
 from gpu.test_torch_on_gpus import on_gpus, start
 from jobs.inside_rank import caught
 
 __all__ = ["on_gpus"]
 
 pytestmark = pytest.mark.ranks(1)
-
-
-@contextmanager
-def no_host_waits():
-    """Hardware shows only the waits that torch makes."""
-    if is_simulated():
-        before = counter("host waits")
-        yield
-        assert counter("host waits") == before
-        return
-    import torch
-
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_two_derivatives_equal_one_process_and_no_host_waits(on_gpus):

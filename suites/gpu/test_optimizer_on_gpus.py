@@ -4,13 +4,13 @@ import copy
 import gc
 import os
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 
 from gpu import toolchain
-from gpu.rank import counter, is_simulated, nccl_calls
+from gpu.rank import nccl_calls, no_host_waits
 from gpu.test_torch_on_gpus import on_gpus, start
 
 __all__ = ["on_gpus"]
@@ -21,21 +21,6 @@ pytestmark = pytest.mark.ranks(1)
 WARM_STEPS = 5
 LAG_SYNCS = 8
 _BUCKETS = "hvdlib.torch._optimizer.buckets"
-
-
-@contextmanager
-def no_host_waits(torch):
-    """Hardware shows only the waits that torch makes."""
-    if is_simulated():
-        before = counter("host waits")
-        yield
-        assert counter("host waits") == before
-        return
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def small_buckets():
@@ -78,7 +63,7 @@ def check_loop(torch, hvd, rank, loop):
     plain = torch.optim.SGD(reference.parameters(), 0.1, momentum=0.9)
     for step, batches in enumerate(torch.randn(WARM_STEPS + 3, passes, 2, 3, 4).double()):
         own = batches[:, rank].cuda()
-        with no_host_waits(torch) if step >= WARM_STEPS else nullcontext():
+        with no_host_waits() if step >= WARM_STEPS else nullcontext():
             (model if "module" in loop else optimizer).zero_grad(set_to_none="zeros" not in loop)
             for index, batch in enumerate(own):
                 with optimizer.no_sync() if "no_sync" in loop and not index else nullcontext():
@@ -329,7 +314,7 @@ def test_ranks_go_on_while_one_is_idle_or_has_joined(on_gpus):
         if rank == 0:
             weights[0].sum().backward()
         optimizer.step()
-        with no_host_waits(torch):
+        with no_host_waits():
             train_vectors(weights, optimizer, 1)
         with warnings.catch_warnings():
             warnings.simplefilter("error")
@@ -378,7 +363,7 @@ def test_a_rate_and_a_scale_on_the_gpu_are_compared_without_a_wait(on_gpus):
         optimizer = hvd.DistributedOptimizer(Fused([weight], {"lr": rate}))
         scaler = torch.amp.GradScaler(init_scale=4)
         train(WARM_STEPS)
-        with no_host_waits(torch):
+        with no_host_waits():
             train(2)
         assert weight.tolist() == [-(WARM_STEPS + 2) / 2] * 2
         rate.mul_(1 + rank)
@@ -395,7 +380,7 @@ def test_the_replica_check_waits_once_a_cycle(on_gpus):
             weights, optimizer = vectors(torch, hvd, [200])
             train_vectors(weights, optimizer, WARM_STEPS)
             for _ in range(WARM_STEPS, 96):
-                with no_host_waits(torch):
+                with no_host_waits():
                     train_vectors(weights, optimizer, 1)
                 torch.cuda.synchronize()
 

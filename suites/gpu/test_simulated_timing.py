@@ -7,6 +7,7 @@ import pytest
 
 from gpu import toolchain
 from gpu.rank import counter
+from gpu.test_torch_on_gpus import start
 from jobs.inside_rank import fetch, post
 from jobs.job import clean_environment, run_job
 
@@ -71,6 +72,41 @@ def test_a_training_step_can_be_queued_behind_a_held_stream(timed):
         assert torch.cuda.current_stream().query()
 
     timed(program, 1)
+
+
+@pytest.mark.parametrize("wrapper", ["optimizer", "ddp"])
+def test_so_can_steady_steps_of_two_ranks_with_synchronised_batch_norm(timed, wrapper):
+    """Unlike the count of host waits, this would also find one that polls."""
+
+    def program(rank):
+        import timing
+
+        torch, hvd = start()
+        nn = torch.nn
+        model = nn.Sequential(nn.Linear(3, 5), hvd.SyncBatchNorm(5), nn.Linear(5, 2)).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if wrapper == "optimizer":
+            optimizer = hvd.DistributedOptimizer(optimizer)
+        else:
+            store = torch.distributed.FileStore("store", 2)
+            torch.distributed.init_process_group("hvdlib", store=store, rank=rank, world_size=2)
+            # Its check of the ranks' shapes needs values.
+            model = nn.parallel.DistributedDataParallel(model, init_sync=False)
+
+        def train(steps):
+            for _ in range(steps):
+                optimizer.zero_grad()
+                model(torch.randn(4, 3, device="cuda")).abs().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+                optimizer.step()
+
+        train(5)
+        torch.cuda.synchronize()
+        with timing.held():
+            train(3)
+            assert not torch.cuda.current_stream().query()
+
+    timed(program, 2)
 
 
 def test_a_transfer_begins_when_the_last_member_has_started(timed):
