@@ -52,8 +52,9 @@ def test_calls_return_while_their_stream_is_held(on_gpus):
 
         with torch.cuda.stream(stream):
             torch.cuda.synchronize()
-            chain()  # CUDA waits for every stream when it loads a kernel or allocates
+            first = chain()  # CUDA waits for every stream when it loads a kernel or allocates
             torch.cuda.synchronize()
+            del first  # not before the reader is done with it
             with held_by_handle(stream.cuda_stream):
                 work, results, _ = chain()
                 assert not work.is_completed()
