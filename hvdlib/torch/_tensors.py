@@ -107,7 +107,7 @@ class TorchTensors:
 
 
 def current_stream(tensor: Tensor) -> torch.cuda.Stream:
-    return torch.cuda.current_stream(tensor.device)
+    return _internals.stream_on(tensor.get_device())
 
 
 def wait_for_stream(result: Tensor) -> None:
