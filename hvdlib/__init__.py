@@ -1,4 +1,15 @@
-"""Collectives on NumPy and CuPy arrays, with Horovod's API."""
+"""Collectives on NumPy and CuPy arrays, with Horovod's API.
+
+Example::
+
+    import numpy as np
+    import hvdlib as hvd
+
+    hvd.init()
+    mean = hvd.allreduce(np.full(3, float(hvd.rank())))
+
+For a framework's tensors, import `hvdlib.torch`, `hvdlib.tensorflow` or `hvdlib.keras` instead.
+"""
 
 from hvdlib import _api, _pickled_names, elastic
 from hvdlib._api import *  # noqa: F403

@@ -9,7 +9,11 @@ MOST_RESETS_WITHOUT_PROGRESS = 3
 
 
 class HorovodInternalError(RuntimeError):
-    """A collective failed. `ranks` lists the ranks that the message is about."""
+    """A collective failed. This is the base class of the errors that involve other ranks.
+
+    Attributes:
+        ranks: The ranks that the message is about, in ascending order.
+    """
 
     __module__ = "hvdlib"
 
@@ -19,15 +23,25 @@ class HorovodInternalError(RuntimeError):
 
 
 class MismatchError(HorovodInternalError):
-    """The ranks in `ranks` disagree about an operation. It did not run; the job stays usable."""
+    """The ranks disagree about an operation, for example about its shape or dtype.
+
+    The operation did not run, and the job stays usable. `ranks` lists the members of the process
+    set, the joined ranks that the operation needs, or the two ends of a message.
+    """
 
     __module__ = "hvdlib"
 
 
 class DivergenceError(MismatchError):
-    """The ranks in `ranks` do not all hold the same `parameter`, a weight or a learning rate.
+    """The ranks hold different values of a weight or a learning rate.
 
-    `gap` is the largest difference, which arose between the two numbers of `steps` taken.
+    The job stays usable, so a program can broadcast its state and go on.
+
+    Attributes:
+        ranks: The ranks that were compared.
+        parameter: The name of the weight or learning rate.
+        gap: The largest difference. It is NaN if only checksums of gradients were compared.
+        steps: Two step counts. The difference arose between them.
     """
 
     __module__ = "hvdlib"
@@ -45,19 +59,29 @@ class DivergenceError(MismatchError):
 
 
 class PeerLostError(HorovodInternalError):
-    """The operation needs the ranks in `ranks`, which have shut down, failed or died."""
+    """The operation needs a rank that has shut down, failed or died.
+
+    `ranks` lists the lost ranks. Process sets that do not include them stay usable.
+    """
 
     __module__ = "hvdlib"
 
 
 class StallError(HorovodInternalError):
-    """A wait for the ranks in `ranks` could not end. The job is over until the next `init`."""
+    """The ranks are deadlocked, or a wait has run past its time limit.
+
+    `ranks` lists the ranks that were waited for. The job is over until the next `init`.
+    """
 
     __module__ = "hvdlib"
 
 
 class DeviceError(RuntimeError):
-    """The ranks in `ranks` cannot be given a GPU of their own. Trying again will not help."""
+    """A rank cannot be given a GPU of its own. Trying again will not help.
+
+    Attributes:
+        ranks: The ranks that the message is about, in ascending order.
+    """
 
     __module__ = "hvdlib"
 

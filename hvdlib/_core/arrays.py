@@ -144,12 +144,19 @@ class NumpyArrays:
 
 
 def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = float) -> Array:
-    """Like `numpy.empty`, but in shared memory. It is a local call, and needs no `init`.
+    """Returns an uninitialised array in shared memory, like `numpy.empty`.
 
-    When every rank passes such an array, or a contiguous part of one, an in-place allreduce can
-    read the peers' data where it lies. The array outlives `shutdown`. A forked child gets no copy:
-    it sees the parent's later writes, and the parent sees the child's. Either may free its
-    array without harm to the other's.
+    If the input and output of an allreduce are such arrays on every rank, or contiguous parts of
+    them, the ranks of a host reduce them without a copy. The call is local and needs no `init`, and
+    the array outlives `shutdown`.
+
+    A forked child shares the array with its parent, so each sees the other's writes. While it does,
+    allreduces take the ordinary path. Either process may free its array without harm to the other.
+    The memory is released once all that share it have freed it or ended.
+
+    Raises:
+        ValueError: A dimension is negative, or the dtype holds Python objects.
+        MemoryError: There is not enough shared memory.
     """
     given: Any = shape if np.iterable(shape) else [shape]
     lengths = tuple(map(operator.index, given))

@@ -55,8 +55,49 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> T:
-        """`postscale_factor * op(prescale_factor * tensor)` over the ranks; `op` is `Average` if
-        it is not given."""
+        """Reduces a tensor over all ranks, and returns the result on every rank.
+
+        The result is `postscale_factor * op(prescale_factor * tensor)`, element by element. It has
+        the input's shape and dtype, and all ranks get identical bits. In `hvdlib.torch` the call is
+        differentiable.
+
+        Args:
+            tensor: A NumPy or CuPy array, or a tensor in `hvdlib.torch`. `hvdlib` also converts
+                numbers and lists. It may be empty, 0-d, unaligned or read-only. It is copied first
+                if it is byte-swapped or not contiguous.
+            average: Deprecated. True means `op=Average`, and False means `op=Sum`.
+            name: A string of up to 65,536 bytes. Named operations are matched across the ranks by
+                name, in any order and from any thread. Unnamed ones are matched in call order.
+            compression: One of `Compression`, or any object with `compress` and `decompress`.
+            op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`. Pass it by
+                keyword. `Adasum` combines two tensors `a` and `b` as
+                `(1 - a.b / (2 a.a)) a + (1 - a.b / (2 b.b)) b`, in a binary tree over the ranks.
+            prescale_factor: Multiplies each rank's input. Both factors are applied in float64 or
+                better. For integers, each scaling truncates toward zero and saturates in the
+                dtype, so a prescale above 1 can lose what a postscale would bring back.
+            postscale_factor: Multiplies the result.
+            process_set: The ranks that take part. Each of its members must make the call.
+            out: A writable tensor that receives the result and is returned. It must have exactly
+                the result's dtype, shape and device. Ranks may differ in whether they pass it.
+                If `out` is the input, the reduction is in place. If it overlaps the input in any
+                other way, the input is copied first. The result is copied into an `out` that is
+                byte-swapped or not contiguous. With `compression` it is copied too, and the dtype
+                and shape of `out` are checked only then. In torch, its version counter advances.
+
+        Raises:
+            ValueError: An argument is invalid. Only this rank gets the error, and nothing is sent.
+            NotImplementedError: `op` is `Adasum`, and the process set is not the global one or the
+                number of ranks is not a power of two.
+            RuntimeError: In torch, `out` was given outside `torch.no_grad()`, and it or the input
+                requires grad.
+            MismatchError: The ranks differ in the collective, dtype, shape, op or scale factors.
+            PeerLostError: A member has left the job.
+            StallError: The ranks are deadlocked.
+
+        Example::
+
+            total = hvd.allreduce(counts, op=hvd.Sum)
+        """
         how = (average, op, prescale_factor, postscale_factor)
         return self._reduce(ALLREDUCE, (tensor,), how, name, process_set, compression, out)[0]
 
@@ -70,6 +111,10 @@ class Collectives(Caller[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
+        """Like `allreduce`, but writes the result into `tensor` and returns it.
+
+        A tensor that is read-only or overlaps itself is a `ValueError`.
+        """
         how = (average, op, prescale_factor, postscale_factor)
         return self.call(ALLREDUCE, (tensor,), how, name, process_set, True)[0]
 
@@ -85,6 +130,14 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> int:
+        """Starts an `allreduce`, and returns a handle for `poll` and `synchronize`.
+
+        Do not change or resize `tensor`, or use `out`, until the operation has finished. Until then
+        it is a `ValueError` to reuse its name on the same process set, to give memory that it
+        writes to another operation, or to let another operation write memory that it reads. Views
+        are compared element by element, so the columns of one matrix may be in flight together.
+        An input that is not contiguous is copied at the call, and is free at once.
+        """
         how = (average, op, prescale_factor, postscale_factor)
         return self.call(ALLREDUCE, (tensor,), how, name, process_set, False, _only, out)
 
@@ -98,6 +151,7 @@ class Collectives(Caller[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
+        """Like `allreduce_async`, but writes the result into `tensor`."""
         how = (average, op, prescale_factor, postscale_factor)
         return self.call(ALLREDUCE, (tensor,), how, name, process_set, True, _only)
 
@@ -112,6 +166,12 @@ class Collectives(Caller[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
+        """Runs `allreduce` on several tensors as one operation, and returns a list of the results.
+
+        Args:
+            tensors: Up to 100,000 tensors of any shapes and dtypes, in the same order on all ranks.
+                A dict, a set or a single tensor is a `ValueError`.
+        """
         how = (average, op, prescale_factor, postscale_factor)
         return self._reduce(ALLREDUCE, tensors, how, name, process_set, compression)
 
@@ -125,6 +185,7 @@ class Collectives(Caller[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
+        """Like `grouped_allreduce`, but writes into `tensors` and returns them as a tuple."""
         how = (average, op, prescale_factor, postscale_factor)
         return self.call(ALLREDUCE, tensors, how, name, process_set, True)
 
@@ -138,6 +199,7 @@ class Collectives(Caller[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
+        """Starts a `grouped_allreduce`, and returns one handle. Its result is a tuple."""
         how = (average, op, prescale_factor, postscale_factor)
         return self.call(ALLREDUCE, tensors, how, name, process_set, False, tuple)
 
@@ -151,6 +213,7 @@ class Collectives(Caller[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
+        """Like `grouped_allreduce_async`, but writes the results into `tensors`."""
         how = (average, op, prescale_factor, postscale_factor)
         return self.call(ALLREDUCE, tensors, how, name, process_set, True, tuple)
 
@@ -162,7 +225,17 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> T:
-        """Joins the ranks' tensors along the first dimension, in which they may differ."""
+        """Concatenates the ranks' tensors in rank order, and returns the result on every rank.
+
+        The tensors are joined along the first dimension, in which they may differ. A 0-d tensor
+        counts as one row. In `hvdlib.torch` the call is differentiable, and a result cannot be
+        resized unless you pass `out`. See `allreduce` for the other arguments and the errors.
+
+        Args:
+            out: As in `allreduce`. The number of rows is known only once all ranks have made the
+                call. If `out` has another number, the operation still completes. This rank alone
+                then gets a `ValueError`, and `out` is unchanged.
+        """
         return self.call(ALLGATHER, (tensor,), None, name, process_set, out=out)[0]
 
     def allgather_async(
@@ -173,6 +246,10 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> int:
+        """Starts an `allgather`, and returns a handle. See `allreduce_async`.
+
+        If `out` has the wrong number of rows, `synchronize` raises the `ValueError`.
+        """
         return self.call(ALLGATHER, (tensor,), None, name, process_set, False, _only, out)
 
     def grouped_allgather(
@@ -181,6 +258,10 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
+        """Runs `allgather` on several tensors as one operation, and returns a tuple of the results.
+
+        See `grouped_allreduce` for `tensors`.
+        """
         return tuple(self.call(ALLGATHER, tensors, None, name, process_set))
 
     def grouped_allgather_async(
@@ -189,6 +270,7 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
+        """Starts a `grouped_allgather`, and returns one handle. Its result is a tuple."""
         return self.call(ALLGATHER, tensors, None, name, process_set, False, tuple)
 
     def broadcast(
@@ -198,7 +280,15 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """The tensor of `root_rank`, which is a rank of the job even within a process set."""
+        """Returns a copy of the root's tensor on every rank.
+
+        In `hvdlib.torch` the call is differentiable. See `allreduce` for the other arguments and
+        the errors.
+
+        Args:
+            tensor: It must have the same shape and dtype on all ranks.
+            root_rank: The sender, as `rank()` numbers it. That holds within a process set too.
+        """
         return self.call(BROADCAST, (tensor,), root_rank, name, process_set)[0]
 
     def broadcast_(
@@ -208,6 +298,7 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T:
+        """Like `broadcast`, but writes the result into `tensor` and returns it."""
         return self.call(BROADCAST, (tensor,), root_rank, name, process_set, True)[0]
 
     def broadcast_async(
@@ -217,6 +308,7 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
+        """Starts a `broadcast`, and returns a handle. See `allreduce_async`."""
         return self.call(BROADCAST, (tensor,), root_rank, name, process_set, False, _only)
 
     def broadcast_async_(
@@ -226,6 +318,7 @@ class Collectives(Caller[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
+        """Like `broadcast_async`, but writes the result into `tensor`."""
         return self.call(BROADCAST, (tensor,), root_rank, name, process_set, True, _only)
 
     def alltoall(
@@ -237,9 +330,18 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> Any:
-        """Sends `splits[i]` consecutive rows to member i, and returns `(rows, received_splits)`.
+        """Sends each rank its own part of `tensor`, and concatenates the parts that arrive.
 
-        Without `splits`, it sends equal parts and returns the rows alone.
+        In `hvdlib.torch` the call is differentiable. See `allgather` for the other arguments.
+
+        Args:
+            tensor: It is split along the first dimension, in which the ranks may differ.
+            splits: The number of consecutive rows for each member, in rank order. Rows that are
+                left over are not sent. Without `splits`, the rows must divide evenly.
+
+        Returns:
+            The received rows, in rank order. With `splits` it returns `(rows, received_splits)`,
+            where `received_splits[i]` is the number of rows that member `i` sent.
         """
         rows, received = self.call(ALLTOALL, (tensor,), splits, name, process_set, out=out)[0]
         return rows if splits is None else (rows, received)
@@ -253,7 +355,10 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> int:
-        """The result is always `(rows, received_splits)`."""
+        """Starts an `alltoall`, and returns a handle. See `allreduce_async`.
+
+        Its result is `(rows, received_splits)`, with or without `splits`.
+        """
         return self.call(ALLTOALL, (tensor,), splits, name, process_set, False, _only, out)
 
     def reducescatter(
@@ -268,7 +373,12 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> T:
-        """This rank's rows of the reduction. The first members get any spare rows, one each."""
+        """Reduces a tensor over all ranks, and returns this rank's rows of the result.
+
+        The result is split along the first dimension, in rank order. If the rows do not divide
+        evenly, the first members get one more each. In `hvdlib.torch` the call is differentiable.
+        The arguments are those of `allreduce`, except that `op` cannot be `Adasum`.
+        """
         how = (None, op, prescale_factor, postscale_factor)
         return self._reduce(REDUCESCATTER, (tensor,), how, name, process_set, compression, out)[0]
 
@@ -283,6 +393,7 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> int:
+        """Starts a `reducescatter`, and returns a handle. See `allreduce_async`."""
         how = (None, op, prescale_factor, postscale_factor)
         return self.call(REDUCESCATTER, (tensor,), how, name, process_set, False, _only, out)
 
@@ -296,6 +407,10 @@ class Collectives(Caller[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> list[T]:
+        """Runs `reducescatter` on several tensors as one operation, and returns a list.
+
+        See `grouped_allreduce` for `tensors`.
+        """
         how = (None, op, prescale_factor, postscale_factor)
         return self._reduce(REDUCESCATTER, tensors, how, name, process_set, compression)
 
@@ -308,6 +423,7 @@ class Collectives(Caller[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
+        """Starts a `grouped_reducescatter`, and returns one handle. Its result is a tuple."""
         how = (None, op, prescale_factor, postscale_factor)
         return self.call(REDUCESCATTER, tensors, how, name, process_set, False, tuple)
 
@@ -323,7 +439,11 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> T | None:
-        """As `allreduce` on `root_rank`. The other ranks get None, and ignore `out`."""
+        """Like `allreduce`, but only `root_rank` gets the result.
+
+        The other ranks get None, and ignore `out`. `op` cannot be `Adasum`. In `hvdlib.torch`,
+        `backward()` through the result raises `NotImplementedError`.
+        """
         how = (None, op, prescale_factor, postscale_factor, Role.PROGRAM, root_rank)
         return self.call(REDUCE, (tensor,), how, name, process_set, out=out)[0]
 
@@ -339,6 +459,7 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> int:
+        """Starts a `reduce`, and returns a handle. See `allreduce_async`."""
         how = (None, op, prescale_factor, postscale_factor, Role.PROGRAM, root_rank)
         return self.call(REDUCE, (tensor,), how, name, process_set, False, _only, out)
 
@@ -351,7 +472,11 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> T | None:
-        """As `allgather` on `root_rank`. The other ranks get None, and ignore `out`."""
+        """Like `allgather`, but only `root_rank` gets the result.
+
+        The other ranks get None, and ignore `out`. In `hvdlib.torch`, `backward()` through the
+        result raises `NotImplementedError`.
+        """
         return self.call(GATHER, (tensor,), root_rank, name, process_set, out=out)[0]
 
     def gather_async(
@@ -363,6 +488,7 @@ class Collectives(Caller[T]):
         *,
         out: T | None = None,
     ) -> int:
+        """Starts a `gather`, and returns a handle. See `allreduce_async`."""
         return self.call(GATHER, (tensor,), root_rank, name, process_set, False, _only, out)
 
     def scatter(
@@ -375,9 +501,18 @@ class Collectives(Caller[T]):
         splits: Any = None,
         out: T | None = None,
     ) -> T:
-        """This rank's rows of the root's tensor: `splits[i]` for member i, or as `reducescatter`
-        divides them. The other ranks pass a tensor that differs at most in its number of rows,
-        which may be 0, and whose values are not read."""
+        """Splits the root's tensor along the first dimension, and returns this rank's rows.
+
+        In `hvdlib.torch`, `backward()` through the result raises `NotImplementedError`. See
+        `allgather` for the other arguments.
+
+        Args:
+            tensor: On the root, the data. The other ranks pass a tensor with the same dtype and
+                row shape. Its values are not read, and it may have no rows.
+            root_rank: The sender, as `rank()` numbers it.
+            splits: The number of consecutive rows for each member. Only the root's is used.
+                Without it, the rows are divided as in `reducescatter`.
+        """
         detail = root_rank, splits
         return self.call(SCATTER, (tensor,), detail, name, process_set, out=out)[0]
 
@@ -391,18 +526,43 @@ class Collectives(Caller[T]):
         splits: Any = None,
         out: T | None = None,
     ) -> int:
+        """Starts a `scatter`, and returns a handle. See `allreduce_async`."""
         detail = root_rank, splits
         return self.call(SCATTER, (tensor,), detail, name, process_set, False, _only, out)
 
     def send(
         self, tensor: Any, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set
     ) -> None:
-        """Sends to the job's rank `dst`. It may wait until that rank receives."""
+        """Sends a tensor to one rank, which takes it with `recv`.
+
+        A message of more than 128 KiB waits for its `recv`. A smaller one waits only if the
+        receiver's buffer is full. In shared memory that buffer holds 256 KiB, or less with more
+        than 8 ranks on a host. A receiver that is waiting for another message buffers up to 16 MiB
+        from each sender. Over TCP, the first message between two ranks also waits for their
+        connection. If ranks send in a cycle, use `send_async`.
+
+        Messages are independent of collectives and of `join`. A GPU tensor is copied through the
+        host. In torch, no gradient flows through a message.
+
+        A blocked `send` or `recv` appears in stall reports. On a thread other than the main one and
+        the one that called `init`, it never counts as a deadlock. There it counts as a stall only
+        while the rank does nothing else.
+
+        Args:
+            dst: The receiver, as `rank()` numbers it. It may be the caller.
+            tag: An integer from 0 to `2**63 - 1`. Only a `recv` with that tag takes the message.
+            process_set: A set that includes both ranks. The receiver must pass the same one.
+
+        Raises:
+            MismatchError: The call waited for its `recv`, which has another dtype or shape.
+            PeerLostError: The receiver has left the job.
+        """
         self.message(SEND, tensor, dst, tag, process_set, blocks=True)
 
     def send_async(
         self, tensor: Any, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set
     ) -> int:
+        """Starts a `send`, and returns a handle. Its result is None. See `allreduce_async`."""
         return self.message(SEND, tensor, dst, tag, process_set, blocks=False)
 
     def recv(
@@ -412,8 +572,25 @@ class Collectives(Caller[T]):
         tag: int = 0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Fills `tensor` with the next message that has this tag, from `src` or from any rank, and
-        returns the sender's rank. The message must have the tensor's dtype and shape."""
+        """Fills `tensor` with a message from `send`, and returns the sender's rank.
+
+        A message goes to the oldest receive that accepts its sender and tag. Messages with the same
+        sender, process set and tag arrive in order. One that is not received holds up no other.
+
+        What a rank sent before it left the job can still be received. The exception is a message
+        that was still in the network when its sender failed, or when its sender's `shutdown` gave
+        up on a receiver that did not answer for 10 s.
+
+        Args:
+            tensor: A writable tensor with the message's dtype and shape.
+            src: The sender, as `rank()` numbers it, or None for any member of `process_set`.
+            tag: The tag that the sender gave.
+
+        Raises:
+            MismatchError: The message has another dtype or shape. It is dropped.
+            PeerLostError: `src` has left the job. Without `src`, all other members have left, or
+                one was killed or could not go on, for example for lack of file descriptors.
+        """
         return self.message(RECV, tensor, src, tag, process_set, blocks=True)
 
     def recv_async(
@@ -423,16 +600,29 @@ class Collectives(Caller[T]):
         tag: int = 0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
+        """Starts a `recv`, and returns a handle. Its result is the sender's rank."""
         return self.message(RECV, tensor, src, tag, process_set, blocks=False)
 
     def barrier(self, process_set: ProcessSet = global_process_set) -> None:
+        """Waits until every member of `process_set` has called it."""
         self.call(BARRIER, (), None, None, process_set)
 
     def join(self, device: int = -1) -> int:
-        """Lets the other ranks go on without this one, and returns the rank that joined last.
+        """Lets the other ranks go on without this one, and waits until all have called `join`.
 
-        Until all have joined, this rank adds nothing to reductions and no rows to allgather.
-        `Average` still divides by the full size. `device` has no effect.
+        Call it when a rank has run out of work. Meanwhile the others can go on using the global
+        process set, and this rank counts as follows:
+
+        - In an allreduce it adds the op's identity. `Average` still divides by the full size.
+        - In an allgather it adds no rows, and in `allgather_object` it adds None.
+        - It does not hold up a barrier, or a broadcast from another rank.
+        - Any other collective, and a broadcast from this rank, is a `MismatchError`.
+
+        Args:
+            device: Has no effect. It is accepted for Horovod's sake.
+
+        Returns:
+            The rank that joined last.
         """
         return self.call(JOIN, (), None, None, global_process_set)[0]
 

@@ -16,19 +16,22 @@ class Compressor(Protocol):
 
 
 class BaseCompressor:
-    """Programs derive their own from this, which they know as `compression.Compressor`."""
+    """The base class for your own compressors, exported as `compression.Compressor`."""
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
-        """The tensor to send, and what `decompress` needs to know."""
+        """Returns the tensor to send, and a context that `decompress` will be given."""
         raise NotImplementedError("a subclass of Compressor must define compress(tensor)")
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
+        """Restores a reduced tensor, given the context that `compress` returned."""
         raise NotImplementedError("a subclass of Compressor must define decompress(tensor, ctx)")
 
 
 class NoCompression(BaseCompressor):
+    """Sends tensors as they are."""
+
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
         return tensor, None
@@ -81,10 +84,14 @@ class _ArrayCast(CastCompressor):
 
 
 class Float16Compression(_ArrayCast):
+    """Sends 32- and 64-bit floats as float16, and other dtypes as they are."""
+
     dtype = np.float16
 
 
 class BFloat16Compression(_ArrayCast):
+    """Sends 32- and 64-bit floats as bfloat16, and other dtypes as they are. Needs `ml_dtypes`."""
+
     dtype = "bfloat16"  # NumPy knows this name once ml_dtypes has been imported.
 
     @classmethod
@@ -100,6 +107,15 @@ class BFloat16Compression(_ArrayCast):
 
 
 class Compression:
+    """The built-in values for a `compression` argument.
+
+    `Compression.none` sends arrays as they are. `Compression.fp16` and `Compression.bf16` send 32-
+    and 64-bit floats in 16 bits, and cast the result back. `bf16` needs the package `ml_dtypes`.
+
+    Any object can serve as a compressor if it has two methods. `compress(tensor)` returns
+    `(compressed, context)`, and `decompress(compressed, context)` returns the restored tensor.
+    """
+
     none = NoCompression
     fp16 = Float16Compression
     bf16 = BFloat16Compression

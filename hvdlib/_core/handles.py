@@ -16,12 +16,28 @@ _handles = _native.Handles()
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize(handle)` would return, or raise, without waiting."""
+    """Returns whether an asynchronous operation has finished, without waiting.
+
+    If it has, `synchronize(handle)` returns or raises at once.
+
+    Raises:
+        ValueError: The handle is unknown, or has already been synchronized.
+    """
     return _handles.poll(handle)
 
 
 def synchronize(handle: int) -> Any:
-    """Waits for the operation and returns its result; None for an unknown or spent handle."""
+    """Waits for an asynchronous operation, and returns its result or raises its error.
+
+    It returns None for a handle that is unknown or has already been synchronized, as Horovod does.
+    A handle from before a `shutdown` raises. A call that Ctrl-C has interrupted can be repeated.
+
+    You need not synchronize every handle. A result is kept for as long as the program refers to the
+    handle object, so keep that object and not a copy of its number. Of finished operations whose
+    handles were dropped, only the latest 16 MiB of results are kept. If such an operation was a
+    mismatch, the next use of its name or memory raises that error, and you get a warning when its
+    result is discarded.
+    """
     return _handles.synchronize(handle)
 
 

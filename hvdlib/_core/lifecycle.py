@@ -45,11 +45,20 @@ if was_launched():  # It may fail before `init`, while its peers wait there.
 def init(
     comm: Iterable[int] | Any = None, process_sets: Iterable[ProcessSet] | str | None = None
 ) -> None:
-    """Joins the job. Every rank calls it; without a launcher, the job is rank 0 of 1.
+    """Starts hvdlib and connects to the other ranks. Every rank calls it.
 
-    `comm` limits the job to a list of the launcher's ranks, or to an mpi4py communicator.
-    `process_sets` are registered in order. Calling it again before `shutdown` does nothing.
-    If it raises, hvdlib is not initialised, unless only a listed set repeated another.
+    Without a launcher, the process is rank 0 of 1. The `HVDLIB_*` settings are read here. A second
+    call before `shutdown` does nothing. If it raises, hvdlib is not initialised, unless the only
+    fault was that one of `process_sets` repeats another.
+
+    Args:
+        comm: Limits the job to a list of the launcher's ranks, or to an mpi4py communicator. An
+            elastic job does not take it.
+        process_sets: Process sets to register, in order. Horovod's value `"dynamic"` is accepted
+            and has no effect, since `add_process_set` always works.
+
+    Raises:
+        ValueError: An argument or a setting is invalid.
     """
     with _lock:
         if _has_own_runtime():
@@ -130,10 +139,11 @@ def _start(comm: Any, arguments: tuple[Any, Any], agreed: dict[str, Any]) -> Run
 
 
 def shutdown() -> None:
-    """Leaves the job, and needs no barrier before it. `init` may follow.
+    """Leaves the job. It needs no barrier, and runs by itself when the process exits.
 
-    Operations that every rank has submitted still complete. Peers that need this rank for any
-    other get a `PeerLostError`.
+    Operations that every rank has submitted still complete. The call waits for them until 10 s pass
+    without progress. Peers that need this rank for any other operation get a `PeerLostError`.
+    You may call `init` again afterwards.
     """
     if hooks.observer is not None and is_initialized():
         hooks.observer("shutdown")
@@ -141,6 +151,7 @@ def shutdown() -> None:
 
 
 def is_initialized() -> bool:
+    """Returns whether `init` has been called, and `shutdown` has not been called since."""
     return active_runtime() is not None
 
 

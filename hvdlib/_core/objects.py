@@ -35,7 +35,15 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """The object of `root_rank`. What the other ranks pass is ignored."""
+    """Returns the root's Python object on every rank.
+
+    The root gets its own object back, and the other ranks get copies. If the root cannot pickle it,
+    the root raises that error and the others raise `HorovodInternalError`.
+
+    Args:
+        obj: Anything that cloudpickle can pickle. It is ignored on the other ranks.
+        root_rank: The sender, as `rank()` numbers it. That holds within a process set too.
+    """
     rank = global_process_set.rank() or 0
     is_root = rank == root_rank
     payload, error = _pack(obj) if is_root else (b"", None)
@@ -58,7 +66,14 @@ def broadcast_object(
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
-    """Every member's object, in rank order; None for a rank that has called `join`."""
+    """Returns a list of every member's Python object, in rank order.
+
+    The entry of a rank that has called `join` is None. If a rank cannot pickle its object, it
+    raises that error and the others raise `HorovodInternalError`.
+
+    Args:
+        obj: Anything that cloudpickle can pickle.
+    """
     payload, error = _pack(obj)
     envelope = envelope_for(process_set, "allgather_object", name)
     own = envelope.header(global_process_set.rank() or 0, payload)

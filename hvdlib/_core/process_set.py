@@ -44,9 +44,19 @@ class Binding:
 
 
 class ProcessSet:
-    """Ranks that run collectives among themselves.
+    """A subset of the ranks that runs collectives among itself.
 
-    Register it on every rank of the job, with `add_process_set` or `init(process_sets=...)`.
+    Register it on every rank of the job, with `add_process_set` or `init(process_sets=...)`. Then
+    pass it as `process_set` on its members. `global_process_set` holds all ranks, and is the
+    default. After `shutdown`, a set raises `ValueError` until it is registered again.
+
+    Args:
+        ranks_or_comm: The members' ranks, or an mpi4py communicator. A communicator needs a job
+            that was started through MPI.
+
+    Attributes:
+        ranks: The members' ranks in ascending order, or None if they are not known yet.
+        mpi_comm: The communicator that the set was made from, or None.
     """
 
     __module__ = "hvdlib"
@@ -68,24 +78,29 @@ class ProcessSet:
 
     @property
     def process_set_id(self) -> int | None:
+        """The set's number, or None if it is not registered. The global set has the number 0."""
         return None if self._binding is None else self._binding.id
 
     @observed
     def size(self) -> int | None:
-        """The number of members, or None if the set is not registered."""
+        """Returns the number of members, or None if the set is not registered."""
         self._refuse_if_stale()
         return None if self._binding is None else len(self._binding.ranks)
 
     @observed
     def rank(self) -> int | None:
-        """This rank's index among the members, or None if the set is not registered."""
+        """Returns this rank's index among the members, or None if the set is not registered.
+
+        Raises:
+            ValueError: This rank is not a member.
+        """
         self._refuse_if_stale()
         if self._binding is not None and self._binding.index is None:
             raise unusable(self)
         return None if self._binding is None else self._binding.index
 
     def included(self) -> bool | None:
-        """Whether this rank is a member, or None if the members are not known yet."""
+        """Returns whether this rank is a member, or None if the members are not known yet."""
         self._refuse_if_stale()
         if self.ranks is None:
             return None

@@ -16,18 +16,27 @@ from hvdlib._settings import read_settings
 
 @observed
 def rank() -> int:
+    """Returns this process's number in the job, from 0 to `size() - 1`.
+
+    Raises:
+        ValueError: `init` has not been called. The other queries about the job raise it too.
+    """
     return current_runtime().job.rank
 
 
 @observed
 def size() -> int:
+    """Returns the number of ranks in the job."""
     return current_runtime().job.size
 
 
 @observed
 def local_rank() -> int:
-    """This rank's position among those on its host. In an elastic job they are in slot order, so
-    that a worker gets the position of the one that it replaces."""
+    """Returns this rank's position among the ranks on its host, from 0 to `local_size() - 1`.
+
+    In an elastic job the ranks of a host are in slot order, so a new worker gets the position of
+    the one that it replaces.
+    """
     job = current_runtime().job
     local = [rank for rank, host in enumerate(job.hosts) if host == job.hosts[job.rank]]
     return sorted(local, key=job.slots.__getitem__ if job.slots else None).index(job.rank)
@@ -35,6 +44,7 @@ def local_rank() -> int:
 
 @observed
 def local_size() -> int:
+    """Returns the number of ranks on this host."""
     job = current_runtime().job
     return job.hosts.count(job.hosts[job.rank])
 
@@ -48,31 +58,37 @@ def _cross_hosts() -> list[str]:
 
 @observed
 def cross_rank() -> int:
-    """This host's position among those that have a rank with this `local_rank`."""
+    """Returns this host's position among the hosts that have a rank with this `local_rank()`."""
     return _cross_hosts().index(current_runtime().job.hosts[rank()])
 
 
 @observed
 def cross_size() -> int:
+    """Returns the number of hosts that have a rank with this `local_rank()`."""
     return len(_cross_hosts())
 
 
 def is_homogeneous() -> bool:
-    """Whether all hosts run equally many ranks."""
+    """Returns whether all hosts run the same number of ranks."""
     return len(set(Counter(current_runtime().job.hosts).values())) == 1
 
 
 def mpi_built() -> bool:
-    """Whether mpi4py is installed; MPI is loaded at run time."""
+    """Returns whether mpi4py is installed. hvdlib loads MPI through it at run time."""
     return find_spec("mpi4py") is not None
 
 
 def mpi_enabled() -> bool:
-    """Whether the job was started through MPI, whichever backend moves its data."""
+    """Returns whether the job was started through MPI, whichever backend moves its data."""
     return current_runtime().job.mpi is not None
 
 
 def mpi_threads_supported() -> bool:
+    """Returns whether MPI allows calls from several threads at once.
+
+    Raises:
+        ValueError: The job was not started through MPI.
+    """
     if not mpi_enabled():
         raise ValueError("this job was not started through MPI")
     from hvdlib._bootstrap.mpi import threads_supported
@@ -81,17 +97,17 @@ def mpi_threads_supported() -> bool:
 
 
 def gloo_built() -> bool:
-    """True: scripts ask this to learn whether a job can start without MPI."""
+    """Returns True. Horovod scripts ask this to learn whether a job can start without MPI."""
     return True
 
 
 def gloo_enabled() -> bool:
-    """Whether this job was started without MPI."""
+    """Returns whether the job was started without MPI. hvdlib does not use Gloo itself."""
     return not mpi_enabled()
 
 
 def nccl_built() -> int:
-    """The version code of the NCCL that hvdlib can load, or 0."""
+    """Returns the version code of the NCCL that hvdlib can load, or 0 if there is none."""
     try:
         return _native.nccl_version(nccl.nccl_paths(read_settings(os.environ)))
     except RuntimeError:
@@ -99,7 +115,7 @@ def nccl_built() -> int:
 
 
 def cuda_built() -> bool:
-    """Whether a CUDA driver is installed."""
+    """Returns whether a CUDA driver is installed."""
     try:
         Driver()
     except OSError:
@@ -108,12 +124,15 @@ def cuda_built() -> bool:
 
 
 def rocm_built() -> bool:
+    """Returns False. hvdlib does not support ROCm."""
     return False
 
 
 def ddl_built() -> bool:
+    """Returns False. hvdlib does not support IBM's DDL."""
     return False
 
 
 def ccl_built() -> bool:
+    """Returns False. hvdlib does not support oneCCL."""
     return False

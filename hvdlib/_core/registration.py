@@ -25,7 +25,18 @@ class RepeatedSetError(ValueError):
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet:
-    """Registers a set, or one made from these ranks. Every rank of the job calls it, in order."""
+    """Registers a process set, and returns it.
+
+    Every rank of the job must call it, member or not, and add the same sets in the same order.
+
+    Args:
+        process_set: A `ProcessSet`, or the ranks or mpi4py communicator to make one from.
+
+    Raises:
+        ValueError: The ranks are not distinct ranks of the job, or a set with these ranks is
+            already registered. The global set counts as one.
+        MismatchError: The ranks passed different sets.
+    """
     runtime = current_runtime()
     given = process_set if isinstance(process_set, ProcessSet) else None
     try:
@@ -51,7 +62,15 @@ def unknown_to_running_job(ranks: list[int] | None) -> ValueError:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Every rank of the job calls it. False for the global set and for an unregistered one."""
+    """Unregisters a process set. Every rank of the job must call it, member or not.
+
+    Returns:
+        True if the set was removed. False for the global set and for one that is not registered.
+
+    Raises:
+        ValueError: A member has not synchronized all its handles on the set.
+        MismatchError: The ranks passed different sets.
+    """
     runtime = current_runtime()
     if not isinstance(process_set, ProcessSet):
         _refuse_together(ValueError(f"process_set must be a ProcessSet, not {process_set!r}"))

@@ -31,9 +31,18 @@ _writers: dict[str, Job] = {}  # by token
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Records operations until `stop_timeline` or `shutdown`. Every rank calls it.
+    """Starts recording all operations to a trace file for Perfetto. Every rank calls it.
 
-    All ranks write to rank 0's `file_path`. `mark_cycles` has no effect: there are no cycles.
+    Recording ends at `stop_timeline` or `shutdown`. If a write fails, or the file falls 64 MiB
+    behind, it ends with a message and the job goes on. `shutdown` waits at most 5 s for the file.
+
+    Args:
+        file_path: The file, which is overwritten. All ranks append to the path that rank 0 gives.
+            On several hosts, it must be on a shared file system that appends atomically.
+        mark_cycles: Has no effect. It is accepted for Horovod's sake.
+
+    Raises:
+        ValueError: A rank cannot open the file. All ranks get the error.
     """
     job = current_runtime().job
     stop_timeline()
@@ -43,7 +52,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
 
 
 def stop_timeline() -> None:
-    """Ends this rank's part of the timeline. It does not wait for the others."""
+    """Stops recording this rank's operations. It does not wait for the other ranks."""
     current_runtime()
     for job in list(_writers.values()):
         leave(job)

@@ -20,14 +20,27 @@ class _Cast(CastCompressor):
 
 
 class FP16Compressor(_Cast):
+    """Sends 32- and 64-bit floats as float16, and other dtypes as they are."""
+
     dtype = torch.float16
 
 
 class BF16Compressor(_Cast):
+    """Sends 32- and 64-bit floats as bfloat16, and other dtypes as they are."""
+
     dtype = torch.bfloat16
 
 
 class Compression:
+    """The built-in values for a `compression` argument.
+
+    `Compression.none` sends tensors as they are. `Compression.fp16` and `Compression.bf16` send 32-
+    and 64-bit floats in 16 bits, and cast the result back.
+
+    Any object can serve as a compressor if it has two methods. `compress(tensor)` returns
+    `(compressed, context)`, and `decompress(compressed, context)` returns the restored tensor.
+    """
+
     none = NoCompression
     fp16 = FP16Compressor
     bf16 = BF16Compressor

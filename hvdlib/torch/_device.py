@@ -9,10 +9,19 @@ from hvdlib.torch._internals import count_gpus
 
 
 def pin_device(allow_sharing: bool | None = None) -> int | None:
-    """Makes `local_device()` the device that "cuda" means in this thread, and returns it.
+    """Makes this rank's GPU, `local_device()`, the device that "cuda" means in this thread.
 
-    Without a GPU it does nothing and returns None. It waits for no other rank. It raises
-    `DeviceError` if this process has used another GPU, or if other ranks get the same one and
-    `allow_sharing`, which defaults to HVDLIB_ALLOW_GPU_SHARING, is false.
+    Call it after `init` and before anything else uses CUDA. It waits for no other rank.
+
+    Args:
+        allow_sharing: Whether other ranks may get the same GPU. The default is the setting
+            `HVDLIB_ALLOW_GPU_SHARING`.
+
+    Returns:
+        The GPU's index. Without a GPU the call does nothing and returns None.
+
+    Raises:
+        DeviceError: This process has already used another GPU, or other ranks get the same one and
+            sharing is not allowed.
     """
     return pin("PyTorch", count_gpus, lambda index, _: torch.cuda.set_device(index), allow_sharing)

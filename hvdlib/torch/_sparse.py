@@ -20,8 +20,23 @@ from hvdlib.torch._tensors import wait_for_stream
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
-    """Returns a function that waits and gives the result, a COO tensor. Only an average of
-    integers is coalesced."""
+    """Starts an allreduce of a sparse COO tensor, by gathering the ranks' entries.
+
+    See `allreduce` for `name` and `process_set`.
+
+    Args:
+        tensor: It must have the same shape and dtype on all ranks. Its entries may differ.
+        op: `Average` or `Sum`.
+
+    Returns:
+        A function without arguments that waits for the result and returns it as a COO tensor. The
+        result is not coalesced, unless it is an average of integers.
+
+    Example::
+
+        wait = hvd.sparse_allreduce_async(gradient, "embedding", hvd.Sum)
+        total = wait().coalesce()
+    """
     if problem := _problem(tensor, op):
         note_rejection(process_set, name)
         raise ValueError(problem)

@@ -250,9 +250,14 @@ def shared_bytes(count: int) -> Array:
 
 
 def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """An uninitialised tensor in shared memory. A local call; the tensor outlives `shutdown`.
+    """Returns an uninitialised CPU tensor in shared memory.
 
-    Where every rank passes such a tensor, allreduce works directly in the peers' memory.
+    If the input and output of an allreduce are such tensors on every rank, the ranks of a host
+    reduce them without a copy. The call is local, and the tensor outlives `shutdown`. A forked
+    child shares it with its parent, as described in `hvdlib.empty`.
+
+    Args:
+        dtype: Any dtype that the collectives support. The default is torch's default dtype.
     """
     sizes = [operator.index(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
     if min(sizes, default=0) < 0:

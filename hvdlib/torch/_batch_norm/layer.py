@@ -23,10 +23,36 @@ _SUMS = first_sum, next_sum
 
 
 class SyncBatchNorm(BatchNorm):
-    """In training, the statistics are those of all ranks' inputs, however unevenly divided.
+    """Batch normalisation with the statistics of all ranks' inputs together.
 
-    Every rank of `process_set` runs it forward and backward, if need be on an empty batch. In
-    evaluation it is plain batch normalisation.
+    In training, the outputs, gradients and running statistics are those of the joined batch. The
+    ranks' batches may differ in size or be empty. Every rank that has not called `join()` must run
+    the same layers in the same order, forward and backward. Otherwise the ranks get a
+    `MismatchError`, or a `StallError` if one waits in another collective.
+
+    A layer costs two small allreduces forward and one backward. On a GPU each comes with a second
+    on the CPU, so that the host never waits for the device. Moments are taken about the mean, so a
+    large mean costs no accuracy.
+
+    Layers need no names. Two ranks' layers count as different if one rank holds a better match for
+    the other's: a layer that has run with it before, was built by the same lines, or has the same
+    path in the model or position among similar layers. So a rank may build further models, or load
+    its model from a pickle. If each rank builds only a layer of its own, those are synchronised.
+    To prevent that, give each its own `process_set`, or use torch's `BatchNorm`.
+
+    In evaluation it computes what torch's layer does, and its `state_dict` loads into that layer.
+    Call `eval()` before you export a model, and the result loads without hvdlib:
+
+    - A model from `torch.jit.script` raises in training.
+    - `torch.export` and `torch.jit.trace` raise in training, in a job of several ranks.
+    - A model that `torch.fx` traced in training calls this layer, and synchronises. One that was
+      traced in evaluation raises after `train()`. Once pickled, it stays in evaluation.
+
+    The arguments that are not listed here are those of `torch.nn.BatchNorm1d`.
+
+    Args:
+        process_set: The ranks whose batches are joined.
+        bias: If False, an affine layer learns a weight but no bias.
     """
 
     __module__ = "hvdlib.torch"
@@ -59,10 +85,18 @@ class SyncBatchNorm(BatchNorm):
     def convert_sync_batchnorm(
         cls, module: nn.Module, process_set: ProcessSet = global_process_set
     ) -> nn.Module:
-        """Replaces the batch-norm layers in `module`, and returns it or its replacement.
+        """Replaces every batch-norm layer in `module` with a `SyncBatchNorm`.
 
-        The new layers hold the same parameters and buffers, so an existing optimizer stays valid.
-        They also keep the hooks and other attributes.
+        That includes `torch.nn.SyncBatchNorm`. The new layers hold the same parameters and buffers,
+        so an existing optimizer stays valid. They also keep hooks, `qconfig` and other attributes.
+
+        Returns:
+            `module`, or its replacement if it is itself a batch-norm layer.
+
+        Raises:
+            ValueError: A layer cannot be converted, for example because its class has its own
+                `forward`. Derive such a class from `SyncBatchNorm` and call `super().forward`, or
+                convert only the other submodules.
         """
         for name, layer in module.named_modules():
             if isinstance(layer, BatchNorm) and (reason := _why_not_convertible(layer)):
@@ -99,6 +133,7 @@ class SyncBatchNorm(BatchNorm):
             raise ValueError(f"expected an input of at least 2 dimensions, not {input.dim()}")
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalises an input of shape `(batch, num_features, ...)`."""
         # TorchScript compiles only this branch.
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             if self.training:

@@ -37,10 +37,25 @@ def broadcast_optimizer_state(
     model: torch.nn.Module | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Gives every rank the state and options of `root_rank`, whatever state it had or lacked.
+    """Copies the root's optimizer state and options to the other ranks. Every member calls it.
 
-    `param_groups`, `state` and what they hold stay the same objects. No weight or gradient changes.
-    Parameters are matched by their names in `model` or in the optimizer, or else by position.
+    The other ranks may have any state or none, so only the root needs to load a checkpoint. No
+    weight or gradient changes. `param_groups`, each group, `state` and each parameter's entry stay
+    the same objects, so wrappers such as Lookahead may keep them. So do tensors, learning rates
+    included, if their shape and dtype are the root's. A `TorchState` restores and syncs likewise.
+
+    Parameters are matched by the names given to `DistributedOptimizer`, else by those in `model`,
+    else by the optimizer's `param_names`, else by position. With names, each rank may list a group
+    in its own order. If the state is laid out by position, as in LBFGS, the groups take on the
+    root's order.
+
+    Args:
+        optimizer: A plain or a distributed optimizer.
+        root_rank: The sender, as `rank()` numbers it.
+        model: Supplies the parameters' names.
+
+    Raises:
+        MismatchError: The ranks' parameters differ, or one is in different groups.
     """
     keys = _agreed_keys(optimizer, model, process_set)
     is_root = global_process_set.rank() == root_rank

@@ -36,10 +36,29 @@ class _Entry(NamedTuple):
 def broadcast_parameters(
     params: Parameters, root_rank: int, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Overwrites the values with those of `root_rank`.
+    """Overwrites a model's parameters and buffers with the root's. Every member calls it.
 
-    `params` is a `state_dict()`, or an iterable of tensors or of `(name, tensor)` tuples. An entry
-    that differs, but is only a copy of what its module holds, is a `MismatchError`.
+    Tensors may be dense, sparse or quantized, and of any dtype, float8 included. Extra state that a
+    module keeps is updated in place if it is a tensor, array, dict, list, set or plain object. In a
+    checkpoint that no module has loaded yet, every entry is overwritten.
+
+    Some entries of a `state_dict()` are only copies, so no write would reach the module. Examples
+    are extra state that is immutable or made on the fly, a tensor that a hook has converted, and a
+    quantized layer's packed weights. They are recognised by their reference counts. To make them
+    equal, let the module load them::
+
+        model.load_state_dict(hvd.broadcast_object(model.state_dict(), root_rank=0))
+
+    Args:
+        params: A `state_dict()`, or an iterable of tensors or of `(name, tensor)` pairs. The ranks
+            may list the names in different orders.
+        root_rank: The sender, as `rank()` numbers it.
+
+    Raises:
+        MismatchError: The ranks' models differ, or an entry that is only a copy differs. The
+            message names the entry.
+        ValueError: A tensor belongs to a lazy module that has not run, or is on the meta device.
+            All ranks get the error.
     """
     changed, shares_any = _broadcast(params, root_rank, process_set)
     # A copy in a dict of the program's own may be read afterwards, unless it dies with this call.
@@ -70,9 +89,13 @@ def broadcast_module(module: nn.Module, root_rank: int) -> None:
 def diverged_parameters(
     params: Parameters, process_set: ProcessSet = global_process_set
 ) -> list[str]:
-    """The names of the entries whose bits are not the same on all ranks. Every rank calls it.
+    """Returns the names of the entries whose bits differ between ranks. Every member calls it.
 
-    It takes what `broadcast_parameters` does. Only a checksum of each entry travels.
+    It takes the same `params` as `broadcast_parameters`. Only a checksum of each entry is sent.
+
+    Example::
+
+        assert hvd.diverged_parameters(model.named_parameters()) == []
     """
     entries, caller = _entries(params), "diverged_parameters"
     _agreed(entries, set(), caller, process_set)

@@ -20,12 +20,22 @@ _NAME = "optimizers after join()"
 
 
 def join(device: int = -1) -> int:
-    """Lets the other ranks go on without this one, and returns the rank that joined last.
+    """Lets the other ranks go on without this one, and waits until all have called `join`.
 
-    Until all have joined, this rank adds nothing to reductions and no rows to allgather.
-    `Average` still divides by the full size. Gradients that this rank has accumulated go into the
-    others' next step. Afterwards, all ranks have the weights and the state of each
-    `DistributedOptimizer` that took further steps. `device` has no effect.
+    Call it when a rank has run out of batches. Until all have joined, this rank adds nothing to
+    reductions, and `Average` still divides by the full size. Gradients that it has accumulated go
+    into the others' next step. `hvdlib.join` lists the effect on each collective.
+
+    When it returns, every `DistributedOptimizer` on the global process set has the same weights,
+    `state_dict()`, gradients and `GradScaler` state on all ranks. A model's buffers and a
+    scheduler's state are not copied. Nor is the scale of a `GradScaler` that a rank has never used,
+    which leads to a `DivergenceError`.
+
+    Args:
+        device: Has no effect. It is accepted for Horovod's sake.
+
+    Returns:
+        The rank that joined last.
     """
     if not has_peers(global_process_set):
         return plain_join(device)

@@ -40,10 +40,12 @@ def _delegated(name: str) -> Any:
     )
 
 
+# It goes before the optimizer's own class, in a new class of the same name.
 class Wrapper(Optimizer):
-    """Goes before the optimizer's own class in a new one of the same name.
+    """The optimizer that `DistributedOptimizer` returns.
 
-    `state` and `param_groups` stay with the original, which a scheduler may hold.
+    It is also an instance of the original optimizer's class. It shares `state` and `param_groups`
+    with the original, so a scheduler that holds the original keeps working.
     """
 
     state = _delegated("state")
@@ -53,6 +55,7 @@ class Wrapper(Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
+        """The number of backward passes that make up one reduction. You can assign to it."""
         return self._hvd_controller.reducer.passes_per_step
 
     @backward_passes_per_step.setter
@@ -61,24 +64,63 @@ class Wrapper(Optimizer):
 
     @property
     def process_set(self) -> ProcessSet:
+        """The ranks that share their gradients."""
         return self._hvd_controller.options.process_set
 
     def set_backward_passes_per_step(self, passes: int) -> None:
+        """Sets `backward_passes_per_step`, and starts counting passes from zero again."""
         reducer = self._hvd_controller.reducer
         reducer.passes_per_step, reducer.passes = checked_passes(passes), 0
 
     def synchronize(self) -> None:
-        """Makes `.grad` the reduced gradient on every rank. It reduces only what has changed."""
+        """Makes `.grad` hold the reduced gradient on every rank. All ranks must call it together.
+
+        `backward()` and `step()` normally do this by themselves. Call it before you read or clip
+        gradients that may still be local, or if a backward pass did not reach the model on every
+        rank. It reduces only what has changed. With `op=Adasum` it does nothing.
+
+        The program may write to `.grad` in any way: in place, by assignment, or through `.data` or
+        NumPy. The result goes into the tensor that the program assigned or kept, so gradients may
+        be views of a flat buffer. One that is kept past `zero_grad()` is never overwritten.
+
+        With `op=Sum`, or while some ranks have missed a pass or called `join()`, it matters whether
+        a write is an edit of the reduced gradient or a new local gradient. Values that differ
+        between ranks after `zero_grad()` or `step()` count as local. So do values that replace,
+        before the next `synchronize()`, a gradient that the program filled in itself, as with
+        master weights after an overflow. These writes are ambiguous, and raise an error:
+
+        - A change in place after `step()` that is the same on all ranks, unless another optimizer
+          has yet to use the gradient.
+        - A change between the steps of two optimizers that differs between ranks.
+        - Values that are the same on all ranks and replace a reduced gradient that `zero_grad()`
+          has discarded.
+        - After `synchronize()` on gradients that the program filled in, a change before `step()`
+          that differs between ranks, or a change before another `synchronize()` that does not.
+
+        Raises:
+            MismatchError: A write was ambiguous, and the gradients have been dropped. Or only some
+                ranks have zeroed or removed all their reduced gradients.
+        """
         self._hvd_controller.synchronize()
 
     def skip_synchronize(self) -> AbstractContextManager[None]:
-        """Within it, step() reduces nothing. It is never needed after synchronize()."""
+        """Returns a context manager within which `step()` reduces nothing.
+
+        Horovod scripts use it after `synchronize()`. hvdlib does not need it there.
+
+        Raises:
+            AssertionError: The optimizer has `op=Adasum`.
+        """
         return self._hvd_controller.skipping()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes within it stay on this rank. What they leave in `.grad` is reduced by
-        the next pass outside it, by synchronize() or by step()."""
+        """Returns a context manager within which backward passes stay on this rank.
+
+        Such passes may run on some ranks only, and count towards `backward_passes_per_step`. What
+        they leave in `.grad` is reduced by the next pass outside the block, by `synchronize()` or
+        by `step()`. Call `zero_grad()` to discard it instead.
+        """
         before = {reducer: reducer.syncs_passes for reducer in self._hvd_controller.reducers()}
         for reducer in before:
             reducer.syncs_passes = False
@@ -89,10 +131,27 @@ class Wrapper(Optimizer):
                 reducer.syncs_passes = syncs_passes
 
     def detach(self) -> None:
-        """Makes it a plain optimizer for good: neither backward() nor step() communicates."""
+        """Turns this into a plain optimizer for good. The call is local to this rank.
+
+        Afterwards neither `backward()` nor `step()` communicates.
+        """
         self._hvd_controller.detach()
 
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Reduces any gradients that are still local, and runs the original optimizer's step.
+
+        It also runs the replica check. All ranks must call it equally often.
+
+        Args:
+            closure: As in torch. The optimizer sees the reduced gradients and the reduced loss, so
+                LBFGS works. `step` still returns this rank's own loss.
+
+        Raises:
+            DivergenceError: The ranks hold different weights or learning rates. After a late check
+                of gradients on a GPU, its `gap` is NaN. Learning rates and a loss scale that lie on
+                the GPU are compared in that check too, and reported one step later.
+            MismatchError: See `synchronize`.
+        """
         losses: list[tuple[Any, Any]] = []
         self._hvd_controller.before_step(digest_of_all if closure is None else digest_of_passes)
         if closure is not None:
@@ -103,14 +162,20 @@ class Wrapper(Optimizer):
         return next((own for own, common in losses if common is result), result)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Discards the gradients, local or reduced. It takes the original optimizer's arguments.
+
+        Zeroing or removing all of the optimizer's gradients by hand counts as the same thing.
+        """
         self._hvd_controller.before_zero_grad()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a parameter group, as in torch. Its parameters need no names."""
         super().add_param_group(param_group)
         self._hvd_controller.reducer.refresh()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads the state on this rank, as in torch, and starts counting passes from zero again."""
         super().load_state_dict(state_dict)
         self._hvd_controller.reducer.passes = 0
 
@@ -152,7 +217,7 @@ class _AdasumWrapper(Wrapper):
     """Each rank steps on its own gradients, and Adasum combines the changes to each parameter."""
 
     def synchronize(self) -> None:
-        """Does nothing."""
+        """Does nothing, since `op=Adasum` combines the ranks' updates in `step()`."""
 
     def skip_synchronize(self) -> AbstractContextManager[None]:
         raise AssertionError("op=Adasum combines the ranks' updates in step(), and cannot skip it")
@@ -192,13 +257,52 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Wrapper:
-    """An optimizer that steps on the gradients of all ranks, combined by `op`.
+    """Wraps a torch optimizer so that it steps on the gradients of all ranks.
 
-    They are reduced during every `backward_passes_per_step`-th backward pass, and `.grad` holds
-    the result when that returns. `step()` reduces whatever is left, and verifies that the ranks
-    hold the same weights. Parameters are matched by `named_parameters`, or else by position.
-    `groups` and `num_groups` are checked but have no effect: gradients always travel in buckets.
-    Ranks outside `process_set` train by themselves.
+    Gradients are reduced during `backward()`, and `.grad` holds the result when that returns.
+    `step()` reduces whatever is left, and verifies that the ranks hold the same weights. Every rank
+    must start from the same weights, wrap the same optimizers in the same order, and call `step()`
+    equally often. A parameter whose memory format differs between ranks is a `MismatchError`. Two
+    threads in `backward()` through wrapped parameters at once are a `RuntimeError`.
+
+    The optimizer may be made before `init`, and kept across `shutdown` and a new `init`. It pickles
+    as the plain optimizer. A `deepcopy` stays distributed, so `detach()` a copy that only some
+    ranks step. Optimizers that share a parameter need the same `op` and `process_set`.
+
+    Args:
+        optimizer: Any `torch.optim.Optimizer`. Its state and its schedulers carry on.
+        named_parameters: `(name, parameter)` pairs for all of the optimizer's parameters, usually
+            `model.named_parameters()`. Parameters are then matched across the ranks by name, and
+            otherwise by position. Names may repeat between optimizers.
+        compression: One of `Compression`, or your own compressor. It sees one gradient at a time.
+        backward_passes_per_step: The gradients are reduced once in this many backward passes. The
+            passes add up, and are not divided by their number.
+        op: How the ranks' gradients are combined, usually `Average` or `Sum`. With `Adasum` no
+            gradient is reduced. Each rank steps on its own gradients and keeps its own state, and
+            Adasum combines the changes to each parameter.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies the result
+            after it. It needs `op=Average`.
+        num_groups: A deprecated spelling of `groups`.
+        groups: A count, or lists of parameters. It is checked but has no effect, since gradients
+            always travel in buckets.
+        sparse_as_dense: Reduces sparse gradients as dense tensors instead of gathering their
+            entries. `.grad` is sparse either way.
+        process_set: The ranks that share their gradients. The other ranks train by themselves.
+
+    Returns:
+        An instance of the optimizer's class that also has `synchronize`, `skip_synchronize`,
+        `no_sync`, `detach`, `set_backward_passes_per_step`, `backward_passes_per_step` and
+        `process_set`.
+
+    Raises:
+        ValueError: An argument is invalid, or `named_parameters` repeats or lacks a name.
+        NotImplementedError: `op` is `Adasum`, and `process_set` is not the global one.
+
+    Example::
+
+        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     """
     _internals.require()
     if not isinstance(optimizer, Optimizer):
