@@ -33,10 +33,29 @@ _FAILED_CALL = re.compile(
 
 
 def run(func: F) -> F:
-    """Decorates `func(state, ...)`, which is called again after each change of the ranks.
+    """Decorates a training function, so that it is called again whenever the workers change.
 
-    After a `HorovodInternalError` the state is that of the last commit. A `MismatchError` is a
-    mistake in the program, and ends the job.
+    The function's first argument must be a `State`. The decorator saves the state, syncs it from
+    rank 0, calls the function, and returns its result. It starts over in two cases:
+
+    - A collective fails with `HorovodInternalError`, or with TensorFlow's `UnknownError`. The
+      state is first restored to the last commit.
+    - `commit` or `check_host_updates` raises `HostsUpdatedInterrupt`. The state is kept.
+
+    In both, the workers get new ranks and the state's reset callbacks run. A `MismatchError` is a
+    mistake in the program, and ends the job. The function either returns on all workers or is
+    resumed on all, so the code after it always has a rank 0.
+
+    Example::
+
+        @hvd.elastic.run
+        def train(state):
+            while state.step < 1000:
+                take_step()
+                state.step += 1
+                state.commit()
+
+        train(hvd.elastic.ObjectState(step=0))
     """
 
     @functools.wraps(func)

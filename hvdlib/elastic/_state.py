@@ -19,7 +19,14 @@ from hvdlib._net.elastic_messages import ToWorker
 
 
 class State:
-    """A subclass gives `save`, `restore` and `sync`, and may give `reset`."""
+    """The base class of what an elastic job needs in order to resume.
+
+    A subclass defines `save`, `restore` and `sync`, and may define `reset`.
+
+    Args:
+        bcast_object: The function that broadcasts a Python object from rank 0.
+        get_rank: The function that returns this worker's rank.
+    """
 
     __module__ = "hvdlib.elastic"
 
@@ -36,11 +43,11 @@ class State:
         self._is_resuming = False
 
     def save(self) -> None:
-        """Keeps a copy in this rank's memory. It does not communicate."""
+        """Keeps a copy of the state in this rank's memory. It does not communicate."""
         raise NotImplementedError(f"{type(self).__name__} must define save()")
 
     def restore(self) -> None:
-        """Goes back to what `save` kept."""
+        """Sets the state back to the copy that `save` kept."""
         raise NotImplementedError(f"{type(self).__name__} must define restore()")
 
     def sync(self) -> None:
@@ -48,17 +55,31 @@ class State:
         raise NotImplementedError(f"{type(self).__name__} must define sync()")
 
     def reset(self) -> None:
-        """Called after the ranks have changed, before the reset callbacks."""
+        """Runs after the workers have changed, before the reset callbacks. It does nothing here."""
 
     def commit(self) -> None:
-        """Saves, then checks for new workers. Once it returns on any rank, all have saved."""
+        """Saves the state, and then calls `check_host_updates`. Every rank must call it.
+
+        Once it has returned on any rank, the job never resumes from an earlier point. If a worker
+        dies during a commit, that commit counts if the new rank 0 had saved it.
+
+        On GPUs it first waits for the reductions that are still running, so it never saves what a
+        failed one has left.
+
+        Raises:
+            HostsUpdatedInterrupt: Workers are waiting to join or leave. `run` catches it.
+        """
         finish_followed()  # One that fails on a GPU leaves garbage in what is to be saved.
         self.save()
         self._commits += 1
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
-        """Raises `HostsUpdatedInterrupt` on all ranks if workers are waiting to come or go."""
+        """Lets waiting workers join or leave, without saving the state. Every rank must call it.
+
+        Raises:
+            HostsUpdatedInterrupt: On all ranks, if workers are waiting. `run` catches it.
+        """
         membership = own_membership()
         heard = self._wants_reset or (
             membership is not None and membership.has_received(ToWorker.CHANGED)
@@ -68,16 +89,22 @@ class State:
             raise HostsUpdatedInterrupt(skip_sync=False)
 
     def on_hosts_updated(self, timestamp: object = None, update_res: object = None) -> None:
-        """Makes the next `check_host_updates` raise."""
+        """Makes the next `check_host_updates` raise. The arguments are ignored."""
         self._wants_reset = True
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """Adds functions to call, without arguments, each time that the workers have changed.
+
+        Use them for whatever depends on `size()`, such as the learning rate. They run before the
+        state is synced. A worker that is just joining does not run them.
+        """
         listed = list(callbacks)
         if invalid := [callback for callback in listed if not callable(callback)]:
             raise TypeError(f"a reset callback must be callable, not {invalid[0]!r}")
         self._reset_callbacks += listed
 
     def on_reset(self) -> None:
+        """Calls `reset` and then the reset callbacks. `run` calls it after the workers change."""
         self._wants_reset = False
         self.reset()
         for callback in self._reset_callbacks:
@@ -99,7 +126,14 @@ def count_commits(state: State) -> int:
 
 
 class ObjectState(State):
-    """Each keyword becomes an attribute that is saved as a deep copy, and synced by pickling."""
+    """An elastic state of plain Python values.
+
+    Each keyword becomes an attribute, which is saved as a deep copy and synced by pickling. See
+    `State` for `bcast_object` and `get_rank`.
+
+    Raises:
+        ValueError: A keyword has the name of a method, such as `commit`.
+    """
 
     __module__ = "hvdlib.elastic"
 

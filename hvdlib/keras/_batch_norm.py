@@ -23,6 +23,26 @@ _MARKED_ARGUMENT, _MARK = "moving_mean_initializer", "synchronized_across"
 _ALL = "all ranks"
 _ID = "_label"  # the attribute with the LayerId, as stored pickles name it
 
+_LAYER_DOC = """Batch normalisation whose training statistics span the batches of all ranks.
+
+In training, its outputs, gradients and moving statistics are those of `BatchNormalization` on the
+ranks' batches joined together. That holds for unequal and empty batches, masks, mixed precision and
+inputs with a large mean. The ranks combine their moments in float64, in one allreduce forward and
+one backward. Inputs of float64 take a second one forward.
+
+Every rank of the process set must run the layer forward and backward, if need be on an empty batch.
+Inference and a frozen layer never communicate. The layer is saved as a `BatchNormalization`.
+
+Ranks that are in different layers get `MismatchError`, or `InvalidArgumentError` from a graph.
+Layers are told apart by name. If the ranks have not built the same synchronised layers, a final
+number as in `_3` is disregarded, so give such layers names that differ in another way.
+
+Args:
+    fused: Must be False.
+    process_set: The ranks that share statistics.
+    **kwargs: The keywords of `BatchNormalization`.
+"""
+
 # The process set that was given to `load_model`.
 loading_for = ContextVar("loading_for", default=global_process_set)
 
@@ -48,6 +68,7 @@ class _Synchronized:
             vars(self)[_ID] = new_layer_id(self.name)  # type: ignore[attr-defined]
 
     def get_config(self) -> dict[str, Any]:
+        """Returns a config that plain `BatchNormalization` can load too."""
         config: dict[str, Any] = super().get_config()  # type: ignore[misc]
         return config | {
             _MARKED_ARGUMENT: {**config[_MARKED_ARGUMENT], _MARK: _scope(self.process_set)}
@@ -58,9 +79,10 @@ class _Synchronized:
 
     @staticmethod
     def convert_sync_batchnorm(model: Any, process_set: ProcessSet = global_process_set) -> Any:
-        """Synchronises the BatchNormalization layers of `model`, in place, and returns it.
+        """Synchronises the `BatchNormalization` layers of `model` in place, and returns it.
 
-        Call it before the model is compiled.
+        Call it before `compile`. A subclass of `BatchNormalization` is left as it is, with a
+        warning.
         """
         check_process_set(process_set)
         library = keras_of(model)
@@ -181,11 +203,7 @@ def layer_class(library: Any) -> Any:
     attributes = {
         "__module__": f"{library.__name__}.layers".replace("tf_keras", "keras"),
         "__qualname__": "SyncBatchNormalization",
-        "__doc__": """In training, the statistics are those of all ranks' inputs together.
-
-        It takes BatchNormalization's arguments as keywords, and is saved as one. Every rank of
-        `process_set` runs it forward and backward, if need be on an empty batch.
-        """,
+        "__doc__": _LAYER_DOC,
     }
     synchronized = type(base)(base.__name__, (mixin, base), attributes)
     _patches.patch_from_config(base, partial(_from_config, base, synchronized))

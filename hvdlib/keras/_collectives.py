@@ -27,6 +27,18 @@ def allreduce(
     *,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
+    """Reduces a number, array or tensor over the ranks, and returns a tensor of the backend.
+
+    Args:
+        value: It must have the same shape and dtype on every rank.
+        name: Matches this call with the call of the same name on the other ranks.
+        average: Deprecated. True means `op=Average`, and False means `op=Sum`.
+        prescale_factor: Multiplies each rank's value before the reduction.
+        postscale_factor: Multiplies the result.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        compression: A member of `Compression`, or a compressor of your own.
+        process_set: The ranks that take part.
+    """
     return _backend.run_collective(
         "allreduce",
         value,
@@ -43,6 +55,10 @@ def allreduce(
 def allgather(
     value: Any, name: str | None = None, *, process_set: ProcessSet = global_process_set
 ) -> Any:
+    """Concatenates the ranks' values along the first dimension, in rank order.
+
+    Only the first dimension may differ between ranks. See `allreduce` for the arguments.
+    """
     return _backend.run_collective("allgather", value, name=name, process_set=process_set)
 
 
@@ -53,6 +69,11 @@ def broadcast(
     *,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
+    """Returns the value of `root_rank` on every rank.
+
+    `root_rank` is a rank of the whole job, even within a process set. See `allreduce` for the
+    other arguments.
+    """
     return _backend.run_collective(
         "broadcast", value, root_rank=root_rank, name=name, process_set=process_set
     )
@@ -65,13 +86,23 @@ def reducescatter(
     *,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
+    """Reduces a value over the ranks, and returns this rank's share of the rows.
+
+    If the rows do not divide evenly, the first ranks get one more each. See `allreduce` for the
+    arguments.
+    """
     return _backend.run_collective(
         "reducescatter", value, name=name, op=op, process_set=process_set
     )
 
 
 def broadcast_global_variables(root_rank: int) -> None:
-    """Broadcasts the variables of the default v1 graph, in the session of tf-keras."""
+    """Broadcasts the variables of the default v1 graph, in the session of tf-keras.
+
+    Raises:
+        RuntimeError: There is no v1 graph. Use `BroadcastGlobalVariablesCallback` or
+            `broadcast_variables` there.
+    """
     if not _backend.in_v1_graph():
         raise RuntimeError(
             "broadcast_global_variables needs a v1 graph; use BroadcastGlobalVariablesCallback "
@@ -83,5 +114,8 @@ def broadcast_global_variables(root_rank: int) -> None:
 
 
 def pin_device(allow_sharing: bool | None = None) -> int | None:
-    """The `pin_device` of `hvdlib.tensorflow` or `hvdlib.torch`, whichever backend is in use."""
+    """Makes the backend use this rank's GPU, and returns its index, or None without a GPU.
+
+    It calls `hvdlib.tensorflow.pin_device` or `hvdlib.torch.pin_device`.
+    """
     return backend_of(keras).pin_device(allow_sharing)

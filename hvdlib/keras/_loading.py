@@ -26,11 +26,30 @@ def load_model(
     process_set: ProcessSet | None = None,
     **options: Any,
 ) -> Any:
-    """Loads a model to go on training it: its optimizer comes back distributed, with its state, and
-    its SyncBatchNormalization layers synchronised.
+    """Loads a model in order to go on training it on several ranks.
 
-    The options of `DistributedOptimizer` that decide the result are those that were saved, unless
-    given as keywords. `legacy_opts` is not needed, since the file says which kind it has.
+    The optimizer comes back distributed and with its state, from `.keras` files, `.h5` files and
+    the folders of tf-keras. `SyncBatchNormalization` layers are synchronised again.
+
+    The saved `op`, `backward_passes_per_step`, `average_aggregated_gradients` and
+    `scale_local_gradients` are restored unless you give them. The other options, such as
+    `compression` and `groups`, have their defaults unless you give them. Gradients of an
+    unfinished accumulation are not saved, so accumulation starts anew.
+
+    If the optimizer had local variables, register them again. Otherwise the first step raises
+    `ValueError`.
+
+    Args:
+        filepath: The saved model.
+        custom_optimizers: Optimizer classes of your own that the file may name.
+        custom_objects: As in `keras.models.load_model`.
+        compression: As in `DistributedOptimizer`.
+        legacy_opts: Has no effect, because the file says which kind of optimizer it holds.
+        process_set: The ranks over which the optimizer and the synchronised layers reduce.
+        **options: Other keywords of `DistributedOptimizer`.
+
+    Raises:
+        ValueError: The saved optimizer had a process set, and `process_set` is not given.
     """
     is_set_given = process_set is not None
     process_set = global_process_set if process_set is None else process_set

@@ -29,7 +29,27 @@ NAME = "broadcast_variables"
 def broadcast_variables(
     variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Overwrites the variables with those of `root_rank`. For custom loops, outside any graph."""
+    """Overwrites the variables with those of `root_rank`. Call it outside any graph.
+
+    Use it before the first step of a custom loop. What a layer derives from its weights in
+    `finalize_state`, as `Normalization` does, is derived again. If that changes it, every
+    `tf.function` is traced again, and a concrete function that uses the model raises `ValueError`.
+
+    Vocabularies, IDF weights, the boundaries of `Discretization`, and statistics given to
+    `Normalization` as arguments are not weights. They are compared, and not copied.
+
+    The same holds for `BroadcastGlobalVariablesCallback` and `KerasState`. Once `hvdlib.keras` is
+    imported, it also holds for `hvdlib.tensorflow.broadcast_variables`.
+
+    Raises:
+        MismatchError: The variables' number or shapes differ between ranks, or one of the values
+            that are only compared does.
+
+    Example::
+
+        optimizer.build(model.trainable_weights)
+        hvd.broadcast_variables(model.weights + optimizer.variables, root_rank=0)
+    """
     # tf-keras lists its lookup tables among the weights.
     variables = [variable for variable in variables if not hasattr(variable, "get_tensors")]
     if others := [variable for variable in variables if not is_variable(variable)]:

@@ -36,7 +36,19 @@ __all__ = [
 
 
 class KerasState(ObjectState):
-    """Local variables are saved and restored, but stay with their rank."""
+    """An elastic state that holds the weights of a Keras model and its optimizer's state.
+
+    It builds the optimizer if need be. If the model has further optimizers, build those yourself.
+    Local variables are saved and restored, but not synced.
+
+    Args:
+        model: A model that has been built.
+        optimizer: The default is `model.optimizer`.
+        **kwargs: Further values, as in `ObjectState`. The callbacks need `batch=0` and `epoch=0`.
+
+    Raises:
+        ValueError: The model has not been built.
+    """
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if not getattr(model, "built", False):
@@ -48,6 +60,7 @@ class KerasState(ObjectState):
 
     @property
     def optimizer(self) -> Any:
+        """The optimizer that was given or assigned, or else the model's."""
         own = getattr(self.model, "optimizer", None)
         return own if self._optimizer is None else self._optimizer
 
@@ -95,7 +108,7 @@ class KerasState(ObjectState):
 
 
 class TensorFlowKerasState(KerasState):
-    """`backend` has no effect."""
+    """`KerasState` under the name that Horovod's TensorFlow module uses. `backend` is ignored."""
 
     __module__ = "hvdlib.tensorflow.elastic"
 

@@ -53,8 +53,39 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
-    """`postscale_factor * op(prescale_factor * tensor)` over the ranks; `op` is `Average` if it is
-    not given. `IndexedSlices` are gathered, and stay sparse."""
+    """Reduces a tensor over the ranks, and returns the result on every rank.
+
+    The result is `postscale_factor * op(prescale_factor * tensor)`. Its gradient is the same
+    allreduce of the incoming gradient, also for `Min`, `Max` and `Product`. Like the gradient of
+    every collective, it communicates, so every member of the process set must compute it.
+
+    For `tf.IndexedSlices`, the values and indices are gathered, and the result is
+    `tf.IndexedSlices` too. They take only `Sum` or `Average`, and no scale factors. An average of
+    integer slices holds each index once, and equals the dense average.
+
+    An eager call is fastest on one dense CPU tensor of real numbers, with no tape recording.
+    Variables, slices, groups, `splits` and `compression` take a slower path through Python.
+
+    Args:
+        tensor: A tensor, variable or `tf.IndexedSlices`. A dense one must have the same shape and
+            dtype on every rank. The shape may be unknown until the graph runs.
+        average: Deprecated. True means `op=Average`, and False means `op=Sum`.
+        device_dense: Has no effect, because tensors travel through host memory.
+        device_sparse: Has no effect.
+        compression: A member of `Compression`, or a compressor of your own.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        prescale_factor: Multiplies each rank's tensor before the reduction.
+        postscale_factor: Multiplies the result.
+        name: Matches this call with the call of the same name on the other ranks.
+        process_set: The ranks that take part.
+        ignore_name_scope: Leaves the name scope out when the nodes of a graph are matched.
+
+    Raises:
+        tf.errors.FailedPreconditionError: The ranks disagree, or `init` has not been called.
+        tf.errors.InvalidArgumentError: This rank is not in `process_set`, or `name` is in use.
+        tf.errors.UnknownError: A rank was lost, or the job stalled.
+        NotImplementedError: The call is traced under `jit_compile=True`.
+    """
     _check_devices(process_set, name, device_dense, device_sparse)
     how = (average, op, prescale_factor, postscale_factor)
     if average is None and compression is NoCompression:
@@ -94,6 +125,10 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Any]:
+    """Reduces several tensors as one operation, and returns a list of the results.
+
+    The list may mix dense tensors and `tf.IndexedSlices`. See `allreduce` for the arguments.
+    """
     _check_devices(process_set, name, device_dense, device_sparse)
     how = (average, op, prescale_factor, postscale_factor)
     return reductions.allreduce(tensors, how, compression, name, ignore_name_scope, process_set)
@@ -105,7 +140,11 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Joins the ranks' tensors along the first dimension, in which they may differ."""
+    """Concatenates the ranks' tensors along the first dimension, in rank order.
+
+    Only the first dimension may differ between ranks. The gradient is this rank's rows of the
+    average of the incoming gradients. See `allreduce` for the other arguments.
+    """
     if (result := fast_path.run(ALLGATHER, tensor, name, process_set)) is not None:
         return result
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
@@ -117,6 +156,7 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
+    """Runs `allgather` on several tensors as one operation, and returns a list of the results."""
     with _arguments.Checking(process_set, name) as ranks:
         inputs = [_arguments.dense(tensor) for tensor in as_group(tensors)]
     if not inputs:
@@ -133,7 +173,12 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """The tensor of `root_rank`, which is a rank of the job even within a process set."""
+    """Returns the tensor of `root_rank` on every rank.
+
+    `root_rank` is a rank of the whole job, even within a process set. The gradient is the average
+    of the incoming gradients on the root, and zeros elsewhere. See `allreduce` for the other
+    arguments.
+    """
     if (result := fast_path.run(BROADCAST, tensor, name, process_set, root_rank)) is not None:
         return result
     return grouped_broadcast([tensor], root_rank, name, ignore_name_scope, process_set)[0]
@@ -162,7 +207,13 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
-    """Gives each variable the value that it has on `root_rank`, and returns those values."""
+    """Assigns each variable the value that it has on `root_rank`, and returns those values.
+
+    Every rank must list the variables in the same order.
+
+    Raises:
+        ValueError: An item of `variables` is not a variable.
+    """
     group = as_group(variables)
     for variable in group:
         if not hasattr(variable, "assign"):
@@ -186,7 +237,14 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> tf.Operation | None:
-    """`broadcast_`, which in a graph returns one op. `inplace` has no effect."""
+    """Assigns each variable the value that it has on `root_rank`.
+
+    Call it before training, so that all ranks start from the same weights. Every rank must list
+    the variables in the same order. `inplace` has no effect.
+
+    Returns:
+        None in eager mode. In a graph, one op that makes all the assignments.
+    """
     values = broadcast_(variables, root_rank, None, process_set)
     return None if tf.executing_eagerly() else tf.group(*values)
 
@@ -198,9 +256,18 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Sends `splits[i]` consecutive rows to member i, and returns `(rows, received_splits)`.
+    """Sends a block of rows to each rank, and returns the rows received, ordered by sender.
 
-    Without `splits`, it sends equal parts and returns only the rows.
+    The gradient sends the incoming gradient back, with zeros for rows that were not sent. See
+    `allreduce` for the other arguments.
+
+    Args:
+        tensor: The rows to send. It needs at least one dimension.
+        splits: Integers, one for each member of the process set. Member `i` gets the next
+            `splits[i]` rows. By default all members get equally many.
+
+    Returns:
+        The received rows. With `splits`, the pair `(rows, received_splits)`.
     """
     even = splits is None
     if even and (result := fast_path.run(ALLTOALL, tensor, name, process_set)) is not None:
@@ -224,7 +291,12 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> tf.Tensor:
-    """This rank's rows of the reduction. The first members get any spare rows, one each."""
+    """Reduces a tensor over the ranks, and returns this rank's share of the rows.
+
+    If the rows do not divide evenly, the first ranks get one more each. `op` may not be `Adasum`.
+    The gradient is the gathered incoming gradient times both scale factors, and for `Sum` also
+    times the size of the process set. See `allreduce` for the arguments.
+    """
     _check_devices(process_set, name, device_dense)
     how = (op, prescale_factor, postscale_factor)
     if compression is NoCompression:
@@ -245,6 +317,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[tf.Tensor]:
+    """Runs `reducescatter` on several tensors as one operation, and returns a list of results."""
     _check_devices(process_set, None, device_dense)
     how = (op, prescale_factor, postscale_factor)
     return reductions.reducescatter(tensors, how, compression, None, False, process_set)
@@ -257,9 +330,14 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """The object of `root_rank`. What the other ranks pass is ignored.
+    """Returns the Python object of `root_rank` on every rank.
 
-    Like the other functions on objects it runs at once, even in a v1 graph, so `session` is unused.
+    The object is pickled, and what the other ranks pass is ignored. The call runs at once, even
+    while a v1 graph is built, so `session` is not used.
+
+    Raises:
+        RuntimeError: It was called in a `tf.function`, where it would run only during tracing.
+            Call it under `tf.init_scope()` if that is what you want.
     """
     _refuse_tracing("broadcast_object")
     with translating():
@@ -272,6 +350,7 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
+    """Returns a function that calls `broadcast_object` on its argument, with these options."""
     return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
 
 
@@ -281,7 +360,10 @@ def allgather_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Every member's object, in rank order."""
+    """Returns a list of every rank's Python object, in rank order.
+
+    Like `broadcast_object`, it runs at once, ignores `session`, and is refused in a `tf.function`.
+    """
     _refuse_tracing("allgather_object")
     with translating():
         return objects.allgather_object(obj, name, process_set)
@@ -296,9 +378,13 @@ def _refuse_tracing(function: str) -> None:
 
 
 def join() -> tf.Tensor:
-    """Lets the other ranks go on without this one, and gives the rank that joined last.
+    """Says that this rank has run out of work, and waits until all ranks have said so.
 
-    Until all have joined, this rank adds nothing to reductions and no rows to allgather.
+    Meanwhile the other ranks go on. This rank adds nothing to their reductions, and no rows to
+    their allgathers. `Average` still divides by the full size.
+
+    Returns:
+        The rank that joined last, as a scalar tensor.
     """
     op_order.check_traced()  # while the ranks that have traced fewer nodes are excused
     last = dispatch.join()
@@ -309,28 +395,37 @@ def join() -> tf.Tensor:
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """Like the other `*_op` functions, it is read when the graph runs, not when it is traced."""
+    """Returns the size of a process set as a scalar tensor, by default that of the whole job.
+
+    Like the other `*_op` functions, it is read when the graph runs, not when it is traced.
+    """
     return dispatch.query(
         Query.SIZE, (), _arguments.integer(process_set_id, "process_set_id"), name
     )
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """1 for a member and 0 for any other rank; -1 before `init`, and -3 for an unknown set."""
+    """Returns a scalar tensor that says whether this rank is in a process set.
+
+    It is 1 for a member, 0 for any other rank, -1 before `init`, and -3 for an unknown set.
+    """
     return dispatch.query(
         Query.INCLUDED, (), _arguments.integer(process_set_id, "process_set_id"), name
     )
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:
+    """Returns `rank()` as a scalar tensor that is read when the graph runs."""
     return dispatch.query(Query.RANK, name=name)
 
 
 def local_rank_op(name: str | None = None) -> tf.Tensor:
+    """Returns `local_rank()` as a scalar tensor that is read when the graph runs."""
     return dispatch.query(Query.LOCAL_RANK, name=name)
 
 
 def local_size_op(name: str | None = None) -> tf.Tensor:
+    """Returns `local_size()` as a scalar tensor that is read when the graph runs."""
     return dispatch.query(Query.LOCAL_SIZE, name=name)
 
 

@@ -10,11 +10,20 @@ from hvdlib._devices.choice import pin, too_late
 
 
 def pin_device(allow_sharing: bool | None = None) -> int | None:
-    """Hides every GPU but `local_device()` from TensorFlow, which then calls that one GPU:0.
+    """Hides every GPU but this rank's from TensorFlow, which then calls that one `GPU:0`.
 
-    Returns `local_device()`. Without a GPU it does nothing and returns None. It waits for no other
-    rank. It raises `DeviceError` if TensorFlow has initialised other GPUs, or if other ranks get
-    the same one and `allow_sharing`, which defaults to HVDLIB_ALLOW_GPU_SHARING, is false.
+    Call it after `init`, and before the first tensor or variable. It waits for no other rank.
+
+    Args:
+        allow_sharing: Whether several ranks may get the same GPU. The default is the setting
+            `HVDLIB_ALLOW_GPU_SHARING`.
+
+    Returns:
+        `local_device()`. Without a GPU it does nothing and returns None.
+
+    Raises:
+        DeviceError: TensorFlow has already initialised other GPUs, or another rank gets the same
+            GPU and sharing is not allowed.
     """
     return pin("TensorFlow", _count_gpus, _select, allow_sharing)
 

@@ -20,7 +20,36 @@ gradient_observers: list[Callable[[list[Any], list[Any], ProcessSet], None]] = [
 
 
 class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
-    """Wraps `gradtape`, before or after it has recorded. `jacobian` and its like stay local."""
+    """A gradient tape whose `gradient` method returns gradients reduced over the ranks.
+
+    A rank outside `process_set`, or its only member, keeps its gradients as they are. `jacobian`
+    and `batch_jacobian` are never reduced.
+
+    Args:
+        gradtape: The `tf.GradientTape` to wrap, before or after it has recorded.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How gradients are sent. See `Compression`.
+        sparse_as_dense: Converts `tf.IndexedSlices` to dense tensors before they are reduced.
+        op: The reduction, as in `allreduce`.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies them after
+            it. It needs `op=Average`.
+        num_groups: Deprecated spelling of `groups`.
+        groups: A count, or a list of lists of variables. Each group is one collective, so a graph
+            can send one while it computes the others. None and 0 mean a single group.
+        process_set: The ranks that share gradients.
+        scale_local_gradients: Divides the gradients of local sources by the size of the process
+            set. See `register_local_source`.
+
+    Raises:
+        ValueError: `gradtape` is not a tape, or is distributed already.
+
+    Example::
+
+        with tf.GradientTape() as tape:
+            loss = compute_loss(batch)
+        gradients = hvd.DistributedGradientTape(tape).gradient(loss, variables)
+    """
 
     def __init__(
         self,
@@ -57,7 +86,11 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         )
 
     def register_local_source(self, source: Any) -> None:
-        """Its gradient is not reduced, only divided by the size if `scale_local_gradients`."""
+        """Keeps the gradient of a variable, or those of a layer's weights, on this rank.
+
+        Such a gradient is not reduced. It is divided by the size of the process set, unless
+        `scale_local_gradients` is false.
+        """
         self._local_sources.append(source)
 
     def gradient(
@@ -69,8 +102,16 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         *,
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
-        """The reduced gradients, in the structure of `sources`. They are always matched by
-        position, so `use_generic_names` has no effect."""
+        """Returns the reduced gradients of `target`, in the structure of `sources`.
+
+        The arguments are those of `tf.GradientTape.gradient`. Every rank must list its sources in
+        the same order. Gradients are always matched by position, so `use_generic_names` has no
+        effect.
+
+        Raises:
+            tf.errors.FailedPreconditionError: A gradient is None on only some ranks, or the ranks
+                list their sources in different orders.
+        """
         if isinstance(use_generic_names, str | tf.UnconnectedGradients):
             unconnected_gradients = use_generic_names  # as in tf.GradientTape.gradient
         flat, local_sources = tf.nest.flatten(sources), self._local()
@@ -91,7 +132,11 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         output_gradients: Any = None,
         use_generic_names: bool = False,
     ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
-        """Two lists of `(source, gradient)`: of the local sources, and of the others."""
+        """Like `gradient`, but returns the local sources apart from the others.
+
+        Returns:
+            Two lists of `(source, gradient)` pairs: the local sources, then the others.
+        """
         flat = tf.nest.flatten(sources)
         pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
         local = set(map(_gradient_origins.identity, self._local()))
@@ -118,21 +163,27 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         self._wrapped.__exit__(kind, error, traceback)
 
     def watch(self, tensor: Any) -> None:
+        """Makes the wrapped tape record the operations on `tensor`."""
         self._wrapped.watch(tensor)
 
     def watched_variables(self) -> Any:
+        """Returns the variables that the wrapped tape watches."""
         return self._wrapped.watched_variables()
 
     def stop_recording(self) -> Any:
+        """Returns a context manager within which the wrapped tape records nothing."""
         return self._wrapped.stop_recording()
 
     def reset(self) -> None:
+        """Discards what the wrapped tape has recorded."""
         self._wrapped.reset()
 
     def jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns this rank's own Jacobian. It is not reduced."""
         return self._wrapped.jacobian(*args, **kwargs)
 
     def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns this rank's own Jacobian for each example. It is not reduced."""
         return self._wrapped.batch_jacobian(*args, **kwargs)
 
 
@@ -150,7 +201,11 @@ def PartialDistributedGradientTape(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> DistributedGradientTape:
-    """A distributed tape for which the trainable weights of `local_layers` are local sources."""
+    """Returns a `DistributedGradientTape` that keeps some layers' gradients on this rank.
+
+    `local_layers` is a layer or a list of layers, whose trainable weights become local sources.
+    See `DistributedGradientTape` for the other arguments.
+    """
     layers = local_layers if isinstance(local_layers, list | tuple) else [local_layers]
     if local_layers is not None and not all(hasattr(x, "trainable_weights") for x in layers):
         raise ValueError(f"local_layers must be a layer or a list of layers, not {local_layers!r}")

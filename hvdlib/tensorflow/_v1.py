@@ -20,7 +20,11 @@ _Optimizer = tf.compat.v1.train.Optimizer
 
 
 def broadcast_global_variables(root_rank: int) -> tf.Operation:
-    """An op that broadcasts all the global variables of a v1 graph."""
+    """Returns an op that broadcasts all global variables of a v1 graph from `root_rank`.
+
+    Raises:
+        RuntimeError: TensorFlow runs eagerly. Use `broadcast_variables` there.
+    """
     if tf.compat.v1.executing_eagerly_outside_functions():
         raise RuntimeError(
             "broadcast_global_variables() needs a v1 graph, as only that lists its variables; "
@@ -30,7 +34,12 @@ def broadcast_global_variables(root_rank: int) -> tf.Operation:
 
 
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
-    """Broadcasts all global variables whenever a monitored session has been created."""
+    """A session hook that broadcasts all global variables whenever a session has been created.
+
+    Args:
+        root_rank: The rank whose values every rank gets.
+        device: Has no effect.
+    """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         self.root_rank = root_rank
@@ -38,10 +47,12 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: 
         self.bcast_op: tf.Operation | None = None
 
     def begin(self) -> None:
+        """Adds the broadcast to the default graph."""
         if self.bcast_op is None or self.bcast_op.graph is not tf.compat.v1.get_default_graph():
             self.bcast_op = broadcast_global_variables(self.root_rank)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
+        """Runs the broadcast."""
         session.run(self.bcast_op)
 
 
@@ -62,8 +73,28 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Wraps a v1 optimizer, which then reduces in `compute_gradients`. A Keras optimizer is passed
-    on to `hvdlib.keras.DistributedOptimizer`."""
+    """Returns an optimizer that reduces gradients over the ranks.
+
+    A `tf.compat.v1.train.Optimizer` is wrapped, and reduces in `compute_gradients` and `minimize`.
+    The wrapper's `register_local_var(variable)` keeps that variable's gradient on this rank. A
+    Keras optimizer is passed on to `hvdlib.keras.DistributedOptimizer`.
+
+    These arguments are described for a v1 optimizer. See `DistributedGradientTape` for the rest.
+
+    Args:
+        optimizer: A v1 optimizer or a Keras optimizer.
+        name: The wrapper's name. The default is "Distributed" plus the optimizer's class name.
+        use_locking: Passed to the wrapper's base class.
+        backward_passes_per_step: Adds up this many gradients on each rank, then reduces and
+            applies the sum. `global_step` counts every pass, and checkpoints hold no partial sum.
+            Sparse gradients then need `sparse_as_dense=True`.
+        op: The reduction. With `Adasum`, each rank steps by itself and the changes to the
+            variables are combined.
+        average_aggregated_gradients: Divides that sum by `backward_passes_per_step`.
+
+    Raises:
+        ValueError: `optimizer` is of neither kind, or is distributed already.
+    """
     refuse_misplaced(name=name, device_dense=device_dense, device_sparse=device_sparse)
     arguments: dict[str, Any] = {
         "op": op,
@@ -110,7 +141,7 @@ class V1Optimizer(_patches.CheckpointedAsAnother, _Optimizer):  # type: ignore[m
         self._state: dict[tuple[str, int], tf.Variable] = {}
 
     def register_local_var(self, var: Any) -> None:
-        """Its gradient is not reduced, only divided by the size if `scale_local_gradients`."""
+        """Keeps a variable's gradient on this rank, as a tape's `register_local_source` does."""
         self._local_variables.append(var)
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:

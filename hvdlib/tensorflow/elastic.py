@@ -15,7 +15,17 @@ __all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "TensorFlowState", "
 
 
 class TensorFlowState(ObjectState):
-    """`variables` default to the global ones of a v1 graph, which needs a `session`."""
+    """An elastic state that holds TensorFlow variables.
+
+    Args:
+        variables: The variables to save, restore and sync. The default is the global variables
+            of a v1 graph.
+        session: The session of a v1 graph. The default is the default session.
+        **kwargs: Further values, as in `ObjectState`.
+
+    Raises:
+        ValueError: The variables are in a v1 graph, and there is no session.
+    """
 
     def __init__(
         self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any
@@ -32,10 +42,12 @@ class TensorFlowState(ObjectState):
         self._save_variables()
 
     def save(self) -> None:
+        """Copies the variables and the other values into this rank's memory."""
         self._save_variables()
         super().save()
 
     def restore(self) -> None:
+        """Sets the variables and the other values back to the last saved copy."""
         for variable, value in self._saved_variables:
             if self._broadcast is None:
                 variable.assign(value)
@@ -45,6 +57,7 @@ class TensorFlowState(ObjectState):
         super().restore()
 
     def sync(self) -> None:
+        """Gives every rank the variables and the other values of rank 0."""
         if self._broadcast is not None:
             self.session.run(self._broadcast)
         elif self.variables:

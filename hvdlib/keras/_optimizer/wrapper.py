@@ -50,10 +50,47 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> T:
-    """Makes `optimizer` reduce gradients over `process_set` before it applies them, and returns it.
+    """Makes a Keras optimizer reduce gradients over the ranks before it applies them.
 
-    It keeps its class and its state, and gains the method `register_local_var`. `name` and the
-    devices have no effect.
+    It changes `optimizer` and returns it, so the class, the state and any schedule are kept. The
+    optimizer gains the method `register_local_var(var)`, which keeps the gradient of a variable,
+    or those of a layer, on this rank. `from_config` of its config gives a distributed optimizer
+    with the same options, which this function may replace.
+
+    Gradients from a `DistributedGradientTape`, or from `compute_gradients`, `get_gradients` or
+    `aggregate_gradients` of tf-keras, are not reduced again. If hvdlib cannot trace a gradient
+    back to those, as after clipping in eager mode, it averages the gradient over the ranks. That
+    leaves a reduced gradient as it is. With `op=Sum` it is an error if such a gradient differs
+    between the ranks, because it is then unknown which part has been summed.
+
+    The number of ranks is read when a step runs, so a traced model stays right after `init` at
+    another size. A `tf.function` that was traced before this call is traced again. A concrete
+    function or a v1 graph cannot be, and raises `ValueError`.
+
+    Args:
+        optimizer: An optimizer of Keras 3 or tf-keras.
+        name: Has no effect.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How gradients are sent. `Compression.fp16` sends 16 bits.
+        sparse_as_dense: Reduces `tf.IndexedSlices` as dense tensors. That always happens on the
+            torch backend, and when gradients are accumulated.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies them after
+            it. It needs `op=Average`.
+        op: `Average` or `Sum`.
+        backward_passes_per_step: Adds up this many gradients on each rank, then reduces and
+            applies them once. `iterations` counts the updates. The passes count equally, as with
+            Keras's `gradient_accumulation_steps`.
+        average_aggregated_gradients: Divides that sum by the number of passes.
+        num_groups: Deprecated spelling of `groups`.
+        groups: A count, or a list of lists of variables. On TensorFlow each group is one
+            collective, and the default is one group. On torch it has no effect.
+        process_set: The ranks that share gradients. The others train by themselves.
+        scale_local_gradients: Divides the gradients of local variables by the size of the
+            process set.
+
+    Raises:
+        ValueError: `optimizer` is not a Keras optimizer, or is distributed already.
     """
     if not is_optimizer(optimizer):
         raise ValueError(f"expected an instance of a Keras optimizer, not {optimizer!r}")
@@ -135,9 +172,9 @@ def PartialDistributedOptimizer(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> T:
-    """A `DistributedOptimizer` that leaves the gradients of `local_layers` on their rank.
+    """Like `DistributedOptimizer`, but keeps the gradients of `local_layers` on this rank.
 
-    The layers need not be built yet.
+    `local_layers` is a layer or a list of layers. They need not be built yet.
     """
     refuse_misplaced(name=name, device_dense=device_dense, device_sparse=device_sparse)
     layers = as_list(local_layers)

@@ -23,11 +23,23 @@ from hvdlib.keras.callbacks._base import Callback, Logs, is_member
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Gives every rank the weights and optimizer state of `root_rank`, before the first update of
-    each `fit`, and checks from then on that the ranks' trainable weights stay the same.
+    """Gives every rank the root's weights, optimizer state and loss scale at the start of `fit`.
 
-    `local_variables` (variables or layers), and those of a distributed optimizer, are left alone,
-    and so are their slots. `device` has no effect.
+    The broadcast comes before the first update of each `fit`. The callback first builds the model
+    and its optimizers if need be, including optimizers that are attributes of the model. Weights
+    that an eager first step creates are sent before they are used. From then on, it checks that
+    the ranks' trainable weights stay equal. See `broadcast_variables` for layers whose state is
+    not all weights.
+
+    The local variables of a distributed optimizer are skipped, with their optimizer slots. For
+    that, a custom optimizer must keep its slots as Keras's do, in a list with an entry for each
+    variable. The callback refuses one whose slots it cannot attribute.
+
+    Args:
+        root_rank: The rank whose values every rank gets.
+        device: Has no effect.
+        local_variables: Further variables or layers to skip. Their gradients are still reduced.
+        process_set: The ranks that take part. On the others the callback does nothing.
     """
 
     __module__ = "hvdlib.keras.callbacks"
@@ -53,13 +65,16 @@ class BroadcastGlobalVariablesCallback(Callback):
         return vars(self) | {"_start_checks": None}
 
     def register_local_var(self, var: Any) -> None:
+        """Adds a variable or a layer to `local_variables`. Call it before `fit`."""
         self._local.add(var)
 
     def set_model(self, model: Any) -> None:
+        """Keras calls it with the model that is about to be trained."""
         super().set_model(model)
         watch_fits(keras_of(model))
 
     def checked_by(self, fit: Fit) -> None:
+        """Connects the callback to the replica check of one `fit`. Only hvdlib calls it."""
         self._start_checks = fit.watch(self.process_set)
 
     def on_train_begin(self, logs: Logs = None) -> None:

@@ -10,9 +10,13 @@ from hvdlib.keras.callbacks._base import Callback, Logs
 
 
 class CommitStateCallback(Callback):
-    """Commits after every `batches_per_commit` batches, and at the end of each epoch.
+    """Commits an elastic state at an interval of batches, and at the end of each epoch.
 
     The commit includes the batch and epoch counts, wherever in the list their callbacks stand.
+
+    Args:
+        state: The `KerasState` to commit.
+        batches_per_commit: The interval, a positive integer.
     """
 
     __module__ = "hvdlib.keras.elastic"
@@ -59,8 +63,11 @@ class _Counter(Callback):
 
 
 class UpdateBatchStateCallback(_Counter):
-    """Keeps `state.batch`, the batches of this epoch that are done, and shortens a resumed epoch
-    by as many."""
+    """Counts the epoch's finished batches in `state.batch`, and shortens a resumed epoch by them.
+
+    It skips no data: the dataset starts from its beginning. With `steps_per_epoch`, the dataset
+    must repeat. Make the state with `batch=0`.
+    """
 
     __module__ = "hvdlib.keras.elastic"
 
@@ -83,7 +90,10 @@ class UpdateBatchStateCallback(_Counter):
 
 
 class UpdateEpochStateCallback(_Counter):
-    """Keeps `state.epoch`, the epochs that are done, whatever number `fit` starts from."""
+    """Counts the finished epochs in `state.epoch`, whatever number `fit` starts from.
+
+    Make the state with `epoch=0`, and call `fit(epochs=total - state.epoch)`.
+    """
 
     __module__ = "hvdlib.keras.elastic"
 

@@ -17,11 +17,20 @@ from hvdlib.keras.callbacks._base import Callback, Logs
 
 
 class LearningRateScheduleCallback(Callback):
-    """From `start_epoch` until before `end_epoch`, the rate is `initial_lr * multiplier(epoch)`.
+    """Sets the learning rate to `initial_lr * multiplier(epoch)` during a range of epochs.
 
-    A number `m` stands for `m ** (epoch - start_epoch)`. Without `staircase`, the rate is set for
-    each batch, from a fractional epoch. `momentum_correction` rescales the velocity of SGD and
-    RMSprop along with the rate.
+    The optimizer's rate must be a number, not a schedule. After each epoch the callback puts the
+    rate in `logs["lr"]`.
+
+    Args:
+        initial_lr: The rate that `multiplier` scales.
+        multiplier: A function of the epoch. A number `m` stands for `m ** (epoch - start_epoch)`.
+        start_epoch: The first epoch of the range.
+        end_epoch: The first epoch after the range. By default the range has no end.
+        staircase: If true, the rate is set once in each epoch. Otherwise it is set for each
+            batch, from a fractional epoch.
+        momentum_correction: Rescales the velocity of SGD and RMSprop whenever the rate changes.
+        steps_per_epoch: Needed without `staircase`, if Keras does not know an epoch's length.
     """
 
     __module__ = "hvdlib.keras.callbacks"
@@ -114,7 +123,15 @@ class LearningRateScheduleCallback(Callback):
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate batch by batch, from `initial_lr / size()` to `initial_lr`."""
+    """Raises the learning rate batch by batch, from `initial_lr / size()` to `initial_lr`.
+
+    Args:
+        initial_lr: The rate at the end of the warm-up.
+        warmup_epochs: How long the warm-up takes.
+        momentum_correction: As in `LearningRateScheduleCallback`.
+        steps_per_epoch: Needed if Keras does not know an epoch's length.
+        verbose: If not 0, rank 0 prints a line when the warm-up ends.
+    """
 
     __module__ = "hvdlib.keras.callbacks"
 

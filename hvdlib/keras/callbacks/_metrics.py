@@ -24,11 +24,16 @@ _ModelCheckpoint: Any = keras.callbacks.ModelCheckpoint
 
 
 class MetricAverageCallback(Callback):
-    """At the end of an epoch, replaces each number in `logs` by its mean over the ranks. List it
-    before the callbacks that read them.
+    """Replaces each number in `logs` by its mean over the ranks, at the end of each epoch.
 
-    `sample_count` and `val_sample_count` weight this rank's training and validation metrics. Each
-    is a number, or a function that gives one for the epoch just ended. `device` has no effect.
+    List it before the callbacks that read the logs. Entries that are not numbers stay as they are.
+
+    Args:
+        device: Has no effect.
+        sample_count: The weight of this rank's training metrics. It is a number, or a function
+            that is called after each epoch. By default all ranks count equally.
+        val_sample_count: The same for the metrics whose names start with `val_`.
+        process_set: The ranks that take part. On the others the callback does nothing.
     """
 
     __module__ = "hvdlib.keras.callbacks"
@@ -91,7 +96,11 @@ def _mean(key: str, entries: list[tuple[Array, float]]) -> Array:
 
 
 class BestModelCheckpoint(_ModelCheckpoint):  # type: ignore[misc]
-    """A `ModelCheckpoint` that keeps only the best model. Set its `filepath` before `fit`."""
+    """A `ModelCheckpoint` that keeps only the best model.
+
+    Set its `filepath` attribute before `fit`. It does not communicate, so pass it on one rank
+    only. The arguments are those of `keras.callbacks.ModelCheckpoint`.
+    """
 
     __module__ = "hvdlib.keras.callbacks"
 

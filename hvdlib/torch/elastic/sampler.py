@@ -12,10 +12,21 @@ from hvdlib._core.queries import rank, size
 
 
 class ElasticSampler(Sampler[int]):
-    """An epoch has one order, of which the ranks take turns, so the batches that all ranks have
-    finished are its first `processed_num` samples, however many ranks there were.
+    """A sampler that divides what is left of an epoch among the current ranks.
 
-    What is left is padded, from its own start, to a multiple of the number of ranks.
+    Put it in a `TorchState`, call `set_epoch` before each epoch, and call `record_batch` after
+    each step. An epoch has one order, in which the ranks take turns. So the finished batches are
+    its first `processed_num` samples, however many ranks there were.
+
+    What is left is padded, from its own start, to a multiple of the number of ranks. Each sample
+    is therefore seen once, except that fewer samples than there are ranks are seen twice.
+
+    A resumed epoch may have no batch left, so peek at one with `next(iter(loader), None)`.
+
+    Args:
+        dataset: Anything with a length.
+        shuffle: Whether each epoch has a random order.
+        seed: Decides that order, together with the epoch. It must be the same on all ranks.
     """
 
     # These have their defaults here because older pickles lack them.
@@ -36,7 +47,11 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts an epoch, unless it is the one that is about to be resumed."""
+        """Starts an epoch from its beginning, unless it is the epoch that is being resumed.
+
+        That epoch keeps its progress, even if the program has looked at batches without recording
+        them.
+        """
         if self._resume_at is not None and epoch == self._resume_at[0]:
             self.epoch, self.processed_num = self._resume_at
         else:
@@ -45,14 +60,16 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Notes that every rank has trained on one more batch of this size."""
+        """Notes that every rank has trained on `batch_size` more samples. It ignores the index."""
         self.processed_num += batch_size * size()
         self._resume_at = None
 
     def state_dict(self) -> dict[str, int]:
+        """Returns the sampler's progress: `epoch` and `processed_num`."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        """Goes on from the progress that `state_dict` returned."""
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
         if self._resume_at is not None:
             self._resume_at = self.epoch, self.processed_num

@@ -33,29 +33,39 @@ __all__ = [
 
 
 class StateHandler:
-    """Looks after one value in place. As it stands, it serves any that has a `state_dict`."""
+    """Saves, restores and syncs one value of a `TorchState`, in place.
+
+    This class handles any value with `state_dict` and `load_state_dict`. For another kind of
+    value, derive from it and pass the subclass to `set_handler_registry`.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def save(self) -> None:
+        """Keeps a copy of the value's state in this rank's memory."""
         self._saved = copy.deepcopy(self.value.state_dict())
 
     def restore(self) -> None:
+        """Loads the saved copy into the value."""
         # An optimizer would keep the very tensors that it loads, and go on to change them.
         load_in_place(self.value, copy.deepcopy(self._saved))
 
     def sync(self) -> None:
+        """Loads the state of rank 0 into the value on every rank."""
         received = broadcast_object(self.value.state_dict() if rank() == 0 else None)
         if rank() != 0:
             load_in_place(self.value, received)
 
     def set_value(self, value: Any) -> None:
+        """Replaces the value, and saves the new one at once."""
         self.value = value
         self.save()
 
 
 class ModelStateHandler(StateHandler):
+    """The handler of a `torch.nn.Module`. Restoring it also drops its gradients."""
+
     def restore(self) -> None:
         # A module may keep the extra state that it loads, and go on to change it.
         saved = copy.copy(self._saved)
@@ -68,7 +78,7 @@ class ModelStateHandler(StateHandler):
 
 
 class OptimizerStateHandler(StateHandler):
-    """Gradients are no part of the state: those of an unfinished step are dropped."""
+    """The handler of an optimizer. Restoring or syncing drops an unfinished step's gradients."""
 
     _live: list[dict[Any, Any]] | None = None  # Older pickles lack it.
 
@@ -91,6 +101,8 @@ class OptimizerStateHandler(StateHandler):
 
 
 class SamplerStateHandler(StateHandler):
+    """The handler of an `ElasticSampler`. Syncing divides the rest of the epoch anew."""
+
     def sync(self) -> None:
         super().sync()
         sampler = self.value
@@ -109,11 +121,12 @@ _registry: Registry = [
 
 
 def get_handler_registry() -> Registry:
-    """Pairs of a type and its handler. The first that fits a value is used."""
+    """Returns the list of `(type, handler class)` pairs. A value gets the first that fits it."""
     return _registry
 
 
 def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
+    """Replaces the list of `(type, handler class)` pairs, for values that are added later."""
     _registry[:] = list(registry)
 
 
@@ -126,8 +139,19 @@ def _handler_for(value: Any) -> StateHandler | None:
 
 
 class TorchState(ObjectState):
-    """Modules, optimizers, samplers and whatever else has a `state_dict` stay the same objects
-    when they are restored or synced. Assigning a new one saves it at once."""
+    """An elastic state that holds a model, an optimizer and any further values.
+
+    Modules, optimizers, samplers, schedulers, a `GradScaler` and anything else with a `state_dict`
+    are restored and synced in place, so they stay the same objects. Assigning a new one to the
+    state saves it at once. Other values are treated as in `ObjectState`.
+
+    Gradients are not part of the state, so commit after `optimizer.step()`.
+
+    Args:
+        model: Becomes `state.model`.
+        optimizer: Becomes `state.optimizer`.
+        **kwargs: Each keyword becomes an attribute.
+    """
 
     __module__ = "hvdlib.torch.elastic"
 
