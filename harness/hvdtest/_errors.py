@@ -7,19 +7,27 @@ import sys
 
 
 class PeerStoppedError(RuntimeError):
-    """This rank waited for another that had already failed, skipped or returned."""
+    """This rank waited for another that had already failed, skipped or left the test.
+
+    `World.gather`, `World.barrier` and checked calls of mpi4py and torch.distributed raise it
+    instead of blocking.
+    """
 
     __module__ = "hvdtest"
 
 
 class CallError(RuntimeError):
-    """Raised in place of a call that would deadlock, or that disagrees with its peers'."""
+    """A call of mpi4py or torch.distributed would deadlock, or disagrees with the other ranks'.
+
+    The test fails even if it catches this. To provoke a library's own error on purpose, mark the
+    test with `ranks(check=False)`.
+    """
 
     __module__ = "hvdtest"
 
 
 class InjectedFaultError(RuntimeError):
-    """Raised by a declared `Fault("raise", ...)`."""
+    """Raised on the rank where a `Fault("raise", ...)` fires. The test may catch it."""
 
     __module__ = "hvdtest"
 

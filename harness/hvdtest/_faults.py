@@ -12,15 +12,36 @@ Point = Literal["step", "wait", "init", "shutdown"]
 
 @dataclass(frozen=True)
 class Fault:
-    """Something that happens to `rank` just before its step number `step`, counted from 0.
+    """A failure to inject into one rank, for the `faults` argument of the `ranks` marker.
 
-    A step is a call of `world.step()`, a call of mpi4py or torch.distributed that communicates, or
-    the submission of an hvdlib operation. `at` counts waits, or hvdlib's inits or shutdowns,
-    instead. A blocking call is a step and then a wait.
+    The test fails if the fault never fires. If the fault removes its rank (a kill, an exit or an
+    endless stop), the other ranks decide the result. Such a test runs on new processes without
+    MPI, because an MPI launcher would kill the survivors.
 
-    Actions: "kill" sends SIGKILL; "exit" ends the process with `code` and no clean-up; "stop"
-    freezes it, for `seconds` or for good; "raise" raises `InjectedFaultError`; "delay" sleeps
-    for `seconds`.
+    Args:
+        action: `"kill"` sends SIGKILL. `"exit"` calls `os._exit(code)`. `"stop"` sends SIGSTOP,
+            for `seconds` or until the other ranks have finished the test's body. `"raise"` raises
+            `InjectedFaultError`. `"delay"` sleeps for `seconds`.
+        rank: The rank that it happens to.
+        step: The fault fires just before this event, counted from 0. Events in the setup of class,
+            module and session fixtures are not counted.
+        at: The kind of event to count. `"step"` counts calls of `World.step`, sends, receives and
+            collectives of mpi4py and torch.distributed, and submissions of hvdlib operations.
+            `"wait"` counts calls such as `Wait`, `Work.wait` and hvdlib's `synchronize`. A blocking
+            call of mpi4py or hvdlib, or a blocking collective of torch, is a step and then a wait.
+            `"init"` and `"shutdown"` count those calls of hvdlib.
+        seconds: The length of a `"delay"`, which requires it, or of a `"stop"`.
+        code: The exit status for `"exit"`.
+
+    At a wait, hvdlib's operation is already in flight. If `"raise"` fires there in a blocking call,
+    the call completes the operation before it raises.
+
+    Example::
+
+        @pytest.mark.ranks(3, faults=[Fault("kill", rank=1, step=0)])
+        def test_survivors(world):
+            world.step()
+            assert world.gather(world.rank) == [0, None, 2]
     """
 
     action: Action

@@ -25,7 +25,11 @@ class WorldBackend(Protocol):
 
 
 class World:
-    """The ranks that run the current test. Fixtures of any scope may request it."""
+    """The ranks that run the current test. This is the type of the `world` fixture.
+
+    Tests and fixtures of any scope may request it. A test that does so ends on all its ranks before
+    the next one starts. In a test that runs in pytest's own process, the size is 1.
+    """
 
     __module__ = "hvdtest"
 
@@ -48,7 +52,14 @@ class World:
 
     @property
     def comm(self) -> Intracomm:
-        """An mpi4py communicator of exactly these ranks. Its first use is collective."""
+        """An mpi4py communicator of exactly these ranks.
+
+        Every rank must take part in the first access, which creates it. A test fails if it leaves
+        a message on it. With checks off, the message is dropped with a warning.
+
+        Raises:
+            RuntimeError: There are several ranks, and no MPI launcher started them.
+        """
         __tracebackhide__ = True
         return self._backend.communicator()
 
@@ -58,20 +69,27 @@ class World:
         return self._backend.folder()
 
     def gather(self, value: _T) -> list[_T]:
-        """Return every rank's `value`, in rank order, without using the library under test.
+        """Returns every rank's `value`, in rank order, on every rank.
 
-        A rank removed by a declared fault contributes `None`.
+        It uses hvdtest's own connection, so it can check the library under test. A rank that a
+        `Fault` has removed contributes `None`.
+
+        Args:
+            value: Any picklable object, of up to 2 GiB divided by `size`.
+
+        Raises:
+            PeerStoppedError: A rank left the test without calling this.
         """
         __tracebackhide__ = True
         return self._backend.gather(value)
 
     def barrier(self) -> None:
-        """Sleep until every rank has called this."""
+        """Sleeps until every rank has called this. It raises `PeerStoppedError` like `gather`."""
         __tracebackhide__ = True
         self._backend.gather(None)
 
     def step(self) -> None:
-        """Mark a point where a declared fault may fire, or a seed may delay this rank."""
+        """Marks a point where a `Fault` may fire, or a seed may delay this rank."""
         __tracebackhide__ = True
         self._backend.step()
 

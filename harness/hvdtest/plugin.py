@@ -119,7 +119,10 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
 @pytest.fixture(scope="session")
 def world(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> World:
-    """The ranks that run this test: rank, size, comm, tmp_path, gather(), barrier(), step()."""
+    """The ranks that run this test, as an `hvdtest.World`.
+
+    It has `rank`, `size`, `comm`, `tmp_path`, `gather()`, `barrier()` and `step()`.
+    """
     if _settings.RANK_WORLD in pytestconfig.stash:
         return World(pytestconfig.stash[_settings.RANK_WORLD])
     backend = SingleProcessWorld(tmp_path_factory)
@@ -131,7 +134,12 @@ def world(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory)
 def simulated_gpus(
     world: World, tmp_path_factory: pytest.TempPathFactory
 ) -> Generator[SimulatedGpus]:
-    """A simulated CUDA driver: install(layout), touched(), initialized, uuid(number)."""
+    """A simulated CUDA driver on each rank, as an `hvdtest.SimulatedGpus`.
+
+    It has `install()`, `touched()`, `initialized` and `uuid()`. It needs a C compiler (`cc` or
+    `$CC`), but no GPU or CUDA toolkit. Request it as an argument or with `usefixtures`, since
+    `getfixturevalue` comes too late to replace the driver.
+    """
     with pytest.MonkeyPatch.context() as patch:
         yield SimulatedGpus(world, tmp_path_factory.mktemp("gpus") / "contexts", patch)
 

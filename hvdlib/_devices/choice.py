@@ -90,10 +90,14 @@ def choose(job: Job) -> Choice:
 
 
 def local_device() -> int | None:
-    """This rank's GPU, as an index into the visible ones, or None if it sees none.
+    """Returns this rank's GPU as an index into the visible ones, or `None` if it sees none.
 
-    It waits for no other rank and does not initialise CUDA. It warns if other ranks get the same
-    GPU, unless HVDLIB_ALLOW_GPU_SHARING is set.
+    Call it after `init`. It does not wait for other ranks, and does not initialise CUDA. It warns
+    if another rank gets the same GPU, unless `HVDLIB_ALLOW_GPU_SHARING=1` is set or `pin_device`
+    has succeeded.
+
+    Raises:
+        DeviceError: The child process that lists the GPUs crashed, or gave no answer in 60 s.
     """
     runtime = current_runtime()
     choice = _choose_or_warn(runtime.job)

@@ -10,9 +10,20 @@ from hvdlib._devices.choice import pin
 def pin_device(allow_sharing: bool | None = None) -> int | None:
     """Makes `local_device()` CuPy's current device in this thread, and returns it.
 
-    Without a GPU it does nothing and returns None. It waits for no other rank. It raises
-    `DeviceError` if this process has used another GPU, or if other ranks get the same one and
-    `allow_sharing`, which defaults to HVDLIB_ALLOW_GPU_SHARING, is false.
+    Call it straight after `init`, before you create any array. It does not wait for other ranks,
+    and you can call it again.
+
+    Args:
+        allow_sharing: Whether other ranks may have the same GPU. The default is the setting
+            `HVDLIB_ALLOW_GPU_SHARING`.
+
+    Returns:
+        The GPU's index, or `None` if there is no GPU. If there is one but CuPy cannot use it, this
+        warns and returns `None`.
+
+    Raises:
+        DeviceError: This process has already used another GPU, or another rank gets the same one
+            and sharing is not allowed.
     """
     return pin("CuPy", _count_gpus, lambda index, _: _cuda().Device(index).use(), allow_sharing)
 

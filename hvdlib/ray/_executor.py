@@ -45,8 +45,37 @@ def _refuse_elastic(**arguments: object) -> None:
 
 
 class RayExecutor:
-    """A job of `num_workers` ranks, packed onto few nodes, or of `num_workers_per_host` ranks on
-    each of `num_hosts` nodes. They last from `start` to `shutdown`, and call `init` themselves.
+    """Runs the ranks of a job as actors on a Ray cluster.
+
+    The ranks last from `start` to `shutdown`. The functions that you run on them must call `init`.
+    Give either `num_workers` or `num_hosts`.
+
+    Args:
+        settings: The result of `create_settings`.
+        num_workers: The number of ranks, packed onto as few nodes as possible.
+        num_hosts: The number of nodes to spread the ranks over.
+        num_workers_per_host: The number of ranks on each of those nodes.
+        cpus_per_worker: The CPUs that each rank reserves. On a machine with too few, first call
+            `ray.init(num_cpus=...)`.
+        use_gpu: Reserve GPUs too. A rank sees those of all ranks on its node, in rank order, so
+            its own is number `local_rank()`.
+        gpus_per_worker: The GPUs that each rank reserves, 1 by default. With `n`, a rank's own
+            start at `n * local_rank()`. With a fraction, call `pin_device(allow_sharing=True)`.
+        use_current_placement_group: With `num_workers`, use the caller's placement group if it
+            has one.
+        min_workers: Must be `None`, since elastic jobs on Ray are not supported.
+        max_workers: Must be `None`.
+        reset_limit: Must be `None`.
+        cooldown_range: Must be `None`.
+        elastic_timeout: Has no effect.
+        override_discovery: Has no effect.
+
+    Example::
+
+        executor = RayExecutor(num_workers=4)
+        executor.start()
+        results = executor.run(train, args=[10])
+        executor.shutdown()
     """
 
     @classmethod
@@ -58,7 +87,15 @@ class RayExecutor:
         placement_group_timeout_s: float = 100,
         nics: str | Iterable[str] | None = None,
     ) -> _Settings:
-        """`timeout_s` is how long `init` waits for the other ranks. `nics` names interfaces."""
+        """Returns a `settings` argument for `RayExecutor`.
+
+        Args:
+            timeout_s: How many seconds `init` waits for the other ranks.
+            ssh_identity_file: Ignored with a warning, since Ray starts the ranks.
+            ssh_str: Ignored with a warning.
+            placement_group_timeout_s: How many seconds `start` waits for Ray's resources.
+            nics: The network interfaces to use between nodes, in order of preference.
+        """
         if ssh_identity_file or ssh_str:
             warnings.warn("the ssh settings have no effect: Ray starts the ranks", stacklevel=2)
         names = nics if isinstance(nics, str) else ",".join(nics or ())
@@ -113,7 +150,19 @@ class RayExecutor:
         executable_kwargs: Mapping[str, Any] | None = None,
         extra_env_vars: Mapping[str, object] | None = None,
     ) -> None:
-        """Starts the ranks. Each makes an `executable_cls`, which `execute` passes to functions."""
+        """Reserves the resources, and starts the ranks.
+
+        Args:
+            executable_cls: A class of which each rank creates one instance. `execute` and
+                `execute_single` pass that instance to your function.
+            executable_args: The positional arguments for that class.
+            executable_kwargs: Its keyword arguments.
+            extra_env_vars: Environment variables for every rank, such as your own `MASTER_ADDR`
+                or `MASTER_PORT`.
+
+        Raises:
+            TimeoutError: Ray did not find the resources within `placement_group_timeout_s`.
+        """
         if self.workers:
             raise RuntimeError("this RayExecutor has been started already")
         try:
@@ -133,7 +182,11 @@ class RayExecutor:
         kwargs: Mapping[str, Any] | None = None,
         callbacks: Sequence[Any] | None = None,
     ) -> list[T]:
-        """`fn(*args, **kwargs)` on every rank. Raises the error of the rank that failed first."""
+        """Calls `fn(*args, **kwargs)` on every rank, and returns the results in rank order.
+
+        If `fn` raises on a rank, that rank calls `hvdlib.shutdown` so that the others stop waiting
+        for it, and its error is raised here. `callbacks` are ignored with a warning.
+        """
         _warn_of(callbacks)
         return _gather(self.run_remote(fn, args, kwargs))
 
@@ -143,21 +196,21 @@ class RayExecutor:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """As `run`, but returns at once, with Ray's references to the results."""
+        """Like `run`, but returns at once, with a Ray object reference for each rank's result."""
         return [worker.call.remote(fn, args or (), kwargs or {}) for worker in self._started()]
 
     def execute(self, fn: Callable[[Any], T], callbacks: Sequence[Any] | None = None) -> list[T]:
-        """`fn(executable)` on every rank."""
+        """Like `run`, but passes `fn` the rank's instance of `executable_cls`, or `None`."""
         _warn_of(callbacks)
         return _gather([worker.execute.remote(fn) for worker in self._started()])
 
     def execute_single(self, fn: Callable[[Any], T]) -> T:
-        """`fn(executable)` on rank 0."""
+        """Like `execute`, but calls `fn` only on rank 0, and returns that one result."""
         result: T = ray.get(self._started()[0].execute.remote(fn))
         return result
 
     def shutdown(self) -> None:
-        """Ends the ranks and frees their resources. `start` may follow."""
+        """Ends the ranks and frees their resources. You can call `start` again afterwards."""
         while self.workers:
             ray.kill(self.workers.pop())
         if self._own_group is not None:

@@ -32,7 +32,12 @@ class BuildError(Exception):
 
 @dataclass(frozen=True)
 class Gpu:
-    """CUDA numbers faster GPUs first, by default. One with `instances` is split by MIG."""
+    """One simulated GPU, for `SimulatedGpus.install`.
+
+    Args:
+        speed: Its relative speed. By default, CUDA numbers faster GPUs first.
+        instances: How many MIG instances it is split into, up to 7. With 0 it is not split.
+    """
 
     __module__ = "hvdtest"
 
@@ -45,7 +50,22 @@ class Gpu:
 
 
 class SimulatedGpus:
-    """The GPUs of a simulated machine, numbered in PCI order as by nvidia-smi. At first, none."""
+    """A rank's simulated CUDA driver. This is the type of the `simulated_gpus` fixture.
+
+    There are no GPUs until you call `install`. They are numbered in PCI order, as by nvidia-smi.
+    The driver, `libcuda.so.1`, lists devices and manages contexts. It has no memory, streams or
+    kernels.
+
+    A process cannot change its driver, so these tests run on their own processes, even under a
+    launcher or on one rank. Those do not inherit `CUDA_VISIBLE_DEVICES` or `CUDA_DEVICE_ORDER`.
+    The first `cuInit` reads both variables, by these rules:
+
+    - `CUDA_DEVICE_ORDER` is `FASTEST_FIRST`, the default, or `PCI_BUS_ID`.
+    - The visible devices are all indices, or all unique prefixes of `GPU-` or of `MIG-` UUIDs.
+    - Spaces around an index are ignored. So are a UUID's case and dashes, and any text after it.
+    - An invalid entry ends the list, and a repeated one makes `cuInit` fail.
+    - A process that would see any MIG instance sees only the first one.
+    """
 
     __module__ = "hvdtest"
 
@@ -59,9 +79,12 @@ class SimulatedGpus:
         return FIXTURE
 
     def install(self, gpus: int | Sequence[Gpu], *, allowed: Iterable[int] | None = None) -> None:
-        """Give this rank's machine these GPUs, and a driver that nothing has used yet.
+        """Gives this rank's machine these GPUs, and resets the driver.
 
-        With `allowed`, the rank can open only those, as in a container or Slurm's control group.
+        Args:
+            gpus: A number of identical GPUs, or a list of `Gpu`. The most is 64.
+            allowed: The numbers of the only GPUs that this rank can open, as in a container or a
+                Slurm control group. The default is all of them.
         """
         if not isinstance(gpus, Sequence):
             _require("the number of GPUs", gpus, 0, _MOST_GPUS)
@@ -81,19 +104,19 @@ class SimulatedGpus:
 
     @staticmethod
     def uuid(number: int, instance: int | None = None) -> str:
-        """The UUID of a GPU, or of one of its MIG instances, as nvidia-smi prints it."""
+        """Returns the UUID of a GPU or of its MIG instance, for use in `CUDA_VISIBLE_DEVICES`."""
         digits = uuid.uuid5(uuid.NAMESPACE_OID, f"hvdtest {number} {instance}")
         return f"{'GPU' if instance is None else 'MIG'}-{digits}"
 
     @property
     def initialized(self) -> bool:
-        """Whether this process has called `cuInit`, and so has frozen CUDA_VISIBLE_DEVICES."""
+        """Whether this process has called `cuInit`, which freezes `CUDA_VISIBLE_DEVICES`."""
         return bool(self._driver.hvdtest_initialized())
 
     def touched(self) -> list[list[int | tuple[int, int]]]:
-        """For each rank, the GPUs on which it or a child has created a context. Collective.
+        """Returns, for each rank, the GPUs on which it or its children have created a context.
 
-        A MIG instance appears as `(number, instance)`.
+        Every rank must call it. A MIG instance appears as `(number, instance)`.
         """
         __tracebackhide__ = True
         pairs = {tuple(map(int, line.split())) for line in self._log.read_text().splitlines()}

@@ -143,7 +143,13 @@ def _shape(pid: int, device: str, rate: int | None, to_addresses: Mapping[str, i
 
 
 class Host:
-    """`addresses[n]` belongs to the interface `eth{n}`, and `name` resolves to the first."""
+    """One of the hosts that `simulated_hosts` creates.
+
+    Attributes:
+        name: Its hostname, such as `host0`, which resolves to `address` on every host.
+        address: Its IPv4 address on the first network.
+        addresses: Its address on each network. `addresses[n]` belongs to the interface `eth{n}`.
+    """
 
     def __init__(self, name: str, addresses: Sequence[str], holder: int, switch: int) -> None:
         self.name = name
@@ -160,10 +166,13 @@ class Host:
         return self.name
 
     def command(self, *words: str | os.PathLike[str]) -> list[str]:
-        """What runs `words` here, in the caller's folder and environment. With none, a prefix.
+        """Returns a command line that runs `words` on this host, for use with `subprocess`.
 
-        The process that it starts stays outside the host, and passes on the exit status but no
-        signal. To signal what runs inside, use `processes`.
+        The command runs in the caller's folder and environment. Without `words`, the result is a
+        prefix to which you can append a command.
+
+        The process that you start stays outside the host. It passes on the exit status, but no
+        signals. To signal a process on the host, find its pid with `processes`.
         """
         enter = shlex.join(_enter(self._holder, "--net", "--uts", "--mount", "--pid"))
         return [
@@ -175,7 +184,7 @@ class Host:
         ]
 
     def processes(self) -> dict[int, list[str]]:
-        """The command line of everything that runs here, by the pid that the caller can signal."""
+        """Returns this host's command lines, keyed by pids that the caller can signal."""
         found = {}
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with contextlib.suppress(OSError):
@@ -185,23 +194,32 @@ class Host:
         return {pid: words for pid, words in found.items() if words}
 
     def sent_bytes(self, interface: str = "eth0") -> int:
+        """Returns how many bytes this host has sent on `interface`, headers included."""
         return self._counters(interface)[8]
 
     def received_bytes(self, interface: str = "eth0") -> int:
+        """Returns how many bytes this host has received on `interface`, headers included."""
         return self._counters(interface)[0]
 
     def cut(self) -> None:
-        """Drops every packet to or from this host. Its interfaces stay up, and nobody is told."""
+        """Silently drops every packet to or from this host, until `mend`. Interfaces stay up."""
         _ip(self._switch, *(f"link set dev {port} nomaster" for port in self._ports()))
 
     def mend(self) -> None:
+        """Reconnects this host after `cut`."""
         ports = enumerate(self._ports())
         _ip(self._switch, *(f"link set dev {port} master bridge{n}" for n, port in ports))
 
     def throttle(self, rate: float | None, peer: Host | None = None) -> None:
         """Limits each interface to `rate` bits a second in each direction, headers included.
 
-        With `peer`, only the packets between the two hosts. A rate of None lifts that limit.
+        The limit is a token bucket that holds 1 ms of traffic, and at least 96 KiB. A single
+        message below that size is not delayed. It needs the kernel's `tbf` queue, or `htb` with
+        `peer`.
+
+        Args:
+            rate: From 1e5 to 1e12, or `None` to lift the limit.
+            peer: Limit only the traffic between this host and that one.
         """
         bits = _checked_rate(rate)
         if peer is None:
@@ -219,7 +237,7 @@ class Host:
             sender._limit_sending()
 
     def kill(self) -> None:
-        """As a power cut: every process dies, and no peer sees a connection close."""
+        """Simulates a power cut: every process dies, and no peer sees a connection close."""
         self.cut()
         signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
@@ -255,20 +273,31 @@ class Host:
 
 
 class Hosts(list[Host]):
-    """`folder` holds their keys and configuration."""
+    """The list of `Host` objects that `simulated_hosts` yields.
+
+    Attributes:
+        folder: The temporary folder that holds their keys and configuration.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def environment(self, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
-        """With an `ssh` first on PATH that knows these hosts' keys and never reads ~/.ssh."""
+        """Returns a copy of `inherited` in which `ssh` can reach these hosts.
+
+        With `ssh=True`, the first `ssh` on its `PATH` knows their keys and never reads `~/.ssh`.
+        """
         return {**inherited, "PATH": f"{self.folder}/bin:{inherited.get('PATH', os.defpath)}"}
 
     def mpich(self, slots: Sequence[int], mpirun: str = "mpirun") -> list[str]:
-        """The words before a program that MPICH runs on `slots[n]` ranks of each host.
+        """Returns an MPICH command line that runs on these hosts. Append your program to it.
 
-        It needs `ssh=True`. Left to itself, MPICH would notice that the hosts share a kernel, and
-        go around the links.
+        It needs `ssh=True`. A plain `mpirun` would notice that the hosts share a kernel, and
+        bypass the simulated network.
+
+        Args:
+            slots: The number of ranks on each host.
+            mpirun: The name or path of MPICH's `mpirun`.
         """
         places = ",".join(f"{host.name}:{n}" for host, n in zip(self, slots, strict=False) if n)
         return self[0].command(
@@ -309,10 +338,28 @@ def simulated_hosts(
     networks: int = 1,
     rate: float | None = None,
 ) -> Iterator[Hosts]:
-    """Hosts named host0, host1, ..., with one interface on each of `networks` separate networks.
+    """A context manager that creates hosts from Linux namespaces, and yields them as `Hosts`.
 
-    With `ssh`, each runs a real sshd. `rate` throttles every host. Raises `HostsUnavailableError`
-    where they cannot be made. Whatever still runs on them is killed at the end.
+    Each host has its own network, hostname, processes and `/dev/shm`, which is its `TMPDIR`. The
+    hosts share all other files, the kernel and the cores, and can reach only each other. They are
+    removed, with everything that runs on them, when the block or this process ends.
+
+    It needs `iproute2`, and works without pytest.
+
+    Args:
+        count: The number of hosts. They are named `host0`, `host1` and so on.
+        ssh: Run a real sshd on each host. This needs `openssh-server` and root.
+        ssh_port: The port on which sshd listens.
+        networks: The number of separate networks. Each host has an interface on each.
+        rate: Limit every host to this many bits a second, as `Host.throttle` does.
+
+    Raises:
+        HostsUnavailableError: This machine lacks a tool or a permission.
+
+    Example::
+
+        with simulated_hosts(2) as hosts:
+            subprocess.run(hosts[1].command("hostname"), check=True)
     """
     _checked_rate(rate)
     unshare = _tool("unshare", "util-linux")

@@ -42,9 +42,53 @@ def run(
 ) -> list[T]:
     """Calls `func(*args, **kwargs)` on `num_proc` new ranks, and returns the results in rank order.
 
-    `func` calls `init` itself. The other parameters are `hvdrun`'s flags, and `np` is another name
-    for `num_proc`. If a rank fails, `RuntimeError` carries the traceback of the first that did.
-    An elastic job returns the results of the workers that were there at its end.
+    `func` must call `init` itself. The call and each result are sent with cloudpickle, and may each
+    take up to 2 GiB. The ranks end if the calling process does. Most parameters stand for a flag of
+    `hvdrun`.
+
+    Args:
+        func: The function to call on every rank.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        num_proc: The number of ranks.
+        min_num_proc: Makes the job elastic, with at least this many workers.
+        max_num_proc: Makes the job elastic, with at most this many workers.
+        slots: The slots of a host that is listed without a count, and of LSF's hosts.
+        reset_limit: How often an elastic job's workers may change.
+        cooldown_range: The least and most seconds before an elastic job reuses a failed slot.
+        hosts: The hosts and their slots, such as `"a:2,b:4"`. The default is this machine, or the
+            allocation in an LSF job.
+        hostfile: A file that lists the hosts, instead of `hosts`.
+        host_discovery_script: Makes the job elastic, on the hosts that this command prints.
+        start_timeout: How many seconds hosts and ranks may take to start.
+        ssh_port: The port for ssh.
+        ssh_identity_file: The private key for ssh.
+        disable_cache: Has no effect. It is accepted for Horovod's sake.
+        output_filename: A folder in which to also write `rank.N/stdout` and `rank.N/stderr`.
+        verbose: Print the ranks' hosts and the commands that are run.
+        use_gloo: Start the ranks by ssh, without MPI.
+        use_mpi: Start the ranks by `mpirun`.
+        mpi_args: More arguments for `mpirun`.
+        network_interface: Another name for `network_interfaces`.
+        network_interfaces: The interfaces to use between hosts, in order of preference.
+        executable: The Python that runs the ranks. The default is the caller's.
+        np: Another name for `num_proc`.
+        min_np: Another name for `min_num_proc`.
+        max_np: Another name for `max_num_proc`.
+
+    Returns:
+        Each rank's result. An elastic job returns those of the workers that were there at its end.
+
+    Raises:
+        RuntimeError: The job failed. If a rank raised, the message has the first such traceback.
+
+    Example::
+
+        def train(epochs):
+            hvdlib.init()
+            return hvdlib.rank() * epochs
+
+        assert hvdlib.run(train, args=(10,), num_proc=2) == [0, 10]
     """
     from hvdlib._launcher.function.caller import run_function
 
