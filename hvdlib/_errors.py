@@ -61,7 +61,12 @@ class DivergenceError(MismatchError):
 class PeerLostError(HorovodInternalError):
     """The operation needs a rank that has shut down, failed or died.
 
-    `ranks` lists the lost ranks. Process sets that do not include them stay usable.
+    `ranks` lists the lost ranks. Process sets that do not include them stay usable. A host counts
+    as lost once it has been silent for `HVDLIB_LINK_TIMEOUT_SECONDS`.
+
+    Peers learn of a killed rank before the kernel has freed its memory. That needs `close_range`
+    (Linux 5.9) or `unshare`, so they learn of it later in a sandbox that forbids both. A rank that
+    dumps core is reported once the dump is written.
     """
 
     __module__ = "hvdlib"

@@ -144,6 +144,13 @@ def shutdown() -> None:
     Operations that every rank has submitted still complete. The call waits for them until 10 s pass
     without progress. Peers that need this rank for any other operation get a `PeerLostError`.
     You may call `init` again afterwards.
+
+    If the main thread ends while other threads or child processes still run, the rank leaves the
+    job without waiting for the process to exit. It does so at once if the main thread raised. If it
+    returned, the rank stays while a thread may still call a collective. Otherwise it leaves once a
+    peer has been waiting and `HVDLIB_DEADLOCK_TIME_SECONDS` have passed, or at once if only
+    children and queues are left. A rank that is itself a child of `multiprocessing` leaves the job
+    when it fails, and its parent must end it.
     """
     if hooks.observer is not None and is_initialized():
         hooks.observer("shutdown")
