@@ -1,7 +1,15 @@
 """Refuses to match by position what the ranks have put in different orders.
 
 That concerns the nodes of a graph that have one key but for its count, or that call functions with
-the same key, and the variables of one collective that have one shape and dtype.
+the same key, and the variables of one collective that have one shape and dtype. Two
+`tf.cond`s count as such nodes if both run. Other branches and loops are not compared, since a rank
+may be the only one to run them.
+
+Nodes are told apart by the program's lines, its loop variables (strings, integers and a dict's
+values), the layer or scope, the argument or variable that is sent, and where the result goes.
+Variables are told apart by their names, and then by the order in which they were made. Names that
+differ only in a number are compared by which is the lower, so `dense_1, dense_2` matches
+`dense_4, dense_5`. A v1 graph has no end of a trace, so there each node but the first is checked.
 """
 
 from __future__ import annotations
