@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from _hvdbase.descriptors import fill_standard_descriptors
 from _hvdbase.ranks import name_ranks, who_gave_what
+from _hvdbase.syscalls import memfd_create
 from hvdlib import _native
 from hvdlib._bootstrap import host, identity
 from hvdlib._bootstrap.connect import address_by_name, connect_hosts, connect_without_mpi
@@ -250,7 +251,7 @@ def _share_memory(
     """`mesh` is this host's, and `size` the whole job's."""
     sizes = [host.chunk_bytes(oversubscribed), host.last_cache_bytes(), oversubscribed]
     chunk_bytes, cache_bytes, shares_cores = mesh.allgather(sizes)[0]
-    own_arena = os.memfd_create("hvdlib")
+    own_arena = memfd_create("hvdlib")
     resources.callback(os.close, own_arena)
     arena = mesh.broadcast_descriptor(own_arena)
     heaps = mesh.by_rank_in_job(mesh.allgather_descriptors(_native.heap_descriptor()), -1, size)

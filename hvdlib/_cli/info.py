@@ -12,6 +12,7 @@ import warnings
 from importlib import metadata
 
 from _hvdbase.ranks import name_ranks
+from _hvdbase.syscalls import memfd_create
 from hvdlib import _native, init, rank, shutdown
 from hvdlib._bootstrap import host, identity
 from hvdlib._core.objects import allgather_object
@@ -67,7 +68,7 @@ def _version(package: str) -> str:
 
 def _shm() -> str:
     try:
-        os.close(os.memfd_create("hvdlib"))
+        os.close(memfd_create("hvdlib"))
     except OSError as error:
         return f"unavailable: memfd_create failed ({error.strerror})"
     return "available"

@@ -16,6 +16,7 @@ from _hvdbase import framing
 from _hvdbase.launchers import Launcher, find_launchers, find_mpirun, without_identity
 from _hvdbase.processes import kill_tree
 from _hvdbase.ranks import name_ranks, who_gave_what
+from _hvdbase.syscalls import pidfd_open
 from _hvdbase.units import format_size, parse_seconds, parse_size
 
 pytestmark = pytest.mark.ranks(1)
@@ -152,7 +153,7 @@ def test_a_tree_ends_with_its_orphans_and_other_sessions():
     sleeper = "sh -c 'echo $$; exec sleep 600'"
     script = f"({sleeper} &); setsid {sleeper} & wait"
     with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE, process_group=0) as root:
-        others = [os.pidfd_open(int(root.stdout.readline())) for _ in range(2)]
+        others = [pidfd_open(int(root.stdout.readline())) for _ in range(2)]
         kill_tree([root.pid])
     assert root.returncode == -signal.SIGKILL
     for descriptor in others:

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 import hvdlib
+from _hvdbase.syscalls import pidfd_open
 from elastic.elastic_job import DISCOVERY, PATIENCE, REPLACING
 
 pytestmark = pytest.mark.ranks(1)
@@ -94,7 +95,7 @@ def test_the_exit_status(launch_elastic, source, status):
 def test_no_worker_outlives_the_launcher(launch_elastic, number, status):
     job = launch_elastic(program("signal.pause()"), "-np", 2, "--min-np", 1, *REPLACING)
     job.await_events("resume", 2)
-    pidfds = [os.pidfd_open(pid) for (pid,) in job.column("resume", "pid")]
+    pidfds = [pidfd_open(pid) for (pid,) in job.column("resume", "pid")]
     job.process.send_signal(number)
     job.finish(status)
     for pidfd in pidfds:
@@ -143,7 +144,7 @@ def test_a_signal_to_every_process_leaves_the_workers_to_finish(launch_elastic):
     job = launch_elastic(source, "-np", 2, "--min-np", 1)
     job.await_events("resume", 2)
     (_, saver, _), (_, quitter, _) = rows = sorted(job.column("resume", "worker", "pid", "agent"))
-    with open(os.pidfd_open(quitter)) as end:
+    with open(pidfd_open(quitter)) as end:
         for pid in (*(agent for _, _, agent in rows), job.process.pid):
             os.kill(pid, signal.SIGTERM)
         assert select.select([end], [], [], PATIENCE)[0]

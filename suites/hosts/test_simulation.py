@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from _hvdbase.syscalls import pidfd_open
 from jobs.job import clean_environment, tool
 
 pytestmark = pytest.mark.ranks(1)
@@ -128,7 +129,7 @@ def test_nothing_outlives_a_crashed_owner(make_hosts, tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path)}
     with (
         subprocess.Popen([sys.executable, "-c", source], env=env, **pipes) as owner,
-        open(os.pidfd_open(int(owner.stdout.readline()))) as sleeper,
+        open(pidfd_open(int(owner.stdout.readline()))) as sleeper,
     ):
         owner.kill()
         assert select.select([sleeper], [], [], 60)[0]

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from _hvdbase.syscalls import pidfd_open, pidfd_send_signal
 from hvdlib._bootstrap.host import cpu_quota
 from jobs.job import Job, run_job
 
@@ -60,7 +61,7 @@ class WatchedJob(Job):
     def watch(self):
         lines = sorted(self.read_until() for _ in range(self.size))
         pids = [int(pid) for line in lines for pid in line.partition(":")[2].split()]
-        self.pidfds = [os.pidfd_open(pid) for pid in pids]
+        self.pidfds = [pidfd_open(pid) for pid in pids]
         return pids
 
     def finish(self):
@@ -74,7 +75,7 @@ class WatchedJob(Job):
         super().close()
         for pidfd in self.pidfds:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                pidfd_send_signal(pidfd, signal.SIGKILL)
             os.close(pidfd)
 
 

@@ -122,7 +122,7 @@ def test_a_rank_that_raised_is_blamed_though_its_peer_exits_sooner(tmp_path):
         import select
         hvdlib.init()
         pids = hvdlib.allgather(numpy.array([os.getpid()]))
-        peer = os.pidfd_open(int(pids[0]))
+        peer = pidfd_open(int(pids[0]))
         hvdlib.barrier()
         if hvdlib.rank() == 1:
             hvdlib.shutdown()

@@ -1,6 +1,5 @@
 """hvdlib.run."""
 
-import os
 import select
 import signal
 import subprocess
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 
 import hvdlib
+from _hvdbase.syscalls import pidfd_open
 from jobs.job import clean_environment
 
 pytestmark = pytest.mark.ranks(1)
@@ -93,7 +93,7 @@ def test_horovod_run_finds_the_scripts_modules_and_ends_with_its_caller(tmp_path
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=clean_environment(), **pipes) as caller:
         pid = int(caller.stdout.readline().removeprefix(b"[0]<stdout>:"))
-        with open(os.pidfd_open(pid)) as rank:
+        with open(pidfd_open(pid)) as rank:
             caller.kill()
             assert select.select([rank], [], [], 60)[0]
 

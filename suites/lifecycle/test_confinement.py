@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hvdlib
+from _hvdbase.syscalls import pidfd_open
 from jobs.inside_rank import caught, path_taken, prctl
 from jobs.job import assert_lost, tool
 
@@ -124,8 +125,18 @@ def test_with_process_vm_readv_and_pidfd_refused(launch, confined, answer):
             prctl(PR_SET_SECCOMP, 2, bpf)
         ctypes.set_errno(0)
         ctypes.CDLL(None, use_errno=True).process_vm_readv(os.getpid(), None, 0, None, 0, 0)
-        return ctypes.get_errno(), getattr(caught(os.pidfd_open, os.getpid()), "errno", 0)
+        return ctypes.get_errno(), getattr(caught(pidfd_open, os.getpid()), "errno", 0)
 
     path, refusals = run_confined(launch, confine)
     assert refusals[1] == (answer, answer)
     assert path == "staged"
+
+
+def test_in_a_python_that_lacks_the_newer_system_calls(launch, best_path):
+    """conda builds Python against a C library that has no memfd_create."""
+
+    def confine(rank):
+        for name in ("memfd_create", "pidfd_open"):
+            vars(os).pop(name, None)
+
+    assert run_confined(launch, confine)[0] == best_path

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from _hvdbase.syscalls import memfd_create
 from hvdbench._rank.arrays import PAGE_BYTES, Arrays
 from hvdbench._rank.library import Call, Loop, Message, RankInfo, Style, Unsupported, filling
 from hvdbench._rank.native import compile_and_load
@@ -67,7 +68,7 @@ class _Buffers(Arrays):
         return buffer
 
     def _map(self, size: int) -> mmap.mmap:
-        with open(os.memfd_create("hvdbench"), "r+b") as own:
+        with open(memfd_create("hvdbench"), "r+b") as own:
             own.truncate(size)
             path = self._hvd.broadcast_object(f"/proc/{os.getpid()}/fd/{own.fileno()}", 0)
             problem = ""

@@ -22,6 +22,8 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from _hvdbase.syscalls import pidfd_open, pidfd_send_signal
+
 _TOOLS_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 _TIMEOUT = 60
 _LOWEST_RATE, _HIGHEST_RATE = 10**5, 10**12
@@ -158,7 +160,7 @@ class Host:
         self._holder = holder
         self._switch = switch
         self._namespace = os.readlink(f"/proc/{holder}/ns/pid")
-        self._pidfd = os.pidfd_open(holder)
+        self._pidfd = pidfd_open(holder)
         self._rate: int | None = None
         self._link_rates: dict[Host, int] = {}
 
@@ -239,12 +241,12 @@ class Host:
     def kill(self) -> None:
         """Simulates a power cut: every process dies, and no peer sees a connection close."""
         self.cut()
-        signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def _close(self) -> None:
         # Closing its pipe is not enough if a fork of this process holds a copy.
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            pidfd_send_signal(self._pidfd, signal.SIGKILL)
         os.close(self._pidfd)
 
     def _ports(self) -> list[str]:
