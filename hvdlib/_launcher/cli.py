@@ -184,8 +184,8 @@ def make_plan(options: argparse.Namespace) -> tuple[Plan, dict[str, str]]:
     return plan, ignored
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser()
+def main(argv: Sequence[str] | None = None, parser: argparse.ArgumentParser | None = None) -> int:
+    parser = parser or make_parser()
     options = parse_command_line(parser, argv)
     if options.check_build:
         print(_describe_build())

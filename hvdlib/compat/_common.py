@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+import re
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from hvdlib._core.queries import cuda_built
+from hvdlib._core import queries
 
-__all__ = ["check_extension", "env", "extension_available", "gpu_available", "split_list"]
+__all__ = [
+    *("ccl_built", "check_extension", "check_installed_version", "cuda_built", "ddl_built", "env"),
+    *("extension_available", "get_ext_suffix", "gloo_built", "gpu_available", "is_iterable"),
+    *("is_version_greater_equal_than", "mpi_built", "nccl_built", "num_rank_is_power_2"),
+    *("rocm_built", "split_list"),
+]
 
 T = TypeVar("T")
 
@@ -30,6 +37,19 @@ class HorovodVersionMismatchError(ImportError):
         )
 
 
+def _taking_verbose(query: Callable[[], T]) -> Callable[..., T]:
+    return lambda verbose=False: query()
+
+
+ccl_built = _taking_verbose(queries.ccl_built)
+cuda_built = _taking_verbose(queries.cuda_built)
+ddl_built = _taking_verbose(queries.ddl_built)
+gloo_built = _taking_verbose(queries.gloo_built)
+mpi_built = _taking_verbose(queries.mpi_built)
+nccl_built = _taking_verbose(queries.nccl_built)
+rocm_built = _taking_verbose(queries.rocm_built)
+
+
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
     """Whether hvdlib serves this framework, and it is installed."""
     return ext_base_name in ("torch", "tensorflow") and find_spec(ext_base_name) is not None
@@ -37,6 +57,32 @@ def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
 
 def check_extension(*arguments: object) -> None:
     """There is no extension for each framework that could be missing."""
+
+
+def check_installed_version(name: str, version: str, exception: object = None) -> None:
+    """hvdlib is not compiled against any framework, so no version can mismatch."""
+
+
+def get_ext_suffix() -> str:
+    return str(sysconfig.get_config_var("EXT_SUFFIX"))
+
+
+def is_version_greater_equal_than(ver: str, target: str) -> bool:
+    """Compares the first three numbers, so that a build's suffix does not count."""
+    given, wanted = ([*map(int, re.findall(r"\d+", text)), 0, 0][:3] for text in (ver, target))
+    return given >= wanted
+
+
+def num_rank_is_power_2(num_rank: int) -> bool:
+    return num_rank > 0 and num_rank & (num_rank - 1) == 0
+
+
+def is_iterable(x: Any) -> bool:
+    try:
+        iter(x)
+    except TypeError:
+        return False
+    return True
 
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:

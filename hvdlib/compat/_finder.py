@@ -10,16 +10,17 @@ import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, ModuleType
 
 # The release whose interface hvdlib has. Programs compare against it to learn what they may use.
-_HOROVOD_VERSION = "0.28.1"
+HOROVOD_VERSION = "0.28.1"
 _STAND_IN_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_path")
 
 # These, and their public submodules, are hvdlib's modules of the same name where it has them.
 _FRAMEWORKS = ("torch", "tensorflow", "keras")
 
-_PACKAGES = ("horovod", "horovod.common")
+_LAUNCH = "hvdlib.compat._launch"
+_HELPERS = "hvdlib.compat._launch_helpers"
 
 # The modules that hvdlib has no twin of: where their names come from. None takes all public ones.
 _ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
@@ -34,16 +35,24 @@ _ASSEMBLED: dict[str, dict[str, Sequence[str] | None]] = {
     "horovod.common.process_sets": {
         "hvdlib": ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]
     },
-    "horovod.common.util": {
-        "hvdlib": ["mpi_built"],
-        "hvdlib._core.queries": [
-            *("ccl_built", "cuda_built", "ddl_built", "gloo_built", "nccl_built", "rocm_built")
-        ],
-        "hvdlib.compat._common": None,
-    },
+    "horovod.common.util": {"hvdlib.compat._common": None},
     "horovod.ray": {"hvdlib.ray": None},
-    "horovod.runner": {"hvdlib": ["run"]},
+    "horovod.runner": {"hvdlib": ["run"], _LAUNCH: ["_HorovodArgs"]},
+    "horovod.runner.common": {},
+    "horovod.runner.common.util": {},
+    "horovod.runner.common.util.codec": {_HELPERS: ["dumps_base64", "loads_base64"]},
+    "horovod.runner.common.util.env": {_HELPERS: ["get_env_rank_and_size"]},
+    "horovod.runner.common.util.host_hash": {_HELPERS: ["host_hash"]},
+    "horovod.runner.common.util.hosts": {"hvdlib.compat._hosts": None},
+    "horovod.runner.common.util.secret": {
+        _HELPERS: [
+            *("DIGEST_LENGTH", "SECRET_LENGTH", "check_digest", "compute_digest", "make_secret_key")
+        ]
+    },
+    "horovod.runner.common.util.timeout": {_HELPERS: ["Timeout", "TimeoutException"]},
+    "horovod.runner.launch": {_LAUNCH: ["_run", "parse_args", "run_commandline"]},
 }
+_PACKAGES = {name.rpartition(".")[0] for name in _ASSEMBLED}
 
 
 class _Finder(MetaPathFinder, Loader):
@@ -57,13 +66,18 @@ class _Finder(MetaPathFinder, Loader):
             raise ModuleNotFoundError(f"{fullname} is not supported by hvdlib, which replaces it")
         return ModuleSpec(fullname, self, is_package=fullname in _PACKAGES)
 
+    def get_code(self, fullname: str) -> CodeType | None:
+        """For `python -m horovod.runner.launch`."""
+        source = f"from {_LAUNCH} import run_commandline; run_commandline()"
+        return compile(source, fullname, "exec") if fullname == "horovod.runner.launch" else None
+
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         if name not in _ASSEMBLED:
             sys.modules[name] = importlib.import_module(_twin(name))
             return
         if name == "horovod":
-            vars(module)["__version__"] = _HOROVOD_VERSION
+            vars(module)["__version__"] = HOROVOD_VERSION
         if name in _PACKAGES:
             vars(module)["__getattr__"] = functools.partial(_submodule, name)
         for origin, wanted in _ASSEMBLED[name].items():
@@ -96,6 +110,19 @@ def is_installed() -> bool:
     return _finder in sys.meta_path
 
 
+def become_horovod(name: str) -> None:
+    """For a `horovod` that Python found on its path, while it is being imported."""
+    module = sys.modules[name]
+    vars(module).update(__loader__=_finder, __path__=[])
+    _add_finder()
+    _finder.exec_module(module)
+
+
+def _add_finder() -> None:
+    if not is_installed():
+        sys.meta_path.insert(0, _finder)
+
+
 def install() -> None:
     """Makes `import horovod.torch` and its like give hvdlib, even where Horovod is installed.
 
@@ -105,8 +132,7 @@ def install() -> None:
     loaded = sys.modules.get("horovod")
     if loaded is not None and getattr(loaded, "__loader__", None) is not _finder:
         raise RuntimeError("call hvdlib.compat.install() before horovod is first imported")
-    if not is_installed():
-        sys.meta_path.insert(0, _finder)
+    _add_finder()
     # multiprocessing gives its children this process's sys.path in place of their own.
     if _STAND_IN_FOLDER not in sys.path:
         sys.path.insert(1, _STAND_IN_FOLDER)

@@ -28,7 +28,7 @@ from horovod.torch.mpi_ops import *
 assert horovod.torch.compression.Compressor is Compressor and allreduce is hvd.allreduce
 
 from horovod.common.util import env, extension_available, gpu_available, nccl_built, split_list
-assert nccl_built is hvd.nccl_built and gpu_available("torch") == hvd.cuda_built()
+assert nccl_built(verbose=True) == hvd.nccl_built() and gpu_available("torch") == hvd.cuda_built()
 assert extension_available("torch") and not extension_available("mxnet")
 assert split_list(list(range(5)), 3) == [[0, 1], [2, 3], [4]]
 os.environ["OLD"] = "old"

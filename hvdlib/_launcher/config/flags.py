@@ -80,17 +80,19 @@ def _spellings(flag: str) -> Sequence[str]:
 
 def make_parser(
     kind: type[argparse.ArgumentParser] = argparse.ArgumentParser,
+    name: str = "hvdrun",
+    release: str | None = None,
 ) -> argparse.ArgumentParser:
     parser = kind(
-        prog="hvdrun",
-        usage="hvdrun -np N [option ...] command [argument ...]",
+        prog=name,
+        usage="%(prog)s -np N [option ...] command [argument ...]",
         description="Run a command as the ranks of one hvdlib job. One host needs no MPI.",
         epilog="horovodrun's other flags are accepted, with a note that they have no effect. "
         "The exit status is that of the rank that failed first, or 0.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("-v", "--version", action="version", version=version("hvdlib"))
+    add("-v", "--version", action="version", version=release or version("hvdlib"))
     add("-cb", "--check-build", action="store_true", help="list what is available, and exit")
     ranks = _whole(1, float("inf"), "a whole number of ranks, 1 or more")
     add("-np", "--num-proc", type=ranks, metavar="N", help="number of ranks (optional under LSF)")

@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from _hvdbase.signing import Frames, SignatureError
@@ -37,13 +37,23 @@ class _RaisingParser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
+def _check(arguments: Sequence[str]) -> Plan:
+    return make_plan(parse_command_line(make_parser(_RaisingParser), arguments))[0]
+
+
+def run_command(command: Sequence[str], flags: Sequence[str]) -> None:
+    arguments = [*flags, "--", *command]
+    _check(arguments)
+    _results([], 0, _launch(arguments, {}))
+
+
 def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -> list[Any]:
     payload = pickled("the function or its arguments", call)
     # The ranks' Python may be another, with its own libraries.
     libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
     path = [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(libraries)]
     arguments = [*flags, "--", executable, *python_arguments(rank_main)]
-    plan, _ = make_plan(parse_command_line(make_parser(_RaisingParser), arguments))
+    plan = _check(arguments)
     outcomes: queue.SimpleQueue[tuple[int, Any, bytes]] = queue.SimpleQueue()
     links: list[socket.socket] = []
     ended = threading.Event()
@@ -71,7 +81,9 @@ def run_function(call: tuple[Any, ...], flags: Sequence[str], executable: str) -
     server = SignedServer(listen_address, secret, serve_client, plan.size)
     with contextlib.closing(server):
         try:
-            status = _launch(arguments, server, secret)
+            # The server starts last, so that the ranks inherit the caller's descriptor limit.
+            callback = {CALLBACK_VARIABLE: f"{server.address} {secret}"}
+            status = _launch(arguments, callback, server.start)
         finally:
             ended.set()
     arrived = []
@@ -94,12 +106,13 @@ def _first_hosts(plan: Plan) -> list[Host]:
     return [Host(name, range(count)) for name, count in slots.items()]
 
 
-def _launch(arguments: Sequence[str], server: SignedServer, secret: str) -> int:
+def _launch(
+    arguments: Sequence[str], variables: dict[str, str], then: Callable[[], None] = lambda: None
+) -> int:
     command = [sys.executable, *python_arguments(hvdrun_main), *arguments]
-    environment = os.environ | {CALLBACK_VARIABLE: f"{server.address} {secret}"}
-    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as hvdrun:
+    with subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL) as hvdrun:
         try:
-            server.start()  # Only now, so that the ranks inherit the caller's descriptor limit.
+            then()
             return hvdrun.wait()
         except BaseException as error:
             hvdrun.terminate()

@@ -1,10 +1,7 @@
 """Stands in for Horovod in the children of a process that has called hvdlib.compat.install()."""
 
-import importlib
-import sys
-
 from hvdlib.compat import install
+from hvdlib.compat._finder import become_horovod
 
-del sys.modules["horovod"]
+become_horovod(__name__)
 install()
-importlib.import_module("horovod")
