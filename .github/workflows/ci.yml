@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [test, demo, bench]
+        script: [test, demo, bench, docs]
     env:
       # PyPI's torch is a CUDA build of several GB, and these runners have no GPU.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -55,3 +55,9 @@ jobs:
         with:
           name: benchmark-report
           path: build/bench
+      - name: Keep the site
+        if: ${{ matrix.script == 'docs' }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: documentation
+          path: build/docs

@@ -1,9 +1,8 @@
 """Does what a page tells its reader to do.
 
-`python -m docs.follow BIN PAGE...` does so with the commands of another environment.
+`python -m docs.follow PATH PAGE...` does so with the commands on that search path.
 """
 
-import os
 import shutil
 import sys
 import tempfile
@@ -48,5 +47,5 @@ def _run(page, command, folder, env):
 if __name__ == "__main__":
     for name in sys.argv[2:]:
         with tempfile.TemporaryDirectory() as scratch:
-            follow(Path(name), Path(scratch), os.path.abspath(sys.argv[1]))
+            follow(Path(name), Path(scratch), sys.argv[1])
         print(f"{name}: every example holds")
