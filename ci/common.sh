@@ -34,5 +34,7 @@ build_options=(
 
 build_wheel() {
   rm -rf build/wheel
-  python -m pip wheel --quiet "${build_options[@]}" --wheel-dir build/wheel .
+  python -m pip wheel --quiet "${build_options[@]}" --wheel-dir build/wheel/plain .
+  # Its tag says which systems it runs on. A release builds on an older one, to run on more.
+  auditwheel repair --wheel-dir build/wheel build/wheel/plain/*.whl
 }

@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [slow, seeded, model, loops, fuzz, openmpi, tf216, oldest, clients, outside, verdicts, package, soak]
+        part: [slow, seeded, model, loops, programs, fuzz, openmpi, tf216, oldest, newest, clients, outside, verdicts, package, soak]
     env:
       # PyPI's torch is a CUDA build of several GB, and these runners have no GPU.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -26,7 +26,10 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last is the default.
+          python-version: |
+            3.15
+            3.11
           cache: pip
           cache-dependency-path: ci/constraints.txt
       - run: ci/extended ${{ matrix.part }}
