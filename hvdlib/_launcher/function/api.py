@@ -81,6 +81,7 @@ def run(
 
     Raises:
         RuntimeError: The job failed. If a rank raised, the message has the first such traceback.
+        ValueError: The arguments are invalid, or the hosts have too few slots.
 
     Example::
 
