@@ -75,7 +75,8 @@ class PeerLostError(HorovodInternalError):
 class StallError(HorovodInternalError):
     """The ranks are deadlocked, or a wait has run past its time limit.
 
-    `ranks` lists the ranks that were waited for. The job is over until the next `init`.
+    `ranks` lists the ranks that were waited for. The job is over. To restart it, call `shutdown`
+    and then `init`.
     """
 
     __module__ = "hvdlib"

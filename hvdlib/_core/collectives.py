@@ -113,7 +113,8 @@ class Collectives(Caller[T]):
     ) -> T:
         """Like `allreduce`, but writes the result into `tensor` and returns it.
 
-        A tensor that is read-only or overlaps itself is a `ValueError`.
+        A tensor that is read-only or overlaps itself is a `ValueError`. In `hvdlib.torch` the call
+        is not differentiable.
         """
         how = (average, op, prescale_factor, postscale_factor)
         return self.call(ALLREDUCE, (tensor,), how, name, process_set, True)[0]

@@ -34,8 +34,8 @@ def size() -> int:
 def local_rank() -> int:
     """Returns this rank's position among the ranks on its host, from 0 to `local_size() - 1`.
 
-    In an elastic job the ranks of a host are in slot order, so a new worker gets the position of
-    the one that it replaces.
+    In an elastic job the ranks of a host are in slot order. A new worker gets the position of the
+    one that it replaces, unless a lower slot is empty. Choose GPUs with `local_device()` there.
     """
     job = current_runtime().job
     local = [rank for rank, host in enumerate(job.hosts) if host == job.hosts[job.rank]]

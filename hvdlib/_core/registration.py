@@ -28,6 +28,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet
     """Registers a process set, and returns it.
 
     Every rank of the job must call it, member or not, and add the same sets in the same order.
+    In an elastic job, a new or resumed worker may add a set that the job has, and gets that one.
 
     Args:
         process_set: A `ProcessSet`, or the ranks or mpi4py communicator to make one from.
