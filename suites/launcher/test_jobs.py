@@ -120,6 +120,7 @@ def test_the_survivors_of_a_killed_rank_report_it(tmp_path):
 def test_a_rank_that_raised_is_blamed_though_its_peer_exits_sooner(tmp_path):
     source = """
         import select
+        from _hvdbase.syscalls import pidfd_open
         hvdlib.init()
         pids = hvdlib.allgather(numpy.array([os.getpid()]))
         peer = pidfd_open(int(pids[0]))

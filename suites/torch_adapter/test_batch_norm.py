@@ -156,6 +156,7 @@ def test_the_converter_keeps_attributes_and_hooks():
     assert seen == [layer, layer]
 
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 WITHOUT_HVDLIB = """
 import sys
 sys.modules["hvdlib"] = None
@@ -165,7 +166,7 @@ exported = torch.export.load("model.pt2").module()
 torch.testing.assert_close(exported(saved["images"]), saved["result"])
 saved["plain"].load_state_dict(saved["state"])
 torch.testing.assert_close(saved["plain"].eval()(saved["images"]), saved["result"])
-for model in (torch.jit.load("scripted.pt"), torch.jit.load("traced.pt"), saved["fx"]):
+for model in (saved["fx"], *(torch.jit.load(name) for name in saved["TorchScript"])):
     torch.testing.assert_close(model(saved["images"]), saved["result"])
 assert type(saved["optimizer"]) is torch.optim.SGD and len(saved["optimizer"].state) == 8
 """
@@ -182,8 +183,10 @@ def test_what_is_saved_loads_without_hvdlib(hvd, world):
         torch.export.save(exported, world.tmp_path / "model.pt2")
         saved = {"images": images, "result": model(images), "state": model.state_dict()}
         saved["fx"] = torch.fx.symbolic_trace(model)
-        torch.jit.script(model).save(world.tmp_path / "scripted.pt")
-        torch.jit.trace(model, images).save(world.tmp_path / "traced.pt")
+        saved["TorchScript"] = ["scripted.pt", "traced.pt"] if HAS_TORCHSCRIPT else []
+        if HAS_TORCHSCRIPT:
+            torch.jit.script(model).save(world.tmp_path / "scripted.pt")
+            torch.jit.trace(model, images).save(world.tmp_path / "traced.pt")
         torch.save(
             saved | {"plain": network(), "optimizer": optimizer}, world.tmp_path / "saved.pt"
         )
@@ -191,21 +194,30 @@ def test_what_is_saved_loads_without_hvdlib(hvd, world):
 
 
 @pytest.mark.ranks(2)
-def test_a_scripted_or_traced_model_trains_synchronised_or_not_at_all(hvd, world):
+def test_a_traced_or_exported_model_trains_synchronised_or_not_at_all(hvd, world):
     model, images = SyncBatchNorm.convert_sync_batchnorm(network()), batch(0, shape=(6, 2, 3, 3))
     own = images[world.rank :: 2]
     result = torch.fx.symbolic_trace(model)(own)
     torch.testing.assert_close(result, network()(images)[world.rank :: 2])
-    for trace in (torch.jit.trace, torch.export.export):
-        with pytest.raises(RuntimeError, match=r"call eval\(\) first"):
-            trace(model, (own,))
+    with pytest.raises(RuntimeError, match=r"call eval\(\) first"):
+        torch.export.export(model, (own,))
+    for part, inputs in [(model, own), (model[1], batch(0, shape=(2, 4)))]:
+        with pytest.raises(AssertionError, match="cannot train"):
+            torch.fx.symbolic_trace(part.eval()).train()(inputs)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+def test_a_scripted_model_only_evaluates(hvd, world):
+    model = SyncBatchNorm.convert_sync_batchnorm(network())
+    own = batch(0, shape=(6, 2, 3, 3))[world.rank :: 2]
+    with pytest.raises(RuntimeError, match=r"call eval\(\) first"):
+        torch.jit.trace(model, (own,))
     with pytest.raises(torch.jit.Error, match="cannot synchronise"):
         torch.jit.script(model)(own)
     for part, inputs in [(model, own), (model[1], batch(0, shape=(2, 4)))]:
         traced = torch.fx.symbolic_trace(part.eval())
         torch.testing.assert_close(torch.jit.script(traced)(inputs), part(inputs))
-        with pytest.raises(AssertionError, match="cannot train"):
-            traced.train()(inputs)
     bare = SyncBatchNorm(2, momentum=None, affine=False, track_running_stats=False).eval()
     torch.testing.assert_close(torch.jit.script(bare)(own), bare(own))
 

@@ -238,7 +238,8 @@ def test_a_scaler_goes_on_correctly_after_the_error(hvd, world, fused, then):
 
 def test_scalers_that_differ_and_rates_that_are_nan_everywhere(hvd, world):
     weight = torch.ones(1, requires_grad=True)
-    optimizer = DistributedOptimizer(torch.optim.SGD([weight], torch.nan))
+    optimizer = DistributedOptimizer(torch.optim.SGD([weight]))
+    optimizer.param_groups[0]["lr"] = torch.nan
     optimizer.step()
     scaler = torch.amp.GradScaler("cpu", 2.0 ** (world.rank == 1))
     scaler.scale(weight.sum()).backward()

@@ -166,14 +166,20 @@ def test_inference_tensors(hvd, world):
     assert torch.equal(hvd.allreduce_(own), out)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("kind", ["allreduce", "allreduce_", "allgather", "allreduce_async"])
-def test_a_tracer_and_a_tangent_are_refused(hvd, kind):
-    def call(tensor):
-        return getattr(hvd, kind)(tensor, name="unseen")
+@pytest.fixture(params=["allreduce", "allreduce_", "allgather", "allreduce_async"])
+def call(request, hvd):
+    return lambda tensor: getattr(hvd, request.param)(tensor, name="unseen")
 
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_tracer_is_refused(call):
     with pytest.raises(RuntimeError, match="cannot record"):
         torch.jit.trace(call, torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_tangent_is_refused(hvd, call):
     with torch.autograd.forward_ad.dual_level():
         with pytest.raises(NotImplementedError, match="forward-mode"):
             call(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)))

@@ -339,3 +339,16 @@ def test_calls_that_nobody_waits_for_free_their_storage(group):
         dist.all_reduce(whole[:1], async_op=True)
         dist.barrier()
     assert all(storage.expired() for storage in storages[:15])
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="this torch has no gather_single")
+@pytest.mark.parametrize("n", LENGTHS)
+def test_the_rooted_calls_on_one_tensor(world, group, n):
+    rank, rows = world.rank, torch.arange(3.0 * n)
+    own = rows.chunk(3)[rank].clone() if n else rows
+    whole = torch.zeros(3 * n) if rank == 1 else None
+    dist.gather_single(own, whole, 1)
+    assert whole is None or torch.equal(whole, rows)
+    assert torch.equal(functional.gather(own, 2, group), rows * (rank == 2))
+    assert torch.equal(functional.scatter(rows * rank, 1, group), own)
+    assert torch.equal(functional.reduce(rows, 0, "sum", group), rows * 3 * (rank == 0))

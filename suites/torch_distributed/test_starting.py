@@ -104,7 +104,8 @@ def test_members_alone_make_and_destroy_groups_without_a_leak(world, monkeypatch
     with process_group(default):
         footprints = []
         for _ in range(3):
-            for members in ([0, 2], [1, 2], [0, 1, 2], [1]):
+            # A newer torch names a group by how many each member has made, so those are equal.
+            for members in ([0, 2], [1], [1, 2], [0], [0, 1, 2]):
                 cycle(members)
             world.barrier()
             keys = dist.distributed_c10d._get_default_store().num_keys()

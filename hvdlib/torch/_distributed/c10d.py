@@ -97,7 +97,11 @@ def keep_for_reducer(work: dist.Work) -> None:
 
 
 def start_coalescing(group: dist.ProcessGroup, device: torch.device) -> Any:
-    return dist.ProcessGroup._start_coalescing(group, device)
+    return group._start_coalescing(device)
+
+
+def end_coalescing(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return group._end_coalescing(device)
 
 
 def typed_future(tensors: list[Tensor]) -> Any:
@@ -137,10 +141,9 @@ def never_compiled(kind: type[T]) -> type[T]:
     return kind
 
 
-def claim_devices(group: dist.ProcessGroup, devices: list[str]) -> None:
-    """torch's C++ side learns of the devices, though it has no backend to call for them."""
-    for device in devices:
-        group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, None)
+def is_registered(group: dist.ProcessGroup) -> bool:
+    """Whether torch has finished making the group, and has not destroyed it."""
+    return group in _python._world.pg_map
 
 
 def other_backends() -> tuple[list[str], dict[str, dist.ProcessGroup]]:
@@ -198,10 +201,10 @@ def adopt_backend(group: dist.ProcessGroup, device: str, other: dist.ProcessGrou
 
 
 def as_in_batch(other: dist.ProcessGroup, device: torch.device, start: Callable[[], Any]) -> Any:
-    """Starts a message on another backend. `batch_isend_irecv` coalesces its messages only for
-    torch's own class of group, and without that NCCL's would deadlock."""
+    """Starts a message on another backend. An older `batch_isend_irecv` coalesces its messages
+    only for torch's own class of group, and without that NCCL's would deadlock."""
     batch = _locals_of("batch_isend_irecv")
-    if not batch or not backend_of(other, device).supports_coalescing:
+    if "reqs" not in batch or not backend_of(other, device).supports_coalescing:
         return start()
     started = batch["reqs"]
     if not started:

@@ -85,7 +85,7 @@ class Group(dist.ProcessGroup):
         self._try_allreduce = calls.native.try_allreduce
         self._members = len(calls.ranks)
         self._name = self._description = ""
-        c10d.claim_devices(self, devices)
+        self._devices = devices
 
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Any = None, *, op: Any = None
@@ -204,6 +204,13 @@ class Group(dist.ProcessGroup):
             GATHER, [self._only(input_tensors)], parts, opts, 0, opts.rootRank, results=parts
         )
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        opts = _options(_OPTIONS.GatherOptions, opts)
+        outputs = [output] if opts.rootRank == self._calls.index else []
+        return self._run(GATHER, [input], outputs, opts, 0, opts.rootRank, results=outputs)
+
+    gather_into_tensor = gather_single
+
     def scatter(
         self,
         output_tensors: Any,
@@ -296,6 +303,11 @@ class Group(dist.ProcessGroup):
 
     # torch's own versions of the following would use a C++ backend, which this group lacks.
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """While torch makes a group, it attaches hooks to the C++ backend of each device listed."""
+        return list(map(torch.device, self._devices)) if c10d.is_registered(self) else []
+
     def _get_sequence_number_for_group(self) -> int:
         return self._calls.native.calls
 
@@ -315,6 +327,9 @@ class Group(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
+
+    def get_backend(self, device: torch.device) -> Any:
+        return self._get_backend(device)
 
     def get_group_store(self) -> c10d.Store:
         return self._store

@@ -22,6 +22,7 @@ _COLLECTIVES = (
     *("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
     *("allgather", "allgather_coalesced", "all_gather_single", "all_gather_single_coalesced"),
     *("_allgather_base", "allgather_into_tensor_coalesced"),
+    *("gather_single", "gather_into_tensor"),
     *("alltoall", "all_to_all_single", "alltoall_base"),
 )
 
@@ -45,7 +46,7 @@ class MixedGroup(Group):
         devices: list[str],
         others: dict[str, dist.ProcessGroup],
     ) -> None:
-        super().__init__(calls, store, devices)
+        super().__init__(calls, store, [*devices, *others])
         self.others = others
         for device, other in others.items():
             c10d.adopt_backend(self, device, other)
@@ -67,8 +68,11 @@ class MixedGroup(Group):
 
     def _start_coalescing(self, device: torch.device) -> Any:
         if device.type in self.others:
-            return c10d.start_coalescing(self, device)
+            return c10d.start_coalescing(self.others[device.type], device)
         return super()._start_coalescing(device)
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        return c10d.end_coalescing(self.others[device.type], device)
 
     def _get_backend(self, device: torch.device) -> Any:
         other = self.others.get(device.type)

@@ -100,6 +100,11 @@ def _gather(comm: Communicator, outputs: Any, inputs: Any, opts: Any) -> Terms:
     return Terms("gather", root, None, data(tensor), received, tensor)
 
 
+def _gather_single(comm: Communicator, output: Any, tensor: Any, opts: Any) -> Terms:
+    received = _split(comm, output) if (root := _root(comm, opts)) == comm.rank else None
+    return Terms("gather", root, None, data(tensor), received, tensor)
+
+
 def _scatter(comm: Communicator, outputs: Any, inputs: Any, opts: Any) -> Terms:
     (tensor,), root = outputs, _root(comm, opts)
     sent = _each(comm, inputs[0]) if root == comm.rank else None
@@ -137,6 +142,7 @@ COLLECTIVES: dict[str, Callable[..., Terms]] = {
     "broadcast": _broadcast,
     "reduce": _reduce,
     "gather": _gather,
+    "gather_single": _gather_single,
     "scatter": _scatter,
     "allgather": _allgather,
     "reduce_scatter": _reduce_scatter,
