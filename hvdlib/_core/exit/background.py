@@ -123,14 +123,16 @@ def _collectives() -> dict[int, str]:
 
 
 def _queued(values: list[Any]) -> list[Any]:
-    """A pool's tasks that have not begun, one for each function: there may be millions."""
+    """What a pool has yet to call, with each function once: there may be millions of tasks."""
     tasks = {}
     for held in gc.get_referents(*[each for each in values if type(each) is queue.SimpleQueue]):
         # Some versions of Python keep them in a list.
         for task in held if type(held) is list else [held]:
             if type(task).__module__ == "concurrent.futures.thread":
-                function = _function(vars(task).get("fn"))
-                tasks[id(function.__code__ if type(function) is FunctionType else function)] = task
+                # From Python 3.14, the function and its arguments are one tuple.
+                call = vars(task).get("fn") or vars(task).get("task", [None])[0]
+                function = _function(call)
+                tasks[id(function.__code__ if type(function) is FunctionType else function)] = call
     return list(tasks.values())
 
 
