@@ -11,15 +11,15 @@ Example::
 For a framework's tensors, import `hvdlib.torch`, `hvdlib.tensorflow` or `hvdlib.keras` instead.
 """
 
-try:
-    import hvdlib._native as _native  # noqa: F401
-except ModuleNotFoundError:
+from importlib.util import find_spec as _find_spec
+
+if not _find_spec("hvdlib._native"):
     raise ModuleNotFoundError(
         f"the hvdlib in {__path__[0]} has no compiled engine. If that is a source checkout, run "
         "Python from another folder. If it was installed for hvdtest alone, install it again with "
         "--force-reinstall --no-cache-dir, and without wheel.cmake=false.",
         name="hvdlib._native",
-    ) from None
+    )
 
 from hvdlib import _api, _pickled_names, elastic
 from hvdlib._api import *  # noqa: F403
