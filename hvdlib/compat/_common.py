@@ -7,6 +7,7 @@ import re
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -37,17 +38,17 @@ class HorovodVersionMismatchError(ImportError):
         )
 
 
-def _taking_verbose(query: Callable[[], T]) -> Callable[..., T]:
-    return lambda verbose=False: query()
+def _ask(query: Callable[[], T], verbose: bool = False) -> T:
+    return query()
 
 
-ccl_built = _taking_verbose(queries.ccl_built)
-cuda_built = _taking_verbose(queries.cuda_built)
-ddl_built = _taking_verbose(queries.ddl_built)
-gloo_built = _taking_verbose(queries.gloo_built)
-mpi_built = _taking_verbose(queries.mpi_built)
-nccl_built = _taking_verbose(queries.nccl_built)
-rocm_built = _taking_verbose(queries.rocm_built)
+ccl_built = partial(_ask, queries.ccl_built)
+cuda_built = partial(_ask, queries.cuda_built)
+ddl_built = partial(_ask, queries.ddl_built)
+gloo_built = partial(_ask, queries.gloo_built)
+mpi_built = partial(_ask, queries.mpi_built)
+nccl_built = partial(_ask, queries.nccl_built)
+rocm_built = partial(_ask, queries.rocm_built)
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:

@@ -63,7 +63,9 @@ class _Finder(MetaPathFinder, Loader):
             return None
         if fullname not in _ASSEMBLED and not _has_twin(fullname):
             # Without a `name`, since `from horovod import x` would replace the message.
-            raise ModuleNotFoundError(f"{fullname} is not supported by hvdlib, which replaces it")
+            raise ModuleNotFoundError(
+                f"{fullname} is not supported by hvdlib, which serves `import horovod` here"
+            )
         return ModuleSpec(fullname, self, is_package=fullname in _PACKAGES)
 
     def get_code(self, fullname: str) -> CodeType | None:

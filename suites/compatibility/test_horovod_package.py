@@ -142,7 +142,7 @@ def test_hosts(python):
 
 def test_small_helpers(python):
     source = """
-        import pytest
+        import pickle, pytest
         from horovod.common import util
         from horovod.runner.common.util import codec, env, host_hash, secret, timeout
 
@@ -159,6 +159,7 @@ def test_small_helpers(python):
         assert host_hash.host_hash() != host_hash.host_hash("salt")
 
         assert [n for n in range(9) if util.num_rank_is_power_2(n)] == [1, 2, 4, 8]
+        assert pickle.loads(pickle.dumps(util.gloo_built))(verbose=True)
         assert util.is_iterable("a") and not util.is_iterable(3)
         at_least = util.is_version_greater_equal_than
         assert at_least("2.10.0+cpu", "2.9.1") and at_least("2.9", "2.9.0")

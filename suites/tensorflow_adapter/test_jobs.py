@@ -266,5 +266,7 @@ def test_horovods_modules_resolve_to_hvdlibs(jobs):
         total = hvd.allreduce(variable, op=hvd.Sum, compression=Compression.fp16)
         return float(total), int(size_op()), str(caught(__import__, "horovod.tensorflow.data"))
 
-    refusal = "horovod.tensorflow.data is not supported by hvdlib, which replaces it"
+    refusal = (
+        "horovod.tensorflow.data is not supported by hvdlib, which serves `import horovod` here"
+    )
     assert jobs(program) == [(4, 2, refusal)] * 2

@@ -8,6 +8,8 @@ import torch.distributed as dist
 import hvdlib.torch  # noqa: F401
 
 BACKEND = os.environ.get("TEST_BACKEND", "hvdlib")
+# For groups that only their members make. Newer versions count every attempt instead.
+REUSES_GROUP_NAMES = "pg_names" in dist.distributed_c10d._hash_ranks_to_str.__code__.co_names
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hvdlib
 from jobs.inside_rank import caught
-from torch_distributed.backends import process_group
+from torch_distributed.backends import REUSES_GROUP_NAMES, process_group
 
 # These are the backend's own errors, which hvdtest's checker would forestall.
 pytestmark = pytest.mark.ranks(2, check=False)
@@ -344,10 +344,7 @@ def test_destroying_waits_for_a_late_member(world, group):
 
 
 @pytest.mark.ranks(3, check=False)
-@pytest.mark.skipif(
-    "group_count" in dist.distributed_c10d._hash_ranks_to_str.__code__.co_names,
-    reason="this torch gives each attempt another name, on any backend",
-)
+@pytest.mark.skipif(not REUSES_GROUP_NAMES, reason="this torch gives each attempt another name")
 def test_a_group_is_made_at_a_members_second_attempt(world, group):
     def make(timeout):
         return dist.new_group([0, 1, 2], timeout, use_local_synchronization=True)

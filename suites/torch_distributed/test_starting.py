@@ -17,7 +17,7 @@ import torch.distributed as dist
 import hvdlib
 from hvdlib.torch._distributed import c10d
 from jobs.job import clean_environment, run_job, tool
-from torch_distributed.backends import process_group
+from torch_distributed.backends import REUSES_GROUP_NAMES, process_group
 
 
 def total(group=None):
@@ -111,7 +111,9 @@ def test_members_alone_make_and_destroy_groups_without_a_leak(world, monkeypatch
             keys = dist.distributed_c10d._get_default_store().num_keys()
             footprints.append((footprint(), keys))
             world.barrier()
-        assert footprints[2] == footprints[1]
+        # Each new name of a group of several leaves one emptied key more than it has members.
+        new_keys = 0 if REUSES_GROUP_NAMES else 3 + 3 + 4
+        assert footprints[2] == (footprints[1][0], footprints[1][1] + new_keys)
         assert total() == 6
         world.barrier()
 
