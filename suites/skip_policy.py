@@ -76,7 +76,7 @@ EXPECTED: dict[str, Callable[[], bool]] = {
     "this Keras has no MultiOptimizer": lambda: _in_tox("oldest"),
     "this torch cannot define a device": lambda: _in_tox("oldest"),
     "this torch has no TorchScript|this torch gives each attempt": lambda: _in_tox("newest"),
-    "this torch has no gather_single": lambda: not _in_tox("newest"),
+    "this torch has no (gather_single|functional gather)": lambda: not _in_tox("newest"),
     "needs root": _is_not_root,
     "cannot make a PID namespace": lambda: _is_not_root() or _forbids_namespaces(),
     "cannot simulate hosts": _cannot_have_hosts,

@@ -343,12 +343,18 @@ def test_calls_that_nobody_waits_for_free_their_storage(group):
 
 @pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="this torch has no gather_single")
 @pytest.mark.parametrize("n", LENGTHS)
-def test_the_rooted_calls_on_one_tensor(world, group, n):
-    rank, rows = world.rank, torch.arange(3.0 * n)
-    own = rows.chunk(3)[rank].clone() if n else rows
-    whole = torch.zeros(3 * n) if rank == 1 else None
-    dist.gather_single(own, whole, 1)
+def test_gather_into_one_tensor(world, group, n):
+    rows = torch.arange(3.0 * n)
+    whole = torch.zeros(3 * n) if world.rank == 1 else None
+    dist.gather_single(rows.view(3, n)[world.rank], whole, 1)
     assert whole is None or torch.equal(whole, rows)
+
+
+@pytest.mark.skipif(not hasattr(functional, "gather"), reason="this torch has no functional gather")
+@pytest.mark.parametrize("n", LENGTHS)
+def test_rooted_functional_collectives(world, group, n):
+    rank, rows = world.rank, torch.arange(3.0 * n)
+    own = rows.view(3, n)[rank]
     assert torch.equal(functional.gather(own, 2, group), rows * (rank == 2))
     assert torch.equal(functional.scatter(rows * rank, 1, group), own)
     assert torch.equal(functional.reduce(rows, 0, "sum", group), rows * 3 * (rank == 0))
