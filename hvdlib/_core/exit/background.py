@@ -130,7 +130,7 @@ def _queued(values: list[Any]) -> list[Any]:
         for task in held if type(held) is list else [held]:
             if type(task).__module__ == "concurrent.futures.thread":
                 # From Python 3.14, the function and its arguments are one tuple.
-                call = vars(task).get("fn") or vars(task).get("task", [None])[0]
+                call = task.task[0] if hasattr(task, "task") else vars(task).get("fn")
                 function = _function(call)
                 tasks[id(function.__code__ if type(function) is FunctionType else function)] = call
     return list(tasks.values())
