@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,7 @@ PAIR = """
         assert world.rank == 0
 """
 PAIR_OUTCOMES = {"test_pair": "passed", "test_bad": "failed"}
+RENDEZVOUS = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -48,6 +50,32 @@ def test_hvdrun(project):
     hvdrun = os.path.join(os.path.dirname(sys.executable), "hvdrun")
     run = project.execute([hvdrun, "-np", "2", *project.command()])
     assert (run.status, run.outcomes) == (1, PAIR_OUTCOMES)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "options", "size"),
+    [
+        ("hvdrun -np 2", [], None),
+        (f"torchrun {RENDEZVOUS} --nproc-per-node=2 --no-python", [], None),
+        ("hvdrun -np 2", ["--ranks-launcher=none"], 1),
+        ("hvdrun --mpi -np 2", [], 2),
+    ],
+)
+def test_a_launcher_without_mpi_gives_mpi_tests_no_pass(project, launcher, options, size):
+    project.write(
+        f"""
+        from mpi4py import MPI
+
+        def test_sum(): assert MPI.COMM_WORLD.allreduce(1) == {size or "MPI.COMM_WORLD.size"}
+        """
+    )
+    program, *flags = launcher.split()
+    command = [Path(sys.executable).with_name(program), *flags, *project.command(), *options]
+    run = project.finish(project.start(command))
+    assert (run.status, run.outcomes) == (
+        (0, {"test_sum": "passed"}) if size else (1, {"test_sum": "failed"})
+    )
+    assert ("MPI sees each rank as a job of one" in run.out) == (size is None)
 
 
 def test_ranks_on_several_hosts_find_the_controller_through_mpi(project, monkeypatch):

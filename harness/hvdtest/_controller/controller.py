@@ -30,6 +30,10 @@ _WRONG_MPI = (
     "MPI sees each rank as a job of one: no mpirun was found that belongs to mpi4py's MPI\n"
     "Name it with --ranks-launcher, or pass --ranks-launcher=none if the tests need no MPI."
 )
+_NO_MPI = (
+    "MPI sees each rank as a job of one: this job's launcher did not connect mpi4py's MPI\n"
+    "Use that MPI's mpirun or hvdrun --mpi, or pass --ranks-launcher=none if the tests need no MPI."
+)
 
 Amend = Callable[[pytest.TestReport], pytest.TestReport]
 
@@ -193,8 +197,8 @@ class Controller:
             self._session.shouldstop = self._session.shouldstop or end.shouldstop
         wants_mpi = case.spec.mpi and self._config.stash[SETTINGS].launcher != "none"
         is_alone = size > 1 and any(end.mpi_size == 1 for end in run.finished.values())
-        if wants_mpi and is_alone and group.processes and not reports[-2].failed:
-            merger.fail(reports[-2], _WRONG_MPI)
+        if wants_mpi and is_alone and not reports[-2].failed:
+            merger.fail(reports[-2], _WRONG_MPI if group.processes else _NO_MPI)
         reason = run.loss.headline if run.loss else None
         is_reused = not (group.scheduler.loss or case.spec.fresh)
         if is_reused and (problem := self._clean_up(group, run)):
