@@ -206,7 +206,7 @@ def test_bad_markers_fail_only_their_tests(project):
     [
         ("no-such-mpirun", "the launcher 'no-such-mpirun' was not found"),
         ("sh -c 'echo no slots; exit 3'", "exited with status 3\n\nno slots"),
-        ("none", "world.comm needs ranks started by an MPI launcher"),
+        ("none", "an MPI launcher, but --ranks-launcher=none does not start MPI"),
     ],
 )
 def test_launcher_trouble_is_named(project, launcher, words):
@@ -215,6 +215,25 @@ def test_launcher_trouble_is_named(project, launcher, words):
     run = project.run("-oranks=2", f"--ranks-launcher={launcher}")
     assert run.status != 0
     assert words in run.out
+
+
+@pytest.mark.parametrize(
+    ("lack", "mpi", "under", "words"),
+    [
+        ("sys.modules['mpi4py'] = None", True, "", "mpi4py is not installed"),
+        ("processes.find_mpirun = lambda: None", True, "", "no mpirun was found"),
+        ("", False, "", "the test has mpi=False"),
+        ("", True, "hvdrun", "this job's launcher does not start MPI"),
+    ],
+)
+def test_a_missing_communicator_names_its_cause(project, lack, mpi, under, words):
+    project.write(
+        f"import pytest\n@pytest.mark.ranks(2, mpi={mpi})\ndef test_comm(world): world.comm",
+        conftest=f"import sys\nfrom hvdtest._controller.groups import processes\n{lack}",
+    )
+    launcher = [Path(sys.executable).with_name(under), "-np", "2"] if under else []
+    run = project.execute([*launcher, *project.command()])
+    assert f"an MPI launcher, but {words}" in run["test_comm"].text
 
 
 def test_ranks_that_mpi_does_not_connect_are_no_pass(project):

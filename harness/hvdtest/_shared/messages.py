@@ -319,6 +319,7 @@ class Configure:
     master: tuple[str, int]  # For torch.distributed.
     checks_calls: bool
     labels_output: bool  # pytest does not capture it.
+    why_without_mpi: str  # Holds only for ranks whose launcher does not start MPI.
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 
 
 class RankWorld:
-    def __init__(self, link: Link, identity: Identity) -> None:
+    def __init__(self, link: Link, identity: Identity, why_without_mpi: str) -> None:
         self.rank = identity.rank
         self.size = identity.size
         self.injector = Injector(link, self.rank, Spec())
@@ -31,6 +31,7 @@ class RankWorld:
         self.communicators: list[Intracomm] = []  # Never freed, as a fixture may still hold one.
         self._link = link
         self._launcher = identity.launcher
+        self._why_without_mpi = why_without_mpi
         self._folder = Path()
         self._current: Intracomm | None = None
 
@@ -56,9 +57,7 @@ class RankWorld:
         __tracebackhide__ = True
         if self.size > 1 and not self._launcher.may_start_mpi:
             raise RuntimeError(
-                "world.comm needs ranks started by an MPI launcher. These are plain processes, "
-                "because of mpi=False, a fault that removes a rank, --ranks-launcher=none, "
-                "hvdrun or torchrun, or because mpirun or mpi4py was not found"
+                f"world.comm needs ranks started by an MPI launcher, but {self._why_without_mpi}"
             )
         everyone: Intracomm = _initialized_mpi().COMM_WORLD
         if everyone.size != self.size:

@@ -68,7 +68,7 @@ class Worker:
             self._calls.install()
         for stream in link.streams if configure.labels_output and identity.size > 1 else ():
             stream.divert()
-        self._world = RankWorld(link, identity)
+        self._world = RankWorld(link, identity, configure.why_without_mpi)
         self._leak_tracker = hvdlib_state.LeakTracker()
         self._coverage = coverage_data.start(configure.coverage)
         self._capturing = self._has_finished = False

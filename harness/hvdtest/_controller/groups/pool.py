@@ -14,7 +14,12 @@ from hvdtest import _pytest_internals as internals
 from hvdtest._controller.connections import Connections, StartError
 from hvdtest._controller.console import REPORTING, Console
 from hvdtest._controller.group_loss import QuitError
-from hvdtest._controller.groups.processes import Invocation, Processes, find_launcher
+from hvdtest._controller.groups.processes import (
+    Invocation,
+    Processes,
+    find_launcher,
+    why_without_mpi,
+)
 from hvdtest._controller.groups.worker_group import WorkerGroup
 from hvdtest._controller.reporting import terminal_output
 from hvdtest._controller.scheduling.matching import Test
@@ -80,6 +85,9 @@ class GroupPool:
                 master=torch_distributed.choose_master(self.master if launched else "127.0.0.1"),
                 checks_calls=self._settings.check != "off",
                 labels_output=self._config.getoption("capture", "no") != "fd",
+                why_without_mpi=why_without_mpi(
+                    spec, self._settings.launcher, launched=launched is not None
+                ),
             )
             group.connections.console = Console(self._config, spec.size)
             group.collect(

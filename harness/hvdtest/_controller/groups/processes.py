@@ -42,6 +42,19 @@ def find_launcher(setting: str) -> list[str] | None:
     return [found, *arguments]
 
 
+def why_without_mpi(spec: Spec, setting: str, *, launched: bool) -> str:
+    """The cause and the fix, for a group that turns out to have no MPI launcher."""
+    if launched:
+        return "this job's launcher does not start MPI. Use mpirun or hvdrun --mpi"
+    if not spec.mpi:
+        return "the test has mpi=False or a fault that removes a rank. Use world.gather instead"
+    if setting != "auto":
+        return f"--ranks-launcher={setting} does not start MPI"
+    if not importlib.util.find_spec("mpi4py"):
+        return "mpi4py is not installed. Run `pip install mpi4py`"
+    return "no mpirun was found. Put your MPI's on the PATH, or run `pip install mpich`"
+
+
 class Invocation:
     """How this pytest was started, noted before any test can change it."""
 
