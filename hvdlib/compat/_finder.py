@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import itertools
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -62,10 +64,10 @@ class _Finder(MetaPathFinder, Loader):
         if fullname.partition(".")[0] != "horovod":
             return None
         if fullname not in _ASSEMBLED and not _has_twin(fullname):
+            if _is_probe():
+                return None
             # Without a `name`, since `from horovod import x` would replace the message.
-            raise ModuleNotFoundError(
-                f"{fullname} is not supported by hvdlib, which serves `import horovod` here"
-            )
+            raise ModuleNotFoundError(_unsupported(fullname))
         return ModuleSpec(fullname, self, is_package=fullname in _PACKAGES)
 
     def get_code(self, fullname: str) -> CodeType | None:
@@ -80,8 +82,7 @@ class _Finder(MetaPathFinder, Loader):
             return
         if name == "horovod":
             vars(module)["__version__"] = HOROVOD_VERSION
-        if name in _PACKAGES:
-            vars(module)["__getattr__"] = functools.partial(_submodule, name)
+        vars(module)["__getattr__"] = functools.partial(_submodule, name)
         for origin, wanted in _ASSEMBLED[name].items():
             source = importlib.import_module(origin)
             vars(module).update({key: getattr(source, key) for key in wanted or source.__all__})
@@ -91,8 +92,18 @@ def _submodule(package: str, attribute: str) -> ModuleType:
     """Horovod imports these by itself, so programs use them without an import of their own."""
     name = f"{package}.{attribute}"
     if name not in _ASSEMBLED or name == "horovod.ray":
-        raise AttributeError(f"module {package!r} has no attribute {attribute!r}")
+        raise AttributeError(_unsupported(name))
     return importlib.import_module(name)
+
+
+def _unsupported(name: str) -> str:
+    return f"{name} is not supported by hvdlib, which serves `import horovod` here"
+
+
+def _is_probe() -> bool:
+    """Whether the program asks if a module exists, and so wants None in place of an error."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), 4)
+    return any(frame.f_code is importlib.util.find_spec.__code__ for frame, _ in callers)
 
 
 def _twin(name: str) -> str:

@@ -26,6 +26,7 @@ _FLAGS = {
     "use_jsrun": "--jsrun",
     "tcp_flag": "--tcp",
 }
+_SYNONYMS = {"np": "num_proc", "min_np": "min_num_proc", "max_np": "max_num_proc"}
 
 
 class _HorovodArgs(argparse.Namespace):
@@ -34,9 +35,10 @@ class _HorovodArgs(argparse.Namespace):
     def __init__(self, **options: Any) -> None:
         super().__init__(**{"num_proc": 1} | options)
 
-    def __getattr__(self, name: str) -> None:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        return vars(self).get(_SYNONYMS.get(name, name))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -106,6 +106,7 @@ def test_parsed_arguments_have_horovods_names_and_can_be_run(python):
         from horovod.runner.launch import _run, parse_args
         args = parse_args()
         assert (args.num_proc, args.min_num_proc, args.cooldown_range) == (2, 1, [1, 2])
+        assert (args.np, args.min_np, args.max_np) == (2, 1, None)
         assert args.use_gloo and not args.use_mpi and args.no_stall_check
         assert (args.nics, args.start_timeout, args.fusion_threshold_mb) == ({"lo"}, 50, 3)
         _run(args)
@@ -113,6 +114,24 @@ def test_parsed_arguments_have_horovods_names_and_can_be_run(python):
     flags = "-np 2 --min-np 1 --blacklist-cooldown-range 1 2 --gloo --no-stall-check"
     flags += " --network-interface lo --start-timeout 50 --fusion-threshold-mb 3"
     assert python(*flags.split(), sys.executable, "-c", SUM, source=source).count("sum 2") == 2
+
+
+def test_what_is_missing_can_be_asked_for(python):
+    source = """
+        import pytest
+        from importlib.util import find_spec
+        from horovod.runner.common.util import env
+
+        assert find_spec("horovod.runner.launch") and find_spec("horovod.torch")
+        assert find_spec("horovod.spark") is find_spec("horovod.runner.gloo_run") is None
+        with pytest.raises(ModuleNotFoundError, match="horovod.spark is not supported by hvdlib"):
+            from horovod.spark import run
+        with pytest.raises(ModuleNotFoundError, match="horovod.spark is not supported by hvdlib"):
+            find_spec("horovod.spark.keras")  # As for any module whose parent is missing.
+        with pytest.raises(AttributeError, match="env.colour is not supported by hvdlib"):
+            env.colour
+    """
+    python(source=source)
 
 
 def test_hosts(python):
