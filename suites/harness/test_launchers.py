@@ -222,6 +222,10 @@ def test_launcher_trouble_is_named(project, launcher, words):
     [
         ("sys.modules['mpi4py'] = None", True, "", "mpi4py is not installed"),
         ("processes.find_mpirun = lambda: None", True, "", "no mpirun was found"),
+        (
+            "processes.find_mpirun = lambda: None; sys.modules['mpi4py'] = type(sys)('stub')",
+            *(True, "", "no mpirun was found"),
+        ),
         ("", False, "", "the test has mpi=False"),
         ("", True, "hvdrun", "this job's launcher does not start MPI"),
     ],

@@ -50,9 +50,9 @@ def why_without_mpi(spec: Spec, setting: str, *, launched: bool) -> str:
         return "the test has mpi=False or a fault that removes a rank. Use world.gather instead"
     if setting != "auto":
         return f"--ranks-launcher={setting} does not start MPI"
-    if not importlib.util.find_spec("mpi4py"):
-        return "mpi4py is not installed. Run `pip install mpi4py`"
-    return "no mpirun was found. Put your MPI's on the PATH, or run `pip install mpich`"
+    if not find_mpirun():
+        return "no mpirun was found. Put your MPI's on the PATH, or run `pip install mpi4py mpich`"
+    return "mpi4py is not installed. Run `pip install mpi4py`"
 
 
 class Invocation:
