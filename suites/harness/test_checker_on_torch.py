@@ -88,6 +88,24 @@ def test_torch_with_a_group_for_each_test(project):
     assert "rank 0 waits in new_group() for rank 1" in messages[4]
 
 
+def test_a_message_that_begins_after_its_peer_has_disconnected(project):
+    write(
+        project,
+        """
+        @pytest.mark.parametrize("name", ["recv", "send", "irecv", "isend"])
+        def test(rank, name):
+            if rank == 0:
+                time.sleep(1)  # Gloo then fails as the call begins, and not in its wait.
+                work = getattr(dist, name)(torch.ones(1), 1)
+                work.wait()
+        """,
+    )
+    run = project.run(np=2)
+    assert list(run.outcomes.values()) == ["failed"] * 4
+    for result in run.tests.values():
+        assert re.search("deadlock: rank 0 waits in .* rank 1, which has left", result.message)
+
+
 @pytest.mark.parametrize("backend", ["gloo", "hvdlib"])
 def test_torch_with_one_group_for_all_tests(project, backend):
     write(

@@ -18,7 +18,7 @@ from hvdtest._checker.torch import arguments
 from hvdtest._checker.torch.callers import read_caller
 from hvdtest._checker.torch.flights import Flights, MessageFlight
 from hvdtest._checker.torch.groups import Group, Groups, Method
-from hvdtest._checker.torch.native_wait import wait_for_peer
+from hvdtest._checker.torch.native_wait import await_verdict, wait_for_peer
 from hvdtest._checker.torch.work import DoneWork
 from hvdtest._errors import InjectedFaultError
 from hvdtest._shared import calls as c
@@ -91,7 +91,7 @@ class Messages:
             try:
                 if not route.blocks:
                     return self._start(group, route, call, method, list(args))
-                if not isinstance(work := group.call_uncounted(method, args, kwargs), Work):
+                if not isinstance(work := self._post(group, call, method, args), Work):
                     return work
                 if recorder.reach:
                     recorder.reach(c.LIBRARY_WAIT)
@@ -133,7 +133,16 @@ class Messages:
         flight = MessageFlight(self._recorder, self._flights, group.host, call)
         if route.is_programs:
             flight.protect(args)
-        return flight.begin(group.call_uncounted(method, args, {}), is_programs=route.is_programs)
+        return flight.begin(self._post(group, call, method, args), is_programs=route.is_programs)
+
+    def _post(self, group: Group, call: c.Call, method: Method, args: Any) -> Any:
+        """Gloo fails here, and not in the wait, if the peer has already disconnected."""
+        try:
+            return group.call_uncounted(method, args, {})
+        except RuntimeError as error:
+            with self._recorder.waits.waiting(call.name, call.sites, (call,)) as waiting:
+                await_verdict(self._recorder, waiting, error)
+            raise
 
     def _waive_if_contested(self, comm: Communicator, tag: int) -> None:
         """A wildcard receive may take this one's message."""
